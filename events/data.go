@@ -1,0 +1,255 @@
+package events
+
+import (
+	"encoding/json"
+	"time"
+)
+
+// Type is an event's CloudEvents type. It always has two tokens.
+type Type string
+
+// The types of event.
+const (
+	TypeRunStarted      Type = "run.started"
+	TypeStepStart       Type = "step.start"
+	TypeLLMChunk        Type = "llm.chunk"
+	TypeLLMRetry        Type = "llm.retry"
+	TypeLLMResponse     Type = "llm.response"
+	TypeToolCall        Type = "tool.call"
+	TypeToolStart       Type = "tool.start"
+	TypeToolResult      Type = "tool.result"
+	TypeTimerSet        Type = "timer.set"
+	TypeTimerFired      Type = "timer.fired"
+	TypeCancelRequested Type = "cancel.requested"
+	TypeStepEnd         Type = "step.end"
+	TypeRunEnded        Type = "run.ended"
+)
+
+// Data is what an event says.
+type Data interface {
+	Type() Type
+}
+
+// RunStarted is the first event of every run.
+type RunStarted struct {
+	Input    string `json:"input"`
+	PromptID string `json:"prompt_id"`
+	// Model is the agent's model, or the one that the prompt chose.
+	Model string `json:"model"`
+	PromptOptions
+
+	// PromptSeq is the prompt's sequence in KEEL_PROMPTS. It tells the prompt
+	// that started this run from a repeat of it.
+	PromptSeq uint64 `json:"prompt_seq"`
+	// Turns is how many turns of the session come before this run.
+	Turns int `json:"turns"`
+	// Reply is where the answer to keel.ask goes.
+	Reply string `json:"reply,omitempty"`
+	// Refused says why the prompt cannot run.
+	Refused string `json:"refused,omitempty"`
+	// Cancelled is set when the run was cancelled while it was still queued.
+	Cancelled *CancelRequested `json:"cancelled,omitempty"`
+}
+
+// Claim says which worker is making a call, so that only one does.
+type Claim struct {
+	// Delivery is how often JetStream had delivered the message that led to the call.
+	Delivery uint64 `json:"delivery"`
+	// Holder is unique to that delivery. A server that crashes may repeat a count.
+	Holder string `json:"holder"`
+}
+
+// StepStart begins a step: one model call, and the tool calls that it asks for.
+type StepStart struct {
+	// Spec is the hash of the [AgentSpec] that the step obeys.
+	Spec  string `json:"spec"`
+	Model string `json:"model"`
+	Claim
+}
+
+// LLMChunk is a piece of the model's answer, as it streams.
+type LLMChunk struct {
+	Attempt   int    `json:"attempt"`
+	Text      string `json:"text,omitempty"`
+	Reasoning string `json:"reasoning,omitempty"`
+}
+
+// LLMRetry begins another attempt at the step's model call. The step's earlier
+// chunks are void.
+type LLMRetry struct {
+	// Attempt is the attempt that begins, from 2.
+	Attempt int `json:"attempt"`
+	// Error is what ended the attempt before it.
+	Error string `json:"error"`
+	Model string `json:"model"`
+	// Failure is set unless a timer.set already told of it, or no model failed.
+	Failure *Failure `json:"failure,omitempty"`
+	Claim
+}
+
+// Failure is a model call that went wrong.
+type Failure struct {
+	Model   string `json:"model"`
+	Message string `json:"message"`
+	// RetryAt is when that model may be called again. If it is zero, this step
+	// does not call the model again.
+	RetryAt time.Time `json:"retry_at,omitzero"`
+}
+
+// LLMResponse is the model's whole answer in one step.
+type LLMResponse struct {
+	Text      string     `json:"text"`
+	Reasoning string     `json:"reasoning"`
+	ToolCalls []ToolCall `json:"tool_calls"`
+	Finish    Finish     `json:"finish"`
+	Usage     Usage      `json:"usage"`
+	Opaque    *Opaque    `json:"opaque,omitempty"`
+}
+
+// Finish is why a model stopped.
+type Finish string
+
+// The reasons for a model to stop.
+const (
+	FinishStop      Finish = "stop"
+	FinishToolCalls Finish = "tool_calls"
+	FinishLength    Finish = "length"
+	FinishFiltered  Finish = "filtered"
+)
+
+// ToolCall is a model's request to run a tool. As an event, it says that the
+// call may now run.
+type ToolCall struct {
+	// CallID is unique in its run.
+	CallID string `json:"call_id"`
+	Name   string `json:"name"`
+	// Arguments is always a JSON object: an empty one if RawArguments is set.
+	Arguments json.RawMessage `json:"arguments"`
+	// RawArguments is what the model wrote, if that was not a JSON object.
+	RawArguments string `json:"raw_arguments,omitempty"`
+}
+
+// ToolStart is stored before a tool that is not idempotent begins.
+type ToolStart struct {
+	CallID string `json:"call_id"`
+	Name   string `json:"name"`
+	Claim
+}
+
+// ToolResult ends a tool call. Every call has exactly one.
+type ToolResult struct {
+	CallID string     `json:"call_id"`
+	Name   string     `json:"name"`
+	Status ToolStatus `json:"status"`
+	Output string     `json:"output"`
+}
+
+// ToolStatus is how a tool call ended.
+type ToolStatus string
+
+// The ways for a tool call to end.
+const (
+	ToolOK     ToolStatus = "ok"
+	ToolError  ToolStatus = "error"
+	ToolDenied ToolStatus = "denied"
+	// ToolUnknown means that a tool that is not idempotent began, and nobody
+	// saw it end. It may or may not have had its effect.
+	ToolUnknown ToolStatus = "unknown"
+)
+
+// TimerSet parks the run until a given time.
+type TimerSet struct {
+	Until  time.Time `json:"until"`
+	Reason string    `json:"reason"`
+	// Failure is the model call that the run waits to try again, if any.
+	Failure *Failure `json:"failure,omitempty"`
+	// Reserved says that Until is this run's slot under the provider's rate limit.
+	Reserved bool `json:"reserved,omitempty"`
+}
+
+// TimerFired ends the wait that a [TimerSet] began.
+type TimerFired struct{}
+
+// CancelRequested stops the run's model call and tools.
+type CancelRequested struct {
+	By     string `json:"by"`
+	Reason string `json:"reason"`
+}
+
+// StepEnd closes a step. Every step has one.
+type StepEnd struct {
+	Usage Usage `json:"usage"`
+	// Error is why the step has no response, unless it was cancelled.
+	Error *Error `json:"error,omitempty"`
+}
+
+// RunEnded is the last event of every run.
+type RunEnded struct {
+	Status Status `json:"status"`
+	Output string `json:"output"`
+	// Result is the answer as JSON, valid against the output schema, if there is one.
+	Result json.RawMessage `json:"result,omitempty"`
+	Usage  Usage           `json:"usage"`
+	Error  *Error          `json:"error,omitempty"`
+}
+
+// Status is where a run stands. Later versions may add to these.
+type Status string
+
+// The statuses of a run that has not ended.
+const (
+	StatusQueued  Status = "queued"
+	StatusRunning Status = "running"
+	StatusWaiting Status = "waiting"
+)
+
+// The statuses of a run that has ended.
+const (
+	StatusCompleted Status = "completed"
+	StatusMaxSteps  Status = "max_steps"
+	StatusCancelled Status = "cancelled"
+	StatusError     Status = "error"
+)
+
+// Error is why a run failed.
+type Error struct {
+	Source  Source `json:"source"`
+	Message string `json:"message"`
+}
+
+func (e *Error) Error() string { return string(e.Source) + ": " + e.Message }
+
+// Source is the part that made a run fail.
+type Source string
+
+// The sources of an [Error].
+const (
+	SourcePrompt   Source = "prompt"
+	SourceProvider Source = "provider"
+	SourceEngine   Source = "engine"
+)
+
+// Usage is what model calls consumed.
+type Usage struct {
+	// Input includes Cached and CacheWrite.
+	Input int `json:"input"`
+	// Output includes reasoning.
+	Output int `json:"output"`
+	// Cached is the input that was read from the provider's cache.
+	Cached int `json:"cached"`
+	// CacheWrite is the input that the provider charged for putting in its cache.
+	CacheWrite int `json:"cache_write,omitempty"`
+	// Dollars is 0 where the price is not known.
+	Dollars float64 `json:"dollars,omitempty"`
+}
+
+// Plus returns the sum of two usages.
+func (u Usage) Plus(v Usage) Usage {
+	return Usage{
+		Input:      u.Input + v.Input,
+		Output:     u.Output + v.Output,
+		Cached:     u.Cached + v.Cached,
+		CacheWrite: u.CacheWrite + v.CacheWrite,
+		Dollars:    u.Dollars + v.Dollars,
+	}
+}

@@ -1,0 +1,62 @@
+package events
+
+import (
+	"crypto/sha256"
+	"encoding/base32"
+	"encoding/json"
+	"fmt"
+)
+
+// Limits on a prompt, in bytes.
+const (
+	MaxPromptText = 512 << 10
+	// MaxName bounds a session's name, so that its subjects fit a NATS protocol line.
+	MaxName = 1024
+)
+
+// Prompt asks an agent for one run.
+type Prompt struct {
+	Text string `json:"text"`
+	// ID makes the prompt safe to send again: a session runs each id once.
+	ID string `json:"id,omitempty"`
+	// Session names the conversation. With none, the prompt gets its own.
+	Session string `json:"session,omitempty"`
+	// Model replaces the agent's model with another that the config names.
+	Model string `json:"model,omitempty"`
+	PromptOptions
+}
+
+// PromptOptions is what a prompt may set beside its text, and run.started repeats.
+type PromptOptions struct {
+	// Tools narrows the agent's tools to those that match one of these glob
+	// patterns. Nil leaves them all; an empty list leaves none.
+	Tools       []string     `json:"tools,omitzero"`
+	Attachments []Attachment `json:"attachments,omitempty"`
+	// OutputSchema is a JSON Schema for the answer. It replaces the agent's.
+	OutputSchema json.RawMessage `json:"output_schema,omitempty"`
+	// Sections sets named parts of the session's system prompt. Nil removes one.
+	Sections map[string]*string `json:"sections,omitempty"`
+	// State is a JSON merge patch on the session's state, which tools see and
+	// the model does not.
+	State json.RawMessage `json:"state,omitempty"`
+}
+
+// RefOf returns the run that a prompt with this id starts. Anyone can work it
+// out, and a repeated prompt leads to the same run.
+func RefOf(agent, session, promptID string) Ref {
+	if session == "" {
+		session = "s_" + Digest(promptID)
+	}
+	return Ref{Agent: agent, Session: session, Run: "r_" + Digest(agent, session, promptID)}
+}
+
+var digestEncoding = base32.NewEncoding("abcdefghijklmnopqrstuvwxyz234567")
+
+// Digest hashes its parts to 120 bits, written so as to fit any subject or key.
+func Digest(parts ...string) string {
+	h := sha256.New()
+	for _, part := range parts {
+		_, _ = fmt.Fprintf(h, "%d:%s", len(part), part)
+	}
+	return digestEncoding.EncodeToString(h.Sum(nil)[:15])
+}
