@@ -1,0 +1,226 @@
+package wire
+
+import (
+	"bytes"
+	"cmp"
+	"encoding/json"
+	"fmt"
+	"html"
+	"io"
+	"net/http"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/keel-agents/keel/internal/text"
+	"github.com/keel-agents/keel/providers"
+)
+
+const (
+	maxErrorBody = 64 << 10
+	maxMessage   = 2000
+)
+
+// Unavailable returns a failure that may pass.
+func Unavailable(format string, args ...any) *providers.Error {
+	return &providers.Error{Fault: providers.Unavailable, Message: fmt.Sprintf(format, args...)}
+}
+
+// Rejected returns a failure that trying again cannot mend.
+func Rejected(format string, args ...any) *providers.Error {
+	return &providers.Error{Fault: providers.Rejected, Message: fmt.Sprintf(format, args...)}
+}
+
+// Failure returns the error that an object reports after HTTP 200, or nil.
+func Failure(object []byte) *providers.Error {
+	if !bytes.Contains(object, []byte(`"error"`)) {
+		return nil
+	}
+	var envelope struct {
+		Type, Object string
+		Error        json.RawMessage
+	}
+	_ = json.Unmarshal(object, &envelope)
+	empty := slices.Contains([]string{"", "null", "false", `""`, "{}"}, string(envelope.Error))
+	if empty && envelope.Type != "error" && envelope.Object != "error" {
+		return nil
+	}
+	return classify(0, object)
+}
+
+// refusal returns the error in a response whose status is not a success.
+func refusal(res *http.Response) *providers.Error {
+	if to, err := res.Location(); err == nil && res.StatusCode < http.StatusBadRequest {
+		failure := Rejected("the server redirects to %s://%s%s (if you trust that, correct providers.<name>.base_url)",
+			to.Scheme, to.Host, to.Path)
+		failure.Status = res.StatusCode
+		return failure
+	}
+	body, _ := io.ReadAll(io.LimitReader(res.Body, maxErrorBody))
+	failure := classify(res.StatusCode, body)
+	failure.RetryAfter = max(failure.RetryAfter, retryAfter(res.Header))
+	return failure
+}
+
+func retryAfter(header http.Header) time.Duration {
+	if wait, err := time.ParseDuration(header.Get("Retry-After-Ms") + "ms"); err == nil {
+		return wait
+	}
+	if wait, err := time.ParseDuration(header.Get("Retry-After") + "s"); err == nil {
+		return wait
+	}
+	if at, err := http.ParseTime(header.Get("Retry-After")); err == nil {
+		return time.Until(at)
+	}
+	return 0
+}
+
+// report is the union of the forms in which services describe an error.
+type report struct {
+	Error                               json.RawMessage
+	Message, Detail, Type, Code, Status Text
+	Metadata                            struct{ Raw Text }
+	Details                             []struct {
+		Reason, RetryDelay string
+		Violations         []struct{ QuotaID string }
+	}
+}
+
+func parseReport(body []byte) report {
+	var outer, inner report
+	if list := elements(body); len(list) > 0 {
+		body = list[0]
+	}
+	// A field of an unexpected type is an error, but the others are still read.
+	_ = json.Unmarshal(body, &outer)
+	if bytes.HasPrefix(outer.Error, []byte("{")) {
+		_ = json.Unmarshal(outer.Error, &inner)
+		return inner
+	}
+	_ = json.Unmarshal(outer.Error, &inner.Message)
+	outer.Message = cmp.Or(outer.Message, inner.Message, outer.Detail)
+	return outer
+}
+
+// classify gives the meaning of an error's body. Status is 0 after HTTP 200.
+func classify(status int, body []byte) *providers.Error {
+	r := parseReport(body)
+	failure := &providers.Error{Status: status, Message: string(r.Message)}
+	switch {
+	case r.Message == "" && status != 0:
+		failure.Message = strings.TrimSuffix(fmt.Sprintf("HTTP %d: %s", status, cmp.Or(plain(body), http.StatusText(status))), ": ")
+	case r.Message == "":
+		failure.Message = "the service reported an error: " + plain(body)
+	case r.Metadata.Raw != "":
+		failure.Message += ": " + string(r.Metadata.Raw) // OpenRouter's upstream
+	}
+	evidence := []string{failure.Message, string(r.Type), string(r.Code), string(r.Status)}
+	for _, detail := range r.Details {
+		evidence = append(evidence, detail.Reason)
+		for _, violation := range detail.Violations {
+			evidence = append(evidence, violation.QuotaID)
+		}
+		if wait, err := time.ParseDuration(detail.RetryDelay); err == nil {
+			failure.RetryAfter = wait
+		}
+	}
+	if code, _ := strconv.Atoi(string(r.Code)); status == 0 && code >= 400 && code < 600 {
+		status = code
+	}
+	failure.Fault = fault(status, strings.ToLower(strings.Join(evidence, "\n")))
+	return failure
+}
+
+// fault weighs an error's words before its status, which services use loosely.
+func fault(status int, evidence string) providers.Fault {
+	says := func(markers ...string) bool {
+		return slices.ContainsFunc(markers, func(marker string) bool { return strings.Contains(evidence, marker) })
+	}
+	switch {
+	case status == http.StatusTooManyRequests && says("#token-limit", "increase your quota limit"):
+		return providers.Unavailable // Qwen calls throttling insufficient_quota
+	case status == http.StatusPaymentRequired,
+		says("insufficient_quota", "billing_error", "billing_hard_limit", "credit balance is too low", "arrearage", "perday", "limit: 0,"):
+		return providers.QuotaExhausted
+	case status == http.StatusTooManyRequests:
+		return providers.Unavailable
+	case status == http.StatusRequestEntityTooLarge,
+		says("context_length_exceeded", "exceed_context_size", "maximum context length", "exceeds the context window",
+			"prompt is too long", "prompt too long", "exceed context limit", "exceeds the maximum number of tokens", "range of input length"):
+		return providers.Overflow
+	case says("model_not_found", "model not exist", "not a valid model", "supported api model names"),
+		status == http.StatusNotFound && says("model") && !says("http 404"),
+		status == 0 && says("not_found_error"):
+		return providers.UnknownModel
+	case status == http.StatusForbidden && says("moderation", "flagged"):
+		return providers.Rejected
+	case status == http.StatusUnauthorized, status == http.StatusForbidden,
+		says("authentication_error", "permission_error", "invalid_api_key", "api_key_invalid", "api key not valid"):
+		return providers.Unauthorized
+	case says("--jinja"):
+		return providers.Rejected // llama.cpp answers 500 until it is restarted with the flag
+	case status == http.StatusRequestTimeout, status == http.StatusConflict, status >= http.StatusInternalServerError,
+		status == 0 && !says("invalid_", "data_inspection_failed", "content_policy", "content_filter"):
+		return providers.Unavailable
+	}
+	return providers.Rejected
+}
+
+var (
+	markup    = regexp.MustCompile(`(?is)<(style|script)\b.*?</(style|script)>|<[^>]*>`)
+	maskedKey = regexp.MustCompile(`[\w-]*\*{3,}[\w-]*`)
+)
+
+// plain returns the words of a body that may be a web page.
+func plain(body []byte) string {
+	return strings.Join(strings.Fields(html.UnescapeString(markup.ReplaceAllString(string(body), " "))), " ")
+}
+
+// present makes a failure fit to show: without the key, short, and with what to fix.
+func (s *Service) present(failure *providers.Error) *providers.Error {
+	message := s.redact(failure.Message)
+	if failure.Fault == providers.Unauthorized {
+		message = maskedKey.ReplaceAllString(message, redacted)
+	}
+	if len(message) > maxMessage {
+		message = text.Prefix(message, maxMessage) + "…"
+	}
+	failure.Message = text.Printable(message)
+	if advice := s.advice(failure); advice != "" {
+		failure.Message += " (" + advice + ")"
+	}
+	return failure
+}
+
+const redacted = "[redacted]"
+
+func (s *Service) redact(message string) string {
+	const shortestRealKey = 8
+	switch {
+	case s.Key == "":
+		return message
+	case len(s.Key) >= shortestRealKey:
+		return strings.ReplaceAll(message, s.Key, redacted)
+	}
+	// A stand-in such as "x" would otherwise be cut out of every word.
+	word := regexp.MustCompile(`(^|\W)` + regexp.QuoteMeta(strings.ToValidUTF8(s.Key, "")) + `($|\W)`)
+	return word.ReplaceAllString(message, "${1}"+redacted+"${2}")
+}
+
+func (s *Service) advice(failure *providers.Error) string {
+	switch {
+	case failure.Fault == providers.Unauthorized && s.Key == "":
+		return "no API key was sent: set providers.<name>.api_key"
+	case failure.Fault == providers.Unauthorized:
+		return "check the API key in providers.<name>.api_key"
+	case failure.Fault == providers.QuotaExhausted:
+		return "add credit or quota to the account, or change providers.<name>.api_key"
+	case failure.Fault == providers.UnknownModel:
+		return "check the agent's model, and that this key may use it"
+	case failure.Status == http.StatusNotFound, failure.Status == http.StatusMethodNotAllowed:
+		return "check providers.<name>.base_url and the agent's model"
+	}
+	return ""
+}

@@ -1,0 +1,132 @@
+package wire
+
+import (
+	"cmp"
+	"encoding/base64"
+	"fmt"
+	"mime"
+	"net/http"
+	"regexp"
+	"slices"
+	"strings"
+
+	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/text"
+)
+
+// PDF is the media type of a PDF document.
+const PDF = "application/pdf"
+
+// IsImage reports whether a media type is an image that every vendor takes.
+func IsImage(mediaType string) bool {
+	return slices.Contains([]string{"image/png", "image/jpeg", "image/gif", "image/webp"}, mediaType)
+}
+
+// IsImageOrPDF reports whether a media type is such an image, or a PDF.
+func IsImageOrPDF(mediaType string) bool { return IsImage(mediaType) || mediaType == PDF }
+
+// DataURL returns an attachment as a data: URL.
+func DataURL(a events.Attachment) string {
+	return "data:" + a.MediaType + ";base64," + base64.StdEncoding.EncodeToString(a.Data)
+}
+
+// The forms that suit every vendor.
+var (
+	portableID   = regexp.MustCompile(`^[\w-]{1,40}$`)
+	portableName = regexp.MustCompile(`^[a-zA-Z_][\w-]{0,63}$`)
+	unportable   = regexp.MustCompile(`[^\w-]`)
+)
+
+// History returns a copy of messages that any service accepts, whichever made
+// them. Ids are unique, names and arguments are valid, no message is empty, and
+// the only attachments left are of the media types that the service takes.
+// Later messages do not change earlier ones, which keeps the prefix cached.
+func History(messages []events.Message, takes func(mediaType string) bool) ([]events.Message, error) {
+	history := make([]events.Message, 0, len(messages))
+	usedIDs := map[string]bool{}
+	var unanswered []events.ToolCall
+	for i, m := range messages {
+		switch m.Role {
+		case events.RoleUser:
+			var err error
+			if m, err = portablePrompt(m, takes, i == len(messages)-1); err != nil {
+				return nil, err
+			}
+		case events.RoleAssistant:
+			if Blank(m.Text) && len(m.ToolCalls) == 0 {
+				continue
+			}
+			m.ToolCalls = slices.Clone(m.ToolCalls)
+			for j, call := range m.ToolCalls {
+				m.ToolCalls[j] = portableCall(call, usedIDs)
+			}
+			unanswered = m.ToolCalls
+		case events.RoleTool:
+			if len(unanswered) == 0 {
+				return nil, Rejected("message %d is the result of no tool call", i)
+			}
+			m.CallID, m.Name, unanswered = unanswered[0].CallID, unanswered[0].Name, unanswered[1:]
+			if Blank(m.Text) {
+				m.Text = "(no output)"
+			}
+		default:
+			return nil, Rejected("message %d has the role %q, not user, assistant or tool", i, m.Role)
+		}
+		history = append(history, m)
+	}
+	return history, nil
+}
+
+func portableCall(call events.ToolCall, usedIDs map[string]bool) events.ToolCall {
+	id, name := call.CallID, call.Name
+	for !portableID.MatchString(id) || usedIDs[id] {
+		id = "call_" + events.Digest(id, fmt.Sprint(len(usedIDs)))
+	}
+	usedIDs[id] = true
+	if !portableName.MatchString(name) {
+		name = text.Prefix("_"+unportable.ReplaceAllString(name, "_"), 64)
+	}
+	return events.NewToolCall(id, name, string(call.Arguments))
+}
+
+// portablePrompt moves text attachments into the text. A file that the service
+// cannot take fails a new prompt; in an old one it leaves a note, so that the
+// session can go on.
+func portablePrompt(m events.Message, takes func(string) bool, isNew bool) (events.Message, error) {
+	var paragraphs []string
+	if !Blank(m.Text) {
+		paragraphs = append(paragraphs, m.Text)
+	}
+	var files []events.Attachment
+	for _, a := range m.Attachments {
+		a.MediaType, a.Name = mediaType(a), cmp.Or(a.Name, "attachment")
+		if takes(a.MediaType) {
+			files = append(files, a)
+			continue
+		}
+		content, err := text.Decode(a.Data)
+		switch {
+		case err == nil && !IsImageOrPDF(a.MediaType):
+			paragraphs = append(paragraphs, fmt.Sprintf("<attachment name=%q>\n%s\n</attachment>", a.Name, content))
+		case isNew:
+			return m, Rejected("the attachment %q is %s, which this provider does not take", a.Name, a.MediaType)
+		default:
+			paragraphs = append(paragraphs, fmt.Sprintf("[The attachment %q is %s, which you cannot read.]", a.Name, a.MediaType))
+		}
+	}
+	m.Text, m.Attachments = strings.Join(paragraphs, "\n\n"), files
+	if m.Text == "" && len(files) == 0 {
+		m.Text = "(empty)"
+	}
+	return m, nil
+}
+
+func mediaType(a events.Attachment) string {
+	declared, _, _ := mime.ParseMediaType(a.MediaType)
+	sniffed, _, _ := strings.Cut(http.DetectContentType(a.Data), ";")
+	// Services refuse an image whose bytes belie its label.
+	if declared == "" || declared == "application/octet-stream" || IsImage(sniffed) && strings.HasPrefix(declared, "image/") {
+		return sniffed
+	}
+	return declared
+}

@@ -1,0 +1,89 @@
+package wire
+
+import (
+	"bytes"
+	"encoding/json"
+	"fmt"
+	"strings"
+)
+
+// Object is a JSON object whose values stay as they were written, so that
+// unknown fields and long numbers survive.
+type Object map[string]json.RawMessage
+
+// String returns the string at key, or "".
+func (o Object) String(key string) string {
+	var s string
+	_ = json.Unmarshal(o[key], &s)
+	return s
+}
+
+// Append adds to the string at key.
+func (o Object) Append(key, s string) { o[key] = JSON(o.String(key) + s) }
+
+// Fields returns o as the SDKs take a free-form object.
+func (o Object) Fields() map[string]any {
+	fields := make(map[string]any, len(o))
+	for key, value := range o {
+		fields[key] = value
+	}
+	return fields
+}
+
+// JSON encodes a value that is made of plain data and of JSON known to be valid.
+func JSON[T any](value T) json.RawMessage {
+	data, err := json.Marshal(value)
+	if err != nil {
+		panic(fmt.Sprintf("wire: encode %T: %v", value, err))
+	}
+	return data
+}
+
+// merge applies a JSON merge patch: objects combine, null removes, and anything
+// else replaces.
+func merge(target json.RawMessage, patch Object) json.RawMessage {
+	if len(patch) == 0 {
+		return target
+	}
+	var merged Object
+	if json.Unmarshal(target, &merged) != nil || merged == nil {
+		merged = Object{}
+	}
+	for key, value := range patch {
+		var nested Object
+		switch {
+		case string(value) == "null":
+			delete(merged, key)
+		case json.Unmarshal(value, &nested) == nil && (len(nested) > 0 || bytes.HasPrefix(merged[key], []byte("{"))):
+			merged[key] = merge(merged[key], nested)
+		default:
+			merged[key] = value
+		}
+	}
+	return JSON(merged)
+}
+
+// Text is a string that some servers send in another form: a list of parts
+// gives their text, and a number or an object gives its JSON.
+type Text string
+
+// UnmarshalJSON implements [json.Unmarshaler].
+func (t *Text) UnmarshalJSON(data []byte) error {
+	if json.Unmarshal(data, (*string)(t)) == nil {
+		return nil
+	}
+	var parts []struct{ Type, Text, Refusal string }
+	if json.Unmarshal(data, &parts) != nil || len(parts) > 0 && parts[0].Type == "" {
+		*t = Text(data)
+		return nil
+	}
+	var joined strings.Builder
+	for _, part := range parts {
+		joined.WriteString(part.Text + part.Refusal)
+	}
+	*t = Text(joined.String())
+	return nil
+}
+
+// Blank reports whether s is only white space, which some services refuse.
+func Blank(s string) bool { return strings.TrimSpace(s) == "" }

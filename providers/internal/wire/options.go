@@ -1,0 +1,103 @@
+package wire
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+
+	"github.com/keel-agents/keel/internal/text"
+)
+
+// Option checks the value of one option, and stores it.
+type Option func(value json.RawMessage) error
+
+// Options is the options that a provider takes, by name.
+type Options map[string]Option
+
+// Parse stores the values in a JSON object, and reports every mistake in it.
+func (o Options) Parse(object json.RawMessage) error {
+	var values Object
+	if len(object) > 0 && json.Unmarshal(object, &values) != nil {
+		return errors.New("options must be an object")
+	}
+	var mistakes []error
+	for _, name := range slices.Sorted(maps.Keys(values)) {
+		option, known := o[name]
+		if !known {
+			mistakes = append(mistakes, fmt.Errorf("unknown option %q: %s", name, text.Hint(name, slices.Sorted(maps.Keys(o)))))
+		} else if string(values[name]) == "null" {
+			mistakes = append(mistakes, fmt.Errorf("option %s has no value", name))
+		} else if err := option(values[name]); err != nil {
+			mistakes = append(mistakes, fmt.Errorf("option %s: %w", name, err))
+		}
+	}
+	return errors.Join(mistakes...)
+}
+
+// Choice takes one of some words, in any letter case.
+func Choice[T ~string](into *T, choices ...string) Option {
+	return func(value json.RawMessage) error {
+		var word string
+		_ = json.Unmarshal(value, &word)
+		i := slices.IndexFunc(choices, func(choice string) bool { return strings.EqualFold(choice, word) })
+		if i < 0 {
+			return fmt.Errorf("%s is not one of %s", value, strings.Join(choices, ", "))
+		}
+		*into = T(choices[i])
+		return nil
+	}
+}
+
+// Effort takes one of OpenAI's levels of reasoning.
+func Effort[T ~string](into *T) Option {
+	return Choice(into, "none", "minimal", "low", "medium", "high", "xhigh", "max")
+}
+
+// Toggle is a setting that is on, off, or (if empty) left to the service.
+type Toggle string
+
+// The states of a [Toggle] that is set.
+const (
+	On  Toggle = "enabled"
+	Off Toggle = "disabled"
+)
+
+// Switch takes true or false, the vendors' words for them, or one of more.
+func Switch(into *Toggle, more ...string) Option {
+	return func(value json.RawMessage) error {
+		if on := string(value) == "true"; on || string(value) == "false" {
+			value = JSON(string(value))
+		}
+		err := Choice(into, append([]string{"true", "false", string(On), string(Off)}, more...)...)(value)
+		switch *into {
+		case "true":
+			*into = On
+		case "false":
+			*into = Off
+		}
+		return err
+	}
+}
+
+// Count takes a whole number of at least least.
+func Count(into **int32, least int32) Option {
+	return func(value json.RawMessage) error {
+		if json.Unmarshal(value, into) != nil || **into < least {
+			return fmt.Errorf("%s is not a whole number of at least %d", value, least)
+		}
+		return nil
+	}
+}
+
+// Extra takes any object.
+func Extra(into *Object) Option {
+	return func(value json.RawMessage) error {
+		if json.Unmarshal(value, into) != nil {
+			return errors.New("must be an object")
+		}
+		return nil
+	}
+}

@@ -1,0 +1,182 @@
+package openaichat
+
+import (
+	"bytes"
+	"cmp"
+	"encoding/json"
+	"io"
+	"slices"
+
+	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/providers/internal/wire"
+)
+
+// state is what goes back to the service with an assistant message.
+type state struct {
+	// ReasoningField is the name under which this server sends reasoning.
+	ReasoningField string `json:"reasoning_field,omitempty"`
+	// Details is OpenRouter's signed or encrypted reasoning.
+	Details []wire.Object `json:"details,omitempty"`
+	// CallExtras holds Gemini's signatures, by the position of their call.
+	CallExtras map[int]json.RawMessage `json:"call_extras,omitempty"`
+}
+
+// chunk is an event of a stream, or a whole completion.
+type chunk struct {
+	Choices []struct {
+		Index          int
+		Delta, Message *message
+		FinishReason   string `json:"finish_reason"`
+		Error          json.RawMessage
+	}
+	Usage struct {
+		Prompt     int `json:"prompt_tokens"`
+		Completion int `json:"completion_tokens"`
+		CacheHit   int `json:"prompt_cache_hit_tokens"`
+		Details    struct {
+			Cached        int `json:"cached_tokens"`
+			CacheWrite    int `json:"cache_write_tokens"`
+			CacheCreation int `json:"cache_creation_input_tokens"`
+		} `json:"prompt_tokens_details"`
+	}
+}
+
+type message struct {
+	Content, Refusal, Reasoning wire.Text
+	ReasoningContent            wire.Text      `json:"reasoning_content"`
+	ReasoningDetails            []wire.Object  `json:"reasoning_details"`
+	ToolCalls                   []callFragment `json:"tool_calls"`
+}
+
+type decoder struct {
+	answer  wire.Answer
+	calls   calls
+	state   state
+	finish  events.Finish
+	refused bool
+}
+
+func (d *decoder) Complete() bool { return d.finish != "" }
+
+func (d *decoder) Decode(frame []byte) error {
+	if string(frame) == wire.Done {
+		// Some servers give no finish reason; others end a broken stream like this too.
+		if d.finish == "" && d.looksWhole() {
+			d.finish = events.FinishStop
+		}
+		return io.EOF
+	}
+	var c chunk
+	if err := json.Unmarshal(frame, &c); err != nil {
+		return err
+	}
+	if u := c.Usage; u.Prompt+u.Completion > 0 {
+		d.answer.Usage = events.Usage{
+			Input:      u.Prompt,
+			Output:     u.Completion,
+			Cached:     max(u.Details.Cached, u.CacheHit),
+			CacheWrite: max(u.Details.CacheWrite, u.Details.CacheCreation),
+		}
+	}
+	for _, choice := range c.Choices {
+		if choice.Index != 0 {
+			continue
+		}
+		switch {
+		case choice.Delta != nil:
+			d.add(choice.Delta, d.calls.add)
+		case choice.Message != nil:
+			d.add(choice.Message, d.calls.start)
+			d.finish = events.FinishStop
+		}
+		if choice.Error != nil {
+			if failure := wire.Failure(wire.JSON(wire.Object{"error": choice.Error})); failure != nil {
+				return failure
+			}
+		}
+		switch choice.FinishReason {
+		case "":
+		case "length", "model_length":
+			d.finish = events.FinishLength
+		case "content_filter":
+			d.finish = events.FinishFiltered
+		case "error", "abort", "insufficient_system_resource":
+			return wire.Unavailable("the service gave up on the answer: %s", choice.FinishReason)
+		default:
+			d.finish = cmp.Or(d.finish, events.FinishStop)
+		}
+	}
+	return nil
+}
+
+func (d *decoder) looksWhole() bool {
+	if len(d.calls) == 0 {
+		return d.answer.Partial().Text != ""
+	}
+	return !slices.ContainsFunc(d.calls, func(c *call) bool { return !c.closed() })
+}
+
+func (d *decoder) add(m *message, addCall func(callFragment)) {
+	switch {
+	case m.ReasoningContent != "":
+		d.state.ReasoningField = "reasoning_content"
+	case m.Reasoning != "":
+		d.state.ReasoningField = "reasoning"
+	}
+	d.answer.Add("", string(cmp.Or(m.ReasoningContent, m.Reasoning)))
+	d.answer.Add(string(m.Content+m.Refusal), "")
+	d.refused = d.refused || m.Refusal != ""
+	for _, detail := range m.ReasoningDetails {
+		d.addDetail(detail)
+	}
+	for _, fragment := range m.ToolCalls {
+		addCall(fragment)
+	}
+}
+
+// addDetail joins the fragments of a block of reasoning, which its signature ends.
+func (d *decoder) addDetail(detail wire.Object) {
+	if detail == nil {
+		return
+	}
+	var last wire.Object
+	if n := len(d.state.Details); n > 0 {
+		last = d.state.Details[n-1]
+	}
+	if last == nil || last.String("type") != detail.String("type") || !bytes.Equal(last["index"], detail["index"]) ||
+		last["data"] != nil || last.String("signature") != "" && detail.String("text")+detail.String("signature") != "" {
+		d.state.Details = append(d.state.Details, detail)
+		return
+	}
+	for key, value := range detail {
+		if key == "text" || key == "summary" {
+			last.Append(key, detail.String(key))
+		} else if string(value) != "null" && string(value) != `""` {
+			last[key] = value
+		}
+	}
+}
+
+func (d *decoder) response(origin wire.Origin) events.LLMResponse {
+	if d.refused {
+		d.finish = events.FinishFiltered
+	}
+	var calls []events.ToolCall
+	d.state.CallExtras = map[int]json.RawMessage{}
+	for i, c := range d.calls {
+		call := events.NewToolCall(c.id, c.name, string(c.arguments))
+		cut := wire.Unfinished(call) && i == len(d.calls)-1 || call.RawArguments != ""
+		if cut && d.finish == events.FinishLength {
+			continue
+		}
+		if c.extra != nil {
+			d.state.CallExtras[len(calls)] = c.extra
+		}
+		calls = append(calls, call)
+	}
+	res := d.answer.Response(d.finish, calls)
+	if d.state.ReasoningField != "" || len(d.state.Details)+len(d.state.CallExtras) > 0 {
+		res.Opaque = wire.Seal(origin, res, d.state)
+	}
+	return res
+}
