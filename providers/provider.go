@@ -14,6 +14,7 @@ import (
 type Provider interface {
 	// Generate makes one attempt, and does not retry. It stops when ctx ends.
 	// A failure that may pass must be an [*Error]; any other error is final.
+	// Beside an error, the response may hold the text and usage that came first.
 	//
 	// The ids of the response's calls may be empty or repeated: the loop makes
 	// them unique before they come back in a request.
@@ -63,6 +64,9 @@ type Request struct {
 type Delta struct {
 	Text      string
 	Reasoning string
+	// Restart says that the answer begins again, and earlier deltas are void.
+	// Only [Retry] sets it.
+	Restart bool
 }
 
 // Endpoint says how to reach a service.

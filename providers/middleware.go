@@ -1,0 +1,116 @@
+package providers
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"math/rand/v2"
+	"slices"
+	"time"
+
+	"github.com/keel-agents/keel/events"
+)
+
+// Middleware wraps a provider, to watch or change its calls.
+type Middleware func(Provider) Provider
+
+// Chain wraps p in middleware, of which the first is the outermost. If p is a
+// [Checker], so is the result.
+func Chain(p Provider, middleware ...Middleware) Provider {
+	wrapped := p
+	for _, wrap := range slices.Backward(middleware) {
+		wrapped = wrap(wrapped)
+	}
+	if checker, ok := p.(Checker); ok {
+		return struct {
+			Provider
+			Checker
+		}{wrapped, checker}
+	}
+	return wrapped
+}
+
+// Logging logs each call: a failure as a warning, any other at debug level. It
+// leaves out prompts, answers and error messages, which can quote them.
+func Logging(log *slog.Logger) Middleware {
+	return func(next Provider) Provider {
+		return Func(func(ctx context.Context, req Request) (events.LLMResponse, error) {
+			began := time.Now()
+			res, err := next.Generate(ctx, req)
+			call := log.With("model", req.Model, "took", time.Since(began))
+			switch failure, classified := errors.AsType[*Error](err); {
+			case err == nil:
+				call.DebugContext(ctx, "model answered", "finish", res.Finish, "tool_calls", len(res.ToolCalls),
+					"input", res.Usage.Input, "cached", res.Usage.Cached, "output", res.Usage.Output)
+			case ctx.Err() != nil:
+				call.DebugContext(ctx, "model call cancelled")
+			case classified:
+				call.WarnContext(ctx, "model call failed", "fault", failure.Fault, "status", failure.Status)
+			default:
+				call.WarnContext(ctx, "model call failed", "fault", Rejected)
+			}
+			return res, err
+		})
+	}
+}
+
+// Retry tries a call again as [Backoff] says, for up to retryFor after its first
+// failure. A streaming caller gets a [Delta] with Restart before each new attempt.
+//
+// It waits in the calling goroutine, and is for providers that are used alone:
+// the runtime has durable retries of its own.
+func Retry(retryFor time.Duration) Middleware {
+	return func(next Provider) Provider {
+		return Func(func(ctx context.Context, req Request) (events.LLMResponse, error) {
+			res, err := next.Generate(ctx, req)
+			deadline := time.Now().Add(retryFor)
+			for failures := 1; ; failures++ {
+				pause, again := Backoff(err, failures, time.Until(deadline), rand.Float64())
+				if !again {
+					return res, err
+				}
+				select {
+				case <-ctx.Done():
+					return res, ctx.Err()
+				case <-time.After(pause):
+				}
+				if req.OnDelta != nil {
+					req.OnDelta(Delta{Restart: true})
+				}
+				res, err = next.Generate(ctx, req)
+			}
+		})
+	}
+}
+
+// Timeout ends a call that takes longer than total, or whose stream is silent
+// for longer than stall, with an [Unavailable] error. Zero turns a limit off.
+func Timeout(total, stall time.Duration) Middleware {
+	return func(next Provider) Provider {
+		return Func(func(parent context.Context, req Request) (events.LLMResponse, error) {
+			ctx, cancel := context.WithCancelCause(parent)
+			defer cancel(nil)
+			limit := func(d time.Duration, format string) *time.Timer {
+				return time.AfterFunc(d, func() { cancel(&Error{Fault: Unavailable, Message: fmt.Sprintf(format, d)}) })
+			}
+			if total > 0 {
+				defer limit(total, "timed out: the answer took longer than %v").Stop()
+			}
+			if onDelta := req.OnDelta; stall > 0 && onDelta != nil {
+				silence := limit(stall, "timed out: the stream stalled for %v")
+				defer silence.Stop()
+				req.OnDelta = func(delta Delta) {
+					silence.Stop() // a slow reader is not a silent service
+					onDelta(delta)
+					silence.Reset(stall)
+				}
+			}
+			res, err := next.Generate(ctx, req)
+			if err != nil && ctx.Err() != nil && parent.Err() == nil {
+				err = context.Cause(ctx)
+			}
+			return res, err
+		})
+	}
+}
