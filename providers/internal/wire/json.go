@@ -40,7 +40,7 @@ func JSON[T any](value T) json.RawMessage {
 }
 
 // merge applies a JSON merge patch: objects combine, null removes, and anything
-// else replaces.
+// else replaces. Only a list of tools is added to, lest the agent lose its own.
 func merge(target json.RawMessage, patch Object) json.RawMessage {
 	if len(patch) == 0 {
 		return target
@@ -54,6 +54,8 @@ func merge(target json.RawMessage, patch Object) json.RawMessage {
 		switch {
 		case string(value) == "null":
 			delete(merged, key)
+		case key == "tools" && merged[key] != nil:
+			merged[key] = JSON(append(elements(merged[key]), elements(value)...))
 		case json.Unmarshal(value, &nested) == nil && (len(nested) > 0 || bytes.HasPrefix(merged[key], []byte("{"))):
 			merged[key] = merge(merged[key], nested)
 		default:

@@ -102,11 +102,8 @@ func Strict(schema json.RawMessage) bool {
 		case HasType(node, "array"):
 			return node["items"] != nil
 		case HasType(node, "object"):
-			var properties Object
-			var required []string
-			_ = json.Unmarshal(node["properties"], &properties)
-			_ = json.Unmarshal(node["required"], &required)
-			return string(node["additionalProperties"]) == "false" && len(required) == len(properties)
+			properties, required := CountProperties(node)
+			return string(node["additionalProperties"]) == "false" && required == properties
 		}
 		return node["type"] != nil
 	})
@@ -115,3 +112,12 @@ func Strict(schema json.RawMessage) bool {
 
 // HasType reports whether a schema names a type, alone or among others.
 func HasType(node Object, name string) bool { return bytes.Contains(node["type"], JSON(name)) }
+
+// CountProperties returns how many properties a schema describes, and requires.
+func CountProperties(node Object) (properties, required int) {
+	var described Object
+	var names []string
+	_ = json.Unmarshal(node["properties"], &described)
+	_ = json.Unmarshal(node["required"], &names)
+	return len(described), len(names)
+}

@@ -1,0 +1,219 @@
+package anthropic
+
+import (
+	"cmp"
+	"encoding/json"
+	"errors"
+	"io"
+	"maps"
+	"slices"
+
+	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/providers/internal/wire"
+)
+
+// state is what goes back to the service with an assistant message.
+type state struct {
+	// Prefix is the digest of the request that the blocks answer. Newer models
+	// refuse their own thinking after any other.
+	Prefix string        `json:"prefix"`
+	Blocks []wire.Object `json:"blocks"`
+}
+
+func isThinking(block wire.Object) bool {
+	kind := block.String("type")
+	return kind == "thinking" || kind == "redacted_thinking"
+}
+
+// event is an event of a stream, or a whole message.
+type event struct {
+	Type  string
+	Index int
+	Block wire.Object `json:"content_block"`
+	Delta struct {
+		Text, Thinking, Signature string
+		PartialJSON               string `json:"partial_json"`
+		Citation                  json.RawMessage
+		StopReason                string `json:"stop_reason"`
+	}
+	Message    *event
+	Content    []wire.Object
+	StopReason string `json:"stop_reason"`
+	Usage      usage
+}
+
+type usage struct {
+	Input      int `json:"input_tokens"`
+	Output     int `json:"output_tokens"`
+	CacheRead  int `json:"cache_read_input_tokens"`
+	CacheWrite int `json:"cache_creation_input_tokens"`
+}
+
+// block is a block of content, and the deltas to it.
+type block struct {
+	index                            int
+	start                            wire.Object
+	text, thinking, signature, input []byte
+	citations                        []json.RawMessage
+}
+
+func (b *block) is(kind string) bool { return b.start.String("type") == kind }
+
+func (b *block) call() events.ToolCall {
+	return events.NewToolCall(b.start.String("id"), b.start.String("name"), cmp.Or(string(b.input), string(b.start["input"])))
+}
+
+// whole returns the block as it would be in an answer that was not streamed.
+func (b *block) whole() wire.Object {
+	whole := maps.Clone(b.start)
+	for field, deltas := range map[string][]byte{"text": b.text, "thinking": b.thinking, "signature": b.signature} {
+		if len(deltas) > 0 {
+			whole.Append(field, string(deltas))
+		}
+	}
+	if len(b.input) > 0 {
+		whole["input"] = b.call().Arguments
+	}
+	if len(b.citations) > 0 {
+		whole["citations"] = wire.JSON(b.citations)
+	}
+	return whole
+}
+
+// decoder reads one turn, which takes several messages if the service pauses it.
+type decoder struct {
+	answer  wire.Answer
+	blocks  []*block
+	stop    string
+	usage   usage
+	earlier events.Usage
+}
+
+func (d *decoder) Complete() bool { return d.stop != "" }
+
+func (d *decoder) Decode(frame []byte) error {
+	var e event
+	if err := json.Unmarshal(frame, &e); err != nil {
+		return err
+	}
+	if e.Message != nil {
+		e.Usage, e.Content = e.Message.Usage, e.Message.Content
+	}
+	d.count(e.Usage)
+	for i, content := range e.Content {
+		d.start(i, content)
+	}
+	d.stop = cmp.Or(e.Delta.StopReason, e.StopReason, d.stop)
+	switch e.Type {
+	case "content_block_start":
+		d.start(e.Index, e.Block)
+	case "content_block_delta":
+		return d.extend(e)
+	case "message":
+		d.stop = cmp.Or(d.stop, "end_turn")
+		return io.EOF
+	case "message_stop":
+		return io.EOF
+	}
+	return nil
+}
+
+// count takes each figure's latest value: they are totals, and not all are repeated.
+func (d *decoder) count(u usage) {
+	d.usage.Input = cmp.Or(u.Input, d.usage.Input)
+	d.usage.Output = cmp.Or(u.Output, d.usage.Output)
+	d.usage.CacheRead = cmp.Or(u.CacheRead, d.usage.CacheRead)
+	d.usage.CacheWrite = cmp.Or(u.CacheWrite, d.usage.CacheWrite)
+	d.answer.Usage = d.earlier.Plus(events.Usage{
+		Input:      d.usage.Input + d.usage.CacheRead + d.usage.CacheWrite,
+		Output:     d.usage.Output,
+		Cached:     d.usage.CacheRead,
+		CacheWrite: d.usage.CacheWrite,
+	})
+}
+
+func (d *decoder) start(index int, content wire.Object) {
+	if content != nil {
+		d.blocks = append(d.blocks, &block{index: index, start: content})
+		d.answer.Add(content.String("text"), content.String("thinking"))
+	}
+}
+
+func (d *decoder) extend(e event) error {
+	for _, b := range slices.Backward(d.blocks) {
+		if b.index != e.Index {
+			continue
+		}
+		b.text = append(b.text, e.Delta.Text...)
+		b.thinking = append(b.thinking, e.Delta.Thinking...)
+		b.signature = append(b.signature, e.Delta.Signature...)
+		b.input = append(b.input, e.Delta.PartialJSON...)
+		if e.Delta.Citation != nil {
+			b.citations = append(b.citations, e.Delta.Citation)
+		}
+		d.answer.Add(e.Delta.Text, e.Delta.Thinking)
+		return nil
+	}
+	return errors.New("a delta is for a block that has not begun")
+}
+
+// resume readies the decoder for the turn's next message, and returns the turn so far.
+func (d *decoder) resume() []wire.Object {
+	d.stop, d.usage, d.earlier = "", usage{}, d.answer.Usage
+	return d.content()
+}
+
+func (d *decoder) content() []wire.Object {
+	content := make([]wire.Object, len(d.blocks))
+	for i, b := range d.blocks {
+		content[i] = b.whole()
+	}
+	return content
+}
+
+func (d *decoder) response(origin wire.Origin, prefix string) events.LLMResponse {
+	finish := events.FinishStop
+	switch d.stop {
+	case "refusal":
+		return d.answer.Response(events.FinishFiltered, nil)
+	case "max_tokens", "model_context_window_exceeded":
+		finish = events.FinishLength
+		d.dropCutCall()
+	}
+	var calls []events.ToolCall
+	for _, b := range d.blocks {
+		if b.is("tool_use") {
+			calls = append(calls, b.call())
+		}
+	}
+	res := d.answer.Response(finish, calls)
+
+	content := d.content()
+	for len(content) > 0 && isThinking(content[len(content)-1]) {
+		content = content[:len(content)-1] // a message cannot end in thinking
+	}
+	plain := true
+	for _, block := range content {
+		if kind := block.String("type"); kind == "tool_use" {
+			delete(block, "input") // the message holds it
+		} else if kind != "text" {
+			plain = false
+		}
+	}
+	if !plain {
+		res.Opaque = wire.Seal(origin, res, state{Prefix: prefix, Blocks: content})
+	}
+	return res
+}
+
+// dropCutCall drops a last block that is a call, unless its streamed input is
+// seen to be whole. Without a stream, the service closes what it has cut.
+func (d *decoder) dropCutCall() {
+	if len(d.blocks) == 0 {
+		return
+	}
+	last := d.blocks[len(d.blocks)-1]
+	if last.is("server_tool_use") || last.is("tool_use") && (len(last.input) == 0 || wire.Unfinished(last.call())) {
+		d.blocks = d.blocks[:len(d.blocks)-1]
+	}
+}

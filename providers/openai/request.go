@@ -1,0 +1,130 @@
+package openai
+
+import (
+	"strings"
+
+	"github.com/openai/openai-go/v3/packages/param"
+	"github.com/openai/openai-go/v3/responses"
+
+	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/providers"
+	"github.com/keel-agents/keel/providers/internal/wire"
+)
+
+type inputItem = responses.ResponseInputItemUnionParam
+
+func (p *Provider) params(req providers.Request, opts options) (params responses.ResponseNewParams, err error) {
+	params.Model, params.Reasoning, params.Store = req.Model, opts.reasoning, param.NewOpt(false)
+	if params.Input.OfInputItemList, err = input(req.Messages, p.service.Origin(req.Model)); err != nil {
+		return params, err
+	}
+	if params.Tools, err = tools(req.Tools, opts); err != nil {
+		return params, err
+	}
+	if system := p.service.System(req); len(system) > 0 {
+		params.Instructions = param.NewOpt(strings.Join(system, "\n\n"))
+	}
+	if !strings.HasPrefix(req.Model, "gpt-4") { // those have no reasoning, and may refuse to include it
+		params.Include = []responses.ResponseIncludable{responses.ResponseIncludableReasoningEncryptedContent}
+	}
+	if schema, ok := wire.ObjectSchema(req.OutputSchema); ok {
+		params.Text.Format.OfJSONSchema = &responses.ResponseFormatTextJSONSchemaConfigParam{
+			Name: "answer", Schema: schema.Fields(), Strict: param.NewOpt(wire.Strict(req.OutputSchema)),
+		}
+	}
+	if req.Temperature != nil {
+		params.Temperature = param.NewOpt(*req.Temperature)
+	}
+	if req.MaxOutputTokens > 0 {
+		params.MaxOutputTokens = param.NewOpt(int64(req.MaxOutputTokens))
+	}
+	if req.CacheKey != "" {
+		params.PromptCacheKey = param.NewOpt(events.Digest(req.CacheKey))
+	}
+	return params, nil
+}
+
+func tools(specs []events.ToolSpec, opts options) ([]responses.ToolUnionParam, error) {
+	var tools []responses.ToolUnionParam
+	for _, tool := range specs {
+		schema, err := wire.Parameters(tool)
+		if err != nil {
+			return nil, err
+		}
+		tools = append(tools, responses.ToolUnionParam{OfFunction: &responses.FunctionToolParam{
+			Name:        tool.Name,
+			Description: param.NewOpt(tool.Description),
+			Parameters:  schema.Fields(),
+			Strict:      param.NewOpt(false), // or every optional argument becomes required
+		}})
+	}
+	if opts.webSearch == wire.On {
+		tools = append(tools, responses.ToolParamOfWebSearch(responses.WebSearchToolTypeWebSearch))
+	}
+	return tools, nil
+}
+
+func input(messages []events.Message, origin wire.Origin) ([]inputItem, error) {
+	history, err := wire.History(messages, wire.IsImageOrPDF)
+	var items []inputItem
+	for _, m := range history {
+		switch m.Role {
+		case events.RoleUser:
+			items = append(items, userItem(m))
+		case events.RoleAssistant:
+			items = append(items, assistantItems(m, origin)...)
+		case events.RoleTool:
+			items = append(items, rawItem(wire.Object{
+				"type": wire.JSON("function_call_output"), "call_id": wire.JSON(m.CallID), "output": wire.JSON(m.Text),
+			}))
+		}
+	}
+	return items, err
+}
+
+func rawItem(item wire.Object) inputItem { return param.Override[inputItem](wire.JSON(item)) }
+
+func userItem(m events.Message) inputItem {
+	if len(m.Attachments) == 0 {
+		return responses.ResponseInputItemParamOfMessage(m.Text, responses.EasyInputMessageRoleUser)
+	}
+	var parts responses.ResponseInputMessageContentListParam
+	if m.Text != "" {
+		parts = append(parts, responses.ResponseInputContentParamOfInputText(m.Text))
+	}
+	for _, a := range m.Attachments {
+		var part responses.ResponseInputContentUnionParam
+		if data := param.NewOpt(wire.DataURL(a)); a.MediaType == wire.PDF {
+			part.OfInputFile = &responses.ResponseInputFileParam{Filename: param.NewOpt(a.Name), FileData: data}
+		} else {
+			part.OfInputImage = &responses.ResponseInputImageParam{ImageURL: data, Detail: responses.ResponseInputImageDetailAuto}
+		}
+		parts = append(parts, part)
+	}
+	return responses.ResponseInputItemParamOfMessage(parts, responses.EasyInputMessageRoleUser)
+}
+
+// assistantItems replays the model's own output in order, with the message's
+// calls in the places of the ones that it made.
+func assistantItems(m events.Message, origin wire.Origin) []inputItem {
+	var items []inputItem
+	own, ok := wire.Unseal[[]wire.Object](origin, m)
+	if !ok && m.Text != "" {
+		text := responses.ResponseInputItemParamOfMessage(m.Text, responses.EasyInputMessageRoleAssistant)
+		text.OfMessage.Type = responses.EasyInputMessageTypeMessage // llama.cpp demands it
+		items = append(items, text)
+	}
+	calls := m.ToolCalls
+	for _, item := range own {
+		if item.String("type") == "function_call" && len(calls) > 0 {
+			item["call_id"], item["name"] = wire.JSON(calls[0].CallID), wire.JSON(calls[0].Name)
+			item["arguments"] = wire.JSON(string(calls[0].Arguments))
+			calls = calls[1:]
+		}
+		items = append(items, rawItem(item))
+	}
+	for _, call := range calls {
+		items = append(items, responses.ResponseInputItemParamOfFunctionCall(string(call.Arguments), call.CallID, call.Name))
+	}
+	return items
+}
