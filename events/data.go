@@ -34,8 +34,10 @@ type Data interface {
 type RunStarted struct {
 	Input    string `json:"input"`
 	PromptID string `json:"prompt_id"`
-	// Model is the agent's model, or the one that the prompt chose.
+	// Model is the "provider/id" that the run starts with.
 	Model string `json:"model"`
+	// PromptModel is the model that the prompt chose, as it named it.
+	PromptModel string `json:"prompt_model,omitempty"`
 	PromptOptions
 
 	// PromptSeq is the prompt's sequence in KEEL_PROMPTS. It tells the prompt
@@ -64,6 +66,8 @@ type StepStart struct {
 	// Spec is the hash of the [AgentSpec] that the step obeys.
 	Spec  string `json:"spec"`
 	Model string `json:"model"`
+	// Repair, if set, is sent to the model: why its last answer was not accepted.
+	Repair string `json:"repair,omitempty"`
 	Claim
 }
 
@@ -163,8 +167,8 @@ type TimerSet struct {
 	Reason string    `json:"reason"`
 	// Failure is the model call that the run waits to try again, if any.
 	Failure *Failure `json:"failure,omitempty"`
-	// Reserved says that Until is this run's slot under the provider's rate limit.
-	Reserved bool `json:"reserved,omitempty"`
+	// SlotFor names a model if Until is the run's turn under its provider's rate limit.
+	SlotFor string `json:"slot_for,omitempty"`
 }
 
 // TimerFired ends the wait that a [TimerSet] began.
@@ -191,6 +195,17 @@ type RunEnded struct {
 	Result json.RawMessage `json:"result,omitempty"`
 	Usage  Usage           `json:"usage"`
 	Error  *Error          `json:"error,omitempty"`
+	// UnknownCalls counts the tool calls that ended as [ToolUnknown].
+	UnknownCalls int `json:"unknown_calls,omitempty"`
+}
+
+// Answer is the reply to keel.ask.
+type Answer struct {
+	Run     string `json:"run"`
+	Session string `json:"session"`
+	RunEnded
+	// DataRef replaces Output and Result if they do not fit in a NATS message.
+	DataRef string `json:"dataref,omitempty"`
 }
 
 // Status is where a run stands. Later versions may add to these.

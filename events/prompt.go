@@ -10,7 +10,7 @@ import (
 // Limits on a prompt, in bytes.
 const (
 	MaxPromptText = 512 << 10
-	// MaxName bounds a session's name, so that its subjects fit a NATS protocol line.
+	// MaxName bounds an id and a session's name, so that its subjects fit a NATS protocol line.
 	MaxName = 1024
 )
 
@@ -24,6 +24,9 @@ type Prompt struct {
 	// Model replaces the agent's model with another that the config names.
 	Model string `json:"model,omitempty"`
 	PromptOptions
+	// TraceParent is the W3C trace that the prompt belongs to. It travels as a
+	// header or a CloudEvents attribute.
+	TraceParent string `json:"-"`
 }
 
 // PromptOptions is what a prompt may set beside its text, and run.started repeats.

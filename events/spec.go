@@ -40,6 +40,8 @@ type ModelSpec struct {
 	Options     json.RawMessage `json:"options,omitempty"`
 	// RetryFor is how long one step keeps trying a model that is unavailable.
 	RetryFor time.Duration `json:"retry_for"`
+	// RequestsPerMinute is the provider's limit over all processes, or 0.
+	RequestsPerMinute int `json:"requests_per_minute,omitempty"`
 }
 
 // Name returns "provider/id".
@@ -47,11 +49,11 @@ func (m ModelSpec) Name() string { return m.Provider + "/" + m.ID }
 
 // Price is in dollars per million tokens.
 type Price struct {
-	Input  float64 `json:"input"`
-	Output float64 `json:"output"`
+	Input  float64 `json:"input" yaml:"input"`
+	Output float64 `json:"output" yaml:"output"`
 	// Cached and CacheWrite are the same as Input if they are 0.
-	Cached     float64 `json:"cached,omitempty"`
-	CacheWrite float64 `json:"cache_write,omitempty"`
+	Cached     float64 `json:"cached,omitempty" yaml:"cached"`
+	CacheWrite float64 `json:"cache_write,omitempty" yaml:"cache_write"`
 }
 
 // Of returns the cost of u in dollars.

@@ -1,0 +1,84 @@
+// Package agents is the agent loop, and the worker that drives it.
+//
+// A run is its log. Its state is a fold over its events (state.go), what comes
+// next is a pure function of that state (decide.go), and every append is a
+// compare-and-set. The worker does the I/O that those decisions ask for, so it
+// holds nothing that a crash could lose.
+package agents
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"path"
+	"slices"
+)
+
+// Agent defines an agent. The tags are its keys in keel.yaml.
+type Agent struct {
+	// Name has 1 to 64 letters, digits, _ or -.
+	Name        string `yaml:"-"`
+	Description string `yaml:"description"`
+	// Model is a registered model's name, or "provider/id".
+	Model string `yaml:"model"`
+	// Fallback is the models to call, in turn, when Model fails.
+	Fallback []string `yaml:"fallback"`
+	System   string   `yaml:"system"`
+	Persona  string   `yaml:"persona"`
+	// Workspace is the folder that file tools are confined to. By default it is
+	// the config's folder.
+	Workspace string `yaml:"workspace"`
+	// Host names the processes that have the workspace. It is "local" by default.
+	Host string `yaml:"host"`
+	// Stream is true by default.
+	Stream *bool `yaml:"stream"`
+	// Temperature and Options apply to Model, and not to its fallbacks.
+	Temperature *float64        `yaml:"temperature"`
+	Options     json.RawMessage `yaml:"options"`
+	// OutputSchema is a JSON Schema that the final answer must be valid against.
+	OutputSchema json.RawMessage `yaml:"output_schema"`
+	// MaxSteps is 100 by default.
+	MaxSteps int `yaml:"max_steps"`
+	// MaxToolOutput is how many bytes of a tool's output are kept. It is 16,000 by default.
+	MaxToolOutput int         `yaml:"max_tool_output"`
+	Permissions   Permissions `yaml:"permissions"`
+}
+
+// Permissions is what an agent may use. The zero value allows nothing.
+type Permissions struct {
+	Tools Rule `yaml:"tools"`
+}
+
+// Rule allows the names that match Allow, or all but those that match Deny.
+// Both hold glob patterns. With both nil it allows nothing.
+type Rule struct {
+	Allow []string `yaml:"allow"`
+	Deny  []string `yaml:"deny"`
+}
+
+// Allows reports whether the rule allows a name.
+func (r Rule) Allows(name string) bool {
+	if r.Deny != nil {
+		return !matchesAny(r.Deny, name)
+	}
+	return matchesAny(r.Allow, name)
+}
+
+func (r Rule) check() error {
+	if r.Allow != nil && r.Deny != nil {
+		return errors.New("it has both allow and deny; keep one")
+	}
+	for _, pattern := range slices.Concat(r.Allow, r.Deny) {
+		if _, err := path.Match(pattern, ""); err != nil {
+			return fmt.Errorf("%q is not a name or a glob pattern", pattern)
+		}
+	}
+	return nil
+}
+
+func matchesAny(patterns []string, name string) bool {
+	return slices.ContainsFunc(patterns, func(pattern string) bool {
+		matched, _ := path.Match(pattern, name)
+		return matched
+	})
+}

@@ -1,0 +1,163 @@
+package agents
+
+import (
+	"fmt"
+	"time"
+
+	"github.com/keel-agents/keel/events"
+)
+
+// input is what a worker knows that the log does not. Time and the outcomes of
+// I/O come in here, which keeps the decisions pure.
+type input struct {
+	now time.Time
+	// handoff is the number of the delivered event, and claim names the delivery.
+	handoff int
+	claim   events.Claim
+	// agent is the pinned agent, or the one to pin. If there is none, unresolved says why.
+	agent      *pinned
+	unresolved error
+	// outcome is how this delivery's latest model call ended.
+	outcome *outcome
+	// slot is this delivery's turn under a rate limit.
+	slot *slot
+}
+
+// A decision is the next thing for a worker to do.
+type decision interface{ isDecision() }
+
+type (
+	// write appends an event.
+	write struct{ data events.Data }
+	// loadAgent fetches the pinned agent, or resolves one if hash is empty.
+	loadAgent struct{ hash string }
+	// callModel makes the call that the log's last event claimed.
+	callModel struct{ model events.ModelSpec }
+	// callTool runs the delivered call.
+	callTool struct{ call call }
+	// reserve takes a turn under a rate limit.
+	reserve struct{ model events.ModelSpec }
+	// sleep schedules the timer that the log's last event set, and acknowledges.
+	sleep struct{ until time.Time }
+	// finish answers, moves the session on, and acknowledges.
+	finish struct{}
+	// rest acknowledges: a stored event will bring the run back.
+	rest struct{}
+	// yield leaves the message, unacknowledged, to the later delivery that took it over.
+	yield struct{}
+)
+
+func (write) isDecision()     {}
+func (loadAgent) isDecision() {}
+func (callModel) isDecision() {}
+func (callTool) isDecision()  {}
+func (reserve) isDecision()   {}
+func (sleep) isDecision()     {}
+func (finish) isDecision()    {}
+func (rest) isDecision()      {}
+func (yield) isDecision()     {}
+
+// decide says what the holder of a hand-off does next.
+func (s *state) decide(in input) decision {
+	switch {
+	case in.handoff != s.handoff:
+		return rest{} // Otherwise each of several parallel results would begin the next step.
+	case s.ended != nil:
+		return finish{}
+	case s.claim.Delivery > in.claim.Delivery, in.outcome != nil && s.claim != in.claim:
+		return yield{}
+	case s.cancel != nil:
+		return s.windDown()
+	case s.started.Cancelled != nil:
+		return write{*s.started.Cancelled}
+	case s.started.Refused != "":
+		return s.endWithError(events.SourcePrompt, s.started.Refused)
+	case s.waiting:
+		return sleep{s.timer.Until}
+	case s.spec == "" && in.unresolved != nil:
+		return s.endWithError(events.SourcePrompt, in.unresolved.Error())
+	case in.agent == nil, s.spec != "" && s.spec != in.agent.hash:
+		return loadAgent{s.spec}
+	case !s.step.open:
+		return s.betweenSteps(in)
+	case s.step.response == nil:
+		return s.attempt(in)
+	default:
+		return s.runCalls(in.agent)
+	}
+}
+
+func (s *state) betweenSteps(in input) decision {
+	repair := ""
+	switch agent, response := in.agent, s.step.response; {
+	case s.step.number == 0:
+		if err := s.admit(agent); err != nil {
+			return s.endWithError(events.SourcePrompt, err.Error())
+		}
+	case s.step.err != nil:
+		return s.end(events.RunEnded{Status: events.StatusError, Error: s.step.err})
+	case len(response.ToolCalls) == 0:
+		ended, fault := s.conclude(agent)
+		if fault == nil || s.repaired || s.step.number >= agent.MaxSteps {
+			return s.end(ended)
+		}
+		repair = fmt.Sprintf("Your answer was not accepted: %v. Answer again, with only JSON that is valid against the schema.", fault)
+	case s.step.number >= agent.MaxSteps:
+		return s.end(events.RunEnded{Status: events.StatusMaxSteps})
+	}
+	model := s.preferred(in.agent)[0]
+	return s.throttle(in, model, nil, events.StepStart{Spec: in.agent.hash, Model: model.Name(), Repair: repair, Claim: in.claim})
+}
+
+// windDown closes what a cancel left open, so that the history stays valid.
+func (s *state) windDown() decision {
+	if !s.step.open {
+		return s.end(events.RunEnded{Status: events.StatusCancelled})
+	}
+	for _, c := range s.step.calls {
+		if c.result == nil {
+			return write{c.interrupted(errCancelled.Error())}
+		}
+	}
+	return s.endStep()
+}
+
+func (s *state) endStep() decision {
+	var end events.StepEnd
+	if s.step.response != nil {
+		end.Usage = s.step.response.Usage
+	}
+	return write{end}
+}
+
+func (s *state) end(ended events.RunEnded) decision {
+	ended.Usage, ended.UnknownCalls = s.usage, s.unknown
+	if s.step.response != nil {
+		ended.Output = s.step.response.Text
+	}
+	return write{ended}
+}
+
+func (s *state) endWithError(source events.Source, message string) decision {
+	return s.end(events.RunEnded{Status: events.StatusError, Error: &events.Error{Source: source, Message: message}})
+}
+
+// decideTimer says what follows when the timer that an event set is due.
+func (s *state) decideTimer(number int) decision {
+	if s.waiting && s.last.Sequence.Number == number {
+		return write{events.TimerFired{}}
+	}
+	return rest{} // It fired before, or the run was cancelled.
+}
+
+// decideCancel says what follows from a request to cancel: finish means that it came too late.
+func (s *state) decideCancel(request events.CancelRequested) decision {
+	switch {
+	case s.cancel != nil:
+		return rest{}
+	case s.ended != nil:
+		return finish{}
+	default:
+		return write{request}
+	}
+}

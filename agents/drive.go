@@ -1,0 +1,152 @@
+package agents
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"runtime/debug"
+	"time"
+
+	"github.com/keel-agents/keel/bus"
+	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/providers"
+)
+
+// shortWait is the longest wait for a rate limit that is not worth a timer.
+const shortWait = 250 * time.Millisecond
+
+// onHandoff does what the loop decides, until the run is someone else's or nobody's.
+func (w *Worker) onHandoff(taking context.Context, d bus.Delivery) error {
+	r, rec, err := w.receive(d)
+	if err != nil {
+		return err
+	}
+	calling, done := w.calls.begin(taking, r.id)
+	defer done()
+
+	in := input{handoff: rec.Event.Sequence.Number, claim: claimOf(d)}
+	for err == nil {
+		var next decision
+		var s state
+		next, s, err = w.insist(taking, r, func(s *state, now time.Time) decision {
+			in.now = now
+			return s.decide(in)
+		})
+		switch next := next.(type) {
+		case loadAgent:
+			in.agent, in.unresolved, err = w.loadAgent(&s, next.hash)
+		case reserve:
+			in.slot, err = w.reserve(taking, &s, next.model)
+		case callModel:
+			in.outcome, err = w.callModel(calling, r, &s, in.agent, next.model)
+		case sleep:
+			return w.bus.Schedule(w.life, bus.Timer{Run: r.id, Number: s.last.Sequence.Number}, next.until)
+		case finish:
+			return w.finish(&s)
+		case yield:
+			return bus.ErrSuperseded
+		case rest:
+			return nil
+		}
+	}
+	if errors.Is(err, errCancelled) {
+		return nil // cancel.requested is the next hand-off.
+	}
+	return err
+}
+
+// receive reads a delivered event into its run.
+func (w *Worker) receive(d bus.Delivery) (*run, bus.Record, error) {
+	rec, err := w.bus.Decode(w.life, d.Msg)
+	if err != nil {
+		return nil, rec, err
+	}
+	r := w.run(rec.Event.Run)
+	r.saw(rec)
+	return r, rec, nil
+}
+
+func claimOf(d bus.Delivery) events.Claim {
+	return events.Claim{Delivery: d.Count, Holder: rand.Text()[:10]}
+}
+
+// loadAgent returns the run's agent, or the reason that there is none to be had.
+func (w *Worker) loadAgent(s *state, hash string) (agent *pinned, unresolved, err error) {
+	if err := w.leaveIfElsewhere(s.first.Agent); err != nil {
+		return nil, nil, err
+	}
+	if hash != "" {
+		agent, err = w.pins.load(w.life, hash)
+		return agent, nil, err
+	}
+	spec, unresolved := w.config.Catalog.Resolve(s.first.Agent, s.started.PromptModel)
+	if unresolved == nil {
+		agent, err = w.pins.save(w.life, spec)
+	}
+	return agent, unresolved, err
+}
+
+func (w *Worker) reserve(taking context.Context, s *state, model events.ModelSpec) (*slot, error) {
+	at, err := w.store.Reserve(w.life, model.Provider, slotGap(model))
+	if wait := time.Until(at); err == nil && wait > 0 && wait < shortWait {
+		err = bus.Pause(taking, wait)
+	}
+	return &slot{follows: s.last.Sequence.Number, model: model.Name(), at: at}, err
+}
+
+// slotGap spaces turns so that no minute holds too many, even if some are used late.
+func slotGap(model events.ModelSpec) time.Duration {
+	return (time.Minute + slotGrace) / time.Duration(model.RequestsPerMinute)
+}
+
+// callModel makes one attempt. Its error is the worker's; the model's is in the outcome.
+func (w *Worker) callModel(ctx context.Context, r *run, s *state, agent *pinned, model events.ModelSpec) (*outcome, error) {
+	before, err := w.history(r, s)
+	if err != nil {
+		return nil, err
+	}
+	req := s.request(agent, model, before)
+	if agent.Stream {
+		chunks := w.bus.Chunks(ctx, s.last)
+		defer chunks.Close()
+		restarted := false
+		req.OnDelta = func(d providers.Delta) {
+			// Only llm.retry can void chunks, so a retry inside middleware goes on without them.
+			if restarted = restarted || d.Restart; !restarted {
+				chunks.Write(events.LLMChunk{Attempt: s.step.attempt, Text: d.Text, Reasoning: d.Reasoning})
+			}
+		}
+	}
+	out := &outcome{follows: s.last.Sequence.Number}
+	out.err = w.shield("provider", func() (err error) {
+		out.response, err = w.config.Catalog.models.Generate(ctx, model, req)
+		return err
+	})
+	if out.err != nil && ctx.Err() != nil {
+		return nil, context.Cause(ctx)
+	}
+	return out, nil
+}
+
+// shield turns a panic in a user's code into an error, so that it stops nothing else.
+func (w *Worker) shield(what string, f func() error) (err error) {
+	defer func() {
+		if p := recover(); p != nil {
+			err = fmt.Errorf("the %s panicked: %v", what, p)
+			w.log.Error(err.Error(), "stack", string(debug.Stack()))
+		}
+	}()
+	return f()
+}
+
+func (w *Worker) onTimer(taking context.Context, d bus.Delivery) error {
+	timer := bus.ReadTimer(d.Msg)
+	r := w.run(timer.Run)
+	r.distrust()
+	_, _, err := w.insist(taking, r, func(s *state, _ time.Time) decision { return s.decideTimer(timer.Number) })
+	if errors.Is(err, bus.ErrUnknownRun) {
+		return nil
+	}
+	return err
+}

@@ -1,0 +1,176 @@
+package agents
+
+import (
+	"context"
+	"errors"
+	"hash/crc32"
+	"sync"
+
+	"github.com/keel-agents/keel/bus"
+	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/text"
+	"github.com/keel-agents/keel/kv"
+)
+
+// refusedInput is how much of a refused prompt's text is kept, to know it by.
+const refusedInput = 1024
+
+func (w *Worker) onPrompt(_ context.Context, d bus.Delivery) error {
+	q := bus.ReadPrompt(d.Msg)
+	if q.Misplaced() {
+		defer w.routes.lock(q.Subject())()
+		return w.bus.Route(w.life, q)
+	}
+	return w.wake(q.Ref)
+}
+
+// finish follows run.ended. All of it can be done again after a crash.
+func (w *Worker) finish(s *state) error {
+	if err := w.bus.Answer(w.life, s.started.Reply, s.first.Ref, *s.ended); err != nil {
+		return err
+	}
+	defer w.runs.Remove(s.first.Run)
+	return w.wake(s.first.Ref)
+}
+
+// wake moves ref's session on, until it has a run under way or an empty inbox.
+// Any number of workers may do so at once, and any may die at any point: each
+// move is read off what is stored, so the next wake makes the ones that are left.
+func (w *Worker) wake(ref events.Ref) error {
+	for {
+		head, err := w.store.Head(w.life, ref)
+		for settled := false; err == nil && !settled; {
+			if head.Active {
+				settled, err = w.attend(ref, &head)
+			} else {
+				settled, err = w.takeNext(ref, &head)
+			}
+		}
+		if !errors.Is(err, bus.ErrConflict) {
+			return err
+		}
+	}
+}
+
+// takeNext claims the oldest prompt for a free session, and starts its run.
+func (w *Worker) takeNext(ref events.Ref, head *kv.Head) (settled bool, err error) {
+	q, err := w.bus.NextPrompt(w.life, ref)
+	switch {
+	case errors.Is(err, bus.ErrNotFound):
+		return true, nil
+	case err != nil:
+		return false, err
+	case took(head, q):
+		return false, w.bus.Remove(w.life, q.Seq)
+	}
+	if err := w.leaveIfElsewhere(ref.Agent); err != nil {
+		return false, err
+	}
+	head.Run, head.PromptSeq, head.Active = q.Ref.Run, q.Seq, true
+	if err := w.store.SaveHead(w.life, ref, head); err != nil {
+		return false, err
+	}
+	return true, w.run(q.Ref.Run).start(w.life, q, w.startOf(q, head.Turns))
+}
+
+func took(head *kv.Head, q bus.Queued) bool { return q.Seq == head.PromptSeq && q.Ref.Run == head.Run }
+
+// attend sees to the prompt that the session has claimed.
+func (w *Worker) attend(ref events.Ref, head *kv.Head) (settled bool, err error) {
+	r := w.run(head.Run)
+	r.distrust()
+	s, err := r.read(w.life)
+	unstarted := errors.Is(err, bus.ErrUnknownRun)
+	switch {
+	case err != nil && !unstarted:
+		return false, err
+	case !unstarted && s.ended == nil:
+		return true, nil
+	case !unstarted && s.started.PromptSeq == head.PromptSeq:
+		return false, w.recordTurn(head, &s)
+	}
+
+	q, err := w.bus.NextPrompt(w.life, ref)
+	switch {
+	case errors.Is(err, bus.ErrNotFound), err == nil && !took(head, q):
+		// Either the head has moved on, and saving it fails, or someone purged the prompt.
+	case err != nil:
+		return false, err
+	case unstarted:
+		return true, r.start(w.life, q, w.startOf(q, head.Turns))
+	default:
+		// The prompt repeats an earlier one, and gets the same answer.
+		if err := w.bus.Answer(w.life, q.Reply, q.Ref, *s.ended); err != nil {
+			return false, err
+		}
+	}
+	head.Active = false
+	return false, w.store.SaveHead(w.life, ref, head)
+}
+
+// recordTurn adds an ended run to its session, unless it never took a step, and frees the head.
+func (w *Worker) recordTurn(head *kv.Head, s *state) error {
+	if s.step.number > 0 {
+		before, err := w.latestTurn(s)
+		if err != nil {
+			return err
+		}
+		head.Turns++
+		if err := w.store.SaveTurn(w.life, s.first.Ref, head.Turns, s.turn(before)); err != nil {
+			return err
+		}
+	}
+	head.Active = false
+	return w.store.SaveHead(w.life, s.first.Ref, head)
+}
+
+func (w *Worker) startOf(q bus.Queued, turns int) events.RunStarted {
+	started := events.RunStarted{PromptID: q.Prompt.ID, PromptSeq: q.Seq, Turns: turns, Reply: q.Reply, Refused: q.Refused}
+	if q.Refused != "" {
+		started.Input = text.Prefix(q.Prompt.Text, refusedInput)
+		return started
+	}
+	started.Input, started.PromptModel, started.PromptOptions = q.Prompt.Text, q.Prompt.Model, q.Prompt.PromptOptions
+	// If the agent does not resolve, the loop ends the run with the reason.
+	if spec, err := w.config.Catalog.Resolve(q.Ref.Agent, q.Prompt.Model); err == nil {
+		started.Model = spec.Models[0].Name()
+	}
+	return started
+}
+
+// history returns the session as it stood before a run. It is read once for the run.
+func (w *Worker) history(r *run, s *state) (*past, error) {
+	before := r.past.Load()
+	if before != nil {
+		return before, nil
+	}
+	before, err := w.turnsFrom(1, s)
+	if err == nil {
+		r.past.Store(before)
+	}
+	return before, err
+}
+
+// latestTurn is enough for the session's sections and state.
+func (w *Worker) latestTurn(s *state) (*past, error) { return w.turnsFrom(max(s.started.Turns, 1), s) }
+
+func (w *Worker) turnsFrom(first int, s *state) (*past, error) {
+	before := &past{}
+	for number := first; number <= s.started.Turns; number++ {
+		turn, err := w.store.Turn(w.life, s.first.Ref, number)
+		if err != nil {
+			return nil, err
+		}
+		before.add(turn)
+	}
+	return before, nil
+}
+
+// subjectLocks keeps one process's handlers from all moving the same prompts.
+type subjectLocks [64]sync.Mutex
+
+func (l *subjectLocks) lock(subject string) (unlock func()) {
+	mu := &l[crc32.ChecksumIEEE([]byte(subject))%uint32(len(l))]
+	mu.Lock()
+	return mu.Unlock
+}

@@ -1,0 +1,164 @@
+package agents
+
+import (
+	"time"
+
+	"github.com/keel-agents/keel/events"
+)
+
+// state is all that is known of a run: a fold over its log. Every prefix of a
+// log gives a valid one.
+type state struct {
+	first, last events.Event
+	started     events.RunStarted
+	// handoff is the number of the latest event that gave the run to the loop.
+	handoff int
+	// claim is the latest delivery of that event to have begun a model call.
+	claim events.Claim
+	// spec is the hash of the pinned agent, once there is a step.
+	spec string
+	step step
+	// timer is the latest timer.set since a model call began, and waiting says
+	// that it has not fired.
+	timer   events.TimerSet
+	waiting bool
+	// messages is the run's part of the conversation, up to its last closed step.
+	messages []events.Message
+	callIDs  map[string]bool
+	repaired bool
+	usage    events.Usage
+	unknown  int
+	cancel   *events.CancelRequested
+	ended    *events.RunEnded
+}
+
+type step struct {
+	number int
+	open   bool
+	// attempt and model are the latest model call's, and calling says that it has no outcome yet.
+	attempt  int
+	model    string
+	calling  bool
+	failures []failure
+	response *events.LLMResponse
+	calls    []call
+	err      *events.Error
+}
+
+type failure struct {
+	events.Failure
+	at time.Time
+}
+
+type call struct {
+	events.ToolCall
+	released bool          // It has its tool.call.
+	claim    *events.Claim // It has its tool.start.
+	result   *events.ToolResult
+}
+
+func (s *state) apply(e events.Event) {
+	s.last = e
+	switch d := e.Data.(type) {
+	case events.RunStarted:
+		s.first, s.started, s.callIDs = e, d, map[string]bool{}
+		s.messages = []events.Message{{Role: events.RoleUser, Text: d.Input, Attachments: d.Attachments}}
+		s.handOff()
+	case events.StepStart:
+		s.spec, s.step = d.Spec, step{number: e.Step, open: true}
+		s.beginCall(1, d.Model, d.Claim)
+		if d.Repair != "" {
+			s.messages, s.repaired = append(s.messages, events.Message{Role: events.RoleUser, Text: d.Repair}), true
+		}
+	case events.LLMRetry:
+		s.fail(d.Failure)
+		s.beginCall(d.Attempt, d.Model, d.Claim)
+	case events.LLMResponse:
+		s.respond(d)
+	case events.TimerSet:
+		s.fail(d.Failure)
+		s.timer, s.waiting, s.step.calling = d, true, false
+	case events.TimerFired:
+		s.waiting = false
+		s.handOff()
+	case events.ToolCall:
+		s.update(d.CallID, func(c *call) { c.released = true })
+	case events.ToolStart:
+		s.update(d.CallID, func(c *call) { c.claim = &d.Claim })
+	case events.ToolResult:
+		s.update(d.CallID, func(c *call) { c.result = &d })
+		if d.Status == events.ToolUnknown {
+			s.unknown++
+		}
+		s.handOff()
+	case events.CancelRequested:
+		s.cancel, s.waiting = &d, false
+		s.handOff()
+	case events.StepEnd:
+		s.closeStep(d)
+	case events.RunEnded:
+		s.ended = &d
+	}
+}
+
+func (s *state) handOff() { s.handoff, s.claim = s.last.Sequence.Number, events.Claim{} }
+
+func (s *state) beginCall(attempt int, model string, claim events.Claim) {
+	s.step.attempt, s.step.model, s.step.calling = attempt, model, true
+	s.claim, s.timer = claim, events.TimerSet{}
+}
+
+func (s *state) fail(f *events.Failure) {
+	if f != nil {
+		s.step.failures = append(s.step.failures, failure{Failure: *f, at: s.last.Time})
+	}
+}
+
+func (s *state) respond(response events.LLMResponse) {
+	s.step.response, s.step.calling = &response, false
+	s.usage = s.usage.Plus(response.Usage)
+	for _, c := range response.ToolCalls {
+		s.step.calls = append(s.step.calls, call{ToolCall: c})
+		s.callIDs[c.CallID] = true
+	}
+}
+
+// closeStep adds the step to the conversation, with its results in the order of the calls.
+func (s *state) closeStep(end events.StepEnd) {
+	s.step.open, s.step.calling, s.step.err = false, false, end.Error
+	if r := s.step.response; r != nil && (r.Text != "" || len(r.ToolCalls) > 0) {
+		s.messages = append(s.messages, r.Message())
+	}
+	for _, c := range s.step.calls {
+		if c.result != nil {
+			s.messages = append(s.messages, c.result.Message())
+		}
+	}
+}
+
+// call returns a call of the latest step, or nil.
+func (s *state) call(id string) *call {
+	for i := range s.step.calls {
+		if s.step.calls[i].CallID == id {
+			return &s.step.calls[i]
+		}
+	}
+	return nil
+}
+
+func (s *state) update(id string, change func(*call)) {
+	if c := s.call(id); c != nil {
+		change(c)
+	}
+}
+
+// next makes data the event that follows the last one.
+func (s *state) next(data events.Data, now time.Time) events.Event {
+	e := s.last
+	e.Sequence.Number++
+	e.Time, e.Data = now, data
+	if data.Type() == events.TypeStepStart {
+		e.Step++
+	}
+	return e
+}

@@ -1,0 +1,66 @@
+package bus
+
+import (
+	"context"
+	"errors"
+	"strings"
+
+	"github.com/nats-io/nats.go"
+
+	"github.com/keel-agents/keel/events"
+)
+
+// ServeAsks stores each request on keel.ask as a prompt that carries its reply
+// subject, and tells failed of any that it cannot store.
+//
+// Every worker hears every request, and the stream drops the copies. In a queue
+// group, a frozen worker would swallow its share.
+func (b *Bus) ServeAsks(ctx context.Context, failed func(error)) ([]*nats.Subscription, error) {
+	store := func(ask *nats.Msg, id string) {
+		subject := promptPrefix + strings.TrimPrefix(ask.Subject, askPrefix)
+		q := readPrompt(Msg{Subject: subject, Header: ask.Header, Data: ask.Data}, id)
+		q.Reply = ask.Reply
+		if err := b.enqueue(ctx, q, "ask-"+id); err != nil {
+			failed(err)
+			ended := events.RunEnded{Status: events.StatusError, Error: &events.Error{Source: events.SourceEngine, Message: err.Error()}}
+			_ = b.Answer(ctx, ask.Reply, q.Ref, ended) // The last resort has none of its own.
+		}
+	}
+	requests, err := b.nc.Subscribe(askPrefix+">", func(ask *nats.Msg) {
+		if ask.Reply != "" {
+			store(ask, events.Digest(ask.Subject, ask.Reply, string(ask.Data)))
+		}
+	})
+	if err != nil {
+		return nil, err
+	}
+	// Without a reply subject, nothing tells a copy from a second prompt: one worker takes it.
+	publishes, err := b.nc.QueueSubscribe(askPrefix+">", "keel", func(ask *nats.Msg) {
+		if ask.Reply == "" {
+			store(ask, events.Digest(nats.NewInbox()))
+		}
+	})
+	return []*nats.Subscription{requests, publishes}, err
+}
+
+// Answer replies to an ask. With no reply subject it does nothing.
+func (b *Bus) Answer(ctx context.Context, reply string, ref events.Ref, ended events.RunEnded) error {
+	if reply == "" {
+		return nil
+	}
+	answer := events.Answer{Run: ref.Run, Session: ref.Session, RunEnded: ended}
+	raw, err := events.Encode(answer)
+	if err == nil && len(raw.JSON) > int(b.nc.MaxPayload()) {
+		answer.Output, answer.Result = "", nil
+		if answer.DataRef, err = b.PutBlob(ctx, ref, raw.JSON); err == nil {
+			raw, err = events.Encode(answer)
+		}
+	}
+	if err != nil {
+		return err
+	}
+	if err := b.nc.Publish(reply, raw.JSON); !errors.Is(err, nats.ErrBadSubject) {
+		return err
+	}
+	return nil // Nobody can be listening on it.
+}

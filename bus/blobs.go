@@ -1,0 +1,73 @@
+package bus
+
+import (
+	"context"
+	"crypto/sha256"
+	"fmt"
+	"strings"
+	"time"
+
+	"github.com/nats-io/nats.go/jetstream"
+
+	"github.com/keel-agents/keel/events"
+)
+
+// MaxInline is the largest payload that stays in its message.
+const MaxInline = 256 << 10
+
+const (
+	blobRefPrefix = "nats-object://" + blobBucket + "/"
+	blobTimeout   = time.Minute
+)
+
+// PutBlob stores a payload and returns a reference to it. Its name begins with
+// the owner's agent and session, so that erasing a session can find it.
+func (b *Bus) PutBlob(ctx context.Context, owner events.Ref, data []byte) (string, error) {
+	ctx, cancel := context.WithTimeout(ctx, blobTimeout)
+	defer cancel()
+	store, err := b.blobStore(ctx)
+	if err != nil {
+		return "", err
+	}
+	// The session is hashed because the store spells a name out in a subject, a third longer.
+	name := fmt.Sprintf("%s/%s/%x", Escape(owner.Agent), events.Digest(owner.Session), sha256.Sum256(data))
+	if _, err := store.GetInfo(ctx, name); err != nil {
+		if _, err := store.PutBytes(ctx, name, data); err != nil {
+			return "", fmt.Errorf("store a payload of %d bytes: %w", len(data), err)
+		}
+	}
+	return blobRefPrefix + name, nil
+}
+
+// Blob returns the payload that a reference names.
+func (b *Bus) Blob(ctx context.Context, ref string) ([]byte, error) {
+	ctx, cancel := context.WithTimeout(ctx, blobTimeout)
+	defer cancel()
+	store, err := b.blobStore(ctx)
+	if err != nil {
+		return nil, err
+	}
+	// The object store reads from any replica, and one may not have the object yet.
+	for pause := 10 * time.Millisecond; ; pause *= 2 {
+		data, err := store.GetBytes(ctx, strings.TrimPrefix(ref, blobRefPrefix))
+		if err == nil {
+			return data, nil
+		}
+		if pause > time.Second || Pause(ctx, pause) != nil {
+			return nil, fmt.Errorf("read %s: %w", ref, err)
+		}
+	}
+}
+
+func (b *Bus) blobStore(ctx context.Context) (jetstream.ObjectStore, error) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if b.blobs == nil {
+		store, err := b.js.ObjectStore(ctx, blobBucket)
+		if err != nil {
+			return nil, fmt.Errorf("open the object store: %w", err)
+		}
+		b.blobs = store
+	}
+	return b.blobs, nil
+}

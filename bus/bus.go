@@ -1,0 +1,109 @@
+// Package bus is how Keel uses NATS: its subjects and streams, the guarded append
+// that keeps a run's log exactly-once, and the reading and consuming of that log.
+package bus
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+	"time"
+
+	"github.com/nats-io/nats.go"
+	"github.com/nats-io/nats.go/jetstream"
+)
+
+// requestTimeout bounds one round trip to the server.
+const requestTimeout = 5 * time.Second
+
+var (
+	// ErrNotFound means that no stored message matches.
+	ErrNotFound = errors.New("not found")
+	// ErrConflict means that a guarded write lost to another. Read, and decide again.
+	ErrConflict = errors.New("another write came first")
+	// ErrNoStreams means that no runtime has ever started on this NATS account.
+	ErrNoStreams = errors.New("this NATS server has no Keel streams")
+	// ErrUnknownRun means that a run is neither in the log nor queued.
+	ErrUnknownRun = errors.New("no such run")
+)
+
+// Bus is Keel's view of one NATS account. It is safe for concurrent use.
+type Bus struct {
+	nc *nats.Conn
+	js jetstream.JetStream
+
+	mu    sync.Mutex
+	blobs jetstream.ObjectStore
+}
+
+// New returns the bus on a connection. It does no I/O.
+func New(nc *nats.Conn) (*Bus, error) {
+	js, err := jetstream.New(nc, jetstream.WithDefaultTimeout(requestTimeout))
+	if err != nil {
+		return nil, fmt.Errorf("use JetStream: %w", err)
+	}
+	return &Bus{nc: nc, js: js}, nil
+}
+
+// JetStream returns the JetStream context that the bus uses.
+func (b *Bus) JetStream() jetstream.JetStream { return b.js }
+
+// Flush returns once the server has seen all that was sent, subscriptions included.
+func (b *Bus) Flush(ctx context.Context) error {
+	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
+	defer cancel()
+	return b.nc.FlushWithContext(ctx)
+}
+
+// Drain ends subscriptions once they have handled what they were already sent.
+func Drain(ctx context.Context, subs ...*nats.Subscription) {
+	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
+	defer cancel()
+	var closing []<-chan nats.SubStatus
+	for _, sub := range subs {
+		if sub.IsValid() {
+			closing = append(closing, sub.StatusChanged(nats.SubscriptionClosed))
+			_ = sub.Drain() // It fails only if it is closed already.
+		}
+	}
+	for _, closed := range closing {
+		select {
+		case <-closed:
+		case <-ctx.Done():
+		}
+	}
+}
+
+// Pause waits for d, or returns early with the reason that ctx ended.
+func Pause(ctx context.Context, d time.Duration) error {
+	timer := time.NewTimer(d)
+	defer timer.Stop()
+	select {
+	case <-timer.C:
+		return nil
+	case <-ctx.Done():
+		return context.Cause(ctx)
+	}
+}
+
+func (b *Bus) publish(ctx context.Context, msg *nats.Msg, opts ...jetstream.PublishOpt) (*jetstream.PubAck, error) {
+	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
+	defer cancel()
+	return b.js.PublishMsg(ctx, msg, opts...)
+}
+
+func errorCode(err error) jetstream.ErrorCode {
+	if apiErr, ok := errors.AsType[*jetstream.APIError](err); ok {
+		return apiErr.ErrorCode
+	}
+	return 0
+}
+
+// passing reports whether err is what a restart or a change of leader causes.
+func passing(err error) bool {
+	if apiErr, ok := errors.AsType[*jetstream.APIError](err); ok {
+		return apiErr.Code == 503
+	}
+	return errors.Is(err, context.DeadlineExceeded) || errors.Is(err, nats.ErrTimeout) ||
+		errors.Is(err, nats.ErrNoResponders) || errors.Is(err, jetstream.ErrNoStreamResponse)
+}

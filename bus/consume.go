@@ -1,0 +1,177 @@
+package bus
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"sync"
+	"time"
+
+	"github.com/nats-io/nats.go/jetstream"
+)
+
+// AckWait is how long a silent worker keeps a message. Heartbeats keep a long
+// call alive, so this is the time to take over from a dead worker, and no more.
+const AckWait = 3 * time.Second
+
+const (
+	heartbeat = AckWait / 6
+	// A frozen worker's pull still takes messages, so pulls are small and brief.
+	pullBatch  = 32
+	pullExpiry = time.Second
+)
+
+var (
+	// ErrSuperseded is a handler's word that a later delivery of its message has
+	// taken over. An ack or a nak would pull the message from under that one.
+	ErrSuperseded = errors.New("a later delivery has taken over")
+	// ErrElsewhere is a handler's word that another worker should have its message.
+	ErrElsewhere = errors.New("left to another worker")
+)
+
+// Handler handles a delivery. The message is acknowledged if it returns nil, and
+// delivered again otherwise. Its context ends when the process begins to stop.
+type Handler func(ctx context.Context, d Delivery) error
+
+// Consumer runs a handler on the messages of a queue.
+type Consumer struct {
+	bus    *Bus
+	queue  Queue
+	handle Handler
+	log    *slog.Logger
+	source jetstream.Consumer
+	slots  chan struct{}
+
+	mu      sync.Mutex
+	holding map[uint64]held
+}
+
+type held struct {
+	msg   jetstream.Msg
+	since time.Time
+}
+
+// Consumer joins a queue, and creates it if it is new.
+func (b *Bus) Consumer(ctx context.Context, q Queue, log *slog.Logger, handle Handler) (*Consumer, error) {
+	c := &Consumer{
+		bus: b, queue: q, handle: handle, log: log.With("consumer", q.name),
+		slots: make(chan struct{}, q.limit), holding: map[uint64]held{},
+	}
+	return c, c.join(ctx)
+}
+
+func (c *Consumer) join(ctx context.Context) error {
+	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
+	defer cancel()
+	source, err := c.bus.js.CreateOrUpdateConsumer(ctx, c.queue.stream, jetstream.ConsumerConfig{
+		Durable:        c.queue.name,
+		FilterSubjects: c.queue.filters,
+		AckWait:        AckWait,
+		MaxAckPending:  -1,
+	})
+	if err != nil {
+		return fmt.Errorf("join the consumer %s: %w", c.queue.name, err)
+	}
+	c.source = source
+	return nil
+}
+
+// Run handles messages until ctx ends, then waits for the handlers.
+func (c *Consumer) Run(ctx context.Context) {
+	var handlers, beats sync.WaitGroup
+	finished := make(chan struct{})
+	beats.Go(func() { c.keepAlive(finished) })
+	for ctx.Err() == nil {
+		if err := c.pull(ctx, &handlers); err != nil && Pause(ctx, 100*time.Millisecond) == nil {
+			c.log.Debug("pull failed", "error", err)
+			_ = c.join(ctx) // It may have been deleted. If this fails too, so does the next pull.
+		}
+	}
+	handlers.Wait()
+	close(finished)
+	beats.Wait()
+}
+
+// pull asks for no more messages than it can begin at once, so none waits unseen in a buffer.
+func (c *Consumer) pull(ctx context.Context, handlers *sync.WaitGroup) error {
+	select {
+	case c.slots <- struct{}{}:
+		<-c.slots
+	case <-ctx.Done():
+		return nil
+	}
+	pullCtx, cancel := context.WithTimeout(ctx, pullExpiry)
+	defer cancel()
+	batch, err := c.source.Fetch(min(pullBatch, cap(c.slots)-len(c.slots)), jetstream.FetchContext(pullCtx))
+	if err != nil {
+		return err
+	}
+	for msg := range batch.Messages() {
+		c.slots <- struct{}{}
+		handlers.Go(func() {
+			defer func() { <-c.slots }()
+			c.deliver(ctx, msg)
+		})
+	}
+	return batch.Error()
+}
+
+func (c *Consumer) deliver(ctx context.Context, msg jetstream.Msg) {
+	meta, err := msg.Metadata()
+	// A process that was paused can be handed a message that it still holds. It is not its own successor.
+	if err != nil || !c.hold(meta.Sequence.Stream, msg) {
+		return
+	}
+	err = c.handle(ctx, Delivery{
+		Msg:   Msg{Subject: msg.Subject(), Seq: meta.Sequence.Stream, Time: meta.Timestamp, Header: msg.Headers(), Data: msg.Data()},
+		Count: meta.NumDelivered,
+	})
+	c.release(meta.Sequence.Stream)
+
+	// A lost ack or nak costs only another delivery.
+	switch {
+	case err == nil:
+		_ = msg.Ack()
+	case errors.Is(err, ErrSuperseded):
+	case errors.Is(err, ErrElsewhere), ctx.Err() != nil:
+		_ = msg.NakWithDelay(min(time.Duration(meta.NumDelivered)*20*time.Millisecond, time.Second))
+	default:
+		c.log.Warn("will try again", "subject", msg.Subject(), "error", err)
+	}
+}
+
+func (c *Consumer) hold(seq uint64, msg jetstream.Msg) bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	_, taken := c.holding[seq]
+	if !taken {
+		c.holding[seq] = held{msg: msg, since: time.Now()}
+	}
+	return !taken
+}
+
+func (c *Consumer) release(seq uint64) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	delete(c.holding, seq)
+}
+
+func (c *Consumer) keepAlive(finished <-chan struct{}) {
+	ticker := time.NewTicker(heartbeat)
+	defer ticker.Stop()
+	for {
+		select {
+		case <-finished:
+			return
+		case <-ticker.C:
+		}
+		c.mu.Lock()
+		for _, h := range c.holding {
+			if time.Since(h.since) > heartbeat/2 {
+				_ = h.msg.InProgress()
+			}
+		}
+		c.mu.Unlock()
+	}
+}

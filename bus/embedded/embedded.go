@@ -1,0 +1,201 @@
+// Package embedded runs a NATS server with JetStream inside the process.
+package embedded
+
+import (
+	"errors"
+	"fmt"
+	"log/slog"
+	"net"
+	"os"
+	"path/filepath"
+	"strconv"
+	"sync"
+	"time"
+
+	"github.com/gofrs/flock"
+	"github.com/nats-io/nats-server/v2/server"
+	"github.com/nats-io/nats.go"
+)
+
+// Errors that a different option can mend.
+var (
+	ErrLocked     = errors.New("the store is in use by another process")
+	ErrListen     = errors.New("cannot listen")
+	ErrNeedsToken = errors.New("an address that is not loopback needs a token")
+)
+
+const maxPayload = 8 << 20
+
+// Options configures a [Server].
+type Options struct {
+	// Dir is the store. It is created if it is missing.
+	Dir string
+	// Listen is the HOST:PORT for clients. Port 0 picks a free one. If it is
+	// empty, the server opens no port.
+	Listen string
+	// Token is what clients must present.
+	Token string
+	// Sync is how often the store is flushed, and so what a power cut may lose.
+	// If it is 0, each write is flushed before it is acknowledged.
+	Sync   time.Duration
+	Logger *slog.Logger
+}
+
+// Server is a running NATS server that has its store to itself.
+type Server struct {
+	nats   *server.Server
+	lock   *flock.Flock
+	token  string
+	failed chan error
+	stop   chan struct{}
+	watch  sync.WaitGroup
+}
+
+// Start returns once the server takes connections.
+func Start(opts Options) (*Server, error) {
+	config, err := opts.serverOptions()
+	if err != nil {
+		return nil, err
+	}
+	lock, err := lockStore(opts.Dir)
+	if err != nil {
+		return nil, err
+	}
+	ns, err := server.NewServer(config)
+	if err != nil {
+		return nil, errors.Join(fmt.Errorf("configure the NATS server: %w", err), lock.Unlock())
+	}
+	s := &Server{nats: ns, lock: lock, token: opts.Token, failed: make(chan error, 1), stop: make(chan struct{})}
+	ns.SetLoggerV2(logger{log: opts.Logger, fatal: s.fail}, false, false, false)
+
+	ns.Start()
+	if err := s.awaitReady(opts.Listen); err != nil {
+		return nil, errors.Join(err, s.Close())
+	}
+	s.watch.Go(s.watchHealth)
+	return s, nil
+}
+
+func (o Options) serverOptions() (*server.Options, error) {
+	// The server caps the store at three quarters of the free space by itself.
+	config := &server.Options{
+		ServerName: "keel", JetStream: true, StoreDir: o.Dir,
+		SyncAlways: o.Sync == 0, SyncInterval: o.Sync,
+		MaxPayload: maxPayload, Authorization: o.Token,
+		DontListen: o.Listen == "", NoSigs: true,
+	}
+	if o.Listen == "" {
+		return config, nil
+	}
+	host, port, err := net.SplitHostPort(o.Listen)
+	number, portErr := strconv.ParseUint(port, 10, 16)
+	if err != nil || portErr != nil {
+		return nil, fmt.Errorf("%w on %q, which is not HOST:PORT", ErrListen, o.Listen)
+	}
+	if o.Token == "" && !IsLoopback(host) {
+		return nil, fmt.Errorf("listen on %s: %w", o.Listen, ErrNeedsToken)
+	}
+	if config.Host, config.Port = host, int(number); number == 0 {
+		config.Port = server.RANDOM_PORT
+	}
+	return config, nil
+}
+
+// IsLoopback reports whether only this machine can reach a listener on host.
+func IsLoopback(host string) bool { return host == "localhost" || net.ParseIP(host).IsLoopback() }
+
+// lockStore takes the lock that the server lacks: two servers on one store
+// silently lose writes. The system frees it however the process ends.
+func lockStore(dir string) (*flock.Flock, error) {
+	if err := os.MkdirAll(dir, 0o700); err != nil {
+		return nil, fmt.Errorf("create the store: %w", err)
+	}
+	lock := flock.New(filepath.Join(dir, "lock"))
+	locked, err := lock.TryLock()
+	if err != nil {
+		return nil, fmt.Errorf("lock the store: %w", err)
+	}
+	if !locked {
+		return nil, fmt.Errorf("%s: %w", dir, ErrLocked)
+	}
+	return lock, nil
+}
+
+// awaitReady can be brief: the store is already open when the server's Start returns.
+func (s *Server) awaitReady(listen string) error {
+	select {
+	case err := <-s.failed:
+		if s.nats.JetStreamEnabled() {
+			return fmt.Errorf("%w on %s: %w", ErrListen, listen, err)
+		}
+		return fmt.Errorf("start the NATS server: %w", err)
+	default:
+	}
+	if !s.nats.ReadyForConnections(10 * time.Second) {
+		return errors.New("the NATS server did not become ready")
+	}
+	return nil
+}
+
+// watchHealth looks for write errors, after which the server lets publishes
+// hang until it is restarted.
+func (s *Server) watchHealth() {
+	ticker := time.NewTicker(time.Second)
+	defer ticker.Stop()
+	for {
+		select {
+		case <-s.stop:
+			return
+		case <-ticker.C:
+		}
+		// A stream that is being created looks unhealthy for a moment.
+		if s.unhealthy() != "" && !s.stopsWithin(time.Second) {
+			if reason := s.unhealthy(); reason != "" {
+				s.fail(fmt.Errorf("the store has failed: %s", reason))
+			}
+		}
+	}
+}
+
+func (s *Server) unhealthy() string { return s.nats.Healthz(nil).Error }
+
+func (s *Server) stopsWithin(d time.Duration) bool {
+	select {
+	case <-s.stop:
+		return true
+	case <-time.After(d):
+		return false
+	}
+}
+
+func (s *Server) fail(err error) {
+	select {
+	case s.failed <- err:
+	default:
+	}
+}
+
+// Failed delivers the reason if the server can no longer store anything.
+func (s *Server) Failed() <-chan error { return s.failed }
+
+// URL returns the address for clients, or "" if the server opened no port.
+func (s *Server) URL() string {
+	if s.nats.Addr() == nil {
+		return ""
+	}
+	return "nats://" + s.nats.Addr().String()
+}
+
+// Connect connects from inside the process, without a port.
+func (s *Server) Connect(opts ...nats.Option) (*nats.Conn, error) {
+	return nats.Connect("", append(opts, nats.InProcessServer(s.nats), nats.Token(s.token))...)
+}
+
+// Close flushes the store, stops the server and frees the lock.
+func (s *Server) Close() error {
+	close(s.stop)
+	s.watch.Wait()
+	s.nats.Shutdown()
+	s.nats.WaitForShutdown()
+	return s.lock.Unlock()
+}

@@ -1,0 +1,191 @@
+package bus
+
+import (
+	"context"
+	"errors"
+	"iter"
+	"strconv"
+	"time"
+
+	"github.com/nats-io/nats.go"
+	"github.com/nats-io/nats.go/jetstream"
+
+	"github.com/keel-agents/keel/events"
+)
+
+// recheck is how long a follower trusts silence before it looks in the store.
+const recheck = time.Second
+
+// errStopped ends a read whose caller has left the loop.
+var errStopped = errors.New("the reader stopped")
+
+// Replay yields what is stored of a run so far: its log, with the chunks that
+// are still kept in their places.
+func (b *Bus) Replay(ctx context.Context, run string) iter.Seq2[events.Event, error] {
+	return sequence(func(emit func(events.Event) error) error {
+		r := &runReader{bus: b, run: run, emit: emit}
+		if err := r.catchUp(ctx); err != nil || r.started() {
+			return err
+		}
+		_, err := b.Locate(ctx, run)
+		return err
+	})
+}
+
+// Follow yields a run's events from its start, and ends after run.ended. It
+// misses and repeats none, through restarts of the server too.
+func (b *Bus) Follow(ctx context.Context, run string) iter.Seq2[events.Event, error] {
+	return sequence(func(emit func(events.Event) error) error {
+		r := &runReader{bus: b, run: run, emit: emit}
+		// Looking for a queued run reads the inbox, so it waits until the run is slow to start.
+		looks, known := 0, false
+		return b.tail(ctx, liveFilter(safeToken(run), ">"), r.live, func(ctx context.Context) error {
+			err := r.catchUp(ctx)
+			if looks++; err == nil && looks > 1 && !known && !r.started() {
+				_, err = b.Locate(ctx, run)
+				known = err == nil
+			}
+			return err
+		})
+	})
+}
+
+// sequence makes an iterator of a function that emits events.
+func sequence(read func(emit func(events.Event) error) error) iter.Seq2[events.Event, error] {
+	return func(yield func(events.Event, error) bool) {
+		err := read(func(e events.Event) error {
+			if !yield(e, nil) {
+				return errStopped
+			}
+			return nil
+		})
+		if err != nil && !errors.Is(err, errStopped) {
+			yield(events.Event{}, err)
+		}
+	}
+}
+
+// tail passes on the republished events that match filter. A subscription can
+// lose them, so it calls catchUp first, and again whenever things go quiet.
+func (b *Bus) tail(ctx context.Context, filter string, live func(context.Context, Record) error, catchUp func(context.Context) error) error {
+	msgs := make(chan *nats.Msg, 512)
+	sub, err := b.nc.ChanSubscribe(filter, msgs)
+	if err != nil {
+		return err
+	}
+	defer func() { _ = sub.Unsubscribe() }()
+
+	quiet := time.NewTimer(recheck)
+	defer quiet.Stop()
+	for err = catchUp(ctx); err == nil || passing(err); {
+		quiet.Reset(recheck)
+		select {
+		case <-ctx.Done():
+			return ctx.Err()
+		case <-quiet.C:
+			err = catchUp(ctx)
+		case msg := <-msgs:
+			seq, _ := strconv.ParseUint(msg.Header.Get(jetstream.SequenceHeader), 10, 64)
+			// What cannot be read here is not from a stream, or is read from it later.
+			if rec, unread := b.Decode(ctx, Msg{Seq: seq, Data: msg.Data}); unread == nil && seq > 0 {
+				err = live(ctx, rec)
+			}
+		}
+	}
+	return err
+}
+
+// runReader joins a run's log and its chunks, from a cursor in each.
+type runReader struct {
+	bus   *Bus
+	run   string
+	emit  func(events.Event) error
+	last  Record // The last logged event that was emitted.
+	chunk Record // The last chunk that was emitted after it.
+}
+
+func (r *runReader) started() bool { return r.last.Seq > 0 }
+
+func (r *runReader) live(ctx context.Context, rec Record) error {
+	got := rec.Event.Sequence
+	at := events.Sequence{Number: r.last.Event.Sequence.Number, Chunk: r.chunk.Event.Sequence.Chunk}
+	switch {
+	case got.Number < at.Number, got.Number == at.Number && got.Chunk <= at.Chunk:
+		return nil // Seen already, or a chunk of a call that is over.
+	case got == events.Sequence{Number: at.Number + 1}, got == events.Sequence{Number: at.Number, Chunk: at.Chunk + 1}:
+		return r.advance(rec)
+	default:
+		return r.catchUp(ctx)
+	}
+}
+
+func (r *runReader) catchUp(ctx context.Context) error {
+	for rec, err := range r.bus.Log(ctx, r.run, r.last) {
+		if err != nil {
+			return err
+		}
+		if void := rec.Event.Type() == events.TypeLLMRetry || rec.Event.Type() == events.TypeTimerSet; !void {
+			if err := r.catchUpChunks(ctx); err != nil {
+				return err
+			}
+		}
+		if err := r.advance(rec); err != nil {
+			return err
+		}
+	}
+	return r.catchUpChunks(ctx)
+}
+
+func (r *runReader) catchUpChunks(ctx context.Context) error {
+	if !r.started() || !beginsCall(r.last.Event) {
+		return nil
+	}
+	subject := chunkSubject(r.last.Event.Ref, r.last.Event.Sequence.Number)
+	for rec, err := range r.bus.records(ctx, r.bus.Walk(ctx, chunkStream, subject, r.chunk.Seq)) {
+		if err != nil {
+			return err
+		}
+		if rec.Event.Sequence.Chunk != r.chunk.Event.Sequence.Chunk+1 {
+			return nil // The first ones have expired, and the rest would mislead.
+		}
+		if err := r.advance(rec); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (r *runReader) advance(rec Record) error {
+	if rec.Event.Sequence.Chunk > 0 {
+		r.chunk = rec
+	} else {
+		r.last, r.chunk = rec, Record{}
+	}
+	if err := r.emit(rec.Event); err != nil || rec.Event.Type() != events.TypeRunEnded {
+		return err
+	}
+	return errStopped
+}
+
+// beginsCall reports whether chunks may follow an event.
+func beginsCall(e events.Event) bool {
+	return e.Type() == events.TypeStepStart || e.Type() == events.TypeLLMRetry
+}
+
+// Locate returns the agent and session of a run that is queued or in the log, or [ErrUnknownRun].
+func (b *Bus) Locate(ctx context.Context, run string) (events.Ref, error) {
+	rec, err := b.LastEvent(ctx, run)
+	if errors.Is(err, ErrNotFound) {
+		var q Queued
+		if q, err = b.FindQueued(ctx, "", run); err == nil {
+			return q.Ref, nil
+		}
+	}
+	if errors.Is(err, ErrNotFound) {
+		rec, err = b.LastEvent(ctx, run) // It may have left the inbox since the first look.
+	}
+	if errors.Is(err, ErrNotFound) {
+		err = ErrUnknownRun
+	}
+	return rec.Event.Ref, err
+}

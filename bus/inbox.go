@@ -1,0 +1,128 @@
+package bus
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"iter"
+	"time"
+
+	"github.com/nats-io/nats.go/jetstream"
+
+	"github.com/keel-agents/keel/events"
+)
+
+// Submit stores a prompt, which must have an id, in its session's inbox.
+func (b *Bus) Submit(ctx context.Context, agent string, p events.Prompt) (events.Ref, error) {
+	body, err := json.Marshal(p)
+	if err != nil {
+		return events.Ref{}, fmt.Errorf("encode the prompt: %w", err)
+	}
+	ref := events.RefOf(agent, p.Session, p.ID)
+	return ref, b.enqueue(ctx, Queued{Prompt: p, Ref: ref, body: body}, "")
+}
+
+// enqueue stores a prompt on its session's subject. It tries again through a
+// change of leader, which is safe because a session runs each id once.
+func (b *Bus) enqueue(ctx context.Context, q Queued, msgID string) error {
+	msg := q.inboxMsg(int(b.nc.MaxPayload()))
+	for giveUp := time.Now().Add(2 * requestTimeout); ; {
+		_, err := b.publish(ctx, msg, jetstream.WithMsgID(msgID))
+		if err == nil {
+			return nil
+		}
+		if errors.Is(err, jetstream.ErrNoStreamResponse) {
+			if _, err := b.Last(ctx, promptStream, msg.Subject); errors.Is(err, ErrNoStreams) {
+				return err
+			}
+		}
+		if !passing(err) || time.Now().After(giveUp) || Pause(ctx, 100*time.Millisecond) != nil {
+			return fmt.Errorf("store the prompt: %w", err)
+		}
+	}
+}
+
+// Route moves a misplaced prompt to its session's subject, and first those that
+// came before it on its own. Any number of workers may do so at once: none moves
+// a prompt until the one before it is stored, so the order holds.
+func (b *Bus) Route(ctx context.Context, upTo Queued) error {
+	for from := uint64(1); from <= upTo.Seq; {
+		msg, err := b.next(ctx, promptStream, upTo.subject, from)
+		if errors.Is(err, ErrNotFound) || msg.Seq > upTo.Seq {
+			return nil
+		}
+		if err != nil {
+			return err
+		}
+		from = msg.Seq + 1
+		if msg.Subject != upTo.subject {
+			continue // The publisher's subject has a wildcard in it, and matches others.
+		}
+		q := ReadPrompt(msg)
+		if err := b.enqueue(ctx, q, fmt.Sprintf("routed-%d-%d", msg.Seq, msg.Time.UnixNano())); err != nil {
+			return err
+		}
+		if err := b.Remove(ctx, q.Seq); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// NextPrompt returns the oldest prompt in the inbox of ref's session, or [ErrNotFound].
+func (b *Bus) NextPrompt(ctx context.Context, ref events.Ref) (Queued, error) {
+	msg, err := b.next(ctx, promptStream, inboxSubject(ref), 1)
+	if err != nil {
+		return Queued{}, err
+	}
+	return ReadPrompt(msg), nil
+}
+
+// Remove deletes a prompt, if it is still there. The server takes that as the
+// acknowledgement of its delivery, so what follows from it must be stored first.
+func (b *Bus) Remove(ctx context.Context, seq uint64) error {
+	resp, err := b.call(ctx, "STREAM.MSG.DELETE."+promptStream, fmt.Appendf(nil, `{"seq":%d,"no_erase":true}`, seq))
+	if err == nil && resp.Error != nil {
+		// The server has several ways to say that another worker came first.
+		if _, err = b.get(ctx, promptStream, getRequest{Seq: seq}); err == nil {
+			err = resp.Error
+		}
+	}
+	if err != nil && !errors.Is(err, ErrNotFound) {
+		return fmt.Errorf("remove prompt %d: %w", seq, err)
+	}
+	return nil
+}
+
+// Inbox yields the stored prompts of an agent, or of all agents, oldest first.
+// They include those whose run is under way.
+func (b *Bus) Inbox(ctx context.Context, agent string) iter.Seq2[Queued, error] {
+	filter := promptPrefix + ">"
+	return func(yield func(Queued, error) bool) {
+		// Not Walk: a prompt that is routed meanwhile must be met at its new place.
+		for from := uint64(1); ; {
+			msg, err := b.next(ctx, promptStream, filter, from)
+			if err != nil {
+				if !errors.Is(err, ErrNotFound) {
+					yield(Queued{}, err)
+				}
+				return
+			}
+			from = msg.Seq + 1
+			if q := ReadPrompt(msg); (agent == "" || q.Ref.Agent == agent) && !yield(q, nil) {
+				return
+			}
+		}
+	}
+}
+
+// FindQueued returns the prompt of a run, or [ErrNotFound]. The agent may be empty.
+func (b *Bus) FindQueued(ctx context.Context, agent, run string) (Queued, error) {
+	for q, err := range b.Inbox(ctx, agent) {
+		if err != nil || q.Ref.Run == run {
+			return q, err
+		}
+	}
+	return Queued{}, ErrNotFound
+}

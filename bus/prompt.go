@@ -1,0 +1,117 @@
+package bus
+
+import (
+	"cmp"
+	"fmt"
+	"net/url"
+	"regexp"
+	"strings"
+	"time"
+
+	"github.com/nats-io/nats.go"
+
+	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/text"
+)
+
+// Headers that Keel puts on a prompt that it stores for someone else.
+const (
+	idHeader      = "Keel-Prompt-Id"
+	replyHeader   = "Keel-Reply"
+	refusedHeader = "Keel-Refused"
+	traceHeader   = "traceparent"
+)
+
+var traceParentFormat = regexp.MustCompile(`^[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}$`)
+
+// Queued is a prompt in an inbox. Any message makes one, with a run of its own,
+// so that even a prompt that cannot run ends in an event.
+type Queued struct {
+	Prompt events.Prompt
+	Ref    events.Ref
+	// Reply is where the answer goes, if the prompt was an ask.
+	Reply string
+	// Refused says why the prompt cannot run.
+	Refused string
+	Seq     uint64
+	Time    time.Time
+
+	subject string
+	body    []byte
+}
+
+// Misplaced reports whether the prompt is not yet on its session's own subject.
+func (q Queued) Misplaced() bool { return q.subject != inboxSubject(q.Ref) }
+
+// Subject returns the subject that the prompt is stored on.
+func (q Queued) Subject() string { return q.subject }
+
+// ReadPrompt interprets a message of KEEL_PROMPTS.
+func ReadPrompt(msg Msg) Queued {
+	return readPrompt(msg, fmt.Sprintf("%d-%d", msg.Seq, msg.Time.UnixNano()))
+}
+
+func readPrompt(msg Msg, defaultID string) Queued {
+	agent, session, _ := strings.Cut(strings.TrimPrefix(msg.Subject, promptPrefix), ".")
+	agent, session = text.Prefix(strings.ToValidUTF8(unescape(agent), "?"), maxShortName+1), unescape(session)
+
+	p, err := events.ParsePrompt(msg.Data)
+	if session != "" && p.Session != "" && p.Session != session {
+		err = fmt.Errorf("the subject names the session %q and the body names %q; name only one",
+			text.Line(session, 80), text.Line(p.Session, 80))
+	}
+	p.Session = cmp.Or(session, p.Session)
+	p.ID = cmp.Or(p.ID, header(msg, idHeader), header(msg, "ce-id"), defaultID)
+	if bad := events.CheckName("session's name", p.Session); bad != nil {
+		p.Session, err = "", bad
+	}
+	if bad := events.CheckName("prompt's id", p.ID); bad != nil {
+		p.ID, err = defaultID, bad
+	}
+	p.TraceParent = traceParentFormat.FindString(cmp.Or(p.TraceParent, header(msg, traceHeader), header(msg, "ce-traceparent")))
+
+	q := Queued{
+		Prompt: p, Ref: events.RefOf(agent, p.Session, p.ID),
+		Reply: header(msg, replyHeader), Refused: header(msg, refusedHeader),
+		Seq: msg.Seq, Time: msg.Time, subject: msg.Subject, body: msg.Data,
+	}
+	if err != nil && q.Refused == "" {
+		q.Refused = err.Error()
+	}
+	return q
+}
+
+// header reads a header as the CloudEvents binding has it: the name in any
+// letter case, and the value percent-encoded.
+func header(msg Msg, name string) string {
+	for key, values := range msg.Header {
+		if strings.EqualFold(key, name) && len(values) > 0 {
+			if value, err := url.PathUnescape(values[0]); err == nil {
+				return value
+			}
+			return values[0]
+		}
+	}
+	return ""
+}
+
+// inboxMsg is the prompt on its session's own subject. One that is refused, or
+// that no longer fits with its headers, goes without its body.
+func (q Queued) inboxMsg(maxPayload int) *nats.Msg {
+	const otherHeaders = 128
+	msg := &nats.Msg{Subject: inboxSubject(q.Ref), Header: nats.Header{}, Data: q.body}
+	for name, value := range map[string]string{
+		idHeader: q.Prompt.ID, replyHeader: q.Reply, traceHeader: q.Prompt.TraceParent, refusedHeader: q.Refused,
+	} {
+		if value != "" {
+			msg.Header.Set(name, url.PathEscape(value))
+		}
+	}
+	if q.Refused != "" {
+		msg.Data = nil
+	} else if msg.Size()+otherHeaders > maxPayload {
+		q.Refused = fmt.Sprintf("the prompt has %d bytes, and with its headers must fit the server's limit of %d; send less", len(q.body), maxPayload)
+		return q.inboxMsg(maxPayload)
+	}
+	return msg
+}

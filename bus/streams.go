@@ -1,0 +1,93 @@
+package bus
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/nats-io/nats.go/jetstream"
+)
+
+const (
+	promptStream = "KEEL_PROMPTS"
+	runStream    = "KEEL_RUNS"
+	chunkStream  = "KEEL_CHUNKS"
+	timerStream  = "KEEL_TIMERS"
+	blobBucket   = "KEEL_BLOBS"
+)
+
+func streamConfigs(replicas int) []jetstream.StreamConfig {
+	chunks := jetstream.StreamConfig{
+		Name:        chunkStream,
+		Description: "Streamed pieces of model answers, for an hour",
+		Subjects:    []string{"keel.chunk.>"},
+		MaxAge:      time.Hour,
+		MaxBytes:    128 << 20,
+		Replicas:    replicas,
+		RePublish: &jetstream.RePublish{
+			Source:      "keel.chunk.*.*.*.*",
+			Destination: "keel.run.{{wildcard(2)}}.{{wildcard(3)}}.{{wildcard(1)}}.llm.chunk",
+		},
+	}
+	// Chunks are not worth a flush each. Only a lone stream can opt out of it.
+	if replicas > 1 {
+		chunks.Storage = jetstream.MemoryStorage
+	} else {
+		chunks.PersistMode = jetstream.AsyncPersistMode
+	}
+	return []jetstream.StreamConfig{chunks, {
+		Name:        promptStream,
+		Description: "Each session's inbox",
+		Subjects:    []string{promptPrefix + ">"},
+		Discard:     jetstream.DiscardNew,
+		Replicas:    replicas,
+	}, {
+		Name:        runStream,
+		Description: "The log of every run",
+		Subjects:    []string{"keel.log.>"},
+		Discard:     jetstream.DiscardNew,
+		Replicas:    replicas,
+		// A subscriber to the stored subjects would also see rejected appends.
+		RePublish: &jetstream.RePublish{
+			Source:      "keel.log.*.*.*.>",
+			Destination: "keel.run.{{wildcard(2)}}.{{wildcard(3)}}.{{wildcard(1)}}.>",
+		},
+	}, {
+		Name:              timerStream,
+		Description:       "Timers of waiting runs",
+		Subjects:          []string{"keel.timer.>"},
+		Retention:         jetstream.WorkQueuePolicy,
+		AllowMsgSchedules: true,
+		AllowRollup:       true,
+		Replicas:          replicas,
+	}}
+}
+
+// Provision creates the streams that are missing. Those that exist keep their settings.
+func (b *Bus) Provision(ctx context.Context, replicas int) error {
+	var major, minor int
+	version := b.nc.ConnectedServerVersion()
+	if _, err := fmt.Sscanf(version, "%d.%d", &major, &minor); err == nil && major == 2 && minor < 12 {
+		return fmt.Errorf("the NATS server is version %s, and Keel's timers need 2.12 or later", version)
+	}
+	for _, config := range streamConfigs(replicas) {
+		_, err := b.js.Stream(ctx, config.Name)
+		if errors.Is(err, jetstream.ErrStreamNotFound) {
+			_, err = b.js.CreateStream(ctx, config)
+		}
+		if err != nil {
+			return fmt.Errorf("create the stream %s: %w", config.Name, err)
+		}
+	}
+	_, err := b.blobStore(ctx)
+	if errors.Is(err, jetstream.ErrBucketNotFound) {
+		_, err = b.js.CreateObjectStore(ctx, jetstream.ObjectStoreConfig{
+			Bucket: blobBucket, Description: "Payloads too large for a message", Replicas: replicas,
+		})
+	}
+	if err != nil {
+		return fmt.Errorf("create the object store %s: %w", blobBucket, err)
+	}
+	return nil
+}

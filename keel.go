@@ -1,0 +1,113 @@
+// Package keel is the client of Keel, a durable agent runtime on NATS JetStream:
+// it sends prompts, and follows, replays, lists and cancels runs.
+//
+// It needs only a NATS connection. To run agents in a Go program, see the
+// package [github.com/keel-agents/keel/host].
+package keel
+
+import (
+	"cmp"
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"iter"
+	"unicode/utf8"
+
+	"github.com/nats-io/nats.go"
+
+	"github.com/keel-agents/keel/bus"
+	"github.com/keel-agents/keel/events"
+)
+
+// DefaultAgent is the agent of a runtime that has no config.
+const DefaultAgent = "default"
+
+var (
+	// ErrUnknownRun means that a run is neither stored nor queued.
+	ErrUnknownRun = bus.ErrUnknownRun
+	// ErrEnded means that a run ended before it could be cancelled.
+	ErrEnded = bus.ErrEnded
+	// ErrNoRuntime means that a request needs a runtime, and none is connected.
+	ErrNoRuntime = bus.ErrNoRuntime
+	// ErrNoStreams means that no runtime has ever started on this NATS account.
+	ErrNoStreams = bus.ErrNoStreams
+)
+
+// Prompt asks an agent for one run.
+type Prompt = events.Prompt
+
+// Client talks to Keel through NATS. It is safe for concurrent use.
+type Client struct {
+	bus *bus.Bus
+}
+
+// New returns a client on a connection, which stays the caller's to close.
+func New(nc *nats.Conn) (*Client, error) {
+	b, err := bus.New(nc)
+	if err != nil {
+		return nil, err
+	}
+	return &Client{bus: b}, nil
+}
+
+// Prompt stores a prompt for an agent, and returns the run that it will start.
+// From then on the run will end, whatever is killed; no runtime need be up yet.
+// A prompt that cannot run, such as an empty one, ends as a run with an error.
+func (c *Client) Prompt(ctx context.Context, agent string, p Prompt) (events.Ref, error) {
+	agent, p.ID = cmp.Or(agent, DefaultAgent), cmp.Or(p.ID, rand.Text())
+	err := errors.Join(bus.CheckAgent(agent), events.CheckName("prompt's id", p.ID), events.CheckName("session's name", p.Session))
+	if err != nil {
+		return events.Ref{}, err
+	}
+	if !utf8.ValidString(p.Text) {
+		return events.Ref{}, errors.New("the prompt is not UTF-8 text; send a file as an attachment")
+	}
+	return c.bus.Submit(ctx, agent, p)
+}
+
+// Ask sends a prompt and waits for its run to end. The error is about reaching
+// Keel: how the run went is in the answer's Status and Error.
+func (c *Client) Ask(ctx context.Context, agent string, p Prompt) (events.Answer, error) {
+	ref, err := c.Prompt(ctx, agent, p)
+	if err != nil {
+		return events.Answer{}, err
+	}
+	answer := events.Answer{Run: ref.Run, Session: ref.Session}
+	for e, err := range c.Follow(ctx, ref.Run) {
+		if err != nil {
+			return answer, err
+		}
+		answer.RunEnded, _ = e.Data.(events.RunEnded)
+	}
+	return answer, nil
+}
+
+// Follow yields a run's events from its start, and ends after run.ended or an
+// error. It misses and repeats none, through restarts of the server too.
+func (c *Client) Follow(ctx context.Context, run string) iter.Seq2[events.Event, error] {
+	return c.bus.Follow(ctx, run)
+}
+
+// Replay yields what is stored of a run so far, which is nothing if it is queued.
+func (c *Client) Replay(ctx context.Context, run string) iter.Seq2[events.Event, error] {
+	return c.bus.Replay(ctx, run)
+}
+
+// Watch yields the events of all runs from now on, until ctx ends.
+func (c *Client) Watch(ctx context.Context) iter.Seq2[events.Event, error] {
+	return c.bus.Watch(ctx)
+}
+
+// Cancel stops a run, or ends it unrun if it is still queued. It returns once
+// the request is stored.
+func (c *Client) Cancel(ctx context.Context, run string, why events.CancelRequested) error {
+	ref, err := c.bus.Locate(ctx, run)
+	if err == nil {
+		err = c.bus.Control(ctx, bus.Control{Agent: ref.Agent, Run: run, Verb: "cancel", By: why.By, Reason: why.Reason})
+	}
+	if err != nil {
+		return fmt.Errorf("cancel %s: %w", run, err)
+	}
+	return nil
+}

@@ -1,0 +1,198 @@
+package providers
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/text"
+)
+
+const (
+	defaultTimeout       = 10 * time.Minute
+	defaultStallTimeout  = 5 * time.Minute
+	defaultRetryFor      = 5 * time.Minute
+	defaultContextWindow = 128_000
+)
+
+// Service is a provider under the name that models use for it, with its limits.
+type Service struct {
+	Name     string
+	Provider Provider
+	// Timeout bounds one attempt. It is 10 minutes by default.
+	Timeout time.Duration
+	// StallTimeout bounds silence in a stream. It is 5 minutes by default, since
+	// a model may think that long without a word.
+	StallTimeout time.Duration
+	// RetryFor is how long one step keeps trying while the service is
+	// unavailable. It is 5 minutes by default; a negative value means one try.
+	RetryFor time.Duration
+	// RequestsPerMinute holds over all processes. 0 is no limit.
+	RequestsPerMinute int
+}
+
+// Model names a model of a [Service], and says what [Known] does not. The tags
+// are its keys in keel.yaml.
+type Model struct {
+	Name     string `yaml:"-"`
+	Provider string `yaml:"provider"`
+	// ID is the service's own id for the model. It is Name by default.
+	ID              string          `yaml:"id"`
+	ContextWindow   int             `yaml:"context_window"`
+	MaxOutputTokens int             `yaml:"max_output_tokens"`
+	Vision          *bool           `yaml:"vision"`
+	Price           *events.Price   `yaml:"price"`
+	Temperature     *float64        `yaml:"temperature"`
+	Options         json.RawMessage `yaml:"options"`
+}
+
+// Registry holds the services and models that a process can call. It is safe
+// for concurrent use.
+type Registry struct {
+	middleware []Middleware
+
+	mu       sync.RWMutex
+	services map[string]Service
+	models   map[string]Model
+}
+
+// NewRegistry returns an empty registry. The middleware wraps each attempt of
+// every call, the first outermost.
+func NewRegistry(middleware ...Middleware) *Registry {
+	return &Registry{middleware: middleware, services: map[string]Service{}, models: map[string]Model{}}
+}
+
+// AddService registers a service, in place of any other of its name.
+func (r *Registry) AddService(s Service) error {
+	if s.Name == "" || strings.Contains(s.Name, "/") || s.Provider == nil {
+		return fmt.Errorf("the provider %q needs an implementation, and a name without a slash", s.Name)
+	}
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.services[s.Name] = s
+	return nil
+}
+
+// AddModel checks a model and registers it, in place of any other of its name.
+func (r *Registry) AddModel(m Model) error {
+	if m.Name == "" || m.Provider == "" {
+		return errors.New("a model needs a name and a provider")
+	}
+	m.ID = cmp.Or(m.ID, m.Name)
+	spec, err := r.spec(m)
+	if err == nil {
+		err = r.Check(spec)
+	}
+	if err != nil {
+		return err
+	}
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.models[m.Name] = m
+	return nil
+}
+
+// Models returns the registered models, sorted by name.
+func (r *Registry) Models() []Model {
+	r.mu.RLock()
+	defer r.mu.RUnlock()
+	return slices.SortedFunc(maps.Values(r.models), func(a, b Model) int { return cmp.Compare(a.Name, b.Name) })
+}
+
+// Resolve returns the model with a name: a registered one, or "provider/id" for
+// any id.
+func (r *Registry) Resolve(name string) (events.ModelSpec, error) {
+	provider, id, _ := strings.Cut(name, "/")
+	model := Model{Provider: provider, ID: id}
+	var names []string
+	for _, m := range r.Models() {
+		if m.Name == name {
+			return r.spec(m)
+		}
+		// An entry's facts are the model's by any name. Its settings are the entry's alone.
+		if m.Provider == provider && m.ID == id {
+			model.ContextWindow, model.Vision, model.Price = m.ContextWindow, m.Vision, m.Price
+		}
+		names = append(names, m.Name)
+	}
+	if id != "" {
+		return r.spec(model)
+	}
+	if nearest := text.Nearest(name, names); nearest != "" {
+		return events.ModelSpec{}, fmt.Errorf("unknown model %q; did you mean %q?", name, nearest)
+	}
+	return events.ModelSpec{}, fmt.Errorf("unknown model %q; write provider/id, or add it under models", name)
+}
+
+func (r *Registry) spec(m Model) (events.ModelSpec, error) {
+	service, err := r.service(m.Provider)
+	if err != nil {
+		return events.ModelSpec{}, err
+	}
+	known, _ := Known(m.ID)
+	return events.ModelSpec{
+		Provider:          m.Provider,
+		ID:                m.ID,
+		ContextWindow:     cmp.Or(m.ContextWindow, known.ContextWindow, defaultContextWindow),
+		MaxOutputTokens:   m.MaxOutputTokens,
+		Vision:            cmp.Or(m.Vision, known.Vision),
+		Price:             cmp.Or(m.Price, known.Price),
+		Temperature:       m.Temperature,
+		Options:           m.Options,
+		RetryFor:          cmp.Or(service.RetryFor, defaultRetryFor),
+		RequestsPerMinute: service.RequestsPerMinute,
+	}, nil
+}
+
+func (r *Registry) service(name string) (Service, error) {
+	r.mu.RLock()
+	defer r.mu.RUnlock()
+	service, ok := r.services[name]
+	if !ok {
+		return Service{}, fmt.Errorf("the provider %q is not under providers; %s", name, text.Hint(name, slices.Sorted(maps.Keys(r.services))))
+	}
+	return service, nil
+}
+
+// Check says why a model's provider cannot take its settings.
+func (r *Registry) Check(model events.ModelSpec) error {
+	service, err := r.service(model.Provider)
+	if err != nil {
+		return err
+	}
+	if checker, ok := service.Provider.(Checker); ok {
+		return checker.Check(Request{}.to(model))
+	}
+	if len(model.Options) > 0 {
+		return fmt.Errorf("the provider %s takes no options", model.Provider)
+	}
+	return nil
+}
+
+// Generate makes one attempt at req with a model and its settings, through the
+// middleware and within the service's timeouts. It prices the usage if it can.
+func (r *Registry) Generate(ctx context.Context, model events.ModelSpec, req Request) (events.LLMResponse, error) {
+	service, err := r.service(model.Provider)
+	if err != nil {
+		return events.LLMResponse{}, err
+	}
+	timeout := Timeout(cmp.Or(service.Timeout, defaultTimeout), cmp.Or(service.StallTimeout, defaultStallTimeout))
+	response, err := Chain(timeout(service.Provider), r.middleware...).Generate(ctx, req.to(model))
+	if model.Price != nil {
+		response.Usage.Dollars = model.Price.Of(response.Usage)
+	}
+	return response, err
+}
+
+func (r Request) to(model events.ModelSpec) Request {
+	r.Model, r.Temperature, r.MaxOutputTokens, r.Options = model.ID, model.Temperature, model.MaxOutputTokens, model.Options
+	return r
+}

@@ -1,0 +1,95 @@
+// Package scripted has models that follow a script, for tests, examples and a
+// first run without a key. They use no network, and drive real tools.
+package scripted
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/providers"
+)
+
+// Step makes the model's answer in one step of a run.
+type Step func(req providers.Request) events.LLMResponse
+
+// New returns a model that answers each prompt with these steps in turn. It keeps
+// no state, so it serves any number of runs and survives a restart.
+func New(steps ...Step) providers.Provider {
+	return providers.Func(func(_ context.Context, req providers.Request) (events.LLMResponse, error) {
+		taken := 0
+		for _, m := range sincePrompt(req) {
+			if m.Role == events.RoleAssistant {
+				taken++
+			}
+		}
+		if taken >= len(steps) {
+			return events.LLMResponse{}, fmt.Errorf("the script has %d steps, and the run needs more", len(steps))
+		}
+		return deliver(req, steps[taken](req)), nil
+	})
+}
+
+// Say answers with text. Each {{result}} in it is the latest tool's output.
+func Say(text string) Step {
+	return func(req providers.Request) events.LLMResponse {
+		result := ""
+		if n := len(req.Messages); n > 0 && req.Messages[n-1].Role == events.RoleTool {
+			result = req.Messages[n-1].Text
+		}
+		return events.LLMResponse{Text: strings.ReplaceAll(text, "{{result}}", result), Finish: events.FinishStop}
+	}
+}
+
+// Call calls a tool with JSON arguments.
+func Call(tool, arguments string) Step {
+	return func(providers.Request) events.LLMResponse {
+		return events.LLMResponse{ToolCalls: []events.ToolCall{events.NewToolCall("", tool, arguments)}, Finish: events.FinishToolCalls}
+	}
+}
+
+// Together makes the calls of several steps in one, to be run in parallel.
+func Together(steps ...Step) Step {
+	return func(req providers.Request) events.LLMResponse {
+		all := events.LLMResponse{Finish: events.FinishToolCalls}
+		for _, step := range steps {
+			all.ToolCalls = append(all.ToolCalls, step(req).ToolCalls...)
+		}
+		return all
+	}
+}
+
+// sincePrompt returns the latest user message and all after it.
+func sincePrompt(req providers.Request) []events.Message {
+	for i, m := range slices.Backward(req.Messages) {
+		if m.Role == events.RoleUser {
+			return req.Messages[i:]
+		}
+	}
+	return nil
+}
+
+// deliver streams a response word by word, and counts a token for every four bytes.
+func deliver(req providers.Request, response events.LLMResponse) events.LLMResponse {
+	if req.OnDelta != nil {
+		for word := range strings.SplitAfterSeq(response.Text, " ") {
+			req.OnDelta(providers.Delta{Text: word})
+		}
+	}
+	input := 0
+	for _, m := range req.Messages {
+		input += size(m)
+	}
+	response.Usage = events.Usage{Input: (input + 3) / 4, Output: (size(response.Message()) + 3) / 4}
+	return response
+}
+
+func size(m events.Message) int {
+	n := len(m.Text)
+	for _, call := range m.ToolCalls {
+		n += len(call.Name) + len(call.Arguments)
+	}
+	return n
+}

@@ -1,0 +1,76 @@
+package tools
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"strings"
+	"time"
+
+	"github.com/google/jsonschema-go/jsonschema"
+
+	"github.com/keel-agents/keel/events"
+)
+
+// Option changes how a [Func] is run.
+type Option func(*events.ToolSpec)
+
+// Idempotent lets a call that a crash cut short be made again. Without it, such
+// a call ends as unknown, and the model is told so.
+func Idempotent() Option { return func(s *events.ToolSpec) { s.Idempotent = true } }
+
+// Timeout bounds each call. By default there is no bound.
+func Timeout(d time.Duration) Option { return func(s *events.ToolSpec) { s.Timeout = d } }
+
+// OnHost runs the tool only in processes that share the disk of the agent's workspace.
+func OnHost() Option { return func(s *events.ToolSpec) { s.OnHost = true } }
+
+// Func makes a tool of a function.
+//
+// The schema of the arguments is derived from the struct In: a field is required
+// unless its json tag says omitempty or omitzero, and its jsonschema tag describes
+// it. The model gets a string result as it is, and any other as JSON.
+//
+// Func panics if In has no JSON Schema, as a channel has none.
+func Func[In, Out any](name, description string, fn func(context.Context, Call, In) (Out, error), opts ...Option) Tool {
+	t := &funcTool[In, Out]{spec: events.ToolSpec{Name: name, Description: description}, fn: fn}
+	derived, err := jsonschema.For[In](nil)
+	if err == nil {
+		t.spec.Parameters, err = json.Marshal(derived)
+	}
+	if err != nil {
+		panic(fmt.Sprintf("tools.Func(%q): %v", name, err))
+	}
+	for _, opt := range opts {
+		opt(&t.spec)
+	}
+	return t
+}
+
+type funcTool[In, Out any] struct {
+	spec events.ToolSpec
+	fn   func(context.Context, Call, In) (Out, error)
+}
+
+func (t *funcTool[In, Out]) Spec() events.ToolSpec { return t.spec }
+
+func (t *funcTool[In, Out]) Call(ctx context.Context, call Call) (string, error) {
+	var in In
+	if err := json.Unmarshal(call.Arguments, &in); err != nil {
+		return "", fmt.Errorf("invalid arguments: %w", err)
+	}
+	out, err := t.fn(ctx, call, in)
+	if err != nil {
+		return "", err
+	}
+	if s, ok := any(out).(string); ok {
+		return s, nil
+	}
+	var encoded strings.Builder
+	enc := json.NewEncoder(&encoded)
+	enc.SetEscapeHTML(false)
+	if err := enc.Encode(out); err != nil {
+		return "", fmt.Errorf("the tool ran, but its result is not JSON: %w", err)
+	}
+	return strings.TrimSuffix(encoded.String(), "\n"), nil
+}
