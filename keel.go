@@ -21,7 +21,10 @@ import (
 )
 
 // DefaultAgent is the agent of a runtime that has no config.
-const DefaultAgent = "default"
+const DefaultAgent = events.DefaultAgent
+
+// Version is the version of Keel.
+const Version = "0.1.0"
 
 var (
 	// ErrUnknownRun means that a run is neither stored nor queued.

@@ -119,25 +119,23 @@ func (w *Worker) callModel(ctx context.Context, r *run, s *state, agent *pinned,
 		}
 	}
 	out := &outcome{follows: s.last.Sequence.Number}
-	out.err = w.shield("provider", func() (err error) {
-		out.response, err = w.config.Catalog.models.Generate(ctx, model, req)
-		return err
-	})
-	if out.err != nil && ctx.Err() != nil {
+	if out.response, out.err = w.generate(ctx, model, req); out.err != nil && ctx.Err() != nil {
 		return nil, context.Cause(ctx)
 	}
 	return out, nil
 }
 
-// shield turns a panic in a user's code into an error, so that it stops nothing else.
-func (w *Worker) shield(what string, f func() error) (err error) {
-	defer func() {
-		if p := recover(); p != nil {
-			err = fmt.Errorf("the %s panicked: %v", what, p)
-			w.log.Error(err.Error(), "stack", string(debug.Stack()))
-		}
-	}()
-	return f()
+func (w *Worker) generate(ctx context.Context, model events.ModelSpec, req providers.Request) (response events.LLMResponse, err error) {
+	defer w.survive("provider", &err)
+	return w.config.Catalog.models.Generate(ctx, model, req)
+}
+
+// survive, deferred, turns a panic in a user's code into an error, so that it stops nothing else.
+func (w *Worker) survive(what string, err *error) {
+	if p := recover(); p != nil {
+		*err = fmt.Errorf("the %s panicked: %v", what, p)
+		w.log.Error((*err).Error(), "stack", string(debug.Stack()))
+	}
 }
 
 func (w *Worker) onTimer(taking context.Context, d bus.Delivery) error {

@@ -111,10 +111,10 @@ func (w *Worker) invoke(ctx context.Context, tool tools.Tool, args tools.Call) (
 	var output string
 	returned := make(chan error, 1)
 	go func() {
-		returned <- w.shield("tool", func() (err error) {
-			output, err = tool.Call(ctx, args)
-			return err
-		})
+		err := errors.New("the tool exited its goroutine")
+		defer func() { returned <- err }()
+		defer w.survive("tool", &err)
+		output, err = tool.Call(ctx, args)
 	}()
 	select {
 	case err := <-returned:

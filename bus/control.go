@@ -1,7 +1,6 @@
 package bus
 
 import (
-	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -49,17 +48,27 @@ func (b *Bus) Control(ctx context.Context, c Control) error {
 	}
 	ctx, cancel := context.WithTimeout(ctx, 2*requestTimeout)
 	defer cancel()
-	reply, err := b.nc.RequestWithContext(ctx, controlPrefix+Escape(c.Agent)+"."+Escape(c.Run)+"."+c.Verb, body)
+	_, err = b.Request(ctx, controlPrefix+Escape(c.Agent)+"."+Escape(c.Run)+"."+c.Verb, body)
+	return err
+}
+
+// Request asks a runtime, and returns the body of its reply or the error in its headers.
+func (b *Bus) Request(ctx context.Context, subject string, body []byte) ([]byte, error) {
+	reply, err := b.nc.RequestWithContext(ctx, subject, body)
 	if errors.Is(err, nats.ErrNoResponders) {
-		return ErrNoRuntime
+		return nil, ErrNoRuntime
 	}
 	if err != nil {
-		return fmt.Errorf("%s the run: %w", c.Verb, err)
+		return nil, fmt.Errorf("no answer from the runtime: %w", err)
 	}
-	if code := reply.Header.Get(micro.ErrorCodeHeader); code != "" {
-		return cmp.Or(controlCodes[code], errors.New(reply.Header.Get(micro.ErrorHeader)))
+	code, message := reply.Header.Get(micro.ErrorCodeHeader), reply.Header.Get(micro.ErrorHeader)
+	if known := controlCodes[code]; known != nil && message == known.Error() {
+		return nil, known
 	}
-	return nil
+	if code != "" {
+		return nil, errors.New(message)
+	}
+	return reply.Data, nil
 }
 
 // ServeControl answers control requests with what handle returns. As with asks,

@@ -8,6 +8,9 @@ import (
 	"github.com/keel-agents/keel/events"
 )
 
+// ModelCallSubject takes requests for one direct model call.
+const ModelCallSubject = "keel.llm"
+
 const (
 	promptPrefix  = "keel.prompt."
 	askPrefix     = "keel.ask."

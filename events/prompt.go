@@ -14,6 +14,9 @@ const (
 	MaxName = 1024
 )
 
+// DefaultAgent is the agent of a runtime that has no config.
+const DefaultAgent = "default"
+
 // Prompt asks an agent for one run.
 type Prompt struct {
 	Text string `json:"text"`

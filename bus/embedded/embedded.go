@@ -39,6 +39,8 @@ type Options struct {
 	// If it is 0, each write is flushed before it is acknowledged.
 	Sync   time.Duration
 	Logger *slog.Logger
+	// OnFailure is told the reason if the server can no longer store anything.
+	OnFailure func(error)
 }
 
 // Server is a running NATS server that has its store to itself.
@@ -72,7 +74,9 @@ func Start(opts Options) (*Server, error) {
 	if err := s.awaitReady(opts.Listen); err != nil {
 		return nil, errors.Join(err, s.Close())
 	}
-	s.watch.Go(s.watchHealth)
+	if opts.OnFailure != nil {
+		s.watch.Go(func() { s.watchHealth(opts.OnFailure) })
+	}
 	return s, nil
 }
 
@@ -139,32 +143,24 @@ func (s *Server) awaitReady(listen string) error {
 
 // watchHealth looks for write errors, after which the server lets publishes
 // hang until it is restarted.
-func (s *Server) watchHealth() {
+func (s *Server) watchHealth(onFailure func(error)) {
 	ticker := time.NewTicker(time.Second)
 	defer ticker.Stop()
-	for {
+	for previous := ""; ; {
 		select {
 		case <-s.stop:
 			return
+		case err := <-s.failed:
+			onFailure(err)
+			return
 		case <-ticker.C:
 		}
-		// A stream that is being created looks unhealthy for a moment.
-		if s.unhealthy() != "" && !s.stopsWithin(time.Second) {
-			if reason := s.unhealthy(); reason != "" {
-				s.fail(fmt.Errorf("the store has failed: %s", reason))
-			}
+		// Twice, because a stream that is being created looks unhealthy for a moment.
+		reason := s.nats.Healthz(nil).Error
+		if reason != "" && reason == previous {
+			s.fail(fmt.Errorf("the store has failed: %s", reason))
 		}
-	}
-}
-
-func (s *Server) unhealthy() string { return s.nats.Healthz(nil).Error }
-
-func (s *Server) stopsWithin(d time.Duration) bool {
-	select {
-	case <-s.stop:
-		return true
-	case <-time.After(d):
-		return false
+		previous = reason
 	}
 }
 
@@ -174,9 +170,6 @@ func (s *Server) fail(err error) {
 	default:
 	}
 }
-
-// Failed delivers the reason if the server can no longer store anything.
-func (s *Server) Failed() <-chan error { return s.failed }
 
 // URL returns the address for clients, or "" if the server opened no port.
 func (s *Server) URL() string {

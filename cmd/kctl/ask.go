@@ -1,0 +1,87 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/keel-agents/keel"
+	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/cli"
+	"github.com/keel-agents/keel/internal/text"
+)
+
+func (a *app) ask() *cobra.Command {
+	var (
+		p      keel.Prompt
+		agent  string
+		detach bool
+		attach []string
+	)
+	cmd := &cobra.Command{
+		Use:   "ask TEXT",
+		Short: "Send a prompt and stream the answer",
+		Long:  "Sends a prompt and streams the answer. A TEXT of - is read from standard input. Ctrl-C cancels the run.",
+		Example: `  kctl ask "What files are here?"
+  kctl ask --agent support --session order-7 "Where is my parcel?"
+  git diff | kctl ask --detach -`,
+		Args: cobra.MinimumNArgs(1),
+		RunE: a.connected(func(ctx context.Context, client *keel.Client, args []string) (err error) {
+			if p.Text, err = promptText(args); err != nil {
+				return err
+			}
+			for _, path := range attach {
+				data, err := os.ReadFile(path)
+				if err != nil {
+					return cli.Usage(fmt.Errorf("--attach: %w", err))
+				}
+				p.Attachments = append(p.Attachments, events.Attachment{Name: filepath.Base(path), Data: data})
+			}
+			if detach {
+				return a.detach(ctx, client, agent, p)
+			}
+			return cli.Ask(ctx, client, agent, p, a.printer(cli.Answer(os.Stdout, os.Stderr)))
+		}),
+	}
+	flags := cmd.Flags()
+	flags.StringVar(&agent, "agent", keel.DefaultAgent, "the agent to ask")
+	flags.StringVar(&p.Session, "session", "", "the conversation to go on with (default: a new one)")
+	flags.StringVar(&p.ID, "id", "", "the prompt's id; a session runs each id once")
+	flags.StringVar(&p.Model, "model", "", "another model that the config names")
+	flags.StringArrayVar(&attach, "attach", nil, "send this `file` with the prompt")
+	flags.BoolVar(&detach, "detach", false, "print the run's id, and do not wait")
+	return cmd
+}
+
+func (a *app) detach(ctx context.Context, client *keel.Client, agent string, p keel.Prompt) error {
+	ref, err := client.Prompt(ctx, agent, p)
+	switch {
+	case err != nil:
+		return err
+	case a.json:
+		cli.PrintJSON(os.Stdout, map[string]string{"run": ref.Run, "agent": ref.Agent, "session": ref.Session})
+	default:
+		fmt.Println(ref.Run)
+	}
+	return nil
+}
+
+func promptText(args []string) (string, error) {
+	if len(args) > 1 || args[0] != "-" {
+		return strings.Join(args, " "), nil
+	}
+	data, err := io.ReadAll(os.Stdin)
+	if err != nil {
+		return "", err
+	}
+	decoded, err := text.Decode(data)
+	if err != nil {
+		return "", fmt.Errorf("standard input %w; send a file with --attach", err)
+	}
+	return decoded, nil
+}

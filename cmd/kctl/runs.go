@@ -1,0 +1,122 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"os"
+	"slices"
+	"text/tabwriter"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/keel-agents/keel"
+	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/cli"
+	"github.com/keel-agents/keel/internal/text"
+)
+
+const tableRows = 50
+
+func (a *app) runs() *cobra.Command {
+	var (
+		filter        keel.Filter
+		status, since string
+		limit         int
+	)
+	cmd := &cobra.Command{
+		Use:     "runs",
+		Short:   "List runs, newest first",
+		Example: "  kctl runs\n  kctl runs --agent support --status error --since 2h",
+		Args:    cobra.NoArgs,
+		PreRunE: func(cmd *cobra.Command, _ []string) (err error) {
+			if !a.json && !cmd.Flags().Changed("limit") {
+				limit = tableRows
+			}
+			if filter.Status, err = parseStatus(status); err == nil {
+				filter.Since, err = parseSince(since)
+			}
+			return err
+		},
+		RunE: a.connected(func(ctx context.Context, client *keel.Client, _ []string) error {
+			return a.listRuns(ctx, client, filter, limit)
+		}),
+	}
+	flags := cmd.Flags()
+	flags.StringVar(&filter.Agent, "agent", "", "only this agent's runs")
+	flags.StringVar(&filter.Session, "session", "", "only this session's runs")
+	flags.StringVar(&status, "status", "", "only runs with this status")
+	flags.StringVar(&since, "since", "", "only runs since this `time`: 2h, 7d, 2026-12-25, or RFC 3339")
+	flags.BoolVar(&filter.Unknown, "unknown", false, "only runs with a tool call whose outcome is unknown")
+	flags.IntVar(&limit, "limit", 0, "the most runs to list; 0 is all (default 50, and all with --json)")
+	return cmd
+}
+
+func (a *app) listRuns(ctx context.Context, client *keel.Client, filter keel.Filter, limit int) error {
+	table := tabwriter.NewWriter(os.Stdout, 0, 0, 2, ' ', 0)
+	listed, note := 0, "No runs."
+	for run, err := range client.Runs(ctx, filter) {
+		if err != nil {
+			return err
+		}
+		if note = ""; listed == limit && limit > 0 {
+			note = "There are more; --limit 0 lists all."
+			break
+		}
+		if listed++; a.json {
+			cli.PrintJSON(os.Stdout, run)
+			continue
+		}
+		if listed == 1 {
+			fmt.Fprintln(table, "RUN\tAGENT\tSESSION\tSTATUS\tTIME\tTOOK\tCOST\tPROMPT OR ERROR")
+		}
+		fmt.Fprintln(table, row(run))
+	}
+	err := table.Flush()
+	if note != "" && !a.json {
+		fmt.Fprintln(os.Stderr, note)
+	}
+	return err
+}
+
+func row(run keel.Run) string {
+	took, status, detail := "-", text.Line(string(run.Status), 20), run.Input
+	if !run.Ended.IsZero() {
+		took = cli.Duration(run.Ended.Sub(run.Time))
+	}
+	if run.UnknownCalls > 0 {
+		status += fmt.Sprintf(" (%d unknown)", run.UnknownCalls)
+	}
+	if run.Error != nil {
+		detail = run.Error.Error()
+	}
+	return fmt.Sprintf("%s\t%s\t%s\t%s\t%s\t%s\t%s\t%s", run.ID, text.Line(run.Agent, 64), text.Line(run.Session, 40), status,
+		run.Time.Local().Format(time.DateTime), took, cmp.Or(cli.Dollars(run.Usage.Dollars), "-"), text.Line(detail, 60))
+}
+
+func parseStatus(status string) (events.Status, error) {
+	known := []string{
+		string(events.StatusQueued), string(events.StatusRunning), string(events.StatusWaiting), string(events.StatusCompleted),
+		string(events.StatusMaxSteps), string(events.StatusCancelled), string(events.StatusError),
+	}
+	if status != "" && !slices.Contains(known, status) {
+		return "", cli.Usage(fmt.Errorf("--status has no %q; %s", status, text.Hint(status, known)))
+	}
+	return events.Status(status), nil
+}
+
+func parseSince(since string) (time.Time, error) {
+	if since == "" {
+		return time.Time{}, nil
+	}
+	if ago, err := text.ParseDuration(since); err == nil {
+		return time.Now().Add(-ago), nil
+	}
+	for _, layout := range []string{time.RFC3339, time.DateTime, time.DateOnly} {
+		if t, err := time.ParseInLocation(layout, since, time.Local); err == nil {
+			return t, nil
+		}
+	}
+	return time.Time{}, cli.Usage(fmt.Errorf("--since takes a duration such as 2h or 7d, or a date such as 2026-12-25, and not %q", since))
+}

@@ -1,0 +1,135 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"log/slog"
+	"os"
+	"slices"
+	"strings"
+
+	"github.com/spf13/pflag"
+
+	"github.com/keel-agents/keel"
+	"github.com/keel-agents/keel/agents"
+	"github.com/keel-agents/keel/host"
+	"github.com/keel-agents/keel/internal/cli"
+	"github.com/keel-agents/keel/internal/config"
+	"github.com/keel-agents/keel/internal/text"
+)
+
+const defaultConfig = "keel.yaml"
+
+type flags struct {
+	host        host.Options
+	credentials cli.Credentials
+	sync        string
+	roles       []string
+	http        string
+	logLevel    string
+	logJSON     bool
+
+	// once says that --prompt was given, if only with no text.
+	once                   bool
+	prompt, agent, session string
+	json                   bool
+}
+
+func allRoles() []string {
+	return []string{string(host.RoleAgents), string(host.RoleTools), string(host.RoleTriggers)}
+}
+
+func (f *flags) register(set *pflag.FlagSet) {
+	set.SortFlags = false
+	set.StringVar(&f.host.Config, "config", "", "config `file` (default keel.yaml, if present)")
+	set.StringVar(&f.prompt, "prompt", "", "run one prompt with this `text`, open no port, and exit")
+	set.StringVar(&f.agent, "agent", keel.DefaultAgent, "the agent for --prompt")
+	set.StringVar(&f.session, "session", "", "the session for --prompt")
+	set.BoolVar(&f.json, "json", false, "with --prompt, print the run's events")
+	set.StringVar(&f.host.Data, "data", ".keel", "the embedded server's store `folder`")
+	set.StringVar(&f.host.Listen, "listen", "127.0.0.1:4222", "the embedded server's `host:port`; off loopback it needs --token")
+	set.StringVar(&f.sync, "sync", "always", "when to flush to disk: always, or the `duration` that a power cut may lose")
+	set.StringVar(&f.http, "http", "off", "serve /healthz and /readyz on a loopback `host:port`")
+	set.StringSliceVar(&f.roles, "roles", allRoles(), "the consumers to run, as a `list`")
+	set.StringVar(&f.host.HostName, "host", agents.DefaultHost, "processes with one host `name` share a disk")
+	set.StringVar(&f.logLevel, "log-level", "", "debug, info, warn or error (default info; error with --prompt)")
+	set.BoolVar(&f.logJSON, "log-json", false, "log as JSON")
+	set.StringVar(&f.host.NATS, "nats", "", "use the NATS server or cluster at this `url`, and embed none")
+	set.IntVar(&f.host.Replicas, "replicas", 1, "replicas of each new stream, with --nats")
+	f.credentials.Register(set)
+}
+
+// options fills in the flags from the environment, and checks them.
+func (f *flags) options(set *pflag.FlagSet) (host.Options, error) {
+	// The process's own variables come first, since KEEL_CONFIG says where .env is.
+	if err := cli.FromEnv(set, os.Getenv); err != nil {
+		return host.Options{}, err
+	}
+	env, err := config.LoadEnv(config.EnvFile(f.host.Config))
+	if err == nil {
+		err = cli.FromEnv(set, func(name string) string { return env[name] })
+	}
+	if err != nil {
+		return host.Options{}, err
+	}
+	f.once = set.Changed("prompt")
+
+	opts := f.host
+	if _, err := os.Stat(defaultConfig); opts.Config == "" && err == nil {
+		opts.Config = defaultConfig
+	}
+	if f.once {
+		opts.Listen = ""
+	}
+	opts.Token = f.credentials.Token
+	if opts.NATSOptions, err = f.credentials.Options(); err != nil {
+		return opts, err
+	}
+	if err := errors.Join(f.setStorage(&opts), f.setRoles(&opts), f.setLogger(&opts), checkHTTP(f.http)); err != nil {
+		return opts, cli.Usage(err)
+	}
+	return opts, nil
+}
+
+func (f *flags) setStorage(opts *host.Options) (err error) {
+	if opts.Replicas < 1 || opts.Replicas > 5 || opts.Replicas > 1 && opts.NATS == "" {
+		return errors.New("--replicas is from 1 to 5, and more than 1 needs a cluster at --nats")
+	}
+	if !strings.EqualFold(f.sync, "always") {
+		if opts.Sync, err = text.ParseDuration(f.sync); err != nil {
+			return fmt.Errorf("--sync takes always, or a duration such as 1s, and not %q", f.sync)
+		}
+	}
+	return nil
+}
+
+func (f *flags) setRoles(opts *host.Options) error {
+	for _, role := range f.roles {
+		if role = strings.TrimSpace(role); !slices.Contains(allRoles(), role) {
+			return fmt.Errorf("--roles has no %q; %s", role, text.Hint(role, allRoles()))
+		}
+		opts.Roles = append(opts.Roles, host.Role(role))
+	}
+	if len(opts.Roles) == 0 {
+		return errors.New("--roles is empty; " + text.Hint("", allRoles()))
+	}
+	if f.once && opts.NATS == "" && !(slices.Contains(opts.Roles, host.RoleAgents) && slices.Contains(opts.Roles, host.RoleTools)) {
+		return errors.New("--prompt opens no port for other workers, so --roles needs agents and tools")
+	}
+	return nil
+}
+
+func (f *flags) setLogger(opts *host.Options) error {
+	level := slog.LevelInfo
+	if f.once {
+		level = slog.LevelError // The run tells of its own troubles.
+	}
+	if f.logLevel != "" && level.UnmarshalText([]byte(f.logLevel)) != nil {
+		return fmt.Errorf("--log-level takes debug, info, warn or error, and not %q", f.logLevel)
+	}
+	settings := &slog.HandlerOptions{Level: level}
+	if opts.Logger = slog.New(slog.NewTextHandler(os.Stderr, settings)); f.logJSON {
+		opts.Logger = slog.New(slog.NewJSONHandler(os.Stderr, settings))
+	}
+	return nil
+}

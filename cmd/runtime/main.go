@@ -1,0 +1,90 @@
+// The runtime command runs Keel: a NATS server, and the agents and tools on it.
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+
+	"github.com/nats-io/nats.go"
+	"github.com/nats-io/nats.go/jetstream"
+	"github.com/spf13/cobra"
+
+	"github.com/keel-agents/keel"
+	"github.com/keel-agents/keel/bus/embedded"
+	"github.com/keel-agents/keel/host"
+	"github.com/keel-agents/keel/internal/cli"
+)
+
+func main() {
+	var f flags
+	root := &cobra.Command{
+		Use:   "runtime",
+		Short: "Run Keel, a durable agent runtime",
+		Long: `Runs Keel until it is stopped: an embedded NATS server, and the agents and tools on it.
+
+Each flag has a twin in the environment or .env: --data is KEEL_DATA. Flags win.`,
+		Example: `  runtime --prompt "What files are here?"    run one prompt and exit
+  runtime                                    serve, with keel.yaml if there is one
+  runtime --nats nats://127.0.0.1:4222       join a server that is already running`,
+		Args: cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			opts, err := f.options(cmd.Flags())
+			if err != nil {
+				return err
+			}
+			return run(cmd.Context(), &f, opts)
+		},
+	}
+	f.register(root.Flags())
+	os.Exit(cli.Main(root))
+}
+
+func run(ctx context.Context, f *flags, opts host.Options) (err error) {
+	h, err := host.Start(ctx, opts)
+	if err != nil {
+		return withFix(err)
+	}
+	defer func() { err = errors.Join(err, h.Close()) }()
+	ctx, fail := context.WithCancelCause(ctx)
+	defer fail(nil)
+	go func() {
+		select {
+		case err := <-h.Failed():
+			fail(failure{err})
+		case <-ctx.Done():
+		}
+	}()
+
+	if !f.once {
+		return serve(ctx, h, f, opts)
+	}
+	show := cli.Answer(os.Stdout, os.Stderr)
+	if f.json {
+		show = cli.JSONLines(os.Stdout)
+	}
+	return cli.Ask(ctx, h.Client(), f.agent, keel.Prompt{Text: f.prompt, Session: f.session}, show)
+}
+
+// failure ends the context of a runtime that was not told to stop.
+type failure struct{ error }
+
+// withFix names the flag that mends an error.
+func withFix(err error) error {
+	for cause, fix := range map[error]string{
+		embedded.ErrLocked:                         "choose another store with --data, or use that process: kctl ask, or --nats with its URL",
+		embedded.ErrListen:                         "choose another address with --listen, or use the server there with --nats",
+		embedded.ErrNeedsToken:                     "set --token, or keep --listen on 127.0.0.1",
+		nats.ErrNoServers:                          "check --nats, or leave it out to use the embedded server",
+		nats.ErrAuthorization:                      "check --token, --user or --creds",
+		jetstream.ErrJetStreamNotEnabled:           "start the server at --nats with JetStream (nats-server -js)",
+		nats.ErrNoResponders:                       "start the server at --nats with JetStream (nats-server -js)",
+		jetstream.ErrJetStreamNotEnabledForAccount: "enable JetStream for the account",
+	} {
+		if errors.Is(err, cause) {
+			return fmt.Errorf("%w; %s", err, fix)
+		}
+	}
+	return err
+}

@@ -1,0 +1,63 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"strings"
+	"text/tabwriter"
+
+	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/host"
+)
+
+// serve runs until a signal, or until the host fails.
+func serve(ctx context.Context, h *host.Host, f *flags, opts host.Options) error {
+	probes, stopProbes, err := serveProbes(f.http, h)
+	if err != nil {
+		return err
+	}
+	defer stopProbes()
+	printSummary(h, f, opts, probes)
+
+	<-ctx.Done()
+	if failed, ok := errors.AsType[failure](context.Cause(ctx)); ok {
+		return failed
+	}
+	opts.Logger.Info("stopping once the tools that cannot run twice have finished; signal again to stop now")
+	return nil
+}
+
+func printSummary(h *host.Host, f *flags, opts host.Options, probes string) {
+	w := tabwriter.NewWriter(os.Stdout, 0, 0, 2, ' ', 0)
+	defer w.Flush()
+	fmt.Fprintf(w, "Keel is ready.\n  nats\t%s\n", h.URL())
+	if probes != "" {
+		fmt.Fprintf(w, "  http\t%s\n", probes)
+	}
+	if opts.NATS == "" {
+		flushed := "flushed on every write"
+		if opts.Sync > 0 {
+			flushed = "flushed every " + opts.Sync.String()
+		}
+		fmt.Fprintf(w, "  store\t%s, %s\n", opts.Data, flushed)
+	}
+	fmt.Fprintf(w, "  config\t%s\n", cmp.Or(opts.Config, "none"))
+	fmt.Fprintf(w, "  roles\t%s, on the host %s\n", strings.Join(f.roles, ", "), opts.HostName)
+	for _, agent := range h.Agents() {
+		fmt.Fprintf(w, "agent %s\n", agent.Name)
+		fmt.Fprintf(w, "  model\t%s\n", join(agent.Models, events.ModelSpec.Name, ", then "))
+		fmt.Fprintf(w, "  tools\t%s\n", cmp.Or(join(agent.Tools, func(t events.ToolSpec) string { return t.Name }, ", "), "none (see permissions.tools)"))
+		fmt.Fprintf(w, "  folder\t%s, on the host %s\n", agent.Workspace, agent.Host)
+	}
+}
+
+func join[T any](items []T, name func(T) string, separator string) string {
+	names := make([]string, len(items))
+	for i, item := range items {
+		names[i] = name(item)
+	}
+	return strings.Join(names, separator)
+}

@@ -1,0 +1,72 @@
+package host
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"sync"
+
+	"github.com/nats-io/nats.go"
+	"github.com/nats-io/nats.go/micro"
+
+	"github.com/keel-agents/keel"
+	"github.com/keel-agents/keel/agents"
+	"github.com/keel-agents/keel/bus"
+	"github.com/keel-agents/keel/internal/text"
+)
+
+// microService is the host as NATS discovers it, and its direct model calls.
+type microService struct {
+	micro.Service
+	worker *agents.Worker
+	life   context.Context
+	end    context.CancelFunc
+
+	mu    sync.Mutex // Orders a new call against stop.
+	calls sync.WaitGroup
+}
+
+func startMicro(nc *nats.Conn, worker *agents.Worker, opts Options) (*microService, error) {
+	s := &microService{worker: worker}
+	s.life, s.end = context.WithCancel(context.Background())
+	config := micro.Config{Name: "keel", Version: keel.Version, Description: "A durable agent runtime"}
+	if opts.has(RoleAgents) {
+		config.Endpoint = &micro.EndpointConfig{Subject: bus.ModelCallSubject, Handler: micro.HandlerFunc(s.onModelCall)}
+	}
+	var err error
+	if s.Service, err = micro.AddService(nc, config); err != nil {
+		s.end()
+		return nil, fmt.Errorf("start the keel service: %w", err)
+	}
+	return s, nil
+}
+
+func (s *microService) onModelCall(req micro.Request) {
+	var call keel.ModelCall
+	if json.Unmarshal(req.Data(), &call) != nil || call.Text == "" {
+		_ = req.Error("400", `expected {"text": "…"}, and optionally "model" and "system"`, nil)
+		return
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.life.Err() != nil {
+		return
+	}
+	s.calls.Go(func() {
+		response, err := s.worker.Generate(s.life, call.Model, call.System, call.Text)
+		if err == nil {
+			err = req.RespondJSON(response)
+		}
+		if err != nil {
+			_ = req.Error("502", text.Line(err.Error(), 2000), nil)
+		}
+	})
+}
+
+func (s *microService) stop() {
+	_ = s.Stop() // It fails only if the connection is gone.
+	s.mu.Lock()
+	s.end()
+	s.mu.Unlock()
+	s.calls.Wait()
+}

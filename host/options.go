@@ -1,0 +1,66 @@
+package host
+
+import (
+	"log/slog"
+	"time"
+
+	"github.com/nats-io/nats.go"
+
+	"github.com/keel-agents/keel/agents"
+	"github.com/keel-agents/keel/providers"
+	"github.com/keel-agents/keel/tools"
+)
+
+// Options configures a [Host]. The zero value runs the default agent on an
+// embedded server that stores in .keel and opens no port.
+type Options struct {
+	// Config is the path of a keel.yaml, or "" for none. The .env file beside it,
+	// or in the current folder, is read either way.
+	Config string
+
+	// Services, Models, Tools and Agents add to the config's, and replace any of
+	// the same name. With no agent from either, there is one named "default",
+	// which may use the built-in tools and those given here.
+	Services []providers.Service
+	Models   []providers.Model
+	Tools    []tools.Tool
+	Agents   []agents.Agent
+	// ModelMiddleware wraps each attempt of every model call, the first outermost.
+	ModelMiddleware []providers.Middleware
+
+	// Data is the embedded server's store. It is ".keel" by default.
+	Data string
+	// Listen is the embedded server's HOST:PORT. If it is empty, no port is opened.
+	Listen string
+	// Sync is how often the embedded server flushes, and so what a power cut may
+	// lose. If it is 0, each write is flushed before it is acknowledged.
+	Sync time.Duration
+	// Token is what the embedded server asks of clients, or what NATS asks of this one.
+	Token string
+
+	// NATS is the URL of a server or cluster to use instead of an embedded one.
+	NATS        string
+	NATSOptions []nats.Option
+	// Replicas is for the streams that do not exist yet. It is 1 by default.
+	Replicas int
+
+	// Roles chooses the consumers to run. By default, all run.
+	Roles []Role
+	// HostName is shared by processes that share a disk. It is "local" by default.
+	HostName string
+	// Logger is [slog.Default] by default.
+	Logger *slog.Logger
+}
+
+// Role is a kind of work that a process takes on.
+type Role string
+
+// The roles.
+const (
+	// RoleAgents takes prompts, runs the loop and calls models.
+	RoleAgents Role = "agents"
+	// RoleTools runs tool calls.
+	RoleTools Role = "tools"
+	// RoleTriggers turns outside events into prompts. No config has a trigger yet.
+	RoleTriggers Role = "triggers"
+)

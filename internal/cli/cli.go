@@ -1,0 +1,71 @@
+// Package cli is what the runtime and kctl commands share: exit codes, flags,
+// and the printing of runs.
+package cli
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"os/signal"
+	"syscall"
+
+	"github.com/spf13/cobra"
+
+	"github.com/keel-agents/keel"
+	"github.com/keel-agents/keel/internal/text"
+)
+
+var (
+	// ErrReported fails a command that has already said why.
+	ErrReported = errors.New("failed")
+	// ErrInterrupted is the cause of a command's context ending on Ctrl-C.
+	ErrInterrupted = errors.New("interrupted")
+)
+
+type usageError struct{ error }
+
+// Usage marks an error as a wrong call, which exits with 2.
+func Usage(err error) error { return usageError{err} }
+
+// Main runs a command and returns its exit code. The first SIGINT or SIGTERM ends
+// the command's context; the second ends the process.
+func Main(root *cobra.Command) int {
+	ctx, stop := notify()
+	defer stop()
+	root.Version, root.SilenceErrors, root.SilenceUsage = keel.Version, true, true
+	// Cobra checks the command, its flags and its arguments before this hook.
+	parsed := false
+	root.PersistentPreRun = func(*cobra.Command, []string) { parsed = true }
+
+	cmd, err := root.ExecuteContextC(ctx)
+	if err == nil {
+		return 0
+	}
+	if !errors.Is(err, ErrReported) {
+		fmt.Fprintf(os.Stderr, "%s: %s\n", root.Name(), text.Printable(err.Error()))
+	}
+	if _, wrongCall := errors.AsType[usageError](err); wrongCall || !parsed {
+		fmt.Fprintf(os.Stderr, "See '%s --help'.\n", cmd.CommandPath())
+		return 2
+	}
+	return 1
+}
+
+func notify() (context.Context, func()) {
+	ctx, cancel := context.WithCancelCause(context.Background())
+	signals := make(chan os.Signal, 1)
+	signal.Notify(signals, os.Interrupt, syscall.SIGTERM)
+	go func() {
+		defer signal.Stop(signals)
+		select {
+		case sig := <-signals:
+			if sig == os.Interrupt {
+				cancel(ErrInterrupted)
+			}
+			cancel(errors.New("terminated"))
+		case <-ctx.Done():
+		}
+	}()
+	return ctx, func() { cancel(nil) }
+}

@@ -1,0 +1,130 @@
+// Package config reads keel.yaml and .env.
+package config
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"reflect"
+	"strings"
+	"time"
+
+	"go.yaml.in/yaml/v3"
+
+	"github.com/keel-agents/keel/agents"
+	"github.com/keel-agents/keel/internal/text"
+	"github.com/keel-agents/keel/providers"
+	"github.com/keel-agents/keel/tools/service"
+)
+
+// version is the newest version of keel.yaml that this build reads.
+const version = 1
+
+// File is keel.yaml. The zero value is no config at all.
+type File struct {
+	Version   int                        `yaml:"version"`
+	Providers map[string]Provider        `yaml:"providers"`
+	Models    map[string]providers.Model `yaml:"models"`
+	Agents    map[string]agents.Agent    `yaml:"agents"`
+	Tools     map[string]service.Config  `yaml:"tools"`
+
+	path  string
+	lines map[string]int
+}
+
+// Provider is an entry under providers.
+type Provider struct {
+	Type              string         `yaml:"type"`
+	BaseURL           string         `yaml:"base_url"`
+	APIKey            string         `yaml:"api_key"`
+	MergeSystem       bool           `yaml:"merge_system"`
+	Timeout           time.Duration  `yaml:"timeout"`
+	StallTimeout      time.Duration  `yaml:"stall_timeout"`
+	RetryFor          *time.Duration `yaml:"retry_for"`
+	RequestsPerMinute int            `yaml:"requests_per_minute"`
+}
+
+// Load reads a config, and reports every mistake in it with its line.
+func Load(path string, env Env) (*File, error) {
+	source, err := readText(path)
+	if err != nil {
+		return nil, err
+	}
+	root, err := parse(source)
+	if err != nil {
+		return nil, syntaxError(path, err)
+	}
+	f := &File{path: path, lines: map[string]int{}}
+	if root == nil {
+		return f, nil
+	}
+	d := &decoder{file: f, env: env}
+	d.decode(root, reflect.ValueOf(f).Elem(), "")
+	if f.Version > version {
+		return nil, f.At("version", fmt.Errorf("this Keel reads version %d, and not %d; upgrade it", version, f.Version))
+	}
+	return f, errors.Join(d.errs...)
+}
+
+// At gives an error the file and line of a key, such as "agents.support.model",
+// or of the nearest key above it that the file has.
+func (f *File) At(key string, err error) error {
+	for path := key; err != nil; path = path[:max(strings.LastIndex(path, "."), 0)] {
+		if line, ok := f.lines[path]; ok {
+			return fmt.Errorf("%s:%d: %s: %w", f.path, line, key, err)
+		}
+		if path == "" {
+			return fmt.Errorf("%s: %w", key, err)
+		}
+	}
+	return nil
+}
+
+func readText(path string) (string, error) {
+	data, err := os.ReadFile(path)
+	if err != nil {
+		return "", err
+	}
+	source, err := text.Decode(data)
+	if err != nil {
+		return "", fmt.Errorf("%s %w; save it as UTF-8", path, err)
+	}
+	return strings.NewReplacer("\r\n", "\n", "\r", "\n").Replace(source), nil
+}
+
+// parse returns the one document in source, or nil if it has none.
+func parse(source string) (*yaml.Node, error) {
+	var root *yaml.Node
+	for dec := yaml.NewDecoder(strings.NewReader(source)); ; {
+		var doc yaml.Node
+		switch err := dec.Decode(&doc); {
+		case errors.Is(err, io.EOF):
+			return root, nil
+		case err != nil:
+			return nil, err
+		case isNull(doc.Content[0]):
+		case root != nil:
+			return nil, fmt.Errorf("line %d: a second document begins here; remove the --- before it", doc.Content[0].Line)
+		default:
+			root = doc.Content[0]
+		}
+	}
+}
+
+// syntaxError puts the YAML library's errors in the form of the others.
+func syntaxError(path string, err error) error {
+	message := strings.TrimPrefix(err.Error(), "yaml: ")
+	if !strings.HasPrefix(message, "line ") {
+		message = "line 1: " + message
+	}
+	switch {
+	case strings.Contains(message, "cannot start any token"), strings.Contains(message, "tab character"):
+		message += "; indent with spaces, and quote a value that begins with @ or `"
+	case strings.Contains(message, "mapping values are not allowed"):
+		message += `; check the indentation, and quote a value that holds ": "`
+	case strings.Contains(message, "did not find expected ','"):
+		message += "; inside { } or [ ], quote a value that holds ${…}"
+	}
+	return fmt.Errorf("%s:%s", path, strings.TrimPrefix(message, "line "))
+}

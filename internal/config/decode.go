@@ -1,0 +1,192 @@
+package config
+
+import (
+	"errors"
+	"fmt"
+	"math"
+	"reflect"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"go.yaml.in/yaml/v3"
+
+	"github.com/keel-agents/keel/internal/text"
+)
+
+// maxValues stops aliases that multiply, or that contain themselves.
+const maxValues = 100_000
+
+// decoder fills Go values from YAML nodes. The library's own cannot expand
+// variables, suggest a key, or remember the line of a value that proves wrong later.
+type decoder struct {
+	file   *File
+	env    Env
+	values int
+	errs   []error
+}
+
+func (d *decoder) fail(node *yaml.Node, path string, err error) {
+	if path != "" {
+		err = fmt.Errorf("%s: %w", path, err)
+	}
+	if len(d.errs) < 20 {
+		d.errs = append(d.errs, fmt.Errorf("%s:%d: %w", d.file.path, node.Line, err))
+	}
+}
+
+// resolve follows an alias. It returns nil once the file has proved too large.
+func (d *decoder) resolve(node *yaml.Node) *yaml.Node {
+	if d.values++; d.values == maxValues {
+		d.fail(node, "", fmt.Errorf("with its aliases the file has over %d values; one may contain itself", maxValues))
+	}
+	switch {
+	case d.values >= maxValues:
+		return nil
+	case node.Kind == yaml.AliasNode:
+		return node.Alias
+	}
+	return node
+}
+
+func isNull(node *yaml.Node) bool { return node == nil || node.ShortTag() == "!!null" }
+
+func (d *decoder) decode(node *yaml.Node, into reflect.Value, path string) {
+	if node = d.resolve(node); isNull(node) {
+		return
+	}
+	switch kind := into.Kind(); {
+	case into.Type() == rawJSON:
+		if d.expect(node, yaml.MappingNode, path) {
+			into.SetBytes(d.appendJSON(nil, node, path))
+		}
+	case kind == reflect.Pointer:
+		into.Set(reflect.New(into.Type().Elem()))
+		d.decode(node, into.Elem(), path)
+	case kind == reflect.Struct:
+		d.decodeStruct(node, into, path)
+	case kind == reflect.Map:
+		into.Set(reflect.MakeMap(into.Type()))
+		for _, e := range d.entries(node, path) {
+			value := reflect.New(into.Type().Elem()).Elem()
+			d.decode(e.value, value, d.child(path, e.key))
+			into.SetMapIndex(reflect.ValueOf(e.key.Value), value)
+		}
+	case kind == reflect.Slice:
+		if d.expect(node, yaml.SequenceNode, path) {
+			into.Set(reflect.MakeSlice(into.Type(), len(node.Content), len(node.Content)))
+			for i, item := range node.Content {
+				d.decode(item, into.Index(i), path)
+			}
+		}
+	case d.expect(node, yaml.ScalarNode, path):
+		value, err := d.env.expand(node.Value)
+		if err == nil {
+			err = setScalar(into, value)
+		}
+		if err != nil {
+			d.fail(node, path, err)
+		}
+	}
+}
+
+func (d *decoder) decodeStruct(node *yaml.Node, into reflect.Value, path string) {
+	var keys []string
+	fields := map[string]reflect.Value{}
+	for field, value := range into.Fields() {
+		if key := field.Tag.Get("yaml"); key != "" && key != "-" {
+			keys, fields[key] = append(keys, key), value
+		}
+	}
+	for _, e := range d.entries(node, path) {
+		if field, ok := fields[e.key.Value]; ok {
+			d.decode(e.value, field, d.child(path, e.key))
+		} else {
+			d.fail(e.key, path, fmt.Errorf("unknown key %q; %s", e.key.Value, text.Hint(e.key.Value, keys)))
+		}
+	}
+}
+
+// child returns the path of a key, and remembers its line.
+func (d *decoder) child(path string, key *yaml.Node) string {
+	path = strings.TrimPrefix(path+"."+key.Value, ".")
+	d.file.lines[path] = key.Line
+	return path
+}
+
+func (d *decoder) expect(node *yaml.Node, kind yaml.Kind, path string) bool {
+	if node.Kind != kind {
+		d.fail(node, path, errors.New(map[yaml.Kind]string{
+			yaml.MappingNode:  "expected keys with values, such as {key: value}",
+			yaml.SequenceNode: "expected a list, such as [one, two]",
+			yaml.ScalarNode:   "expected a single value; quote text that begins with { or [",
+		}[kind]))
+	}
+	return node.Kind == kind
+}
+
+type entry struct{ key, value *yaml.Node }
+
+// entries returns a mapping's own entries in order, then those that it merges with <<.
+func (d *decoder) entries(node *yaml.Node, path string) []entry {
+	if node == nil || !d.expect(node, yaml.MappingNode, path) {
+		return nil
+	}
+	var all, merged []entry
+	lines := map[string]int{}
+	for pair := range slices.Chunk(node.Content, 2) {
+		switch key, value := pair[0], pair[1]; {
+		case key.ShortTag() == "!!merge" && value.Kind == yaml.SequenceNode:
+			for _, source := range value.Content {
+				merged = append(merged, d.entries(d.resolve(source), path)...)
+			}
+		case key.ShortTag() == "!!merge":
+			merged = append(merged, d.entries(d.resolve(value), path)...)
+		case lines[key.Value] != 0:
+			d.fail(key, path, fmt.Errorf("the key %q is also on line %d; keep one", key.Value, lines[key.Value]))
+		default:
+			all, lines[key.Value] = append(all, entry{key, value}), key.Line
+		}
+	}
+	for _, e := range merged {
+		if lines[e.key.Value] == 0 {
+			all, lines[e.key.Value] = append(all, e), e.key.Line
+		}
+	}
+	return all
+}
+
+func setScalar(into reflect.Value, value string) error {
+	wrong := func(want string) error { return fmt.Errorf("expected %s, and not %q", want, text.Line(value, 40)) }
+	trimmed := strings.TrimSpace(value)
+	switch kind := into.Kind(); {
+	case into.Type() == reflect.TypeFor[time.Duration]():
+		duration, err := text.ParseDuration(trimmed)
+		if err != nil {
+			return wrong("a duration, such as 30s, 10m or 2h")
+		}
+		into.SetInt(int64(duration))
+	case kind == reflect.Int:
+		n, err := strconv.Atoi(strings.ReplaceAll(trimmed, "_", ""))
+		if err != nil || n < 1 {
+			return wrong("a whole number from 1")
+		}
+		into.SetInt(int64(n))
+	case kind == reflect.Float64:
+		n, err := strconv.ParseFloat(trimmed, 64)
+		if err != nil || n < 0 || math.IsNaN(n) || math.IsInf(n, 0) {
+			return wrong("a number from 0, such as 0.25")
+		}
+		into.SetFloat(n)
+	case kind == reflect.Bool:
+		var b bool
+		if trimmed == "" || yaml.Unmarshal([]byte(trimmed), &b) != nil {
+			return wrong("true or false")
+		}
+		into.SetBool(b)
+	default:
+		into.SetString(value)
+	}
+	return nil
+}
