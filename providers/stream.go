@@ -34,7 +34,7 @@ func Stream(ctx context.Context, p Provider, req Request) iter.Seq2[Update, erro
 		}()
 		defer func() {
 			cancel()
-			for range deltas { //nolint:revive // lets the provider return
+			for range deltas { // lets the provider return
 			}
 		}()
 

@@ -17,7 +17,7 @@ type contentBlock = sdk.ContentBlockParamUnion
 // params also returns the digest of all that comes before the answer.
 func (p *Provider) params(req providers.Request, opts options) (params sdk.MessageNewParams, prefix string, err error) {
 	params = sdk.MessageNewParams{
-		Model:        sdk.Model(req.Model),
+		Model:        req.Model,
 		MaxTokens:    opts.maxTokens,
 		Thinking:     opts.thinking,
 		Speed:        opts.speed,
@@ -43,8 +43,8 @@ func (p *Provider) params(req providers.Request, opts options) (params sdk.Messa
 		}})
 	}
 
-	history, err := wire.History(req.Messages, wire.IsImageOrPDF)
 	origin, binds := p.service.Origin(req.Model), generationOf(req.Model).bindsThinking()
+	history, err := wire.History(req.Messages, origin, wire.IsImageOrPDF)
 	prefix = events.Digest(string(wire.JSON(params.System)), string(wire.JSON(params.Tools)), string(wire.JSON(opts.extra)))
 	for _, m := range history {
 		var blocks []contentBlock
@@ -106,6 +106,9 @@ func assistantBlocks(m events.Message, own []wire.Object) []contentBlock {
 	blocks = append(blocks, rawBlocks(own)...)
 	for _, call := range calls {
 		blocks = append(blocks, sdk.NewToolUseBlock(call.CallID, call.Arguments, call.Name))
+	}
+	if wire.Silent(m) {
+		blocks = append(blocks, sdk.NewTextBlock(wire.NoAnswer))
 	}
 	return blocks
 }

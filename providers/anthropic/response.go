@@ -189,8 +189,12 @@ func (d *decoder) response(origin wire.Origin, prefix string) events.LLMResponse
 	res := d.answer.Response(finish, calls)
 
 	content := d.content()
-	for len(content) > 0 && isThinking(content[len(content)-1]) {
-		content = content[:len(content)-1] // a message cannot end in thinking
+	for _, last := range slices.Backward(content) {
+		signed := last.String("signature")+last.String("data") != ""
+		if !isThinking(last) || signed && wire.Silent(res.Message()) {
+			break
+		}
+		content = content[:len(content)-1] // it was cut short, or led to nothing
 	}
 	plain := true
 	for _, block := range content {

@@ -35,11 +35,12 @@ func takes(mediaType string) bool {
 // config returns the whole request. The contents and schemas go in its extra
 // body, where the SDK neither rounds their numbers nor sorts their keys.
 func (p *Provider) config(req providers.Request, opts options) (*genai.GenerateContentConfig, error) {
-	history, err := wire.History(req.Messages, takes)
+	origin := p.service.Origin(req.Model)
+	history, err := wire.History(req.Messages, origin, takes)
 	if err != nil {
 		return nil, err
 	}
-	verbatim := map[string]any{"contents": contents(history, p.service.Origin(req.Model))}
+	verbatim := map[string]any{"contents": contents(history, origin)}
 	config := &genai.GenerateContentConfig{
 		MaxOutputTokens: int32(min(req.MaxOutputTokens, math.MaxInt32)),
 		SafetySettings:  opts.safety,
@@ -158,6 +159,9 @@ func modelParts(m events.Message, origin wire.Origin, hasID map[string]bool) []w
 			call.ID, hasID[calls[0].CallID] = calls[0].CallID, true
 		}
 		part["functionCall"], calls = wire.JSON(call), calls[1:]
+	}
+	if wire.Silent(m) {
+		parts = append(parts, textPart(wire.NoAnswer))
 	}
 	return parts
 }

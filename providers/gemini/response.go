@@ -108,13 +108,13 @@ func (d *decoder) add(part wire.Object) error {
 		if err := json.Unmarshal(made, &call); err != nil {
 			return err
 		}
+		delete(part, "functionCall")
 	}
 	switch {
 	case call != nil:
 		d.calls = append(d.calls, events.NewToolCall(call.ID, call.Name, string(call.Args)))
 		part["functionCall"] = wire.JSON(functionCall{ID: call.ID}) // the message holds the rest
 	case part.String("thoughtSignature") != "":
-		delete(part, "functionCall")
 	case thought || len(part) == 0:
 		return nil
 	case part["text"] != nil:

@@ -65,7 +65,7 @@ func tools(specs []events.ToolSpec, opts options) ([]responses.ToolUnionParam, e
 }
 
 func input(messages []events.Message, origin wire.Origin) ([]inputItem, error) {
-	history, err := wire.History(messages, wire.IsImageOrPDF)
+	history, err := wire.History(messages, origin, wire.IsImageOrPDF)
 	var items []inputItem
 	for _, m := range history {
 		switch m.Role {
@@ -110,9 +110,7 @@ func assistantItems(m events.Message, origin wire.Origin) []inputItem {
 	var items []inputItem
 	own, ok := wire.Unseal[[]wire.Object](origin, m)
 	if !ok && m.Text != "" {
-		text := responses.ResponseInputItemParamOfMessage(m.Text, responses.EasyInputMessageRoleAssistant)
-		text.OfMessage.Type = responses.EasyInputMessageTypeMessage // llama.cpp demands it
-		items = append(items, text)
+		items = append(items, assistantText(m.Text))
 	}
 	calls := m.ToolCalls
 	for _, item := range own {
@@ -126,5 +124,14 @@ func assistantItems(m events.Message, origin wire.Origin) []inputItem {
 	for _, call := range calls {
 		items = append(items, responses.ResponseInputItemParamOfFunctionCall(string(call.Arguments), call.CallID, call.Name))
 	}
+	if wire.Silent(m) {
+		items = append(items, assistantText(wire.NoAnswer))
+	}
 	return items
+}
+
+func assistantText(text string) inputItem {
+	item := responses.ResponseInputItemParamOfMessage(text, responses.EasyInputMessageRoleAssistant)
+	item.OfMessage.Type = responses.EasyInputMessageTypeMessage // llama.cpp demands it
+	return item
 }

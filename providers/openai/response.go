@@ -201,17 +201,17 @@ func (d *decoder) response(origin wire.Origin) events.LLMResponse {
 		kept = append(kept, i)
 	}
 	res := d.answer.Response(d.finish, calls)
-	if len(kept) > 0 && len(res.ToolCalls) == len(calls) && res.Text == text.String() {
-		res.Opaque = wire.Seal(origin, res, replayable(kept))
+	for !wire.Silent(res.Message()) && len(kept) > 0 && kept[len(kept)-1].is("reasoning") {
+		kept = kept[:len(kept)-1] // it led to nothing
+	}
+	if replay := replayable(kept); len(replay) > 0 && len(res.ToolCalls) == len(calls) && res.Text == text.String() {
+		res.Opaque = wire.Seal(origin, res, replay)
 	}
 	return res
 }
 
 // replayable returns the items that a service which stored nothing takes back.
 func replayable(items []*item) []wire.Object {
-	for len(items) > 0 && items[len(items)-1].is("reasoning") {
-		items = items[:len(items)-1] // reasoning must lead to something
-	}
 	isBare := func(i *item) bool {
 		return i.is("reasoning") && i.fields.String("encrypted_content") == "" && i.text("content") == ""
 	}

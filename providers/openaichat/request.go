@@ -80,7 +80,8 @@ func (p *Provider) messages(req providers.Request) ([]sdk.ChatCompletionMessageP
 	if p.reachesOpenAI(req.Model) || p.service.At("openrouter.ai") {
 		takes = wire.IsImageOrPDF
 	}
-	history, err := wire.History(req.Messages, takes)
+	origin := p.service.Origin(req.Model)
+	history, err := wire.History(req.Messages, origin, takes)
 	if err != nil {
 		return nil, err
 	}
@@ -91,7 +92,6 @@ func (p *Provider) messages(req providers.Request) ([]sdk.ChatCompletionMessageP
 	for _, part := range p.service.System(req) {
 		messages = append(messages, sdk.SystemMessage(part))
 	}
-	origin := p.service.Origin(req.Model)
 	for _, m := range history {
 		switch m.Role {
 		case events.RoleUser:
@@ -141,6 +141,9 @@ func userMessage(m events.Message) sdk.ChatCompletionMessageParamUnion {
 func (p *Provider) assistantMessage(m events.Message, origin wire.Origin) sdk.ChatCompletionMessageParamUnion {
 	own, _ := wire.Unseal[state](origin, m)
 	var message sdk.ChatCompletionAssistantMessageParam
+	if wire.Silent(m) {
+		m.Text = wire.NoAnswer
+	}
 	if m.Text != "" || p.dialect != standard {
 		message.Content.OfString = sdk.String(m.Text)
 	}

@@ -175,7 +175,7 @@ func (d *decoder) response(origin wire.Origin) events.LLMResponse {
 		calls = append(calls, call)
 	}
 	res := d.answer.Response(d.finish, calls)
-	if d.state.ReasoningField != "" || len(d.state.Details)+len(d.state.CallExtras) > 0 {
+	if d.state.ReasoningField != "" && !wire.Silent(res.Message()) || len(d.state.Details)+len(d.state.CallExtras) > 0 {
 		res.Opaque = wire.Seal(origin, res, d.state)
 	}
 	return res

@@ -3,6 +3,7 @@ package wire
 import (
 	"cmp"
 	"encoding/base64"
+	"encoding/json"
 	"fmt"
 	"mime"
 	"net/http"
@@ -30,6 +31,13 @@ func DataURL(a events.Attachment) string {
 	return "data:" + a.MediaType + ";base64," + base64.StdEncoding.EncodeToString(a.Data)
 }
 
+// NoAnswer follows the reasoning of a silent message, since no service takes
+// reasoning that leads to nothing.
+const NoAnswer = "(no answer)"
+
+// Silent reports whether an assistant message has neither text nor calls.
+func Silent(m events.Message) bool { return Blank(m.Text) && len(m.ToolCalls) == 0 }
+
 // The forms that suit every vendor.
 var (
 	portableID   = regexp.MustCompile(`^[\w-]{1,40}$`)
@@ -38,10 +46,11 @@ var (
 )
 
 // History returns a copy of messages that any service accepts, whichever made
-// them. Ids are unique, names and arguments are valid, no message is empty, and
-// the only attachments left are of the media types that the service takes.
-// Later messages do not change earlier ones, which keeps the prefix cached.
-func History(messages []events.Message, takes func(mediaType string) bool) ([]events.Message, error) {
+// them. Ids are unique, names and arguments are valid, the only silent messages
+// left hold origin's own reasoning, and the only attachments left are of the
+// media types that the service takes. Later messages do not change earlier ones,
+// which keeps the prefix cached.
+func History(messages []events.Message, origin Origin, takes func(mediaType string) bool) ([]events.Message, error) {
 	history := make([]events.Message, 0, len(messages))
 	usedIDs := map[string]bool{}
 	var unanswered []events.ToolCall
@@ -53,8 +62,10 @@ func History(messages []events.Message, takes func(mediaType string) bool) ([]ev
 				return nil, err
 			}
 		case events.RoleAssistant:
-			if Blank(m.Text) && len(m.ToolCalls) == 0 {
-				continue
+			if Silent(m) {
+				if _, own := Unseal[json.RawMessage](origin, m); !own {
+					continue
+				}
 			}
 			m.ToolCalls = slices.Clone(m.ToolCalls)
 			for j, call := range m.ToolCalls {

@@ -48,7 +48,7 @@ func Unseal[T any](origin Origin, m events.Message) (state T, ok bool) {
 	return data.State, true
 }
 
-var staleState = regexp.MustCompile(`(?i)encrypted.content|thought.signature|signature.*thinking|thinking.*signature`)
+var staleState = regexp.MustCompile(`(?i)encrypted.content|thought.signature|signature.*thinking|thinking.*signature|item .*reasoning.* without its required`)
 
 // Forgetting calls generate, and calls it again without opaque state if the
 // service disowns that, as it does after a change of account. The session could

@@ -17,6 +17,7 @@ import (
 	"net/http"
 	"net/url"
 	"strings"
+	"sync/atomic"
 	"time"
 	"unicode"
 
@@ -40,6 +41,9 @@ type Service struct {
 	base        url.URL
 	mergeSystem bool
 	client      http.Client
+	// closesEarly is set once the server is seen to be llama.cpp, which closes
+	// a connection after a stream although it promised to keep it.
+	closesEarly atomic.Bool
 }
 
 // NewService returns the service at an endpoint, or at vendorURL if it names none.
@@ -55,6 +59,10 @@ func NewService(protocol, vendorURL string, endpoint providers.Endpoint) *Servic
 	}
 	if endpoint.HTTPClient != nil {
 		s.client = *endpoint.HTTPClient
+	} else if shared, ok := http.DefaultTransport.(*http.Transport); ok {
+		own := shared.Clone()
+		own.MaxIdleConnsPerHost = own.MaxIdleConns // there is only one host
+		s.client.Transport = own
 	}
 	s.client.CheckRedirect = stayAtOrigin
 	return s
@@ -185,11 +193,15 @@ func (s *Service) exchange(built *http.Request, body []byte, call Call) error {
 	if s.Key == "" {
 		req.Header.Del("X-Goog-Api-Key") // genai demands a key even for a server that wants none
 	}
+	if s.closesEarly.Load() {
+		req.Header["Idempotency-Key"] = nil // not sent; lets net/http replace a dead idle connection
+	}
 	res, err := s.client.Do(req)
 	if err != nil {
 		return s.unreachable(err)
 	}
 	defer res.Body.Close()
+	s.closesEarly.Store(res.Header.Get("Server") == "llama.cpp")
 	if res.StatusCode >= http.StatusMultipleChoices {
 		return refusal(res)
 	}

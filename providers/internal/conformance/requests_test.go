@@ -1,0 +1,201 @@
+package conformance_test
+
+import (
+	"encoding/json"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"github.com/tidwall/gjson"
+
+	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/providers"
+)
+
+type fields map[string]string
+
+// assertFields compares the JSON at some paths. An empty value means absent.
+func assertFields(t *testing.T, want fields, body gjson.Result) {
+	t.Helper()
+	for path, value := range want {
+		if got := body.Get(path); value == "" {
+			assert.False(t, got.Exists(), "%s in %s", path, body)
+		} else {
+			assert.JSONEq(t, value, got.Raw, "%s in %s", path, body)
+		}
+	}
+}
+
+func TestOptions(t *testing.T) {
+	const safety = `[{"category":"HARM_CATEGORY_HATE_SPEECH","threshold":"BLOCK_NONE"}]`
+	for _, c := range []struct {
+		vendor
+		options string
+		want    fields
+	}{
+		{chat, `{"reasoning_effort":"low"}`, fields{"reasoning_effort": `"low"`}},
+		{deepSeek, `{"thinking":false}`, fields{"thinking": `{"type":"disabled"}`}},
+		{qwen, `{"thinking":true,"thinking_budget":50,"search":true}`, fields{"enable_thinking": "true", "thinking_budget": "50", "enable_search": "true"}},
+		{responses, `{"reasoning_effort":"high","reasoning_summary":"auto","web_search":true}`, fields{"reasoning": `{"effort":"high","summary":"auto"}`, "tools": `[{"type":"web_search"}]`}},
+		{claude, `{"thinking":true,"effort":"max","speed":"fast"}`, fields{"thinking.type": `"adaptive"`, "output_config": `{"effort":"max"}`, "speed": `"fast"`}},
+		{claude, `{"thinking":"between_tools"}`, fields{"thinking": `{"type":"between_tools"}`}},
+		{claude.with("claude-sonnet-5"), `{"thinking":false}`, fields{"thinking": `{"type":"disabled"}`, "output_config": ""}},
+		{claude.with("claude-haiku-4-5"), `{"thinking":true}`, fields{"thinking": `{"type":"enabled","budget_tokens":8192}`}},
+		{claude.with("claude-sonnet-4-20250514"), `{"thinking_budget":40000}`, fields{"thinking.budget_tokens": "40000", "max_tokens": "48192"}},
+		{google, `{"top_k":5,"thinking_level":"low"}`, fields{"generationConfig": `{"topK":5,"thinkingConfig":{"thinkingLevel":"LOW","includeThoughts":true}}`}},
+		{google, `{"thinking_budget":0}`, fields{"generationConfig.thinkingConfig": `{"thinkingBudget":0}`}},
+		{google, `{"safety_settings":` + safety + `}`, fields{"safetySettings": safety}},
+		{google, `{"safety_settings":{"hate_speech":"block_none"}}`, fields{"safetySettings": safety}},
+		{google, `{"top_k":5,"extra":{"generationConfig":{"seed":1}}}`, fields{"generationConfig": `{"topK":5,"seed":1}`}},
+		{chat, `{"extra":{"stream_options":null}}`, fields{"stream_options": ""}},
+	} {
+		t.Run(c.name+c.options, func(t *testing.T) {
+			assertFields(t, c.want, serve(t, c.vendor, true).sent(providers.Request{Options: json.RawMessage(c.options)}))
+		})
+	}
+}
+
+func TestExtraAddsToTheBody(t *testing.T) {
+	eachMode(t, func(t *testing.T, s *service) {
+		body := s.sent(providers.Request{
+			Tools:   []events.ToolSpec{{Name: "mine"}},
+			Options: json.RawMessage(`{"extra":{"a.b":12345678901234567891,"tools":[{"search":{}}]}}`),
+		})
+		assert.Equal(t, "12345678901234567891", body.Get(`a\.b`).Raw)
+		assertFields(t, fields{"tools.#": "2", "tools.1": `{"search":{}}`}, body)
+	})
+}
+
+func TestSettingsThatCannotBeTaken(t *testing.T) {
+	options := func(object string) providers.Request { return providers.Request{Options: json.RawMessage(object)} }
+	for _, c := range []struct {
+		vendor
+		req  providers.Request
+		says string
+	}{
+		{chat, options(`{"reasoning_efort":"low"}`), `did you mean "reasoning_effort"?`},
+		{chat, options(`{"top_k":1}`), `unknown option "top_k": choose from extra, reasoning_effort`},
+		{chat, options(`{"extra":[]}`), "option extra: must be an object"},
+		{chat, options(`[]`), "options must be an object"},
+		{chat, providers.Request{Temperature: new(2.5)}, "temperature"},
+		{responses, options(`{"reasoning_effort":"huge"}`), `option reasoning_effort: "huge" is not one of none, minimal`},
+		{responses, options(`{"web_search":null}`), "option web_search has no value"},
+		{deepSeek, options(`{"search":true}`), `unknown option "search"`},
+		{deepSeek, providers.Request{Temperature: new(1.0), Options: json.RawMessage(`{"thinking":true}`)}, "temperature"},
+		{qwen, options(`{"thinking":1}`), "option thinking: 1 is not one of true, false"},
+		{qwen, options(`{"thinking":false,"thinking_budget":9}`), "no effect"},
+		{claude, providers.Request{Temperature: new(0.0)}, "temperature"},
+		{claude, options(`{"thinking_budget":2000}`), "takes effort instead"},
+		{claude.with("claude-haiku-4-5"), options(`{"thinking":"adaptive"}`), "not adaptive"},
+		{claude.with("claude-haiku-4-5"), options(`{"thinking_budget":1.5}`), "at least 1024"},
+		{claude.with("claude-haiku-4-5"), providers.Request{MaxOutputTokens: 2000, Options: json.RawMessage(`{"thinking_budget":2000}`)}, "less than max_output_tokens"},
+		{google, options(`{"thinking_budget":1,"thinking_level":"low"}`), "cannot both"},
+		{google.with("gemini-2.5-flash"), options(`{"thinking_level":"low"}`), "takes thinking_budget"},
+		{google, options(`{"safety_settings":{"rudeness":"off"}}`), "HARASSMENT"},
+		{google, options(`{"safety_settings":[{"category":"harassment"}]}`), "needs a category and a threshold"},
+	} {
+		t.Run(c.name+" "+c.says, func(t *testing.T) {
+			s := serve(t, c.vendor, false)
+			c.req.Model = c.model
+			require.ErrorContains(t, c.new(providers.Endpoint{}).Check(c.req), c.says)
+			_, err := s.generate(c.req)
+			require.ErrorContains(t, err, c.says)
+			assert.Empty(t, s.requests())
+		})
+	}
+}
+
+func TestEndpointIsChecked(t *testing.T) {
+	for _, v := range vendors {
+		req := providers.Request{Model: v.model}
+		assert.NoError(t, v.new(providers.Endpoint{APIKey: key + "\n"}).Check(req))
+		assert.ErrorContains(t, v.new(providers.Endpoint{BaseURL: "localhost:8080"}).Check(req), "base_url")
+		assert.ErrorContains(t, v.new(providers.Endpoint{APIKey: "two\nlines"}).Check(req), "api_key")
+	}
+}
+
+func TestLimitsAndCaching(t *testing.T) {
+	cacheKey, mark := quote(events.Digest("session")), `{"type":"ephemeral"}`
+	for _, c := range []struct {
+		vendor
+		want fields
+	}{
+		{chat, fields{"max_tokens": "99", "max_completion_tokens": "", "prompt_cache_key": "", "temperature": "0", "stream_options.include_usage": "true"}},
+		{chat.with("gpt-5"), fields{"max_tokens": "", "max_completion_tokens": "99", "prompt_cache_key": cacheKey}},
+		{deepSeek, fields{"max_tokens": "99", "prompt_cache_key": ""}},
+		{responses, fields{"max_output_tokens": "99", "prompt_cache_key": cacheKey, "temperature": "0", "store": "false", "include": `["reasoning.encrypted_content"]`}},
+		{claude, fields{"max_tokens": "99", "cache_control": mark, "system.0.cache_control": "", "system.1.cache_control": mark}},
+		{google, fields{"generationConfig": `{"maxOutputTokens":99,"temperature":0}`}},
+	} {
+		req := providers.Request{System: []string{"A", "B"}, MaxOutputTokens: 99, CacheKey: "session"}
+		if c.name != claude.name {
+			req.Temperature = new(0.0)
+		}
+		assertFields(t, c.want, serve(t, c.vendor, true).sent(req))
+	}
+}
+
+func TestMergeSystem(t *testing.T) {
+	req := providers.Request{System: []string{"Rules.", "", "Persona."}, Messages: []events.Message{user("One"), user("Two")}}
+	each(t, func(t *testing.T, s *service) {
+		if s.name != responses.name {
+			assert.Subset(t, stringsIn(s.sent(req)), []string{"Rules.", "Persona."})
+		}
+		s.provider = s.new(providers.Endpoint{BaseURL: s.url, MergeSystem: true})
+		body := s.sent(req)
+		assert.Contains(t, stringsIn(body), "Rules.\n\nPersona.")
+		if s.path == chatProtocol.path {
+			assertFields(t, fields{"messages.#.role": `["system","user"]`}, body)
+		}
+	})
+}
+
+func TestMCPStyleSchema(t *testing.T) {
+	schema := `{"$schema":"http://json-schema.org/draft-07/schema#","type":"object","additionalProperties":false,
+		"properties":{"zebra":{"type":"integer","maximum":9223372036854775807},"$schema":{"$ref":"#/$defs/name"},"apple":true},
+		"$defs":{"name":{"$schema":"http://json-schema.org/draft-07/schema#","type":["string","null"]}}}`
+	each(t, func(t *testing.T, s *service) {
+		body := s.sent(providers.Request{Tools: []events.ToolSpec{{Name: "f", Parameters: json.RawMessage(schema)}, {Name: "g"}}})
+		assert.NotContains(t, body.Raw, "draft-07")
+		assert.Contains(t, body.Raw, `"properties":{"zebra":{"maximum":9223372036854775807,"type":"integer"},"$schema":{"$ref":"#/$defs/name"},"apple":true}`)
+		assert.Contains(t, body.Raw, `"properties":{}`)
+		if s.name == google.name {
+			assertFields(t, fields{"parameters": "", "parametersJsonSchema.additionalProperties": "false"}, body.Get("tools.0.functionDeclarations.0"))
+		}
+	})
+}
+
+func TestOutputSchema(t *testing.T) {
+	const (
+		closed = `{"type":"object","properties":{"n":{"type":"integer"}},"required":["n"],"additionalProperties":false}`
+		nested = `{"type":"object","properties":{"a":{"type":"array","items":{"anyOf":[{"$ref":"#"},{"type":"null"}]}}},"required":["a"],"additionalProperties":false}`
+		loose  = `{"type":"object","properties":{"n":{"type":"integer","minimum":1}}}`
+	)
+	for _, c := range []struct {
+		vendor
+		schema string
+		tools  bool
+		want   fields
+	}{
+		{chat, closed, false, fields{"response_format.json_schema.schema": closed, "response_format.json_schema.strict": "true"}},
+		{chat, closed, true, fields{"response_format": ""}},
+		{chat, `{"type":"array"}`, false, fields{"response_format": ""}},
+		{chat.with("gpt-5"), loose, true, fields{"response_format.json_schema.schema": loose, "response_format.json_schema.strict": "false"}},
+		{deepSeek, closed, false, fields{"response_format": `{"type":"json_object"}`}},
+		{responses, closed, true, fields{"text.format.schema": closed, "text.format.strict": "true", "tools.0.strict": "false"}},
+		{responses, nested, false, fields{"text.format.schema": nested, "text.format.strict": "true"}},
+		{claude, nested, false, fields{"output_config": ""}},
+		{claude, closed, true, fields{"output_config.format": `{"type":"json_schema","schema":` + closed + `}`}},
+		{claude, loose, false, fields{"output_config.format.schema": strings.Replace(closed, `"required":["n"],`, "", 1)}},
+		{claude, `{"type":"object"}`, false, fields{"output_config": ""}},
+		{google, loose, true, fields{"generationConfig": `{"responseMimeType":"application/json","responseJsonSchema":` + loose + `}`}},
+		{google.with("gemini-2.5-flash"), loose, true, fields{"generationConfig.responseJsonSchema": ""}},
+	} {
+		req := providers.Request{System: []string{"Answer in JSON."}, OutputSchema: json.RawMessage(c.schema)}
+		if c.tools {
+			req.Tools = []events.ToolSpec{{Name: "f"}}
+		}
+		assertFields(t, c.want, serve(t, c.vendor, false).sent(req))
+	}
+}
