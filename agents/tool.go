@@ -45,7 +45,7 @@ func (w *Worker) onToolCall(tool tools.Tool) bus.Handler {
 		}
 		return w.runCall(taking, r, d, tool, spec, tools.Call{
 			Ref: s.first.Ref, ID: released.CallID, Arguments: released.Arguments,
-			State: s.sessionState(before), Workspace: agent.Workspace, MaxOutput: agent.MaxToolOutput,
+			State: s.sessionState(before), Workspace: agent.Workspace, Spec: agent.AgentSpec,
 		})
 	}
 }
@@ -93,7 +93,7 @@ func (w *Worker) callTool(ctx context.Context, tool tools.Tool, spec events.Tool
 	var result events.ToolResult
 	switch cause := context.Cause(ctx); {
 	case err == nil:
-		result = c.ends(events.ToolOK, output)
+		result = c.ends(events.ToolOK, output.Output)
 	case cause != nil && !errors.Is(cause, errTimedOut) && !errors.Is(cause, errCancelled):
 		return nil, cause
 	case cause == nil, errors.Is(err, tools.ErrNotBegun):
@@ -102,13 +102,13 @@ func (w *Worker) callTool(ctx context.Context, tool tools.Tool, spec events.Tool
 		result = c.interrupted(cause.Error())
 		return &result, nil
 	}
-	result.Output = text.Cut(strings.ToValidUTF8(result.Output, "\uFFFD"), args.MaxOutput)
+	result.Output = text.Cut(strings.ToValidUTF8(result.Output, "\uFFFD"), args.Spec.MaxToolOutput)
 	return &result, nil
 }
 
 // invoke returns soon after ctx ends, even if the tool does not.
-func (w *Worker) invoke(ctx context.Context, tool tools.Tool, args tools.Call) (string, error) {
-	var output string
+func (w *Worker) invoke(ctx context.Context, tool tools.Tool, args tools.Call) (tools.Result, error) {
+	var output tools.Result
 	returned := make(chan error, 1)
 	go func() {
 		err := errors.New("the tool exited its goroutine")
@@ -125,6 +125,6 @@ func (w *Worker) invoke(ctx context.Context, tool tools.Tool, args tools.Call) (
 	case err := <-returned:
 		return output, err
 	case <-time.After(toolGrace):
-		return "", ctx.Err()
+		return tools.Result{}, ctx.Err()
 	}
 }

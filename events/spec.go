@@ -20,6 +20,10 @@ type AgentSpec struct {
 	MaxToolOutput int             `json:"max_tool_output"`
 	Workspace     string          `json:"workspace"`
 	Host          string          `json:"host"`
+	Exec          ExecSpec        `json:"exec"`
+	Download      DownloadSpec    `json:"download"`
+	// ImageModel is what generate_image calls.
+	ImageModel *ModelSpec `json:"image_model,omitempty"`
 	// Tools is what the agent may use, sorted by name.
 	Tools []ToolSpec `json:"tools,omitempty"`
 	// Denied names the tools that exist, and that the agent may not use.
@@ -79,4 +83,43 @@ type ToolSpec struct {
 	Timeout    time.Duration `json:"timeout,omitempty"`
 	// OnHost says that the tool needs the disk of the agent's host.
 	OnHost bool `json:"on_host,omitempty"`
+	// Sensitive says that a call waits for approval unless the agent says otherwise.
+	Sensitive bool `json:"sensitive,omitempty"`
+	// Needs is what an agent must have for the tool to exist.
+	Needs Need `json:"needs,omitempty"`
+	// Server names the MCP server that the tool is from.
+	Server string `json:"server,omitempty"`
+}
+
+// Need is something that a tool cannot work without.
+type Need string
+
+// The needs of tools.
+const (
+	NeedsVision     Need = "vision"
+	NeedsImageModel Need = "image_model"
+)
+
+// ExecSpec is how an agent's commands run. The yaml tags are its keys in keel.yaml.
+type ExecSpec struct {
+	// Timeout bounds a command of exec. It is 2 minutes by default.
+	Timeout time.Duration `json:"timeout,omitempty" yaml:"timeout"`
+	// Network lets sandboxed commands use TCP.
+	Network bool `json:"network,omitempty" yaml:"network"`
+	// Env names the variables that commands get from the runtime's environment.
+	Env []string `json:"env,omitempty" yaml:"env"`
+	// Sandbox is true by default.
+	Sandbox *bool `json:"sandbox,omitempty" yaml:"sandbox"`
+	// Read and Write are paths outside the workspace that sandboxed commands may
+	// read and run, or also change.
+	Read  []string `json:"read,omitempty" yaml:"read"`
+	Write []string `json:"write,omitempty" yaml:"write"`
+}
+
+// DownloadSpec limits download_file. The yaml tags are its keys in keel.yaml.
+type DownloadSpec struct {
+	// MaxBytes is 100 MiB by default.
+	MaxBytes int `json:"max_bytes,omitempty" yaml:"max_bytes"`
+	// Allow holds the private addresses and CIDR ranges that may be reached.
+	Allow []string `json:"allow,omitempty" yaml:"allow"`
 }

@@ -22,6 +22,10 @@ func Idempotent() Option { return func(s *events.ToolSpec) { s.Idempotent = true
 // Timeout bounds each call. By default there is no bound.
 func Timeout(d time.Duration) Option { return func(s *events.ToolSpec) { s.Timeout = d } }
 
+// Sensitive makes each call wait for a person's approval, unless the agent's
+// auto_approve names the tool.
+func Sensitive() Option { return func(s *events.ToolSpec) { s.Sensitive = true } }
+
 // OnHost runs the tool only in processes that share the disk of the agent's workspace.
 func OnHost() Option { return func(s *events.ToolSpec) { s.OnHost = true } }
 
@@ -29,7 +33,7 @@ func OnHost() Option { return func(s *events.ToolSpec) { s.OnHost = true } }
 //
 // The schema of the arguments is derived from the struct In: a field is required
 // unless its json tag says omitempty or omitzero, and its jsonschema tag describes
-// it. The model gets a string result as it is, and any other as JSON.
+// it. The model gets a string or a [Result] as it is, and any other Out as JSON.
 //
 // Func panics if In has no JSON Schema, as a channel has none.
 func Func[In, Out any](name, description string, fn func(context.Context, Call, In) (Out, error), opts ...Option) Tool {
@@ -54,23 +58,26 @@ type funcTool[In, Out any] struct {
 
 func (t *funcTool[In, Out]) Spec() events.ToolSpec { return t.spec }
 
-func (t *funcTool[In, Out]) Call(ctx context.Context, call Call) (string, error) {
+func (t *funcTool[In, Out]) Call(ctx context.Context, call Call) (Result, error) {
 	var in In
 	if err := json.Unmarshal(call.Arguments, &in); err != nil {
-		return "", fmt.Errorf("invalid arguments: %w", err)
+		return Result{}, fmt.Errorf("invalid arguments: %w", err)
 	}
 	out, err := t.fn(ctx, call, in)
 	if err != nil {
-		return "", err
+		return Result{}, err
 	}
-	if s, ok := any(out).(string); ok {
-		return s, nil
+	switch out := any(out).(type) {
+	case Result:
+		return out, nil
+	case string:
+		return Result{Output: out}, nil
 	}
 	var encoded strings.Builder
 	enc := json.NewEncoder(&encoded)
 	enc.SetEscapeHTML(false)
 	if err := enc.Encode(out); err != nil {
-		return "", fmt.Errorf("the tool ran, but its result is not JSON: %w", err)
+		return Result{}, fmt.Errorf("the tool ran, but its result is not JSON: %w", err)
 	}
-	return strings.TrimSuffix(encoded.String(), "\n"), nil
+	return Result{Output: strings.TrimSuffix(encoded.String(), "\n")}, nil
 }

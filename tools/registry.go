@@ -51,6 +51,13 @@ func checkParameters(parameters json.RawMessage) error {
 	return nil
 }
 
+// Remove takes a tool away. It does nothing if there is none of that name.
+func (r *Registry) Remove(name string) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	delete(r.tools, name)
+}
+
 // Get returns the tool with a name.
 func (r *Registry) Get(name string) (Tool, bool) {
 	r.mu.RLock()

@@ -14,12 +14,27 @@ import (
 // timeout then counts as an error, and not as an unknown outcome.
 var ErrNotBegun = errors.New("the call did not begin")
 
+// ErrOutcomeUnknown, wrapped in a tool's error, says that the call began and its
+// end was not seen, as when a connection is cut. Unless the tool is idempotent,
+// its status is then unknown.
+var ErrOutcomeUnknown = errors.New("the call was cut short")
+
 // Tool is something that a model can call. It must be safe for concurrent use.
 type Tool interface {
 	Spec() events.ToolSpec
-	// Call runs the tool, and returns text for the model. An error is shown to
-	// the model too. The context ends at the tool's timeout, or on a cancel.
-	Call(ctx context.Context, call Call) (string, error)
+	// Call runs the tool. An error is shown to the model in place of a result.
+	// The context ends at the tool's timeout, or on a cancel.
+	Call(ctx context.Context, call Call) (Result, error)
+}
+
+// Result is what a call gives back.
+type Result struct {
+	// Output is the text for the model.
+	Output string
+	// Attachments are images for a model that can see.
+	Attachments []events.Attachment
+	// State is a JSON merge patch on the session's state.
+	State json.RawMessage
 }
 
 // Call is one use of a tool.
@@ -27,14 +42,17 @@ type Call struct {
 	events.Ref
 	// ID is unique in the run.
 	ID string
+	// Name is the tool's.
+	Name string
 	// Arguments is a JSON object that is valid against the tool's schema.
 	Arguments json.RawMessage
 	// State is the session's state, a JSON object, or nil if it has none.
 	State json.RawMessage
-	// Workspace is the agent's folder.
+	// Workspace is the absolute path of the session's folder, or "" if the agent
+	// has none. It exists if the tool is OnHost.
 	Workspace string
-	// MaxOutput is how many bytes of the result the model is shown.
-	MaxOutput int
+	// Spec is the agent as the run pinned it. Output past its MaxToolOutput is cut.
+	Spec events.AgentSpec
 }
 
 // IdempotencyKey is the same on every try of one call, and differs between calls.

@@ -37,7 +37,7 @@ func (g guard) readFile(ctx context.Context, call tools.Call, args readArgs) (st
 	if head, _ := r.Peek(r.Size()); strings.ContainsRune(string(head), 0) {
 		return "", fmt.Errorf("%s is a binary file of %d bytes", args.Path, info.Size())
 	}
-	page, err := readPage(ctx, r, max(args.Offset, 1), args.Limit, max(call.MaxOutput-noteRoom, noteRoom))
+	page, err := readPage(ctx, r, max(args.Offset, 1), args.Limit, max(call.Spec.MaxToolOutput-noteRoom, noteRoom))
 	if err != nil {
 		return "", describe(args.Path, err)
 	}

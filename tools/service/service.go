@@ -63,7 +63,7 @@ func (t *tool) Spec() events.ToolSpec {
 	}
 }
 
-func (t *tool) Call(ctx context.Context, call tools.Call) (string, error) {
+func (t *tool) Call(ctx context.Context, call tools.Call) (tools.Result, error) {
 	request := &nats.Msg{Subject: t.config.Subject, Data: call.Arguments, Header: nats.Header{
 		"Content-Type":    {"application/json"},
 		"Keel-Run":        {call.Run},
@@ -76,19 +76,19 @@ func (t *tool) Call(ctx context.Context, call tools.Call) (string, error) {
 			return result(reply)
 		}
 		if !errors.Is(err, nats.ErrNoResponders) {
-			return "", fmt.Errorf("no reply from %s: %w", request.Subject, err)
+			return tools.Result{}, fmt.Errorf("no reply from %s: %w", request.Subject, err)
 		}
 		// No responders means that nobody got the request, so any tool may try again.
 		if bus.Pause(ctx, pause) != nil {
-			return "", fmt.Errorf("%w: nobody is listening on %s", tools.ErrNotBegun, request.Subject)
+			return tools.Result{}, fmt.Errorf("%w: nobody is listening on %s", tools.ErrNotBegun, request.Subject)
 		}
 	}
 }
 
-func result(reply *nats.Msg) (string, error) {
+func result(reply *nats.Msg) (tools.Result, error) {
 	code, description := reply.Header.Get(micro.ErrorCodeHeader), reply.Header.Get(micro.ErrorHeader)
 	if code == "" && description == "" {
-		return string(reply.Data), nil
+		return tools.Result{Output: string(reply.Data)}, nil
 	}
-	return "", errors.New(strings.TrimSpace(code + " " + description + "\n" + string(reply.Data)))
+	return tools.Result{}, errors.New(strings.TrimSpace(code + " " + description + "\n" + string(reply.Data)))
 }

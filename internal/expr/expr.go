@@ -1,0 +1,161 @@
+// Package expr evaluates the CEL in a config: conditions, values, and templates
+// with {{ … }}, all over JSON data.
+package expr
+
+import (
+	"bytes"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"strconv"
+	"strings"
+
+	"cel.dev/cel-go/cel"
+	"cel.dev/cel-go/common/types"
+	"cel.dev/cel-go/common/types/ref"
+	"cel.dev/cel-go/common/types/traits"
+	"cel.dev/cel-go/ext"
+)
+
+// costLimit stops an expression that loops over large data.
+const costLimit = 1_000_000
+
+// Vars gives each variable's value as JSON. An empty one is an empty object.
+type Vars map[string]json.RawMessage
+
+// String returns s as a value for [Vars].
+func String(s string) json.RawMessage {
+	encoded, _ := json.Marshal(s) // A string always encodes.
+	return encoded
+}
+
+// Expr is a compiled expression. It is safe for concurrent use.
+type Expr struct {
+	source  string
+	program cel.Program
+}
+
+// Compile checks an expression that may use the named variables.
+func Compile(source string, variables ...string) (*Expr, error) {
+	options := []cel.EnvOption{cel.CrossTypeNumericComparisons(true), cel.OptionalTypes(), ext.Strings()}
+	for _, name := range variables {
+		options = append(options, cel.Variable(name, cel.DynType))
+	}
+	env, err := cel.NewEnv(options...)
+	if err != nil {
+		return nil, err
+	}
+	ast, issues := env.Compile(source)
+	if issues.Err() != nil {
+		message, _, _ := strings.Cut(issues.Errors()[0].Message, " (in container")
+		return nil, fmt.Errorf("%q is not valid CEL over %s: %s", source, strings.Join(variables, ", "), message)
+	}
+	program, err := env.Program(ast, cel.CostLimit(costLimit))
+	if err != nil {
+		return nil, fmt.Errorf("%q: %w", source, err)
+	}
+	return &Expr{source: source, program: program}, nil
+}
+
+// Bool evaluates a condition.
+func (e *Expr) Bool(vars Vars) (bool, error) {
+	value, err := e.eval(vars)
+	if err != nil {
+		return false, err
+	}
+	b, ok := value.(types.Bool)
+	if !ok {
+		return false, fmt.Errorf("%s gives a %s, and not true or false", e.source, value.Type().TypeName())
+	}
+	return bool(b), nil
+}
+
+// JSON evaluates the expression to a JSON value.
+func (e *Expr) JSON(vars Vars) (json.RawMessage, error) {
+	value, err := e.eval(vars)
+	if err != nil {
+		return nil, err
+	}
+	var out bytes.Buffer
+	enc := json.NewEncoder(&out)
+	enc.SetEscapeHTML(false)
+	if err := enc.Encode(fromCEL(value)); err != nil {
+		return nil, fmt.Errorf("%s: %w", e.source, err)
+	}
+	return bytes.TrimSpace(out.Bytes()), nil
+}
+
+func (e *Expr) eval(vars Vars) (ref.Val, error) {
+	activation := make(map[string]any, len(vars))
+	for name, raw := range vars {
+		// CEL calls the function only if the expression uses the variable.
+		activation[name] = func() ref.Val { return parse(raw) }
+	}
+	value, _, err := e.program.Eval(activation)
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w", e.source, err)
+	}
+	return value, nil
+}
+
+func parse(raw json.RawMessage) ref.Val {
+	var value any = map[string]any{}
+	dec := json.NewDecoder(bytes.NewReader(raw))
+	dec.UseNumber()
+	if len(raw) > 0 {
+		if err := dec.Decode(&value); err != nil {
+			return types.WrapErr(err)
+		}
+	}
+	return types.DefaultTypeAdapter.NativeToValue(toCEL(value))
+}
+
+// toCEL keeps every digit of a whole number, which a float64 would not. One too
+// large for 64 bits becomes its text.
+func toCEL(value any) any {
+	switch v := value.(type) {
+	case map[string]any:
+		for key, item := range v {
+			v[key] = toCEL(item)
+		}
+	case []any:
+		for i, item := range v {
+			v[i] = toCEL(item)
+		}
+	case json.Number:
+		n, err := v.Int64()
+		if err == nil {
+			return n
+		}
+		if u, err := strconv.ParseUint(v.String(), 10, 64); err == nil {
+			return u
+		}
+		if f, _ := v.Float64(); !errors.Is(err, strconv.ErrRange) || strings.ContainsAny(v.String(), ".eE") {
+			return f
+		}
+		return v.String()
+	}
+	return value
+}
+
+func fromCEL(value ref.Val) any {
+	switch v := value.(type) {
+	case types.Null:
+		return nil
+	case traits.Mapper:
+		object := map[string]any{}
+		for it := v.Iterator(); it.HasNext() == types.True; {
+			key := it.Next()
+			object[fmt.Sprint(key.Value())] = fromCEL(v.Get(key))
+		}
+		return object
+	case traits.Lister:
+		list := []any{}
+		for it := v.Iterator(); it.HasNext() == types.True; {
+			list = append(list, fromCEL(it.Next()))
+		}
+		return list
+	default:
+		return value.Value()
+	}
+}
