@@ -1,0 +1,55 @@
+package text
+
+import (
+	"strings"
+	"testing"
+	"time"
+	"unicode/utf8"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+)
+
+func TestDecode(t *testing.T) {
+	for _, saved := range []string{"é", "\uFEFFé", "\xff\xfe\xe9\x00", "\xfe\xff\x00\xe9"} {
+		got, err := Decode([]byte(saved))
+		require.NoError(t, err)
+		assert.Equal(t, "é", got)
+	}
+	for _, saved := range []string{"\xe9", "a\x00", "\xff\xfe\xe9"} {
+		_, err := Decode([]byte(saved))
+		assert.ErrorIs(t, err, ErrBinary)
+	}
+}
+
+func TestCutKeepsCharactersWhole(t *testing.T) {
+	long := strings.Repeat("界", 100)
+	for limit := 50; limit < 60; limit++ {
+		cut := Cut(long, limit)
+		assert.True(t, utf8.ValidString(cut))
+		assert.LessOrEqual(t, len(cut), limit)
+		assert.Contains(t, cut, "300 bytes")
+	}
+	assert.Equal(t, long, Cut(long, 300))
+}
+
+func TestNothingReachesATerminalRaw(t *testing.T) {
+	assert.Equal(t, "�[2Ja\n\tb�c�", Printable("\x1b[2Ja\r\n\tb\u009bc\u202e"))
+	assert.Equal(t, "a b …", Line("a\n b\tc d e", 5))
+}
+
+func TestHint(t *testing.T) {
+	known := []string{"max_steps", "model"}
+	assert.Equal(t, `did you mean "max_steps"?`, Hint("maxSteps", known))
+	assert.Equal(t, "choose from max_steps, model", Hint("colour", known))
+}
+
+func TestParseDuration(t *testing.T) {
+	d, err := ParseDuration("30d")
+	require.NoError(t, err)
+	assert.Equal(t, 720*time.Hour, d)
+	for _, bad := range []string{"30", "-1s", "d", "soon"} {
+		_, err := ParseDuration(bad)
+		assert.Error(t, err, bad)
+	}
+}
