@@ -3,94 +3,71 @@
 package files
 
 import (
-	"cmp"
-	"errors"
-	"fmt"
-	"io/fs"
-	"os"
-	"path/filepath"
-	"slices"
-	"strings"
+	"context"
+	"time"
 
+	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/tools"
 )
 
-// Tools returns ls and read_file. They keep away from any file named .env, and
-// from the private files and folders, which hold keys and other sessions' talk.
+const downloadTimeout = 10 * time.Minute
+
+// Tools returns the file tools, download_file and view_image. They keep away from
+// anything named .env, and from the private files and folders, which hold keys and
+// other sessions' talk. A private path need not exist: the tools will not create it.
 func Tools(private ...string) []tools.Tool {
-	g := guard{private: private}
+	// Of the tools that write, only mkdir may be made again. Any other could undo
+	// a change that came after its first try.
+	repeatable, sensitive := tools.Idempotent(), tools.Sensitive()
 	return []tools.Tool{
-		tools.Func("ls", "Lists a folder of the workspace. A folder's name ends in a slash.",
-			g.ls, tools.Idempotent(), tools.OnHost()),
-		tools.Func("read_file", "Reads a text file of the workspace. A long file comes in pages.",
-			g.readFile, tools.Idempotent(), tools.OnHost()),
+		define(private, "cwd", "Gives the absolute path of the workspace. Other tools' paths start there.",
+			(*workspace).cwd, repeatable),
+		define(private, "ls", "Lists a folder of the workspace. A folder's name ends in a slash.",
+			(*workspace).ls, repeatable),
+		define(private, "exists", "Says whether a path exists, and what it is.",
+			(*workspace).exists, repeatable),
+		define(private, "read_file", "Reads a text file of the workspace. A long file comes in pages.",
+			(*workspace).readFile, repeatable),
+		define(private, "glob", "Finds files and folders by name. Skips what git ignores.",
+			(*workspace).glob, repeatable),
+		define(private, "find_text", "Finds the lines that hold a text or match a pattern, as path:line:text. Skips binary files and what git ignores.",
+			(*workspace).findText, repeatable),
+		define(private, "view_image", "Shows you a PNG, JPEG, GIF or WebP image of the workspace.",
+			(*workspace).viewImage, repeatable, needs(events.NeedsVision)),
+		define(private, "write_file", "Creates a file and its folders, or replaces a whole file. To change part of one, use edit.",
+			(*workspace).writeFile, sensitive),
+		define(private, "edit", "Replaces text in a file. old_text must match exactly once, unless replace_all is set. The file keeps its line endings.",
+			(*workspace).edit, sensitive),
+		define(private, "batch_edit", "Makes several edits, in order, in one or more files. If any fails, none is made.",
+			(*workspace).batchEdit, sensitive),
+		define(private, "mkdir", "Creates a folder, and any that are missing above it.",
+			(*workspace).mkdir, sensitive, repeatable),
+		define(private, "rm", "Removes a file, a link or a folder.",
+			(*workspace).rm, sensitive),
+		define(private, "rename", "Renames or moves a file or folder.",
+			(*workspace).rename, sensitive),
+		define(private, "copy", "Copies a file, or a folder with all that it holds.",
+			(*workspace).copy, sensitive),
+		define(private, "download_file", "Downloads an http or https URL to a file of the workspace.",
+			(*workspace).download, sensitive, tools.Timeout(downloadTimeout)),
 	}
 }
 
-type guard struct {
-	private []string
-}
-
-// open opens a file or folder of the workspace for reading.
-func (g guard) open(workspace, path string) (*os.File, fs.FileInfo, error) {
-	name := filepath.Clean(cmp.Or(path, "."))
-	if filepath.IsAbs(name) {
-		name, _ = filepath.Rel(workspace, name)
-	}
-	if !filepath.IsLocal(name) {
-		return nil, nil, fmt.Errorf("%s is outside the workspace", path)
-	}
-	root, err := os.OpenRoot(workspace)
-	if err != nil {
-		return nil, nil, describe("the workspace", err)
-	}
-	defer root.Close()
-
-	info, err := root.Stat(name)
-	switch {
-	case err != nil:
-		return nil, nil, describe(path, err)
-	case g.isPrivate(filepath.Join(workspace, name)):
-		return nil, nil, fmt.Errorf("%s is private to Keel", path)
-	case !info.IsDir() && !info.Mode().IsRegular():
-		return nil, nil, fmt.Errorf("%s is not a regular file", path) // Opening a pipe would block.
-	}
-	file, err := root.Open(name)
-	if err != nil {
-		return nil, nil, describe(path, err)
-	}
-	return file, info, nil
-}
-
-// isPrivate compares files and not names, which links and letter case can vary.
-func (g guard) isPrivate(path string) bool {
-	resolved, err := filepath.EvalSymlinks(path)
-	if err != nil || isEnvFile(path) || isEnvFile(resolved) {
-		return true
-	}
-	for dir := resolved; dir != filepath.Dir(dir); dir = filepath.Dir(dir) {
-		if slices.ContainsFunc(g.private, func(private string) bool { return sameFile(dir, private) }) {
-			return true
+// define makes a tool that opens its call's workspace, and runs in it.
+func define[In, Out any](
+	private []string, name, description string,
+	run func(*workspace, context.Context, In) (Out, error), opts ...tools.Option,
+) tools.Tool {
+	return tools.Func(name, description, func(ctx context.Context, call tools.Call, args In) (out Out, err error) {
+		w, err := openWorkspace(call, private)
+		if err != nil {
+			return out, err
 		}
-	}
-	return false
+		defer w.root.Close()
+		return run(w, ctx, args)
+	}, append(opts, tools.OnHost())...)
 }
 
-func isEnvFile(path string) bool { return strings.EqualFold(filepath.Base(path), ".env") }
-
-func sameFile(a, b string) bool {
-	infoA, errA := os.Stat(a)
-	infoB, errB := os.Stat(b)
-	return errA == nil && errB == nil && os.SameFile(infoA, infoB)
-}
-
-// describe words an error without the workspace's place on the disk.
-func describe(path string, err error) error {
-	if errors.Is(err, fs.ErrNotExist) {
-		return fmt.Errorf("%s does not exist", path)
-	}
-	if pathErr, ok := errors.AsType[*fs.PathError](err); ok {
-		err = pathErr.Err
-	}
-	return fmt.Errorf("%s: %w", path, err)
+func needs(need events.Need) tools.Option {
+	return func(s *events.ToolSpec) { s.Needs = need }
 }

@@ -2,51 +2,54 @@ package files
 
 import (
 	"context"
+	"errors"
 	"fmt"
-	"path/filepath"
-	"slices"
-	"strings"
-
-	"github.com/keel-agents/keel/tools"
+	"io/fs"
+	"syscall"
 )
+
+type pathArgs struct {
+	Path string `json:"path" jsonschema:"relative to the workspace"`
+}
 
 type lsArgs struct {
 	Path string `json:"path,omitempty" jsonschema:"the folder, relative to the workspace; by default the workspace itself"`
 }
 
-func (g guard) ls(_ context.Context, call tools.Call, args lsArgs) (string, error) {
-	dir, info, err := g.open(call.Workspace, args.Path)
+func (w *workspace) cwd(context.Context, struct{}) (string, error) { return w.given, nil }
+
+func (w *workspace) exists(_ context.Context, args pathArgs) (string, error) {
+	e, err := w.find(args.Path)
+	switch {
+	case errors.Is(err, fs.ErrNotExist), errors.Is(err, syscall.ENOTDIR):
+		return "false", nil
+	case err != nil:
+		return "", err
+	case e.info.IsDir():
+		return "true: a folder", nil
+	}
+	return fmt.Sprintf("true: a file of %d bytes", e.info.Size()), nil
+}
+
+func (w *workspace) ls(ctx context.Context, args lsArgs) (string, error) {
+	folder, err := w.find(args.Path)
 	if err != nil {
 		return "", err
 	}
-	defer dir.Close()
-	if !info.IsDir() {
+	if !folder.info.IsDir() {
 		return "", fmt.Errorf("%s is a file; read it with read_file", args.Path)
 	}
-	entries, err := dir.ReadDir(-1)
-	if err != nil {
-		return "", describe(args.Path, err)
-	}
-	var names []string
-	for _, entry := range entries {
-		switch name := entry.Name(); {
-		case g.hides(filepath.Join(dir.Name(), name)):
-		case entry.IsDir():
-			names = append(names, name+"/")
-		default:
-			names = append(names, name)
+	out := listing{room: w.room()}
+	for e, err := range folder.children(ctx) {
+		if err != nil {
+			return "", err
+		}
+		if w.private.hides(e.info) {
+			continue
+		}
+		if e.name = e.local; !out.add(e.String()) {
+			break
 		}
 	}
-	if len(names) == 0 {
-		return "(the folder is empty)", nil
-	}
-	slices.Sort(names)
-	return strings.Join(names, "\n"), nil
-}
-
-// hides keeps out of a listing what the model could not open anyway.
-func (g guard) hides(path string) bool {
-	return isEnvFile(path) || slices.ContainsFunc(g.private, func(private string) bool {
-		return filepath.Base(private) == filepath.Base(path) && sameFile(private, path)
-	})
+	return out.result("(the folder is empty)", "there are more; pick some with glob"), nil
 }

@@ -8,76 +8,83 @@ import (
 	"io"
 	"strings"
 
-	"golang.org/x/text/encoding/unicode"
-	"golang.org/x/text/transform"
-
 	"github.com/keel-agents/keel/internal/text"
-	"github.com/keel-agents/keel/tools"
 )
-
-// noteRoom is kept free on a page, for the note that says how to go on.
-const noteRoom = 100
 
 type readArgs struct {
 	Path   string `json:"path" jsonschema:"the file, relative to the workspace"`
 	Offset int    `json:"offset,omitempty" jsonschema:"the first line to read, from 1"`
 	Limit  int    `json:"limit,omitempty" jsonschema:"the most lines to read"`
+	Skip   int    `json:"skip,omitempty" jsonschema:"bytes to skip in the first line, to read on in one that was cut"`
 }
 
-func (g guard) readFile(ctx context.Context, call tools.Call, args readArgs) (string, error) {
-	file, info, err := g.open(call.Workspace, args.Path)
+func (w *workspace) readFile(ctx context.Context, args readArgs) (string, error) {
+	e, err := w.find(args.Path)
+	if err != nil {
+		return "", err
+	}
+	if e.info.IsDir() {
+		return "", fmt.Errorf("%s is a folder; list it with ls", args.Path)
+	}
+	r := bufio.NewReaderSize(nil, 32<<10)
+	file, err := e.openText(ctx, r)
 	if err != nil {
 		return "", err
 	}
 	defer file.Close()
-	if info.IsDir() {
-		return "", fmt.Errorf("%s is a folder; list it with ls", args.Path)
+	page, err := readPage(r, args, w.room())
+	return page, describe(args.Path, err)
+}
+
+// readPage returns as many of the lines asked for as fit whole in room bytes.
+func readPage(r *bufio.Reader, args readArgs, room int) (string, error) {
+	first := max(args.Offset, 1)
+	var page strings.Builder
+	for number := 1; ; number++ {
+		if _, err := r.Peek(1); errors.Is(err, io.EOF) {
+			return lastPage(page.String(), number-1, first)
+		}
+		skip := 0
+		if number == first {
+			skip = max(args.Skip, 0)
+		}
+		line, err := readLine(r, skip, room+1)
+		switch {
+		case err != nil:
+			return "", err
+		case number < first:
+		case number == first && len(line) > room:
+			line = text.Prefix(line, room)
+			return fmt.Sprintf("%s\n[line %d is cut; read on with offset %d and skip %d]", masked(line), number, number, skip+len(line)), nil
+		case page.Len()+len(line) > room, args.Limit > 0 && number-first == args.Limit:
+			return fmt.Sprintf("%s[there is more; read on with offset %d]", page.String(), number), nil
+		default:
+			page.WriteString(masked(line))
+		}
 	}
-	r := bufio.NewReaderSize(transform.NewReader(file, unicode.BOMOverride(transform.Nop)), 8<<10)
-	if head, _ := r.Peek(r.Size()); strings.ContainsRune(string(head), 0) {
-		return "", fmt.Errorf("%s is a binary file of %d bytes", args.Path, info.Size())
-	}
-	page, err := readPage(ctx, r, max(args.Offset, 1), args.Limit, max(call.Spec.MaxToolOutput-noteRoom, noteRoom))
-	if err != nil {
-		return "", describe(args.Path, err)
+}
+
+func lastPage(page string, lines, first int) (string, error) {
+	switch {
+	case lines == 0:
+		return "(the file is empty)", nil
+	case lines < first:
+		return "", fmt.Errorf("the file has only %s", count(lines, "line"))
 	}
 	return page, nil
 }
 
-// readPage returns whole lines from the first, within limit lines and room bytes.
-func readPage(ctx context.Context, r *bufio.Reader, first, limit, room int) (string, error) {
-	var page strings.Builder
-	for number := 1; ctx.Err() == nil; number++ {
-		line, err := readLine(r, room+1)
-		switch {
-		case err != nil:
-			return "", err
-		case line == "" && number == 1:
-			return "(the file is empty)", nil
-		case line == "" && number <= first:
-			return "", fmt.Errorf("the file has only %d lines", number-1)
-		case line == "":
-			return page.String(), nil
-		case number < first:
-		case number == first && len(line) > room:
-			return fmt.Sprintf("%s\n[line %d is cut; read on with offset %d]", text.Prefix(line, room), number, number+1), nil
-		case page.Len()+len(line) > room, limit > 0 && number-first == limit:
-			return fmt.Sprintf("%s[there is more; read on with offset %d]", page.String(), number), nil
-		default:
-			page.WriteString(line)
-		}
-	}
-	return "", ctx.Err()
-}
+// masked hides bytes that are not UTF-8. U+FFFD would make a full page overflow.
+func masked(line string) string { return strings.ToValidUTF8(line, "?") }
 
-// readLine reads a line with its ending, and keeps only its start if it is long.
-// It returns "" at the end of the file.
-func readLine(r *bufio.Reader, keep int) (string, error) {
+// readLine reads a line with its ending. It drops the first skip bytes, and keeps
+// little more than keep of the rest.
+func readLine(r *bufio.Reader, skip, keep int) (string, error) {
 	var line []byte
 	for {
 		part, err := r.ReadSlice('\n')
-		if len(line) < keep {
-			line = append(line, part...)
+		if dropped := min(skip, len(part)); len(line) < keep {
+			line, skip = append(line, part[dropped:]...), skip-dropped
 		}
 		if errors.Is(err, io.EOF) {
 			err = nil

@@ -1,0 +1,175 @@
+package files
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"syscall"
+
+	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/tools"
+)
+
+// readFlags keep a pipe that has taken a file's place from blocking the open.
+const readFlags = os.O_RDONLY | syscall.O_NONBLOCK
+
+// workspace is an agent's folder, open for one call.
+//
+// A path is what the model wrote. A name is where that leads: it is relative to
+// the workspace, has slashes, passes through no link, and is not private. Links
+// are followed here to learn what a path means, but only root touches files, so
+// one that is swapped afterwards still cannot lead out.
+type workspace struct {
+	root    *os.Root
+	dir     string // Absolute, and through no link.
+	given   string // As the call has it.
+	private privacy
+	agent   events.AgentSpec
+}
+
+func openWorkspace(call tools.Call, private []string) (*workspace, error) {
+	if call.Workspace == "" {
+		return nil, errors.New("this agent has no folder to work in; set the agent's `workspace`")
+	}
+	dir, _, err := follow(call.Workspace)
+	if err != nil {
+		return nil, describe("the workspace", err)
+	}
+	root, err := os.OpenRoot(dir)
+	if err != nil {
+		return nil, describe("the workspace", err)
+	}
+	return &workspace{root: root, dir: dir, given: call.Workspace, private: locatePrivate(dir, private), agent: call.Spec}, nil
+}
+
+// resolve names the file that path leads to, which need not exist.
+func (w *workspace) resolve(path string) (string, error) {
+	name, err := w.resolveEntry(path)
+	if err != nil {
+		return "", err
+	}
+	target, _, err := follow(w.abs(name))
+	if err != nil {
+		return "", describe(path, err)
+	}
+	return w.admit(path, target)
+}
+
+// resolveEntry is like resolve, but if path is itself a link, it names the link.
+func (w *workspace) resolveEntry(path string) (string, error) {
+	local := filepath.Clean(path)
+	if filepath.IsAbs(local) {
+		if local, _ = filepath.Rel(w.given, path); !filepath.IsLocal(local) {
+			local, _ = filepath.Rel(w.dir, path)
+		}
+	}
+	switch {
+	case !filepath.IsLocal(local):
+		return "", fmt.Errorf("%s is outside the workspace", path)
+	case hasEnvFile(local):
+		return "", errPrivate(path)
+	}
+	folder, _, err := follow(w.abs(filepath.Dir(local)))
+	if err != nil {
+		return "", describe(path, err)
+	}
+	return w.admit(path, filepath.Join(folder, filepath.Base(local)))
+}
+
+// admit names target, the place on the disk that path leads to, if tools may go there.
+func (w *workspace) admit(path, target string) (string, error) {
+	local, _ := filepath.Rel(w.dir, target)
+	switch {
+	case !filepath.IsLocal(local):
+		return "", fmt.Errorf("%s leads outside the workspace", path)
+	case hasEnvFile(local), w.private.covers(target):
+		return "", errPrivate(path)
+	}
+	return filepath.ToSlash(local), nil
+}
+
+func (w *workspace) abs(name string) string { return filepath.Join(w.dir, name) }
+
+// find returns the file or folder that path leads to.
+func (w *workspace) find(path string) (entry, error) {
+	name, err := w.resolve(path)
+	if err != nil {
+		return entry{}, err
+	}
+	return w.entry(name)
+}
+
+// findEntry is like find, but if path is itself a link, it returns the link.
+func (w *workspace) findEntry(path string) (entry, error) {
+	name, err := w.resolveEntry(path)
+	if err != nil {
+		return entry{}, err
+	}
+	return w.entry(name)
+}
+
+func (w *workspace) entry(name string) (entry, error) {
+	info, err := w.root.Lstat(name)
+	return entry{parent: w.root, local: name, name: name, info: info}, describe(name, err)
+}
+
+// entry is a file, folder or link that exists.
+type entry struct {
+	// parent and local are a short way to it, which saves system calls in a walk.
+	parent *os.Root
+	local  string
+	name   string
+	info   fs.FileInfo
+}
+
+// open opens a regular file for reading.
+func (e entry) open() (*os.File, error) {
+	if err := e.mustBeFile(); err != nil {
+		return nil, err
+	}
+	file, err := e.parent.OpenFile(e.local, readFlags, 0)
+	return file, describe(e.name, err)
+}
+
+func (e entry) mustBeFile() error {
+	switch {
+	case e.info.IsDir():
+		return fmt.Errorf("%s is a folder, and not a file", e.name)
+	case !e.info.Mode().IsRegular():
+		return fmt.Errorf("%s is not a regular file", e.name)
+	}
+	return nil
+}
+
+// String is the entry's name, with a slash after a folder's.
+func (e entry) String() string {
+	if e.info.IsDir() {
+		return e.name + "/"
+	}
+	return e.name
+}
+
+// describe words an error without the workspace's place on the disk.
+func describe(path string, err error) error {
+	if err == nil {
+		return nil
+	}
+	path = cmp.Or(path, ".")
+	if errors.Is(err, fs.ErrNotExist) {
+		return missingError(path)
+	}
+	if pathErr, ok := errors.AsType[*fs.PathError](err); ok {
+		err = pathErr.Err
+	} else if linkErr, ok := errors.AsType[*os.LinkError](err); ok {
+		err = linkErr.Err
+	}
+	return fmt.Errorf("%s: %w", path, err)
+}
+
+type missingError string
+
+func (path missingError) Error() string { return string(path) + " does not exist" }
+func (missingError) Unwrap() error      { return fs.ErrNotExist }
