@@ -1,0 +1,143 @@
+package httptool
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"net/http"
+	"net/url"
+	"slices"
+	"strings"
+
+	"golang.org/x/net/http/httpguts"
+
+	"github.com/keel-agents/keel/bus"
+	"github.com/keel-agents/keel/internal/expr"
+	"github.com/keel-agents/keel/internal/text"
+	"github.com/keel-agents/keel/tools"
+)
+
+const jsonType = "application/json"
+
+// endpoint is a checked [Config]. No error of its quotes the URL or a header's value.
+type endpoint struct {
+	method  string
+	url     *template
+	headers map[string]*template
+	body    *template // Nil if the config has none.
+	// urlSecrets are the parts of the configured URL that could be secret.
+	urlSecrets secrets
+}
+
+func newEndpoint(config Config) (*endpoint, error) {
+	e := &endpoint{method: strings.ToUpper(cmp.Or(config.Method, http.MethodGet)), headers: map[string]*template{}}
+	methods := []string{"GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"}
+	if !slices.Contains(methods, e.method) {
+		return nil, fmt.Errorf("%q is not a method; %s", config.Method, text.Hint(e.method, methods))
+	}
+	var err error
+	if e.url, err = parseTemplate("url", config.URL, escapeInURL); err != nil {
+		return nil, err
+	}
+	sample, err := checkURL(config.URL)
+	if err != nil {
+		return nil, err
+	}
+	e.urlSecrets = secretsIn(sample)
+
+	contentType := jsonType
+	for name, value := range config.Headers {
+		name = http.CanonicalHeaderKey(name)
+		if e.headers[name], err = parseHeader(name, value); err != nil {
+			return nil, err
+		}
+		if name == "Content-Type" {
+			contentType = value
+		}
+	}
+	if config.Body != "" {
+		e.body, err = parseBody(config.Body, contentType)
+	}
+	return e, err
+}
+
+// checkURL returns the URL with a letter for each {{ … }}.
+func checkURL(source string) (*url.URL, error) {
+	fixed, _, templated := strings.Cut(source, "{{")
+	if _, rest, _ := strings.Cut(fixed, "://"); templated && !strings.ContainsAny(rest, "/?") {
+		return nil, errors.New("url may have {{ … }} only in its path and query, after the host and a / or ?")
+	}
+	sample, err := url.Parse(placeholder.ReplaceAllString(source, "x"))
+	switch {
+	case err != nil || sample.Hostname() == "" || sample.Scheme != "http" && sample.Scheme != "https":
+		return nil, errors.New("url must be a whole http or https URL")
+	// Given such a path, net/url would encode it afresh, and make a slash of a value's %2F.
+	case sample.RawPath != "" && sample.RawPath != sample.EscapedPath(), strings.Contains(sample.RawQuery, " "):
+		return nil, errors.New("url has a character that must be percent-encoded, such as a space")
+	case hasDotSegment(sample):
+		return nil, errors.New("url has . or .. in its path")
+	}
+	return sample, nil
+}
+
+// hasDotSegment finds what no escape can make safe, as servers decode %2E before
+// they resolve a path.
+func hasDotSegment(u *url.URL) bool {
+	return slices.ContainsFunc(strings.Split(u.Path, "/"), func(s string) bool { return s == "." || s == ".." })
+}
+
+func parseHeader(name, value string) (*template, error) {
+	switch {
+	case !httpguts.ValidHeaderFieldName(name):
+		return nil, errors.New("headers has a name with a character that HTTP does not allow")
+	case !httpguts.ValidHeaderFieldValue(placeholder.ReplaceAllString(value, "")):
+		return nil, fmt.Errorf("the header %s has a control character", name)
+	case (name == "Host" || name == "Content-Type") && placeholder.MatchString(value):
+		return nil, fmt.Errorf("the header %s cannot have {{ … }}", name)
+	}
+	return parseTemplate("the header "+name, value, escapeInHeader)
+}
+
+func (e *endpoint) request(ctx context.Context, call tools.Call) (*http.Request, error) {
+	vars := expr.Vars{"args": call.Arguments, "state": call.State, "session": expr.String(call.Session), "run": expr.String(call.Run)}
+	target, err := e.url.render(vars)
+	if err != nil {
+		return nil, err
+	}
+	body, err := e.renderBody(vars)
+	if err != nil {
+		return nil, err
+	}
+	request, err := http.NewRequestWithContext(ctx, e.method, target, strings.NewReader(body))
+	if err != nil || hasDotSegment(request.URL) {
+		return nil, errors.New("url: a value in the path cannot be . or .., or have either between slashes")
+	}
+	request.Header = http.Header{
+		"Keel-Run":        {call.Run},
+		"Keel-Session":    {bus.Escape(call.Session)},
+		"Idempotency-Key": {call.IdempotencyKey()},
+	}
+	if body != "" {
+		request.Header.Set("Content-Type", jsonType)
+	}
+	for name, header := range e.headers {
+		value, err := header.render(vars)
+		if err != nil {
+			return nil, err
+		}
+		request.Header.Set(name, value)
+	}
+	request.Host = cmp.Or(request.Header.Get("Host"), request.Host)
+	return request, nil
+}
+
+func (e *endpoint) renderBody(vars expr.Vars) (string, error) {
+	switch {
+	case e.body != nil:
+		return e.body.render(vars)
+	case e.method == http.MethodPost, e.method == http.MethodPut, e.method == http.MethodPatch:
+		return cmp.Or(string(vars["args"]), "{}"), nil
+	}
+	return "", nil
+}

@@ -1,0 +1,151 @@
+// Package httptool makes a tool of an HTTP endpoint.
+package httptool
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"net/http/httptrace"
+	"strings"
+	"sync/atomic"
+	"time"
+
+	"github.com/keel-agents/keel/bus"
+	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/text"
+	"github.com/keel-agents/keel/tools"
+)
+
+const (
+	defaultTimeout   = 30 * time.Second
+	defaultMaxOutput = 16000
+	noParameters     = `{"type":"object","properties":{}}`
+	maxRedirects     = 10
+	cutMarker        = "\n[cut: the answer is longer]"
+	// secretRoom is read past the limit, so that a secret which straddles it is still seen whole.
+	secretRoom = 4 << 10
+)
+
+// Config describes an endpoint. The tags are its keys under http in keel.yaml.
+//
+// URL, the values of Headers, and Body are templates over args, state, session and
+// run. Each {{ … }} is escaped for where it lands.
+type Config struct {
+	// Method is GET by default.
+	Method string `yaml:"method"`
+	// URL may have {{ … }} only after its host.
+	URL     string            `yaml:"url"`
+	Headers map[string]string `yaml:"headers"`
+	// Body is JSON unless Headers has another Content-Type. Without one, POST, PUT
+	// and PATCH send the arguments.
+	Body string `yaml:"body"`
+}
+
+// New returns the tool that calls an endpoint, and takes the body of a 2xx answer
+// as its result. By default it has no parameters, and a timeout of 30 s.
+func New(spec events.ToolSpec, config Config) (tools.Tool, error) {
+	endpoint, err := newEndpoint(config)
+	if err != nil {
+		return nil, fmt.Errorf("the tool %s: %w", spec.Name, err)
+	}
+	if spec.Parameters == nil {
+		spec.Parameters = json.RawMessage(noParameters)
+	}
+	spec.Timeout = cmp.Or(spec.Timeout, defaultTimeout)
+	return &tool{spec: spec, endpoint: endpoint, client: newClient(spec.Idempotent)}, nil
+}
+
+func newClient(idempotent bool) *http.Client {
+	transport := &http.Transport{Proxy: http.ProxyFromEnvironment, IdleConnTimeout: time.Minute}
+	if !idempotent {
+		// net/http sends a GET, or any request with an Idempotency-Key, again if a
+		// reused connection breaks, and any request again after some HTTP/2 resets.
+		// On a fresh HTTP/1 connection it never does.
+		transport.DisableKeepAlives = true
+		transport.Protocols = new(http.Protocols)
+		transport.Protocols.SetHTTP1(true)
+	}
+	return &http.Client{Transport: transport, CheckRedirect: checkRedirect}
+}
+
+// checkRedirect keeps the secrets with the host that they are for. It also refuses
+// to turn a write into a GET, which would seem to succeed, unless a 303 asks for it.
+func checkRedirect(next *http.Request, via []*http.Request) error {
+	last := via[len(via)-1]
+	sameOrigin := next.URL.Scheme == last.URL.Scheme && strings.EqualFold(next.URL.Host, last.URL.Host)
+	sameAction := next.Method == last.Method || next.Response.StatusCode == http.StatusSeeOther
+	if !sameOrigin || !sameAction || len(via) > maxRedirects {
+		return http.ErrUseLastResponse
+	}
+	return nil
+}
+
+type tool struct {
+	spec     events.ToolSpec
+	endpoint *endpoint
+	client   *http.Client
+}
+
+func (t *tool) Spec() events.ToolSpec { return t.spec }
+
+func (t *tool) Call(ctx context.Context, call tools.Call) (tools.Result, error) {
+	var connected atomic.Bool
+	traced := httptrace.WithClientTrace(ctx, &httptrace.ClientTrace{
+		GotConn: func(httptrace.GotConnInfo) { connected.Store(true) },
+	})
+	for pause := 25 * time.Millisecond; ; pause = min(2*pause, 500*time.Millisecond) {
+		request, err := t.endpoint.request(traced, call)
+		if err != nil {
+			return tools.Result{}, err
+		}
+		secrets := t.endpoint.secretsOf(request)
+		response, err := t.client.Do(request)
+		switch {
+		case err == nil:
+			defer response.Body.Close()
+			return result(response, cmp.Or(call.Spec.MaxToolOutput, defaultMaxOutput), secrets)
+		case connected.Load():
+			return tools.Result{}, fmt.Errorf("%w: %s", tools.ErrOutcomeUnknown, secrets.describe(err))
+		// With no connection nobody got the request, so any tool may try again.
+		case !isUnreachable(err) || bus.Pause(ctx, pause) != nil:
+			return tools.Result{}, fmt.Errorf("%w: no connection to the server: %s", tools.ErrNotBegun, secrets.describe(err))
+		}
+	}
+}
+
+// isUnreachable tells a server that may yet come up from, say, a bad certificate.
+func isUnreachable(err error) bool {
+	op, ok := errors.AsType[*net.OpError](err)
+	return ok && (op.Op == "dial" || op.Op == "proxyconnect" || op.Op == "read") || errors.Is(err, io.EOF)
+}
+
+func result(response *http.Response, limit int, secrets secrets) (tools.Result, error) {
+	data, err := io.ReadAll(io.LimitReader(response.Body, int64(limit)+secretRoom))
+	body := strings.ToValidUTF8(string(data), "\uFFFD")
+	if strings.ContainsRune(body, 0) {
+		body = fmt.Sprintf("(the body is %s, and not text)", cmp.Or(response.Header.Get("Content-Type"), "binary"))
+	}
+	status := response.Status
+	switch class := response.StatusCode / 100; {
+	case class == 2 && err != nil:
+		return tools.Result{}, fmt.Errorf("%w: after the status %d: %s", tools.ErrOutcomeUnknown, response.StatusCode, secrets.describe(err))
+	case class == 2:
+		return tools.Result{Output: cut(cmp.Or(body, status), limit)}, nil
+	case class == 3:
+		body = "The redirect was not followed." // Its body would repeat the URL.
+	}
+	return tools.Result{}, errors.New(cut(strings.TrimSpace(secrets.hide(status+"\n"+body)), limit))
+}
+
+// cut is for a text whose whole length is not known, which [text.Cut] would state.
+func cut(s string, limit int) string {
+	if len(s) <= limit {
+		return s
+	}
+	return text.Prefix(s, max(limit-len(cutMarker), 0)) + cutMarker
+}
