@@ -1,0 +1,135 @@
+package bus
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/nats-io/nats.go"
+	"github.com/nats-io/nats.go/jetstream"
+
+	"github.com/keel-agents/keel/events"
+)
+
+const (
+	taskStream = "KEEL_TASKS"
+	// taskAnswerTimeout is how long the owner of a task has to answer.
+	taskAnswerTimeout = 2 * time.Second
+)
+
+// ErrNoOwner means that no process answers for a task.
+var ErrNoOwner = errors.New("no process answers for the task")
+
+// Task is all that is kept of a background command. It belongs to a session.
+type Task struct {
+	ID      string `json:"id"`
+	Command string `json:"command"`
+	// Size counts all the output, of which only Head and Tail are kept.
+	Size int64  `json:"size"`
+	Head []byte `json:"head,omitempty"`
+	Tail []byte `json:"tail,omitempty"`
+	// End says how the task ended. It is empty while it runs, and if its owner died.
+	End string `json:"end,omitempty"`
+}
+
+// TaskRequest is what the process that owns a task can be asked.
+type TaskRequest string
+
+// The requests to the owner of a task.
+const (
+	// TaskPing asks only for an answer.
+	TaskPing TaskRequest = "ping"
+	// TaskSync asks it to store the output so far.
+	TaskSync TaskRequest = "sync"
+	// TaskStop asks it to begin to stop the task.
+	TaskStop TaskRequest = "stop"
+)
+
+func taskSubjects(ref events.Ref) string {
+	return "keel.task." + Escape(ref.Agent) + "." + Escape(ref.Session) + "."
+}
+
+func taskSubject(ref events.Ref, id string) string { return taskSubjects(ref) + safeToken(id) }
+
+// taskOwnerSubject has one token more than the stream takes.
+func taskOwnerSubject(ref events.Ref, id string) string { return taskSubject(ref, id) + ".owner" }
+
+// ProvisionTasks creates the stream of background tasks, if it is missing.
+func (b *Bus) ProvisionTasks(ctx context.Context, replicas int) error {
+	_, err := b.js.Stream(ctx, taskStream)
+	if errors.Is(err, jetstream.ErrStreamNotFound) {
+		_, err = b.js.CreateStream(ctx, jetstream.StreamConfig{
+			Name:              taskStream,
+			Description:       "The output and end of background commands, for a week",
+			Subjects:          []string{"keel.task.*.*.*"},
+			MaxMsgsPerSubject: 1,
+			MaxAge:            7 * 24 * time.Hour,
+			MaxBytes:          128 << 20,
+			Replicas:          replicas,
+		})
+	}
+	if err != nil {
+		return fmt.Errorf("create the stream %s: %w", taskStream, err)
+	}
+	return nil
+}
+
+// PutTask stores a task of ref's session, in place of what was stored of it.
+func (b *Bus) PutTask(ctx context.Context, ref events.Ref, task Task) error {
+	data, err := json.Marshal(task)
+	if err == nil {
+		_, err = b.publish(ctx, &nats.Msg{Subject: taskSubject(ref, task.ID), Data: data})
+	}
+	if err != nil {
+		return fmt.Errorf("store the task %s: %w", task.ID, err)
+	}
+	return nil
+}
+
+// Task returns a task of ref's session as it was last stored, or [ErrNotFound].
+func (b *Bus) Task(ctx context.Context, ref events.Ref, id string) (Task, error) {
+	return decodeTask(b.Last(ctx, taskStream, taskSubject(ref, id)))
+}
+
+// Tasks returns the tasks of ref's session, the one last stored coming last.
+func (b *Bus) Tasks(ctx context.Context, ref events.Ref) ([]Task, error) {
+	var tasks []Task
+	for msg, err := range b.Walk(ctx, taskStream, taskSubjects(ref)+"*", 0) {
+		task, err := decodeTask(msg, err)
+		if err != nil {
+			return nil, err
+		}
+		tasks = append(tasks, task)
+	}
+	return tasks, nil
+}
+
+func decodeTask(msg Msg, err error) (Task, error) {
+	var task Task
+	if err == nil {
+		err = json.Unmarshal(msg.Data, &task)
+	}
+	return task, err
+}
+
+// OwnTask answers for a task until the subscription ends. Each request is
+// answered once handle has returned.
+func (b *Bus) OwnTask(ref events.Ref, id string, handle func(TaskRequest)) (*nats.Subscription, error) {
+	return b.nc.Subscribe(taskOwnerSubject(ref, id), func(msg *nats.Msg) {
+		handle(TaskRequest(msg.Data))
+		_ = msg.Respond(nil) // Whoever misses the answer asks again.
+	})
+}
+
+// AskTask makes a request of the process that owns a task, or returns [ErrNoOwner].
+func (b *Bus) AskTask(ctx context.Context, ref events.Ref, id string, request TaskRequest) error {
+	asking, cancel := context.WithTimeout(ctx, taskAnswerTimeout)
+	defer cancel()
+	_, err := b.nc.RequestWithContext(asking, taskOwnerSubject(ref, id), []byte(request))
+	if ctx.Err() == nil && passing(err) {
+		return ErrNoOwner
+	}
+	return err
+}
