@@ -100,7 +100,8 @@ func cluesOf(re *syntax.Regexp) clues {
 	}
 	switch re.Op {
 	case syntax.OpLiteral:
-		// Only ASCII is lowered, and U+FFFD also matches bytes that are not UTF-8.
+		// Only ASCII is lowered (so a k misses the Kelvin sign), and U+FFFD also
+		// matches bytes that are not UTF-8.
 		caseless := re.Flags&syntax.FoldCase != 0
 		unreliable := func(r rune) bool { return r == utf8.RuneError || caseless && r >= utf8.RuneSelf }
 		for part := range strings.FieldsFuncSeq(string(re.Rune), unreliable) {

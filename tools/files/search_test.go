@@ -9,6 +9,7 @@ import (
 	"strings"
 	"testing"
 	"time"
+	"unicode/utf8"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -63,7 +64,8 @@ func FuzzFindText(f *testing.F) {
 	}
 	f.Fuzz(func(t *testing.T, pattern, content string) {
 		re, err := regexp.Compile(pattern)
-		if err != nil || pattern == "" || len(content) > 200 || strings.HasPrefix(content, "-> ") || strings.ContainsAny(content, "\x00\r\uFEFF\uFFFD\u212A\u017F") {
+		if err != nil || pattern == "" || !utf8.ValidString(content) || len(content) > 200 ||
+			strings.HasPrefix(content, "-> ") || strings.ContainsAny(content, "\x00\r\uFEFF\uFFFD\u212A\u017F") {
 			t.Skip()
 		}
 		want, number := []string{}, 0

@@ -8,6 +8,7 @@ import (
 	"strings"
 	"sync"
 	"testing"
+	"unicode/utf8"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -162,4 +163,23 @@ func TestRenameAndCopy(t *testing.T) {
 	d.ok("rename", args{"path": "a", "destination": "b", "overwrite": true})
 	d.ok("rename", args{"path": "b", "destination": "B"})
 	assert.Equal(t, tree{"B": "1", "y/moved/f": "3", "d/link": "-> ../.env", "x/copy/e/f": "3", "x/copy/link": "-> ../.env"}, d.tree())
+}
+
+// FuzzEdit holds an edit to a plain replacement, line endings aside.
+func FuzzEdit(f *testing.F) {
+	f.Add("a\r\nb\na\nb", "a\nb", "b\n\na")
+	f.Fuzz(func(t *testing.T, content, oldText, newText string) {
+		plain := strings.NewReplacer("\r\n", "\n").Replace
+		all := plain(content) + "|" + plain(oldText) + "|" + plain(newText)
+		if !utf8.ValidString(all) || strings.ContainsAny(all, "\x00\r\uFEFF>") {
+			t.Skip()
+		}
+		d := newDesk(t, tree{"f": content})
+		_, err := d.call(t.Context(), "edit", args{"path": "f", "old_text": oldText, "new_text": newText, "replace_all": true})
+		want := plain(content)
+		if err == nil {
+			want = strings.ReplaceAll(want, plain(oldText), plain(newText))
+		}
+		assert.Equal(t, want, plain(d.tree()["f"]))
+	})
 }
