@@ -101,6 +101,9 @@ func (r *run) catchUp(ctx context.Context) error {
 	if r.unsure = false; current() {
 		return nil
 	}
+	if r.due == 0 {
+		return bus.ErrUnknownRun
+	}
 	// Never decide from a read that ends before an event that is known to be there.
 	_, err := r.bus.LastEvent(ctx, r.id)
 	r.state, r.last = state{}, bus.Record{}

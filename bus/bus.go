@@ -99,10 +99,13 @@ func errorCode(err error) jetstream.ErrorCode {
 	return 0
 }
 
-// passing reports whether err is what a restart or a change of leader causes.
+// errDuplicateInFlight is a replicated stream's answer while it stores another message with the same id.
+const errDuplicateInFlight jetstream.ErrorCode = 10158
+
+// passing reports whether err is what a restart, a change of leader or a rival's write causes.
 func passing(err error) bool {
 	if apiErr, ok := errors.AsType[*jetstream.APIError](err); ok {
-		return apiErr.Code == 503
+		return apiErr.Code == 503 || apiErr.ErrorCode == errDuplicateInFlight
 	}
 	return errors.Is(err, context.DeadlineExceeded) || errors.Is(err, nats.ErrTimeout) ||
 		errors.Is(err, nats.ErrNoResponders) || errors.Is(err, jetstream.ErrNoStreamResponse)

@@ -134,6 +134,7 @@ func (c *Consumer) deliver(ctx context.Context, msg jetstream.Msg) {
 	case err == nil:
 		_ = msg.Ack()
 	case errors.Is(err, ErrSuperseded):
+		c.log.Debug(err.Error(), "subject", msg.Subject())
 	case errors.Is(err, ErrElsewhere), ctx.Err() != nil:
 		_ = msg.NakWithDelay(min(time.Duration(meta.NumDelivered)*20*time.Millisecond, time.Second))
 	default:

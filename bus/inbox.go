@@ -27,7 +27,7 @@ func (b *Bus) Submit(ctx context.Context, agent string, p events.Prompt) (events
 // change of leader, which is safe because a session runs each id once.
 func (b *Bus) enqueue(ctx context.Context, q Queued, msgID string) error {
 	msg := q.inboxMsg(int(b.nc.MaxPayload()))
-	for giveUp := time.Now().Add(2 * requestTimeout); ; {
+	for pause, giveUp := time.Millisecond, time.Now().Add(2*requestTimeout); ; pause = min(2*pause, time.Second/4) {
 		_, err := b.publish(ctx, msg, jetstream.WithMsgID(msgID))
 		if err == nil {
 			return nil
@@ -37,7 +37,7 @@ func (b *Bus) enqueue(ctx context.Context, q Queued, msgID string) error {
 				return err
 			}
 		}
-		if !passing(err) || time.Now().After(giveUp) || Pause(ctx, 100*time.Millisecond) != nil {
+		if !passing(err) || time.Now().After(giveUp) || Pause(ctx, pause) != nil {
 			return fmt.Errorf("store the prompt: %w", err)
 		}
 	}

@@ -189,6 +189,12 @@ func (r *Registry) Generate(ctx context.Context, model events.ModelSpec, req Req
 	if model.Price != nil {
 		response.Usage.Dollars = model.Price.Of(response.Usage)
 	}
+	if failure, ok := err.(*Error); ok { //nolint:errorlint // A wrapped one keeps its wrapper's words.
+		// A provider says which key of the config to mend, but does not know its own name there.
+		named := *failure
+		named.Message = strings.ReplaceAll(named.Message, "providers.<name>.", "providers."+service.Name+".")
+		err = &named
+	}
 	return response, err
 }
 

@@ -1,0 +1,50 @@
+package host_test
+
+import (
+	"context"
+	"fmt"
+	"log"
+	"os"
+
+	"github.com/keel-agents/keel"
+	"github.com/keel-agents/keel/agents"
+	"github.com/keel-agents/keel/host"
+	"github.com/keel-agents/keel/providers"
+	"github.com/keel-agents/keel/providers/scripted"
+	"github.com/keel-agents/keel/tools"
+)
+
+// An agent with a typed tool, on a NATS server inside the program.
+func Example() {
+	type place struct {
+		City string `json:"city" jsonschema:"the city's name"`
+	}
+	weather := tools.Func("weather", "Tells the weather in a city.",
+		func(_ context.Context, _ tools.Call, in place) (string, error) { return "sunny in " + in.City, nil },
+		tools.Idempotent())
+	model := scripted.New(scripted.Call("weather", `{"city": "Paris"}`), scripted.Say("It is {{result}}."))
+
+	store, _ := os.MkdirTemp("", "keel")
+	defer os.RemoveAll(store)
+	ctx := context.Background()
+	h, err := host.Start(ctx, host.Options{
+		Data:     store,
+		Services: []providers.Service{{Name: "demo", Provider: model}},
+		Tools:    []tools.Tool{weather},
+		Agents: []agents.Agent{{
+			Name: "forecaster", Model: "demo/script",
+			Permissions: agents.Permissions{Tools: agents.Rule{Allow: []string{"weather"}}},
+		}},
+	})
+	if err != nil {
+		log.Panic(err)
+	}
+	defer h.Close()
+
+	answer, err := h.Client().Ask(ctx, "forecaster", keel.Prompt{Text: "Do I need an umbrella?"})
+	if err != nil {
+		log.Panic(err)
+	}
+	fmt.Println(answer.Status, answer.Output)
+	// Output: completed It is sunny in Paris.
+}

@@ -1,0 +1,73 @@
+package keel_test
+
+import (
+	"os/exec"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+)
+
+const module = "github.com/keel-agents/keel"
+
+// layers is the table in docs/architecture.md. A package is in the layer of its longest prefix.
+var layers = [][]string{
+	{"cmd", "internal/e2e"},
+	{"host"},
+	{"internal/cli", "internal/config"},
+	{""},
+	{"agents"},
+	{"providers", "tools", "internal/keeltest"},
+	{"kv"},
+	{"bus"},
+	{"events"},
+	{"internal/expr", "internal/schema"},
+	{"internal/text"},
+}
+
+func layerOf(t *testing.T, pkg string) (layer int, family string) {
+	layer = -1
+	for i, families := range layers {
+		for _, f := range families {
+			if (pkg == f || strings.HasPrefix(pkg, f+"/")) && len(f) >= len(family) {
+				layer, family = i, f
+			}
+		}
+	}
+	require.NotEqual(t, -1, layer, "%s is in no layer", pkg)
+	return layer, family
+}
+
+func goList(t *testing.T, args ...string) []string {
+	out, err := exec.Command("go", append([]string{"list"}, args...)...).Output()
+	require.NoError(t, err)
+	return strings.Split(strings.TrimSpace(string(out)), "\n")
+}
+
+func TestImportsPointDown(t *testing.T) {
+	local := func(path string) string { return strings.TrimPrefix(strings.TrimPrefix(path, module), "/") }
+	for _, line := range goList(t, "-f", `{{.ImportPath}} {{join .Imports " "}}`, "./...") {
+		paths := slices.DeleteFunc(strings.Fields(line), func(path string) bool { return !strings.HasPrefix(path, module) })
+		pkg := local(paths[0])
+		from, family := layerOf(t, pkg)
+		for _, path := range paths[1:] {
+			to, other := layerOf(t, local(path))
+			if family == other {
+				assert.NotEqual(t, family, pkg, "%s imports its own implementation %s", pkg, path)
+			} else {
+				assert.Greater(t, to, from, "%s imports %s", pkg, path)
+			}
+		}
+	}
+}
+
+func TestTheClientLinksNoServerAndNoProviderSDK(t *testing.T) {
+	for _, dep := range goList(t, "-deps", ".", "./cmd/kctl") {
+		assert.NotRegexp(t, "nats-server|openai|anthropic|genai", dep)
+	}
+	for _, dep := range goList(t, "-deps", "./providers/...") {
+		assert.NotContains(t, dep, "nats", "providers work with no bus")
+	}
+}
