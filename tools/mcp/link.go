@@ -34,16 +34,23 @@ func usualPatience() patience {
 	return patience{discover: 3 * time.Second, probe: 15 * time.Second, start: time.Minute, comeback: 5 * time.Second}
 }
 
-// way is one manner of connecting. An empty version is the newest.
-type way struct{ transport, version string }
+// way is one manner of connecting.
+type way struct {
+	transport string
+	// version is empty for the newest, which begins with discovery.
+	version string
+	// patient waits for discovery, for a slow server that refuses the older handshake.
+	patient bool
+}
 
 func (s *server) ways() []way {
 	var ways []way
 	for _, transport := range s.transports {
-		if transport != viaSSE {
-			ways = append(ways, way{transport: transport})
+		if legacy := (way{transport: transport, version: legacyVersion}); transport == viaSSE {
+			ways = append(ways, legacy)
+		} else {
+			ways = append(ways, way{transport: transport}, legacy, way{transport: transport, patient: true})
 		}
-		ways = append(ways, way{transport, legacyVersion})
 	}
 	return ways
 }
@@ -73,6 +80,9 @@ type carrier interface {
 func (s *server) connect(ways []way) (*link, error) {
 	var failure error
 	for i, w := range ways {
+		if w.patient && i > 0 && refusal(failure) == nil {
+			continue
+		}
 		l, err := s.dial(w)
 		if err == nil {
 			copy(ways[1:], ways[:i])
@@ -101,16 +111,16 @@ func (s *server) dial(w way) (*link, error) {
 		return nil, err
 	}
 
-	wait := s.manager.patience.start
-	if w.version == "" {
-		wait = s.manager.patience.probe
+	wait, discoverWait := s.manager.patience.start, s.manager.patience.start
+	if w.version == "" && !w.patient {
+		wait, discoverWait = s.manager.patience.probe, s.manager.patience.discover
 	}
 	// A deadline on the context would also end the stream of an SSE server.
 	deadline := time.AfterFunc(wait, func() { l.fail(fmt.Errorf("it did not answer within %s", wait)) })
 	defer deadline.Stop()
 
 	// Parts of Connect heed no context, and return only once the carrier is closed.
-	client := l.newClient(s.manager.patience.discover)
+	client := l.newClient(discoverWait)
 	connected := make(chan *sdk.ClientSession)
 	go func() {
 		session, err := client.Connect(l.life, l.carrier.transport(), &sdk.ClientSessionOptions{ProtocolVersion: w.version})

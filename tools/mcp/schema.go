@@ -13,8 +13,8 @@ type object = map[string]any
 // parameters mends the slips that servers commonly make in a schema. A mend only
 // ever loosens it, and the server still checks its own arguments.
 func parameters(inputSchema any) json.RawMessage {
-	root, ok := inputSchema.(object)
-	if !ok {
+	root, _ := inputSchema.(object)
+	if root == nil {
 		root = object{}
 	}
 	mend(root)

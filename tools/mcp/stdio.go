@@ -4,6 +4,7 @@ import (
 	"bufio"
 	"bytes"
 	"cmp"
+	"errors"
 	"fmt"
 	"io"
 	"maps"
@@ -95,10 +96,11 @@ func (p *process) transport() sdk.Transport {
 }
 
 func (p *process) explain(err error) error {
-	select {
-	case <-p.tree.Done():
+	// After any other error the SDK closes the input, so an exit would be its effect.
+	_, brokenPipe := errors.AsType[*os.PathError](err)
+	hungUp := brokenPipe || errors.Is(err, io.EOF) || errors.Is(err, errDisconnected) || errors.Is(err, sdk.ErrConnectionClosed)
+	if hungUp && p.exits() {
 		err = fmt.Errorf("it ended (%s)", p.tree.Wait())
-	case <-time.After(50 * time.Millisecond): // A broken pipe can be seen just before the end is.
 	}
 	if words := p.stderr.lastWords(); words != "" {
 		return fmt.Errorf("%w; it had printed: %s", err, words)
@@ -109,13 +111,21 @@ func (p *process) explain(err error) error {
 func (p *process) close(closeSession func()) {
 	p.stdin.Close()
 	p.messages.Close()
+	if !p.exits() {
+		p.tree.Stop()
+		p.tree.Wait()
+	}
+	closeSession()
+}
+
+// exits reports whether the server leaves by itself, given a moment.
+func (p *process) exits() bool {
 	select {
 	case <-p.tree.Done():
+		return true
 	case <-time.After(exitWait):
+		return false
 	}
-	p.tree.Stop()
-	p.tree.Wait()
-	closeSession()
 }
 
 var mentionsError = regexp.MustCompile(`(?i)error\b|panic|fatal`)
