@@ -46,13 +46,17 @@ func TestTheSandboxKeepsToItsPaths(t *testing.T) {
 	r.run("touch " + outside)
 }
 
-func TestALinkInTheWorkspaceWidensNoGrant(t *testing.T) {
+func TestALinkWidensNoGrant(t *testing.T) {
 	needs(t, proctree.CanSandbox)
 	r := newRig(t, shell.Options{})
 	outside := write(t, filepath.Join(t.TempDir(), "file"), "text")
 	r.call.Spec.Exec.Write = []string{filepath.Join(r.call.Workspace, "out")}
 	r.run("ln -s " + filepath.Dir(outside) + " out")
 	r.refuses("cat out/file", denied)
+
+	r.call.Spec.Exec.Write = []string{r.run(`printf %s "${HOME%/*}"`)}
+	r.run(`rm -r ~ && ln -s ` + filepath.Dir(outside) + ` ~`)
+	r.refuses("cat ~/file", denied)
 }
 
 func TestSessionsDoNotShareAHome(t *testing.T) {

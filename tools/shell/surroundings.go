@@ -2,6 +2,7 @@ package shell
 
 import (
 	"cmp"
+	"fmt"
 	"maps"
 	"os"
 	"path/filepath"
@@ -18,13 +19,20 @@ var (
 		"/etc/resolv.conf", // It is often a link out of /etc.
 	}
 	devices = []string{"/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom"}
-	// systemSecrets is what root could read in /etc, and the sockets of services
-	// that run any command for their callers.
-	systemSecrets = []string{
-		"/etc/shadow", "/etc/shadow-", "/etc/gshadow", "/etc/gshadow-", "/etc/ssh", "/etc/ssl/private",
-		"/run/docker.sock", "/run/containerd", "/run/podman", "/run/dbus", "/run/systemd/private", "/run/user",
-	}
 )
+
+// systemSecrets returns what root could read in /etc, and the usual sockets of
+// services that would run commands, or use keys, for their callers.
+func systemSecrets() []string {
+	paths := []string{
+		"/etc/shadow", "/etc/shadow-", "/etc/gshadow", "/etc/gshadow-", "/etc/ssh", "/etc/ssl/private",
+		"/run/docker.sock", "/run/containerd", "/run/podman", "/run/dbus", "/run/systemd/private",
+	}
+	for _, name := range []string{"bus", "systemd", "docker.sock", "podman", "gnupg", "keyring"} {
+		paths = append(paths, fmt.Sprintf("/run/user/%d/%s", os.Getuid(), name))
+	}
+	return paths
+}
 
 // surroundings returns the environment of a call's command, and its sandbox if it has one.
 func (s *Shell) surroundings(call tools.Call, home string) (proctree.Env, *proctree.Sandbox) {
@@ -49,16 +57,15 @@ func (s *Shell) surroundings(call tools.Call, home string) (proctree.Env, *proct
 
 func (s *Shell) sandbox(call tools.Call, home string, user proctree.Env, toolchains []string) *proctree.Sandbox {
 	spec := call.Spec.Exec
-	own := []string{call.Workspace, home}
-	write := slices.Concat(own, absolute(spec.Write, call.Workspace, user["HOME"]))
+	write := append(absolute(spec.Write, call.Workspace, user["HOME"]), call.Workspace, home)
 	read := slices.Concat(systemPaths, programs(user), toolchains, absolute(spec.Read, call.Workspace, user["HOME"]))
 	return &proctree.Sandbox{
 		Read:    outside(write, read),
-		Write:   slices.Concat(own, devices, outside(write, write[len(own):])),
+		Write:   append(outside(write, write), devices...),
 		Network: spec.Network,
 		Isolate: s.isolates(),
 		// An agent's config can grant a system secret, by its exact path.
-		Hidden: slices.Concat(s.opts.Private, slices.DeleteFunc(slices.Clone(systemSecrets), func(path string) bool {
+		Hidden: slices.Concat(s.opts.Private, slices.DeleteFunc(systemSecrets(), func(path string) bool {
 			return slices.Contains(read, path) || slices.Contains(write, path)
 		})),
 		ReadOnly: s.opts.ReadOnly,
