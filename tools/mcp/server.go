@@ -32,7 +32,7 @@ type server struct {
 	end  context.CancelFunc
 	done chan struct{}
 
-	// The manager's lock guards the rest.
+	// The manager's lock guards the rest. Only run writes status, so it may read it without.
 	status Status
 	// link is nil unless the server is up.
 	link       *link
@@ -127,10 +127,11 @@ func (s *server) cameUp(l *link, offered []*sdk.Tool) {
 
 func (s *server) wentDown(err error) {
 	reason := s.describe(err)
+	if s.status.State == Down && s.status.Error == reason {
+		return
+	}
 	s.update(func() {
-		if s.status.State != Down || s.status.Error != reason {
-			s.log.Warn("an MCP server is down", "error", reason)
-		}
+		s.log.Warn("an MCP server is down", "error", reason)
 		if s.status.State == Up {
 			s.status.Restarts++
 		}
