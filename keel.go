@@ -10,7 +10,6 @@ import (
 	"context"
 	"crypto/rand"
 	"errors"
-	"fmt"
 	"iter"
 	"unicode/utf8"
 
@@ -31,6 +30,8 @@ var (
 	ErrUnknownRun = bus.ErrUnknownRun
 	// ErrEnded means that a run ended before it could be cancelled.
 	ErrEnded = bus.ErrEnded
+	// ErrNotWaiting means that a call is not, or no longer, waiting for approval.
+	ErrNotWaiting = bus.ErrNotWaiting
 	// ErrNoRuntime means that a request needs a runtime, and none is connected.
 	ErrNoRuntime = bus.ErrNoRuntime
 	// ErrNoStreams means that no runtime has ever started on this NATS account.
@@ -105,12 +106,5 @@ func (c *Client) Watch(ctx context.Context) iter.Seq2[events.Event, error] {
 // Cancel stops a run, or ends it unrun if it is still queued. It returns once
 // the request is stored.
 func (c *Client) Cancel(ctx context.Context, run string, why events.CancelRequested) error {
-	ref, err := c.bus.Locate(ctx, run)
-	if err == nil {
-		err = c.bus.Control(ctx, bus.Control{Agent: ref.Agent, Run: run, Verb: "cancel", By: why.By, Reason: why.Reason})
-	}
-	if err != nil {
-		return fmt.Errorf("cancel %s: %w", run, err)
-	}
-	return nil
+	return c.control(ctx, bus.Control{Run: run, Verb: bus.Cancel, By: why.By, Reason: why.Reason})
 }

@@ -13,11 +13,13 @@ import (
 
 // Run is where a run stands.
 type Run struct {
-	ID      string        `json:"run"`
-	Agent   string        `json:"agent"`
-	Session string        `json:"session"`
-	Status  events.Status `json:"status"`
-	Input   string        `json:"input"`
+	ID      string `json:"run"`
+	Agent   string `json:"agent"`
+	Session string `json:"session"`
+	// ParentRun is set in a sub-agent's run.
+	ParentRun string        `json:"parent_run,omitempty"`
+	Status    events.Status `json:"status"`
+	Input     string        `json:"input"`
 	// Time is when the run started, or its prompt was stored if it is queued.
 	Time  time.Time     `json:"time"`
 	Ended time.Time     `json:"ended,omitzero"`
@@ -119,6 +121,7 @@ func newRun(ref events.Ref, status events.Status, input string, at time.Time) Ru
 func (c *Client) describe(ctx context.Context, start bus.Record) (Run, error) {
 	started, _ := start.Event.Data.(events.RunStarted)
 	run := newRun(start.Event.Ref, events.StatusRunning, started.Input, start.Event.Time)
+	run.ParentRun = start.Event.ParentRun
 	last, err := c.bus.LastEvent(ctx, run.ID)
 	if err != nil {
 		return Run{}, err
@@ -127,11 +130,16 @@ func (c *Client) describe(ctx context.Context, start bus.Record) (Run, error) {
 		run.note(last.Event)
 		return run, nil
 	}
+	open := openCalls{}
 	for rec, err := range c.bus.Log(ctx, run.ID, start) {
 		if err != nil {
 			return Run{}, err
 		}
 		run.note(rec.Event)
+		open.note(rec.Event)
+	}
+	if open.parked() {
+		run.Status = events.StatusWaiting
 	}
 	return run, nil
 }
@@ -144,7 +152,7 @@ func (r *Run) note(e events.Event) {
 	case events.LLMResponse:
 		r.Usage = r.Usage.Plus(d.Usage)
 	case events.ToolResult:
-		if d.Status == events.ToolUnknown {
+		if r.Usage = r.Usage.Plus(d.Usage); d.Status == events.ToolUnknown {
 			r.UnknownCalls++
 		}
 	case events.RunEnded:

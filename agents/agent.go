@@ -12,6 +12,8 @@ import (
 	"fmt"
 	"path"
 	"slices"
+
+	"github.com/keel-agents/keel/events"
 )
 
 // Agent defines an agent. The tags are its keys in keel.yaml.
@@ -23,13 +25,17 @@ type Agent struct {
 	Model string `yaml:"model"`
 	// Fallback is the models to call, in turn, when Model fails.
 	Fallback []string `yaml:"fallback"`
-	System   string   `yaml:"system"`
-	Persona  string   `yaml:"persona"`
-	// Workspace is the folder that file tools are confined to. By default it is
-	// the config's folder.
+	// ImageModel is what generate_image calls. Without one there is no such tool.
+	ImageModel string `yaml:"image_model"`
+	System     string `yaml:"system"`
+	Persona    string `yaml:"persona"`
+	// Workspace is the folder that file tools and commands are confined to. It may
+	// hold {{ … }} over session, agent and state. By default it is the config's folder.
 	Workspace string `yaml:"workspace"`
 	// Host names the processes that have the workspace. It is "local" by default.
-	Host string `yaml:"host"`
+	Host     string              `yaml:"host"`
+	Exec     events.ExecSpec     `yaml:"exec"`
+	Download events.DownloadSpec `yaml:"download"`
 	// Stream is true by default.
 	Stream *bool `yaml:"stream"`
 	// Temperature and Options apply to Model, and not to its fallbacks.
@@ -40,13 +46,26 @@ type Agent struct {
 	// MaxSteps is 100 by default.
 	MaxSteps int `yaml:"max_steps"`
 	// MaxToolOutput is how many bytes of a tool's output are kept. It is 16,000 by default.
-	MaxToolOutput int         `yaml:"max_tool_output"`
-	Permissions   Permissions `yaml:"permissions"`
+	MaxToolOutput int           `yaml:"max_tool_output"`
+	Budget        events.Budget `yaml:"budget"`
+	Permissions   Permissions   `yaml:"permissions"`
+	// AutoApprove is glob patterns for the tools that need no approval after all.
+	// Approve adds to those that do, and wins.
+	AutoApprove []string          `yaml:"auto_approve"`
+	Approve     []events.Approval `yaml:"approve"`
 }
 
-// Permissions is what an agent may use. The zero value allows nothing.
+// Permissions is what an agent may use, on four independent dimensions. The zero
+// value allows nothing.
 type Permissions struct {
+	// Tools covers all but the tools of MCP servers and sub-agents.
 	Tools Rule `yaml:"tools"`
+	// Skills is by id.
+	Skills Rule `yaml:"skills"`
+	// MCPs is by the server's name, and covers all its tools.
+	MCPs Rule `yaml:"mcps"`
+	// Subagents is by the agent's name.
+	Subagents Rule `yaml:"subagents"`
 }
 
 // Rule allows the names that match Allow, or all but those that match Deny.
@@ -68,8 +87,12 @@ func (r Rule) check() error {
 	if r.Allow != nil && r.Deny != nil {
 		return errors.New("it has both allow and deny; keep one")
 	}
-	for _, pattern := range slices.Concat(r.Allow, r.Deny) {
-		if _, err := path.Match(pattern, ""); err != nil {
+	return checkPatterns(slices.Concat(r.Allow, r.Deny)...)
+}
+
+func checkPatterns(patterns ...string) error {
+	for _, pattern := range patterns {
+		if _, err := path.Match(pattern, ""); err != nil || pattern == "" {
 			return fmt.Errorf("%q is not a name or a glob pattern", pattern)
 		}
 	}

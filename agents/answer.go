@@ -18,6 +18,11 @@ func (s *state) admit(agent *pinned) error {
 			return fmt.Errorf("the prompt's output_schema is %w", err)
 		}
 	}
+	if s.budget(agent).Dollars > 0 {
+		if err := unpriced(agent.Models); err != nil {
+			return err
+		}
+	}
 	if model := agent.Models[0]; isBlind(model) && slices.ContainsFunc(s.started.Attachments, isImage) {
 		return errors.New("the model " + model.Name() + " takes no images; use another, or set vision: true for it under models")
 	}

@@ -38,11 +38,16 @@ type slot struct {
 // attempt decides for a step that has no response yet.
 func (s *state) attempt(in input) decision {
 	switch out := in.outcome; {
+	case !s.step.calling && s.spent(in.agent) != "":
+		return s.endStep()
 	case !s.step.calling:
 		return s.retry(in, nil, s.timer.Reason)
 	case s.claim != in.claim:
 		return s.retry(in, nil, "the worker that was calling the model stopped")
 	case out == nil || out.follows != s.last.Sequence.Number:
+		if in.past == nil {
+			return loadPast{}
+		}
 		return callModel{s.preferred(in.agent)[0]}
 	case out.err != nil:
 		failed := s.failure(in, out.err)

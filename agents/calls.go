@@ -1,88 +1,160 @@
 package agents
 
 import (
+	"encoding/json"
 	"fmt"
+	"maps"
 	"slices"
+	"strings"
+	"time"
 
 	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/expr"
 	"github.com/keel-agents/keel/internal/text"
 )
 
-// runCalls releases the step's calls to the tool consumers, answers those that
-// cannot run, and ends the step when all have a result.
-func (s *state) runCalls(agent *pinned) decision {
+// rewritten is what middleware made of a call's arguments.
+type rewritten struct {
+	callID    string
+	arguments json.RawMessage
+	err       error
+}
+
+// runCalls moves each of the step's calls as far as the loop can, and ends the
+// step when all have a result.
+func (s *state) runCalls(in input) decision {
 	for _, c := range s.step.calls {
-		if c.released || c.result != nil {
-			continue
+		if next := s.moveCall(in, c); next != nil {
+			return next
 		}
-		if status, why := s.refuse(agent, c.ToolCall); status != events.ToolOK {
-			return write{c.ends(status, text.Cut(why, agent.MaxToolOutput))}
-		}
-		return write{c.ToolCall}
 	}
 	if slices.ContainsFunc(s.step.calls, func(c call) bool { return c.result == nil }) {
-		return rest{}
+		return s.park()
 	}
 	return s.endStep()
 }
 
-// refuse says why a call cannot run, in words that let the model mend it.
-func (s *state) refuse(agent *pinned, c events.ToolCall) (events.ToolStatus, string) {
-	var offered []string
-	for _, tool := range s.tools(agent) {
-		offered = append(offered, tool.Name)
+// moveCall returns nil for a call that has ended, or that waits for something else.
+func (s *state) moveCall(in input, c call) decision {
+	tool, _ := in.agent.tool(c.Name)
+	switch isTodo := tool.InLoop && c.Name == todoTool; {
+	case c.result != nil, c.awaitsApproval(), c.release != nil && !isTodo:
+		return nil
+	case in.past == nil:
+		return loadPast{}
+	case c.release != nil:
+		return conclusion(in.agent, c.todo(s.plan(in.past)))
+	case c.answer == nil:
+		return s.admitCall(in, tool, c)
+	case c.answer.Approved:
+		return s.release(in, tool, c, c.request.Arguments)
+	default:
+		return conclusion(in.agent, c.denied())
 	}
-	_, exists := agent.tool(c.Name)
+}
+
+func conclusion(agent *pinned, result events.ToolResult) decision {
+	result.Output = text.Cut(result.Output, agent.MaxToolOutput)
+	return write{result}
+}
+
+// admitCall takes a new call through permissions, middleware, its schema, its
+// bound arguments and the rules for approval, in that order.
+func (s *state) admitCall(in input, tool events.ToolSpec, c call) decision {
+	if status, why := s.refusal(in.agent, c.ToolCall); why != "" {
+		return conclusion(in.agent, c.ends(status, why))
+	}
+	arguments := c.Arguments
+	switch r := in.rewritten; {
+	case !in.rewrites:
+	case r == nil || r.callID != c.CallID:
+		return rewrite{c.ToolCall}
+	case r.err != nil:
+		return conclusion(in.agent, c.ends(events.ToolDenied, "The call was refused: "+r.err.Error()))
+	default:
+		arguments = r.arguments
+	}
+	vars := expr.Vars{"state": s.sessionState(in.past), "session": expr.String(s.first.Session)}
+	arguments, err := in.agent.finalArguments(tool, arguments, vars)
+	if err != nil {
+		return conclusion(in.agent, c.ends(events.ToolError, "The call did not run: "+err.Error()))
+	}
+	vars["args"] = arguments
+	if request, needed := in.agent.approvalFor(tool, events.ToolCall{CallID: c.CallID, Name: c.Name, Arguments: arguments}, vars, in.now); needed {
+		return write{request}
+	}
+	return s.release(in, tool, c, arguments)
+}
+
+// release lets a call run.
+func (s *state) release(in input, tool events.ToolSpec, c call, arguments json.RawMessage) decision {
+	released := events.ToolCall{CallID: c.CallID, Name: c.Name, Arguments: arguments}
 	switch {
+	case tool.InLoop && c.Name == sleepTool:
+		released.Until = sleepUntil(arguments, in.now)
+	case isSubagent(tool) && s.spent(in.agent) != "":
+		return write{c.ends(events.ToolError, "The call did not run: the budget is spent.")}
+	case isSubagent(tool):
+		released.ChildRun, released.Budget = s.childRef(released).Run, s.share(in.agent)
+	}
+	return write{released}
+}
+
+// refusal says why the model may not make a call, in words that let it do better.
+func (s *state) refusal(agent *pinned, c events.ToolCall) (events.ToolStatus, string) {
+	offered := toolNames(s.tools(agent))
+	switch tool, exists := agent.tool(c.Name); {
 	case !exists && !slices.Contains(agent.Denied, c.Name):
+		for _, prefix := range slices.Sorted(maps.Keys(agent.DownServers)) {
+			if strings.HasPrefix(c.Name, prefix) {
+				return events.ToolError, fmt.Sprintf("There is no tool %q now: its MCP server, %s, is down.", text.Line(c.Name, 80), agent.DownServers[prefix])
+			}
+		}
 		return events.ToolError, fmt.Sprintf("There is no tool %q; %s", text.Line(c.Name, 80), text.Hint(c.Name, offered))
+	case isSubagent(tool) && s.depth() == maxDepth:
+		return events.ToolDenied, fmt.Sprintf("Sub-agents go only to a depth of %d. Do the task yourself.", maxDepth)
 	case !slices.Contains(offered, c.Name):
 		return events.ToolDenied, fmt.Sprintf("You are not permitted to use the tool %s.", c.Name)
 	case c.RawArguments != "":
 		return events.ToolError, "The call did not run: its arguments are not a JSON object. You wrote: " + text.Line(c.RawArguments, 500)
 	}
-	if err := agent.validators[c.Name].Validate(c.Arguments); err != nil {
-		return events.ToolError, "The call did not run: invalid arguments: " + err.Error()
-	}
-	return events.ToolOK, ""
+	return "", ""
 }
 
-// tools is the agent's tools, less those that the prompt left out.
+// tools is the agent's tools, less those that the prompt or the depth rules out.
 func (s *state) tools(agent *pinned) []events.ToolSpec {
-	if s.started.Tools == nil {
+	if s.started.Tools == nil && s.depth() < maxDepth {
 		return agent.Tools
 	}
-	return slices.DeleteFunc(slices.Clone(agent.Tools), func(t events.ToolSpec) bool { return !matchesAny(s.started.Tools, t.Name) })
+	return slices.DeleteFunc(slices.Clone(agent.Tools), func(t events.ToolSpec) bool {
+		return s.started.Tools != nil && !matchesAny(s.started.Tools, t.Name) || isSubagent(t) && s.depth() == maxDepth
+	})
 }
 
-// callInput is what the holder of a tool.call knows that the log does not.
-type callInput struct {
-	id         string
-	idempotent bool
-	claim      events.Claim
-	// result is set once this delivery has run the tool.
-	result *events.ToolResult
+// park lists what must be in place for the open calls to come back by themselves.
+func (s *state) park() decision {
+	var p park
+	for _, c := range s.step.calls {
+		switch {
+		case c.result != nil:
+		case c.release != nil && c.release.ChildRun != "":
+			p.children = append(p.children, s.childStart(*c.release))
+		case !c.due().IsZero():
+			p.timers = append(p.timers, timer{number: c.event, at: c.due()})
+		}
+	}
+	return p
 }
 
-// decideCall says what the holder of a tool.call does next.
-func (s *state) decideCall(in callInput) decision {
-	switch c := s.call(in.id); {
-	case c == nil || c.result != nil:
-		return rest{}
-	case in.result != nil:
-		return write{*in.result}
-	case s.cancel != nil:
-		return rest{} // The loop closes the call.
-	case in.idempotent:
-		return callTool{*c}
-	case c.claim == nil:
-		return write{events.ToolStart{CallID: c.CallID, Name: c.Name, Claim: in.claim}}
-	case *c.claim == in.claim:
-		return callTool{*c}
-	case c.claim.Delivery > in.claim.Delivery:
-		return yield{}
+// due is when a sleep ends or an approval expires, if the call waits for either.
+func (c call) due() time.Time {
+	switch {
+	case c.awaitsApproval():
+		return c.request.Expires
+	case c.release != nil && c.result == nil:
+		return c.release.Until
 	default:
-		return write{c.interrupted("the worker that ran it stopped")}
+		return time.Time{}
 	}
 }
 
@@ -93,8 +165,8 @@ func (c call) ends(status events.ToolStatus, output string) events.ToolResult {
 // interrupted is the result of a call that nobody saw end.
 func (c call) interrupted(why string) events.ToolResult {
 	if c.claim == nil {
-		return c.ends(events.ToolError, "The call did not finish: "+why+".")
+		return c.ends(events.ToolError, "The call did not finish: "+why)
 	}
-	return c.ends(events.ToolUnknown, "The outcome is unknown: the call began, but "+why+
-		". It may or may not have taken effect. Check before you call it again.")
+	return c.ends(events.ToolUnknown, "The outcome is unknown. The call began, and may or may not have taken effect; "+
+		"check before you make it again. What happened: "+why)
 }

@@ -2,16 +2,16 @@ package agents
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"maps"
 	"slices"
 	"strings"
 	"sync"
 
-	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/events"
-	"github.com/keel-agents/keel/internal/schema"
 	"github.com/keel-agents/keel/internal/text"
+	"github.com/keel-agents/keel/kv"
 	"github.com/keel-agents/keel/providers"
 	"github.com/keel-agents/keel/tools"
 )
@@ -24,24 +24,17 @@ const (
 	defaultMaxToolOutput = 16_000
 )
 
-// FieldError is a mistake in one field of an [Agent].
-type FieldError struct {
-	// Field is the field's path in keel.yaml, from the agent, such as "permissions.tools".
-	Field string
-	Err   error
-}
-
-func (e *FieldError) Error() string { return e.Field + ": " + e.Err.Error() }
-func (e *FieldError) Unwrap() error { return e.Err }
-
 // Catalog is the agents of one process, and the models and tools that they are
 // made of. It is safe for concurrent use.
 type Catalog struct {
 	models *providers.Registry
 	tools  *tools.Registry
 
-	mu     sync.RWMutex
-	agents map[string]Agent
+	mu      sync.RWMutex
+	agents  map[string]Agent
+	servers []events.ServerStatus
+	// peers is what the other workers advertise.
+	peers []kv.Advertisement
 }
 
 // NewCatalog returns a catalog with no agents.
@@ -49,45 +42,30 @@ func NewCatalog(models *providers.Registry, tools *tools.Registry) *Catalog {
 	return &Catalog{models: models, tools: tools, agents: map[string]Agent{}}
 }
 
-// Add checks an agent and registers it, in place of any other of its name.
-func (c *Catalog) Add(a Agent) error {
-	if err := cmp.Or(bus.CheckAgent(a.Name), c.check(a)); err != nil {
-		return err
-	}
+// Add checks agents and registers them, in place of any others of their names.
+// Each mistake is an [*Error], and then none is added.
+func (c *Catalog) Add(agents ...Agent) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.agents[a.Name] = a
-	return nil
+	all := maps.Clone(c.agents)
+	for _, a := range agents {
+		all[a.Name] = a
+	}
+	var errs []error
+	for _, a := range agents {
+		errs = append(errs, c.check(a, all)...)
+	}
+	if len(errs) == 0 {
+		c.agents = all
+	}
+	return errors.Join(errs...)
 }
 
-func (c *Catalog) check(a Agent) error {
-	if err := a.Permissions.Tools.check(); err != nil {
-		return &FieldError{"permissions.tools", err}
-	}
-	if a.OutputSchema != nil {
-		if _, err := schema.Compile(a.OutputSchema); err != nil {
-			return &FieldError{"output_schema", err}
-		}
-	}
-	if _, err := c.resolve(a, ""); err != nil {
-		return err
-	}
-	// Each by itself, so that the error names the one at fault.
-	if err := c.checkSettings(Agent{Model: a.Model, Options: a.Options}); err != nil {
-		return &FieldError{"options", err}
-	}
-	if err := c.checkSettings(a); err != nil {
-		return &FieldError{"temperature", err}
-	}
-	return nil
-}
-
-func (c *Catalog) checkSettings(a Agent) error {
-	model, err := c.ownModel(a)
-	if err != nil {
-		return err
-	}
-	return c.models.Check(model)
+// SetServers says how this process's MCP servers stand.
+func (c *Catalog) SetServers(servers []events.ServerStatus) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.servers = servers
 }
 
 // Names returns the agents' names, sorted.
@@ -146,16 +124,20 @@ func (c *Catalog) resolve(a Agent, model string) (events.AgentSpec, error) {
 		OutputSchema:  a.OutputSchema,
 		MaxSteps:      cmp.Or(max(a.MaxSteps, 0), defaultMaxSteps),
 		MaxToolOutput: cmp.Or(max(a.MaxToolOutput, 0), defaultMaxToolOutput),
+		Budget:        a.Budget,
 		Workspace:     a.Workspace,
 		Host:          cmp.Or(a.Host, DefaultHost),
+		Exec:          a.Exec,
+		Download:      a.Download,
 	}
-	for _, tool := range c.tools.All() {
-		if t := tool.Spec(); a.Permissions.Tools.Allows(t.Name) {
-			spec.Tools = append(spec.Tools, t)
-		} else {
-			spec.Denied = append(spec.Denied, t.Name)
+	if a.ImageModel != "" {
+		image, err := c.models.Resolve(a.ImageModel)
+		if err != nil {
+			return spec, err
 		}
+		spec.ImageModel = &image
 	}
+	c.equip(&spec, a)
 	return spec, nil
 }
 
@@ -166,13 +148,13 @@ func (c *Catalog) modelsOf(a Agent, chosen string) ([]events.ModelSpec, error) {
 		first, err = c.models.Resolve(chosen)
 	}
 	if err != nil {
-		return nil, &FieldError{"model", err}
+		return nil, err
 	}
 	models := []events.ModelSpec{first}
 	for _, name := range a.Fallback {
 		model, err := c.models.Resolve(name)
 		if err != nil {
-			return nil, &FieldError{"fallback", err}
+			return nil, err
 		}
 		if !slices.ContainsFunc(models, named(model.Name())) {
 			models = append(models, model)

@@ -17,6 +17,11 @@ type input struct {
 	// agent is the pinned agent, or the one to pin. If there is none, unresolved says why.
 	agent      *pinned
 	unresolved error
+	// past is the session before the run, once it is loaded.
+	past *past
+	// rewrites says that there is middleware for arguments, and rewritten is its latest work.
+	rewrites  bool
+	rewritten *rewritten
 	// outcome is how this delivery's latest model call ended.
 	outcome *outcome
 	// slot is this delivery's turn under a rate limit.
@@ -31,28 +36,47 @@ type (
 	write struct{ data events.Data }
 	// loadAgent fetches the pinned agent, or resolves one if hash is empty.
 	loadAgent struct{ hash string }
+	// loadPast fetches the session as it stood before the run.
+	loadPast struct{}
+	// rewrite passes a call's arguments through middleware.
+	rewrite struct{ call events.ToolCall }
 	// callModel makes the call that the log's last event claimed.
 	callModel struct{ model events.ModelSpec }
 	// callTool runs the delivered call.
 	callTool struct{ call call }
 	// reserve takes a turn under a rate limit.
 	reserve struct{ model events.ModelSpec }
-	// sleep schedules the timer that the log's last event set, and acknowledges.
-	sleep struct{ until time.Time }
+	// park schedules timers, starts or cancels sub-agents, and acknowledges. Any of
+	// them may have been done before.
+	park struct {
+		timers   []timer
+		children []events.Event
+	}
 	// finish answers, moves the session on, and acknowledges.
 	finish struct{}
 	// rest acknowledges: a stored event will bring the run back.
 	rest struct{}
 	// yield leaves the message, unacknowledged, to the later delivery that took it over.
 	yield struct{}
+	// refuse turns down a request to control the run.
+	refuse struct{ err error }
 )
+
+// timer is when to come back to the event with a number.
+type timer struct {
+	number int
+	at     time.Time
+}
 
 func (write) isDecision()     {}
 func (loadAgent) isDecision() {}
 func (callModel) isDecision() {}
 func (callTool) isDecision()  {}
 func (reserve) isDecision()   {}
-func (sleep) isDecision()     {}
+func (park) isDecision()      {}
+func (loadPast) isDecision()  {}
+func (rewrite) isDecision()   {}
+func (refuse) isDecision()    {}
 func (finish) isDecision()    {}
 func (rest) isDecision()      {}
 func (yield) isDecision()     {}
@@ -73,7 +97,7 @@ func (s *state) decide(in input) decision {
 	case s.started.Refused != "":
 		return s.endWithError(events.SourcePrompt, s.started.Refused)
 	case s.waiting:
-		return sleep{s.timer.Until}
+		return park{timers: []timer{{s.last.Sequence.Number, s.timer.Until}}}
 	case s.spec == "" && in.unresolved != nil:
 		return s.endWithError(events.SourcePrompt, in.unresolved.Error())
 	case in.agent == nil, s.spec != "" && s.spec != in.agent.hash:
@@ -83,7 +107,7 @@ func (s *state) decide(in input) decision {
 	case s.step.response == nil:
 		return s.attempt(in)
 	default:
-		return s.runCalls(in.agent)
+		return s.runCalls(in)
 	}
 }
 
@@ -96,6 +120,7 @@ func (s *state) betweenSteps(in input) decision {
 		}
 	case s.step.err != nil:
 		return s.end(events.RunEnded{Status: events.StatusError, Error: s.step.err})
+	case response == nil: // The budget ran out between attempts.
 	case len(response.ToolCalls) == 0:
 		ended, fault := s.conclude(agent)
 		if fault == nil || s.repaired || s.step.number >= agent.MaxSteps {
@@ -104,6 +129,9 @@ func (s *state) betweenSteps(in input) decision {
 		repair = fmt.Sprintf("Your answer was not accepted: %v. Answer again, with only JSON that is valid against the schema.", fault)
 	case s.step.number >= agent.MaxSteps:
 		return s.end(events.RunEnded{Status: events.StatusMaxSteps})
+	}
+	if limit := s.spent(in.agent); limit != "" {
+		return s.end(events.RunEnded{Status: events.StatusOverBudget, Spent: limit})
 	}
 	model := s.preferred(in.agent)[0]
 	return s.throttle(in, model, nil, events.StepStart{Spec: in.agent.hash, Model: model.Name(), Repair: repair, Claim: in.claim})
@@ -114,21 +142,23 @@ func (s *state) windDown() decision {
 	if !s.step.open {
 		return s.end(events.RunEnded{Status: events.StatusCancelled})
 	}
+	children := false
 	for _, c := range s.step.calls {
-		if c.result == nil {
+		switch {
+		case c.result != nil:
+		case c.release != nil && c.release.ChildRun != "":
+			children = true // It is cancelled in turn, and reports what it spent.
+		default:
 			return write{c.interrupted(errCancelled.Error())}
 		}
+	}
+	if children {
+		return s.park()
 	}
 	return s.endStep()
 }
 
-func (s *state) endStep() decision {
-	var end events.StepEnd
-	if s.step.response != nil {
-		end.Usage = s.step.response.Usage
-	}
-	return write{end}
-}
+func (s *state) endStep() decision { return write{events.StepEnd{Usage: s.step.usage}} }
 
 func (s *state) end(ended events.RunEnded) decision {
 	ended.Usage, ended.UnknownCalls = s.usage, s.unknown
@@ -140,24 +170,4 @@ func (s *state) end(ended events.RunEnded) decision {
 
 func (s *state) endWithError(source events.Source, message string) decision {
 	return s.end(events.RunEnded{Status: events.StatusError, Error: &events.Error{Source: source, Message: message}})
-}
-
-// decideTimer says what follows when the timer that an event set is due.
-func (s *state) decideTimer(number int) decision {
-	if s.waiting && s.last.Sequence.Number == number {
-		return write{events.TimerFired{}}
-	}
-	return rest{} // It fired before, or the run was cancelled.
-}
-
-// decideCancel says what follows from a request to cancel: finish means that it came too late.
-func (s *state) decideCancel(request events.CancelRequested) decision {
-	switch {
-	case s.cancel != nil:
-		return rest{}
-	case s.ended != nil:
-		return finish{}
-	default:
-		return write{request}
-	}
 }

@@ -17,31 +17,35 @@ import (
 const shortWait = 250 * time.Millisecond
 
 // onHandoff does what the loop decides, until the run is someone else's or nobody's.
-func (w *Worker) onHandoff(taking context.Context, d bus.Delivery) error {
+func (w *Worker) onHandoff(d bus.Delivery) error {
 	r, rec, err := w.receive(d)
 	if err != nil {
 		return err
 	}
-	calling, done := w.calls.begin(taking, r.id)
+	calling, done := w.calls.begin(w.taking, r.id)
 	defer done()
 
-	in := input{handoff: rec.Event.Sequence.Number, claim: claimOf(d)}
+	in := input{handoff: rec.Event.Sequence.Number, claim: claimOf(d), past: r.past.Load(), rewrites: w.rewrites()}
 	for err == nil {
 		var next decision
 		var s state
-		next, s, err = w.insist(taking, r, func(s *state, now time.Time) decision {
+		next, s, err = w.insist(r, func(s *state, now time.Time) decision {
 			in.now = now
 			return s.decide(in)
 		})
 		switch next := next.(type) {
 		case loadAgent:
 			in.agent, in.unresolved, err = w.loadAgent(&s, next.hash)
+		case loadPast:
+			in.past, err = w.history(r, &s)
+		case rewrite:
+			in.rewritten, err = w.rewrite(calling, &s, in, next.call)
 		case reserve:
-			in.slot, err = w.reserve(taking, &s, next.model)
+			in.slot, err = w.reserve(&s, next.model)
 		case callModel:
-			in.outcome, err = w.callModel(calling, r, &s, in.agent, next.model)
-		case sleep:
-			return w.bus.Schedule(w.life, bus.Timer{Run: r.id, Number: s.last.Sequence.Number}, next.until)
+			in.outcome, err = w.callModel(calling, &s, in, next.model)
+		case park:
+			return w.park(r.id, next)
 		case finish:
 			return w.finish(&s)
 		case yield:
@@ -54,6 +58,17 @@ func (w *Worker) onHandoff(taking context.Context, d bus.Delivery) error {
 		return nil // cancel.requested is the next hand-off.
 	}
 	return err
+}
+
+func (w *Worker) park(run string, p park) error {
+	var errs []error
+	for _, t := range p.timers {
+		errs = append(errs, w.bus.Schedule(w.life, bus.Timer{Run: run, Number: t.number}, t.at))
+	}
+	for _, first := range p.children {
+		errs = append(errs, w.ensureChild(first))
+	}
+	return errors.Join(errs...)
 }
 
 // receive reads a delivered event into its run.
@@ -80,6 +95,9 @@ func (w *Worker) loadAgent(s *state, hash string) (agent *pinned, unresolved, er
 		agent, err = w.pins.load(w.life, hash)
 		return agent, nil, err
 	}
+	if _, err := w.peers(false); err != nil {
+		return nil, nil, err
+	}
 	spec, unresolved := w.config.Catalog.Resolve(s.first.Agent, s.started.PromptModel)
 	if unresolved == nil {
 		agent, err = w.pins.save(w.life, spec)
@@ -87,10 +105,10 @@ func (w *Worker) loadAgent(s *state, hash string) (agent *pinned, unresolved, er
 	return agent, unresolved, err
 }
 
-func (w *Worker) reserve(taking context.Context, s *state, model events.ModelSpec) (*slot, error) {
+func (w *Worker) reserve(s *state, model events.ModelSpec) (*slot, error) {
 	at, err := w.store.Reserve(w.life, model.Provider, slotGap(model))
 	if wait := time.Until(at); err == nil && wait > 0 && wait < shortWait {
-		err = bus.Pause(taking, wait)
+		err = bus.Pause(w.taking, wait)
 	}
 	return &slot{follows: s.last.Sequence.Number, model: model.Name(), at: at}, err
 }
@@ -101,13 +119,9 @@ func slotGap(model events.ModelSpec) time.Duration {
 }
 
 // callModel makes one attempt. Its error is the worker's; the model's is in the outcome.
-func (w *Worker) callModel(ctx context.Context, r *run, s *state, agent *pinned, model events.ModelSpec) (*outcome, error) {
-	before, err := w.history(r, s)
-	if err != nil {
-		return nil, err
-	}
-	req := s.request(agent, model, before)
-	if agent.Stream {
+func (w *Worker) callModel(ctx context.Context, s *state, in input, model events.ModelSpec) (*outcome, error) {
+	req := s.request(in.agent, model, in.past)
+	if in.agent.Stream {
 		chunks := w.bus.Chunks(ctx, s.last)
 		defer chunks.Close()
 		restarted := false
@@ -138,11 +152,11 @@ func (w *Worker) survive(what string, err *error) {
 	}
 }
 
-func (w *Worker) onTimer(taking context.Context, d bus.Delivery) error {
+func (w *Worker) onTimer(d bus.Delivery) error {
 	timer := bus.ReadTimer(d.Msg)
 	r := w.run(timer.Run)
 	r.distrust()
-	_, _, err := w.insist(taking, r, func(s *state, _ time.Time) decision { return s.decideTimer(timer.Number) })
+	_, _, err := w.insist(r, func(s *state, _ time.Time) decision { return s.decideTimer(timer.Number) })
 	if errors.Is(err, bus.ErrUnknownRun) {
 		return nil
 	}

@@ -8,27 +8,54 @@ import (
 	lru "github.com/hashicorp/golang-lru/v2"
 
 	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/expr"
 	"github.com/keel-agents/keel/internal/schema"
 	"github.com/keel-agents/keel/kv"
 )
 
-// pinned is an agent that runs can obey, with its tools' schemas compiled.
+// pinned is an agent that runs can obey, with its schemas and expressions compiled.
 type pinned struct {
 	events.AgentSpec
-	hash       string
-	validators map[string]*schema.Schema
+	hash      string
+	workspace *expr.Template
+	compiled  map[string]compiledTool
+}
+
+type compiledTool struct {
+	schema *schema.Schema
+	bind   map[string]*expr.Expr
+	// when has an entry for each of the tool's approval rules.
+	when []*expr.Expr
 }
 
 func compile(hash string, spec events.AgentSpec) (*pinned, error) {
-	agent := &pinned{AgentSpec: spec, hash: hash, validators: map[string]*schema.Schema{}}
+	workspace, err := workspaceTemplate(spec.Workspace)
+	if err != nil {
+		return nil, err
+	}
+	agent := &pinned{AgentSpec: spec, hash: hash, workspace: workspace, compiled: map[string]compiledTool{}}
 	for _, tool := range spec.Tools {
-		validator, err := schema.Compile(tool.Parameters)
-		if err != nil {
-			return nil, fmt.Errorf("the parameters of the tool %s: %w", tool.Name, err)
+		if agent.compiled[tool.Name], err = compileTool(tool); err != nil {
+			return nil, fmt.Errorf("the tool %s: %w", tool.Name, err)
 		}
-		agent.validators[tool.Name] = validator
 	}
 	return agent, nil
+}
+
+func compileTool(tool events.ToolSpec) (c compiledTool, err error) {
+	c.bind, c.when = map[string]*expr.Expr{}, make([]*expr.Expr, len(tool.Approve))
+	for name, source := range tool.Bind {
+		if c.bind[name], err = expr.Compile(source, "state", "session"); err != nil {
+			return c, err
+		}
+	}
+	for i, rule := range tool.Approve {
+		if c.when[i], err = condition(rule); err != nil {
+			return c, err
+		}
+	}
+	c.schema, err = schema.Compile(tool.Parameters)
+	return c, err
 }
 
 func (p *pinned) tool(name string) (events.ToolSpec, bool) {

@@ -16,10 +16,11 @@ type past struct {
 	messages []events.Message
 	sections map[string]string
 	state    json.RawMessage
+	plan     []events.PlanItem
 }
 
 func (p *past) add(turn kv.Turn) {
-	p.messages, p.sections, p.state = append(p.messages, turn.Messages...), turn.Sections, turn.State
+	p.messages, p.sections, p.state, p.plan = append(p.messages, turn.Messages...), turn.Sections, turn.State, turn.Plan
 }
 
 // request assembles what a model is sent. It only grows at its end from step to
@@ -40,9 +41,10 @@ func (s *state) request(agent *pinned, model events.ModelSpec, before *past) pro
 		req.System = append(req.System,
 			"Give your final answer as one JSON value and nothing else. It must be valid against this JSON Schema:\n"+string(req.OutputSchema))
 	}
-	if isBlind(model) {
-		for i := range req.Messages {
-			req.Messages[i] = withoutImages(req.Messages[i])
+	for i, m := range req.Messages {
+		// A user's image goes to any model that might take it. A tool's is not worth a refusal.
+		if isBlind(model) || m.Internal && !sees(model) {
+			req.Messages[i] = withoutImages(m)
 		}
 	}
 	return req
@@ -62,14 +64,25 @@ func (s *state) sections(before *past) map[string]string {
 }
 
 func (s *state) sessionState(before *past) json.RawMessage {
-	return mergePatch(before.state, s.started.State)
+	merged := mergePatch(before.state, s.started.State)
+	for _, patch := range s.patches {
+		merged = mergePatch(merged, patch)
+	}
+	return merged
+}
+
+func (s *state) plan(before *past) []events.PlanItem {
+	if s.newPlan != nil {
+		return s.newPlan
+	}
+	return before.plan
 }
 
 // turn is what an ended run adds to its session.
 func (s *state) turn(before *past) kv.Turn {
 	turn := kv.Turn{
 		Run: s.first.Run, Status: s.ended.Status, Messages: s.messages, Usage: s.usage,
-		Started: s.first.Time, Ended: s.last.Time, Sections: s.sections(before), State: s.sessionState(before),
+		Started: s.first.Time, Ended: s.last.Time, Sections: s.sections(before), State: s.sessionState(before), Plan: s.plan(before),
 	}
 	// A prompt that no model would take must not spoil every later request.
 	if s.step.number == 1 && s.step.err != nil {
@@ -79,6 +92,8 @@ func (s *state) turn(before *past) kv.Turn {
 }
 
 func isBlind(model events.ModelSpec) bool { return model.Vision != nil && !*model.Vision }
+
+func sees(model events.ModelSpec) bool { return model.Vision != nil && *model.Vision }
 
 func isImage(a events.Attachment) bool { return strings.HasPrefix(a.MediaType, "image/") }
 

@@ -115,12 +115,11 @@ func (r *run) catchUp(ctx context.Context) error {
 }
 
 // start appends the run's first event, or returns [bus.ErrConflict] if it has one.
-func (r *run) start(ctx context.Context, q bus.Queued, started events.RunStarted) error {
+func (r *run) start(ctx context.Context, first events.Event) error {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	rec, err := r.bus.Append(ctx, events.Event{
-		Ref: q.Ref, Sequence: events.Sequence{Number: 1}, Time: time.Now().UTC(), TraceParent: q.Prompt.TraceParent, Data: started,
-	}, 0)
+	first.Sequence, first.Time = events.Sequence{Number: 1}, time.Now().UTC()
+	rec, err := r.bus.Append(ctx, first, 0)
 	if err == nil {
 		r.state = state{}
 		r.past.Store(nil)

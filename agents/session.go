@@ -1,7 +1,6 @@
 package agents
 
 import (
-	"context"
 	"errors"
 	"hash/crc32"
 	"sync"
@@ -15,7 +14,7 @@ import (
 // refusedInput is how much of a refused prompt's text is kept, to know it by.
 const refusedInput = 1024
 
-func (w *Worker) onPrompt(_ context.Context, d bus.Delivery) error {
+func (w *Worker) onPrompt(d bus.Delivery) error {
 	q := bus.ReadPrompt(d.Msg)
 	if q.Misplaced() {
 		defer w.routes.lock(q.Subject())()
@@ -26,10 +25,13 @@ func (w *Worker) onPrompt(_ context.Context, d bus.Delivery) error {
 
 // finish follows run.ended. All of it can be done again after a crash.
 func (w *Worker) finish(s *state) error {
+	defer w.runs.Remove(s.first.Run)
+	if s.started.Parent != nil {
+		return w.reportToParent(s)
+	}
 	if err := w.bus.Answer(w.life, s.started.Reply, s.first.Ref, *s.ended); err != nil {
 		return err
 	}
-	defer w.runs.Remove(s.first.Run)
 	return w.wake(s.first.Ref)
 }
 
@@ -70,7 +72,7 @@ func (w *Worker) takeNext(ref events.Ref, head *kv.Head) (settled bool, err erro
 	if err := w.store.SaveHead(w.life, ref, head); err != nil {
 		return false, err
 	}
-	return true, w.run(q.Ref.Run).start(w.life, q, w.startOf(q, head.Turns))
+	return true, w.run(q.Ref.Run).start(w.life, w.startOf(q, head.Turns, nil))
 }
 
 func took(head *kv.Head, q bus.Queued) bool { return q.Seq == head.PromptSeq && q.Ref.Run == head.Run }
@@ -97,7 +99,7 @@ func (w *Worker) attend(ref events.Ref, head *kv.Head) (settled bool, err error)
 	case err != nil:
 		return false, err
 	case unstarted:
-		return true, r.start(w.life, q, w.startOf(q, head.Turns))
+		return true, r.start(w.life, w.startOf(q, head.Turns, nil))
 	default:
 		// The prompt repeats an earlier one, and gets the same answer.
 		if err := w.bus.Answer(w.life, q.Reply, q.Ref, *s.ended); err != nil {
@@ -124,26 +126,31 @@ func (w *Worker) recordTurn(head *kv.Head, s *state) error {
 	return w.store.SaveHead(w.life, s.first.Ref, head)
 }
 
-func (w *Worker) startOf(q bus.Queued, turns int) events.RunStarted {
-	started := events.RunStarted{PromptID: q.Prompt.ID, PromptSeq: q.Seq, Turns: turns, Reply: q.Reply, Refused: q.Refused}
+// startOf is the first event of a prompt's run.
+func (w *Worker) startOf(q bus.Queued, turns int, cancelled *events.CancelRequested) events.Event {
+	p := q.Prompt
+	started := events.RunStarted{PromptID: p.ID, PromptSeq: q.Seq, Turns: turns, Reply: q.Reply, Refused: q.Refused, Cancelled: cancelled}
 	if q.Refused != "" {
-		started.Input = text.Prefix(q.Prompt.Text, refusedInput)
-		return started
+		started.Input = text.Prefix(p.Text, refusedInput)
+	} else {
+		started.Input, started.PromptOptions = p.Text, p.PromptOptions
+		started.Model, started.PromptModel = w.firstModel(q.Ref.Agent, p.Model), p.Model
 	}
-	started.Input, started.PromptModel, started.PromptOptions = q.Prompt.Text, q.Prompt.Model, q.Prompt.PromptOptions
-	// If the agent does not resolve, the loop ends the run with the reason.
-	if spec, err := w.config.Catalog.Resolve(q.Ref.Agent, q.Prompt.Model); err == nil {
-		started.Model = spec.Models[0].Name()
+	return events.Event{Ref: q.Ref, TraceParent: p.TraceParent, Data: started}
+}
+
+// firstModel returns "" if there is none to be had. The loop then ends the run with the reason.
+func (w *Worker) firstModel(agent, chosen string) string {
+	a, _ := w.config.Catalog.agent(agent)
+	models, err := w.config.Catalog.modelsOf(a, chosen)
+	if err != nil {
+		return ""
 	}
-	return started
+	return models[0].Name()
 }
 
 // history returns the session as it stood before a run. It is read once for the run.
 func (w *Worker) history(r *run, s *state) (*past, error) {
-	before := r.past.Load()
-	if before != nil {
-		return before, nil
-	}
 	before, err := w.turnsFrom(1, s)
 	if err == nil {
 		r.past.Store(before)

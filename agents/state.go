@@ -1,6 +1,7 @@
 package agents
 
 import (
+	"encoding/json"
 	"time"
 
 	"github.com/keel-agents/keel/events"
@@ -25,11 +26,18 @@ type state struct {
 	// messages is the run's part of the conversation, up to its last closed step.
 	messages []events.Message
 	callIDs  map[string]bool
+	// answers is the control requests that resolved an approval.
+	answers []string
+	// patches and newPlan are what tools did to the session.
+	patches  []json.RawMessage
+	newPlan  []events.PlanItem
 	repaired bool
-	usage    events.Usage
-	unknown  int
-	cancel   *events.CancelRequested
-	ended    *events.RunEnded
+	// usage and worked are what the budget counts, sub-agents included.
+	usage   events.Usage
+	worked  time.Duration
+	unknown int
+	cancel  *events.CancelRequested
+	ended   *events.RunEnded
 }
 
 type step struct {
@@ -42,6 +50,7 @@ type step struct {
 	failures []failure
 	response *events.LLMResponse
 	calls    []call
+	usage    events.Usage
 	err      *events.Error
 }
 
@@ -50,14 +59,22 @@ type failure struct {
 	at time.Time
 }
 
+// call is a call as the model made it, and its events so far.
 type call struct {
 	events.ToolCall
-	released bool          // It has its tool.call.
-	claim    *events.Claim // It has its tool.start.
-	result   *events.ToolResult
+	request *events.ApprovalRequested
+	answer  *events.ApprovalResolved
+	release *events.ToolCall
+	claim   *events.Claim
+	result  *events.ToolResult
+	// event is the number of its request or release, whichever came last. It names the call's timer.
+	event int
 }
 
 func (s *state) apply(e events.Event) {
+	if s.step.calling && endsAttempt(e.Data) {
+		s.worked += max(e.Time.Sub(s.last.Time), 0)
+	}
 	s.last = e
 	switch d := e.Data.(type) {
 	case events.RunStarted:
@@ -68,7 +85,7 @@ func (s *state) apply(e events.Event) {
 		s.spec, s.step = d.Spec, step{number: e.Step, open: true}
 		s.beginCall(1, d.Model, d.Claim)
 		if d.Repair != "" {
-			s.messages, s.repaired = append(s.messages, events.Message{Role: events.RoleUser, Text: d.Repair}), true
+			s.messages, s.repaired = append(s.messages, events.Message{Role: events.RoleUser, Text: d.Repair, Internal: true}), true
 		}
 	case events.LLMRetry:
 		s.fail(d.Failure)
@@ -81,15 +98,18 @@ func (s *state) apply(e events.Event) {
 	case events.TimerFired:
 		s.waiting = false
 		s.handOff()
+	case events.ApprovalRequested:
+		s.update(d.CallID, func(c *call) { c.request, c.event = &d, e.Sequence.Number })
+	case events.ApprovalResolved:
+		s.update(d.CallID, func(c *call) { c.answer = &d })
+		s.answers = append(s.answers, d.Request)
+		s.handOff()
 	case events.ToolCall:
-		s.update(d.CallID, func(c *call) { c.released = true })
+		s.update(d.CallID, func(c *call) { c.release, c.event = &d, e.Sequence.Number })
 	case events.ToolStart:
 		s.update(d.CallID, func(c *call) { c.claim = &d.Claim })
 	case events.ToolResult:
-		s.update(d.CallID, func(c *call) { c.result = &d })
-		if d.Status == events.ToolUnknown {
-			s.unknown++
-		}
+		s.settle(d)
 		s.handOff()
 	case events.CancelRequested:
 		s.cancel, s.waiting = &d, false
@@ -98,6 +118,19 @@ func (s *state) apply(e events.Event) {
 		s.closeStep(d)
 	case events.RunEnded:
 		s.ended = &d
+	}
+}
+
+// endsAttempt reports whether the worker that made a model call wrote an event.
+// One that takes over does so after downtime, which is not the run's own.
+func endsAttempt(data events.Data) bool {
+	switch d := data.(type) {
+	case events.LLMRetry:
+		return d.Failure != nil
+	case events.TimerSet:
+		return d.Failure != nil
+	default:
+		return data.Type() == events.TypeLLMResponse || data.Type() == events.TypeStepEnd
 	}
 }
 
@@ -116,10 +149,28 @@ func (s *state) fail(f *events.Failure) {
 
 func (s *state) respond(response events.LLMResponse) {
 	s.step.response, s.step.calling = &response, false
-	s.usage = s.usage.Plus(response.Usage)
+	s.spend(response.Usage)
 	for _, c := range response.ToolCalls {
 		s.step.calls = append(s.step.calls, call{ToolCall: c})
 		s.callIDs[c.CallID] = true
+	}
+}
+
+func (s *state) spend(usage events.Usage) {
+	s.usage, s.step.usage = s.usage.Plus(usage), s.step.usage.Plus(usage)
+}
+
+func (s *state) settle(result events.ToolResult) {
+	s.update(result.CallID, func(c *call) { c.result = &result })
+	s.spend(result.Usage)
+	if result.Status == events.ToolUnknown {
+		s.unknown++
+	}
+	if result.State != nil {
+		s.patches = append(s.patches, result.State)
+	}
+	if result.Plan != nil {
+		s.newPlan = result.Plan
 	}
 }
 
@@ -129,10 +180,18 @@ func (s *state) closeStep(end events.StepEnd) {
 	if r := s.step.response; r != nil && (r.Text != "" || len(r.ToolCalls) > 0) {
 		s.messages = append(s.messages, r.Message())
 	}
+	var images []events.Attachment
+	var longest time.Duration
 	for _, c := range s.step.calls {
 		if c.result != nil {
 			s.messages = append(s.messages, c.result.Message())
+			images, longest = append(images, c.result.Attachments...), max(longest, c.result.Took)
 		}
+	}
+	s.worked += longest
+	// Every provider takes images from the user, and not all from a tool.
+	if images != nil {
+		s.messages = append(s.messages, events.Message{Role: events.RoleUser, Text: "The tools returned these images.", Attachments: images, Internal: true})
 	}
 }
 

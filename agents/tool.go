@@ -4,73 +4,52 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"strings"
 	"time"
 
 	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/events"
-	"github.com/keel-agents/keel/internal/text"
 	"github.com/keel-agents/keel/tools"
 )
 
-// toolGrace is how long a tool has to return after its context ends.
-const toolGrace = 250 * time.Millisecond
+// unservedGrace is how long a call waits for its tool's process or MCP server to come back.
+const unservedGrace = 10 * time.Second
 
-var errTimedOut = errors.New("it timed out")
-
-// onToolCall returns the handler that runs a tool's calls.
-func (w *Worker) onToolCall(tool tools.Tool) bus.Handler {
-	return func(taking context.Context, d bus.Delivery) error {
-		r, rec, err := w.receive(d)
-		if err != nil {
-			return err
-		}
-		s, err := r.read(w.life)
-		if err != nil {
-			return err
-		}
-		agent, err := w.pins.load(w.life, s.spec)
-		if err != nil {
-			return err
-		}
-		released, _ := rec.Event.Data.(events.ToolCall)
-		spec, _ := agent.tool(released.Name)
-		if spec.OnHost && agent.Host != w.config.Host && s.ended == nil {
-			r.distrust() // So that the next delivery learns of a cancel.
-			return bus.ErrElsewhere
-		}
-		before, err := w.latestTurn(&s)
-		if err != nil {
-			return err
-		}
-		return w.runCall(taking, r, d, tool, spec, tools.Call{
-			Ref: s.first.Ref, ID: released.CallID, Arguments: released.Arguments,
-			State: s.sessionState(before), Workspace: agent.Workspace, Spec: agent.AgentSpec,
-		})
-	}
+// toolJob is a delivered tool.call, with all that is needed to run it.
+type toolJob struct {
+	agent *pinned
+	spec  events.ToolSpec
+	call  tools.Call
+	// tool is nil if this process does not have it.
+	tool tools.Tool
 }
 
-func (w *Worker) runCall(taking context.Context, r *run, d bus.Delivery, tool tools.Tool, spec events.ToolSpec, args tools.Call) error {
-	if err := taking.Err(); err != nil {
+func (w *Worker) onToolCall(d bus.Delivery) error {
+	r, rec, err := w.receive(d)
+	if err != nil {
 		return err
 	}
-	// A call that cannot be made again outlives the order to stop.
-	parent := w.life
-	if spec.Idempotent {
-		parent = taking
-	}
-	calling, done := w.calls.begin(parent, r.id)
+	// Before the run is read, so that no cancel falls between. A call that cannot
+	// be made again outlives the order to stop.
+	calling, done := w.calls.begin(w.life, r.id)
 	defer done()
-	if spec.Idempotent {
-		r.distrust() // No guarded tool.start will reveal a result that is stored already.
+	r.distrust()
+	job, err := w.jobFor(r, rec.Event)
+	if job == nil || err != nil {
+		return err
+	}
+	in := callInput{id: job.call.ID, idempotent: job.spec.Idempotent, claim: claimOf(d)}
+	if in.unserved, err = w.place(job, d.Time); err != nil {
+		return err
+	}
+	if job.spec.Idempotent {
+		defer context.AfterFunc(w.taking, done)()
 	}
 
-	in := callInput{id: args.ID, idempotent: spec.Idempotent, claim: claimOf(d)}
 	for {
-		next, _, err := w.insist(taking, r, func(s *state, _ time.Time) decision { return s.decideCall(in) })
+		next, _, err := w.insist(r, func(s *state, _ time.Time) decision { return s.decideCall(in) })
 		switch next := next.(type) {
 		case callTool:
-			if in.result, err = w.callTool(calling, tool, spec, next.call, args); err != nil {
+			if in.result, err = w.callTool(calling, job, next.call); err != nil {
 				return err
 			}
 		case yield:
@@ -81,50 +60,54 @@ func (w *Worker) runCall(taking context.Context, r *run, d bus.Delivery, tool to
 	}
 }
 
-// callTool runs a tool once. Its error is the worker's; the tool's is in the result.
-func (w *Worker) callTool(ctx context.Context, tool tools.Tool, spec events.ToolSpec, c call, args tools.Call) (*events.ToolResult, error) {
-	if spec.Timeout > 0 {
-		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeoutCause(ctx, spec.Timeout, fmt.Errorf("%w after %s", errTimedOut, spec.Timeout))
-		defer cancel()
+// jobFor returns nil for a call that needs nothing of a tool consumer.
+func (w *Worker) jobFor(r *run, e events.Event) (*toolJob, error) {
+	released, _ := e.Data.(events.ToolCall)
+	next, s, err := r.advance(w.life, func(s *state, _ time.Time) decision {
+		return s.decideCall(callInput{id: released.CallID, idempotent: true})
+	})
+	if _, open := next.(callTool); !open {
+		return nil, err
 	}
-	output, err := w.invoke(ctx, tool, args)
-
-	var result events.ToolResult
-	switch cause := context.Cause(ctx); {
-	case err == nil:
-		result = c.ends(events.ToolOK, output.Output)
-	case cause != nil && !errors.Is(cause, errTimedOut) && !errors.Is(cause, errCancelled):
-		return nil, cause
-	case cause == nil, errors.Is(err, tools.ErrNotBegun):
-		result = c.ends(events.ToolError, err.Error())
-	default:
-		result = c.interrupted(cause.Error())
-		return &result, nil
+	agent, err := w.pins.load(w.life, s.spec)
+	if err != nil {
+		return nil, err
 	}
-	result.Output = text.Cut(strings.ToValidUTF8(result.Output, "\uFFFD"), args.Spec.MaxToolOutput)
-	return &result, nil
+	spec, _ := agent.tool(released.Name)
+	if spec.InLoop {
+		return nil, nil // Another config has a tool of this name.
+	}
+	before, err := w.latestTurn(&s)
+	if err != nil {
+		return nil, err
+	}
+	job := &toolJob{agent: agent, spec: spec, call: s.toolCall(agent, before, released)}
+	if w.config.Tools {
+		job.tool, _ = w.config.Catalog.tools.Get(released.Name)
+	}
+	return job, nil
 }
 
-// invoke returns soon after ctx ends, even if the tool does not.
-func (w *Worker) invoke(ctx context.Context, tool tools.Tool, args tools.Call) (tools.Result, error) {
-	var output tools.Result
-	returned := make(chan error, 1)
-	go func() {
-		err := errors.New("the tool exited its goroutine")
-		defer func() { returned <- err }()
-		defer w.survive("tool", &err)
-		output, err = tool.Call(ctx, args)
-	}()
-	select {
-	case err := <-returned:
-		return output, err
-	case <-ctx.Done():
+func (s *state) toolCall(agent *pinned, before *past, c events.ToolCall) tools.Call {
+	return tools.Call{Ref: s.first.Ref, ID: c.CallID, Name: c.Name, Arguments: c.Arguments, State: s.sessionState(before), Spec: agent.AgentSpec}
+}
+
+// place returns [bus.ErrElsewhere] for a call that another process should run, or
+// the reason that none can.
+func (w *Worker) place(job *toolJob, released time.Time) (unserved string, err error) {
+	if w.taking.Err() != nil || job.tool != nil && job.spec.OnHost && job.agent.Host != w.config.Host {
+		return "", bus.ErrElsewhere
 	}
-	select {
-	case err := <-returned:
-		return output, err
-	case <-time.After(toolGrace):
-		return tools.Result{}, ctx.Err()
+	if job.tool != nil {
+		return "", nil
+	}
+	served, err := w.servedElsewhere(job.spec.Name)
+	switch {
+	case served || err != nil || time.Since(released) < unservedGrace:
+		return "", errors.Join(bus.ErrElsewhere, err)
+	case job.spec.Server != "":
+		return fmt.Sprintf("its MCP server, %s, is down", job.spec.Server), nil
+	default:
+		return "no process serves the tool any more", nil
 	}
 }

@@ -14,6 +14,7 @@ import (
 
 	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/kv"
+	"github.com/keel-agents/keel/tools"
 )
 
 const (
@@ -32,6 +33,8 @@ type WorkerConfig struct {
 	Host string
 	// Agents and Tools choose the consumers to run.
 	Agents, Tools bool
+	// Middleware is for every tool call, the first outermost.
+	Middleware []tools.Middleware
 }
 
 // Worker runs one process's share of the runs. It keeps nothing that matters, so
@@ -45,14 +48,17 @@ type Worker struct {
 	pins   pins
 	calls  callsInFlight
 	routes subjectLocks
+	view   peerView
 
-	// life ends when the worker gives up on work that it has begun. Consumers'
-	// own contexts end earlier, when it stops taking more.
-	life    context.Context
-	abandon context.CancelFunc
-	stop    context.CancelFunc
-	subs    []*nats.Subscription
-	running sync.WaitGroup
+	refreshing sync.Mutex
+	toolQueues map[string]context.CancelFunc
+
+	// taking ends when the worker takes no more work, and life when it gives up
+	// on work that it has begun.
+	taking, life  context.Context
+	stop, abandon context.CancelFunc
+	subs          []*nats.Subscription
+	running       sync.WaitGroup
 }
 
 // StartWorker returns once the worker is taking work. The streams and buckets must exist.
@@ -62,59 +68,40 @@ func StartWorker(ctx context.Context, config WorkerConfig) (*Worker, error) {
 	agents, _ := lru.New[string, *pinned](cachedAgents)
 	w := &Worker{config: config, bus: config.Bus, store: store, log: config.Logger, runs: runs, pins: pins{store, agents}}
 	w.life, w.abandon = context.WithCancel(context.WithoutCancel(ctx))
-	var taking context.Context
-	taking, w.stop = context.WithCancel(w.life)
+	w.taking, w.stop = context.WithCancel(w.life)
+	w.toolQueues = map[string]context.CancelFunc{}
 
-	consumers, err := w.join(ctx)
-	if err == nil {
-		err = w.subscribe(ctx)
-	}
-	if err == nil && config.Agents {
-		err = w.advertise(ctx)
-		w.running.Go(func() { w.keepAdvertising(taking) })
-	}
-	if err != nil {
+	defer context.AfterFunc(ctx, w.abandon)()
+	if err := w.start(); err != nil {
 		w.Stop(ctx)
 		return nil, err
-	}
-	for _, consumer := range consumers {
-		w.running.Go(func() { consumer.Run(taking) })
 	}
 	return w, nil
 }
 
-func (w *Worker) join(ctx context.Context) ([]*bus.Consumer, error) {
-	var consumers []*bus.Consumer
-	var err error
-	join := func(queue bus.Queue, handle bus.Handler) {
-		if err == nil {
-			var consumer *bus.Consumer
-			consumer, err = w.bus.Consumer(ctx, queue, w.log, handle)
-			consumers = append(consumers, consumer)
-		}
-	}
-	if w.config.Agents {
-		join(bus.Prompts(), w.onPrompt)
-		join(bus.Handoffs(), w.onHandoff)
-		join(bus.Timers(), w.onTimer)
-	}
-	if w.config.Tools {
-		for _, tool := range w.config.Catalog.tools.All() {
-			join(bus.ToolCalls(tool.Spec().Name), w.onToolCall(tool))
-		}
-	}
-	return consumers, err
-}
-
-func (w *Worker) subscribe(ctx context.Context) error {
+func (w *Worker) start() error {
 	asks, askErr := w.bus.ServeAsks(w.life, func(err error) { w.log.Error("an ask was not stored", "error", err) })
 	control, controlErr := w.bus.ServeControl(w.onControl)
 	cancels, cancelErr := w.bus.OnCancel(w.calls.cancel)
-	w.subs = append(asks, control, cancels)
-	if err := errors.Join(askErr, controlErr, cancelErr, w.bus.Flush(ctx)); err != nil {
+	ads, adErr := w.store.OnAdvertisement(func() { w.view.outdated.Store(true) })
+	w.subs = slices.Concat(asks, control, []*nats.Subscription{cancels, ads})
+	if err := errors.Join(askErr, controlErr, cancelErr, adErr, w.bus.Flush(w.life)); err != nil {
 		return fmt.Errorf("subscribe: %w", err)
 	}
-	return nil
+
+	changed := w.config.Catalog.tools.Changed()
+	if err := w.Refresh(); err != nil {
+		return err
+	}
+	w.running.Go(func() { w.keepRefreshing(changed) })
+	if !w.config.Agents {
+		return nil
+	}
+	return errors.Join(
+		w.consume(w.taking, bus.Prompts(), w.onPrompt),
+		w.consume(w.taking, bus.Handoffs(), w.onHandoff),
+		w.consume(w.taking, bus.Timers(), w.onTimer),
+	)
 }
 
 // Stop takes no more work, and hands back model calls and idempotent tools for
@@ -123,9 +110,19 @@ func (w *Worker) Stop(ctx context.Context) {
 	defer w.abandon()
 	defer context.AfterFunc(ctx, w.abandon)()
 	w.stop()
+	w.withdraw()
 	w.running.Wait()
 	// Last, so that cancels reach the tools that were finishing, and asks already heard are stored.
 	bus.Drain(w.life, w.subs...)
+}
+
+// withdraw takes the worker's tools off offer. If it cannot, they expire.
+func (w *Worker) withdraw() {
+	w.refreshing.Lock()
+	defer w.refreshing.Unlock()
+	ctx, cancel := context.WithTimeout(w.life, time.Second)
+	defer cancel()
+	_ = w.advertise(ctx, true)
 }
 
 func (w *Worker) run(id string) *run {
@@ -141,36 +138,12 @@ func (w *Worker) run(id string) *run {
 
 // insist advances a run through any trouble with the server. Giving up would
 // throw away an answer that was paid for, or a result that cannot be had again.
-func (w *Worker) insist(taking context.Context, r *run, decide func(*state, time.Time) decision) (decision, state, error) {
+func (w *Worker) insist(r *run, decide func(*state, time.Time) decision) (decision, state, error) {
 	for pause := 50 * time.Millisecond; ; pause = min(2*pause, 2*time.Second) {
 		d, s, err := r.advance(w.life, decide)
-		if err == nil || errors.Is(err, bus.ErrUnknownRun) || bus.Pause(taking, pause) != nil {
+		if err == nil || errors.Is(err, bus.ErrUnknownRun) || bus.Pause(w.taking, pause) != nil {
 			return d, s, err
 		}
 		w.log.Warn("will try again", "run", r.id, "error", err)
 	}
-}
-
-func (w *Worker) advertise(ctx context.Context) error {
-	return w.store.Advertise(ctx, w.config.ID, kv.Advertisement{Agents: w.config.Catalog.Names()})
-}
-
-func (w *Worker) keepAdvertising(ctx context.Context) {
-	for bus.Pause(ctx, kv.AdvertiseEvery) == nil {
-		if err := w.advertise(ctx); err != nil && ctx.Err() == nil {
-			w.log.Warn("cannot advertise the agents", "error", err)
-		}
-	}
-}
-
-// leaveIfElsewhere returns [bus.ErrElsewhere] for an agent that only other workers have.
-func (w *Worker) leaveIfElsewhere(agent string) error {
-	if _, here := w.config.Catalog.agent(agent); here {
-		return nil
-	}
-	ads, err := w.store.Advertisements(w.life)
-	if slices.ContainsFunc(ads, func(ad kv.Advertisement) bool { return slices.Contains(ad.Agents, agent) }) {
-		return bus.ErrElsewhere
-	}
-	return err
 }

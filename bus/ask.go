@@ -10,13 +10,31 @@ import (
 	"github.com/keel-agents/keel/events"
 )
 
+// hear has every worker handle every request, under an id that they all agree on,
+// so that the store can drop the copies. In a queue group, a frozen worker would
+// swallow its share.
+func (b *Bus) hear(subject string, handle func(msg *nats.Msg, id string)) ([]*nats.Subscription, error) {
+	requests, err := b.nc.Subscribe(subject, func(msg *nats.Msg) {
+		if msg.Reply != "" {
+			handle(msg, events.Digest(msg.Subject, msg.Reply, string(msg.Data)))
+		}
+	})
+	if err != nil {
+		return nil, err
+	}
+	// Without a reply subject, nothing tells a copy from a second request: one worker takes it.
+	publishes, err := b.nc.QueueSubscribe(subject, "keel", func(msg *nats.Msg) {
+		if msg.Reply == "" {
+			handle(msg, events.Digest(nats.NewInbox()))
+		}
+	})
+	return []*nats.Subscription{requests, publishes}, err
+}
+
 // ServeAsks stores each request on keel.ask as a prompt that carries its reply
 // subject, and tells failed of any that it cannot store.
-//
-// Every worker hears every request, and the stream drops the copies. In a queue
-// group, a frozen worker would swallow its share.
 func (b *Bus) ServeAsks(ctx context.Context, failed func(error)) ([]*nats.Subscription, error) {
-	store := func(ask *nats.Msg, id string) {
+	return b.hear(askPrefix+">", func(ask *nats.Msg, id string) {
 		subject := promptPrefix + strings.TrimPrefix(ask.Subject, askPrefix)
 		q := readPrompt(Msg{Subject: subject, Header: ask.Header, Data: ask.Data}, id)
 		q.Reply = ask.Reply
@@ -25,22 +43,7 @@ func (b *Bus) ServeAsks(ctx context.Context, failed func(error)) ([]*nats.Subscr
 			ended := events.RunEnded{Status: events.StatusError, Error: &events.Error{Source: events.SourceEngine, Message: err.Error()}}
 			_ = b.Answer(ctx, ask.Reply, q.Ref, ended) // The last resort has none of its own.
 		}
-	}
-	requests, err := b.nc.Subscribe(askPrefix+">", func(ask *nats.Msg) {
-		if ask.Reply != "" {
-			store(ask, events.Digest(ask.Subject, ask.Reply, string(ask.Data)))
-		}
 	})
-	if err != nil {
-		return nil, err
-	}
-	// Without a reply subject, nothing tells a copy from a second prompt: one worker takes it.
-	publishes, err := b.nc.QueueSubscribe(askPrefix+">", "keel", func(ask *nats.Msg) {
-		if ask.Reply == "" {
-			store(ask, events.Digest(nats.NewInbox()))
-		}
-	})
-	return []*nats.Subscription{requests, publishes}, err
 }
 
 // Answer replies to an ask. With no reply subject it does nothing.

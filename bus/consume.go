@@ -31,8 +31,8 @@ var (
 )
 
 // Handler handles a delivery. The message is acknowledged if it returns nil, and
-// delivered again otherwise. Its context ends when the process begins to stop.
-type Handler func(ctx context.Context, d Delivery) error
+// delivered again otherwise.
+type Handler func(Delivery) error
 
 // Consumer runs a handler on the messages of a queue.
 type Consumer struct {
@@ -123,7 +123,7 @@ func (c *Consumer) deliver(ctx context.Context, msg jetstream.Msg) {
 	if err != nil || !c.hold(meta.Sequence.Stream, msg) {
 		return
 	}
-	err = c.handle(ctx, Delivery{
+	err = c.handle(Delivery{
 		Msg:   Msg{Subject: msg.Subject(), Seq: meta.Sequence.Stream, Time: meta.Timestamp, Header: msg.Headers(), Data: msg.Data()},
 		Count: meta.NumDelivered,
 	})

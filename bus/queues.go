@@ -1,6 +1,13 @@
 package bus
 
-import "github.com/keel-agents/keel/events"
+import (
+	"context"
+	"strings"
+
+	"github.com/keel-agents/keel/events"
+)
+
+const toolQueuePrefix = "keel-tool-"
 
 // Queue is a durable consumer that all workers share.
 type Queue struct {
@@ -22,6 +29,7 @@ func Handoffs() Queue {
 	return Queue{stream: runStream, name: "keel-agents", limit: 2048, filters: []string{
 		anyRun + string(events.TypeRunStarted),
 		anyRun + string(events.TypeToolResult) + ".*",
+		anyRun + string(events.TypeApprovalResolved),
 		anyRun + string(events.TypeTimerFired),
 		anyRun + string(events.TypeCancelRequested),
 	}}
@@ -30,7 +38,23 @@ func Handoffs() Queue {
 // ToolCalls delivers each tool.call of one tool.
 func ToolCalls(tool string) Queue {
 	filter := "keel.log.*.*.*." + string(events.TypeToolCall) + "." + safeToken(tool)
-	return Queue{stream: runStream, name: "keel-tool-" + tool, filters: []string{filter}, limit: 1024}
+	return Queue{stream: runStream, name: toolQueuePrefix + tool, filters: []string{filter}, limit: 1024}
+}
+
+// AwaitedTools returns the tools that have a call which nobody has acknowledged.
+func (b *Bus) AwaitedTools(ctx context.Context) ([]string, error) {
+	stream, err := b.js.Stream(ctx, runStream)
+	if err != nil {
+		return nil, err
+	}
+	var names []string
+	consumers := stream.ListConsumers(ctx)
+	for info := range consumers.Info() {
+		if name, ok := strings.CutPrefix(info.Name, toolQueuePrefix); ok && (info.NumPending > 0 || info.NumAckPending > 0) {
+			names = append(names, name)
+		}
+	}
+	return names, consumers.Err()
 }
 
 // Timers delivers each timer when it is due.

@@ -11,6 +11,9 @@ import (
 // ModelCallSubject takes requests for one direct model call.
 const ModelCallSubject = "keel.llm"
 
+// MCPSubject takes requests to add or remove an MCP server. An empty name matches all.
+func MCPSubject(verb, name string) string { return "keel.mcp." + verb + "." + token(name) }
+
 const (
 	promptPrefix  = "keel.prompt."
 	askPrefix     = "keel.ask."

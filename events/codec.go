@@ -40,6 +40,10 @@ func (r Raw) Decode() (Data, error) {
 		return decode[LLMRetry](r)
 	case TypeLLMResponse:
 		return decode[LLMResponse](r)
+	case TypeApprovalRequested:
+		return decode[ApprovalRequested](r)
+	case TypeApprovalResolved:
+		return decode[ApprovalResolved](r)
 	case TypeToolCall:
 		return decode[ToolCall](r)
 	case TypeToolStart:
@@ -86,6 +90,12 @@ func (LLMRetry) Type() Type { return TypeLLMRetry }
 
 // Type implements [Data].
 func (LLMResponse) Type() Type { return TypeLLMResponse }
+
+// Type implements [Data].
+func (ApprovalRequested) Type() Type { return TypeApprovalRequested }
+
+// Type implements [Data].
+func (ApprovalResolved) Type() Type { return TypeApprovalResolved }
 
 // Type implements [Data].
 func (ToolCall) Type() Type { return TypeToolCall }

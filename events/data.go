@@ -10,19 +10,21 @@ type Type string
 
 // The types of event.
 const (
-	TypeRunStarted      Type = "run.started"
-	TypeStepStart       Type = "step.start"
-	TypeLLMChunk        Type = "llm.chunk"
-	TypeLLMRetry        Type = "llm.retry"
-	TypeLLMResponse     Type = "llm.response"
-	TypeToolCall        Type = "tool.call"
-	TypeToolStart       Type = "tool.start"
-	TypeToolResult      Type = "tool.result"
-	TypeTimerSet        Type = "timer.set"
-	TypeTimerFired      Type = "timer.fired"
-	TypeCancelRequested Type = "cancel.requested"
-	TypeStepEnd         Type = "step.end"
-	TypeRunEnded        Type = "run.ended"
+	TypeRunStarted        Type = "run.started"
+	TypeStepStart         Type = "step.start"
+	TypeLLMChunk          Type = "llm.chunk"
+	TypeLLMRetry          Type = "llm.retry"
+	TypeLLMResponse       Type = "llm.response"
+	TypeApprovalRequested Type = "approval.requested"
+	TypeApprovalResolved  Type = "approval.resolved"
+	TypeToolCall          Type = "tool.call"
+	TypeToolStart         Type = "tool.start"
+	TypeToolResult        Type = "tool.result"
+	TypeTimerSet          Type = "timer.set"
+	TypeTimerFired        Type = "timer.fired"
+	TypeCancelRequested   Type = "cancel.requested"
+	TypeStepEnd           Type = "step.end"
+	TypeRunEnded          Type = "run.ended"
 )
 
 // Data is what an event says.
@@ -51,6 +53,17 @@ type RunStarted struct {
 	Refused string `json:"refused,omitempty"`
 	// Cancelled is set when the run was cancelled while it was still queued.
 	Cancelled *CancelRequested `json:"cancelled,omitempty"`
+	// Parent is set in a sub-agent's run.
+	Parent *Parent `json:"parent,omitempty"`
+}
+
+// Parent is the call, in the run that parentrun names, that a sub-agent answers.
+type Parent struct {
+	CallID string `json:"call_id"`
+	// Depth is 1 for the sub-agent of a run that a prompt started.
+	Depth int `json:"depth"`
+	// Budget is the sub-agent's share of the parent's.
+	Budget Budget `json:"budget,omitzero"`
 }
 
 // Claim says which worker is making a call, so that only one does.
@@ -121,46 +134,6 @@ const (
 	FinishFiltered  Finish = "filtered"
 )
 
-// ToolCall is a model's request to run a tool. As an event, it says that the
-// call may now run.
-type ToolCall struct {
-	// CallID is unique in its run.
-	CallID string `json:"call_id"`
-	Name   string `json:"name"`
-	// Arguments is always a JSON object: an empty one if RawArguments is set.
-	Arguments json.RawMessage `json:"arguments"`
-	// RawArguments is what the model wrote, if that was not a JSON object.
-	RawArguments string `json:"raw_arguments,omitempty"`
-}
-
-// ToolStart is stored before a tool that is not idempotent begins.
-type ToolStart struct {
-	CallID string `json:"call_id"`
-	Name   string `json:"name"`
-	Claim
-}
-
-// ToolResult ends a tool call. Every call has exactly one.
-type ToolResult struct {
-	CallID string     `json:"call_id"`
-	Name   string     `json:"name"`
-	Status ToolStatus `json:"status"`
-	Output string     `json:"output"`
-}
-
-// ToolStatus is how a tool call ended.
-type ToolStatus string
-
-// The ways for a tool call to end.
-const (
-	ToolOK     ToolStatus = "ok"
-	ToolError  ToolStatus = "error"
-	ToolDenied ToolStatus = "denied"
-	// ToolUnknown means that a tool that is not idempotent began, and nobody
-	// saw it end. It may or may not have had its effect.
-	ToolUnknown ToolStatus = "unknown"
-)
-
 // TimerSet parks the run until a given time.
 type TimerSet struct {
 	Until  time.Time `json:"until"`
@@ -195,6 +168,8 @@ type RunEnded struct {
 	Result json.RawMessage `json:"result,omitempty"`
 	Usage  Usage           `json:"usage"`
 	Error  *Error          `json:"error,omitempty"`
+	// Spent names the limit that an over_budget run reached: tokens, dollars or time.
+	Spent string `json:"spent,omitempty"`
 	// UnknownCalls counts the tool calls that ended as [ToolUnknown].
 	UnknownCalls int `json:"unknown_calls,omitempty"`
 }
@@ -220,10 +195,11 @@ const (
 
 // The statuses of a run that has ended.
 const (
-	StatusCompleted Status = "completed"
-	StatusMaxSteps  Status = "max_steps"
-	StatusCancelled Status = "cancelled"
-	StatusError     Status = "error"
+	StatusCompleted  Status = "completed"
+	StatusMaxSteps   Status = "max_steps"
+	StatusOverBudget Status = "over_budget"
+	StatusCancelled  Status = "cancelled"
+	StatusError      Status = "error"
 )
 
 // Error is why a run failed.
@@ -243,28 +219,3 @@ const (
 	SourceProvider Source = "provider"
 	SourceEngine   Source = "engine"
 )
-
-// Usage is what model calls consumed.
-type Usage struct {
-	// Input includes Cached and CacheWrite.
-	Input int `json:"input"`
-	// Output includes reasoning.
-	Output int `json:"output"`
-	// Cached is the input that was read from the provider's cache.
-	Cached int `json:"cached"`
-	// CacheWrite is the input that the provider charged for putting in its cache.
-	CacheWrite int `json:"cache_write,omitempty"`
-	// Dollars is 0 where the price is not known.
-	Dollars float64 `json:"dollars,omitempty"`
-}
-
-// Plus returns the sum of two usages.
-func (u Usage) Plus(v Usage) Usage {
-	return Usage{
-		Input:      u.Input + v.Input,
-		Output:     u.Output + v.Output,
-		Cached:     u.Cached + v.Cached,
-		CacheWrite: u.CacheWrite + v.CacheWrite,
-		Dollars:    u.Dollars + v.Dollars,
-	}
-}

@@ -22,8 +22,10 @@ type Message struct {
 	Role Role   `json:"role"`
 	Text string `json:"text,omitempty"`
 
-	// Attachments belong to a user message.
+	// Attachments and Internal belong to a user message. An internal one is from
+	// Keel: it asks for a repair, or carries the images that tools returned.
 	Attachments []Attachment `json:"attachments,omitempty"`
+	Internal    bool         `json:"internal,omitempty"`
 
 	// Reasoning, ToolCalls and Opaque belong to an assistant message.
 	Reasoning string     `json:"reasoning,omitempty"`

@@ -18,16 +18,21 @@ type AgentSpec struct {
 	OutputSchema  json.RawMessage `json:"output_schema,omitempty"`
 	MaxSteps      int             `json:"max_steps"`
 	MaxToolOutput int             `json:"max_tool_output"`
-	Workspace     string          `json:"workspace"`
-	Host          string          `json:"host"`
-	Exec          ExecSpec        `json:"exec"`
-	Download      DownloadSpec    `json:"download"`
+	Budget        Budget          `json:"budget,omitzero"`
+	// Workspace is an absolute path, perhaps with {{ … }} in it, or "" for none.
+	Workspace string       `json:"workspace"`
+	Host      string       `json:"host"`
+	Exec      ExecSpec     `json:"exec"`
+	Download  DownloadSpec `json:"download"`
 	// ImageModel is what generate_image calls.
 	ImageModel *ModelSpec `json:"image_model,omitempty"`
 	// Tools is what the agent may use, sorted by name.
 	Tools []ToolSpec `json:"tools,omitempty"`
 	// Denied names the tools that exist, and that the agent may not use.
 	Denied []string `json:"denied,omitempty"`
+	// DownServers names, by the prefix of their tools, the MCP servers that the
+	// agent may use and that are not up.
+	DownServers map[string]string `json:"down_servers,omitempty"`
 }
 
 // ModelSpec is a model and the settings to call it with.
@@ -51,27 +56,6 @@ type ModelSpec struct {
 // Name returns "provider/id".
 func (m ModelSpec) Name() string { return m.Provider + "/" + m.ID }
 
-// Price is in dollars per million tokens.
-type Price struct {
-	Input  float64 `json:"input" yaml:"input"`
-	Output float64 `json:"output" yaml:"output"`
-	// Cached and CacheWrite are the same as Input if they are 0.
-	Cached     float64 `json:"cached,omitempty" yaml:"cached"`
-	CacheWrite float64 `json:"cache_write,omitempty" yaml:"cache_write"`
-}
-
-// Of returns the cost of u in dollars.
-func (p Price) Of(u Usage) float64 {
-	micros := float64(u.Input)*p.Input + float64(u.Output)*p.Output
-	if p.Cached > 0 {
-		micros += float64(u.Cached) * (p.Cached - p.Input)
-	}
-	if p.CacheWrite > 0 {
-		micros += float64(u.CacheWrite) * (p.CacheWrite - p.Input)
-	}
-	return micros / 1e6
-}
-
 // ToolSpec describes a tool to the model and to the loop.
 type ToolSpec struct {
 	Name        string `json:"name"`
@@ -89,7 +73,45 @@ type ToolSpec struct {
 	Needs Need `json:"needs,omitempty"`
 	// Server names the MCP server that the tool is from.
 	Server string `json:"server,omitempty"`
+	// Bind gives arguments that the model neither sees nor sets, each as CEL over
+	// state and session.
+	Bind map[string]string `json:"bind,omitempty"`
+
+	// Approve is when a call waits for a person. An agent's spec sets it.
+	Approve []Approval `json:"approve,omitempty"`
+	// InLoop marks sleep, todo and sub-agents, which the loop does itself so that
+	// waiting for them holds nothing.
+	InLoop bool `json:"in_loop,omitempty"`
 }
+
+// Approval makes calls wait for a person. The yaml tags are its keys in keel.yaml,
+// where a plain string stands for its Tool.
+type Approval struct {
+	// Tool is a name or a glob pattern.
+	Tool string `json:"tool" yaml:"tool,shorthand"`
+	// When is a CEL condition over args, state and session. If it is empty, or
+	// cannot be evaluated, the call waits.
+	When string `json:"when,omitempty" yaml:"when"`
+	// Timeout denies the call if nobody answers in time. By default it waits for ever.
+	Timeout time.Duration `json:"timeout,omitempty" yaml:"timeout"`
+}
+
+// ServerStatus is how an MCP server stands in one process.
+type ServerStatus struct {
+	Name string `json:"name"`
+	// State is starting, up, down or disabled.
+	State     string `json:"state"`
+	Transport string `json:"transport"`
+	// Prefix begins the name of each of its tools.
+	Prefix string   `json:"prefix"`
+	Tools  []string `json:"tools"`
+	// Error is why it was last down.
+	Error    string `json:"error,omitempty"`
+	Restarts int    `json:"restarts"`
+}
+
+// Up reports whether the server's tools can be called.
+func (s ServerStatus) Up() bool { return s.State == "up" }
 
 // Need is something that a tool cannot work without.
 type Need string

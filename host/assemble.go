@@ -2,25 +2,32 @@ package host
 
 import (
 	"cmp"
+	"context"
+	"encoding/json"
 	"errors"
-	"fmt"
 	"iter"
 	"maps"
-	"os"
 	"path/filepath"
 	"slices"
 	"strings"
+	"time"
 
-	"github.com/nats-io/nats.go"
-
-	"github.com/keel-agents/keel"
 	"github.com/keel-agents/keel/agents"
+	"github.com/keel-agents/keel/bus"
+	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/config"
-	"github.com/keel-agents/keel/internal/text"
 	"github.com/keel-agents/keel/providers"
 	"github.com/keel-agents/keel/tools"
 	"github.com/keel-agents/keel/tools/files"
+	"github.com/keel-agents/keel/tools/httptool"
 	"github.com/keel-agents/keel/tools/service"
+	"github.com/keel-agents/keel/tools/shell"
+)
+
+// What an entry under tools has unless it says otherwise.
+const (
+	defaultToolTimeout = 30 * time.Second
+	noParameters       = `{"type":"object","properties":{}}`
 )
 
 // assembly makes a catalog of what is built in, then the config, then the
@@ -29,46 +36,58 @@ type assembly struct {
 	opts Options
 	file *config.File
 	env  config.Env
-	nc   *nats.Conn
+	bus  *bus.Bus
 }
 
-func (a assembly) catalog() (*agents.Catalog, error) {
-	builtIn := files.Tools(a.private()...)
-	models, modelErr := a.models()
-	toolbox, toolErr := a.tools(builtIn)
-	if err := errors.Join(modelErr, toolErr); err != nil {
-		return nil, err
+func (h *Host) assemble(ctx context.Context, a assembly) error {
+	models, err := a.models()
+	if err != nil {
+		return err
 	}
-
-	catalog := agents.NewCatalog(models, toolbox)
-	var errs []error
-	add := func(agent agents.Agent, source *config.File) {
-		errs = append(errs, a.addAgent(catalog, agent, source))
-		a.warnOfMissingTools(agent, toolbox, source)
+	// The config is guarded even if it is not there yet, or an agent could write the next start's.
+	private := []string{absolute(cmp.Or(a.opts.Config, config.DefaultPath)), absolute(a.opts.Data), absolute(config.EnvFile(a.opts.Config))}
+	commands := shell.Options{Bus: a.bus, Replicas: a.opts.Replicas, Env: a.env, Private: private, Logger: h.log}
+	if !a.file.HoldsSecret {
+		commands.ReadOnly, commands.Private = private[:1], private[1:] // Hidden, it would look emptied to git.
 	}
-	for name, agent := range sorted(a.file.Agents) {
-		agent.Name = name
-		add(agent, a.file)
+	if h.shell, err = shell.New(ctx, commands); err != nil {
+		return err
 	}
-	for _, agent := range a.opts.Agents {
-		add(agent, &config.File{})
+	toolbox, err := a.tools(slices.Concat(files.Tools(private...), h.shell.Tools(), []tools.Tool{files.GenerateImage(models.GenerateImage, private...)}))
+	if err != nil {
+		return err
 	}
-	if len(errs) == 0 {
-		allowed := agents.Rule{Allow: toolNames(slices.Concat(builtIn, a.opts.Tools))}
-		add(agents.Agent{Name: keel.DefaultAgent, Permissions: agents.Permissions{Tools: allowed}}, a.file)
+	h.catalog = agents.NewCatalog(models, toolbox)
+	if err := a.addAgents(h.catalog); err != nil {
+		return err
 	}
-	return catalog, errors.Join(errs...)
-}
-
-// private is what file tools keep away from, even inside a workspace.
-func (a assembly) private() []string {
-	var paths []string
-	for _, path := range []string{a.opts.Data, a.opts.Config, config.EnvFile(a.opts.Config)} {
-		if abs, err := filepath.Abs(path); path != "" && err == nil {
-			paths = append(paths, abs)
+	if a.opts.has(RoleTools) {
+		h.servers = newServers(a, h.catalog, toolbox)
+		if err := h.servers.start(ctx, a); err != nil {
+			return err
 		}
 	}
-	return paths
+	specs := h.Agents()
+	a.warnOfMissingNames(specs)
+	a.warnOfNoSandbox(specs)
+	return nil
+}
+
+// absolute leaves a path as it is if the current folder is gone.
+func absolute(path string) string {
+	abs, _ := filepath.Abs(path)
+	return cmp.Or(abs, path)
+}
+
+// fromConfigDir resolves a path as the config means it.
+func (a assembly) fromConfigDir(path string) string {
+	if rest, inHome := strings.CutPrefix(path, "~/"); inHome && a.env["HOME"] != "" {
+		return filepath.Join(a.env["HOME"], rest)
+	}
+	if filepath.IsAbs(path) {
+		return path
+	}
+	return filepath.Join(absolute(filepath.Dir(a.opts.Config)), path)
 }
 
 func (a assembly) models() (*providers.Registry, error) {
@@ -107,13 +126,11 @@ func (a assembly) tools(builtIn []tools.Tool) (*tools.Registry, error) {
 		errs = append(errs, registry.Add(tool))
 	}
 	for name, entry := range sorted(a.file.Tools) {
-		entry.Name = name
-		tool, err := service.New(a.nc, entry)
-		if err != nil {
-			errs = append(errs, a.file.At("tools."+name+".subject", err))
-		} else {
-			errs = append(errs, a.file.At("tools."+name, registry.Add(tool)))
+		tool, key, err := a.newTool(name, entry)
+		if err == nil {
+			err = registry.Add(tool)
 		}
+		errs = append(errs, a.file.At("tools."+name+key, err))
 	}
 	for _, tool := range a.opts.Tools {
 		errs = append(errs, registry.Add(tool))
@@ -121,59 +138,29 @@ func (a assembly) tools(builtIn []tools.Tool) (*tools.Registry, error) {
 	return registry, errors.Join(errs...)
 }
 
-func (a assembly) addAgent(catalog *agents.Catalog, agent agents.Agent, source *config.File) error {
-	key := "agents." + agent.Name
-	_, declared := source.Agents[agent.Name]
-	if agent.Model == "" && declared && len(a.file.Providers) > 0 {
-		// Its talk must not go to some vendor whose key happens to be in the environment.
-		return source.At(key, errors.New("say which model it uses, as model: provider/id"))
+// newTool builds an entry under tools. Beside an error it returns the key at fault.
+func (a assembly) newTool(name string, entry config.Tool) (tool tools.Tool, key string, err error) {
+	spec := events.ToolSpec{
+		Name: name, Description: entry.Description, Parameters: entry.Parameters, Bind: entry.Bind,
+		Idempotent: entry.Idempotent, Timeout: cmp.Or(entry.Timeout, defaultToolTimeout),
 	}
-	agent.Model = cmp.Or(agent.Model, defaultModel(a.env))
-
-	var err error
-	if agent.Workspace, err = a.workspace(agent); err != nil {
-		return source.At(key+".workspace", err)
+	if spec.Parameters == nil {
+		spec.Parameters = json.RawMessage(noParameters)
 	}
-	err = catalog.Add(agent)
-	if field, ok := errors.AsType[*agents.FieldError](err); ok {
-		key, err = key+"."+field.Field, field.Err
+	switch {
+	case (entry.Subject == "") == (entry.HTTP == nil):
+		return nil, "", errors.New("a tool needs either a subject or http")
+	case entry.HTTP != nil:
+		key = ".http"
+		tool, err = httptool.New(spec, *entry.HTTP)
+	default:
+		key = ".subject"
+		tool, err = service.New(spec, a.bus.JetStream().Conn(), entry.Subject)
 	}
-	return source.At(key, err)
-}
-
-// workspace makes an agent's folder absolute, and creates it if it is on this host.
-func (a assembly) workspace(agent agents.Agent) (string, error) {
-	dir := agent.Workspace
-	if strings.Contains(dir, "{{") {
-		return "", errors.New("expected a folder; this version of Keel takes no {{ … }} in it")
+	if err == nil {
+		key = ""
 	}
-	if !filepath.IsAbs(dir) {
-		dir = filepath.Join(filepath.Dir(a.opts.Config), dir)
-	}
-	dir, err := filepath.Abs(dir)
-	if err == nil && a.opts.has(RoleTools) && cmp.Or(agent.Host, agents.DefaultHost) == cmp.Or(a.opts.HostName, agents.DefaultHost) {
-		err = os.MkdirAll(dir, 0o750)
-	}
-	return dir, err
-}
-
-// warnOfMissingTools only warns, since one config may serve programs with different Go tools.
-func (a assembly) warnOfMissingTools(agent agents.Agent, toolbox *tools.Registry, source *config.File) {
-	names, rule := toolNames(toolbox.All()), agent.Permissions.Tools
-	for _, pattern := range slices.Concat(rule.Allow, rule.Deny) {
-		if !slices.ContainsFunc(names, agents.Rule{Allow: []string{pattern}}.Allows) {
-			err := fmt.Errorf("no tool matches %q; %s", pattern, text.Hint(pattern, names))
-			a.opts.Logger.Warn(source.At("agents."+agent.Name+".permissions.tools", err).Error())
-		}
-	}
-}
-
-func toolNames(all []tools.Tool) []string {
-	var names []string
-	for _, tool := range all {
-		names = append(names, tool.Spec().Name)
-	}
-	return names
+	return tool, key, err
 }
 
 // sorted ranges over a map by key, so that errors come in the same order each time.

@@ -23,6 +23,7 @@ import (
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/config"
 	"github.com/keel-agents/keel/kv"
+	"github.com/keel-agents/keel/tools/shell"
 )
 
 // drainLimit is how long Close waits for tools that cannot be run again.
@@ -37,6 +38,8 @@ type Host struct {
 	catalog *agents.Catalog
 	worker  *agents.Worker
 	micro   *microService
+	shell   *shell.Shell
+	servers *servers
 	failed  chan error
 	close   func() error
 }
@@ -45,6 +48,7 @@ type Host struct {
 // runs that were under way. The context bounds only the start.
 func Start(ctx context.Context, opts Options) (*Host, error) {
 	opts.Logger, opts.Data = cmp.Or(opts.Logger, slog.Default()), cmp.Or(opts.Data, ".keel")
+	opts.Replicas, opts.HostName = max(opts.Replicas, 1), cmp.Or(opts.HostName, agents.DefaultHost)
 	h := &Host{log: opts.Logger, failed: make(chan error, 1)}
 	h.close = sync.OnceValue(h.shutDown)
 	if err := h.start(ctx, opts); err != nil {
@@ -67,18 +71,29 @@ func (h *Host) start(ctx context.Context, opts Options) error {
 	if err := h.connect(opts); err != nil {
 		return err
 	}
-	if h.catalog, err = (assembly{opts: opts, file: file, env: env, nc: h.nc}).catalog(); err != nil {
-		return err
-	}
 	if h.client, err = keel.New(h.nc); err != nil {
 		return err
 	}
-	if err := h.startWorker(ctx, opts); err != nil {
+	b, err := h.provision(ctx, opts)
+	if err != nil {
 		return err
 	}
+	if err := h.assemble(ctx, assembly{opts: opts, file: file, env: env, bus: b}); err != nil {
+		return err
+	}
+	if err := h.startWorker(ctx, opts, b); err != nil {
+		return err
+	}
+	if h.servers != nil {
+		if err := h.servers.serve(b, h.worker); err != nil {
+			return err
+		}
+	}
 	// Last, because answering $SRV.PING.keel says that the host is ready.
-	h.micro, err = startMicro(h.nc, h.worker, opts)
-	return err
+	if h.micro, err = startMicro(h.nc, h.worker, opts); err != nil {
+		return err
+	}
+	return b.Flush(ctx)
 }
 
 func (h *Host) connect(opts Options) (err error) {
@@ -110,25 +125,25 @@ func (h *Host) connect(opts Options) (err error) {
 	return err
 }
 
-func (h *Host) startWorker(ctx context.Context, opts Options) error {
+func (h *Host) provision(ctx context.Context, opts Options) (*bus.Bus, error) {
 	b, err := bus.New(h.nc)
-	if err != nil {
-		return err
+	if err == nil {
+		err = b.Provision(ctx, opts.Replicas)
 	}
-	replicas := max(opts.Replicas, 1)
-	if err := b.Provision(ctx, replicas); err != nil {
-		return err
+	if err == nil {
+		err = kv.New(b).Provision(ctx, opts.Replicas)
 	}
-	if err := kv.New(b).Provision(ctx, replicas); err != nil {
-		return err
-	}
+	return b, err
+}
+
+func (h *Host) startWorker(ctx context.Context, opts Options, b *bus.Bus) (err error) {
 	id := rand.Text()
 	if h.server != nil {
 		id = "embedded" // The store's lock makes it unique, and a restart replaces its advertisement.
 	}
 	h.worker, err = agents.StartWorker(ctx, agents.WorkerConfig{
-		Bus: b, Catalog: h.catalog, Logger: h.log, ID: id, Host: cmp.Or(opts.HostName, agents.DefaultHost),
-		Agents: opts.has(RoleAgents), Tools: opts.has(RoleTools),
+		Bus: b, Catalog: h.catalog, Logger: h.log, ID: id, Host: opts.HostName,
+		Agents: opts.has(RoleAgents), Tools: opts.has(RoleTools), Middleware: opts.ToolMiddleware,
 	})
 	return err
 }
@@ -172,7 +187,7 @@ func (h *Host) fail(err error) {
 	}
 }
 
-// Close stops the host. It waits up to a minute for tools that are not
+// Close stops the host, and ends its commands and MCP servers. It waits up to a minute for tools that are not
 // idempotent; other work goes on at the next start, or in another process.
 func (h *Host) Close() error { return h.close() }
 
@@ -184,6 +199,12 @@ func (h *Host) shutDown() error {
 	}
 	if h.worker != nil {
 		h.worker.Stop(ctx)
+	}
+	if h.servers != nil {
+		h.servers.close(ctx)
+	}
+	if h.shell != nil {
+		h.shell.Close()
 	}
 	if h.nc != nil {
 		if h.nc.IsConnected() {

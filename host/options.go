@@ -9,6 +9,7 @@ import (
 	"github.com/keel-agents/keel/agents"
 	"github.com/keel-agents/keel/providers"
 	"github.com/keel-agents/keel/tools"
+	"github.com/keel-agents/keel/tools/mcp"
 )
 
 // Options configures a [Host]. The zero value runs the default agent on an
@@ -18,15 +19,22 @@ type Options struct {
 	// or in the current folder, is read either way.
 	Config string
 
-	// Services, Models, Tools and Agents add to the config's, and replace any of
-	// the same name. With no agent from either, there is one named "default",
-	// which may use the built-in tools and those given here.
+	// Workspace is the folder of the agents that name none. By default it is the
+	// config's folder, and without a config they have none.
+	Workspace string
+
+	// Services, Models, Tools, MCP and Agents add to the config's, and replace any
+	// of the same name. With no agent from either, there is one named "default",
+	// which may use every tool and MCP server.
 	Services []providers.Service
 	Models   []providers.Model
 	Tools    []tools.Tool
+	MCP      map[string]mcp.Config
 	Agents   []agents.Agent
 	// ModelMiddleware wraps each attempt of every model call, the first outermost.
 	ModelMiddleware []providers.Middleware
+	// ToolMiddleware is for every tool call, the first outermost.
+	ToolMiddleware []tools.Middleware
 
 	// Data is the embedded server's store. It is ".keel" by default.
 	Data string

@@ -51,7 +51,8 @@ func (s *Store) Provision(ctx context.Context, replicas int) error {
 	for _, config := range []jetstream.KeyValueConfig{
 		{Bucket: string(sessions), Description: "Each session's head and turns"},
 		{Bucket: string(specs), Description: "Agents as runs pinned them, by hash"},
-		{Bucket: string(registry), Description: "What the live workers can run", TTL: 3 * AdvertiseEvery},
+		{Bucket: string(registry), Description: "What the live workers can run", TTL: 3 * AdvertiseEvery,
+			RePublish: &jetstream.RePublish{Source: registry.subject(">"), Destination: advertised, HeadersOnly: true}},
 		{Bucket: string(rates), Description: "Each provider's next free turn"},
 	} {
 		config.Replicas = replicas

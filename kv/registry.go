@@ -5,21 +5,42 @@ import (
 	"errors"
 	"time"
 
+	"github.com/nats-io/nats.go"
+
 	"github.com/keel-agents/keel/bus"
+	"github.com/keel-agents/keel/events"
 )
 
 // AdvertiseEvery is how often a worker must repeat its advertisement. One that
 // misses three is gone.
 const AdvertiseEvery = 5 * time.Second
 
+// advertised is where the server tells of each advertisement, once it is stored.
+const advertised = "keel.registry.>"
+
 // Advertisement says what one worker can run.
 type Advertisement struct {
-	Agents []string `json:"agents"`
+	Worker  string                `json:"worker"`
+	Host    string                `json:"host"`
+	Agents  []AdvertisedAgent     `json:"agents"`
+	Tools   []events.ToolSpec     `json:"tools"`
+	Servers []events.ServerStatus `json:"servers"`
+}
+
+// AdvertisedAgent is an agent, and the names of the tools that it may use.
+type AdvertisedAgent struct {
+	Name  string   `json:"name"`
+	Tools []string `json:"tools"`
 }
 
 // Advertise stores a worker's advertisement until it expires.
-func (s *Store) Advertise(ctx context.Context, worker string, ad Advertisement) error {
-	return put(ctx, s, key{bucket: registry, name: bus.Escape(worker)}, ad)
+func (s *Store) Advertise(ctx context.Context, ad Advertisement) error {
+	return put(ctx, s, key{bucket: registry, name: bus.Escape(ad.Worker)}, ad)
+}
+
+// OnAdvertisement calls f whenever one has been stored.
+func (s *Store) OnAdvertisement(f func()) (*nats.Subscription, error) {
+	return s.bus.JetStream().Conn().Subscribe(advertised, func(*nats.Msg) { f() })
 }
 
 // Advertisements returns those that have not expired.

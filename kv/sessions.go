@@ -33,9 +33,10 @@ type Turn struct {
 	Usage    events.Usage     `json:"usage"`
 	Started  time.Time        `json:"started"`
 	Ended    time.Time        `json:"ended"`
-	// Sections and State are the session's, as the run left them.
+	// Sections, State and Plan are the session's, as the run left them.
 	Sections map[string]string `json:"sections,omitempty"`
 	State    json.RawMessage   `json:"state,omitempty"`
+	Plan     []events.PlanItem `json:"plan,omitempty"`
 }
 
 func sessionKey(ref events.Ref, part string) key {

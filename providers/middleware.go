@@ -31,7 +31,8 @@ func Chain(p Provider, middleware ...Middleware) Provider {
 	return wrapped
 }
 
-// Logging logs each call: a failure as a warning, any other at debug level. It
+// Logging logs each call: a failure at info level, since its caller gets the error
+// too, and any other at debug level. It
 // leaves out prompts, answers and error messages, which can quote them.
 func Logging(log *slog.Logger) Middleware {
 	return func(next Provider) Provider {
@@ -46,9 +47,9 @@ func Logging(log *slog.Logger) Middleware {
 			case ctx.Err() != nil:
 				call.DebugContext(ctx, "model call cancelled")
 			case classified:
-				call.WarnContext(ctx, "model call failed", "fault", failure.Fault, "status", failure.Status)
+				call.InfoContext(ctx, "model call failed", "fault", failure.Fault, "status", failure.Status)
 			default:
-				call.WarnContext(ctx, "model call failed", "fault", Rejected)
+				call.InfoContext(ctx, "model call failed", "fault", Rejected)
 			}
 			return res, err
 		})

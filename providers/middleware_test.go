@@ -77,7 +77,7 @@ func TestLoggingLeavesOutContent(t *testing.T) {
 	for range 3 {
 		_, _ = p.Generate(t.Context(), providers.Request{Model: "m", System: []string{"secret"}})
 	}
-	assert.Regexp(t, `WARN.*model=m.*fault=overflow status=400\n.*WARN.*\n.*DEBUG.*finish=stop.*input=7`, out.String())
+	assert.Regexp(t, `INFO.*model=m.*fault=overflow status=400\n.*INFO.*\n.*DEBUG.*finish=stop.*input=7`, out.String())
 	assert.NotContains(t, out.String(), "secret")
 }
 

@@ -189,13 +189,46 @@ func (r *Registry) Generate(ctx context.Context, model events.ModelSpec, req Req
 	if model.Price != nil {
 		response.Usage.Dollars = model.Price.Of(response.Usage)
 	}
-	if failure, ok := err.(*Error); ok { //nolint:errorlint // A wrapped one keeps its wrapper's words.
-		// A provider says which key of the config to mend, but does not know its own name there.
-		named := *failure
-		named.Message = strings.ReplaceAll(named.Message, "providers.<name>.", "providers."+service.Name+".")
-		err = &named
+	return response, service.named(err)
+}
+
+// CheckImages says why a model's provider makes no images.
+func (r *Registry) CheckImages(model events.ModelSpec) error {
+	_, _, err := r.imageGenerator(model)
+	return err
+}
+
+// GenerateImage makes one attempt at an image, within the service's timeout.
+func (r *Registry) GenerateImage(ctx context.Context, model events.ModelSpec, prompt string) (events.Attachment, error) {
+	service, generator, err := r.imageGenerator(model)
+	if err != nil {
+		return events.Attachment{}, err
 	}
-	return response, err
+	ctx, cancel := context.WithTimeout(ctx, cmp.Or(service.Timeout, defaultTimeout))
+	defer cancel()
+	image, err := generator.GenerateImage(ctx, model.ID, prompt)
+	return image, service.named(err)
+}
+
+func (r *Registry) imageGenerator(model events.ModelSpec) (Service, ImageGenerator, error) {
+	service, err := r.service(model.Provider)
+	generator, ok := service.Provider.(ImageGenerator)
+	if err == nil && !ok {
+		err = fmt.Errorf("the provider %s makes no images; use one of the type openai, openai-chat or gemini", model.Provider)
+	}
+	return service, generator, err
+}
+
+// named completes an error's advice: a provider knows which key of the config to
+// mend, but not its own name there.
+func (s Service) named(err error) error {
+	failure, ok := err.(*Error) //nolint:errorlint // A wrapped one keeps its wrapper's words.
+	if !ok {
+		return err
+	}
+	named := *failure
+	named.Message = strings.ReplaceAll(named.Message, "providers.<name>.", "providers."+s.Name+".")
+	return &named
 }
 
 func (r Request) to(model events.ModelSpec) Request {

@@ -26,6 +26,17 @@ func Timeout(d time.Duration) Option { return func(s *events.ToolSpec) { s.Timeo
 // auto_approve names the tool.
 func Sensitive() Option { return func(s *events.ToolSpec) { s.Sensitive = true } }
 
+// Bind sets an argument that the model neither sees nor sets, from a CEL
+// expression over state and session, such as "state.customer".
+func Bind(argument, expression string) Option {
+	return func(s *events.ToolSpec) {
+		if s.Bind == nil {
+			s.Bind = map[string]string{}
+		}
+		s.Bind[argument] = expression
+	}
+}
+
 // OnHost runs the tool only in processes that share the disk of the agent's workspace.
 func OnHost() Option { return func(s *events.ToolSpec) { s.OnHost = true } }
 

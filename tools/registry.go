@@ -9,6 +9,7 @@ import (
 	"slices"
 	"sync"
 
+	"github.com/keel-agents/keel/internal/expr"
 	"github.com/keel-agents/keel/internal/schema"
 )
 
@@ -20,6 +21,8 @@ var portableName = regexp.MustCompile(`^[a-zA-Z_][a-zA-Z0-9_-]{0,63}$`)
 type Registry struct {
 	mu    sync.RWMutex
 	tools map[string]Tool
+	// changed is closed by the next change.
+	changed chan struct{}
 }
 
 // Add checks a tool and registers it, in place of any other of its name.
@@ -31,8 +34,14 @@ func (r *Registry) Add(tool Tool) error {
 	if err := checkParameters(spec.Parameters); err != nil {
 		return fmt.Errorf("the parameters of the tool %s: %w", spec.Name, err)
 	}
+	for argument, source := range spec.Bind {
+		if _, err := expr.Compile(source, "state", "session"); err != nil {
+			return fmt.Errorf("bind %s of the tool %s: %w", argument, spec.Name, err)
+		}
+	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
+	defer r.announce()
 	if r.tools == nil {
 		r.tools = map[string]Tool{}
 	}
@@ -55,7 +64,25 @@ func checkParameters(parameters json.RawMessage) error {
 func (r *Registry) Remove(name string) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
+	defer r.announce()
 	delete(r.tools, name)
+}
+
+// Changed returns a channel that is closed when a tool is next added or removed.
+func (r *Registry) Changed() <-chan struct{} {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.changed == nil {
+		r.changed = make(chan struct{})
+	}
+	return r.changed
+}
+
+func (r *Registry) announce() {
+	if r.changed != nil {
+		close(r.changed)
+		r.changed = nil
+	}
 }
 
 // Get returns the tool with a name.

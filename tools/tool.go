@@ -57,3 +57,14 @@ type Call struct {
 
 // IdempotencyKey is the same on every try of one call, and differs between calls.
 func (c Call) IdempotencyKey() string { return c.Run + ":" + c.ID }
+
+// Middleware watches or changes tool calls. Either function may be nil.
+type Middleware struct {
+	// Rewrite returns the arguments to use in place of the model's, or an error
+	// that denies the call. It runs before they are validated, bound and shown for
+	// approval, in a process with the agents role, and again after a crash.
+	Rewrite func(ctx context.Context, call Call) (json.RawMessage, error)
+	// Wrap runs around one attempt, in the process that runs the tool. It cannot
+	// change the arguments, which a person may have approved.
+	Wrap func(ctx context.Context, call Call, next func(context.Context) (Result, error)) (Result, error)
+}

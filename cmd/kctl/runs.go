@@ -98,7 +98,7 @@ func row(run keel.Run) string {
 func parseStatus(status string) (events.Status, error) {
 	known := []string{
 		string(events.StatusQueued), string(events.StatusRunning), string(events.StatusWaiting), string(events.StatusCompleted),
-		string(events.StatusMaxSteps), string(events.StatusCancelled), string(events.StatusError),
+		string(events.StatusMaxSteps), string(events.StatusOverBudget), string(events.StatusCancelled), string(events.StatusError),
 	}
 	if status != "" && !slices.Contains(known, status) {
 		return "", cli.Usage(fmt.Errorf("--status has no %q; %s", status, text.Hint(status, known)))

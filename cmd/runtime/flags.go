@@ -18,8 +18,6 @@ import (
 	"github.com/keel-agents/keel/internal/text"
 )
 
-const defaultConfig = "keel.yaml"
-
 type flags struct {
 	host        host.Options
 	credentials cli.Credentials
@@ -52,7 +50,7 @@ func (f *flags) register(set *pflag.FlagSet) {
 	set.StringVar(&f.http, "http", "off", "serve /healthz and /readyz on a loopback `host:port`")
 	set.StringSliceVar(&f.roles, "roles", allRoles(), "the consumers to run, as a `list`")
 	set.StringVar(&f.host.HostName, "host", agents.DefaultHost, "processes with one host `name` share a disk")
-	set.StringVar(&f.logLevel, "log-level", "", "debug, info, warn or error (default info; error with --prompt)")
+	set.StringVar(&f.logLevel, "log-level", "", "debug, info, warn or error (default info; warn with --prompt)")
 	set.BoolVar(&f.logJSON, "log-json", false, "log as JSON")
 	set.StringVar(&f.host.NATS, "nats", "", "use the NATS server or cluster at this `url`, and embed none")
 	set.IntVar(&f.host.Replicas, "replicas", 1, "replicas of each new stream, with --nats")
@@ -75,8 +73,11 @@ func (f *flags) options(set *pflag.FlagSet) (host.Options, error) {
 	f.once = set.Changed("prompt")
 
 	opts := f.host
-	if _, err := os.Stat(defaultConfig); opts.Config == "" && err == nil {
-		opts.Config = defaultConfig
+	if _, err := os.Stat(config.DefaultPath); opts.Config == "" && err == nil {
+		opts.Config = config.DefaultPath
+	}
+	if opts.Config == "" {
+		opts.Workspace = "." // To run it in a folder is to choose that folder.
 	}
 	if f.once {
 		opts.Listen = ""
@@ -122,7 +123,7 @@ func (f *flags) setRoles(opts *host.Options) error {
 func (f *flags) setLogger(opts *host.Options) error {
 	level := slog.LevelInfo
 	if f.once {
-		level = slog.LevelError // The run tells of its own troubles.
+		level = slog.LevelWarn
 	}
 	if f.logLevel != "" && level.UnmarshalText([]byte(f.logLevel)) != nil {
 		return fmt.Errorf("--log-level takes debug, info, warn or error, and not %q", f.logLevel)

@@ -6,11 +6,13 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"slices"
 	"strings"
 	"text/tabwriter"
 
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/host"
+	"github.com/keel-agents/keel/internal/text"
 )
 
 // serve runs until a signal, or until the host fails.
@@ -46,13 +48,21 @@ func printSummary(h *host.Host, f *flags, opts host.Options, probes string) {
 	}
 	fmt.Fprintf(w, "  config\t%s\n", cmp.Or(opts.Config, "none"))
 	fmt.Fprintf(w, "  roles\t%s, on the host %s\n", strings.Join(f.roles, ", "), opts.HostName)
+	for _, server := range h.MCPServers() {
+		fmt.Fprintf(w, "  mcp\t%s\n", text.Line(fmt.Sprintf("%s is %s, with %d tools. %s", server.Name, server.State, len(server.Tools), server.Error), 300))
+	}
 	for _, agent := range h.Agents() {
 		fmt.Fprintf(w, "agent %s\n", agent.Name)
 		fmt.Fprintf(w, "  model\t%s\n", join(agent.Models, events.ModelSpec.Name, ", then "))
-		fmt.Fprintf(w, "  tools\t%s\n", cmp.Or(join(agent.Tools, func(t events.ToolSpec) string { return t.Name }, ", "), "none (see permissions.tools)"))
+		fmt.Fprintf(w, "  tools\t%s\n", cmp.Or(join(agent.Tools, toolName, ", "), "none (see permissions.tools)"))
+		if waiting := slices.DeleteFunc(slices.Clone(agent.Tools), func(t events.ToolSpec) bool { return t.Approve == nil }); len(waiting) > 0 {
+			fmt.Fprintf(w, "  approval\t%s\n", join(waiting, toolName, ", "))
+		}
 		fmt.Fprintf(w, "  folder\t%s, on the host %s\n", agent.Workspace, agent.Host)
 	}
 }
+
+func toolName(t events.ToolSpec) string { return t.Name }
 
 func join[T any](items []T, name func(T) string, separator string) string {
 	names := make([]string, len(items))

@@ -2,6 +2,7 @@
 package config
 
 import (
+	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
@@ -15,8 +16,12 @@ import (
 	"github.com/keel-agents/keel/agents"
 	"github.com/keel-agents/keel/internal/text"
 	"github.com/keel-agents/keel/providers"
-	"github.com/keel-agents/keel/tools/service"
+	"github.com/keel-agents/keel/tools/httptool"
+	"github.com/keel-agents/keel/tools/mcp"
 )
+
+// DefaultPath is the config that the runtime reads if it is there.
+const DefaultPath = "keel.yaml"
 
 // version is the newest version of keel.yaml that this build reads.
 const version = 1
@@ -27,7 +32,12 @@ type File struct {
 	Providers map[string]Provider        `yaml:"providers"`
 	Models    map[string]providers.Model `yaml:"models"`
 	Agents    map[string]agents.Agent    `yaml:"agents"`
-	Tools     map[string]service.Config  `yaml:"tools"`
+	Tools     map[string]Tool            `yaml:"tools"`
+	MCP       map[string]mcp.Config      `yaml:"mcp"`
+
+	// HoldsSecret says that a key, a header or a server's variable is written out
+	// in the file, and not taken from the environment.
+	HoldsSecret bool
 
 	path  string
 	lines map[string]int
@@ -43,6 +53,17 @@ type Provider struct {
 	StallTimeout      time.Duration  `yaml:"stall_timeout"`
 	RetryFor          *time.Duration `yaml:"retry_for"`
 	RequestsPerMinute int            `yaml:"requests_per_minute"`
+}
+
+// Tool is an entry under tools. It has a subject or an HTTP endpoint.
+type Tool struct {
+	Subject     string            `yaml:"subject"`
+	HTTP        *httptool.Config  `yaml:"http"`
+	Description string            `yaml:"description"`
+	Parameters  json.RawMessage   `yaml:"parameters"`
+	Bind        map[string]string `yaml:"bind"`
+	Idempotent  bool              `yaml:"idempotent"`
+	Timeout     time.Duration     `yaml:"timeout"`
 }
 
 // Load reads a config, and reports every mistake in it with its line.

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"math"
 	"reflect"
+	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -17,6 +18,8 @@ import (
 
 // maxValues stops aliases that multiply, or that contain themselves.
 const maxValues = 100_000
+
+var secretKey = regexp.MustCompile(`\.api_key$|\.(headers|env)\.`)
 
 // decoder fills Go values from YAML nodes. The library's own cannot expand
 // variables, suggest a key, or remember the line of a value that proves wrong later.
@@ -81,6 +84,7 @@ func (d *decoder) decode(node *yaml.Node, into reflect.Value, path string) {
 			}
 		}
 	case d.expect(node, yaml.ScalarNode, path):
+		d.file.HoldsSecret = d.file.HoldsSecret || secretKey.MatchString(path) && node.Value != "" && !strings.Contains(node.Value, "${")
 		value, err := d.env.expand(node.Value)
 		if err == nil {
 			err = setScalar(into, value)
@@ -95,7 +99,12 @@ func (d *decoder) decodeStruct(node *yaml.Node, into reflect.Value, path string)
 	var keys []string
 	fields := map[string]reflect.Value{}
 	for field, value := range into.Fields() {
-		if key := field.Tag.Get("yaml"); key != "" && key != "-" {
+		key, shorthand := strings.CutSuffix(field.Tag.Get("yaml"), ",shorthand")
+		if shorthand && node.Kind == yaml.ScalarNode {
+			d.decode(node, value, path)
+			return
+		}
+		if key, _, _ = strings.Cut(key, ","); key != "" && key != "-" {
 			keys, fields[key] = append(keys, key), value
 		}
 	}

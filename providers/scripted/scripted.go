@@ -64,7 +64,7 @@ func Together(steps ...Step) Step {
 // sincePrompt returns the latest user message and all after it.
 func sincePrompt(req providers.Request) []events.Message {
 	for i, m := range slices.Backward(req.Messages) {
-		if m.Role == events.RoleUser {
+		if m.Role == events.RoleUser && !m.Internal {
 			return req.Messages[i:]
 		}
 	}

@@ -2,9 +2,7 @@
 package service
 
 import (
-	"cmp"
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"regexp"
@@ -19,52 +17,28 @@ import (
 	"github.com/keel-agents/keel/tools"
 )
 
-const (
-	defaultTimeout = 30 * time.Second
-	noParameters   = `{"type":"object","properties":{}}`
-)
-
 var literalSubject = regexp.MustCompile(`^[^\s.*>]+(\.[^\s.*>]+)*$`)
 
-// Config describes a service. The tags are its keys in keel.yaml.
-type Config struct {
-	Name        string `yaml:"-"`
-	Subject     string `yaml:"subject"`
-	Description string `yaml:"description"`
-	// Parameters is a JSON Schema. Without one the tool takes no arguments.
-	Parameters json.RawMessage `yaml:"parameters"`
-	Idempotent bool            `yaml:"idempotent"`
-	// Timeout is 30 s by default.
-	Timeout time.Duration `yaml:"timeout"`
-}
-
 // New returns the tool that sends its arguments to a subject, and takes the reply
-// as its result. NATS micro's error headers make the result an error.
-func New(nc *nats.Conn, config Config) (tools.Tool, error) {
-	if !literalSubject.MatchString(config.Subject) {
-		return nil, fmt.Errorf("the tool %s needs a subject without wildcards or spaces, such as shop.orders.get", config.Name)
+// as its result. NATS micro's error headers make the result an error. While
+// nobody listens, it tries again until the spec's timeout.
+func New(spec events.ToolSpec, nc *nats.Conn, subject string) (tools.Tool, error) {
+	if !literalSubject.MatchString(subject) {
+		return nil, fmt.Errorf("the tool %s needs a subject without wildcards or spaces, such as shop.orders.get", spec.Name)
 	}
-	if config.Parameters == nil {
-		config.Parameters = json.RawMessage(noParameters)
-	}
-	return &tool{nc: nc, config: config}, nil
+	return &tool{spec: spec, nc: nc, subject: subject}, nil
 }
 
 type tool struct {
-	nc     *nats.Conn
-	config Config
+	spec    events.ToolSpec
+	nc      *nats.Conn
+	subject string
 }
 
-func (t *tool) Spec() events.ToolSpec {
-	c := t.config
-	return events.ToolSpec{
-		Name: c.Name, Description: c.Description, Parameters: c.Parameters,
-		Idempotent: c.Idempotent, Timeout: cmp.Or(c.Timeout, defaultTimeout),
-	}
-}
+func (t *tool) Spec() events.ToolSpec { return t.spec }
 
 func (t *tool) Call(ctx context.Context, call tools.Call) (tools.Result, error) {
-	request := &nats.Msg{Subject: t.config.Subject, Data: call.Arguments, Header: nats.Header{
+	request := &nats.Msg{Subject: t.subject, Data: call.Arguments, Header: nats.Header{
 		"Content-Type":    {"application/json"},
 		"Keel-Run":        {call.Run},
 		"Keel-Session":    {bus.Escape(call.Session)},

@@ -15,26 +15,32 @@ import (
 var errCancelled = errors.New("the run was cancelled")
 
 func (w *Worker) onControl(c bus.Control) error {
-	if c.Verb != "cancel" {
-		return fmt.Errorf("%w: a run can be told to cancel, and not to %q", bus.ErrBadControl, c.Verb)
+	cancel := events.CancelRequested{By: c.By, Reason: c.Reason}
+	answer := events.ApprovalResolved{CallID: c.CallID, Approved: c.Verb == bus.Approve, By: c.By, Reason: c.Reason, Request: c.ID}
+	if c.Verb != bus.Cancel && c.Verb != bus.Approve && c.Verb != bus.Deny {
+		return fmt.Errorf("%w: the subject must end in cancel, approve or deny", bus.ErrBadControl)
 	}
-	request := events.CancelRequested{By: c.By, Reason: c.Reason}
 	r := w.run(c.Run)
-	s, err := r.read(w.life)
-	if errors.Is(err, bus.ErrUnknownRun) {
-		if err = w.startCancelled(r, c.Agent, request); err == nil {
-			s, err = r.read(w.life)
-		}
+	r.distrust()
+	_, err := r.read(w.life)
+	if errors.Is(err, bus.ErrUnknownRun) && c.Verb == bus.Cancel {
+		err = w.startCancelled(r, c.Agent, cancel)
 	}
 	if err != nil {
 		return err
 	}
-	if s.first.Agent != c.Agent {
-		return bus.ErrUnknownRun // Permission to control one agent's runs reaches no other's.
-	}
-	next, _, err := r.advance(w.life, func(s *state, _ time.Time) decision { return s.decideCancel(request) })
-	if next == (finish{}) {
-		return bus.ErrEnded
+	next, _, err := r.advance(w.life, func(s *state, now time.Time) decision {
+		switch {
+		case s.first.Agent != c.Agent:
+			return refuse{bus.ErrUnknownRun} // Permission to control one agent's runs reaches no other's.
+		case c.Verb == bus.Cancel:
+			return s.decideCancel(cancel)
+		default:
+			return s.decideAnswer(answer, now)
+		}
+	})
+	if refused, ok := next.(refuse); ok {
+		return refused.err
 	}
 	return err
 }
@@ -44,9 +50,7 @@ func (w *Worker) onControl(c bus.Control) error {
 func (w *Worker) startCancelled(r *run, agent string, request events.CancelRequested) error {
 	q, err := w.bus.FindQueued(w.life, agent, r.id)
 	if err == nil {
-		started := w.startOf(q, 0)
-		started.Cancelled = &request
-		err = r.start(w.life, q, started)
+		err = r.start(w.life, w.startOf(q, 0, &request))
 	}
 	if errors.Is(err, bus.ErrNotFound) || errors.Is(err, bus.ErrConflict) {
 		return nil // It may have started meanwhile.

@@ -1,0 +1,106 @@
+package agents
+
+import (
+	"context"
+	"slices"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/keel-agents/keel/bus"
+	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/kv"
+)
+
+// peerView keeps a catalog's picture of the other workers, without a read for each run.
+type peerView struct {
+	// outdated is set when the server tells of a new advertisement.
+	outdated atomic.Bool
+
+	mu   sync.Mutex
+	read time.Time
+	ads  []kv.Advertisement
+}
+
+// peers returns what the other workers advertise. If sure, it asks the server.
+func (w *Worker) peers(sure bool) ([]kv.Advertisement, error) {
+	v := &w.view
+	v.mu.Lock()
+	defer v.mu.Unlock()
+	if outdated := v.outdated.Swap(false); !outdated && !sure && time.Since(v.read) < kv.AdvertiseEvery {
+		return v.ads, nil
+	}
+	ads, err := w.store.Advertisements(w.life)
+	if err != nil {
+		v.outdated.Store(true)
+		return nil, err
+	}
+	v.ads = slices.DeleteFunc(ads, func(ad kv.Advertisement) bool { return ad.Worker == w.config.ID })
+	// Sorted, so that the same workers always make the same pinned agent.
+	slices.SortFunc(v.ads, func(a, b kv.Advertisement) int { return strings.Compare(a.Worker, b.Worker) })
+	v.read = time.Now()
+
+	catalog := w.config.Catalog
+	catalog.mu.Lock()
+	defer catalog.mu.Unlock()
+	catalog.peers = v.ads
+	return v.ads, nil
+}
+
+// leaveIfElsewhere returns [bus.ErrElsewhere] for an agent that only other workers have.
+func (w *Worker) leaveIfElsewhere(agent string) error {
+	if _, here := w.config.Catalog.agent(agent); here {
+		return nil
+	}
+	ads, err := w.peers(true)
+	for _, ad := range ads {
+		if slices.ContainsFunc(ad.Agents, func(a kv.AdvertisedAgent) bool { return a.Name == agent }) {
+			return bus.ErrElsewhere
+		}
+	}
+	return err
+}
+
+// servedElsewhere reports whether another worker advertises a tool.
+func (w *Worker) servedElsewhere(tool string) (bool, error) {
+	ads, err := w.peers(true)
+	return slices.ContainsFunc(ads, func(ad kv.Advertisement) bool {
+		return slices.ContainsFunc(ad.Tools, func(t events.ToolSpec) bool { return t.Name == tool && !t.InLoop })
+	}), err
+}
+
+// advertise says what this worker can run. One that is stopping keeps only its
+// agents, so that their prompts wait through a restart.
+func (w *Worker) advertise(ctx context.Context, stopping bool) error {
+	catalog := w.config.Catalog
+	ad := kv.Advertisement{Worker: w.config.ID, Host: w.config.Host}
+	if w.config.Tools && !stopping {
+		for _, tool := range catalog.tools.All() {
+			ad.Tools = append(ad.Tools, tool.Spec())
+		}
+	}
+	if w.config.Agents {
+		for _, name := range catalog.Names() {
+			spec, _ := catalog.Resolve(name, "") // It was checked when it was added.
+			ad.Agents = append(ad.Agents, kv.AdvertisedAgent{Name: name, Tools: toolNames(spec.Tools)})
+		}
+	}
+	catalog.mu.RLock()
+	if !stopping {
+		ad.Servers = catalog.servers
+		if w.config.Agents {
+			ad.Tools = append(ad.Tools, catalog.loopTools()...)
+		}
+	}
+	catalog.mu.RUnlock()
+	return w.store.Advertise(ctx, ad)
+}
+
+func toolNames(tools []events.ToolSpec) []string {
+	names := make([]string, len(tools))
+	for i, tool := range tools {
+		names[i] = tool.Name
+	}
+	return names
+}

@@ -1,0 +1,158 @@
+package host
+
+import (
+	"bytes"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"path/filepath"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/nats-io/nats.go"
+
+	"github.com/keel-agents/keel/agents"
+	"github.com/keel-agents/keel/bus"
+	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/tools"
+	"github.com/keel-agents/keel/tools/mcp"
+)
+
+// mcpPatience is how long a start or an add waits for a server. A slower one
+// goes on connecting, and its tools appear when it has.
+const mcpPatience = 10 * time.Second
+
+var errNoToolsRole = errors.New("MCP servers run in processes with the tools role, and this has none")
+
+// servers is a host's MCP servers, and the requests that change them.
+type servers struct {
+	manager *mcp.Manager
+	catalog *agents.Catalog
+	worker  atomic.Pointer[agents.Worker]
+	subs    []*nats.Subscription
+	// publishing keeps an older status from landing on a newer.
+	publishing sync.Mutex
+}
+
+func newServers(a assembly, catalog *agents.Catalog, toolbox *tools.Registry) *servers {
+	s := &servers{catalog: catalog}
+	s.manager = mcp.NewManager(mcp.Options{
+		Registry: toolbox, Dir: absolute(filepath.Dir(a.opts.Config)), Env: a.env, Logger: a.opts.Logger, OnChange: s.publish,
+	})
+	return s
+}
+
+func (s *servers) start(ctx context.Context, a assembly) error {
+	var errs []error
+	for name, config := range sorted(a.file.MCP) {
+		errs = append(errs, a.file.At("mcp."+name, s.manager.Add(name, config)))
+	}
+	for name, config := range sorted(a.opts.MCP) {
+		errs = append(errs, s.manager.Add(name, config))
+	}
+	if err := errors.Join(errs...); err != nil {
+		return err
+	}
+	s.settle(ctx)
+	return nil
+}
+
+func (s *servers) settle(ctx context.Context) {
+	ctx, cancel := context.WithTimeout(ctx, mcpPatience)
+	defer cancel()
+	s.manager.Wait(ctx)
+	s.publish()
+}
+
+// publish tells the catalog and the other workers how the servers stand.
+func (s *servers) publish() {
+	s.publishing.Lock()
+	defer s.publishing.Unlock()
+	s.catalog.SetServers(s.status())
+	if worker := s.worker.Load(); worker != nil {
+		_ = worker.Refresh() // If it fails, the worker's own next refresh does it, and reports.
+	}
+}
+
+func (s *servers) status() []events.ServerStatus {
+	var all []events.ServerStatus
+	for _, m := range s.manager.Status() {
+		all = append(all, events.ServerStatus{
+			Name: m.Name, State: string(m.State), Transport: m.Transport, Prefix: m.Prefix, Tools: m.Tools, Error: m.Error, Restarts: m.Restarts,
+		})
+	}
+	return all
+}
+
+func (s *servers) add(ctx context.Context, name string, config mcp.Config) (events.ServerStatus, error) {
+	if err := s.manager.Add(name, config); err != nil {
+		return events.ServerStatus{}, err
+	}
+	s.settle(ctx)
+	all := s.status()
+	if i := slices.IndexFunc(all, func(status events.ServerStatus) bool { return status.Name == name }); i >= 0 {
+		return all[i], nil
+	}
+	return events.ServerStatus{}, errors.New("it was removed meanwhile")
+}
+
+func (s *servers) remove(name string) error {
+	defer s.publish()
+	return s.manager.Remove(name)
+}
+
+// serve takes the requests of kctl mcp. Every process hears each, so all keep the same servers.
+func (s *servers) serve(b *bus.Bus, worker *agents.Worker) error {
+	s.worker.Store(worker)
+	adds, addErr := b.Serve(bus.MCPSubject("add", ""), func(name string, body []byte) ([]byte, error) {
+		var config mcp.Config
+		dec := json.NewDecoder(bytes.NewReader(body))
+		dec.DisallowUnknownFields()
+		if err := dec.Decode(&config); err != nil {
+			return nil, fmt.Errorf("expected a JSON object such as {\"command\": \"…\"} or {\"url\": \"…\"}: %w", err)
+		}
+		status, err := s.add(context.Background(), name, config)
+		if err != nil {
+			return nil, err
+		}
+		return json.Marshal(status)
+	})
+	removes, removeErr := b.Serve(bus.MCPSubject("remove", ""), func(name string, _ []byte) ([]byte, error) {
+		return []byte("{}"), s.remove(name)
+	})
+	s.subs = []*nats.Subscription{adds, removes}
+	return errors.Join(addErr, removeErr)
+}
+
+func (s *servers) close(ctx context.Context) {
+	bus.Drain(ctx, s.subs...)
+	s.manager.Close()
+}
+
+// AddMCP connects this host to an MCP server, in place of any of its name, and
+// says how that went. A server that is down is no error: the host keeps trying it.
+func (h *Host) AddMCP(ctx context.Context, name string, config mcp.Config) (events.ServerStatus, error) {
+	if h.servers == nil {
+		return events.ServerStatus{}, errNoToolsRole
+	}
+	return h.servers.add(ctx, name, config)
+}
+
+// RemoveMCP disconnects this host from an MCP server, and ends its processes.
+func (h *Host) RemoveMCP(name string) error {
+	if h.servers == nil {
+		return errNoToolsRole
+	}
+	return h.servers.remove(name)
+}
+
+// MCPServers says how this host's MCP servers stand, sorted by name.
+func (h *Host) MCPServers() []events.ServerStatus {
+	if h.servers == nil {
+		return nil
+	}
+	return h.servers.status()
+}
