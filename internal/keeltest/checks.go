@@ -71,7 +71,7 @@ func (l Log) Check() error {
 	if len(l) == 0 || l[len(l)-1].Type() != events.TypeRunEnded {
 		return errors.New("the last event is not run.ended")
 	}
-	c := logChecker{calls: map[string][]events.Type{}}
+	c := logChecker{calls: map[string][]events.Type{}, unapproved: map[string]bool{}}
 	for i, e := range l {
 		if i > 0 && e.Sequence.String() <= l[i-1].Sequence.String() {
 			return fmt.Errorf("event %s is out of order", e.Sequence)
@@ -88,6 +88,7 @@ type logChecker struct {
 	inStep, responded       bool
 	cancelled, ended        bool
 	calls                   map[string][]events.Type
+	unapproved              map[string]bool
 }
 
 func (c *logChecker) next(e events.Event) string {
@@ -106,8 +107,14 @@ func (c *logChecker) next(e events.Event) string {
 		return unless(c.inStep && !c.responded && !c.cancelled, "a model call that is not needed")
 	case events.LLMResponse:
 		return c.response(d)
+	case events.ApprovalRequested:
+		c.unapproved[d.CallID] = true
+		return c.call(d.CallID, d.Type(), !c.cancelled && !slices.Contains(c.calls[d.CallID], events.TypeToolCall))
+	case events.ApprovalResolved:
+		c.unapproved[d.CallID] = !d.Approved
+		return c.call(d.CallID, d.Type(), !c.cancelled && slices.Contains(c.calls[d.CallID], events.TypeApprovalRequested))
 	case events.ToolCall:
-		return c.call(d.CallID, d.Type(), !c.cancelled)
+		return c.call(d.CallID, d.Type(), !c.cancelled && !c.unapproved[d.CallID])
 	case events.ToolStart:
 		return c.call(d.CallID, d.Type(), !c.cancelled && slices.Contains(c.calls[d.CallID], events.TypeToolCall))
 	case events.ToolResult:

@@ -1,0 +1,147 @@
+//go:build unix
+
+package e2e
+
+import (
+	"os"
+	"path/filepath"
+	"runtime"
+	"strconv"
+	"strings"
+	"syscall"
+	"testing"
+
+	"github.com/nats-io/nats.go"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/keel-agents/keel"
+	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/keeltest"
+)
+
+const refunds = `
+providers:
+  main: {type: openai-chat, base_url: "$MODEL"}
+agents:
+  default:
+    model: main/m
+    permissions: {tools: {allow: ["*"]}, subagents: {allow: [clerk]}}
+    approve: [{tool: refund, when: args.amount > 50}]
+    auto_approve: [exec*]
+    budget: {tokens: 1000}
+  clerk:
+    model: main/m
+    permissions: {tools: {allow: [refund]}}
+    approve: [refund]
+tools:
+  refund: {subject: shop.refund, parameters: {type: object, properties: {amount: {type: number}}}}
+`
+
+// followOrders is a model that makes the calls in its prompt, a line each, then repeats their results.
+func followOrders(req keeltest.Request, reply *keeltest.Reply) {
+	if results := req.Results(); results != nil {
+		reply.Say(strings.Join(results, "|"))
+		return
+	}
+	var calls []string
+	for line := range strings.Lines(req.Prompt()) {
+		name, arguments, _ := strings.Cut(line, " ")
+		calls = append(calls, name, arguments)
+	}
+	reply.Call(calls...)
+}
+
+func (r *rig) openApprovals(n int) (open []keel.Approval) {
+	keeltest.Eventually(r.t, "approvals", func() bool {
+		open, _ = r.client.Approvals(r.ctx)
+		return len(open) == n
+	})
+	return open
+}
+
+func (r *rig) ledger() chan string {
+	paid := make(chan string, 10)
+	r.service("shop.refund", func(msg *nats.Msg) string { paid <- string(msg.Data); return "refunded" })
+	return paid
+}
+
+func TestTwoOpenApprovalsSurviveAKill(t *testing.T) {
+	r := newRig(t, refunds, followOrders)
+	p := r.serve()
+	paid := r.ledger()
+	run := r.prompt("refund {\"amount\":60}\nrefund {\"amount\":70}")
+	before := r.openApprovals(2)
+	p.kill()
+	r.serve()
+
+	open := r.openApprovals(2)
+	assert.Equal(t, before, open)
+	require.NoError(t, r.client.Approve(r.ctx, run, keel.Verdict{CallID: open[1].CallID}))
+	require.NoError(t, r.client.Deny(r.ctx, run, keel.Verdict{CallID: open[0].CallID}))
+	assert.Equal(t, "The call was not approved, and did not run.|refunded", r.collect(run).Ended().Output)
+	assert.JSONEq(t, `{"amount":70}`, <-paid)
+	assert.Empty(t, paid)
+	assert.Len(t, r.model.Requests(), 2)
+}
+
+func TestAParentSurvivesAKillWhileItsChildWaits(t *testing.T) {
+	r := newRig(t, refunds, followOrders)
+	p := r.serve()
+	paid := r.ledger()
+	run := r.prompt(`agent__clerk {"task":"refund {\"amount\":5}"}`)
+	r.openApprovals(1)
+	p.kill()
+	r.serve()
+
+	waiting := r.openApprovals(1)[0]
+	assert.Equal(t, run, waiting.ParentRun)
+	require.NoError(t, r.client.Approve(r.ctx, waiting.Run, keel.Verdict{}))
+	ended := r.collect(run).Ended()
+	assert.Equal(t, []any{"refunded", 400, 1}, []any{ended.Output, ended.Usage.Input, len(paid)})
+	assert.Len(t, r.model.Requests(), 4)
+}
+
+func TestASleepAndABudgetSurviveAKill(t *testing.T) {
+	r := newRig(t, refunds, func(req keeltest.Request, reply *keeltest.Reply) {
+		reply.Call("sleep", map[bool]string{true: `{"ms":1500}`, false: `{"ms":0}`}[len(req.Results()) == 5])
+	})
+	p := r.serve()
+	run := r.prompt("go")
+	for e := range r.follow(run) {
+		if e.Step == 6 && e.Type() == events.TypeToolCall {
+			break
+		}
+	}
+	assert.Equal(t, events.StatusOverBudget, r.restart(p, run).Ended().Status)
+	assert.Len(t, r.model.Requests(), 10)
+}
+
+func TestAKillEndsBackgroundTasksAndCommandsSeeNoKey(t *testing.T) {
+	if runtime.GOOS != "linux" {
+		t.Skip("only Linux can follow a daemon")
+	}
+	r := newRig(t, refunds, followOrders)
+	r.write(".env", "SOME_API_KEY=sk-from-the-file")
+	cmd := r.command("runtime")
+	cmd.Env = append(cmd.Env, "OTHER_API_KEY=sk-from-the-process")
+	p := r.begin(cmd)
+	r.await(&p.stdout, "Keel is ready")
+	inSession := func(call string) string {
+		answer, _ := r.do(0, "kctl", "ask", "--session", "s", call)
+		return answer
+	}
+	assert.Regexp(t, "PATH=", inSession(`exec {"command":"env"}`))
+	assert.NotContains(t, inSession(`exec {"command":"env"}`), "sk-from")
+
+	started := inSession(`exec_async {"command":"setsid sh -c 'echo $$ > daemon.pid; exec sleep 600' & sleep 600"}`)
+	var daemon int
+	keeltest.Eventually(t, "the daemon", func() bool {
+		pid, _ := os.ReadFile(filepath.Join(r.dir, "daemon.pid"))
+		daemon, _ = strconv.Atoi(strings.TrimSpace(string(pid)))
+		return daemon > 0
+	})
+	require.NoError(t, syscall.Kill(daemon, 0), started)
+	p.kill()
+	keeltest.Eventually(t, "the daemon to end", func() bool { return syscall.Kill(daemon, 0) != nil })
+}
