@@ -19,7 +19,8 @@ const DefaultModel = "gemini-3.8-flash"
 // maxContinuations bounds how often one answer is resumed.
 const maxContinuations = 10
 
-// Provider is a [providers.Provider] and a [providers.Checker].
+// Provider is a [providers.Provider], a [providers.Checker] and a
+// [providers.ImageGenerator].
 type Provider struct {
 	service *wire.Service
 	client  func() (*genai.Client, error)

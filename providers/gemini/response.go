@@ -32,9 +32,11 @@ type decoder struct {
 	answer wire.Answer
 	calls  []events.ToolCall
 	// parts is what must go back. It lacks the run of unsigned text in pending.
-	parts        []wire.Object
-	pending      strings.Builder
-	finish       events.Finish
+	parts   []wire.Object
+	pending strings.Builder
+	finish  events.Finish
+	// why is the service's own words for finish.
+	why          string
 	continuation []byte
 	earlier      events.Usage
 }
@@ -54,7 +56,7 @@ func (d *decoder) Decode(frame []byte) error {
 		})
 	}
 	if c.PromptFeedback.BlockReason != "" {
-		d.finish = events.FinishFiltered
+		d.finish, d.why = events.FinishFiltered, c.PromptFeedback.BlockReason
 	}
 	for _, candidate := range c.Candidates {
 		if candidate.Index != 0 {
@@ -76,7 +78,7 @@ func (d *decoder) Decode(frame []byte) error {
 }
 
 func (d *decoder) stop(reason genai.FinishReason, detail string) error {
-	why := strings.TrimSuffix(string(reason)+": "+detail, ": ")
+	d.why = cmp.Or(strings.TrimSuffix(string(reason)+": "+detail, ": "), d.why)
 	switch reason {
 	case "", genai.FinishReasonUnspecified:
 	case genai.FinishReasonMaxTokens, genai.FinishReasonContinuation:
@@ -87,17 +89,19 @@ func (d *decoder) stop(reason genai.FinishReason, detail string) error {
 		d.finish = events.FinishFiltered
 	case genai.FinishReasonMalformedFunctionCall, genai.FinishReasonMalformedResponse, genai.FinishReasonUnexpectedToolCall,
 		genai.FinishReasonOther:
-		return wire.Unavailable("the model gave no usable answer: %s", why) // another sample may do
+		return wire.Unavailable("the model gave no usable answer: %s", d.why) // another sample may do
 	case genai.FinishReasonMissingThoughtSignature, genai.FinishReasonTooManyToolCalls, genai.FinishReasonPupLimitedDisabled:
-		return wire.Rejected("the service stopped the model: %s", why)
+		return wire.Rejected("the service stopped the model: %s", d.why)
 	default:
 		d.finish = cmp.Or(d.finish, events.FinishStop)
 	}
 	return nil
 }
 
+func isThought(part wire.Object) bool { return string(part["thought"]) == "true" }
+
 func (d *decoder) add(part wire.Object) error {
-	text, thought := part.String("text"), string(part["thought"]) == "true"
+	text, thought := part.String("text"), isThought(part)
 	if thought {
 		d.answer.Add("", text)
 	} else {

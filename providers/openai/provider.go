@@ -12,13 +12,15 @@ import (
 
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/providers"
+	"github.com/keel-agents/keel/providers/internal/images"
 	"github.com/keel-agents/keel/providers/internal/wire"
 )
 
 // DefaultModel is a sensible model for most agents.
 const DefaultModel = "gpt-6.2-sol"
 
-// Provider is a [providers.Provider] and a [providers.Checker].
+// Provider is a [providers.Provider], a [providers.Checker] and a
+// [providers.ImageGenerator].
 type Provider struct {
 	service   *wire.Service
 	responses responses.ResponseService
@@ -55,6 +57,11 @@ func (p *Provider) options(req providers.Request) (options, error) {
 		"extra":             wire.Extra(&o.extra),
 	}.Parse(req.Options)
 	return o, errors.Join(p.service.Check(req), err)
+}
+
+// GenerateImage implements [providers.ImageGenerator], with the Images API.
+func (p *Provider) GenerateImage(ctx context.Context, model, prompt string) (events.Attachment, error) {
+	return images.Generate(ctx, p.service, p.responses.Options, model, prompt)
 }
 
 // Check implements [providers.Checker].

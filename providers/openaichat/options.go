@@ -25,7 +25,7 @@ type options struct {
 	extra            wire.Object
 }
 
-func (p *Provider) options(req providers.Request) (options, error) {
+func (p *chat) options(req providers.Request) (options, error) {
 	var o options
 	known := wire.Options{"extra": wire.Extra(&o.extra)}
 	switch p.dialect {

@@ -10,6 +10,7 @@ import (
 
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/providers"
+	"github.com/keel-agents/keel/providers/internal/images"
 	"github.com/keel-agents/keel/providers/internal/wire"
 )
 
@@ -19,8 +20,15 @@ const (
 	QwenModel     = "qwen-plus"
 )
 
-// Provider is a [providers.Provider] and a [providers.Checker].
-type Provider struct {
+// Provider is a [providers.Provider], a [providers.Checker] and a
+// [providers.ImageGenerator].
+type Provider struct{ chat }
+
+// Preset is a [providers.Provider] and a [providers.Checker] for one vendor. It
+// is no [providers.ImageGenerator], so that a registry refuses it at start-up.
+type Preset struct{ chat }
+
+type chat struct {
 	dialect     dialect
 	service     *wire.Service
 	completions sdk.ChatCompletionService
@@ -32,24 +40,24 @@ type Provider struct {
 // New returns a provider for OpenAI, or for the compatible server at the
 // endpoint. Its options are reasoning_effort and extra.
 func New(endpoint providers.Endpoint) *Provider {
-	return newProvider(standard, "https://api.openai.com/v1", endpoint)
+	return &Provider{newChat(standard, "https://api.openai.com/v1", endpoint)}
 }
 
 // DeepSeek returns a provider for DeepSeek. Its options are thinking,
 // reasoning_effort and extra.
-func DeepSeek(endpoint providers.Endpoint) *Provider {
-	return newProvider(deepSeek, "https://api.deepseek.com", endpoint)
+func DeepSeek(endpoint providers.Endpoint) *Preset {
+	return &Preset{newChat(deepSeek, "https://api.deepseek.com", endpoint)}
 }
 
 // Qwen returns a provider for Alibaba's DashScope. Its options are thinking,
 // thinking_budget, search and extra.
-func Qwen(endpoint providers.Endpoint) *Provider {
-	return newProvider(qwen, "https://dashscope.aliyuncs.com/compatible-mode/v1", endpoint)
+func Qwen(endpoint providers.Endpoint) *Preset {
+	return &Preset{newChat(qwen, "https://dashscope.aliyuncs.com/compatible-mode/v1", endpoint)}
 }
 
-func newProvider(d dialect, vendorURL string, endpoint providers.Endpoint) *Provider {
+func newChat(d dialect, vendorURL string, endpoint providers.Endpoint) chat {
 	service := wire.NewService(string(d), vendorURL, endpoint)
-	return &Provider{
+	return chat{
 		dialect:    d,
 		service:    service,
 		mergeUsers: endpoint.MergeSystem,
@@ -63,18 +71,23 @@ func newProvider(d dialect, vendorURL string, endpoint providers.Endpoint) *Prov
 	}
 }
 
+// GenerateImage implements [providers.ImageGenerator], with the Images API.
+func (p *Provider) GenerateImage(ctx context.Context, model, prompt string) (events.Attachment, error) {
+	return images.Generate(ctx, p.service, p.completions.Options, model, prompt)
+}
+
 // Check implements [providers.Checker].
-func (p *Provider) Check(req providers.Request) error {
+func (p *chat) Check(req providers.Request) error {
 	_, err := p.options(req)
 	return err
 }
 
 // Generate implements [providers.Provider].
-func (p *Provider) Generate(ctx context.Context, req providers.Request) (events.LLMResponse, error) {
+func (p *chat) Generate(ctx context.Context, req providers.Request) (events.LLMResponse, error) {
 	return wire.Forgetting(ctx, req, p.generate)
 }
 
-func (p *Provider) generate(ctx context.Context, req providers.Request) (events.LLMResponse, error) {
+func (p *chat) generate(ctx context.Context, req providers.Request) (events.LLMResponse, error) {
 	opts, err := p.options(req)
 	if err != nil {
 		return events.LLMResponse{}, err

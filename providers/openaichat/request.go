@@ -17,11 +17,11 @@ var openAIModel = regexp.MustCompile(`^(gpt-|o)\d`)
 
 // reachesOpenAI reports whether a request ends at OpenAI, if only through a
 // proxy. Other servers refuse or ignore its newer fields.
-func (p *Provider) reachesOpenAI(model string) bool {
-	return p.dialect == standard && (p.service.At("openai.com") || p.service.At("openai.azure.com") || openAIModel.MatchString(model))
+func (p *chat) reachesOpenAI(model string) bool {
+	return p.dialect == standard && (p.service.AtOpenAI() || openAIModel.MatchString(model))
 }
 
-func (p *Provider) params(req providers.Request, opts options) (params sdk.ChatCompletionNewParams, err error) {
+func (p *chat) params(req providers.Request, opts options) (params sdk.ChatCompletionNewParams, err error) {
 	params.Model, params.ReasoningEffort = req.Model, opts.effort
 	params.ResponseFormat = p.responseFormat(req, opts)
 	params.SetExtraFields(opts.vendorFields(p.dialect).Fields())
@@ -56,7 +56,7 @@ func (p *Provider) params(req providers.Request, opts options) (params sdk.ChatC
 	return params, nil
 }
 
-func (p *Provider) responseFormat(req providers.Request, opts options) (format sdk.ChatCompletionNewParamsResponseFormatUnion) {
+func (p *chat) responseFormat(req providers.Request, opts options) (format sdk.ChatCompletionNewParamsResponseFormatUnion) {
 	schema, ok := wire.ObjectSchema(req.OutputSchema)
 	mentionsJSON := func(part string) bool { return strings.Contains(strings.ToLower(part), "json") }
 	switch {
@@ -75,7 +75,7 @@ func (p *Provider) responseFormat(req providers.Request, opts options) (format s
 	return format
 }
 
-func (p *Provider) messages(req providers.Request) ([]sdk.ChatCompletionMessageParamUnion, error) {
+func (p *chat) messages(req providers.Request) ([]sdk.ChatCompletionMessageParamUnion, error) {
 	takes := wire.IsImage
 	if p.reachesOpenAI(req.Model) || p.service.At("openrouter.ai") {
 		takes = wire.IsImageOrPDF
@@ -138,7 +138,7 @@ func userMessage(m events.Message) sdk.ChatCompletionMessageParamUnion {
 	return sdk.UserMessage(parts)
 }
 
-func (p *Provider) assistantMessage(m events.Message, origin wire.Origin) sdk.ChatCompletionMessageParamUnion {
+func (p *chat) assistantMessage(m events.Message, origin wire.Origin) sdk.ChatCompletionMessageParamUnion {
 	own, _ := wire.Unseal[state](origin, m)
 	var message sdk.ChatCompletionAssistantMessageParam
 	if wire.Silent(m) {

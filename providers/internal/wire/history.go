@@ -2,11 +2,8 @@ package wire
 
 import (
 	"cmp"
-	"encoding/base64"
 	"encoding/json"
 	"fmt"
-	"mime"
-	"net/http"
 	"regexp"
 	"slices"
 	"strings"
@@ -14,22 +11,6 @@ import (
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/text"
 )
-
-// PDF is the media type of a PDF document.
-const PDF = "application/pdf"
-
-// IsImage reports whether a media type is an image that every vendor takes.
-func IsImage(mediaType string) bool {
-	return slices.Contains([]string{"image/png", "image/jpeg", "image/gif", "image/webp"}, mediaType)
-}
-
-// IsImageOrPDF reports whether a media type is such an image, or a PDF.
-func IsImageOrPDF(mediaType string) bool { return IsImage(mediaType) || mediaType == PDF }
-
-// DataURL returns an attachment as a data: URL.
-func DataURL(a events.Attachment) string {
-	return "data:" + a.MediaType + ";base64," + base64.StdEncoding.EncodeToString(a.Data)
-}
 
 // NoAnswer follows the reasoning of a silent message, since no service takes
 // reasoning that leads to nothing.
@@ -130,14 +111,4 @@ func portablePrompt(m events.Message, takes func(string) bool, isNew bool) (even
 		m.Text = "(empty)"
 	}
 	return m, nil
-}
-
-func mediaType(a events.Attachment) string {
-	declared, _, _ := mime.ParseMediaType(a.MediaType)
-	sniffed, _, _ := strings.Cut(http.DetectContentType(a.Data), ";")
-	// Services refuse an image whose bytes belie its label.
-	if declared == "" || declared == "application/octet-stream" || IsImage(sniffed) && strings.HasPrefix(declared, "image/") {
-		return sniffed
-	}
-	return declared
 }

@@ -83,6 +83,9 @@ func (s *Service) At(domain string) bool {
 	return strings.HasSuffix("."+strings.ToLower(s.base.Hostname()), "."+domain)
 }
 
+// AtOpenAI reports whether the service is OpenAI's own, or Azure's copy of it.
+func (s *Service) AtOpenAI() bool { return s.At("openai.com") || s.At("openai.azure.com") }
+
 // Check reports the mistakes in an endpoint or a request that no protocol forgives.
 func (s *Service) Check(req providers.Request) error {
 	switch {
