@@ -19,7 +19,7 @@ var layers = [][]string{
 	{"internal/cli", "internal/config"},
 	{""},
 	{"agents"},
-	{"providers", "tools", "internal/keeltest"},
+	{"providers", "tools", "skills", "internal/keeltest"},
 	{"kv"},
 	{"bus"},
 	{"events"},

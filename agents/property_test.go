@@ -41,6 +41,8 @@ type world struct {
 	// made counts the model calls by their claim, and the calls of pay by their id.
 	made map[string]int
 	ids  int
+	// caller is the holder whose model call is in flight.
+	caller *holder
 	// calm ends the faults, after which the run must finish.
 	calm, finished bool
 }
@@ -156,7 +158,10 @@ func (w *world) carryOut(h *holder) {
 	h.pending = nil
 	switch d := d.(type) {
 	case write:
-		w.append(&h.view, d.data)
+		before := len(w.log)
+		if w.append(&h.view, d.data); len(w.log) > before {
+			w.noteClaim(h, d.data)
+		}
 	case loadAgent:
 		h.in.agent = w.agent
 	case loadPast:
@@ -185,11 +190,28 @@ func (w *world) carryOut(h *holder) {
 		w.finished = true
 		w.leave(h, true)
 	case rest:
+		if s := w.fold(); h.call.id != "" && s.cancel == nil && s.call(h.call.id) != nil {
+			require.NotNil(w.t, s.call(h.call.id).result, "a call was acknowledged before its result")
+		}
 		w.leave(h, true)
 	case yield:
 		w.leave(h, false)
 	default:
 		w.t.Fatalf("unexpected %T", d)
+	}
+}
+
+// noteClaim checks that a call in flight is taken over only by a later delivery of the same message.
+func (w *world) noteClaim(h *holder, data events.Data) {
+	switch data.Type() {
+	case events.TypeStepStart, events.TypeLLMRetry:
+		if rival := w.caller; rival != nil && rival != h {
+			require.Same(w.t, rival.msg, h.msg, "another hand-off took the call")
+			require.GreaterOrEqual(w.t, h.in.claim.Delivery, rival.in.claim.Delivery, "an earlier delivery took the call back")
+		}
+		w.caller = h
+	case events.TypeLLMResponse, events.TypeTimerSet, events.TypeStepEnd:
+		w.caller = nil
 	}
 }
 

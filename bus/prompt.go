@@ -2,6 +2,7 @@ package bus
 
 import (
 	"cmp"
+	"encoding/json"
 	"fmt"
 	"net/url"
 	"regexp"
@@ -19,6 +20,7 @@ const (
 	idHeader      = "Keel-Prompt-Id"
 	replyHeader   = "Keel-Reply"
 	refusedHeader = "Keel-Refused"
+	triggerHeader = "Keel-Trigger"
 	traceHeader   = "traceparent"
 )
 
@@ -70,6 +72,9 @@ func readPrompt(msg Msg, defaultID string) Queued {
 	}
 	p.TraceParent = traceParentFormat.FindString(cmp.Or(p.TraceParent, header(msg, traceHeader), header(msg, "ce-traceparent")))
 
+	// A header, so that it outlasts a refused body, and no event's own "trigger" is taken for it.
+	_ = json.Unmarshal([]byte(header(msg, triggerHeader)), &p.Trigger)
+
 	q := Queued{
 		Prompt: p, Ref: events.RefOf(agent, p.Session, p.ID),
 		Reply: header(msg, replyHeader), Refused: header(msg, refusedHeader),
@@ -106,6 +111,10 @@ func (q Queued) inboxMsg(maxPayload int) *nats.Msg {
 		if value != "" {
 			msg.Header.Set(name, url.PathEscape(value))
 		}
+	}
+	if q.Prompt.Trigger != nil {
+		cause, _ := json.Marshal(q.Prompt.Trigger) // Strings and a number always encode.
+		msg.Header.Set(triggerHeader, url.PathEscape(string(cause)))
 	}
 	if q.Refused != "" {
 		msg.Data = nil

@@ -22,12 +22,14 @@ func (e Event) MarshalJSON() ([]byte, error) {
 	ce.SetTime(e.Time)
 	ce.SetDataContentType(event.ApplicationJSON)
 	ce.DataEncoded = raw.JSON
-	if e.Step > 0 {
-		ce.SetExtension("step", e.Step)
+	for name, value := range map[string]int{"step": e.Step, "triggerdepth": e.TriggerDepth} {
+		if value > 0 {
+			ce.SetExtension(name, value)
+		}
 	}
 	for name, value := range map[string]string{
 		"agent": e.Agent, "session": e.Session, "run": e.Run, "sequence": sequence,
-		"parentrun": e.ParentRun, "traceparent": e.TraceParent, "dataref": e.DataRef,
+		"parentrun": e.ParentRun, "traceparent": e.TraceParent, "dataref": e.DataRef, "causationid": e.CausationID,
 	} {
 		if value != "" {
 			ce.SetExtension(name, value)
@@ -48,16 +50,19 @@ func (e *Event) UnmarshalJSON(body []byte) error {
 		return err
 	}
 	step, _ := types.ToInteger(ce.Extensions()["step"]) // Absent before the first step.
+	depth, _ := types.ToInteger(ce.Extensions()["triggerdepth"])
 	raw := Raw{Kind: Type(ce.Type()), JSON: ce.Data()}
 	*e = Event{
-		Ref:         Ref{Agent: extension(ce, "agent"), Session: extension(ce, "session"), Run: extension(ce, "run")},
-		Sequence:    sequence,
-		Step:        int(step),
-		Time:        ce.Time(),
-		ParentRun:   extension(ce, "parentrun"),
-		TraceParent: extension(ce, "traceparent"),
-		DataRef:     extension(ce, "dataref"),
-		Data:        raw,
+		Ref:          Ref{Agent: extension(ce, "agent"), Session: extension(ce, "session"), Run: extension(ce, "run")},
+		Sequence:     sequence,
+		Step:         int(step),
+		Time:         ce.Time(),
+		ParentRun:    extension(ce, "parentrun"),
+		TraceParent:  extension(ce, "traceparent"),
+		TriggerDepth: int(depth),
+		CausationID:  extension(ce, "causationid"),
+		DataRef:      extension(ce, "dataref"),
+		Data:         raw,
 	}
 	if e.DataRef == "" {
 		e.Data, err = raw.Decode()

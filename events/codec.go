@@ -32,6 +32,14 @@ func (r Raw) Decode() (Data, error) {
 	switch r.Kind {
 	case TypeRunStarted:
 		return decode[RunStarted](r)
+	case TypeRunResumed:
+		return decode[RunResumed](r)
+	case TypeSkillIndexed:
+		return decode[SkillIndexed](r)
+	case TypeSkillMatched:
+		return decode[SkillMatched](r)
+	case TypeSkillLoaded:
+		return decode[SkillLoaded](r)
 	case TypeStepStart:
 		return decode[StepStart](r)
 	case TypeLLMChunk:
@@ -78,6 +86,18 @@ func (r Raw) Type() Type { return r.Kind }
 
 // Type implements [Data].
 func (RunStarted) Type() Type { return TypeRunStarted }
+
+// Type implements [Data].
+func (RunResumed) Type() Type { return TypeRunResumed }
+
+// Type implements [Data].
+func (SkillIndexed) Type() Type { return TypeSkillIndexed }
+
+// Type implements [Data].
+func (SkillMatched) Type() Type { return TypeSkillMatched }
+
+// Type implements [Data].
+func (SkillLoaded) Type() Type { return TypeSkillLoaded }
 
 // Type implements [Data].
 func (StepStart) Type() Type { return TypeStepStart }

@@ -11,6 +11,10 @@ type Type string
 // The types of event.
 const (
 	TypeRunStarted        Type = "run.started"
+	TypeRunResumed        Type = "run.resumed"
+	TypeSkillIndexed      Type = "skill.indexed"
+	TypeSkillMatched      Type = "skill.matched"
+	TypeSkillLoaded       Type = "skill.loaded"
 	TypeStepStart         Type = "step.start"
 	TypeLLMChunk          Type = "llm.chunk"
 	TypeLLMRetry          Type = "llm.retry"
@@ -65,6 +69,10 @@ type Parent struct {
 	// Budget is the sub-agent's share of the parent's.
 	Budget Budget `json:"budget,omitzero"`
 }
+
+// RunResumed says that a run has got one of its agent's max_running places,
+// after it waited or, for a sub-agent, at its start.
+type RunResumed struct{}
 
 // Claim says which worker is making a call, so that only one does.
 type Claim struct {

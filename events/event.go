@@ -25,6 +25,10 @@ type Event struct {
 	Time        time.Time
 	ParentRun   string
 	TraceParent string
+	// TriggerDepth is how many triggers led to the run.
+	TriggerDepth int
+	// CausationID, in a trigger's reply, is the id of the event that woke it.
+	CausationID string
 	// Data is one of this package's data types, or [Raw] for a type that this
 	// version does not know.
 	Data Data

@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"net/http"
 	"path"
+	"slices"
 	"strings"
 	"unicode/utf8"
 
@@ -73,6 +74,8 @@ func (p *Prompt) parseFields(fields map[string]json.RawMessage) error {
 		field(fields, "session", (*name)(&p.Session), "a string"),
 		field(fields, "model", &p.Model, "a string"),
 		field(fields, "tools", &p.Tools, "a list of tool names"),
+		field(fields, "skills", &p.Skills, "a list of skill ids"),
+		field(fields, "skill", &p.Skill, "a skill's id"),
 		field(fields, "attachments", &p.Attachments, `a list of {"name", "media_type", "data"} with data in base64`),
 		field(fields, "output_schema", &p.OutputSchema, "a JSON Schema"),
 		field(fields, "sections", &p.Sections, "an object of strings and nulls"),
@@ -114,9 +117,9 @@ func (p *Prompt) check() error {
 			return fmt.Errorf(`attachment %d is empty; put its bytes in "data", as base64`, i+1)
 		}
 	}
-	for _, pattern := range p.Tools {
+	for _, pattern := range slices.Concat(p.Tools, p.Skills) {
 		if _, err := path.Match(pattern, ""); err != nil {
-			return fmt.Errorf(`%q in the prompt's "tools" is not a name or a glob pattern`, text.Line(pattern, 80))
+			return fmt.Errorf(`%q in the prompt's "tools" or "skills" is not a name or a glob pattern`, text.Line(pattern, 80))
 		}
 	}
 	return nil

@@ -36,7 +36,12 @@ type Prompt struct {
 type PromptOptions struct {
 	// Tools narrows the agent's tools to those that match one of these glob
 	// patterns. Nil leaves them all; an empty list leaves none.
-	Tools       []string     `json:"tools,omitzero"`
+	Tools []string `json:"tools,omitzero"`
+	// Skills narrows the agent's skills in the same way, and Skill names one to lead the run.
+	Skills []string `json:"skills,omitzero"`
+	Skill  string   `json:"skill,omitempty"`
+	// Trigger is set in a prompt that a skill's trigger made.
+	Trigger     *Cause       `json:"trigger,omitempty"`
 	Attachments []Attachment `json:"attachments,omitempty"`
 	// OutputSchema is a JSON Schema for the answer. It replaces the agent's.
 	OutputSchema json.RawMessage `json:"output_schema,omitempty"`

@@ -1,0 +1,31 @@
+// Package skills finds, checks and loads skills: folders with a SKILL.md, whose
+// instructions an agent takes up on demand or when a trigger wakes it.
+package skills
+
+import "encoding/json"
+
+// Skill is a skill's front matter, and where to find the rest.
+type Skill struct {
+	ID          string   `json:"id"`
+	Description string   `json:"description"`
+	Tags        []string `json:"tags"`
+	Category    string   `json:"category,omitempty"`
+	// Tools narrows the agent's tools while the skill is matched. Nil leaves them all.
+	Tools        []string  `json:"tools,omitzero"`
+	Dependencies []string  `json:"dependencies,omitempty"`
+	Examples     []Example `json:"examples,omitempty"`
+	// Permissions is what the skill declares that it needs. It grants nothing.
+	Permissions  json.RawMessage `json:"permissions,omitempty"`
+	OutputSchema json.RawMessage `json:"output_schema,omitempty"`
+	Trigger      Trigger         `json:"trigger,omitzero"`
+
+	// Path is the SKILL.md. It is empty for a skill that Go code registered, which has a Body.
+	Path string `json:"path,omitempty"`
+	Body string `json:"-"`
+}
+
+// Example is a prompt and a good answer to it.
+type Example struct {
+	Input  string `json:"input"`
+	Output string `json:"output"`
+}

@@ -1,0 +1,43 @@
+package skills
+
+import "encoding/json"
+
+// TriggerType is what wakes a skill.
+type TriggerType string
+
+// The types of trigger.
+const (
+	TriggerEvent    TriggerType = "event"
+	TriggerIntent   TriggerType = "intent_match"
+	TriggerSchedule TriggerType = "schedule"
+	TriggerManual   TriggerType = "manual"
+)
+
+// Trigger says what wakes a skill. The zero value is no trigger. The tags are its
+// keys in front matter.
+type Trigger struct {
+	Type TriggerType `json:"type"`
+	// Patterns, for an intent, are phrases to find in a prompt.
+	Patterns []string `json:"patterns,omitempty"`
+
+	// Event is a NATS subject, perhaps with wildcards.
+	Event string `json:"event,omitempty"`
+	// Start is where a new trigger begins in an existing stream: new, all, or a time.
+	Start string `json:"start,omitempty"`
+	// Filter is a CEL condition over data, subject, headers and event.
+	Filter string `json:"filter,omitempty"`
+
+	// Cron has five fields, in Timezone or else in UTC.
+	Cron     string `json:"cron,omitempty"`
+	Timezone string `json:"timezone,omitempty"`
+
+	// Agent is "default" by default.
+	Agent string `json:"agent,omitempty"`
+	// Session, and the strings in State, are templates over the same as Filter.
+	Session string          `json:"session,omitempty"`
+	State   json.RawMessage `json:"state,omitempty"`
+	// Reply is the subject that gets the run's run.ended.
+	Reply string `json:"reply,omitempty"`
+	// PerMinute caps the runs that the trigger starts. It delays, and never drops.
+	PerMinute int `json:"per_minute,omitempty"`
+}
