@@ -32,8 +32,8 @@ func Chain(p Provider, middleware ...Middleware) Provider {
 }
 
 // Logging logs each call: a failure at info level, since its caller gets the error
-// too, and any other at debug level. It
-// leaves out prompts, answers and error messages, which can quote them.
+// too, and any other at debug level. It leaves out prompts, answers and error
+// messages, which can quote them.
 func Logging(log *slog.Logger) Middleware {
 	return func(next Provider) Provider {
 		return Func(func(ctx context.Context, req Request) (events.LLMResponse, error) {

@@ -39,6 +39,7 @@ func generationOf(model string) generation {
 
 func (g generation) needsBudget() bool   { return g != 0 && g <= 45 }
 func (g generation) refusesBudget() bool { return g >= 47 }
+func (g generation) takesSchema() bool   { return g == 0 || g >= 45 }
 func (g generation) bindsThinking() bool { return g == 0 || g >= 51 }
 
 type options struct {

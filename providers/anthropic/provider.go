@@ -51,7 +51,7 @@ func (p *Provider) Check(req providers.Request) error {
 // Generate implements [providers.Provider]. It resumes a turn that the service
 // pauses while it runs tools of its own.
 func (p *Provider) Generate(ctx context.Context, req providers.Request) (events.LLMResponse, error) {
-	return wire.Forgetting(ctx, req, p.generate)
+	return p.service.Forgetting(ctx, req, p.generate)
 }
 
 func (p *Provider) generate(ctx context.Context, req providers.Request) (events.LLMResponse, error) {

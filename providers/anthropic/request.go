@@ -21,8 +21,11 @@ func (p *Provider) params(req providers.Request, opts options) (params sdk.Messa
 		MaxTokens:    opts.maxTokens,
 		Thinking:     opts.thinking,
 		Speed:        opts.speed,
-		OutputConfig: sdk.OutputConfigParam{Effort: opts.effort, Format: outputFormat(req.OutputSchema)},
+		OutputConfig: sdk.OutputConfigParam{Effort: opts.effort},
 		CacheControl: sdk.NewCacheControlEphemeralParam(),
+	}
+	if generationOf(req.Model).takesSchema() {
+		params.OutputConfig.Format = outputFormat(req.OutputSchema)
 	}
 	for _, part := range p.service.System(req) {
 		params.System = append(params.System, sdk.TextBlockParam{Text: part})

@@ -69,6 +69,8 @@ func (cs *calls) add(f callFragment) {
 	case opens && name == "" && string(c.arguments) == "{}":
 		c.arguments = nil // that was a placeholder
 		c.extend(f)
+	case id != "" && id == c.id && c.closed() && string(f.Function.Arguments) == string(c.arguments):
+		// Some servers end by repeating the whole call, which must not run twice.
 	case opens && c.closed():
 		f.Function.Name = cmp.Or(name, c.name)
 		cs.start(f)

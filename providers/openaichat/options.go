@@ -47,6 +47,8 @@ func (p *chat) options(req providers.Request) (options, error) {
 		return o, errors.New("temperature has no effect while DeepSeek thinks: remove it, or set the option thinking to false")
 	case o.thinking == wire.Off && o.thinkingBudget != nil:
 		return o, errors.New("option thinking_budget has no effect while thinking is false")
+	case o.thinkingBudget != nil:
+		o.thinking = wire.On // or a model that does not think by default ignores the budget
 	}
 	return o, nil
 }

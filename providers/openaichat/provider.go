@@ -84,7 +84,7 @@ func (p *chat) Check(req providers.Request) error {
 
 // Generate implements [providers.Provider].
 func (p *chat) Generate(ctx context.Context, req providers.Request) (events.LLMResponse, error) {
-	return wire.Forgetting(ctx, req, p.generate)
+	return p.service.Forgetting(ctx, req, p.generate)
 }
 
 func (p *chat) generate(ctx context.Context, req providers.Request) (events.LLMResponse, error) {
@@ -97,7 +97,7 @@ func (p *chat) generate(ctx context.Context, req providers.Request) (events.LLMR
 		return events.LLMResponse{}, err
 	}
 	send := func(ctx context.Context) error {
-		if req.OnDelta != nil {
+		if p.streams(req, opts) {
 			return p.completions.NewStreaming(ctx, params).Err()
 		}
 		_, err := p.completions.New(ctx, params)

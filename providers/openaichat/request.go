@@ -21,6 +21,11 @@ func (p *chat) reachesOpenAI(model string) bool {
 	return p.dialect == standard && (p.service.AtOpenAI() || openAIModel.MatchString(model))
 }
 
+// streams reports whether to ask for a stream. Some of Qwen's models think in no other mode.
+func (p *chat) streams(req providers.Request, opts options) bool {
+	return req.OnDelta != nil || p.dialect == qwen && opts.thinking == wire.On
+}
+
 func (p *chat) params(req providers.Request, opts options) (params sdk.ChatCompletionNewParams, err error) {
 	params.Model, params.ReasoningEffort = req.Model, opts.effort
 	params.ResponseFormat = p.responseFormat(req, opts)
@@ -40,7 +45,7 @@ func (p *chat) params(req providers.Request, opts options) (params sdk.ChatCompl
 	if req.Temperature != nil {
 		params.Temperature = sdk.Float(*req.Temperature)
 	}
-	if req.OnDelta != nil {
+	if p.streams(req, opts) {
 		params.StreamOptions.IncludeUsage = sdk.Bool(true)
 	}
 	limit := &params.MaxTokens

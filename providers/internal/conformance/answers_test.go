@@ -160,6 +160,7 @@ func TestChatCallFragments(t *testing.T) {
 		"id changes":          {[]fragment{{`"index":0,"id":"a",`, "f", `{"n"`}, {`"index":0,"id":"x",`, "", `:1}`}, {`"index":1,"id":"b",`, "g", two}}, "g"},
 		"name in pieces":      {[]fragment{{`"index":0,"id":"a",`, "f", one}, {`"index":1,"id":"b",`, "get_", ""}, {`"index":1,`, "it", two}}, "get_it"},
 		"placeholder first":   {[]fragment{{`"index":0,"id":"a",`, "f", "{}"}, {`"index":0,`, "", one}, {`"index":1,"id":"b",`, "g", two}}, "g"},
+		"whole call repeats":  {[]fragment{{`"index":0,"id":"a",`, "f", one}, {`"index":1,"id":"b",`, "g", two}, {`"index":0,"id":"a",`, "f", one}}, "g"},
 		"name after its args": {[]fragment{{`"index":0,"id":"a",`, "f", one}, {`"index":1,"id":"b",`, "", two}, {`"index":1,`, "g", ""}}, "g"},
 	} {
 		t.Run(name, func(t *testing.T) {

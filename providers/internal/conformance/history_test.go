@@ -164,6 +164,12 @@ func TestDisownedReasoningIsForgotten(t *testing.T) {
 		require.NoError(t, err)
 		assert.NotContains(t, s.last().body.Raw, signature)
 		assert.NotNil(t, messages[1].Opaque)
+
+		s.model = "another-model"
+		s.reply(sends(http.StatusBadRequest, `{"error":{"message":"A call lacks its thought_signature."}}`))
+		_, err = s.generate(providers.Request{Messages: messages})
+		require.Error(t, err)
+		assert.Len(t, s.requests(), 1, "nothing went back, so a second request would be the same")
 	})
 }
 

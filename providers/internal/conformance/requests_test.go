@@ -37,6 +37,7 @@ func TestOptions(t *testing.T) {
 		{chat, `{"reasoning_effort":"low"}`, fields{"reasoning_effort": `"low"`}},
 		{deepSeek, `{"thinking":false}`, fields{"thinking": `{"type":"disabled"}`}},
 		{qwen, `{"thinking":true,"thinking_budget":50,"search":true}`, fields{"enable_thinking": "true", "thinking_budget": "50", "enable_search": "true"}},
+		{qwen, `{"thinking_budget":50}`, fields{"enable_thinking": "true", "thinking_budget": "50"}},
 		{responses, `{"reasoning_effort":"high","reasoning_summary":"auto","web_search":true}`, fields{"reasoning": `{"effort":"high","summary":"auto"}`, "tools": `[{"type":"web_search"}]`}},
 		{claude, `{"thinking":true,"effort":"max","speed":"fast"}`, fields{"thinking.type": `"adaptive"`, "output_config": `{"effort":"max"}`, "speed": `"fast"`}},
 		{claude, `{"thinking":"between_tools"}`, fields{"thinking": `{"type":"between_tools"}`}},
@@ -54,6 +55,15 @@ func TestOptions(t *testing.T) {
 			assertFields(t, c.want, serve(t, c.vendor, true).sent(providers.Request{Options: json.RawMessage(c.options)}))
 		})
 	}
+}
+
+func TestQwenThinksInAStream(t *testing.T) {
+	s := serve(t, qwen, false)
+	s.reply(streams(s.events(busyTurn)...))
+	res, err := s.generate(providers.Request{Options: json.RawMessage(`{"thinking":true}`)})
+	require.NoError(t, err)
+	assertBusy(t, res)
+	assertFields(t, fields{"stream": "true", "stream_options.include_usage": "true"}, s.last().body)
 }
 
 func TestExtraAddsToTheBody(t *testing.T) {
@@ -166,6 +176,31 @@ func TestMCPStyleSchema(t *testing.T) {
 	})
 }
 
+func TestToolSchemasThatServicesRefuse(t *testing.T) {
+	const union = `"oneOf":[{"$ref":"#/$defs/cat"},{"properties":{"kind":{"const":"dog"},"name":{"minLength":1},"age":true}}]`
+	const definitions = `"$defs":{"cat":{"properties":{"kind":{"const":"cat"},"age":true}}}`
+	cases := map[string]fields{
+		`{"properties":null,"required":null}`: {"@this": `{"type":"object","properties":{}}`},
+		`{"properties":{"a":{"type":"array","default":null},"b":{"additionalProperties":{"type":["array","null"]}}}}`: {
+			"properties.a": `{"type":"array","default":null,"items":{}}`, "properties.b.additionalProperties.items": "{}",
+		},
+		`{"properties":{"a":{"type":"array","items":[{"type":"array"},true],"additionalItems":false}}}`: {
+			"properties.a": `{"type":"array","prefixItems":[{"type":"array","items":{}},true],"items":{}}`,
+		},
+		`{"description":"A pet.","properties":{"name":{"type":"string"}},` + union + "," + definitions + "}": {
+			"oneOf":       "",
+			"properties":  `{"name":{"type":"string"},"kind":{"anyOf":[{"const":"cat"},{"const":"dog"}]},"age":true}`,
+			"description": quote("A pet.\n\nIt must also match this JSON Schema: {" + union + "}"),
+		},
+	}
+	each(t, func(t *testing.T, s *service) {
+		for schema, want := range cases {
+			tool := s.sent(providers.Request{Tools: []events.ToolSpec{{Name: "f", Parameters: json.RawMessage(schema)}}}).Get("tools.0")
+			assertFields(t, want, tool.Get("[function.parameters,parameters,input_schema,functionDeclarations.0.parametersJsonSchema].0"))
+		}
+	})
+}
+
 func TestOutputSchema(t *testing.T) {
 	const (
 		closed = `{"type":"object","properties":{"n":{"type":"integer"}},"required":["n"],"additionalProperties":false}`
@@ -188,6 +223,7 @@ func TestOutputSchema(t *testing.T) {
 		{claude, nested, false, fields{"output_config": ""}},
 		{claude, closed, true, fields{"output_config.format": `{"type":"json_schema","schema":` + closed + `}`}},
 		{claude, loose, false, fields{"output_config.format.schema": strings.Replace(closed, `"required":["n"],`, "", 1)}},
+		{claude.with("claude-sonnet-4-20250514"), closed, false, fields{"output_config": ""}},
 		{claude, `{"type":"object"}`, false, fields{"output_config": ""}},
 		{google, loose, true, fields{"generationConfig": `{"responseMimeType":"application/json","responseJsonSchema":` + loose + `}`}},
 		{google.with("gemini-2.5-flash"), loose, true, fields{"generationConfig.responseJsonSchema": ""}},

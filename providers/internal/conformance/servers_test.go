@@ -16,6 +16,7 @@ import (
 
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/providers"
+	"github.com/keel-agents/keel/providers/openai"
 )
 
 // toolLoop asks about the weather, runs the model's call, and asks again.
@@ -59,15 +60,16 @@ func TestLlamaCpp(t *testing.T) {
 		t.Run(c.name, func(t *testing.T) {
 			toolLoop(t, c.vendor, providers.Endpoint{BaseURL: c.base, APIKey: "test-key"})
 
-			fault := func(key, prompt string) providers.Fault {
+			fault := func(key, prompt string, files ...events.Attachment) providers.Fault {
 				s := &service{vendor: c.vendor, t: t, provider: c.new(providers.Endpoint{BaseURL: c.base, APIKey: key}), stream: true}
-				_, err := s.generate(providers.Request{Messages: []events.Message{user(prompt)}})
+				_, err := s.generate(providers.Request{Messages: []events.Message{{Role: events.RoleUser, Text: prompt, Attachments: files}}})
 				var failure *providers.Error
 				require.ErrorAs(t, err, &failure)
 				return failure.Fault
 			}
 			assert.Equal(t, providers.Unauthorized, fault("wrong-key", "Hi"))
 			assert.Equal(t, providers.Overflow, fault("test-key", strings.Repeat("x", 5000)))
+			assert.Equal(t, providers.Rejected, fault("test-key", "Look", picture), "the model takes no images")
 		})
 	}
 }
@@ -81,6 +83,7 @@ func TestAimock(t *testing.T) {
 	require.NoError(t, os.WriteFile(fixtures, []byte(`{"fixtures":[
 		{"match":{"hasToolResult":true},"response":{"content":"It is sunny in Paris."}},
 		{"match":{"userMessage":"Weather"},"response":{"toolCalls":[{"name":"get_weather","arguments":{"city":"Paris"}}]}},
+		{"match":{"userMessage":"A keel"},"response":{"image":{"b64Json":"`+encodedPicture+`"}}},
 		{"match":{"userMessage":"Go on"},"response":{"content":"That is all."}}]}`), 0o600))
 	server := exec.CommandContext(t.Context(), llmock, "-h", "127.0.0.1", "-p", "0", "-f", fixtures, "-c", "6")
 	output, err := server.StdoutPipe()
@@ -97,4 +100,8 @@ func TestAimock(t *testing.T) {
 	go func() { _, _ = io.Copy(io.Discard, output) }()
 
 	toolLoop(t, google, providers.Endpoint{BaseURL: url, APIKey: "test-key"})
+
+	image, err := openai.New(providers.Endpoint{BaseURL: url + "/v1", APIKey: "test-key"}).GenerateImage(t.Context(), "gpt-image-2", "A keel")
+	require.NoError(t, err)
+	assert.Equal(t, picture, image)
 }

@@ -82,10 +82,8 @@ type report struct {
 	Error                               json.RawMessage
 	Message, Detail, Type, Code, Status Text
 	Metadata                            struct{ Raw Text }
-	Details                             []struct {
-		Reason, RetryDelay string
-		Violations         []struct{ QuotaID string }
-	}
+	// Details is a list at Gemini, and an object at Anthropic.
+	Details json.RawMessage
 }
 
 func parseReport(body []byte) report {
@@ -117,8 +115,14 @@ func classify(status int, body []byte) *providers.Error {
 		failure.Message += ": " + string(r.Metadata.Raw) // OpenRouter's upstream
 	}
 	evidence := []string{failure.Message, string(r.Type), string(r.Code), string(r.Status)}
-	for _, detail := range r.Details {
-		evidence = append(evidence, detail.Reason)
+	for _, raw := range elements(r.Details) {
+		var detail struct {
+			Reason, RetryDelay string
+			ErrorCode          string `json:"error_code"`
+			Violations         []struct{ QuotaID string }
+		}
+		_ = json.Unmarshal(raw, &detail)
+		evidence = append(evidence, detail.Reason, detail.ErrorCode)
 		for _, violation := range detail.Violations {
 			evidence = append(evidence, violation.QuotaID)
 		}
@@ -142,7 +146,9 @@ func fault(status int, evidence string) providers.Fault {
 	case status == http.StatusTooManyRequests && says("#token-limit", "increase your quota limit"):
 		return providers.Unavailable // Qwen calls throttling insufficient_quota
 	case status == http.StatusPaymentRequired,
-		says("insufficient_quota", "billing_error", "billing_hard_limit", "credit balance is too low", "arrearage", "perday", "limit: 0,"):
+		status == http.StatusTooManyRequests && says("perday", "limit: 0,"),
+		says("insufficient_quota", "billing_error", "billing_hard_limit", "credit balance is too low", "arrearage",
+			"spend_limit_reached", "you have reached your specified"):
 		return providers.QuotaExhausted
 	case status == http.StatusTooManyRequests:
 		return providers.Unavailable
@@ -159,10 +165,11 @@ func fault(status int, evidence string) providers.Fault {
 	case status == http.StatusUnauthorized, status == http.StatusForbidden,
 		says("authentication_error", "permission_error", "invalid_api_key", "api_key_invalid", "api key not valid"):
 		return providers.Unauthorized
-	case says("--jinja"):
-		return providers.Rejected // llama.cpp answers 500 until it is restarted with the flag
+	case says("--jinja", "mmproj"):
+		return providers.Rejected // llama.cpp answers 500 until it is restarted with these
 	case status == http.StatusRequestTimeout, status == http.StatusConflict, status >= http.StatusInternalServerError,
-		status == 0 && !says("invalid_", "data_inspection_failed", "content_policy", "content_filter"):
+		status == 0 && says("rate_limit"),
+		status == 0 && !says("invalid_", "image_", "_policy", "content_filter", "data_inspection_failed", "data_residency"):
 		return providers.Unavailable
 	}
 	return providers.Rejected

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"encoding/json"
 	"fmt"
+	"slices"
 	"strings"
 )
 
@@ -37,6 +38,39 @@ func JSON[T any](value T) json.RawMessage {
 		panic(fmt.Sprintf("wire: encode %T: %v", value, err))
 	}
 	return data
+}
+
+// member is a key of an object and its value. A list of them keeps the order,
+// which matters: a model writes properties in the order that its schema has them.
+type member struct {
+	key   string
+	value json.RawMessage
+}
+
+// members returns those of an object, and none for any other value.
+func members(object json.RawMessage) []member {
+	tokens := json.NewDecoder(bytes.NewReader(object))
+	if open, _ := tokens.Token(); open != json.Delim('{') {
+		return nil
+	}
+	var list []member
+	for tokens.More() {
+		var m member
+		key, _ := tokens.Token()
+		if m.key, _ = key.(string); tokens.Decode(&m.value) != nil {
+			return nil
+		}
+		list = append(list, m)
+	}
+	return list
+}
+
+func object(members []member) json.RawMessage {
+	pairs := make([][]byte, len(members))
+	for i, m := range members {
+		pairs[i] = slices.Concat(JSON(m.key), []byte(":"), m.value)
+	}
+	return slices.Concat([]byte("{"), bytes.Join(pairs, []byte(",")), []byte("}"))
 }
 
 // merge applies a JSON merge patch: objects combine, null removes, and anything

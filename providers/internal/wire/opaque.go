@@ -50,14 +50,18 @@ func Unseal[T any](origin Origin, m events.Message) (state T, ok bool) {
 
 var staleState = regexp.MustCompile(`(?i)encrypted.content|thought.signature|signature.*thinking|thinking.*signature|item .*reasoning.* without its required`)
 
-// Forgetting calls generate, and calls it again without opaque state if the
-// service disowns that, as it does after a change of account. The session could
-// never go on otherwise.
-func Forgetting(ctx context.Context, req providers.Request, generate providers.Func) (events.LLMResponse, error) {
+// Forgetting calls generate, and calls it again without the model's opaque state
+// if the service disowns that, as it does after a change of account. The session
+// could never go on otherwise.
+func (s *Service) Forgetting(ctx context.Context, req providers.Request, generate providers.Func) (events.LLMResponse, error) {
 	res, err := generate(ctx, req)
 	failure, ok := errors.AsType[*providers.Error](err)
+	wentBack := func(m events.Message) bool {
+		_, own := Unseal[json.RawMessage](s.Origin(req.Model), m)
+		return own
+	}
 	if !ok || failure.Status != http.StatusBadRequest || !staleState.MatchString(failure.Message) ||
-		!slices.ContainsFunc(req.Messages, func(m events.Message) bool { return m.Opaque != nil }) {
+		!slices.ContainsFunc(req.Messages, wentBack) {
 		return res, err
 	}
 	req.Messages = slices.Clone(req.Messages)

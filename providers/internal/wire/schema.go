@@ -8,22 +8,6 @@ import (
 	"github.com/keel-agents/keel/events"
 )
 
-// Parameters returns a tool's schema with the root that every service demands.
-func Parameters(tool events.ToolSpec) (Object, error) {
-	schema := Object{}
-	if len(tool.Parameters) > 0 && string(tool.Parameters) != "null" {
-		portable, _ := Rewrite(tool.Parameters, func(Object) bool { return true })
-		if json.Unmarshal(portable, &schema) != nil {
-			return nil, Rejected("the parameters of the tool %s are not a JSON Schema object", tool.Name)
-		}
-	}
-	schema["type"] = JSON("object")
-	if schema["properties"] == nil {
-		schema["properties"] = JSON(Object{})
-	}
-	return schema, nil
-}
-
 // Rewrite applies edit to a schema and to each one inside it, and drops $schema,
 // which Gemini refuses. It reports whether all were objects that edit approved.
 func Rewrite(schema json.RawMessage, edit func(Object) bool) (json.RawMessage, bool) {
@@ -49,29 +33,18 @@ func Rewrite(schema json.RawMessage, edit func(Object) bool) (json.RawMessage, b
 			}
 			node[keyword] = JSON(list)
 		case "properties", "$defs", "definitions":
-			node[keyword] = mapValues(value, rewrite)
+			named := members(value)
+			for i := range named {
+				named[i].value = rewrite(named[i].value)
+			}
+			node[keyword] = object(named)
+		case "additionalProperties":
+			if bytes.HasPrefix(value, []byte("{")) {
+				node[keyword] = rewrite(value)
+			}
 		}
 	}
 	return JSON(node), approved
-}
-
-// mapValues keeps the order of an object's keys: a model writes properties in
-// the order that its schema gives them.
-func mapValues(object json.RawMessage, f func(json.RawMessage) json.RawMessage) json.RawMessage {
-	tokens := json.NewDecoder(bytes.NewReader(object))
-	if open, _ := tokens.Token(); open != json.Delim('{') {
-		return object
-	}
-	var members [][]byte
-	for tokens.More() {
-		key, _ := tokens.Token()
-		var value json.RawMessage
-		if tokens.Decode(&value) != nil {
-			return object
-		}
-		members = append(members, slices.Concat(JSON(key), []byte(":"), f(value)))
-	}
-	return slices.Concat([]byte("{"), bytes.Join(members, []byte(",")), []byte("}"))
 }
 
 // ObjectSchema returns a schema if its root is an object, the only kind of
