@@ -15,7 +15,8 @@ import (
 
 func TestKnown(t *testing.T) {
 	for _, id := range []string{
-		anthropic.DefaultModel, openai.DefaultModel, gemini.DefaultModel, openaichat.DeepSeekModel, "claude-haiku-4-5-20251001",
+		anthropic.DefaultModel, openai.DefaultModel, gemini.DefaultModel, openaichat.DeepSeekModel, openaichat.QwenModel,
+		"claude-haiku-4-5-20251001", "gpt-4o-mini-2024-07-18",
 	} {
 		spec, ok := providers.Known(id)
 		require.True(t, ok, id)
@@ -23,6 +24,8 @@ func TestKnown(t *testing.T) {
 		assert.Greater(t, spec.ContextWindow, spec.MaxOutputTokens)
 		assert.Greater(t, spec.Price.Input, spec.Price.Cached)
 	}
-	_, ok := providers.Known("claude-sonnet-5-9")
-	assert.False(t, ok, "a later model does not inherit a price")
+	for _, id := range []string{"claude-sonnet-5-9", "gpt-4o-2024-05-13", "qwen-plus-2025-01-25"} {
+		_, ok := providers.Known(id)
+		assert.False(t, ok, "%s inherits the figures of another model", id)
+	}
 }
