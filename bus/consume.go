@@ -1,6 +1,7 @@
 package bus
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -68,7 +69,7 @@ func (c *Consumer) join(ctx context.Context) error {
 		Durable:        c.queue.name,
 		FilterSubjects: c.queue.filters,
 		AckWait:        AckWait,
-		MaxAckPending:  -1,
+		MaxAckPending:  cmp.Or(c.queue.maxPending, -1),
 	})
 	if err != nil {
 		return fmt.Errorf("join the consumer %s: %w", c.queue.name, err)

@@ -16,6 +16,8 @@ type Queue struct {
 	filters []string
 	// limit is how many of its messages one process handles at a time.
 	limit int
+	// maxPending, unless it is 0, is how many all processes do.
+	maxPending int
 }
 
 // Prompts delivers each stored prompt.

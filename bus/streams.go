@@ -14,6 +14,7 @@ const (
 	runStream    = "KEEL_RUNS"
 	chunkStream  = "KEEL_CHUNKS"
 	timerStream  = "KEEL_TIMERS"
+	ticketStream = "KEEL_TICKETS"
 	blobBucket   = "KEEL_BLOBS"
 )
 
@@ -53,6 +54,12 @@ func streamConfigs(replicas int) []jetstream.StreamConfig {
 			Source:      "keel.log.*.*.*.>",
 			Destination: "keel.run.{{wildcard(2)}}.{{wildcard(3)}}.{{wildcard(1)}}.>",
 		},
+	}, {
+		Name:        ticketStream,
+		Description: "Runs in line for one of their agent's max_running places",
+		Subjects:    []string{ticketPrefix + ">"},
+		Retention:   jetstream.WorkQueuePolicy,
+		Replicas:    replicas,
 	}, {
 		Name:              timerStream,
 		Description:       "Timers of waiting runs",

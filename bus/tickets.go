@@ -1,0 +1,41 @@
+package bus
+
+import (
+	"context"
+	"fmt"
+	"strings"
+
+	"github.com/nats-io/nats.go"
+	"github.com/nats-io/nats.go/jetstream"
+
+	"github.com/keel-agents/keel/events"
+)
+
+const ticketPrefix = "keel.ticket."
+
+// Tickets delivers an agent's tickets in order, with at most limit unacknowledged
+// over all workers. A worker holds a ticket while its run works, so the server
+// keeps the count, and a crash can lose no place. A limit of 0 is none.
+func Tickets(agent string, limit int) Queue {
+	return Queue{
+		stream: ticketStream, name: "keel-tickets-" + agent, filters: []string{ticketPrefix + Escape(agent) + ".>"},
+		limit: max(limit, 1024), maxPending: limit,
+	}
+}
+
+// TakeTicket queues a run, whose log ends at an event's number, for one of its agent's places.
+func (b *Bus) TakeTicket(ctx context.Context, ref events.Ref, number int) error {
+	msg := &nats.Msg{Subject: ticketPrefix + Escape(ref.Agent) + "." + Escape(ref.Session) + "." + ref.Run}
+	_, err := b.publish(ctx, msg, jetstream.WithMsgID(fmt.Sprint(ref.Run, "-", number)))
+	if err != nil {
+		return fmt.Errorf("queue for a place: %w", err)
+	}
+	return nil
+}
+
+// ReadTicket interprets a message from [Tickets].
+func ReadTicket(msg Msg) events.Ref {
+	agent, rest, _ := strings.Cut(strings.TrimPrefix(msg.Subject, ticketPrefix), ".")
+	session, run, _ := strings.Cut(rest, ".")
+	return events.Ref{Agent: unescape(agent), Session: unescape(session), Run: run}
+}
