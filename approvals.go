@@ -115,10 +115,10 @@ func (open openCalls) note(e events.Event) {
 	}
 }
 
-// parked reports whether there are calls, and all wait for a person, a time or a sub-agent.
+// parked reports whether there are calls, and all wait for something other than a tool.
 func (open openCalls) parked() bool {
 	for _, e := range open {
-		if call, _ := e.Data.(events.ToolCall); e.Type() != events.TypeApprovalRequested && call.Until.IsZero() && call.ChildRun == "" {
+		if call, _ := e.Data.(events.ToolCall); e.Type() != events.TypeApprovalRequested && !call.Waits() {
 			return false
 		}
 	}

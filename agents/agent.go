@@ -46,9 +46,13 @@ type Agent struct {
 	// MaxSteps is 100 by default.
 	MaxSteps int `yaml:"max_steps"`
 	// MaxToolOutput is how many bytes of a tool's output are kept. It is 16,000 by default.
-	MaxToolOutput int           `yaml:"max_tool_output"`
-	Budget        events.Budget `yaml:"budget"`
-	Permissions   Permissions   `yaml:"permissions"`
+	MaxToolOutput int `yaml:"max_tool_output"`
+	// MaxRunning bounds the runs that are at work, over all processes. Those that wait do not count.
+	MaxRunning int `yaml:"max_running"`
+	// WaitOn is the subjects that wait_for_event may name. Without any there is no such tool.
+	WaitOn      []string      `yaml:"wait_on"`
+	Budget      events.Budget `yaml:"budget"`
+	Permissions Permissions   `yaml:"permissions"`
 	// AutoApprove is glob patterns for the tools that need no approval after all.
 	// Approve adds to those that do, and wins.
 	AutoApprove []string          `yaml:"auto_approve"`

@@ -30,6 +30,9 @@ type Catalog struct {
 	models *providers.Registry
 	tools  *tools.Registry
 
+	// replacing keeps Resolve from seeing half of one config and half of another.
+	replacing sync.RWMutex
+
 	mu      sync.RWMutex
 	agents  map[string]Agent
 	servers []events.ServerStatus
@@ -61,6 +64,26 @@ func (c *Catalog) Add(agents ...Agent) error {
 	return errors.Join(errs...)
 }
 
+// Replace makes the catalog hold the agents, models and tools of another, all at
+// once. It keeps the tools that it has from MCP servers.
+func (c *Catalog) Replace(other *Catalog) {
+	c.replacing.Lock()
+	defer c.replacing.Unlock()
+	c.models.Replace(other.models)
+	for _, tool := range c.tools.All() {
+		spec := tool.Spec()
+		if _, kept := other.tools.Get(spec.Name); !kept && spec.Server == "" {
+			c.tools.Remove(spec.Name)
+		}
+	}
+	for _, tool := range other.tools.All() {
+		_ = c.tools.Add(tool) // The other registry checked it.
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.agents = other.agents
+}
+
 // SetServers says how this process's MCP servers stand.
 func (c *Catalog) SetServers(servers []events.ServerStatus) {
 	c.mu.Lock()
@@ -85,6 +108,8 @@ func (c *Catalog) agent(name string) (Agent, bool) {
 // Resolve returns an agent as a run would pin it now. A model that is not empty
 // replaces the agent's own, and must be one that the config names.
 func (c *Catalog) Resolve(agent, model string) (events.AgentSpec, error) {
+	c.replacing.RLock()
+	defer c.replacing.RUnlock()
 	a, ok := c.agent(agent)
 	if !ok {
 		return events.AgentSpec{}, fmt.Errorf("unknown agent %q; %s", agent, text.Hint(agent, c.Names()))
@@ -124,6 +149,8 @@ func (c *Catalog) resolve(a Agent, model string) (events.AgentSpec, error) {
 		OutputSchema:  a.OutputSchema,
 		MaxSteps:      cmp.Or(max(a.MaxSteps, 0), defaultMaxSteps),
 		MaxToolOutput: cmp.Or(max(a.MaxToolOutput, 0), defaultMaxToolOutput),
+		MaxRunning:    max(a.MaxRunning, 0),
+		WaitOn:        a.WaitOn,
 		Budget:        a.Budget,
 		Workspace:     a.Workspace,
 		Host:          cmp.Or(a.Host, DefaultHost),

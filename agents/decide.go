@@ -52,6 +52,10 @@ type (
 		timers   []timer
 		children []events.Event
 	}
+	// queue takes a ticket for one of the agent's places, and acknowledges.
+	queue struct{}
+	// hold keeps a ticket unacknowledged, since its run is at work.
+	hold struct{}
 	// finish answers, moves the session on, and acknowledges.
 	finish struct{}
 	// rest acknowledges: a stored event will bring the run back.
@@ -73,6 +77,8 @@ func (loadAgent) isDecision() {}
 func (callModel) isDecision() {}
 func (callTool) isDecision()  {}
 func (reserve) isDecision()   {}
+func (queue) isDecision()     {}
+func (hold) isDecision()      {}
 func (park) isDecision()      {}
 func (loadPast) isDecision()  {}
 func (rewrite) isDecision()   {}
@@ -102,6 +108,8 @@ func (s *state) decide(in input) decision {
 		return s.endWithError(events.SourcePrompt, in.unresolved.Error())
 	case in.agent == nil, s.spec != "" && s.spec != in.agent.hash:
 		return loadAgent{s.spec}
+	case in.agent.MaxRunning > 0 && !s.placed && !s.idle():
+		return queue{}
 	case !s.step.open:
 		return s.betweenSteps(in)
 	case s.step.response == nil:

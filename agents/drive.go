@@ -46,6 +46,8 @@ func (w *Worker) onHandoff(d bus.Delivery) error {
 			in.outcome, err = w.callModel(calling, &s, in, next.model)
 		case park:
 			return w.park(r.id, next)
+		case queue:
+			return w.bus.TakeTicket(w.life, s.first.Ref, s.last.Sequence.String())
 		case finish:
 			return w.finish(&s)
 		case yield:
@@ -95,6 +97,7 @@ func (w *Worker) loadAgent(s *state, hash string) (agent *pinned, unresolved, er
 		agent, err = w.pins.load(w.life, hash)
 		return agent, nil, err
 	}
+	w.config.Reload()
 	if _, err := w.peers(false); err != nil {
 		return nil, nil, err
 	}

@@ -53,6 +53,14 @@ func (w *Worker) leaveIfElsewhere(agent string) error {
 	if _, here := w.config.Catalog.agent(agent); here {
 		return nil
 	}
+	w.config.Reload()
+	if _, here := w.config.Catalog.agent(agent); here {
+		return nil
+	}
+	return w.advertisedElsewhere(agent)
+}
+
+func (w *Worker) advertisedElsewhere(agent string) error {
 	ads, err := w.peers(true)
 	for _, ad := range ads {
 		if slices.ContainsFunc(ad.Agents, func(a kv.AdvertisedAgent) bool { return a.Name == agent }) {

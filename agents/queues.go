@@ -2,7 +2,6 @@ package agents
 
 import (
 	"context"
-	"slices"
 	"time"
 
 	"github.com/keel-agents/keel/bus"
@@ -26,59 +25,85 @@ func (w *Worker) Refresh() error {
 	if err := w.taking.Err(); err != nil {
 		return err
 	}
-	wanted, err := w.wantedTools()
+	wanted, err := w.wantedQueues()
 	if err != nil {
 		return err
 	}
-	for name, leave := range w.toolQueues {
-		if !slices.Contains(wanted, name) {
+	for name, leave := range w.queues {
+		if _, ok := wanted[name]; !ok {
 			leave()
-			delete(w.toolQueues, name)
+			delete(w.queues, name)
 		}
 	}
-	for _, name := range wanted {
-		if w.toolQueues[name] != nil {
+	for name, q := range wanted {
+		if w.queues[name] != nil {
 			continue
 		}
 		ctx, leave := context.WithCancel(w.taking)
-		if err := w.consume(ctx, bus.ToolCalls(name), w.onToolCall); err != nil {
+		if err := w.consume(ctx, q.queue, q.handle); err != nil {
 			leave()
 			return err
 		}
-		w.toolQueues[name] = leave
+		w.queues[name] = leave
 	}
 	return w.advertise(w.taking, false)
 }
 
-// wantedTools returns the tools that this process runs, and those whose calls
-// would wait for ever because no process has them any more.
-func (w *Worker) wantedTools() ([]string, error) {
-	var wanted []string
+// queueSet is queues and their handlers, by the queue's name.
+type queueSet map[string]handledQueue
+
+type handledQueue struct {
+	queue  bus.Queue
+	handle bus.Handler
+}
+
+func (set queueSet) add(queue bus.Queue, handle bus.Handler) {
+	set[queue.String()] = handledQueue{queue, handle}
+}
+
+func (w *Worker) addAgentQueues(set queueSet, name string) {
+	agent, _ := w.config.Catalog.agent(name)
+	set.add(bus.Prompts(name), w.onPrompt)
+	set.add(bus.Tickets(name, max(agent.MaxRunning, 0)), w.onTicket)
+}
+
+func (w *Worker) wantedQueues() (queueSet, error) {
+	set := queueSet{}
 	if w.config.Tools {
 		for _, tool := range w.config.Catalog.tools.All() {
-			wanted = append(wanted, tool.Spec().Name)
+			set.add(bus.ToolCalls(tool.Spec().Name), w.onToolCall)
 		}
 	}
 	if !w.config.Agents {
-		return wanted, nil
+		return set, nil
 	}
-	awaited, err := w.bus.AwaitedTools(w.taking)
+	for _, name := range w.config.Catalog.Names() {
+		w.addAgentQueues(set, name)
+	}
+	return set, w.addOrphans(set)
+}
+
+// addOrphans adds the queues of tools and agents that no process has any more.
+// Their messages would wait for ever; this way they end in an error that says why.
+func (w *Worker) addOrphans(set queueSet) error {
+	tools, agents, err := w.bus.Awaited(w.taking)
 	if err != nil {
-		return nil, err
+		return err
 	}
-	for _, name := range awaited {
+	for _, name := range tools {
 		if _, known := w.config.Catalog.tools.Get(name); known {
 			continue // Even without the role, a process with this config will come for it.
 		}
-		served, err := w.servedElsewhere(name)
-		if err != nil {
-			return nil, err
-		}
-		if !served {
-			wanted = append(wanted, name)
+		if served, err := w.servedElsewhere(name); err == nil && !served {
+			set.add(bus.ToolCalls(name), w.onToolCall)
 		}
 	}
-	return wanted, nil
+	for _, name := range agents {
+		if _, known := w.config.Catalog.agent(name); !known && w.advertisedElsewhere(name) == nil {
+			w.addAgentQueues(set, name)
+		}
+	}
+	return nil
 }
 
 func (w *Worker) keepRefreshing(changed <-chan struct{}) {

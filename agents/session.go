@@ -2,6 +2,7 @@ package agents
 
 import (
 	"errors"
+	"fmt"
 	"hash/crc32"
 	"sync"
 
@@ -14,13 +15,26 @@ import (
 // refusedInput is how much of a refused prompt's text is kept, to know it by.
 const refusedInput = 1024
 
+// onAnyPrompt sees to the prompts that no agent's own queue delivers.
+func (w *Worker) onAnyPrompt(d bus.Delivery) error {
+	agent := bus.AgentOf(d.Msg)
+	err := w.leaveIfElsewhere(agent)
+	if _, here := w.config.Catalog.agent(agent); here || errors.Is(err, bus.ErrElsewhere) {
+		return nil
+	}
+	if err != nil {
+		return err
+	}
+	return w.onPrompt(d)
+}
+
 func (w *Worker) onPrompt(d bus.Delivery) error {
 	q := bus.ReadPrompt(d.Msg)
 	if q.Misplaced() {
 		defer w.routes.lock(q.Subject())()
 		return w.bus.Route(w.life, q)
 	}
-	return w.wake(q.Ref)
+	return w.wake(q.Ref, "")
 }
 
 // finish follows run.ended. All of it can be done again after a crash.
@@ -32,18 +46,20 @@ func (w *Worker) finish(s *state) error {
 	if err := w.bus.Answer(w.life, s.started.Reply, s.first.Ref, *s.ended); err != nil {
 		return err
 	}
-	return w.wake(s.first.Ref)
+	return w.wake(s.first.Ref, "")
 }
 
 // wake moves ref's session on, until it has a run under way or an empty inbox.
 // Any number of workers may do so at once, and any may die at any point: each
 // move is read off what is stored, so the next wake makes the ones that are left.
-func (w *Worker) wake(ref events.Ref) error {
+//
+// The caller holds a place for the run placed, if that is not empty.
+func (w *Worker) wake(ref events.Ref, placed string) error {
 	for {
 		head, err := w.store.Head(w.life, ref)
 		for settled := false; err == nil && !settled; {
 			if head.Active {
-				settled, err = w.attend(ref, &head)
+				settled, err = w.attend(ref, &head, placed)
 			} else {
 				settled, err = w.takeNext(ref, &head)
 			}
@@ -72,13 +88,17 @@ func (w *Worker) takeNext(ref events.Ref, head *kv.Head) (settled bool, err erro
 	if err := w.store.SaveHead(w.life, ref, head); err != nil {
 		return false, err
 	}
+	w.config.Reload()
+	if w.needsPlace(q) {
+		return false, nil // It may be a repeat, which attend finds out.
+	}
 	return true, w.run(q.Ref.Run).start(w.life, w.startOf(q, head.Turns, nil))
 }
 
 func took(head *kv.Head, q bus.Queued) bool { return q.Seq == head.PromptSeq && q.Ref.Run == head.Run }
 
 // attend sees to the prompt that the session has claimed.
-func (w *Worker) attend(ref events.Ref, head *kv.Head) (settled bool, err error) {
+func (w *Worker) attend(ref events.Ref, head *kv.Head, placed string) (settled bool, err error) {
 	r := w.run(head.Run)
 	r.distrust()
 	s, err := r.read(w.life)
@@ -98,6 +118,10 @@ func (w *Worker) attend(ref events.Ref, head *kv.Head) (settled bool, err error)
 		// Either the head has moved on, and saving it fails, or someone purged the prompt.
 	case err != nil:
 		return false, err
+	case unstarted && w.leaveIfElsewhere(ref.Agent) != nil:
+		return false, bus.ErrElsewhere
+	case unstarted && placed != head.Run && w.needsPlace(q):
+		return true, w.bus.TakeTicket(w.life, q.Ref, fmt.Sprint("prompt-", q.Seq))
 	case unstarted:
 		return true, r.start(w.life, w.startOf(q, head.Turns, nil))
 	default:
@@ -130,13 +154,21 @@ func (w *Worker) recordTurn(head *kv.Head, s *state) error {
 func (w *Worker) startOf(q bus.Queued, turns int, cancelled *events.CancelRequested) events.Event {
 	p := q.Prompt
 	started := events.RunStarted{PromptID: p.ID, PromptSeq: q.Seq, Turns: turns, Reply: q.Reply, Refused: q.Refused, Cancelled: cancelled}
-	if q.Refused != "" {
+	first := events.Event{Ref: q.Ref, TraceParent: p.TraceParent}
+	if started.Trigger = p.Trigger; p.Trigger != nil {
+		first.TriggerDepth = min(max(p.Trigger.Depth, 1), events.MaxTriggerDepth+1)
+	}
+	if first.TriggerDepth > events.MaxTriggerDepth {
+		started.Refused = fmt.Sprintf("skills have triggered each other to a depth of %d, which is the limit; narrow a trigger's subject or filter", events.MaxTriggerDepth)
+	}
+	if started.Refused != "" {
 		started.Input = text.Prefix(p.Text, refusedInput)
 	} else {
 		started.Input, started.PromptOptions = p.Text, p.PromptOptions
 		started.Model, started.PromptModel = w.firstModel(q.Ref.Agent, p.Model), p.Model
 	}
-	return events.Event{Ref: q.Ref, TraceParent: p.TraceParent, Data: started}
+	first.Data = started
+	return first
 }
 
 // firstModel returns "" if there is none to be had. The loop then ends the run with the reason.

@@ -23,6 +23,8 @@ type state struct {
 	// that it has not fired.
 	timer   events.TimerSet
 	waiting bool
+	// placed says that the run holds one of its agent's max_running places, if there are such.
+	placed bool
 	// messages is the run's part of the conversation, up to its last closed step.
 	messages []events.Message
 	callIDs  map[string]bool
@@ -80,6 +82,10 @@ func (s *state) apply(e events.Event) {
 	case events.RunStarted:
 		s.first, s.started, s.callIDs = e, d, map[string]bool{}
 		s.messages = []events.Message{{Role: events.RoleUser, Text: d.Input, Attachments: d.Attachments}}
+		s.placed = d.Parent == nil // A prompt's run is given its place before it starts.
+		s.handOff()
+	case events.RunResumed:
+		s.placed = true
 		s.handOff()
 	case events.StepStart:
 		s.spec, s.step = d.Spec, step{number: e.Step, open: true}
@@ -119,6 +125,7 @@ func (s *state) apply(e events.Event) {
 	case events.RunEnded:
 		s.ended = &d
 	}
+	s.placed = s.placed && !s.idle()
 }
 
 // endsAttempt reports whether the worker that made a model call wrote an event.

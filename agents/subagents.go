@@ -51,7 +51,7 @@ func (s *state) childID(c events.ToolCall) string { return s.first.Run + ":" + c
 func (s *state) childStart(c events.ToolCall) events.Event {
 	var args struct{ Task string }
 	_ = json.Unmarshal(c.Arguments, &args) // They are valid against the schema.
-	return events.Event{Ref: s.childRef(c), ParentRun: s.first.Run, TraceParent: s.first.TraceParent, Data: events.RunStarted{
+	return events.Event{Ref: s.childRef(c), ParentRun: s.first.Run, TraceParent: s.first.TraceParent, TriggerDepth: s.first.TriggerDepth, Data: events.RunStarted{
 		Input: args.Task, PromptID: s.childID(c), Cancelled: s.cancel,
 		Parent: &events.Parent{CallID: c.CallID, Depth: s.depth() + 1, Budget: c.Budget},
 	}}

@@ -35,6 +35,8 @@ type WorkerConfig struct {
 	Agents, Tools bool
 	// Middleware is for every tool call, the first outermost.
 	Middleware []tools.Middleware
+	// Reload, if set, is called before a run takes its agent from the catalog, and may change that.
+	Reload func()
 }
 
 // Worker runs one process's share of the runs. It keeps nothing that matters, so
@@ -51,7 +53,7 @@ type Worker struct {
 	view   peerView
 
 	refreshing sync.Mutex
-	toolQueues map[string]context.CancelFunc
+	queues     map[string]context.CancelFunc
 
 	// taking ends when the worker takes no more work, and life when it gives up
 	// on work that it has begun.
@@ -63,13 +65,16 @@ type Worker struct {
 
 // StartWorker returns once the worker is taking work. The streams and buckets must exist.
 func StartWorker(ctx context.Context, config WorkerConfig) (*Worker, error) {
+	if config.Reload == nil {
+		config.Reload = func() {}
+	}
 	store := kv.New(config.Bus)
 	runs, _ := lru.New[string, *run](cachedRuns) // It fails only for a size under 1.
 	agents, _ := lru.New[string, *pinned](cachedAgents)
 	w := &Worker{config: config, bus: config.Bus, store: store, log: config.Logger, runs: runs, pins: pins{store, agents}}
 	w.life, w.abandon = context.WithCancel(context.WithoutCancel(ctx))
 	w.taking, w.stop = context.WithCancel(w.life)
-	w.toolQueues = map[string]context.CancelFunc{}
+	w.queues = map[string]context.CancelFunc{}
 
 	defer context.AfterFunc(ctx, w.abandon)()
 	if err := w.start(); err != nil {
@@ -98,7 +103,7 @@ func (w *Worker) start() error {
 		return nil
 	}
 	return errors.Join(
-		w.consume(w.taking, bus.Prompts(), w.onPrompt),
+		w.consume(w.taking, bus.AllPrompts(), w.onAnyPrompt),
 		w.consume(w.taking, bus.Handoffs(), w.onHandoff),
 		w.consume(w.taking, bus.Timers(), w.onTimer),
 	)

@@ -1,13 +1,19 @@
 package bus
 
 import (
+	"cmp"
 	"context"
+	"fmt"
 	"strings"
 
 	"github.com/keel-agents/keel/events"
 )
 
-const toolQueuePrefix = "keel-tool-"
+const (
+	toolQueuePrefix   = "keel-tool-"
+	promptQueuePrefix = "keel-prompts-"
+	ticketQueuePrefix = "keel-tickets-"
+)
 
 // Queue is a durable consumer that all workers share.
 type Queue struct {
@@ -20,9 +26,25 @@ type Queue struct {
 	maxPending int
 }
 
-// Prompts delivers each stored prompt.
-func Prompts() Queue {
+// String names the queue and its limit.
+func (q Queue) String() string { return fmt.Sprint(q.name, "/", q.maxPending) }
+
+// Prompts delivers each stored prompt of an agent. Each has its own, so that one's
+// backlog holds up no other.
+func Prompts(agent string) Queue {
+	subject := promptPrefix + Escape(agent)
+	return Queue{stream: promptStream, name: promptQueuePrefix + agent, filters: []string{subject, subject + ".>"}, limit: 32}
+}
+
+// AllPrompts delivers every stored prompt, so that those for no agent are seen too.
+func AllPrompts() Queue {
 	return Queue{stream: promptStream, name: "keel-prompts", filters: []string{promptPrefix + ">"}, limit: 64}
+}
+
+// AgentOf returns the agent whose [Prompts] also delivers a message from [AllPrompts], if it has one.
+func AgentOf(msg Msg) string {
+	agent, _, _ := strings.Cut(strings.TrimPrefix(msg.Subject, promptPrefix), ".")
+	return agent
 }
 
 // Handoffs delivers each event that gives a run to the agent loop.
@@ -30,6 +52,7 @@ func Handoffs() Queue {
 	const anyRun = "keel.log.*.*.*."
 	return Queue{stream: runStream, name: "keel-agents", limit: 2048, filters: []string{
 		anyRun + string(events.TypeRunStarted),
+		anyRun + string(events.TypeRunResumed),
 		anyRun + string(events.TypeToolResult) + ".*",
 		anyRun + string(events.TypeApprovalResolved),
 		anyRun + string(events.TypeTimerFired),
@@ -43,16 +66,23 @@ func ToolCalls(tool string) Queue {
 	return Queue{stream: runStream, name: toolQueuePrefix + tool, filters: []string{filter}, limit: 1024}
 }
 
-// AwaitedTools returns the tools that have a call which nobody has acknowledged.
-func (b *Bus) AwaitedTools(ctx context.Context) ([]string, error) {
-	stream, err := b.js.Stream(ctx, runStream)
+// Awaited returns the tools and the agents whose queues have a message that nobody has acknowledged.
+func (b *Bus) Awaited(ctx context.Context) (tools, agents []string, err error) {
+	tools, toolErr := b.awaited(ctx, runStream, toolQueuePrefix)
+	prompted, promptErr := b.awaited(ctx, promptStream, promptQueuePrefix)
+	ticketed, ticketErr := b.awaited(ctx, ticketStream, ticketQueuePrefix)
+	return tools, append(prompted, ticketed...), cmp.Or(toolErr, promptErr, ticketErr)
+}
+
+func (b *Bus) awaited(ctx context.Context, streamName, prefix string) ([]string, error) {
+	stream, err := b.js.Stream(ctx, streamName)
 	if err != nil {
 		return nil, err
 	}
 	var names []string
 	consumers := stream.ListConsumers(ctx)
 	for info := range consumers.Info() {
-		if name, ok := strings.CutPrefix(info.Name, toolQueuePrefix); ok && (info.NumPending > 0 || info.NumAckPending > 0) {
+		if name, ok := strings.CutPrefix(info.Name, prefix); ok && (info.NumPending > 0 || info.NumAckPending > 0) {
 			names = append(names, name)
 		}
 	}

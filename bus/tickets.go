@@ -18,15 +18,16 @@ const ticketPrefix = "keel.ticket."
 // keeps the count, and a crash can lose no place. A limit of 0 is none.
 func Tickets(agent string, limit int) Queue {
 	return Queue{
-		stream: ticketStream, name: "keel-tickets-" + agent, filters: []string{ticketPrefix + Escape(agent) + ".>"},
+		stream: ticketStream, name: ticketQueuePrefix + agent, filters: []string{ticketPrefix + Escape(agent) + ".>"},
 		limit: max(limit, 1024), maxPending: limit,
 	}
 }
 
-// TakeTicket queues a run, whose log ends at an event's number, for one of its agent's places.
-func (b *Bus) TakeTicket(ctx context.Context, ref events.Ref, number int) error {
+// TakeTicket queues a run for one of its agent's places. Taking one again on
+// the same occasion, soon after, adds none.
+func (b *Bus) TakeTicket(ctx context.Context, ref events.Ref, occasion string) error {
 	msg := &nats.Msg{Subject: ticketPrefix + Escape(ref.Agent) + "." + Escape(ref.Session) + "." + ref.Run}
-	_, err := b.publish(ctx, msg, jetstream.WithMsgID(fmt.Sprint(ref.Run, "-", number)))
+	_, err := b.publish(ctx, msg, jetstream.WithMsgID(ref.Run+"-"+occasion))
 	if err != nil {
 		return fmt.Errorf("queue for a place: %w", err)
 	}

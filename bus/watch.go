@@ -75,3 +75,12 @@ func (b *Bus) OnCancel(f func(run string)) (*nats.Subscription, error) {
 		f(runOf(msg.Header.Get(nats.JSSubject)))
 	})
 }
+
+// OnEvent calls f whenever an event is logged in a run.
+func (b *Bus) OnEvent(run string, f func()) (*nats.Subscription, error) {
+	return b.nc.Subscribe(liveFilter(safeToken(run), ">"), func(msg *nats.Msg) {
+		if msg.Header.Get(nats.JSStream) == runStream {
+			f()
+		}
+	})
+}

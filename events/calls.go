@@ -16,13 +16,18 @@ type ToolCall struct {
 	// RawArguments is what the model wrote, if that was not a JSON object.
 	RawArguments string `json:"raw_arguments,omitempty"`
 
-	// Until, in the event of a call to sleep, is when it ends.
+	// Until, in the event of a call to sleep or wait_for_event, is when it ends at the latest.
 	Until time.Time `json:"until,omitzero"`
+	// Awaits, in the event of a call to wait_for_event, is its subject.
+	Awaits string `json:"awaits,omitempty"`
 	// ChildRun and Budget, in the event of a call to a sub-agent, are its run and
 	// its share of this run's budget.
 	ChildRun string `json:"child_run,omitempty"`
 	Budget   Budget `json:"budget,omitzero"`
 }
+
+// Waits reports whether the event is of a call that waits for a time, an event or a sub-agent.
+func (c ToolCall) Waits() bool { return !c.Until.IsZero() || c.Awaits != "" || c.ChildRun != "" }
 
 // ApprovalRequested parks a call until a person answers.
 type ApprovalRequested struct {

@@ -18,7 +18,13 @@ type AgentSpec struct {
 	OutputSchema  json.RawMessage `json:"output_schema,omitempty"`
 	MaxSteps      int             `json:"max_steps"`
 	MaxToolOutput int             `json:"max_tool_output"`
-	Budget        Budget          `json:"budget,omitzero"`
+	// MaxRunning bounds the agent's runs that are at work, over all processes. 0 is no limit.
+	MaxRunning int `json:"max_running,omitempty"`
+	// MaxLoadBytes bounds what a skill puts before the model at once.
+	MaxLoadBytes int `json:"max_load_bytes"`
+	// WaitOn is the subjects that wait_for_event may name.
+	WaitOn []string `json:"wait_on,omitempty"`
+	Budget Budget   `json:"budget,omitzero"`
 	// Workspace is an absolute path, perhaps with {{ … }} in it, or "" for none.
 	Workspace string       `json:"workspace"`
 	Host      string       `json:"host"`
@@ -79,7 +85,7 @@ type ToolSpec struct {
 
 	// Approve is when a call waits for a person. An agent's spec sets it.
 	Approve []Approval `json:"approve,omitempty"`
-	// InLoop marks sleep, todo and sub-agents, which the loop does itself so that
+	// InLoop marks the waits, todo, the skill tools and sub-agents, which the loop does itself so that
 	// waiting for them holds nothing.
 	InLoop bool `json:"in_loop,omitempty"`
 }

@@ -100,6 +100,16 @@ func (r *Registry) AddModel(m Model) error {
 	return nil
 }
 
+// Replace makes the registry hold the services and models of another.
+func (r *Registry) Replace(other *Registry) {
+	other.mu.RLock()
+	services, models := maps.Clone(other.services), maps.Clone(other.models)
+	other.mu.RUnlock()
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.services, r.models = services, models
+}
+
 // Models returns the registered models, sorted by name.
 func (r *Registry) Models() []Model {
 	r.mu.RLock()
