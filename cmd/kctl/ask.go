@@ -26,7 +26,9 @@ func (a *app) ask() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "ask TEXT",
 		Short: "Send a prompt and stream the answer",
-		Long:  "Sends a prompt and streams the answer. A TEXT of - is read from standard input. Ctrl-C cancels the run.",
+		Long: `Sends a prompt and streams the answer. A TEXT of - is read from standard input. Ctrl-C cancels the run.
+
+On a terminal it asks about each call that needs approval. Elsewhere it prints the commands that answer, and waits.`,
 		Example: `  kctl ask "What files are here?"
   kctl ask --agent support --session order-7 "Where is my parcel?"
   git diff | kctl ask --detach -`,
@@ -45,7 +47,7 @@ func (a *app) ask() *cobra.Command {
 			if detach {
 				return a.detach(ctx, client, agent, p)
 			}
-			return cli.Ask(ctx, client, agent, p, a.printer(cli.Answer(os.Stdout, os.Stderr)))
+			return a.dialog(client).Ask(ctx, agent, p)
 		}),
 	}
 	flags := cmd.Flags()

@@ -2,8 +2,6 @@ package main
 
 import (
 	"context"
-	"fmt"
-	"os"
 
 	"github.com/spf13/cobra"
 
@@ -23,14 +21,7 @@ func (a *app) cancel() *cobra.Command {
 			if err := client.Cancel(ctx, args[0], why); err != nil {
 				return err
 			}
-			if a.json {
-				cli.PrintJSON(os.Stdout, struct {
-					Run string `json:"run"`
-					OK  bool   `json:"ok"`
-				}{args[0], true})
-			} else {
-				fmt.Println("cancelled", args[0])
-			}
+			a.confirm("cancelled", receipt{Run: args[0]})
 			return nil
 		}),
 	}

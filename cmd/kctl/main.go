@@ -1,4 +1,4 @@
-// The kctl command sends prompts to Keel, and follows, replays and cancels runs.
+// The kctl command sends prompts to Keel, answers approvals, and follows, replays and cancels runs.
 package main
 
 import (
@@ -17,12 +17,16 @@ import (
 
 	"github.com/keel-agents/keel"
 	"github.com/keel-agents/keel/internal/cli"
+	"github.com/keel-agents/keel/internal/cli/console"
+	"github.com/keel-agents/keel/internal/cli/dialog"
+	"github.com/keel-agents/keel/internal/text"
 )
 
 const howToStart = `Start one with "runtime" (in Keel's source: go run ./cmd/runtime), or name another with --server.`
 
 // app is what every command shares.
 type app struct {
+	console     *console.Console
 	server      string
 	json        bool
 	credentials cli.Credentials
@@ -30,11 +34,11 @@ type app struct {
 }
 
 func main() {
-	a := &app{twins: pflag.NewFlagSet("", pflag.ContinueOnError)}
+	a := &app{console: console.New(), twins: pflag.NewFlagSet("", pflag.ContinueOnError)}
 	root := &cobra.Command{
 		Use:   "kctl",
-		Short: "Send prompts to Keel, and follow, replay and cancel runs",
-		Long: `Sends prompts to Keel, and follows, replays and cancels runs.
+		Short: "Send prompts to Keel, answer approvals, and follow, replay and cancel runs",
+		Long: `Sends prompts to Keel, answers approvals, and follows, replays and cancels runs.
 
 Results go to standard output, and progress to standard error.
 It exits with 0 on success, 1 if a run or a request failed, and 2 on a wrong call.`,
@@ -44,7 +48,8 @@ It exits with 0 on success, 1 if a run or a request failed, and 2 on a wrong cal
 	flags.StringVarP(&a.server, "server", "s", "", "NATS `url` (default $KEEL_NATS, $NATS_URL, or "+nats.DefaultURL+")")
 	flags.BoolVar(&a.json, "json", false, "print one JSON object a line")
 	flags.AddFlagSet(a.twins)
-	root.AddCommand(a.ask(), a.runs(), a.watch(), a.replay(), a.cancel(), a.llm())
+	root.AddCommand(a.ask(), a.chat(), a.runs(), a.watch(), a.replay(), a.cancel(),
+		a.approvals(), a.approve(), a.deny(), a.tools(), a.mcp(), a.llm())
 	os.Exit(cli.Main(root))
 }
 
@@ -65,7 +70,7 @@ func (a *app) connected(run func(ctx context.Context, client *keel.Client, args 
 			return fmt.Errorf("%w.\nStart one on it: runtime --nats %s", err, redact(nc.ConnectedUrl()))
 		case errors.Is(err, nats.ErrNoResponders):
 			return fmt.Errorf("the server at %s has no JetStream, so it is not Keel's.\n%s", redact(nc.ConnectedUrl()), howToStart)
-		case errors.Is(err, keel.ErrUnknownRun):
+		case errors.Is(err, keel.ErrUnknownRun) && len(args) > 0:
 			return fmt.Errorf("no such run: %s; kctl runs lists them", args[0])
 		}
 		return err
@@ -83,10 +88,10 @@ func (a *app) connect() (*nats.Conn, error) {
 	url := cmp.Or(a.server, os.Getenv("KEEL_NATS"), os.Getenv("NATS_URL"), nats.DefaultURL)
 	nc, err := nats.Connect(url, append(options,
 		nats.Name("kctl"), nats.MaxReconnects(-1), nats.ReconnectWait(250*time.Millisecond), nats.NoCallbacksAfterClientClose(),
-		nats.DisconnectErrHandler(func(*nats.Conn, error) { fmt.Fprintln(os.Stderr, "lost the server; waiting for it to return") }),
+		nats.DisconnectErrHandler(func(*nats.Conn, error) { fmt.Fprintln(a.console.Log, "lost the server; waiting for it to return") }),
 		nats.ErrorHandler(func(_ *nats.Conn, _ *nats.Subscription, err error) {
 			if !errors.Is(err, nats.ErrSlowConsumer) { // What a slow reader misses, it reads from the store.
-				fmt.Fprintln(os.Stderr, err)
+				fmt.Fprintln(a.console.Log, err)
 			}
 		}))...)
 	_, unreachable := errors.AsType[*net.OpError](err)
@@ -104,6 +109,27 @@ func (a *app) connect() (*nats.Conn, error) {
 var userInfo = regexp.MustCompile(`[^/@,\s]+@`)
 
 func redact(urls string) string { return userInfo.ReplaceAllString(urls, "") }
+
+func (a *app) dialog(client *keel.Client) *dialog.Dialog {
+	return &dialog.Dialog{Client: client, Console: a.console, JSON: a.json, Server: redact(a.server)}
+}
+
+// receipt names what a request changed.
+type receipt struct {
+	Run    string `json:"run,omitempty"`
+	CallID string `json:"call_id,omitempty"`
+	Name   string `json:"name,omitempty"`
+	OK     bool   `json:"ok"`
+}
+
+// confirm says that a request was carried out.
+func (a *app) confirm(did string, r receipt) {
+	if r.OK = true; a.json {
+		cli.PrintJSON(os.Stdout, r)
+	} else {
+		fmt.Println(did, text.Line(r.Run+" "+r.CallID+" "+r.Name, 200))
+	}
+}
 
 // printer returns the one for people, unless --json is set.
 func (a *app) printer(forPeople cli.Printer) cli.Printer {

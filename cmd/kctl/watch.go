@@ -19,7 +19,7 @@ func (a *app) watch() *cobra.Command {
 		Args:    cobra.MaximumNArgs(1),
 		RunE: a.connected(func(ctx context.Context, client *keel.Client, args []string) error {
 			if len(args) == 1 {
-				return cli.Follow(ctx, client, args[0], a.printer(cli.Story(os.Stdout, full)))
+				return a.dialog(client).Watch(ctx, args[0], full)
 			}
 			show := a.printer(cli.Ticker(os.Stdout))
 			for e, err := range client.Watch(ctx) {

@@ -14,11 +14,13 @@ import (
 	"github.com/keel-agents/keel/agents"
 	"github.com/keel-agents/keel/host"
 	"github.com/keel-agents/keel/internal/cli"
+	"github.com/keel-agents/keel/internal/cli/console"
 	"github.com/keel-agents/keel/internal/config"
 	"github.com/keel-agents/keel/internal/text"
 )
 
 type flags struct {
+	console     *console.Console
 	host        host.Options
 	credentials cli.Credentials
 	sync        string
@@ -28,10 +30,13 @@ type flags struct {
 	logJSON     bool
 
 	// once says that --prompt was given, if only with no text.
-	once                   bool
+	once, chat             bool
 	prompt, agent, session string
 	json                   bool
 }
+
+// serves reports whether the runtime works for others, and not for its own terminal.
+func (f *flags) serves() bool { return !f.once && !f.chat }
 
 func allRoles() []string {
 	return []string{string(host.RoleAgents), string(host.RoleTools), string(host.RoleTriggers)}
@@ -41,16 +46,17 @@ func (f *flags) register(set *pflag.FlagSet) {
 	set.SortFlags = false
 	set.StringVar(&f.host.Config, "config", "", "config `file` (default keel.yaml, if present)")
 	set.StringVar(&f.prompt, "prompt", "", "run one prompt with this `text`, open no port, and exit")
-	set.StringVar(&f.agent, "agent", keel.DefaultAgent, "the agent for --prompt")
-	set.StringVar(&f.session, "session", "", "the session for --prompt")
-	set.BoolVar(&f.json, "json", false, "with --prompt, print the run's events")
+	set.BoolVar(&f.chat, "chat", false, "hold a conversation in the terminal, open no port, and exit")
+	set.StringVar(&f.agent, "agent", keel.DefaultAgent, "the agent for --prompt or --chat")
+	set.StringVar(&f.session, "session", "", "the session for --prompt or --chat")
+	set.BoolVar(&f.json, "json", false, "with --prompt or --chat, print each run's events")
 	set.StringVar(&f.host.Data, "data", ".keel", "the embedded server's store `folder`")
 	set.StringVar(&f.host.Listen, "listen", "127.0.0.1:4222", "the embedded server's `host:port`; off loopback it needs --token")
 	set.StringVar(&f.sync, "sync", "always", "when to flush to disk: always, or the `duration` that a power cut may lose")
 	set.StringVar(&f.http, "http", "off", "serve /healthz and /readyz on a loopback `host:port`")
 	set.StringSliceVar(&f.roles, "roles", allRoles(), "the consumers to run, as a `list`")
 	set.StringVar(&f.host.HostName, "host", agents.DefaultHost, "processes with one host `name` share a disk")
-	set.StringVar(&f.logLevel, "log-level", "", "debug, info, warn or error (default info; warn with --prompt)")
+	set.StringVar(&f.logLevel, "log-level", "", "debug, info, warn or error (default info; warn with --prompt or --chat)")
 	set.BoolVar(&f.logJSON, "log-json", false, "log as JSON")
 	set.StringVar(&f.host.NATS, "nats", "", "use the NATS server or cluster at this `url`, and embed none")
 	set.IntVar(&f.host.Replicas, "replicas", 1, "replicas of each new stream, with --nats")
@@ -70,7 +76,9 @@ func (f *flags) options(set *pflag.FlagSet) (host.Options, error) {
 	if err != nil {
 		return host.Options{}, err
 	}
-	f.once = set.Changed("prompt")
+	if f.once = set.Changed("prompt"); f.once && f.chat {
+		return host.Options{}, cli.Usage(errors.New("give --prompt or --chat, and not both"))
+	}
 
 	opts := f.host
 	if _, err := os.Stat(config.DefaultPath); opts.Config == "" && err == nil {
@@ -79,7 +87,7 @@ func (f *flags) options(set *pflag.FlagSet) (host.Options, error) {
 	if opts.Config == "" {
 		opts.Workspace = "." // To run it in a folder is to choose that folder.
 	}
-	if f.once {
+	if !f.serves() {
 		opts.Listen = ""
 	}
 	opts.Token = f.credentials.Token
@@ -114,23 +122,23 @@ func (f *flags) setRoles(opts *host.Options) error {
 	if len(opts.Roles) == 0 {
 		return errors.New("--roles is empty; " + text.Hint("", allRoles()))
 	}
-	if f.once && opts.NATS == "" && !(slices.Contains(opts.Roles, host.RoleAgents) && slices.Contains(opts.Roles, host.RoleTools)) {
-		return errors.New("--prompt opens no port for other workers, so --roles needs agents and tools")
+	if !f.serves() && opts.NATS == "" && !(slices.Contains(opts.Roles, host.RoleAgents) && slices.Contains(opts.Roles, host.RoleTools)) {
+		return errors.New("--prompt and --chat open no port for other workers, so --roles needs agents and tools")
 	}
 	return nil
 }
 
 func (f *flags) setLogger(opts *host.Options) error {
 	level := slog.LevelInfo
-	if f.once {
+	if !f.serves() {
 		level = slog.LevelWarn
 	}
 	if f.logLevel != "" && level.UnmarshalText([]byte(f.logLevel)) != nil {
 		return fmt.Errorf("--log-level takes debug, info, warn or error, and not %q", f.logLevel)
 	}
 	settings := &slog.HandlerOptions{Level: level}
-	if opts.Logger = slog.New(slog.NewTextHandler(os.Stderr, settings)); f.logJSON {
-		opts.Logger = slog.New(slog.NewJSONHandler(os.Stderr, settings))
+	if opts.Logger = slog.New(slog.NewTextHandler(f.console.Log, settings)); f.logJSON {
+		opts.Logger = slog.New(slog.NewJSONHandler(f.console.Log, settings))
 	}
 	return nil
 }

@@ -11,21 +11,22 @@ import (
 	"github.com/nats-io/nats.go/jetstream"
 	"github.com/spf13/cobra"
 
-	"github.com/keel-agents/keel"
 	"github.com/keel-agents/keel/bus/embedded"
 	"github.com/keel-agents/keel/host"
 	"github.com/keel-agents/keel/internal/cli"
+	"github.com/keel-agents/keel/internal/cli/console"
 )
 
 func main() {
-	var f flags
+	f := flags{console: console.New()}
 	root := &cobra.Command{
 		Use:   "runtime",
 		Short: "Run Keel, a durable agent runtime",
 		Long: `Runs Keel until it is stopped: an embedded NATS server, and the agents and tools on it.
 
 Each flag has a twin in the environment or .env: --data is KEEL_DATA. Flags win.`,
-		Example: `  runtime --prompt "What files are here?"    run one prompt and exit
+		Example: `  runtime --chat                             talk to an agent about this folder
+  runtime --prompt "What files are here?"    run one prompt and exit
   runtime                                    serve, with keel.yaml if there is one
   runtime --nats nats://127.0.0.1:4222       join a server that is already running`,
 		Args: cobra.NoArgs,
@@ -57,14 +58,10 @@ func run(ctx context.Context, f *flags, opts host.Options) (err error) {
 		}
 	}()
 
-	if !f.once {
+	if f.serves() {
 		return serve(ctx, h, f, opts)
 	}
-	show := cli.Answer(os.Stdout, os.Stderr)
-	if f.json {
-		show = cli.JSONLines(os.Stdout)
-	}
-	return cli.Ask(ctx, h.Client(), f.agent, keel.Prompt{Text: f.prompt, Session: f.session}, show)
+	return talk(ctx, h, f, opts)
 }
 
 // failure ends the context of a runtime that was not told to stop.

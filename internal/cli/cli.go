@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"os"
 	"os/signal"
+	"os/user"
 	"syscall"
 
 	"github.com/spf13/cobra"
@@ -21,6 +22,8 @@ var (
 	ErrReported = errors.New("failed")
 	// ErrInterrupted is the cause of a command's context ending on Ctrl-C.
 	ErrInterrupted = errors.New("interrupted")
+	// ErrTerminated is the cause of a command's context ending on SIGTERM.
+	ErrTerminated = errors.New("terminated")
 )
 
 type usageError struct{ error }
@@ -52,6 +55,14 @@ func Main(root *cobra.Command) int {
 	return 1
 }
 
+// UserName says who is at the terminal.
+func UserName() string {
+	if u, err := user.Current(); err == nil {
+		return u.Username
+	}
+	return ""
+}
+
 func notify() (context.Context, func()) {
 	ctx, cancel := context.WithCancelCause(context.Background())
 	signals := make(chan os.Signal, 1)
@@ -63,7 +74,7 @@ func notify() (context.Context, func()) {
 			if sig == os.Interrupt {
 				cancel(ErrInterrupted)
 			}
-			cancel(errors.New("terminated"))
+			cancel(ErrTerminated)
 		case <-ctx.Done():
 		}
 	}()

@@ -14,11 +14,21 @@ import (
 // Printer shows a run's events as they come.
 type Printer func(events.Event)
 
-// PrintJSON writes a value as one line.
+// PrintJSON writes a value as one line, which a terminal shows and does not obey.
 func PrintJSON[T any](w io.Writer, value T) {
-	enc := json.NewEncoder(w)
+	var encoded, line strings.Builder
+	enc := json.NewEncoder(&encoded)
 	enc.SetEscapeHTML(false)
-	_ = enc.Encode(value) // A closed pipe ends the process by its signal.
+	_ = enc.Encode(value) // Whatever is printed came as JSON.
+	for _, r := range encoded.String() {
+		// JSON itself escapes only the control characters below a space.
+		if r > '~' && text.Printable(string(r)) != string(r) {
+			fmt.Fprintf(&line, `\u%04x`, r)
+		} else {
+			line.WriteRune(r)
+		}
+	}
+	fmt.Fprint(w, line.String())
 }
 
 // JSONLines prints each event as a CloudEvent on a line of its own.
@@ -50,13 +60,33 @@ func Dollars(dollars float64) string {
 	}
 }
 
+// Count puts a number before a noun whose plural ends in s.
+func Count(n int, noun string) string {
+	if n != 1 {
+		noun += "s"
+	}
+	return fmt.Sprint(n, " ", noun)
+}
+
 // Tokens describes usage, with its cost where that is known.
 func Tokens(u events.Usage) string {
-	s := fmt.Sprintf("%d tokens in", u.Input)
+	s := Count(u.Input, "token") + " in"
 	if u.Cached > 0 {
 		s += fmt.Sprintf(" (%d cached)", u.Cached)
 	}
 	return strings.TrimSuffix(fmt.Sprintf("%s, %d out, %s", s, u.Output, Dollars(u.Dollars)), ", ")
+}
+
+// ServerLine says how an MCP server stands.
+func ServerLine(s events.ServerStatus) string {
+	line := s.Name + " is " + s.State
+	switch {
+	case s.Up():
+		line += ", with " + Count(len(s.Tools), "tool")
+	case s.Error != "":
+		line += ": " + s.Error
+	}
+	return text.Line(line, 500)
 }
 
 func callLine(c events.ToolCall, width int) string {
@@ -68,14 +98,40 @@ func callLine(c events.ToolCall, width int) string {
 }
 
 func cancelLine(c events.CancelRequested) string {
-	line := "cancel requested"
-	if c.By != "" {
-		line += " by " + c.By
+	return byAndWhy("cancel requested", c.By, c.Reason)
+}
+
+func verdictLine(v events.ApprovalResolved) string {
+	if v.Approved {
+		return byAndWhy("approved", v.By, v.Reason)
 	}
-	if c.Reason != "" {
-		line += ": " + c.Reason
+	return byAndWhy("denied", v.By, v.Reason)
+}
+
+func byAndWhy(line, by, reason string) string {
+	if by != "" {
+		line += " by " + by
+	}
+	if reason != "" {
+		line += ": " + reason
 	}
 	return text.Line(line, 300)
+}
+
+// approvalTerms says why a call waits and for how long, if a rule says either.
+func approvalTerms(r events.ApprovalRequested) string {
+	terms := ""
+	if r.Reason != "" {
+		terms += " (" + text.Line(r.Reason, 300) + ")"
+	}
+	if !r.Expires.IsZero() {
+		terms += ", until " + r.Expires.Local().Format(time.DateTime)
+	}
+	return terms
+}
+
+func sleepLine(e events.Event, c events.ToolCall) string {
+	return fmt.Sprintf("sleep for %s, until %s", Duration(c.Until.Sub(e.Time)), c.Until.Local().Format(time.DateTime))
 }
 
 func waitLine(e events.Event, t events.TimerSet) string {
@@ -84,44 +140,14 @@ func waitLine(e events.Event, t events.TimerSet) string {
 
 // endLine sums up a run that took a given time.
 func endLine(e events.Event, ended events.RunEnded, took time.Duration) string {
-	steps := fmt.Sprintf("%d steps", e.Step)
-	if e.Step == 1 {
-		steps = "1 step"
-	}
-	line := fmt.Sprintf("%s in %s: %s, %s", ended.Status, Duration(took), steps, Tokens(ended.Usage))
+	line := fmt.Sprintf("%s in %s: %s, %s", ended.Status, Duration(took), Count(e.Step, "step"), Tokens(ended.Usage))
 	switch {
 	case ended.Error != nil:
 		line += fmt.Sprintf("\n%s error: %s", ended.Error.Source, ended.Error.Message)
 	case ended.Status == events.StatusMaxSteps:
 		line += "\nThe model had not answered by then; raise the agent's max_steps."
+	case ended.Status == events.StatusOverBudget:
+		line += fmt.Sprintf("\nThe run spent its budget of %s; raise budget.%[1]s.", ended.Spent)
 	}
 	return text.Printable(line)
-}
-
-// answerText shows a model's text once, whether it comes in chunks, whole, or both.
-type answerText struct {
-	w     io.Writer
-	shown strings.Builder
-}
-
-func (a *answerText) add(chunk string) {
-	a.shown.WriteString(chunk)
-	fmt.Fprint(a.w, text.Printable(chunk))
-}
-
-// complete shows what the chunks left out of the whole text, and ends the line.
-func (a *answerText) complete(whole string) {
-	rest, continues := strings.CutPrefix(whole, a.shown.String())
-	if !continues {
-		a.end()
-	}
-	a.add(rest)
-	a.end()
-}
-
-func (a *answerText) end() {
-	if shown := a.shown.String(); shown != "" && !strings.HasSuffix(shown, "\n") {
-		fmt.Fprintln(a.w)
-	}
-	a.shown.Reset()
 }

@@ -1,8 +1,10 @@
 package cli
 
 import (
+	"encoding/json"
 	"fmt"
 	"io"
+	"reflect"
 	"strings"
 	"time"
 
@@ -19,7 +21,7 @@ const (
 // Story prints a run as a reader would tell it. Unless full is set, it shows only
 // the start of long inputs and results.
 func Story(w io.Writer, full bool) Printer {
-	s := &story{w: w, full: full, answer: answerText{w: &indenter{w: w, prefix: margin + "  "}}, calls: map[string]time.Time{}}
+	s := &story{w: w, full: full, answer: answerText{w: &indenter{w: w, prefix: margin + "  "}}, calls: map[string]storyCall{}}
 	return s.print
 }
 
@@ -27,21 +29,31 @@ type story struct {
 	w      io.Writer
 	full   bool
 	answer answerText
-	// When the run, the latest model call and each tool call began.
+	// When the run and the latest model call began.
 	started, asked time.Time
-	calls          map[string]time.Time
+	calls          map[string]storyCall
+}
+
+// storyCall is a tool call as the story last told it.
+type storyCall struct {
+	events.ToolCall
+	since time.Time
 }
 
 func (s *story) print(e events.Event) {
 	switch d := e.Data.(type) {
 	case events.RunStarted:
 		s.started = e.Time
-		fmt.Fprintf(s.w, "run      %s\nagent    %s\nsession  %s\nstarted  %s\n\n",
+		fmt.Fprintf(s.w, "run      %s\nagent    %s\nsession  %s\nstarted  %s\n",
 			e.Run, text.Line(e.Agent, 80), text.Line(e.Session, 200), e.Time.Local().Format("2006-01-02 15:04:05 MST"))
+		if e.ParentRun != "" {
+			fmt.Fprintf(s.w, "parent   %s\n", e.ParentRun)
+		}
+		fmt.Fprintln(s.w)
 		s.say(e, "prompt")
 		s.quote(d.Input)
 		for _, a := range d.Attachments {
-			s.quote(fmt.Sprintf("[attached: %s %s, %d bytes]", a.Name, a.MediaType, len(a.Data)))
+			s.quote(fmt.Sprintf("[attached: %s %s, %s]", a.Name, a.MediaType, Count(len(a.Data), "byte")))
 		}
 	case events.StepStart:
 		s.asked = e.Time
@@ -54,8 +66,16 @@ func (s *story) print(e events.Event) {
 		s.say(e, fmt.Sprintf("  attempt %d with %s, after: %s", d.Attempt, d.Model, text.Line(d.Error, 1000)))
 	case events.LLMResponse:
 		s.response(e, d)
+	case events.ApprovalRequested:
+		s.noteChange(e, events.ToolCall{CallID: d.CallID, Name: d.Name, Arguments: d.Arguments})
+		s.say(e, "  ? "+s.callName(d.CallID)+" waits for approval"+approvalTerms(d))
+	case events.ApprovalResolved:
+		s.say(e, "  ! "+s.callName(d.CallID)+" "+verdictLine(d))
+		s.calls[d.CallID] = storyCall{s.calls[d.CallID].ToolCall, e.Time} // The wait was not the tool's time.
+	case events.ToolCall:
+		s.release(e, d)
 	case events.ToolResult:
-		s.say(e, fmt.Sprintf("  ← %s: %s in %s", text.Line(d.Name, 80), d.Status, Duration(e.Time.Sub(s.calls[d.CallID]))))
+		s.say(e, fmt.Sprintf("  ← %s: %s in %s", text.Line(d.Name, 80), d.Status, Duration(e.Time.Sub(s.calls[d.CallID].since))))
 		s.quote(d.Output)
 	case events.TimerSet:
 		s.say(e, "  "+waitLine(e, d))
@@ -79,13 +99,44 @@ func (s *story) response(e events.Event, r events.LLMResponse) {
 		s.quote("reasoning: " + r.Reasoning)
 	}
 	for _, call := range r.ToolCalls {
-		s.calls[call.CallID] = e.Time
-		width := excerptWidth
-		if s.full {
-			width += len(call.Arguments) + len(call.RawArguments)
-		}
-		s.say(e, "  → "+callLine(call, width))
+		s.calls[call.CallID] = storyCall{call, e.Time}
+		s.say(e, "  → "+s.callLine(call))
 	}
+}
+
+func (s *story) release(e events.Event, c events.ToolCall) {
+	s.noteChange(e, c)
+	switch {
+	case !c.Until.IsZero():
+		s.say(e, "    "+sleepLine(e, c))
+	case c.ChildRun != "":
+		s.say(e, fmt.Sprintf("    %s is a run of its own: kctl replay %s", s.callName(c.CallID), c.ChildRun))
+	}
+}
+
+// noteChange tells if the tool gets other arguments than the story has shown.
+func (s *story) noteChange(e events.Event, c events.ToolCall) {
+	if told := s.calls[c.CallID]; !sameJSON(told.Arguments, c.Arguments) {
+		s.say(e, "    changed by binding or middleware to: "+s.callLine(c))
+		s.calls[c.CallID] = storyCall{c, told.since}
+	}
+}
+
+func sameJSON(a, b json.RawMessage) bool {
+	var first, second any
+	return json.Unmarshal(a, &first) == nil && json.Unmarshal(b, &second) == nil && reflect.DeepEqual(first, second)
+}
+
+func (s *story) callName(id string) string {
+	return fmt.Sprintf("%s (%s)", text.Line(s.calls[id].Name, 80), id)
+}
+
+func (s *story) callLine(c events.ToolCall) string {
+	width := excerptWidth
+	if s.full {
+		width += len(c.Arguments) + len(c.RawArguments)
+	}
+	return callLine(c, width)
 }
 
 // say prints a line at its time since the start of the run.
@@ -128,36 +179,4 @@ func (in *indenter) Write(p []byte) (int, error) {
 	}
 	_, err := io.WriteString(in.w, out.String())
 	return len(p), err
-}
-
-// Ticker prints one line for each logged event, so that many runs can share a screen.
-func Ticker(w io.Writer) Printer {
-	return func(e events.Event) {
-		detail := ""
-		switch d := e.Data.(type) {
-		case events.LLMChunk:
-			return
-		case events.RunStarted:
-			detail = d.Input
-		case events.StepStart:
-			detail = d.Model
-		case events.LLMRetry:
-			detail = d.Error
-		case events.LLMResponse:
-			detail = d.Text
-		case events.ToolCall:
-			detail = callLine(d, 100)
-		case events.ToolResult:
-			detail = fmt.Sprintf("%s %s: %s", d.Name, d.Status, d.Output)
-		case events.TimerSet:
-			detail = waitLine(e, d)
-		case events.RunEnded:
-			if detail = string(d.Status); d.Error != nil {
-				detail += ": " + d.Error.Message
-			}
-		}
-		line := fmt.Sprintf("%s  %s  %s  %-16s %s",
-			e.Time.Local().Format(time.TimeOnly), e.Run, text.Line(e.Agent, 64), text.Line(string(e.Type()), 40), text.Line(detail, 100))
-		fmt.Fprintln(w, strings.TrimSpace(line))
-	}
 }

@@ -1,0 +1,35 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"strings"
+
+	"github.com/keel-agents/keel"
+	"github.com/keel-agents/keel/host"
+	"github.com/keel-agents/keel/internal/cli"
+	"github.com/keel-agents/keel/internal/cli/dialog"
+	"github.com/keel-agents/keel/internal/text"
+)
+
+// talk does as kctl ask or kctl chat would.
+func talk(ctx context.Context, h *host.Host, f *flags, opts host.Options) error {
+	d := &dialog.Dialog{
+		Client: h.Client(), Console: f.console, JSON: f.json,
+		Server: h.URL(), Private: opts.NATS == "", Workspaces: map[string]string{},
+	}
+	for _, agent := range h.Agents() {
+		// A template's folder depends on the session's state, which only the loop has.
+		if agent.Host == opts.HostName && !strings.Contains(agent.Workspace, "{{") {
+			d.Workspaces[agent.Name] = agent.Workspace
+		}
+		if f.chat && agent.Name == f.agent {
+			line := fmt.Sprintf("Keel %s. Model: %s. Folder: %s.", keel.Version, models(agent), folder(agent, opts.HostName))
+			fmt.Fprintln(f.console.Err, cli.Palette(f.console.Colour()).Dim(text.Printable(line)))
+		}
+	}
+	if f.chat {
+		return d.Chat(ctx, f.agent, f.session)
+	}
+	return d.Ask(ctx, f.agent, keel.Prompt{Text: f.prompt, Session: f.session})
+}

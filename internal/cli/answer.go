@@ -1,0 +1,188 @@
+package cli
+
+import (
+	"cmp"
+	"encoding/json"
+	"fmt"
+	"io"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/text"
+)
+
+// commandTail is how many of a command's last lines are shown.
+const commandTail = 5
+
+// Answer prints the model's text as it streams, and brief lines about the rest.
+// It takes the events of one run, and of the sub-agents under it.
+type Answer struct {
+	Out, Progress io.Writer
+	Palette       Palette
+	// Width is how many characters fit on a line of progress.
+	Width int
+	// NameRun says to begin with the run's id and model.
+	NameRun bool
+
+	text    answerText
+	started time.Time
+	depths  map[string]int // Of each run, under the first.
+	plan    []events.PlanItem
+}
+
+// Print is a [Printer].
+func (a *Answer) Print(e events.Event) {
+	if a.depths == nil {
+		a.depths, a.started, a.text.w = map[string]int{}, e.Time, a.Out
+	}
+	if a.depths[e.Run] == 0 {
+		a.printOwn(e)
+	}
+	switch d := e.Data.(type) {
+	case events.ApprovalRequested:
+		a.text.end()
+	case events.ApprovalResolved:
+		a.note(e, a.Palette.Dim, verdictLine(d))
+	case events.ToolCall:
+		a.call(e, d)
+	case events.ToolResult:
+		a.result(e, d)
+	case events.TimerSet:
+		a.note(e, a.Palette.Yellow, waitLine(e, d))
+	case events.LLMRetry:
+		a.note(e, a.Palette.Yellow, fmt.Sprintf("attempt %d with %s, after: %s", d.Attempt, d.Model, d.Error))
+	}
+}
+
+// printOwn shows what a sub-agent's result already tells.
+func (a *Answer) printOwn(e events.Event) {
+	switch d := e.Data.(type) {
+	case events.RunStarted:
+		if a.NameRun {
+			a.note(e, a.Palette.Dim, "run "+e.Run+" "+d.Model)
+		}
+	case events.LLMChunk:
+		a.text.add(d.Text)
+	case events.LLMResponse:
+		a.text.complete(d.Text)
+	case events.CancelRequested:
+		a.note(e, a.Palette.Dim, cancelLine(d))
+	case events.RunEnded:
+		paint := a.Palette.Red
+		if d.Status == events.StatusCompleted || d.Status == events.StatusCancelled {
+			paint = a.Palette.Dim
+		}
+		a.text.end()
+		fmt.Fprintln(a.Progress, paint(endLine(e, d, e.Time.Sub(a.started))))
+	}
+}
+
+func (a *Answer) call(e events.Event, c events.ToolCall) {
+	if c.ChildRun != "" {
+		a.depths[c.ChildRun] = a.depths[e.Run] + 1
+	}
+	switch {
+	case c.Name == "todo": // Its result is the plan.
+	case !c.Until.IsZero():
+		a.note(e, a.Palette.Bold, "→ "+sleepLine(e, c))
+	default:
+		a.note(e, a.Palette.Bold, "→ "+c.Name+" "+gist(c.Arguments))
+	}
+}
+
+func (a *Answer) result(e events.Event, r events.ToolResult) {
+	if r.Plan != nil {
+		a.showPlan(e, r.Plan)
+		return
+	}
+	paint, head := a.Palette.Dim, fmt.Sprintf("← %s %s", r.Name, r.Status)
+	if r.Status != events.ToolOK {
+		paint = a.Palette.Red
+	}
+	switch lines := strings.Split(strings.TrimSpace(r.Output), "\n"); {
+	case lines[0] == "":
+		a.note(e, paint, head)
+	case len(lines) == 1, r.Status != events.ToolOK && r.Name != "exec":
+		a.note(e, paint, head+": "+r.Output)
+	default:
+		a.note(e, paint, head+": "+Count(len(lines), "line"))
+		if r.Name == "exec" {
+			for _, line := range lines[max(len(lines)-commandTail, 0):] {
+				a.note(e, a.Palette.Dim, "│ "+line)
+			}
+		}
+	}
+}
+
+func (a *Answer) showPlan(e events.Event, plan []events.PlanItem) {
+	if slices.Equal(plan, a.plan) {
+		return
+	}
+	a.plan = plan
+	a.note(e, a.Palette.Bold, "plan: "+Count(len(plan), "item"))
+	for _, item := range plan {
+		switch item.Status {
+		case "completed":
+			a.note(e, a.Palette.Dim, "[x] "+item.Text)
+		case "in_progress":
+			a.note(e, a.Palette.Yellow, "[>] "+item.Text)
+		default:
+			a.note(e, func(s string) string { return s }, "[ ] "+item.Text)
+		}
+	}
+}
+
+// note prints one line of progress. A sub-agent's is indented under its call.
+func (a *Answer) note(e events.Event, paint func(string) string, line string) {
+	const narrowest = 40
+	a.text.end()
+	indent := strings.Repeat("  ", a.depths[e.Run])
+	if indent != "" {
+		line = e.Agent + " " + line
+	}
+	fmt.Fprintln(a.Progress, indent+paint(text.Line(line, max(a.Width-len(indent), narrowest))))
+}
+
+// gist returns the arguments that tell most about a call, or else all of them.
+func gist(arguments json.RawMessage) string {
+	var args struct {
+		Command, Task, Pattern, Text, URL, Path, Destination string
+		Edits                                                []struct{ Path string }
+	}
+	_ = json.Unmarshal(arguments, &args) // One of another type tells nothing.
+	words := []string{args.Command, args.Task, args.Pattern, args.Text, args.URL, args.Path, args.Destination}
+	for _, edit := range args.Edits {
+		words = append(words, edit.Path)
+	}
+	return cmp.Or(strings.TrimSpace(strings.Join(slices.Compact(words), " ")), string(arguments))
+}
+
+// answerText shows a model's text once, whether it comes in chunks, whole, or both.
+type answerText struct {
+	w     io.Writer
+	shown strings.Builder
+}
+
+func (a *answerText) add(chunk string) {
+	a.shown.WriteString(chunk)
+	fmt.Fprint(a.w, text.Printable(chunk))
+}
+
+// complete shows what the chunks left out of the whole text, and ends the line.
+func (a *answerText) complete(whole string) {
+	rest, continues := strings.CutPrefix(whole, a.shown.String())
+	if !continues {
+		a.end()
+	}
+	a.add(rest)
+	a.end()
+}
+
+func (a *answerText) end() {
+	if shown := a.shown.String(); shown != "" && !strings.HasSuffix(shown, "\n") {
+		fmt.Fprintln(a.w)
+	}
+	a.shown.Reset()
+}

@@ -1,0 +1,7 @@
+//go:build darwin || dragonfly || freebsd || netbsd || openbsd
+
+package console
+
+import "golang.org/x/sys/unix"
+
+const getMode, setMode, flushAndSetMode = unix.TIOCGETA, unix.TIOCSETA, unix.TIOCSETAF

@@ -1,0 +1,5 @@
+package console
+
+import "golang.org/x/sys/unix"
+
+const getMode, setMode, flushAndSetMode = unix.TCGETS, unix.TCSETS, unix.TCSETSF

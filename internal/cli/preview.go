@@ -1,0 +1,180 @@
+package cli
+
+import (
+	"bytes"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"maps"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"unicode/utf8"
+
+	"github.com/aymanbagabas/go-udiff"
+
+	"github.com/keel-agents/keel"
+)
+
+// largestCompared bounds the file that write_file's content is compared with.
+const largestCompared = 4 << 20
+
+// Preview shows all that a call will do if it is approved. The workspace is the
+// agent's folder, or "" if this process cannot read it.
+func Preview(a keel.Approval, workspace string, palette Palette) string {
+	p := &preview{listing: listing{palette: palette}, workspace: workspace}
+	if !p.builtIn(a.Name, a.Arguments) {
+		p.listing = listing{palette: palette}
+		p.json(a.Arguments)
+	}
+	who := visible(a.Agent)
+	if a.ParentRun != "" {
+		who = "the sub-agent " + who
+	}
+	title := fmt.Sprintf("┌ %s asks to run %s%s", who, visible(a.Name), approvalTerms(a.ApprovalRequested))
+	return palette.Yellow(title) + "\n" + p.String()
+}
+
+type preview struct {
+	listing
+	workspace string
+}
+
+// builtIn reports false unless the arguments have the shape that a built-in tool gives them.
+func (p *preview) builtIn(tool string, raw json.RawMessage) bool {
+	var args arguments
+	if json.Unmarshal(raw, &args) != nil {
+		return false
+	}
+	switch tool {
+	case "exec", "exec_async":
+		return p.command(args)
+	case "write_file":
+		return p.write(args)
+	case "edit":
+		return p.edit(args)
+	case "batch_edit":
+		var edits []arguments
+		return take(args, "edits", &edits) && !slices.ContainsFunc(edits, func(edit arguments) bool { return !p.edit(edit) }) && p.rest(args)
+	}
+	return false
+}
+
+func (p *preview) command(args arguments) bool {
+	var command string
+	if !take(args, "command", &command) {
+		return false
+	}
+	p.text("", command)
+	return p.rest(args)
+}
+
+func (p *preview) edit(args arguments) bool {
+	var path, before, after string
+	if !take(args, "path", &path) || !take(args, "old_text", &before) || !take(args, "new_text", &after) {
+		return false
+	}
+	p.heading(path, "")
+	// These are pieces of a file, so a missing newline matters only if the other has it.
+	if !strings.HasSuffix(before, "\n") || !strings.HasSuffix(after, "\n") {
+		before, after = before+"\n", after+"\n"
+	}
+	return p.diff(before, after, false) && p.rest(args)
+}
+
+func (p *preview) write(args arguments) bool {
+	var path, content string
+	if !take(args, "path", &path) || !take(args, "content", &content) {
+		return false
+	}
+	before, err := p.read(path)
+	switch size := Count(len(content), "byte"); {
+	case err == nil:
+		p.heading(path, "replaces the file")
+		return p.diff(before, content, true) && p.rest(args)
+	case errors.Is(err, fs.ErrNotExist):
+		p.heading(path, "a new file of "+size)
+	default:
+		p.heading(path, size+", in place of any file there")
+	}
+	p.text("+", content)
+	return p.rest(args)
+}
+
+// read returns a text file from inside the workspace.
+func (p *preview) read(path string) (string, error) {
+	if p.workspace == "" {
+		return "", errors.ErrUnsupported
+	}
+	root, err := os.OpenRoot(p.workspace)
+	if err != nil {
+		return "", err
+	}
+	defer root.Close()
+	if relative, err := filepath.Rel(p.workspace, path); err == nil {
+		path = relative
+	}
+	info, err := root.Stat(path)
+	if err != nil {
+		return "", err
+	}
+	if !info.Mode().IsRegular() || info.Size() > largestCompared || strings.EqualFold(info.Name(), ".env") {
+		return "", errors.ErrUnsupported
+	}
+	data, err := root.ReadFile(path)
+	if err == nil && !utf8.Valid(data) {
+		err = errors.ErrUnsupported
+	}
+	return string(data), err
+}
+
+// diff shows the changes to a whole file with their places, and a piece of one entirely.
+func (p *preview) diff(before, after string, wholeFile bool) bool {
+	around := udiff.DefaultContextLines
+	if !wholeFile {
+		around = strings.Count(before, "\n")
+	}
+	diff, err := udiff.ToUnifiedDiff("", "", before, udiff.Lines(before, after), around)
+	if len(diff.Hunks) == 0 {
+		p.remark("no change")
+	}
+	marks := map[udiff.OpKind]string{udiff.Delete: "-", udiff.Insert: "+", udiff.Equal: " "}
+	for _, hunk := range diff.Hunks {
+		if wholeFile {
+			p.remark(fmt.Sprint("at line ", hunk.FromLine))
+		}
+		for _, line := range hunk.Lines {
+			if p.text(marks[line.Kind], line.Content); !strings.HasSuffix(line.Content, "\n") && line.Kind != udiff.Equal {
+				p.remark("no newline at the end")
+			}
+		}
+	}
+	return err == nil
+}
+
+// rest shows the arguments that have no better form, so that none goes unseen.
+func (p *preview) rest(args arguments) bool {
+	for _, name := range slices.Sorted(maps.Keys(args)) {
+		p.heading(name+": "+string(args[name]), "")
+	}
+	return true
+}
+
+func (p *preview) json(raw json.RawMessage) {
+	var indented bytes.Buffer
+	if json.Indent(&indented, raw, "", "  ") == nil {
+		raw = indented.Bytes()
+	}
+	p.text("", string(raw))
+}
+
+// arguments holds those of a call that are yet to be shown.
+type arguments map[string]json.RawMessage
+
+// take moves an argument into a variable, and reports whether it fitted.
+func take[T any](args arguments, name string, into *T) bool {
+	defer delete(args, name)
+	return json.Unmarshal(args[name], into) == nil
+}
