@@ -13,8 +13,13 @@ import (
 	"github.com/keel-agents/keel/internal/text"
 )
 
-// commandTail is how many of a command's last lines are shown.
-const commandTail = 5
+const (
+	// commandTail is how many of a command's last lines are shown.
+	commandTail = 5
+	// warningWidth lets what went wrong run over several lines.
+	warningWidth = 400
+	narrowest    = 40
+)
 
 // Answer prints the model's text as it streams, and brief lines about the rest.
 // It takes the events of one run, and of the sub-agents under it.
@@ -28,31 +33,35 @@ type Answer struct {
 
 	text    answerText
 	started time.Time
-	depths  map[string]int // Of each run, under the first.
+	depths  map[string]int     // Of each run, under the first.
+	asked   map[callRef]string // The tool of each call that needed approval.
 	plan    []events.PlanItem
 }
+
+type callRef struct{ run, call string }
 
 // Print is a [Printer].
 func (a *Answer) Print(e events.Event) {
 	if a.depths == nil {
-		a.depths, a.started, a.text.w = map[string]int{}, e.Time, a.Out
+		a.depths, a.asked, a.started, a.text.w = map[string]int{}, map[callRef]string{}, e.Time, a.Out
 	}
 	if a.depths[e.Run] == 0 {
 		a.printOwn(e)
 	}
 	switch d := e.Data.(type) {
 	case events.ApprovalRequested:
+		a.asked[callRef{e.Run, d.CallID}] = d.Name
 		a.text.end()
 	case events.ApprovalResolved:
-		a.note(e, a.Palette.Dim, verdictLine(d))
+		a.note(e, a.Palette.Dim, a.asked[callRef{e.Run, d.CallID}]+" "+verdictLine(d))
 	case events.ToolCall:
 		a.call(e, d)
 	case events.ToolResult:
 		a.result(e, d)
 	case events.TimerSet:
-		a.note(e, a.Palette.Yellow, waitLine(e, d))
+		a.write(e, a.Palette.Yellow(waitLine(e, d)))
 	case events.LLMRetry:
-		a.note(e, a.Palette.Yellow, fmt.Sprintf("attempt %d with %s, after: %s", d.Attempt, d.Model, d.Error))
+		a.write(e, a.Palette.Yellow(text.Line(fmt.Sprintf("attempt %d with %s, after: %s", d.Attempt, d.Model, d.Error), warningWidth)))
 	}
 }
 
@@ -88,30 +97,28 @@ func (a *Answer) call(e events.Event, c events.ToolCall) {
 	case !c.Until.IsZero():
 		a.note(e, a.Palette.Bold, "→ "+sleepLine(e, c))
 	default:
-		a.note(e, a.Palette.Bold, "→ "+c.Name+" "+gist(c.Arguments))
+		a.note(e, a.Palette.Bold, "→ "+c.Name+" "+strings.ReplaceAll(gist(c.Arguments), "\n", " ↵ "))
 	}
 }
 
 func (a *Answer) result(e events.Event, r events.ToolResult) {
-	if r.Plan != nil {
+	head, lines := fmt.Sprintf("← %s %s", r.Name, r.Status), strings.Split(strings.TrimSpace(r.Output), "\n")
+	switch {
+	case r.Plan != nil:
 		a.showPlan(e, r.Plan)
 		return
-	}
-	paint, head := a.Palette.Dim, fmt.Sprintf("← %s %s", r.Name, r.Status)
-	if r.Status != events.ToolOK {
-		paint = a.Palette.Red
-	}
-	switch lines := strings.Split(strings.TrimSpace(r.Output), "\n"); {
-	case lines[0] == "":
-		a.note(e, paint, head)
-	case len(lines) == 1, r.Status != events.ToolOK && r.Name != "exec":
-		a.note(e, paint, head+": "+r.Output)
+	case r.Status != events.ToolOK:
+		a.write(e, a.Palette.Red(text.Line(head+": "+lines[0], warningWidth)))
+		lines = lines[1:]
+	case len(lines) == 1:
+		a.note(e, a.Palette.Dim, strings.TrimSuffix(head+": "+lines[0], ": "))
+		return
 	default:
-		a.note(e, paint, head+": "+Count(len(lines), "line"))
-		if r.Name == "exec" {
-			for _, line := range lines[max(len(lines)-commandTail, 0):] {
-				a.note(e, a.Palette.Dim, "│ "+line)
-			}
+		a.note(e, a.Palette.Dim, head+": "+Count(len(lines), "line"))
+	}
+	if r.Name == "exec" {
+		for _, line := range lines[max(len(lines)-commandTail, 0):] {
+			a.write(e, a.Palette.Dim("  "+clip(text.Printable(line), a.room(e)-2)))
 		}
 	}
 }
@@ -134,16 +141,25 @@ func (a *Answer) showPlan(e events.Event, plan []events.PlanItem) {
 	}
 }
 
-// note prints one line of progress. A sub-agent's is indented under its call.
+// note prints what fits on one line.
 func (a *Answer) note(e events.Event, paint func(string) string, line string) {
-	const narrowest = 40
-	a.text.end()
-	indent := strings.Repeat("  ", a.depths[e.Run])
-	if indent != "" {
-		line = e.Agent + " " + line
-	}
-	fmt.Fprintln(a.Progress, indent+paint(text.Line(line, max(a.Width-len(indent), narrowest))))
+	a.write(e, paint(text.Line(line, a.room(e))))
 }
+
+func (a *Answer) write(e events.Event, line string) {
+	a.text.end()
+	fmt.Fprintln(a.Progress, a.Palette.Dim(a.margin(e))+line)
+}
+
+// margin indents a sub-agent's lines under its call, and names it.
+func (a *Answer) margin(e events.Event) string {
+	if depth := a.depths[e.Run]; depth > 0 {
+		return strings.Repeat("  ", depth) + text.Line(e.Agent, 64) + ": "
+	}
+	return ""
+}
+
+func (a *Answer) room(e events.Event) int { return max(a.Width-len(a.margin(e)), narrowest) }
 
 // gist returns the arguments that tell most about a call, or else all of them.
 func gist(arguments json.RawMessage) string {

@@ -89,6 +89,14 @@ func ServerLine(s events.ServerStatus) string {
 	return text.Line(line, 500)
 }
 
+// clip shortens a line to n bytes, and keeps its spacing.
+func clip(line string, n int) string {
+	if len(line) > n {
+		return text.Prefix(line, n-1) + "…"
+	}
+	return line
+}
+
 func callLine(c events.ToolCall, width int) string {
 	arguments := string(c.Arguments)
 	if c.RawArguments != "" {

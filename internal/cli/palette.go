@@ -19,7 +19,7 @@ func (p Palette) Green(s string) string { return p.paint("32", s) }
 func (p Palette) Yellow(s string) string { return p.paint("33", s) }
 
 func (p Palette) paint(code, s string) string {
-	if !p {
+	if !bool(p) || s == "" {
 		return s
 	}
 	return "\x1b[" + code + "m" + s + "\x1b[0m"

@@ -154,8 +154,8 @@ func (s *story) quote(body string) {
 		lines = append(lines[:excerptLines], fmt.Sprintf("… %d more lines (--full shows them)", more))
 	}
 	for _, line := range lines {
-		if short := text.Prefix(line, 2*excerptWidth); !s.full && short != line {
-			line = short + "…"
+		if !s.full {
+			line = clip(line, 2*excerptWidth)
 		}
 		fmt.Fprintf(s.w, "%s  │ %s\n", margin, line)
 	}

@@ -63,7 +63,8 @@ func (v *visit) ask(ctx context.Context, a keel.Approval) error {
 		if !ok {
 			err = fmt.Errorf("%q is no answer; %s", text.Line(line, 40), howToAnswer)
 		} else if err = v.send(ctx, a, c); err == nil {
-			return nil
+			// Its outcome is shown before the next question.
+			return v.showUntil(ctx, func() bool { return !v.isOpen(a) })
 		}
 		if !v.Console.Interactive() { // A script's next line is meant for something else.
 			return err
@@ -91,7 +92,7 @@ func (v *visit) read(ctx context.Context, a keel.Approval, lines, prompt string)
 			return err
 		},
 		func(e events.Event) { held = append(held, e) },
-		func() bool { return len(v.open) == 0 || v.open[0].Run != a.Run || v.open[0].CallID != a.CallID })
+		func() bool { return !v.isOpen(a) })
 	for _, e := range held {
 		v.show(e)
 	}

@@ -81,12 +81,16 @@ func (v *visit) attend(ctx context.Context) error {
 // step settles the oldest open approval, or else shows events until there is one.
 func (v *visit) step(ctx context.Context) error {
 	if len(v.open) == 0 {
-		return v.during(ctx, v.Console.AwaitInterrupt, v.show, func() bool { return len(v.open) > 0 })
+		return v.showUntil(ctx, func() bool { return len(v.open) > 0 })
 	}
 	approval := v.open[0]
 	err := v.settle(ctx, approval)
 	v.forget(approval.Run, approval.CallID)
 	return err
+}
+
+func (v *visit) showUntil(ctx context.Context, over func() bool) error {
+	return v.during(ctx, v.Console.AwaitInterrupt, v.show, over)
 }
 
 // during reads the console while it takes events. If the run ends or over
@@ -127,6 +131,10 @@ func (v *visit) note(u update) {
 	if ended, ok := u.Data.(events.RunEnded); ok && u.Run == v.run {
 		v.ended = &ended
 	}
+}
+
+func (v *visit) isOpen(a keel.Approval) bool {
+	return slices.ContainsFunc(v.open, func(open keel.Approval) bool { return open.Run == a.Run && open.CallID == a.CallID })
 }
 
 func (v *visit) forget(run, callID string) {

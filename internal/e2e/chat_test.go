@@ -1,0 +1,287 @@
+//go:build unix
+
+package e2e
+
+import (
+	"encoding/json"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+	"strings"
+	"syscall"
+	"testing"
+
+	"github.com/creack/pty"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"golang.org/x/term"
+
+	"github.com/keel-agents/keel"
+	"github.com/keel-agents/keel/internal/keeltest"
+)
+
+const (
+	chatConfig = `
+providers:
+  main: {type: openai-chat, base_url: "$MODEL"}
+agents:
+  default: &agent
+    model: main/m
+    permissions: {tools: {allow: ["*"]}, subagents: {allow: [helper]}, mcps: {allow: ["*"]}}
+    approve: [{tool: exists, timeout: 2s}]
+  helper: *agent
+`
+	question = "[a]lways: "
+	ctrlC    = "\x03"
+	ctrlD    = "\x04"
+)
+
+// obey calls the tools that a prompt lists, as in `ls {} && cwd {}`, and repeats their results.
+func obey(req keeltest.Request, reply *keeltest.Reply) {
+	var calls []string
+	for call := range strings.SplitSeq(req.Prompt(), " && ") {
+		if name, arguments, _ := strings.Cut(call, " "); strings.HasPrefix(arguments, "{") {
+			calls = append(calls, name, arguments)
+		}
+	}
+	switch {
+	case req.Results() != nil:
+		reply.Say("Results: ", strings.Join(req.Results(), " | "))
+	case calls != nil:
+		reply.Call(calls...)
+	case req.Prompt() == "long":
+		reply.Text("Once upon")
+		<-reply.Done()
+	default:
+		reply.Say(fmt.Sprintf("Heard %q.", req.Prompt()))
+	}
+}
+
+func writes(path string) string {
+	return fmt.Sprintf(`write_file {"path":%q,"content":"text\n"}`, path)
+}
+
+func delegates(task string) string {
+	quoted, _ := json.Marshal(task) // It escapes &, so that only the helper splits the task.
+	return `agent__helper {"task":` + string(quoted) + `}`
+}
+
+// terminal is a command on a pseudo-terminal.
+type terminal struct {
+	*process
+	r        *rig
+	keyboard *os.File
+	mode     *term.State // As it was before the command.
+	seen     int         // How much of the output has been expected.
+}
+
+func (r *rig) onTerminal(name string, args ...string) *terminal {
+	keyboard, tty, err := pty.Open()
+	require.NoError(r.t, err)
+	r.t.Cleanup(func() { tty.Close(); keyboard.Close() })
+	mode, err := term.GetState(int(keyboard.Fd()))
+	require.NoError(r.t, err)
+	cmd := r.command(name, args...)
+	cmd.Env = append(cmd.Env, "NO_COLOR=1")
+	cmd.Stdin, cmd.Stdout, cmd.Stderr = tty, tty, tty
+	cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true, Setctty: true}
+	p := r.begin(cmd)
+	go func() { _, _ = io.Copy(&p.stdout, keyboard) }()
+	return &terminal{process: p, r: r, keyboard: keyboard, mode: mode}
+}
+
+func (t *terminal) press(keys string) {
+	_, err := t.keyboard.WriteString(keys)
+	require.NoError(t.r.t, err)
+}
+
+// expect waits for text after what was last expected, and returns all up to its end.
+func (t *terminal) expect(text string) (shown string) {
+	t.r.t.Helper()
+	keeltest.Eventually(t.r.t, fmt.Sprintf("%q on the terminal", text), func() (found bool) {
+		shown, _, found = strings.Cut(t.stdout.String()[t.seen:], text)
+		return found
+	})
+	t.seen += len(shown + text)
+	return strings.ReplaceAll(shown+text, "\r\n", "\n")
+}
+
+// say waits for the chat's prompt, and enters a line.
+func (t *terminal) say(line string) {
+	t.r.t.Helper()
+	t.expect("\n> ")
+	t.press(line + "\r")
+}
+
+// answer waits for a question, and returns what was shown with it.
+func (t *terminal) answer(line string) string {
+	t.r.t.Helper()
+	shown := t.expect(question)
+	t.press(line + "\r")
+	return shown
+}
+
+func (t *terminal) exits(code int) {
+	t.r.t.Helper()
+	assert.Equal(t.r.t, code, t.r.exitCode(t.process))
+	mode, err := term.GetState(int(t.keyboard.Fd()))
+	require.NoError(t.r.t, err)
+	assert.Equal(t.r.t, t.mode, mode, "the terminal is as it was")
+}
+
+func (r *rig) contentOf(name string) string {
+	content, _ := os.ReadFile(filepath.Join(r.dir, name)) // A missing file has none.
+	return string(content)
+}
+
+func TestChatStreamsAndOutlivesCtrlC(t *testing.T) {
+	r := newRig(t, chatConfig, obey)
+	chat := r.onTerminal("runtime", "--chat")
+	chat.say("long")
+	chat.expect("Once upon")
+	chat.press(ctrlC)
+	assert.NotContains(t, chat.expect("cancelled in"), "\x1b", "nothing is erased")
+
+	chat.expect("\n> ")
+	chat.press("never sent" + ctrlC + "hllo\x01\x1b[Ce\r")
+	chat.expect(`Heard "hello".`)
+	chat.say("\x1b[A again")
+	chat.expect(`Heard "hello again".`)
+	chat.say("see \x1b[200~one\r\ttwo\r\x1b[201~ and\\\rmore")
+	chat.expect(`Heard "see one\n\ttwo\n and\nmore".`)
+	assert.Equal(t, "long", r.model.Requests()[3].Messages[0].Text, "it is one session")
+
+	chat.expect("\n> ")
+	chat.press(ctrlD)
+	chat.expect("--session chat-")
+	chat.exits(0)
+}
+
+func TestChatAsksWithWhatWillRun(t *testing.T) {
+	r := newRig(t, chatConfig, obey)
+	r.write("a.txt", "one\ntwo\n")
+	chat := r.onTerminal("runtime", "--chat")
+	chat.say(`edit {"path":"a.txt","old_text":"one\ntwo","new_text":"one\n2"}`)
+	assert.Contains(t, chat.answer("a bit shorter, please"), "├ a.txt\n│  one\n│ -two\n│ +2\n└ Allow edit?")
+	assert.Contains(t, chat.answer("y"), "is no answer")
+	chat.expect("completed in")
+	assert.Equal(t, "one\n2\n", r.contentOf("a.txt"))
+
+	chat.say(writes("a.txt") + " && " + writes("b.txt"))
+	assert.Contains(t, chat.answer("n keep that one"), "│ -one\n│ -2\n│ +text\n")
+	assert.Contains(t, chat.answer("always"), "b.txt (a new file of 5 bytes)\n│ +text\n")
+	chat.expect("The reason: keep that one | Wrote")
+	chat.say(writes("c.txt"))
+	assert.NotContains(t, chat.expect("completed in"), question)
+	assert.Equal(t, "one\n2\ntext\ntext\n", r.contentOf("a.txt")+r.contentOf("b.txt")+r.contentOf("c.txt"))
+
+	chat.say(`todo {"items":[{"text":"look","status":"completed"},{"text":"leap","status":"in_progress"}]}`)
+	chat.expect("[x] look\r\n[>] leap")
+	chat.say(`rm {"path":"a.txt"}`)
+	assert.Contains(t, chat.expect(question), `"path": "a.txt"`, "always was for one tool")
+	chat.press(ctrlC)
+	chat.expect("cancelled in")
+	chat.say("/exit")
+	chat.exits(0)
+	assert.FileExists(t, filepath.Join(r.dir, "a.txt"))
+}
+
+func TestChatAsksForSubagentsAndAfterAKill(t *testing.T) {
+	r := newRig(t, chatConfig, obey)
+	chat := r.onTerminal("runtime", "--chat", "--session", "s")
+	chat.say(delegates(delegates(writes("a.txt") + " && " + writes("b.txt"))))
+	assert.Contains(t, chat.answer("n"), "the sub-agent helper asks to run write_file\n├ a.txt")
+	chat.expect(question)
+	chat.kill()
+
+	chat = r.onTerminal("runtime", "--chat", "--session", "s")
+	assert.Regexp(t, "write_file\n├ b.txt.*\n.*\n└", chat.answer("y"))
+	chat.expect("completed in")
+	assert.NoFileExists(t, filepath.Join(r.dir, "a.txt"))
+	assert.Equal(t, "text\n", r.contentOf("b.txt"))
+
+	chat.say(writes("c.txt"))
+	chat.expect(question)
+	chat.signal(syscall.SIGTERM)
+	chat.exits(0)
+}
+
+func TestChatDropsStaleKeysAndStaleQuestions(t *testing.T) {
+	typed := make(chan struct{})
+	r := newRig(t, chatConfig, func(req keeltest.Request, reply *keeltest.Reply) {
+		reply.Text("Wait. ")
+		select {
+		case <-typed:
+			obey(req, reply)
+		case <-reply.Done():
+		}
+	})
+	r.serve()
+	chat, ask := r.onTerminal("kctl", "chat"), r.onTerminal("kctl", "ask", writes("b.txt"))
+	chat.say(writes("a.txt"))
+	for _, early := range []*terminal{chat, ask} {
+		early.expect("Wait.")
+		early.press("y\ry")
+	}
+	ask.expect("y\r\ny") // The terminal's echo shows that the keys have arrived.
+	close(typed)
+	ask.answer("no")
+	ask.expect("not approved")
+	ask.exits(0)
+
+	chat.expect(question)
+	waiting, err := r.client.Approvals(r.ctx)
+	require.NoError(t, err)
+	require.Len(t, waiting, 1)
+	require.NoError(t, r.client.Deny(r.ctx, waiting[0].Run, keel.Verdict{By: "ana"}))
+	chat.expect("denied by ana")
+
+	chat.say(`exists {"path":"a.txt"}`)
+	chat.expect("nobody answered before it expired")
+	chat.say("hello")
+	chat.expect(`Heard "hello".`)
+	assert.Empty(t, r.contentOf("a.txt")+r.contentOf("b.txt"))
+}
+
+func TestChatShowsNoControlCharacterRaw(t *testing.T) {
+	const hostile = "\x1b]0;title\x07\x1b[2J\u009b\x7f\u202e"
+	r := newRig(t, chatConfig, func(req keeltest.Request, reply *keeltest.Reply) {
+		if reply.Text(hostile); req.Results() != nil {
+			reply.Say(req.Results()...)
+		} else {
+			reply.Call("read_file", `{"path":"a.txt"}`, "exec", `{"command":"rm x\r\u001b[2Jls`+strings.Repeat(`\n`, 100)+`true"}`)
+		}
+	})
+	r.write("a.txt", "some text "+hostile+" and more text")
+	for _, format := range []string{"--json=false", "--json"} {
+		chat := r.onTerminal("runtime", "--chat", format)
+		chat.say("go")
+		shown := chat.answer("n")
+		assert.Contains(t, shown, "│ rm x⟨CR⟩⟨U+001B⟩[2Jls\n│ ⟨99 blank lines⟩\n│ true\n")
+		assert.NotRegexp(t, "\x1b]|\x07|\x1b\\[2J|\u009b|\x7f|\u202e", shown+chat.expect("completed"))
+		chat.say("/exit")
+		chat.exits(0)
+	}
+}
+
+func TestChatTakesAScript(t *testing.T) {
+	r := newRig(t, chatConfig, obey)
+	chat := func(code int, lines ...string) (stdout, stderr string) {
+		cmd := r.command("runtime", "--chat", "--session", "s")
+		cmd.Stdin = strings.NewReader(strings.Join(lines, "\n"))
+		p := r.begin(cmd)
+		require.Equal(t, code, r.exitCode(p))
+		return p.stdout.String(), p.stderr.String()
+	}
+	answers, progress := chat(0, "hello", "", writes("a.txt"), "y", "bye")
+	assert.Equal(t, "Heard \"hello\".\nResults: Wrote 5 bytes to a.txt.\nHeard \"bye\".\n", answers)
+	assert.NotContains(t, progress, "\x1b")
+
+	_, progress = chat(1, writes("b.txt"))
+	assert.Contains(t, progress, "still waits for approval")
+	_, progress = chat(1, "what?", "y")
+	assert.Contains(t, progress, "is no answer")
+	answers, _ = chat(0, "n too late")
+	assert.Contains(t, answers, "too late")
+}

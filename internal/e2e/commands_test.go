@@ -1,0 +1,144 @@
+//go:build unix
+
+package e2e
+
+import (
+	"context"
+	"encoding/json"
+	"net/http"
+	"net/http/httptest"
+	"regexp"
+	"strings"
+	"testing"
+
+	"github.com/modelcontextprotocol/go-sdk/mcp"
+	"github.com/nats-io/nats.go"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/keel-agents/keel"
+	"github.com/keel-agents/keel/internal/keeltest"
+)
+
+// listed runs a kctl command with --json, and decodes its lines.
+func listed[T any](r *rig, args ...string) (items []T) {
+	r.t.Helper()
+	lines, _ := r.do(0, "kctl", append(args, "--json")...)
+	for line := range strings.Lines(lines) {
+		var item T
+		require.NoError(r.t, json.Unmarshal([]byte(line), &item))
+		items = append(items, item)
+	}
+	return items
+}
+
+func TestKctlListsAndAnswersApprovals(t *testing.T) {
+	r := newRig(t, chatConfig, obey)
+	r.serve()
+	asking := r.spawn("kctl", "ask", writes("a.txt")+" && "+writes("b.txt"))
+	keeltest.Eventually(t, "both calls to be told", func() bool { return strings.Count(asking.stderr.String(), "kctl deny") == 2 })
+	waiting := listed[keel.Approval](r, "approvals")
+	require.Len(t, waiting, 2)
+	run, first, second := waiting[0].Run, waiting[0].CallID, waiting[1].CallID
+	assert.Contains(t, asking.stderr.String(), "  kctl approve "+run+" "+first+"\n")
+	assert.Empty(t, listed[keel.Approval](r, "approvals", "--agent", "helper"))
+	table, _ := r.do(0, "kctl", "approvals")
+	assert.Regexp(t, run+` +`+first+` +default +write_file +\d+s +never +\{"path":"a.txt"`, table)
+	whole, _ := r.do(0, "kctl", "approvals", "--full")
+	assert.Contains(t, whole, "│ +text\n└ "+run+" "+second)
+
+	_, complaint := r.do(1, "kctl", "approve", run)
+	assert.Regexp(t, "(?s)"+first+".*a.txt.*"+second+".*b.txt", complaint)
+	r.do(0, "kctl", "deny", "--by", "ana", "--reason", "not that one", run, first)
+	_, complaint = r.do(1, "kctl", "approve", run, first)
+	assert.Contains(t, complaint, "not waiting for approval")
+
+	watching := r.spawn("kctl", "watch", run)
+	r.await(&watching.stderr, "kctl deny "+run+" "+second)
+	assert.NotContains(t, watching.stderr.String(), run+" "+first, "that call has its answer")
+	done, _ := r.do(0, "kctl", "approve", run)
+	assert.Equal(t, "approved "+run+" "+second+"\n", done)
+	assert.Zero(t, r.exitCode(asking))
+	assert.Zero(t, r.exitCode(watching))
+	assert.Equal(t, "|text\n", r.contentOf("a.txt")+"|"+r.contentOf("b.txt"))
+	assert.Regexp(t, `(?s)\? write_file .* waits for approval.*! write_file .* denied by ana: not that one.*approved by`, watching.stdout.String())
+
+	r.do(1, "kctl", "approve", run)
+	_, complaint = r.do(1, "kctl", "deny", "r_nope")
+	assert.Contains(t, complaint, "no such run")
+	r.do(2, "kctl", "approve")
+}
+
+func TestAPromptThatNobodyCanApproveIsDenied(t *testing.T) {
+	r := newRig(t, chatConfig, obey)
+	answer, _ := r.do(0, "runtime", "--prompt", delegates(writes("a.txt")))
+	assert.Regexp(t, "not approved.*auto_approve.*--chat", answer)
+	assert.Empty(t, r.contentOf("a.txt"))
+
+	prompt := r.onTerminal("runtime", "--prompt", writes("a.txt"))
+	prompt.answer("y")
+	prompt.exits(0)
+	assert.Equal(t, "text\n", r.contentOf("a.txt"))
+	r.do(2, "runtime", "--chat", "--prompt", "hi")
+	r.do(2, "runtime", "--chat", "--agent", "nobody")
+}
+
+func TestTheStoryTellsOfWaitsChildrenAndBudgets(t *testing.T) {
+	r := newRig(t, chatConfig+`
+  frugal: {model: main/m, budget: {tokens: 1}, permissions: {tools: {allow: [cwd]}}}
+tools:
+  look: {subject: shop.look, bind: {customer: session}}
+`, obey)
+	r.serve()
+	r.service("shop.look", func(*nats.Msg) string { return "found" })
+	run := r.prompt(`sleep {"ms":20} && look {} && ` + delegates("hello"))
+	story, _ := r.do(0, "kctl", "watch", run)
+	assert.Contains(t, story, "sleep for ")
+	assert.Contains(t, story, `changed by binding or middleware to: look {"customer":"s_`)
+	assert.Equal(t, 1, strings.Count(story, "changed by"))
+	child := regexp.MustCompile(`kctl replay (r_\w+)`).FindStringSubmatch(story)
+	require.NotNil(t, child)
+	story, _ = r.do(0, "kctl", "replay", child[1])
+	assert.Contains(t, story, "parent   "+run)
+
+	_, progress := r.do(1, "kctl", "ask", "--agent", "frugal", "cwd {}")
+	assert.Regexp(t, "(?s)over_budget in .*1 step,.*raise budget.tokens", progress)
+}
+
+func TestKctlManagesMCPServersAndListsTools(t *testing.T) {
+	server := mcp.NewServer(&mcp.Implementation{Name: "notes"}, nil)
+	mcp.AddTool(server, &mcp.Tool{Name: "find", Description: "Finds a note."},
+		func(context.Context, *mcp.CallToolRequest, struct{}) (*mcp.CallToolResult, struct{}, error) {
+			return nil, struct{}{}, nil
+		})
+	handler := mcp.NewStreamableHTTPHandler(func(*http.Request) *mcp.Server { return server }, nil)
+	notes := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, req *http.Request) {
+		assert.Equal(t, "blue", req.Header.Get("X-Team"))
+		handler.ServeHTTP(w, req)
+	}))
+	t.Cleanup(notes.Close)
+	r := newRig(t, chatConfig, obey)
+	r.serve()
+
+	added, note := r.do(0, "kctl", "mcp", "add", "notes", notes.URL, "--header", "X-Team: blue")
+	assert.Equal(t, "notes is up, with 1 tool\n", added)
+	assert.Contains(t, note, "keel.yaml")
+	added, _ = r.do(1, "kctl", "mcp", "add", "broken", "--env", "WHY=no", "--", "sh", "-c", `echo "$WHY luck" >&2; exit 1`)
+	assert.Regexp(t, "broken is down: .*no luck", added)
+	r.do(0, "kctl", "mcp", "add", "later", `{"command": "notes-mcp", "disabled": true}`)
+	table, _ := r.do(0, "kctl", "mcp")
+	assert.Regexp(t, `(?s)broken .*later +local +disabled.*notes +local +up +http +1 `, table)
+
+	table, _ = r.do(0, "kctl", "tools", "--agent", "helper")
+	assert.Regexp(t, `notes__find +local +default,helper +Finds a note.`, table)
+	assert.Empty(t, listed[keel.Tool](r, "tools", "--agent", "nobody"))
+	served := len(listed[keel.Tool](r, "tools"))
+
+	r.do(0, "kctl", "mcp", "remove", "notes")
+	r.do(1, "kctl", "mcp", "remove", "notes")
+	assert.Len(t, listed[keel.MCPServer](r, "mcp", "status"), 2)
+	assert.Len(t, listed[keel.Tool](r, "tools"), served-1)
+	for _, wrong := range []string{"nope", "add x", "add x {", "add x cmd --env A", "add x cmd --header A:b"} {
+		r.do(2, "kctl", strings.Fields("mcp "+wrong)...)
+	}
+}
