@@ -1,0 +1,206 @@
+package skills
+
+import (
+	"encoding/json"
+	"regexp"
+	"strconv"
+	"strings"
+
+	"go.yaml.in/yaml/v3"
+)
+
+var (
+	topLevelValue = regexp.MustCompile(`^([\pL\pN_][\pL\pN_. -]*):[ \t]+(\S.*)$`)
+	syntaxError   = regexp.MustCompile(`^yaml: line (\d+): (.*)`)
+)
+
+// field is a key of a mapping, and its value.
+type field struct {
+	key   string
+	line  int
+	value *yaml.Node
+}
+
+// mapping is a YAML mapping, in the order in which it was written.
+type mapping []field
+
+func parseMapping(front string) (mapping, error) {
+	var doc yaml.Node
+	err := yaml.Unmarshal([]byte(front), &doc)
+	if err != nil {
+		err = yaml.Unmarshal([]byte(repair(front)), &doc)
+	}
+	if err != nil {
+		line, reason := 0, strings.TrimPrefix(err.Error(), "yaml: ")
+		if parts := syntaxError.FindStringSubmatch(err.Error()); parts != nil {
+			line, _ = strconv.Atoi(parts[1])
+			reason = parts[2]
+		}
+		return nil, errorAt(line, "the front matter is not valid YAML: %s", reason)
+	}
+	if len(doc.Content) == 0 {
+		return nil, nil
+	}
+	root := doc.Content[0]
+	if root.Kind != yaml.MappingNode {
+		return nil, errorAt(root.Line, "the front matter must be lines of key: value, with a name and a description")
+	}
+	return mappingOf(root), nil
+}
+
+// repair quotes each one-line top-level value that is not YAML, such as
+// "description: Use when: asked". Other clients read those as plain text.
+func repair(front string) string {
+	lines := strings.Split(front, "\n")
+	for i, line := range lines {
+		parts := topLevelValue.FindStringSubmatch(line)
+		if parts == nil || continues(lines[i+1:]) || yaml.Unmarshal([]byte(line), new(yaml.Node)) == nil {
+			continue
+		}
+		key, value := parts[1], strings.TrimSpace(parts[2])
+		isAlias := strings.HasPrefix(value, "*") && strings.Contains(front, " &"+value[1:])
+		// As text these would pass for another client's, and the mistake would go unseen.
+		isKeels := (key == "trigger" || key == "output_schema") && strings.HasPrefix(value, "{")
+		if !isAlias && !isKeels {
+			lines[i] = key + ": " + strconv.Quote(value)
+		}
+	}
+	return strings.Join(lines, "\n")
+}
+
+// continues reports whether these lines carry on the value before them.
+func continues(lines []string) bool {
+	for _, line := range lines {
+		if trimmed := strings.TrimSpace(line); trimmed != "" && trimmed[0] != '#' {
+			return strings.ContainsAny(line[:1], " \t]}")
+		}
+	}
+	return false
+}
+
+func resolve(node *yaml.Node) *yaml.Node {
+	if node.Kind == yaml.AliasNode {
+		return node.Alias
+	}
+	return node
+}
+
+// mappingOf is empty for any other kind of node.
+func mappingOf(node *yaml.Node) (m mapping) {
+	if node = resolve(node); node.Kind != yaml.MappingNode {
+		return nil
+	}
+	for i := 0; i < len(node.Content); i += 2 {
+		key := node.Content[i]
+		m = append(m, field{key: key.Value, line: key.Line, value: resolve(node.Content[i+1])})
+	}
+	return m
+}
+
+// get returns a null if the key is absent.
+func (m mapping) get(key string) field {
+	for _, f := range m {
+		if f.key == key {
+			return f
+		}
+	}
+	return field{key: key, value: new(yaml.Node)}
+}
+
+func (m mapping) has(key string) bool { return m.get(key).line > 0 }
+
+func (m mapping) text(key string) string { return textOf(m.get(key).value) }
+
+// checkUnique refuses a second use of any of the keys.
+func (m mapping) checkUnique(keys []string) error {
+	for _, key := range keys {
+		first := m.get(key)
+		for _, f := range m {
+			if f.key == key && f != first {
+				return errorAt(f.line, "%s is already given on line %d", key, first.line)
+			}
+		}
+	}
+	return nil
+}
+
+func isNull(node *yaml.Node) bool { return node.ShortTag() == "!!null" }
+
+// textOf returns a scalar as it was written, so that 1.10 stays 1.10, and "" for all else.
+func textOf(node *yaml.Node) string {
+	if node = resolve(node); node.Kind != yaml.ScalarNode || isNull(node) {
+		return ""
+	}
+	return strings.TrimSpace(node.Value)
+}
+
+// textsOf returns the scalars in a list, and whether the node is a list of nothing else.
+func textsOf(node *yaml.Node) (texts []string, ok bool) {
+	if node.Kind != yaml.SequenceNode {
+		return nil, false
+	}
+	texts = []string{}
+	for _, item := range node.Content {
+		if s := textOf(item); s != "" {
+			texts = append(texts, s)
+		}
+	}
+	return texts, len(texts) == len(node.Content)
+}
+
+// jsonOf keeps the order of keys, in which a model fills in a schema, and every
+// digit of a number. It is nil for a null.
+func jsonOf(node *yaml.Node) (json.RawMessage, error) {
+	if isNull(node) {
+		return nil, nil
+	}
+	// Decoding refuses repeated keys, and aliases that contain themselves or multiply.
+	if err := node.Decode(new(any)); err != nil {
+		return nil, err
+	}
+	return appendJSON(nil, node), nil
+}
+
+func appendJSON(out []byte, node *yaml.Node) []byte {
+	switch node = resolve(node); node.Kind {
+	case yaml.MappingNode:
+		out = append(out, '{')
+		for i, f := range mappingOf(node) {
+			out = appendJSON(append(appendString(comma(out, i), f.key), ':'), f.value)
+		}
+		return append(out, '}')
+	case yaml.SequenceNode:
+		out = append(out, '[')
+		for i, item := range node.Content {
+			out = appendJSON(comma(out, i), item)
+		}
+		return append(out, ']')
+	}
+	switch literal := strings.ToLower(node.Value); node.ShortTag() {
+	case "!!null":
+		return append(out, "null"...)
+	case "!!bool", "!!int", "!!float":
+		if json.Valid([]byte(literal)) {
+			return append(out, literal...)
+		}
+		var number float64
+		if node.Decode(&number) == nil {
+			if encoded, err := json.Marshal(number); err == nil {
+				return append(out, encoded...)
+			}
+		}
+	}
+	return appendString(out, node.Value)
+}
+
+func comma(out []byte, i int) []byte {
+	if i > 0 {
+		return append(out, ',')
+	}
+	return out
+}
+
+func appendString(out []byte, s string) []byte {
+	encoded, _ := json.Marshal(s) // A string always encodes.
+	return append(out, encoded...)
+}
