@@ -1,6 +1,23 @@
 package skills
 
-import "encoding/json"
+import (
+	"bytes"
+	"cmp"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"regexp"
+	"slices"
+	"strings"
+	"time"
+	_ "time/tzdata" // Windows and small containers have no zones of their own.
+
+	"github.com/robfig/cron/v3"
+
+	"github.com/keel-agents/keel/bus"
+	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/expr"
+)
 
 // TriggerType is what wakes a skill.
 type TriggerType string
@@ -40,4 +57,152 @@ type Trigger struct {
 	Reply string `json:"reply,omitempty"`
 	// PerMinute caps the runs that the trigger starts. It delays, and never drops.
 	PerMinute int `json:"per_minute,omitempty"`
+}
+
+// CompiledTrigger is a trigger that is ready to evaluate. What it does not set is nil.
+type CompiledTrigger struct {
+	Trigger
+	Condition   *expr.Expr
+	SessionName *expr.Template
+	StatePatch  *expr.Document
+	Schedule    cron.Schedule
+	// Since is the time of the oldest event that a new trigger takes, or nil to take only new ones.
+	Since *time.Time
+}
+
+// Check says what is wrong with the trigger, and under which of its keys.
+func (t Trigger) Check() (key string, err error) {
+	_, key, err = t.Compile()
+	return key, err
+}
+
+// Compile prepares the trigger, or fails as [Trigger.Check] does.
+func (t Trigger) Compile() (compiled *CompiledTrigger, key string, err error) {
+	if key, err := t.checkKeys(); err != nil {
+		return nil, key, err
+	}
+	c := &CompiledTrigger{Trigger: t}
+	c.Agent = cmp.Or(t.Agent, events.DefaultAgent)
+	variables := []string{"data", "subject", "headers", "event"}
+	var zone *time.Location
+	for _, step := range []struct {
+		key     string
+		applies bool
+		compile func()
+	}{
+		{"patterns", t.Type == TriggerIntent, func() { err = checkPhrases(t.Patterns) }},
+		{"event", t.Type == TriggerEvent, func() { err = bus.CheckPattern(t.Event) }},
+		{"start", t.Start != "", func() { c.Since, err = parseStart(t.Start) }},
+		{"filter", t.Filter != "", func() { c.Condition, err = expr.CompileCondition(t.Filter, variables...) }},
+		{"timezone", t.Type == TriggerSchedule, func() { zone, err = loadZone(t.Timezone) }},
+		{"cron", t.Type == TriggerSchedule, func() { c.Schedule, err = parseCron(t.Cron, zone) }},
+		{"agent", true, func() { err = bus.CheckAgent(c.Agent) }},
+		{"session", t.Session != "", func() { c.SessionName, err = expr.ParseTemplate(t.Session, variables...) }},
+		{"state", t.hasState(), func() { c.StatePatch, err = expr.ParseDocument(t.State, variables...) }},
+		{"reply", t.Reply != "", func() { err = bus.CheckSubject(t.Reply) }},
+	} {
+		if step.applies {
+			if step.compile(); err != nil {
+				return nil, step.key, err
+			}
+		}
+	}
+	return c, "", nil
+}
+
+func (t Trigger) hasState() bool { return len(t.State) > 0 && string(t.State) != "null" }
+
+// checkKeys refuses a key that the type would ignore, since its author expects it to work.
+func (t Trigger) checkKeys() (key string, err error) {
+	const types = "event, schedule, intent_match or manual"
+	if !slices.Contains([]TriggerType{"", TriggerEvent, TriggerSchedule, TriggerIntent, TriggerManual}, t.Type) {
+		return "type", fmt.Errorf("%q is not a type of trigger; use %s", t.Type, types)
+	}
+	event, schedule := t.Type == TriggerEvent, t.Type == TriggerSchedule
+	for _, k := range []struct {
+		name      string
+		set, fits bool
+	}{
+		{"patterns", len(t.Patterns) > 0, t.Type == TriggerIntent},
+		{"event", t.Event != "", event},
+		{"start", t.Start != "", event},
+		{"filter", t.Filter != "", event},
+		{"per_minute", t.PerMinute != 0, event || schedule},
+		{"cron", t.Cron != "", schedule},
+		{"timezone", t.Timezone != "", schedule},
+		{"session", t.Session != "", event || schedule},
+		{"state", t.hasState(), event || schedule},
+		{"reply", t.Reply != "", event || schedule},
+	} {
+		switch {
+		case k.set && t.Type == "":
+			return "type", errors.New("the trigger has no type; use " + types)
+		case k.set && !k.fits:
+			return k.name, fmt.Errorf("a trigger of type %s has no use for %s", t.Type, k.name)
+		}
+	}
+	switch {
+	case t.PerMinute < 0:
+		return "per_minute", errors.New("per_minute must be 1 or more")
+	case t.hasState() && !bytes.HasPrefix(bytes.TrimSpace(t.State), []byte("{")):
+		return "state", errors.New(`state must be a map, such as {customer: "{{ data.customer }}"}`)
+	}
+	return "", nil
+}
+
+func checkPhrases(patterns []string) error {
+	if len(patterns) == 0 || slices.ContainsFunc(patterns, func(p string) bool { return strings.TrimSpace(p) == "" }) {
+		return errors.New("patterns must list the phrases to find in a prompt, none of them empty")
+	}
+	return nil
+}
+
+func parseStart(start string) (*time.Time, error) {
+	switch start {
+	case "new":
+		return nil, nil
+	case "all":
+		return &time.Time{}, nil
+	}
+	for _, layout := range []string{time.RFC3339, time.DateTime, time.DateOnly} {
+		if since, err := time.Parse(layout, start); err == nil {
+			return &since, nil
+		}
+	}
+	return nil, fmt.Errorf("%q is not new, all, or a time such as 2026-01-31T09:00:00Z", start)
+}
+
+func loadZone(name string) (*time.Location, error) {
+	zone, err := time.LoadLocation(name)
+	if err != nil || name == "Local" { // Each process could have another.
+		return nil, fmt.Errorf("%q is not a time zone, such as Europe/Paris", name)
+	}
+	return zone, nil
+}
+
+// sundayAsSeven finds what cron allows in the day of the week, and the parser does not.
+var sundayAsSeven = regexp.MustCompile(`(^|,)(7|[0-6]-7)\b`)
+
+func parseCron(line string, zone *time.Location) (cron.Schedule, error) {
+	fields := strings.Fields(line)
+	switch {
+	case strings.HasPrefix(line, "@"):
+	case len(fields) != 5 || strings.Contains(line, "="):
+		return nil, fmt.Errorf(`cron needs five fields (minute, hour, day, month, weekday), such as "0 9 * * 1-5", and not %q`, line)
+	default:
+		fields[4] = sundayAsSeven.ReplaceAllStringFunc(fields[4], func(days string) string {
+			return strings.NewReplacer("-7", "-6,0", "7", "0").Replace(days)
+		})
+	}
+	schedule, err := cron.ParseStandard(strings.Join(fields, " "))
+	if err != nil {
+		return nil, fmt.Errorf("%q is not valid cron: %w", line, err)
+	}
+	if spec, ok := schedule.(*cron.SpecSchedule); ok {
+		spec.Location = zone
+	}
+	if schedule.Next(time.Now()).IsZero() {
+		return nil, fmt.Errorf("%q names a day that never comes", line)
+	}
+	return schedule, nil
 }

@@ -20,8 +20,43 @@ import (
 // costLimit stops an expression that loops over large data.
 const costLimit = 1_000_000
 
+// Input is what an expression is evaluated over: [Vars] or a [Scope].
+type Input interface {
+	scope() *Scope
+}
+
 // Vars gives each variable's value as JSON. An empty one is an empty object.
 type Vars map[string]json.RawMessage
+
+func (v Vars) scope() *Scope {
+	return NewScope(func(name string) json.RawMessage { return v[name] })
+}
+
+// Scope is variables that many expressions read. Each is fetched and parsed once,
+// and only if it is used. It is not safe for concurrent use.
+type Scope struct {
+	fetch  func(name string) json.RawMessage
+	parsed map[string]ref.Val
+}
+
+// NewScope returns the scope whose values fetch gives, as in [Vars].
+func NewScope(fetch func(name string) json.RawMessage) *Scope {
+	return &Scope{fetch: fetch, parsed: map[string]ref.Val{}}
+}
+
+func (s *Scope) scope() *Scope { return s }
+
+// activation is a scope as CEL reads it.
+type activation struct{ *Scope }
+
+func (activation) Parent() cel.Activation { return nil }
+
+func (a activation) ResolveName(name string) (any, bool) {
+	if a.parsed[name] == nil {
+		a.parsed[name] = parse(a.fetch(name))
+	}
+	return a.parsed[name], true
+}
 
 // String returns s as a value for [Vars].
 func String(s string) json.RawMessage {
@@ -33,6 +68,7 @@ func String(s string) json.RawMessage {
 type Expr struct {
 	source  string
 	program cel.Program
+	result  *cel.Type
 }
 
 // Compile checks an expression that may use the named variables.
@@ -54,11 +90,20 @@ func Compile(source string, variables ...string) (*Expr, error) {
 	if err != nil {
 		return nil, fmt.Errorf("%q: %w", source, err)
 	}
-	return &Expr{source: source, program: program}, nil
+	return &Expr{source: source, program: program, result: ast.OutputType()}, nil
+}
+
+// CompileCondition is [Compile] for an expression that must give true or false.
+func CompileCondition(source string, variables ...string) (*Expr, error) {
+	e, err := Compile(source, variables...)
+	if err == nil && e.result.Kind() != types.BoolKind && e.result.Kind() != types.DynKind {
+		return nil, fmt.Errorf("%q gives a %s, and not true or false", source, e.result)
+	}
+	return e, err
 }
 
 // Bool evaluates a condition.
-func (e *Expr) Bool(vars Vars) (bool, error) {
+func (e *Expr) Bool(vars Input) (bool, error) {
 	value, err := e.eval(vars)
 	if err != nil {
 		return false, err
@@ -71,7 +116,7 @@ func (e *Expr) Bool(vars Vars) (bool, error) {
 }
 
 // JSON evaluates the expression to a JSON value.
-func (e *Expr) JSON(vars Vars) (json.RawMessage, error) {
+func (e *Expr) JSON(vars Input) (json.RawMessage, error) {
 	value, err := e.eval(vars)
 	if err != nil {
 		return nil, err
@@ -85,13 +130,8 @@ func (e *Expr) JSON(vars Vars) (json.RawMessage, error) {
 	return bytes.TrimSpace(out.Bytes()), nil
 }
 
-func (e *Expr) eval(vars Vars) (ref.Val, error) {
-	activation := make(map[string]any, len(vars))
-	for name, raw := range vars {
-		// CEL calls the function only if the expression uses the variable.
-		activation[name] = func() ref.Val { return parse(raw) }
-	}
-	value, _, err := e.program.Eval(activation)
+func (e *Expr) eval(vars Input) (ref.Val, error) {
+	value, _, err := e.program.Eval(activation{vars.scope()})
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", e.source, err)
 	}

@@ -35,7 +35,7 @@ func ParseTemplate(source string, variables ...string) (*Template, error) {
 // Render fills in the template: a string as it is, and any other value as JSON.
 // Each goes through escape, with all that is rendered before it, so that a value
 // stays text wherever it lands.
-func (t *Template) Render(vars Vars, escape func(before, value string) (string, error)) (string, error) {
+func (t *Template) Render(vars Input, escape func(before, value string) (string, error)) (string, error) {
 	var out strings.Builder
 	for i, e := range t.exprs {
 		out.WriteString(t.literals[i])
@@ -51,4 +51,19 @@ func (t *Template) Render(vars Vars, escape func(before, value string) (string, 
 		out.WriteString(value)
 	}
 	return out.String() + t.literals[len(t.exprs)], nil
+}
+
+// Text fills in the template, and escapes nothing.
+func (t *Template) Text(vars Input) (string, error) {
+	return t.Render(vars, func(_, value string) (string, error) { return value, nil })
+}
+
+// JSON fills in the template as a string, unless it is one whole expression,
+// whose value keeps its type.
+func (t *Template) JSON(vars Input) (json.RawMessage, error) {
+	if len(t.exprs) == 1 && t.literals[0] == "" && t.literals[1] == "" {
+		return t.exprs[0].JSON(vars)
+	}
+	text, err := t.Text(vars)
+	return String(text), err
 }
