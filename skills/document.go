@@ -101,6 +101,7 @@ func decode(data []byte) string {
 	return strings.ReplaceAll(content, "\r", "\n")
 }
 
+// split returns all of the content as front matter if that is not closed.
 func split(content string) (front, body string, err error) {
 	var number, opened, start, end int
 	for line := range strings.Lines(content) {
@@ -120,5 +121,5 @@ func split(content string) (front, body string, err error) {
 	if opened == 0 {
 		return "", "", errNoFront
 	}
-	return "", "", lineError{opened, errUnclosed}
+	return content, "", lineError{opened, errUnclosed}
 }

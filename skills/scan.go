@@ -1,6 +1,7 @@
 package skills
 
 import (
+	"cmp"
 	"errors"
 	"os"
 	"path/filepath"
@@ -62,9 +63,9 @@ func read(file place, before *source) *source {
 	}
 
 	now.front = doc.front
-	id := folderName(file.path)
+	id := cmp.Or(guessID(doc.front), folderName(file.path))
 	if err == nil {
-		if id, err = now.load(doc, id); err == nil {
+		if id, err = now.load(doc); err == nil {
 			return now
 		}
 	}
@@ -78,8 +79,8 @@ func read(file place, before *source) *source {
 	return now
 }
 
-func (s *source) load(doc document, folderName string) (id string, err error) {
-	skill, m, err := parse(doc.front, folderName)
+func (s *source) load(doc document) (id string, err error) {
+	skill, m, err := parse(doc.front, folderName(s.path))
 	if err != nil {
 		return skill.ID, err
 	}
@@ -88,6 +89,8 @@ func (s *source) load(doc document, folderName string) (id string, err error) {
 	e.front, e.dependenciesLine, e.folder = doc.front, m.get("dependencies").line, s.folder()
 	if doc.whole {
 		e.lastBody.Store(new(doc.body))
+	} else if skill.Trigger.Type != "" {
+		_, _ = e.body() // A skill that wakes unattended must outlast a broken edit, used before or not.
 	}
 	s.good = e
 	return skill.ID, nil

@@ -61,6 +61,8 @@ type lineError struct {
 	error
 }
 
+func (e lineError) Unwrap() error { return e.error }
+
 func errorAt(line int, format string, args ...any) error {
 	return lineError{line, fmt.Errorf(format, args...)}
 }

@@ -3,6 +3,7 @@ package skills
 import (
 	"encoding/json"
 	"regexp"
+	"sort"
 	"strconv"
 	"strings"
 
@@ -11,7 +12,8 @@ import (
 
 var (
 	topLevelValue = regexp.MustCompile(`^([\pL\pN_][\pL\pN_. -]*):[ \t]+(\S.*)$`)
-	syntaxError   = regexp.MustCompile(`^yaml: line (\d+): (.*)`)
+	errorPrefix   = regexp.MustCompile(`^yaml: (line \d+: )?`)
+	wantsQuotes   = regexp.MustCompile(`^\s*[\w-]+:\s+([*!@&>%]|\{\{|[^"'{\[\s].*: )`)
 )
 
 // field is a key of a mapping, and its value.
@@ -26,17 +28,11 @@ type mapping []field
 
 func parseMapping(front string) (mapping, error) {
 	var doc yaml.Node
-	err := yaml.Unmarshal([]byte(front), &doc)
-	if err != nil {
-		err = yaml.Unmarshal([]byte(repair(front)), &doc)
-	}
-	if err != nil {
-		line, reason := 0, strings.TrimPrefix(err.Error(), "yaml: ")
-		if parts := syntaxError.FindStringSubmatch(err.Error()); parts != nil {
-			line, _ = strconv.Atoi(parts[1])
-			reason = parts[2]
+	if yaml.Unmarshal([]byte(front), &doc) != nil {
+		front = repair(front)
+		if err := yaml.Unmarshal([]byte(front), &doc); err != nil {
+			return nil, explain(front, err)
 		}
-		return nil, errorAt(line, "the front matter is not valid YAML: %s", reason)
 	}
 	if len(doc.Content) == 0 {
 		return nil, nil
@@ -46,6 +42,23 @@ func parseMapping(front string) (mapping, error) {
 		return nil, errorAt(root.Line, "the front matter must be lines of key: value, with a name and a description")
 	}
 	return mappingOf(root), nil
+}
+
+// explain finds the first line that brings on the error, since the library names
+// the start of the enclosing block, or no line.
+func explain(front string, cause error) error {
+	lines := strings.SplitAfter(front, "\n")
+	at := sort.Search(len(lines)-1, func(i int) bool {
+		err := yaml.Unmarshal([]byte(strings.Join(lines[:i+1], "")), new(yaml.Node))
+		return err != nil && err.Error() == cause.Error()
+	})
+	reason := errorPrefix.ReplaceAllString(cause.Error(), "")
+	if strings.HasPrefix(strings.TrimLeft(lines[at], " "), "\t") {
+		reason += "; indent with spaces, not tabs"
+	} else if wantsQuotes.MatchString(lines[at]) {
+		reason += "; put the value in quotes"
+	}
+	return errorAt(at+1, "the front matter is not valid YAML: %s", reason)
 }
 
 // repair quotes each one-line top-level value that is not YAML, such as
