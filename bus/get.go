@@ -36,6 +36,8 @@ type getRequest struct {
 	Seq  uint64 `json:"seq,omitempty"`
 	Last string `json:"last_by_subj,omitempty"`
 	Next string `json:"next_by_subj,omitempty"`
+	// Since stands in for Seq.
+	Since time.Time `json:"start_time,omitzero"`
 }
 
 type apiResponse struct {

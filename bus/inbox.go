@@ -20,7 +20,11 @@ func (b *Bus) Submit(ctx context.Context, agent string, p events.Prompt) (events
 		return events.Ref{}, fmt.Errorf("encode the prompt: %w", err)
 	}
 	ref := events.RefOf(agent, p.Session, p.ID)
-	return ref, b.enqueue(ctx, Queued{Prompt: p, Ref: ref, body: body}, "")
+	var msgID string
+	if p.Trigger != nil {
+		msgID = events.Digest(agent, p.ID) // A repeat of its event is dropped here, even if it names another session.
+	}
+	return ref, b.enqueue(ctx, Queued{Prompt: p, Ref: ref, body: body}, msgID)
 }
 
 // enqueue stores a prompt on its session's subject. It tries again through a

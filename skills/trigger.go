@@ -66,6 +66,7 @@ type CompiledTrigger struct {
 	SessionName *expr.Template
 	StatePatch  *expr.Document
 	Schedule    cron.Schedule
+	Zone        *time.Location
 	// Since is the time of the oldest event that a new trigger takes, or nil to take only new ones.
 	Since *time.Time
 }
@@ -84,7 +85,6 @@ func (t Trigger) Compile() (compiled *CompiledTrigger, key string, err error) {
 	c := &CompiledTrigger{Trigger: t}
 	c.Agent = cmp.Or(t.Agent, events.DefaultAgent)
 	variables := []string{"data", "subject", "headers", "event"}
-	var zone *time.Location
 	for _, step := range []struct {
 		key     string
 		applies bool
@@ -94,8 +94,8 @@ func (t Trigger) Compile() (compiled *CompiledTrigger, key string, err error) {
 		{"event", t.Type == TriggerEvent, func() { err = bus.CheckPattern(t.Event) }},
 		{"start", t.Start != "", func() { c.Since, err = parseStart(t.Start) }},
 		{"filter", t.Filter != "", func() { c.Condition, err = expr.CompileCondition(t.Filter, variables...) }},
-		{"timezone", t.Type == TriggerSchedule, func() { zone, err = loadZone(t.Timezone) }},
-		{"cron", t.Type == TriggerSchedule, func() { c.Schedule, err = parseCron(t.Cron, zone) }},
+		{"timezone", t.Type == TriggerSchedule, func() { c.Zone, err = loadZone(t.Timezone) }},
+		{"cron", t.Type == TriggerSchedule, func() { c.Schedule, err = parseCron(t.Cron, c.Zone) }},
 		{"agent", true, func() { err = bus.CheckAgent(c.Agent) }},
 		{"session", t.Session != "", func() { c.SessionName, err = expr.ParseTemplate(t.Session, variables...) }},
 		{"state", t.hasState(), func() { c.StatePatch, err = expr.ParseDocument(t.State, variables...) }},

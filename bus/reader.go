@@ -1,0 +1,188 @@
+package bus
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/nats-io/nats.go/jetstream"
+)
+
+const (
+	// readerMark is the metadata that tells a [Reader]'s consumer from a user's own.
+	readerMark = "keel.reader"
+
+	maxReadBatch = 1000
+	maxReadBytes = 16 << 20
+)
+
+// Reader reads a pattern in the stream's order, in batches, from a place that its
+// caller keeps. Its durable consumer makes reading fast, shows the lag, and keeps
+// messages in a stream with interest retention. It is not safe for concurrent use.
+//
+// A consumer by itself breaks the order, since it sends new messages ahead of those
+// that a dead reader took. So wherever deliveries do not follow on from each other,
+// the reader looks in the stream for what lies between.
+type Reader struct {
+	bus      *Bus
+	consumer jetstream.Consumer
+	stream   string
+	filter   string
+
+	pull     jetstream.MessageBatch
+	pullSize int
+	// read is the sequence of the last message that Next returned.
+	read uint64
+	// follows is the consumer's sequence for a delivery that leaves no gap, or 0.
+	follows uint64
+	unacked []receipt
+}
+
+type receipt struct {
+	seq uint64
+	msg jetstream.Msg
+}
+
+// Attach returns the reader of a name, and creates its consumer if there is none.
+// Events that are published after it returns are kept for that reader.
+func (b *Bus) Attach(ctx context.Context, name string, at Place) (*Reader, error) {
+	filter := filterOf(at.Pattern)
+	consumer, err := b.js.Consumer(ctx, at.Stream, name)
+	switch {
+	case errors.Is(err, jetstream.ErrConsumerNotFound):
+		consumer, err = b.js.CreateConsumer(ctx, at.Stream, jetstream.ConsumerConfig{
+			Durable:       name,
+			Metadata:      map[string]string{readerMark: "true"},
+			FilterSubject: filter,
+			DeliverPolicy: jetstream.DeliverByStartSequencePolicy,
+			OptStartSeq:   at.Seq + 1,
+			AckPolicy:     jetstream.AckAllPolicy,
+			AckWait:       AckWait,
+		})
+		if errors.Is(err, jetstream.ErrConsumerExists) {
+			consumer, err = b.js.Consumer(ctx, at.Stream, name)
+		}
+	case err == nil && consumer.CachedInfo().Config.FilterSubject != filter:
+		config := consumer.CachedInfo().Config
+		config.FilterSubject = filter
+		consumer, err = b.js.UpdateConsumer(ctx, at.Stream, config)
+	}
+	if err == nil && at.Stream == EventStream {
+		_, _, err = b.capture(ctx)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("attach to the stream %s: %w", at.Stream, err)
+	}
+	return &Reader{bus: b, consumer: consumer, stream: at.Stream, filter: filter, read: at.Seq, pullSize: 16}, nil
+}
+
+// Detach removes a reader's consumer, if it is there.
+func (b *Bus) Detach(ctx context.Context, name string, at Place) error {
+	if at.Stream == "" {
+		return nil
+	}
+	err := b.js.DeleteConsumer(ctx, at.Stream, name)
+	if err != nil && !errors.Is(err, jetstream.ErrConsumerNotFound) && errorCode(err) != jetstream.JSErrCodeStreamNotFound {
+		return fmt.Errorf("detach from the stream %s: %w", at.Stream, err)
+	}
+	return nil
+}
+
+// Lag returns how many messages a reader has yet to acknowledge.
+func (b *Bus) Lag(ctx context.Context, name string, at Place) (uint64, error) {
+	consumer, err := b.js.Consumer(ctx, at.Stream, name)
+	if err != nil {
+		return 0, fmt.Errorf("look at the stream %s: %w", at.Stream, err)
+	}
+	return lag(consumer.CachedInfo()), nil
+}
+
+func lag(c *jetstream.ConsumerInfo) uint64 { return c.NumPending + uint64(max(c.NumAckPending, 0)) }
+
+// Next returns the messages that are ready, or none if a second passes without any.
+// After an error, attach again.
+func (r *Reader) Next(ctx context.Context) ([]Msg, error) {
+	deliveries, err := r.receive(ctx)
+	if err != nil {
+		return nil, fmt.Errorf("read the stream %s: %w", r.stream, err)
+	}
+	msgs := make([]Msg, 0, len(deliveries))
+	for _, d := range deliveries {
+		seq := d.meta.Sequence
+		inLine := seq.Stream == r.read+1 || d.meta.NumDelivered == 1 && seq.Consumer == r.follows
+		if r.follows = 0; d.meta.NumDelivered == 1 && seq.Stream >= r.read {
+			r.follows = seq.Consumer + 1
+		}
+		r.unacked = append(r.unacked, receipt{seq: seq.Stream, msg: d.msg})
+		if seq.Stream <= r.read {
+			continue
+		}
+		if !inLine {
+			missed, err := r.bus.between(ctx, r.stream, r.filter, r.read, seq.Stream-1)
+			if err != nil {
+				return nil, err
+			}
+			msgs = append(msgs, missed...)
+		}
+		msgs = append(msgs, Msg{Subject: d.msg.Subject(), Seq: seq.Stream, Time: d.meta.Timestamp, Header: d.msg.Headers(), Data: d.msg.Data()})
+		r.read = seq.Stream
+	}
+	for i, msg := range msgs {
+		if msgs[i], err = r.bus.asPublished(ctx, r.stream, msg); err != nil {
+			return nil, err
+		}
+	}
+	return msgs, nil
+}
+
+type pulled struct {
+	msg  jetstream.Msg
+	meta *jetstream.MsgMetadata
+}
+
+// receive returns as soon as the server has no more, and leaves the pull open for the next call.
+func (r *Reader) receive(ctx context.Context) (got []pulled, err error) {
+	if r.pull == nil {
+		limit := cmp.Or(r.consumer.CachedInfo().Config.MaxRequestBatch, maxReadBatch)
+		if r.pull, err = r.consumer.Fetch(min(r.pullSize, limit), jetstream.FetchMaxWait(time.Second)); err != nil {
+			return nil, err
+		}
+	}
+	for {
+		select {
+		case <-ctx.Done():
+			return nil, context.Cause(ctx)
+		case msg, open := <-r.pull.Messages():
+			if !open {
+				err, r.pull = r.pull.Error(), nil
+				return got, err
+			}
+			meta, err := msg.Metadata()
+			if err != nil {
+				return nil, err
+			}
+			// A pull is bounded by count or by bytes, not both, so the count follows the sizes seen.
+			r.pullSize = min(r.pullSize+1, maxReadBatch, 1+maxReadBytes/(1+len(msg.Data())))
+			if got = append(got, pulled{msg, meta}); meta.NumPending == 0 && len(r.pull.Messages()) == 0 {
+				return got, nil
+			}
+		}
+	}
+}
+
+// Ack says that the caller has stored its place. A lost ack costs only another delivery.
+func (r *Reader) Ack(at Place) {
+	var last receipt
+	r.unacked = slices.DeleteFunc(r.unacked, func(u receipt) bool {
+		if u.seq <= at.Seq && u.seq >= last.seq {
+			last = u
+		}
+		return u.seq <= at.Seq
+	})
+	if last.msg != nil {
+		_ = last.msg.Ack()
+	}
+}

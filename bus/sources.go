@@ -1,0 +1,191 @@
+package bus
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"iter"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/nats-io/nats.go"
+	"github.com/nats-io/nats.go/jetstream"
+)
+
+// Source is a pattern that someone watches, and the stream that holds it.
+type Source struct {
+	// End is the place after the stream's newest message, when the source was found.
+	End Place
+	// filter is the pattern as the stream stores it.
+	filter string
+}
+
+// Place is how far a pattern has been read.
+type Place struct {
+	Pattern string `json:"pattern"`
+	Stream  string `json:"stream"`
+	// Created tells the stream from an earlier one of its name.
+	Created time.Time `json:"created"`
+	// Seq is the last message that is dealt with.
+	Seq uint64 `json:"seq"`
+	// Time, by the server's clock, finds the place again in another stream.
+	Time time.Time `json:"time"`
+}
+
+// SameStream reports whether the sequences of two places can be compared.
+func (p Place) SameStream(other Place) bool {
+	return p.Stream == other.Stream && p.Created.Equal(other.Created)
+}
+
+// InUserStream reports whether the stream is someone else's than Keel's.
+func (p Place) InUserStream() bool {
+	return p.Stream != "" && p.Stream != EventStream && p.Stream != runStream
+}
+
+func newSource(info *jetstream.StreamInfo, pattern string) Source {
+	end := Place{Pattern: pattern, Stream: info.Config.Name, Created: info.Created, Seq: info.State.LastSeq, Time: info.TimeStamp}
+	return Source{End: end, filter: filterOf(pattern)}
+}
+
+func filterOf(pattern string) string {
+	if strings.HasPrefix(pattern, publicPrefix) {
+		return storedPattern(pattern)
+	}
+	return pattern
+}
+
+// UnreadableError says why a pattern cannot be read from the stream that has it.
+type UnreadableError string
+
+func (e UnreadableError) Error() string { return string(e) }
+
+// FindSource finds the stream that holds a pattern which [CheckPattern] allows. It
+// returns [ErrNotFound] if there is none, and [Bus.EventSource] may make one.
+func (b *Bus) FindSource(ctx context.Context, pattern string) (Source, error) {
+	filter := filterOf(pattern)
+	streams, err := b.overlapping(ctx, filter)
+	if err != nil {
+		return Source{}, err
+	}
+	for _, info := range streams {
+		switch config := info.Config; {
+		case slices.ContainsFunc(config.Subjects, func(subject string) bool { return Within(filter, subject) }):
+			return newSource(info, pattern), checkReadable(config, filter)
+		case config.Name != EventStream:
+			return Source{}, UnreadableError(fmt.Sprintf("%s only partly overlaps the stream %s, which holds %s; watch a subject within one of those, or widen the stream",
+				pattern, config.Name, strings.Join(config.Subjects, ", ")))
+		}
+	}
+	return Source{}, ErrNotFound
+}
+
+func checkReadable(config jetstream.StreamConfig, filter string) error {
+	switch rename := config.SubjectTransform; {
+	case config.Retention == jetstream.WorkQueuePolicy:
+		return UnreadableError(fmt.Sprintf("the stream %s is a work queue, and reading %s would take messages from its workers; "+
+			"have it republish them on another subject, and watch that", config.Name, filter))
+	case rename != nil && (rename.Source == "" || Overlap(rename.Source, filter)):
+		return UnreadableError(fmt.Sprintf("the stream %s stores %s under other subjects; have it republish them, and watch those", config.Name, filter))
+	}
+	return nil
+}
+
+// overlapping returns the streams that hold any of a pattern's subjects.
+func (b *Bus) overlapping(ctx context.Context, pattern string) ([]*jetstream.StreamInfo, error) {
+	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
+	defer cancel()
+	// Not ListStreams, which leaves out a stream that is between leaders.
+	lister := b.js.StreamNames(ctx, jetstream.WithStreamListSubject(pattern))
+	var names []string
+	for name := range lister.Name() {
+		names = append(names, name)
+	}
+	if err := lister.Err(); err != nil {
+		return nil, fmt.Errorf("find the stream of %s: %w", pattern, err)
+	}
+	var streams []*jetstream.StreamInfo
+	for _, name := range names {
+		stream, err := b.js.Stream(ctx, name)
+		if err != nil {
+			return nil, fmt.Errorf("look at the stream %s: %w", name, err)
+		}
+		if info := stream.CachedInfo(); slices.ContainsFunc(info.Config.Subjects, func(s string) bool { return Overlap(s, pattern) }) {
+			streams = append(streams, info)
+		}
+	}
+	return streams, nil
+}
+
+// Seek returns the place just before the source's first message at or after a time.
+func (b *Bus) Seek(ctx context.Context, s Source, since time.Time) (Place, error) {
+	place := s.End
+	if epoch := time.Unix(0, 0); since.Before(epoch) {
+		since = epoch // The server counts nanoseconds in 64 bits.
+	}
+	first, err := b.get(ctx, place.Stream, getRequest{Since: since, Next: s.filter})
+	if err == nil {
+		place.Seq, place.Time = first.Seq-1, first.Time.Add(-time.Nanosecond)
+	} else if !errors.Is(err, ErrNotFound) {
+		return Place{}, err
+	}
+	return place, nil
+}
+
+// Unread yields what is stored after a place, as a subscriber to its pattern saw it.
+func (b *Bus) Unread(ctx context.Context, after Place) iter.Seq2[Msg, error] {
+	return func(yield func(Msg, error) bool) {
+		for msg, err := range b.Walk(ctx, after.Stream, filterOf(after.Pattern), after.Seq) {
+			if err == nil {
+				msg, err = b.asPublished(ctx, after.Stream, msg)
+			}
+			if !yield(msg, err) || err != nil {
+				return
+			}
+		}
+	}
+}
+
+// asPublished gives an event of a run its public subject, and its data if that was stored apart.
+func (b *Bus) asPublished(ctx context.Context, stream string, msg Msg) (Msg, error) {
+	if stream != runStream {
+		return msg, nil
+	}
+	if bytes.Contains(msg.Data, []byte(blobRefPrefix)) {
+		rec, err := b.Decode(ctx, msg)
+		if err == nil {
+			msg.Data, err = rec.Event.MarshalJSON()
+		}
+		// Data that was erased will not come back, and must not hold up the events behind it.
+		if err != nil && !errors.Is(err, jetstream.ErrObjectNotFound) {
+			return Msg{}, err
+		}
+	}
+	msg.Subject = publicSubject(msg.Subject)
+	return msg, nil
+}
+
+// Emit publishes a structured CloudEvent. It returns the stream that holds the
+// subject, if any, and whether that stream acknowledged the event.
+func (b *Bus) Emit(ctx context.Context, subject, msgID string, cloudEvent []byte) (stream string, confirmed bool, err error) {
+	streams, err := b.overlapping(ctx, subject)
+	if err != nil {
+		return "", false, err
+	}
+	if len(streams) > 0 {
+		stream, confirmed = streams[0].Config.Name, !streams[0].Config.NoAck
+	}
+	msg := &nats.Msg{Subject: subject, Data: cloudEvent, Header: nats.Header{
+		"Content-Type": {"application/cloudevents+json"}, jetstream.MsgIDHeader: {msgID},
+	}}
+	if confirmed {
+		_, err = b.publish(ctx, msg)
+	} else if err = b.nc.PublishMsg(msg); err == nil {
+		err = b.Flush(ctx)
+	}
+	if err != nil {
+		return "", false, fmt.Errorf("publish on %s: %w", subject, err)
+	}
+	return stream, confirmed, nil
+}
