@@ -1,0 +1,163 @@
+package keel
+
+import (
+	"cmp"
+	"context"
+	"crypto/rand"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+	"unicode/utf8"
+
+	"github.com/cloudevents/sdk-go/v2/event"
+
+	"github.com/keel-agents/keel/bus"
+	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/text"
+	"github.com/keel-agents/keel/kv"
+)
+
+// ErrUnknownTrigger means that no skill of that id has a trigger on events or on a schedule.
+var ErrUnknownTrigger = errors.New("no such trigger")
+
+// Emission is an event to publish.
+type Emission struct {
+	// ID is random by default. Events with one source and id start one run.
+	ID string
+	// Source is /keel/emit by default, and Type the subject.
+	Source string
+	Type   string
+	// Data is JSON, other text, or any bytes.
+	Data []byte
+}
+
+// Emitted says what became of an event.
+type Emitted struct {
+	ID      string `json:"id"`
+	Subject string `json:"subject"`
+	// Stream holds the subject. Without one, only live subscribers saw the event.
+	Stream string `json:"stream,omitempty"`
+	// Confirmed means that the stream acknowledged it. Keel's own stream of events never does.
+	Confirmed bool `json:"confirmed"`
+}
+
+// Emit publishes a CloudEvent, for triggers and for runs that wait.
+func (c *Client) Emit(ctx context.Context, subject string, e Emission) (Emitted, error) {
+	if err := bus.CheckSubject(subject); err != nil {
+		return Emitted{}, err
+	}
+	ce := event.New()
+	ce.SetID(cmp.Or(e.ID, rand.Text()))
+	ce.SetSource(cmp.Or(e.Source, "/keel/emit"))
+	ce.SetType(cmp.Or(e.Type, subject))
+	ce.SetTime(time.Now())
+	switch ce.DataEncoded = e.Data; {
+	case len(e.Data) == 0:
+		ce.DataEncoded = nil
+	case !utf8.Valid(e.Data):
+		ce.SetDataContentType("application/octet-stream")
+		ce.DataBase64 = true
+	case json.Valid(e.Data):
+		ce.SetDataContentType(event.ApplicationJSON)
+	default:
+		ce.SetDataContentType(event.TextPlain)
+	}
+	body, err := ce.MarshalJSON()
+	if err = cmp.Or(ce.Validate(), err); err != nil {
+		return Emitted{}, fmt.Errorf("not a valid CloudEvent: %w", err)
+	}
+	sent := Emitted{ID: ce.ID(), Subject: subject}
+	sent.Stream, sent.Confirmed, err = c.bus.Emit(ctx, subject, events.Digest(subject, ce.Source(), ce.ID()), body)
+	return sent, err
+}
+
+// Trigger is how a skill's trigger, or a wait_on pattern, stands.
+type Trigger struct {
+	// ID is the skill's, or wait_on: and the pattern.
+	ID string `json:"id"`
+	// Type is event, schedule or wait_on.
+	Type    string `json:"type"`
+	Subject string `json:"subject,omitempty"`
+	Stream  string `json:"stream,omitempty"`
+	Cron    string `json:"cron,omitempty"`
+	Agent   string `json:"agent,omitempty"`
+	Paused  bool   `json:"paused"`
+	// Running means that some process has it now.
+	Running bool `json:"running"`
+	// Problem is why it cannot run, such as a stream that it cannot attach to.
+	Problem string `json:"problem,omitempty"`
+	// Lag is how many events it has yet to look at.
+	Lag      uint64 `json:"lag"`
+	Fired    uint64 `json:"fired"`
+	Filtered uint64 `json:"filtered"`
+	// Errors counts the events that it could not evaluate, and passed over.
+	Errors      uint64    `json:"errors"`
+	LastError   string    `json:"last_error,omitempty"`
+	LastErrorAt time.Time `json:"last_error_at,omitzero"`
+	NextTick    time.Time `json:"next_tick,omitzero"`
+}
+
+// Triggers returns the triggers, sorted by id. It needs only the server.
+func (c *Client) Triggers(ctx context.Context) ([]Trigger, error) {
+	store := kv.New(c.bus)
+	records, err := triggerRecords(ctx, store)
+	if err != nil {
+		return nil, err
+	}
+	var all []Trigger
+	for _, r := range records {
+		t := Trigger{
+			ID: r.ID, Type: r.Type, Subject: r.Subject, Stream: r.Place.Stream, Cron: r.Cron, Agent: r.Agent,
+			Paused: r.Paused, Problem: r.Problem, Fired: r.Fired, Filtered: r.Filtered, Errors: r.Errors,
+			LastError: r.LastError, LastErrorAt: r.LastErrorAt.UTC(), NextTick: r.NextTick.UTC(),
+		}
+		if t.Running, err = store.Leased(ctx, kv.TriggerName(r.ID)); err != nil {
+			return nil, err
+		}
+		if t.Stream != "" {
+			if t.Lag, err = c.bus.Lag(ctx, kv.TriggerName(r.ID), r.Place); err != nil {
+				t.Problem = cmp.Or(t.Problem, err.Error())
+			}
+		}
+		all = append(all, t)
+	}
+	return all, nil
+}
+
+// triggerRecords leaves out the triggers that no process has any more.
+func triggerRecords(ctx context.Context, store *kv.Store) ([]kv.Trigger, error) {
+	records, err := store.Triggers(ctx)
+	if errors.Is(err, ErrNoStreams) {
+		_, err = store.Advertisements(ctx) // If these are there, a runtime has started, but never with the triggers role.
+	}
+	return slices.DeleteFunc(records, func(r kv.Trigger) bool { return !r.RetireAt.IsZero() }), err
+}
+
+// PauseTrigger has a trigger start no runs, through restarts too. Its events wait in their stream.
+func (c *Client) PauseTrigger(ctx context.Context, id string) error {
+	return c.setPaused(ctx, id, true)
+}
+
+// ResumeTrigger has a trigger go on from where it was paused.
+func (c *Client) ResumeTrigger(ctx context.Context, id string) error {
+	return c.setPaused(ctx, id, false)
+}
+
+func (c *Client) setPaused(ctx context.Context, id string, paused bool) error {
+	store := kv.New(c.bus)
+	records, err := triggerRecords(ctx, store)
+	if err != nil {
+		return err
+	}
+	var ids []string
+	for _, r := range records {
+		ids = append(ids, r.ID)
+	}
+	if !slices.Contains(ids, id) {
+		return fmt.Errorf("%w: %s; %s", ErrUnknownTrigger, id, text.Hint(id, ids))
+	}
+	_, err = store.UpdateTrigger(ctx, id, func(t *kv.Trigger) error { t.Paused = paused; return nil })
+	return err
+}
