@@ -1,7 +1,6 @@
 package skills
 
 import (
-	"bytes"
 	"errors"
 	"fmt"
 	"io"
@@ -10,7 +9,6 @@ import (
 	"unicode/utf8"
 
 	"golang.org/x/text/encoding/unicode"
-	"golang.org/x/text/transform"
 )
 
 const (
@@ -30,6 +28,7 @@ var (
 type document struct {
 	// front is padded so that its lines have the numbers that they have in the file.
 	front string
+	// body is set only if the whole file was read.
 	body  string
 	whole bool
 }
@@ -53,7 +52,10 @@ func readDocument(path string, limit int64) (document, error) {
 		content = content[:strings.LastIndexByte(content, '\n')+1]
 	}
 	front, body, err := split(content)
-	return document{front: front, body: strings.ToValidUTF8(body, "\uFFFD"), whole: whole}, err
+	if !whole {
+		return document{front: front}, err
+	}
+	return document{front: front, body: strings.ToValidUTF8(body, "\uFFFD"), whole: true}, err
 }
 
 // disk is an [os.Root], or [wholeDisk].
@@ -89,14 +91,13 @@ func readStart(d disk, name string, limit int64) (data []byte, whole bool, err e
 // decode gives UTF-8 with \n line ends. It leaves invalid bytes in place, since the
 // data may end in the middle of a character.
 func decode(data []byte) string {
-	var unmarked transform.Transformer = transform.Nop
-	switch {
-	case bytes.HasPrefix(data, []byte("-\x00")):
-		unmarked = unicode.UTF16(unicode.LittleEndian, unicode.IgnoreBOM).NewDecoder()
-	case bytes.HasPrefix(data, []byte("\x00-")):
-		unmarked = unicode.UTF16(unicode.BigEndian, unicode.IgnoreBOM).NewDecoder()
+	// UTF-16 shows by its mark, or by its first dash. These decoders replace what they cannot read.
+	switch string(data[:min(len(data), 2)]) {
+	case "\xFF\xFE", "-\x00":
+		data, _ = unicode.UTF16(unicode.LittleEndian, unicode.IgnoreBOM).NewDecoder().Bytes(data)
+	case "\xFE\xFF", "\x00-":
+		data, _ = unicode.UTF16(unicode.BigEndian, unicode.IgnoreBOM).NewDecoder().Bytes(data)
 	}
-	data, _, _ = transform.Bytes(unicode.BOMOverride(unmarked), data) // These decoders replace what they cannot read.
 	content := strings.ReplaceAll(strings.TrimLeft(string(data), "\uFEFF"), "\r\n", "\n")
 	return strings.ReplaceAll(content, "\r", "\n")
 }
@@ -107,7 +108,7 @@ func split(content string) (front, body string, err error) {
 	for line := range strings.Lines(content) {
 		number++
 		end += len(line)
-		switch trimmed := strings.TrimRight(line, " \t\n\u00A0"); {
+		switch trimmed := strings.TrimRight(line, " \t\n"+noBreakSpace); {
 		case trimmed == "---" && opened > 0:
 			return strings.Repeat("\n", opened) + content[start:end-len(line)], content[end:], nil
 		case trimmed == "---":

@@ -86,12 +86,15 @@ func guessID(front string) string {
 
 // descriptionOf takes "description: [Beta]" for the text that its author meant.
 func descriptionOf(f field, front string) string {
-	if lines := strings.Split(front, "\n"); f.value.Style == yaml.FlowStyle && len(f.value.Content) > 0 && f.line <= len(lines) {
+	if f.value.Style != yaml.FlowStyle || len(f.value.Content) == 0 {
+		return textOf(f.value)
+	}
+	if lines := strings.Split(front, "\n"); f.line <= len(lines) {
 		if parts := topLevelValue.FindStringSubmatch(lines[f.line-1]); parts != nil && !continues(lines[f.line:]) {
 			return strings.TrimSpace(parts[2])
 		}
 	}
-	return textOf(f.value)
+	return ""
 }
 
 func tagsOf(node *yaml.Node) []string {

@@ -77,6 +77,11 @@ func TestEncodingsAndLineEnds(t *testing.T) {
 	}
 }
 
+func TestNoBreakSpacesCountAsIndentation(t *testing.T) {
+	plain := skillMD("a", "trigger:\n  type: intent_match\n  patterns:\n    - refund", "")
+	assert.Equal(t, loadOne(t, plain).Trigger, loadOne(t, strings.ReplaceAll(plain, " ", "\u00A0")).Trigger)
+}
+
 func TestAValueThatIsNotYAMLIsPlainText(t *testing.T) {
 	for _, description := range []string{
 		"Use when: asked # or not", "`tool` does it", "@team's", `"Quoted" and more`, "[Beta] sorts", "[TODO: say]",

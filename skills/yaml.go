@@ -10,7 +10,11 @@ import (
 	"go.yaml.in/yaml/v3"
 )
 
+// noBreakSpace comes with text copied from a web page, and YAML takes it for a letter.
+const noBreakSpace = "\u00A0"
+
 var (
+	beforeValue   = regexp.MustCompile(`(?m)^[- \x{A0}]*([\w-]+:[ \x{A0}]+)?`)
 	topLevelValue = regexp.MustCompile(`^([\pL\pN_][\pL\pN_. -]*):[ \t]+(\S.*)$`)
 	errorPrefix   = regexp.MustCompile(`^yaml: (line \d+: )?`)
 	wantsQuotes   = regexp.MustCompile(`^\s*[\w-]+:\s+([*!@&>%]|\{\{|[^"'{\[\s].*: )`)
@@ -27,6 +31,9 @@ type field struct {
 type mapping []field
 
 func parseMapping(front string) (mapping, error) {
+	if strings.Contains(front, noBreakSpace) {
+		front = beforeValue.ReplaceAllStringFunc(front, strings.NewReplacer(noBreakSpace, " ").Replace)
+	}
 	var doc yaml.Node
 	if yaml.Unmarshal([]byte(front), &doc) != nil {
 		front = repair(front)
