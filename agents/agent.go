@@ -12,6 +12,7 @@ import (
 	"fmt"
 	"path"
 	"slices"
+	"strings"
 
 	"github.com/keel-agents/keel/events"
 )
@@ -47,6 +48,9 @@ type Agent struct {
 	MaxSteps int `yaml:"max_steps"`
 	// MaxToolOutput is how many bytes of a tool's output are kept. It is 16,000 by default.
 	MaxToolOutput int `yaml:"max_tool_output"`
+	// MaxLoadBytes bounds what a skill puts before the model at once. It is 24,000
+	// by default. In keel.yaml it is skills.max_load_bytes, for all agents.
+	MaxLoadBytes int `yaml:"-"`
 	// MaxRunning bounds the runs that are at work, over all processes. Those that wait do not count.
 	MaxRunning int `yaml:"max_running"`
 	// WaitOn is the subjects that wait_for_event may name. Without any there is no such tool.
@@ -105,7 +109,8 @@ func checkPatterns(patterns ...string) error {
 
 func matchesAny(patterns []string, name string) bool {
 	return slices.ContainsFunc(patterns, func(pattern string) bool {
-		matched, _ := path.Match(pattern, name)
-		return matched
+		// A skill's id may hold a slash, which is nothing special here.
+		matched, _ := path.Match(strings.ReplaceAll(pattern, "/", "\x00"), strings.ReplaceAll(name, "/", "\x00"))
+		return matched || pattern == name
 	})
 }

@@ -13,9 +13,9 @@ import (
 
 // admit says why the agent cannot take the run's prompt.
 func (s *state) admit(agent *pinned) error {
-	if s.started.OutputSchema != nil {
-		if _, err := schema.Compile(s.started.OutputSchema); err != nil {
-			return fmt.Errorf("the prompt's output_schema is %w", err)
+	if source := s.outputSchema(agent); source != nil {
+		if _, err := schema.Compile(source); err != nil {
+			return fmt.Errorf("the output_schema is %w", err)
 		}
 	}
 	if s.budget(agent).Dollars > 0 {
@@ -32,6 +32,9 @@ func (s *state) admit(agent *pinned) error {
 func (s *state) outputSchema(agent *pinned) json.RawMessage {
 	if s.started.OutputSchema != nil {
 		return s.started.OutputSchema
+	}
+	if s.skills.matched != nil && s.skills.matched.OutputSchema != nil {
+		return s.skills.matched.OutputSchema
 	}
 	return agent.OutputSchema
 }

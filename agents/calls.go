@@ -38,8 +38,10 @@ func (s *state) runCalls(in input) decision {
 func (s *state) moveCall(in input, c call) decision {
 	tool, _ := in.agent.tool(c.Name)
 	switch isTodo := tool.InLoop && c.Name == todoTool; {
-	case c.result != nil, c.awaitsApproval(), c.release != nil && !isTodo:
+	case c.result != nil, c.awaitsApproval(), c.release != nil && !isTodo && !isSkillTool(tool):
 		return nil
+	case c.release != nil && !isTodo:
+		return s.concludeSkillTool(c, in.skillUse)
 	case in.past == nil:
 		return loadPast{}
 	case c.release != nil:
@@ -92,6 +94,11 @@ func (s *state) release(in input, tool events.ToolSpec, c call, arguments json.R
 	switch {
 	case tool.InLoop && c.Name == sleepTool:
 		released.Until = sleepUntil(arguments, in.now)
+	case tool.InLoop && c.Name == waitTool:
+		var err error
+		if released, err = awaiting(released, in.agent.WaitOn, in.now); err != nil {
+			return conclusion(in.agent, c.ends(events.ToolError, "The call did not run: "+err.Error()))
+		}
 	case isSubagent(tool) && s.spent(in.agent) != "":
 		return write{c.ends(events.ToolError, "The call did not run: the budget is spent.")}
 	case isSubagent(tool):
@@ -121,13 +128,15 @@ func (s *state) refusal(agent *pinned, c events.ToolCall) (events.ToolStatus, st
 	return "", ""
 }
 
-// tools is the agent's tools, less those that the prompt or the depth rules out.
+// tools is the agent's tools, less those that the prompt, the leading skill or the depth rules out.
 func (s *state) tools(agent *pinned) []events.ToolSpec {
-	if s.started.Tools == nil && s.depth() < maxDepth {
-		return agent.Tools
-	}
+	bySkill := s.skillTools(agent)
 	return slices.DeleteFunc(slices.Clone(agent.Tools), func(t events.ToolSpec) bool {
-		return s.started.Tools != nil && !matchesAny(s.started.Tools, t.Name) || isSubagent(t) && s.depth() == maxDepth
+		if isSkillTool(t) {
+			return s.skills.indexed == nil || len(s.skills.indexed.Enabled) == 0
+		}
+		leftOutOf := func(patterns []string) bool { return patterns != nil && !matchesAny(patterns, t.Name) }
+		return leftOutOf(s.started.Tools) || leftOutOf(bySkill) || isSubagent(t) && s.depth() == maxDepth
 	})
 }
 
@@ -135,18 +144,21 @@ func (s *state) tools(agent *pinned) []events.ToolSpec {
 func (s *state) park() decision {
 	var p park
 	for _, c := range s.step.calls {
+		if due := c.due(); !due.IsZero() {
+			p.timers = append(p.timers, timer{number: c.event, at: due})
+		}
 		switch {
-		case c.result != nil:
-		case c.release != nil && c.release.ChildRun != "":
+		case c.result != nil || c.release == nil:
+		case c.release.ChildRun != "":
 			p.children = append(p.children, s.childStart(*c.release))
-		case !c.due().IsZero():
-			p.timers = append(p.timers, timer{number: c.event, at: c.due()})
+		case c.release.Awaits != "":
+			p.waits = append(p.waits, s.waitOf(c))
 		}
 	}
 	return p
 }
 
-// due is when a sleep ends or an approval expires, if the call waits for either.
+// due is when a wait ends or an approval expires, if the call has such a time.
 func (c call) due() time.Time {
 	switch {
 	case c.awaitsApproval():

@@ -21,6 +21,7 @@ const DefaultHost = "local"
 
 const (
 	defaultMaxSteps      = 100
+	defaultMaxLoadBytes  = 24_000
 	defaultMaxToolOutput = 16_000
 )
 
@@ -151,6 +152,7 @@ func (c *Catalog) resolve(a Agent, model string) (events.AgentSpec, error) {
 		MaxToolOutput: cmp.Or(max(a.MaxToolOutput, 0), defaultMaxToolOutput),
 		MaxRunning:    max(a.MaxRunning, 0),
 		WaitOn:        a.WaitOn,
+		MaxLoadBytes:  cmp.Or(max(a.MaxLoadBytes, 0), defaultMaxLoadBytes),
 		Budget:        a.Budget,
 		Workspace:     a.Workspace,
 		Host:          cmp.Or(a.Host, DefaultHost),

@@ -10,6 +10,7 @@ import (
 	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/schema"
+	"github.com/keel-agents/keel/skills"
 )
 
 // Error is a mistake in an [Agent].
@@ -40,6 +41,10 @@ func (c *Catalog) check(a Agent, all map[string]Agent) (errs []error) {
 	field("auto_approve", checkPatterns(a.AutoApprove...))
 	for _, rule := range a.Approve {
 		field("approve", checkApproval(rule))
+	}
+	for _, subject := range a.WaitOn {
+		_, err := skills.Trigger{Type: skills.TriggerEvent, Event: subject}.Check()
+		field("wait_on", err)
 	}
 	_, err := workspaceTemplate(a.Workspace)
 	field("workspace", err)

@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/skills/triggers"
 )
 
 // input is what a worker knows that the log does not. Time and the outcomes of
@@ -22,6 +23,9 @@ type input struct {
 	// rewrites says that there is middleware for arguments, and rewritten is its latest work.
 	rewrites  bool
 	rewritten *rewritten
+	// skillPlan and skillUse are what the skills on this worker's disk gave.
+	skillPlan *skillPlan
+	skillUse  *skillUse
 	// outcome is how this delivery's latest model call ended.
 	outcome *outcome
 	// slot is this delivery's turn under a rate limit.
@@ -38,6 +42,10 @@ type (
 	loadAgent struct{ hash string }
 	// loadPast fetches the session as it stood before the run.
 	loadPast struct{}
+	// planSkills looks at the skills, for those that the run begins with.
+	planSkills struct{}
+	// useSkills answers a call of a skill tool.
+	useSkills struct{ call events.ToolCall }
 	// rewrite passes a call's arguments through middleware.
 	rewrite struct{ call events.ToolCall }
 	// callModel makes the call that the log's last event claimed.
@@ -46,10 +54,11 @@ type (
 	callTool struct{ call call }
 	// reserve takes a turn under a rate limit.
 	reserve struct{ model events.ModelSpec }
-	// park schedules timers, starts or cancels sub-agents, and acknowledges. Any of
-	// them may have been done before.
+	// park schedules timers, registers waits, starts or cancels sub-agents, and
+	// acknowledges. Any of them may have been done before.
 	park struct {
 		timers   []timer
+		waits    []triggers.Wait
 		children []events.Event
 	}
 	// queue takes a ticket for one of the agent's places, and acknowledges.
@@ -72,20 +81,22 @@ type timer struct {
 	at     time.Time
 }
 
-func (write) isDecision()     {}
-func (loadAgent) isDecision() {}
-func (callModel) isDecision() {}
-func (callTool) isDecision()  {}
-func (reserve) isDecision()   {}
-func (queue) isDecision()     {}
-func (hold) isDecision()      {}
-func (park) isDecision()      {}
-func (loadPast) isDecision()  {}
-func (rewrite) isDecision()   {}
-func (refuse) isDecision()    {}
-func (finish) isDecision()    {}
-func (rest) isDecision()      {}
-func (yield) isDecision()     {}
+func (write) isDecision()      {}
+func (loadAgent) isDecision()  {}
+func (callModel) isDecision()  {}
+func (callTool) isDecision()   {}
+func (reserve) isDecision()    {}
+func (queue) isDecision()      {}
+func (hold) isDecision()       {}
+func (planSkills) isDecision() {}
+func (useSkills) isDecision()  {}
+func (park) isDecision()       {}
+func (loadPast) isDecision()   {}
+func (rewrite) isDecision()    {}
+func (refuse) isDecision()     {}
+func (finish) isDecision()     {}
+func (rest) isDecision()       {}
+func (yield) isDecision()      {}
 
 // decide says what the holder of a hand-off does next.
 func (s *state) decide(in input) decision {
@@ -123,6 +134,9 @@ func (s *state) betweenSteps(in input) decision {
 	repair := ""
 	switch agent, response := in.agent, s.step.response; {
 	case s.step.number == 0:
+		if next := s.takeUpSkills(in.skillPlan); next != nil {
+			return next
+		}
 		if err := s.admit(agent); err != nil {
 			return s.endWithError(events.SourcePrompt, err.Error())
 		}

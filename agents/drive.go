@@ -38,6 +38,11 @@ func (w *Worker) onHandoff(d bus.Delivery) error {
 			in.agent, in.unresolved, err = w.loadAgent(&s, next.hash)
 		case loadPast:
 			in.past, err = w.history(r, &s)
+		case planSkills:
+			agent, _ := w.config.Catalog.agent(s.first.Agent)
+			in.skillPlan = s.planSkills(w.currentSkills(), agent.Permissions.Skills, in.agent.MaxLoadBytes)
+		case useSkills:
+			in.skillUse = s.useSkillTool(w.currentSkills(), next.call, in.agent.MaxLoadBytes)
 		case rewrite:
 			in.rewritten, err = w.rewrite(calling, &s, in, next.call)
 		case reserve:
@@ -66,6 +71,9 @@ func (w *Worker) park(run string, p park) error {
 	var errs []error
 	for _, t := range p.timers {
 		errs = append(errs, w.bus.Schedule(w.life, bus.Timer{Run: run, Number: t.number}, t.at))
+	}
+	for _, wait := range p.waits {
+		errs = append(errs, w.ensureWait(wait))
 	}
 	for _, first := range p.children {
 		errs = append(errs, w.ensureChild(first))

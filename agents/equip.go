@@ -9,6 +9,7 @@ import (
 
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/expr"
+	"github.com/keel-agents/keel/skills"
 )
 
 // equip gives a spec the tools that its agent may use, as the model sees them.
@@ -18,11 +19,14 @@ func (c *Catalog) equip(spec *events.AgentSpec, a Agent) {
 	existing := c.existingTools(spec.Host)
 	for _, name := range slices.Sorted(maps.Keys(existing)) {
 		switch tool := existing[name]; {
-		case tool.Needs == events.NeedsVision && !sees(spec.Models[0]), tool.Needs == events.NeedsImageModel && spec.ImageModel == nil:
+		case !meets(spec, tool.Needs):
 		case !a.Permissions.allow(tool):
 			spec.Denied = append(spec.Denied, name)
 		default:
 			tool.Parameters, tool.Approve = withoutProperties(tool.Parameters, tool.Bind), a.approvals(tool)
+			if tool.Needs == events.NeedsWaitOn {
+				tool.Description += " Its subject must lie within " + strings.Join(spec.WaitOn, " or ")
+			}
 			spec.Tools = append(spec.Tools, tool)
 		}
 	}
@@ -37,6 +41,19 @@ func (c *Catalog) equip(spec *events.AgentSpec, a Agent) {
 		if !upSomewhere && a.Permissions.MCPs.Allows(server.Name) {
 			spec.DownServers[server.Prefix] = server.Name
 		}
+	}
+}
+
+func meets(spec *events.AgentSpec, need events.Need) bool {
+	switch need {
+	case events.NeedsVision:
+		return sees(spec.Models[0])
+	case events.NeedsImageModel:
+		return spec.ImageModel != nil
+	case events.NeedsWaitOn:
+		return len(spec.WaitOn) > 0
+	default:
+		return true
 	}
 }
 
@@ -62,7 +79,7 @@ func (c *Catalog) existingTools(host string) map[string]events.ToolSpec {
 }
 
 func (c *Catalog) loopTools() []events.ToolSpec {
-	specs := []events.ToolSpec{sleepSpec(), todoSpec()}
+	specs := append(skills.ToolSpecs(), sleepSpec(), todoSpec(), waitSpec())
 	for _, name := range slices.Sorted(maps.Keys(c.agents)) {
 		specs = append(specs, subagentSpec(c.agents[name]))
 	}
@@ -73,6 +90,8 @@ func (p Permissions) allow(tool events.ToolSpec) bool {
 	switch agent, isAgent := strings.CutPrefix(tool.Name, subagentPrefix); {
 	case isAgent && tool.InLoop:
 		return p.Subagents.Allows(agent)
+	case isSkillTool(tool):
+		return len(p.Skills.Allow) > 0 || p.Skills.Deny != nil
 	case tool.Server != "":
 		return p.MCPs.Allows(tool.Server)
 	default:

@@ -5,6 +5,7 @@ import (
 
 	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/text"
 )
 
 // callInput is what the holder of a tool.call knows that the log does not.
@@ -52,6 +53,8 @@ func (s *state) decideTimer(number int) decision {
 		case c.event != number || c.due().IsZero() || s.cancel != nil:
 		case c.awaitsApproval():
 			return write{events.ApprovalResolved{CallID: c.CallID, By: "keel", Reason: "nobody answered before it expired"}}
+		case c.release.Awaits != "":
+			return write{c.ends(events.ToolError, "The wait timed out: no matching event came.")}
 		default:
 			return write{c.ends(events.ToolOK, "Slept until "+c.due().Format(time.RFC3339)+".")}
 		}
@@ -69,4 +72,14 @@ func (s *state) decideCancel(request events.CancelRequested) decision {
 	default:
 		return write{request}
 	}
+}
+
+// decideReport says what follows when a sub-agent has ended, or an awaited event has come.
+func (s *state) decideReport(result events.ToolResult, limit int) decision {
+	c := s.call(result.CallID)
+	if c == nil || c.result != nil {
+		return rest{}
+	}
+	result.Name, result.Output = c.Name, text.Cut(result.Output, limit)
+	return write{result}
 }

@@ -164,6 +164,8 @@ func (w *world) carryOut(h *holder) {
 		}
 	case loadAgent:
 		h.in.agent = w.agent
+	case planSkills:
+		h.in.skillPlan = &skillPlan{events: []events.Data{events.SkillIndexed{}, events.SkillMatched{ID: "a"}, events.SkillLoaded{ID: "a"}}}
 	case loadPast:
 		h.in.past = &past{}
 	case reserve:

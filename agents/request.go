@@ -37,6 +37,7 @@ func (s *state) request(agent *pinned, model events.ModelSpec, before *past) pro
 	for _, name := range slices.Sorted(maps.Keys(sections)) {
 		req.System = append(req.System, sections[name])
 	}
+	req.System = append(req.System, s.skills.system()...)
 	if req.OutputSchema != nil {
 		req.System = append(req.System,
 			"Give your final answer as one JSON value and nothing else. It must be valid against this JSON Schema:\n"+string(req.OutputSchema))

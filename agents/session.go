@@ -40,13 +40,18 @@ func (w *Worker) onPrompt(d bus.Delivery) error {
 // finish follows run.ended. All of it can be done again after a crash.
 func (w *Worker) finish(s *state) error {
 	defer w.runs.Remove(s.first.Run)
-	if s.started.Parent != nil {
-		return w.reportToParent(s)
-	}
-	if err := w.bus.Answer(w.life, s.started.Reply, s.first.Ref, *s.ended); err != nil {
+	if err := w.forgetWaits(s); err != nil {
 		return err
 	}
-	return w.wake(s.first.Ref, "")
+	if s.started.Parent != nil {
+		return w.answerCall(w.life, s.first.ParentRun, s.report())
+	}
+	err := w.bus.Answer(w.life, s.started.Reply, s.first.Ref, *s.ended)
+	if cause := s.started.Trigger; cause != nil {
+		err = errors.Join(err, w.bus.Reply(w.life, *cause, s.last))
+	}
+	// A reply that must be tried again does not hold up the session.
+	return errors.Join(err, w.wake(s.first.Ref, ""))
 }
 
 // wake moves ref's session on, until it has a run under way or an empty inbox.

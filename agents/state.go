@@ -17,8 +17,9 @@ type state struct {
 	// claim is the latest delivery of that event to have begun a model call.
 	claim events.Claim
 	// spec is the hash of the pinned agent, once there is a step.
-	spec string
-	step step
+	spec   string
+	skills runSkills
+	step   step
 	// timer is the latest timer.set since a model call began, and waiting says
 	// that it has not fired.
 	timer   events.TimerSet
@@ -30,6 +31,8 @@ type state struct {
 	callIDs  map[string]bool
 	// answers is the control requests that resolved an approval.
 	answers []string
+	// waits is the calls of wait_for_event.
+	waits []string
 	// patches and newPlan are what tools did to the session.
 	patches  []json.RawMessage
 	newPlan  []events.PlanItem
@@ -71,6 +74,8 @@ type call struct {
 	result  *events.ToolResult
 	// event is the number of its request or release, whichever came last. It names the call's timer.
 	event int
+	// since is the time of its release.
+	since time.Time
 }
 
 func (s *state) apply(e events.Event) {
@@ -87,6 +92,12 @@ func (s *state) apply(e events.Event) {
 	case events.RunResumed:
 		s.placed = true
 		s.handOff()
+	case events.SkillIndexed:
+		s.skills.indexed = &d
+	case events.SkillMatched:
+		s.skills.matched = &d
+	case events.SkillLoaded:
+		s.skills.loaded = append(s.skills.loaded, d)
 	case events.StepStart:
 		s.spec, s.step = d.Spec, step{number: e.Step, open: true}
 		s.beginCall(1, d.Model, d.Claim)
@@ -111,7 +122,10 @@ func (s *state) apply(e events.Event) {
 		s.answers = append(s.answers, d.Request)
 		s.handOff()
 	case events.ToolCall:
-		s.update(d.CallID, func(c *call) { c.release, c.event = &d, e.Sequence.Number })
+		s.update(d.CallID, func(c *call) { c.release, c.event, c.since = &d, e.Sequence.Number, e.Time })
+		if d.Awaits != "" {
+			s.waits = append(s.waits, d.CallID)
+		}
 	case events.ToolStart:
 		s.update(d.CallID, func(c *call) { c.claim = &d.Claim })
 	case events.ToolResult:

@@ -10,7 +10,6 @@ import (
 
 	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/events"
-	"github.com/keel-agents/keel/internal/text"
 )
 
 const (
@@ -73,16 +72,6 @@ func (s *state) report() events.ToolResult {
 	return result
 }
 
-// decideReport says what follows when a sub-agent has ended.
-func (s *state) decideReport(result events.ToolResult, limit int) decision {
-	c := s.call(result.CallID)
-	if c == nil || c.result != nil {
-		return rest{}
-	}
-	result.Name, result.Output = c.Name, text.Cut(result.Output, limit)
-	return write{result}
-}
-
 // ensureChild starts a sub-agent's run unless it has started, and passes on a cancel.
 func (w *Worker) ensureChild(first events.Event) error {
 	started, _ := first.Data.(events.RunStarted)
@@ -96,24 +85,5 @@ func (w *Worker) ensureChild(first events.Event) error {
 		return nil
 	}
 	_, _, err := child.advance(w.life, func(s *state, _ time.Time) decision { return s.decideCancel(*started.Cancelled) })
-	return err
-}
-
-// reportToParent answers the call that started a sub-agent's run.
-func (w *Worker) reportToParent(child *state) error {
-	parent := w.run(child.first.ParentRun)
-	parent.distrust()
-	s, err := parent.read(w.life)
-	if errors.Is(err, bus.ErrUnknownRun) {
-		return nil
-	}
-	if err != nil {
-		return err
-	}
-	agent, err := w.pins.load(w.life, s.spec)
-	if err != nil {
-		return err
-	}
-	_, _, err = parent.advance(w.life, func(s *state, _ time.Time) decision { return s.decideReport(child.report(), agent.MaxToolOutput) })
 	return err
 }

@@ -14,6 +14,7 @@ import (
 
 	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/kv"
+	"github.com/keel-agents/keel/skills"
 	"github.com/keel-agents/keel/tools"
 )
 
@@ -26,7 +27,9 @@ const (
 type WorkerConfig struct {
 	Bus     *bus.Bus
 	Catalog *Catalog
-	Logger  *slog.Logger
+	// Skills is needed by a worker that runs agents.
+	Skills *skills.Registry
+	Logger *slog.Logger
 	// ID tells this worker's advertisement from others.
 	ID string
 	// Host names the disk that this process has.

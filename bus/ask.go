@@ -67,3 +67,24 @@ func (b *Bus) Answer(ctx context.Context, reply string, ref events.Ref, ended ev
 	}
 	return nil // Nobody can be listening on it.
 }
+
+// Reply sends run.ended to the subject that the run's trigger named, if it named one.
+func (b *Bus) Reply(ctx context.Context, cause events.Cause, ended events.Event) error {
+	const otherFields = 16 << 10
+	if cause.Reply == "" {
+		return nil
+	}
+	raw, err := events.Encode(ended.Data)
+	if ended.CausationID, ended.Data = cause.EventID, raw; err == nil && len(raw.JSON)+otherFields > int(b.nc.MaxPayload()) {
+		ended.Data = events.Raw{Kind: raw.Kind}
+		ended.DataRef, err = b.PutBlob(ctx, ended.Ref, raw.JSON)
+	}
+	if err != nil {
+		return err
+	}
+	body, err := ended.MarshalJSON()
+	if err == nil {
+		_, _, err = b.Emit(ctx, cause.Reply, ended.Run, body)
+	}
+	return err
+}

@@ -125,6 +125,7 @@ type Need string
 // The needs of tools.
 const (
 	NeedsVision     Need = "vision"
+	NeedsWaitOn     Need = "wait_on"
 	NeedsImageModel Need = "image_model"
 )
 

@@ -9,11 +9,10 @@ import (
 
 	"github.com/keel-agents/keel"
 	"github.com/keel-agents/keel/agents"
-	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/config"
 	"github.com/keel-agents/keel/internal/text"
+	"github.com/keel-agents/keel/skills"
 	"github.com/keel-agents/keel/tools/files"
-	"github.com/keel-agents/keel/tools/shell"
 )
 
 func (a assembly) addAgents(catalog *agents.Catalog) error {
@@ -73,6 +72,7 @@ func (a assembly) complete(agent *agents.Agent) error {
 		return a.at(agent.Name, "", errors.New("say which model it uses, as model: provider/id"))
 	}
 	agent.Model = cmp.Or(agent.Model, defaultModel(a.env))
+	agent.MaxLoadBytes = cmp.Or(agent.MaxLoadBytes, a.file.Skills.MaxLoadBytes)
 
 	switch fixed, _, templated := strings.Cut(agent.Workspace, "{{"); {
 	case templated:
@@ -92,45 +92,22 @@ func (a assembly) complete(agent *agents.Agent) error {
 	return a.at(agent.Name, "download", files.CheckDownload(agent.Download))
 }
 
-// warnOfMissingNames only warns, since a tool may come from a process that is not up yet.
-func (a assembly) warnOfMissingNames(specs []events.AgentSpec) {
+// checkNamedSkills fails for a skill that an agent names outright, and that is missing or was left out.
+func (a assembly) checkNamedSkills(index *skills.Index) error {
+	var errs []error
 	for _, agent := range a.declaredAgents() {
-		spec := specs[slices.IndexFunc(specs, func(s events.AgentSpec) bool { return s.Name == agent.Name })]
-		// These exist only for some agents, and any config may name them.
-		tools := append(slices.Clone(spec.Denied), "view_image", "generate_image")
-		for _, tool := range spec.Tools {
-			tools = append(tools, tool.Name)
-		}
-		var approved, subagents []string
-		for _, rule := range agent.Approve {
-			approved = append(approved, rule.Tool)
-		}
-		for _, other := range specs {
-			subagents = append(subagents, other.Name)
-		}
-		warn := func(field string, known []string, patterns ...[]string) {
-			for _, pattern := range slices.Concat(patterns...) {
-				if !slices.ContainsFunc(known, agents.Rule{Allow: []string{pattern}}.Allows) {
-					a.opts.Logger.Warn(a.at(agent.Name, field, fmt.Errorf("nothing matches %q yet; %s", pattern, text.Hint(pattern, known))).Error())
+		for _, id := range agent.Permissions.Skills.Allow {
+			if _, ok := index.Get(id); ok || strings.ContainsAny(id, "*?[") {
+				continue
+			}
+			err := fmt.Errorf("there is no skill %q under skills.paths; %s", id, text.Hint(id, index.IDs()[:min(len(index.IDs()), 50)]))
+			for _, problem := range index.Problems() {
+				if problem.ID == id {
+					err = fmt.Errorf("the skill %s cannot be used: %w", id, problem)
 				}
 			}
-		}
-		warn("permissions.tools", tools, agent.Permissions.Tools.Allow, agent.Permissions.Tools.Deny)
-		warn("permissions.subagents", subagents, agent.Permissions.Subagents.Allow, agent.Permissions.Subagents.Deny)
-		warn("approve", tools, approved)
-		warn("auto_approve", tools, agent.AutoApprove)
-	}
-}
-
-// warnOfNoSandbox speaks only if some agent would run commands in one.
-func (a assembly) warnOfNoSandbox(specs []events.AgentSpec) {
-	runsCommands := func(spec events.AgentSpec) bool {
-		return (spec.Exec.Sandbox == nil || *spec.Exec.Sandbox) &&
-			slices.ContainsFunc(spec.Tools, func(t events.ToolSpec) bool { return t.OnHost && strings.HasPrefix(t.Name, "exec") })
-	}
-	if a.opts.has(RoleTools) && slices.ContainsFunc(specs, runsCommands) {
-		if err := shell.Sandbox(); err != nil {
-			a.opts.Logger.Warn("commands run without a full sandbox", "why", err)
+			errs = append(errs, a.at(agent.Name, "permissions.skills", err))
 		}
 	}
+	return errors.Join(errs...)
 }

@@ -17,6 +17,7 @@ import (
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/config"
 	"github.com/keel-agents/keel/providers"
+	"github.com/keel-agents/keel/skills"
 	"github.com/keel-agents/keel/tools"
 	"github.com/keel-agents/keel/tools/files"
 	"github.com/keel-agents/keel/tools/httptool"
@@ -33,44 +34,86 @@ const (
 // assembly makes a catalog of what is built in, then the config, then the
 // options, each replacing any of the same name before it.
 type assembly struct {
+	settings
 	opts Options
-	file *config.File
-	env  config.Env
 	bus  *bus.Bus
 }
 
-func (h *Host) assemble(ctx context.Context, a assembly) error {
-	models, err := a.models()
-	if err != nil {
-		return err
-	}
+// assemble makes the parts that last as long as the host, and fills them from the config.
+func (h *Host) assemble(ctx context.Context) (err error) {
 	// The config is guarded even if it is not there yet, or an agent could write the next start's.
-	private := []string{absolute(cmp.Or(a.opts.Config, config.DefaultPath)), absolute(a.opts.Data), absolute(config.EnvFile(a.opts.Config))}
-	commands := shell.Options{Bus: a.bus, Replicas: a.opts.Replicas, Env: a.env, Private: private, Logger: h.log}
-	if !a.file.HoldsSecret {
+	private := []string{absolute(cmp.Or(h.opts.Config, config.DefaultPath)), absolute(h.opts.Data), absolute(config.EnvFile(h.opts.Config))}
+	commands := shell.Options{Bus: h.bus, Replicas: h.opts.Replicas, Env: h.settings.env, Private: private, Logger: h.log}
+	if !h.settings.file.HoldsSecret {
 		commands.ReadOnly, commands.Private = private[:1], private[1:] // Hidden, it would look emptied to git.
 	}
 	if h.shell, err = shell.New(ctx, commands); err != nil {
 		return err
 	}
-	toolbox, err := a.tools(slices.Concat(files.Tools(private...), h.shell.Tools(), []tools.Tool{files.GenerateImage(models.GenerateImage, private...)}))
-	if err != nil {
-		return err
-	}
+	models := providers.NewRegistry(append([]providers.Middleware{providers.Logging(h.log)}, h.opts.ModelMiddleware...)...)
+	toolbox := &tools.Registry{}
+	h.builtIn = slices.Concat(files.Tools(private...), h.shell.Tools(), []tools.Tool{files.GenerateImage(models.GenerateImage, private...)})
 	h.catalog = agents.NewCatalog(models, toolbox)
-	if err := a.addAgents(h.catalog); err != nil {
-		return err
+	if h.opts.has(RoleTools) {
+		h.servers = newServers(h.opts, h.settings.env, h.catalog, toolbox)
 	}
-	if a.opts.has(RoleTools) {
-		h.servers = newServers(a, h.catalog, toolbox)
-		if err := h.servers.start(ctx, a); err != nil {
+	h.skills = skills.NewRegistry(skills.Options{Logger: h.log})
+	for _, skill := range h.opts.Skills {
+		if err := h.skills.Add(skill); err != nil {
 			return err
 		}
+	}
+	return h.apply(ctx, h.settings)
+}
+
+// apply checks settings whole, and only then puts them in force.
+func (h *Host) apply(ctx context.Context, next settings) error {
+	a := assembly{settings: next, opts: h.opts, bus: h.bus}
+	models, modelErr := a.models()
+	toolbox, toolErr := a.tools(h.builtIn)
+	if err := errors.Join(modelErr, toolErr); err != nil {
+		return err
+	}
+	catalog := agents.NewCatalog(models, toolbox)
+	if err := a.addAgents(catalog); err != nil {
+		return err
+	}
+	h.skills.SetPaths(a.skillPaths(next.file))
+	h.skills.Refresh()
+	err := a.checkNamedSkills(h.skills.Snapshot())
+	if err == nil && h.servers != nil {
+		err = h.servers.apply(a)
+	}
+	if err != nil {
+		h.skills.SetPaths(a.skillPaths(h.settings.file))
+		return err
+	}
+
+	h.settings = next
+	h.catalog.Replace(catalog)
+	if h.servers != nil {
+		h.servers.settle(ctx)
 	}
 	specs := h.Agents()
 	a.warnOfMissingNames(specs)
 	a.warnOfNoSandbox(specs)
+	a.warnOfIdleTriggers(h.skills.Snapshot())
 	return nil
+}
+
+func (a assembly) skillPaths(file *config.File) []string {
+	var paths []string
+	for _, path := range file.Skills.Paths {
+		paths = append(paths, a.fromConfigDir(path))
+	}
+	switch {
+	case file.Skills.Paths != nil:
+	case a.opts.Config != "":
+		paths = append(paths, a.fromConfigDir("skills"))
+	case a.opts.Workspace != "":
+		paths = append(paths, filepath.Join(absolute(a.opts.Workspace), "skills"))
+	}
+	return paths
 }
 
 // absolute leaves a path as it is if the current folder is gone.
@@ -91,7 +134,7 @@ func (a assembly) fromConfigDir(path string) string {
 }
 
 func (a assembly) models() (*providers.Registry, error) {
-	registry := providers.NewRegistry(append([]providers.Middleware{providers.Logging(a.opts.Logger)}, a.opts.ModelMiddleware...)...)
+	registry := providers.NewRegistry()
 	var errs []error
 	for _, s := range implicitServices(a.env) {
 		errs = append(errs, registry.AddService(s))

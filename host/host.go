@@ -21,8 +21,10 @@ import (
 	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/bus/embedded"
 	"github.com/keel-agents/keel/events"
-	"github.com/keel-agents/keel/internal/config"
 	"github.com/keel-agents/keel/kv"
+	"github.com/keel-agents/keel/skills"
+	"github.com/keel-agents/keel/skills/triggers"
+	"github.com/keel-agents/keel/tools"
 	"github.com/keel-agents/keel/tools/shell"
 )
 
@@ -31,17 +33,38 @@ const drainLimit = time.Minute
 
 // Host is a running Keel.
 type Host struct {
-	log     *slog.Logger
-	server  *embedded.Server
-	nc      *nats.Conn
-	client  *keel.Client
+	opts   Options
+	log    *slog.Logger
+	server *embedded.Server
+	nc     *nats.Conn
+	bus    *bus.Bus
+	client *keel.Client
+
+	builtIn []tools.Tool
 	catalog *agents.Catalog
-	worker  *agents.Worker
-	micro   *microService
+	skills  *skills.Registry
 	shell   *shell.Shell
 	servers *servers
-	failed  chan error
-	close   func() error
+
+	worker   *agents.Worker
+	triggers *triggers.Runner
+	subs     []*nats.Subscription
+	micro    *microService
+
+	// reloading guards the files' contents as last seen, and the last good settings.
+	reloading sync.Mutex
+	seen      [2]string
+	settings  settings
+	// armed is what the triggers were last given.
+	armed struct {
+		index  *skills.Index
+		waitOn []string
+	}
+	stopWatching context.CancelFunc
+	watching     sync.WaitGroup
+
+	failed chan error
+	close  func() error
 }
 
 // Start returns once the host is taking prompts, and has begun to resume the
@@ -49,54 +72,33 @@ type Host struct {
 func Start(ctx context.Context, opts Options) (*Host, error) {
 	opts.Logger, opts.Data = cmp.Or(opts.Logger, slog.Default()), cmp.Or(opts.Data, ".keel")
 	opts.Replicas, opts.HostName = max(opts.Replicas, 1), cmp.Or(opts.HostName, agents.DefaultHost)
-	h := &Host{log: opts.Logger, failed: make(chan error, 1)}
+	h := &Host{opts: opts, log: opts.Logger, failed: make(chan error, 1), stopWatching: func() {}}
 	h.close = sync.OnceValue(h.shutDown)
-	if err := h.start(ctx, opts); err != nil {
+	if err := h.start(ctx); err != nil {
 		return nil, errors.Join(err, h.Close())
 	}
 	return h, nil
 }
 
-func (h *Host) start(ctx context.Context, opts Options) error {
-	env, err := config.LoadEnv(config.EnvFile(opts.Config))
-	if err != nil {
+func (h *Host) start(ctx context.Context) (err error) {
+	h.reloading.Lock()
+	defer h.reloading.Unlock()
+	h.seen = contents(h.opts.Config)
+	if h.settings, err = readSettings(h.opts.Config); err != nil {
 		return err
 	}
-	file := &config.File{}
-	if opts.Config != "" {
-		if file, err = config.Load(opts.Config, env); err != nil {
+	for _, step := range []func(context.Context) error{h.connect, h.provision, h.assemble, h.startWorker, h.startTriggers, h.serve} {
+		if err := step(ctx); err != nil {
 			return err
 		}
 	}
-	if err := h.connect(opts); err != nil {
-		return err
-	}
-	if h.client, err = keel.New(h.nc); err != nil {
-		return err
-	}
-	b, err := h.provision(ctx, opts)
-	if err != nil {
-		return err
-	}
-	if err := h.assemble(ctx, assembly{opts: opts, file: file, env: env, bus: b}); err != nil {
-		return err
-	}
-	if err := h.startWorker(ctx, opts, b); err != nil {
-		return err
-	}
-	if h.servers != nil {
-		if err := h.servers.serve(b, h.worker); err != nil {
-			return err
-		}
-	}
-	// Last, because answering $SRV.PING.keel says that the host is ready.
-	if h.micro, err = startMicro(h.nc, h.worker, opts); err != nil {
-		return err
-	}
-	return b.Flush(ctx)
+	ctx, h.stopWatching = context.WithCancel(context.WithoutCancel(ctx))
+	h.watching.Go(func() { h.watch(ctx) })
+	return nil
 }
 
-func (h *Host) connect(opts Options) (err error) {
+func (h *Host) connect(context.Context) (err error) {
+	opts := h.opts
 	options := append([]nats.Option{
 		nats.Name("keel"), nats.MaxReconnects(-1), nats.ReconnectWait(250 * time.Millisecond),
 		nats.ErrorHandler(func(_ *nats.Conn, _ *nats.Subscription, err error) { h.log.Warn("NATS reports an error", "error", err) }),
@@ -125,27 +127,57 @@ func (h *Host) connect(opts Options) (err error) {
 	return err
 }
 
-func (h *Host) provision(ctx context.Context, opts Options) (*bus.Bus, error) {
-	b, err := bus.New(h.nc)
-	if err == nil {
-		err = b.Provision(ctx, opts.Replicas)
+func (h *Host) provision(ctx context.Context) (err error) {
+	if h.client, err = keel.New(h.nc); err != nil {
+		return err
 	}
-	if err == nil {
-		err = kv.New(b).Provision(ctx, opts.Replicas)
+	if h.bus, err = bus.New(h.nc); err != nil {
+		return err
 	}
-	return b, err
+	if err := h.bus.Provision(ctx, h.opts.Replicas); err != nil {
+		return err
+	}
+	return kv.New(h.bus).Provision(ctx, h.opts.Replicas)
 }
 
-func (h *Host) startWorker(ctx context.Context, opts Options, b *bus.Bus) (err error) {
+func (h *Host) startWorker(ctx context.Context) (err error) {
 	id := rand.Text()
 	if h.server != nil {
 		id = "embedded" // The store's lock makes it unique, and a restart replaces its advertisement.
 	}
 	h.worker, err = agents.StartWorker(ctx, agents.WorkerConfig{
-		Bus: b, Catalog: h.catalog, Logger: h.log, ID: id, Host: opts.HostName,
-		Agents: opts.has(RoleAgents), Tools: opts.has(RoleTools), Middleware: opts.ToolMiddleware,
+		Bus: h.bus, Catalog: h.catalog, Skills: h.skills, Logger: h.log, ID: id, Host: h.opts.HostName,
+		Agents: h.opts.has(RoleAgents), Tools: h.opts.has(RoleTools), Middleware: h.opts.ToolMiddleware, Reload: h.reload,
 	})
 	return err
+}
+
+func (h *Host) startTriggers(ctx context.Context) (err error) {
+	if h.opts.has(RoleTriggers) {
+		h.triggers, err = triggers.Start(context.WithoutCancel(ctx), triggers.Options{
+			Bus: h.bus, Replicas: h.opts.Replicas, Logger: h.log, Deliver: h.worker.Deliver,
+		})
+		h.setTriggers()
+	}
+	return err
+}
+
+// serve answers requests. It comes last, because answering $SRV.PING.keel says that the host is ready.
+func (h *Host) serve(ctx context.Context) (err error) {
+	if h.opts.has(RoleAgents) {
+		if h.subs, err = serveSkills(h.bus, h.skills); err != nil {
+			return err
+		}
+	}
+	if h.servers != nil {
+		if err := h.servers.serve(h.bus, h.worker); err != nil {
+			return err
+		}
+	}
+	if h.micro, err = startMicro(h.nc, h.worker, h.opts); err != nil {
+		return err
+	}
+	return h.bus.Flush(ctx)
 }
 
 func (o Options) has(role Role) bool { return len(o.Roles) == 0 || slices.Contains(o.Roles, role) }
@@ -176,6 +208,9 @@ func (h *Host) Agents() []events.AgentSpec {
 	return specs
 }
 
+// Skills returns the host's skills, to look up, add and remove while it runs.
+func (h *Host) Skills() *skills.Registry { return h.skills }
+
 // Failed delivers the reason if the host can do no more work, as after a write
 // error in the embedded store. Close it, and start another.
 func (h *Host) Failed() <-chan error { return h.failed }
@@ -196,6 +231,12 @@ func (h *Host) shutDown() error {
 	defer cancel()
 	if h.micro != nil {
 		h.micro.stop()
+	}
+	h.stopWatching()
+	h.watching.Wait()
+	bus.Drain(ctx, h.subs...)
+	if h.triggers != nil {
+		h.triggers.Stop()
 	}
 	if h.worker != nil {
 		h.worker.Stop(ctx)

@@ -6,7 +6,9 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"maps"
 	"path/filepath"
+	"reflect"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -17,6 +19,7 @@ import (
 	"github.com/keel-agents/keel/agents"
 	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/config"
 	"github.com/keel-agents/keel/tools"
 	"github.com/keel-agents/keel/tools/mcp"
 )
@@ -32,31 +35,42 @@ type servers struct {
 	manager *mcp.Manager
 	catalog *agents.Catalog
 	worker  atomic.Pointer[agents.Worker]
-	subs    []*nats.Subscription
+	// configured is the servers that the config in force has.
+	configured map[string]mcp.Config
+	subs       []*nats.Subscription
 	// publishing keeps an older status from landing on a newer.
 	publishing sync.Mutex
 }
 
-func newServers(a assembly, catalog *agents.Catalog, toolbox *tools.Registry) *servers {
-	s := &servers{catalog: catalog}
+func newServers(opts Options, env config.Env, catalog *agents.Catalog, toolbox *tools.Registry) *servers {
+	s := &servers{catalog: catalog, configured: map[string]mcp.Config{}}
 	s.manager = mcp.NewManager(mcp.Options{
-		Registry: toolbox, Dir: absolute(filepath.Dir(a.opts.Config)), Env: a.env, Logger: a.opts.Logger, OnChange: s.publish,
+		Registry: toolbox, Dir: absolute(filepath.Dir(opts.Config)), Env: env, Logger: opts.Logger, OnChange: s.publish,
 	})
 	return s
 }
 
-func (s *servers) start(ctx context.Context, a assembly) error {
-	var errs []error
-	for name, config := range sorted(a.file.MCP) {
-		errs = append(errs, a.file.At("mcp."+name, s.manager.Add(name, config)))
+// apply starts, replaces and ends servers as a config says. Those that it leaves
+// as they were run on, as do those that were added by request.
+func (s *servers) apply(a assembly) error {
+	wanted := map[string]mcp.Config{}
+	maps.Copy(wanted, a.file.MCP)
+	maps.Copy(wanted, a.opts.MCP)
+	for name, entry := range sorted(wanted) {
+		if running, ok := s.configured[name]; ok && reflect.DeepEqual(running, entry) {
+			continue
+		}
+		if err := s.manager.Add(name, entry); err != nil {
+			return a.file.At("mcp."+name, err)
+		}
+		s.configured[name] = entry
 	}
-	for name, config := range sorted(a.opts.MCP) {
-		errs = append(errs, s.manager.Add(name, config))
+	for name := range s.configured {
+		if _, ok := wanted[name]; !ok {
+			_ = s.manager.Remove(name) // A request may have removed it already.
+			delete(s.configured, name)
+		}
 	}
-	if err := errors.Join(errs...); err != nil {
-		return err
-	}
-	s.settle(ctx)
 	return nil
 }
 

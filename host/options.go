@@ -8,6 +8,7 @@ import (
 
 	"github.com/keel-agents/keel/agents"
 	"github.com/keel-agents/keel/providers"
+	"github.com/keel-agents/keel/skills"
 	"github.com/keel-agents/keel/tools"
 	"github.com/keel-agents/keel/tools/mcp"
 )
@@ -16,7 +17,8 @@ import (
 // embedded server that stores in .keel and opens no port.
 type Options struct {
 	// Config is the path of a keel.yaml, or "" for none. The .env file beside it,
-	// or in the current folder, is read either way.
+	// or in the current folder, is read either way. Edits to both take effect
+	// from the next prompt.
 	Config string
 
 	// Workspace is the folder of the agents that name none. By default it is the
@@ -25,12 +27,15 @@ type Options struct {
 
 	// Services, Models, Tools, MCP and Agents add to the config's, and replace any
 	// of the same name. With no agent from either, there is one named "default",
-	// which may use every tool and MCP server.
+	// which may use every tool, skill and MCP server.
 	Services []providers.Service
 	Models   []providers.Model
 	Tools    []tools.Tool
 	MCP      map[string]mcp.Config
 	Agents   []agents.Agent
+	// Skills adds to those found under the config's skills.paths, which by default
+	// is the folder "skills" beside the config, or in Workspace.
+	Skills []skills.Skill
 	// ModelMiddleware wraps each attempt of every model call, the first outermost.
 	ModelMiddleware []providers.Middleware
 	// ToolMiddleware is for every tool call, the first outermost.
@@ -69,6 +74,6 @@ const (
 	RoleAgents Role = "agents"
 	// RoleTools runs tool calls.
 	RoleTools Role = "tools"
-	// RoleTriggers turns outside events into prompts. No config has a trigger yet.
+	// RoleTriggers turns outside events into prompts.
 	RoleTriggers Role = "triggers"
 )

@@ -34,6 +34,7 @@ type File struct {
 	Agents    map[string]agents.Agent    `yaml:"agents"`
 	Tools     map[string]Tool            `yaml:"tools"`
 	MCP       map[string]mcp.Config      `yaml:"mcp"`
+	Skills    Skills                     `yaml:"skills"`
 
 	// HoldsSecret says that a key, a header or a server's variable is written out
 	// in the file, and not taken from the environment.
@@ -53,6 +54,12 @@ type Provider struct {
 	StallTimeout      time.Duration  `yaml:"stall_timeout"`
 	RetryFor          *time.Duration `yaml:"retry_for"`
 	RequestsPerMinute int            `yaml:"requests_per_minute"`
+}
+
+// Skills is the entry skills.
+type Skills struct {
+	Paths        []string `yaml:"paths"`
+	MaxLoadBytes int      `yaml:"max_load_bytes"`
 }
 
 // Tool is an entry under tools. It has a subject or an HTTP endpoint.

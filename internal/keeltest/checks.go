@@ -7,6 +7,7 @@ import (
 	"iter"
 	"slices"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 
@@ -184,4 +185,21 @@ func CheckHistory(messages []events.Message) error {
 		return fmt.Errorf("the call %s has no result", due[0].CallID)
 	}
 	return nil
+}
+
+// MostAtOnce returns how many of the spans overlap at their thickest.
+func MostAtOnce[T any](items []T, span func(T) (from, to time.Time)) int {
+	var starts, ends []time.Time
+	for _, item := range items {
+		from, to := span(item)
+		starts, ends = append(starts, from), append(ends, to)
+	}
+	slices.SortFunc(starts, time.Time.Compare)
+	slices.SortFunc(ends, time.Time.Compare)
+	most := 0
+	for i, start := range starts {
+		ended, _ := slices.BinarySearchFunc(ends, start, time.Time.Compare)
+		most = max(most, i+1-ended)
+	}
+	return most
 }

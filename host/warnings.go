@@ -1,0 +1,71 @@
+package host
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/keel-agents/keel"
+	"github.com/keel-agents/keel/agents"
+	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/text"
+	"github.com/keel-agents/keel/skills"
+	"github.com/keel-agents/keel/tools/shell"
+)
+
+// warnOfIdleTriggers only warns, since the agent may be another process's.
+func (a assembly) warnOfIdleTriggers(index *skills.Index) {
+	declared := a.declaredAgents()
+	for _, kind := range []skills.TriggerType{skills.TriggerEvent, skills.TriggerSchedule} {
+		for _, skill := range index.Find(skills.Query{Trigger: kind}) {
+			name := cmp.Or(skill.Trigger.Agent, keel.DefaultAgent)
+			if !slices.ContainsFunc(declared, func(agent agents.Agent) bool { return agent.Name == name && agent.Permissions.Skills.Allows(skill.ID) }) {
+				a.opts.Logger.Warn("a trigger's agent is not in this config, or its permissions.skills lacks the skill", "skill", skill.ID, "agent", name)
+			}
+		}
+	}
+}
+
+// warnOfMissingNames only warns, since a tool may come from a process that is not up yet.
+func (a assembly) warnOfMissingNames(specs []events.AgentSpec) {
+	for _, agent := range a.declaredAgents() {
+		spec := specs[slices.IndexFunc(specs, func(s events.AgentSpec) bool { return s.Name == agent.Name })]
+		// These exist only for some agents, and any config may name them.
+		tools := append(slices.Clone(spec.Denied), "view_image", "generate_image", "wait_for_event")
+		for _, tool := range spec.Tools {
+			tools = append(tools, tool.Name)
+		}
+		var approved, subagents []string
+		for _, rule := range agent.Approve {
+			approved = append(approved, rule.Tool)
+		}
+		for _, other := range specs {
+			subagents = append(subagents, other.Name)
+		}
+		warn := func(field string, known []string, patterns ...[]string) {
+			for _, pattern := range slices.Concat(patterns...) {
+				if !slices.ContainsFunc(known, agents.Rule{Allow: []string{pattern}}.Allows) {
+					a.opts.Logger.Warn(a.at(agent.Name, field, fmt.Errorf("nothing matches %q yet; %s", pattern, text.Hint(pattern, known))).Error())
+				}
+			}
+		}
+		warn("permissions.tools", tools, agent.Permissions.Tools.Allow, agent.Permissions.Tools.Deny)
+		warn("permissions.subagents", subagents, agent.Permissions.Subagents.Allow, agent.Permissions.Subagents.Deny)
+		warn("approve", tools, approved)
+		warn("auto_approve", tools, agent.AutoApprove)
+	}
+}
+
+// warnOfNoSandbox speaks only if some agent would run commands in one.
+func (a assembly) warnOfNoSandbox(specs []events.AgentSpec) {
+	runsCommands := func(spec events.AgentSpec) bool {
+		return (spec.Exec.Sandbox == nil || *spec.Exec.Sandbox) &&
+			slices.ContainsFunc(spec.Tools, func(t events.ToolSpec) bool { return t.OnHost && strings.HasPrefix(t.Name, "exec") })
+	}
+	if a.opts.has(RoleTools) && slices.ContainsFunc(specs, runsCommands) {
+		if err := shell.Sandbox(); err != nil {
+			a.opts.Logger.Warn("commands run without a full sandbox", "why", err)
+		}
+	}
+}
