@@ -1,0 +1,27 @@
+package bus
+
+import (
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/nats-io/nats-server/v2/server"
+	"github.com/stretchr/testify/assert"
+)
+
+func TestPatternsAgreeWithTheServer(t *testing.T) {
+	patterns := strings.Fields("a b * > a.b a.* *.b a.> *.> *.* a.b.c a.*.c a.b.* *.b.> b.*.*")
+	for _, a := range patterns {
+		for _, b := range patterns {
+			assert.Equal(t, server.SubjectsCollide(a, b), Overlap(a, b), "%s and %s", a, b)
+			assert.Equal(t, server.SubjectMatchesFilter(a, b), Within(a, b), "%s in %s", a, b)
+			for _, c := range patterns {
+				apart := disjoint([]string{a, b, c})
+				for _, given := range []string{a, b, c} {
+					holders := slices.DeleteFunc(slices.Clone(apart), func(p string) bool { return !Overlap(given, p) })
+					assert.True(t, len(holders) == 1 && Within(given, holders[0]), "%s in %v", given, apart)
+				}
+			}
+		}
+	}
+}

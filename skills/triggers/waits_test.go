@@ -1,0 +1,60 @@
+package triggers
+
+import (
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/keel-agents/keel/internal/keeltest"
+)
+
+func TestCheckWait(t *testing.T) {
+	waitOn := []string{"shop.*.sent", "mail.>"}
+	require.NoError(t, CheckWait("mail.a.*", "data.id == 1", waitOn))
+	require.ErrorContains(t, CheckWait("shop.>", "", waitOn), "within shop.*.sent or mail.>")
+	require.ErrorContains(t, CheckWait("mail.a", "id = 1", waitOn), "not valid CEL")
+	require.ErrorContains(t, CheckWait("mail.a", "", nil), "wait_on")
+}
+
+func (w *world) wait(run, subject, filter string, since time.Time) string {
+	output, found, err := AddWait(w.ctx, w.bus, Wait{Run: run, CallID: "c 1", Subject: subject, Filter: filter, Since: since})
+	require.NoError(w, err)
+	require.Equal(w, output != "", found)
+	return output
+}
+
+func TestWaits(t *testing.T) {
+	t.Parallel()
+	keeltest.OnBoth(t, func(t *testing.T, n keeltest.NATS) {
+		w := newWorld(t, n)
+		w.shop()
+		w.publish("shop.a", `{"id":1,"old":true}`)
+		since := time.Now()
+		require.NoError(t, RemoveWait(w.ctx, w.bus, "none", "c 1"))
+		assert.Empty(t, w.wait("before any runner", "shop.a", "data.id == 1", since))
+		w.publish("shop.a", `{"id":1}`)
+		waitOn := []string{"shop.>", "mail.*"}
+		p := w.start()
+		p.Set(nil, waitOn)
+		assert.Equal(t, delivery{"before any runner", `{"subject":"shop.a","data":{"id":1}}`}, keeltest.Receive(t, "a delivery", w.delivered))
+
+		w.seen("wait_on:shop.>", 1)
+		assert.Equal(t, `{"subject":"shop.a","data":{"id":1}}`, w.wait("late", "shop.*", "", since))
+
+		for _, run := range []string{"down", "down", "cancelled"} {
+			assert.Empty(t, w.wait(run, "mail.a", "data.id == 2", since))
+		}
+		w.publish("mail.b", `{"id":2}`)
+		w.publish("mail.a", `unreadable`)
+		assert.EqualValues(t, 1, w.seen("wait_on:mail.*", 2).Errors)
+		require.NoError(t, RemoveWait(w.ctx, w.bus, "cancelled", "c 1"))
+		p.Stop()
+		w.publish("mail.a", `{"id":2}`, `{"id":2,"again":true}`)
+		w.start().Set(nil, waitOn)
+		assert.Equal(t, delivery{"down", `{"subject":"mail.a","data":{"id":2}}`}, keeltest.Receive(t, "a delivery", w.delivered))
+		w.seen("wait_on:mail.*", 4)
+		assert.Empty(t, w.delivered)
+	})
+}
