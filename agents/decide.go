@@ -112,11 +112,11 @@ func (s *state) decide(in input) decision {
 	case s.started.Cancelled != nil:
 		return write{*s.started.Cancelled}
 	case s.started.Refused != "":
-		return s.endWithError(events.SourcePrompt, s.started.Refused)
+		return s.reject(s.started.Refused)
 	case s.waiting:
 		return park{timers: []timer{{s.last.Sequence.Number, s.timer.Until}}}
 	case s.spec == "" && in.unresolved != nil:
-		return s.endWithError(events.SourcePrompt, in.unresolved.Error())
+		return s.reject(in.unresolved.Error())
 	case in.agent == nil, s.spec != "" && s.spec != in.agent.hash:
 		return loadAgent{s.spec}
 	case in.agent.MaxRunning > 0 && !s.placed && !s.idle():
@@ -138,7 +138,7 @@ func (s *state) betweenSteps(in input) decision {
 			return next
 		}
 		if err := s.admit(agent); err != nil {
-			return s.endWithError(events.SourcePrompt, err.Error())
+			return s.reject(err.Error())
 		}
 	case s.step.err != nil:
 		return s.end(events.RunEnded{Status: events.StatusError, Error: s.step.err})
@@ -190,6 +190,7 @@ func (s *state) end(ended events.RunEnded) decision {
 	return write{ended}
 }
 
-func (s *state) endWithError(source events.Source, message string) decision {
-	return s.end(events.RunEnded{Status: events.StatusError, Error: &events.Error{Source: source, Message: message}})
+// reject ends a run whose prompt cannot be run.
+func (s *state) reject(message string) decision {
+	return s.end(events.RunEnded{Status: events.StatusError, Error: &events.Error{Source: events.SourcePrompt, Message: message}})
 }

@@ -63,7 +63,7 @@ func (s *state) takeUpSkills(plan *skillPlan) decision {
 		}
 	}
 	if plan.err != nil {
-		return s.endWithError(events.SourcePrompt, plan.err.Error())
+		return s.reject(plan.err.Error())
 	}
 	return nil
 }

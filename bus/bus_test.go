@@ -249,8 +249,8 @@ func TestStartsComeNewestFirst(t *testing.T) {
 		require.Equal(t, fmt.Sprint(due), rec.Event.Run)
 	}
 	assert.Zero(t, due)
-	for range b.Starts(t.Context(), "other", "") {
-		assert.Fail(t, "the agent has no runs")
+	for _, err := range b.Starts(t.Context(), "other", "") {
+		assert.Fail(t, "the agent has no runs", err)
 	}
 }
 

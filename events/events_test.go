@@ -48,7 +48,7 @@ func TestUnknownTypesAndFieldsAreTolerated(t *testing.T) {
 
 func TestNewToolCall(t *testing.T) {
 	for written, want := range map[string][2]string{
-		"": {"{}", ""}, "null": {"{}", ""}, ` {"a": 1} `: {`{"a":1}`, ""}, `{"a":`: {"{}", `{"a":`}, "[1]": {"{}", "[1]"},
+		"": {"{}", ""}, "null": {"{}", ""}, "\t" + `{"a": 1}`: {`{"a":1}`, ""}, `{"a":`: {"{}", `{"a":`}, "[1]": {"{}", "[1]"},
 	} {
 		call := events.NewToolCall("id", "tool", written)
 		assert.Equal(t, want, [2]string{string(call.Arguments), call.RawArguments}, written)
@@ -94,7 +94,7 @@ func TestParsePrompt(t *testing.T) {
 func TestParsePromptNamesTheFault(t *testing.T) {
 	for body, want := range map[string]string{
 		"":                                    "empty",
-		" \r\n":                               "empty",
+		"\r\n":                                "empty",
 		`{"text":""}`:                         "empty",
 		"\x89PNG\x00":                         "not UTF-8",
 		`{"text":"a\u0000"}`:                  "binary",

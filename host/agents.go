@@ -24,7 +24,7 @@ func (a assembly) addAgents(catalog *agents.Catalog) error {
 	if err := errors.Join(errs...); err != nil {
 		return err
 	}
-	if joined, ok := catalog.Add(all...).(interface{ Unwrap() []error }); ok { //nolint:errorlint // It is the list that is wanted.
+	if joined, ok := catalog.Add(all...).(interface{ Unwrap() []error }); ok {
 		for _, err := range joined.Unwrap() {
 			if mistake, ok := errors.AsType[*agents.Error](err); ok {
 				err = a.at(mistake.Agent, mistake.Field, mistake.Err)

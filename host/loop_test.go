@@ -183,7 +183,8 @@ tools:
 	})
 	run := r.prompt(keel.Prompt{Text: "go", Session: "a\r\nb"})
 	// This service comes up only after other calls have timed out, and is still reached.
-	for e := range r.follow(run) {
+	for e, err := range r.follow(run) {
+		require.NoError(t, err)
 		if result, ok := e.Data.(events.ToolResult); ok && result.Name == "absent" {
 			break
 		}

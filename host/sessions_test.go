@@ -128,7 +128,7 @@ func TestEveryBadPromptEndsInAnEvent(t *testing.T) {
 	nearTheLimit := `{"text":"x","attachments":[{"data":"` + strings.Repeat("AAAA", 2<<20-12) + `"}]}`
 
 	cases := []struct{ to, body, want string }{
-		{"defualt", "hi", `unknown agent "defualt"; did you mean "default"?`},
+		{"defaut", "hi", `unknown agent "defaut"; did you mean "default"?`},
 		{"*.*", "hi", "unknown agent"},
 		{strings.Repeat("é", 1000), "hi", "unknown agent"},
 		{"default", "", "empty"},

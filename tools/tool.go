@@ -10,11 +10,11 @@ import (
 	"github.com/keel-agents/keel/events"
 )
 
-// ErrNotBegun, wrapped in a tool's error, says that the call had no effect. A
+// ErrNotBegun says, wrapped in a tool's error, that the call had no effect. A
 // timeout then counts as an error, and not as an unknown outcome.
 var ErrNotBegun = errors.New("the call did not begin")
 
-// ErrOutcomeUnknown, wrapped in a tool's error, says that the call began and its
+// ErrOutcomeUnknown says, wrapped in a tool's error, that the call began and its
 // end was not seen, as when a connection is cut. Unless the tool is idempotent,
 // its status is then unknown.
 var ErrOutcomeUnknown = errors.New("the call was cut short")

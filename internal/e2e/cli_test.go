@@ -109,11 +109,11 @@ func TestStartUpErrorsNameTheFix(t *testing.T) {
 	defer resp.Body.Close()
 	assert.Equal(t, http.StatusOK, resp.StatusCode)
 
-	r.write("bad.yaml", "agents:\n  a:\n    modle: x\n")
+	r.write("bad.yaml", "agents:\n  a:\n    modl: x\n")
 	for args, want := range map[string]string{
 		"--prompt hi":                           "--data",
 		"--data other":                          "--listen",
-		"--config bad.yaml":                     `bad.yaml:3: agents.a: unknown key "modle"; did you mean "model"?`,
+		"--config bad.yaml":                     `bad.yaml:3: agents.a: unknown key "modl"; did you mean "model"?`,
 		"--config no.yaml":                      "no.yaml",
 		"--nats " + r.url + " --http " + probes: "--http",
 		fmt.Sprint("--nats 127.0.0.1:", keeltest.FreePort(t)): "--nats",

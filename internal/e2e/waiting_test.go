@@ -108,7 +108,8 @@ func TestASleepAndABudgetSurviveAKill(t *testing.T) {
 	})
 	p := r.serve()
 	run := r.prompt("go")
-	for e := range r.follow(run) {
+	for e, err := range r.follow(run) {
+		require.NoError(t, err)
 		if e.Step == 6 && e.Type() == events.TypeToolCall {
 			break
 		}
