@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"slices"
+	"strings"
 
 	"github.com/spf13/cobra"
 
@@ -54,11 +55,11 @@ func onlyWaitingCall(ctx context.Context, client *keel.Client, run string) (stri
 		return waiting[0].CallID, nil
 	}
 	if len(waiting) > 0 {
-		choices := ""
+		var choices strings.Builder
 		for _, w := range waiting {
-			choices += fmt.Sprintf("\n  %s %s  %s %s", w.Run, w.CallID, text.Line(w.Name, 64), briefArguments(w))
+			fmt.Fprintf(&choices, "\n  %s %s  %s %s", w.Run, w.CallID, text.Line(w.Name, 64), briefArguments(w))
 		}
-		return "", fmt.Errorf("name the run and the call to answer:%s", choices)
+		return "", fmt.Errorf("name the run and the call to answer:%s", &choices)
 	}
 	for _, err := range client.Replay(ctx, run) {
 		if err != nil {

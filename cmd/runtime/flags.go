@@ -122,7 +122,8 @@ func (f *flags) setRoles(opts *host.Options) error {
 	if len(opts.Roles) == 0 {
 		return errors.New("--roles is empty; " + text.Hint("", allRoles()))
 	}
-	if !f.serves() && opts.NATS == "" && !(slices.Contains(opts.Roles, host.RoleAgents) && slices.Contains(opts.Roles, host.RoleTools)) {
+	enough := slices.Contains(opts.Roles, host.RoleAgents) && slices.Contains(opts.Roles, host.RoleTools)
+	if !f.serves() && opts.NATS == "" && !enough {
 		return errors.New("--prompt and --chat open no port for other workers, so --roles needs agents and tools")
 	}
 	return nil

@@ -122,9 +122,9 @@ func (t *terminal) answer(line string) string {
 	return shown
 }
 
-func (t *terminal) exits(code int) {
+func (t *terminal) exitsCleanly() {
 	t.r.t.Helper()
-	assert.Equal(t.r.t, code, t.r.exitCode(t.process))
+	assert.Zero(t.r.t, t.r.exitCode(t.process))
 	mode, err := term.GetState(int(t.keyboard.Fd()))
 	require.NoError(t.r.t, err)
 	assert.Equal(t.r.t, t.mode, mode, "the terminal is as it was")
@@ -155,7 +155,7 @@ func TestChatStreamsAndOutlivesCtrlC(t *testing.T) {
 	chat.expect("\n> ")
 	chat.press(ctrlD)
 	chat.expect("--session chat-")
-	chat.exits(0)
+	chat.exitsCleanly()
 }
 
 func TestChatAsksWithWhatWillRun(t *testing.T) {
@@ -183,7 +183,7 @@ func TestChatAsksWithWhatWillRun(t *testing.T) {
 	chat.press(ctrlC)
 	chat.expect("cancelled in")
 	chat.say("/exit")
-	chat.exits(0)
+	chat.exitsCleanly()
 	assert.FileExists(t, filepath.Join(r.dir, "a.txt"))
 }
 
@@ -204,7 +204,7 @@ func TestChatAsksForSubagentsAndAfterAKill(t *testing.T) {
 	chat.say(writes("c.txt"))
 	chat.expect(question)
 	chat.signal(syscall.SIGTERM)
-	chat.exits(0)
+	chat.exitsCleanly()
 }
 
 func TestChatDropsStaleKeysAndStaleQuestions(t *testing.T) {
@@ -228,7 +228,7 @@ func TestChatDropsStaleKeysAndStaleQuestions(t *testing.T) {
 	close(typed)
 	ask.answer("no")
 	ask.expect("not approved")
-	ask.exits(0)
+	ask.exitsCleanly()
 
 	chat.expect(question)
 	waiting, err := r.client.Approvals(r.ctx)
@@ -261,7 +261,7 @@ func TestChatShowsNoControlCharacterRaw(t *testing.T) {
 		assert.Contains(t, shown, "│ rm x⟨CR⟩⟨U+001B⟩[2Jls\n│ ⟨99 blank lines⟩\n│ true\n")
 		assert.NotRegexp(t, "\x1b]|\x07|\x1b\\[2J|\u009b|\x7f|\u202e", shown+chat.expect("completed"))
 		chat.say("/exit")
-		chat.exits(0)
+		chat.exitsCleanly()
 	}
 }
 

@@ -77,7 +77,7 @@ func TestAPromptThatNobodyCanApproveIsDenied(t *testing.T) {
 
 	prompt := r.onTerminal("runtime", "--prompt", writes("a.txt"))
 	prompt.answer("y")
-	prompt.exits(0)
+	prompt.exitsCleanly()
 	assert.Equal(t, "text\n", r.contentOf("a.txt"))
 	r.do(2, "runtime", "--chat", "--prompt", "hi")
 	r.do(2, "runtime", "--chat", "--agent", "nobody")

@@ -6,8 +6,11 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"os"
+	"os/signal"
 	"strings"
 	"sync"
+	"syscall"
 	"time"
 
 	"golang.org/x/term"
@@ -49,6 +52,9 @@ func (c *Console) Capture() (release func(), err error) {
 		return nil, fmt.Errorf("set up the terminal: %w", err)
 	}
 	c.captured = true
+	// Unheard, a closed pipe would end the process and leave the terminal raw.
+	closedPipe := make(chan os.Signal, 1)
+	signal.Notify(closedPipe, syscall.SIGPIPE)
 	_, _ = c.screen.WriteString(markPastes)
 	c.start.Do(func() {
 		c.keys = make(chan key)
@@ -58,6 +64,7 @@ func (c *Console) Capture() (release func(), err error) {
 		c.EndLine()
 		_, _ = c.screen.WriteString(stopMarkingPastes)
 		_ = term.Restore(int(c.in.Fd()), before) // It fails only if the terminal is gone.
+		signal.Stop(closedPipe)
 		c.captured = false
 	}, nil
 }
