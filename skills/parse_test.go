@@ -77,9 +77,11 @@ func TestEncodingsAndLineEnds(t *testing.T) {
 	}
 }
 
-func TestNoBreakSpacesCountAsIndentation(t *testing.T) {
-	plain := skillMD("a", "trigger:\n  type: intent_match\n  patterns:\n    - refund", "")
-	assert.Equal(t, loadOne(t, plain).Trigger, loadOne(t, strings.ReplaceAll(plain, " ", "\u00A0")).Trigger)
+func TestNoBreakSpacesCountAsSpacesOutsideValues(t *testing.T) {
+	plain := skillMD("a", "output_schema: {type: object}\ntrigger:\n  type: intent_match\n  patterns:\n    - refund", "")
+	want := loadOne(t, plain)
+	want.Description = "About\u00A0a."
+	assert.Equal(t, want, loadOne(t, strings.ReplaceAll(plain, " ", "\u00A0")))
 }
 
 func TestAValueThatIsNotYAMLIsPlainText(t *testing.T) {

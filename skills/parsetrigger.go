@@ -68,7 +68,7 @@ func (t *Trigger) set(key string, value *yaml.Node) (err error) {
 		}
 		// YAML takes the start of "!data.paid && data.due" for a tag, and drops it.
 		if value.Style&yaml.TaggedStyle != 0 && !strings.HasPrefix(value.Tag, "!!") {
-			return errors.New("put it in quotes, since it begins with !")
+			return errors.New("a value that begins with ! must be in quotes")
 		}
 		*texts[key] = textOf(value)
 	case key == "patterns":

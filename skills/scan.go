@@ -5,7 +5,9 @@ import (
 	"errors"
 	"os"
 	"path/filepath"
+	"runtime"
 	"slices"
+	"sync"
 )
 
 // source is what is known of one SKILL.md.
@@ -32,13 +34,28 @@ func (s *scanner) scan(roots []string) (changed bool) {
 	changed = len(w.found) != len(s.sources) ||
 		!slices.EqualFunc(w.problems, s.unreadable, func(a, b Problem) bool { return a.Error() == b.Error() })
 	sources := make(map[string]*source, len(w.found))
-	for _, file := range w.found {
-		before := s.sources[file.path]
-		now := read(file, before)
-		sources[file.path], changed = now, changed || now != before
+	for _, now := range s.readAll(w.found) {
+		sources[now.path], changed = now, changed || now != s.sources[now.path]
 	}
 	s.listings, s.sources, s.unreadable = w.listings, sources, w.problems
 	return changed
+}
+
+// readAll shares a large collection among the processors.
+func (s *scanner) readAll(files []place) []*source {
+	const leastShare = 64
+	sources := make([]*source, len(files))
+	share := max(leastShare, len(files)/runtime.GOMAXPROCS(0)+1)
+	var readers sync.WaitGroup
+	for start := 0; start < len(files); start += share {
+		readers.Go(func() {
+			for i := start; i < min(start+share, len(files)); i++ {
+				sources[i] = read(files[i], s.sources[files[i].path])
+			}
+		})
+	}
+	readers.Wait()
+	return sources
 }
 
 // read returns before itself if the file is as it was.

@@ -80,8 +80,10 @@ func walkRoots(roots []string, before map[string]*listing) *walk {
 			w.add(root)
 		}
 	}
-	for i := 0; i < len(w.links); i++ {
-		w.follow(w.links[i])
+	for len(w.links) > 0 {
+		link := w.links[0]
+		w.links = w.links[1:]
+		w.follow(link)
 	}
 	return w
 }

@@ -14,7 +14,7 @@ import (
 const noBreakSpace = "\u00A0"
 
 var (
-	beforeValue   = regexp.MustCompile(`(?m)^[- \x{A0}]*([\w-]+:[ \x{A0}]+)?`)
+	beforeValue   = regexp.MustCompile(`(?m)(^|[:,])[- \x{A0}]+`)
 	topLevelValue = regexp.MustCompile(`^([\pL\pN_][\pL\pN_. -]*):[ \t]+(\S.*)$`)
 	errorPrefix   = regexp.MustCompile(`^yaml: (line \d+: )?`)
 	wantsQuotes   = regexp.MustCompile(`^\s*[\w-]+:\s+([*!@&>%]|\{\{|[^"'{\[\s].*: )`)
