@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"time"
 
 	"github.com/nats-io/nats.go/jetstream"
 )
@@ -33,6 +32,7 @@ type Reader struct {
 	filter   string
 
 	pull     jetstream.MessageBatch
+	endPull  context.CancelFunc
 	pullSize int
 	// read is the sequence of the last message that Next returned.
 	read uint64
@@ -103,11 +103,29 @@ func (b *Bus) Lag(ctx context.Context, name string, at Place) (uint64, error) {
 func lag(c *jetstream.ConsumerInfo) uint64 { return c.NumPending + uint64(max(c.NumAckPending, 0)) }
 
 // Next returns the messages that are ready, or none if a second passes without any.
-// After an error, attach again.
-func (r *Reader) Next(ctx context.Context) ([]Msg, error) {
-	deliveries, err := r.receive(ctx)
+// A pull stays open between calls until ctx ends. After an error, attach again.
+func (r *Reader) Next(ctx context.Context) (msgs []Msg, err error) {
+	if taken := r.consumer.CachedInfo().Delivered.Stream; taken > r.read {
+		// An earlier reader took these, and they would be sent again only after AckWait.
+		msgs, err = r.bus.between(ctx, r.stream, r.filter, r.read, taken)
+		r.read = taken
+	} else {
+		msgs, err = r.delivered(ctx)
+	}
+	for i := 0; i < len(msgs) && err == nil; i++ {
+		msgs[i], err = r.bus.asPublished(ctx, r.stream, msgs[i])
+	}
 	if err != nil {
 		return nil, fmt.Errorf("read the stream %s: %w", r.stream, err)
+	}
+	return msgs, nil
+}
+
+// delivered returns what the consumer sends, without repeats and with its gaps filled.
+func (r *Reader) delivered(ctx context.Context) ([]Msg, error) {
+	deliveries, err := r.receive(ctx)
+	if err != nil {
+		return nil, err
 	}
 	msgs := make([]Msg, 0, len(deliveries))
 	for _, d := range deliveries {
@@ -130,11 +148,6 @@ func (r *Reader) Next(ctx context.Context) ([]Msg, error) {
 		msgs = append(msgs, Msg{Subject: d.msg.Subject(), Seq: seq.Stream, Time: d.meta.Timestamp, Header: d.msg.Headers(), Data: d.msg.Data()})
 		r.read = seq.Stream
 	}
-	for i, msg := range msgs {
-		if msgs[i], err = r.bus.asPublished(ctx, r.stream, msg); err != nil {
-			return nil, err
-		}
-	}
 	return msgs, nil
 }
 
@@ -147,30 +160,28 @@ type pulled struct {
 func (r *Reader) receive(ctx context.Context) (got []pulled, err error) {
 	if r.pull == nil {
 		limit := cmp.Or(r.consumer.CachedInfo().Config.MaxRequestBatch, maxReadBatch)
-		if r.pull, err = r.consumer.Fetch(min(r.pullSize, limit), jetstream.FetchMaxWait(time.Second)); err != nil {
+		ctx, r.endPull = context.WithTimeout(ctx, pullExpiry)
+		if r.pull, err = r.consumer.Fetch(min(r.pullSize, limit), jetstream.FetchContext(ctx)); err != nil {
+			r.endPull()
 			return nil, err
 		}
 	}
-	for {
-		select {
-		case <-ctx.Done():
-			return nil, context.Cause(ctx)
-		case msg, open := <-r.pull.Messages():
-			if !open {
-				err, r.pull = r.pull.Error(), nil
-				return got, err
-			}
-			meta, err := msg.Metadata()
-			if err != nil {
-				return nil, err
-			}
-			// A pull is bounded by count or by bytes, not both, so the count follows the sizes seen.
-			r.pullSize = min(r.pullSize+1, maxReadBatch, 1+maxReadBytes/(1+len(msg.Data())))
-			if got = append(got, pulled{msg, meta}); meta.NumPending == 0 && len(r.pull.Messages()) == 0 {
-				return got, nil
-			}
+	for msg := range r.pull.Messages() {
+		meta, err := msg.Metadata()
+		if err != nil {
+			return nil, err
+		}
+		// A pull is bounded by count or by bytes, not both, so the count follows the sizes seen.
+		r.pullSize = min(r.pullSize+1, maxReadBatch, 1+maxReadBytes/(1+len(msg.Data())))
+		if got = append(got, pulled{msg, meta}); meta.NumPending == 0 && len(r.pull.Messages()) == 0 {
+			return got, nil
 		}
 	}
+	r.endPull()
+	if err, r.pull = r.pull.Error(), nil; errors.Is(err, context.DeadlineExceeded) {
+		return got, nil // The server was late to say that the pull had expired.
+	}
+	return got, err
 }
 
 // Ack says that the caller has stored its place. A lost ack costs only another delivery.

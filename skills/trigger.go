@@ -6,11 +6,9 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"regexp"
 	"slices"
 	"strings"
 	"time"
-	_ "time/tzdata" // Windows and small containers have no zones of their own.
 
 	"github.com/robfig/cron/v3"
 
@@ -170,39 +168,4 @@ func parseStart(start string) (*time.Time, error) {
 		}
 	}
 	return nil, fmt.Errorf("%q is not new, all, or a time such as 2026-01-31T09:00:00Z", start)
-}
-
-func loadZone(name string) (*time.Location, error) {
-	zone, err := time.LoadLocation(name)
-	if err != nil || name == "Local" { // Each process could have another.
-		return nil, fmt.Errorf("%q is not a time zone, such as Europe/Paris", name)
-	}
-	return zone, nil
-}
-
-// sundayAsSeven finds what cron allows in the day of the week, and the parser does not.
-var sundayAsSeven = regexp.MustCompile(`(^|,)(7|[0-6]-7)\b`)
-
-func parseCron(line string, zone *time.Location) (cron.Schedule, error) {
-	fields := strings.Fields(line)
-	switch {
-	case strings.HasPrefix(line, "@"):
-	case len(fields) != 5 || strings.Contains(line, "="):
-		return nil, fmt.Errorf(`cron needs five fields (minute, hour, day, month, weekday), such as "0 9 * * 1-5", and not %q`, line)
-	default:
-		fields[4] = sundayAsSeven.ReplaceAllStringFunc(fields[4], func(days string) string {
-			return strings.NewReplacer("-7", "-6,0", "7", "0").Replace(days)
-		})
-	}
-	schedule, err := cron.ParseStandard(strings.Join(fields, " "))
-	if err != nil {
-		return nil, fmt.Errorf("%q is not valid cron: %w", line, err)
-	}
-	if spec, ok := schedule.(*cron.SpecSchedule); ok {
-		spec.Location = zone
-	}
-	if schedule.Next(time.Now()).IsZero() {
-		return nil, fmt.Errorf("%q names a day that never comes", line)
-	}
-	return schedule, nil
 }

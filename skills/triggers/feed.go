@@ -93,6 +93,8 @@ func (j *job) place(ctx context.Context, t *kv.Trigger, to sink) error {
 
 // feed passes events to a sink until the trigger changes or something fails.
 func (j *job) feed(ctx context.Context, t kv.Trigger, reader *bus.Reader, to sink) (err error) {
+	ctx, endPull := context.WithCancel(ctx)
+	defer endPull()
 	var backlog []bus.Msg
 	for {
 		if len(backlog) == 0 {

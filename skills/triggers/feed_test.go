@@ -175,38 +175,22 @@ func TestTrimmingSparesAPausedTrigger(t *testing.T) {
 	assert.EqualValues(t, 4, w.seen("paused", 4).Fired)
 }
 
-// BenchmarkFilter times a trigger from its start until it has discarded all of a
-// stream, on a server that flushes every write.
-func BenchmarkFilter(b *testing.B) {
-	for name, form := range map[string]string{
-		"JSON":       `{"order_id":%d,"customer":"c-1042","amount":42.5,"currency":"EUR","reason":"card_declined"}`,
-		"CloudEvent": `{"specversion":"1.0","id":"%d","source":"/shop","type":"payment.failed","data":{"order_id":1,"customer":"c-1042","amount":42.5,"currency":"EUR","reason":"card_declined"}}`,
-	} {
-		b.Run(name, func(b *testing.B) {
-			dir := b.TempDir()
-			open := func(sync time.Duration) (*world, *embedded.Server) {
-				s, err := embedded.Start(embedded.Options{Dir: dir, Listen: "127.0.0.1:0", Sync: sync})
-				require.NoError(b, err)
-				return newWorld(b, keeltest.NATS{URL: s.URL(), Replicas: 1}), s
-			}
-			w, s := open(time.Minute)
-			w.shop()
-			for i := range b.N {
-				_, err := w.js.PublishAsync("shop.a", fmt.Appendf(nil, form, i), jetstream.WithStallWait(keeltest.Patience))
-				require.NoError(b, err)
-			}
-			keeltest.Receive(b, "the events to be stored", w.js.PublishAsyncComplete())
-			require.NoError(b, s.Close())
+func TestAServerThatRestarts(t *testing.T) {
+	t.Parallel()
+	options := embedded.Options{Dir: t.TempDir(), Listen: fmt.Sprint("127.0.0.1:", keeltest.FreePort(t)), Sync: time.Minute}
+	s, err := embedded.Start(options)
+	require.NoError(t, err)
+	t.Cleanup(func() { require.NoError(t, s.Close()) })
+	w := newWorld(t, keeltest.NATS{URL: s.URL(), Replicas: 1})
+	w.start(on("s", "a", skills.Trigger{PerMinute: 100}))
+	w.publish("a", "1", "2", "3")
+	w.await("s", func(t keel.Trigger) bool { return t.Fired > 0 && t.Fired+t.Lag >= 3 })
 
-			w, s = open(0)
-			p := w.start()
-			b.ResetTimer()
-			p.Set([]skills.Skill{on("s", "shop.a", skills.Trigger{Start: "all", Filter: "data.amount > 100"})}, nil)
-			require.EqualValues(b, b.N, w.seen("s", uint64(b.N)).Filtered)
-			b.StopTimer()
-			b.ReportMetric(float64(b.N)/b.Elapsed().Seconds(), "events/s")
-			p.Stop()
-			require.NoError(b, s.Close())
-		})
-	}
+	require.NoError(t, s.Close())
+	s, err = embedded.Start(options)
+	require.NoError(t, err)
+	w.seen("s", 3)
+	w.publish("a", "4")
+	w.seen("s", 4)
+	assert.Equal(t, []string{"1", "2", "3", "4"}, w.data("s"))
 }

@@ -52,6 +52,9 @@ func (f *firer) take(ctx context.Context, e *event, p *kv.Progress) (time.Durati
 // prompt returns what an event asks for. An error is the event's own, and would only recur.
 func (f *firer) prompt(e *event) (p events.Prompt, wanted bool, err error) {
 	t := f.trigger
+	if t.Since != nil && e.Time.Before(*t.Since) {
+		return p, false, nil // The start is still to come.
+	}
 	if wanted, err = e.passes(t.Condition); !wanted {
 		return p, false, err
 	}
