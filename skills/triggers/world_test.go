@@ -145,7 +145,8 @@ func (w *world) inbox(skill string) (prompts []bus.Queued) {
 func (w *world) data(skill string) (all []string) {
 	for _, q := range w.inbox(skill) {
 		var shown struct{ Data json.RawMessage }
-		require.NoError(w, json.Unmarshal([]byte(strings.TrimPrefix(q.Prompt.Text, preamble)), &shown))
+		_, event, _ := strings.Cut(q.Prompt.Text, "\n\n")
+		require.NoError(w, json.Unmarshal([]byte(event), &shown))
 		all = append(all, string(shown.Data))
 	}
 	return all
