@@ -130,16 +130,22 @@ func (c *Client) describe(ctx context.Context, start bus.Record) (Run, error) {
 		run.note(last.Event)
 		return run, nil
 	}
-	open := openCalls{}
+	open, unplaced := openCalls{}, false
 	for rec, err := range c.bus.Log(ctx, run.ID, start) {
 		if err != nil {
 			return Run{}, err
 		}
 		run.note(rec.Event)
 		open.note(rec.Event)
-	}
-	if open.parked() {
-		run.Status = events.StatusWaiting
+		// Under max_running, a run that has waited queues for a place again.
+		switch timer, _ := rec.Event.Data.(events.TimerSet); {
+		case open.parked(), timer.Failure != nil && timer.SlotFor == "":
+			run.Status, unplaced = events.StatusWaiting, started.Ticket != 0
+		case rec.Event.Type() == events.TypeRunResumed, !run.Ended.IsZero():
+			unplaced = false
+		case unplaced:
+			run.Status = events.StatusQueued
+		}
 	}
 	return run, nil
 }

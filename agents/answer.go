@@ -19,7 +19,7 @@ func (s *state) admit(agent *pinned) error {
 		}
 	}
 	if s.budget(agent).Dollars > 0 {
-		if err := unpriced(agent.Models); err != nil {
+		if err := unpriced(agent.Models[:1]); err != nil {
 			return err
 		}
 	}

@@ -46,20 +46,23 @@ func (c call) expiredBy(now time.Time) bool {
 	return !c.request.Expires.IsZero() && now.After(c.request.Expires)
 }
 
-// decideAnswer says what follows from a person's answer.
-func (s *state) decideAnswer(answer events.ApprovalResolved, now time.Time) decision {
-	if slices.Contains(s.answers, answer.Request) {
-		return rest{} // Another worker heard the same request.
-	}
+// answerable returns the ids of the calls that take an answer now.
+func (s *state) answerable(now time.Time) []string {
 	var open []string
 	for _, c := range s.step.calls {
 		if c.awaitsApproval() && !c.expiredBy(now) && s.cancel == nil {
 			open = append(open, c.CallID)
 		}
 	}
-	switch {
-	case answer.CallID == "" && len(open) == 1:
-		answer.CallID = open[0]
+	return open
+}
+
+// decideAnswer says what follows from a person's answer. One with no call was
+// meant for none in particular.
+func (s *state) decideAnswer(answer events.ApprovalResolved, now time.Time) decision {
+	switch open := s.answerable(now); {
+	case slices.Contains(s.answers, answer.Request):
+		return rest{} // Another worker heard the same request.
 	case answer.CallID == "" && len(open) > 1:
 		return refuse{fmt.Errorf("%w: several calls are waiting; name one of %s", bus.ErrBadControl, strings.Join(open, ", "))}
 	case answer.CallID == "":

@@ -61,7 +61,8 @@ func (s *state) attempt(in input) decision {
 // called comes first, so a run stays with the fallback that answered it.
 func (s *state) preferred(agent *pinned) []events.ModelSpec {
 	i := max(slices.IndexFunc(agent.Models, named(s.step.model)), 0)
-	return slices.Concat(agent.Models[i:], agent.Models[:i])
+	uncountable := func(m events.ModelSpec) bool { return m.Price == nil && s.budget(agent).Dollars > 0 }
+	return slices.DeleteFunc(slices.Concat(agent.Models[i:], agent.Models[:i]), uncountable)
 }
 
 // failure applies the retry policy to a call that just failed.
@@ -119,7 +120,9 @@ func (s *state) retry(in input, failed *events.Failure, reason string) decision 
 func giveUp(agent *pinned, latest map[string]events.Failure) decision {
 	var messages []string
 	for _, model := range agent.Models {
-		messages = append(messages, latest[model.Name()].Message)
+		if f, tried := latest[model.Name()]; tried {
+			messages = append(messages, f.Message)
+		}
 	}
 	return write{events.StepEnd{Error: &events.Error{Source: events.SourceProvider, Message: strings.Join(messages, "; ")}}}
 }
@@ -133,7 +136,7 @@ func (s *state) throttle(in input, model events.ModelSpec, failed *events.Failur
 		return reserve{model}
 	case slot.at.After(in.now):
 		reason := fmt.Sprintf("the provider %s takes %d requests a minute", model.Provider, model.RequestsPerMinute)
-		return write{events.TimerSet{Until: slot.at, Reason: reason, Failure: failed, SlotFor: model.Name()}}
+		return write{events.TimerSet{Until: slot.at, Reason: reason, Failure: failed, SlotFor: model.Name(), PerMinute: model.RequestsPerMinute}}
 	default:
 		return write{claim}
 	}

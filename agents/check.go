@@ -10,7 +10,6 @@ import (
 	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/schema"
-	"github.com/keel-agents/keel/skills"
 )
 
 // Error is a mistake in an [Agent].
@@ -43,8 +42,7 @@ func (c *Catalog) check(a Agent, all map[string]Agent) (errs []error) {
 		field("approve", checkApproval(rule))
 	}
 	for _, subject := range a.WaitOn {
-		_, err := skills.Trigger{Type: skills.TriggerEvent, Event: subject}.Check()
-		field("wait_on", err)
+		field("wait_on", bus.CheckPattern(subject))
 	}
 	_, err := workspaceTemplate(a.Workspace)
 	field("workspace", err)
@@ -90,7 +88,8 @@ func checkSubagents(a Agent, all map[string]Agent) error {
 	return nil
 }
 
-// checkPrices makes sure that a budget in dollars can count every model that it covers.
+// checkPrices makes sure that a budget in dollars can count the agent's model, and
+// its sub-agents'. A fallback with no price is only passed over.
 func (c *Catalog) checkPrices(a Agent, all map[string]Agent) error {
 	if a.Budget.Dollars == 0 {
 		return nil
@@ -99,7 +98,7 @@ func (c *Catalog) checkPrices(a Agent, all map[string]Agent) error {
 	for i := 0; i < len(covered); i++ {
 		agent := all[covered[i]]
 		models, _ := c.modelsOf(agent, "") // Its own check reports a model that does not resolve.
-		if err := unpriced(models); err != nil {
+		if err := unpriced(models[:min(len(models), 1)]); err != nil {
 			return err
 		}
 		for _, name := range slices.Sorted(maps.Keys(all)) {

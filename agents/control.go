@@ -26,6 +26,9 @@ func (w *Worker) onControl(c bus.Control) error {
 	if errors.Is(err, bus.ErrUnknownRun) && c.Verb == bus.Cancel {
 		err = w.startCancelled(r, c.Agent, cancel)
 	}
+	if err == nil && c.Verb != bus.Cancel && c.CallID == "" {
+		answer.CallID, err = w.onlyCall(r, c.ID)
+	}
 	if err != nil {
 		return err
 	}
@@ -45,12 +48,27 @@ func (w *Worker) onControl(c bus.Control) error {
 	return err
 }
 
+// onlyCall returns the call that was the only one waiting when a request was first heard, or "".
+func (w *Worker) onlyCall(r *run, request string) (string, error) {
+	only := ""
+	_, _, err := r.advance(w.life, func(s *state, now time.Time) decision {
+		if open := s.answerable(now); len(open) == 1 {
+			only = open[0]
+		}
+		return rest{}
+	})
+	if err != nil {
+		return "", err
+	}
+	return w.store.Agree(w.life, request, only)
+}
+
 // startCancelled starts a queued run out of turn, marked so that it takes no
 // step. Its session passes over it when it gets there.
 func (w *Worker) startCancelled(r *run, agent string, request events.CancelRequested) error {
 	q, err := w.bus.FindQueued(w.life, agent, r.id)
 	if err == nil {
-		err = r.start(w.life, w.startOf(q, 0, &request))
+		err = r.start(w.life, w.startOf(q, events.RunStarted{Cancelled: &request}))
 	}
 	if errors.Is(err, bus.ErrNotFound) || errors.Is(err, bus.ErrConflict) {
 		return nil // It may have started meanwhile.

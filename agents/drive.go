@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"runtime/debug"
+	"strconv"
 	"time"
 
 	"github.com/keel-agents/keel/bus"
@@ -29,7 +30,7 @@ func (w *Worker) onHandoff(d bus.Delivery) error {
 	for err == nil {
 		var next decision
 		var s state
-		next, s, err = w.insist(r, func(s *state, now time.Time) decision {
+		next, s, err = w.insist(w.taking, r, func(s *state, now time.Time) decision {
 			in.now = now
 			return s.decide(in)
 		})
@@ -52,7 +53,7 @@ func (w *Worker) onHandoff(d bus.Delivery) error {
 		case park:
 			return w.park(r.id, next)
 		case queue:
-			return w.bus.TakeTicket(w.life, s.first.Ref, s.last.Sequence.String())
+			return w.bus.TakeTicket(w.life, s.first.Ref, strconv.Itoa(s.left))
 		case finish:
 			return w.finish(&s)
 		case yield:
@@ -102,7 +103,9 @@ func (w *Worker) loadAgent(s *state, hash string) (agent *pinned, unresolved, er
 		return nil, nil, err
 	}
 	if hash != "" {
-		agent, err = w.pins.load(w.life, hash)
+		if agent, err = w.pins.load(w.life, hash); err == nil {
+			err = w.leaveIfUnequipped(agent)
+		}
 		return agent, nil, err
 	}
 	w.config.Reload()
@@ -117,7 +120,7 @@ func (w *Worker) loadAgent(s *state, hash string) (agent *pinned, unresolved, er
 }
 
 func (w *Worker) reserve(s *state, model events.ModelSpec) (*slot, error) {
-	at, err := w.store.Reserve(w.life, model.Provider, slotGap(model))
+	at, err := w.store.Reserve(w.life, model.Provider, slotGap(model.RequestsPerMinute))
 	if wait := time.Until(at); err == nil && wait > 0 && wait < shortWait {
 		err = bus.Pause(w.taking, wait)
 	}
@@ -125,8 +128,8 @@ func (w *Worker) reserve(s *state, model events.ModelSpec) (*slot, error) {
 }
 
 // slotGap spaces turns so that no minute holds too many, even if some are used late.
-func slotGap(model events.ModelSpec) time.Duration {
-	return (time.Minute + slotGrace) / time.Duration(model.RequestsPerMinute)
+func slotGap(perMinute int) time.Duration {
+	return (time.Minute + slotGrace) / time.Duration(perMinute)
 }
 
 // callModel makes one attempt. Its error is the worker's; the model's is in the outcome.
@@ -167,7 +170,7 @@ func (w *Worker) onTimer(d bus.Delivery) error {
 	timer := bus.ReadTimer(d.Msg)
 	r := w.run(timer.Run)
 	r.distrust()
-	_, _, err := w.insist(r, func(s *state, _ time.Time) decision { return s.decideTimer(timer.Number) })
+	_, _, err := w.insist(w.taking, r, func(s *state, _ time.Time) decision { return s.decideTimer(timer.Number) })
 	if errors.Is(err, bus.ErrUnknownRun) {
 		return nil
 	}

@@ -92,7 +92,7 @@ func (w *Worker) throughMiddleware(ctx context.Context, job *toolJob) (tools.Res
 }
 
 func isObject(value json.RawMessage) bool {
-	return json.Valid(value) && bytes.HasPrefix(bytes.TrimSpace(value), []byte("{"))
+	return json.Valid(value) && !text.TooDeep(value) && bytes.HasPrefix(bytes.TrimSpace(value), []byte("{"))
 }
 
 func (w *Worker) rewrites() bool {

@@ -62,27 +62,64 @@ func (w *Worker) leaveIfElsewhere(agent string) error {
 
 func (w *Worker) advertisedElsewhere(agent string) error {
 	ads, err := w.peers(true)
-	for _, ad := range ads {
-		if slices.ContainsFunc(ad.Agents, func(a kv.AdvertisedAgent) bool { return a.Name == agent }) {
-			return bus.ErrElsewhere
-		}
+	if err != nil {
+		return err
+	}
+	elsewhere := slices.ContainsFunc(ads, func(ad kv.Advertisement) bool { return ad.Runs(agent) })
+	if !elsewhere && !w.link.settled() {
+		// An agent that no worker ever had is unknown at once.
+		elsewhere, err = w.bus.Exists(w.life, bus.Prompts(agent))
+	}
+	if elsewhere {
+		return bus.ErrElsewhere
 	}
 	return err
 }
 
-// servedElsewhere reports whether another worker advertises a tool.
-func (w *Worker) servedElsewhere(tool string) (bool, error) {
+// leaveIfUnequipped returns [bus.ErrElsewhere] for a run that was pinned under
+// another config, if this worker lacks one of its providers and another has them all.
+func (w *Worker) leaveIfUnequipped(agent *pinned) error {
+	equips := func(providers []string) bool {
+		return !slices.ContainsFunc(agent.Models, func(m events.ModelSpec) bool { return !slices.Contains(providers, m.Provider) })
+	}
+	if equips(w.config.Catalog.models.Services()) {
+		return nil
+	}
 	ads, err := w.peers(true)
-	return slices.ContainsFunc(ads, func(ad kv.Advertisement) bool {
-		return slices.ContainsFunc(ad.Tools, func(t events.ToolSpec) bool { return t.Name == tool && !t.InLoop })
-	}), err
+	if !w.link.settled() || slices.ContainsFunc(ads, func(ad kv.Advertisement) bool { return ad.Runs(agent.Name) && equips(ad.Providers) }) {
+		return bus.ErrElsewhere
+	}
+	return err
+}
+
+// mayBeServed reports whether another worker advertises a tool, or may be about
+// to. A host that is not empty is the only one that counts.
+func (w *Worker) mayBeServed(tool, host string) bool {
+	ads, err := w.peers(true)
+	return err != nil || !w.link.settled() || slices.ContainsFunc(ads, func(ad kv.Advertisement) bool {
+		return (host == "" || ad.Host == host) && slices.ContainsFunc(ad.Tools, func(t events.ToolSpec) bool { return t.Name == tool && !t.InLoop })
+	})
+}
+
+// maxRunning is the lowest limit that any live worker has for an agent, or 0.
+func (w *Worker) maxRunning(name string, ads []kv.Advertisement) int {
+	agent, _ := w.config.Catalog.agent(name)
+	limit := max(agent.MaxRunning, 0)
+	for _, ad := range ads {
+		for _, other := range ad.Agents {
+			if other.Name == name {
+				limit = tighter(limit, other.MaxRunning)
+			}
+		}
+	}
+	return limit
 }
 
 // advertise says what this worker can run. One that is stopping keeps only its
 // agents, so that their prompts wait through a restart.
 func (w *Worker) advertise(ctx context.Context, stopping bool) error {
 	catalog := w.config.Catalog
-	ad := kv.Advertisement{Worker: w.config.ID, Host: w.config.Host}
+	ad := kv.Advertisement{Worker: w.config.ID, Host: w.config.Host, Providers: catalog.models.Services()}
 	if w.config.Tools && !stopping {
 		for _, tool := range catalog.tools.All() {
 			ad.Tools = append(ad.Tools, tool.Spec())
@@ -91,7 +128,7 @@ func (w *Worker) advertise(ctx context.Context, stopping bool) error {
 	if w.config.Agents {
 		for _, name := range catalog.Names() {
 			spec, _ := catalog.Resolve(name, "") // It was checked when it was added.
-			ad.Agents = append(ad.Agents, kv.AdvertisedAgent{Name: name, Tools: toolNames(spec.Tools)})
+			ad.Agents = append(ad.Agents, kv.AdvertisedAgent{Name: name, Tools: toolNames(spec.Tools), MaxRunning: spec.MaxRunning})
 		}
 	}
 	catalog.mu.RLock()
@@ -102,7 +139,11 @@ func (w *Worker) advertise(ctx context.Context, stopping bool) error {
 		}
 	}
 	catalog.mu.RUnlock()
-	return w.store.Advertise(ctx, ad)
+	err := w.store.Advertise(ctx, ad)
+	if err != nil {
+		w.link.broke()
+	}
+	return err
 }
 
 func toolNames(tools []events.ToolSpec) []string {

@@ -9,6 +9,12 @@ import (
 	"github.com/keel-agents/keel/events"
 )
 
+// place is a ticket that a worker holds for a run.
+type place struct {
+	run    string
+	ticket uint64
+}
+
 // idle reports whether the run only waits: for a person, a time, an event, a
 // sub-agent or a provider's recovery. A turn under a rate limit is not that,
 // since it would pass while the run queued for a place again.
@@ -22,16 +28,16 @@ func (s *state) idle() bool {
 }
 
 // decidePlace says what the holder of one of the run's tickets does next.
-func (s *state) decidePlace() decision {
+func (s *state) decidePlace(ticket uint64) decision {
 	switch {
 	case s.ended != nil:
 		return rest{}
-	case s.placed:
+	case s.placed && s.ticket == ticket:
 		return hold{}
-	case s.cancel != nil, s.idle(), s.step.calling:
+	case s.placed, s.cancel != nil, s.idle(), s.step.calling:
 		return rest{}
 	default:
-		return write{events.RunResumed{}}
+		return write{events.RunResumed{Ticket: ticket}}
 	}
 }
 
@@ -57,12 +63,12 @@ func (w *Worker) onTicket(d bus.Delivery) error {
 
 	for r, woken := w.run(ref.Run), false; ; {
 		r.distrust()
-		next, _, err := w.insist(r, func(s *state, _ time.Time) decision { return s.decidePlace() })
+		next, _, err := w.insist(w.taking, r, func(s *state, _ time.Time) decision { return s.decidePlace(d.Seq) })
 		switch unstarted := errors.Is(err, bus.ErrUnknownRun); {
 		case unstarted && woken:
 			return nil // Its prompt is gone.
 		case unstarted:
-			if woken, err = true, w.wake(ref, ref.Run); err != nil {
+			if woken, err = true, w.wake(ref, place{ref.Run, d.Seq}); err != nil {
 				return err
 			}
 			continue

@@ -2,6 +2,7 @@ package agents
 
 import (
 	"context"
+	"errors"
 	"time"
 
 	"github.com/keel-agents/keel/bus"
@@ -25,6 +26,12 @@ func (w *Worker) Refresh() error {
 	if err := w.taking.Err(); err != nil {
 		return err
 	}
+	// Queues first, since an advertisement promises that they exist. One that
+	// cannot be joined must not make the whole worker look dead.
+	return errors.Join(w.joinQueues(), w.advertise(w.taking, false))
+}
+
+func (w *Worker) joinQueues() error {
 	wanted, err := w.wantedQueues()
 	if err != nil {
 		return err
@@ -46,7 +53,7 @@ func (w *Worker) Refresh() error {
 		}
 		w.queues[name] = leave
 	}
-	return w.advertise(w.taking, false)
+	return nil
 }
 
 // queueSet is queues and their handlers, by the queue's name.
@@ -61,12 +68,6 @@ func (set queueSet) add(queue bus.Queue, handle bus.Handler) {
 	set[queue.String()] = handledQueue{queue, handle}
 }
 
-func (w *Worker) addAgentQueues(set queueSet, name string) {
-	agent, _ := w.config.Catalog.agent(name)
-	set.add(bus.Prompts(name), w.onPrompt)
-	set.add(bus.Tickets(name, max(agent.MaxRunning, 0)), w.onTicket)
-}
-
 func (w *Worker) wantedQueues() (queueSet, error) {
 	set := queueSet{}
 	if w.config.Tools {
@@ -77,8 +78,16 @@ func (w *Worker) wantedQueues() (queueSet, error) {
 	if !w.config.Agents {
 		return set, nil
 	}
+	ads, err := w.peers(false)
+	if err != nil {
+		return nil, err
+	}
 	for _, name := range w.config.Catalog.Names() {
-		w.addAgentQueues(set, name)
+		set.add(bus.Prompts(name), w.onPrompt)
+		set.add(bus.Tickets(name, w.maxRunning(name, ads)), w.onTicket)
+	}
+	if !w.link.settled() {
+		return set, nil
 	}
 	return set, w.addOrphans(set)
 }
@@ -94,13 +103,14 @@ func (w *Worker) addOrphans(set queueSet) error {
 		if _, known := w.config.Catalog.tools.Get(name); known {
 			continue // Even without the role, a process with this config will come for it.
 		}
-		if served, err := w.servedElsewhere(name); err == nil && !served {
+		if !w.mayBeServed(name, "") {
 			set.add(bus.ToolCalls(name), w.onToolCall)
 		}
 	}
 	for _, name := range agents {
 		if _, known := w.config.Catalog.agent(name); !known && w.advertisedElsewhere(name) == nil {
-			w.addAgentQueues(set, name)
+			set.add(bus.Prompts(name), w.onPrompt)
+			set.add(bus.Tickets(name, 0).AsItIs(), w.onTicket)
 		}
 	}
 	return nil

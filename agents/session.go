@@ -34,37 +34,20 @@ func (w *Worker) onPrompt(d bus.Delivery) error {
 		defer w.routes.lock(q.Subject())()
 		return w.bus.Route(w.life, q)
 	}
-	return w.wake(q.Ref, "")
-}
-
-// finish follows run.ended. All of it can be done again after a crash.
-func (w *Worker) finish(s *state) error {
-	defer w.runs.Remove(s.first.Run)
-	if err := w.forgetWaits(s); err != nil {
-		return err
-	}
-	if s.started.Parent != nil {
-		return w.answerCall(w.life, s.first.ParentRun, s.report())
-	}
-	err := w.bus.Answer(w.life, s.started.Reply, s.first.Ref, *s.ended)
-	if cause := s.started.Trigger; cause != nil {
-		err = errors.Join(err, w.bus.Reply(w.life, *cause, s.last))
-	}
-	// A reply that must be tried again does not hold up the session.
-	return errors.Join(err, w.wake(s.first.Ref, ""))
+	return w.wake(q.Ref, place{})
 }
 
 // wake moves ref's session on, until it has a run under way or an empty inbox.
 // Any number of workers may do so at once, and any may die at any point: each
 // move is read off what is stored, so the next wake makes the ones that are left.
 //
-// The caller holds a place for the run placed, if that is not empty.
-func (w *Worker) wake(ref events.Ref, placed string) error {
+// If the caller holds a place, the run that it is for may start.
+func (w *Worker) wake(ref events.Ref, held place) error {
 	for {
 		head, err := w.store.Head(w.life, ref)
 		for settled := false; err == nil && !settled; {
 			if head.Active {
-				settled, err = w.attend(ref, &head, placed)
+				settled, err = w.attend(ref, &head, held)
 			} else {
 				settled, err = w.takeNext(ref, &head)
 			}
@@ -97,13 +80,13 @@ func (w *Worker) takeNext(ref events.Ref, head *kv.Head) (settled bool, err erro
 	if w.needsPlace(q) {
 		return false, nil // It may be a repeat, which attend finds out.
 	}
-	return true, w.run(q.Ref.Run).start(w.life, w.startOf(q, head.Turns, nil))
+	return true, w.run(q.Ref.Run).start(w.life, w.startOf(q, events.RunStarted{Turns: head.Turns}))
 }
 
 func took(head *kv.Head, q bus.Queued) bool { return q.Seq == head.PromptSeq && q.Ref.Run == head.Run }
 
 // attend sees to the prompt that the session has claimed.
-func (w *Worker) attend(ref events.Ref, head *kv.Head, placed string) (settled bool, err error) {
+func (w *Worker) attend(ref events.Ref, head *kv.Head, held place) (settled bool, err error) {
 	r := w.run(head.Run)
 	r.distrust()
 	s, err := r.read(w.life)
@@ -125,10 +108,13 @@ func (w *Worker) attend(ref events.Ref, head *kv.Head, placed string) (settled b
 		return false, err
 	case unstarted && w.leaveIfElsewhere(ref.Agent) != nil:
 		return false, bus.ErrElsewhere
-	case unstarted && placed != head.Run && w.needsPlace(q):
+	case unstarted && held.run != head.Run && w.needsPlace(q):
 		return true, w.bus.TakeTicket(w.life, q.Ref, fmt.Sprint("prompt-", q.Seq))
 	case unstarted:
-		return true, r.start(w.life, w.startOf(q, head.Turns, nil))
+		if held.run != head.Run {
+			held = place{}
+		}
+		return true, r.start(w.life, w.startOf(q, events.RunStarted{Turns: head.Turns, Ticket: held.ticket}))
 	default:
 		// The prompt repeats an earlier one, and gets the same answer.
 		if err := w.bus.Answer(w.life, q.Reply, q.Ref, *s.ended); err != nil {
@@ -155,10 +141,10 @@ func (w *Worker) recordTurn(head *kv.Head, s *state) error {
 	return w.store.SaveHead(w.life, s.first.Ref, head)
 }
 
-// startOf is the first event of a prompt's run.
-func (w *Worker) startOf(q bus.Queued, turns int, cancelled *events.CancelRequested) events.Event {
+// startOf is the first event of a prompt's run. It adds the prompt to what started says.
+func (w *Worker) startOf(q bus.Queued, started events.RunStarted) events.Event {
 	p := q.Prompt
-	started := events.RunStarted{PromptID: p.ID, PromptSeq: q.Seq, Turns: turns, Reply: q.Reply, Refused: q.Refused, Cancelled: cancelled}
+	started.PromptID, started.PromptSeq, started.PromptTime, started.Reply, started.Refused = p.ID, q.Seq, q.Time, q.Reply, q.Refused
 	first := events.Event{Ref: q.Ref, TraceParent: p.TraceParent}
 	if started.Trigger = p.Trigger; p.Trigger != nil {
 		first.TriggerDepth = min(max(p.Trigger.Depth, 1), events.MaxTriggerDepth+1)
@@ -184,30 +170,6 @@ func (w *Worker) firstModel(agent, chosen string) string {
 		return ""
 	}
 	return models[0].Name()
-}
-
-// history returns the session as it stood before a run. It is read once for the run.
-func (w *Worker) history(r *run, s *state) (*past, error) {
-	before, err := w.turnsFrom(1, s)
-	if err == nil {
-		r.past.Store(before)
-	}
-	return before, err
-}
-
-// latestTurn is enough for the session's sections and state.
-func (w *Worker) latestTurn(s *state) (*past, error) { return w.turnsFrom(max(s.started.Turns, 1), s) }
-
-func (w *Worker) turnsFrom(first int, s *state) (*past, error) {
-	before := &past{}
-	for number := first; number <= s.started.Turns; number++ {
-		turn, err := w.store.Turn(w.life, s.first.Ref, number)
-		if err != nil {
-			return nil, err
-		}
-		before.add(turn)
-	}
-	return before, nil
 }
 
 // subjectLocks keeps one process's handlers from all moving the same prompts.

@@ -10,11 +10,6 @@ import (
 	"github.com/keel-agents/keel/skills"
 )
 
-const (
-	listSkillsTool = "list_skills"
-	loadSkillTool  = "load_skill"
-)
-
 // runSkills is what a run's log says of skills.
 type runSkills struct {
 	indexed *events.SkillIndexed
@@ -35,7 +30,7 @@ type skillUse struct {
 }
 
 func isSkillTool(tool events.ToolSpec) bool {
-	return tool.InLoop && (tool.Name == listSkillsTool || tool.Name == loadSkillTool)
+	return tool.InLoop && (tool.Name == skills.ListToolName || tool.Name == skills.LoadToolName)
 }
 
 // has reports whether the log has an event of a plan already.
@@ -132,7 +127,7 @@ func (s *state) useSkillTool(all *skills.Index, c events.ToolCall, maxBytes int)
 		return found
 	})
 	use := &skillUse{callID: c.CallID}
-	if c.Name == listSkillsTool {
+	if c.Name == skills.ListToolName {
 		use.output, use.err = enabled.ListTool(c.Arguments, maxBytes)
 	} else {
 		use.skill, use.output, use.err = enabled.LoadTool(c.Arguments, maxBytes)

@@ -1,7 +1,9 @@
 package agents
 
 import (
+	"cmp"
 	"encoding/json"
+	"slices"
 	"time"
 
 	"github.com/keel-agents/keel/events"
@@ -24,8 +26,11 @@ type state struct {
 	// that it has not fired.
 	timer   events.TimerSet
 	waiting bool
-	// placed says that the run holds one of its agent's max_running places, if there are such.
+	// placed says that the run holds one of its agent's max_running places, if there
+	// are such. It got the last by ticket, and gave it up at the event numbered left.
 	placed bool
+	ticket uint64
+	left   int
 	// messages is the run's part of the conversation, up to its last closed step.
 	messages []events.Message
 	callIDs  map[string]bool
@@ -33,6 +38,9 @@ type state struct {
 	answers []string
 	// waits is the calls of wait_for_event.
 	waits []string
+	// acted is when the step before this one began, or a wait last ended. What that
+	// step caused may happen before the model has asked to wait for it.
+	acted time.Time
 	// patches and newPlan are what tools did to the session.
 	patches  []json.RawMessage
 	newPlan  []events.PlanItem
@@ -47,6 +55,7 @@ type state struct {
 
 type step struct {
 	number int
+	began  time.Time
 	open   bool
 	// attempt and model are the latest model call's, and calling says that it has no outcome yet.
 	attempt  int
@@ -74,7 +83,7 @@ type call struct {
 	result  *events.ToolResult
 	// event is the number of its request or release, whichever came last. It names the call's timer.
 	event int
-	// since is the time of its release.
+	// since is the time from which a wait takes events.
 	since time.Time
 }
 
@@ -87,10 +96,10 @@ func (s *state) apply(e events.Event) {
 	case events.RunStarted:
 		s.first, s.started, s.callIDs = e, d, map[string]bool{}
 		s.messages = []events.Message{{Role: events.RoleUser, Text: d.Input, Attachments: d.Attachments}}
-		s.placed = d.Parent == nil // A prompt's run is given its place before it starts.
+		s.placed, s.ticket = d.Parent == nil, d.Ticket // A prompt's run is given its place before it starts.
 		s.handOff()
 	case events.RunResumed:
-		s.placed = true
+		s.placed, s.ticket = true, d.Ticket
 		s.handOff()
 	case events.SkillIndexed:
 		s.skills.indexed = &d
@@ -99,7 +108,10 @@ func (s *state) apply(e events.Event) {
 	case events.SkillLoaded:
 		s.skills.loaded = append(s.skills.loaded, d)
 	case events.StepStart:
-		s.spec, s.step = d.Spec, step{number: e.Step, open: true}
+		if began := cmp.Or(s.step.began, e.Time); began.After(s.acted) {
+			s.acted = began
+		}
+		s.spec, s.step = d.Spec, step{number: e.Step, began: e.Time, open: true}
 		s.beginCall(1, d.Model, d.Claim)
 		if d.Repair != "" {
 			s.messages, s.repaired = append(s.messages, events.Message{Role: events.RoleUser, Text: d.Repair, Internal: true}), true
@@ -122,7 +134,7 @@ func (s *state) apply(e events.Event) {
 		s.answers = append(s.answers, d.Request)
 		s.handOff()
 	case events.ToolCall:
-		s.update(d.CallID, func(c *call) { c.release, c.event, c.since = &d, e.Sequence.Number, e.Time })
+		s.update(d.CallID, func(c *call) { c.release, c.event, c.since = &d, e.Sequence.Number, s.acted })
 		if d.Awaits != "" {
 			s.waits = append(s.waits, d.CallID)
 		}
@@ -139,7 +151,9 @@ func (s *state) apply(e events.Event) {
 	case events.RunEnded:
 		s.ended = &d
 	}
-	s.placed = s.placed && !s.idle()
+	if s.placed && s.idle() {
+		s.placed, s.left = false, e.Sequence.Number
+	}
 }
 
 // endsAttempt reports whether the worker that made a model call wrote an event.
@@ -184,6 +198,9 @@ func (s *state) spend(usage events.Usage) {
 func (s *state) settle(result events.ToolResult) {
 	s.update(result.CallID, func(c *call) { c.result = &result })
 	s.spend(result.Usage)
+	if slices.Contains(s.waits, result.CallID) {
+		s.acted = s.last.Time
+	}
 	if result.Status == events.ToolUnknown {
 		s.unknown++
 	}

@@ -2,7 +2,6 @@ package agents
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"time"
 
@@ -11,8 +10,11 @@ import (
 	"github.com/keel-agents/keel/tools"
 )
 
-// unservedGrace is how long a call waits for its tool's process or MCP server to come back.
-const unservedGrace = 10 * time.Second
+// How long a call waits for its tool's process or MCP server to come back, and for its host.
+const (
+	unservedGrace = 10 * time.Second
+	hostGrace     = time.Minute
+)
 
 // toolJob is a delivered tool.call, with all that is needed to run it.
 type toolJob struct {
@@ -33,7 +35,7 @@ func (w *Worker) onToolCall(d bus.Delivery) error {
 	calling, done := w.calls.begin(w.life, r.id)
 	defer done()
 	r.distrust()
-	job, err := w.jobFor(r, rec.Event)
+	job, err := w.jobFor(r, rec.Event, d.Count)
 	if job == nil || err != nil {
 		return err
 	}
@@ -45,8 +47,11 @@ func (w *Worker) onToolCall(d bus.Delivery) error {
 		defer context.AfterFunc(w.taking, done)()
 	}
 
-	for {
-		next, _, err := w.insist(r, func(s *state, _ time.Time) decision { return s.decideCall(in) })
+	for patience := w.taking; ; {
+		if in.result != nil && !in.idempotent {
+			patience = w.life
+		}
+		next, _, err := w.insist(patience, r, func(s *state, _ time.Time) decision { return s.decideCall(in) })
 		switch next := next.(type) {
 		case callTool:
 			if in.result, err = w.callTool(calling, job, next.call); err != nil {
@@ -61,13 +66,17 @@ func (w *Worker) onToolCall(d bus.Delivery) error {
 }
 
 // jobFor returns nil for a call that needs nothing of a tool consumer.
-func (w *Worker) jobFor(r *run, e events.Event) (*toolJob, error) {
+func (w *Worker) jobFor(r *run, e events.Event, delivery uint64) (*toolJob, error) {
 	released, _ := e.Data.(events.ToolCall)
 	next, s, err := r.advance(w.life, func(s *state, _ time.Time) decision {
 		return s.decideCall(callInput{id: released.CallID, idempotent: true})
 	})
-	if _, open := next.(callTool); !open {
+	open, isOpen := next.(callTool)
+	if !isOpen {
 		return nil, err
+	}
+	if claim := open.call.claim; claim != nil && claim.Delivery > delivery {
+		return nil, bus.ErrSuperseded // Even to hand the message back would take it from that one.
 	}
 	agent, err := w.pins.load(w.life, s.spec)
 	if err != nil {
@@ -95,16 +104,19 @@ func (s *state) toolCall(agent *pinned, before *past, c events.ToolCall) tools.C
 // place returns [bus.ErrElsewhere] for a call that another process should run, or
 // the reason that none can.
 func (w *Worker) place(job *toolJob, released time.Time) (unserved string, err error) {
-	if w.taking.Err() != nil || job.tool != nil && job.spec.OnHost && job.agent.Host != w.config.Host {
-		return "", bus.ErrElsewhere
+	host, waited := "", time.Since(released)
+	if job.spec.OnHost {
+		host = job.agent.Host
 	}
-	if job.tool != nil {
-		return "", nil
-	}
-	served, err := w.servedElsewhere(job.spec.Name)
 	switch {
-	case served || err != nil || time.Since(released) < unservedGrace:
-		return "", errors.Join(bus.ErrElsewhere, err)
+	case w.taking.Err() != nil:
+		return "", bus.ErrElsewhere
+	case job.tool != nil && (host == "" || host == w.config.Host):
+		return "", nil
+	case waited < unservedGrace, job.tool != nil && waited < hostGrace, w.mayBeServed(job.spec.Name, host):
+		return "", bus.ErrElsewhere
+	case job.tool != nil:
+		return fmt.Sprintf("no process with the tools role has --host %s, which is the agent's host", host), nil
 	case job.spec.Server != "":
 		return fmt.Sprintf("its MCP server, %s, is down", job.spec.Server), nil
 	default:

@@ -54,6 +54,7 @@ type Worker struct {
 	calls  callsInFlight
 	routes subjectLocks
 	view   peerView
+	link   *link
 
 	refreshing sync.Mutex
 	queues     map[string]context.CancelFunc
@@ -77,6 +78,7 @@ func StartWorker(ctx context.Context, config WorkerConfig) (*Worker, error) {
 	w := &Worker{config: config, bus: config.Bus, store: store, log: config.Logger, runs: runs, pins: pins{store, agents}}
 	w.life, w.abandon = context.WithCancel(context.WithoutCancel(ctx))
 	w.taking, w.stop = context.WithCancel(w.life)
+	w.link = &link{nc: w.bus.JetStream().Conn(), made: time.Now()}
 	w.queues = map[string]context.CancelFunc{}
 
 	defer context.AfterFunc(ctx, w.abandon)()
@@ -144,12 +146,12 @@ func (w *Worker) run(id string) *run {
 	return r
 }
 
-// insist advances a run through any trouble with the server. Giving up would
-// throw away an answer that was paid for, or a result that cannot be had again.
-func (w *Worker) insist(r *run, decide func(*state, time.Time) decision) (decision, state, error) {
+// insist advances a run through any trouble with the server, until patience ends.
+// Giving up would throw away an answer that was paid for, or a result that cannot be had again.
+func (w *Worker) insist(patience context.Context, r *run, decide func(*state, time.Time) decision) (decision, state, error) {
 	for pause := 50 * time.Millisecond; ; pause = min(2*pause, 2*time.Second) {
 		d, s, err := r.advance(w.life, decide)
-		if err == nil || errors.Is(err, bus.ErrUnknownRun) || bus.Pause(w.taking, pause) != nil {
+		if err == nil || errors.Is(err, bus.ErrUnknownRun) || bus.Pause(patience, pause) != nil {
 			return d, s, err
 		}
 		w.log.Warn("will try again", "run", r.id, "error", err)

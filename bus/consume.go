@@ -21,6 +21,9 @@ const (
 	// A frozen worker's pull still takes messages, so pulls are small and brief.
 	pullBatch  = 32
 	pullExpiry = time.Second
+	// A stream takes only so many consumers, so those of tools and agents that are
+	// long gone must go too. One that is made again starts over, which loses nothing.
+	unusedFor = 30 * 24 * time.Hour
 )
 
 var (
@@ -65,12 +68,20 @@ func (b *Bus) Consumer(ctx context.Context, q Queue, log *slog.Logger, handle Ha
 func (c *Consumer) join(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
 	defer cancel()
-	source, err := c.bus.js.CreateOrUpdateConsumer(ctx, c.queue.stream, jetstream.ConsumerConfig{
-		Durable:        c.queue.name,
-		FilterSubjects: c.queue.filters,
-		AckWait:        AckWait,
-		MaxAckPending:  cmp.Or(c.queue.maxPending, -1),
-	})
+	var source jetstream.Consumer
+	var err error
+	if c.queue.asItIs {
+		source, err = c.bus.js.Consumer(ctx, c.queue.stream, c.queue.name)
+	}
+	if !c.queue.asItIs || errors.Is(err, jetstream.ErrConsumerNotFound) {
+		source, err = c.bus.js.CreateOrUpdateConsumer(ctx, c.queue.stream, jetstream.ConsumerConfig{
+			Durable:           c.queue.name,
+			FilterSubjects:    c.queue.filters,
+			AckWait:           AckWait,
+			MaxAckPending:     cmp.Or(c.queue.maxPending, -1),
+			InactiveThreshold: unusedFor,
+		})
+	}
 	if err != nil {
 		return fmt.Errorf("join the consumer %s: %w", c.queue.name, err)
 	}

@@ -3,8 +3,11 @@ package bus
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"strings"
+
+	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/keel-agents/keel/events"
 )
@@ -24,16 +27,33 @@ type Queue struct {
 	limit int
 	// maxPending, unless it is 0, is how many all processes do.
 	maxPending int
+	// asItIs joins the queue without changing it.
+	asItIs bool
 }
 
 // String names the queue and its limit.
-func (q Queue) String() string { return fmt.Sprint(q.name, "/", q.maxPending) }
+func (q Queue) String() string { return fmt.Sprint(q.name, "/", q.maxPending, "/", q.asItIs) }
+
+// AsItIs returns the queue for a worker that has no say in its limit.
+func (q Queue) AsItIs() Queue {
+	q.asItIs = true
+	return q
+}
+
+// Exists reports whether any worker has joined a queue.
+func (b *Bus) Exists(ctx context.Context, q Queue) (bool, error) {
+	_, err := b.js.Consumer(ctx, q.stream, q.name)
+	if errors.Is(err, jetstream.ErrConsumerNotFound) {
+		return false, nil
+	}
+	return err == nil, err
+}
 
 // Prompts delivers each stored prompt of an agent. Each has its own, so that one's
 // backlog holds up no other.
 func Prompts(agent string) Queue {
 	subject := promptPrefix + Escape(agent)
-	return Queue{stream: promptStream, name: promptQueuePrefix + agent, filters: []string{subject, subject + ".>"}, limit: 32}
+	return Queue{stream: promptStream, name: promptQueuePrefix + safeToken(agent), filters: []string{subject, subject + ".>"}, limit: 32}
 }
 
 // AllPrompts delivers every stored prompt, so that those for no agent are seen too.

@@ -49,6 +49,10 @@ type RunStarted struct {
 	// PromptSeq is the prompt's sequence in KEEL_PROMPTS. It tells the prompt
 	// that started this run from a repeat of it.
 	PromptSeq uint64 `json:"prompt_seq"`
+	// PromptTime is when it was stored.
+	PromptTime time.Time `json:"prompt_time,omitzero"`
+	// Ticket holds the run's place, if its agent has max_running.
+	Ticket uint64 `json:"ticket,omitempty"`
 	// Turns is how many turns of the session come before this run.
 	Turns int `json:"turns"`
 	// Reply is where the answer to keel.ask goes.
@@ -72,7 +76,9 @@ type Parent struct {
 
 // RunResumed says that a run has got one of its agent's max_running places,
 // after it waited or, for a sub-agent, at its start.
-type RunResumed struct{}
+type RunResumed struct {
+	Ticket uint64 `json:"ticket"`
+}
 
 // Claim says which worker is making a call, so that only one does.
 type Claim struct {
@@ -150,6 +156,8 @@ type TimerSet struct {
 	Failure *Failure `json:"failure,omitempty"`
 	// SlotFor names a model if Until is the run's turn under its provider's rate limit.
 	SlotFor string `json:"slot_for,omitempty"`
+	// PerMinute is that limit.
+	PerMinute int `json:"per_minute,omitempty"`
 }
 
 // TimerFired ends the wait that a [TimerSet] began.

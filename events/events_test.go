@@ -47,8 +47,9 @@ func TestUnknownTypesAndFieldsAreTolerated(t *testing.T) {
 }
 
 func TestNewToolCall(t *testing.T) {
+	deep := strings.Repeat(`{"a":`, 65) + "1" + strings.Repeat("}", 65)
 	for written, want := range map[string][2]string{
-		"": {"{}", ""}, "null": {"{}", ""}, "\t" + `{"a": 1}`: {`{"a":1}`, ""}, `{"a":`: {"{}", `{"a":`}, "[1]": {"{}", "[1]"},
+		"": {"{}", ""}, "null": {"{}", ""}, "\t" + `{"a": 1}`: {`{"a":1}`, ""}, `{"a":`: {"{}", `{"a":`}, "[1]": {"{}", "[1]"}, deep: {"{}", deep},
 	} {
 		call := events.NewToolCall("id", "tool", written)
 		assert.Equal(t, want, [2]string{string(call.Arguments), call.RawArguments}, written)

@@ -3,6 +3,8 @@ package events
 import (
 	"bytes"
 	"encoding/json"
+
+	"github.com/keel-agents/keel/internal/text"
 )
 
 // Role is who a message is from.
@@ -68,11 +70,11 @@ func (r ToolResult) Message() Message {
 // counts as an empty object; any other text that is no object goes in RawArguments.
 func NewToolCall(id, name, arguments string) ToolCall {
 	call := ToolCall{CallID: id, Name: name, Arguments: json.RawMessage("{}")}
-	text := bytes.ToValidUTF8(bytes.TrimSpace([]byte(arguments)), []byte("\uFFFD"))
+	written := bytes.ToValidUTF8(bytes.TrimSpace([]byte(arguments)), []byte("\uFFFD"))
 	var object bytes.Buffer
 	switch {
-	case len(text) == 0 || string(text) == "null":
-	case text[0] == '{' && json.Compact(&object, text) == nil:
+	case len(written) == 0 || string(written) == "null":
+	case written[0] == '{' && !text.TooDeep(written) && json.Compact(&object, written) == nil:
 		call.Arguments = object.Bytes()
 	default:
 		call.RawArguments = arguments

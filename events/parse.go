@@ -111,6 +111,8 @@ func (p *Prompt) check() error {
 		return errors.New("the prompt is empty; send some text")
 	case p.State != nil && !bytes.HasPrefix(p.State, []byte("{")):
 		return errors.New(`the prompt's "state" must be an object`)
+	case len(p.State) > MaxPromptText || text.TooDeep(p.State) || text.TooDeep(p.OutputSchema):
+		return fmt.Errorf(`the prompt's "state" may have 512 KiB, and it and "output_schema" may nest %d deep`, text.MaxDepth)
 	}
 	for i, a := range p.Attachments {
 		if len(a.Data) == 0 {

@@ -226,7 +226,7 @@ func TestSplitRoles(t *testing.T) {
 func TestAWorkerLeavesAnAgentToOneThatHasIt(t *testing.T) {
 	r := newRig(t, echo)
 	r.start(1, oneAgent)
-	r.start(1, strings.Replace(oneAgent, "default:", "other:", 1))
+	r.elsewhere().start(1, strings.Replace(oneAgent, "default:", "other:", 1))
 	for i := range 10 {
 		for _, agent := range []string{"default", "other"} {
 			assert.Equal(t, fmt.Sprint(i), r.ask(agent, fmt.Sprint(i)).Output)

@@ -314,3 +314,32 @@ func TestTheRateLimitHoldsAcrossProcesses(t *testing.T) {
 		assert.GreaterOrEqual(t, req.Time.Sub(began), time.Duration(i)*time.Second/3)
 	}
 }
+
+func TestCancelledRunsGiveBackTheirTurns(t *testing.T) {
+	r := newRig(t, echo)
+	r.start(1, strings.Replace(oneAgent, "0s", "0s, requests_per_minute: 1", 1))
+	r.ask("default", "takes this minute's turn")
+	turnOf := func() (string, time.Time) {
+		run := r.prompt(keel.Prompt{Text: "go", Session: "s"})
+		return run, keeltest.Await[events.TimerSet](t, r.follow(run)).Until
+	}
+	run, first := turnOf()
+	require.NoError(t, r.client.Cancel(r.ctx, run, events.CancelRequested{}))
+	_, second := turnOf()
+	assert.Equal(t, first, second)
+}
+
+func TestARunStaysWithWorkersThatHaveItsProvider(t *testing.T) {
+	r := newRig(t, func(req keeltest.Request, reply *keeltest.Reply) {
+		if len(req.Results()) < 5 {
+			reply.Call("cwd", "{}")
+		} else {
+			reply.Say("done")
+		}
+	})
+	r.startWith(oneAgent, host.Options{})
+	r.elsewhere().start(1, strings.ReplaceAll(oneAgent, "main", "renamed"))
+	for range 6 {
+		assert.Equal(t, "done", r.ask("default", "go").Output)
+	}
+}

@@ -84,3 +84,25 @@ func TestThePromptsOfARemovedAgentEndInAnError(t *testing.T) {
 	keeltest.Eventually(t, "the reload", func() bool { return h.Agents()[0].Name == "other" })
 	assert.Contains(t, r.ask("default", "hi").Error.Message, "unknown agent")
 }
+
+func TestARunHoldsOnePlaceHoweverOftenItIsWoken(t *testing.T) {
+	r := newRig(t, obeying)
+	told, first, second := make(chan string, 8), make(chan struct{}), make(chan struct{})
+	defer close(second)
+	r.start(1, oneAgent+"    max_running: 2\n", blocking("fill", first, told), blocking("refund", second, told, tools.Sensitive()))
+	require.NoError(t, r.elsewhere().startWith(oneAgent, host.Options{Roles: []host.Role{host.RoleAgents}}).Close()) // It must not lift the limit.
+	run := r.prompt(keel.Prompt{Text: "refund {}\nrefund {}"})
+	open := r.awaitApprovals(2)
+	for range 2 {
+		r.prompt(keel.Prompt{Text: "fill {}"})
+		keeltest.Receive(t, "a place to fill", told)
+	}
+	for _, approval := range open {
+		require.NoError(t, r.client.Approve(r.ctx, run, keel.Verdict{CallID: approval.CallID}))
+	}
+	assert.Equal(t, run, r.runs(keel.Filter{Status: events.StatusQueued})[0].ID)
+
+	close(first)
+	keeltest.Receive(t, "the approved call", told)
+	assert.Equal(t, events.StatusCompleted, r.ask("default", "cwd {}").Status, "the second place is free")
+}

@@ -59,6 +59,13 @@ func newRigOn(t *testing.T, server keeltest.NATS, handle func(keeltest.Request, 
 	return r
 }
 
+// elsewhere returns the rig with another folder, for a worker whose config differs.
+func (r *rig) elsewhere() *rig {
+	other := *r
+	other.dir = r.t.TempDir()
+	return &other
+}
+
 func (r *rig) write(name, content string) string {
 	path := filepath.Join(r.dir, name)
 	require.NoError(r.t, os.MkdirAll(filepath.Dir(path), 0o700))

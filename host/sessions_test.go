@@ -137,6 +137,7 @@ func TestEveryBadPromptEndsInAnEvent(t *testing.T) {
 		{"default", nearTheLimit, "the server's limit"},
 		{"default.s", `{"text":"hi","session":"t"}`, "name only one"},
 		{"default", `{"text":"hi","session":"` + strings.Repeat("s", 5000) + `"}`, "limit is 1024"},
+		{"default.s", `{"text":"hi","state":` + strings.Repeat(`{"a":`, 9000) + "1" + strings.Repeat("}", 9001), "64 deep"},
 		{"default.s", `{"text":"hi","model":"main/costly"}`, "does not name the model"},
 		{"default.s", `{"text":"hi","output_schema":{"type":"text"}}`, "output_schema"},
 	}

@@ -115,12 +115,14 @@ func TestABudgetOfTimeCountsWorkAndNoWaiting(t *testing.T) {
 }
 
 func TestABudgetInDollarsNeedsEveryPrice(t *testing.T) {
-	r := newRig(t, echo)
+	r := newRig(t, func(_ keeltest.Request, reply *keeltest.Reply) { reply.Fail(500, "down") })
 	config := family + "    budget: {dollars: 1}\n"
-	for _, unpriced := range []string{config + "    fallback: [main/free]", strings.Replace(config, "model: m\n", "model: main/free\n", 1)} {
-		_, err := host.Start(r.ctx, r.options(unpriced, host.Options{}))
-		assert.ErrorContains(t, err, "keel.yaml:15: agents.default.budget: a budget in dollars needs the price of main/free")
-	}
+	_, err := host.Start(r.ctx, r.options(strings.Replace(config, "model: m\n", "model: main/free\n", 1), host.Options{}))
+	require.ErrorContains(t, err, "keel.yaml:15: agents.default.budget: a budget in dollars needs the price of main/free")
+
+	config += "    fallback: [main/free]"
 	r.start(1, strings.Replace(config, "stranger: {model: m}", "stranger: {model: main/free}", 1))
 	assert.Contains(t, r.ask("default", `{"text":"go","model":"main/free"}`).Error.Message, "needs the price")
+	assert.Equal(t, events.StatusError, r.ask("default", "go").Status)
+	assert.Len(t, r.model.Requests(), 1, "a fallback that cannot be counted is passed over")
 }

@@ -2,6 +2,7 @@ package host_test
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"strings"
 	"testing"
@@ -116,4 +117,23 @@ func TestWaitForEvent(t *testing.T) {
 	assert.Contains(t, r.collect(seven).Ended().Output, `"order":7`)
 	require.NoError(t, r.client.Cancel(r.ctx, never, events.CancelRequested{}))
 	assert.False(t, strings.Contains(r.collect(never).Ended().Output, "order"))
+}
+
+func TestAWaitTakesWhatThePreviousStepCausedAndTakesItOnce(t *testing.T) {
+	r := newRig(t, func(req keeltest.Request, reply *keeltest.Reply) {
+		switch results := req.Results(); len(results) {
+		case 0:
+			reply.Call("ship", "{}")
+		case 1:
+			reply.Call("wait_for_event", `{"subject":"shipped"}`)
+		case 2:
+			reply.Call("wait_for_event", `{"subject":"shipped","timeout":"200ms"}`)
+		default:
+			reply.Say(strings.Join(results[1:], "|"))
+		}
+	})
+	r.start(1, oneAgent+"    wait_on: [shipped]\n", tool("ship", func(context.Context, tools.Call) (string, error) {
+		return "", errors.Join(r.nc.Publish("shipped", []byte("by sea")), r.nc.Flush())
+	}))
+	assert.Regexp(t, `(?s)by sea.*\|The wait timed out`, r.ask("default", "go").Output)
 }

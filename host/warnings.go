@@ -50,6 +50,12 @@ func (a assembly) warnOfMissingNames(specs []events.AgentSpec) {
 				}
 			}
 		}
+		for _, fallback := range spec.Models[1:] {
+			if fallback.Price == nil && spec.Budget.Dollars > 0 {
+				err := fmt.Errorf("%s is never called, since a budget in dollars needs its price; give it one under models", fallback.Name())
+				a.opts.Logger.Warn(a.at(agent.Name, "fallback", err).Error())
+			}
+		}
 		warn("permissions.tools", tools, agent.Permissions.Tools.Allow, agent.Permissions.Tools.Deny)
 		warn("permissions.subagents", subagents, agent.Permissions.Subagents.Allow, agent.Permissions.Subagents.Deny)
 		warn("approve", tools, approved)

@@ -9,6 +9,7 @@ import (
 	"errors"
 	"fmt"
 	"sync"
+	"time"
 
 	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
@@ -30,6 +31,7 @@ const (
 	sessions bucket = "KEEL_SESSIONS"
 	specs    bucket = "KEEL_SPECS"
 	registry bucket = "KEEL_REGISTRY"
+	agreed   bucket = "KEEL_AGREED"
 	rates    bucket = "KEEL_RATES"
 )
 
@@ -53,6 +55,7 @@ func (s *Store) Provision(ctx context.Context, replicas int) error {
 		{Bucket: string(specs), Description: "Agents as runs pinned them, by hash"},
 		{Bucket: string(registry), Description: "What the live workers can run", TTL: 3 * AdvertiseEvery,
 			RePublish: &jetstream.RePublish{Source: registry.subject(">"), Destination: advertised, HeadersOnly: true}},
+		{Bucket: string(agreed), Description: "Which call each unnamed answer was for", TTL: 24 * time.Hour},
 		{Bucket: string(rates), Description: "Each provider's next free turn"},
 	} {
 		config.Replicas = replicas

@@ -3,6 +3,7 @@ package kv
 import (
 	"context"
 	"errors"
+	"slices"
 	"time"
 
 	"github.com/nats-io/nats.go"
@@ -20,17 +21,24 @@ const advertised = "keel.registry.>"
 
 // Advertisement says what one worker can run.
 type Advertisement struct {
-	Worker  string                `json:"worker"`
-	Host    string                `json:"host"`
-	Agents  []AdvertisedAgent     `json:"agents"`
-	Tools   []events.ToolSpec     `json:"tools"`
-	Servers []events.ServerStatus `json:"servers"`
+	Worker    string                `json:"worker"`
+	Host      string                `json:"host"`
+	Agents    []AdvertisedAgent     `json:"agents"`
+	Providers []string              `json:"providers"`
+	Tools     []events.ToolSpec     `json:"tools"`
+	Servers   []events.ServerStatus `json:"servers"`
+}
+
+// Runs reports whether the worker runs an agent.
+func (ad Advertisement) Runs(agent string) bool {
+	return slices.ContainsFunc(ad.Agents, func(a AdvertisedAgent) bool { return a.Name == agent })
 }
 
 // AdvertisedAgent is an agent, and the names of the tools that it may use.
 type AdvertisedAgent struct {
-	Name  string   `json:"name"`
-	Tools []string `json:"tools"`
+	Name       string   `json:"name"`
+	Tools      []string `json:"tools"`
+	MaxRunning int      `json:"max_running"`
 }
 
 // Advertise stores a worker's advertisement until it expires.

@@ -110,6 +110,13 @@ func (r *Registry) Replace(other *Registry) {
 	r.services, r.models = services, models
 }
 
+// Services returns the names of the registered services, sorted.
+func (r *Registry) Services() []string {
+	r.mu.RLock()
+	defer r.mu.RUnlock()
+	return slices.Sorted(maps.Keys(r.services))
+}
+
 // Models returns the registered models, sorted by name.
 func (r *Registry) Models() []Model {
 	r.mu.RLock()

@@ -20,6 +20,7 @@ import (
 	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/keeltest"
+	"github.com/keel-agents/keel/kv"
 )
 
 // restart kills the runtime and its server, starts them again, and returns the run once it has ended.
@@ -223,4 +224,42 @@ func TestALoneWorkerThatSleepsIsNotItsOwnSuccessor(t *testing.T) {
 
 	require.NoError(t, payment.Respond([]byte("paid")))
 	assert.Equal(t, "paid", r.collect(run).Ended().Output)
+}
+
+func TestAnAskerThatIsSlowToReconnectIsStillAnswered(t *testing.T) {
+	var calls atomic.Int32
+	r := newRig(t, config, func(_ keeltest.Request, reply *keeltest.Reply) {
+		if reply.Text("a"); calls.Add(1) == 1 {
+			<-reply.Done()
+		}
+		reply.Say("b")
+	})
+	p := r.serve()
+	inbox, run := nats.NewInbox(), events.RefOf("default", "", "1").Run
+	require.NoError(t, r.nc.PublishRequest("keel.ask.default", inbox, []byte(`{"text":"go","id":"1"}`)))
+	keeltest.Await[events.LLMChunk](t, r.follow(run))
+	r.restart(p, run)
+
+	answers, err := r.nc.SubscribeSync(inbox)
+	require.NoError(t, err)
+	answer, err := answers.NextMsg(keeltest.Patience)
+	require.NoError(t, err)
+	assert.Contains(t, string(answer.Data), `"output":"ab"`)
+}
+
+// While the server is down every advertisement expires, and that makes no agent unknown.
+func TestAnOutageOfTheServerFailsNoOtherWorkersRun(t *testing.T) {
+	r := newRig(t, config, echo)
+	r.write("other.yaml", "agents: {other: {}}")
+	server := r.serve("--config", "other.yaml")
+	owner := r.serve("--nats", r.url)
+	owner.signal(syscall.SIGSTOP)
+	run := r.prompt("still here")
+	server.kill()
+	time.Sleep(3*kv.AdvertiseEvery + time.Second) // The sleep is the fault.
+
+	r.serve("--config", "other.yaml")
+	r.do(0, "kctl", "ask", "--agent", "other", "hi")
+	owner.signal(syscall.SIGCONT)
+	assert.Equal(t, "still here", r.collect(run).Ended().Output)
 }

@@ -146,3 +146,26 @@ func TestAKillEndsBackgroundTasksAndCommandsSeeNoKey(t *testing.T) {
 	p.kill()
 	keeltest.Eventually(t, "the daemon to end", func() bool { return syscall.Kill(daemon, 0) != nil })
 }
+
+func TestAnAnswerThatWasRefusedStaysRefusedWhenAFrozenWorkerHearsIt(t *testing.T) {
+	r := newRig(t, refunds, followOrders)
+	frozen := r.worker()
+	r.worker()
+	run := r.prompt("refund {\"amount\":60}\nrefund {\"amount\":70}")
+	open := r.openApprovals(2)
+	replies, err := r.nc.SubscribeSync(nats.NewInbox())
+	require.NoError(t, err)
+	refused := func() {
+		reply, err := replies.NextMsg(keeltest.Patience)
+		require.NoError(t, err)
+		assert.Contains(t, string(reply.Data), `"ok":false`)
+	}
+
+	frozen.signal(syscall.SIGSTOP)
+	require.NoError(t, r.nc.PublishRequest("keel.control.default."+run+".approve", replies.Subject, nil))
+	refused()
+	require.NoError(t, r.client.Deny(r.ctx, run, keel.Verdict{CallID: open[0].CallID}))
+	frozen.signal(syscall.SIGCONT)
+	refused()
+	assert.Equal(t, open[1:], r.openApprovals(1))
+}

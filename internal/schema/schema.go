@@ -48,6 +48,9 @@ func Compile(source json.RawMessage) (*Schema, error) {
 
 // Validate says what is wrong with a JSON text, and where.
 func (s *Schema) Validate(data []byte) error {
+	if text.TooDeep(data) {
+		return fmt.Errorf("it nests more than %d deep", text.MaxDepth)
+	}
 	value, err := jsonschema.UnmarshalJSON(bytes.NewReader(data))
 	if err != nil {
 		return fmt.Errorf("not JSON: %w", err)
