@@ -97,6 +97,9 @@ func (f *flags) options(set *pflag.FlagSet) (host.Options, error) {
 	if err := errors.Join(f.setStorage(&opts), f.setRoles(&opts), f.setLogger(&opts), checkHTTP(f.http)); err != nil {
 		return opts, cli.Usage(err)
 	}
+	if opts.NATS != "" && set.Changed("sync") {
+		opts.Logger.Warn("--sync has no effect with --nats; that server's sync_interval decides what a power cut may lose")
+	}
 	return opts, nil
 }
 

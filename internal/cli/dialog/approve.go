@@ -16,7 +16,7 @@ import (
 const (
 	howToAnswer = "answer y, n, n and a reason, or a to always allow"
 	nobodyToAsk = "nobody can approve it, since runtime --prompt has no terminal here; " +
-		"list the tool under the agent's auto_approve, or use runtime --chat"
+		"list the tool under the agent's auto_approve and not under approve, or use runtime --chat"
 	// screenful is the lines of a preview after which its start may be out of sight.
 	screenful = 20
 )
