@@ -81,7 +81,7 @@ func Load(path string, env Env) (*File, error) {
 	}
 	root, err := parse(source)
 	if err != nil {
-		return nil, syntaxError(path, err)
+		return nil, syntaxError(path, source, err)
 	}
 	f := &File{path: path, lines: map[string]int{}}
 	if root == nil {
@@ -141,12 +141,16 @@ func parse(source string) (*yaml.Node, error) {
 }
 
 // syntaxError puts the YAML library's errors in the form of the others.
-func syntaxError(path string, err error) error {
+func syntaxError(path, source string, err error) error {
 	message := strings.TrimPrefix(err.Error(), "yaml: ")
 	if !strings.HasPrefix(message, "line ") {
 		message = "line 1: " + message
 	}
-	switch {
+	switch before, _, pasted := strings.Cut(source, "\u00A0"); {
+	case pasted:
+		message += fmt.Sprintf("; line %d has a no-break space, as text from a web page does, and YAML needs a plain one", 1+strings.Count(before, "\n"))
+	case strings.HasPrefix(source, "```"):
+		message += "; remove the ``` lines around the YAML"
 	case strings.Contains(message, "cannot start any token"), strings.Contains(message, "tab character"):
 		message += "; indent with spaces, and quote a value that begins with @ or `"
 	case strings.Contains(message, "mapping values are not allowed"):

@@ -83,6 +83,7 @@ func TestMistakesNameTheirLine(t *testing.T) {
 		"agents:\n\ta:":                           "keel.yaml:2: found character that cannot start any token; indent with spaces",
 		"agents:\n  a:\n    system: Note: x":      "keel.yaml:3: mapping values are not allowed",
 		"\nversion: 2\nnew_key: 1":                "keel.yaml:2: version: this Keel reads version 1",
+		"version:\u00a01\nagents: {}":             "line 1 has a no-break space",
 		"version: 1\n---\nagents: {}":             "keel.yaml:3: a second document",
 		"agents:\n  a:\n    options: &x {a: *x}":  "may contain itself",
 		"agents:\n  a: &x\n    <<: *x":            "may contain itself",
