@@ -23,7 +23,7 @@ var layers = [][]string{
 	{"kv"},
 	{"bus"},
 	{"events"},
-	{"internal/expr", "internal/schema"},
+	{"internal/expr", "internal/schema", "internal/yamljson"},
 	{"internal/text"},
 }
 

@@ -111,10 +111,11 @@ func (w *Worker) attend(ref events.Ref, head *kv.Head, held place) (settled bool
 	case unstarted && held.run != head.Run && w.needsPlace(q):
 		return true, w.bus.TakeTicket(w.life, q.Ref, fmt.Sprint("prompt-", q.Seq))
 	case unstarted:
-		if held.run != head.Run {
-			held = place{}
+		started := events.RunStarted{Turns: head.Turns}
+		if held.run == head.Run {
+			started.Ticket = held.ticket
 		}
-		return true, r.start(w.life, w.startOf(q, events.RunStarted{Turns: head.Turns, Ticket: held.ticket}))
+		return true, r.start(w.life, w.startOf(q, started))
 	default:
 		// The prompt repeats an earlier one, and gets the same answer.
 		if err := w.bus.Answer(w.life, q.Reply, q.Ref, *s.ended); err != nil {

@@ -8,6 +8,8 @@ import (
 	"strings"
 
 	"go.yaml.in/yaml/v3"
+
+	"github.com/keel-agents/keel/internal/yamljson"
 )
 
 // noBreakSpace comes with text copied from a web page, and YAML takes it for a letter.
@@ -168,59 +170,10 @@ func textsOf(node *yaml.Node) (texts []string, ok bool) {
 	return texts, len(texts) == len(node.Content)
 }
 
-// jsonOf keeps the order of keys, in which a model fills in a schema, and every
-// digit of a number. It is nil for a null.
+// jsonOf is nil for a null.
 func jsonOf(node *yaml.Node) (json.RawMessage, error) {
 	if isNull(node) {
 		return nil, nil
 	}
-	// Decoding refuses repeated keys, and aliases that contain themselves or multiply.
-	if err := node.Decode(new(any)); err != nil {
-		return nil, err
-	}
-	return appendJSON(nil, node), nil
-}
-
-func appendJSON(out []byte, node *yaml.Node) []byte {
-	switch node = resolve(node); node.Kind {
-	case yaml.MappingNode:
-		out = append(out, '{')
-		for i, f := range mappingOf(node) {
-			out = appendJSON(append(appendString(comma(out, i), f.key), ':'), f.value)
-		}
-		return append(out, '}')
-	case yaml.SequenceNode:
-		out = append(out, '[')
-		for i, item := range node.Content {
-			out = appendJSON(comma(out, i), item)
-		}
-		return append(out, ']')
-	}
-	switch literal := strings.ToLower(node.Value); node.ShortTag() {
-	case "!!null":
-		return append(out, "null"...)
-	case "!!bool", "!!int", "!!float":
-		if json.Valid([]byte(literal)) {
-			return append(out, literal...)
-		}
-		var number float64
-		if node.Decode(&number) == nil {
-			if encoded, err := json.Marshal(number); err == nil {
-				return append(out, encoded...)
-			}
-		}
-	}
-	return appendString(out, node.Value)
-}
-
-func comma(out []byte, i int) []byte {
-	if i > 0 {
-		return append(out, ',')
-	}
-	return out
-}
-
-func appendString(out []byte, s string) []byte {
-	encoded, _ := json.Marshal(s) // A string always encodes.
-	return append(out, encoded...)
+	return yamljson.Encode(node, nil)
 }

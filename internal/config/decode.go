@@ -1,6 +1,7 @@
 package config
 
 import (
+	"encoding/json"
 	"errors"
 	"fmt"
 	"math"
@@ -14,6 +15,7 @@ import (
 	"go.yaml.in/yaml/v3"
 
 	"github.com/keel-agents/keel/internal/text"
+	"github.com/keel-agents/keel/internal/yamljson"
 )
 
 // maxValues stops aliases that multiply, or that contain themselves.
@@ -60,9 +62,9 @@ func (d *decoder) decode(node *yaml.Node, into reflect.Value, path string) {
 		return
 	}
 	switch kind := into.Kind(); {
-	case into.Type() == rawJSON:
+	case into.Type() == reflect.TypeFor[json.RawMessage]():
 		if d.expect(node, yaml.MappingNode, path) {
-			into.SetBytes(d.appendJSON(nil, node, path))
+			into.SetBytes(d.toJSON(node, path))
 		}
 	case kind == reflect.Pointer:
 		into.Set(reflect.New(into.Type().Elem()))
@@ -93,6 +95,20 @@ func (d *decoder) decode(node *yaml.Node, into reflect.Value, path string) {
 			d.fail(node, path, err)
 		}
 	}
+}
+
+func (d *decoder) toJSON(node *yaml.Node, path string) json.RawMessage {
+	encoded, err := yamljson.Encode(node, func(scalar *yaml.Node) string {
+		value, err := d.env.expand(scalar.Value)
+		if err != nil {
+			d.fail(scalar, path, err)
+		}
+		return value
+	})
+	if err != nil {
+		d.fail(node, path, errors.New(text.Line(strings.TrimPrefix(err.Error(), "yaml: "), 300)))
+	}
+	return encoded
 }
 
 func (d *decoder) decodeStruct(node *yaml.Node, into reflect.Value, path string) {
