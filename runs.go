@@ -138,8 +138,8 @@ func (c *Client) describe(ctx context.Context, start bus.Record) (Run, error) {
 		run.note(rec.Event)
 		open.note(rec.Event)
 		// Under max_running, a run that has waited queues for a place again.
-		switch timer, _ := rec.Event.Data.(events.TimerSet); {
-		case open.parked(), timer.Failure != nil && timer.SlotFor == "":
+		switch timer, set := rec.Event.Data.(events.TimerSet); {
+		case open.parked(), set && timer.SlotFor == "":
 			run.Status, unplaced = events.StatusWaiting, started.Ticket != 0
 		case rec.Event.Type() == events.TypeRunResumed, !run.Ended.IsZero():
 			unplaced = false

@@ -1,6 +1,7 @@
 package agents
 
 import (
+	"cmp"
 	"encoding/json"
 	"fmt"
 	"maps"
@@ -130,7 +131,7 @@ func (s *state) refusal(agent *pinned, c events.ToolCall) (events.ToolStatus, st
 
 // tools is the agent's tools, less those that the prompt, the leading skill or the depth rules out.
 func (s *state) tools(agent *pinned) []events.ToolSpec {
-	bySkill := s.skillTools(agent)
+	bySkill := cmp.Or(s.skills.matched, &events.SkillMatched{}).Tools
 	return slices.DeleteFunc(slices.Clone(agent.Tools), func(t events.ToolSpec) bool {
 		if isSkillTool(t) {
 			return s.skills.indexed == nil || len(s.skills.indexed.Enabled) == 0

@@ -99,6 +99,19 @@ func (c *Catalog) Names() []string {
 	return slices.Sorted(maps.Keys(c.agents))
 }
 
+// Specs returns the agents, sorted by name, as runs would pin them now.
+func (c *Catalog) Specs() []events.AgentSpec {
+	c.replacing.RLock()
+	defer c.replacing.RUnlock()
+	var specs []events.AgentSpec
+	for _, name := range c.Names() {
+		a, _ := c.agent(name)
+		spec, _ := c.resolve(a, "") // It was checked when it was added.
+		specs = append(specs, spec)
+	}
+	return specs
+}
+
 func (c *Catalog) agent(name string) (Agent, bool) {
 	c.mu.RLock()
 	defer c.mu.RUnlock()

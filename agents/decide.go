@@ -134,7 +134,7 @@ func (s *state) betweenSteps(in input) decision {
 	repair := ""
 	switch agent, response := in.agent, s.step.response; {
 	case s.step.number == 0:
-		if next := s.takeUpSkills(in.skillPlan); next != nil {
+		if next := s.takeUpSkills(in.skillPlan, in.now); next != nil {
 			return next
 		}
 		if err := s.admit(agent); err != nil {

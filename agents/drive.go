@@ -41,7 +41,7 @@ func (w *Worker) onHandoff(d bus.Delivery) error {
 			in.past, err = w.history(r, &s)
 		case planSkills:
 			agent, _ := w.config.Catalog.agent(s.first.Agent)
-			in.skillPlan = s.planSkills(w.currentSkills(), agent.Permissions.Skills, in.agent.MaxLoadBytes)
+			in.skillPlan = s.planSkills(w.currentSkills(), in.agent, agent.Permissions.Skills)
 		case useSkills:
 			in.skillUse = s.useSkillTool(w.currentSkills(), next.call, in.agent.MaxLoadBytes)
 		case rewrite:
@@ -170,7 +170,10 @@ func (w *Worker) onTimer(d bus.Delivery) error {
 	timer := bus.ReadTimer(d.Msg)
 	r := w.run(timer.Run)
 	r.distrust()
-	_, _, err := w.insist(w.taking, r, func(s *state, _ time.Time) decision { return s.decideTimer(timer.Number) })
+	err := w.lastLook(r, timer.Number)
+	if err == nil {
+		_, _, err = w.insist(w.taking, r, func(s *state, _ time.Time) decision { return s.decideTimer(timer.Number) })
+	}
 	if errors.Is(err, bus.ErrUnknownRun) {
 		return nil
 	}

@@ -1,11 +1,13 @@
 package agents
 
 import (
+	"cmp"
 	"errors"
 	"strings"
 	"time"
 
 	"github.com/keel-agents/keel/bus"
+	"github.com/keel-agents/keel/events"
 )
 
 // reconnectTime is how long clients take to find a server that has restarted.
@@ -28,7 +30,7 @@ func (w *Worker) finish(s *state) error {
 	// Whoever asked before a restart may not have been back in time to hear that.
 	linked := w.link.since()
 	wait := time.Until(linked.Add(reconnectTime))
-	if wait <= 0 || s.started.PromptTime.After(linked) || s.started.Reply == "" && s.started.Trigger == nil {
+	if wait <= 0 || s.started.PromptTime.After(linked) || s.started.Reply == "" && cmp.Or(s.started.Trigger, &events.Cause{}).Reply == "" {
 		return nil
 	}
 	if bus.Pause(w.taking, wait) != nil {

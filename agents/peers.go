@@ -126,9 +126,8 @@ func (w *Worker) advertise(ctx context.Context, stopping bool) error {
 		}
 	}
 	if w.config.Agents {
-		for _, name := range catalog.Names() {
-			spec, _ := catalog.Resolve(name, "") // It was checked when it was added.
-			ad.Agents = append(ad.Agents, kv.AdvertisedAgent{Name: name, Tools: toolNames(spec.Tools), MaxRunning: spec.MaxRunning})
+		for _, spec := range catalog.Specs() {
+			ad.Agents = append(ad.Agents, kv.AdvertisedAgent{Name: spec.Name, Tools: toolNames(spec.Tools), MaxRunning: spec.MaxRunning})
 		}
 	}
 	catalog.mu.RLock()

@@ -4,11 +4,17 @@ import (
 	"cmp"
 	"fmt"
 	"slices"
+	"strings"
+	"time"
 
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/text"
 	"github.com/keel-agents/keel/skills"
 )
+
+// skillGrace is how long an event's run waits for its skill, which a deploy may
+// have taken away for a moment. The event would not run a second time.
+const skillGrace = 5 * time.Minute
 
 // runSkills is what a run's log says of skills.
 type runSkills struct {
@@ -21,6 +27,8 @@ type runSkills struct {
 type skillPlan struct {
 	events []events.Data
 	err    error
+	// missing says that the skill which the prompt names does not exist.
+	missing bool
 }
 
 // skillUse is what a call of a skill tool gave.
@@ -48,9 +56,12 @@ func (r runSkills) has(data events.Data) bool {
 }
 
 // takeUpSkills logs the run's skills. It returns nil once they are all there.
-func (s *state) takeUpSkills(plan *skillPlan) decision {
+func (s *state) takeUpSkills(plan *skillPlan, now time.Time) decision {
 	if plan == nil {
 		return planSkills{}
+	}
+	if waited := now.Sub(s.first.Time); plan.missing && s.started.Trigger != nil && waited < skillGrace {
+		return write{events.TimerSet{Until: now.Add(max(waited/2, time.Second)), Reason: plan.err.Error()}}
 	}
 	for _, data := range plan.events {
 		if !s.skills.has(data) {
@@ -64,7 +75,7 @@ func (s *state) takeUpSkills(plan *skillPlan) decision {
 }
 
 // planSkills says which of the skills that exist the run may use, and which leads it.
-func (s *state) planSkills(all *skills.Index, permitted Rule, maxBytes int) *skillPlan {
+func (s *state) planSkills(all *skills.Index, agent *pinned, permitted Rule) *skillPlan {
 	plan := &skillPlan{}
 	enabled := all.Allowing(func(id string) bool {
 		return permitted.Allows(id) && (s.started.Skills == nil || matchesAny(s.started.Skills, id))
@@ -93,31 +104,33 @@ func (s *state) planSkills(all *skills.Index, permitted Rule, maxBytes int) *ski
 	skill, ok := enabled.Get(id)
 	if !ok {
 		plan.err = fmt.Errorf("unknown skill %q; %s", text.Line(id, 80), text.Hint(id, enabled.IDs()[:min(len(enabled.IDs()), 50)]))
-		if _, exists := all.Get(id); exists {
+		_, exists := all.Get(id)
+		if plan.missing = !exists; exists {
 			plan.err = fmt.Errorf("the agent %s may not use the skill %s here; see its permissions.skills, and the prompt's skills", s.first.Agent, id)
 		}
 		return plan
 	}
-	plan.events = append(plan.events, events.SkillMatched{ID: id, By: by, Tools: skill.Tools, OutputSchema: skill.OutputSchema})
+	plan.events = append(plan.events, events.SkillMatched{ID: id, By: by, Tools: narrowing(skill, agent), OutputSchema: skill.OutputSchema})
 	var brought []events.SkillLoaded
-	brought, plan.err = enabled.Bring(id, maxBytes)
+	brought, plan.err = enabled.Bring(id, agent.MaxLoadBytes)
 	for _, loaded := range brought {
 		plan.events = append(plan.events, loaded)
 	}
 	return plan
 }
 
-// skillTools returns the patterns that the leading skill narrows the tools to, or
-// nil. A list that names nothing here is in another client's words.
-func (s *state) skillTools(agent *pinned) []string {
-	if s.skills.matched == nil {
+// narrowing returns the patterns that a skill narrows an agent's tools to, or nil.
+// A list that names nothing here is in another client's words, unless the skill
+// has one of Keel's triggers, or the list names a tool of an MCP server.
+func narrowing(skill skills.Skill, agent *pinned) []string {
+	known := append(toolNames(agent.Tools), agent.Denied...)
+	meant := len(skill.Tools) == 0 || skill.Trigger.Type != "" ||
+		slices.ContainsFunc(known, func(name string) bool { return matchesAny(skill.Tools, name) }) ||
+		slices.ContainsFunc(skill.Tools, func(name string) bool { return strings.Contains(name, "__") && !strings.HasPrefix(name, "mcp__") })
+	if !meant {
 		return nil
 	}
-	patterns := s.skills.matched.Tools
-	if len(patterns) > 0 && !slices.ContainsFunc(append(toolNames(agent.Tools), agent.Denied...), func(name string) bool { return matchesAny(patterns, name) }) {
-		return nil
-	}
-	return patterns
+	return skill.Tools
 }
 
 // useSkillTool answers list_skills or load_skill from the skills that the run may use.

@@ -3,7 +3,6 @@ package agents
 import (
 	"cmp"
 	"encoding/json"
-	"slices"
 	"time"
 
 	"github.com/keel-agents/keel/events"
@@ -38,8 +37,8 @@ type state struct {
 	answers []string
 	// waits is the calls of wait_for_event.
 	waits []string
-	// acted is when the step before this one began, or a wait last ended. What that
-	// step caused may happen before the model has asked to wait for it.
+	// acted is when the step before this one began, or just after the last awaited
+	// event. What that step caused may happen before the model has asked to wait for it.
 	acted time.Time
 	// patches and newPlan are what tools did to the session.
 	patches  []json.RawMessage
@@ -198,8 +197,8 @@ func (s *state) spend(usage events.Usage) {
 func (s *state) settle(result events.ToolResult) {
 	s.update(result.CallID, func(c *call) { c.result = &result })
 	s.spend(result.Usage)
-	if slices.Contains(s.waits, result.CallID) {
-		s.acted = s.last.Time
+	if !result.EventTime.Before(s.acted) {
+		s.acted = result.EventTime.Add(time.Nanosecond)
 	}
 	if result.Status == events.ToolUnknown {
 		s.unknown++

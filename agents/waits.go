@@ -52,20 +52,38 @@ func awaiting(c events.ToolCall, waitOn []string, now time.Time) (events.ToolCal
 }
 
 func (s *state) waitOf(c call) triggers.Wait {
-	return triggers.Wait{Run: s.first.Run, CallID: c.CallID, Subject: c.release.Awaits, Filter: readWaitArgs(c.release.Arguments).Filter, Since: c.since}
+	return triggers.Wait{Run: s.first.Run, CallID: c.CallID, Subject: c.release.Awaits, Filter: readWaitArgs(c.release.Arguments).Filter, Since: c.since, Until: c.release.Until}
 }
 
 func (w *Worker) ensureWait(wait triggers.Wait) error {
-	output, found, err := triggers.AddWait(w.life, w.bus, wait)
+	match, found, err := triggers.AddWait(w.life, w.bus, wait)
 	if found && err == nil {
-		return w.Deliver(w.life, wait, output)
+		return w.Deliver(w.life, wait, match)
+	}
+	return err
+}
+
+// lastLook ends the wait whose timer is due, if its event came in time. After
+// downtime the timer may be seen to first.
+func (w *Worker) lastLook(r *run, timer int) error {
+	var waits []triggers.Wait
+	_, _, err := r.advance(w.life, func(s *state, _ time.Time) decision {
+		for _, c := range s.step.calls {
+			if c.event == timer && c.result == nil && c.release != nil && c.release.Awaits != "" {
+				waits = append(waits, s.waitOf(c))
+			}
+		}
+		return rest{}
+	})
+	for _, wait := range waits {
+		err = errors.Join(err, w.ensureWait(wait))
 	}
 	return err
 }
 
 // Deliver ends a call of wait_for_event with an event, unless it has ended.
-func (w *Worker) Deliver(ctx context.Context, wait triggers.Wait, output string) error {
-	return w.answerCall(ctx, wait.Run, events.ToolResult{CallID: wait.CallID, Status: events.ToolOK, Output: output})
+func (w *Worker) Deliver(ctx context.Context, wait triggers.Wait, match triggers.Match) error {
+	return w.answerCall(ctx, wait.Run, events.ToolResult{CallID: wait.CallID, Status: events.ToolOK, Output: match.Output, EventTime: match.Time})
 }
 
 // forgetWaits clears away the waits that a timeout or a cancel ended.

@@ -26,8 +26,10 @@ func (b *Bus) EventSource(ctx context.Context, pattern string, replicas int) (So
 			Description: "Events for triggers and waiting runs, on subjects that no other stream holds",
 			Subjects:    []string{idleSubject},
 			NoAck:       true, // An ack would reach a requester before its service's reply.
-			Discard:     jetstream.DiscardNew,
-			Replicas:    replicas,
+			// Without an ack, nobody would learn that two subjects happened to share a message id.
+			Duplicates: 100 * time.Millisecond,
+			Discard:    jetstream.DiscardNew,
+			Replicas:   replicas,
 		})
 		if errors.Is(err, jetstream.ErrStreamNameAlreadyInUse) {
 			stream, err = b.js.Stream(ctx, EventStream)

@@ -70,6 +70,8 @@ type ToolResult struct {
 	State json.RawMessage `json:"state,omitempty"`
 	// Plan replaces the session's plan.
 	Plan []PlanItem `json:"plan,omitzero"`
+	// EventTime is when the event that ended a wait was stored.
+	EventTime time.Time `json:"event_time,omitzero"`
 	// Usage is a sub-agent's.
 	Usage Usage `json:"usage,omitzero"`
 	// Took is the time that the call worked, and did not wait.

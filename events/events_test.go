@@ -81,7 +81,10 @@ func TestParsePrompt(t *testing.T) {
 		"an event in base64":       {ce + `"data_base64":"aGk="}`, events.Prompt{Text: "hi", ID: "e1"}},
 		"an event with fields":     {ce + `"data":{"text":"hi","id":"own"}}`, events.Prompt{Text: "hi", ID: "own"}},
 		"an event with other data": {ce + `"data":{"order":7}}`, events.Prompt{Text: `{"order":7}`, ID: "e1"}},
-		"no tools":                 {`{"text":"hi","tools":[]}`, events.Prompt{Text: "hi", PromptOptions: events.PromptOptions{Tools: []string{}}}},
+		"a trigger's reply": {ce + `"triggerdepth":3,"data":"hi"}`, events.Prompt{Text: "hi", ID: "e1", PromptOptions: events.PromptOptions{
+			Trigger: &events.Cause{EventID: "e1", Depth: 3},
+		}}},
+		"no tools": {`{"text":"hi","tools":[]}`, events.Prompt{Text: "hi", PromptOptions: events.PromptOptions{Tools: []string{}}}},
 		"only an attachment": {`{"text":"","attachments":[{"data":"R0lGODlh"}]}`, events.Prompt{PromptOptions: events.PromptOptions{
 			Attachments: []events.Attachment{{MediaType: "image/gif", Data: []byte("GIF89a")}},
 		}}},

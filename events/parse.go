@@ -13,6 +13,7 @@ import (
 	"unicode/utf8"
 
 	"github.com/cloudevents/sdk-go/v2/event"
+	"github.com/cloudevents/sdk-go/v2/types"
 
 	"github.com/keel-agents/keel/internal/text"
 )
@@ -63,6 +64,10 @@ func (p *Prompt) parseEvent(body []byte) error {
 	err := p.parse(data, false)
 	p.ID = cmp.Or(p.ID, ce.ID())
 	p.TraceParent = extension(ce, "traceparent")
+	// A trigger's reply may go straight to a prompt subject, and must not leave its chain that way.
+	if depth, _ := types.ToInteger(ce.Extensions()["triggerdepth"]); depth > 0 {
+		p.Trigger = &Cause{EventID: ce.ID(), Depth: int(depth)}
+	}
 	return err
 }
 

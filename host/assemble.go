@@ -41,15 +41,12 @@ type assembly struct {
 
 // assemble makes the parts that last as long as the host, and fills them from the config.
 func (h *Host) assemble(ctx context.Context) (err error) {
-	// The config is guarded even if it is not there yet, or an agent could write the next start's.
-	private := []string{absolute(cmp.Or(h.opts.Config, config.DefaultPath)), absolute(h.opts.Data), absolute(config.EnvFile(h.opts.Config))}
-	commands := shell.Options{Bus: h.bus, Replicas: h.opts.Replicas, Env: h.settings.env, Private: private, Logger: h.log}
-	if !h.settings.file.HoldsSecret {
-		commands.ReadOnly, commands.Private = private[:1], private[1:] // Hidden, it would look emptied to git.
-	}
-	if h.shell, err = shell.New(ctx, commands); err != nil {
+	if h.shell, err = shell.New(ctx, shell.Options{Bus: h.bus, Replicas: h.opts.Replicas, Env: h.settings.env, Logger: h.log}); err != nil {
 		return err
 	}
+	// The config is guarded even if it is not there yet, or an agent could write the next start's.
+	private := []string{absolute(h.opts.configPath()), absolute(h.opts.Data), absolute(config.EnvFile(h.opts.Config))}
+	h.private = private
 	models := providers.NewRegistry(append([]providers.Middleware{providers.Logging(h.log)}, h.opts.ModelMiddleware...)...)
 	toolbox := &tools.Registry{}
 	h.builtIn = slices.Concat(files.Tools(private...), h.shell.Tools(), []tools.Tool{files.GenerateImage(models.GenerateImage, private...)})
@@ -82,7 +79,7 @@ func (h *Host) apply(ctx context.Context, next settings) error {
 	h.skills.Refresh()
 	err := a.checkNamedSkills(h.skills.Snapshot())
 	if err == nil && h.servers != nil {
-		err = h.servers.apply(a)
+		err = h.servers.check(a)
 	}
 	if err != nil {
 		h.skills.SetPaths(a.skillPaths(h.settings.file))
@@ -90,14 +87,20 @@ func (h *Host) apply(ctx context.Context, next settings) error {
 	}
 
 	h.settings = next
+	if next.file.HoldsSecret {
+		h.shell.Guard(h.private, nil)
+	} else {
+		h.shell.Guard(h.private[1:], h.private[:1])
+	}
 	h.catalog.Replace(catalog)
 	if h.servers != nil {
-		h.servers.settle(ctx)
+		if err := h.servers.apply(ctx, a); err != nil {
+			return err
+		}
 	}
 	specs := h.Agents()
 	a.warnOfMissingNames(specs)
 	a.warnOfNoSandbox(specs)
-	a.warnOfIdleTriggers(h.skills.Snapshot())
 	return nil
 }
 

@@ -21,6 +21,7 @@ import (
 	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/bus/embedded"
 	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/config"
 	"github.com/keel-agents/keel/kv"
 	"github.com/keel-agents/keel/skills"
 	"github.com/keel-agents/keel/skills/triggers"
@@ -40,6 +41,8 @@ type Host struct {
 	bus    *bus.Bus
 	client *keel.Client
 
+	// private is the config, the store and .env, in that order.
+	private []string
 	builtIn []tools.Tool
 	catalog *agents.Catalog
 	skills  *skills.Registry
@@ -55,6 +58,8 @@ type Host struct {
 	reloading sync.Mutex
 	seen      [2]string
 	settings  settings
+	// refusedWith is the skills at the time, if those contents were refused.
+	refusedWith *skills.Index
 	// armed is what the triggers were last given.
 	armed struct {
 		index  *skills.Index
@@ -83,7 +88,7 @@ func Start(ctx context.Context, opts Options) (*Host, error) {
 func (h *Host) start(ctx context.Context) (err error) {
 	h.reloading.Lock()
 	defer h.reloading.Unlock()
-	h.seen = contents(h.opts.Config)
+	h.seen = contents(h.opts.configPath())
 	if h.settings, err = readSettings(h.opts.Config); err != nil {
 		return err
 	}
@@ -157,7 +162,7 @@ func (h *Host) startTriggers(ctx context.Context) (err error) {
 		h.triggers, err = triggers.Start(context.WithoutCancel(ctx), triggers.Options{
 			Bus: h.bus, Replicas: h.opts.Replicas, Logger: h.log, Deliver: h.worker.Deliver,
 		})
-		h.setTriggers()
+		h.setTriggers(h.settings)
 	}
 	return err
 }
@@ -180,6 +185,9 @@ func (h *Host) serve(ctx context.Context) (err error) {
 	return h.bus.Flush(ctx)
 }
 
+// configPath is where the config is, or would be.
+func (o Options) configPath() string { return cmp.Or(o.Config, config.DefaultPath) }
+
 func (o Options) has(role Role) bool { return len(o.Roles) == 0 || slices.Contains(o.Roles, role) }
 
 // Client returns a client on the host's connection.
@@ -198,15 +206,7 @@ func (h *Host) URL() string {
 }
 
 // Agents returns the host's agents, sorted by name, as a run would pin them.
-func (h *Host) Agents() []events.AgentSpec {
-	var specs []events.AgentSpec
-	for _, name := range h.catalog.Names() {
-		if spec, err := h.catalog.Resolve(name, ""); err == nil {
-			specs = append(specs, spec)
-		}
-	}
-	return specs
-}
+func (h *Host) Agents() []events.AgentSpec { return h.catalog.Specs() }
 
 // Skills returns the host's skills, to look up, add and remove while it runs.
 func (h *Host) Skills() *skills.Registry { return h.skills }

@@ -50,12 +50,25 @@ func newServers(opts Options, env config.Env, catalog *agents.Catalog, toolbox *
 	return s
 }
 
-// apply starts, replaces and ends servers as a config says. Those that it leaves
-// as they were run on, as do those that were added by request.
-func (s *servers) apply(a assembly) error {
+func (a assembly) mcpServers() map[string]mcp.Config {
 	wanted := map[string]mcp.Config{}
 	maps.Copy(wanted, a.file.MCP)
 	maps.Copy(wanted, a.opts.MCP)
+	return wanted
+}
+
+func (s *servers) check(a assembly) error {
+	var errs []error
+	for name, entry := range sorted(a.mcpServers()) {
+		errs = append(errs, a.file.At("mcp."+name, s.manager.Check(name, entry)))
+	}
+	return errors.Join(errs...)
+}
+
+// apply starts, replaces and ends servers as a config says. Those that it leaves
+// as they were run on, as do those that were added by request.
+func (s *servers) apply(ctx context.Context, a assembly) error {
+	wanted, started := a.mcpServers(), false
 	for name, entry := range sorted(wanted) {
 		if running, ok := s.configured[name]; ok && reflect.DeepEqual(running, entry) {
 			continue
@@ -63,13 +76,16 @@ func (s *servers) apply(a assembly) error {
 		if err := s.manager.Add(name, entry); err != nil {
 			return a.file.At("mcp."+name, err)
 		}
-		s.configured[name] = entry
+		s.configured[name], started = entry, true
 	}
 	for name := range s.configured {
 		if _, ok := wanted[name]; !ok {
 			_ = s.manager.Remove(name) // A request may have removed it already.
 			delete(s.configured, name)
 		}
+	}
+	if started {
+		s.settle(ctx)
 	}
 	return nil
 }

@@ -5,16 +5,18 @@ import (
 	"errors"
 	"os"
 	"slices"
-	"strings"
 	"time"
 
-	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/internal/config"
 	"github.com/keel-agents/keel/skills"
 )
 
-// watchEvery is how soon an edit is noticed when no prompt comes to look.
-const watchEvery = time.Second
+const (
+	// watchEvery is how soon an edit is noticed when no prompt comes to look.
+	watchEvery = time.Second
+	// reloadPatience is how long prompts wait for an MCP server that an edit added.
+	reloadPatience = 3 * time.Second
+)
 
 // settings is keel.yaml and .env as they were read.
 type settings struct {
@@ -42,20 +44,29 @@ func contents(path string) [2]string {
 func (h *Host) reload() {
 	h.reloading.Lock()
 	defer h.reloading.Unlock()
-	before, now := h.seen, contents(h.opts.Config)
-	if now == before {
+	before, now := h.seen, contents(h.opts.configPath())
+	if h.refusedWith != nil {
+		h.skills.Refresh() // A skill that the config names may have come since.
+	}
+	if now == before && (h.refusedWith == nil || h.refusedWith == h.skills.Snapshot()) {
 		return
 	}
-	h.seen = now
+	h.seen, h.refusedWith = now, nil
+	if h.opts.Config == "" && now[0] != before[0] {
+		h.log.Warn("there was no config at the start, so " + config.DefaultPath + " needs a restart")
+	}
 	next, err := readSettings(h.opts.Config)
-	if err == nil && strings.TrimSpace(now[0]) == "" && len(h.settings.file.Agents) > 0 {
+	if err == nil && len(next.file.Agents) == 0 && len(h.settings.file.Agents) > 0 {
 		// As an editor leaves it for a moment. It would mean the default agent, which may use everything.
-		err = errors.New(h.opts.Config + " is empty")
+		err = errors.New(h.opts.Config + " has no agents any more; restart if that is meant")
 	}
 	if err == nil {
-		err = h.apply(context.Background(), next)
+		ctx, cancel := context.WithTimeout(context.Background(), reloadPatience)
+		defer cancel()
+		err = h.apply(ctx, next)
 	}
 	if err != nil {
+		h.refusedWith = h.skills.Snapshot()
 		h.log.Error("the config is not reloaded, and the last good one stays", "error", err)
 		return
 	}
@@ -67,23 +78,35 @@ func (h *Host) reload() {
 
 // watch keeps an idle host, and its triggers, in step with the files.
 func (h *Host) watch(ctx context.Context) {
-	for bus.Pause(ctx, watchEvery) == nil {
+	for changed := h.skills.Changed(); ; {
+		select {
+		case <-ctx.Done():
+			return
+		case <-changed:
+		case <-time.After(watchEvery):
+		}
 		h.reload()
 		h.skills.Refresh()
-		h.setTriggers()
+		changed = h.skills.Changed()
+		h.reloading.Lock()
+		inForce := h.settings
+		h.reloading.Unlock()
+		h.setTriggers(inForce)
 	}
 }
 
-func (h *Host) setTriggers() {
+func (h *Host) setTriggers(inForce settings) {
 	if h.triggers == nil {
 		return
 	}
-	index, waitOn := h.skills.Snapshot(), []string(nil)
-	for _, agent := range h.Agents() {
+	a, index := assembly{settings: inForce, opts: h.opts}, h.skills.Snapshot()
+	var waitOn []string
+	for _, agent := range a.declaredAgents() {
 		waitOn = append(waitOn, agent.WaitOn...)
 	}
 	if index != h.armed.index || !slices.Equal(waitOn, h.armed.waitOn) {
 		h.armed.index, h.armed.waitOn = index, waitOn
+		a.warnOfTriggers(index)
 		h.triggers.Set(index.Find(skills.Query{}), waitOn)
 	}
 }

@@ -69,6 +69,8 @@ dependencies: [tone]
 examples: [{input: Money back, output: Done}]
 output_schema: {type: object}`, "Check the order.")
 	r.skill("foreign", "tools: Read, Bash(gh *)", "From another client.")
+	r.skill("absent", "tools: [billing__read]", "x")
+	r.skill("copilot", "tools: [Read, codebase]", "x")
 	r.skill("egg", "dependencies: [hen]", "x")
 	r.skill("hen", "dependencies: [egg]", "x")
 	r.skill("secret", "", "x")
@@ -85,6 +87,11 @@ output_schema: {type: object}`, "Check the order.")
 	log = r.run(keel.Prompt{Text: "полный возврат", PromptOptions: events.PromptOptions{Skill: "foreign"}})
 	assert.Equal(t, "manual", keeltest.All[events.SkillMatched](log)[0].By)
 	assert.Contains(t, r.lastRequest().Tools, "read_file", "another client's tool names leave the agent its own")
+
+	r.ask("default", `{"text":"hi","skill":"copilot"}`)
+	assert.Contains(t, r.lastRequest().Tools, "read_file")
+	r.ask("default", `{"text":"hi","skill":"absent"}`)
+	assert.Equal(t, []string{"list_skills", "load_skill"}, r.lastRequest().Tools, "a server that is down widens nothing")
 
 	for id, want := range map[string]string{"egg": "cycle", "secret": "may not use", "refnud": `did you mean "refund"`} {
 		assert.Contains(t, r.ask("default", `{"text":"hi","skill":"`+id+`"}`).Error.Message, want)
@@ -106,7 +113,7 @@ func TestEditsTakeEffectFromTheNextPrompt(t *testing.T) {
 	assert.Equal(t, []string{"added"}, r.offered("fresh"))
 
 	r.write("skills/s/SKILL.md", "---\ndescription: never closed")
-	for _, broken := range []string{"", skilledAgent + "    sytsem: three\n", strings.Replace(skilledAgent, "deny: [secret]", "allow: [gone]", 1)} {
+	for _, broken := range []string{"", "# half written", skilledAgent + "    sytsem: three\n", strings.Replace(skilledAgent, "deny: [secret]", "allow: [gone]", 1)} {
 		edit(broken)
 		assert.Regexp(t, "(?s)two.*later", system(), "the last good versions stay")
 	}
@@ -114,6 +121,11 @@ func TestEditsTakeEffectFromTheNextPrompt(t *testing.T) {
 	assert.Regexp(t, `(?s)SKILL.md.*keel.yaml:8: .*sytsem.*no skill \\"gone`, logged.String())
 	logged.Unlock()
 
+	r.skill("gone", "", "here after all")
+	assert.Nil(t, r.ask("default", `{"text":"hi","skill":"gone"}`).Error)
+	assert.NotNil(t, r.ask("default", `{"text":"hi","skill":"s"}`).Error, "the edit that named it now holds")
+
+	edit(skilledAgent)
 	require.NoError(t, h.Skills().Add(skills.Skill{ID: "go", Description: "From Go.", Body: "in code"}))
 	assert.Nil(t, r.ask("default", `{"text":"hi","skill":"go"}`).Error)
 	h.Skills().Remove("go")

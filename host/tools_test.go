@@ -29,6 +29,7 @@ import (
 	"github.com/keel-agents/keel/providers"
 	"github.com/keel-agents/keel/tools"
 	"github.com/keel-agents/keel/tools/mcp"
+	"github.com/keel-agents/keel/tools/shell"
 )
 
 // offered returns the tools that a new run of an agent is shown.
@@ -234,4 +235,17 @@ mcp: {
 	written, err := os.ReadFile(note)
 	require.NoError(t, err)
 	assert.Equal(t, "done", string(written))
+}
+
+func TestCommandsDoNotSeeAKeyThatAnEditPutInTheConfig(t *testing.T) {
+	if err := shell.Sandbox(); err != nil {
+		t.Skip("needs the full sandbox: ", err)
+	}
+	r := newRig(t, obeying)
+	config := oneAgent + "    auto_approve: [exec]\n"
+	r.start(1, config)
+	const look = `exec {"command":"cat keel.yaml"}`
+	assert.Contains(t, r.ask("default", look).Output, "auto_approve")
+	r.options(strings.Replace(config, "0s", "0s, api_key: sk-written-out", 1), host.Options{})
+	assert.NotContains(t, r.ask("default", look).Output, "sk-written-out")
 }

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
@@ -136,4 +137,52 @@ func TestAWaitTakesWhatThePreviousStepCausedAndTakesItOnce(t *testing.T) {
 		return "", errors.Join(r.nc.Publish("shipped", []byte("by sea")), r.nc.Flush())
 	}))
 	assert.Regexp(t, `(?s)by sea.*\|The wait timed out`, r.ask("default", "go").Output)
+}
+
+func TestWaitsTakeTheEventsOfDowntimeInTurnAndInTime(t *testing.T) {
+	r := newRig(t, func(req keeltest.Request, reply *keeltest.Reply) {
+		switch results := req.Results(); len(results) {
+		case 0:
+			reply.Call("wait_for_event", `{"subject":"ship.packed","timeout":"3s"}`)
+		case 1:
+			reply.Call("wait_for_event", `{"subject":"ship.*"}`)
+		case 2:
+			reply.Call("wait_for_event", `{"subject":"ship.arrived"}`)
+		default:
+			reply.Say(strings.Join(results, "|"))
+		}
+	})
+	first := r.startWith(oneAgent+"    wait_on: [ship.>]\n", host.Options{})
+	run := r.prompt(keel.Prompt{Text: "go"})
+	until := keeltest.Await[events.ToolCall](t, r.follow(run)).Until
+	require.NoError(t, first.Close())
+	require.NoError(t, errors.Join(r.nc.Publish("ship.packed", []byte("boxed")), r.nc.Publish("ship.sent", []byte("afloat")), r.nc.Flush()))
+	keeltest.Eventually(t, "the timeout to pass", func() bool { return time.Now().After(until) })
+
+	second := r.startWith(oneAgent+"    wait_on: [ship.>]\n", host.Options{})
+	keeltest.Eventually(t, "the third wait", func() bool {
+		return len(r.model.Requests()) == 3 && len(r.runs(keel.Filter{Status: events.StatusWaiting})) == 1
+	})
+	require.NoError(t, second.Close())
+	r.start(1, oneAgent+"    wait_on: [other]\n") // The run keeps what it was allowed.
+	require.NoError(t, r.nc.Publish("ship.arrived", []byte("ashore")))
+	assert.Regexp(t, `boxed.*\|.*afloat.*\|.*ashore`, r.collect(run).Ended().Output)
+}
+
+func TestASkillThatIsSavedOrTakenAwayWhileRunningLosesNoEvent(t *testing.T) {
+	r := newRig(t, echo)
+	js := r.bus().JetStream()
+	_, err := js.CreateStream(r.ctx, jetstream.StreamConfig{Name: "SHOP", Subjects: []string{"shop.>"}})
+	require.NoError(t, err)
+	r.startWith(skilledAgent, host.Options{Roles: []host.Role{host.RoleTriggers}})
+	nextReply := r.subscribe("done")
+	r.skill("new", "trigger: {type: event, event: shop.paid, reply: done}", "x")
+	_, err = js.Publish(r.ctx, "shop.paid", []byte("at once"))
+	require.NoError(t, err)
+
+	worker := r.elsewhere()
+	worker.startWith(skilledAgent, host.Options{Roles: []host.Role{host.RoleAgents}})
+	keeltest.Eventually(t, "the run to wait for its skill", func() bool { return len(r.runs(keel.Filter{Status: events.StatusWaiting})) == 1 })
+	worker.skill("new", "", "x")
+	assert.Contains(t, nextReply().Data.(events.RunEnded).Output, "at once")
 }

@@ -8,17 +8,23 @@ import (
 
 	"github.com/keel-agents/keel"
 	"github.com/keel-agents/keel/agents"
+	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/text"
 	"github.com/keel-agents/keel/skills"
 	"github.com/keel-agents/keel/tools/shell"
 )
 
-// warnOfIdleTriggers only warns, since the agent may be another process's.
-func (a assembly) warnOfIdleTriggers(index *skills.Index) {
+// warnOfTriggers only warns, since the agent may be another process's.
+func (a assembly) warnOfTriggers(index *skills.Index) {
 	declared := a.declaredAgents()
 	for _, kind := range []skills.TriggerType{skills.TriggerEvent, skills.TriggerSchedule} {
 		for _, skill := range index.Find(skills.Query{Trigger: kind}) {
+			for name, tool := range sorted(a.file.Tools) {
+				if kind == skills.TriggerEvent && tool.Subject != "" && bus.Within(tool.Subject, skill.Trigger.Event) {
+					a.opts.Logger.Warn("a trigger watches a tool's subject, so a call that nobody serves times out and is not tried again", "skill", skill.ID, "tool", name)
+				}
+			}
 			name := cmp.Or(skill.Trigger.Agent, keel.DefaultAgent)
 			if !slices.ContainsFunc(declared, func(agent agents.Agent) bool { return agent.Name == name && agent.Permissions.Skills.Allows(skill.ID) }) {
 				a.opts.Logger.Warn("a trigger's agent is not in this config, or its permissions.skills lacks the skill", "skill", skill.ID, "agent", name)

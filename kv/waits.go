@@ -21,6 +21,8 @@ type Wait struct {
 	Filter  string `json:"filter"`
 	// Since is the time of the oldest event that can end the wait.
 	Since time.Time `json:"since"`
+	// Until, unless it is zero, is that of the newest.
+	Until time.Time `json:"until"`
 }
 
 func waitKey(run, callID string) key {

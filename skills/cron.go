@@ -1,8 +1,10 @@
 package skills
 
 import (
+	"cmp"
 	"fmt"
 	"regexp"
+	"strconv"
 	"strings"
 	"time"
 	_ "time/tzdata" // Windows and small containers have no zones of their own.
@@ -18,8 +20,25 @@ func loadZone(name string) (*time.Location, error) {
 	return zone, nil
 }
 
-// sundayAsSeven finds what cron allows in the day of the week, and the parser does not.
-var sundayAsSeven = regexp.MustCompile(`(^|,)(7|[0-6]-7)\b`)
+// toSeven finds what cron allows in the day of the week, and the parser does not: 7 for Sunday.
+var toSeven = regexp.MustCompile(`^(?:([0-7])-)?7(?:/([1-9]))?$`)
+
+func sundayAsZero(weekdays string) string {
+	var days []string
+	for part := range strings.SplitSeq(weekdays, ",") {
+		m := toSeven.FindStringSubmatch(part)
+		if m == nil {
+			days = append(days, part)
+			continue
+		}
+		first, _ := strconv.Atoi(cmp.Or(m[1], "7"))
+		step, _ := strconv.Atoi(cmp.Or(m[2], "1"))
+		for day := first; day <= 7; day += step {
+			days = append(days, strconv.Itoa(day%7))
+		}
+	}
+	return strings.Join(days, ",")
+}
 
 func parseCron(line string, zone *time.Location) (cron.Schedule, error) {
 	fields := strings.Fields(line)
@@ -28,9 +47,7 @@ func parseCron(line string, zone *time.Location) (cron.Schedule, error) {
 	case len(fields) != 5 || strings.Contains(line, "="):
 		return nil, fmt.Errorf(`cron needs five fields (minute, hour, day, month, weekday), such as "0 9 * * 1-5", and not %q`, line)
 	default:
-		fields[4] = sundayAsSeven.ReplaceAllStringFunc(fields[4], func(days string) string {
-			return strings.NewReplacer("-7", "-6,0", "7", "0").Replace(days)
-		})
+		fields[4] = sundayAsZero(fields[4])
 	}
 	schedule, err := cron.ParseStandard(strings.Join(fields, " "))
 	if err != nil {

@@ -29,3 +29,9 @@ func TestTicks(t *testing.T) {
 		}
 	}
 }
+
+func TestSundayAsSeven(t *testing.T) {
+	for written, want := range map[string]string{"7": "0", "5-7": "5,6,0", "1-7/2": "1,3,5,0", "2-7/2,1": "2,4,6,1", "*/7": "*/7", "mon": "mon"} {
+		assert.Equal(t, want, sundayAsZero(written))
+	}
+}

@@ -28,17 +28,26 @@ type Registry struct {
 	paths []string
 	disk  scanner
 	added map[string]*entry
+	// changed is closed by the next change.
+	changed chan struct{}
 }
 
 // NewRegistry returns a registry with no paths and no skills.
 func NewRegistry(opts Options) *Registry {
-	r := &Registry{log: cmp.Or(opts.Logger, slog.New(slog.DiscardHandler)), added: map[string]*entry{}}
+	r := &Registry{log: cmp.Or(opts.Logger, slog.New(slog.DiscardHandler)), added: map[string]*entry{}, changed: make(chan struct{})}
 	r.index.Store(newIndex(nil, nil))
 	return r
 }
 
 // Snapshot returns the skills as last read. It is the same pointer until they change.
 func (r *Registry) Snapshot() *Index { return r.index.Load() }
+
+// Changed returns a channel that is closed when the snapshot next changes.
+func (r *Registry) Changed() <-chan struct{} {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return r.changed
+}
 
 // SetPaths sets the folders to search, and searches them if they are new. One that
 // does not exist is empty.
@@ -116,6 +125,8 @@ func (r *Registry) publish() {
 	}
 	now := newIndex(entries, problems)
 	r.index.Store(now)
+	close(r.changed)
+	r.changed = make(chan struct{})
 	r.logNewProblems(before, now)
 }
 

@@ -67,10 +67,12 @@ func (j *job) place(ctx context.Context, t *kv.Trigger, to sink) error {
 		if old.Pattern == t.Subject {
 			return nil
 		}
-		// The subject was edited. A backlog is kept; without one, the past of the new subject is not wanted.
-		for _, err := range j.Bus.Unread(ctx, old) {
-			t.Place.Pattern = t.Subject
-			return err
+		// The subject was edited. The past of a new one is not wanted, unless it takes in a backlog.
+		if bus.Overlap(old.Pattern, t.Subject) {
+			for _, err := range j.Bus.Unread(ctx, old) {
+				t.Place.Pattern = t.Subject
+				return err
+			}
 		}
 		t.Place = end
 		return nil

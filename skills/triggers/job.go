@@ -1,6 +1,7 @@
 package triggers
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -30,19 +31,21 @@ type job struct {
 	store      *kv.Store
 	id         string
 	definition kv.Definition
-	log        *slog.Logger
-	stop       func()
+	// saved is where start: new begins, if that is earlier than now.
+	saved *time.Time
+	log   *slog.Logger
+	stop  func()
 
 	declared bool
 	reported string
 }
 
 // startJob returns once the first try to attach is over.
-func (r *Runner) startJob(id string, definition kv.Definition) *job {
+func (r *Runner) startJob(id string, definition kv.Definition, saved *time.Time) *job {
 	ctx, cancel := context.WithCancel(r.ctx)
 	stopped := make(chan struct{})
 	j := &job{
-		Options: r.options, store: r.store, id: id, definition: definition, log: r.options.Logger.With("trigger", id),
+		Options: r.options, store: r.store, id: id, definition: definition, saved: saved, log: r.options.Logger.With("trigger", id),
 		stop: func() { cancel(); <-stopped },
 	}
 	_, err := j.prepare(ctx)
@@ -119,6 +122,7 @@ func (j *job) prepare(ctx context.Context) (run func(context.Context) error, err
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", key, err)
 	}
+	compiled.Since = cmp.Or(compiled.Since, j.saved)
 	f := &firer{bus: j.Bus, skill: j.id, trigger: compiled, rate: rateOf(compiled.PerMinute)}
 	if compiled.Schedule != nil {
 		return j.schedule(ctx, t.Definition, f)

@@ -14,7 +14,11 @@ import (
 	"context"
 	"encoding/json"
 	"log/slog"
+	"maps"
+	"os"
+	"slices"
 	"sync"
+	"time"
 
 	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/events"
@@ -33,7 +37,7 @@ type Options struct {
 	Logger   *slog.Logger
 	// Deliver gives a waiting call its result. It may be called again for a wait that
 	// has ended. After an error it is tried again, and later events wait.
-	Deliver func(ctx context.Context, w Wait, output string) error
+	Deliver func(ctx context.Context, w Wait, match Match) error
 }
 
 // Runner runs a process's triggers. It is safe for concurrent use.
@@ -46,6 +50,8 @@ type Runner struct {
 
 	mu   sync.Mutex
 	jobs map[string]*job
+	// armed says that Set has been called before.
+	armed bool
 }
 
 // Start returns a runner with no triggers. It runs until ctx ends or [Runner.Stop].
@@ -64,7 +70,7 @@ func Start(ctx context.Context, options Options) (*Runner, error) {
 // on. No event that is published after it returns is missed. A trigger that cannot
 // attach is logged, shows why in its status, and is tried again.
 func (r *Runner) Set(all []skills.Skill, waitOn []string) {
-	wanted := definitions(all, waitOn)
+	wanted := definitions(all, r.withAwaited(waitOn))
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if r.ctx.Err() != nil {
@@ -83,9 +89,44 @@ func (r *Runner) Set(all []skills.Skill, waitOn []string) {
 	}
 	for id, definition := range wanted {
 		if r.jobs[id] == nil {
-			r.jobs[id] = r.startJob(id, definition)
+			r.jobs[id] = r.startJob(id, definition, r.savedAt(all, id))
 		}
 	}
+	r.armed = true
+}
+
+// withAwaited adds the subjects of waits that an earlier config allowed.
+func (r *Runner) withAwaited(waitOn []string) []string {
+	subjects := map[string]string{}
+	for change, err := range r.store.WaitChanges(r.ctx, 0) {
+		if err != nil {
+			r.options.Logger.Warn("cannot list the runs that wait for events", "error", err)
+			break
+		}
+		if subjects[change.Key] = change.Value.Subject; change.Removed {
+			delete(subjects, change.Key)
+		}
+	}
+	for _, subject := range slices.Sorted(maps.Values(subjects)) {
+		if !slices.ContainsFunc(waitOn, func(pattern string) bool { return bus.Within(subject, pattern) }) {
+			waitOn = append(slices.Clip(waitOn), subject)
+		}
+	}
+	return waitOn
+}
+
+// savedAt returns when a skill that appeared just now was saved, or nil. What was
+// published since then is new to its author, though this process had yet to look.
+func (r *Runner) savedAt(all []skills.Skill, id string) *time.Time {
+	const justNow = 5 * time.Second
+	i := slices.IndexFunc(all, func(s skills.Skill) bool { return s.ID == id })
+	if i < 0 || !r.armed {
+		return nil
+	}
+	if info, err := os.Stat(all[i].Path); err == nil && time.Since(info.ModTime()) < justNow {
+		return new(info.ModTime())
+	}
+	return nil
 }
 
 // Stop hands the triggers to other processes, and returns once they are let go.

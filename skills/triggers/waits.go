@@ -17,6 +17,14 @@ import (
 // Wait is a call of wait_for_event that has no result yet.
 type Wait = kv.Wait
 
+// Match is the event that ends a wait.
+type Match struct {
+	// Output is the event as the model is shown it.
+	Output string
+	// Time is when it was stored.
+	Time time.Time
+}
+
 // CheckWait says, in words for a model, why an agent cannot wait for such an event.
 func CheckWait(subject, filter string, waitOn []string) error {
 	if len(waitOn) == 0 {
@@ -33,35 +41,35 @@ func CheckWait(subject, filter string, waitOn []string) error {
 
 // AddWait stores a wait, and then looks for an event that has come already, so
 // that none falls between. If it finds one, the wait is over. It is safe to repeat.
-func AddWait(ctx context.Context, b *bus.Bus, w Wait) (output string, found bool, err error) {
+func AddWait(ctx context.Context, b *bus.Bus, w Wait) (match Match, found bool, err error) {
 	compiled, err := compileWait(w)
 	if err != nil {
-		return "", false, err
+		return Match{}, false, err
 	}
 	if err := kv.New(b).SaveWait(ctx, w); err != nil {
-		return "", false, err
+		return Match{}, false, err
 	}
 	source, err := b.FindSource(ctx, w.Subject)
 	if _, refused := errors.AsType[bus.UnreadableError](err); refused || errors.Is(err, bus.ErrNotFound) {
-		return "", false, nil // The pattern's status says why, and a stream may yet come.
+		return Match{}, false, nil // The pattern's status says why, and a stream may yet come.
 	}
 	if err != nil {
-		return "", false, err
+		return Match{}, false, err
 	}
 	from, err := b.Seek(ctx, source, w.Since)
 	if err != nil {
-		return "", false, err
+		return Match{}, false, err
 	}
 	for msg, err := range b.Unread(ctx, from) {
 		if err != nil {
-			return "", false, err
+			return Match{}, false, err
 		}
 		e := readEvent(from.Stream, msg)
 		if ends, _ := compiled.endedBy(e); ends { // The runner counts the errors.
-			return e.JSON(), true, RemoveWait(ctx, b, w.Run, w.CallID)
+			return Match{e.JSON(), e.Time}, true, RemoveWait(ctx, b, w.Run, w.CallID)
 		}
 	}
-	return "", false, nil
+	return Match{}, false, nil
 }
 
 // RemoveWait forgets a wait, if it is there.
@@ -84,7 +92,7 @@ func compileWait(w Wait) (waiter, error) {
 }
 
 func (w waiter) endedBy(e *event) (bool, error) {
-	if e.Time.Before(w.Since) || !bus.Within(e.Subject, w.Subject) {
+	if e.Time.Before(w.Since) || !w.Until.IsZero() && e.Time.After(w.Until) || !bus.Within(e.Subject, w.Subject) {
 		return false, nil
 	}
 	return e.passes(w.condition)
@@ -136,7 +144,7 @@ func (ws *waiters) take(ctx context.Context, e *event, p *kv.Progress) (time.Dur
 		if !ends {
 			continue
 		}
-		if err := ws.job.Deliver(ctx, w.Wait, e.JSON()); err != nil {
+		if err := ws.job.Deliver(ctx, w.Wait, Match{e.JSON(), e.Time}); err != nil {
 			return 0, fmt.Errorf("wake run %s: %w", w.Run, err)
 		}
 		if err := ws.job.store.RemoveWait(ctx, w.Run, w.CallID); err != nil {

@@ -19,10 +19,10 @@ func TestCheckWait(t *testing.T) {
 }
 
 func (w *world) wait(run, subject, filter string, since time.Time) string {
-	output, found, err := AddWait(w.ctx, w.bus, Wait{Run: run, CallID: "c 1", Subject: subject, Filter: filter, Since: since})
+	match, found, err := AddWait(w.ctx, w.bus, Wait{Run: run, CallID: "c 1", Subject: subject, Filter: filter, Since: since})
 	require.NoError(w, err)
-	require.Equal(w, output != "", found)
-	return output
+	require.Equal(w, match.Output != "", found)
+	return match.Output
 }
 
 func TestWaits(t *testing.T) {

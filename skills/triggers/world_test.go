@@ -62,7 +62,8 @@ func (w *world) start(all ...skills.Skill) process {
 	require.NoError(w, err)
 	r, err := Start(w.ctx, Options{
 		Bus: b, Replicas: w.nats.Replicas, Logger: slog.New(slog.NewTextHandler(w.Output(), nil)),
-		Deliver: func(_ context.Context, wait Wait, output string) error {
+		Deliver: func(_ context.Context, wait Wait, match Match) error {
+			output := match.Output
 			w.delivered <- delivery{wait.Run, output}
 			return nil
 		},

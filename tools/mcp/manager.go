@@ -93,6 +93,14 @@ func NewManager(opts Options) *Manager {
 	return m
 }
 
+// Check says why [Manager.Add] would refuse a config, and starts nothing.
+func (m *Manager) Check(name string, config Config) error {
+	if _, err := newServer(m, name, config); err != nil {
+		return fmt.Errorf("the MCP server %q: %w", name, err)
+	}
+	return nil
+}
+
 // Add checks a config and returns at once; the server connects in the background.
 // It replaces any server of that name.
 func (m *Manager) Add(name string, config Config) error {

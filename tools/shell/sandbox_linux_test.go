@@ -122,10 +122,8 @@ func TestPrivatePathsLookEmptyAndStay(t *testing.T) {
 		write(t, file, "hunter2")
 	}
 	require.NoError(t, os.Symlink("linked", dir+"/link"))
-	r := newRig(t, shell.Options{
-		Private:  []string{files[0], files[1], dir + "/.keel", files[2], dir + "/link", dir + "/missing"},
-		ReadOnly: []string{write(t, dir+"/tracked.yaml", "public")},
-	})
+	r := newRig(t, shell.Options{})
+	r.shell.Guard([]string{files[0], files[1], dir + "/.keel", files[2], dir + "/link", dir + "/missing"}, []string{write(t, dir+"/tracked.yaml", "public")})
 	r.call.Workspace = dir
 
 	r.run("rm link && touch conf/deep/other")

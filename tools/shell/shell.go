@@ -15,6 +15,7 @@ import (
 	"path/filepath"
 	"slices"
 	"sync"
+	"sync/atomic"
 
 	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/tools"
@@ -31,12 +32,6 @@ type Options struct {
 	Replicas int
 	// Env is the variables that an agent's exec.env picks from.
 	Env map[string]string
-	// Private is absolute paths that look empty to sandboxed commands, and that
-	// they cannot change. [Sandbox] says if this machine cannot arrange that.
-	Private []string
-	// ReadOnly is like Private, but commands may read these paths. It suits a file
-	// that git tracks, which git would otherwise see as emptied.
-	ReadOnly []string
 	// Logger is silent by default.
 	Logger *slog.Logger
 }
@@ -46,6 +41,7 @@ type Shell struct {
 	opts     Options
 	homes    *homes
 	isolates func() bool
+	guarded  atomic.Pointer[guarded]
 
 	// mu keeps a command from beginning while Close waits for the rest.
 	mu      sync.Mutex
@@ -63,14 +59,24 @@ func New(ctx context.Context, opts Options) (*Shell, error) {
 		return nil, err
 	}
 	opts.Logger = cmp.Or(opts.Logger, slog.New(slog.DiscardHandler))
-	opts.Private, opts.ReadOnly = withTargets(opts.Private), withTargets(opts.ReadOnly)
 	s := &Shell{
 		opts:     opts,
 		homes:    newHomes(proctree.CleanEnv(opts.Env)["HOME"]),
 		isolates: sync.OnceValue(func() bool { return proctree.CanIsolate() == nil }),
 	}
 	s.life, s.end = context.WithCancelCause(context.Background())
+	s.Guard(nil, nil)
 	return s, nil
+}
+
+type guarded struct{ private, readOnly []string }
+
+// Guard sets the absolute paths that later sandboxed commands cannot change. The
+// private ones also look empty to them; read-only suits a file that git tracks,
+// which git would otherwise see as emptied. [Sandbox] says if this machine cannot
+// arrange that.
+func (s *Shell) Guard(private, readOnly []string) {
+	s.guarded.Store(&guarded{private: withTargets(private), readOnly: withTargets(readOnly)})
 }
 
 // withTargets adds what links point to now, since a command can replace a link.

@@ -56,7 +56,7 @@ func (s *Shell) surroundings(call tools.Call, home string) (proctree.Env, *proct
 }
 
 func (s *Shell) sandbox(call tools.Call, home string, user proctree.Env, toolchains []string) *proctree.Sandbox {
-	spec := call.Spec.Exec
+	spec, guarded := call.Spec.Exec, s.guarded.Load()
 	write := append(absolute(spec.Write, call.Workspace, user["HOME"]), call.Workspace, home)
 	read := slices.Concat(systemPaths, programs(user), toolchains, absolute(spec.Read, call.Workspace, user["HOME"]))
 	return &proctree.Sandbox{
@@ -65,10 +65,10 @@ func (s *Shell) sandbox(call tools.Call, home string, user proctree.Env, toolcha
 		Network: spec.Network,
 		Isolate: s.isolates(),
 		// An agent's config can grant a system secret, by its exact path.
-		Hidden: slices.Concat(s.opts.Private, slices.DeleteFunc(systemSecrets(), func(path string) bool {
+		Hidden: slices.Concat(guarded.private, slices.DeleteFunc(systemSecrets(), func(path string) bool {
 			return slices.Contains(read, path) || slices.Contains(write, path)
 		})),
-		ReadOnly: s.opts.ReadOnly,
+		ReadOnly: guarded.readOnly,
 	}
 }
 
