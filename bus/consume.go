@@ -126,7 +126,10 @@ func (c *Consumer) pull(ctx context.Context, handlers *sync.WaitGroup) error {
 			c.deliver(ctx, msg)
 		})
 	}
-	return batch.Error()
+	if err := batch.Error(); !errors.Is(err, context.DeadlineExceeded) {
+		return err
+	}
+	return nil // The server is only busy. Joining again would make it busier.
 }
 
 func (c *Consumer) deliver(ctx context.Context, msg jetstream.Msg) {
