@@ -11,8 +11,6 @@ import (
 	"github.com/keel-agents/keel/events"
 )
 
-var errBehind = errors.New("the log was read from a server that is behind")
-
 // run is one process's copy of a run's state. It is only a cache: every append
 // is guarded, so a copy that is old or lost costs a read and changes nothing.
 type run struct {
@@ -92,26 +90,33 @@ func (r *run) catchUp(ctx context.Context) error {
 	if current() && (!r.unsure || r.state.ended != nil) {
 		return nil
 	}
-	for rec, err := range r.bus.Log(ctx, r.id, r.last) {
-		if err != nil {
+	// Never decide from a read that ends before an event that is known to be there.
+	// A replica may deliver one before the leader has stored it.
+	for pause := time.Millisecond; pause < time.Second; pause *= 2 {
+		for rec, err := range r.bus.Log(ctx, r.id, r.last) {
+			if err != nil {
+				return err
+			}
+			r.apply(rec)
+		}
+		if r.unsure = false; current() {
+			return nil
+		}
+		if r.due == 0 {
+			return bus.ErrUnknownRun
+		}
+		if err := bus.Pause(ctx, pause); err != nil {
 			return err
 		}
-		r.apply(rec)
 	}
-	if r.unsure = false; current() {
-		return nil
-	}
-	if r.due == 0 {
-		return bus.ErrUnknownRun
-	}
-	// Never decide from a read that ends before an event that is known to be there.
+	// Or the log is no longer the one that was cached.
 	_, err := r.bus.LastEvent(ctx, r.id)
 	r.state, r.last = state{}, bus.Record{}
 	if errors.Is(err, bus.ErrNotFound) {
 		r.due = 0
 		return bus.ErrUnknownRun
 	}
-	return errors.Join(errBehind, err)
+	return errors.Join(bus.ErrBehind, err)
 }
 
 // start appends the run's first event, or returns [bus.ErrConflict] if it has one.

@@ -29,6 +29,9 @@ func (w *Worker) onAnyPrompt(d bus.Delivery) error {
 }
 
 func (w *Worker) onPrompt(d bus.Delivery) error {
+	if err := w.bus.AwaitLeader(w.life, d.Seq); err != nil {
+		return err
+	}
 	q := bus.ReadPrompt(d.Msg)
 	if q.Misplaced() {
 		defer w.routes.lock(q.Subject())()

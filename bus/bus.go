@@ -21,6 +21,8 @@ var (
 	ErrNotFound = errors.New("not found")
 	// ErrConflict means that a guarded write lost to another. Read, and decide again.
 	ErrConflict = errors.New("another write came first")
+	// ErrBehind means that a stream's leader has yet to store what a replica delivered.
+	ErrBehind = errors.New("the stream's leader is behind")
 	// ErrNoStreams means that no runtime has ever started on this NATS account.
 	ErrNoStreams = errors.New("this NATS server has no Keel streams")
 	// ErrUnknownRun means that a run is neither in the log nor queued.

@@ -273,6 +273,16 @@ func TestReadPrompt(t *testing.T) {
 	assert.Contains(t, read("a."+strings.Repeat("s", 2000), "hi", nil).Refused, "limit is 1024")
 }
 
+func TestADeliveredPromptIsAwaitedAtTheLeader(t *testing.T) {
+	b := provisioned(t, keeltest.Server(t))
+	require.ErrorIs(t, b.AwaitLeader(t.Context(), 1), bus.ErrBehind)
+	_, err := b.Submit(t.Context(), "a", events.Prompt{Text: "hi", ID: "1"})
+	require.NoError(t, err)
+	require.NoError(t, b.AwaitLeader(t.Context(), 1))
+	require.NoError(t, b.Remove(t.Context(), 1))
+	require.NoError(t, b.AwaitLeader(t.Context(), 1), "one that has been passed is not waited for")
+}
+
 func TestNoStreams(t *testing.T) {
 	b, err := bus.New(keeltest.Server(t).Connect(t))
 	require.NoError(t, err)

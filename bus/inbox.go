@@ -74,6 +74,24 @@ func (b *Bus) Route(ctx context.Context, upTo Queued) error {
 	return nil
 }
 
+// AwaitLeader returns once the inbox's leader has stored a delivered prompt. A
+// replica may deliver it sooner, and a read in between would find the inbox empty.
+func (b *Bus) AwaitLeader(ctx context.Context, seq uint64) error {
+	for pause := time.Millisecond; ; pause *= 2 {
+		_, err := b.get(ctx, promptStream, getRequest{Seq: seq})
+		if !errors.Is(err, ErrNotFound) {
+			return err
+		}
+		stream, err := b.js.Stream(ctx, promptStream)
+		if err != nil || stream.CachedInfo().State.LastSeq >= seq {
+			return err // It is there now, or its session has passed it.
+		}
+		if pause > time.Second || Pause(ctx, pause) != nil {
+			return ErrBehind
+		}
+	}
+}
+
 // NextPrompt returns the oldest prompt in the inbox of ref's session, or [ErrNotFound].
 func (b *Bus) NextPrompt(ctx context.Context, ref events.Ref) (Queued, error) {
 	msg, err := b.next(ctx, promptStream, inboxSubject(ref), 1)
