@@ -94,8 +94,8 @@ func (a *Answer) call(e events.Event, c events.ToolCall) {
 	}
 	switch {
 	case c.Name == "todo": // Its result is the plan.
-	case !c.Until.IsZero():
-		a.note(e, a.Palette.Bold, "→ "+sleepLine(e, c))
+	case !c.Until.IsZero() || c.Awaits != "":
+		a.note(e, a.Palette.Bold, "→ "+pauseLine(e, c))
 	default:
 		a.note(e, a.Palette.Bold, "→ "+c.Name+" "+strings.ReplaceAll(gist(c.Arguments), "\n", " ↵ "))
 	}

@@ -138,8 +138,30 @@ func approvalTerms(r events.ApprovalRequested) string {
 	return terms
 }
 
-func sleepLine(e events.Event, c events.ToolCall) string {
-	return fmt.Sprintf("sleep for %s, until %s", Duration(c.Until.Sub(e.Time)), c.Until.Local().Format(time.DateTime))
+func pauseLine(e events.Event, c events.ToolCall) string {
+	span := fmt.Sprintf("%s, until %s", Duration(c.Until.Sub(e.Time)), c.Until.Local().Format(time.DateTime))
+	switch subject := text.Line(c.Awaits, 200); {
+	case subject == "":
+		return "sleep for " + span
+	case c.Until.IsZero():
+		return "wait for an event on " + subject
+	default:
+		return "wait for an event on " + subject + ", for at most " + span
+	}
+}
+
+// skillLine tells of a skill.* event.
+func skillLine(data events.Data) string {
+	switch d := data.(type) {
+	case events.SkillIndexed:
+		return fmt.Sprintf("may use %d of %s", len(d.Enabled), Count(len(d.Available), "skill"))
+	case events.SkillMatched:
+		return fmt.Sprintf("the skill %s leads, by %s", text.Line(d.ID, 80), text.Line(d.By, 20))
+	case events.SkillLoaded:
+		return fmt.Sprintf("loaded %s: %s", text.Line(d.ID, 80), Count(d.Bytes, "byte"))
+	default:
+		return ""
+	}
 }
 
 func waitLine(e events.Event, t events.TimerSet) string {

@@ -55,6 +55,8 @@ func (s *story) print(e events.Event) {
 		for _, a := range d.Attachments {
 			s.quote(fmt.Sprintf("[attached: %s %s, %s]", a.Name, a.MediaType, Count(len(a.Data), "byte")))
 		}
+	case events.SkillIndexed, events.SkillMatched, events.SkillLoaded:
+		s.say(e, "  "+skillLine(d))
 	case events.StepStart:
 		s.asked = e.Time
 		s.say(e, fmt.Sprintf("step %d: %s", e.Step, d.Model))
@@ -107,8 +109,8 @@ func (s *story) response(e events.Event, r events.LLMResponse) {
 func (s *story) release(e events.Event, c events.ToolCall) {
 	s.noteChange(e, c)
 	switch {
-	case !c.Until.IsZero():
-		s.say(e, "    "+sleepLine(e, c))
+	case !c.Until.IsZero() || c.Awaits != "":
+		s.say(e, "    "+pauseLine(e, c))
 	case c.ChildRun != "":
 		s.say(e, fmt.Sprintf("    %s is a run of its own: kctl replay %s", s.callName(c.CallID), c.ChildRun))
 	}

@@ -29,6 +29,8 @@ func detail(e events.Event) string {
 			return "for " + e.ParentRun + ": " + d.Input
 		}
 		return d.Input
+	case events.SkillIndexed, events.SkillMatched, events.SkillLoaded:
+		return skillLine(d)
 	case events.StepStart:
 		return d.Model
 	case events.LLMRetry:
@@ -41,8 +43,8 @@ func detail(e events.Event) string {
 		return d.CallID + " " + verdictLine(d)
 	case events.ToolCall:
 		switch {
-		case !d.Until.IsZero():
-			return sleepLine(e, d)
+		case !d.Until.IsZero() || d.Awaits != "":
+			return pauseLine(e, d)
 		case d.ChildRun != "":
 			return d.Name + " as " + d.ChildRun
 		}

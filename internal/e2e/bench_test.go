@@ -55,6 +55,7 @@ func BenchmarkResume(b *testing.B) {
 		b.StopTimer()
 		run := r.prompt("go")
 		keeltest.Await[events.LLMChunk](b, r.follow(run))
+		time.Sleep(time.Second) // So that the server has stored the delivery, and waits out its ack.
 		p.kill()
 		b.StartTimer()
 		p = r.serve()

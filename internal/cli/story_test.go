@@ -1,0 +1,27 @@
+package cli
+
+import (
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+
+	"github.com/keel-agents/keel/events"
+)
+
+func TestStoriesAndTickersTellOfSkillsAndWaits(t *testing.T) {
+	var story, ticker strings.Builder
+	printers := []Printer{Story(&story, false), Ticker(&ticker)}
+	for _, data := range []events.Data{
+		events.SkillIndexed{Available: []string{"a", "b"}, Enabled: []string{"a"}}, events.SkillMatched{ID: "a", By: "event"},
+		events.SkillLoaded{ID: "a", Bytes: 12}, events.ToolCall{Name: "wait_for_event", Awaits: "shop.\x1b[2J"},
+	} {
+		for _, show := range printers {
+			show(events.Event{Data: data})
+		}
+	}
+	for _, shown := range []string{story.String(), ticker.String()} {
+		assert.Regexp(t, `(?s)1 of 2 skills.*a leads, by event.*loaded a: 12 bytes.*wait for an event on shop\.`, shown)
+		assert.NotContains(t, shown, "\x1b")
+	}
+}
