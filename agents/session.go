@@ -29,7 +29,7 @@ func (w *Worker) onAnyPrompt(d bus.Delivery) error {
 }
 
 func (w *Worker) onPrompt(d bus.Delivery) error {
-	if err := w.bus.AwaitLeader(w.life, d.Seq); err != nil {
+	if err := w.bus.AwaitPrompt(w.life, d.Seq); err != nil {
 		return err
 	}
 	q := bus.ReadPrompt(d.Msg)

@@ -275,12 +275,12 @@ func TestReadPrompt(t *testing.T) {
 
 func TestADeliveredPromptIsAwaitedAtTheLeader(t *testing.T) {
 	b := provisioned(t, keeltest.Server(t))
-	require.ErrorIs(t, b.AwaitLeader(t.Context(), 1), bus.ErrBehind)
+	require.ErrorIs(t, b.AwaitPrompt(t.Context(), 1), bus.ErrBehind)
 	_, err := b.Submit(t.Context(), "a", events.Prompt{Text: "hi", ID: "1"})
 	require.NoError(t, err)
-	require.NoError(t, b.AwaitLeader(t.Context(), 1))
+	require.NoError(t, b.AwaitPrompt(t.Context(), 1))
 	require.NoError(t, b.Remove(t.Context(), 1))
-	require.NoError(t, b.AwaitLeader(t.Context(), 1), "one that has been passed is not waited for")
+	require.NoError(t, b.AwaitPrompt(t.Context(), 1), "one that has been passed is not waited for")
 }
 
 func TestNoStreams(t *testing.T) {

@@ -96,6 +96,24 @@ func readError(stream string, err *jetstream.APIError) error {
 	}
 }
 
+// awaitLeader returns once a stream's leader has reached a sequence that was
+// delivered. A consumer on another replica may deliver it sooner.
+func (b *Bus) awaitLeader(ctx context.Context, name string, seq uint64) error {
+	for pause := time.Millisecond; ; pause *= 2 {
+		_, err := b.get(ctx, name, getRequest{Seq: seq})
+		if !errors.Is(err, ErrNotFound) {
+			return err
+		}
+		stream, err := b.js.Stream(ctx, name)
+		if err != nil || stream.CachedInfo().State.LastSeq >= seq {
+			return err // It is there now, or has been deleted.
+		}
+		if pause > time.Second || Pause(ctx, pause) != nil {
+			return ErrBehind
+		}
+	}
+}
+
 // Walk yields the messages that match filter, from after a sequence up to the
 // last that was stored when it began. It finds that end first, because a read
 // past the last match of a wildcard scans the rest of the stream.

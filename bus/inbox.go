@@ -74,22 +74,10 @@ func (b *Bus) Route(ctx context.Context, upTo Queued) error {
 	return nil
 }
 
-// AwaitLeader returns once the inbox's leader has stored a delivered prompt. A
-// replica may deliver it sooner, and a read in between would find the inbox empty.
-func (b *Bus) AwaitLeader(ctx context.Context, seq uint64) error {
-	for pause := time.Millisecond; ; pause *= 2 {
-		_, err := b.get(ctx, promptStream, getRequest{Seq: seq})
-		if !errors.Is(err, ErrNotFound) {
-			return err
-		}
-		stream, err := b.js.Stream(ctx, promptStream)
-		if err != nil || stream.CachedInfo().State.LastSeq >= seq {
-			return err // It is there now, or its session has passed it.
-		}
-		if pause > time.Second || Pause(ctx, pause) != nil {
-			return ErrBehind
-		}
-	}
+// AwaitPrompt returns once the inbox's leader has stored a delivered prompt. Until
+// then, a read would find the inbox empty.
+func (b *Bus) AwaitPrompt(ctx context.Context, seq uint64) error {
+	return b.awaitLeader(ctx, promptStream, seq)
 }
 
 // NextPrompt returns the oldest prompt in the inbox of ref's session, or [ErrNotFound].

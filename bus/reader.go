@@ -107,7 +107,7 @@ func lag(c *jetstream.ConsumerInfo) uint64 { return c.NumPending + uint64(max(c.
 func (r *Reader) Next(ctx context.Context) (msgs []Msg, err error) {
 	if taken := r.consumer.CachedInfo().Delivered.Stream; taken > r.read {
 		// An earlier reader took these, and they would be sent again only after AckWait.
-		msgs, err = r.bus.between(ctx, r.stream, r.filter, r.read, taken)
+		msgs, err = r.missed(ctx, taken)
 		r.read = taken
 	} else {
 		msgs, err = r.delivered(ctx)
@@ -139,7 +139,7 @@ func (r *Reader) delivered(ctx context.Context) ([]Msg, error) {
 			continue
 		}
 		if !inLine {
-			missed, err := r.bus.between(ctx, r.stream, r.filter, r.read, seq.Stream-1)
+			missed, err := r.missed(ctx, seq.Stream-1)
 			if err != nil {
 				return nil, err
 			}
@@ -149,6 +149,17 @@ func (r *Reader) delivered(ctx context.Context) ([]Msg, error) {
 		r.read = seq.Stream
 	}
 	return msgs, nil
+}
+
+// missed reads from the stream what the consumer has passed, up to a sequence.
+func (r *Reader) missed(ctx context.Context, upTo uint64) ([]Msg, error) {
+	if upTo <= r.read {
+		return nil, nil
+	}
+	if err := r.bus.awaitLeader(ctx, r.stream, upTo); err != nil {
+		return nil, err
+	}
+	return r.bus.between(ctx, r.stream, r.filter, r.read, upTo)
 }
 
 type pulled struct {

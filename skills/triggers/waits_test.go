@@ -36,8 +36,7 @@ func TestWaits(t *testing.T) {
 		assert.Empty(t, w.wait("before any runner", "shop.a", "data.id == 1", since))
 		w.publish("shop.a", `{"id":1}`)
 		waitOn := []string{"shop.>", "mail.*"}
-		p := w.start()
-		p.Set(nil, waitOn)
+		p := w.startWith(nil, waitOn)
 		assert.Equal(t, delivery{"before any runner", `{"subject":"shop.a","data":{"id":1}}`}, keeltest.Receive(t, "a delivery", w.delivered))
 
 		w.seen("wait_on:shop.>", 1)
@@ -52,7 +51,7 @@ func TestWaits(t *testing.T) {
 		require.NoError(t, RemoveWait(w.ctx, w.bus, "cancelled", "c 1"))
 		p.Stop()
 		w.publish("mail.a", `{"id":2}`, `{"id":2,"again":true}`)
-		w.start().Set(nil, waitOn)
+		w.startWith(nil, waitOn)
 		assert.Equal(t, delivery{"down", `{"subject":"mail.a","data":{"id":2}}`}, keeltest.Receive(t, "a delivery", w.delivered))
 		w.seen("wait_on:mail.*", 4)
 		assert.Empty(t, w.delivered)

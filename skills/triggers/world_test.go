@@ -56,21 +56,22 @@ type process struct {
 	nc *nats.Conn
 }
 
-func (w *world) start(all ...skills.Skill) process {
+func (w *world) start(all ...skills.Skill) process { return w.startWith(all, nil) }
+
+func (w *world) startWith(all []skills.Skill, waitOn []string) process {
 	nc := w.nats.Connect(w)
 	b, err := bus.New(nc)
 	require.NoError(w, err)
 	r, err := Start(w.ctx, Options{
 		Bus: b, Replicas: w.nats.Replicas, Logger: slog.New(slog.NewTextHandler(w.Output(), nil)),
 		Deliver: func(_ context.Context, wait Wait, match Match) error {
-			output := match.Output
-			w.delivered <- delivery{wait.Run, output}
+			w.delivered <- delivery{wait.Run, match.Output}
 			return nil
 		},
 	})
 	require.NoError(w, err)
 	w.Cleanup(r.Stop)
-	r.Set(all, nil)
+	r.Set(all, waitOn)
 	return process{r, nc}
 }
 
