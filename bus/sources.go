@@ -118,6 +118,19 @@ func (b *Bus) overlapping(ctx context.Context, pattern string) ([]*jetstream.Str
 	return streams, nil
 }
 
+// Holds reports whether a place lies in a source's stream as it is now. It does not
+// if that stream was replaced, or restored to an earlier state.
+func (b *Bus) Holds(ctx context.Context, s Source, p Place) (bool, error) {
+	if !p.SameStream(s.End) || p.Seq <= s.End.Seq {
+		return p.SameStream(s.End), nil
+	}
+	err := b.awaitLeader(ctx, p.Stream, p.Seq)
+	if errors.Is(err, ErrBehind) && ctx.Err() == nil {
+		return false, nil
+	}
+	return err == nil, err
+}
+
 // Seek returns the place just before the source's first message at or after a time.
 func (b *Bus) Seek(ctx context.Context, s Source, since time.Time) (Place, error) {
 	place := s.End

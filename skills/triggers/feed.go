@@ -63,7 +63,11 @@ func (j *job) place(ctx context.Context, t *kv.Trigger, to sink) error {
 	}
 	t.StreamLost = time.Time{}
 
-	if end := source.End; old.SameStream(end) && old.Seq <= end.Seq {
+	holds, err := j.Bus.Holds(ctx, source, old)
+	if err != nil {
+		return err
+	}
+	if holds {
 		if old.Pattern == t.Subject {
 			return nil
 		}
@@ -74,7 +78,7 @@ func (j *job) place(ctx context.Context, t *kv.Trigger, to sink) error {
 				return err
 			}
 		}
-		t.Place = end
+		t.Place = source.End
 		return nil
 	}
 
