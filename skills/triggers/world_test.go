@@ -3,9 +3,11 @@ package triggers
 import (
 	"context"
 	"encoding/json"
+	"errors"
 	"log/slog"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
@@ -103,6 +105,12 @@ func (w *world) publish(subject string, bodies ...string) {
 		if strings.HasPrefix(subject, "shop.") {
 			_, err := w.js.Publish(w.ctx, subject, []byte(body))
 			require.NoError(w, err)
+		} else if w.nats.Replicas > 1 {
+			// A new subject takes a moment to reach every server, and until then there are no responders.
+			keeltest.Eventually(w, "a stream on "+subject, func() bool {
+				_, err := w.nc.Request(subject, []byte(body), 250*time.Millisecond)
+				return !errors.Is(err, nats.ErrNoResponders)
+			})
 		} else {
 			require.NoError(w, w.nc.Publish(subject, []byte(body)))
 		}
