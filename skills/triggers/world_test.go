@@ -102,16 +102,17 @@ func (w *world) shop() jetstream.Stream {
 // publish returns once a user's stream has stored the messages.
 func (w *world) publish(subject string, bodies ...string) {
 	for _, body := range bodies {
-		if strings.HasPrefix(subject, "shop.") {
+		switch {
+		case strings.HasPrefix(subject, "shop."):
 			_, err := w.js.Publish(w.ctx, subject, []byte(body))
 			require.NoError(w, err)
-		} else if w.nats.Replicas > 1 {
+		case w.nats.Replicas > 1:
 			// A new subject takes a moment to reach every server, and until then there are no responders.
 			keeltest.Eventually(w, "a stream on "+subject, func() bool {
 				_, err := w.nc.Request(subject, []byte(body), 250*time.Millisecond)
 				return !errors.Is(err, nats.ErrNoResponders)
 			})
-		} else {
+		default:
 			require.NoError(w, w.nc.Publish(subject, []byte(body)))
 		}
 	}
