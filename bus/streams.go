@@ -71,6 +71,18 @@ func streamConfigs(replicas int) []jetstream.StreamConfig {
 	}}
 }
 
+// EnsureStream creates a stream if it is missing. One that exists keeps its settings.
+func (b *Bus) EnsureStream(ctx context.Context, config jetstream.StreamConfig) error {
+	_, err := b.js.Stream(ctx, config.Name)
+	if errors.Is(err, jetstream.ErrStreamNotFound) {
+		_, err = b.js.CreateStream(ctx, config)
+	}
+	if err != nil {
+		return fmt.Errorf("create the stream %s: %w", config.Name, err)
+	}
+	return nil
+}
+
 // Provision creates the streams that are missing. Those that exist keep their settings.
 func (b *Bus) Provision(ctx context.Context, replicas int) error {
 	var major, minor int
@@ -79,12 +91,8 @@ func (b *Bus) Provision(ctx context.Context, replicas int) error {
 		return fmt.Errorf("the NATS server is version %s, and Keel's timers need 2.12 or later", version)
 	}
 	for _, config := range streamConfigs(replicas) {
-		_, err := b.js.Stream(ctx, config.Name)
-		if errors.Is(err, jetstream.ErrStreamNotFound) {
-			_, err = b.js.CreateStream(ctx, config)
-		}
-		if err != nil {
-			return fmt.Errorf("create the stream %s: %w", config.Name, err)
+		if err := b.EnsureStream(ctx, config); err != nil {
+			return err
 		}
 	}
 	_, err := b.blobStore(ctx)

@@ -58,22 +58,15 @@ func taskOwnerSubject(ref events.Ref, id string) string { return taskSubject(ref
 
 // ProvisionTasks creates the stream of background tasks, if it is missing.
 func (b *Bus) ProvisionTasks(ctx context.Context, replicas int) error {
-	_, err := b.js.Stream(ctx, taskStream)
-	if errors.Is(err, jetstream.ErrStreamNotFound) {
-		_, err = b.js.CreateStream(ctx, jetstream.StreamConfig{
-			Name:              taskStream,
-			Description:       "The output and end of background commands, for a week",
-			Subjects:          []string{"keel.task.*.*.*"},
-			MaxMsgsPerSubject: 1,
-			MaxAge:            7 * 24 * time.Hour,
-			MaxBytes:          128 << 20,
-			Replicas:          replicas,
-		})
-	}
-	if err != nil {
-		return fmt.Errorf("create the stream %s: %w", taskStream, err)
-	}
-	return nil
+	return b.EnsureStream(ctx, jetstream.StreamConfig{
+		Name:              taskStream,
+		Description:       "The output and end of background commands, for a week",
+		Subjects:          []string{"keel.task.*.*.*"},
+		MaxMsgsPerSubject: 1,
+		MaxAge:            7 * 24 * time.Hour,
+		MaxBytes:          128 << 20,
+		Replicas:          replicas,
+	})
 }
 
 // PutTask stores a task of ref's session, in place of what was stored of it.

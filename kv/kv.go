@@ -59,13 +59,20 @@ func (s *Store) Provision(ctx context.Context, replicas int) error {
 		{Bucket: string(rates), Description: "Each provider's next free turn"},
 	} {
 		config.Replicas = replicas
-		_, err := s.bus.JetStream().KeyValue(ctx, config.Bucket)
-		if errors.Is(err, jetstream.ErrBucketNotFound) {
-			_, err = s.bus.JetStream().CreateKeyValue(ctx, config)
+		if err := s.ensureBucket(ctx, config); err != nil {
+			return err
 		}
-		if err != nil {
-			return fmt.Errorf("create the bucket %s: %w", config.Bucket, err)
-		}
+	}
+	return nil
+}
+
+func (s *Store) ensureBucket(ctx context.Context, config jetstream.KeyValueConfig) error {
+	_, err := s.bus.JetStream().KeyValue(ctx, config.Bucket)
+	if errors.Is(err, jetstream.ErrBucketNotFound) {
+		_, err = s.bus.JetStream().CreateKeyValue(ctx, config)
+	}
+	if err != nil {
+		return fmt.Errorf("create the bucket %s: %w", config.Bucket, err)
 	}
 	return nil
 }

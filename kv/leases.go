@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"sync"
 
 	"github.com/nats-io/nats.go/jetstream"
@@ -28,14 +27,7 @@ func (s *Store) provisionLeases(ctx context.Context, replicas int) error {
 	} else {
 		config.PersistMode = jetstream.AsyncPersistMode
 	}
-	_, err := s.bus.JetStream().Stream(ctx, config.Name)
-	if errors.Is(err, jetstream.ErrStreamNotFound) {
-		_, err = s.bus.JetStream().CreateStream(ctx, config)
-	}
-	if err != nil {
-		return fmt.Errorf("create the bucket %s: %w", leases, err)
-	}
-	return nil
+	return s.bus.EnsureStream(ctx, config)
 }
 
 // Leased reports whether some process holds a lease.

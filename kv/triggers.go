@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"iter"
 	"maps"
 	"slices"
@@ -73,18 +72,13 @@ func triggerKey(id string) key { return key{bucket: triggers, name: TriggerName(
 
 // ProvisionTriggers creates the buckets of triggers and waits, if they are missing.
 func (s *Store) ProvisionTriggers(ctx context.Context, replicas int) error {
-	js := s.bus.JetStream()
 	for _, config := range []jetstream.KeyValueConfig{
 		{Bucket: string(triggers), Description: "Each trigger's place and counts"},
 		{Bucket: string(waits), Description: "The events that runs wait for"},
 	} {
 		config.Replicas, config.LimitMarkerTTL = replicas, markerTTL
-		_, err := js.KeyValue(ctx, config.Bucket)
-		if errors.Is(err, jetstream.ErrBucketNotFound) {
-			_, err = js.CreateKeyValue(ctx, config)
-		}
-		if err != nil {
-			return fmt.Errorf("create the bucket %s: %w", config.Bucket, err)
+		if err := s.ensureBucket(ctx, config); err != nil {
+			return err
 		}
 	}
 	return s.provisionLeases(ctx, replicas)
