@@ -14,16 +14,17 @@ const module = "github.com/keel-agents/keel"
 
 // layers is the table in docs/architecture.md. A package is in the layer of its longest prefix.
 var layers = [][]string{
-	{"cmd", "internal/e2e"},
+	{"cmd", "examples", "internal/e2e", "internal/chaos"},
 	{"host"},
-	{"internal/cli", "internal/config"},
+	{"internal/cli", "internal/config", "internal/httpapi", "internal/telemetry"},
 	{""},
-	{"agents"},
+	{"internal/engine"},
+	{"agents", "internal/triggers", "internal/tools"},
 	{"providers", "tools", "skills", "internal/keeltest"},
-	{"kv"},
-	{"bus"},
+	{"internal/kv"},
+	{"internal/bus"},
 	{"events"},
-	{"internal/expr", "internal/schema", "internal/yamljson"},
+	{"internal/expr", "internal/schema", "internal/yamljson", "internal/proctree"},
 	{"internal/text"},
 }
 
@@ -64,7 +65,7 @@ func TestImportsPointDown(t *testing.T) {
 }
 
 func TestTheClientLinksNoServerAndNoProviderSDK(t *testing.T) {
-	for _, dep := range goList(t, "-deps", ".", "./cmd/kctl") {
+	for _, dep := range goList(t, "-deps", ".") {
 		assert.NotRegexp(t, "nats-server|openai|anthropic|genai", dep)
 	}
 	for _, dep := range goList(t, "-deps", "./providers/...") {

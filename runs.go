@@ -7,8 +7,8 @@ import (
 	"slices"
 	"time"
 
-	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/bus"
 )
 
 // Run is where a run stands.

@@ -4,7 +4,7 @@ import (
 	"context"
 	"encoding/json"
 
-	"github.com/keel-agents/keel/bus"
+	"github.com/keel-agents/keel/internal/bus"
 	"github.com/keel-agents/keel/skills"
 )
 

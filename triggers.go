@@ -13,10 +13,10 @@ import (
 
 	"github.com/cloudevents/sdk-go/v2/event"
 
-	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/bus"
+	"github.com/keel-agents/keel/internal/kv"
 	"github.com/keel-agents/keel/internal/text"
-	"github.com/keel-agents/keel/kv"
 )
 
 // ErrUnknownTrigger means that no skill of that id has a trigger on events or on a schedule.

@@ -1,20 +1,11 @@
-// Package agents is the agent loop, and the worker that drives it.
-//
-// A run is its log. Its state is a fold over its events (state.go), what comes
-// next is a pure function of that state (decide.go), and every append is a
-// compare-and-set. The worker does the I/O that those decisions ask for, so it
-// holds nothing that a crash could lose.
+// Package agents defines agents in Go, as keel.yaml does in YAML.
 package agents
 
 import (
 	"encoding/json"
-	"errors"
-	"fmt"
-	"path"
-	"slices"
-	"strings"
 
 	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/text"
 )
 
 // Agent defines an agent. The tags are its keys in keel.yaml.
@@ -86,31 +77,7 @@ type Rule struct {
 // Allows reports whether the rule allows a name.
 func (r Rule) Allows(name string) bool {
 	if r.Deny != nil {
-		return !matchesAny(r.Deny, name)
+		return !text.MatchesAny(r.Deny, name)
 	}
-	return matchesAny(r.Allow, name)
-}
-
-func (r Rule) check() error {
-	if r.Allow != nil && r.Deny != nil {
-		return errors.New("it has both allow and deny; keep one")
-	}
-	return checkPatterns(slices.Concat(r.Allow, r.Deny)...)
-}
-
-func checkPatterns(patterns ...string) error {
-	for _, pattern := range patterns {
-		if _, err := path.Match(pattern, ""); err != nil || pattern == "" {
-			return fmt.Errorf("%q is not a name or a glob pattern", pattern)
-		}
-	}
-	return nil
-}
-
-func matchesAny(patterns []string, name string) bool {
-	return slices.ContainsFunc(patterns, func(pattern string) bool {
-		// A skill's id may hold a slash, which is nothing special here.
-		matched, _ := path.Match(strings.ReplaceAll(pattern, "/", "\x00"), strings.ReplaceAll(name, "/", "\x00"))
-		return matched || pattern == name
-	})
+	return text.MatchesAny(r.Allow, name)
 }

@@ -10,12 +10,13 @@ import (
 	"github.com/keel-agents/keel"
 	"github.com/keel-agents/keel/agents"
 	"github.com/keel-agents/keel/internal/config"
+	"github.com/keel-agents/keel/internal/engine"
 	"github.com/keel-agents/keel/internal/text"
+	"github.com/keel-agents/keel/internal/tools/files"
 	"github.com/keel-agents/keel/skills"
-	"github.com/keel-agents/keel/tools/files"
 )
 
-func (a assembly) addAgents(catalog *agents.Catalog) error {
+func (a assembly) addAgents(catalog *engine.Catalog) error {
 	all := a.declaredAgents()
 	var errs []error
 	for i := range all {
@@ -26,7 +27,7 @@ func (a assembly) addAgents(catalog *agents.Catalog) error {
 	}
 	if joined, ok := catalog.Add(all...).(interface{ Unwrap() []error }); ok {
 		for _, err := range joined.Unwrap() {
-			if mistake, ok := errors.AsType[*agents.Error](err); ok {
+			if mistake, ok := errors.AsType[*engine.Error](err); ok {
 				err = a.at(mistake.Agent, mistake.Field, mistake.Err)
 			}
 			errs = append(errs, err)

@@ -12,17 +12,17 @@ import (
 	"strings"
 	"time"
 
-	"github.com/keel-agents/keel/agents"
-	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/bus"
 	"github.com/keel-agents/keel/internal/config"
+	"github.com/keel-agents/keel/internal/engine"
+	"github.com/keel-agents/keel/internal/tools/files"
+	"github.com/keel-agents/keel/internal/tools/shell"
 	"github.com/keel-agents/keel/providers"
 	"github.com/keel-agents/keel/skills"
 	"github.com/keel-agents/keel/tools"
-	"github.com/keel-agents/keel/tools/files"
 	"github.com/keel-agents/keel/tools/httptool"
 	"github.com/keel-agents/keel/tools/service"
-	"github.com/keel-agents/keel/tools/shell"
 )
 
 // What an entry under tools has unless it says otherwise.
@@ -50,7 +50,7 @@ func (h *Host) assemble(ctx context.Context) (err error) {
 	models := providers.NewRegistry(append([]providers.Middleware{providers.Logging(h.log)}, h.opts.ModelMiddleware...)...)
 	toolbox := &tools.Registry{}
 	h.builtIn = slices.Concat(files.Tools(private...), h.shell.Tools(), []tools.Tool{files.GenerateImage(models.GenerateImage, private...)})
-	h.catalog = agents.NewCatalog(models, toolbox)
+	h.catalog = engine.NewCatalog(models, toolbox)
 	if h.opts.has(RoleTools) {
 		h.servers = newServers(h.opts, h.settings.env, h.catalog, toolbox)
 	}
@@ -71,7 +71,7 @@ func (h *Host) apply(ctx context.Context, next settings) error {
 	if err := errors.Join(modelErr, toolErr); err != nil {
 		return err
 	}
-	catalog := agents.NewCatalog(models, toolbox)
+	catalog := engine.NewCatalog(models, toolbox)
 	if err := a.addAgents(catalog); err != nil {
 		return err
 	}

@@ -17,16 +17,16 @@ import (
 	"github.com/nats-io/nats.go"
 
 	"github.com/keel-agents/keel"
-	"github.com/keel-agents/keel/agents"
-	"github.com/keel-agents/keel/bus"
-	"github.com/keel-agents/keel/bus/embedded"
 	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/bus"
+	"github.com/keel-agents/keel/internal/bus/embedded"
 	"github.com/keel-agents/keel/internal/config"
-	"github.com/keel-agents/keel/kv"
+	"github.com/keel-agents/keel/internal/engine"
+	"github.com/keel-agents/keel/internal/kv"
+	"github.com/keel-agents/keel/internal/tools/shell"
+	"github.com/keel-agents/keel/internal/triggers"
 	"github.com/keel-agents/keel/skills"
-	"github.com/keel-agents/keel/skills/triggers"
 	"github.com/keel-agents/keel/tools"
-	"github.com/keel-agents/keel/tools/shell"
 )
 
 // drainLimit is how long Close waits for tools that cannot be run again.
@@ -44,12 +44,12 @@ type Host struct {
 	// private is the config, the store and .env, in that order.
 	private []string
 	builtIn []tools.Tool
-	catalog *agents.Catalog
+	catalog *engine.Catalog
 	skills  *skills.Registry
 	shell   *shell.Shell
 	servers *servers
 
-	worker   *agents.Worker
+	worker   *engine.Worker
 	triggers *triggers.Runner
 	subs     []*nats.Subscription
 	micro    *microService
@@ -76,7 +76,7 @@ type Host struct {
 // runs that were under way. The context bounds only the start.
 func Start(ctx context.Context, opts Options) (*Host, error) {
 	opts.Logger, opts.Data = cmp.Or(opts.Logger, slog.Default()), cmp.Or(opts.Data, ".keel")
-	opts.Replicas, opts.HostName = max(opts.Replicas, 1), cmp.Or(opts.HostName, agents.DefaultHost)
+	opts.Replicas, opts.HostName = max(opts.Replicas, 1), cmp.Or(opts.HostName, engine.DefaultHost)
 	h := &Host{opts: opts, log: opts.Logger, failed: make(chan error, 1), stopWatching: func() {}}
 	h.close = sync.OnceValue(h.shutDown)
 	if err := h.start(ctx); err != nil {
@@ -150,7 +150,7 @@ func (h *Host) startWorker(ctx context.Context) (err error) {
 	if h.server != nil {
 		id = "embedded" // The store's lock makes it unique, and a restart replaces its advertisement.
 	}
-	h.worker, err = agents.StartWorker(ctx, agents.WorkerConfig{
+	h.worker, err = engine.StartWorker(ctx, engine.WorkerConfig{
 		Bus: h.bus, Catalog: h.catalog, Skills: h.skills, Logger: h.log, ID: id, Host: h.opts.HostName,
 		Agents: h.opts.has(RoleAgents), Tools: h.opts.has(RoleTools), Middleware: h.opts.ToolMiddleware, Reload: h.reload,
 	})

@@ -16,10 +16,10 @@ import (
 
 	"github.com/nats-io/nats.go"
 
-	"github.com/keel-agents/keel/agents"
-	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/bus"
 	"github.com/keel-agents/keel/internal/config"
+	"github.com/keel-agents/keel/internal/engine"
 	"github.com/keel-agents/keel/tools"
 	"github.com/keel-agents/keel/tools/mcp"
 )
@@ -33,8 +33,8 @@ var errNoToolsRole = errors.New("MCP servers run in processes with the tools rol
 // servers is a host's MCP servers, and the requests that change them.
 type servers struct {
 	manager *mcp.Manager
-	catalog *agents.Catalog
-	worker  atomic.Pointer[agents.Worker]
+	catalog *engine.Catalog
+	worker  atomic.Pointer[engine.Worker]
 	// configured is the servers that the config in force has.
 	configured map[string]mcp.Config
 	subs       []*nats.Subscription
@@ -42,7 +42,7 @@ type servers struct {
 	publishing sync.Mutex
 }
 
-func newServers(opts Options, env config.Env, catalog *agents.Catalog, toolbox *tools.Registry) *servers {
+func newServers(opts Options, env config.Env, catalog *engine.Catalog, toolbox *tools.Registry) *servers {
 	s := &servers{catalog: catalog, configured: map[string]mcp.Config{}}
 	s.manager = mcp.NewManager(mcp.Options{
 		Registry: toolbox, Dir: absolute(filepath.Dir(opts.Config)), Env: env, Logger: opts.Logger, OnChange: s.publish,
@@ -135,7 +135,7 @@ func (s *servers) remove(name string) error {
 }
 
 // serve takes the requests of kctl mcp. Every process hears each, so all keep the same servers.
-func (s *servers) serve(b *bus.Bus, worker *agents.Worker) error {
+func (s *servers) serve(b *bus.Bus, worker *engine.Worker) error {
 	s.worker.Store(worker)
 	adds, addErr := b.Serve(bus.MCPSubject("add", ""), func(name string, body []byte) ([]byte, error) {
 		var config mcp.Config

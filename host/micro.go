@@ -10,15 +10,15 @@ import (
 	"github.com/nats-io/nats.go/micro"
 
 	"github.com/keel-agents/keel"
-	"github.com/keel-agents/keel/agents"
-	"github.com/keel-agents/keel/bus"
+	"github.com/keel-agents/keel/internal/bus"
+	"github.com/keel-agents/keel/internal/engine"
 	"github.com/keel-agents/keel/internal/text"
 )
 
 // microService is the host as NATS discovers it, and its direct model calls.
 type microService struct {
 	micro.Service
-	worker *agents.Worker
+	worker *engine.Worker
 	life   context.Context
 	end    context.CancelFunc
 
@@ -26,7 +26,7 @@ type microService struct {
 	calls sync.WaitGroup
 }
 
-func startMicro(nc *nats.Conn, worker *agents.Worker, opts Options) (*microService, error) {
+func startMicro(nc *nats.Conn, worker *engine.Worker, opts Options) (*microService, error) {
 	s := &microService{worker: worker}
 	s.life, s.end = context.WithCancel(context.Background())
 	config := micro.Config{Name: "keel", Version: keel.Version, Description: "A durable agent runtime"}

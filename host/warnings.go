@@ -8,11 +8,11 @@ import (
 
 	"github.com/keel-agents/keel"
 	"github.com/keel-agents/keel/agents"
-	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/bus"
 	"github.com/keel-agents/keel/internal/text"
+	"github.com/keel-agents/keel/internal/tools/shell"
 	"github.com/keel-agents/keel/skills"
-	"github.com/keel-agents/keel/tools/shell"
 )
 
 // warnOfTriggers only warns, since the agent may be another process's.

@@ -11,11 +11,11 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/keel-agents/keel"
-	"github.com/keel-agents/keel/agents"
 	"github.com/keel-agents/keel/host"
 	"github.com/keel-agents/keel/internal/cli"
 	"github.com/keel-agents/keel/internal/cli/console"
 	"github.com/keel-agents/keel/internal/config"
+	"github.com/keel-agents/keel/internal/engine"
 	"github.com/keel-agents/keel/internal/text"
 )
 
@@ -55,7 +55,7 @@ func (f *flags) register(set *pflag.FlagSet) {
 	set.StringVar(&f.sync, "sync", "always", "when to flush to disk: always, or the `duration` that a power cut may lose")
 	set.StringVar(&f.http, "http", "off", "serve /healthz and /readyz on a loopback `host:port`")
 	set.StringSliceVar(&f.roles, "roles", allRoles(), "the consumers to run, as a `list`")
-	set.StringVar(&f.host.HostName, "host", agents.DefaultHost, "processes with one host `name` share a disk")
+	set.StringVar(&f.host.HostName, "host", engine.DefaultHost, "processes with one host `name` share a disk")
 	set.StringVar(&f.logLevel, "log-level", "", "debug, info, warn or error (default info; warn with --prompt or --chat)")
 	set.BoolVar(&f.logJSON, "log-json", false, "log as JSON")
 	set.StringVar(&f.host.NATS, "nats", "", "use the NATS server or cluster at this `url`, and embed none")

@@ -11,8 +11,8 @@ import (
 	"github.com/nats-io/nats.go/jetstream"
 	"github.com/spf13/cobra"
 
-	"github.com/keel-agents/keel/bus/embedded"
 	"github.com/keel-agents/keel/host"
+	"github.com/keel-agents/keel/internal/bus/embedded"
 	"github.com/keel-agents/keel/internal/cli"
 	"github.com/keel-agents/keel/internal/cli/console"
 )

@@ -6,8 +6,8 @@ import (
 	"net/http"
 	"time"
 
-	"github.com/keel-agents/keel/bus/embedded"
 	"github.com/keel-agents/keel/host"
+	"github.com/keel-agents/keel/internal/bus/embedded"
 )
 
 const httpOff = "off"

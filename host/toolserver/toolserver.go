@@ -12,8 +12,8 @@ import (
 
 	"github.com/nats-io/nats.go"
 
-	"github.com/keel-agents/keel/agents"
-	"github.com/keel-agents/keel/bus"
+	"github.com/keel-agents/keel/internal/bus"
+	"github.com/keel-agents/keel/internal/engine"
 	"github.com/keel-agents/keel/providers"
 	"github.com/keel-agents/keel/tools"
 )
@@ -31,7 +31,7 @@ type Options struct {
 
 // Server runs the calls of its tools. Several with the same tools share the work.
 type Server struct {
-	worker *agents.Worker
+	worker *engine.Worker
 }
 
 // Start returns once agents can use the tools. A runtime must have started on
@@ -47,9 +47,9 @@ func Start(ctx context.Context, nc *nats.Conn, opts Options) (*Server, error) {
 	if err != nil {
 		return nil, err
 	}
-	worker, err := agents.StartWorker(ctx, agents.WorkerConfig{
-		Bus: b, Catalog: agents.NewCatalog(providers.NewRegistry(), registry), Logger: cmp.Or(opts.Logger, slog.Default()),
-		ID: rand.Text(), Host: cmp.Or(opts.HostName, agents.DefaultHost), Tools: true, Middleware: opts.Middleware,
+	worker, err := engine.StartWorker(ctx, engine.WorkerConfig{
+		Bus: b, Catalog: engine.NewCatalog(providers.NewRegistry(), registry), Logger: cmp.Or(opts.Logger, slog.Default()),
+		ID: rand.Text(), Host: cmp.Or(opts.HostName, engine.DefaultHost), Tools: true, Middleware: opts.Middleware,
 	})
 	if err != nil {
 		return nil, fmt.Errorf("serve the tools (has a runtime started on this NATS server?): %w", err)

@@ -10,7 +10,7 @@ import (
 
 	sdk "github.com/modelcontextprotocol/go-sdk/mcp"
 
-	"github.com/keel-agents/keel/bus"
+	"github.com/keel-agents/keel/internal/bus"
 	"github.com/keel-agents/keel/internal/text"
 )
 

@@ -17,7 +17,7 @@ import (
 	"github.com/modelcontextprotocol/go-sdk/jsonrpc"
 	sdk "github.com/modelcontextprotocol/go-sdk/mcp"
 
-	"github.com/keel-agents/keel/tools/internal/proctree"
+	"github.com/keel-agents/keel/internal/proctree"
 )
 
 const (

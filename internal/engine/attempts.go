@@ -1,0 +1,170 @@
+package engine
+
+import (
+	"fmt"
+	"hash/crc32"
+	"regexp"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/text"
+	"github.com/keel-agents/keel/providers"
+)
+
+// slotGrace is how late a turn under a rate limit may be used. Timers that all
+// fire at once, after downtime, must not become a burst.
+const slotGrace = time.Second
+
+// usableID is a call id that is safe in a header and a terminal.
+var usableID = regexp.MustCompile(`^[\w.:|-]{1,128}$`)
+
+// outcome is how a model call ended.
+type outcome struct {
+	// follows is the number of the event that claimed the call.
+	follows  int
+	response events.LLMResponse
+	err      error
+}
+
+// slot is a turn under a rate limit, taken when the log ended at follows.
+type slot struct {
+	follows int
+	model   string
+	at      time.Time
+}
+
+// attempt decides for a step that has no response yet.
+func (s *state) attempt(in input) decision {
+	switch out := in.outcome; {
+	case !s.step.calling && s.spent(in.agent) != "":
+		return s.endStep()
+	case !s.step.calling:
+		return s.retry(in, nil, s.timer.Reason)
+	case s.claim != in.claim:
+		return s.retry(in, nil, "the worker that was calling the model stopped")
+	case out == nil || out.follows != s.last.Sequence.Number:
+		if in.past == nil {
+			return loadPast{}
+		}
+		return callModel{s.preferred(in.agent)[0]}
+	case out.err != nil:
+		failed := s.failure(in, out.err)
+		return s.retry(in, &failed, failed.Message)
+	default:
+		return write{s.tidy(out.response)}
+	}
+}
+
+// preferred returns the agent's models in the order to try them. The latest one
+// called comes first, so a run stays with the fallback that answered it.
+func (s *state) preferred(agent *pinned) []events.ModelSpec {
+	i := max(slices.IndexFunc(agent.Models, named(s.step.model)), 0)
+	uncountable := func(m events.ModelSpec) bool { return m.Price == nil && s.budget(agent).Dollars > 0 }
+	return slices.DeleteFunc(slices.Concat(agent.Models[i:], agent.Models[:i]), uncountable)
+}
+
+// failure applies the retry policy to a call that just failed.
+func (s *state) failure(in input, err error) events.Failure {
+	model := s.preferred(in.agent)[0]
+	count, since := 1, in.now
+	for _, f := range slices.Backward(s.step.failures) {
+		if f.Model == model.Name() {
+			count, since = count+1, f.at
+		}
+	}
+	// Jitter from the run's id spreads runs apart, and is the same on a replay.
+	jitter := float64(crc32.ChecksumIEEE(fmt.Append(nil, s.first.Run, s.last.Sequence))) / (1 << 32)
+	failed := events.Failure{Model: model.Name(), Message: model.Name() + ": " + text.Cut(err.Error(), 4000)}
+	if pause, again := providers.Backoff(err, count, model.RetryFor-in.now.Sub(since), jitter); again {
+		failed.RetryAt = in.now.Add(pause)
+	} else if count > 1 {
+		failed.Message += fmt.Sprintf(" (tried %d times in %s)", count, in.now.Sub(since).Round(time.Second))
+	}
+	return failed
+}
+
+// retry goes on to the model that can be called soonest: one that has not failed
+// in this step, else the first whose pause is over. With none left, the step fails.
+func (s *state) retry(in input, failed *events.Failure, reason string) decision {
+	latest := map[string]events.Failure{}
+	for _, f := range s.step.failures {
+		latest[f.Model] = f.Failure
+	}
+	if failed != nil {
+		latest[failed.Model] = *failed
+	}
+	models := slices.DeleteFunc(s.preferred(in.agent), func(m events.ModelSpec) bool {
+		f, hasFailed := latest[m.Name()]
+		return hasFailed && f.RetryAt.IsZero()
+	})
+	if len(models) == 0 {
+		return giveUp(in.agent, latest)
+	}
+	model := slices.MinFunc(models, func(a, b events.ModelSpec) int {
+		return latest[a.Name()].RetryAt.Compare(latest[b.Name()].RetryAt)
+	})
+	// A timer that has fired is proof of the time, even if this worker's clock is behind.
+	if at := latest[model.Name()].RetryAt; at.After(in.now) && at.After(s.timer.Until) {
+		return write{events.TimerSet{Until: at, Reason: reason, Failure: failed}}
+	}
+	if n := len(s.step.failures); failed == nil && s.timer.SlotFor != "" && n > 0 {
+		reason = s.step.failures[n-1].Message
+	}
+	return s.throttle(in, model, failed, events.LLMRetry{
+		Attempt: s.step.attempt + 1, Error: reason, Model: model.Name(), Failure: failed, Claim: in.claim,
+	})
+}
+
+func giveUp(agent *pinned, latest map[string]events.Failure) decision {
+	var messages []string
+	for _, model := range agent.Models {
+		if f, tried := latest[model.Name()]; tried {
+			messages = append(messages, f.Message)
+		}
+	}
+	return write{events.StepEnd{Error: &events.Error{Source: events.SourceProvider, Message: strings.Join(messages, "; ")}}}
+}
+
+// throttle writes the event that claims a model call, once the provider's rate limit allows.
+func (s *state) throttle(in input, model events.ModelSpec, failed *events.Failure, claim events.Data) decision {
+	switch slot := in.slot; {
+	case model.RequestsPerMinute == 0, s.timer.SlotFor == model.Name() && in.now.Sub(s.timer.Until) < slotGrace:
+		return write{claim}
+	case slot == nil || slot.follows != s.last.Sequence.Number || slot.model != model.Name() || in.now.Sub(slot.at) >= slotGrace:
+		return reserve{model}
+	case slot.at.After(in.now):
+		reason := fmt.Sprintf("the provider %s takes %d requests a minute", model.Provider, model.RequestsPerMinute)
+		return write{events.TimerSet{Until: slot.at, Reason: reason, Failure: failed, SlotFor: model.Name(), PerMinute: model.RequestsPerMinute}}
+	default:
+		return write{claim}
+	}
+}
+
+// tidy makes a response keep the log's promises, whatever the provider sent.
+func (s *state) tidy(response events.LLMResponse) events.LLMResponse {
+	calls, taken := []events.ToolCall{}, map[string]bool{}
+	for _, c := range response.ToolCalls {
+		id := c.CallID
+		for n := len(s.callIDs) + len(calls) + 1; !usableID.MatchString(id) || s.callIDs[id] || taken[id]; n++ {
+			id = fmt.Sprintf("call_%d", n)
+		}
+		arguments := c.RawArguments
+		if arguments == "" {
+			arguments = string(c.Arguments)
+		}
+		calls, taken[id] = append(calls, events.NewToolCall(id, c.Name, arguments)), true
+	}
+	switch {
+	case response.Finish == events.FinishFiltered && len(calls) > 0:
+		calls, response.Opaque = calls[:0], nil
+	case response.Finish == events.FinishFiltered, response.Finish == events.FinishLength:
+	case len(calls) > 0:
+		response.Finish = events.FinishToolCalls
+	default:
+		response.Finish = events.FinishStop
+	}
+	response.ToolCalls = calls
+	return response
+}

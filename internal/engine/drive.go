@@ -1,0 +1,181 @@
+package engine
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"runtime/debug"
+	"strconv"
+	"time"
+
+	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/bus"
+	"github.com/keel-agents/keel/providers"
+)
+
+// shortWait is the longest wait for a rate limit that is not worth a timer.
+const shortWait = 250 * time.Millisecond
+
+// onHandoff does what the loop decides, until the run is someone else's or nobody's.
+func (w *Worker) onHandoff(d bus.Delivery) error {
+	r, rec, err := w.receive(d)
+	if err != nil {
+		return err
+	}
+	calling, done := w.calls.begin(w.taking, r.id)
+	defer done()
+
+	in := input{handoff: rec.Event.Sequence.Number, claim: claimOf(d), past: r.past.Load(), rewrites: w.rewrites()}
+	for err == nil {
+		var next decision
+		var s state
+		next, s, err = w.insist(w.taking, r, func(s *state, now time.Time) decision {
+			in.now = now
+			return s.decide(in)
+		})
+		switch next := next.(type) {
+		case loadAgent:
+			in.agent, in.unresolved, err = w.loadAgent(&s, next.hash)
+		case loadPast:
+			in.past, err = w.history(r, &s)
+		case planSkills:
+			agent, _ := w.config.Catalog.agent(s.first.Agent)
+			in.skillPlan = s.planSkills(w.currentSkills(), in.agent, agent.Permissions.Skills)
+		case useSkills:
+			in.skillUse = s.useSkillTool(w.currentSkills(), next.call, in.agent.MaxLoadBytes)
+		case rewrite:
+			in.rewritten, err = w.rewrite(calling, &s, in, next.call)
+		case reserve:
+			in.slot, err = w.reserve(&s, next.model)
+		case callModel:
+			in.outcome, err = w.callModel(calling, &s, in, next.model)
+		case park:
+			return w.park(r.id, next)
+		case queue:
+			return w.bus.TakeTicket(w.life, s.first.Ref, strconv.Itoa(s.left))
+		case finish:
+			return w.finish(&s)
+		case yield:
+			return bus.ErrSuperseded
+		case rest:
+			return nil
+		}
+	}
+	if errors.Is(err, errCancelled) {
+		return nil // cancel.requested is the next hand-off.
+	}
+	return err
+}
+
+func (w *Worker) park(run string, p park) error {
+	var errs []error
+	for _, t := range p.timers {
+		errs = append(errs, w.bus.Schedule(w.life, bus.Timer{Run: run, Number: t.number}, t.at))
+	}
+	for _, wait := range p.waits {
+		errs = append(errs, w.ensureWait(wait))
+	}
+	for _, first := range p.children {
+		errs = append(errs, w.ensureChild(first))
+	}
+	return errors.Join(errs...)
+}
+
+// receive reads a delivered event into its run.
+func (w *Worker) receive(d bus.Delivery) (*run, bus.Record, error) {
+	rec, err := w.bus.Decode(w.life, d.Msg)
+	if err != nil {
+		return nil, rec, err
+	}
+	r := w.run(rec.Event.Run)
+	r.saw(rec)
+	return r, rec, nil
+}
+
+func claimOf(d bus.Delivery) events.Claim {
+	return events.Claim{Delivery: d.Count, Holder: rand.Text()[:10]}
+}
+
+// loadAgent returns the run's agent, or the reason that there is none to be had.
+func (w *Worker) loadAgent(s *state, hash string) (agent *pinned, unresolved, err error) {
+	if err := w.leaveIfElsewhere(s.first.Agent); err != nil {
+		return nil, nil, err
+	}
+	if hash != "" {
+		if agent, err = w.pins.load(w.life, hash); err == nil {
+			err = w.leaveIfUnequipped(agent)
+		}
+		return agent, nil, err
+	}
+	w.config.Reload()
+	if _, err := w.peers(false); err != nil {
+		return nil, nil, err
+	}
+	spec, unresolved := w.config.Catalog.Resolve(s.first.Agent, s.started.PromptModel)
+	if unresolved == nil {
+		agent, err = w.pins.save(w.life, spec)
+	}
+	return agent, unresolved, err
+}
+
+func (w *Worker) reserve(s *state, model events.ModelSpec) (*slot, error) {
+	at, err := w.store.Reserve(w.life, model.Provider, slotGap(model.RequestsPerMinute))
+	if wait := time.Until(at); err == nil && wait > 0 && wait < shortWait {
+		err = bus.Pause(w.taking, wait)
+	}
+	return &slot{follows: s.last.Sequence.Number, model: model.Name(), at: at}, err
+}
+
+// slotGap spaces turns so that no minute holds too many, even if some are used late.
+func slotGap(perMinute int) time.Duration {
+	return (time.Minute + slotGrace) / time.Duration(perMinute)
+}
+
+// callModel makes one attempt. Its error is the worker's; the model's is in the outcome.
+func (w *Worker) callModel(ctx context.Context, s *state, in input, model events.ModelSpec) (*outcome, error) {
+	req := s.request(in.agent, model, in.past)
+	if in.agent.Stream {
+		chunks := w.bus.Chunks(ctx, s.last)
+		defer chunks.Close()
+		restarted := false
+		req.OnDelta = func(d providers.Delta) {
+			// Only llm.retry can void chunks, so a retry inside middleware goes on without them.
+			if restarted = restarted || d.Restart; !restarted {
+				chunks.Write(events.LLMChunk{Attempt: s.step.attempt, Text: d.Text, Reasoning: d.Reasoning})
+			}
+		}
+	}
+	out := &outcome{follows: s.last.Sequence.Number}
+	if out.response, out.err = w.generate(ctx, model, req); out.err != nil && ctx.Err() != nil {
+		return nil, context.Cause(ctx)
+	}
+	return out, nil
+}
+
+func (w *Worker) generate(ctx context.Context, model events.ModelSpec, req providers.Request) (response events.LLMResponse, err error) {
+	defer w.survive("provider", &err)
+	return w.config.Catalog.models.Generate(ctx, model, req)
+}
+
+// survive, deferred, turns a panic in a user's code into an error, so that it stops nothing else.
+func (w *Worker) survive(what string, err *error) {
+	if p := recover(); p != nil {
+		*err = fmt.Errorf("the %s panicked: %v", what, p)
+		w.log.Error((*err).Error(), "stack", string(debug.Stack()))
+	}
+}
+
+func (w *Worker) onTimer(d bus.Delivery) error {
+	timer := bus.ReadTimer(d.Msg)
+	r := w.run(timer.Run)
+	r.distrust()
+	err := w.lastLook(r, timer.Number)
+	if err == nil {
+		_, _, err = w.insist(w.taking, r, func(s *state, _ time.Time) decision { return s.decideTimer(timer.Number) })
+	}
+	if errors.Is(err, bus.ErrUnknownRun) {
+		return nil
+	}
+	return err
+}

@@ -1,0 +1,57 @@
+package engine
+
+import (
+	"cmp"
+	"errors"
+	"strings"
+	"time"
+
+	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/bus"
+)
+
+// reconnectTime is how long clients take to find a server that has restarted.
+const reconnectTime = 5 * time.Second
+
+// finish follows run.ended. All of it can be done again after a crash.
+func (w *Worker) finish(s *state) error {
+	defer w.runs.Remove(s.first.Run)
+	if err := errors.Join(w.forgetWaits(s), w.releaseTurn(s)); err != nil {
+		return err
+	}
+	if s.started.Parent != nil {
+		return w.answerCall(w.life, s.first.ParentRun, s.report())
+	}
+	// A reply that must be tried again does not hold up the session.
+	if err := errors.Join(w.reply(s), w.wake(s.first.Ref, place{})); err != nil {
+		return err
+	}
+
+	// Whoever asked before a restart may not have been back in time to hear that.
+	linked := w.link.since()
+	wait := time.Until(linked.Add(reconnectTime))
+	if wait <= 0 || s.started.PromptTime.After(linked) || s.started.Reply == "" && cmp.Or(s.started.Trigger, &events.Cause{}).Reply == "" {
+		return nil
+	}
+	if bus.Pause(w.taking, wait) != nil {
+		return bus.ErrElsewhere
+	}
+	return w.reply(s)
+}
+
+func (w *Worker) reply(s *state) error {
+	err := w.bus.Answer(w.life, s.started.Reply, s.first.Ref, *s.ended)
+	if cause := s.started.Trigger; cause != nil {
+		err = errors.Join(err, w.bus.Reply(w.life, *cause, s.last))
+	}
+	return err
+}
+
+// releaseTurn gives back the turn under a rate limit that a cancelled run was waiting for.
+func (w *Worker) releaseTurn(s *state) error {
+	if s.timer.SlotFor == "" || !s.timer.Until.After(time.Now()) {
+		return nil
+	}
+	provider, _, _ := strings.Cut(s.timer.SlotFor, "/")
+	return w.store.Release(w.life, provider, slotGap(s.timer.PerMinute), s.timer.Until)
+}

@@ -1,0 +1,102 @@
+package engine
+
+import (
+	"context"
+	"fmt"
+	"slices"
+
+	lru "github.com/hashicorp/golang-lru/v2"
+
+	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/expr"
+	"github.com/keel-agents/keel/internal/kv"
+	"github.com/keel-agents/keel/internal/schema"
+)
+
+// pinned is an agent that runs can obey, with its schemas and expressions compiled.
+type pinned struct {
+	events.AgentSpec
+	hash      string
+	workspace *expr.Template
+	compiled  map[string]compiledTool
+}
+
+type compiledTool struct {
+	schema *schema.Schema
+	bind   map[string]*expr.Expr
+	// when has an entry for each of the tool's approval rules.
+	when []*expr.Expr
+}
+
+func compile(hash string, spec events.AgentSpec) (*pinned, error) {
+	workspace, err := workspaceTemplate(spec.Workspace)
+	if err != nil {
+		return nil, err
+	}
+	agent := &pinned{AgentSpec: spec, hash: hash, workspace: workspace, compiled: map[string]compiledTool{}}
+	for _, tool := range spec.Tools {
+		if agent.compiled[tool.Name], err = compileTool(tool); err != nil {
+			return nil, fmt.Errorf("the tool %s: %w", tool.Name, err)
+		}
+	}
+	return agent, nil
+}
+
+func compileTool(tool events.ToolSpec) (c compiledTool, err error) {
+	c.bind, c.when = map[string]*expr.Expr{}, make([]*expr.Expr, len(tool.Approve))
+	for name, source := range tool.Bind {
+		if c.bind[name], err = expr.Compile(source, "state", "session"); err != nil {
+			return c, err
+		}
+	}
+	for i, rule := range tool.Approve {
+		if c.when[i], err = condition(rule); err != nil {
+			return c, err
+		}
+	}
+	c.schema, err = schema.Compile(tool.Parameters)
+	return c, err
+}
+
+func (p *pinned) tool(name string) (events.ToolSpec, bool) {
+	i := slices.IndexFunc(p.Tools, func(t events.ToolSpec) bool { return t.Name == name })
+	if i < 0 {
+		return events.ToolSpec{}, false
+	}
+	return p.Tools[i], true
+}
+
+// pins stores and loads pinned agents. They never change, so they are cached.
+type pins struct {
+	store *kv.Store
+	cache *lru.Cache[string, *pinned]
+}
+
+// save stores an agent, so that a step may name it.
+func (p pins) save(ctx context.Context, spec events.AgentSpec) (*pinned, error) {
+	hash, err := kv.HashSpec(spec)
+	if err != nil {
+		return nil, err
+	}
+	if !p.cache.Contains(hash) {
+		if err := p.store.SaveSpec(ctx, hash, spec); err != nil {
+			return nil, err
+		}
+	}
+	return p.load(ctx, hash)
+}
+
+func (p pins) load(ctx context.Context, hash string) (*pinned, error) {
+	if agent, ok := p.cache.Get(hash); ok {
+		return agent, nil
+	}
+	spec, err := p.store.Spec(ctx, hash)
+	if err != nil {
+		return nil, err
+	}
+	agent, err := compile(hash, spec)
+	if err == nil {
+		p.cache.Add(hash, agent)
+	}
+	return agent, err
+}

@@ -1,0 +1,186 @@
+package engine
+
+import (
+	"errors"
+	"fmt"
+	"hash/crc32"
+	"sync"
+
+	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/bus"
+	"github.com/keel-agents/keel/internal/kv"
+	"github.com/keel-agents/keel/internal/text"
+)
+
+// refusedInput is how much of a refused prompt's text is kept, to know it by.
+const refusedInput = 1024
+
+// onAnyPrompt sees to the prompts that no agent's own queue delivers.
+func (w *Worker) onAnyPrompt(d bus.Delivery) error {
+	agent := bus.AgentOf(d.Msg)
+	err := w.leaveIfElsewhere(agent)
+	if _, here := w.config.Catalog.agent(agent); here || errors.Is(err, bus.ErrElsewhere) {
+		return nil
+	}
+	if err != nil {
+		return err
+	}
+	return w.onPrompt(d)
+}
+
+func (w *Worker) onPrompt(d bus.Delivery) error {
+	if err := w.bus.AwaitPrompt(w.life, d.Seq); err != nil {
+		return err
+	}
+	q := bus.ReadPrompt(d.Msg)
+	if q.Misplaced() {
+		defer w.routes.lock(q.Subject())()
+		return w.bus.Route(w.life, q)
+	}
+	return w.wake(q.Ref, place{})
+}
+
+// wake moves ref's session on, until it has a run under way or an empty inbox.
+// Any number of workers may do so at once, and any may die at any point: each
+// move is read off what is stored, so the next wake makes the ones that are left.
+//
+// If the caller holds a place, the run that it is for may start.
+func (w *Worker) wake(ref events.Ref, held place) error {
+	for {
+		head, err := w.store.Head(w.life, ref)
+		for settled := false; err == nil && !settled; {
+			if head.Active {
+				settled, err = w.attend(ref, &head, held)
+			} else {
+				settled, err = w.takeNext(ref, &head)
+			}
+		}
+		if !errors.Is(err, bus.ErrConflict) {
+			return err
+		}
+	}
+}
+
+// takeNext claims the oldest prompt for a free session, and starts its run.
+func (w *Worker) takeNext(ref events.Ref, head *kv.Head) (settled bool, err error) {
+	q, err := w.bus.NextPrompt(w.life, ref)
+	switch {
+	case errors.Is(err, bus.ErrNotFound):
+		return true, nil
+	case err != nil:
+		return false, err
+	case took(head, q):
+		return false, w.bus.Remove(w.life, q.Seq)
+	}
+	if err := w.leaveIfElsewhere(ref.Agent); err != nil {
+		return false, err
+	}
+	head.Run, head.PromptSeq, head.Active = q.Ref.Run, q.Seq, true
+	if err := w.store.SaveHead(w.life, ref, head); err != nil {
+		return false, err
+	}
+	w.config.Reload()
+	if w.needsPlace(q) {
+		return false, nil // It may be a repeat, which attend finds out.
+	}
+	return true, w.run(q.Ref.Run).start(w.life, w.startOf(q, events.RunStarted{Turns: head.Turns}))
+}
+
+func took(head *kv.Head, q bus.Queued) bool { return q.Seq == head.PromptSeq && q.Ref.Run == head.Run }
+
+// attend sees to the prompt that the session has claimed.
+func (w *Worker) attend(ref events.Ref, head *kv.Head, held place) (settled bool, err error) {
+	r := w.run(head.Run)
+	r.distrust()
+	s, err := r.read(w.life)
+	unstarted := errors.Is(err, bus.ErrUnknownRun)
+	switch {
+	case err != nil && !unstarted:
+		return false, err
+	case !unstarted && s.ended == nil:
+		return true, nil
+	case !unstarted && s.started.PromptSeq == head.PromptSeq:
+		return false, w.recordTurn(head, &s)
+	}
+
+	q, err := w.bus.NextPrompt(w.life, ref)
+	switch {
+	case errors.Is(err, bus.ErrNotFound), err == nil && !took(head, q):
+		// Either the head has moved on, and saving it fails, or someone purged the prompt.
+	case err != nil:
+		return false, err
+	case unstarted && w.leaveIfElsewhere(ref.Agent) != nil:
+		return false, bus.ErrElsewhere
+	case unstarted && held.run != head.Run && w.needsPlace(q):
+		return true, w.bus.TakeTicket(w.life, q.Ref, fmt.Sprint("prompt-", q.Seq))
+	case unstarted:
+		started := events.RunStarted{Turns: head.Turns}
+		if held.run == head.Run {
+			started.Ticket = held.ticket
+		}
+		return true, r.start(w.life, w.startOf(q, started))
+	default:
+		// The prompt repeats an earlier one, and gets the same answer.
+		if err := w.bus.Answer(w.life, q.Reply, q.Ref, *s.ended); err != nil {
+			return false, err
+		}
+	}
+	head.Active = false
+	return false, w.store.SaveHead(w.life, ref, head)
+}
+
+// recordTurn adds an ended run to its session, unless it never took a step, and frees the head.
+func (w *Worker) recordTurn(head *kv.Head, s *state) error {
+	if s.step.number > 0 {
+		before, err := w.latestTurn(s)
+		if err != nil {
+			return err
+		}
+		head.Turns++
+		if err := w.store.SaveTurn(w.life, s.first.Ref, head.Turns, s.turn(before)); err != nil {
+			return err
+		}
+	}
+	head.Active = false
+	return w.store.SaveHead(w.life, s.first.Ref, head)
+}
+
+// startOf is the first event of a prompt's run. It adds the prompt to what started says.
+func (w *Worker) startOf(q bus.Queued, started events.RunStarted) events.Event {
+	p := q.Prompt
+	started.PromptID, started.PromptSeq, started.PromptTime, started.Reply, started.Refused = p.ID, q.Seq, q.Time, q.Reply, q.Refused
+	first := events.Event{Ref: q.Ref, TraceParent: p.TraceParent}
+	if started.Trigger = p.Trigger; p.Trigger != nil {
+		first.TriggerDepth = min(max(p.Trigger.Depth, 1), events.MaxTriggerDepth+1)
+	}
+	if first.TriggerDepth > events.MaxTriggerDepth {
+		started.Refused = fmt.Sprintf("skills have triggered each other to a depth of %d, which is the limit; narrow a trigger's subject or filter", events.MaxTriggerDepth)
+	}
+	if started.Refused != "" {
+		started.Input = text.Prefix(p.Text, refusedInput)
+	} else {
+		started.Input, started.PromptOptions = p.Text, p.PromptOptions
+		started.Model, started.PromptModel = w.firstModel(q.Ref.Agent, p.Model), p.Model
+	}
+	first.Data = started
+	return first
+}
+
+// firstModel returns "" if there is none to be had. The loop then ends the run with the reason.
+func (w *Worker) firstModel(agent, chosen string) string {
+	a, _ := w.config.Catalog.agent(agent)
+	models, err := w.config.Catalog.modelsOf(a, chosen)
+	if err != nil {
+		return ""
+	}
+	return models[0].Name()
+}
+
+// subjectLocks keeps one process's handlers from all moving the same prompts.
+type subjectLocks [64]sync.Mutex
+
+func (l *subjectLocks) lock(subject string) (unlock func()) {
+	mu := &l[crc32.ChecksumIEEE([]byte(subject))%uint32(len(l))]
+	mu.Lock()
+	return mu.Unlock
+}

@@ -1,0 +1,260 @@
+package engine
+
+import (
+	"cmp"
+	"encoding/json"
+	"time"
+
+	"github.com/keel-agents/keel/events"
+)
+
+// state is all that is known of a run: a fold over its log. Every prefix of a
+// log gives a valid one.
+type state struct {
+	first, last events.Event
+	started     events.RunStarted
+	// handoff is the number of the latest event that gave the run to the loop.
+	handoff int
+	// claim is the latest delivery of that event to have begun a model call.
+	claim events.Claim
+	// spec is the hash of the pinned agent, once there is a step.
+	spec   string
+	skills runSkills
+	step   step
+	// timer is the latest timer.set since a model call began, and waiting says
+	// that it has not fired.
+	timer   events.TimerSet
+	waiting bool
+	// placed says that the run holds one of its agent's max_running places, if there
+	// are such. It got the last by ticket, and gave it up at the event numbered left.
+	placed bool
+	ticket uint64
+	left   int
+	// messages is the run's part of the conversation, up to its last closed step.
+	messages []events.Message
+	callIDs  map[string]bool
+	// answers is the control requests that resolved an approval.
+	answers []string
+	// waits is the calls of wait_for_event.
+	waits []string
+	// acted is when the step before this one began, or just after the last awaited
+	// event. What that step caused may happen before the model has asked to wait for it.
+	acted time.Time
+	// patches and newPlan are what tools did to the session.
+	patches  []json.RawMessage
+	newPlan  []events.PlanItem
+	repaired bool
+	// usage and worked are what the budget counts, sub-agents included.
+	usage   events.Usage
+	worked  time.Duration
+	unknown int
+	cancel  *events.CancelRequested
+	ended   *events.RunEnded
+}
+
+type step struct {
+	number int
+	began  time.Time
+	open   bool
+	// attempt and model are the latest model call's, and calling says that it has no outcome yet.
+	attempt  int
+	model    string
+	calling  bool
+	failures []failure
+	response *events.LLMResponse
+	calls    []call
+	usage    events.Usage
+	err      *events.Error
+}
+
+type failure struct {
+	events.Failure
+	at time.Time
+}
+
+// call is a call as the model made it, and its events so far.
+type call struct {
+	events.ToolCall
+	request *events.ApprovalRequested
+	answer  *events.ApprovalResolved
+	release *events.ToolCall
+	claim   *events.Claim
+	result  *events.ToolResult
+	// event is the number of its request or release, whichever came last. It names the call's timer.
+	event int
+	// since is the time from which a wait takes events.
+	since time.Time
+}
+
+func (s *state) apply(e events.Event) {
+	if s.step.calling && endsAttempt(e.Data) {
+		s.worked += max(e.Time.Sub(s.last.Time), 0)
+	}
+	s.last = e
+	switch d := e.Data.(type) {
+	case events.RunStarted:
+		s.first, s.started, s.callIDs = e, d, map[string]bool{}
+		s.messages = []events.Message{{Role: events.RoleUser, Text: d.Input, Attachments: d.Attachments}}
+		s.placed, s.ticket = d.Parent == nil, d.Ticket // A prompt's run is given its place before it starts.
+		s.handOff()
+	case events.RunResumed:
+		s.placed, s.ticket = true, d.Ticket
+		s.handOff()
+	case events.SkillIndexed:
+		s.skills.indexed = &d
+	case events.SkillMatched:
+		s.skills.matched = &d
+	case events.SkillLoaded:
+		s.skills.loaded = append(s.skills.loaded, d)
+	case events.StepStart:
+		if began := cmp.Or(s.step.began, e.Time); began.After(s.acted) {
+			s.acted = began
+		}
+		s.spec, s.step = d.Spec, step{number: e.Step, began: e.Time, open: true}
+		s.beginCall(1, d.Model, d.Claim)
+		if d.Repair != "" {
+			s.messages, s.repaired = append(s.messages, events.Message{Role: events.RoleUser, Text: d.Repair, Internal: true}), true
+		}
+	case events.LLMRetry:
+		s.fail(d.Failure)
+		s.beginCall(d.Attempt, d.Model, d.Claim)
+	case events.LLMResponse:
+		s.respond(d)
+	case events.TimerSet:
+		s.fail(d.Failure)
+		s.timer, s.waiting, s.step.calling = d, true, false
+	case events.TimerFired:
+		s.waiting = false
+		s.handOff()
+	case events.ApprovalRequested:
+		s.update(d.CallID, func(c *call) { c.request, c.event = &d, e.Sequence.Number })
+	case events.ApprovalResolved:
+		s.update(d.CallID, func(c *call) { c.answer = &d })
+		s.answers = append(s.answers, d.Request)
+		s.handOff()
+	case events.ToolCall:
+		s.update(d.CallID, func(c *call) { c.release, c.event, c.since = &d, e.Sequence.Number, s.acted })
+		if d.Awaits != "" {
+			s.waits = append(s.waits, d.CallID)
+		}
+	case events.ToolStart:
+		s.update(d.CallID, func(c *call) { c.claim = &d.Claim })
+	case events.ToolResult:
+		s.settle(d)
+		s.handOff()
+	case events.CancelRequested:
+		s.cancel, s.waiting = &d, false
+		s.handOff()
+	case events.StepEnd:
+		s.closeStep(d)
+	case events.RunEnded:
+		s.ended = &d
+	}
+	if s.placed && s.idle() {
+		s.placed, s.left = false, e.Sequence.Number
+	}
+}
+
+// endsAttempt reports whether the worker that made a model call wrote an event.
+// One that takes over does so after downtime, which is not the run's own.
+func endsAttempt(data events.Data) bool {
+	switch d := data.(type) {
+	case events.LLMRetry:
+		return d.Failure != nil
+	case events.TimerSet:
+		return d.Failure != nil
+	default:
+		return data.Type() == events.TypeLLMResponse || data.Type() == events.TypeStepEnd
+	}
+}
+
+func (s *state) handOff() { s.handoff, s.claim = s.last.Sequence.Number, events.Claim{} }
+
+func (s *state) beginCall(attempt int, model string, claim events.Claim) {
+	s.step.attempt, s.step.model, s.step.calling = attempt, model, true
+	s.claim, s.timer = claim, events.TimerSet{}
+}
+
+func (s *state) fail(f *events.Failure) {
+	if f != nil {
+		s.step.failures = append(s.step.failures, failure{Failure: *f, at: s.last.Time})
+	}
+}
+
+func (s *state) respond(response events.LLMResponse) {
+	s.step.response, s.step.calling = &response, false
+	s.spend(response.Usage)
+	for _, c := range response.ToolCalls {
+		s.step.calls = append(s.step.calls, call{ToolCall: c})
+		s.callIDs[c.CallID] = true
+	}
+}
+
+func (s *state) spend(usage events.Usage) {
+	s.usage, s.step.usage = s.usage.Plus(usage), s.step.usage.Plus(usage)
+}
+
+func (s *state) settle(result events.ToolResult) {
+	s.update(result.CallID, func(c *call) { c.result = &result })
+	s.spend(result.Usage)
+	if !result.EventTime.Before(s.acted) {
+		s.acted = result.EventTime.Add(time.Nanosecond)
+	}
+	if result.Status == events.ToolUnknown {
+		s.unknown++
+	}
+	if result.State != nil {
+		s.patches = append(s.patches, result.State)
+	}
+	if result.Plan != nil {
+		s.newPlan = result.Plan
+	}
+}
+
+// closeStep adds the step to the conversation, with its results in the order of the calls.
+func (s *state) closeStep(end events.StepEnd) {
+	s.step.open, s.step.calling, s.step.err = false, false, end.Error
+	if r := s.step.response; r != nil && (r.Text != "" || len(r.ToolCalls) > 0) {
+		s.messages = append(s.messages, r.Message())
+	}
+	var images []events.Attachment
+	var longest time.Duration
+	for _, c := range s.step.calls {
+		if c.result != nil {
+			s.messages = append(s.messages, c.result.Message())
+			images, longest = append(images, c.result.Attachments...), max(longest, c.result.Took)
+		}
+	}
+	s.worked += longest
+	// Every provider takes images from the user, and not all from a tool.
+	if images != nil {
+		s.messages = append(s.messages, events.Message{Role: events.RoleUser, Text: "The tools returned these images.", Attachments: images, Internal: true})
+	}
+}
+
+// call returns a call of the latest step, or nil.
+func (s *state) call(id string) *call {
+	for i := range s.step.calls {
+		if s.step.calls[i].CallID == id {
+			return &s.step.calls[i]
+		}
+	}
+	return nil
+}
+
+func (s *state) update(id string, change func(*call)) {
+	if c := s.call(id); c != nil {
+		change(c)
+	}
+}
+
+// next makes data the event that follows the last one.
+func (s *state) next(data events.Data, now time.Time) events.Event {
+	e := s.last
+	e.Sequence.Number++
+	e.Time, e.Data = now, data
+	if data.Type() == events.TypeStepStart {
+		e.Step++
+	}
+	return e
+}

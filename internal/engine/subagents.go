@@ -1,0 +1,90 @@
+package engine
+
+import (
+	"cmp"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"strings"
+	"time"
+
+	"github.com/keel-agents/keel/agents"
+	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/bus"
+)
+
+const (
+	subagentPrefix = "agent__"
+	// maxDepth is how many levels of sub-agents may stand under a prompt's run.
+	maxDepth = 4
+)
+
+func subagentSpec(a agents.Agent) events.ToolSpec {
+	return events.ToolSpec{
+		Name: subagentPrefix + a.Name, InLoop: true,
+		Description: cmp.Or(a.Description, "Hands a task to the agent "+a.Name+"."),
+		Parameters: json.RawMessage(`{"type":"object","properties":{"task":{"type":"string","minLength":1,` +
+			`"description":"the whole task; the agent sees nothing of this conversation"}},"required":["task"],"additionalProperties":false}`),
+	}
+}
+
+func isSubagent(tool events.ToolSpec) bool {
+	return tool.InLoop && strings.HasPrefix(tool.Name, subagentPrefix)
+}
+
+func (s *state) depth() int {
+	if s.started.Parent == nil {
+		return 0
+	}
+	return s.started.Parent.Depth
+}
+
+// childRef derives a sub-agent's run, in a session of its own, from the call.
+func (s *state) childRef(c events.ToolCall) events.Ref {
+	return events.RefOf(strings.TrimPrefix(c.Name, subagentPrefix), "", s.childID(c))
+}
+
+func (s *state) childID(c events.ToolCall) string { return s.first.Run + ":" + c.CallID }
+
+// childStart is the first event of a sub-agent's run. It needs no prompt: its
+// session is new, and the guard on a first event makes it start once.
+func (s *state) childStart(c events.ToolCall) events.Event {
+	var args struct{ Task string }
+	_ = json.Unmarshal(c.Arguments, &args) // They are valid against the schema.
+	return events.Event{Ref: s.childRef(c), ParentRun: s.first.Run, TraceParent: s.first.TraceParent, TriggerDepth: s.first.TriggerDepth, Data: events.RunStarted{
+		Input: args.Task, PromptID: s.childID(c), Cancelled: s.cancel,
+		Parent: &events.Parent{CallID: c.CallID, Depth: s.depth() + 1, Budget: c.Budget},
+	}}
+}
+
+// report is an ended run as the result of its parent's call, still without the call's name.
+func (s *state) report() events.ToolResult {
+	result := events.ToolResult{CallID: s.started.Parent.CallID, Status: events.ToolOK, Output: s.ended.Output, Usage: s.usage, Took: s.worked}
+	if s.ended.Status != events.StatusCompleted {
+		why := string(s.ended.Status)
+		if s.ended.Error != nil {
+			why += ": " + s.ended.Error.Message
+		}
+		result.Status, result.Output = events.ToolError, strings.TrimSpace("The agent did not finish ("+why+").\n"+result.Output)
+	}
+	if s.unknown > 0 {
+		result.Output = fmt.Sprintf("[The outcome of %d of the agent's tool calls is unknown.]\n%s", s.unknown, result.Output)
+	}
+	return result
+}
+
+// ensureChild starts a sub-agent's run unless it has started, and passes on a cancel.
+func (w *Worker) ensureChild(first events.Event) error {
+	started, _ := first.Data.(events.RunStarted)
+	started.Model = w.firstModel(first.Agent, "")
+	first.Data = started
+	child := w.run(first.Run)
+	if err := child.start(w.life, first); !errors.Is(err, bus.ErrConflict) {
+		return err
+	}
+	if started.Cancelled == nil {
+		return nil
+	}
+	_, _, err := child.advance(w.life, func(s *state, _ time.Time) decision { return s.decideCancel(*started.Cancelled) })
+	return err
+}

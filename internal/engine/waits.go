@@ -1,0 +1,115 @@
+package engine
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"time"
+
+	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/bus"
+	"github.com/keel-agents/keel/internal/text"
+	"github.com/keel-agents/keel/internal/triggers"
+)
+
+const waitTool = "wait_for_event"
+
+func waitSpec() events.ToolSpec {
+	return events.ToolSpec{
+		Name: waitTool, InLoop: true, Idempotent: true, Needs: events.NeedsWaitOn,
+		Description: "Waits for the next matching event, and returns it. Waiting costs nothing.",
+		Parameters: json.RawMessage(`{"type":"object","properties":{` +
+			`"subject":{"type":"string","description":"a NATS subject; * and > are wildcards"},` +
+			`"filter":{"type":"string","description":"a CEL condition over data, subject, headers and event, such as data.order == 7"},` +
+			`"timeout":{"type":["string","number"],"description":"such as 30s, 2h or 7d, or seconds; by default there is none"}},` +
+			`"required":["subject"],"additionalProperties":false}`),
+	}
+}
+
+type waitArgs struct {
+	Subject, Filter string
+	Timeout         json.RawMessage
+}
+
+func readWaitArgs(arguments json.RawMessage) (args waitArgs) {
+	_ = json.Unmarshal(arguments, &args) // They are valid against the schema.
+	return args
+}
+
+// awaiting makes a call the event of a wait, or says why it cannot be one.
+func awaiting(c events.ToolCall, waitOn []string, now time.Time) (events.ToolCall, error) {
+	args := readWaitArgs(c.Arguments)
+	c.Awaits = args.Subject
+	written := string(args.Timeout) + "s"
+	if _ = json.Unmarshal(args.Timeout, &written); args.Timeout != nil && written != "" {
+		timeout, err := text.ParseDuration(written)
+		if err != nil {
+			return c, err
+		}
+		c.Until = now.Add(timeout)
+	}
+	return c, triggers.CheckWait(args.Subject, args.Filter, waitOn)
+}
+
+func (s *state) waitOf(c call) triggers.Wait {
+	return triggers.Wait{Run: s.first.Run, CallID: c.CallID, Subject: c.release.Awaits, Filter: readWaitArgs(c.release.Arguments).Filter, Since: c.since, Until: c.release.Until}
+}
+
+func (w *Worker) ensureWait(wait triggers.Wait) error {
+	match, found, err := triggers.AddWait(w.life, w.bus, wait)
+	if found && err == nil {
+		return w.Deliver(w.life, wait, match)
+	}
+	return err
+}
+
+// lastLook ends the wait whose timer is due, if its event came in time. After
+// downtime the timer may be seen to first.
+func (w *Worker) lastLook(r *run, timer int) error {
+	var waits []triggers.Wait
+	_, _, err := r.advance(w.life, func(s *state, _ time.Time) decision {
+		for _, c := range s.step.calls {
+			if c.event == timer && c.result == nil && c.release != nil && c.release.Awaits != "" {
+				waits = append(waits, s.waitOf(c))
+			}
+		}
+		return rest{}
+	})
+	for _, wait := range waits {
+		err = errors.Join(err, w.ensureWait(wait))
+	}
+	return err
+}
+
+// Deliver ends a call of wait_for_event with an event, unless it has ended.
+func (w *Worker) Deliver(ctx context.Context, wait triggers.Wait, match triggers.Match) error {
+	return w.answerCall(ctx, wait.Run, events.ToolResult{CallID: wait.CallID, Status: events.ToolOK, Output: match.Output, EventTime: match.Time})
+}
+
+// forgetWaits clears away the waits that a timeout or a cancel ended.
+func (w *Worker) forgetWaits(s *state) error {
+	var errs []error
+	for _, callID := range s.waits {
+		errs = append(errs, triggers.RemoveWait(w.life, w.bus, s.first.Run, callID))
+	}
+	return errors.Join(errs...)
+}
+
+// answerCall gives a result to a call that waits for something outside its run.
+func (w *Worker) answerCall(ctx context.Context, run string, result events.ToolResult) error {
+	r := w.run(run)
+	r.distrust()
+	s, err := r.read(ctx)
+	if errors.Is(err, bus.ErrUnknownRun) {
+		return nil
+	}
+	if err != nil {
+		return err
+	}
+	agent, err := w.pins.load(ctx, s.spec)
+	if err != nil {
+		return err
+	}
+	_, _, err = r.advance(ctx, func(s *state, _ time.Time) decision { return s.decideReport(result, agent.MaxToolOutput) })
+	return err
+}

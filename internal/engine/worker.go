@@ -1,0 +1,159 @@
+package engine
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"slices"
+	"sync"
+	"time"
+
+	lru "github.com/hashicorp/golang-lru/v2"
+	"github.com/nats-io/nats.go"
+
+	"github.com/keel-agents/keel/internal/bus"
+	"github.com/keel-agents/keel/internal/kv"
+	"github.com/keel-agents/keel/skills"
+	"github.com/keel-agents/keel/tools"
+)
+
+const (
+	cachedRuns   = 2048
+	cachedAgents = 256
+)
+
+// WorkerConfig configures a [Worker].
+type WorkerConfig struct {
+	Bus     *bus.Bus
+	Catalog *Catalog
+	// Skills is needed by a worker that runs agents.
+	Skills *skills.Registry
+	Logger *slog.Logger
+	// ID tells this worker's advertisement from others.
+	ID string
+	// Host names the disk that this process has.
+	Host string
+	// Agents and Tools choose the consumers to run.
+	Agents, Tools bool
+	// Middleware is for every tool call, the first outermost.
+	Middleware []tools.Middleware
+	// Reload, if set, is called before a run takes its agent from the catalog, and may change that.
+	Reload func()
+}
+
+// Worker runs one process's share of the runs. It keeps nothing that matters, so
+// any number may run, and any may be killed.
+type Worker struct {
+	config WorkerConfig
+	bus    *bus.Bus
+	store  *kv.Store
+	log    *slog.Logger
+	runs   *lru.Cache[string, *run]
+	pins   pins
+	calls  callsInFlight
+	routes subjectLocks
+	view   peerView
+	link   *link
+
+	refreshing sync.Mutex
+	queues     map[string]context.CancelFunc
+
+	// taking ends when the worker takes no more work, and life when it gives up
+	// on work that it has begun.
+	taking, life  context.Context
+	stop, abandon context.CancelFunc
+	subs          []*nats.Subscription
+	running       sync.WaitGroup
+}
+
+// StartWorker returns once the worker is taking work. The streams and buckets must exist.
+func StartWorker(ctx context.Context, config WorkerConfig) (*Worker, error) {
+	if config.Reload == nil {
+		config.Reload = func() {}
+	}
+	store := kv.New(config.Bus)
+	runs, _ := lru.New[string, *run](cachedRuns) // It fails only for a size under 1.
+	agents, _ := lru.New[string, *pinned](cachedAgents)
+	w := &Worker{config: config, bus: config.Bus, store: store, log: config.Logger, runs: runs, pins: pins{store, agents}}
+	w.life, w.abandon = context.WithCancel(context.WithoutCancel(ctx))
+	w.taking, w.stop = context.WithCancel(w.life)
+	w.link = &link{nc: w.bus.JetStream().Conn(), made: time.Now()}
+	w.queues = map[string]context.CancelFunc{}
+
+	defer context.AfterFunc(ctx, w.abandon)()
+	if err := w.start(); err != nil {
+		w.Stop(ctx)
+		return nil, err
+	}
+	return w, nil
+}
+
+func (w *Worker) start() error {
+	asks, askErr := w.bus.ServeAsks(w.life, func(err error) { w.log.Error("an ask was not stored", "error", err) })
+	control, controlErr := w.bus.ServeControl(w.onControl)
+	cancels, cancelErr := w.bus.OnCancel(w.calls.cancel)
+	ads, adErr := w.store.OnAdvertisement(func() { w.view.outdated.Store(true) })
+	w.subs = slices.Concat(asks, control, []*nats.Subscription{cancels, ads})
+	if err := errors.Join(askErr, controlErr, cancelErr, adErr, w.bus.Flush(w.life)); err != nil {
+		return fmt.Errorf("subscribe: %w", err)
+	}
+
+	changed := w.config.Catalog.tools.Changed()
+	if err := w.Refresh(); err != nil {
+		return err
+	}
+	w.running.Go(func() { w.keepRefreshing(changed) })
+	if !w.config.Agents {
+		return nil
+	}
+	return errors.Join(
+		w.consume(w.taking, bus.AllPrompts(), w.onAnyPrompt),
+		w.consume(w.taking, bus.Handoffs(), w.onHandoff),
+		w.consume(w.taking, bus.Timers(), w.onTimer),
+	)
+}
+
+// Stop takes no more work, and hands back model calls and idempotent tools for
+// another worker to make again. It lets other tools finish, until ctx ends.
+func (w *Worker) Stop(ctx context.Context) {
+	defer w.abandon()
+	defer context.AfterFunc(ctx, w.abandon)()
+	w.stop()
+	w.withdraw()
+	w.running.Wait()
+	// Last, so that cancels reach the tools that were finishing, and asks already heard are stored.
+	bus.Drain(w.life, w.subs...)
+}
+
+// withdraw takes the worker's tools off offer. If it cannot, they expire.
+func (w *Worker) withdraw() {
+	w.refreshing.Lock()
+	defer w.refreshing.Unlock()
+	ctx, cancel := context.WithTimeout(w.life, time.Second)
+	defer cancel()
+	_ = w.advertise(ctx, true)
+}
+
+func (w *Worker) run(id string) *run {
+	if r, ok := w.runs.Get(id); ok {
+		return r
+	}
+	r := &run{id: id, bus: w.bus}
+	if other, ok, _ := w.runs.PeekOrAdd(id, r); ok {
+		return other
+	}
+	return r
+}
+
+// insist advances a run through any trouble with the server, until patience ends.
+// Giving up would throw away an answer that was paid for, or a result that cannot be had again.
+func (w *Worker) insist(patience context.Context, r *run, decide func(*state, time.Time) decision) (decision, state, error) {
+	for pause := 50 * time.Millisecond; ; pause = min(2*pause, 2*time.Second) {
+		d, s, err := r.advance(w.life, decide)
+		if err == nil || errors.Is(err, bus.ErrUnknownRun) || bus.Pause(patience, pause) != nil {
+			return d, s, err
+		}
+		w.log.Warn("will try again", "run", r.id, "error", err)
+	}
+}

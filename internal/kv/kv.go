@@ -1,0 +1,179 @@
+// Package kv holds what Keel keeps in JetStream key-value buckets: sessions,
+// pinned agents, advertisements and rate limits. Values are msgpack, with a
+// format version.
+package kv
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+	"time"
+
+	"github.com/nats-io/nats.go"
+	"github.com/nats-io/nats.go/jetstream"
+	"github.com/vmihailenco/msgpack/v5"
+
+	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/bus"
+)
+
+// format is the version of the values that this build writes, and the newest that it reads.
+const format = 1
+
+// ErrNewerFormat means that a later version of Keel wrote a value.
+var ErrNewerFormat = errors.New("written by a newer version of Keel; upgrade this one")
+
+type bucket string
+
+const (
+	sessions bucket = "KEEL_SESSIONS"
+	specs    bucket = "KEEL_SPECS"
+	registry bucket = "KEEL_REGISTRY"
+	agreed   bucket = "KEEL_AGREED"
+	rates    bucket = "KEEL_RATES"
+)
+
+func (b bucket) stream() string            { return "KV_" + string(b) }
+func (b bucket) subject(key string) string { return "$KV." + string(b) + "." + key }
+
+// Store reads and writes the buckets. All its reads go to a bucket's leader,
+// which nats.go's KeyValue cannot promise.
+type Store struct {
+	bus       *bus.Bus
+	reserving sync.Mutex
+}
+
+// New returns the store on a bus. It does no I/O.
+func New(b *bus.Bus) *Store { return &Store{bus: b} }
+
+// Provision creates the buckets that are missing. Those that exist keep their settings.
+func (s *Store) Provision(ctx context.Context, replicas int) error {
+	for _, config := range []jetstream.KeyValueConfig{
+		{Bucket: string(sessions), Description: "Each session's head and turns"},
+		{Bucket: string(specs), Description: "Agents as runs pinned them, by hash"},
+		{Bucket: string(registry), Description: "What the live workers can run", TTL: 3 * AdvertiseEvery,
+			RePublish: &jetstream.RePublish{Source: registry.subject(">"), Destination: advertised, HeadersOnly: true}},
+		{Bucket: string(agreed), Description: "Which call each unnamed answer was for", TTL: 24 * time.Hour},
+		{Bucket: string(rates), Description: "Each provider's next free turn"},
+	} {
+		config.Replicas = replicas
+		if err := s.ensureBucket(ctx, config); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (s *Store) ensureBucket(ctx context.Context, config jetstream.KeyValueConfig) error {
+	_, err := s.bus.JetStream().KeyValue(ctx, config.Bucket)
+	if errors.Is(err, jetstream.ErrBucketNotFound) {
+		_, err = s.bus.JetStream().CreateKeyValue(ctx, config)
+	}
+	if err != nil {
+		return fmt.Errorf("create the bucket %s: %w", config.Bucket, err)
+	}
+	return nil
+}
+
+// envelope is every stored value: the value itself, or a reference if it is large.
+type envelope struct {
+	Format int                `json:"format"`
+	Value  msgpack.RawMessage `json:"value,omitempty"`
+	Ref    string             `json:"ref,omitempty"`
+}
+
+// key is a place in a bucket, and the session that any large value there belongs to.
+type key struct {
+	bucket bucket
+	name   string
+	owner  events.Ref
+}
+
+// load returns a value and its revision, or [bus.ErrNotFound] with the revision
+// that a new value must follow.
+func load[T any](ctx context.Context, s *Store, k key) (value T, revision uint64, err error) {
+	msg, err := s.bus.Last(ctx, k.bucket.stream(), k.bucket.subject(k.name))
+	if err != nil {
+		return value, 0, err
+	}
+	value, err = decode[T](ctx, s, msg)
+	return value, msg.Seq, err
+}
+
+func decode[T any](ctx context.Context, s *Store, msg bus.Msg) (value T, err error) {
+	if len(msg.Data) == 0 {
+		return value, bus.ErrNotFound // The marker that deleting a key leaves.
+	}
+	var env envelope
+	err = unmarshal(msg.Data, &env)
+	if err == nil && env.Format > format {
+		err = fmt.Errorf("format %d was %w", env.Format, ErrNewerFormat)
+	}
+	if err == nil && env.Ref != "" {
+		env.Value, err = s.bus.Blob(ctx, env.Ref)
+	}
+	if err == nil {
+		err = unmarshal(env.Value, &value)
+	}
+	if err != nil {
+		return value, fmt.Errorf("read %s: %w", msg.Subject, err)
+	}
+	return value, nil
+}
+
+// swap stores a value if the key is still at revision, and otherwise returns [bus.ErrConflict].
+func swap[T any](ctx context.Context, s *Store, k key, value T, revision uint64) (uint64, error) {
+	msg, err := encode(ctx, s, k, value)
+	if err != nil {
+		return 0, err
+	}
+	return s.bus.PublishGuarded(ctx, msg, msg.Subject, revision)
+}
+
+// put stores a value that is the same whoever writes it.
+func put[T any](ctx context.Context, s *Store, k key, value T) error {
+	msg, err := encode(ctx, s, k, value)
+	if err != nil {
+		return err
+	}
+	if _, err := s.bus.JetStream().PublishMsg(ctx, msg); err != nil {
+		return fmt.Errorf("write %s in %s: %w", k.name, k.bucket, err)
+	}
+	return nil
+}
+
+func encode[T any](ctx context.Context, s *Store, k key, value T) (*nats.Msg, error) {
+	env := envelope{Format: format}
+	packed, err := marshal(value)
+	if err != nil {
+		return nil, err
+	}
+	if len(packed) <= bus.MaxInline {
+		env.Value = packed
+	} else if env.Ref, err = s.bus.PutBlob(ctx, k.owner, packed); err != nil {
+		return nil, err
+	}
+	data, err := marshal(env)
+	return &nats.Msg{Subject: k.bucket.subject(k.name), Data: data}, err
+}
+
+// Fields have the names that they have in events.
+const fieldTag = "json"
+
+func marshal[T any](value T) ([]byte, error) {
+	var buf bytes.Buffer
+	enc := msgpack.NewEncoder(&buf)
+	enc.SetCustomStructTag(fieldTag)
+	enc.SetSortMapKeys(true)
+	enc.UseCompactInts(true)
+	err := enc.Encode(value)
+	return buf.Bytes(), err
+}
+
+func unmarshal[T any](data []byte, into *T) error {
+	dec := msgpack.NewDecoder(bytes.NewReader(data))
+	dec.SetCustomStructTag(fieldTag)
+	return dec.Decode(into)
+}

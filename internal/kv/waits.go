@@ -1,0 +1,65 @@
+package kv
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"iter"
+	"time"
+
+	"github.com/nats-io/nats.go/jetstream"
+
+	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/bus"
+)
+
+// Wait is a call of wait_for_event that has no result yet.
+type Wait struct {
+	Run     string `json:"run"`
+	CallID  string `json:"call_id"`
+	Subject string `json:"subject"`
+	Filter  string `json:"filter"`
+	// Since is the time of the oldest event that can end the wait.
+	Since time.Time `json:"since"`
+	// Until, unless it is zero, is that of the newest.
+	Until time.Time `json:"until"`
+}
+
+func waitKey(run, callID string) key {
+	return key{bucket: waits, name: bus.Escape(run) + "." + events.Digest(callID)}
+}
+
+// SaveWait stores a wait, even if no process has had the triggers role yet.
+func (s *Store) SaveWait(ctx context.Context, w Wait) error {
+	k := waitKey(w.Run, w.CallID)
+	err := put(ctx, s, k, w)
+	if !errors.Is(err, jetstream.ErrNoStreamResponse) {
+		return err
+	}
+	model, err := s.bus.JetStream().Stream(ctx, sessions.stream())
+	if err != nil {
+		return fmt.Errorf("store a wait: %w", err)
+	}
+	if err := s.ProvisionTriggers(ctx, model.CachedInfo().Config.Replicas); err != nil {
+		return err
+	}
+	return put(ctx, s, k, w)
+}
+
+// RemoveWait removes a wait, if it is there.
+func (s *Store) RemoveWait(ctx context.Context, run, callID string) error {
+	k := waitKey(run, callID)
+	_, _, err := load[Wait](ctx, s, k)
+	if err == nil {
+		_, err = s.bus.JetStream().PublishMsg(ctx, removal(k))
+	}
+	if err != nil && !errors.Is(err, bus.ErrNotFound) && !errors.Is(err, bus.ErrNoStreams) {
+		return fmt.Errorf("remove a wait: %w", err)
+	}
+	return nil
+}
+
+// WaitChanges yields the waits that were saved or removed after a revision.
+func (s *Store) WaitChanges(ctx context.Context, after uint64) iter.Seq2[Change[Wait], error] {
+	return changes[Wait](ctx, s, waits, after)
+}

@@ -1,0 +1,43 @@
+package shell_test
+
+import (
+	"syscall"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/keel-agents/keel/internal/tools/shell"
+)
+
+// BenchmarkGigabyte reports the peak memory of this process, which also holds the NATS server.
+func BenchmarkGigabyte(b *testing.B) {
+	const command, limitMB = "yes 'a line of output' | head -c 1000000000", 200
+	for name, run := range map[string]func(*rig){
+		"exec": func(r *rig) { r.run(command) },
+		"exec_async": func(r *rig) {
+			out := r.ok("task_output", args{TaskID: r.begin(command), WaitMS: 600000})
+			require.Contains(r.t, out, "of 1000000000 bytes")
+		},
+	} {
+		b.Run(name, func(b *testing.B) {
+			r := newRig(b, shell.Options{})
+			b.SetBytes(1e9)
+			for b.Loop() {
+				run(r)
+			}
+			var usage syscall.Rusage
+			require.NoError(b, syscall.Getrusage(syscall.RUSAGE_SELF, &usage))
+			peakMB := float64(usage.Maxrss) * 1024 / 1e6
+			b.ReportMetric(peakMB, "peak-MB")
+			require.Less(b, peakMB, float64(limitMB))
+		})
+	}
+}
+
+func BenchmarkExec(b *testing.B) {
+	r := newRig(b, shell.Options{})
+	r.run("true")
+	for b.Loop() {
+		r.run("true")
+	}
+}

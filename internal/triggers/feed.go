@@ -1,0 +1,145 @@
+package triggers
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/keel-agents/keel/internal/bus"
+	"github.com/keel-agents/keel/internal/kv"
+)
+
+// streamGrace is how long a user's stream may be gone before Keel stores its
+// subjects itself, which would keep the user from creating it again.
+const streamGrace = time.Minute
+
+// sink is where a pattern's events go: to a skill, or to waiting runs.
+type sink interface {
+	// start returns the time of the oldest event that it wants when it is new, or nil for none.
+	start(ctx context.Context) (*time.Time, error)
+	// refresh is called after events are read, and before they are taken.
+	refresh(ctx context.Context) error
+	// take deals with an event and counts it, or says how long the event must wait.
+	take(ctx context.Context, e *event, p *kv.Progress) (delay time.Duration, err error)
+}
+
+// attach finds the trigger's place and makes sure of its consumer.
+func (j *job) attach(ctx context.Context, d kv.Definition, to sink) (run func(context.Context) error, err error) {
+	t, err := j.update(ctx, d, func(t *kv.Trigger) error { return j.place(ctx, t, to) })
+	if err != nil {
+		return nil, err
+	}
+	if !t.StreamLost.IsZero() {
+		return nil, fmt.Errorf("the stream %s no longer holds %s; unless a stream does within a minute, Keel stores it in %s",
+			t.Place.Stream, t.Subject, bus.EventStream)
+	}
+	reader, err := j.Bus.Attach(ctx, kv.TriggerName(j.id), t.Place)
+	if err != nil {
+		return nil, err
+	}
+	_, err = j.update(ctx, d, func(t *kv.Trigger) error { t.Problem = ""; return nil })
+	return func(ctx context.Context) error { return j.feed(ctx, t, reader, to) }, err
+}
+
+// place keeps a trigger's place true to its subject and to the stream that now holds it.
+func (j *job) place(ctx context.Context, t *kv.Trigger, to sink) error {
+	old := t.Place
+	source, err := j.Bus.FindSource(ctx, t.Subject)
+	if errors.Is(err, bus.ErrNotFound) {
+		if old.InUserStream() && old.Pattern == t.Subject {
+			if t.StreamLost.IsZero() {
+				t.StreamLost = time.Now()
+			}
+			if time.Since(t.StreamLost) < streamGrace {
+				return nil
+			}
+		}
+		source, err = j.Bus.EventSource(ctx, t.Subject, j.Replicas)
+	}
+	if err != nil {
+		return err
+	}
+	t.StreamLost = time.Time{}
+
+	holds, err := j.Bus.Holds(ctx, source, old)
+	if err != nil {
+		return err
+	}
+	if holds {
+		if old.Pattern == t.Subject {
+			return nil
+		}
+		// The subject was edited. The past of a new one is not wanted, unless it takes in a backlog.
+		if bus.Overlap(old.Pattern, t.Subject) {
+			for _, err := range j.Bus.Unread(ctx, old) {
+				t.Place.Pattern = t.Subject
+				return err
+			}
+		}
+		t.Place = source.End
+		return nil
+	}
+
+	if err := j.Bus.Detach(ctx, kv.TriggerName(j.id), old); err != nil {
+		return err
+	}
+	since := new(old.Time.Add(time.Nanosecond)) // The stream was replaced, or restored.
+	if old.Pattern != t.Subject {
+		if since, err = to.start(ctx); err != nil {
+			return err
+		}
+	}
+	if t.Place = source.End; since != nil {
+		t.Place, err = j.Bus.Seek(ctx, source, *since)
+	}
+	return err
+}
+
+// feed passes events to a sink until the trigger changes or something fails.
+func (j *job) feed(ctx context.Context, t kv.Trigger, reader *bus.Reader, to sink) (err error) {
+	ctx, endPull := context.WithCancel(ctx)
+	defer endPull()
+	var backlog []bus.Msg
+	for {
+		if len(backlog) == 0 {
+			if backlog, err = reader.Next(ctx); err != nil {
+				return err
+			}
+		}
+		// Read after the events, so that an edit or a pause applies to all that were published after it.
+		if t, err = j.advance(ctx, t, t.Progress); err != nil {
+			return err
+		}
+		if err := to.refresh(ctx); err != nil {
+			return err
+		}
+		progress, delay := t.Progress, poll
+		var failed error
+		if !t.Paused {
+			backlog, delay, failed = pass(ctx, backlog, to, &progress)
+		}
+		if progress != t.Progress {
+			if t, err = j.advance(ctx, t, progress); err != nil {
+				return err
+			}
+		}
+		reader.Ack(t.Place)
+		if err := cmp.Or(failed, bus.Pause(ctx, min(delay, poll))); err != nil {
+			return err
+		}
+	}
+}
+
+// pass gives a sink as many events as it takes in a short while, and returns the rest.
+func pass(ctx context.Context, msgs []bus.Msg, to sink, p *kv.Progress) (rest []bus.Msg, delay time.Duration, err error) {
+	for began := time.Now(); len(msgs) > 0 && time.Since(began) < poll; msgs = msgs[1:] {
+		msg := msgs[0]
+		if delay, err = to.take(ctx, readEvent(p.Place.Stream, msg), p); delay > 0 || err != nil {
+			break
+		}
+		p.Place.Seq, p.Place.Time = msg.Seq, msg.Time
+	}
+	return msgs, delay, err
+}

@@ -1,0 +1,70 @@
+package triggers
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"github.com/keel-agents/keel/internal/bus"
+	"github.com/keel-agents/keel/internal/kv"
+)
+
+const (
+	tidyEvery = 30 * time.Second
+	// keepRemoved is how long a trigger outlasts its removal from a running process.
+	// Another process that still has it takes it up in that time, as does an undo.
+	keepRemoved = 5 * time.Minute
+	// keepUnclaimed is how long it outlasts being found with no process. The one
+	// that has it may only be down.
+	keepUnclaimed = 7 * 24 * time.Hour
+	// keepEvents is how long Keel's own stream keeps an event that all have read,
+	// and so how far back a wait can look there.
+	keepEvents = time.Hour
+)
+
+// remove lets a trigger go that this process no longer has.
+func (r *Runner) remove(ctx context.Context, id string) {
+	_, err := r.store.UpdateTrigger(ctx, id, func(t *kv.Trigger) error {
+		if t.ID != "" {
+			t.RetireAt = time.Now().Add(keepRemoved)
+		}
+		return nil
+	})
+	if err != nil {
+		r.options.Logger.Debug("the trigger is left to be found unclaimed", "trigger", id, "error", err)
+	}
+}
+
+func (r *Runner) keepTidy(ctx context.Context) {
+	for bus.Pause(ctx, tidyEvery) == nil {
+		if err := r.tidy(ctx, time.Now()); err != nil && ctx.Err() == nil {
+			r.options.Logger.Warn("could not tidy the triggers, and will try again", "error", err)
+		}
+	}
+}
+
+// tidy retires the triggers that no process has, and trims Keel's own stream of events.
+func (r *Runner) tidy(ctx context.Context, now time.Time) error {
+	all, err := r.store.Triggers(ctx)
+	for _, t := range all {
+		err = errors.Join(err, r.retire(ctx, t.ID, now))
+	}
+	return errors.Join(err, r.options.Bus.TrimEvents(ctx, now.Add(-keepEvents)))
+}
+
+func (r *Runner) retire(ctx context.Context, id string, now time.Time) error {
+	name := kv.TriggerName(id)
+	_, err := r.store.UpdateTrigger(ctx, id, func(t *kv.Trigger) error {
+		leased, err := r.store.Leased(ctx, name)
+		switch {
+		case err != nil, leased, t.ID == "":
+		case t.RetireAt.IsZero():
+			t.RetireAt = now.Add(keepUnclaimed)
+		case now.After(t.RetireAt):
+			err = r.options.Bus.Detach(ctx, name, t.Place)
+			*t = kv.Trigger{}
+		}
+		return err
+	})
+	return err
+}

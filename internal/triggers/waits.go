@@ -1,0 +1,162 @@
+package triggers
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/keel-agents/keel/internal/bus"
+	"github.com/keel-agents/keel/internal/expr"
+	"github.com/keel-agents/keel/internal/kv"
+	"github.com/keel-agents/keel/skills"
+)
+
+// Wait is a call of wait_for_event that has no result yet.
+type Wait = kv.Wait
+
+// Match is the event that ends a wait.
+type Match struct {
+	// Output is the event as the model is shown it.
+	Output string
+	// Time is when it was stored.
+	Time time.Time
+}
+
+// CheckWait says, in words for a model, why an agent cannot wait for such an event.
+func CheckWait(subject, filter string, waitOn []string) error {
+	if len(waitOn) == 0 {
+		return errors.New("this agent may not wait for events, because its config has no wait_on subjects")
+	}
+	if _, err := compileWait(Wait{Subject: subject, Filter: filter}); err != nil {
+		return err
+	}
+	if !slices.ContainsFunc(waitOn, func(pattern string) bool { return bus.Within(subject, pattern) }) {
+		return fmt.Errorf("you may not wait on %s; name a subject within %s", subject, strings.Join(waitOn, " or "))
+	}
+	return nil
+}
+
+// AddWait stores a wait, and then looks for an event that has come already, so
+// that none falls between. If it finds one, the wait is over. It is safe to repeat.
+func AddWait(ctx context.Context, b *bus.Bus, w Wait) (match Match, found bool, err error) {
+	compiled, err := compileWait(w)
+	if err != nil {
+		return Match{}, false, err
+	}
+	if err := kv.New(b).SaveWait(ctx, w); err != nil {
+		return Match{}, false, err
+	}
+	source, err := b.FindSource(ctx, w.Subject)
+	if _, refused := errors.AsType[bus.UnreadableError](err); refused || errors.Is(err, bus.ErrNotFound) {
+		return Match{}, false, nil // The pattern's status says why, and a stream may yet come.
+	}
+	if err != nil {
+		return Match{}, false, err
+	}
+	from, err := b.Seek(ctx, source, w.Since)
+	if err != nil {
+		return Match{}, false, err
+	}
+	for msg, err := range b.Unread(ctx, from) {
+		if err != nil {
+			return Match{}, false, err
+		}
+		e := readEvent(from.Stream, msg)
+		if ends, _ := compiled.endedBy(e); ends { // The runner counts the errors.
+			return Match{e.JSON(), e.Time}, true, RemoveWait(ctx, b, w.Run, w.CallID)
+		}
+	}
+	return Match{}, false, nil
+}
+
+// RemoveWait forgets a wait, if it is there.
+func RemoveWait(ctx context.Context, b *bus.Bus, run, callID string) error {
+	return kv.New(b).RemoveWait(ctx, run, callID)
+}
+
+type waiter struct {
+	Wait
+	condition *expr.Expr
+}
+
+// compileWait reads a wait's subject and filter as those of a trigger.
+func compileWait(w Wait) (waiter, error) {
+	t, _, err := skills.Trigger{Type: skills.TriggerEvent, Event: w.Subject, Filter: w.Filter}.Compile()
+	if err != nil {
+		return waiter{}, err
+	}
+	return waiter{Wait: w, condition: t.Condition}, nil
+}
+
+func (w waiter) endedBy(e *event) (bool, error) {
+	if e.Time.Before(w.Since) || !w.Until.IsZero() && e.Time.After(w.Until) || !bus.Within(e.Subject, w.Subject) {
+		return false, nil
+	}
+	return e.passes(w.condition)
+}
+
+// waiters is the sink that ends the waits within one wait_on pattern. A wait that
+// is stored too late for a refresh finds the events of that batch in [AddWait].
+type waiters struct {
+	job      *job
+	pattern  string
+	byKey    map[string]waiter
+	revision uint64
+}
+
+func (ws *waiters) start(ctx context.Context) (since *time.Time, err error) {
+	err = ws.refresh(ctx)
+	for _, w := range ws.byKey {
+		if since == nil || w.Since.Before(*since) {
+			since = &w.Since
+		}
+	}
+	return since, err
+}
+
+func (ws *waiters) refresh(ctx context.Context) error {
+	for change, err := range ws.job.store.WaitChanges(ctx, ws.revision) {
+		if err != nil {
+			return err
+		}
+		delete(ws.byKey, change.Key)
+		if !change.Removed && bus.Within(change.Value.Subject, ws.pattern) {
+			if w, err := compileWait(change.Value); err == nil { // It compiled when it was added.
+				ws.byKey[change.Key] = w
+			}
+		}
+		ws.revision = change.Revision
+	}
+	return nil
+}
+
+func (ws *waiters) take(ctx context.Context, e *event, p *kv.Progress) (time.Duration, error) {
+	var unreadable error
+	fired := p.Fired
+	for key, w := range ws.byKey {
+		ends, err := w.endedBy(e)
+		if err != nil {
+			unreadable = fmt.Errorf("run %s: %w", w.Run, err)
+		}
+		if !ends {
+			continue
+		}
+		if err := ws.job.Deliver(ctx, w.Wait, Match{e.JSON(), e.Time}); err != nil {
+			return 0, fmt.Errorf("wake run %s: %w", w.Run, err)
+		}
+		if err := ws.job.store.RemoveWait(ctx, w.Run, w.CallID); err != nil {
+			return 0, err
+		}
+		delete(ws.byKey, key)
+		p.Fired++
+	}
+	if unreadable != nil {
+		countError(p, e, unreadable)
+	} else if p.Fired == fired {
+		p.Filtered++
+	}
+	return 0, nil
+}
