@@ -1,0 +1,737 @@
+openapi: 3.1.0
+info:
+  title: Keel
+  version: 0.1.0
+  description: >-
+    Send prompts to agents, and follow, control and fork their runs. Every error is application/problem+json.
+    A runtime with a token wants it as a bearer token wherever an operation does not say otherwise.
+    Readers must tolerate fields, event types and statuses that they do not know.
+security: [{}, {token: []}]
+
+paths:
+  /v1/agents:
+    get:
+      operationId: listAgents
+      summary: The agents that live processes run
+      responses:
+        "200":
+          description: The agents, by name.
+          content:
+            application/json:
+              schema:
+                type: object
+                required: [agents]
+                properties:
+                  agents: {type: array, items: {$ref: "#/components/schemas/Agent"}}
+        default: {$ref: "#/components/responses/Problem"}
+
+  /v1/agents/{agent}/runs:
+    parameters: [{$ref: "#/components/parameters/agent"}]
+    post:
+      operationId: prompt
+      summary: Send a prompt
+      description: A prompt that cannot run, such as one for an unknown agent, is stored too, and its run ends with the error.
+      parameters:
+        - {name: Idempotency-Key, in: header, schema: {type: string}, description: The prompt's id. A session runs each id once.}
+        - {name: traceparent, in: header, schema: {type: string}, description: The W3C trace that the run joins.}
+      requestBody:
+        required: true
+        content:
+          application/json: {schema: {$ref: "#/components/schemas/Prompt"}}
+          application/cloudevents+json: {schema: {type: object}}
+          text/plain: {schema: {type: string}}
+      responses:
+        "202": {$ref: "#/components/responses/Accepted"}
+        "400": {$ref: "#/components/responses/Problem"}
+        "413": {$ref: "#/components/responses/Problem"}
+        default: {$ref: "#/components/responses/Problem"}
+
+  /v1/agents/{agent}/sessions:
+    parameters: [{$ref: "#/components/parameters/agent"}]
+    get:
+      operationId: listSessions
+      summary: An agent's sessions
+      parameters: [{$ref: "#/components/parameters/limit"}, {$ref: "#/components/parameters/cursor"}]
+      responses:
+        "200":
+          description: A page of sessions.
+          content:
+            application/json:
+              schema:
+                type: object
+                required: [sessions]
+                properties:
+                  sessions: {type: array, items: {$ref: "#/components/schemas/SessionInfo"}}
+                  next: {$ref: "#/components/schemas/Cursor"}
+        "400": {$ref: "#/components/responses/Problem"}
+        default: {$ref: "#/components/responses/Problem"}
+
+  /v1/agents/{agent}/sessions/{session}:
+    parameters:
+      - {$ref: "#/components/parameters/agent"}
+      - {name: session, in: path, required: true, schema: {type: string}, description: "Any text, percent-encoded."}
+      - name: name
+        in: query
+        schema: {type: string}
+        description: Replaces the session in the path. Browsers cannot put the names "." and ".." in a path.
+    get:
+      operationId: getSession
+      summary: A session's visible history and its active run
+      responses:
+        "200":
+          description: The session.
+          content:
+            application/json: {schema: {$ref: "#/components/schemas/Session"}}
+        "404": {$ref: "#/components/responses/Problem"}
+        default: {$ref: "#/components/responses/Problem"}
+    delete:
+      operationId: deleteSession
+      summary: Erase a session and its runs
+      responses:
+        "204": {description: It is erased.}
+        "404": {$ref: "#/components/responses/Problem"}
+        default: {$ref: "#/components/responses/Problem"}
+
+  /v1/runs:
+    get:
+      operationId: listRuns
+      summary: Runs, newest first
+      parameters:
+        - {name: agent, in: query, schema: {type: string}}
+        - {name: session, in: query, schema: {type: string}}
+        - {name: status, in: query, schema: {$ref: "#/components/schemas/Status"}}
+        - {name: since, in: query, schema: {type: string}, description: "2h, 7d, 2026-12-25, or RFC 3339."}
+        - {name: unknown, in: query, schema: {type: boolean}, description: Only runs with a tool call whose outcome is unknown.}
+        - {$ref: "#/components/parameters/limit"}
+        - {$ref: "#/components/parameters/cursor"}
+      responses:
+        "200":
+          description: A page of runs. Each input is cut to 1,000 bytes.
+          content:
+            application/json:
+              schema:
+                type: object
+                required: [runs]
+                properties:
+                  runs: {type: array, items: {$ref: "#/components/schemas/Run"}}
+                  next: {$ref: "#/components/schemas/Cursor"}
+        "400": {$ref: "#/components/responses/Problem"}
+        default: {$ref: "#/components/responses/Problem"}
+
+  /v1/runs/{run}:
+    parameters: [{$ref: "#/components/parameters/run"}]
+    get:
+      operationId: getRun
+      summary: Where a run stands
+      responses:
+        "200":
+          description: The run.
+          content:
+            application/json: {schema: {$ref: "#/components/schemas/Run"}}
+        "404": {$ref: "#/components/responses/Problem"}
+        default: {$ref: "#/components/responses/Problem"}
+
+  /v1/runs/{run}/events:
+    parameters: [{$ref: "#/components/parameters/run"}]
+    get:
+      operationId: followRun
+      summary: A run's events from its start, as they happen
+      description: >-
+        Server-sent events. A message's data is one CloudEvent, and its id is that event's sequence. It has no event field.
+        The stream closes after run.ended. If it closes sooner, ask again with Last-Event-ID.
+      parameters:
+        - {$ref: "#/components/parameters/types"}
+        - {name: Last-Event-ID, in: header, schema: {type: string}, description: Go on after this message.}
+      responses:
+        "200": {$ref: "#/components/responses/Events"}
+        "204": {description: "The run has ended, and nothing is left to send. This stops an EventSource."}
+        "400": {$ref: "#/components/responses/Problem"}
+        "404": {$ref: "#/components/responses/Problem"}
+        default: {$ref: "#/components/responses/Problem"}
+
+  /v1/runs/{run}/steps/{step}/request:
+    parameters:
+      - {$ref: "#/components/parameters/run"}
+      - {name: step, in: path, required: true, schema: {type: integer, minimum: 1}}
+    get:
+      operationId: getRequest
+      summary: What the model was sent in a step
+      responses:
+        "200":
+          description: The request, as the provider was given it.
+          content:
+            application/json: {schema: {$ref: "#/components/schemas/Request"}}
+        "404": {$ref: "#/components/responses/Problem"}
+        default: {$ref: "#/components/responses/Problem"}
+
+  /v1/runs/{run}/cancel:
+    parameters: [{$ref: "#/components/parameters/run"}]
+    post:
+      operationId: cancel
+      summary: Stop a run
+      requestBody: {$ref: "#/components/requestBodies/Control"}
+      responses:
+        "200": {$ref: "#/components/responses/Stored"}
+        "400": {$ref: "#/components/responses/Problem"}
+        "404": {$ref: "#/components/responses/Problem"}
+        "409": {$ref: "#/components/responses/Problem"}
+        default: {$ref: "#/components/responses/Problem"}
+
+  /v1/runs/{run}/approve:
+    parameters: [{$ref: "#/components/parameters/run"}]
+    post:
+      operationId: approve
+      summary: Let a waiting call run
+      requestBody: {$ref: "#/components/requestBodies/Control"}
+      responses:
+        "200": {$ref: "#/components/responses/Stored"}
+        "400": {$ref: "#/components/responses/Problem"}
+        "404": {$ref: "#/components/responses/Problem"}
+        "409": {$ref: "#/components/responses/Problem"}
+        default: {$ref: "#/components/responses/Problem"}
+
+  /v1/runs/{run}/deny:
+    parameters: [{$ref: "#/components/parameters/run"}]
+    post:
+      operationId: deny
+      summary: Refuse a waiting call
+      requestBody: {$ref: "#/components/requestBodies/Control"}
+      responses:
+        "200": {$ref: "#/components/responses/Stored"}
+        "400": {$ref: "#/components/responses/Problem"}
+        "404": {$ref: "#/components/responses/Problem"}
+        "409": {$ref: "#/components/responses/Problem"}
+        default: {$ref: "#/components/responses/Problem"}
+
+  /v1/runs/{run}/retry:
+    parameters: [{$ref: "#/components/parameters/run"}]
+    post:
+      operationId: retry
+      summary: Take a failed run up again, as a new run in its session
+      responses:
+        "202": {$ref: "#/components/responses/Accepted"}
+        "404": {$ref: "#/components/responses/Problem"}
+        "409": {$ref: "#/components/responses/Problem"}
+        default: {$ref: "#/components/responses/Problem"}
+
+  /v1/runs/{run}/fork:
+    parameters: [{$ref: "#/components/parameters/run"}]
+    post:
+      operationId: fork
+      summary: Start a run in a new session that keeps the steps before one
+      requestBody:
+        required: true
+        content:
+          application/json:
+            schema:
+              type: object
+              required: [at]
+              additionalProperties: false
+              properties:
+                at: {type: integer, minimum: 1, description: The first step that is made anew.}
+                model: {type: string}
+                system: {type: string, description: Replaces the system prompt.}
+                results: {type: object, additionalProperties: {type: string}, description: "New outputs of kept calls, by call_id."}
+      responses:
+        "202": {$ref: "#/components/responses/Accepted"}
+        "400": {$ref: "#/components/responses/Problem"}
+        "404": {$ref: "#/components/responses/Problem"}
+        default: {$ref: "#/components/responses/Problem"}
+
+  /v1/approvals:
+    get:
+      operationId: listApprovals
+      summary: The calls that wait for a person
+      responses:
+        "200":
+          description: The calls, oldest first.
+          content:
+            application/json:
+              schema:
+                type: object
+                required: [approvals]
+                properties:
+                  approvals: {type: array, items: {$ref: "#/components/schemas/Approval"}}
+        default: {$ref: "#/components/responses/Problem"}
+
+  /v1/events:
+    get:
+      operationId: watch
+      summary: The logged events of all runs, from now on
+      description: >-
+        Server-sent events, one CloudEvent a message, without llm.chunk. It is not resumable: open it, and then list the runs.
+      parameters: [{$ref: "#/components/parameters/types"}]
+      responses:
+        "200": {$ref: "#/components/responses/Events"}
+        "400": {$ref: "#/components/responses/Problem"}
+        default: {$ref: "#/components/responses/Problem"}
+
+  /v1/events/{subject}:
+    parameters:
+      - {name: subject, in: path, required: true, schema: {type: string}, description: A literal subject that a trigger or wait_on names.}
+    post:
+      operationId: emit
+      summary: Store an event, for triggers and for runs that wait
+      parameters:
+        - {name: Idempotency-Key, in: header, schema: {type: string}, description: The id of an event that is not a CloudEvent.}
+      requestBody:
+        required: true
+        content:
+          application/json: {schema: {}}
+          application/cloudevents+json: {schema: {type: object}}
+      responses:
+        "202": {$ref: "#/components/responses/Emitted"}
+        "400": {$ref: "#/components/responses/Problem"}
+        "403": {$ref: "#/components/responses/Problem"}
+        default: {$ref: "#/components/responses/Problem"}
+
+  /v1/hooks/{name}:
+    parameters:
+      - {name: name, in: path, required: true, schema: {type: string}, description: An entry under webhooks in keel.yaml.}
+    post:
+      operationId: deliver
+      summary: Deliver a signed webhook
+      description: The signature, by GitHub's scheme or by Standard Webhooks', stands in for the token.
+      security: []
+      requestBody:
+        required: true
+        content:
+          "*/*": {}
+      responses:
+        "202": {$ref: "#/components/responses/Emitted"}
+        "401": {$ref: "#/components/responses/Problem"}
+        "404": {$ref: "#/components/responses/Problem"}
+        default: {$ref: "#/components/responses/Problem"}
+
+  /v1/skills:
+    get:
+      operationId: listSkills
+      summary: List or search the skills
+      parameters:
+        - {name: q, in: query, schema: {type: string}, description: Words to search for.}
+        - {name: tag, in: query, schema: {type: string}}
+        - {name: category, in: query, schema: {type: string}}
+        - {name: trigger, in: query, schema: {enum: [event, intent_match, schedule, manual]}}
+      responses:
+        "200":
+          description: The skills, without their bodies.
+          content:
+            application/json:
+              schema:
+                type: object
+                required: [skills]
+                properties:
+                  skills: {type: array, items: {$ref: "#/components/schemas/Skill"}}
+        "400": {$ref: "#/components/responses/Problem"}
+        default: {$ref: "#/components/responses/Problem"}
+
+  /v1/skills/{id}:
+    parameters: [{$ref: "#/components/parameters/id"}]
+    get:
+      operationId: getSkill
+      summary: A skill, with its body
+      responses:
+        "200":
+          description: The skill.
+          content:
+            application/json: {schema: {$ref: "#/components/schemas/Skill"}}
+        "404": {$ref: "#/components/responses/Problem"}
+        default: {$ref: "#/components/responses/Problem"}
+
+  /v1/triggers:
+    get:
+      operationId: listTriggers
+      summary: The triggers and wait_on patterns, with their lag and errors
+      responses:
+        "200":
+          description: The triggers, by id.
+          content:
+            application/json:
+              schema:
+                type: object
+                required: [triggers]
+                properties:
+                  triggers: {type: array, items: {$ref: "#/components/schemas/Trigger"}}
+        default: {$ref: "#/components/responses/Problem"}
+
+  /v1/triggers/{id}/pause:
+    parameters: [{$ref: "#/components/parameters/id"}]
+    post:
+      operationId: pauseTrigger
+      summary: Have a trigger start no runs; its events wait
+      responses:
+        "204": {description: It is paused.}
+        "404": {$ref: "#/components/responses/Problem"}
+        default: {$ref: "#/components/responses/Problem"}
+
+  /v1/triggers/{id}/resume:
+    parameters: [{$ref: "#/components/parameters/id"}]
+    post:
+      operationId: resumeTrigger
+      summary: Have a trigger go on from where it was paused
+      responses:
+        "204": {description: It goes on.}
+        "404": {$ref: "#/components/responses/Problem"}
+        default: {$ref: "#/components/responses/Problem"}
+
+  /healthz:
+    get:
+      operationId: health
+      summary: Whether the process can go on without a restart
+      security: []
+      responses:
+        "200": {$ref: "#/components/responses/OK"}
+        "503": {$ref: "#/components/responses/Problem"}
+        default: {$ref: "#/components/responses/Problem"}
+
+  /readyz:
+    get:
+      operationId: ready
+      summary: Whether the process can store a prompt now
+      security: []
+      responses:
+        "200": {$ref: "#/components/responses/OK"}
+        "503": {$ref: "#/components/responses/Problem"}
+        default: {$ref: "#/components/responses/Problem"}
+
+  /metrics:
+    get:
+      operationId: metrics
+      summary: Metrics for Prometheus
+      responses:
+        "200":
+          description: The metrics.
+          content:
+            text/plain: {schema: {type: string}}
+        default: {$ref: "#/components/responses/Problem"}
+
+  /openapi.yaml:
+    get:
+      operationId: openapi
+      summary: This file
+      security: []
+      responses:
+        "200":
+          description: This file.
+          content:
+            application/yaml: {schema: {type: string}}
+        default: {$ref: "#/components/responses/Problem"}
+
+  /:
+    get:
+      operationId: console
+      summary: The console
+      description: The console also gets every other GET outside /v1/. Its files hold no data, and need no token.
+      security: []
+      responses:
+        "200":
+          description: The page.
+          content:
+            text/html: {schema: {type: string}}
+        default: {$ref: "#/components/responses/Problem"}
+
+components:
+  securitySchemes:
+    token: {type: http, scheme: bearer}
+
+  parameters:
+    agent: {name: agent, in: path, required: true, schema: {type: string}}
+    run: {name: run, in: path, required: true, schema: {type: string}}
+    id: {name: id, in: path, required: true, schema: {type: string}}
+    limit: {name: limit, in: query, schema: {type: integer, minimum: 1, maximum: 1000, default: 50}}
+    cursor: {name: cursor, in: query, schema: {$ref: "#/components/schemas/Cursor"}}
+    types:
+      name: types
+      in: query
+      schema: {type: string}
+      description: "Types or glob patterns, with commas between: llm.chunk,tool.*"
+
+  requestBodies:
+    Control:
+      content:
+        application/json:
+          schema:
+            type: object
+            additionalProperties: false
+            properties:
+              call_id: {type: string, description: May be left out if only one call waits.}
+              by: {type: string}
+              reason: {type: string}
+
+  responses:
+    Problem:
+      description: >-
+        What went wrong. Any operation may answer 401 (no token), 403 (another site's page), 413 (too large) or 503 (try again).
+      content:
+        application/problem+json:
+          schema:
+            type: object
+            required: [title, status, detail]
+            properties:
+              title: {type: string}
+              status: {type: integer}
+              detail: {type: string, description: The cause and the fix.}
+    Accepted:
+      description: It is stored, and the run will end whatever is killed.
+      headers:
+        Location: {schema: {type: string}, description: The run.}
+      content:
+        application/json:
+          schema:
+            type: object
+            required: [run, agent, session]
+            properties:
+              run: {type: string}
+              agent: {type: string}
+              session: {type: string}
+    Stored:
+      description: The request is stored.
+      content:
+        application/json:
+          schema:
+            type: object
+            required: [run, ok]
+            properties:
+              run: {type: string}
+              ok: {const: true}
+    Emitted:
+      description: The event is stored.
+      content:
+        application/json:
+          schema:
+            type: object
+            required: [id, subject, stream]
+            properties:
+              id: {type: string}
+              subject: {type: string}
+              stream: {type: string}
+    Events:
+      description: A stream of messages, each of whose data is an Event.
+      content:
+        text/event-stream: {schema: {$ref: "#/components/schemas/Event"}}
+    OK:
+      description: It can.
+      content:
+        text/plain: {schema: {type: string}}
+
+  schemas:
+    Cursor: {type: string, description: "A page's next, which is absent on the last page. Send the same filters with it."}
+    Time: {type: string, format: date-time}
+    Strings: {type: array, items: {type: string}}
+    Status: {enum: [queued, running, waiting, completed, max_steps, over_budget, cancelled, error]}
+
+    Prompt:
+      type: object
+      description: A JSON body with no text is itself the text.
+      properties:
+        text: {type: string}
+        id: {type: string}
+        session: {type: string}
+        model: {type: string}
+        tools: {$ref: "#/components/schemas/Strings"}
+        skills: {$ref: "#/components/schemas/Strings"}
+        skill: {type: string}
+        attachments: {type: array, items: {$ref: "#/components/schemas/Attachment"}}
+        output_schema: {type: object}
+        sections: {type: object, additionalProperties: {type: [string, "null"]}}
+        state: {type: object}
+
+    Attachment:
+      type: object
+      required: [data]
+      properties:
+        name: {type: string}
+        media_type: {type: string}
+        data: {type: string, contentEncoding: base64}
+
+    Usage:
+      type: object
+      required: [input, output, cached]
+      properties:
+        input: {type: integer}
+        output: {type: integer}
+        cached: {type: integer}
+        cache_write: {type: integer}
+        dollars: {type: number}
+
+    Run:
+      type: object
+      required: [run, agent, session, status, input, time, steps, usage]
+      properties:
+        run: {type: string}
+        agent: {type: string}
+        session: {type: string}
+        parent_run: {type: string}
+        origin:
+          type: object
+          description: The run and step that it was forked or retried from.
+          required: [run]
+          properties:
+            run: {type: string}
+            step: {type: integer}
+        status: {$ref: "#/components/schemas/Status"}
+        input: {type: string}
+        time: {$ref: "#/components/schemas/Time"}
+        ended: {$ref: "#/components/schemas/Time"}
+        steps: {type: integer}
+        usage: {$ref: "#/components/schemas/Usage"}
+        unknown_calls: {type: integer}
+        error:
+          type: object
+          required: [source, message]
+          properties:
+            source: {type: string}
+            message: {type: string}
+
+    Event:
+      type: object
+      description: A CloudEvent. docs/protocol.md gives each type's data.
+      required: [specversion, id, source, type, time, agent, session, run, sequence, data]
+      properties:
+        specversion: {const: "1.0"}
+        id: {type: string}
+        source: {type: string}
+        type: {type: string}
+        time: {$ref: "#/components/schemas/Time"}
+        datacontenttype: {type: string}
+        agent: {type: string}
+        session: {type: string}
+        run: {type: string}
+        sequence: {type: string}
+        step: {type: integer}
+        parentrun: {type: string}
+        traceparent: {type: string}
+        triggerdepth: {type: integer}
+        data: {type: object, additionalProperties: true}
+
+    ToolCall:
+      type: object
+      required: [call_id, name]
+      additionalProperties: true
+      properties:
+        call_id: {type: string}
+        name: {type: string}
+        arguments: {type: object, additionalProperties: true}
+        raw_arguments: {type: string}
+
+    Message:
+      type: object
+      required: [role]
+      additionalProperties: true
+      properties:
+        role: {enum: [user, assistant, tool]}
+        text: {type: string}
+        attachments: {type: array, items: {$ref: "#/components/schemas/Attachment"}}
+        internal: {type: boolean, description: Keel wrote this user message.}
+        reasoning: {type: string}
+        tool_calls: {type: array, items: {$ref: "#/components/schemas/ToolCall"}}
+        call_id: {type: string}
+        name: {type: string}
+        failed: {type: boolean}
+
+    Request:
+      type: object
+      required: [model, system, messages, tools]
+      properties:
+        model: {type: string}
+        system: {$ref: "#/components/schemas/Strings"}
+        messages: {type: array, items: {$ref: "#/components/schemas/Message"}}
+        tools:
+          type: array
+          items:
+            type: object
+            required: [name, parameters]
+            properties:
+              name: {type: string}
+              description: {type: string}
+              parameters: {type: object, additionalProperties: true}
+        output_schema: {type: object, additionalProperties: true}
+        temperature: {type: number}
+        max_output_tokens: {type: integer}
+        options: {type: object, additionalProperties: true}
+
+    Approval:
+      type: object
+      required: [run, agent, session, since, call_id, name, arguments]
+      properties:
+        run: {type: string}
+        agent: {type: string}
+        session: {type: string}
+        parent_run: {type: string}
+        since: {$ref: "#/components/schemas/Time"}
+        call_id: {type: string}
+        name: {type: string}
+        arguments: {type: object, additionalProperties: true}
+
+    Agent:
+      type: object
+      required: [name]
+      properties:
+        name: {type: string}
+        description: {type: string}
+        model: {type: string}
+        tools: {$ref: "#/components/schemas/Strings"}
+
+    SessionInfo:
+      type: object
+      required: [agent, session, turns]
+      properties:
+        agent: {type: string}
+        session: {type: string}
+        turns: {type: integer}
+        active_run: {type: string}
+        updated: {$ref: "#/components/schemas/Time"}
+
+    Session:
+      type: object
+      required: [agent, session, messages]
+      properties:
+        agent: {type: string}
+        session: {type: string}
+        active_run: {type: string}
+        messages: {type: array, items: {$ref: "#/components/schemas/Message"}}
+        state: {type: object, additionalProperties: true}
+
+    Skill:
+      type: object
+      required: [id, description]
+      properties:
+        id: {type: string}
+        description: {type: string}
+        tags: {$ref: "#/components/schemas/Strings"}
+        category: {type: string}
+        tools: {$ref: "#/components/schemas/Strings"}
+        dependencies: {$ref: "#/components/schemas/Strings"}
+        examples:
+          type: array
+          items:
+            type: object
+            properties:
+              input: {type: string}
+              output: {type: string}
+        permissions: {}
+        output_schema: {type: object, additionalProperties: true}
+        trigger: {type: object, additionalProperties: true, description: As in its front matter.}
+        path: {type: string}
+        body: {type: string}
+
+    Trigger:
+      type: object
+      required: [id, type, paused, running, lag, fired, filtered, errors]
+      properties:
+        id: {type: string}
+        type: {enum: [event, schedule, wait_on]}
+        subject: {type: string}
+        stream: {type: string}
+        cron: {type: string}
+        agent: {type: string}
+        paused: {type: boolean}
+        running: {type: boolean}
+        problem: {type: string}
+        lag: {type: integer}
+        fired: {type: integer}
+        filtered: {type: integer}
+        errors: {type: integer}
+        last_error: {type: string}
+        last_error_at: {$ref: "#/components/schemas/Time"}
+        next_tick: {$ref: "#/components/schemas/Time"}
