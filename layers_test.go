@@ -16,6 +16,7 @@ const module = "github.com/keel-agents/keel"
 var layers = [][]string{
 	{"cmd", "examples", "internal/e2e", "internal/chaos"},
 	{"host"},
+	{"internal/assemble"},
 	{"internal/cli", "internal/config", "internal/httpapi", "internal/telemetry"},
 	{""},
 	{"internal/engine"},

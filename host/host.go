@@ -18,6 +18,7 @@ import (
 
 	"github.com/keel-agents/keel"
 	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/assemble"
 	"github.com/keel-agents/keel/internal/bus"
 	"github.com/keel-agents/keel/internal/bus/embedded"
 	"github.com/keel-agents/keel/internal/config"
@@ -54,10 +55,10 @@ type Host struct {
 	subs     []*nats.Subscription
 	micro    *microService
 
-	// reloading guards the files' contents as last seen, and the last good settings.
+	// reloading guards the files' contents as last seen, and the last good assembly.
 	reloading sync.Mutex
 	seen      [2]string
-	settings  settings
+	inForce   assemble.Assembly
 	// refusedWith is the skills at the time, if those contents were refused.
 	refusedWith *skills.Index
 	// armed is what the triggers were last given.
@@ -89,7 +90,7 @@ func (h *Host) start(ctx context.Context) (err error) {
 	h.reloading.Lock()
 	defer h.reloading.Unlock()
 	h.seen = contents(h.opts.configPath())
-	if h.settings, err = readSettings(h.opts.Config); err != nil {
+	if h.inForce, err = assemble.Read(h.opts.parts()); err != nil {
 		return err
 	}
 	for _, step := range []func(context.Context) error{h.connect, h.provision, h.assemble, h.startWorker, h.startTriggers, h.serve} {
@@ -162,7 +163,7 @@ func (h *Host) startTriggers(ctx context.Context) (err error) {
 		h.triggers, err = triggers.Start(context.WithoutCancel(ctx), triggers.Options{
 			Bus: h.bus, Replicas: h.opts.Replicas, Logger: h.log, Deliver: h.worker.Deliver,
 		})
-		h.setTriggers(h.settings)
+		h.setTriggers(h.inForce)
 	}
 	return err
 }

@@ -17,6 +17,7 @@ import (
 	"github.com/nats-io/nats.go"
 
 	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/assemble"
 	"github.com/keel-agents/keel/internal/bus"
 	"github.com/keel-agents/keel/internal/config"
 	"github.com/keel-agents/keel/internal/engine"
@@ -45,36 +46,22 @@ type servers struct {
 func newServers(opts Options, env config.Env, catalog *engine.Catalog, toolbox *tools.Registry) *servers {
 	s := &servers{catalog: catalog, configured: map[string]mcp.Config{}}
 	s.manager = mcp.NewManager(mcp.Options{
-		Registry: toolbox, Dir: absolute(filepath.Dir(opts.Config)), Env: env, Logger: opts.Logger, OnChange: s.publish,
+		Registry: toolbox, Dir: assemble.Absolute(filepath.Dir(opts.Config)), Env: env, Logger: opts.Logger, OnChange: s.publish,
 	})
 	return s
 }
 
-func (a assembly) mcpServers() map[string]mcp.Config {
-	wanted := map[string]mcp.Config{}
-	maps.Copy(wanted, a.file.MCP)
-	maps.Copy(wanted, a.opts.MCP)
-	return wanted
-}
-
-func (s *servers) check(a assembly) error {
-	var errs []error
-	for name, entry := range sorted(a.mcpServers()) {
-		errs = append(errs, a.file.At("mcp."+name, s.manager.Check(name, entry)))
-	}
-	return errors.Join(errs...)
-}
-
 // apply starts, replaces and ends servers as a config says. Those that it leaves
 // as they were run on, as do those that were added by request.
-func (s *servers) apply(ctx context.Context, a assembly) error {
-	wanted, started := a.mcpServers(), false
-	for name, entry := range sorted(wanted) {
+func (s *servers) apply(ctx context.Context, a assemble.Assembly) error {
+	wanted, started := a.Servers(), false
+	for _, name := range slices.Sorted(maps.Keys(wanted)) {
+		entry := wanted[name]
 		if running, ok := s.configured[name]; ok && reflect.DeepEqual(running, entry) {
 			continue
 		}
 		if err := s.manager.Add(name, entry); err != nil {
-			return a.file.At("mcp."+name, err)
+			return a.File.At("mcp."+name, err)
 		}
 		s.configured[name], started = entry, true
 	}

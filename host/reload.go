@@ -7,6 +7,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/keel-agents/keel/internal/assemble"
 	"github.com/keel-agents/keel/internal/config"
 	"github.com/keel-agents/keel/skills"
 )
@@ -17,20 +18,6 @@ const (
 	// reloadPatience is how long prompts wait for an MCP server that an edit added.
 	reloadPatience = 3 * time.Second
 )
-
-// settings is keel.yaml and .env as they were read.
-type settings struct {
-	file *config.File
-	env  config.Env
-}
-
-func readSettings(path string) (s settings, err error) {
-	s.file = &config.File{}
-	if s.env, err = config.LoadEnv(config.EnvFile(path)); err == nil && path != "" {
-		s.file, err = config.Load(path, s.env)
-	}
-	return s, err
-}
 
 // contents is what the two files hold. Their times would miss an edit within one tick of the clock.
 func contents(path string) [2]string {
@@ -55,8 +42,8 @@ func (h *Host) reload() {
 	if h.opts.Config == "" && now[0] != before[0] {
 		h.log.Warn("there was no config at the start, so " + config.DefaultPath + " needs a restart")
 	}
-	next, err := readSettings(h.opts.Config)
-	if err == nil && len(next.file.Agents) == 0 && len(h.settings.file.Agents) > 0 {
+	next, err := h.inForce.Reread()
+	if err == nil && len(next.File.Agents) == 0 && len(h.inForce.File.Agents) > 0 {
 		// As an editor leaves it for a moment. It would mean the default agent, which may use everything.
 		err = errors.New(h.opts.Config + " has no agents any more; restart if that is meant")
 	}
@@ -89,24 +76,24 @@ func (h *Host) watch(ctx context.Context) {
 		h.skills.Refresh()
 		changed = h.skills.Changed()
 		h.reloading.Lock()
-		inForce := h.settings
+		inForce := h.inForce
 		h.reloading.Unlock()
 		h.setTriggers(inForce)
 	}
 }
 
-func (h *Host) setTriggers(inForce settings) {
+func (h *Host) setTriggers(inForce assemble.Assembly) {
 	if h.triggers == nil {
 		return
 	}
-	a, index := assembly{settings: inForce, opts: h.opts}, h.skills.Snapshot()
+	index := h.skills.Snapshot()
 	var waitOn []string
-	for _, agent := range a.declaredAgents() {
+	for _, agent := range inForce.Declared() {
 		waitOn = append(waitOn, agent.WaitOn...)
 	}
 	if index != h.armed.index || !slices.Equal(waitOn, h.armed.waitOn) {
 		h.armed.index, h.armed.waitOn = index, waitOn
-		a.warnOfTriggers(index)
+		inForce.WarnOfTriggers(h.log, index)
 		h.triggers.Set(index.Find(skills.Query{}), waitOn)
 	}
 }

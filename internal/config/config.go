@@ -75,7 +75,21 @@ type Tool struct {
 
 // Load reads a config, and reports every mistake in it with its line.
 func Load(path string, env Env) (*File, error) {
-	source, err := readText(path)
+	data, err := os.ReadFile(path)
+	if err != nil {
+		return nil, err
+	}
+	return (&decoder{env: env}).load(path, data)
+}
+
+// Inspect is [Load] for a config that will not be run, and that need not be saved
+// yet. The variables that hold its secrets and addresses may be unset.
+func Inspect(path string, data []byte, env Env) (*File, error) {
+	return (&decoder{env: env, inspecting: true}).load(path, data)
+}
+
+func (d *decoder) load(path string, data []byte) (*File, error) {
+	source, err := decodeText(path, data)
 	if err != nil {
 		return nil, err
 	}
@@ -87,7 +101,7 @@ func Load(path string, env Env) (*File, error) {
 	if root == nil {
 		return f, nil
 	}
-	d := &decoder{file: f, env: env}
+	d.file = f
 	d.decode(root, reflect.ValueOf(f).Elem(), "")
 	if f.Version > version {
 		return nil, f.At("version", fmt.Errorf("this Keel reads version %d, and not %d; upgrade it", version, f.Version))
@@ -114,6 +128,10 @@ func readText(path string) (string, error) {
 	if err != nil {
 		return "", err
 	}
+	return decodeText(path, data)
+}
+
+func decodeText(path string, data []byte) (string, error) {
 	source, err := text.Decode(data)
 	if err != nil {
 		return "", fmt.Errorf("%s %w; save it as UTF-8", path, err)

@@ -30,6 +30,8 @@ type decoder struct {
 	env    Env
 	values int
 	errs   []error
+	// inspecting lets the variables of connections be unset.
+	inspecting bool
 }
 
 func (d *decoder) fail(node *yaml.Node, path string, err error) {
@@ -87,7 +89,11 @@ func (d *decoder) decode(node *yaml.Node, into reflect.Value, path string) {
 		}
 	case d.expect(node, yaml.ScalarNode, path):
 		d.file.HoldsSecret = d.file.HoldsSecret || secretKey.MatchString(path) && node.Value != "" && !strings.Contains(node.Value, "${")
-		value, err := d.env.expand(node.Value)
+		written := node.Value
+		if d.inspecting {
+			written = d.env.standIn(path, written)
+		}
+		value, err := d.env.expand(written)
 		if err == nil {
 			err = setScalar(into, value)
 		}

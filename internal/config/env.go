@@ -81,3 +81,27 @@ func (e Env) expand(value string) (string, error) {
 	})
 	return expanded, err
 }
+
+var (
+	// connectionKey matches the values that only a connection needs.
+	connectionKey = regexp.MustCompile(`\.(api_key|base_url|secret)$|^tools\..*\.http\.(url$|body$|headers\.)|^mcp\..*\.(command|args|cwd|\w*[uU]rl|(env|headers)\..*)$`)
+	// bareVariable has no default. The second form is that of other MCP clients.
+	bareVariable = regexp.MustCompile(`\$\{(?:env:)?(\w+)\}`)
+)
+
+// standIn gives each unset variable of a connection a value that passes for one.
+func (e Env) standIn(key, value string) string {
+	if !connectionKey.MatchString(key) {
+		return value
+	}
+	return bareVariable.ReplaceAllStringFunc(value, func(match string) string {
+		switch _, isSet := e[bareVariable.FindStringSubmatch(match)[1]]; {
+		case isSet:
+			return match
+		case strings.HasPrefix(value, match) && strings.HasSuffix(strings.ToLower(key), "url"):
+			return "http://unset.invalid"
+		default:
+			return "0" // It suits a port as well as a key.
+		}
+	})
+}

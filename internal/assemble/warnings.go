@@ -1,8 +1,9 @@
-package host
+package assemble
 
 import (
 	"cmp"
 	"fmt"
+	"log/slog"
 	"slices"
 	"strings"
 
@@ -15,27 +16,27 @@ import (
 	"github.com/keel-agents/keel/skills"
 )
 
-// warnOfTriggers only warns, since the agent may be another process's.
-func (a assembly) warnOfTriggers(index *skills.Index) {
-	declared := a.declaredAgents()
+// WarnOfTriggers only warns, since the agent may be another process's.
+func (a Assembly) WarnOfTriggers(log *slog.Logger, index *skills.Index) {
+	declared := a.Declared()
 	for _, kind := range []skills.TriggerType{skills.TriggerEvent, skills.TriggerSchedule} {
 		for _, skill := range index.Find(skills.Query{Trigger: kind}) {
-			for name, tool := range sorted(a.file.Tools) {
+			for name, tool := range sorted(a.File.Tools) {
 				if kind == skills.TriggerEvent && tool.Subject != "" && bus.Within(tool.Subject, skill.Trigger.Event) {
-					a.opts.Logger.Warn("a trigger watches a tool's subject, so a call that nobody serves times out and is not tried again", "skill", skill.ID, "tool", name)
+					log.Warn("a trigger watches a tool's subject, so a call that nobody serves times out and is not tried again", "skill", skill.ID, "tool", name)
 				}
 			}
 			name := cmp.Or(skill.Trigger.Agent, keel.DefaultAgent)
 			if !slices.ContainsFunc(declared, func(agent agents.Agent) bool { return agent.Name == name && agent.Permissions.Skills.Allows(skill.ID) }) {
-				a.opts.Logger.Warn("a trigger's agent is not in this config, or its permissions.skills lacks the skill", "skill", skill.ID, "agent", name)
+				log.Warn("a trigger's agent is not in this config, or its permissions.skills lacks the skill", "skill", skill.ID, "agent", name)
 			}
 		}
 	}
 }
 
-// warnOfMissingNames only warns, since a tool may come from a process that is not up yet.
-func (a assembly) warnOfMissingNames(specs []events.AgentSpec) {
-	for _, agent := range a.declaredAgents() {
+// WarnOfMissingNames only warns, since a tool may come from a process that is not up yet.
+func (a Assembly) WarnOfMissingNames(log *slog.Logger, specs []events.AgentSpec) {
+	for _, agent := range a.Declared() {
 		spec := specs[slices.IndexFunc(specs, func(s events.AgentSpec) bool { return s.Name == agent.Name })]
 		// These exist only for some agents, and any config may name them.
 		tools := append(slices.Clone(spec.Denied), "view_image", "generate_image", "wait_for_event")
@@ -52,14 +53,14 @@ func (a assembly) warnOfMissingNames(specs []events.AgentSpec) {
 		warn := func(field string, known []string, patterns ...[]string) {
 			for _, pattern := range slices.Concat(patterns...) {
 				if !slices.ContainsFunc(known, agents.Rule{Allow: []string{pattern}}.Allows) {
-					a.opts.Logger.Warn(a.at(agent.Name, field, fmt.Errorf("nothing matches %q yet; %s", pattern, text.Hint(pattern, known))).Error())
+					log.Warn(a.at(agent.Name, field, fmt.Errorf("nothing matches %q yet; %s", pattern, text.Hint(pattern, known))).Error())
 				}
 			}
 		}
 		for _, fallback := range spec.Models[1:] {
 			if fallback.Price == nil && spec.Budget.Dollars > 0 {
 				err := fmt.Errorf("%s is never called, since a budget in dollars needs its price; give it one under models", fallback.Name())
-				a.opts.Logger.Warn(a.at(agent.Name, "fallback", err).Error())
+				log.Warn(a.at(agent.Name, "fallback", err).Error())
 			}
 		}
 		warn("permissions.tools", tools, agent.Permissions.Tools.Allow, agent.Permissions.Tools.Deny)
@@ -69,15 +70,15 @@ func (a assembly) warnOfMissingNames(specs []events.AgentSpec) {
 	}
 }
 
-// warnOfNoSandbox speaks only if some agent would run commands in one.
-func (a assembly) warnOfNoSandbox(specs []events.AgentSpec) {
+// WarnOfNoSandbox speaks only if some agent would run commands in one.
+func WarnOfNoSandbox(log *slog.Logger, specs []events.AgentSpec) {
 	runsCommands := func(spec events.AgentSpec) bool {
 		return (spec.Exec.Sandbox == nil || *spec.Exec.Sandbox) &&
 			slices.ContainsFunc(spec.Tools, func(t events.ToolSpec) bool { return t.OnHost && strings.HasPrefix(t.Name, "exec") })
 	}
-	if a.opts.has(RoleTools) && slices.ContainsFunc(specs, runsCommands) {
+	if slices.ContainsFunc(specs, runsCommands) {
 		if err := shell.Sandbox(); err != nil {
-			a.opts.Logger.Warn("commands run without a full sandbox", "why", err)
+			log.Warn("commands run without a full sandbox", "why", err)
 		}
 	}
 }

@@ -1,4 +1,4 @@
-package host
+package assemble
 
 import (
 	"cmp"
@@ -16,8 +16,8 @@ import (
 	"github.com/keel-agents/keel/skills"
 )
 
-func (a assembly) addAgents(catalog *engine.Catalog) error {
-	all := a.declaredAgents()
+func (a Assembly) addAgents(catalog *engine.Catalog) error {
+	all := a.Declared()
 	var errs []error
 	for i := range all {
 		errs = append(errs, a.complete(&all[i]))
@@ -36,14 +36,15 @@ func (a assembly) addAgents(catalog *engine.Catalog) error {
 	return errors.Join(errs...)
 }
 
-func (a assembly) declaredAgents() []agents.Agent {
-	all := slices.Clone(a.opts.Agents)
-	for name, agent := range sorted(a.file.Agents) {
+// Declared returns the agents as they were written, those from Go first.
+func (a Assembly) Declared() []agents.Agent {
+	all := slices.Clone(a.Agents)
+	for name, agent := range sorted(a.File.Agents) {
 		if agent.Name = name; a.inFile(name) {
 			all = append(all, agent)
 		}
 	}
-	if len(all) == 0 {
+	if a.WithDefault && len(a.File.Agents) == 0 && !a.fromGo(keel.DefaultAgent) {
 		everything := agents.Rule{Allow: []string{"*"}}
 		all = append(all, agents.Agent{
 			Name: keel.DefaultAgent, Permissions: agents.Permissions{Tools: everything, Skills: everything, MCPs: everything},
@@ -52,36 +53,40 @@ func (a assembly) declaredAgents() []agents.Agent {
 	return all
 }
 
-func (a assembly) inFile(agent string) bool {
-	_, declared := a.file.Agents[agent]
-	return declared && !slices.ContainsFunc(a.opts.Agents, func(given agents.Agent) bool { return given.Name == agent })
+func (a Assembly) inFile(agent string) bool {
+	_, declared := a.File.Agents[agent]
+	return declared && !a.fromGo(agent)
+}
+
+func (a Assembly) fromGo(agent string) bool {
+	return slices.ContainsFunc(a.Agents, func(given agents.Agent) bool { return given.Name == agent })
 }
 
 // at gives an error the place of an agent's field.
-func (a assembly) at(agent, field string, err error) error {
+func (a Assembly) at(agent, field string, err error) error {
 	source := &config.File{}
 	if a.inFile(agent) {
-		source = a.file
+		source = a.File
 	}
 	return source.At(strings.TrimSuffix("agents."+agent+"."+field, "."), err)
 }
 
 // complete fills in an agent's model, and makes its paths absolute.
-func (a assembly) complete(agent *agents.Agent) error {
-	if agent.Model == "" && a.inFile(agent.Name) && len(a.file.Providers) > 0 {
+func (a Assembly) complete(agent *agents.Agent) error {
+	if agent.Model == "" && a.inFile(agent.Name) && len(a.File.Providers) > 0 {
 		// Its talk must not go to some vendor whose key happens to be in the environment.
 		return a.at(agent.Name, "", errors.New("say which model it uses, as model: provider/id"))
 	}
-	agent.Model = cmp.Or(agent.Model, defaultModel(a.env))
-	agent.MaxLoadBytes = cmp.Or(agent.MaxLoadBytes, a.file.Skills.MaxLoadBytes)
+	agent.Model = cmp.Or(agent.Model, defaultModel(a.Env))
+	agent.MaxLoadBytes = cmp.Or(agent.MaxLoadBytes, a.File.Skills.MaxLoadBytes)
 
 	switch fixed, _, templated := strings.Cut(agent.Workspace, "{{"); {
 	case templated:
 		// Cleaning the whole would mangle the expressions.
 		agent.Workspace = strings.TrimSuffix(a.fromConfigDir(fixed+"x"), "x") + agent.Workspace[len(fixed):]
-	case agent.Workspace == "" && a.opts.Workspace != "":
-		agent.Workspace = absolute(a.opts.Workspace)
-	case agent.Workspace != "" || a.opts.Config != "":
+	case agent.Workspace == "" && a.Workspace != "":
+		agent.Workspace = Absolute(a.Workspace)
+	case agent.Workspace != "" || a.Config != "":
 		agent.Workspace = a.fromConfigDir(agent.Workspace)
 	}
 	for _, paths := range []*[]string{&agent.Exec.Read, &agent.Exec.Write} {
@@ -93,10 +98,10 @@ func (a assembly) complete(agent *agents.Agent) error {
 	return a.at(agent.Name, "download", files.CheckDownload(agent.Download))
 }
 
-// checkNamedSkills fails for a skill that an agent names outright, and that is missing or was left out.
-func (a assembly) checkNamedSkills(index *skills.Index) error {
+// CheckSkills fails for a skill that an agent names outright, and that is missing or was left out.
+func (a Assembly) CheckSkills(index *skills.Index) error {
 	var errs []error
-	for _, agent := range a.declaredAgents() {
+	for _, agent := range a.Declared() {
 		for _, id := range agent.Permissions.Skills.Allow {
 			if _, ok := index.Get(id); ok || strings.ContainsAny(id, "*?[") {
 				continue

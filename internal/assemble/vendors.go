@@ -1,4 +1,4 @@
-package host
+package assemble
 
 import (
 	"cmp"
@@ -56,10 +56,10 @@ func (v vendor) key(env config.Env) string {
 }
 
 // implicitServices need no config: the offline model, and each vendor whose key is set.
-func implicitServices(env config.Env) []providers.Service {
+func (a Assembly) implicitServices() []providers.Service {
 	services := []providers.Service{{Name: offlineProvider, Provider: scripted.Offline()}}
 	for _, v := range vendors() {
-		if key := v.key(env); key != "" {
+		if key := v.key(a.Env); key != "" || a.offline {
 			services = append(services, providers.Service{Name: v.name, Provider: v.build(providers.Endpoint{APIKey: key})})
 		}
 	}

@@ -1,0 +1,69 @@
+package assemble
+
+import (
+	"errors"
+	"os"
+
+	"github.com/keel-agents/keel/internal/config"
+	"github.com/keel-agents/keel/internal/engine"
+	"github.com/keel-agents/keel/internal/tools/shell"
+	"github.com/keel-agents/keel/providers"
+	"github.com/keel-agents/keel/skills"
+	"github.com/keel-agents/keel/tools/mcp"
+)
+
+// Offline checks some parts as a host would, and returns what it would run. It needs
+// no server, store or key, so the catalog's models and tools are not for calling,
+// and it lacks the tools that only a running MCP server or another process can name.
+func Offline(parts Parts) (_ *engine.Catalog, _ *skills.Registry, err error) {
+	var source []byte
+	if parts.Config != "" {
+		if source, err = os.ReadFile(parts.Config); err != nil {
+			return nil, nil, err
+		}
+	}
+	a, err := Draft(parts, source)
+	if err != nil {
+		return nil, nil, err
+	}
+	return a.Resolve()
+}
+
+// Draft is [Read] for a config that would hold source, and that needs no keys.
+func Draft(parts Parts, source []byte) (a Assembly, err error) {
+	a = Assembly{Parts: parts, WithDefault: len(parts.Agents) == 0, offline: true}
+	if a.Env, err = config.LoadEnv(config.EnvFile(a.Config)); err == nil {
+		a.File, err = config.Inspect(a.Config, source, a.Env)
+	}
+	return a, err
+}
+
+// Resolve makes every check that a host makes of an assembly, and starts nothing.
+func (a Assembly) Resolve() (*engine.Catalog, *skills.Registry, error) {
+	catalog, err := a.Catalog(BuiltIn(&shell.Shell{}, providers.NewRegistry()))
+	if err != nil {
+		return nil, nil, err
+	}
+	registry, err := a.ScanSkills()
+	if err != nil {
+		return nil, nil, err
+	}
+	manager := mcp.NewManager(mcp.Options{Env: a.Env})
+	defer manager.Close()
+	if err := errors.Join(a.CheckSkills(registry.Snapshot()), a.CheckServers(manager)); err != nil {
+		return nil, nil, err
+	}
+	return catalog, registry, nil
+}
+
+// ScanSkills returns a new registry of the skills on disk and those from Go.
+func (a Assembly) ScanSkills() (*skills.Registry, error) {
+	registry := skills.NewRegistry(skills.Options{})
+	for _, skill := range a.Skills {
+		if err := registry.Add(skill); err != nil {
+			return nil, err
+		}
+	}
+	registry.SetPaths(a.SkillPaths())
+	return registry, nil
+}
