@@ -3,17 +3,11 @@ package keel
 import (
 	"cmp"
 	"context"
-	"crypto/rand"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"slices"
 	"time"
-	"unicode/utf8"
 
-	"github.com/cloudevents/sdk-go/v2/event"
-
-	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/bus"
 	"github.com/keel-agents/keel/internal/kv"
 	"github.com/keel-agents/keel/internal/text"
@@ -21,57 +15,6 @@ import (
 
 // ErrUnknownTrigger means that no skill of that id has a trigger on events or on a schedule.
 var ErrUnknownTrigger = errors.New("no such trigger")
-
-// Emission is an event to publish.
-type Emission struct {
-	// ID is random by default. Events with one source and id start one run.
-	ID string
-	// Source is /keel/emit by default, and Type the subject.
-	Source string
-	Type   string
-	// Data is JSON, other text, or any bytes.
-	Data []byte
-}
-
-// Emitted says what became of an event.
-type Emitted struct {
-	ID      string `json:"id"`
-	Subject string `json:"subject"`
-	// Stream holds the subject. Without one, only live subscribers saw the event.
-	Stream string `json:"stream,omitempty"`
-	// Confirmed means that the stream acknowledged it. Keel's own stream of events never does.
-	Confirmed bool `json:"confirmed"`
-}
-
-// Emit publishes a CloudEvent, for triggers and for runs that wait.
-func (c *Client) Emit(ctx context.Context, subject string, e Emission) (Emitted, error) {
-	if err := bus.CheckSubject(subject); err != nil {
-		return Emitted{}, err
-	}
-	ce := event.New()
-	ce.SetID(cmp.Or(e.ID, rand.Text()))
-	ce.SetSource(cmp.Or(e.Source, "/keel/emit"))
-	ce.SetType(cmp.Or(e.Type, subject))
-	ce.SetTime(time.Now())
-	switch ce.DataEncoded = e.Data; {
-	case len(e.Data) == 0:
-		ce.DataEncoded = nil
-	case !utf8.Valid(e.Data):
-		ce.SetDataContentType("application/octet-stream")
-		ce.DataBase64 = true
-	case json.Valid(e.Data):
-		ce.SetDataContentType(event.ApplicationJSON)
-	default:
-		ce.SetDataContentType(event.TextPlain)
-	}
-	body, err := ce.MarshalJSON()
-	if err = cmp.Or(ce.Validate(), err); err != nil {
-		return Emitted{}, fmt.Errorf("not a valid CloudEvent: %w", err)
-	}
-	sent := Emitted{ID: ce.ID(), Subject: subject}
-	sent.Stream, sent.Confirmed, err = c.bus.Emit(ctx, subject, events.Digest(subject, ce.Source(), ce.ID()), body)
-	return sent, err
-}
 
 // Trigger is how a skill's trigger, or a wait_on pattern, stands.
 type Trigger struct {
@@ -124,6 +67,12 @@ func (c *Client) Triggers(ctx context.Context) ([]Trigger, error) {
 		all = append(all, t)
 	}
 	return all, nil
+}
+
+// Watches reports whether some trigger, or some agent's wait_on, names a subject.
+func (c *Client) Watches(ctx context.Context, subject string) (bool, error) {
+	records, err := triggerRecords(ctx, kv.New(c.bus))
+	return slices.ContainsFunc(records, func(r kv.Trigger) bool { return r.Subject != "" && bus.Within(subject, r.Subject) }), err
 }
 
 // triggerRecords leaves out the triggers that no process has any more.

@@ -42,7 +42,7 @@ func (a *app) emit() *cobra.Command {
 			switch id := text.Line(sent.ID, 200); {
 			case a.json:
 				cli.PrintJSON(os.Stdout, sent)
-			case sent.Confirmed:
+			case sent.Stream != "":
 				fmt.Printf("stored %s on %s in %s\n", id, sent.Subject, sent.Stream)
 			default:
 				fmt.Printf("published %s on %s\n", id, sent.Subject)

@@ -107,16 +107,9 @@ func parseStatus(status string) (events.Status, error) {
 }
 
 func parseSince(since string) (time.Time, error) {
-	if since == "" {
-		return time.Time{}, nil
+	t, err := text.ParseSince(since)
+	if err != nil {
+		return t, cli.Usage(fmt.Errorf("--since %w", err))
 	}
-	if ago, err := text.ParseDuration(since); err == nil {
-		return time.Now().Add(-ago), nil
-	}
-	for _, layout := range []string{time.RFC3339, time.DateTime, time.DateOnly} {
-		if t, err := time.ParseInLocation(layout, since, time.Local); err == nil {
-			return t, nil
-		}
-	}
-	return time.Time{}, cli.Usage(fmt.Errorf("--since takes a duration such as 2h or 7d, or a date such as 2026-12-25, and not %q", since))
+	return t, nil
 }

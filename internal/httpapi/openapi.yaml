@@ -142,6 +142,7 @@ paths:
       parameters:
         - {$ref: "#/components/parameters/types"}
         - {name: Last-Event-ID, in: header, schema: {type: string}, description: Go on after this message.}
+        - {name: after, in: query, schema: {type: string}, description: "The same, for a new EventSource. The header wins."}
       responses:
         "200": {$ref: "#/components/responses/Events"}
         "204": {description: "The run has ended, and nothing is left to send. This stops an EventSource."}

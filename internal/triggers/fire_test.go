@@ -29,7 +29,7 @@ func TestAnEventBecomesAPrompt(t *testing.T) {
 	for range 2 {
 		sent, err := w.client.Emit(w.ctx, "shop.pay.failed", keel.Emission{ID: "e1", Data: []byte(order)})
 		require.NoError(t, err)
-		assert.Equal(t, keel.Emitted{ID: "e1", Subject: "shop.pay.failed", Stream: "SHOP", Confirmed: true}, sent)
+		assert.Equal(t, keel.Emitted{ID: "e1", Subject: "shop.pay.failed", Stream: "SHOP"}, sent)
 	}
 
 	status := w.seen("triage", 4)

@@ -1,0 +1,68 @@
+package bus
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"maps"
+	"time"
+
+	"github.com/nats-io/nats.go"
+	"github.com/nats-io/nats.go/jetstream"
+)
+
+// StoreEvent publishes a structured CloudEvent, and returns once the stream that holds the
+// subject has stored it. If there is no such stream, its name is empty.
+func (b *Bus) StoreEvent(ctx context.Context, subject, msgID string, header nats.Header, cloudEvent []byte) (stream string, err error) {
+	streams, err := b.overlapping(ctx, subject)
+	if err != nil {
+		return "", err
+	}
+	msg := &nats.Msg{Subject: subject, Data: cloudEvent, Header: nats.Header{}}
+	maps.Copy(msg.Header, header)
+	msg.Header.Set("Content-Type", "application/cloudevents+json")
+	msg.Header.Set(jetstream.MsgIDHeader, msgID)
+	switch {
+	case len(streams) == 0:
+		if err = b.nc.PublishMsg(msg); err == nil {
+			err = b.Flush(ctx)
+		}
+	case streams[0].Config.NoAck:
+		stream, err = streams[0].Config.Name, b.publishUnacked(ctx, streams[0], msg)
+	default:
+		stream = streams[0].Config.Name
+		_, err = b.publish(ctx, msg)
+	}
+	if err != nil {
+		return "", fmt.Errorf("publish on %s: %w", subject, err)
+	}
+	return stream, nil
+}
+
+// publishUnacked reads a message back from a stream that acknowledges nothing.
+func (b *Bus) publishUnacked(ctx context.Context, stream *jetstream.StreamInfo, msg *nats.Msg) error {
+	mark := rand.Text() // A repeat that the stream dropped could not be told from one that was lost.
+	msg.Header.Set(jetstream.MsgIDHeader, mark)
+	if err := b.nc.PublishMsg(msg); err != nil {
+		return err
+	}
+	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
+	defer cancel()
+	for seen, pause := stream.State.LastSeq, time.Millisecond; ; {
+		stored, err := b.next(ctx, stream.Config.Name, msg.Subject, seen+1)
+		switch {
+		case err == nil && stored.Header.Get(jetstream.MsgIDHeader) == mark:
+			return nil
+		case err == nil:
+			seen = stored.Seq
+		case errors.Is(err, ErrNotFound), passing(err):
+			if err := Pause(ctx, pause); err != nil {
+				return fmt.Errorf("the stream %s has not stored it, and may be full: %w", stream.Config.Name, err)
+			}
+			pause = min(2*pause, time.Second/4)
+		default:
+			return err
+		}
+	}
+}

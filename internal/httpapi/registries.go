@@ -1,0 +1,81 @@
+package httpapi
+
+import (
+	"context"
+	"maps"
+	"net/http"
+	"slices"
+
+	"github.com/keel-agents/keel/skills"
+)
+
+func (a *API) listAgents(w http.ResponseWriter, r *http.Request) error {
+	tools, err := a.client.Tools(r.Context())
+	if err != nil {
+		return err
+	}
+	type agent struct {
+		Name string `json:"name"`
+	}
+	names := map[string]bool{}
+	for _, tool := range tools {
+		for _, name := range tool.Agents {
+			names[name] = true
+		}
+	}
+	var all []agent
+	for _, name := range slices.Sorted(maps.Keys(names)) {
+		all = append(all, agent{name})
+	}
+	return writeList(w, "agents", all)
+}
+
+func (a *API) listApprovals(w http.ResponseWriter, r *http.Request) error {
+	all, err := a.client.Approvals(r.Context())
+	if err != nil {
+		return err
+	}
+	return writeList(w, "approvals", all)
+}
+
+func (a *API) listSkills(w http.ResponseWriter, r *http.Request) error {
+	q := r.URL.Query()
+	query := skills.Query{Text: q.Get("q"), Tag: q.Get("tag"), Category: q.Get("category"), Trigger: skills.TriggerType(q.Get("trigger"))}
+	all, err := a.client.Skills(r.Context(), query)
+	if err != nil {
+		return err
+	}
+	return writeList(w, "skills", all)
+}
+
+func (a *API) getSkill(w http.ResponseWriter, r *http.Request) error {
+	id := r.PathValue("id")
+	skill, err := a.client.Skill(r.Context(), id)
+	if err == nil {
+		return writeJSON(w, http.StatusOK, skill)
+	}
+	// The runtime says why it has no such skill only in words.
+	all, listErr := a.client.Skills(r.Context(), skills.Query{})
+	if listErr == nil && !slices.ContainsFunc(all, func(s skills.Skill) bool { return s.ID == id }) {
+		return refuse(http.StatusNotFound, "%v", err)
+	}
+	return err
+}
+
+func (a *API) listTriggers(w http.ResponseWriter, r *http.Request) error {
+	all, err := a.client.Triggers(r.Context())
+	if err != nil {
+		return err
+	}
+	return writeList(w, "triggers", all)
+}
+
+func setTrigger(set func(ctx context.Context, id string) error) handler {
+	return func(w http.ResponseWriter, r *http.Request) error {
+		if err := set(r.Context(), r.PathValue("id")); err != nil {
+			return err
+		}
+		w.WriteHeader(http.StatusNoContent)
+		return nil
+	}
+}
