@@ -35,9 +35,10 @@ type File struct {
 	Tools     map[string]Tool            `yaml:"tools"`
 	MCP       map[string]mcp.Config      `yaml:"mcp"`
 	Skills    Skills                     `yaml:"skills"`
+	Webhooks  map[string]Webhook         `yaml:"webhooks"`
 
-	// HoldsSecret says that a key, a header or a server's variable is written out
-	// in the file, and not taken from the environment.
+	// HoldsSecret says that a key, a secret, a header or a server's variable is
+	// written out in the file, and not taken from the environment.
 	HoldsSecret bool
 
 	path  string
@@ -60,6 +61,13 @@ type Provider struct {
 type Skills struct {
 	Paths        []string `yaml:"paths"`
 	MaxLoadBytes int      `yaml:"max_load_bytes"`
+}
+
+// Webhook is an entry under webhooks.
+type Webhook struct {
+	Subject string `yaml:"subject"`
+	Scheme  string `yaml:"scheme"`
+	Secret  string `yaml:"secret"`
 }
 
 // Tool is an entry under tools. It has a subject or an HTTP endpoint.

@@ -21,7 +21,7 @@ import (
 // maxValues stops aliases that multiply, or that contain themselves.
 const maxValues = 100_000
 
-var secretKey = regexp.MustCompile(`\.api_key$|\.(headers|env)\.`)
+var secretKey = regexp.MustCompile(`\.(api_key|secret)$|\.(headers|env)\.`)
 
 // decoder fills Go values from YAML nodes. The library's own cannot expand
 // variables, suggest a key, or remember the line of a value that proves wrong later.
