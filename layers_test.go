@@ -24,8 +24,8 @@ var layers = [][]string{
 	{"providers", "tools", "skills", "internal/keeltest"},
 	{"internal/kv"},
 	{"internal/bus"},
-	{"events"},
-	{"internal/expr", "internal/schema", "internal/yamljson", "internal/proctree"},
+	{"events", "state"},
+	{"internal/expr", "internal/schema", "internal/yamljson", "internal/proctree", "internal/mergepatch", "internal/yamledit"},
 	{"internal/text"},
 }
 
