@@ -16,7 +16,7 @@ import (
 	"github.com/keel-agents/keel/providers/scripted"
 )
 
-// Send a prompt, follow its run, and list the session's runs.
+// Stream the answer to a prompt, and list the session's runs.
 func Example() {
 	url, stop := startRuntime()
 	defer stop()
@@ -32,11 +32,7 @@ func Example() {
 	}
 
 	ctx := context.Background()
-	ref, err := client.Prompt(ctx, "support", keel.Prompt{Text: "Where is my parcel?", Session: "order-7"})
-	if err != nil {
-		log.Panic(err)
-	}
-	for event, err := range client.Follow(ctx, ref.Run) {
+	for event, err := range client.Stream(ctx, "support", keel.Prompt{Text: "Where is my parcel?", Session: "order-7"}) {
 		if err != nil {
 			log.Panic(err)
 		}

@@ -70,16 +70,31 @@ func (c *Client) Prompt(ctx context.Context, agent string, p Prompt) (events.Ref
 	return c.bus.Submit(ctx, agent, p)
 }
 
-// Ask sends a prompt and waits for its run to end. The error is about reaching
-// Keel: how the run went is in the answer's Status and Error.
-func (c *Client) Ask(ctx context.Context, agent string, p Prompt) (events.Answer, error) {
-	ref, err := c.Prompt(ctx, agent, p)
-	if err != nil {
-		return events.Answer{}, err
-	}
-	answer := events.Answer{Run: ref.Run, Session: ref.Session}
-	for e, err := range c.Follow(ctx, ref.Run) {
+// Stream sends a prompt when it is ranged over, and yields its run's events as
+// [Client.Follow] does. Once the prompt is stored, the event beside an error names
+// the run. Leaving the loop does not cancel the run, and ranging again starts no other.
+func (c *Client) Stream(ctx context.Context, agent string, p Prompt) iter.Seq2[events.Event, error] {
+	p.ID = cmp.Or(p.ID, rand.Text())
+	return func(yield func(events.Event, error) bool) {
+		ref, err := c.Prompt(ctx, agent, p)
 		if err != nil {
+			yield(events.Event{}, err)
+			return
+		}
+		for e, err := range c.Follow(ctx, ref.Run) {
+			if e.Ref = ref; !yield(e, err) {
+				return
+			}
+		}
+	}
+}
+
+// Ask is [Client.Stream], waited out. The error is about reaching Keel: how the
+// run went is in the answer's Status and Error.
+func (c *Client) Ask(ctx context.Context, agent string, p Prompt) (events.Answer, error) {
+	var answer events.Answer
+	for e, err := range c.Stream(ctx, agent, p) {
+		if answer.Run, answer.Session = e.Run, e.Session; err != nil {
 			return answer, err
 		}
 		answer.RunEnded, _ = e.Data.(events.RunEnded)
