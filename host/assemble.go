@@ -2,6 +2,9 @@ package host
 
 import (
 	"context"
+	"net/http"
+	"reflect"
+	"slices"
 
 	"github.com/keel-agents/keel/internal/assemble"
 	"github.com/keel-agents/keel/internal/config"
@@ -26,21 +29,18 @@ func (h *Host) assemble(ctx context.Context) (err error) {
 	}
 	// The config is guarded even if it is not there yet, or an agent could write the next start's.
 	h.private = []string{assemble.Absolute(h.opts.configPath()), assemble.Absolute(h.opts.Data), assemble.Absolute(config.EnvFile(h.opts.Config))}
-	models := providers.NewRegistry(append([]providers.Middleware{providers.Logging(h.log)}, h.opts.ModelMiddleware...)...)
-	toolbox := &tools.Registry{}
-	h.builtIn = assemble.BuiltIn(h.shell, models, h.private...)
-	h.catalog = engine.NewCatalog(models, toolbox)
+	h.models = providers.NewRegistry(append([]providers.Middleware{providers.Logging(h.log)}, h.opts.ModelMiddleware...)...)
+	h.toolbox = &tools.Registry{}
+	h.builtIn = assemble.BuiltIn(h.shell, h.models, h.private...)
+	h.catalog = engine.NewCatalog(h.models, h.toolbox)
 	if h.opts.has(RoleTools) {
-		h.servers = newServers(h.opts, h.inForce.Env, h.catalog, toolbox)
+		h.servers = newServers(h.opts, h.inForce.Env, h.catalog, h.toolbox)
 	}
 	h.skills = skills.NewRegistry(skills.Options{Logger: h.log})
-	for _, skill := range h.opts.Skills {
-		if err := h.skills.Add(skill); err != nil {
-			return err
-		}
-	}
-	h.inForce.Conn = h.nc
-	return h.apply(ctx, h.inForce)
+	first := h.inForce
+	first.Conn, first.HTTP = h.nc, h.web
+	h.inForce.Skills = nil // None is in the registry yet.
+	return h.apply(ctx, first)
 }
 
 // apply checks an assembly whole, and only then puts it in force.
@@ -49,13 +49,12 @@ func (h *Host) apply(ctx context.Context, next assemble.Assembly) error {
 	if err != nil {
 		return err
 	}
-	h.skills.SetPaths(next.SkillPaths())
-	h.skills.Refresh()
-	if err = next.CheckSkills(h.skills.Snapshot()); err == nil && h.servers != nil {
-		err = next.CheckServers(h.servers.manager)
+	if h.servers != nil {
+		if err := next.CheckServers(h.servers.manager); err != nil {
+			return err
+		}
 	}
-	if err != nil {
-		h.skills.SetPaths(h.inForce.SkillPaths())
+	if err := h.applySkills(next); err != nil {
 		return err
 	}
 
@@ -65,16 +64,88 @@ func (h *Host) apply(ctx context.Context, next assemble.Assembly) error {
 	} else {
 		h.shell.Guard(h.private[1:], h.private[:1])
 	}
+	replaced := h.toolbox.All()
 	h.catalog.Replace(catalog)
+	hangUp(replaced)
 	if h.servers != nil {
 		if err := h.servers.apply(ctx, next); err != nil {
 			return err
 		}
 	}
-	specs := h.catalog.Specs()
-	next.WarnOfMissingNames(h.log, specs)
-	if h.opts.has(RoleTools) {
-		assemble.WarnOfNoSandbox(h.log, specs)
+	h.warn(next)
+	return nil
+}
+
+// applySkills leaves the skills as they were if it fails.
+func (h *Host) applySkills(next assemble.Assembly) error {
+	added, removed := without(next.Skills, h.inForce.Skills), without(h.inForce.Skills, next.Skills)
+	if len(added)+len(removed) == 0 {
+		h.skills.SetPaths(next.SkillPaths())
+		h.skills.Refresh()
+		err := next.CheckSkills(h.skills.Snapshot())
+		if err != nil {
+			h.skills.SetPaths(h.inForce.SkillPaths())
+		}
+		return err
+	}
+	// Tried apart, so that neither a run nor a trigger sees a change that is then refused.
+	trial, err := next.ScanSkills()
+	if err == nil {
+		err = next.CheckSkills(trial.Snapshot())
+	}
+	if err != nil {
+		return err
+	}
+	h.skills.SetPaths(next.SkillPaths())
+	for _, skill := range added {
+		_ = h.skills.Add(skill) // The trial checked it.
+	}
+	for _, skill := range removed {
+		if !slices.ContainsFunc(added, func(s skills.Skill) bool { return s.ID == skill.ID }) {
+			h.skills.Remove(skill.ID)
+		}
 	}
 	return nil
+}
+
+func without(all, others []skills.Skill) []skills.Skill {
+	return slices.DeleteFunc(slices.Clone(all), func(s skills.Skill) bool {
+		return slices.ContainsFunc(others, func(other skills.Skill) bool { return s.ID == other.ID && reflect.DeepEqual(s, other) })
+	})
+}
+
+// warn says what the assembly before this one gave no cause for.
+func (h *Host) warn(a assemble.Assembly) {
+	specs := h.catalog.Specs()
+	warnings := a.MissingNames(specs)
+	if h.opts.has(RoleTools) {
+		warnings = append(warnings, assemble.SandboxGaps(specs)...)
+	}
+	for _, warning := range warnings {
+		if !slices.Contains(h.warned, warning) {
+			h.log.Warn(warning)
+		}
+	}
+	h.warned = warnings
+}
+
+// newWebClient is shared by the config's providers, so that a change to the
+// assembly costs them no connection, and Close can end them all.
+func newWebClient() *http.Client {
+	shared, ok := http.DefaultTransport.(*http.Transport)
+	if !ok {
+		return &http.Client{}
+	}
+	own := shared.Clone()
+	own.MaxIdleConnsPerHost = own.MaxIdleConns
+	return &http.Client{Transport: own}
+}
+
+// hangUp ends the connections that tools keep for their next call.
+func hangUp(all []tools.Tool) {
+	for _, tool := range all {
+		if web, ok := tool.(interface{ CloseIdleConnections() }); ok {
+			web.CloseIdleConnections()
+		}
+	}
 }

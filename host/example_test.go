@@ -20,31 +20,24 @@ func Example() {
 		City string `json:"city" jsonschema:"the city's name"`
 	}
 	weather := tools.Func("weather", "Tells the weather in a city.",
-		func(_ context.Context, _ tools.Call, in place) (string, error) { return "sunny in " + in.City, nil },
-		tools.Idempotent())
+		func(_ context.Context, _ tools.Call, in place) (string, error) { return "sunny in " + in.City, nil })
 	model := scripted.New(scripted.Call("weather", `{"city": "Paris"}`), scripted.Say("It is {{result}}."))
+	may := agents.Permissions{Tools: agents.Rule{Allow: []string{"weather"}}}
 
 	store, _ := os.MkdirTemp("", "keel")
 	defer os.RemoveAll(store)
-	ctx := context.Background()
-	h, err := host.Start(ctx, host.Options{
+	h, err := host.Start(context.Background(), host.Options{
 		Data:     store,
 		Services: []providers.Service{{Name: "demo", Provider: model}},
 		Tools:    []tools.Tool{weather},
-		Agents: []agents.Agent{{
-			Name: "forecaster", Model: "demo/script",
-			Permissions: agents.Permissions{Tools: agents.Rule{Allow: []string{"weather"}}},
-		}},
+		Agents:   []agents.Agent{{Name: "forecaster", Model: "demo/script", Permissions: may}},
 	})
 	if err != nil {
 		log.Panic(err)
 	}
 	defer h.Close()
 
-	answer, err := h.Client().Ask(ctx, "forecaster", keel.Prompt{Text: "Do I need an umbrella?"})
-	if err != nil {
-		log.Panic(err)
-	}
-	fmt.Println(answer.Status, answer.Output)
-	// Output: completed It is sunny in Paris.
+	answer, err := h.Client().Ask(context.Background(), "forecaster", keel.Prompt{Text: "Do I need an umbrella?"})
+	fmt.Println(answer.Status, answer.Output, err)
+	// Output: completed It is sunny in Paris. <nil>
 }

@@ -10,8 +10,10 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"net/http"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/nats-io/nats.go"
@@ -26,6 +28,7 @@ import (
 	"github.com/keel-agents/keel/internal/kv"
 	"github.com/keel-agents/keel/internal/tools/shell"
 	"github.com/keel-agents/keel/internal/triggers"
+	"github.com/keel-agents/keel/providers"
 	"github.com/keel-agents/keel/skills"
 	"github.com/keel-agents/keel/tools"
 )
@@ -45,6 +48,9 @@ type Host struct {
 	// private is the config, the store and .env, in that order.
 	private []string
 	builtIn []tools.Tool
+	web     *http.Client
+	models  *providers.Registry
+	toolbox *tools.Registry
 	catalog *engine.Catalog
 	skills  *skills.Registry
 	shell   *shell.Shell
@@ -61,8 +67,12 @@ type Host struct {
 	inForce   assemble.Assembly
 	// refusedWith is the skills at the time, if those contents were refused.
 	refusedWith *skills.Index
+	// retryFiles says that Go has changed something since, which they may have lacked.
+	retryFiles bool
+	warned     []string
 	// armed is what the triggers were last given.
 	armed struct {
+		sync.Mutex
 		index  *skills.Index
 		waitOn []string
 	}
@@ -70,6 +80,7 @@ type Host struct {
 	watching     sync.WaitGroup
 
 	failed chan error
+	closed atomic.Bool
 	close  func() error
 }
 
@@ -78,7 +89,7 @@ type Host struct {
 func Start(ctx context.Context, opts Options) (*Host, error) {
 	opts.Logger, opts.Data = cmp.Or(opts.Logger, slog.Default()), cmp.Or(opts.Data, ".keel")
 	opts.Replicas, opts.HostName = max(opts.Replicas, 1), cmp.Or(opts.HostName, engine.DefaultHost)
-	h := &Host{opts: opts, log: opts.Logger, failed: make(chan error, 1), stopWatching: func() {}}
+	h := &Host{opts: opts, log: opts.Logger, web: newWebClient(), failed: make(chan error, 1), stopWatching: func() {}}
 	h.close = sync.OnceValue(h.shutDown)
 	if err := h.start(ctx); err != nil {
 		return nil, errors.Join(err, h.Close())
@@ -206,11 +217,8 @@ func (h *Host) URL() string {
 	return "nats://" + h.nc.ConnectedAddr()
 }
 
-// Agents returns the host's agents, sorted by name, as a run would pin them.
-func (h *Host) Agents() []events.AgentSpec { return h.catalog.Specs() }
-
-// Skills returns the host's skills, to look up, add and remove while it runs.
-func (h *Host) Skills() *skills.Registry { return h.skills }
+// Specs returns the host's agents, sorted by name, as a run would pin them.
+func (h *Host) Specs() []events.AgentSpec { return h.catalog.Specs() }
 
 // Failed delivers the reason if the host can do no more work, as after a write
 // error in the embedded store. Close it, and start another.
@@ -228,6 +236,7 @@ func (h *Host) fail(err error) {
 func (h *Host) Close() error { return h.close() }
 
 func (h *Host) shutDown() error {
+	h.closed.Store(true)
 	ctx, cancel := context.WithTimeout(context.Background(), drainLimit)
 	defer cancel()
 	if h.micro != nil {
@@ -247,7 +256,9 @@ func (h *Host) shutDown() error {
 	}
 	if h.shell != nil {
 		h.shell.Close()
+		hangUp(h.toolbox.All())
 	}
+	h.web.CloseIdleConnections()
 	if h.nc != nil {
 		if h.nc.IsConnected() {
 			_ = h.nc.FlushTimeout(time.Second) // Acks that are lost cost only another delivery.

@@ -51,7 +51,7 @@ func TestTheFirstKeyPicksTheDefaultModel(t *testing.T) {
 		env += c[0] + "=not-a-key\n"
 		r.write(".env", env)
 		h := r.startWith("", host.Options{})
-		agent := h.Agents()[0]
+		agent := h.Specs()[0]
 		assert.Equal(t, []string{"default", c[1]}, []string{agent.Name, agent.Models[0].Provider})
 		require.NoError(t, h.Close())
 	}

@@ -81,7 +81,7 @@ func TestThePromptsOfARemovedAgentEndInAnError(t *testing.T) {
 	r := newRig(t, echo)
 	h := r.startWith(oneAgent, host.Options{})
 	r.write("keel.yaml", "agents: {other: {}}")
-	keeltest.Eventually(t, "the reload", func() bool { return h.Agents()[0].Name == "other" })
+	keeltest.Eventually(t, "the reload", func() bool { return h.Specs()[0].Name == "other" })
 	assert.Contains(t, r.ask("default", "hi").Error.Message, "unknown agent")
 }
 

@@ -35,10 +35,11 @@ func (h *Host) reload() {
 	if h.refusedWith != nil {
 		h.skills.Refresh() // A skill that the config names may have come since.
 	}
-	if now == before && (h.refusedWith == nil || h.refusedWith == h.skills.Snapshot()) {
+	retry := h.refusedWith != nil && (h.retryFiles || h.refusedWith != h.skills.Snapshot())
+	if now == before && !retry || h.closed.Load() {
 		return
 	}
-	h.seen, h.refusedWith = now, nil
+	h.seen, h.refusedWith, h.retryFiles = now, nil, false
 	if h.opts.Config == "" && now[0] != before[0] {
 		h.log.Warn("there was no config at the start, so " + config.DefaultPath + " needs a restart")
 	}
@@ -48,9 +49,7 @@ func (h *Host) reload() {
 		err = errors.New(h.opts.Config + " has no agents any more; restart if that is meant")
 	}
 	if err == nil {
-		ctx, cancel := context.WithTimeout(context.Background(), reloadPatience)
-		defer cancel()
-		err = h.apply(ctx, next)
+		err = h.reapply(next)
 	}
 	if err != nil {
 		h.refusedWith = h.skills.Snapshot()
@@ -58,9 +57,46 @@ func (h *Host) reload() {
 		return
 	}
 	h.log.Info("reloaded the config")
-	if err := h.worker.Refresh(); err != nil {
-		h.log.Debug("the worker takes up the config at its next refresh", "error", err)
+}
+
+// change applies an edit to the parts from Go.
+func (h *Host) change(edit func(*assemble.Parts) error) error {
+	h.reload() // It is judged with the files as they are now.
+	defer h.rearm()
+	h.reloading.Lock()
+	defer h.reloading.Unlock()
+	if h.closed.Load() {
+		return ErrClosed
 	}
+	next := h.inForce
+	if err := edit(&next.Parts); err != nil {
+		return err
+	}
+	if err := h.reapply(next); err != nil {
+		return err
+	}
+	h.retryFiles = h.refusedWith != nil
+	return nil
+}
+
+// reapply is apply for a host that is already at work.
+func (h *Host) reapply(next assemble.Assembly) error {
+	ctx, cancel := context.WithTimeout(context.Background(), reloadPatience)
+	defer cancel()
+	if err := h.apply(ctx, next); err != nil {
+		return err
+	}
+	if err := h.worker.Refresh(); err != nil {
+		h.log.Debug("the worker takes up the change at its next refresh", "error", err)
+	}
+	return nil
+}
+
+// assembly returns the one in force.
+func (h *Host) assembly() assemble.Assembly {
+	h.reloading.Lock()
+	defer h.reloading.Unlock()
+	return h.inForce
 }
 
 // watch keeps an idle host, and its triggers, in step with the files.
@@ -75,11 +111,15 @@ func (h *Host) watch(ctx context.Context) {
 		h.reload()
 		h.skills.Refresh()
 		changed = h.skills.Changed()
-		h.reloading.Lock()
-		inForce := h.inForce
-		h.reloading.Unlock()
-		h.setTriggers(inForce)
+		h.rearm()
 	}
+}
+
+// rearm holds no lock that a trigger needs to finish what it is delivering.
+func (h *Host) rearm() {
+	h.armed.Lock()
+	defer h.armed.Unlock()
+	h.setTriggers(h.assembly())
 }
 
 func (h *Host) setTriggers(inForce assemble.Assembly) {

@@ -128,7 +128,7 @@ func TestEditsTakeEffectFromTheNextPrompt(t *testing.T) {
 	edit(skilledAgent)
 	require.NoError(t, h.Skills().Add(skills.Skill{ID: "go", Description: "From Go.", Body: "in code"}))
 	assert.Nil(t, r.ask("default", `{"text":"hi","skill":"go"}`).Error)
-	h.Skills().Remove("go")
+	require.NoError(t, h.Skills().Remove("go"))
 	assert.NotNil(t, r.ask("default", `{"text":"hi","skill":"go"}`).Error)
 }
 

@@ -117,6 +117,13 @@ func (r *Registry) Services() []string {
 	return slices.Sorted(maps.Keys(r.services))
 }
 
+// AllServices returns the registered services, in no order.
+func (r *Registry) AllServices() []Service {
+	r.mu.RLock()
+	defer r.mu.RUnlock()
+	return slices.Collect(maps.Values(r.services))
+}
+
 // Models returns the registered models, sorted by name.
 func (r *Registry) Models() []Model {
 	r.mu.RLock()

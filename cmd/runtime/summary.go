@@ -42,7 +42,7 @@ func printSummary(h *host.Host, f *flags, opts host.Options, probes string) {
 	for _, server := range h.MCPServers() {
 		s.add("mcp", cli.ServerLine(server))
 	}
-	for _, agent := range h.Agents() {
+	for _, agent := range h.Specs() {
 		s.addAgent(agent, opts.HostName)
 	}
 	fmt.Fprint(f.console.Out, text.Printable(s.String()))

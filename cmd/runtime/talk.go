@@ -18,7 +18,7 @@ func talk(ctx context.Context, h *host.Host, f *flags, opts host.Options) error 
 		Client: h.Client(), Console: f.console, JSON: f.json,
 		Server: h.URL(), Private: opts.NATS == "", Workspaces: map[string]string{},
 	}
-	for _, agent := range h.Agents() {
+	for _, agent := range h.Specs() {
 		// A template's folder depends on the session's state, which only the loop has.
 		if agent.Host == opts.HostName && !strings.Contains(agent.Workspace, "{{") {
 			d.Workspaces[agent.Name] = agent.Workspace
@@ -37,7 +37,7 @@ func talk(ctx context.Context, h *host.Host, f *flags, opts host.Options) error 
 // may be another runtime's.
 func introduce(h *host.Host, f *flags, opts host.Options) error {
 	var others []string
-	for _, agent := range h.Agents() {
+	for _, agent := range h.Specs() {
 		if agent.Name == f.agent {
 			line := fmt.Sprintf("Keel %s. Model: %s. Folder: %s.", keel.Version, models(agent), folder(agent, opts.HostName))
 			fmt.Fprintln(f.console.Err, cli.Palette(f.console.Colour()).Dim(text.Printable(line)))

@@ -6,6 +6,7 @@ import (
 	"cmp"
 	"errors"
 	"maps"
+	"net/http"
 	"path/filepath"
 	"strings"
 
@@ -39,8 +40,9 @@ type Assembly struct {
 	// File and Env are keel.yaml and .env as they were read.
 	File *config.File
 	Env  config.Env
-	// Conn is what service tools call through.
+	// Conn is what service tools call through, and HTTP what providers do.
 	Conn *nats.Conn
+	HTTP *http.Client
 	// WithDefault gives a config that has no agents the default one. It is settled
 	// at the start, so that removing an agent never brings one that may use everything.
 	WithDefault bool

@@ -49,7 +49,7 @@ func (a Assembly) models() (*providers.Registry, error) {
 		errs = append(errs, registry.AddService(s))
 	}
 	for name, entry := range sorted(a.File.Providers) {
-		s, key, err := newService(name, entry, a.Env)
+		s, key, err := a.newService(name, entry)
 		if err == nil {
 			err = registry.AddService(s)
 		}

@@ -60,7 +60,7 @@ func (a Assembly) implicitServices() []providers.Service {
 	services := []providers.Service{{Name: offlineProvider, Provider: scripted.Offline()}}
 	for _, v := range vendors() {
 		if key := v.key(a.Env); key != "" || a.offline {
-			services = append(services, providers.Service{Name: v.name, Provider: v.build(providers.Endpoint{APIKey: key})})
+			services = append(services, providers.Service{Name: v.name, Provider: v.build(providers.Endpoint{APIKey: key, HTTPClient: a.HTTP})})
 		}
 	}
 	return services
@@ -76,17 +76,17 @@ func defaultModel(env config.Env) string {
 }
 
 // newService builds an entry under providers. Beside an error it returns the key at fault.
-func newService(name string, entry config.Provider, env config.Env) (providers.Service, string, error) {
+func (a Assembly) newService(name string, entry config.Provider) (providers.Service, string, error) {
 	v, err := vendorOf(cmp.Or(entry.Type, name))
 	if err != nil {
 		return providers.Service{}, ".type", err
 	}
 	endpoint := providers.Endpoint{
-		BaseURL: strings.TrimSpace(entry.BaseURL), APIKey: strings.TrimSpace(entry.APIKey), MergeSystem: entry.MergeSystem,
+		BaseURL: strings.TrimSpace(entry.BaseURL), APIKey: strings.TrimSpace(entry.APIKey), MergeSystem: entry.MergeSystem, HTTPClient: a.HTTP,
 	}
 	if endpoint.BaseURL == "" {
 		// A vendor's key goes to that vendor's own server, and never to a base_url.
-		endpoint.APIKey = cmp.Or(endpoint.APIKey, v.key(env))
+		endpoint.APIKey = cmp.Or(endpoint.APIKey, v.key(a.Env))
 	} else if u, err := url.Parse(endpoint.BaseURL); err != nil || u.Host == "" || u.Scheme != "http" && u.Scheme != "https" {
 		return providers.Service{}, ".base_url", errors.New("expected a URL, such as http://127.0.0.1:8080/v1")
 	}

@@ -34,8 +34,8 @@ func (a Assembly) WarnOfTriggers(log *slog.Logger, index *skills.Index) {
 	}
 }
 
-// WarnOfMissingNames only warns, since a tool may come from a process that is not up yet.
-func (a Assembly) WarnOfMissingNames(log *slog.Logger, specs []events.AgentSpec) {
+// MissingNames returns warnings and not errors, since a tool may come from a process that is not up yet.
+func (a Assembly) MissingNames(specs []events.AgentSpec) (warnings []string) {
 	for _, agent := range a.Declared() {
 		spec := specs[slices.IndexFunc(specs, func(s events.AgentSpec) bool { return s.Name == agent.Name })]
 		// These exist only for some agents, and any config may name them.
@@ -53,14 +53,14 @@ func (a Assembly) WarnOfMissingNames(log *slog.Logger, specs []events.AgentSpec)
 		warn := func(field string, known []string, patterns ...[]string) {
 			for _, pattern := range slices.Concat(patterns...) {
 				if !slices.ContainsFunc(known, agents.Rule{Allow: []string{pattern}}.Allows) {
-					log.Warn(a.at(agent.Name, field, fmt.Errorf("nothing matches %q yet; %s", pattern, text.Hint(pattern, known))).Error())
+					warnings = append(warnings, a.at(agent.Name, field, fmt.Errorf("nothing matches %q yet; %s", pattern, text.Hint(pattern, known))).Error())
 				}
 			}
 		}
 		for _, fallback := range spec.Models[1:] {
 			if fallback.Price == nil && spec.Budget.Dollars > 0 {
 				err := fmt.Errorf("%s is never called, since a budget in dollars needs its price; give it one under models", fallback.Name())
-				log.Warn(a.at(agent.Name, "fallback", err).Error())
+				warnings = append(warnings, a.at(agent.Name, "fallback", err).Error())
 			}
 		}
 		warn("permissions.tools", tools, agent.Permissions.Tools.Allow, agent.Permissions.Tools.Deny)
@@ -68,17 +68,19 @@ func (a Assembly) WarnOfMissingNames(log *slog.Logger, specs []events.AgentSpec)
 		warn("approve", tools, approved)
 		warn("auto_approve", tools, agent.AutoApprove)
 	}
+	return warnings
 }
 
-// WarnOfNoSandbox speaks only if some agent would run commands in one.
-func WarnOfNoSandbox(log *slog.Logger, specs []events.AgentSpec) {
+// SandboxGaps warns only if some agent would run commands in one.
+func SandboxGaps(specs []events.AgentSpec) []string {
 	runsCommands := func(spec events.AgentSpec) bool {
 		return (spec.Exec.Sandbox == nil || *spec.Exec.Sandbox) &&
 			slices.ContainsFunc(spec.Tools, func(t events.ToolSpec) bool { return t.OnHost && strings.HasPrefix(t.Name, "exec") })
 	}
 	if slices.ContainsFunc(specs, runsCommands) {
 		if err := shell.Sandbox(); err != nil {
-			log.Warn("commands run without a full sandbox", "why", err)
+			return []string{"no full sandbox: " + err.Error()}
 		}
 	}
+	return nil
 }

@@ -91,6 +91,9 @@ type tool struct {
 	client   *http.Client
 }
 
+// CloseIdleConnections lets a host that is closing leave nothing behind.
+func (t *tool) CloseIdleConnections() { t.client.CloseIdleConnections() }
+
 func (t *tool) Spec() events.ToolSpec { return t.spec }
 
 func (t *tool) Call(ctx context.Context, call tools.Call) (tools.Result, error) {
