@@ -3,6 +3,9 @@ package bus
 import (
 	"context"
 	"crypto/sha256"
+	"encoding/base64"
+	"encoding/json"
+	"errors"
 	"fmt"
 	"strings"
 	"time"
@@ -47,16 +50,30 @@ func (b *Bus) Blob(ctx context.Context, ref string) ([]byte, error) {
 	if err != nil {
 		return nil, err
 	}
+	name := strings.TrimPrefix(ref, blobRefPrefix)
 	// The object store reads from any replica, and one may not have the object yet.
 	for pause := 10 * time.Millisecond; ; pause *= 2 {
-		data, err := store.GetBytes(ctx, strings.TrimPrefix(ref, blobRefPrefix))
+		data, err := store.GetBytes(ctx, name)
 		if err == nil {
 			return data, nil
+		}
+		if pause > time.Second && b.blobLost(ctx, name, err) {
+			return nil, fmt.Errorf("%s is %w: %w", ref, ErrUnreadable, err)
 		}
 		if pause > time.Second || Pause(ctx, pause) != nil {
 			return nil, fmt.Errorf("read %s: %w", ref, err)
 		}
 	}
+}
+
+// blobLost reports whether a failed read will always fail. Only the leader can say that an object is not there.
+func (b *Bus) blobLost(ctx context.Context, name string, failure error) bool {
+	if !errors.Is(failure, jetstream.ErrObjectNotFound) {
+		return errors.Is(failure, jetstream.ErrDigestMismatch) || errors.Is(failure, jetstream.ErrBadObjectMeta) || name == ""
+	}
+	msg, err := b.Last(ctx, "OBJ_"+blobBucket, "$O."+blobBucket+".M."+base64.URLEncoding.EncodeToString([]byte(name)))
+	var info jetstream.ObjectInfo
+	return errors.Is(err, ErrNotFound) || err == nil && (json.Unmarshal(msg.Data, &info) != nil || info.Deleted)
 }
 
 func (b *Bus) blobStore(ctx context.Context) (jetstream.ObjectStore, error) {

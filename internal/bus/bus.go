@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"sync"
 	"time"
 
@@ -33,6 +34,10 @@ var (
 type Bus struct {
 	nc *nats.Conn
 	js jetstream.JetStream
+	// reports is nil unless the bus is a worker's.
+	reports *slog.Logger
+	// maxStore is 0 unless a limit is known that the account does not show.
+	maxStore int64
 
 	mu    sync.Mutex
 	blobs jetstream.ObjectStore

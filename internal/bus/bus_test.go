@@ -137,16 +137,13 @@ func TestLargeDataIsStoredApartAndPutBack(t *testing.T) {
 	})
 }
 
-func TestAGapInALogIsAnError(t *testing.T) {
+func TestAGapInALogIsShown(t *testing.T) {
 	w := &writer{t: t, bus: provisioned(t, keeltest.Server(t)), run: "r"}
 	w.append(events.RunStarted{}, events.StepStart{}, events.StepEnd{})
 	stream, err := w.bus.JetStream().Stream(t.Context(), "KEEL_RUNS")
 	require.NoError(t, err)
 	require.NoError(t, stream.DeleteMsg(t.Context(), 2))
-
-	for _, err = range w.bus.Replay(t.Context(), "r") { //nolint:revive // Only the last error matters.
-	}
-	assert.ErrorContains(t, err, "event 3 stands where 2 should")
+	assert.Equal(t, []string{"run.started", "log.damaged", "step.end"}, summaries(t, w.bus.Replay(t.Context(), "r")))
 }
 
 func TestReadersJoinChunksAndDropVoidOnes(t *testing.T) {

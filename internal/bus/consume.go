@@ -1,7 +1,6 @@
 package bus
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -34,8 +33,8 @@ var (
 	ErrElsewhere = errors.New("left to another worker")
 )
 
-// Handler handles a delivery. The message is acknowledged if it returns nil, and
-// delivered again otherwise.
+// Handler handles a delivery. The message is acknowledged if it returns nil, set
+// aside if it returns [ErrUnreadable], and delivered again otherwise.
 type Handler func(Delivery) error
 
 // Consumer runs a handler on the messages of a queue.
@@ -68,19 +67,14 @@ func (b *Bus) Consumer(ctx context.Context, q Queue, log *slog.Logger, handle Ha
 func (c *Consumer) join(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
 	defer cancel()
-	var source jetstream.Consumer
-	var err error
-	if c.queue.asItIs {
-		source, err = c.bus.js.Consumer(ctx, c.queue.stream, c.queue.name)
-	}
-	if !c.queue.asItIs || errors.Is(err, jetstream.ErrConsumerNotFound) {
-		source, err = c.bus.js.CreateOrUpdateConsumer(ctx, c.queue.stream, jetstream.ConsumerConfig{
-			Durable:           c.queue.name,
-			FilterSubjects:    c.queue.filters,
-			AckWait:           AckWait,
-			MaxAckPending:     cmp.Or(c.queue.maxPending, -1),
-			InactiveThreshold: unusedFor,
-		})
+	q := c.queue
+	source, err := c.bus.js.Consumer(ctx, q.stream, q.name)
+	if errors.Is(err, jetstream.ErrConsumerNotFound) {
+		source, err = c.bus.js.CreateOrUpdateConsumer(ctx, q.stream, q.config())
+	} else if err == nil {
+		if config, changed := q.adapt(source.CachedInfo().Config); changed {
+			source, err = c.bus.js.UpdateConsumer(ctx, q.stream, config)
+		}
 	}
 	if err != nil {
 		return fmt.Errorf("join the consumer %s: %w", c.queue.name, err)
@@ -138,7 +132,7 @@ func (c *Consumer) deliver(ctx context.Context, msg jetstream.Msg) {
 	if err != nil || !c.hold(meta.Sequence.Stream, msg) {
 		return
 	}
-	err = c.handle(Delivery{
+	err = c.handleOrSetAside(ctx, Delivery{
 		Msg:   Msg{Subject: msg.Subject(), Seq: meta.Sequence.Stream, Time: meta.Timestamp, Header: msg.Headers(), Data: msg.Data()},
 		Count: meta.NumDelivered,
 	})
@@ -155,6 +149,18 @@ func (c *Consumer) deliver(ctx context.Context, msg jetstream.Msg) {
 	default:
 		c.log.Warn("will try again", "subject", msg.Subject(), "error", err)
 	}
+}
+
+func (c *Consumer) handleOrSetAside(ctx context.Context, d Delivery) error {
+	err := fmt.Errorf("its subject is %w", ErrUnreadable)
+	if c.queue.readable == nil || c.queue.readable(d.Msg) {
+		err = c.handle(d)
+	}
+	if !errors.Is(err, ErrUnreadable) {
+		return err
+	}
+	c.bus.SetAside(ctx, c.queue.stream, d.Msg, err)
+	return nil
 }
 
 func (c *Consumer) hold(seq uint64, msg jetstream.Msg) bool {

@@ -141,7 +141,7 @@ func (r *runReader) catchUpChunks(ctx context.Context) error {
 		return nil
 	}
 	subject := chunkSubject(r.last.Event.Ref, r.last.Event.Sequence.Number)
-	for rec, err := range r.bus.records(ctx, r.bus.Walk(ctx, chunkStream, subject, r.chunk.Seq)) {
+	for rec, err := range r.bus.records(ctx, chunkStream, r.bus.Walk(ctx, chunkStream, subject, r.chunk.Seq)) {
 		if err != nil {
 			return err
 		}

@@ -36,6 +36,9 @@ func (b *Bus) enqueue(ctx context.Context, q Queued, msgID string) error {
 		if err == nil {
 			return nil
 		}
+		if b.isFull(ctx, err) {
+			return ErrFull
+		}
 		if errors.Is(err, jetstream.ErrNoStreamResponse) {
 			if _, err := b.Last(ctx, promptStream, msg.Subject); errors.Is(err, ErrNoStreams) {
 				return err
@@ -64,7 +67,7 @@ func (b *Bus) Route(ctx context.Context, upTo Queued) error {
 			continue // The publisher's subject has a wildcard in it, and matches others.
 		}
 		q := ReadPrompt(msg)
-		if err := b.enqueue(ctx, q, fmt.Sprintf("routed-%d-%d", msg.Seq, msg.Time.UnixNano())); err != nil {
+		if err := b.requeue(ctx, q, fmt.Sprintf("routed-%d-%d", msg.Seq, msg.Time.UnixNano())); err != nil {
 			return err
 		}
 		if err := b.Remove(ctx, q.Seq); err != nil {

@@ -2,8 +2,10 @@ package bus
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"iter"
+	"strings"
 	"time"
 
 	"github.com/nats-io/nats.go"
@@ -11,6 +13,8 @@ import (
 
 	"github.com/keel-agents/keel/events"
 )
+
+const eventContentType = "application/cloudevents+json"
 
 // Record is an event and its place in its stream.
 type Record struct {
@@ -48,6 +52,11 @@ func (b *Bus) Append(ctx context.Context, e events.Event, after uint64) (Record,
 		return Record{}, err
 	}
 	seq, err := b.PublishGuarded(ctx, msg, runFilter(e.Run), after)
+	if errors.Is(err, ErrConflict) {
+		if guard := b.pastStrays(ctx, e.Run, after); guard > after {
+			seq, err = b.PublishGuarded(ctx, msg, runFilter(e.Run), guard)
+		}
+	}
 	if err != nil {
 		return Record{}, fmt.Errorf("append %s: %w", e.Type(), err)
 	}
@@ -76,24 +85,13 @@ func (b *Bus) PublishGuarded(ctx context.Context, msg *nats.Msg, filter string, 
 
 func eventMsg(subject string, e events.Event) (*nats.Msg, error) {
 	body, err := e.MarshalJSON()
-	header := nats.Header{"Content-Type": {"application/cloudevents+json"}}
+	header := nats.Header{"Content-Type": {eventContentType}}
 	return &nats.Msg{Subject: subject, Header: header, Data: body}, err
 }
 
 // Log yields a run's logged events after a record, or all of them after the zero one.
 func (b *Bus) Log(ctx context.Context, run string, after Record) iter.Seq2[Record, error] {
-	return func(yield func(Record, error) bool) {
-		due := after.Event.Sequence.Number + 1
-		for rec, err := range b.records(ctx, b.Walk(ctx, runStream, runFilter(run), after.Seq)) {
-			if got := rec.Event.Sequence.Number; err == nil && got != due {
-				err = fmt.Errorf("the log of run %s is damaged: event %d stands where %d should", run, got, due)
-			}
-			if !yield(rec, err) || err != nil {
-				return
-			}
-			due++
-		}
-	}
+	return b.numbered(ctx, b.Walk(ctx, runStream, runFilter(run), after.Seq), after)
 }
 
 // LastEvent returns the newest event in a run's log, or [ErrNotFound].
@@ -102,35 +100,46 @@ func (b *Bus) LastEvent(ctx context.Context, run string) (Record, error) {
 	if err != nil {
 		return Record{}, err
 	}
-	return b.Decode(ctx, msg)
+	rec, err := b.Decode(ctx, msg)
+	if errors.Is(err, ErrUnreadable) {
+		return b.lastReadable(ctx, run)
+	}
+	return rec, err
 }
 
 // Starts yields the run.started events of an agent's session, newest first.
 // Empty names match all.
 func (b *Bus) Starts(ctx context.Context, agent, session string) iter.Seq2[Record, error] {
 	filter := "keel.log.*." + token(agent) + "." + token(session) + "." + string(events.TypeRunStarted)
-	return b.records(ctx, b.walkBack(ctx, runStream, filter))
+	return b.records(ctx, runStream, b.walkBack(ctx, runStream, filter))
 }
 
-func (b *Bus) records(ctx context.Context, msgs iter.Seq2[Msg, error]) iter.Seq2[Record, error] {
+// records decodes messages, and sets aside those that it cannot.
+func (b *Bus) records(ctx context.Context, stream string, msgs iter.Seq2[Msg, error]) iter.Seq2[Record, error] {
 	return func(yield func(Record, error) bool) {
 		for msg, err := range msgs {
 			var rec Record
 			if err == nil {
 				rec, err = b.Decode(ctx, msg)
 			}
-			if !yield(rec, err) || err != nil {
+			if errors.Is(err, ErrUnreadable) {
+				b.SetAside(ctx, stream, msg, err)
+			} else if !yield(rec, err) || err != nil {
 				return
 			}
 		}
 	}
 }
 
-// Decode reads an event, and puts back data that was stored apart.
+// Decode reads an event, and puts back data that was stored apart. If it never
+// can, the error is [ErrUnreadable].
 func (b *Bus) Decode(ctx context.Context, msg Msg) (Record, error) {
 	var e events.Event
 	if err := e.UnmarshalJSON(msg.Data); err != nil {
-		return Record{}, fmt.Errorf("message %d on %s: %w", msg.Seq, msg.Subject, err)
+		return Record{}, fmt.Errorf("message %d is %w: %w", msg.Seq, ErrUnreadable, err)
+	}
+	if strings.HasPrefix(msg.Subject, logPrefix) && e.Run != runOf(msg.Subject) {
+		return Record{}, fmt.Errorf("message %d is %w: its body and its subject name different runs", msg.Seq, ErrUnreadable)
 	}
 	if e.DataRef != "" {
 		data, err := b.Blob(ctx, e.DataRef)
@@ -138,7 +147,7 @@ func (b *Bus) Decode(ctx context.Context, msg Msg) (Record, error) {
 			return Record{}, err
 		}
 		if e.Data, err = (events.Raw{Kind: e.Type(), JSON: data}).Decode(); err != nil {
-			return Record{}, err
+			return Record{}, fmt.Errorf("the data of message %d is %w: %w", msg.Seq, ErrUnreadable, err)
 		}
 		e.DataRef = ""
 	}

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 
 	"github.com/nats-io/nats.go/jetstream"
@@ -29,6 +30,33 @@ type Queue struct {
 	maxPending int
 	// asItIs joins the queue without changing it.
 	asItIs bool
+	// readable, if set, tells the queue's own messages from others.
+	readable func(Msg) bool
+}
+
+func (q Queue) config() jetstream.ConsumerConfig {
+	return jetstream.ConsumerConfig{
+		Durable:           q.name,
+		FilterSubjects:    q.filters,
+		AckWait:           AckWait,
+		MaxAckPending:     cmp.Or(q.maxPending, -1),
+		InactiveThreshold: unusedFor,
+	}
+}
+
+// adapt changes only what Keel decides: the subjects, and max_running. The rest is the operator's.
+func (q Queue) adapt(found jetstream.ConsumerConfig) (config jetstream.ConsumerConfig, changed bool) {
+	if q.asItIs {
+		return found, false
+	}
+	config = found
+	if !slices.Equal(found.FilterSubjects, q.filters) && !slices.Equal([]string{found.FilterSubject}, q.filters) {
+		config.FilterSubject, config.FilterSubjects, changed = "", q.filters, true
+	}
+	if q.stream == ticketStream {
+		config.MaxAckPending = q.config().MaxAckPending
+	}
+	return config, changed || config.MaxAckPending != found.MaxAckPending
 }
 
 // String names the queue and its limit.
@@ -111,7 +139,10 @@ func (b *Bus) awaited(ctx context.Context, streamName, prefix string) ([]string,
 
 // Timers delivers each timer when it is due.
 func Timers() Queue {
-	return Queue{stream: timerStream, name: "keel-timers", filters: []string{timerDuePrefix + ">"}, limit: 64}
+	return Queue{
+		stream: timerStream, name: "keel-timers", filters: []string{timerDuePrefix + ">"}, limit: 64,
+		readable: func(msg Msg) bool { return ReadTimer(msg).Number > 0 },
+	}
 }
 
 // Delivery is a message from a [Queue].

@@ -171,7 +171,7 @@ func (b *Bus) asPublished(ctx context.Context, stream string, msg Msg) (Msg, err
 			msg.Data, err = rec.Event.MarshalJSON()
 		}
 		// Data that was erased will not come back, and must not hold up the events behind it.
-		if err != nil && !errors.Is(err, jetstream.ErrObjectNotFound) {
+		if err != nil && !errors.Is(err, ErrUnreadable) {
 			return Msg{}, err
 		}
 	}

@@ -37,7 +37,7 @@ func streamConfigs(replicas int) []jetstream.StreamConfig {
 	} else {
 		chunks.PersistMode = jetstream.AsyncPersistMode
 	}
-	return []jetstream.StreamConfig{chunks, {
+	return []jetstream.StreamConfig{chunks, asideConfig(replicas), {
 		Name:        promptStream,
 		Description: "Each session's inbox",
 		Subjects:    []string{promptPrefix + ">"},
@@ -75,7 +75,7 @@ func streamConfigs(replicas int) []jetstream.StreamConfig {
 func (b *Bus) EnsureStream(ctx context.Context, config jetstream.StreamConfig) error {
 	_, err := b.js.Stream(ctx, config.Name)
 	if errors.Is(err, jetstream.ErrStreamNotFound) {
-		_, err = b.js.CreateStream(ctx, config)
+		err = b.createStream(ctx, config)
 	}
 	if err != nil {
 		return fmt.Errorf("create the stream %s: %w", config.Name, err)
@@ -83,12 +83,23 @@ func (b *Bus) EnsureStream(ctx context.Context, config jetstream.StreamConfig) e
 	return nil
 }
 
+func (b *Bus) createStream(ctx context.Context, config jetstream.StreamConfig) error {
+	if config.MaxBytes > 0 {
+		// The server sets a stream's limit aside at once, which a small store cannot spare.
+		room, err := b.usage(ctx, config.Replicas)
+		if err != nil {
+			return err
+		}
+		config.MaxBytes = LowestLimit(config.MaxBytes, room.Limit/int64(16*max(config.Replicas, 1)))
+	}
+	_, err := b.js.CreateStream(ctx, config)
+	return err
+}
+
 // Provision creates the streams that are missing. Those that exist keep their settings.
 func (b *Bus) Provision(ctx context.Context, replicas int) error {
-	var major, minor int
-	version := b.nc.ConnectedServerVersion()
-	if _, err := fmt.Sscanf(version, "%d.%d", &major, &minor); err == nil && major == 2 && minor < 12 {
-		return fmt.Errorf("the NATS server is version %s, and Keel's timers need 2.12 or later", version)
+	if err := b.CheckServer(ctx, replicas); err != nil {
+		return err
 	}
 	for _, config := range streamConfigs(replicas) {
 		if err := b.EnsureStream(ctx, config); err != nil {

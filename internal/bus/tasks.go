@@ -83,28 +83,33 @@ func (b *Bus) PutTask(ctx context.Context, ref events.Ref, task Task) error {
 
 // Task returns a task of ref's session as it was last stored, or [ErrNotFound].
 func (b *Bus) Task(ctx context.Context, ref events.Ref, id string) (Task, error) {
-	return decodeTask(b.Last(ctx, taskStream, taskSubject(ref, id)))
+	msg, err := b.Last(ctx, taskStream, taskSubject(ref, id))
+	if err != nil {
+		return Task{}, err
+	}
+	return b.decodeTask(ctx, msg)
 }
 
 // Tasks returns the tasks of ref's session, the one last stored coming last.
 func (b *Bus) Tasks(ctx context.Context, ref events.Ref) ([]Task, error) {
 	var tasks []Task
 	for msg, err := range b.Walk(ctx, taskStream, taskSubjects(ref)+"*", 0) {
-		task, err := decodeTask(msg, err)
 		if err != nil {
 			return nil, err
 		}
-		tasks = append(tasks, task)
+		if task, err := b.decodeTask(ctx, msg); err == nil {
+			tasks = append(tasks, task)
+		}
 	}
 	return tasks, nil
 }
 
-func decodeTask(msg Msg, err error) (Task, error) {
-	var task Task
-	if err == nil {
-		err = json.Unmarshal(msg.Data, &task)
+func (b *Bus) decodeTask(ctx context.Context, msg Msg) (task Task, err error) {
+	if err := json.Unmarshal(msg.Data, &task); err != nil {
+		b.SetAside(ctx, taskStream, msg, err)
+		return Task{}, ErrNotFound
 	}
-	return task, err
+	return task, nil
 }
 
 // OwnTask answers for a task until the subscription ends. Each request is

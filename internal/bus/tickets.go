@@ -20,6 +20,7 @@ func Tickets(agent string, limit int) Queue {
 	return Queue{
 		stream: ticketStream, name: ticketQueuePrefix + agent, filters: []string{ticketPrefix + Escape(agent) + ".>"},
 		limit: max(limit, 1024), maxPending: limit,
+		readable: func(msg Msg) bool { return ReadTicket(msg).Run != "" },
 	}
 }
 

@@ -48,7 +48,7 @@ func (w *watcher) live(ctx context.Context, rec Record) error {
 }
 
 func (w *watcher) catchUp(ctx context.Context) error {
-	for rec, err := range w.bus.records(ctx, w.bus.Walk(ctx, runStream, ">", w.seq)) {
+	for rec, err := range w.bus.records(ctx, runStream, w.bus.Walk(ctx, runStream, ">", w.seq)) {
 		if err != nil {
 			return err
 		}

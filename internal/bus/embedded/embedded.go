@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"log/slog"
 	"net"
-	"os"
 	"path/filepath"
 	"strconv"
 	"sync"
@@ -111,10 +110,10 @@ func IsLoopback(host string) bool { return host == "localhost" || net.ParseIP(ho
 // lockStore takes the lock that the server lacks: two servers on one store
 // silently lose writes. The system frees it however the process ends.
 func lockStore(dir string) (*flock.Flock, error) {
-	if err := os.MkdirAll(dir, 0o700); err != nil {
-		return nil, fmt.Errorf("create the store: %w", err)
+	if err := makePrivate(dir); err != nil {
+		return nil, err
 	}
-	lock := flock.New(filepath.Join(dir, "lock"))
+	lock := flock.New(filepath.Join(dir, lockFile))
 	locked, err := lock.TryLock()
 	if err != nil {
 		return nil, fmt.Errorf("lock the store: %w", err)
@@ -170,6 +169,9 @@ func (s *Server) fail(err error) {
 	default:
 	}
 }
+
+// MaxStore returns the most bytes that the server will store.
+func (s *Server) MaxStore() int64 { return s.nats.JetStreamConfig().MaxStore }
 
 // URL returns the address for clients, or "" if the server opened no port.
 func (s *Server) URL() string {
