@@ -48,10 +48,15 @@ type Options struct {
 	// Sync is how often the embedded server flushes, and so what a power cut may
 	// lose. If it is 0, each write is flushed before it is acknowledged.
 	Sync time.Duration
+	// MaxStore is the most bytes to store. From nine tenths of it new prompts are
+	// refused, so that the runs under way can finish. By default it is the limit of the
+	// NATS account, or for the embedded server three quarters of the disk's free space.
+	MaxStore int64
 	// Token is what the embedded server asks of clients, or what NATS asks of this one.
 	Token string
 
 	// NATS is the URL of a server or cluster to use instead of an embedded one.
+	// [Start] waits for it to come up, unless NATSOptions has nats.RetryOnFailedConnect(false).
 	NATS        string
 	NATSOptions []nats.Option
 	// Replicas is for the streams that do not exist yet. It is 1 by default.

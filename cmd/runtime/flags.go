@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/nats-io/nats.go"
 	"github.com/spf13/pflag"
 
 	"github.com/keel-agents/keel"
@@ -24,6 +25,7 @@ type flags struct {
 	host        host.Options
 	credentials cli.Credentials
 	sync        string
+	maxStore    string
 	roles       []string
 	http        string
 	logLevel    string
@@ -53,6 +55,7 @@ func (f *flags) register(set *pflag.FlagSet) {
 	set.StringVar(&f.host.Data, "data", ".keel", "the embedded server's store `folder`")
 	set.StringVar(&f.host.Listen, "listen", "127.0.0.1:4222", "the embedded server's `host:port`; off loopback it needs --token")
 	set.StringVar(&f.sync, "sync", "always", "when to flush to disk: always, or the `duration` that a power cut may lose")
+	set.StringVar(&f.maxStore, "max-store", "", "refuse new prompts as the store nears this `size`, such as 20GB")
 	set.StringVar(&f.http, "http", "off", "serve /healthz and /readyz on a loopback `host:port`")
 	set.StringSliceVar(&f.roles, "roles", allRoles(), "the consumers to run, as a `list`")
 	set.StringVar(&f.host.HostName, "host", engine.DefaultHost, "processes with one host `name` share a disk")
@@ -94,6 +97,9 @@ func (f *flags) options(set *pflag.FlagSet) (host.Options, error) {
 	if opts.NATSOptions, err = f.credentials.Options(); err != nil {
 		return opts, err
 	}
+	if !f.serves() {
+		opts.NATSOptions = append(opts.NATSOptions, nats.RetryOnFailedConnect(false)) // Someone is waiting at a terminal.
+	}
 	if err := errors.Join(f.setStorage(&opts), f.setRoles(&opts), f.setLogger(&opts), checkHTTP(f.http)); err != nil {
 		return opts, cli.Usage(err)
 	}
@@ -106,6 +112,11 @@ func (f *flags) options(set *pflag.FlagSet) (host.Options, error) {
 func (f *flags) setStorage(opts *host.Options) (err error) {
 	if opts.Replicas < 1 || opts.Replicas > 5 || opts.Replicas > 1 && opts.NATS == "" {
 		return errors.New("--replicas is from 1 to 5, and more than 1 needs a cluster at --nats")
+	}
+	if f.maxStore != "" {
+		if opts.MaxStore, err = text.ParseSize(f.maxStore); err != nil || opts.MaxStore < 1<<20 {
+			return fmt.Errorf("--max-store takes a size from 1MB, such as 500MB or 20GB, and not %q", f.maxStore)
+		}
 	}
 	if !strings.EqualFold(f.sync, "always") {
 		if opts.Sync, err = text.ParseDuration(f.sync); err != nil {

@@ -8,7 +8,6 @@ import (
 	"os"
 
 	"github.com/nats-io/nats.go"
-	"github.com/nats-io/nats.go/jetstream"
 	"github.com/spf13/cobra"
 
 	"github.com/keel-agents/keel/host"
@@ -70,14 +69,12 @@ type failure struct{ error }
 // withFix names the flag that mends an error.
 func withFix(err error) error {
 	for cause, fix := range map[error]string{
-		embedded.ErrLocked:                         "choose another store with --data, or use that process: kctl ask, or --nats with its URL",
-		embedded.ErrListen:                         "choose another address with --listen, or use the server there with --nats",
-		embedded.ErrNeedsToken:                     "set --token, or keep --listen on 127.0.0.1",
-		nats.ErrNoServers:                          "check --nats, or leave it out to use the embedded server",
-		nats.ErrAuthorization:                      "check --token, --user or --creds",
-		jetstream.ErrJetStreamNotEnabled:           "start the server at --nats with JetStream (nats-server -js)",
-		nats.ErrNoResponders:                       "start the server at --nats with JetStream (nats-server -js)",
-		jetstream.ErrJetStreamNotEnabledForAccount: "enable JetStream for the account",
+		embedded.ErrLocked:     "choose another store with --data, or use that process: kctl ask, or --nats with its URL",
+		embedded.ErrListen:     "choose another address with --listen, or use the server there with --nats",
+		embedded.ErrNeedsToken: "set --token, or keep --listen on 127.0.0.1",
+		nats.ErrNoServers:      "check --nats, or leave it out to use the embedded server",
+		nats.ErrTLS:            "check --tlsca, --tlscert and --tlskey",
+		nats.ErrAuthorization:  "check --token, --user, --nkey or --creds",
 	} {
 		if errors.Is(err, cause) {
 			return fmt.Errorf("%w; %s", err, fix)
