@@ -54,11 +54,16 @@ func (h *Host) apply(ctx context.Context, next assemble.Assembly) error {
 			return err
 		}
 	}
+	hooks, err := webhooks(next.File)
+	if err != nil {
+		return err
+	}
 	if err := h.applySkills(next); err != nil {
 		return err
 	}
 
 	h.inForce = next
+	h.http.webhooks.Store(&hooks)
 	if next.File.HoldsSecret {
 		h.shell.Guard(h.private, nil)
 	} else {

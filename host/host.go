@@ -60,6 +60,7 @@ type Host struct {
 	triggers *triggers.Runner
 	subs     []*nats.Subscription
 	micro    *microService
+	http     httpSide
 
 	// reloading guards the files' contents as last seen, and the last good assembly.
 	reloading sync.Mutex
@@ -79,9 +80,10 @@ type Host struct {
 	stopWatching context.CancelFunc
 	watching     sync.WaitGroup
 
-	failed chan error
-	closed atomic.Bool
-	close  func() error
+	failed  chan error
+	failure atomic.Pointer[error]
+	closed  atomic.Bool
+	close   func() error
 }
 
 // Start returns once the host is taking prompts, and has begun to resume the
@@ -104,7 +106,9 @@ func (h *Host) start(ctx context.Context) (err error) {
 	if h.inForce, err = assemble.Read(h.opts.parts()); err != nil {
 		return err
 	}
-	for _, step := range []func(context.Context) error{h.connect, h.provision, h.assemble, h.startWorker, h.startTriggers, h.serve} {
+	for _, step := range []func(context.Context) error{
+		h.connect, h.listenHTTP, h.provision, h.assemble, h.startWorker, h.startTriggers, h.serveHTTP, h.serve,
+	} {
 		if err := step(ctx); err != nil {
 			return err
 		}
@@ -225,6 +229,7 @@ func (h *Host) Specs() []events.AgentSpec { return h.catalog.Specs() }
 func (h *Host) Failed() <-chan error { return h.failed }
 
 func (h *Host) fail(err error) {
+	h.failure.CompareAndSwap(nil, &err)
 	select {
 	case h.failed <- err:
 	default:
@@ -251,6 +256,7 @@ func (h *Host) shutDown() error {
 	if h.worker != nil {
 		h.worker.Stop(ctx)
 	}
+	h.http.close() // Until now it has answered the probes, and stored what it was sent.
 	if h.servers != nil {
 		h.servers.close(ctx)
 	}

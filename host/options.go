@@ -62,6 +62,15 @@ type Options struct {
 	// Replicas is for the streams that do not exist yet. It is 1 by default.
 	Replicas int
 
+	// HTTP is the HOST:PORT for the HTTP API and the console. If it is empty, no port
+	// is opened; see also [Host.Handler]. Off loopback it needs HTTPToken.
+	HTTP string
+	// HTTPToken is the bearer token that the HTTP API asks for.
+	HTTPToken string
+	// HTTPOptional has the host warn and go on if it cannot listen on HTTP, as
+	// when another host on the machine has that port.
+	HTTPOptional bool
+
 	// Roles chooses the consumers to run. By default, all run.
 	Roles []Role
 	// HostName is shared by processes that share a disk. It is "local" by default.

@@ -27,7 +27,6 @@ type flags struct {
 	sync        string
 	maxStore    string
 	roles       []string
-	http        string
 	logLevel    string
 	logJSON     bool
 
@@ -56,7 +55,8 @@ func (f *flags) register(set *pflag.FlagSet) {
 	set.StringVar(&f.host.Listen, "listen", "127.0.0.1:4222", "the embedded server's `host:port`; off loopback it needs --token")
 	set.StringVar(&f.sync, "sync", "always", "when to flush to disk: always, or the `duration` that a power cut may lose")
 	set.StringVar(&f.maxStore, "max-store", "", "refuse new prompts as the store nears this `size`, such as 20GB")
-	set.StringVar(&f.http, "http", "off", "serve /healthz and /readyz on a loopback `host:port`")
+	set.StringVar(&f.host.HTTP, "http", "127.0.0.1:8420", "the `host:port` of the HTTP API and the console, or off; off loopback it needs --http-token")
+	set.StringVar(&f.host.HTTPToken, "http-token", "", "the bearer `token` that the HTTP API asks for")
 	set.StringSliceVar(&f.roles, "roles", allRoles(), "the consumers to run, as a `list`")
 	set.StringVar(&f.host.HostName, "host", engine.DefaultHost, "processes with one host `name` share a disk")
 	set.StringVar(&f.logLevel, "log-level", "", "debug, info, warn or error (default info; warn with --prompt or --chat)")
@@ -93,6 +93,10 @@ func (f *flags) options(set *pflag.FlagSet) (host.Options, error) {
 	if !f.serves() {
 		opts.Listen = ""
 	}
+	if !f.serves() || strings.EqualFold(opts.HTTP, "off") {
+		opts.HTTP = ""
+	}
+	opts.HTTPOptional = !set.Changed("http") // A second worker on a machine should need no flag.
 	opts.Token = f.credentials.Token
 	if opts.NATSOptions, err = f.credentials.Options(); err != nil {
 		return opts, err
@@ -100,7 +104,7 @@ func (f *flags) options(set *pflag.FlagSet) (host.Options, error) {
 	if !f.serves() {
 		opts.NATSOptions = append(opts.NATSOptions, nats.RetryOnFailedConnect(false)) // Someone is waiting at a terminal.
 	}
-	if err := errors.Join(f.setStorage(&opts), f.setRoles(&opts), f.setLogger(&opts), checkHTTP(f.http)); err != nil {
+	if err := errors.Join(f.setStorage(&opts), f.setRoles(&opts), f.setLogger(&opts)); err != nil {
 		return opts, cli.Usage(err)
 	}
 	if opts.NATS != "" && set.Changed("sync") {

@@ -14,6 +14,7 @@ import (
 	"github.com/keel-agents/keel/internal/bus/embedded"
 	"github.com/keel-agents/keel/internal/cli"
 	"github.com/keel-agents/keel/internal/cli/console"
+	"github.com/keel-agents/keel/internal/httpapi"
 )
 
 func main() {
@@ -72,6 +73,8 @@ func withFix(err error) error {
 		embedded.ErrLocked:     "choose another store with --data, or use that process: kctl ask, or --nats with its URL",
 		embedded.ErrListen:     "choose another address with --listen, or use the server there with --nats",
 		embedded.ErrNeedsToken: "set --token, or keep --listen on 127.0.0.1",
+		httpapi.ErrListen:      "choose another address with --http, or set it to off",
+		httpapi.ErrNeedsToken:  "set --http-token, or keep --http on 127.0.0.1",
 		nats.ErrNoServers:      "check --nats, or leave it out to use the embedded server",
 		nats.ErrTLS:            "check --tlsca, --tlscert and --tlskey",
 		nats.ErrAuthorization:  "check --token, --user, --nkey or --creds",

@@ -9,12 +9,7 @@ import (
 
 // serve runs until a signal, or until the host fails.
 func serve(ctx context.Context, h *host.Host, f *flags, opts host.Options) error {
-	probes, stopProbes, err := serveProbes(f.http, h)
-	if err != nil {
-		return err
-	}
-	defer stopProbes()
-	printSummary(h, f, opts, probes)
+	printSummary(h, f, opts)
 
 	<-ctx.Done()
 	if failed, ok := errors.AsType[failure](context.Cause(ctx)); ok {

@@ -25,11 +25,13 @@ type summary struct {
 
 // printSummary says what the runtime serves. It is one write, so whoever waits
 // for the first line has the rest.
-func printSummary(h *host.Host, f *flags, opts host.Options, probes string) {
+func printSummary(h *host.Host, f *flags, opts host.Options) {
 	s := &summary{width: min(f.console.Width(), widestLine)}
 	s.WriteString("Keel is ready.\n")
 	s.add("nats", h.URL())
-	s.add("http", probes)
+	if opts.HTTP != "" {
+		s.add("http", cmp.Or(h.HTTPURL(), "off, because "+opts.HTTP+" is taken; choose another address with --http"))
+	}
 	if opts.NATS == "" {
 		flushed := "flushed on every write"
 		if opts.Sync > 0 {

@@ -111,7 +111,7 @@ func (o *output) String() string {
 
 func (r *rig) command(name string, args ...string) *exec.Cmd {
 	cmd := exec.Command(name, args...)
-	cmd.Dir, cmd.Env = r.dir, append(os.Environ(), "NATS_URL=nats://"+r.url, "KEEL_LISTEN="+r.url)
+	cmd.Dir, cmd.Env = r.dir, append(os.Environ(), "NATS_URL=nats://"+r.url, "KEEL_LISTEN="+r.url, "KEEL_HTTP=off")
 	return cmd
 }
 

@@ -1,0 +1,100 @@
+package host
+
+import (
+	"context"
+	"errors"
+	"maps"
+	"net"
+	"net/http"
+	"slices"
+	"sync/atomic"
+
+	"github.com/keel-agents/keel/internal/config"
+	"github.com/keel-agents/keel/internal/httpapi"
+)
+
+// httpSide is the host's side of HTTP.
+type httpSide struct {
+	api      *httpapi.API
+	listener net.Listener
+	stop     func()
+	webhooks atomic.Pointer[map[string]httpapi.Webhook]
+}
+
+// Handler returns the HTTP API and the console, for a program that has a server of its own.
+// Unless [Options.HTTPToken] is set, it answers only this machine. Close the host before
+// that server, whose shutdown would wait for the readers of events.
+func (h *Host) Handler() http.Handler { return h.http.api }
+
+// HTTPURL returns where the host serves HTTP, or "" if it opened no port for that.
+func (h *Host) HTTPURL() string {
+	if h.http.listener == nil {
+		return ""
+	}
+	return "http://" + h.http.listener.Addr().String()
+}
+
+// listenHTTP comes before any work is taken, so that a port in use cuts none short.
+func (h *Host) listenHTTP(context.Context) (err error) {
+	if h.opts.HTTP == "" {
+		return nil
+	}
+	h.http.listener, err = httpapi.Listen(h.opts.HTTP, h.opts.HTTPToken)
+	switch {
+	case h.opts.HTTPOptional && errors.Is(err, httpapi.ErrListen):
+		h.log.Warn("going on without the HTTP API, console and webhooks", "error", err)
+		return nil
+	case err == nil && h.opts.HTTPToken == "" && h.opts.Token != "":
+		h.log.Warn("NATS has a token and HTTP has none, so any program on this machine can prompt and approve", "url", h.HTTPURL())
+	}
+	return err
+}
+
+func (h *Host) serveHTTP(context.Context) error {
+	h.http.api = httpapi.New(httpapi.Options{
+		Client: h.client, Token: h.opts.HTTPToken, Logger: h.log, Healthy: h.healthy, Ready: h.ready,
+		Webhooks: func() map[string]httpapi.Webhook { return *h.http.webhooks.Load() },
+	})
+	if h.http.stop = h.http.api.EndStreams; h.http.listener != nil {
+		h.http.stop = h.http.api.Serve(h.http.listener, h.fail)
+	}
+	return nil
+}
+
+func (w *httpSide) close() {
+	if w.stop != nil {
+		w.stop()
+	}
+	if w.listener != nil {
+		_ = w.listener.Close() // It is still open only if the start failed.
+	}
+}
+
+// healthy overlooks an outage of NATS, which a restart of this process would not mend.
+func (h *Host) healthy(context.Context) error {
+	if err := h.failure.Load(); err != nil {
+		return *err
+	}
+	return nil
+}
+
+func (h *Host) ready(ctx context.Context) error {
+	if err := h.healthy(ctx); err != nil {
+		return err
+	}
+	if h.closed.Load() {
+		return errors.New("the runtime is stopping")
+	}
+	return h.bus.Ready(ctx)
+}
+
+func webhooks(file *config.File) (map[string]httpapi.Webhook, error) {
+	hooks := map[string]httpapi.Webhook{}
+	var errs []error
+	for _, name := range slices.Sorted(maps.Keys(file.Webhooks)) {
+		entry := file.Webhooks[name]
+		hook, key, err := httpapi.NewWebhook(name, entry.Subject, entry.Scheme, entry.Secret)
+		hooks[name], errs = hook, append(errs, file.At("webhooks."+name+key, err))
+	}
+	return hooks, errors.Join(errs...)
+}
