@@ -34,6 +34,8 @@ var (
 	ErrNotWaiting = bus.ErrNotWaiting
 	// ErrNoRuntime means that a request needs a runtime, and none is connected.
 	ErrNoRuntime = bus.ErrNoRuntime
+	// ErrFull means that the store takes no new prompts until space is freed.
+	ErrFull = bus.ErrFull
 	// ErrNoStreams means that no runtime has ever started on this NATS account.
 	ErrNoStreams = bus.ErrNoStreams
 )

@@ -15,12 +15,12 @@ const module = "github.com/keel-agents/keel"
 // layers is the table in docs/architecture.md. A package is in the layer of its longest prefix.
 var layers = [][]string{
 	{"cmd", "examples", "internal/e2e", "internal/chaos"},
-	{"host"},
+	{"host", "internal/doctor"},
 	{"internal/assemble"},
 	{"internal/cli", "internal/config", "internal/httpapi", "internal/telemetry"},
 	{""},
 	{"internal/engine"},
-	{"agents", "internal/triggers", "internal/tools"},
+	{"agents", "internal/triggers", "internal/tools", "internal/backup"},
 	{"providers", "tools", "skills", "internal/keeltest"},
 	{"internal/kv"},
 	{"internal/bus"},

@@ -49,7 +49,8 @@ It exits with 0 on success, 1 if a run or a request failed, and 2 on a wrong cal
 	flags.BoolVar(&a.json, "json", false, "print one JSON object a line")
 	flags.AddFlagSet(a.twins)
 	root.AddCommand(a.ask(), a.chat(), a.runs(), a.watch(), a.replay(), a.cancel(),
-		a.approvals(), a.approve(), a.deny(), a.skills(), a.triggers(), a.emit(), a.tools(), a.mcp(), a.llm())
+		a.approvals(), a.approve(), a.deny(), a.skills(), a.triggers(), a.emit(), a.tools(), a.mcp(), a.llm(),
+		a.backup(), a.restore())
 	os.Exit(cli.Main(root))
 }
 

@@ -1,6 +1,7 @@
 package bus
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -100,6 +101,9 @@ func (b *Bus) createStream(ctx context.Context, config jetstream.StreamConfig) e
 func (b *Bus) Provision(ctx context.Context, replicas int) error {
 	if err := b.CheckServer(ctx, replicas); err != nil {
 		return err
+	}
+	if unfinished, err := b.Restoring(ctx); unfinished || err != nil {
+		return cmp.Or(err, ErrRestoring)
 	}
 	for _, config := range streamConfigs(replicas) {
 		if err := b.EnsureStream(ctx, config); err != nil {

@@ -1,0 +1,69 @@
+package bus
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+
+	"github.com/nats-io/nats.go/jetstream"
+
+	"github.com/keel-agents/keel/events"
+)
+
+// Unended returns the runs whose log has begun and not ended, whatever their sessions
+// say. It asks for the subjects of every run, so it is for upkeep and not for a request.
+func (b *Bus) Unended(ctx context.Context) ([]string, error) {
+	stream, err := b.js.Stream(ctx, runStream)
+	if errors.Is(err, jetstream.ErrStreamNotFound) {
+		return nil, ErrNoStreams
+	}
+	runs := map[string]bool{}
+	for _, kind := range []events.Type{events.TypeRunStarted, events.TypeRunEnded} {
+		var info *jetstream.StreamInfo
+		if err == nil {
+			listing, cancel := context.WithTimeout(ctx, blobTimeout)
+			info, err = stream.Info(listing, jetstream.WithSubjectFilter(logPrefix+"*.*.*."+string(kind)))
+			cancel()
+		}
+		if err != nil {
+			return nil, fmt.Errorf("list the runs: %w", err)
+		}
+		for subject := range info.State.Subjects {
+			if runs[runOf(subject)] = true; kind == events.TypeRunEnded {
+				delete(runs, runOf(subject))
+			}
+		}
+	}
+	return slices.Sorted(maps.Keys(runs)), nil
+}
+
+// Done returns the sequence up to which a queue has no more to deliver, or 0 if there is no such queue.
+func (b *Bus) Done(ctx context.Context, q Queue) (uint64, error) {
+	consumer, err := b.js.Consumer(ctx, q.stream, q.name)
+	if errors.Is(err, jetstream.ErrConsumerNotFound) {
+		return 0, nil
+	}
+	if err != nil {
+		return 0, err
+	}
+	return Floor(consumer.CachedInfo()), nil
+}
+
+// Floor returns the sequence up to which a consumer has no more to deliver.
+func Floor(c *jetstream.ConsumerInfo) uint64 {
+	if c.NumAckPending == 0 {
+		return c.Delivered.Stream
+	}
+	return c.AckFloor.Stream
+}
+
+// Consumers returns all of a stream's.
+func (b *Bus) Consumers(ctx context.Context, name string) ([]*jetstream.ConsumerInfo, error) {
+	stream, err := b.js.Stream(ctx, name)
+	if err != nil {
+		return nil, err
+	}
+	return consumersOf(ctx, stream)
+}
