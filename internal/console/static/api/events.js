@@ -1,0 +1,38 @@
+// The events of a run, as docs/protocol.md gives them: the types and fields that the console reads.
+
+/** @typedef {{input: number, output: number, cached: number, dollars?: number}} Usage */
+/** @typedef {{source: string, message: string}} Failure */
+/** @typedef {{name?: string, media_type?: string, data: string}} Attachment */
+/** @typedef {{call_id: string, name: string, arguments: unknown, raw_arguments?: string}} ToolCall */
+/** @typedef {{call_id: string, name: string, arguments: unknown, reason?: string, expires?: string}} ApprovalRequest */
+/** @typedef {{call_id: string, approved: boolean, by: string, reason: string}} Verdict */
+/** @typedef {{call_id: string, status: string, output: string, attachments?: Attachment[], usage?: Usage}} ToolResult */
+/** @typedef {{status: string, output: string, result?: unknown, usage: Usage, error?: Failure, spent?: string}} Ending */
+
+/**
+ * @typedef {{
+ *   "run.started": {input: string, model: string, attachments?: Attachment[]},
+ *   "skill.matched": {id: string, by: string},
+ *   "skill.loaded": {id: string, bytes: number},
+ *   "step.start": {model: string, repair?: string},
+ *   "llm.chunk": {attempt: number, text?: string, reasoning?: string},
+ *   "llm.retry": {attempt: number, error: string, model: string},
+ *   "llm.response": {text: string, reasoning: string, tool_calls: ToolCall[] | null, finish: string, usage: Usage},
+ *   "timer.set": {until: string, reason: string},
+ *   "timer.fired": {},
+ *   "approval.requested": ApprovalRequest,
+ *   "approval.resolved": Verdict,
+ *   "tool.rewritten": ToolCall,
+ *   "tool.call": ToolCall & {until?: string, awaits?: string, child_run?: string},
+ *   "tool.result": ToolResult,
+ *   "context.compacted": {strategy: string, summary: string, usage?: Usage},
+ *   "cancel.requested": {by: string, reason: string},
+ *   "step.end": {error?: Failure},
+ *   "run.ended": Ending,
+ * }} Data
+ */
+
+/** @typedef {{time: string, sequence: string, step?: number}} Envelope */
+/** @typedef {{[T in keyof Data]: Envelope & {type: T, data: Data[T]}}[keyof Data]} RunEvent */
+
+export {};

@@ -1,0 +1,73 @@
+// The operations of openapi.yaml that the console uses.
+
+import { queryString } from "../lib/router.js";
+import { call } from "./http.js";
+
+/** @import {Query} from "../lib/router.js" */
+/** @import {ApprovalRequest, Attachment, Failure, ToolCall, Usage} from "./events.js" */
+
+/** @typedef {{run: string, agent: string, session: string}} Ref */
+/**
+ * @typedef {Ref & {status: string, input: string, time: string, ended?: string, steps: number, usage: Usage, error?: Failure,
+ *   unknown_calls?: number, parent_run?: string, origin?: {run: string, step?: number}}} Run
+ */
+/** @typedef {Ref & ApprovalRequest & {since: string, parent_run?: string}} Approval */
+/** @typedef {{name: string, description?: string, model?: string}} Agent */
+/**
+ * @typedef {{role: string, text?: string, reasoning?: string, internal?: boolean, attachments?: Attachment[],
+ *   tool_calls?: ToolCall[], call_id?: string, name?: string, failed?: boolean}} Message
+ */
+/** @typedef {{name: string, description?: string, parameters: unknown}} Tool */
+/** @typedef {{model: string, system: string[], messages: Message[], tools: Tool[]}} ModelRequest */
+/** @typedef {{at: number, model?: string, system?: string, results?: Record<string, string>}} Fork */
+/** @typedef {{agent: string, session: string, turns: number, active_run?: string, updated?: string}} SessionInfo */
+/** @typedef {{messages: Message[], active_run?: string, state?: unknown}} Session */
+/**
+ * @typedef {{id: string, description: string, tags?: string[], category?: string, tools?: string[], dependencies?: string[],
+ *   examples?: {input: string, output: string}[], trigger?: {type: string}, path?: string, body?: string}} Skill
+ */
+/**
+ * @typedef {{id: string, type: string, subject?: string, cron?: string, agent?: string, paused: boolean, running: boolean,
+ *   problem?: string, lag: number, fired: number, filtered: number, errors: number, last_error?: string, next_tick?: string}} Trigger
+ */
+
+const segment = encodeURIComponent;
+
+/** @type {(agent: string, name: string) => string} The name is in the query because a browser drops ".." from a path. */
+const sessionPath = (agent, name) => `agents/${segment(agent)}/sessions/-${queryString({ name })}`;
+
+export const keel = {
+  /** @type {() => Promise<{agents: Agent[]}>} */
+  agents: () => call("GET", "agents"),
+  /** @type {(agent: string, prompt: {text: string, id: string, session?: string}) => Promise<Ref>} */
+  prompt: (agent, prompt) => call("POST", `agents/${segment(agent)}/runs`, prompt),
+
+  /** @type {(filter: Query) => Promise<{runs: Run[], next?: string}>} */
+  runs: (filter) => call("GET", `runs${queryString(filter)}`),
+  /** @type {(run: string) => Promise<Run>} */
+  run: (run) => call("GET", `runs/${segment(run)}`),
+  /** @type {(run: string, step: number) => Promise<ModelRequest>} */
+  request: (run, step) => call("GET", `runs/${segment(run)}/steps/${step}/request`),
+  /** @type {(run: string, verb: "cancel" | "approve" | "deny", body?: {call_id: string, reason: string}) => Promise<void>} */
+  control: (run, verb, body) => call("POST", `runs/${segment(run)}/${verb}`, { by: "console", ...body }),
+  /** @type {(run: string) => Promise<Ref>} */
+  retry: (run) => call("POST", `runs/${segment(run)}/retry`),
+  /** @type {(run: string, fork: Fork) => Promise<Ref>} */
+  fork: (run, fork) => call("POST", `runs/${segment(run)}/fork`, fork),
+  /** @type {() => Promise<{approvals: Approval[]}>} */
+  approvals: () => call("GET", "approvals"),
+
+  /** @type {(agent: string, page: Query) => Promise<{sessions: SessionInfo[], next?: string}>} */
+  sessions: (agent, page) => call("GET", `agents/${segment(agent)}/sessions${queryString(page)}`),
+  /** @type {(agent: string, name: string) => Promise<Session>} */
+  session: (agent, name) => call("GET", sessionPath(agent, name)),
+
+  /** @type {(filter: Query) => Promise<{skills: Skill[]}>} */
+  skills: (filter) => call("GET", `skills${queryString(filter)}`),
+  /** @type {(id: string) => Promise<Skill>} */
+  skill: (id) => call("GET", `skills/${segment(id)}`),
+  /** @type {() => Promise<{triggers: Trigger[]}>} */
+  triggers: () => call("GET", "triggers"),
+  /** @type {(id: string, verb: "pause" | "resume") => Promise<void>} */
+  setTrigger: (id, verb) => call("POST", `triggers/${segment(id)}/${verb}`),
+};

@@ -1,0 +1,51 @@
+import { redraw } from "../lib/frame.js";
+import { shown, sleep } from "../lib/wait.js";
+import { asProblem } from "./http.js";
+
+/** @import {Problem} from "./http.js" */
+
+/** @type {Set<() => void>} */
+const sleepers = new Set();
+
+/** Has every poll read again now, as after a change that the user made. */
+export function refresh() {
+  for (const wake of sleepers) wake();
+}
+
+/**
+ * The last answer to a request. It stays while later ones fail.
+ * @template T
+ * @typedef {{value?: T, problem?: Problem}} Polled
+ */
+
+/**
+ * Reads again and again while the tab is shown. Unlike a stream, this holds no connection.
+ * @template T
+ * @param {(last?: T) => Promise<T>} read
+ * @param {AbortSignal} signal
+ * @param {(value: T) => boolean} settled Whether the value can no longer change.
+ * @returns {Polled<T>}
+ */
+export function poll(read, signal, settled = () => false) {
+  /** @type {Polled<T>} */
+  const polled = {};
+  (async () => {
+    while (!signal.aborted && !(polled.value && settled(polled.value))) {
+      const woken = new AbortController();
+      const wake = () => woken.abort();
+      sleepers.add(wake);
+      const began = performance.now();
+      try {
+        [polled.value, polled.problem] = [await read(polled.value), undefined];
+      } catch (error) {
+        polled.problem = asProblem(error);
+      }
+      redraw();
+      const pause = Math.min(Math.max(1500, 3 * (performance.now() - began)), 10_000); // A slow server is asked less.
+      await sleep(pause, AbortSignal.any([signal, woken.signal]));
+      sleepers.delete(wake);
+      await shown(signal);
+    }
+  })();
+  return polled;
+}

@@ -1,0 +1,101 @@
+// One session: its history, the run in progress, and a box to write in.
+
+import { asProblem } from "../api/http.js";
+import { keel } from "../api/keel.js";
+import { poll } from "../api/poll.js";
+import { component, h } from "../lib/dom.js";
+import { redraw } from "../lib/frame.js";
+import { fields, pretty } from "../lib/json.js";
+import { href } from "../lib/router.js";
+import { liveStory, outcome, stepBody } from "../run/steps.js";
+import { Action } from "../ui/action.js";
+import { dialog } from "../ui/dialog.js";
+import { icon } from "../ui/icons.js";
+import { conversation, userMessage } from "../ui/messages.js";
+import { empty, heading, loaded, notice, runLink } from "../ui/parts.js";
+import { promptBox, prompter } from "../ui/prompt.js";
+import { code } from "../ui/text.js";
+
+/** @import {Run, Session} from "../api/keel.js" */
+
+/** @typedef {Session & {runs: Run[]}} Chat */
+
+const pageSize = 100;
+
+/**
+ * @param {string} agent
+ * @param {string} session
+ * @param {Chat | undefined} last
+ * @returns {Promise<Chat>}
+ */
+async function read(agent, session, last) {
+  const { runs } = await keel.runs({ agent, session, limit: 20 });
+  // A history can be long, so it is read again only if a run may have added to it.
+  if (last && !last.active_run && JSON.stringify(runs) === JSON.stringify(last.runs)) return last;
+  const history = await keel.session(agent, session).catch((error) => {
+    if (asProblem(error).status !== 404) throw error;
+    return { messages: [] };
+  });
+  return { ...history, runs };
+}
+
+export const chatPage = component("div.chat", (/** @type {{agent: string, session: string, query: URLSearchParams}} */ { agent, session }, signal) => {
+  const chat = poll((/** @type {Chat | undefined} */ last) => read(agent, session, last), signal);
+  const [action, prompt] = [new Action(), prompter()];
+  const onsubmit = action.submit(async (field, form) => {
+    await prompt(agent, session, field("text"));
+    // What was typed while the prompt was on its way stays.
+    const box = /** @type {HTMLTextAreaElement} */ (form.elements.namedItem("text"));
+    if (box.value.startsWith(field("text"))) box.value = box.value.slice(field("text").length);
+  });
+  /** @type {number | undefined} */
+  let from;
+
+  const thread = (/** @type {Chat} */ { messages, runs, active_run: active }) => {
+    const first = (from = Math.min(from ?? Infinity, Math.max(0, messages.length - pageSize)));
+    const queued = runs.filter((run) => run.status === "queued" && run.run !== active).reverse();
+    const failed = !active && runs[0]?.status !== "completed" && runs[0]?.ended && runs[0];
+    if (messages.length + runs.length === 0) return empty("sessions", `Say something to ${agent}`, h("p", {}, "The session begins with your first prompt."));
+    return h(
+      "div.stack",
+      {},
+      first > 0 && h("button", { onclick: () => ((from = Math.max(0, first - pageSize)), redraw()) }, "Show earlier messages"),
+      conversation(messages, first),
+      active && liveTurn(active, active),
+      failed && notice("bad", runLink(failed.run), ` ended as ${failed.status}`, failed.error && `: ${failed.error.message}`),
+      queued.map((run) => h("div.queued", { key: run.run, title: "Queued" }, userMessage("", { text: run.input }))),
+    );
+  };
+
+  return ({ query }) => {
+    const { active_run: active, state } = chat.value ?? {};
+    const place = ["sessions", agent, session];
+    return [
+      h("p.crumbs", {}, h("a", { href: href(["sessions"]) }, "Sessions"), h("a", { href: href(["sessions", agent]) }, agent)),
+      heading(
+        h("bdi", {}, session),
+        fields(state).length > 0 && h("a.button", { href: href(place, { dialog: "state" }) }, "State"),
+        h("a.button", { href: href(["runs"], { agent, session }) }, icon("runs"), "Runs"),
+      ),
+      h("div.thread", { tabindex: 0, "aria-label": "Messages" }, loaded(chat, thread)),
+      action.view(),
+      h(
+        "form.composer",
+        { onsubmit },
+        promptBox({ rows: 1, placeholder: `Message ${agent}`, "aria-label": "Prompt", "data-search": true }),
+        active && h("button.danger", { type: "button", onclick: () => action.run(() => keel.control(active, "cancel")) }, icon("stop"), "Stop"),
+        h("button.primary", { "aria-busy": String(action.busy) }, "Send"),
+      ),
+      query.get("dialog") === "state" && dialog("Session state", "medium", code(pretty(state))),
+    ];
+  };
+});
+
+const liveTurn = component("div.stack", (/** @type {string} */ run, signal) => {
+  const { story } = liveStory(run, signal);
+  return () => [
+    story.prompt && userMessage("prompt", { text: story.prompt.input, attachments: story.prompt.attachments }),
+    ...story.steps.map((step) => stepBody(run, step)),
+    ...outcome(story),
+  ];
+});

@@ -1,0 +1,108 @@
+import { keel } from "../api/keel.js";
+import { poll } from "../api/poll.js";
+import { component, h } from "../lib/dom.js";
+import { line } from "../lib/format.js";
+import { go, href } from "../lib/router.js";
+import { alerts } from "../run/alerts.js";
+import { figures } from "../run/figures.js";
+import { forkDialog } from "../run/fork.js";
+import { eventLog } from "../run/log.js";
+import { requestDialog } from "../run/request.js";
+import { liveStory, outcome, stepCard } from "../run/steps.js";
+import { waterfall } from "../run/waterfall.js";
+import { Action } from "../ui/action.js";
+import { icon } from "../ui/icons.js";
+import { badge, empty, facts, heading, loaded, notice, panel, runLink, sessionLink, when } from "../ui/parts.js";
+import { attachments, prose } from "../ui/text.js";
+
+/** @import {Run} from "../api/keel.js" */
+/** @import {Story} from "../run/story.js" */
+
+export const runPage = component("div.page", (/** @type {{id: string, query: URLSearchParams}} */ { id }, signal) => {
+  const summary = poll(() => keel.run(id), signal, (run) => run.status !== "queued");
+  const { story, stream } = liveStory(id, signal);
+  const action = new Action();
+  const reveal = revealer();
+
+  return ({ query }) => {
+    if (summary.problem?.status === 404) {
+      return empty("runs", "There is no such run", h("p", {}, "It may have been erased with its session, or be older than the retention."));
+    }
+    const call = query.get("call") ?? undefined;
+    reveal(call ? `${id} call ${call}` : query.has("step") ? `${id} step ${query.get("step")}` : "");
+    const [dialog, step] = query.get("dialog")?.split("-") ?? [];
+    const showLog = query.get("view") === "events";
+
+    return loaded({ ...summary, problem: summary.problem ?? stream.problem }, (run) => [
+      h("p.crumbs", {}, h("a", { href: href(["runs"]) }, "Runs"), h("span.mono", {}, id)),
+      heading([h("bdi", {}, line(run.input, 120) || "No prompt"), badge(story.prompt ? story.status : run.status)], controls(run, story, action)),
+      action.view(),
+      facts([
+        ["Agent", h("a", { href: href(["runs"], { agent: run.agent }) }, run.agent)],
+        ["Session", sessionLink(run)],
+        ["Started", when(run.time)],
+        ...figures(story),
+        ["Sub-agent of", run.parent_run && runLink(run.parent_run)],
+        ["Taken up from", run.origin && runLink(run.origin.run)],
+      ]),
+      ...alerts(id, story),
+      waterfall(id, story),
+      h(
+        "div.tabs",
+        {},
+        h("a", { href: href(["runs", id]), "aria-current": !showLog && "true" }, "Steps"),
+        h("a", { href: href(["runs", id], { view: "events" }), "aria-current": showLog && "true" }, "Events"),
+      ),
+      showLog ? eventLog(story) : told(run, story, call),
+      dialog === "request" && requestDialog(`request ${step}`, { run: id, step: Number(step) }),
+      dialog === "fork" && forkDialog(`fork ${step}`, { run: id, step: Number(step), story }),
+    ]);
+  };
+});
+
+/**
+ * @param {Run} run
+ * @param {Story} story
+ * @param {string | undefined} call
+ */
+function told(run, story, call) {
+  const { prompt } = story;
+  return h(
+    "div.stack",
+    {},
+    panel("Prompt", prose(prompt?.input ?? run.input), attachments(prompt?.attachments)),
+    !prompt && run.status === "queued" && notice("info", "The prompt is stored. It starts when its session and its agent are free."),
+    story.steps.map((step) => stepCard(run.run, step, call)),
+    outcome(story),
+  );
+}
+
+/**
+ * @param {Run} run
+ * @param {Story} story
+ * @param {Action} action
+ */
+function controls({ run, origin, parent_run: parent, ended }, story, action) {
+  const busy = { "aria-busy": String(action.busy) };
+  const cancel = () => action.run(() => keel.control(run, "cancel"));
+  const retry = () => action.run(async () => go(["runs", (await keel.retry(run)).run]));
+  return [
+    origin && h("a.button", { href: href(["runs", run, "compare"]) }, icon("compare"), "Compare"),
+    !story.ending && !ended && h("button.danger", { onclick: cancel, disabled: story.cancelling, ...busy }, icon("stop"), "Cancel"),
+    story.ending && story.status !== "completed" && !parent && h("button", { onclick: retry, ...busy }, icon("retry"), "Retry"),
+  ];
+}
+
+/** Returns a function that goes to the step or call that the address names, once, as soon as it is drawn. */
+function revealer() {
+  let revealed = "";
+  return (/** @type {string} */ place) =>
+    queueMicrotask(() => {
+      if (place === revealed) return;
+      const element = document.querySelector(`[data-place="${CSS.escape(place)}"]`);
+      revealed = element ? place : "";
+      if (!(element instanceof HTMLElement)) return;
+      element.focus({ preventScroll: true });
+      element.scrollIntoView({ block: "start" });
+    });
+}

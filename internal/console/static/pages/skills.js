@@ -1,0 +1,67 @@
+import { keel } from "../api/keel.js";
+import { poll } from "../api/poll.js";
+import { component, h } from "../lib/dom.js";
+import { href, queryString } from "../lib/router.js";
+import { choice, search } from "../ui/filters.js";
+import { icon } from "../ui/icons.js";
+import { empty, facts, heading, loaded, panel } from "../ui/parts.js";
+import { argumentList, code, prose } from "../ui/text.js";
+
+/** @import {Skill} from "../api/keel.js" */
+/** @import {Query} from "../lib/router.js" */
+
+const example = `---
+description: Decides what to do about a failed payment.
+---
+Look the order up, and say whether to try again.`;
+
+export const skillsPage = component("div.page.stack", (/** @type {URLSearchParams} */ _) => (query) => {
+  const filter = Object.fromEntries([...query].filter(([name]) => ["q", "trigger", "tag"].includes(name)));
+  const triggers = ["event", "schedule", "intent_match", "manual"].map((type) => [type, type.replace("_", " ")]);
+  return [
+    heading("Skills"),
+    h("div.filters", {}, search("q", "Search skills", query), choice("trigger", "Any trigger", triggers, query), filter.tag && choice("tag", "Any tag", [], query)),
+    list(queryString(filter), filter),
+  ];
+});
+
+const list = component("div", (/** @type {Query} */ filter, signal) => {
+  const found = poll(() => keel.skills(filter), signal, ({ skills }) => skills.length > 100); // So many are too much to read again and again.
+  return () =>
+    loaded(found, ({ skills }) => {
+      if (skills.length > 0) return h("div.cards", {}, skills.map(card));
+      if (Object.keys(filter).length > 0) return empty("skills", "No skill matches", h("a", { href: href(["skills"]) }, "Clear the search"));
+      return empty("skills", "No skills yet", h("p", {}, "A skill is instructions that an agent loads when it needs them. Save this as skills/triage/SKILL.md:"), code(example));
+    });
+});
+
+/** @param {Skill} skill */
+function card({ id, description, tags, trigger }) {
+  return h(
+    "a.card",
+    { key: id, href: href(["skills", id]), "data-item": true },
+    h("h2", {}, id),
+    h("p.muted", {}, description),
+    h("div.chips", {}, trigger && h("span.chip.accent", {}, icon("triggers"), trigger.type.replace("_", " ")), tags?.map((tag) => h("span.chip", {}, tag))),
+  );
+}
+
+export const skillPage = component("div.page.narrow", (/** @type {string} */ id, signal) => {
+  const found = poll(() => keel.skill(id), signal);
+  return () =>
+    loaded(found, (skill) => [
+      h("p.crumbs", {}, h("a", { href: href(["skills"]) }, "Skills")),
+      heading(skill.id),
+      prose(skill.description),
+      facts([
+        ["Category", skill.category],
+        ["Tags", Boolean(skill.tags?.length) && skill.tags?.map((tag) => h("a.chip", { href: href(["skills"], { tag }) }, tag))],
+        ["Tools", skill.tools?.join(", ")],
+        ["Depends on", skill.dependencies?.map((other) => h("a.chip", { href: href(["skills", other]) }, other))],
+        ["File", skill.path && h("span.mono", { title: skill.path }, skill.path)],
+      ]),
+      skill.trigger && panel("Trigger", argumentList({ arguments: skill.trigger })),
+      panel("Instructions", prose(skill.body)),
+      ...(skill.examples ?? []).map((example) => panel("Example", argumentList({ arguments: example }))),
+    ]);
+});

@@ -1,0 +1,52 @@
+import { keel } from "../api/keel.js";
+import { poll } from "../api/poll.js";
+import { component, h } from "../lib/dom.js";
+import { count, line } from "../lib/format.js";
+import { href } from "../lib/router.js";
+import { Action } from "../ui/action.js";
+import { badge, empty, heading, loaded, table, when } from "../ui/parts.js";
+import { code } from "../ui/text.js";
+
+/** @import {Trigger} from "../api/keel.js" */
+
+const columns = ["Status.status", "Trigger.main", "Agent.name.extra", "Lag.number.labelled", "Fired.number.labelled", "Filtered.number.extra", "Errors.number.labelled", ".button-cell"];
+
+export const triggersPage = component("div.page.stack", (/** @type {void} */ _, signal) => {
+  const polled = poll(keel.triggers, signal);
+  const action = new Action();
+  return () => [
+    heading("Triggers"),
+    action.view(),
+    loaded(polled, ({ triggers }) => {
+      if (triggers.length > 0) return table(columns, triggers.map((trigger) => row(trigger, action)));
+      const example = "trigger: {type: event, event: shop.payments.failed}";
+      return empty("triggers", "No triggers yet", h("p", {}, "A trigger starts runs from your own events, or on a schedule. Add one to a skill's front matter:"), code(example));
+    }),
+  ];
+});
+
+/**
+ * @param {Trigger} trigger
+ * @param {Action} action
+ */
+function row(trigger, action) {
+  const { id, paused, next_tick: next } = trigger;
+  const isSkill = trigger.type !== "wait_on";
+  const trouble = trigger.problem ?? trigger.last_error;
+  const about = [
+    h("div.line", {}, isSkill ? h("a.row-link", { href: href(["skills", id]), "data-item": true }, id) : "wait_for_event"),
+    h("div.muted", {}, h("span.mono", {}, trigger.subject ?? trigger.cron), next && !paused && [" · next ", when(next)]),
+    trouble && h("div.why", { title: trouble }, line(trouble)),
+  ];
+  const toggle = () => action.run(() => keel.setTrigger(id, paused ? "resume" : "pause"));
+  return {
+    key: id,
+    cells: [
+      badge(trigger.problem ? "error" : paused ? "paused" : trigger.running ? "active" : "stopped"),
+      about,
+      trigger.agent,
+      ...[trigger.lag, trigger.fired, trigger.filtered, trigger.errors].map(count),
+      h("button", { onclick: toggle }, paused ? "Resume" : "Pause"),
+    ],
+  };
+}

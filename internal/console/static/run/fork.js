@@ -1,0 +1,42 @@
+import { keel } from "../api/keel.js";
+import { component, h } from "../lib/dom.js";
+import { plural } from "../lib/format.js";
+import { go } from "../lib/router.js";
+import { Action } from "../ui/action.js";
+import { dialog } from "../ui/dialog.js";
+import { icon } from "../ui/icons.js";
+import { field, notice } from "../ui/parts.js";
+
+/** @import {Call, Story} from "./story.js" */
+
+/** Asks what to change in a fork, makes it, and goes to the two runs side by side. */
+export const forkDialog = component("div.contents", (/** @type {{run: string, step: number, story: Story}} */ { run, step, story }) => {
+  const action = new Action();
+  /** @type {Map<string, string>} Only what was typed in counts, since a text area changes line endings. */
+  const edited = new Map();
+  const onsubmit = action.submit(async (field) => {
+    const changes = { model: field("model").trim() || undefined, system: field("system") || undefined, results: Object.fromEntries(edited) };
+    go(["runs", (await keel.fork(run, { at: step, ...changes })).run, "compare"]);
+  });
+  const result = (/** @type {Call} */ { call_id: id, name, result }) => {
+    const oninput = (/** @type {Event} */ event) => edited.set(id, /** @type {HTMLTextAreaElement} */ (event.target).value);
+    return result && field(`Result of ${name}, in step ${step - 1}`, h("textarea.mono", { rows: 3, oninput }, result.output));
+  };
+
+  return () =>
+    dialog(
+      `Fork at step ${step}`,
+      "medium",
+      h(
+        "form.stack",
+        { onsubmit },
+        h("p.muted", {}, `A new run in a new session keeps ${step > 1 ? plural(step - 1, "step") : "the prompt"}, and goes on from there. The original does not change.`),
+        field("Model", h("input", { name: "model", placeholder: story.steps[step - 1]?.model, autocomplete: "off", autofocus: true })),
+        field("System prompt", h("textarea", { name: "system", rows: 3, placeholder: "As in the original" })),
+        story.steps[step - 2]?.calls.map(result),
+        notice("info", "The fork calls real tools from this step on."),
+        action.view(),
+        h("div.actions", {}, h("button.primary", { "aria-busy": String(action.busy) }, icon("fork"), "Fork")),
+      ),
+    );
+});

@@ -1,0 +1,125 @@
+// A run told step by step: what the model said, and what its calls did.
+
+import { follow } from "../api/follow.js";
+import { component, h } from "../lib/dom.js";
+import { cost, tokens } from "../lib/format.js";
+import { indented, pretty } from "../lib/json.js";
+import { href } from "../lib/router.js";
+import { approvalCard } from "../ui/approval.js";
+import { icon } from "../ui/icons.js";
+import { reasoning } from "../ui/messages.js";
+import { badge, fold, notice, panel, runLink } from "../ui/parts.js";
+import { argumentLine, argumentList, attachments, code, prose } from "../ui/text.js";
+import { Story } from "./story.js";
+import { lasted } from "./waterfall.js";
+
+/** @import {Child, Tag} from "../lib/dom.js" */
+/** @import {Call, Note, Step} from "./story.js" */
+
+/**
+ * Returns a run's story, which grows until the run or the signal ends.
+ * @param {string} run
+ * @param {AbortSignal} signal
+ */
+export function liveStory(run, signal) {
+  const story = new Story();
+  return { story, stream: follow(run, (event) => story.add(event), signal) };
+}
+
+/**
+ * @param {string} run
+ * @param {Step} step
+ * @param {string} [openCall]
+ */
+export function stepCard(run, step, openCall) {
+  const link = (/** @type {string} */ dialog) => href(["runs", run], { dialog: `${dialog}-${step.number}` });
+  const figures = [step.model, lasted(step.spans), step.usage && tokens(step.usage), step.usage?.dollars && cost(step.usage)];
+  return h(
+    "section.card.step",
+    { key: step.number, tabindex: -1, "data-item": true, "data-place": `${run} step ${step.number}` },
+    h(
+      "header",
+      {},
+      h("h3", {}, h("a", { href: href(["runs", run], { step: step.number }) }, `Step ${step.number}`)),
+      h("span.figures", {}, figures.filter(Boolean).join(" · ")),
+      h("a.button.quiet", { href: link("request"), title: "What the model was sent" }, icon("request"), "Request"),
+      h("a.button.quiet", { href: link("fork"), title: "Make this step anew, in a new run" }, icon("fork"), "Fork"),
+    ),
+    stepBody(run, step, openCall),
+  );
+}
+
+/**
+ * @param {string} run
+ * @param {Step} step
+ * @param {string} [openCall]
+ */
+export function stepBody(run, step, openCall) {
+  const streaming = !step.answered && !step.ended && step.spans.at(-1)?.kind === "model";
+  const thinking = streaming && !step.text && step.reasoning !== "";
+  return h(
+    "div.reply",
+    { key: step.number },
+    notes(step.before),
+    reasoning(step.reasoning, thinking),
+    prose(step.text, streaming && !thinking),
+    step.calls.length > 0 && h("div.calls", {}, step.calls.map((call) => callView(run, call, call.call_id === openCall))),
+    notes(step.notes),
+  );
+}
+
+/** @param {Note[]} all */
+function notes(all) {
+  return all.map(({ tone, text, detail }) => notice(tone, detail ? fold("", { summary: text, body: () => prose(detail) }) : text));
+}
+
+/**
+ * What ends a run's story: why it failed, or its structured result.
+ * @param {Story} story
+ */
+export function outcome({ ending, notes: last }) {
+  /** @type {Record<string, string>} */
+  const limits = { max_steps: "The run reached its agent's max_steps.", over_budget: `The run spent its budget of ${ending?.spent}.` };
+  const limit = limits[ending?.status ?? ""];
+  return [
+    ...notes(last),
+    ending?.error ? notice("bad", h("b", {}, `${ending.error.source} error`), prose(ending.error.message)) : limit && notice("bad", limit),
+    ending?.result !== undefined && panel("Result", code(pretty(ending.result))),
+  ];
+}
+
+/**
+ * @param {string} run
+ * @param {Call} call
+ * @param {boolean} linked Whether the address names the call.
+ * @returns {Tag}
+ */
+function callView(run, call, linked) {
+  const { result, approval, verdict, child } = call;
+  const place = { key: call.call_id, tabindex: -1, "data-place": `${run} call ${call.call_id}` };
+  if (approval && !verdict && !result) return h("div", place, approvalCard("", { run, request: approval }));
+
+  const kind = call.spans.at(-1)?.kind ?? "tool";
+  const status = result?.status ?? (kind === "wait" ? "waiting" : "running");
+  const summary = [icon(kind), h("b.mono", {}, call.name), h("span.brief.mono", {}, argumentLine(call)), h("span.figures", {}, lasted(call.spans)), badge(status)];
+  const body = () => [
+    status === "unknown" && notice("alarm", "This call began, and nobody saw it end. It may or may not have had its effect, and Keel did not make it again."),
+    h("h4", {}, call.rewritten ? "Arguments, as middleware rewrote them" : "Arguments"),
+    argumentList(call),
+    verdict && h("p.muted", {}, `${verdict.approved ? "Approved" : "Denied"}${verdict.by && ` by ${verdict.by}`}${verdict.reason && `: ${verdict.reason}`}`),
+    child && h("h4", {}, "Sub-agent ", runLink(child)),
+    child && childRun(child, child),
+    result && h("h4", {}, "Result"),
+    result && code(indented(result.output)),
+    attachments(result?.attachments),
+  ];
+  const open = linked || status === "unknown" || status === "error" || Boolean(child && !result);
+  return h("div", place, fold("", { class: `call ${status === "unknown" ? status : ""}`, summary, body, open }));
+}
+
+/** @type {(key: string, run: string) => Tag} */
+const childRun = component("div.child.stack", (/** @type {string} */ run, signal) => {
+  const { story } = liveStory(run, signal);
+  /** @returns {Child} */
+  return () => (story.prompt ? [...story.steps.map((step) => stepCard(run, step)), ...outcome(story)] : h("p.loading", {}, "Loading…"));
+});

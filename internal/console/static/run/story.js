@@ -1,0 +1,190 @@
+// A run is its log: this folds the events into what the console shows of it.
+
+/** @import {ApprovalRequest, Data, Ending, RunEvent, ToolCall, ToolResult, Usage, Verdict} from "../api/events.js" */
+
+/**
+ * A stretch of time on the timeline. It has no end while it lasts.
+ * @typedef {{kind: "model" | "tool" | "agent" | "wait", label: string, start: number, end?: number, failed?: boolean}} Span
+ */
+/**
+ * @typedef {ToolCall & {spans: Span[], approval?: ApprovalRequest, verdict?: Verdict, result?: ToolResult,
+ *   child?: string, rewritten?: boolean}} Call
+ */
+/** @typedef {{tone: "info" | "warn", text: string, detail?: string}} Note */
+/**
+ * @typedef {{number: number, model: string, attempt: number, text: string, reasoning: string, answered: boolean,
+ *   ended: boolean, usage?: Usage, spans: Span[], calls: Call[], before: Note[], notes: Note[]}} Step
+ */
+
+export class Story {
+  /** @type {RunEvent[]} The logged events, which chunks are not. */
+  log = [];
+  /** @type {Step[]} */
+  steps = [];
+  /** @type {Note[]} What has happened since the last step ended. */
+  notes = [];
+  /** @type {Data["run.started"] | undefined} */
+  prompt;
+  /** @type {Ending | undefined} */
+  ending;
+  /** @type {Usage} */
+  usage = { input: 0, output: 0, cached: 0 };
+  start = 0;
+  /** @type {number | undefined} */
+  end;
+  cancelling = false;
+
+  get calls() {
+    return this.steps.flatMap((step) => step.calls);
+  }
+
+  get status() {
+    if (this.ending || !this.prompt) return this.ending?.status ?? "queued";
+    const step = this.steps.at(-1);
+    const open = [step, ...(step?.calls ?? [])].flatMap((part) => part?.spans ?? []).filter((span) => !span.end);
+    return open.length > 0 && open.every((span) => span.kind === "wait" || span.kind === "agent") ? "waiting" : "running";
+  }
+
+  /** @param {RunEvent} event One of a type that is not known here is only logged. */
+  add(event) {
+    const at = Date.parse(event.time);
+    const last = this.steps.at(-1);
+    const step = last?.ended ? undefined : last;
+    if (event.type !== "llm.chunk") this.log.push(event);
+    const note = noteOf(event);
+    if (note) (step ?? this).notes.push(note);
+
+    switch (event.type) {
+      case "run.started":
+        [this.prompt, this.start] = [event.data, at];
+        break;
+      case "step.start":
+        this.steps.push({
+          number: event.step ?? 0, model: event.data.model, attempt: 1, text: "", reasoning: "", answered: false, ended: false,
+          spans: [{ kind: "model", label: event.data.model, start: at }], calls: [], before: this.notes, notes: [],
+        });
+        this.notes = [];
+        break;
+      case "cancel.requested":
+        this.cancelling = true;
+        break;
+      case "llm.response":
+      case "tool.result":
+      case "context.compacted":
+        if (event.data.usage) this.usage = sum(this.usage, event.data.usage);
+        break;
+      case "run.ended":
+        [this.ending, this.end, this.usage] = [event.data, at, event.data.usage];
+    }
+    if (!step) return;
+    addToStep(step, event, at);
+    const id = "call_id" in event.data && event.data.call_id;
+    const call = step.calls.find((call) => call.call_id === id);
+    if (call) addToCall(call, event, at);
+  }
+}
+
+/**
+ * @param {Step} step
+ * @param {RunEvent} event
+ * @param {number} at
+ */
+function addToStep(step, { type, data }, at) {
+  switch (type) {
+    case "llm.chunk":
+      if (step.answered || data.attempt !== step.attempt) break;
+      step.text += data.text ?? "";
+      step.reasoning += data.reasoning ?? "";
+      break;
+    case "llm.retry":
+      Object.assign(step, { attempt: data.attempt, model: data.model, text: "", reasoning: "" });
+      close(step, at, true).push({ kind: "model", label: `${data.model}, attempt ${data.attempt}`, start: at });
+      break;
+    case "timer.set":
+      close(step, at, "failure" in data).push({ kind: "wait", label: data.reason, start: at });
+      break;
+    case "timer.fired":
+      close(step, at);
+      break;
+    case "llm.response":
+      Object.assign(step, { text: data.text, reasoning: data.reasoning, usage: data.usage, answered: true });
+      step.calls = (data.tool_calls ?? []).map((call) => ({ ...call, spans: [] }));
+      close(step, at);
+      break;
+    case "step.end":
+      step.ended = true;
+      close(step, at, true);
+  }
+}
+
+/**
+ * @param {Call} call
+ * @param {RunEvent} event
+ * @param {number} at
+ */
+function addToCall(call, { type, data }, at) {
+  switch (type) {
+    case "tool.rewritten":
+      [call.arguments, call.rewritten] = [data.arguments, true];
+      break;
+    case "approval.requested":
+      [call.arguments, call.approval] = [data.arguments, data];
+      call.spans.push({ kind: "wait", label: "approval", start: at });
+      break;
+    case "approval.resolved":
+      call.verdict = data;
+      close(call, at);
+      break;
+    case "tool.call":
+      [call.arguments, call.child] = [data.arguments, data.child_run];
+      call.spans.push({ kind: data.child_run ? "agent" : data.until || data.awaits ? "wait" : "tool", label: data.awaits ?? call.name, start: at });
+      break;
+    case "tool.result":
+      call.result = data;
+      if (call.spans.length === 0) call.spans.push({ kind: "tool", label: call.name, start: at });
+      close(call, at, data.status !== "ok");
+  }
+}
+
+/**
+ * Ends the span that is open, if one is.
+ * @param {{spans: Span[]}} part
+ * @param {number} at
+ */
+function close({ spans }, at, failed = false) {
+  const span = spans.at(-1);
+  if (span && !span.end) [span.end, span.failed] = [at, failed];
+  return spans;
+}
+
+/**
+ * @param {RunEvent} event
+ * @returns {Note | undefined}
+ */
+function noteOf({ type, data }) {
+  switch (type) {
+    case "skill.matched":
+      return { tone: "info", text: `The skill ${data.id} leads this run (matched by ${data.by})` };
+    case "context.compacted":
+      return { tone: "info", text: `The context was compacted (${data.strategy})`, detail: data.summary };
+    case "step.start":
+      return data.repair ? { tone: "warn", text: "The answer was not accepted, and the model is asked again", detail: data.repair } : undefined;
+    case "llm.retry":
+      return { tone: "warn", text: `Attempt ${data.attempt}, with ${data.model}${data.error && `, after: ${data.error}`}` };
+    case "timer.set":
+      return { tone: "warn", text: `Waiting until ${new Date(data.until).toLocaleTimeString()}: ${data.reason}` };
+    case "llm.response":
+      return ["length", "filtered"].includes(data.finish) ? { tone: "warn", text: `The answer was cut short (${data.finish})` } : undefined;
+    case "cancel.requested":
+      return { tone: "warn", text: `Cancelled${data.by && ` by ${data.by}`}${data.reason && `: ${data.reason}`}` };
+  }
+}
+
+/**
+ * @param {Usage} a
+ * @param {Usage} b
+ * @returns {Usage}
+ */
+function sum(a, b) {
+  return { input: a.input + b.input, output: a.output + b.output, cached: a.cached + b.cached, dollars: (a.dollars ?? 0) + (b.dollars ?? 0) };
+}

@@ -1,0 +1,66 @@
+// A run's model calls, tools and waits as bars on one time axis.
+
+import { h } from "../lib/dom.js";
+import { duration } from "../lib/format.js";
+import { href } from "../lib/router.js";
+import { icon } from "../ui/icons.js";
+import { scale } from "./scale.js";
+
+/** @import {Query} from "../lib/router.js" */
+/** @import {Span, Story} from "./story.js" */
+
+/** @typedef {{key: string, step?: number, label: string, spans: Span[], link: Query, unknown?: boolean}} Row */
+
+/** @param {number} share */
+const percent = (share) => `${(100 * share).toFixed(2)}%`;
+
+/**
+ * @param {Span[]} spans
+ * @returns {string} The time from the first's start to the last's end, or to now.
+ */
+export function lasted(spans) {
+  return spans[0] ? duration((spans.at(-1)?.end ?? Date.now()) - spans[0].start) : "";
+}
+
+/**
+ * @param {string} run
+ * @param {Story} story
+ */
+export function waterfall(run, story) {
+  const rows = story.steps.flatMap(/** @returns {Row[]} */ ({ number, model, spans, calls }) => [
+    { key: `step ${number}`, step: number, label: model, spans, link: { step: number } },
+    ...calls.map((call) => ({
+      key: call.call_id, label: call.name, spans: call.spans, link: { call: call.call_id }, unknown: call.result?.status === "unknown",
+    })),
+  ]);
+  const spans = rows.flatMap((row) => row.spans);
+  if (spans.length === 0) return false;
+  const start = spans.reduce((first, span) => Math.min(first, span.start), story.start);
+  const end = spans.reduce((last, span) => Math.max(last, span.end ?? span.start), story.end ?? Date.now());
+  const { place, breaks } = scale(spans, start, end);
+
+  const bar = (/** @type {Span} */ span, /** @type {Row} */ row) =>
+    h("span.bar", {
+      class: [span.kind, !span.end && "open", span.failed && (row.unknown ? "unknown" : "failed")].filter(Boolean).join(" "),
+      title: `${span.label}: ${lasted([span])}`,
+      vars: { from: percent(place(span.start)), to: percent(place(span.end ?? end)) },
+    });
+  const cuts = breaks.map(({ from, to }) => h("span.cut", { title: `${duration(to - from)} of waiting, drawn shorter`, vars: { from: percent(place((from + to) / 2)) } }));
+  const line = (/** @type {Row} */ row) =>
+    h(
+      "a.lane",
+      { key: row.key, href: href(["runs", run], row.link), class: row.step ? "first" : row.unknown && "unknown" },
+      h("span.lane-step", {}, row.step ? String(row.step) : ""),
+      h("span.lane-name", {}, icon(row.unknown ? "warn" : row.step ? "model" : row.spans.at(-1)?.kind ?? "tool"), h("span", {}, row.label)),
+      h("span.track", {}, row.spans.map((span) => bar(span, row)), cuts),
+      h("span.lane-time", {}, lasted(row.spans)),
+    );
+  const legend = [["model", "Model"], ["tool", "Tool"], ["agent", "Sub-agent"], ["wait", "Waiting"]];
+
+  return h(
+    "section.card.waterfall",
+    { "aria-label": "Timeline" },
+    h("header", {}, h("h2", {}, "Timeline"), legend.map(([kind, name]) => h("span.legend", {}, h("span.bar", { class: kind }), name))),
+    h("div.lanes", {}, rows.map(line)),
+  );
+}

@@ -1,0 +1,45 @@
+import { keel } from "../api/keel.js";
+import { component, h } from "../lib/dom.js";
+import { Action } from "./action.js";
+import { icon } from "./icons.js";
+import { badge, when } from "./parts.js";
+import { argumentList, spelled } from "./text.js";
+
+/** @import {ApprovalRequest} from "../api/events.js" */
+/** @import {Child} from "../lib/dom.js" */
+
+/** @typedef {{run: string, request: ApprovalRequest, context?: Child, gone?: boolean}} Asked */
+
+/** A call that waits for a person, with all that it will be given. */
+export const approvalCard = component("div.approval", (/** @type {Asked} */ { run, request }) => {
+  const action = new Action();
+  let verdict = "";
+  const answer = action.submit(async (field) => {
+    const verb = field("verb") === "approve" ? "approve" : "deny";
+    await keel.control(run, verb, { call_id: request.call_id, reason: field("reason") });
+    verdict = verb === "approve" ? "approved" : "denied";
+  });
+
+  return ({ context, gone }) => {
+    const outcome = verdict || (gone ? "no longer waiting" : "");
+    return h(
+      "form",
+      { onsubmit: answer, class: outcome && "answered", tabindex: -1, "data-item": true },
+      h("header", {}, icon("approvals"), h("h3", {}, h("span.mono", {}, spelled(request.name)), " needs approval"), h("span.context", {}, context)),
+      argumentList(request),
+      request.reason && h("p.muted", {}, "Because ", h("code", {}, request.reason)),
+      request.expires && !outcome && h("p.muted", {}, "Unless someone answers, it is denied ", when(request.expires), "."),
+      action.view(),
+      outcome
+        ? h("footer", { role: "status" }, badge(outcome))
+        : h(
+            "footer",
+            {},
+            // Enter in the field would press the first button, and neither answer should be given by accident.
+            h("input", { name: "reason", placeholder: "Reason (optional)", "aria-label": "Reason", autocomplete: "off", onkeydown: (event) => event.key === "Enter" && event.preventDefault() }),
+            h("button", { name: "verb", value: "deny", "aria-busy": String(action.busy) }, icon("close"), "Deny"),
+            h("button.primary", { name: "verb", value: "approve", "aria-busy": String(action.busy) }, icon("check"), "Approve"),
+          ),
+    );
+  };
+});

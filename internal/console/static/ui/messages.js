@@ -1,0 +1,54 @@
+import { h } from "../lib/dom.js";
+import { line } from "../lib/format.js";
+import { indented } from "../lib/json.js";
+import { icon } from "./icons.js";
+import { badge, fold } from "./parts.js";
+import { argumentLine, argumentList, attachments, code, prose } from "./text.js";
+
+/** @import {ToolCall} from "../api/events.js" */
+/** @import {Message} from "../api/keel.js" */
+
+/**
+ * A conversation, with each result under its call.
+ * @param {Message[]} messages
+ * @param {number} from The first to show.
+ */
+export function conversation(messages, from) {
+  return messages.slice(from).map((message, i) => {
+    const key = from + i;
+    if (message.role === "user") return userMessage(key, message);
+    if (message.role === "tool") return false;
+    const calls = message.tool_calls?.map((call, n) => pastCall(call, messages[key + 1 + n]));
+    return h("div.reply", { key }, reasoning(message.reasoning), prose(message.text), calls && h("div.calls", {}, calls));
+  });
+}
+
+/**
+ * @param {string | number} key
+ * @param {Pick<Message, "text" | "attachments" | "internal">} message
+ */
+export function userMessage(key, message) {
+  return h("div.bubble", { key, class: message.internal && "internal" }, prose(message.text), attachments(message.attachments));
+}
+
+/**
+ * @param {string | undefined} text
+ * @param {boolean} streaming
+ */
+export function reasoning(text, streaming = false) {
+  if (!text) return false;
+  const summary = [h("span", {}, "Reasoning"), h("span.brief", {}, line(text))];
+  return fold("reasoning", { class: "reasoning", summary, open: streaming, body: () => prose(text, streaming) });
+}
+
+/**
+ * @param {ToolCall} call
+ * @param {Message | undefined} result
+ */
+function pastCall(call, result) {
+  return fold(call.call_id, {
+    class: "call",
+    summary: [icon("tool"), h("b.mono", {}, call.name), h("span.brief.mono", {}, argumentLine(call)), result?.failed && badge("error", "failed")],
+    body: () => [h("h4", {}, "Arguments"), argumentList(call), h("h4", {}, "Result"), code(indented(result?.text ?? ""))],
+  });
+}

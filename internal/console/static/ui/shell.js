@@ -1,0 +1,107 @@
+// The frame around every page, and the choice of page.
+
+import { server } from "../api/http.js";
+import { keel } from "../api/keel.js";
+import { poll } from "../api/poll.js";
+import { component, h } from "../lib/dom.js";
+import { href, refine, route } from "../lib/router.js";
+import { approvalsPage } from "../pages/approvals.js";
+import { chatPage } from "../pages/chat.js";
+import { comparePage } from "../pages/compare.js";
+import { runPage } from "../pages/run.js";
+import { runsPage } from "../pages/runs.js";
+import { sessionsPage } from "../pages/sessions.js";
+import { skillPage, skillsPage } from "../pages/skills.js";
+import { triggersPage } from "../pages/triggers.js";
+import { icon } from "./icons.js";
+import { keysDialog } from "./keys.js";
+import { empty } from "./parts.js";
+import { promptDialog } from "./prompt.js";
+import { switchTheme } from "./theme.js";
+import { unlock } from "./unlock.js";
+
+/** @import {Approval} from "../api/keel.js" */
+/** @import {Polled} from "../api/poll.js" */
+/** @import {Route} from "../lib/router.js" */
+
+const sections = /** @type {const} */ (["runs", "approvals", "sessions", "skills", "triggers"]);
+
+/** @param {string} word */
+const capital = (word) => word.charAt(0).toUpperCase() + word.slice(1);
+
+export const shell = component("div.contents", (/** @type {void} */ _, signal) => {
+  // Every page shows how many wait, so this poll is also what notices a server that is gone.
+  const approvals = poll(keel.approvals, signal);
+
+  return () => {
+    if (server.locked) return unlock("", undefined);
+    const place = route();
+    const [section = "runs", ...rest] = place.path;
+    const waiting = approvals.value?.approvals.length ?? 0;
+    document.title = `${waiting ? `(${waiting}) ` : ""}${[...rest.reverse(), capital(section), "Keel"].join(" · ")}`;
+    const open = place.query.get("dialog");
+    return h(
+      "div.shell",
+      {},
+      navigation(section, waiting),
+      h(
+        "div.content",
+        {},
+        h("div.gone", { role: "alert" }, server.gone && [icon("warn"), "Keel does not answer. What you see may be out of date, and catches up when it is back."]),
+        // A new page gets a new element, and so starts at the top, with the focus.
+        h("main", { key: href(place.path), tabindex: -1, mounted: (main) => main.contains(document.activeElement) || main.focus() }, page(place, approvals)),
+      ),
+      open === "prompt" && promptDialog("", undefined),
+      open === "keys" && keysDialog(),
+    );
+  };
+});
+
+/**
+ * @param {string} current
+ * @param {number} waiting
+ */
+function navigation(current, waiting) {
+  const link = (/** @type {typeof sections[number]} */ name) =>
+    h(
+      "a",
+      { href: href([name]), "aria-current": name === current && "page" },
+      icon(name),
+      h("span.label", {}, capital(name)),
+      name === "approvals" && waiting > 0 && h("span.count", {}, String(waiting)),
+    );
+  return h(
+    "nav",
+    {},
+    h("a.brand", { href: href(["runs"]) }, h("img", { src: "icon.svg", alt: "" }), h("span.label", {}, "Keel")),
+    sections.map(link),
+    h(
+      "div.nav-foot",
+      {},
+      h("span.pulse", { class: server.gone && "off" }, h("span.label", {}, server.gone ? "Offline" : "Live")),
+      h("button.quiet.wide-only", { title: "Keyboard shortcuts", onclick: () => refine({ dialog: "keys" }) }, icon("keys")),
+      h("button.quiet", { title: "Light or dark", onclick: switchTheme }, icon("theme")),
+    ),
+  );
+}
+
+/**
+ * @param {Route} route
+ * @param {Polled<{approvals: Approval[]}>} approvals
+ */
+function page({ path: [section = "runs", id, part], query }, approvals) {
+  switch (section) {
+    case "runs":
+      if (!id) return runsPage("", query);
+      return part === "compare" ? comparePage("", id) : runPage("", { id, query });
+    case "approvals":
+      return approvalsPage("", approvals);
+    case "sessions":
+      return id && part ? chatPage("", { agent: id, session: part, query }) : sessionsPage("", { agent: id, query });
+    case "skills":
+      return id ? skillPage("", id) : skillsPage("", query);
+    case "triggers":
+      return triggersPage("", undefined);
+  }
+  return empty("info", "There is no such page", h("a", { href: href(["runs"]) }, "Go to the runs"));
+}
