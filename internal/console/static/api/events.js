@@ -1,5 +1,7 @@
 // The events of a run, as docs/protocol.md gives them: the types and fields that the console reads.
 
+/** @import {Message, Origin} from "./keel.js" */
+
 /** @typedef {{input: number, output: number, cached: number, dollars?: number}} Usage */
 /** @typedef {{source: string, message: string}} Failure */
 /** @typedef {{name?: string, media_type?: string, data: string}} Attachment */
@@ -11,7 +13,7 @@
 
 /**
  * @typedef {{
- *   "run.started": {input: string, model: string, attachments?: Attachment[]},
+ *   "run.started": {input: string, model: string, attachments?: Attachment[], origin?: Origin & {messages?: Message[]}},
  *   "skill.matched": {id: string, by: string},
  *   "skill.loaded": {id: string, bytes: number},
  *   "step.start": {model: string, repair?: string},
@@ -22,7 +24,7 @@
  *   "timer.fired": {},
  *   "approval.requested": ApprovalRequest,
  *   "approval.resolved": Verdict,
- *   "tool.rewritten": ToolCall,
+ *   "tool.rewritten": {call_id: string, arguments?: unknown},
  *   "tool.call": ToolCall & {until?: string, awaits?: string, child_run?: string},
  *   "tool.result": ToolResult,
  *   "context.compacted": {strategy: string, summary: string, usage?: Usage},

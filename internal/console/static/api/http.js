@@ -29,8 +29,7 @@ export const token = {
  */
 export async function send(path, init) {
   const headers = new Headers(init.headers);
-  // A header holds bytes, not text.
-  if (token.get()) headers.set("Authorization", `Bearer ${String.fromCharCode(...new TextEncoder().encode(token.get()))}`);
+  if (token.get()) headers.set("Authorization", `Bearer ${token.get()}`);
   const response = await fetch(`v1/${path}`, { ...init, headers, cache: "no-store" }).catch((error) => {
     if (error.name === "AbortError") throw error;
   });

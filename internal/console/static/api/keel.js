@@ -6,10 +6,11 @@ import { call } from "./http.js";
 /** @import {Query} from "../lib/router.js" */
 /** @import {ApprovalRequest, Attachment, Failure, ToolCall, Usage} from "./events.js" */
 
+/** @typedef {{kind: string, run: string, step: number}} Origin The new run's first step takes the place of `step`. */
 /** @typedef {{run: string, agent: string, session: string}} Ref */
 /**
  * @typedef {Ref & {status: string, input: string, time: string, ended?: string, steps: number, usage: Usage, error?: Failure,
- *   unknown_calls?: number, parent_run?: string, origin?: {run: string, step?: number}}} Run
+ *   unknown_calls?: number, parent_run?: string, origin?: Origin}} Run
  */
 /** @typedef {Ref & ApprovalRequest & {since: string, parent_run?: string}} Approval */
 /** @typedef {{name: string, description?: string, model?: string}} Agent */
@@ -20,7 +21,7 @@ import { call } from "./http.js";
 /** @typedef {{name: string, description?: string, parameters: unknown}} Tool */
 /** @typedef {{model: string, system: string[], messages: Message[], tools: Tool[]}} ModelRequest */
 /** @typedef {{at: number, model?: string, system?: string, results?: Record<string, string>}} Fork */
-/** @typedef {{agent: string, session: string, turns: number, active_run?: string, updated?: string}} SessionInfo */
+/** @typedef {{agent: string, session: string, turn_count: number, active_run?: string, updated?: string}} SessionInfo */
 /** @typedef {{messages: Message[], active_run?: string, state?: unknown}} Session */
 /**
  * @typedef {{id: string, description: string, tags?: string[], category?: string, tools?: string[], dependencies?: string[],

@@ -12,7 +12,8 @@ import { liveStory, outcome, stepCard } from "../run/steps.js";
 import { waterfall } from "../run/waterfall.js";
 import { Action } from "../ui/action.js";
 import { icon } from "../ui/icons.js";
-import { badge, empty, facts, heading, loaded, notice, panel, runLink, sessionLink, when } from "../ui/parts.js";
+import { conversation } from "../ui/messages.js";
+import { badge, empty, facts, fold, heading, loaded, notice, panel, runLink, sessionLink, when } from "../ui/parts.js";
 import { attachments, prose } from "../ui/text.js";
 
 /** @import {Run} from "../api/keel.js" */
@@ -43,7 +44,7 @@ export const runPage = component("div.page", (/** @type {{id: string, query: URL
         ["Started", when(run.time)],
         ...figures(story),
         ["Sub-agent of", run.parent_run && runLink(run.parent_run)],
-        ["Taken up from", run.origin && runLink(run.origin.run)],
+        [run.origin?.kind === "retry" ? "Retry of" : "Fork of", run.origin && runLink(run.origin.run)],
       ]),
       ...alerts(id, story),
       waterfall(id, story),
@@ -67,11 +68,13 @@ export const runPage = component("div.page", (/** @type {{id: string, query: URL
  */
 function told(run, story, call) {
   const { prompt } = story;
+  const kept = prompt?.origin?.messages ?? [];
   return h(
     "div.stack",
     {},
     panel("Prompt", prose(prompt?.input ?? run.input), attachments(prompt?.attachments)),
     !prompt && run.status === "queued" && notice("info", "The prompt is stored. It starts when its session and its agent are free."),
+    kept.length > 0 && fold("kept", { class: "kept", summary: "What it kept of the original", body: () => conversation(kept, 0) }),
     story.steps.map((step) => stepCard(run.run, step, call)),
     outcome(story),
   );

@@ -52,12 +52,12 @@ const list = component("div", (/** @type {Query} */ filter, signal) => {
 /** @param {Run} run */
 function row(run) {
   const { usage, error, unknown_calls: unknown } = run;
-  const kind = run.parent_run ? "agent" : run.origin && "fork";
+  const kind = run.parent_run ? "agent" : run.origin && (run.origin.kind === "retry" ? "retry" : "fork");
   const prompt = [
     h(
       "div.line",
       {},
-      kind && h("span.muted", { title: run.parent_run ? "A sub-agent's run" : "A fork or a retry" }, icon(kind)),
+      kind && h("span.muted", { title: run.parent_run ? "A sub-agent's run" : `A ${run.origin?.kind} of ${run.origin?.run}` }, icon(kind)),
       h("a.row-link", { href: href(["runs", run.run]), "data-item": true }, h("bdi", {}, line(run.input) || run.run)),
       Boolean(unknown) && badge("unknown", `${unknown} unknown`),
     ),

@@ -42,7 +42,7 @@ const list = component("div", (/** @type {{agent: string, cursor: string}} */ { 
 });
 
 /** @param {SessionInfo} info */
-function row({ agent, session, turns, active_run: active, updated }) {
+function row({ agent, session, turn_count: turns, active_run: active, updated }) {
   const link = h("a.row-link", { href: href(["sessions", agent, session]), "data-item": true }, h("bdi", {}, session));
   return { key: session, cells: [h("div.line", {}, link), active && runLink(active), count(turns), updated && when(updated)] };
 }

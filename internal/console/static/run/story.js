@@ -125,7 +125,7 @@ function addToStep(step, { type, data }, at) {
 function addToCall(call, { type, data }, at) {
   switch (type) {
     case "tool.rewritten":
-      [call.arguments, call.rewritten] = [data.arguments, true];
+      if (data.arguments) [call.arguments, call.rewritten] = [data.arguments, true];
       break;
     case "approval.requested":
       [call.arguments, call.approval] = [data.arguments, data];

@@ -8,7 +8,9 @@ import { field } from "./parts.js";
 export const unlock = component("main.unlock", (/** @type {void} */ _) => {
   const action = new Action();
   const onsubmit = action.submit((field) => {
-    token.set(field("token").trim());
+    const typed = field("token").trim();
+    if (/[^!-~]/.test(typed)) throw new Error("A token is ASCII, with no spaces.");
+    token.set(typed);
     return keel.agents();
   });
   return () =>

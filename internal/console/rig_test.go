@@ -1,0 +1,109 @@
+package console_test
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"os"
+	"path/filepath"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/keel-agents/keel"
+	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/host"
+	"github.com/keel-agents/keel/internal/console"
+	"github.com/keel-agents/keel/internal/httpapi"
+	"github.com/keel-agents/keel/internal/keeltest"
+	"github.com/keel-agents/keel/providers"
+)
+
+func TestMain(m *testing.M) {
+	keeltest.ForgetKeys()
+	os.Exit(m.Run())
+}
+
+// rig is the shop's runtime, which serves the console.
+type rig struct {
+	t    *testing.T
+	opts host.Options
+	host *host.Host
+	url  string
+	// goOn is closed to let askSlowly finish, and mended set to let askFlaky.
+	goOn        chan struct{}
+	mended      atomic.Bool
+	token, addr string
+	stop        func()
+}
+
+func newRig(t *testing.T, token string) *rig {
+	chromium(t)
+	dir, address := t.TempDir(), fmt.Sprint("127.0.0.1:", keeltest.FreePort(t))
+	r := &rig{t: t, url: "http://" + address, goOn: make(chan struct{}), token: token, addr: address}
+	write := func(name, content string) string {
+		path := filepath.Join(dir, name)
+		require.NoError(t, os.MkdirAll(filepath.Dir(path), 0o700))
+		require.NoError(t, os.WriteFile(path, []byte(content), 0o600))
+		return path
+	}
+	for id, frontMatter := range shopSkills {
+		write("skills/"+id+"/SKILL.md", "---\n"+frontMatter+"\n---\n1. Look the order up.\n2. Say what you found, and what happens next.\n")
+	}
+	r.opts = host.Options{
+		Config: write("keel.yaml", shopConfig), Data: filepath.Join(dir, ".keel"), Sync: time.Minute,
+		Services: []providers.Service{{Name: "demo", Provider: providers.Func(r.generate)}}, Tools: r.tools(),
+		Logger: slog.New(slog.NewTextHandler(t.Output(), &slog.HandlerOptions{Level: slog.LevelError})),
+	}
+	r.start()
+	t.Cleanup(r.close)
+	return r
+}
+
+func (r *rig) start() {
+	var err error
+	r.host, err = host.Start(keeltest.Context(r.t), r.opts)
+	require.NoError(r.t, err)
+	l, err := httpapi.Listen(r.addr, r.token)
+	require.NoError(r.t, err)
+	r.stop = httpapi.New(httpapi.Options{Client: r.host.Client(), Token: r.token, Console: console.Handler()}).Serve(l, func(error) {})
+}
+
+func (r *rig) close() { r.stop(); require.NoError(r.t, r.host.Close()) }
+
+func (r *rig) ctx() context.Context { return keeltest.Context(r.t) }
+
+// run prompts the agent "support", and waits for an event of the run.
+func (r *rig) run(session, prompt string, until events.Type) string {
+	return r.runOn("support", session, prompt, until)
+}
+
+func (r *rig) runOn(agent, session, prompt string, until events.Type) string {
+	ref, err := r.host.Client().Prompt(r.ctx(), agent, keel.Prompt{Session: session, Text: prompt})
+	require.NoError(r.t, err)
+	r.await(ref.Run, until)
+	return ref.Run
+}
+
+func (r *rig) await(run string, until events.Type) events.Event {
+	var last events.Event
+	for e, err := range r.host.Client().Follow(r.ctx(), run) {
+		require.NoError(r.t, err)
+		if last = e; e.Type() == until {
+			break
+		}
+	}
+	require.Equal(r.t, until, last.Type(), "the run ended with %+v", last.Data)
+	return last
+}
+
+// refunded is a run of askRefund that was approved, and has ended.
+func (r *rig) refunded(session string) string {
+	run := r.run(session, askRefund, events.TypeApprovalRequested)
+	r.dawdle(6000)
+	require.NoError(r.t, r.host.Client().Approve(r.ctx(), run, keel.Verdict{By: "operator"}))
+	r.await(run, events.TypeRunEnded)
+	return run
+}

@@ -1,0 +1,162 @@
+package console_test
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"fmt"
+	"os"
+	"os/exec"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/chromedp/chromedp"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/keel-agents/keel/internal/keeltest"
+)
+
+// tab is a page in a real Chromium. Any error in its console fails the test, as a breach of the policy is one.
+type tab struct {
+	t   *testing.T
+	ctx context.Context
+	// base is the console's address.
+	base string
+}
+
+func chromium(t *testing.T) string {
+	for _, name := range []string{cmp.Or(os.Getenv("KEEL_TEST_CHROMIUM"), "chromium"), "chromium-browser", "google-chrome"} {
+		path, err := exec.LookPath(name)
+		if err == nil {
+			return path
+		}
+		require.Empty(t, os.Getenv("KEEL_TEST_CHROMIUM"), "KEEL_TEST_CHROMIUM: %v", err)
+	}
+	t.Skip("needs Chromium on PATH, or its path in KEEL_TEST_CHROMIUM")
+	return ""
+}
+
+// newTab lets a test name the requests that it makes fail, by what the browser says of them.
+func newTab(t *testing.T, base string, failures ...string) *tab {
+	// chromedp adds --no-sandbox only for root.
+	options := append(chromedp.DefaultExecAllocatorOptions[:], chromedp.ExecPath(chromium(t)), chromedp.DisableGPU,
+		chromedp.Flag("disable-quic", true), chromedp.Flag("disable-component-update", true),
+		chromedp.WindowSize(1280, 800), chromedp.StartTimeout(keeltest.Patience))
+	allocator, stop := chromedp.NewExecAllocator(context.Background(), options...)
+	ctx, closeTab := chromedp.NewContext(allocator)
+	messages, read := chromedp.Console(ctx), make(chan struct{})
+	go func() {
+		defer close(read)
+		for m, err := range messages {
+			if err != nil {
+				return
+			}
+			expected := m.Source == "network" && slices.ContainsFunc(failures, func(part string) bool { return strings.Contains(m.Text, part) })
+			if !expected && m.Type != chromedp.ConsoleDebug {
+				t.Errorf("the browser's console has %v (%s:%d)", m, m.URL, m.Line+1)
+			}
+		}
+	}()
+	t.Cleanup(func() { closeTab(); stop(); <-read })
+	return &tab{t: t, ctx: ctx, base: base}
+}
+
+func (b *tab) do(steps ...chromedp.Action[chromedp.Void]) {
+	b.t.Helper()
+	ctx, cancel := context.WithTimeout(b.ctx, keeltest.Patience)
+	defer cancel()
+	require.NoError(b.t, chromedp.Do(ctx, steps...))
+}
+
+// script fills each %s of a JavaScript expression with a string.
+func script(format string, texts ...string) string {
+	literals := make([]any, len(texts))
+	for i, text := range texts {
+		literals[i], _ = json.Marshal(text)
+	}
+	return fmt.Sprintf(format, literals...)
+}
+
+func eval[T any](b *tab, expression string) T {
+	b.t.Helper()
+	value, err := chromedp.Run(b.ctx, chromedp.Evaluate[T](expression, chromedp.EvalAwaitPromise))
+	require.NoError(b.t, err, expression)
+	return value
+}
+
+// open loads the console anew, at a place such as "runs?status=error".
+func (b *tab) open(place string) {
+	b.t.Helper()
+	b.do(chromedp.Navigate("about:blank"), chromedp.Navigate(b.base+"/#/"+place))
+}
+
+func (b *tab) until(condition string) {
+	b.t.Helper()
+	for deadline := time.Now().Add(keeltest.Patience); !eval[bool](b, "Boolean("+condition+")"); time.Sleep(25 * time.Millisecond) {
+		if time.Now().After(deadline) {
+			require.FailNow(b.t, "still waiting for "+condition, eval[string](b, "document.body.innerText"))
+		}
+	}
+}
+
+// element is JavaScript for the first element that matches a selector and has some text.
+func element(selector, text string) string {
+	return script("[...document.querySelectorAll(%s)].find((e) => e.textContent.includes(%s))", selector, text)
+}
+
+func (b *tab) see(selector, text string) {
+	b.t.Helper()
+	b.until(element(selector, text))
+}
+
+func (b *tab) seeNo(selector, text string) {
+	b.t.Helper()
+	b.until("!" + element(selector, text))
+}
+
+// text waits for an element, and returns its text.
+func (b *tab) text(selector string) string {
+	b.t.Helper()
+	b.see(selector, "")
+	return eval[string](b, element(selector, "")+".textContent")
+}
+
+// click uses the mouse, once the element has stopped moving and nothing covers it.
+func (b *tab) click(selector, text string) {
+	b.t.Helper()
+	var at []float64
+	b.see(selector, text)
+	keeltest.Eventually(b.t, "a clear click on "+selector, func() bool {
+		at = eval[[]float64](b, `(async (e) => {
+			e.scrollIntoView({block: "nearest"});
+			const {x, y, width, height} = e.getBoundingClientRect();
+			await new Promise(requestAnimationFrame);
+			await new Promise(requestAnimationFrame);
+			const middle = [x + width / 2, y + height / 2];
+			return e.contains(document.elementFromPoint(...middle)) ? middle : [];
+		})(`+element(selector, text)+`)`)
+		return len(at) == 2
+	})
+	b.do(chromedp.MouseClickXY(at[0], at[1]))
+}
+
+// press sends keys to whatever has the focus. "\r" is Enter.
+func (b *tab) press(keys string) {
+	b.t.Helper()
+	b.do(chromedp.KeyEvent(keys))
+}
+
+func (b *tab) focused(selector string) {
+	b.t.Helper()
+	b.until(script("document.activeElement.matches(%s)", selector))
+}
+
+// seeAsText checks that markup is on the page as it was written, and that none became an element.
+func (b *tab) seeAsText(selector string) {
+	b.t.Helper()
+	b.see(selector, markup)
+	assert.False(b.t, eval[bool](b, `Boolean(document.querySelector("#injected"))`))
+}
