@@ -17,7 +17,7 @@ var layers = [][]string{
 	{"cmd", "examples", "internal/e2e", "internal/chaos"},
 	{"host", "internal/doctor"},
 	{"internal/assemble"},
-	{"internal/cli", "internal/config", "internal/httpapi", "internal/telemetry"},
+	{"internal/cli", "internal/config", "internal/httpapi", "internal/console", "internal/telemetry"},
 	{""},
 	{"internal/engine"},
 	{"agents", "internal/triggers", "internal/tools", "internal/backup"},
