@@ -10,6 +10,7 @@ import (
 	"sync/atomic"
 
 	"github.com/keel-agents/keel/internal/config"
+	"github.com/keel-agents/keel/internal/console"
 	"github.com/keel-agents/keel/internal/httpapi"
 )
 
@@ -53,6 +54,7 @@ func (h *Host) listenHTTP(context.Context) (err error) {
 func (h *Host) serveHTTP(context.Context) error {
 	h.http.api = httpapi.New(httpapi.Options{
 		Client: h.client, Token: h.opts.HTTPToken, Logger: h.log, Healthy: h.healthy, Ready: h.ready,
+		Console:  console.Handler(),
 		Webhooks: func() map[string]httpapi.Webhook { return *h.http.webhooks.Load() },
 	})
 	if h.http.stop = h.http.api.EndStreams; h.http.listener != nil {

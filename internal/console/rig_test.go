@@ -15,8 +15,6 @@ import (
 	"github.com/keel-agents/keel"
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/host"
-	"github.com/keel-agents/keel/internal/console"
-	"github.com/keel-agents/keel/internal/httpapi"
 	"github.com/keel-agents/keel/internal/keeltest"
 	"github.com/keel-agents/keel/providers"
 )
@@ -33,16 +31,14 @@ type rig struct {
 	host *host.Host
 	url  string
 	// goOn is closed to let askSlowly finish, and mended set to let askFlaky.
-	goOn        chan struct{}
-	mended      atomic.Bool
-	token, addr string
-	stop        func()
+	goOn   chan struct{}
+	mended atomic.Bool
 }
 
 func newRig(t *testing.T, token string) *rig {
 	chromium(t)
 	dir, address := t.TempDir(), fmt.Sprint("127.0.0.1:", keeltest.FreePort(t))
-	r := &rig{t: t, url: "http://" + address, goOn: make(chan struct{}), token: token, addr: address}
+	r := &rig{t: t, url: "http://" + address, goOn: make(chan struct{})}
 	write := func(name, content string) string {
 		path := filepath.Join(dir, name)
 		require.NoError(t, os.MkdirAll(filepath.Dir(path), 0o700))
@@ -53,7 +49,7 @@ func newRig(t *testing.T, token string) *rig {
 		write("skills/"+id+"/SKILL.md", "---\n"+frontMatter+"\n---\n1. Look the order up.\n2. Say what you found, and what happens next.\n")
 	}
 	r.opts = host.Options{
-		Config: write("keel.yaml", shopConfig), Data: filepath.Join(dir, ".keel"), Sync: time.Minute,
+		Config: write("keel.yaml", shopConfig), Data: filepath.Join(dir, ".keel"), Sync: time.Minute, HTTP: address, HTTPToken: token,
 		Services: []providers.Service{{Name: "demo", Provider: providers.Func(r.generate)}}, Tools: r.tools(),
 		Logger: slog.New(slog.NewTextHandler(t.Output(), &slog.HandlerOptions{Level: slog.LevelError})),
 	}
@@ -66,12 +62,9 @@ func (r *rig) start() {
 	var err error
 	r.host, err = host.Start(keeltest.Context(r.t), r.opts)
 	require.NoError(r.t, err)
-	l, err := httpapi.Listen(r.addr, r.token)
-	require.NoError(r.t, err)
-	r.stop = httpapi.New(httpapi.Options{Client: r.host.Client(), Token: r.token, Console: console.Handler()}).Serve(l, func(error) {})
 }
 
-func (r *rig) close() { r.stop(); require.NoError(r.t, r.host.Close()) }
+func (r *rig) close() { require.NoError(r.t, r.host.Close()) }
 
 func (r *rig) ctx() context.Context { return keeltest.Context(r.t) }
 
