@@ -66,7 +66,11 @@ func NewModel(t testing.TB, handle func(Request, *Reply)) *Model {
 	m := &Model{}
 	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		reply := &Reply{Context: r.Context(), w: w}
-		req, err := readRequest(r)
+		body, err := io.ReadAll(r.Body)
+		if err != nil {
+			return // The caller was killed.
+		}
+		req, err := readRequest(r, body)
 		if err == nil {
 			err = CheckHistory(req.Messages)
 		}
@@ -103,8 +107,7 @@ type toolCall struct {
 	Function function `json:"function"`
 }
 
-func readRequest(r *http.Request) (Request, error) {
-	body, _ := io.ReadAll(r.Body) // A cut body fails to parse.
+func readRequest(r *http.Request, body []byte) (Request, error) {
 	var wire struct {
 		Model    string
 		Tools    []toolCall

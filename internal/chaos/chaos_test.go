@@ -1,0 +1,110 @@
+//go:build linux
+
+package chaos
+
+import (
+	"flag"
+	"fmt"
+	"math/rand/v2"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+
+	"github.com/keel-agents/keel/internal/keeltest"
+)
+
+var (
+	seed    = flag.Uint64("seed", 1, "chooses the workload and the faults; 0 takes a new one")
+	prompts = flag.Int("prompts", 250, "how many prompts to send")
+	faults  = flag.Int("faults", 12, "the fewest faults to strike")
+)
+
+// newStorm draws a plan from the seed. The processes' timing is not the seed's to choose.
+func newStorm(t *testing.T, every time.Duration) storm {
+	chosen := *seed
+	if chosen == 0 {
+		chosen = rand.Uint64()
+	}
+	t.Logf("-seed %d -prompts %d -faults %d", chosen, *prompts, *faults)
+	return storm{plan: randomPlan(rand.New(rand.NewPCG(chosen, 0)), *prompts), rng: rand.New(rand.NewPCG(chosen, 1)), faults: *faults, every: every}
+}
+
+func stormOnCluster(t *testing.T, runtime string) outcome {
+	s := newStorm(t, 2500*time.Millisecond)
+	c := newTrial(t, runtime, s.plan, callLatency).startCluster()
+	u := c.arrive(c.nats())
+	for _, worker := range c.workers {
+		worker.start()
+	}
+	s.next = c.rounds(s.rng, u)
+	return u.weather(s)
+}
+
+func TestClusterUnderFaults(t *testing.T) {
+	t.Parallel()
+	o := stormOnCluster(t, runtimeBinary)
+	t.Log("\n", o)
+	o.mustBeClean()
+}
+
+// startEmbedded starts a runtime on its own server. The shop's stream must be there
+// before the triggers are, so the first start is without them.
+func (tr *trial) startEmbedded() (*process, *users) {
+	listen := tr.address()
+	first := tr.worker("runtime", "--listen", listen, "--roles", "tools")
+	first.start()
+	u := tr.arrive(keeltest.NATS{URL: listen, Replicas: 1})
+	first.kill()
+	runtime := tr.worker("runtime", "--listen", listen)
+	runtime.start()
+	return runtime, u
+}
+
+func TestEmbeddedServerUnderKills(t *testing.T) {
+	t.Parallel()
+	s := newStorm(t, 2*time.Second)
+	runtime, u := newTrial(t, runtimeBinary, s.plan, callLatency).startEmbedded()
+	s.next = func() []fault {
+		// Some kills land while it is still recovering from the last.
+		time.Sleep(pick(s.rng, 0, time.Second, faultLasts))
+		return []fault{{kind: "kill -9", target: runtime.name, strike: kill(runtime, 0), silences: true}}
+	}
+	o := u.weather(s)
+	t.Log("\n", o)
+	o.mustBeClean()
+}
+
+func TestARollingRestartLeavesNothingUnknown(t *testing.T) {
+	for name, deploy := range map[string]func(*trial) ([]*process, *users){
+		"three workers": func(tr *trial) (workers []*process, u *users) {
+			server := keeltest.Server(tr.t)
+			u = tr.arrive(server)
+			for i := range 3 {
+				workers = append(workers, tr.worker(fmt.Sprint("worker-", i), "--nats", server.URL))
+				workers[i].start()
+			}
+			return workers, u
+		},
+		"the embedded server": func(tr *trial) ([]*process, *users) {
+			runtime, u := tr.startEmbedded()
+			return []*process{runtime}, u
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			s := newStorm(t, 700*time.Millisecond)
+			workers, u := deploy(newTrial(t, runtimeBinary, s.plan, callLatency))
+			turn := 0
+			s.next = func() []fault {
+				time.Sleep(callLatency)
+				turn++
+				return []fault{restart(workers[turn%len(workers)])}
+			}
+			o := u.weather(s)
+			t.Log("\n", o)
+			o.mustBeClean()
+			assert.Zero(t, o.unknown(), "calls that ended as unknown")
+		})
+	}
+}

@@ -1,0 +1,160 @@
+//go:build linux
+
+package chaos
+
+import (
+	"fmt"
+	"math/rand/v2"
+	"regexp"
+
+	"github.com/keel-agents/keel/events"
+)
+
+// The key tells the ledger which worker is calling.
+const config = `
+providers:
+  main: {type: openai-chat, base_url: "$MODEL", api_key: "${WORKER}", retry_for: 1h}
+agents:
+  default:
+    model: main/m
+    permissions:
+      tools: {allow: [look, pay, refund, sleep, wait_for_event]}
+      skills: {allow: ["*"]}
+      subagents: {allow: [helper]}
+    approve: [refund]
+    wait_on: [shop.shipped.>]
+  limited:
+    model: main/m
+    max_running: 8
+    permissions:
+      tools: {allow: [look, pay, refund, sleep, wait_for_event]}
+      subagents: {allow: [helper]}
+    approve: [refund]
+    wait_on: [shop.shipped.>]
+  helper:
+    model: main/m
+    permissions: {tools: {allow: [look, pay]}}
+tools:
+  look: {http: {method: POST, url: "$SHOP/look", headers: {Authorization: "Bearer ${WORKER}"}}, timeout: 1h, idempotent: true}
+  pay: {http: {method: POST, url: "$SHOP/pay", headers: {Authorization: "Bearer ${WORKER}"}}, timeout: 1h}
+  refund: {http: {method: POST, url: "$SHOP/refund", headers: {Authorization: "Bearer ${WORKER}"}}, timeout: 1h}
+`
+
+const skill = `---
+name: orders
+description: Handles an order.
+trigger: {type: event, event: shop.ordered, session: "{{ data.session }}"}
+---
+Do what the order says.
+`
+
+// action is something that the model asks for.
+type action string
+
+const (
+	look     action = "look"
+	pay      action = "pay"
+	refund   action = "refund" // It needs approval.
+	nap      action = "nap"
+	hang     action = "hang" // A sleep that only a cancel ends.
+	delegate action = "delegate"
+	await    action = "await"
+)
+
+// job is one prompt, and all that is to happen in its run.
+type job struct {
+	name string
+	// steps are the calls of each step. A last step, with none, gives the answer.
+	steps [][]action
+	deny  bool
+	// cancelAt and shipAt are the events at which a person cancels the run, and at
+	// which its parcel is shipped. A cancel at promptStored need not wait for the run.
+	cancelAt, shipAt events.Type
+}
+
+const promptStored events.Type = "prompt.stored"
+
+// jobName finds a job in a prompt or an answer.
+var jobName = regexp.MustCompile(`job-\d+(-sub)?`)
+
+func (j *job) sub() *job { return &job{name: j.name + "-sub", steps: [][]action{{pay}}} }
+
+// call returns the tool and the arguments of an action.
+func (j *job) call(a action) (tool, arguments string) {
+	switch a {
+	case nap:
+		return "sleep", `{"ms":200}`
+	case hang:
+		return "sleep", `{"ms":86400000}`
+	case delegate:
+		return "agent__helper", fmt.Sprintf(`{"task":%q}`, j.sub().name)
+	case await:
+		return "wait_for_event", fmt.Sprintf(`{"subject":"shop.shipped.%s"}`, j.name)
+	default:
+		return string(a), "{}"
+	}
+}
+
+// door is a way for a prompt to come in.
+type door int
+
+const (
+	byClient  door = iota
+	byPublish      // With the session in the body, so that a worker must move it.
+	byTrigger
+)
+
+// session is jobs that are sent one after another, with no wait for their runs.
+type session struct {
+	name, agent string
+	door        door
+	jobs        []*job
+}
+
+type plan []session
+
+// jobs returns each job that is sent, by name.
+func (p plan) jobs() map[string]*job {
+	jobs := map[string]*job{}
+	for _, s := range p {
+		for _, j := range s.jobs {
+			jobs[j.name] = j
+		}
+	}
+	return jobs
+}
+
+func pick[T any](rng *rand.Rand, from ...T) T { return from[rng.IntN(len(from))] }
+
+// randomPlan has so many prompts, about half of them in busy sessions.
+func randomPlan(rng *rand.Rand, prompts int) plan {
+	var p plan
+	for n := 0; n < prompts; {
+		s := session{name: fmt.Sprint("session-", len(p)), agent: events.DefaultAgent, door: pick(rng, byClient, byClient, byPublish, byTrigger)}
+		if s.door != byTrigger && rng.IntN(8) == 0 {
+			s.agent = "limited"
+		}
+		for range min(pick(rng, 1, 1, 1, 1, 1, 1, 2, 6), prompts-n) {
+			n++
+			s.jobs = append(s.jobs, randomJob(rng, fmt.Sprint("job-", n), s.door))
+		}
+		p = append(p, s)
+	}
+	return p
+}
+
+func randomJob(rng *rand.Rand, name string, by door) *job {
+	j := &job{name: name, deny: rng.IntN(4) == 0, shipAt: pick(rng, events.TypeStepStart, events.TypeLLMResponse, events.TypeToolCall)}
+	j.steps = pick(rng, [][][]action{
+		{}, {{look}}, {{pay}}, {{look, pay, pay}}, {{look}, {pay}}, {{refund}}, {{refund, pay}},
+		{{nap}}, {{nap, pay}}, {{delegate}}, {{await}}, {{await, look}},
+	}...)
+	if rng.IntN(12) == 0 {
+		j.steps = [][]action{{pick(rng, pay, delegate), hang}}
+		j.cancelAt = pick(rng, promptStored, events.TypeStepStart, events.TypeToolCall)
+		if j.cancelAt == promptStored && by != byClient {
+			j.cancelAt = events.TypeRunStarted // Only the client is told the run's id.
+		}
+	}
+	return j
+}

@@ -1,0 +1,128 @@
+//go:build linux
+
+package chaos
+
+import (
+	"bytes"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/keel-agents/keel/internal/keeltest"
+)
+
+// The programs that TestMain builds.
+var runtimeBinary, serverBinary string
+
+func TestMain(m *testing.M) { os.Exit(buildAndRun(m)) }
+
+func buildAndRun(m *testing.M) int {
+	keeltest.ForgetKeys()
+	bin, err := os.MkdirTemp("", "keel-bin")
+	if err != nil {
+		panic(err)
+	}
+	defer os.RemoveAll(bin)
+	runtimeBinary, serverBinary = filepath.Join(bin, "runtime"), filepath.Join(bin, "nats-server")
+	if out, err := exec.Command("go", "build", "-o", bin, "../../cmd/runtime", "github.com/nats-io/nats-server/v2").CombinedOutput(); err != nil {
+		fmt.Printf("%v\n%s", err, out)
+		return 1
+	}
+	return m.Run()
+}
+
+// process is a program that can be killed and started again. One goroutine at a time may use it.
+type process struct {
+	trial *trial
+	name  string
+	args  []string
+	// ready is what it prints once it serves.
+	ready string
+
+	cmd    *exec.Cmd
+	exited chan struct{}
+	// printed is how long its log was when it last started.
+	printed int
+}
+
+func (tr *trial) process(name, ready string, args ...string) *process {
+	p := &process{trial: tr, name: name, args: args, ready: ready}
+	tr.t.Cleanup(p.kill)
+	return p
+}
+
+func (p *process) logPath() string { return filepath.Join(p.trial.dir, p.name+".log") }
+
+func (p *process) log() []byte {
+	log, _ := os.ReadFile(p.logPath()) // There is none before the first start.
+	return log
+}
+
+// start returns once the process is ready. As a supervisor would, it tries again
+// if the process exits first, which a runtime does if it cannot reach its servers.
+func (p *process) start() {
+	for giveUp := time.Now().Add(keeltest.Patience); time.Now().Before(giveUp); time.Sleep(20 * time.Millisecond) {
+		if !p.alive() {
+			if err := p.spawn(); err != nil {
+				p.trial.find(brokenRig, "start %s: %v", p.name, err)
+				return
+			}
+		}
+		if bytes.Contains(p.log()[p.printed:], []byte(p.ready)) {
+			return
+		}
+	}
+	p.trial.find(died, "%s does not get ready", p.name)
+}
+
+func (p *process) spawn() error {
+	log, err := os.OpenFile(p.logPath(), os.O_CREATE|os.O_APPEND|os.O_WRONLY, 0o600)
+	if err != nil {
+		return err
+	}
+	defer log.Close()
+	p.printed = len(p.log())
+	cmd, exited := exec.Command(p.args[0], p.args[1:]...), make(chan struct{})
+	cmd.Dir, cmd.Env, cmd.Stdout, cmd.Stderr = p.trial.dir, append(os.Environ(), "WORKER="+p.name), log, log
+	cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL} // A test that times out runs no cleanup.
+	if err := cmd.Start(); err != nil {
+		return err
+	}
+	p.cmd, p.exited = cmd, exited
+	go func() { _ = cmd.Wait(); close(exited) }()
+	return nil
+}
+
+func (p *process) alive() bool {
+	select {
+	case <-p.exited:
+		return false
+	default:
+		return p.cmd != nil
+	}
+}
+
+// signal also notes a process that has ended when nobody told it to.
+func (p *process) signal(sig syscall.Signal) {
+	if !p.alive() {
+		p.trial.find(died, "%s exited by itself", p.name)
+		return
+	}
+	_ = p.cmd.Process.Signal(sig)
+}
+
+// stop sends a signal, and waits for the process to end.
+func (p *process) stop(sig syscall.Signal) {
+	p.signal(sig)
+	<-p.exited
+}
+
+func (p *process) kill() {
+	if p.alive() {
+		p.stop(syscall.SIGKILL)
+	}
+}

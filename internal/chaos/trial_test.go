@@ -1,0 +1,124 @@
+//go:build linux
+
+package chaos
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"maps"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+)
+
+// breach is a way to break a promise.
+type breach string
+
+const (
+	stuck      breach = "never ended"
+	notOnce    breach = "did not run exactly once"
+	outOfOrder breach = "out of session order"
+	malformed  breach = "malformed log"
+	wrongEnd   breach = "wrong ending"
+	paidTwice  breach = "a call that is not idempotent ran twice"
+	askedAgain breach = "a model call that the log does not claim"
+	disagrees  breach = "log and ledger disagree"
+	unverified breach = "does not verify"
+	misread    breach = "a reader saw something other than the log"
+	died       breach = "a process failed"
+	brokenRig  breach = "the harness failed"
+)
+
+// trial is one deployment of Keel, the world around it, and what was found wrong.
+type trial struct {
+	t   *testing.T
+	ctx context.Context
+	// dir has the config, the stores and each process's log.
+	dir     string
+	runtime string
+	world   *world
+	began   time.Time
+
+	mu       sync.Mutex
+	findings map[breach][]string
+	diary    []string
+}
+
+// newTrial prepares a folder for a build of the runtime. A test that fails leaves it behind.
+func newTrial(t *testing.T, runtime string, plan plan, latency time.Duration) *trial {
+	dir, err := os.MkdirTemp("", "keel-chaos")
+	require.NoError(t, err)
+	tr := &trial{t: t, ctx: t.Context(), dir: dir, runtime: runtime, began: time.Now(), findings: map[breach][]string{}}
+	t.Cleanup(func() {
+		if !t.Failed() {
+			require.NoError(t, os.RemoveAll(dir))
+			return
+		}
+		tr.write("faults.log", strings.Join(tr.diary, "\n")+"\n")
+		tr.write("ledger.log", tr.world.ledger.String())
+		t.Logf("the logs, the ledger and the stores are kept in %s", dir)
+	})
+	tr.world = newWorld(tr, plan, latency)
+	tr.write("keel.yaml", strings.NewReplacer("$MODEL", tr.world.modelURL, "$SHOP", tr.world.shopURL).Replace(config))
+	tr.write("skills/orders/SKILL.md", skill)
+	return tr
+}
+
+func (tr *trial) write(name, content string) {
+	path := filepath.Join(tr.dir, name)
+	require.NoError(tr.t, os.MkdirAll(filepath.Dir(path), 0o700))
+	require.NoError(tr.t, os.WriteFile(path, []byte(content), 0o600))
+}
+
+func (tr *trial) worker(name string, flags ...string) *process {
+	return tr.process(name, "Keel is ready", append([]string{tr.runtime, "--http", "off"}, flags...)...)
+}
+
+// note adds a line to the record of faults.
+func (tr *trial) note(line string) {
+	tr.mu.Lock()
+	defer tr.mu.Unlock()
+	tr.diary = append(tr.diary, time.Now().Format(clock)+" "+line)
+}
+
+const clock = "15:04:05.000"
+
+// find records a breach. It does not fail the test, since some tests expect one.
+func (tr *trial) find(kind breach, format string, args ...any) {
+	tr.mu.Lock()
+	defer tr.mu.Unlock()
+	tr.findings[kind] = append(tr.findings[kind], fmt.Sprintf(format, args...))
+}
+
+func (tr *trial) found(kind breach) bool {
+	tr.mu.Lock()
+	defer tr.mu.Unlock()
+	return len(tr.findings[kind]) > 0
+}
+
+// report tells the first few findings of each kind, and is empty if there are none.
+func (tr *trial) report() string {
+	const shown = 4
+	tr.mu.Lock()
+	defer tr.mu.Unlock()
+	var out strings.Builder
+	for _, kind := range slices.SortedFunc(maps.Keys(tr.findings), cmp.Compare) {
+		all := tr.findings[kind]
+		fmt.Fprintf(&out, "%s (%d):\n  %s\n", kind, len(all), strings.Join(all[:min(len(all), shown)], "\n  "))
+	}
+	return out.String()
+}
+
+func (tr *trial) mustBeClean() {
+	tr.t.Helper()
+	if report := tr.report(); report != "" {
+		tr.t.Error("\n" + report)
+	}
+}

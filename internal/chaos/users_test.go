@@ -1,0 +1,213 @@
+//go:build linux
+
+package chaos
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/nats-io/nats.go"
+	"github.com/nats-io/nats.go/jetstream"
+	"github.com/stretchr/testify/require"
+
+	"github.com/keel-agents/keel"
+	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/bus"
+	"github.com/keel-agents/keel/internal/keeltest"
+)
+
+// openSessions bounds the backlog, so that a slow machine takes longer and no more.
+const openSessions = 300
+
+// users send a plan's prompts, watch the runs, and approve, cancel and ship as it
+// says. They repeat each request until it is acknowledged.
+type users struct {
+	*trial
+	js      jetstream.JetStream
+	client  *keel.Client
+	working sync.WaitGroup
+
+	mu sync.Mutex
+	// seen is what Watch gave of each run.
+	seen  map[string]keeltest.Log
+	heard time.Time
+	// acknowledged has the jobs whose prompt or event was stored.
+	acknowledged map[string]bool
+	ended        map[string]chan struct{}
+}
+
+// arrive connects, and makes the shop's stream. Do it before any worker starts, or Keel takes those subjects.
+func (tr *trial) arrive(servers keeltest.NATS) *users {
+	// Frequent pings, to leave a frozen server.
+	nc, err := nats.Connect(servers.URL, nats.MaxReconnects(-1), nats.ReconnectWait(50*time.Millisecond), nats.PingInterval(time.Second),
+		nats.Timeout(keeltest.Patience/10), nats.ErrorHandler(func(*nats.Conn, *nats.Subscription, error) {}))
+	require.NoError(tr.t, err)
+	tr.t.Cleanup(nc.Close)
+	u := &users{trial: tr, seen: map[string]keeltest.Log{}, heard: time.Now(), acknowledged: map[string]bool{}, ended: map[string]chan struct{}{}}
+	for name := range tr.world.jobs {
+		u.ended[name] = make(chan struct{})
+	}
+	u.js, err = jetstream.New(nc)
+	require.NoError(tr.t, err)
+	u.client, err = keel.New(nc)
+	require.NoError(tr.t, err)
+	u.insist(keeltest.Context(tr.t), func(ctx context.Context) error {
+		_, err := u.js.CreateStream(ctx, jetstream.StreamConfig{Name: "SHOP", Subjects: []string{"shop.>"}, Replicas: servers.Replicas})
+		return err
+	})
+	return u
+}
+
+// insist repeats a request until it succeeds, and reports whether it did before ctx ended.
+func (u *users) insist(ctx context.Context, request func(context.Context) error) bool {
+	for {
+		try, cancel := context.WithTimeout(ctx, 3*time.Second)
+		err := request(try)
+		if cancel(); err == nil || bus.Pause(ctx, 200*time.Millisecond) != nil {
+			return err == nil
+		}
+	}
+}
+
+// play begins a session after each gap, and calls sent once all have begun. It returns
+// when every run has ended, or when nothing has happened for as long as its patience.
+func (u *users) play(p plan, gap, patience time.Duration, sent func()) {
+	ctx, cancel := context.WithCancel(u.ctx)
+	defer u.working.Wait()
+	defer cancel()
+	u.watch(ctx)
+	u.working.Go(func() {
+		for u.silence() < patience && bus.Pause(ctx, time.Second) == nil {
+		}
+		cancel()
+	})
+	var sessions sync.WaitGroup
+	open := make(chan struct{}, openSessions)
+	for _, s := range p {
+		if open <- struct{}{}; bus.Pause(ctx, gap) != nil {
+			break
+		}
+		sessions.Go(func() { u.converse(ctx, s); <-open })
+	}
+	sent()
+	sessions.Wait()
+}
+
+func (u *users) silence() time.Duration {
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	return time.Since(u.heard)
+}
+
+func (u *users) converse(ctx context.Context, s session) {
+	for _, j := range s.jobs {
+		if !u.insist(ctx, func(ctx context.Context) error { return u.send(ctx, s, j) }) {
+			return
+		}
+		u.mu.Lock()
+		u.acknowledged[j.name] = true
+		u.mu.Unlock()
+		if j.cancelAt == promptStored {
+			u.cancel(ctx, events.RefOf(s.agent, s.name, j.name).Run)
+		}
+	}
+	for _, j := range s.jobs {
+		select {
+		case <-u.ended[j.name]:
+		case <-ctx.Done():
+		}
+	}
+}
+
+func (u *users) send(ctx context.Context, s session, j *job) (err error) {
+	prompt := keel.Prompt{Text: j.name, ID: j.name, Session: s.name}
+	body, _ := json.Marshal(prompt) // Strings always encode.
+	switch s.door {
+	case byClient:
+		_, err = u.client.Prompt(ctx, s.agent, prompt)
+	case byPublish:
+		_, err = u.js.Publish(ctx, "keel.prompt."+s.agent, body)
+	case byTrigger:
+		_, err = u.js.Publish(ctx, "shop.ordered", fmt.Appendf(nil, `{"specversion":"1.0","type":"order","source":"shop","id":%q,"data":%s}`, j.name, body))
+	}
+	return err
+}
+
+// watch returns once Watch has found its place. It has by the time it subscribes.
+func (u *users) watch(ctx context.Context) {
+	nc := u.js.Conn()
+	before := nc.NumSubscriptions()
+	u.working.Go(func() {
+		for e, err := range u.client.Watch(ctx) {
+			if err != nil && ctx.Err() == nil {
+				u.find(misread, "Watch failed: %v", err)
+			} else if err == nil && e.Type() != events.TypeLLMChunk {
+				u.react(ctx, e)
+			}
+		}
+	})
+	keeltest.Eventually(u.t, "Watch to subscribe", func() bool { return nc.NumSubscriptions() > before })
+}
+
+func (u *users) react(ctx context.Context, e events.Event) {
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	earlier := u.seen[e.Run]
+	u.seen[e.Run], u.heard = append(earlier, e), time.Now()
+	j := u.world.jobOf(u.seen[e.Run])
+	if j == nil || slices.ContainsFunc(earlier, func(before events.Event) bool { return before.Type() == e.Type() }) {
+		return // People act on the first event of each type.
+	}
+	switch d := e.Data.(type) {
+	case events.ApprovalRequested:
+		u.working.Go(func() { u.answer(ctx, e.Run, d.CallID, j.deny) })
+	case events.RunEnded:
+		select {
+		case <-u.ended[j.name]:
+		default:
+			close(u.ended[j.name])
+		}
+	}
+	if e.Type() == j.cancelAt {
+		u.working.Go(func() { u.cancel(ctx, e.Run) })
+	}
+	if e.Type() == j.shipAt && slices.Contains(slices.Concat(j.steps...), await) {
+		u.working.Go(func() { u.ship(ctx, j) })
+	}
+}
+
+func (u *users) answer(ctx context.Context, run, callID string, deny bool) {
+	answer := u.client.Approve
+	if deny {
+		answer = u.client.Deny
+	}
+	u.insist(ctx, func(ctx context.Context) error {
+		return except(answer(ctx, run, keel.Verdict{CallID: callID}), keel.ErrNotWaiting)
+	})
+}
+
+func (u *users) cancel(ctx context.Context, run string) {
+	u.insist(ctx, func(ctx context.Context) error {
+		return except(u.client.Cancel(ctx, run, events.CancelRequested{}), keel.ErrEnded)
+	})
+}
+
+func (u *users) ship(ctx context.Context, j *job) {
+	u.insist(ctx, func(ctx context.Context) error {
+		_, err := u.js.Publish(ctx, "shop.shipped."+j.name, []byte("parcel of "+j.name))
+		return err
+	})
+}
+
+// except drops the error which says that an earlier try got through.
+func except(err, done error) error {
+	if errors.Is(err, done) {
+		return nil
+	}
+	return err
+}

@@ -1,0 +1,156 @@
+//go:build linux
+
+package chaos
+
+import (
+	"fmt"
+	"io"
+	"math/rand/v2"
+	"net/http"
+	"net/http/httptest"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/bus"
+	"github.com/keel-agents/keel/internal/keeltest"
+)
+
+// entry is a call that reached the model or the shop.
+type entry struct {
+	// receipt is unique, and is in the reply, so that the log shows which call it stored.
+	receipt string
+	// key is the same on every try: a job's step, or a tool call's Idempotency-Key.
+	key    string
+	tool   string
+	worker string
+	at     time.Time
+	// failed says that the reply was an error.
+	failed bool
+}
+
+// ledger is what really happened, whatever Keel stored.
+type ledger struct {
+	mu      sync.Mutex
+	entries []entry
+}
+
+var receiptFormat = regexp.MustCompile(`receipt-\d+`)
+
+func (l *ledger) add(e entry, header http.Header) (receipt string) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	e.receipt, e.at = fmt.Sprint("receipt-", len(l.entries)), time.Now()
+	e.worker = strings.TrimPrefix(header.Get("Authorization"), "Bearer ")
+	l.entries = append(l.entries, e)
+	return e.receipt
+}
+
+// byKey returns the tries of each call, oldest first.
+func (l *ledger) byKey() map[string][]entry {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	tries := map[string][]entry{}
+	for _, e := range l.entries {
+		tries[e.key] = append(tries[e.key], e)
+	}
+	return tries
+}
+
+func (l *ledger) String() string {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	var out strings.Builder
+	for _, e := range l.entries {
+		fmt.Fprintln(&out, e.at.Format(clock), e.receipt, e.worker, e.key, e.tool, "failed:", e.failed)
+	}
+	return out.String()
+}
+
+// world is a model that follows the plan, and a shop that has the tools.
+type world struct {
+	modelURL, shopURL string
+	ledger            ledger
+	jobs              map[string]*job
+	// latency is the longest that a call takes.
+	latency time.Duration
+	// failing makes half of the model's calls fail.
+	failing atomic.Bool
+}
+
+// witness makes a finding of what the model server would fail the test for.
+type witness struct {
+	testing.TB
+	trial *trial
+}
+
+func (w witness) Errorf(format string, args ...any) { w.trial.find(malformed, format, args...) }
+
+func newWorld(tr *trial, p plan, latency time.Duration) *world {
+	w := &world{jobs: p.jobs(), latency: latency}
+	for _, j := range p.jobs() {
+		w.jobs[j.sub().name] = j.sub()
+	}
+	shop := httptest.NewServer(http.HandlerFunc(w.serveTool))
+	tr.t.Cleanup(shop.Close)
+	w.modelURL, w.shopURL = keeltest.NewModel(witness{tr.t, tr}, w.serveModel).URL, shop.URL
+	return w
+}
+
+// serveTool has its effect at once, and then takes a while to say so.
+func (w *world) serveTool(reply http.ResponseWriter, r *http.Request) {
+	receipt := w.ledger.add(entry{key: r.Header.Get("Idempotency-Key"), tool: r.URL.Path[1:]}, r.Header)
+	_ = bus.Pause(r.Context(), rand.N(w.latency+1))
+	_, _ = io.WriteString(reply, receipt)
+}
+
+func stepKey(job string, step int) string { return fmt.Sprintf("%s/step-%d", job, step) }
+
+var stepFormat = regexp.MustCompile(`/step-(\d+)`)
+
+func (w *world) serveModel(req keeltest.Request, reply *keeltest.Reply) {
+	j, step := w.place(req.Messages)
+	if j == nil {
+		reply.Fail(http.StatusBadRequest, "the conversation is at no step of any job")
+		return
+	}
+	key, fails := stepKey(j.name, step), w.failing.Load() && rand.IntN(2) == 0
+	receipt := w.ledger.add(entry{key: key, failed: fails}, req.Header)
+	if status := []int{0, http.StatusTooManyRequests, http.StatusInternalServerError}[rand.IntN(3)]; fails && status != 0 {
+		reply.Fail(status, "try again")
+		return
+	}
+	if reply.Text(key + " "); fails || bus.Pause(reply, rand.N(w.latency+1)) != nil {
+		return // The stream is cut.
+	}
+	if reply.Text(receipt); step > len(j.steps) {
+		reply.Say()
+		return
+	}
+	var calls []string
+	for _, a := range j.steps[step-1] {
+		tool, arguments := j.call(a)
+		calls = append(calls, tool, arguments)
+	}
+	reply.Call(calls...)
+}
+
+// place reads the job and the step that is due off the prompt, or the model's own last words.
+func (w *world) place(messages []events.Message) (j *job, step int) {
+	for _, m := range slices.Backward(messages) {
+		if m.Role == events.RoleTool {
+			continue
+		}
+		if said := stepFormat.FindStringSubmatch(m.Text); said != nil && m.Role == events.RoleAssistant {
+			step, _ = strconv.Atoi(said[1]) // They are digits.
+		}
+		return w.jobs[jobName.FindString(m.Text)], step + 1
+	}
+	return nil, 0
+}
