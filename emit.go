@@ -68,6 +68,6 @@ func (c *Client) EmitEvent(ctx context.Context, subject string, ce event.Event, 
 		return Emitted{}, fmt.Errorf("not a valid CloudEvent: %w", err)
 	}
 	sent := Emitted{ID: ce.ID(), Subject: subject}
-	sent.Stream, err = c.bus.StoreEvent(ctx, subject, events.Digest(subject, ce.Source(), ce.ID()), header, body)
+	sent.Stream, err = c.bus.Emit(ctx, subject, events.Digest(subject, ce.Source(), ce.ID()), header, body)
 	return sent, err
 }

@@ -84,7 +84,7 @@ func (b *Bus) Reply(ctx context.Context, cause events.Cause, ended events.Event)
 	}
 	body, err := ended.MarshalJSON()
 	if err == nil {
-		_, _, err = b.Emit(ctx, cause.Reply, ended.Run, body)
+		_, err = b.Emit(ctx, cause.Reply, ended.Run, nil, body)
 	}
 	return err
 }

@@ -12,9 +12,9 @@ import (
 	"github.com/nats-io/nats.go/jetstream"
 )
 
-// StoreEvent publishes a structured CloudEvent, and returns once the stream that holds the
+// Emit publishes a structured CloudEvent, and returns once the stream that holds the
 // subject has stored it. If there is no such stream, its name is empty.
-func (b *Bus) StoreEvent(ctx context.Context, subject, msgID string, header nats.Header, cloudEvent []byte) (stream string, err error) {
+func (b *Bus) Emit(ctx context.Context, subject, msgID string, header nats.Header, cloudEvent []byte) (stream string, err error) {
 	streams, err := b.overlapping(ctx, subject)
 	if err != nil {
 		return "", err
@@ -23,21 +23,24 @@ func (b *Bus) StoreEvent(ctx context.Context, subject, msgID string, header nats
 	maps.Copy(msg.Header, header)
 	msg.Header.Set("Content-Type", "application/cloudevents+json")
 	msg.Header.Set(jetstream.MsgIDHeader, msgID)
+	var holder jetstream.StreamConfig
+	if len(streams) > 0 {
+		holder = streams[0].Config
+	}
 	switch {
-	case len(streams) == 0:
+	case holder.Name != "" && !holder.NoAck:
+		_, err = b.publish(ctx, msg)
+	case holder.Name != "" && holder.Retention == jetstream.LimitsPolicy: // Any other may be done with it before it is read back.
+		err = b.publishUnacked(ctx, streams[0], msg)
+	default:
 		if err = b.nc.PublishMsg(msg); err == nil {
 			err = b.Flush(ctx)
 		}
-	case streams[0].Config.NoAck:
-		stream, err = streams[0].Config.Name, b.publishUnacked(ctx, streams[0], msg)
-	default:
-		stream = streams[0].Config.Name
-		_, err = b.publish(ctx, msg)
 	}
 	if err != nil {
 		return "", fmt.Errorf("publish on %s: %w", subject, err)
 	}
-	return stream, nil
+	return holder.Name, nil
 }
 
 // publishUnacked reads a message back from a stream that acknowledges nothing.

@@ -10,7 +10,6 @@ import (
 	"strings"
 	"time"
 
-	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
 )
 
@@ -177,28 +176,4 @@ func (b *Bus) asPublished(ctx context.Context, stream string, msg Msg) (Msg, err
 	}
 	msg.Subject = publicSubject(msg.Subject)
 	return msg, nil
-}
-
-// Emit publishes a structured CloudEvent. It returns the stream that holds the
-// subject, if any, and whether that stream acknowledged the event.
-func (b *Bus) Emit(ctx context.Context, subject, msgID string, cloudEvent []byte) (stream string, confirmed bool, err error) {
-	streams, err := b.overlapping(ctx, subject)
-	if err != nil {
-		return "", false, err
-	}
-	if len(streams) > 0 {
-		stream, confirmed = streams[0].Config.Name, !streams[0].Config.NoAck
-	}
-	msg := &nats.Msg{Subject: subject, Data: cloudEvent, Header: nats.Header{
-		"Content-Type": {"application/cloudevents+json"}, jetstream.MsgIDHeader: {msgID},
-	}}
-	if confirmed {
-		_, err = b.publish(ctx, msg)
-	} else if err = b.nc.PublishMsg(msg); err == nil {
-		err = b.Flush(ctx)
-	}
-	if err != nil {
-		return "", false, fmt.Errorf("publish on %s: %w", subject, err)
-	}
-	return stream, confirmed, nil
 }

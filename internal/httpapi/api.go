@@ -25,7 +25,7 @@ type Options struct {
 	Token string
 	// Webhooks returns those in force, by name.
 	Webhooks func() map[string]Webhook
-	// Healthy says why the process needs a restart, and Ready why it cannot take a prompt now.
+	// Healthy says why the process needs a restart, and Ready why it should be sent no requests.
 	Healthy, Ready func(context.Context) error
 	// Console gets each GET that no route takes, outside /v1/. It is not behind the token.
 	Console http.Handler

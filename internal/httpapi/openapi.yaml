@@ -50,7 +50,7 @@ paths:
     parameters: [{$ref: "#/components/parameters/agent"}]
     get:
       operationId: listSessions
-      summary: An agent's sessions
+      summary: An agent's sessions, the last to change first
       parameters: [{$ref: "#/components/parameters/limit"}, {$ref: "#/components/parameters/cursor"}]
       responses:
         "200":
@@ -232,11 +232,13 @@ paths:
                 at: {type: integer, minimum: 1, description: The first step that is made anew.}
                 model: {type: string}
                 system: {type: string, description: Replaces the system prompt.}
-                results: {type: object, additionalProperties: {type: string}, description: "New outputs of kept calls, by call_id."}
+                results: {type: object, additionalProperties: {type: string}, description: "New outputs of kept calls, by call_id or tool."}
+                session: {type: string, description: Names the new session.}
       responses:
         "202": {$ref: "#/components/responses/Accepted"}
         "400": {$ref: "#/components/responses/Problem"}
         "404": {$ref: "#/components/responses/Problem"}
+        "409": {$ref: "#/components/responses/Problem"}
         default: {$ref: "#/components/responses/Problem"}
 
   /v1/approvals:
@@ -388,7 +390,7 @@ paths:
   /readyz:
     get:
       operationId: ready
-      summary: Whether the process can store a prompt now
+      summary: Whether the process can reach the store, and is not stopping
       security: []
       responses:
         "200": {$ref: "#/components/responses/OK"}
@@ -462,7 +464,8 @@ components:
   responses:
     Problem:
       description: >-
-        What went wrong. Any operation may answer 401 (no token), 403 (another site's page), 413 (too large) or 503 (try again).
+        What went wrong. Any operation may answer 401 (no token), 403 (another site's page), 413 (too large),
+        503 (try again) or 507 (the store is full).
       content:
         application/problem+json:
           schema:
@@ -566,8 +569,9 @@ components:
         origin:
           type: object
           description: The run and step that it was forked or retried from.
-          required: [run]
+          required: [kind, run, step]
           properties:
+            kind: {enum: [fork, retry]}
             run: {type: string}
             step: {type: integer}
         status: {$ref: "#/components/schemas/Status"}
@@ -666,32 +670,59 @@ components:
 
     Agent:
       type: object
-      required: [name]
+      required: [name, tools, hosts]
       properties:
         name: {type: string}
-        description: {type: string}
-        model: {type: string}
         tools: {$ref: "#/components/schemas/Strings"}
+        hosts: {$ref: "#/components/schemas/Strings"}
+        max_running: {type: integer}
 
     SessionInfo:
       type: object
-      required: [agent, session, turns]
+      required: [agent, session, turn_count]
       properties:
         agent: {type: string}
         session: {type: string}
-        turns: {type: integer}
         active_run: {type: string}
+        turn_count: {type: integer}
         updated: {$ref: "#/components/schemas/Time"}
 
     Session:
       type: object
-      required: [agent, session, messages]
+      required: [agent, session, turn_count, turns, messages]
       properties:
         agent: {type: string}
         session: {type: string}
         active_run: {type: string}
+        turn_count: {type: integer}
+        updated: {$ref: "#/components/schemas/Time"}
+        turns:
+          type: array
+          items:
+            type: object
+            required: [run, status, input, output, usage, started, ended]
+            properties:
+              run: {type: string}
+              status: {$ref: "#/components/schemas/Status"}
+              input: {type: string}
+              output: {type: string}
+              usage: {$ref: "#/components/schemas/Usage"}
+              started: {$ref: "#/components/schemas/Time"}
+              ended: {$ref: "#/components/schemas/Time"}
         messages: {type: array, items: {$ref: "#/components/schemas/Message"}}
         state: {type: object, additionalProperties: true}
+        sections: {type: object, additionalProperties: {type: string}}
+        plan: {type: array, items: {type: object}}
+        summary: {type: string, description: From the latest compaction.}
+        snapshots:
+          type: array
+          items:
+            type: object
+            required: [name, time, turn_count]
+            properties:
+              name: {type: string}
+              time: {$ref: "#/components/schemas/Time"}
+              turn_count: {type: integer}
 
     Skill:
       type: object

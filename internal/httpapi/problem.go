@@ -47,6 +47,8 @@ func statusOf(err error) int {
 		return http.StatusConflict
 	case is(nats.ErrMaxPayload):
 		return http.StatusRequestEntityTooLarge
+	case is(bus.ErrFull):
+		return http.StatusInsufficientStorage
 	case is(keel.ErrNoRuntime, keel.ErrNoStreams), bus.Unavailable(err):
 		return http.StatusServiceUnavailable
 	}

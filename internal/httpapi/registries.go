@@ -2,7 +2,6 @@ package httpapi
 
 import (
 	"context"
-	"maps"
 	"net/http"
 	"slices"
 
@@ -10,22 +9,9 @@ import (
 )
 
 func (a *API) listAgents(w http.ResponseWriter, r *http.Request) error {
-	tools, err := a.client.Tools(r.Context())
+	all, err := a.client.Agents(r.Context())
 	if err != nil {
 		return err
-	}
-	type agent struct {
-		Name string `json:"name"`
-	}
-	names := map[string]bool{}
-	for _, tool := range tools {
-		for _, name := range tool.Agents {
-			names[name] = true
-		}
-	}
-	var all []agent
-	for _, name := range slices.Sorted(maps.Keys(names)) {
-		all = append(all, agent{name})
 	}
 	return writeList(w, "agents", all)
 }

@@ -5,7 +5,7 @@ import (
 	"maps"
 	"net/http"
 	"net/url"
-	"path"
+	"regexp"
 	"slices"
 	"strings"
 	"time"
@@ -15,6 +15,8 @@ import (
 
 // requestTimeout bounds every answer but a stream.
 const requestTimeout = 30 * time.Second
+
+var uncleanPath = regexp.MustCompile(`//|/\.\.?(/|$)`)
 
 // handler answers a request, or returns an error before it has written anything.
 type handler func(http.ResponseWriter, *http.Request) error
@@ -55,7 +57,7 @@ func (a *API) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	w.Header().Set("X-Content-Type-Options", "nosniff")
 	w.Header().Set("Cache-Control", "no-store")
 	// The mux would redirect it, and a DELETE of the session "a/../b" would erase "b".
-	if given := r.URL.EscapedPath(); given != "/" && path.Clean("/"+given) != strings.TrimSuffix(given, "/") {
+	if uncleanPath.MatchString(r.URL.EscapedPath()) {
 		a.writeProblem(w, r, invalid("the path has an empty, . or .. segment; in a name, write / as %%2F and . as %%2E"))
 		return
 	}

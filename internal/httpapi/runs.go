@@ -3,26 +3,19 @@ package httpapi
 import (
 	"cmp"
 	"context"
-	"encoding/base64"
-	"encoding/json"
-	"iter"
 	"net/http"
 	"net/url"
 	"slices"
 	"strconv"
-	"time"
+	"strings"
 
 	"github.com/keel-agents/keel"
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/text"
 )
 
-const (
-	defaultPage = 50
-	largestPage = 1000
-	// listedInput keeps a page small, when each prompt may have 512 KiB.
-	listedInput = 1000
-)
+// listedInput keeps a page small, when each prompt may have 512 KiB.
+const listedInput = 1000
 
 func (a *API) getRun(w http.ResponseWriter, r *http.Request) error {
 	run, err := a.run(r.Context(), r.PathValue("run"))
@@ -54,54 +47,24 @@ type runPage struct {
 	Next string     `json:"next,omitempty"`
 }
 
-// runCursor is the last run of a page.
-type runCursor struct {
-	Run  string    `json:"run"`
-	Time time.Time `json:"time"`
-}
-
 func (a *API) listRuns(w http.ResponseWriter, r *http.Request) error {
-	filter, err := readFilter(r.URL.Query())
-	if err != nil {
+	filter, filterErr := readFilter(r.URL.Query())
+	paging, err := readPaging(r.URL.Query())
+	if err := cmp.Or(filterErr, err); err != nil {
 		return err
 	}
-	limit, after, err := readPaging[runCursor](r.URL.Query())
-	if err != nil {
-		return err
-	}
-	runs, err := runsAfter(a.client.Runs(r.Context(), filter), after, limit+1)
-	if err != nil {
-		return err
-	}
-	page := runPage{Runs: orEmpty(runs[:min(limit, len(runs))])}
-	if len(runs) > limit {
-		page.Next = encodeCursor(runCursor{Run: runs[limit-1].ID, Time: runs[limit-1].Time})
-	}
-	return writeJSON(w, http.StatusOK, page)
-}
-
-// runsAfter returns at least n of the runs that follow a cursor, if there are as many.
-// They are in the store's order, which their times follow only roughly, so the cursor's
-// time decides only if its run has left the list.
-func runsAfter(all iter.Seq2[keel.Run, error], after runCursor, n int) ([]keel.Run, error) {
-	const clockSkew = 10 * time.Second
-	var runs []keel.Run
-	passed := after.Run == ""
-	for run, err := range all {
-		switch {
-		case err != nil:
-			return nil, err
-		case run.ID == after.Run && run.Time.Equal(after.Time):
-			runs, passed = nil, true
-		case passed || run.Time.Before(after.Time):
-			run.Input = text.Prefix(run.Input, listedInput)
-			runs = append(runs, run)
-		}
-		if len(runs) >= n && (passed || after.Time.Sub(run.Time) > clockSkew) {
-			break
+	shortened := func(yield func(keel.Run, error) bool) {
+		for run, err := range a.client.Runs(r.Context(), filter) {
+			if run.Input = strings.Clone(text.Prefix(run.Input, listedInput)); !yield(run, err) {
+				return
+			}
 		}
 	}
-	return runs, nil
+	runs, next, err := pageOf(shortened, paging, func(run keel.Run) cursor { return cursor{run.ID, run.Time} })
+	if err != nil {
+		return err
+	}
+	return writeJSON(w, http.StatusOK, runPage{Runs: runs, Next: next})
 }
 
 func readFilter(query url.Values) (f keel.Filter, err error) {
@@ -117,21 +80,4 @@ func readFilter(query url.Values) (f keel.Filter, err error) {
 		return f, invalid("unknown takes true or false")
 	}
 	return f, cmp.Or(checkName("session's name", f.Session), checkName("agent's name", f.Agent))
-}
-
-func readPaging[Cursor any](query url.Values) (limit int, after Cursor, err error) {
-	if limit, err = strconv.Atoi(cmp.Or(query.Get("limit"), strconv.Itoa(defaultPage))); err != nil || limit < 1 || limit > largestPage {
-		return 0, after, invalid("limit takes a number from 1 to %d; for more, send each page's next as cursor", largestPage)
-	}
-	if cursor := query.Get("cursor"); cursor != "" {
-		if raw, err := base64.RawURLEncoding.DecodeString(cursor); err != nil || json.Unmarshal(raw, &after) != nil {
-			return 0, after, invalid("the cursor is not one of this list's; send a page's next as it is")
-		}
-	}
-	return limit, after, nil
-}
-
-func encodeCursor[Cursor any](c Cursor) string {
-	raw, _ := json.Marshal(c) // Strings and times always encode.
-	return base64.RawURLEncoding.EncodeToString(raw)
 }
