@@ -67,3 +67,12 @@ func (b *Bus) Consumers(ctx context.Context, name string) ([]*jetstream.Consumer
 	}
 	return consumersOf(ctx, stream)
 }
+
+// LogInfo returns the settings and the state of the stream that holds the runs.
+func (b *Bus) LogInfo(ctx context.Context) (*jetstream.StreamInfo, error) {
+	stream, err := b.js.Stream(ctx, runStream)
+	if err != nil {
+		return nil, err
+	}
+	return stream.CachedInfo(), nil
+}

@@ -30,6 +30,7 @@ type Credentials struct {
 	user, password, creds, nkey string
 	tlsCert, tlsKey, tlsCA      string
 	tlsFirst                    bool
+	inboxPrefix                 string
 }
 
 // Register adds the flags.
@@ -43,6 +44,7 @@ func (c *Credentials) Register(flags *pflag.FlagSet) {
 	flags.StringVar(&c.tlsKey, "tlskey", "", "TLS client key `file`")
 	flags.StringVar(&c.tlsCA, "tlsca", "", "TLS certificate authority `file`")
 	flags.BoolVar(&c.tlsFirst, "tlsfirst", false, "begin with the TLS handshake")
+	flags.StringVar(&c.inboxPrefix, "inbox-prefix", "", "the `subject` that replies arrive under (default _INBOX)")
 }
 
 // Options returns the connection options that the flags ask for.
@@ -66,6 +68,9 @@ func (c *Credentials) Options() ([]nats.Option, error) {
 	}
 	if c.tlsFirst {
 		options = append(options, nats.TLSHandshakeFirst())
+	}
+	if c.inboxPrefix != "" {
+		options = append(options, nats.CustomInboxPrefix(c.inboxPrefix))
 	}
 	return options, nil
 }

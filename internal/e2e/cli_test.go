@@ -116,7 +116,7 @@ func TestStartUpErrorsNameTheFix(t *testing.T) {
 		"--config bad.yaml":                     `bad.yaml:3: agents.a: unknown key "modl"; did you mean "model"?`,
 		"--config no.yaml":                      "no.yaml",
 		"--nats " + r.url + " --http " + probes: "--http",
-		fmt.Sprint("--nats 127.0.0.1:", keeltest.FreePort(t)): "--nats",
+		fmt.Sprint("--prompt hi --nats 127.0.0.1:", keeltest.FreePort(t)): "--nats",
 	} {
 		_, complaint := r.do(1, "runtime", strings.Fields(args)...)
 		assert.Contains(t, complaint, want)
