@@ -19,12 +19,12 @@ export function pretty(value) {
 }
 
 /**
- * Indents text that is a JSON object or array, and leaves any other as it is.
+ * Indents text that is a JSON object or array, and leaves any other as it is, as it does one too long to parse for every frame.
  * @param {string} text
  */
 export function indented(text) {
   try {
-    return /^\s*[[{]/.test(text) ? pretty(parse(text)) : text;
+    return text.length < 100_000 && /^\s*[[{]/.test(text) ? pretty(parse(text)) : text;
   } catch {
     return text;
   }

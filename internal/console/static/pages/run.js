@@ -8,6 +8,7 @@ import { figures } from "../run/figures.js";
 import { forkDialog } from "../run/fork.js";
 import { eventLog } from "../run/log.js";
 import { requestDialog } from "../run/request.js";
+import { revealer } from "../run/reveal.js";
 import { liveStory, outcome, stepCard } from "../run/steps.js";
 import { waterfall } from "../run/waterfall.js";
 import { Action } from "../ui/action.js";
@@ -19,11 +20,14 @@ import { attachments, prose } from "../ui/text.js";
 /** @import {Run} from "../api/keel.js" */
 /** @import {Story} from "../run/story.js" */
 
+/** @param {Run} run */
+const title = (run) => line(run.input, 120);
+
 export const runPage = component("div.page", (/** @type {{id: string, query: URLSearchParams}} */ { id }, signal) => {
   const summary = poll(() => keel.run(id), signal, (run) => run.status !== "queued");
   const { story, stream } = liveStory(id, signal);
   const action = new Action();
-  const reveal = revealer();
+  const reveal = revealer(signal);
 
   return ({ query }) => {
     if (summary.problem?.status === 404) {
@@ -36,7 +40,7 @@ export const runPage = component("div.page", (/** @type {{id: string, query: URL
 
     return loaded({ ...summary, problem: summary.problem ?? stream.problem }, (run) => [
       h("p.crumbs", {}, h("a", { href: href(["runs"]) }, "Runs"), h("span.mono", {}, id)),
-      heading([h("bdi", {}, line(run.input, 120) || "No prompt"), badge(story.prompt ? story.status : run.status)], controls(run, story, action)),
+      heading([h("bdi", {}, title(run) || "No prompt"), badge(story.prompt ? story.status : run.status)], controls(run, story, action)),
       action.view(),
       facts([
         ["Agent", h("a", { href: href(["runs"], { agent: run.agent }) }, run.agent)],
@@ -68,11 +72,12 @@ export const runPage = component("div.page", (/** @type {{id: string, query: URL
  */
 function told(run, story, call) {
   const { prompt } = story;
+  const input = prompt?.input ?? run.input;
   const kept = prompt?.origin?.messages ?? [];
   return h(
     "div.stack",
     {},
-    panel("Prompt", prose(prompt?.input ?? run.input), attachments(prompt?.attachments)),
+    (input !== title(run) || prompt?.attachments) && panel("Prompt", prose(input), attachments(prompt?.attachments)),
     !prompt && run.status === "queued" && notice("info", "The prompt is stored. It starts when its session and its agent are free."),
     kept.length > 0 && fold("kept", { class: "kept", summary: "What it kept of the original", body: () => conversation(kept, 0) }),
     story.steps.map((step) => stepCard(run.run, step, call)),
@@ -94,18 +99,4 @@ function controls({ run, origin, parent_run: parent, ended }, story, action) {
     !story.ending && !ended && h("button.danger", { onclick: cancel, disabled: story.cancelling, ...busy }, icon("stop"), "Cancel"),
     story.ending && story.status !== "completed" && !parent && h("button", { onclick: retry, ...busy }, icon("retry"), "Retry"),
   ];
-}
-
-/** Returns a function that goes to the step or call that the address names, once, as soon as it is drawn. */
-function revealer() {
-  let revealed = "";
-  return (/** @type {string} */ place) =>
-    queueMicrotask(() => {
-      if (place === revealed) return;
-      const element = document.querySelector(`[data-place="${CSS.escape(place)}"]`);
-      revealed = element ? place : "";
-      if (!(element instanceof HTMLElement)) return;
-      element.focus({ preventScroll: true });
-      element.scrollIntoView({ block: "start" });
-    });
 }

@@ -58,10 +58,9 @@ export const skillPage = component("div.page.narrow", (/** @type {string} */ id,
         ["Tags", Boolean(skill.tags?.length) && skill.tags?.map((tag) => h("a.chip", { href: href(["skills"], { tag }) }, tag))],
         ["Tools", skill.tools?.join(", ")],
         ["Depends on", skill.dependencies?.map((other) => h("a.chip", { href: href(["skills", other]) }, other))],
-        ["File", skill.path && h("span.mono", { title: skill.path }, skill.path)],
       ]),
       skill.trigger && panel("Trigger", argumentList({ arguments: skill.trigger })),
-      panel("Instructions", prose(skill.body)),
+      panel("Instructions", prose(skill.body), skill.path && h("div.muted.mono", {}, prose(skill.path))),
       ...(skill.examples ?? []).map((example) => panel("Example", argumentList({ arguments: example }))),
     ]);
 });

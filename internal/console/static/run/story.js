@@ -51,8 +51,6 @@ export class Story {
     const last = this.steps.at(-1);
     const step = last?.ended ? undefined : last;
     if (event.type !== "llm.chunk") this.log.push(event);
-    const note = noteOf(event);
-    if (note) (step ?? this).notes.push(note);
 
     switch (event.type) {
       case "run.started":
@@ -76,11 +74,19 @@ export class Story {
       case "run.ended":
         [this.ending, this.end, this.usage] = [event.data, at, event.data.usage];
     }
-    if (!step) return;
-    addToStep(step, event, at);
+    if (step) addToStep(step, event, at);
     const id = "call_id" in event.data && event.data.call_id;
-    const call = step.calls.find((call) => call.call_id === id);
+    const call = step?.calls.find((call) => call.call_id === id);
     if (call) addToCall(call, event, at);
+    const note = noteOf(event);
+    if (note) this.#notesNow().push(note);
+  }
+
+  /** A note goes above the step's answer if it came before it. */
+  #notesNow() {
+    const step = this.steps.at(-1);
+    if (!step || step.ended) return this.notes;
+    return step.answered || step.text ? step.notes : step.before;
   }
 }
 

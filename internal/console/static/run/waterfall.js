@@ -37,7 +37,7 @@ export function waterfall(run, story) {
   if (spans.length === 0) return false;
   const start = spans.reduce((first, span) => Math.min(first, span.start), story.start);
   const end = spans.reduce((last, span) => Math.max(last, span.end ?? span.start), story.end ?? Date.now());
-  const { place, breaks } = scale(spans, start, end);
+  const { place, timeAt, breaks } = scale(spans, start, end);
 
   const bar = (/** @type {Span} */ span, /** @type {Row} */ row) =>
     h("span.bar", {
@@ -55,12 +55,13 @@ export function waterfall(run, story) {
       h("span.track", {}, row.spans.map((span) => bar(span, row)), cuts),
       h("span.lane-time", {}, lasted(row.spans)),
     );
+  const ticks = [0, 0.25, 0.5, 0.75, 1].map((share) => h("span", { vars: { from: percent(share) } }, share ? duration(timeAt(share) - start) : "0"));
   const legend = [["model", "Model"], ["tool", "Tool"], ["agent", "Sub-agent"], ["wait", "Waiting"]];
 
   return h(
     "section.card.waterfall",
     { "aria-label": "Timeline" },
     h("header", {}, h("h2", {}, "Timeline"), legend.map(([kind, name]) => h("span.legend", {}, h("span.bar", { class: kind }), name))),
-    h("div.lanes", {}, rows.map(line)),
+    h("div.lanes", {}, h("div.lane.axis", { "aria-hidden": "true" }, h("span.ticks", {}, ticks)), rows.map(line)),
   );
 }

@@ -10,6 +10,9 @@ import { argumentList, spelled } from "./text.js";
 
 /** @typedef {{run: string, request: ApprovalRequest, context?: Child, gone?: boolean}} Asked */
 
+/** Enter in a field would press the form's first button, and neither answer should be given by accident. */
+const ignoreEnter = (/** @type {KeyboardEvent} */ event) => event.key === "Enter" && event.preventDefault();
+
 /** A call that waits for a person, with all that it will be given. */
 export const approvalCard = component("div.approval", (/** @type {Asked} */ { run, request }) => {
   const action = new Action();
@@ -22,21 +25,20 @@ export const approvalCard = component("div.approval", (/** @type {Asked} */ { ru
 
   return ({ context, gone }) => {
     const outcome = verdict || (gone ? "no longer waiting" : "");
+    const expiry = request.expires && h("span", { class: outcome && "unseen" }, "Unless someone answers, it is denied ", when(request.expires), ".");
     return h(
       "form",
       { onsubmit: answer, class: outcome && "answered", tabindex: -1, "data-item": true },
       h("header", {}, icon("approvals"), h("h3", {}, h("span.mono", {}, spelled(request.name)), " needs approval"), h("span.context", {}, context)),
       argumentList(request),
-      request.reason && h("p.muted", {}, "Because ", h("code", {}, request.reason)),
-      request.expires && !outcome && h("p.muted", {}, "Unless someone answers, it is denied ", when(request.expires), "."),
+      (request.reason || request.expires) && h("p.muted", {}, request.reason && ["Asked because ", h("code", {}, request.reason), ". "], expiry),
       action.view(),
       outcome
         ? h("footer", { role: "status" }, badge(outcome))
         : h(
             "footer",
             {},
-            // Enter in the field would press the first button, and neither answer should be given by accident.
-            h("input", { name: "reason", placeholder: "Reason (optional)", "aria-label": "Reason", autocomplete: "off", onkeydown: (event) => event.key === "Enter" && event.preventDefault() }),
+            h("input", { name: "reason", placeholder: "Reason (optional)", "aria-label": "Reason", autocomplete: "off", onkeydown: ignoreEnter }),
             h("button", { name: "verb", value: "deny", "aria-busy": String(action.busy) }, icon("close"), "Deny"),
             h("button.primary", { name: "verb", value: "approve", "aria-busy": String(action.busy) }, icon("check"), "Approve"),
           ),
