@@ -37,6 +37,7 @@ type rig struct {
 
 func newRig(t *testing.T, token string) *rig {
 	chromium(t)
+	t.Parallel()
 	dir, address := t.TempDir(), fmt.Sprint("127.0.0.1:", keeltest.FreePort(t))
 	r := &rig{t: t, url: "http://" + address, goOn: make(chan struct{})}
 	write := func(name, content string) string {

@@ -12,6 +12,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/chromedp/cdproto/input"
 	"github.com/chromedp/chromedp"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -143,10 +144,16 @@ func (b *tab) click(selector, text string) {
 	b.do(chromedp.MouseClickXY(at[0], at[1]))
 }
 
-// press sends keys to whatever has the focus. "\r" is Enter.
+// press sends keys to whatever has the focus. A last "\r" is Enter.
 func (b *tab) press(keys string) {
 	b.t.Helper()
+	keys, enter := strings.CutSuffix(keys, "\r")
 	b.do(chromedp.KeyEvent(keys))
+	if enter {
+		// KeyEvent would type the line break even if the page prevents it, which a keyboard does not.
+		_, err := chromedp.Call(b.ctx, input.DispatchKeyEvent, input.DispatchKeyEventParams{Type: "keyDown", Key: "Enter", Text: "\r", WindowsVirtualKeyCode: 13})
+		require.NoError(b.t, err)
+	}
 }
 
 func (b *tab) focused(selector string) {

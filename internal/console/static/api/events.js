@@ -27,7 +27,7 @@
  *   "tool.rewritten": {call_id: string, arguments?: unknown},
  *   "tool.call": ToolCall & {until?: string, awaits?: string, child_run?: string},
  *   "tool.result": ToolResult,
- *   "context.compacted": {strategy: string, summary: string, usage?: Usage},
+ *   "context.compacted": {strategy: string, summary: string, usage?: Usage, request?: string},
  *   "cancel.requested": {by: string, reason: string},
  *   "step.end": {error?: Failure},
  *   "run.ended": Ending,

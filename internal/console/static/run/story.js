@@ -4,7 +4,7 @@
 
 /**
  * A stretch of time on the timeline. It has no end while it lasts.
- * @typedef {{kind: "model" | "tool" | "agent" | "wait", label: string, start: number, end?: number, failed?: boolean}} Span
+ * @typedef {{kind: "model" | "compaction" | "tool" | "agent" | "wait", label: string, start: number, end?: number, failed?: boolean}} Span
  */
 /**
  * @typedef {ToolCall & {spans: Span[], approval?: ApprovalRequest, verdict?: Verdict, result?: ToolResult,
@@ -78,7 +78,8 @@ export class Story {
     const id = "call_id" in event.data && event.data.call_id;
     const call = step?.calls.find((call) => call.call_id === id);
     if (call) addToCall(call, event, at);
-    const note = noteOf(event);
+    // The call after a compaction's is a new attempt, though none failed.
+    const note = event.type === "llm.retry" && step?.spans.at(-2)?.kind === "compaction" ? undefined : noteOf(event);
     if (note) this.#notesNow().push(note);
   }
 
@@ -106,6 +107,12 @@ function addToStep(step, { type, data }, at) {
       Object.assign(step, { attempt: data.attempt, model: data.model, text: "", reasoning: "" });
       close(step, at, true).push({ kind: "model", label: `${data.model}, attempt ${data.attempt}`, start: at });
       break;
+    case "context.compacted": {
+      // If a model wrote the summary, that was the call in progress.
+      const call = step.spans.at(-1);
+      if (call && data.request) Object.assign(call, { kind: "compaction", label: "compaction", end: at });
+      break;
+    }
     case "timer.set":
       close(step, at, "failure" in data).push({ kind: "wait", label: data.reason, start: at });
       break;

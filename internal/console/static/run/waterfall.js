@@ -11,6 +11,8 @@ import { scale } from "./scale.js";
 
 /** @typedef {{key: string, step?: number, label: string, spans: Span[], link: Query, unknown?: boolean}} Row */
 
+const names = { model: "Model", compaction: "Compaction", tool: "Tool", agent: "Sub-agent", wait: "Waiting" };
+
 /** @param {number} share */
 const percent = (share) => `${(100 * share).toFixed(2)}%`;
 
@@ -56,7 +58,7 @@ export function waterfall(run, story) {
       h("span.lane-time", {}, lasted(row.spans)),
     );
   const ticks = [0, 0.25, 0.5, 0.75, 1].map((share) => h("span", { vars: { from: percent(share) } }, share ? duration(timeAt(share) - start) : "0"));
-  const legend = [["model", "Model"], ["tool", "Tool"], ["agent", "Sub-agent"], ["wait", "Waiting"]];
+  const legend = Object.entries(names).filter(([kind]) => spans.some((span) => span.kind === kind));
 
   return h(
     "section.card.waterfall",

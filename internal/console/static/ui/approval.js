@@ -10,9 +10,6 @@ import { argumentList, spelled } from "./text.js";
 
 /** @typedef {{run: string, request: ApprovalRequest, context?: Child, gone?: boolean}} Asked */
 
-/** Enter in a field would press the form's first button, and neither answer should be given by accident. */
-const ignoreEnter = (/** @type {KeyboardEvent} */ event) => event.key === "Enter" && event.preventDefault();
-
 /** A call that waits for a person, with all that it will be given. */
 export const approvalCard = component("div.approval", (/** @type {Asked} */ { run, request }) => {
   const action = new Action();
@@ -38,7 +35,9 @@ export const approvalCard = component("div.approval", (/** @type {Asked} */ { ru
         : h(
             "footer",
             {},
-            h("input", { name: "reason", placeholder: "Reason (optional)", "aria-label": "Reason", autocomplete: "off", onkeydown: ignoreEnter }),
+            // Enter in a field presses the form's first button, and neither answer should be given by accident.
+            h("button", { disabled: true, hidden: true }),
+            h("input", { name: "reason", placeholder: "Reason (optional)", "aria-label": "Reason", autocomplete: "off" }),
             h("button", { name: "verb", value: "deny", "aria-busy": String(action.busy) }, icon("close"), "Deny"),
             h("button.primary", { name: "verb", value: "approve", "aria-busy": String(action.busy) }, icon("check"), "Approve"),
           ),

@@ -34,7 +34,8 @@ export function promptBox(props) {
   const onkeydown = (/** @type {KeyboardEvent} */ event) => {
     if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
     event.preventDefault();
-    /** @type {HTMLTextAreaElement} */ (event.target).form?.requestSubmit();
+    const box = /** @type {HTMLTextAreaElement} */ (event.target);
+    if (box.value.trim()) box.form?.requestSubmit();
   };
   return h("textarea", { name: "text", required: true, dir: "auto", mounted: (element) => element.focus(), ...props, onkeydown });
 }
