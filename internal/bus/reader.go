@@ -112,6 +112,10 @@ func (r *Reader) Next(ctx context.Context) (msgs []Msg, err error) {
 	} else {
 		msgs, err = r.delivered(ctx)
 	}
+	if len(msgs) > 0 && err == nil {
+		// Whoever comes too late for these looks back at the leader, and must find them there.
+		err = r.bus.awaitLeader(ctx, r.stream, r.read)
+	}
 	for i := 0; i < len(msgs) && err == nil; i++ {
 		msgs[i], err = r.bus.asPublished(ctx, r.stream, msgs[i])
 	}
