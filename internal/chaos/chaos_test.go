@@ -17,7 +17,7 @@ import (
 var (
 	seed    = flag.Uint64("seed", 1, "chooses the workload and the faults; 0 takes a new one")
 	prompts = flag.Int("prompts", 250, "how many prompts to send")
-	faults  = flag.Int("faults", 12, "the fewest faults to strike")
+	faults  = flag.Int("faults", 18, "the fewest faults to strike")
 )
 
 // newStorm draws a plan from the seed. The processes' timing is not the seed's to choose.

@@ -13,13 +13,19 @@ import (
 	"github.com/keel-agents/keel/internal/bus"
 )
 
-// faultLasts outlasts the ack wait, so that others take over from whatever is struck.
-const faultLasts = bus.AckWait + 1500*time.Millisecond
+const (
+	// faultLasts outlasts the ack wait, so that others take over from a worker.
+	faultLasts = bus.AckWait + 1500*time.Millisecond
+	// outageLasts outlasts the 4 to 9 s after which NATS elects other leaders.
+	outageLasts = 10 * time.Second
+)
 
 // fault is one thing going wrong. Its strike returns once that is mended.
 type fault struct {
 	kind, target string
 	strike       func()
+	// after is how long it comes after the fault before it in its round.
+	after time.Duration
 	// silences says that it stops a worker dead, and onServers that it disturbs NATS.
 	silences, onServers bool
 }
@@ -32,10 +38,10 @@ func kill(p *process, down time.Duration) func() {
 	}
 }
 
-func freeze(p *process) func() {
+func freeze(p *process, lasts time.Duration) func() {
 	return func() {
 		p.signal(syscall.SIGSTOP)
-		time.Sleep(faultLasts)
+		time.Sleep(lasts)
 		p.signal(syscall.SIGCONT)
 	}
 }
@@ -50,14 +56,16 @@ func restart(p *process) fault {
 }
 
 // cut closes a node's connections, and refuses new ones.
-func (n node) cut() {
-	for _, link := range n.links {
-		link.Stop()
-	}
-	time.Sleep(faultLasts)
-	for _, link := range n.links {
-		if err := link.Start(); err != nil {
-			n.trial.find(brokenRig, "mend a link of %s: %v", n.name, err)
+func (n node) cut(lasts time.Duration) func() {
+	return func() {
+		for _, link := range n.links {
+			link.Stop()
+		}
+		time.Sleep(lasts)
+		for _, link := range n.links {
+			if err := link.Start(); err != nil {
+				n.trial.find(brokenRig, "mend a link of %s: %v", n.name, err)
+			}
 		}
 	}
 }
@@ -67,7 +75,7 @@ func (n node) poison(toxic, attributes string, directions ...string) func() {
 	return func() {
 		for _, link := range n.links {
 			for _, direction := range directions {
-				spec := fmt.Sprintf(`{"type":%q,"stream":%q,"attributes":%s}`, toxic, direction, attributes)
+				spec := fmt.Sprintf(`{"name":%q,"type":%q,"stream":%q,"attributes":%s}`, n.name+direction, toxic, direction, attributes)
 				if _, err := link.Toxics.AddToxicJson(strings.NewReader(spec)); err != nil {
 					n.trial.find(brokenRig, "poison a link of %s: %v", n.name, err)
 				}
@@ -75,7 +83,9 @@ func (n node) poison(toxic, attributes string, directions ...string) func() {
 		}
 		time.Sleep(faultLasts)
 		for _, link := range n.links {
-			link.Toxics.ResetToxics(context.Background())
+			for _, direction := range directions {
+				_ = link.Toxics.RemoveToxic(context.Background(), n.name+direction) // It fails only if adding it did.
+			}
 		}
 	}
 }
@@ -86,9 +96,9 @@ func (n node) slow() func() {
 
 func (w *world) providerErrors() fault {
 	return fault{kind: "provider errors", target: "the model", strike: func() {
-		w.failing.Store(true)
+		w.failing.Add(1)
 		time.Sleep(faultLasts)
-		w.failing.Store(false)
+		w.failing.Add(-1)
 	}}
 }
 
@@ -121,39 +131,44 @@ func deck(rng *rand.Rand, cards int) func() int {
 	}
 }
 
-// rounds returns the faults to strike together next. Two rounds in three disturb
-// a server and a worker; the third stops two workers, and shows takeover alone.
+// rounds returns the faults to strike together next. By turns, it stops two workers,
+// which shows takeover alone, and takes a server out while three lesser faults strike.
 func (c *cluster) rounds(rng *rand.Rand, u *users) func() []fault {
-	onServer := func(n node) []fault {
+	outages := func(n node) []fault {
 		return []fault{
-			{kind: "kill -9 a server", strike: kill(n.process, faultLasts/2)},
-			{kind: "freeze a server", strike: freeze(n.process)},
-			{kind: "cut a server off", strike: n.cut},
-			{kind: "slow a server's routes", strike: n.slow()},
-			{kind: "change all leaders", strike: u.changeLeaders},
+			{kind: "kill -9 a server", target: n.name, strike: kill(n.process, outageLasts-time.Second), onServers: true},
+			{kind: "freeze a server", target: n.name, strike: freeze(n.process, outageLasts), onServers: true},
+			{kind: "cut a server off", target: n.name, strike: n.cut(outageLasts), onServers: true},
 		}
 	}
-	onWorker := func(n node) []fault {
+	lesser := func(n, server node) []fault {
 		return []fault{
 			{kind: "kill -9 a worker", target: n.name, strike: kill(n.process, faultLasts-time.Second), silences: true},
-			{kind: "freeze a worker", target: n.name, strike: freeze(n.process), silences: true},
-			{kind: "cut a worker off", target: n.name, strike: n.cut},
+			{kind: "freeze a worker", target: n.name, strike: freeze(n.process, faultLasts), silences: true},
+			{kind: "cut a worker off", target: n.name, strike: n.cut(faultLasts)},
 			{kind: "slow a worker's link", target: n.name, strike: n.slow()},
 			// Its writes are stored, and it never hears so.
 			{kind: "deafen a worker", target: n.name, strike: n.poison("timeout", `{"timeout":0}`, "downstream")},
+			{kind: "slow a server's routes", target: server.name, strike: server.slow()},
+			{kind: "change all leaders", target: "the cluster", strike: u.changeLeaders},
 			c.world.providerErrors(),
 		}
 	}
-	serverCard, workerCard, round := deck(rng, len(onServer(c.servers[0]))), deck(rng, len(onWorker(c.workers[0]))), 0
+	outage, trouble := deck(rng, len(outages(c.servers[0]))), deck(rng, len(lesser(c.workers[0], c.servers[0])))
+	workersOnly := false
 	return func() []fault {
 		c.awaitHealth()
-		order, server := rng.Perm(clusterSize), pick(rng, c.servers...)
-		first, second := onWorker(c.workers[order[0]]), onWorker(c.workers[order[1]])
-		if round++; round%3 == 1 {
-			return []fault{first[0], second[1]}
+		order := rng.Perm(clusterSize)
+		at := func(i int) []fault { return lesser(c.workers[order[i]], c.servers[order[i]]) }
+		if workersOnly = !workersOnly; workersOnly {
+			return []fault{at(0)[0], at(1)[1]}
 		}
-		f := onServer(server)[serverCard()]
-		f.target, f.onServers = server.name, true
-		return []fault{f, first[workerCard()]}
+		round := []fault{outages(pick(rng, c.servers...))[outage()]}
+		for i := range clusterSize {
+			f := at(i)[trouble()]
+			f.after = (outageLasts - faultLasts) / clusterSize
+			round = append(round, f)
+		}
+		return round
 	}
 }

@@ -55,7 +55,7 @@ func (u *users) weather(s storm) outcome {
 			alone := !slices.ContainsFunc(round, func(f fault) bool { return f.onServers })
 			var struck sync.WaitGroup
 			for _, f := range round {
-				time.Sleep(time.Duration(s.rng.Int64N(int64(callLatency))))
+				time.Sleep(f.after + time.Duration(s.rng.Int64N(int64(callLatency))))
 				blows = append(blows, blow{f, time.Now(), alone})
 				u.note(f.kind + ": " + f.target)
 				struck.Go(func() { f.strike(); u.note("mended: " + f.target) })

@@ -5,6 +5,7 @@ package chaos
 import (
 	"cmp"
 	"context"
+	"flag"
 	"fmt"
 	"maps"
 	"os"
@@ -17,6 +18,8 @@ import (
 
 	"github.com/stretchr/testify/require"
 )
+
+var keep = flag.Bool("keep", false, "keep the logs and stores of a test that passes, too")
 
 // breach is a way to break a promise.
 type breach string
@@ -57,7 +60,7 @@ func newTrial(t *testing.T, runtime string, plan plan, latency time.Duration) *t
 	require.NoError(t, err)
 	tr := &trial{t: t, ctx: t.Context(), dir: dir, runtime: runtime, began: time.Now(), findings: map[breach][]string{}}
 	t.Cleanup(func() {
-		if !t.Failed() {
+		if !t.Failed() && !*keep {
 			require.NoError(t, os.RemoveAll(dir))
 			return
 		}
@@ -114,6 +117,17 @@ func (tr *trial) report() string {
 		fmt.Fprintf(&out, "%s (%d):\n  %s\n", kind, len(all), strings.Join(all[:min(len(all), shown)], "\n  "))
 	}
 	return out.String()
+}
+
+// counts tells how many findings there are of each kind.
+func (tr *trial) counts() string {
+	tr.mu.Lock()
+	defer tr.mu.Unlock()
+	counts := map[string]int{}
+	for kind, all := range tr.findings {
+		counts[string(kind)] = len(all)
+	}
+	return tally(counts)
 }
 
 func (tr *trial) mustBeClean() {

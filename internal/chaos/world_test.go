@@ -80,8 +80,8 @@ type world struct {
 	jobs              map[string]*job
 	// latency is the longest that a call takes.
 	latency time.Duration
-	// failing makes half of the model's calls fail.
-	failing atomic.Bool
+	// While failing is above 0, half of the model's calls fail.
+	failing atomic.Int32
 }
 
 // witness makes a finding of what the model server would fail the test for.
@@ -120,7 +120,7 @@ func (w *world) serveModel(req keeltest.Request, reply *keeltest.Reply) {
 		reply.Fail(http.StatusBadRequest, "the conversation is at no step of any job")
 		return
 	}
-	key, fails := stepKey(j.name, step), w.failing.Load() && rand.IntN(2) == 0
+	key, fails := stepKey(j.name, step), w.failing.Load() > 0 && rand.IntN(2) == 0
 	receipt := w.ledger.add(entry{key: key, failed: fails}, req.Header)
 	if status := []int{0, http.StatusTooManyRequests, http.StatusInternalServerError}[rand.IntN(3)]; fails && status != 0 {
 		reply.Fail(status, "try again")
