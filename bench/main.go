@@ -56,8 +56,8 @@ func measure(ctx context.Context, args []string, out, log io.Writer) (err error)
 		return err
 	}
 	defer os.RemoveAll(b.scratch)
-	b.printf("Measured on %s, with %s. A figure is the median of %d, with the lowest and highest in brackets.\n",
-		machine(), runtime.Version(), b.samples)
+	b.printf("Measured with %s on %s. Samples of each figure: %d. It is their median, with the lowest and highest in brackets.\n",
+		runtime.Version(), machine(), b.samples)
 	if err := b.prepareSystems(ctx); err != nil {
 		return err
 	}
@@ -82,7 +82,7 @@ func measure(ctx context.Context, args []string, out, log io.Writer) (err error)
 func (b *bench) prepareSystems(ctx context.Context) error {
 	comparing := slices.ContainsFunc(rows, func(r row) bool { return r.group == "compare" && slices.Contains(b.rows, r.name) })
 	scaling := slices.ContainsFunc(rows, func(r row) bool { return r.group == "scale" && slices.Contains(b.rows, r.name) })
-	all := allSystems()
+	all := b.allSystems()
 	b.keel = all[0]
 	for _, s := range all {
 		compared := comparing && slices.Contains(b.names, s.name)

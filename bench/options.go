@@ -36,6 +36,7 @@ type options struct {
 	warm, lone, load, delay   time.Duration
 	streams, few, many, steps int
 	streamFor                 time.Duration
+	postgresPool, sqlitePool  int
 	count                     bool
 	cache, dir, profiles      string
 }
@@ -45,7 +46,7 @@ func parseOptions(args []string, log io.Writer) (o options, err error) {
 	for _, r := range rows {
 		rowNames = append(rowNames, r.name)
 	}
-	for _, s := range allSystems() {
+	for _, s := range o.allSystems() {
 		systemNames = append(systemNames, s.name)
 	}
 	cache, _ := os.UserCacheDir()
@@ -61,6 +62,8 @@ func parseOptions(args []string, log io.Writer) (o options, err error) {
 	flags.DurationVar(&o.load, "load", 2*time.Second, "a sample's time under load")
 	flags.DurationVar(&o.delay, "delay", 2*time.Millisecond, "slow: what is added to each flush")
 	flags.BoolVar(&o.count, "count", true, "count flushes, in one more sample")
+	flags.IntVar(&o.postgresPool, "postgres-pool", 20, "DBOS's connections to PostgreSQL")
+	flags.IntVar(&o.sqlitePool, "sqlite-pool", 8, "DBOS's connections to SQLite")
 	flags.IntVar(&o.streams, "streams", 1000, "stream: runs that stream at once")
 	flags.DurationVar(&o.streamFor, "stream-for", 5*time.Second, "stream: how long each streams")
 	flags.IntVar(&o.few, "few", 1000, "stored: runs in the small store")
@@ -72,7 +75,7 @@ func parseOptions(args []string, log io.Writer) (o options, err error) {
 	if err := flags.Parse(args); err != nil {
 		return o, err
 	}
-	if flags.NArg() > 0 || min(o.samples, o.atOnce, o.streams, o.few, o.many, o.steps/10) < 1 {
+	if flags.NArg() > 0 || min(o.samples, o.postgresPool, o.sqlitePool, o.atOnce, o.streams, o.few, o.many, o.steps/10) < 1 {
 		return o, errors.New("it takes only flags; every number must be at least 1, and -steps at least 10")
 	}
 

@@ -55,7 +55,7 @@ func startProcess(ctx context.Context, s *system, setup work.Setup, d disk) *pro
 	p.cmd.Dir, p.cmd.Stderr, p.cmd.Cancel, p.cmd.WaitDelay = setup.Dir, &p.log, p.killGroup, time.Second
 	// No key or tracing setting of the user's reaches a worker, only those of the Go runtime.
 	p.cmd.Env = []string{}
-	for _, name := range []string{"PATH", "GOGC", "GOMEMLIMIT", "GOMAXPROCS", "GODEBUG", "SQ", "PG"} {
+	for _, name := range []string{"PATH", "GOGC", "GOMEMLIMIT", "GOMAXPROCS", "GODEBUG"} {
 		if value, set := os.LookupEnv(name); set {
 			p.cmd.Env = append(p.cmd.Env, name+"="+value)
 		}
@@ -78,7 +78,7 @@ func startProcess(ctx context.Context, s *system, setup work.Setup, d disk) *pro
 	} else {
 		p.err = p.cmd.Start()
 	}
-	setup.Variant, setup.Server = s.variant, s.server
+	setup.Variant, setup.Server, setup.Pool = s.variant, s.server, s.pool
 	if p.err == nil {
 		p.ready.Figures, p.err = exchange(p, setup)
 		p.ready.Elapsed = time.Since(began)

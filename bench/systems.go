@@ -28,14 +28,15 @@ type system struct {
 
 	command []string
 	server  string
+	pool    int
 }
 
-func allSystems() []*system {
+func (o options) allSystems() []*system {
 	return []*system{
 		{name: "keel", title: "Keel", worker: "keel"},
 		{name: "keel-request", title: "Keel, by a request to `keel.ask`", worker: "keel", variant: "request"},
-		{name: "dbos-postgres", title: "DBOS on PostgreSQL", worker: "dbos", peer: true, install: (*bench).installPostgres},
-		{name: "dbos-sqlite", title: "DBOS on SQLite", worker: "dbos", variant: "sqlite", peer: true},
+		{name: "dbos-postgres", title: "DBOS on PostgreSQL", worker: "dbos", peer: true, pool: o.postgresPool, install: (*bench).installPostgres},
+		{name: "dbos-sqlite", title: "DBOS on SQLite", worker: "dbos", variant: "sqlite", peer: true, pool: o.sqlitePool},
 		{name: "restate", title: "Restate", worker: "restate", peer: true, offline: true, install: (*bench).installRestate},
 		{name: "langgraph", title: "LangGraph.js on SQLite", worker: "langgraph", peer: true, install: (*bench).installLangGraph},
 		{name: "floor", title: "Bare JetStream", worker: "floor"},

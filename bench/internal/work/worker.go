@@ -24,6 +24,8 @@ type Setup struct {
 	Variant string
 	// Server is the path of the server program, if the system needs one.
 	Server string
+	// Pool is how many connections a database gets.
+	Pool int
 }
 
 // Task names something to measure.

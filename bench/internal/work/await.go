@@ -3,18 +3,8 @@ package work
 import (
 	"context"
 	"fmt"
-	"net"
 	"time"
 )
-
-// FreeAddress returns a loopback address that nothing listens on just now.
-func FreeAddress() (string, error) {
-	l, err := net.Listen("tcp", "127.0.0.1:0")
-	if err != nil {
-		return "", err
-	}
-	return l.Addr().String(), l.Close()
-}
 
 // Await tries until a server that is starting answers.
 func Await(ctx context.Context, server string, try func(context.Context) error) error {
