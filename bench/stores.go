@@ -16,6 +16,7 @@ const (
 	lineKilled   = "Seconds until ready, after kill -9"
 	lineReplay   = "Ms to replay an old run"
 	lineList     = "Ms to list the newest 50"
+	lineGet      = "Ms to list them by `GET /v1/runs`"
 	lineMemory   = "Memory MB under load"
 	lineRoutines = "Goroutines when the store was filled"
 	lineFilling  = "Memory MB while the store was filled"
@@ -79,6 +80,7 @@ func (b *bench) storedRuns(ctx context.Context) error {
 	err := b.withStores(ctx, "stored", work.Fill, sizes, &s, func(p *process, column int) {
 		s.add(lineReplay, column, b.read(p, work.Replay, sizes[column], repeats))
 		s.add(lineList, column, b.read(p, work.List, sizes[column], repeats))
+		s.add(lineGet, column, b.read(p, work.ListHTTP, sizes[column], repeats))
 		b.addLoad(p, fmt.Sprintf("stored-%d", sizes[column]), &s, column)
 	})
 	if err != nil {
@@ -87,7 +89,7 @@ func (b *bench) storedRuns(ctx context.Context) error {
 	b.printSheet("Stored runs", &s, fmt.Sprintf("%d runs", b.few), fmt.Sprintf("%d runs", b.many))
 	against := fmt.Sprintf("%d stored runs against %d: ", b.many, b.few)
 	b.target(against+lineRate, s.ratio(lineRate), atLeast, 0.8, "×")
-	for _, line := range []string{lineReplay, lineList} {
+	for _, line := range []string{lineReplay, lineList, lineGet} {
 		b.target(against+line, s.ratio(line), atMost, 2, "×")
 	}
 	for _, line := range []string{lineReady, lineKilled} {

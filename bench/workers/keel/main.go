@@ -42,6 +42,7 @@ func start(ctx context.Context, setup work.Setup) (work.System, error) {
 	mayEcho := agents.Permissions{Tools: agents.Rule{Allow: []string{"echo"}}}
 	opts := host.Options{
 		Data:   setup.Dir,
+		HTTP:   "127.0.0.1:0",
 		Logger: slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: slog.LevelWarn})),
 		Tools:  []tools.Tool{echo},
 		Services: []providers.Service{

@@ -38,6 +38,7 @@ func (w *worker) addScaleTasks(s work.System) {
 	s.Tasks[work.Approve] = numbered(w.approve)
 	s.Tasks[work.ListApprovals] = numbered(w.listApprovals)
 	s.Tasks[work.List] = numbered(w.list(keel.Filter{}))
+	s.Tasks[work.ListHTTP] = numbered(w.listOverHTTP)
 	s.Tasks[work.ListWaiting] = numbered(w.list(keel.Filter{Status: events.StatusWaiting}))
 }
 
