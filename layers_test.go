@@ -16,7 +16,7 @@ const module = "github.com/keel-agents/keel"
 var layers = [][]string{
 	{"cmd", "examples", "internal/e2e", "internal/chaos"},
 	{"host", "internal/doctor"},
-	{"internal/assemble"},
+	{"internal/assemble", "internal/regress", "internal/verified"},
 	{"internal/cli", "internal/config", "internal/httpapi", "internal/console", "internal/telemetry"},
 	{""},
 	{"internal/engine"},

@@ -17,9 +17,11 @@ type Run struct {
 	Agent   string `json:"agent"`
 	Session string `json:"session"`
 	// ParentRun is set in a sub-agent's run.
-	ParentRun string        `json:"parent_run,omitempty"`
-	Status    events.Status `json:"status"`
-	Input     string        `json:"input"`
+	ParentRun string `json:"parent_run,omitempty"`
+	// Origin is set in a fork or a retry.
+	Origin *RunOrigin    `json:"origin,omitempty"`
+	Status events.Status `json:"status"`
+	Input  string        `json:"input"`
 	// Time is when the run started, or its prompt was stored if it is queued.
 	Time  time.Time     `json:"time"`
 	Ended time.Time     `json:"ended,omitzero"`
@@ -28,6 +30,29 @@ type Run struct {
 	Error *events.Error `json:"error,omitempty"`
 	// UnknownCalls counts the tool calls whose outcome is unknown.
 	UnknownCalls int `json:"unknown_calls,omitempty"`
+}
+
+// RunOrigin is the run and step that a fork or a retry took up.
+type RunOrigin struct {
+	Kind events.OriginKind `json:"kind"`
+	Run  string            `json:"run"`
+	Step int               `json:"step"`
+}
+
+// Run returns where a run stands, or [ErrUnknownRun].
+func (c *Client) Run(ctx context.Context, id string) (Run, error) {
+	for range 2 { // It may leave the inbox between the two looks.
+		for start, err := range c.bus.Log(ctx, id, bus.Record{}) {
+			if err != nil {
+				return Run{}, err
+			}
+			return c.describe(ctx, start)
+		}
+		if q, err := c.bus.FindQueued(ctx, "", id); !errors.Is(err, bus.ErrNotFound) {
+			return newRun(q.Ref, events.StatusQueued, q.Prompt.Text, q.Time), err
+		}
+	}
+	return Run{}, ErrUnknownRun
 }
 
 // Filter narrows [Client.Runs]. The zero value matches every run.
@@ -122,6 +147,9 @@ func (c *Client) describe(ctx context.Context, start bus.Record) (Run, error) {
 	started, _ := start.Event.Data.(events.RunStarted)
 	run := newRun(start.Event.Ref, events.StatusRunning, started.Input, start.Event.Time)
 	run.ParentRun = start.Event.ParentRun
+	if o := started.Origin; o != nil {
+		run.Origin = &RunOrigin{Kind: o.Kind, Run: o.Run, Step: o.Step}
+	}
 	last, err := c.bus.LastEvent(ctx, run.ID)
 	if err != nil {
 		return Run{}, err
@@ -156,6 +184,8 @@ func (r *Run) note(e events.Event) {
 	case events.TimerSet:
 		r.Status = events.StatusWaiting
 	case events.LLMResponse:
+		r.Usage = r.Usage.Plus(d.Usage)
+	case events.ContextCompacted:
 		r.Usage = r.Usage.Plus(d.Usage)
 	case events.ToolResult:
 		if r.Usage = r.Usage.Plus(d.Usage); d.Status == events.ToolUnknown {

@@ -45,14 +45,30 @@ type Agent struct {
 	// MaxRunning bounds the runs that are at work, over all processes. Those that wait do not count.
 	MaxRunning int `yaml:"max_running"`
 	// WaitOn is the subjects that wait_for_event may name. Without any there is no such tool.
-	WaitOn      []string      `yaml:"wait_on"`
-	Budget      events.Budget `yaml:"budget"`
+	WaitOn []string      `yaml:"wait_on"`
+	Budget events.Budget `yaml:"budget"`
+	// WhenBusy is what becomes of a prompt whose session has a run under way.
+	WhenBusy    WhenBusy      `yaml:"when_busy"`
+	Memory      events.Memory `yaml:"memory"`
 	Permissions Permissions   `yaml:"permissions"`
 	// AutoApprove is glob patterns for the tools that need no approval after all.
 	// Approve adds to those that do, and wins.
 	AutoApprove []string          `yaml:"auto_approve"`
 	Approve     []events.Approval `yaml:"approve"`
 }
+
+// WhenBusy is what becomes of a prompt whose session has a run under way.
+type WhenBusy string
+
+// The choices for [Agent.WhenBusy].
+const (
+	// Queue, the default, runs it after that one.
+	Queue WhenBusy = "queue"
+	// Reject ends it at once, with an error.
+	Reject WhenBusy = "reject"
+	// Interrupt cancels that run, and then runs it.
+	Interrupt WhenBusy = "interrupt"
+)
 
 // Permissions is what an agent may use, on four independent dimensions. The zero
 // value allows nothing.

@@ -29,6 +29,14 @@ type ToolCall struct {
 // Waits reports whether the event is of a call that waits for a time, an event or a sub-agent.
 func (c ToolCall) Waits() bool { return !c.Until.IsZero() || c.Awaits != "" || c.ChildRun != "" }
 
+// ToolRewritten says that middleware changed a call's arguments, or refused it.
+type ToolRewritten struct {
+	CallID    string          `json:"call_id"`
+	Name      string          `json:"name"`
+	Arguments json.RawMessage `json:"arguments,omitempty"`
+	Refused   string          `json:"refused,omitempty"`
+}
+
 // ApprovalRequested parks a call until a person answers.
 type ApprovalRequested struct {
 	CallID string `json:"call_id"`

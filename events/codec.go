@@ -1,9 +1,10 @@
 package events
 
 import (
-	"bytes"
 	"encoding/json"
 	"fmt"
+
+	"github.com/keel-agents/keel/internal/text"
 )
 
 // Raw is event data that is not decoded: of a type that this version does not
@@ -18,13 +19,11 @@ func Encode(data Data) (Raw, error) {
 	if raw, ok := data.(Raw); ok {
 		return raw, nil
 	}
-	var buf bytes.Buffer
-	enc := json.NewEncoder(&buf)
-	enc.SetEscapeHTML(false)
-	if err := enc.Encode(data); err != nil {
+	encoded, err := text.JSON(data)
+	if err != nil {
 		return Raw{}, fmt.Errorf("encode %s: %w", data.Type(), err)
 	}
-	return Raw{Kind: data.Type(), JSON: bytes.TrimSpace(buf.Bytes())}, nil
+	return Raw{Kind: data.Type(), JSON: encoded}, nil
 }
 
 // Decode returns the typed form of r, or r itself if its type is not known.
@@ -58,6 +57,10 @@ func (r Raw) Decode() (Data, error) {
 		return decode[ToolStart](r)
 	case TypeToolResult:
 		return decode[ToolResult](r)
+	case TypeToolRewritten:
+		return decode[ToolRewritten](r)
+	case TypeContextCompacted:
+		return decode[ContextCompacted](r)
 	case TypeTimerSet:
 		return decode[TimerSet](r)
 	case TypeTimerFired:
@@ -125,6 +128,12 @@ func (ToolStart) Type() Type { return TypeToolStart }
 
 // Type implements [Data].
 func (ToolResult) Type() Type { return TypeToolResult }
+
+// Type implements [Data].
+func (ToolRewritten) Type() Type { return TypeToolRewritten }
+
+// Type implements [Data].
+func (ContextCompacted) Type() Type { return TypeContextCompacted }
 
 // Type implements [Data].
 func (TimerSet) Type() Type { return TypeTimerSet }

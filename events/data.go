@@ -24,6 +24,8 @@ const (
 	TypeToolCall          Type = "tool.call"
 	TypeToolStart         Type = "tool.start"
 	TypeToolResult        Type = "tool.result"
+	TypeToolRewritten     Type = "tool.rewritten"
+	TypeContextCompacted  Type = "context.compacted"
 	TypeTimerSet          Type = "timer.set"
 	TypeTimerFired        Type = "timer.fired"
 	TypeCancelRequested   Type = "cancel.requested"
@@ -53,16 +55,26 @@ type RunStarted struct {
 	PromptTime time.Time `json:"prompt_time,omitzero"`
 	// Ticket holds the run's place, if its agent has max_running.
 	Ticket uint64 `json:"ticket,omitempty"`
-	// Turns is how many turns of the session come before this run.
+	// Turns is how many turns the session had.
 	Turns int `json:"turns"`
+	// After is the turn that this run follows, or "" for none.
+	After string `json:"after,omitempty"`
+	// Replaces is an earlier turn that is left out from now on, since this run retries it.
+	Replaces string `json:"replaces,omitempty"`
+	// Origin is set in a fork or a retry.
+	Origin *Origin `json:"origin,omitempty"`
 	// Reply is where the answer to keel.ask goes.
 	Reply string `json:"reply,omitempty"`
 	// Refused says why the prompt cannot run.
 	Refused string `json:"refused,omitempty"`
+	// Busy is set if the reason is that when_busy is reject.
+	Busy bool `json:"busy,omitempty"`
 	// Cancelled is set when the run was cancelled while it was still queued.
 	Cancelled *CancelRequested `json:"cancelled,omitempty"`
 	// Parent is set in a sub-agent's run.
 	Parent *Parent `json:"parent,omitempty"`
+	// View is the session before the run. Only a recording has it.
+	View *View `json:"view,omitempty"`
 }
 
 // Parent is the call, in the run that parentrun names, that a sub-agent answers.
@@ -95,7 +107,11 @@ type StepStart struct {
 	Model string `json:"model"`
 	// Repair, if set, is sent to the model: why its last answer was not accepted.
 	Repair string `json:"repair,omitempty"`
+	// Guide, in a run's first step, is the workspace's AGENTS.md.
+	Guide string `json:"guide,omitempty"`
 	Claim
+	// Agent is what Spec is the hash of. Only a recording has it, in the first step.
+	Agent *AgentSpec `json:"agent,omitempty"`
 }
 
 // LLMChunk is a piece of the model's answer, as it streams.
@@ -122,6 +138,11 @@ type LLMRetry struct {
 type Failure struct {
 	Model   string `json:"model"`
 	Message string `json:"message"`
+	// Fault is the provider's kind of failure, and RetryAfter the pause that it asked for.
+	Fault      string        `json:"fault,omitempty"`
+	RetryAfter time.Duration `json:"retry_after,omitempty"`
+	// Request is the hash of what was sent.
+	Request string `json:"request,omitempty"`
 	// RetryAt is when that model may be called again. If it is zero, this step
 	// does not call the model again.
 	RetryAt time.Time `json:"retry_at,omitzero"`
@@ -135,6 +156,8 @@ type LLMResponse struct {
 	Finish    Finish     `json:"finish"`
 	Usage     Usage      `json:"usage"`
 	Opaque    *Opaque    `json:"opaque,omitempty"`
+	// Request is the hash of what was sent. The loop sets it, and no provider need.
+	Request string `json:"request,omitempty"`
 }
 
 // Finish is why a model stopped.
@@ -174,6 +197,8 @@ type StepEnd struct {
 	Usage Usage `json:"usage"`
 	// Error is why the step has no response, unless it was cancelled.
 	Error *Error `json:"error,omitempty"`
+	// Failure is the step's last model call, if it failed and was not tried again.
+	Failure *Failure `json:"failure,omitempty"`
 }
 
 // RunEnded is the last event of every run.
@@ -233,5 +258,6 @@ type Source string
 const (
 	SourcePrompt   Source = "prompt"
 	SourceProvider Source = "provider"
+	SourceMemory   Source = "memory"
 	SourceEngine   Source = "engine"
 )

@@ -45,6 +45,8 @@ func (e Event) Tool() string {
 	switch d := e.Data.(type) {
 	case ToolCall:
 		return d.Name
+	case ToolRewritten:
+		return d.Name
 	case ToolStart:
 		return d.Name
 	case ToolResult:

@@ -40,6 +40,18 @@ type Message struct {
 	Failed bool   `json:"failed,omitempty"`
 }
 
+// IsPrompt reports whether the message begins a turn.
+func (m Message) IsPrompt() bool { return m.Role == RoleUser && !m.Internal }
+
+// Size is how many bytes of text the message has, calls included and attachments not.
+func (m Message) Size() int {
+	size := len(m.Text) + len(m.Reasoning) + len(m.CallID)
+	for _, c := range m.ToolCalls {
+		size += len(c.CallID) + len(c.Name) + len(c.Arguments) + len(c.RawArguments)
+	}
+	return size
+}
+
 // Attachment is a file sent with a prompt.
 type Attachment struct {
 	Name      string `json:"name,omitempty"`

@@ -9,9 +9,9 @@ import (
 // A run pins one by its hash, and all workers obey that one, whatever their own
 // config says. It holds no secret.
 type AgentSpec struct {
-	Name string `json:"name"`
-	// System is the parts of the system prompt, in order.
-	System []string `json:"system,omitempty"`
+	Name    string `json:"name"`
+	System  string `json:"system,omitempty"`
+	Persona string `json:"persona,omitempty"`
 	// Models is the agent's model, then its fallbacks.
 	Models        []ModelSpec     `json:"models"`
 	Stream        bool            `json:"stream"`
@@ -25,6 +25,7 @@ type AgentSpec struct {
 	// WaitOn is the subjects that wait_for_event may name.
 	WaitOn []string `json:"wait_on,omitempty"`
 	Budget Budget   `json:"budget,omitzero"`
+	Memory Memory   `json:"memory"`
 	// Workspace is an absolute path, perhaps with {{ … }} in it, or "" for none.
 	Workspace string       `json:"workspace"`
 	Host      string       `json:"host"`

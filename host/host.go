@@ -168,7 +168,8 @@ func (h *Host) startWorker(ctx context.Context) (err error) {
 	}
 	h.worker, err = engine.StartWorker(ctx, engine.WorkerConfig{
 		Bus: h.bus, Catalog: h.catalog, Skills: h.skills, Logger: h.log, ID: id, Host: h.opts.HostName,
-		Agents: h.opts.has(RoleAgents), Tools: h.opts.has(RoleTools), Middleware: h.opts.ToolMiddleware, Reload: h.reload,
+		Agents: h.opts.has(RoleAgents), Tools: h.opts.has(RoleTools), Middleware: h.opts.ToolMiddleware, Hooks: h.opts.Hooks,
+		AddWait: triggers.AddWait, Reload: h.reload,
 	})
 	return err
 }

@@ -204,7 +204,7 @@ tools:
 func TestLargePayloadsSurviveTheLogAndTheSession(t *testing.T) {
 	big := strings.Repeat("0123456789", 200_000)
 	r := newRig(t, calling("big", "{}"))
-	r.start(2, oneAgent+"    max_tool_output: 3000000\n", tool("big", constant(big)))
+	r.start(2, oneAgent+"    max_tool_output: 3000000\nmodels:\n  m: {provider: main, id: m, context_window: 2000000}\n", tool("big", constant(big)))
 	assert.True(t, r.ask("default.s", strings.Repeat("x", 500<<10)).Output == big)
 	assert.True(t, r.run(keel.Prompt{Text: "more", Session: "s"}).Ended().Output == big)
 	assert.True(t, r.model.Requests()[2].Messages[2].Text == big, "the next turn has it")

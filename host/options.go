@@ -40,6 +40,8 @@ type Options struct {
 	ModelMiddleware []providers.Middleware
 	// ToolMiddleware is for every tool call, the first outermost.
 	ToolMiddleware []tools.Middleware
+	// Hooks are called before and after each run, the first outermost.
+	Hooks []agents.Hook
 
 	// Data is the embedded server's store. It is ".keel" by default.
 	Data string

@@ -17,6 +17,7 @@ import (
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/host"
 	"github.com/keel-agents/keel/internal/keeltest"
+	"github.com/keel-agents/keel/internal/verified"
 	"github.com/keel-agents/keel/tools"
 )
 
@@ -56,6 +57,7 @@ func newRigOn(t *testing.T, server keeltest.NATS, handle func(keeltest.Request, 
 	var err error
 	r.client, err = keel.New(r.nc)
 	require.NoError(t, err)
+	t.Cleanup(func() { verified.AllRuns(t, r.client) })
 	return r
 }
 

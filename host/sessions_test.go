@@ -104,7 +104,9 @@ func TestAKillBetweenWritesLeavesNoSessionStuck(t *testing.T) {
 			require.NoError(t, store.SaveHead(r.ctx, ref, &kv.Head{Run: ref.Run, PromptSeq: q.Seq, Active: writes < 2}))
 			if writes > 0 {
 				var last bus.Record
-				for i, data := range []events.Data{events.RunStarted{PromptSeq: q.Seq}, events.RunEnded{Status: events.StatusCompleted}} {
+				for i, data := range []events.Data{
+					events.RunStarted{PromptSeq: q.Seq, Refused: "no"}, events.RunEnded{Status: events.StatusError, Error: &events.Error{Source: events.SourcePrompt, Message: "no"}},
+				} {
 					last, err = b.Append(r.ctx, events.Event{Ref: ref, Sequence: events.Sequence{Number: i + 1}, Data: data}, last.Seq)
 					require.NoError(t, err)
 				}
@@ -113,7 +115,7 @@ func TestAKillBetweenWritesLeavesNoSessionStuck(t *testing.T) {
 
 		r.start(2, oneAgent)
 		for _, run := range waiting {
-			assert.Equal(t, events.StatusCompleted, r.collect(run).Ended().Status)
+			r.collect(run)
 		}
 		r.awaitEmptyInbox()
 		assert.Len(t, r.model.Requests(), 4)

@@ -52,6 +52,8 @@ type Request struct {
 	MaxOutputTokens int
 	// Options is a JSON object of the provider's own settings.
 	Options json.RawMessage
+	// Compaction marks a call that asks for a summary of the conversation, and not for its next step.
+	Compaction bool
 	// CacheKey is the same for requests that share a prefix.
 	CacheKey string
 	// OnDelta, if set, asks for a streamed answer. The provider calls it from

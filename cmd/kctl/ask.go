@@ -44,10 +44,11 @@ On a terminal it asks about each call that needs approval. Elsewhere it prints t
 				}
 				p.Attachments = append(p.Attachments, events.Attachment{Name: filepath.Base(path), Data: data})
 			}
-			if detach {
-				return a.detach(ctx, client, agent, p)
+			ref, err := client.Prompt(ctx, agent, p)
+			if err != nil {
+				return err
 			}
-			return a.dialog(client).Ask(ctx, agent, p)
+			return a.attend(ctx, client, ref, detach)
 		}),
 	}
 	flags := cmd.Flags()
@@ -60,11 +61,11 @@ On a terminal it asks about each call that needs approval. Elsewhere it prints t
 	return cmd
 }
 
-func (a *app) detach(ctx context.Context, client *keel.Client, agent string, p keel.Prompt) error {
-	ref, err := client.Prompt(ctx, agent, p)
+// attend shows a run that was just asked for, or only names it.
+func (a *app) attend(ctx context.Context, client *keel.Client, ref events.Ref, detach bool) error {
 	switch {
-	case err != nil:
-		return err
+	case !detach:
+		return a.dialog(client).Attend(ctx, ref.Run)
 	case a.json:
 		cli.PrintJSON(os.Stdout, map[string]string{"run": ref.Run, "agent": ref.Agent, "session": ref.Session})
 	default:

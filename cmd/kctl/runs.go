@@ -5,14 +5,12 @@ import (
 	"context"
 	"fmt"
 	"os"
-	"slices"
 	"text/tabwriter"
 	"time"
 
 	"github.com/spf13/cobra"
 
 	"github.com/keel-agents/keel"
-	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/cli"
 	"github.com/keel-agents/keel/internal/text"
 )
@@ -21,34 +19,26 @@ const tableRows = 50
 
 func (a *app) runs() *cobra.Command {
 	var (
-		filter        keel.Filter
-		status, since string
-		limit         int
+		filter runFilter
+		limit  int
 	)
 	cmd := &cobra.Command{
 		Use:     "runs",
 		Short:   "List runs, newest first",
 		Example: "  kctl runs\n  kctl runs --agent support --status error --since 2h",
 		Args:    cobra.NoArgs,
-		PreRunE: func(cmd *cobra.Command, _ []string) (err error) {
+		PreRunE: func(cmd *cobra.Command, _ []string) error {
 			if !a.json && !cmd.Flags().Changed("limit") {
 				limit = tableRows
 			}
-			if filter.Status, err = parseStatus(status); err == nil {
-				filter.Since, err = parseSince(since)
-			}
-			return err
+			return filter.parse()
 		},
 		RunE: a.connected(func(ctx context.Context, client *keel.Client, _ []string) error {
-			return a.listRuns(ctx, client, filter, limit)
+			return a.listRuns(ctx, client, filter.Filter, limit)
 		}),
 	}
 	flags := cmd.Flags()
-	flags.StringVar(&filter.Agent, "agent", "", "only this agent's runs")
-	flags.StringVar(&filter.Session, "session", "", "only this session's runs")
-	flags.StringVar(&status, "status", "", "only runs with this status")
-	flags.StringVar(&since, "since", "", "only runs since this `time`: 2h, 7d, 2026-12-25, or RFC 3339")
-	flags.BoolVar(&filter.Unknown, "unknown", false, "only runs with a tool call whose outcome is unknown")
+	filter.register(flags)
 	flags.IntVar(&limit, "limit", 0, "the most runs to list; 0 is all (default 50, and all with --json)")
 	return cmd
 }
@@ -93,23 +83,4 @@ func row(run keel.Run) string {
 	}
 	return fmt.Sprintf("%s\t%s\t%s\t%s\t%s\t%s\t%s\t%s", run.ID, text.Line(run.Agent, 64), text.Line(run.Session, 40), status,
 		run.Time.Local().Format(time.DateTime), took, cmp.Or(cli.Dollars(run.Usage.Dollars), "-"), text.Line(detail, 60))
-}
-
-func parseStatus(status string) (events.Status, error) {
-	known := []string{
-		string(events.StatusQueued), string(events.StatusRunning), string(events.StatusWaiting), string(events.StatusCompleted),
-		string(events.StatusMaxSteps), string(events.StatusOverBudget), string(events.StatusCancelled), string(events.StatusError),
-	}
-	if status != "" && !slices.Contains(known, status) {
-		return "", cli.Usage(fmt.Errorf("--status has no %q; %s", status, text.Hint(status, known)))
-	}
-	return events.Status(status), nil
-}
-
-func parseSince(since string) (time.Time, error) {
-	t, err := text.ParseSince(since)
-	if err != nil {
-		return t, cli.Usage(fmt.Errorf("--since %w", err))
-	}
-	return t, nil
 }

@@ -38,8 +38,7 @@ agents:
 	catalog, found, err := assemble.Offline(assemble.Parts{Config: path, Skills: []skills.Skill{{ID: "tone", Description: "Sets the tone.", Body: "Be brief."}}})
 	require.NoError(t, err)
 
-	spec, err := catalog.Resolve("support", "")
-	require.NoError(t, err)
+	spec := catalog.Specs()[0]
 	var names []string
 	for _, tool := range spec.Tools {
 		names = append(names, tool.Name)

@@ -24,7 +24,7 @@ const (
 )
 
 // PutBlob stores a payload and returns a reference to it. Its name begins with
-// the owner's agent and session, so that erasing a session can find it.
+// the owner's agent, session and run, so that erasing either can find it.
 func (b *Bus) PutBlob(ctx context.Context, owner events.Ref, data []byte) (string, error) {
 	ctx, cancel := context.WithTimeout(ctx, blobTimeout)
 	defer cancel()
@@ -32,8 +32,7 @@ func (b *Bus) PutBlob(ctx context.Context, owner events.Ref, data []byte) (strin
 	if err != nil {
 		return "", err
 	}
-	// The session is hashed because the store spells a name out in a subject, a third longer.
-	name := fmt.Sprintf("%s/%s/%x", Escape(owner.Agent), events.Digest(owner.Session), sha256.Sum256(data))
+	name := fmt.Sprintf("%s%x", blobFolder(owner), sha256.Sum256(data))
 	if _, err := store.GetInfo(ctx, name); err != nil {
 		if _, err := store.PutBytes(ctx, name, data); err != nil {
 			return "", fmt.Errorf("store a payload of %d bytes: %w", len(data), err)

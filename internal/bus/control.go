@@ -94,7 +94,7 @@ func (b *Bus) Request(ctx context.Context, subject string, body []byte) ([]byte,
 func (b *Bus) ServeControl(handle func(Control) error) ([]*nats.Subscription, error) {
 	return b.hear(controlPrefix+"*.*.*", func(msg *nats.Msg, id string) {
 		tokens := strings.Split(strings.TrimPrefix(msg.Subject, controlPrefix), ".")
-		c := Control{Agent: unescape(tokens[0]), Run: tokens[1], Verb: Verb(tokens[2]), ID: id}
+		c := Control{Agent: Unescape(tokens[0]), Run: tokens[1], Verb: Verb(tokens[2]), ID: id}
 		err := c.readBody(msg.Data)
 		if err == nil {
 			err = handle(c)
@@ -126,7 +126,7 @@ func (c *Control) readBody(data []byte) error {
 // Serve answers requests whose subject ends in a name, one at a time.
 func (b *Bus) Serve(subject string, handle func(name string, body []byte) ([]byte, error)) (*nats.Subscription, error) {
 	return b.nc.Subscribe(subject, func(msg *nats.Msg) {
-		body, err := handle(unescape(msg.Subject[strings.LastIndex(msg.Subject, ".")+1:]), msg.Data)
+		body, err := handle(Unescape(msg.Subject[strings.LastIndex(msg.Subject, ".")+1:]), msg.Data)
 		respond(msg, body, err)
 	})
 }

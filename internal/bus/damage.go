@@ -10,6 +10,9 @@ import (
 	"github.com/keel-agents/keel/events"
 )
 
+// ErrBegunAgain means that a run was erased and started anew since its log was last read.
+var ErrBegunAgain = errors.New("its log has begun again since it was read")
+
 // stray reports whether a message on a run's subjects is someone else's, and no
 // event. It is no part of the log, and does the run no harm.
 func stray(msg Msg) bool {
@@ -64,7 +67,7 @@ func (b *Bus) following(ctx context.Context, last Record, msg Msg, resumed bool)
 	case err == nil && got == due:
 		return []Record{rec}, nil
 	case err == nil && got == 1 && resumed:
-		return nil, fmt.Errorf("the log of run %s has begun again since it was read", rec.Event.Run)
+		return nil, fmt.Errorf("run %s: %w", rec.Event.Run, ErrBegunAgain)
 	case err == nil && got > due:
 		err = fmt.Errorf("event %d follows event %d", got, due-1)
 		b.SetAside(ctx, runStream, msg, err)
@@ -100,5 +103,5 @@ func RefOfLogged(msg Msg) events.Ref {
 	run, rest, _ := strings.Cut(strings.TrimPrefix(msg.Subject, logPrefix), ".")
 	agent, rest, _ := strings.Cut(rest, ".")
 	session, _, _ := strings.Cut(rest, ".")
-	return events.Ref{Agent: unescape(agent), Session: unescape(session), Run: run}
+	return events.Ref{Agent: Unescape(agent), Session: Unescape(session), Run: run}
 }

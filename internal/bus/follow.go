@@ -137,7 +137,7 @@ func (r *runReader) catchUp(ctx context.Context) error {
 }
 
 func (r *runReader) catchUpChunks(ctx context.Context) error {
-	if !r.started() || !beginsCall(r.last.Event) {
+	if !r.started() || !BeginsCall(r.last.Event) {
 		return nil
 	}
 	subject := chunkSubject(r.last.Event.Ref, r.last.Event.Sequence.Number)
@@ -167,9 +167,9 @@ func (r *runReader) advance(rec Record) error {
 	return errStopped
 }
 
-// beginsCall reports whether chunks may follow an event.
-func beginsCall(e events.Event) bool {
-	return e.Type() == events.TypeStepStart || e.Type() == events.TypeLLMRetry
+// BeginsCall reports whether a model call, and so chunks, may follow an event.
+func BeginsCall(e events.Event) bool {
+	return e.Type() == events.TypeStepStart || e.Type() == events.TypeLLMRetry || e.Type() == events.TypeContextCompacted
 }
 
 // Locate returns the agent and session of a run that is queued or in the log, or [ErrUnknownRun].

@@ -114,14 +114,27 @@ func (b *Bus) awaitLeader(ctx context.Context, name string, seq uint64) error {
 	}
 }
 
+// end is [Bus.Last], but for a whole stream whose last message was deleted it has only that one's sequence.
+func (b *Bus) end(ctx context.Context, name, filter string) (Msg, error) {
+	last, err := b.Last(ctx, name, filter)
+	if filter != ">" || !errors.Is(err, ErrNotFound) {
+		return last, err
+	}
+	stream, err := b.js.Stream(ctx, name)
+	if err != nil {
+		return Msg{}, fmt.Errorf("read %s: %w", name, err)
+	}
+	return Msg{Seq: stream.CachedInfo().State.LastSeq}, nil
+}
+
 // Walk yields the messages that match filter, from after a sequence up to the
 // last that was stored when it began. It finds that end first, because a read
 // past the last match of a wildcard scans the rest of the stream.
 func (b *Bus) Walk(ctx context.Context, stream, filter string, after uint64) iter.Seq2[Msg, error] {
 	return func(yield func(Msg, error) bool) {
-		last, err := b.Last(ctx, stream, filter)
+		last, err := b.end(ctx, stream, filter)
 		for msg := (Msg{Seq: after}); err == nil && msg.Seq < last.Seq; {
-			if msg.Seq+1 == last.Seq {
+			if msg.Seq+1 == last.Seq && last.Subject != "" {
 				msg = last
 			} else if msg, err = b.next(ctx, stream, filter, msg.Seq+1); err != nil {
 				break
@@ -136,11 +149,11 @@ func (b *Bus) Walk(ctx context.Context, stream, filter string, after uint64) ite
 	}
 }
 
-// walkBack yields the messages that match filter, newest first. A stream reads
+// WalkBack yields the messages that match filter, newest first. A stream reads
 // only forwards, so it reads stretches that lie ever further back.
-func (b *Bus) walkBack(ctx context.Context, stream, filter string) iter.Seq2[Msg, error] {
+func (b *Bus) WalkBack(ctx context.Context, stream, filter string) iter.Seq2[Msg, error] {
 	return func(yield func(Msg, error) bool) {
-		last, err := b.Last(ctx, stream, ">")
+		last, err := b.end(ctx, stream, ">")
 		for end, length := last.Seq, uint64(512); err == nil && end > 0; {
 			start := end - min(end, length)
 			var stretch []Msg

@@ -92,6 +92,17 @@ func (b *Bus) NextPrompt(ctx context.Context, ref events.Ref) (Queued, error) {
 	return ReadPrompt(msg), nil
 }
 
+// PromptsOf yields the prompts in the inbox of ref's session after a sequence, oldest first.
+func (b *Bus) PromptsOf(ctx context.Context, ref events.Ref, after uint64) iter.Seq2[Queued, error] {
+	return func(yield func(Queued, error) bool) {
+		for msg, err := range b.Walk(ctx, promptStream, inboxSubject(ref), after) {
+			if !yield(ReadPrompt(msg), err) {
+				return
+			}
+		}
+	}
+}
+
 // Remove deletes a prompt, if it is still there. The server takes that as the
 // acknowledgement of its delivery, so what follows from it must be stored first.
 func (b *Bus) Remove(ctx context.Context, seq uint64) error {

@@ -110,8 +110,8 @@ func (b *Bus) LastEvent(ctx context.Context, run string) (Record, error) {
 // Starts yields the run.started events of an agent's session, newest first.
 // Empty names match all.
 func (b *Bus) Starts(ctx context.Context, agent, session string) iter.Seq2[Record, error] {
-	filter := "keel.log.*." + token(agent) + "." + token(session) + "." + string(events.TypeRunStarted)
-	return b.records(ctx, runStream, b.walkBack(ctx, runStream, filter))
+	filter := "keel.log.*." + Token(agent) + "." + Token(session) + "." + string(events.TypeRunStarted)
+	return b.records(ctx, runStream, b.WalkBack(ctx, runStream, filter))
 }
 
 // records decodes messages, and sets aside those that it cannot.

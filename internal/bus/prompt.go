@@ -55,7 +55,7 @@ func ReadPrompt(msg Msg) Queued {
 
 func readPrompt(msg Msg, defaultID string) Queued {
 	agent, session, _ := strings.Cut(strings.TrimPrefix(msg.Subject, promptPrefix), ".")
-	agent, session = text.Prefix(strings.ToValidUTF8(unescape(agent), "?"), maxShortName+1), unescape(session)
+	agent, session = text.Prefix(strings.ToValidUTF8(Unescape(agent), "?"), maxShortName+1), Unescape(session)
 
 	p, err := events.ParsePrompt(msg.Data)
 	if session != "" && p.Session != "" && p.Session != session {

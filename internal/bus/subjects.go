@@ -12,7 +12,10 @@ import (
 const ModelCallSubject = "keel.llm"
 
 // MCPSubject takes requests to add or remove an MCP server. An empty name matches all.
-func MCPSubject(verb, name string) string { return "keel.mcp." + verb + "." + token(name) }
+func MCPSubject(verb, name string) string { return "keel.mcp." + verb + "." + Token(name) }
+
+// GuideSubject takes requests for the AGENTS.md of a workspace on a host.
+func GuideSubject(host string) string { return "keel.guide." + Escape(host) }
 
 const (
 	promptPrefix  = "keel.prompt."
@@ -46,8 +49,8 @@ func Escape(name string) string {
 	return token.String()
 }
 
-// unescape undoes [Escape]. What a publisher left unescaped stands for itself.
-func unescape(token string) string {
+// Unescape undoes [Escape]. What a publisher left unescaped stands for itself.
+func Unescape(token string) string {
 	var name strings.Builder
 	for i := 0; i < len(token); i++ {
 		if token[i] == '=' && i+2 < len(token) {
@@ -62,8 +65,8 @@ func unescape(token string) string {
 	return name.String()
 }
 
-// token is a name as a filter: an empty name matches all.
-func token(name string) string {
+// Token is a name as a filter: an empty name matches all.
+func Token(name string) string {
 	if name == "" {
 		return "*"
 	}

@@ -39,5 +39,5 @@ func (b *Bus) TakeTicket(ctx context.Context, ref events.Ref, occasion string) e
 func ReadTicket(msg Msg) events.Ref {
 	agent, rest, _ := strings.Cut(strings.TrimPrefix(msg.Subject, ticketPrefix), ".")
 	session, run, _ := strings.Cut(rest, ".")
-	return events.Ref{Agent: unescape(agent), Session: unescape(session), Run: run}
+	return events.Ref{Agent: Unescape(agent), Session: Unescape(session), Run: run}
 }

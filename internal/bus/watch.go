@@ -2,7 +2,6 @@ package bus
 
 import (
 	"context"
-	"errors"
 	"iter"
 
 	"github.com/nats-io/nats.go"
@@ -14,8 +13,8 @@ import (
 // Chunks are passed on as they come, and are not recovered.
 func (b *Bus) Watch(ctx context.Context) iter.Seq2[events.Event, error] {
 	return sequence(func(emit func(events.Event) error) error {
-		last, err := b.Last(ctx, runStream, ">")
-		if err != nil && !errors.Is(err, ErrNotFound) {
+		last, err := b.end(ctx, runStream, ">")
+		if err != nil {
 			return err
 		}
 		w := &watcher{bus: b, emit: emit, seq: last.Seq, calls: map[string]int{}}
@@ -61,7 +60,7 @@ func (w *watcher) catchUp(ctx context.Context) error {
 
 func (w *watcher) advance(rec Record) error {
 	w.seq = rec.Seq
-	if e := rec.Event; beginsCall(e) {
+	if e := rec.Event; BeginsCall(e) {
 		w.calls[e.Run] = e.Sequence.Number
 	} else {
 		delete(w.calls, e.Run)

@@ -72,6 +72,11 @@ func (a *Answer) printOwn(e events.Event) {
 		if a.NameRun {
 			a.note(e, a.Palette.Dim, "run "+e.Run+" "+d.Model)
 		}
+		if d.Origin != nil {
+			a.note(e, a.Palette.Dim, originLine(*d.Origin)+", in the session "+e.Session)
+		}
+	case events.ContextCompacted:
+		a.note(e, a.Palette.Dim, compactionLine(d))
 	case events.LLMChunk:
 		a.text.add(d.Text)
 	case events.LLMResponse:

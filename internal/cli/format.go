@@ -15,10 +15,16 @@ import (
 type Printer func(events.Event)
 
 // PrintJSON writes a value as one line, which a terminal shows and does not obey.
-func PrintJSON[T any](w io.Writer, value T) {
+func PrintJSON[T any](w io.Writer, value T) { printJSON(w, value, "") }
+
+// PrintIndentedJSON is [PrintJSON] laid out for reading.
+func PrintIndentedJSON[T any](w io.Writer, value T) { printJSON(w, value, "  ") }
+
+func printJSON[T any](w io.Writer, value T, indent string) {
 	var encoded, line strings.Builder
 	enc := json.NewEncoder(&encoded)
 	enc.SetEscapeHTML(false)
+	enc.SetIndent("", indent)
 	_ = enc.Encode(value) // Whatever is printed came as JSON.
 	for _, r := range encoded.String() {
 		// JSON itself escapes only the control characters below a space.
@@ -162,6 +168,14 @@ func skillLine(data events.Data) string {
 	default:
 		return ""
 	}
+}
+
+func compactionLine(c events.ContextCompacted) string {
+	return fmt.Sprintf("compacted the conversation (%s), keeping %s", text.Line(string(c.Strategy), 20), Count(c.Kept, "message"))
+}
+
+func originLine(o events.Origin) string {
+	return text.Line(fmt.Sprintf("%s of %s at step %d", o.Kind, o.Run, o.Step), 200)
 }
 
 func waitLine(e events.Event, t events.TimerSet) string {

@@ -49,6 +49,9 @@ func (s *story) print(e events.Event) {
 		if e.ParentRun != "" {
 			fmt.Fprintf(s.w, "parent   %s\n", e.ParentRun)
 		}
+		if d.Origin != nil {
+			fmt.Fprintf(s.w, "origin   %s\n", originLine(*d.Origin))
+		}
 		fmt.Fprintln(s.w)
 		s.say(e, "prompt")
 		s.quote(d.Input)
@@ -61,6 +64,10 @@ func (s *story) print(e events.Event) {
 		s.asked = e.Time
 		s.say(e, fmt.Sprintf("step %d: %s", e.Step, d.Model))
 		s.quote(d.Repair)
+	case events.ContextCompacted:
+		s.asked = e.Time
+		s.say(e, "  "+compactionLine(d))
+		s.quote(d.Summary)
 	case events.LLMChunk:
 		s.answer.add(d.Text)
 	case events.LLMRetry:

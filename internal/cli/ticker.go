@@ -33,6 +33,10 @@ func detail(e events.Event) string {
 		return skillLine(d)
 	case events.StepStart:
 		return d.Model
+	case events.ContextCompacted:
+		return compactionLine(d)
+	case events.ToolRewritten:
+		return d.Name
 	case events.LLMRetry:
 		return d.Error
 	case events.LLMResponse:

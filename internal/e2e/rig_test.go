@@ -23,6 +23,7 @@ import (
 	"github.com/keel-agents/keel"
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/keeltest"
+	"github.com/keel-agents/keel/internal/verified"
 )
 
 // promptly is the promised 5 s to take up a run, with a wide margin for a busy machine.
@@ -66,6 +67,8 @@ type rig struct {
 	model  *keeltest.Model
 	nc     *nats.Conn
 	client *keel.Client
+
+	verifying sync.Once
 }
 
 func newRig(t testing.TB, config string, handle func(keeltest.Request, *keeltest.Reply)) *rig {
@@ -170,6 +173,11 @@ func (r *rig) serve(args ...string) *process {
 	keeltest.Eventually(r.t, "a ping", func() bool {
 		_, err := r.nc.Request(micro.APIPrefix+".PING.keel", nil, time.Second)
 		return err == nil
+	})
+	r.t.Cleanup(func() {
+		if _, isTest := r.t.(*testing.T); isTest && r.nc.FlushTimeout(time.Second) == nil {
+			r.verifying.Do(func() { verified.AllRuns(r.t, r.client) })
+		}
 	})
 	return p
 }

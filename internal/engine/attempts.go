@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"errors"
 	"fmt"
 	"hash/crc32"
 	"regexp"
@@ -22,8 +23,9 @@ var usableID = regexp.MustCompile(`^[\w.:|-]{1,128}$`)
 
 // outcome is how a model call ended.
 type outcome struct {
-	// follows is the number of the event that claimed the call.
+	// follows is the number of the log's last event when the call began.
 	follows  int
+	call     callModel
 	response events.LLMResponse
 	err      error
 }
@@ -44,18 +46,56 @@ func (s *state) attempt(in input) decision {
 		return s.retry(in, nil, s.timer.Reason)
 	case s.claim != in.claim:
 		return s.retry(in, nil, "the worker that was calling the model stopped")
+	case in.past == nil:
+		return loadPast{}
 	case out == nil || out.follows != s.last.Sequence.Number:
-		if in.past == nil {
-			return loadPast{}
-		}
-		return callModel{s.preferred(in.agent)[0]}
+		return s.nextCall(in)
 	case out.err != nil:
-		failed := s.failure(in, out.err)
-		return s.retry(in, &failed, failed.Message)
+		return s.afterFailure(in, *out)
+	case out.call.compaction != nil:
+		return write{summarized(out.call, out.response)}
 	default:
+		out.response.Request = hashOf(out.call)
 		return write{s.tidy(out.response)}
 	}
 }
+
+// nextCall makes the step's model call, once the conversation fits the model.
+func (s *state) nextCall(in input) decision {
+	model := s.preferred(in.agent)[0]
+	if compacted, ok := s.last.Data.(events.ContextCompacted); ok && compacted.Request != "" {
+		switch {
+		case s.spent(in.agent) != "":
+			return s.endStep()
+		case model.RequestsPerMinute > 0: // The summary used up the claim's turn.
+			return s.retry(in, nil, "the conversation was compacted")
+		}
+	}
+	c := s.frame(in.agent, model, in.past)
+	if err := c.hopeless(); err != nil {
+		return write{events.StepEnd{Usage: s.step.usage, Error: err}}
+	}
+	if next := c.compaction(s.step.overflowed); next != nil {
+		return next
+	}
+	return callModel{model: model, request: c.request()}
+}
+
+// afterFailure decides after a call that failed. An overflow is tried once more, on
+// the same model, if a compaction can make it shorter.
+func (s *state) afterFailure(in input, out outcome) decision {
+	failed, model := s.failure(in, out), out.call.model
+	again := func(f failure) bool { return f.Model == failed.Model && isOverflow(f.Failure) }
+	if !isOverflow(failed) || slices.ContainsFunc(s.step.failures, again) || !s.frame(in.agent, model, in.past).canShrink() {
+		return s.retry(in, &failed, failed.Message)
+	}
+	failed.RetryAt = in.now
+	return s.throttle(in, model, &failed, events.LLMRetry{
+		Attempt: s.step.attempt + 1, Error: failed.Message, Model: model.Name(), Failure: &failed, Claim: in.claim,
+	})
+}
+
+func isOverflow(f events.Failure) bool { return f.Fault == string(providers.Overflow) }
 
 // preferred returns the agent's models in the order to try them. The latest one
 // called comes first, so a run stays with the fallback that answered it.
@@ -66,23 +106,30 @@ func (s *state) preferred(agent *pinned) []events.ModelSpec {
 }
 
 // failure applies the retry policy to a call that just failed.
-func (s *state) failure(in input, err error) events.Failure {
-	model := s.preferred(in.agent)[0]
-	count, since := 1, in.now
+func (s *state) failure(in input, out outcome) events.Failure {
+	model := out.call.model
+	failed := events.Failure{Model: model.Name(), Message: model.Name() + ": " + text.Cut(out.err.Error(), 4000), Request: hashOf(out.call)}
+	if classified, ok := errors.AsType[*providers.Error](out.err); ok {
+		failed.Fault, failed.RetryAfter = string(classified.Fault), classified.RetryAfter
+	}
+	count, since := s.failuresOf(model.Name(), in.now)
+	// Jitter from the run's id spreads runs apart, and is the same on a replay.
+	jitter := float64(crc32.ChecksumIEEE(fmt.Append(nil, s.first.Run, s.last.Sequence))) / (1 << 32)
+	if pause, again := providers.Backoff(out.err, count+1, model.RetryFor-in.now.Sub(since), jitter); again {
+		failed.RetryAt = in.now.Add(pause)
+	}
+	return failed
+}
+
+// failuresOf counts a model's logged failures in this step, and says when they began.
+func (s *state) failuresOf(model string, now time.Time) (count int, since time.Time) {
+	since = now
 	for _, f := range slices.Backward(s.step.failures) {
-		if f.Model == model.Name() {
+		if f.Model == model {
 			count, since = count+1, f.at
 		}
 	}
-	// Jitter from the run's id spreads runs apart, and is the same on a replay.
-	jitter := float64(crc32.ChecksumIEEE(fmt.Append(nil, s.first.Run, s.last.Sequence))) / (1 << 32)
-	failed := events.Failure{Model: model.Name(), Message: model.Name() + ": " + text.Cut(err.Error(), 4000)}
-	if pause, again := providers.Backoff(err, count, model.RetryFor-in.now.Sub(since), jitter); again {
-		failed.RetryAt = in.now.Add(pause)
-	} else if count > 1 {
-		failed.Message += fmt.Sprintf(" (tried %d times in %s)", count, in.now.Sub(since).Round(time.Second))
-	}
-	return failed
+	return count, since
 }
 
 // retry goes on to the model that can be called soonest: one that has not failed
@@ -100,7 +147,7 @@ func (s *state) retry(in input, failed *events.Failure, reason string) decision 
 		return hasFailed && f.RetryAt.IsZero()
 	})
 	if len(models) == 0 {
-		return giveUp(in.agent, latest)
+		return s.giveUp(in, latest, failed)
 	}
 	model := slices.MinFunc(models, func(a, b events.ModelSpec) int {
 		return latest[a.Name()].RetryAt.Compare(latest[b.Name()].RetryAt)
@@ -117,14 +164,30 @@ func (s *state) retry(in input, failed *events.Failure, reason string) decision 
 	})
 }
 
-func giveUp(agent *pinned, latest map[string]events.Failure) decision {
+func (s *state) giveUp(in input, latest map[string]events.Failure, last *events.Failure) decision {
 	var messages []string
-	for _, model := range agent.Models {
-		if f, tried := latest[model.Name()]; tried {
-			messages = append(messages, f.Message)
+	source := events.SourceMemory
+	for _, model := range in.agent.Models {
+		f, tried := latest[model.Name()]
+		if !tried {
+			continue
+		}
+		count, since := s.failuresOf(f.Model, in.now)
+		if last != nil && last.Model == f.Model {
+			count++
+		}
+		if count > 1 {
+			f.Message += fmt.Sprintf(" (tried %d times in %s)", count, in.now.Sub(since).Round(time.Second))
+		}
+		if messages = append(messages, f.Message); !isOverflow(f) {
+			source = events.SourceProvider
 		}
 	}
-	return write{events.StepEnd{Error: &events.Error{Source: events.SourceProvider, Message: strings.Join(messages, "; ")}}}
+	message := strings.Join(messages, "; ")
+	if source == events.SourceMemory {
+		message += "; compacting did not make it fit, so check the model's context_window, or send less"
+	}
+	return write{events.StepEnd{Usage: s.step.usage, Error: &events.Error{Source: source, Message: message}, Failure: last}}
 }
 
 // throttle writes the event that claims a model call, once the provider's rate limit allows.

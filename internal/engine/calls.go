@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"bytes"
 	"cmp"
 	"encoding/json"
 	"fmt"
@@ -10,16 +11,10 @@ import (
 	"time"
 
 	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/bus"
 	"github.com/keel-agents/keel/internal/expr"
 	"github.com/keel-agents/keel/internal/text"
 )
-
-// rewritten is what middleware made of a call's arguments.
-type rewritten struct {
-	callID    string
-	arguments json.RawMessage
-	err       error
-}
 
 // runCalls moves each of the step's calls as far as the loop can, and ends the
 // step when all have a result.
@@ -69,13 +64,15 @@ func (s *state) admitCall(in input, tool events.ToolSpec, c call) decision {
 	}
 	arguments := c.Arguments
 	switch r := in.rewritten; {
+	case c.rewritten != nil && c.rewritten.Refused != "":
+		return conclusion(in.agent, c.ends(events.ToolDenied, "The call was refused: "+c.rewritten.Refused))
+	case c.rewritten != nil:
+		arguments = c.rewritten.Arguments
 	case !in.rewrites:
-	case r == nil || r.callID != c.CallID:
+	case r == nil || r.CallID != c.CallID:
 		return rewrite{c.ToolCall}
-	case r.err != nil:
-		return conclusion(in.agent, c.ends(events.ToolDenied, "The call was refused: "+r.err.Error()))
-	default:
-		arguments = r.arguments
+	case !bytes.Equal(r.Arguments, arguments):
+		return write{*r}
 	}
 	vars := expr.Vars{"state": s.sessionState(in.past), "session": expr.String(s.first.Session)}
 	arguments, err := in.agent.finalArguments(tool, arguments, vars)
@@ -103,7 +100,7 @@ func (s *state) release(in input, tool events.ToolSpec, c call, arguments json.R
 	case isSubagent(tool) && s.spent(in.agent) != "":
 		return write{c.ends(events.ToolError, "The call did not run: the budget is spent.")}
 	case isSubagent(tool):
-		released.ChildRun, released.Budget = s.childRef(released).Run, s.share(in.agent)
+		released.ChildRun, released.Budget = bus.ChildOf(s.first.Run, released).Run, s.share(in.agent)
 	}
 	return write{released}
 }

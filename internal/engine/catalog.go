@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"maps"
 	"slices"
-	"strings"
 	"sync"
 
 	"github.com/keel-agents/keel/agents"
@@ -32,7 +31,7 @@ type Catalog struct {
 	models *providers.Registry
 	tools  *tools.Registry
 
-	// replacing keeps Resolve from seeing half of one config and half of another.
+	// replacing keeps a run from seeing half of one config and half of another.
 	replacing sync.RWMutex
 
 	mu      sync.RWMutex
@@ -120,21 +119,27 @@ func (c *Catalog) agent(name string) (agents.Agent, bool) {
 	return a, ok
 }
 
-// Resolve returns an agent as a run would pin it now. A model that is not empty
-// replaces the agent's own, and must be one that the config names.
-func (c *Catalog) Resolve(agent, model string) (events.AgentSpec, error) {
+// resolveFor returns an agent as a run would pin it now. A prompt may choose
+// among the models that the config names, and a fork among all.
+func (c *Catalog) resolveFor(agent string, started events.RunStarted) (events.AgentSpec, error) {
 	c.replacing.RLock()
 	defer c.replacing.RUnlock()
 	a, ok := c.agent(agent)
 	if !ok {
 		return events.AgentSpec{}, fmt.Errorf("unknown agent %q; %s", agent, text.Hint(agent, c.Names()))
 	}
-	if model != "" {
+	model := chosenModel(started)
+	if model != "" && model == started.PromptModel {
 		if named := c.namedModels(); !slices.Contains(named, model) {
 			return events.AgentSpec{}, fmt.Errorf("the config does not name the model %q; %s", text.Line(model, 80), text.Hint(model, named))
 		}
 	}
 	return c.resolve(a, model)
+}
+
+// chosenModel returns "" if the run is to have its agent's own.
+func chosenModel(started events.RunStarted) string {
+	return cmp.Or(cmp.Or(started.Origin, &events.Origin{}).Model, started.PromptModel)
 }
 
 func (c *Catalog) namedModels() []string {
@@ -158,7 +163,8 @@ func (c *Catalog) resolve(a agents.Agent, model string) (events.AgentSpec, error
 	}
 	spec := events.AgentSpec{
 		Name:          a.Name,
-		System:        slices.DeleteFunc([]string{a.System, a.Persona}, func(s string) bool { return strings.TrimSpace(s) == "" }),
+		System:        a.System,
+		Persona:       a.Persona,
 		Models:        models,
 		Stream:        a.Stream == nil || *a.Stream,
 		OutputSchema:  a.OutputSchema,
@@ -168,8 +174,9 @@ func (c *Catalog) resolve(a agents.Agent, model string) (events.AgentSpec, error
 		WaitOn:        a.WaitOn,
 		MaxLoadBytes:  cmp.Or(max(a.MaxLoadBytes, 0), defaultMaxLoadBytes),
 		Budget:        a.Budget,
+		Memory:        withDefaults(a.Memory),
 		Workspace:     a.Workspace,
-		Host:          cmp.Or(a.Host, DefaultHost),
+		Host:          hostOf(a),
 		Exec:          a.Exec,
 		Download:      a.Download,
 	}
@@ -183,6 +190,8 @@ func (c *Catalog) resolve(a agents.Agent, model string) (events.AgentSpec, error
 	c.equip(&spec, a)
 	return spec, nil
 }
+
+func hostOf(a agents.Agent) string { return cmp.Or(a.Host, DefaultHost) }
 
 // modelsOf returns the agent's model, or the chosen one, and then the fallbacks.
 func (c *Catalog) modelsOf(a agents.Agent, chosen string) ([]events.ModelSpec, error) {

@@ -12,6 +12,7 @@ import (
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/bus"
 	"github.com/keel-agents/keel/internal/schema"
+	"github.com/keel-agents/keel/internal/text"
 )
 
 // Error is a mistake in an [agents.Agent].
@@ -39,6 +40,14 @@ func (c *Catalog) check(a agents.Agent, all map[string]agents.Agent) (errs []err
 	field("permissions.skills", checkRule(a.Permissions.Skills))
 	field("permissions.mcps", checkRule(a.Permissions.MCPs))
 	field("permissions.subagents", cmp.Or(checkRule(a.Permissions.Subagents), checkSubagents(a, all)))
+	field("when_busy", oneOf(a.WhenBusy, agents.Queue, agents.Reject, agents.Interrupt))
+	field("memory.strategy", oneOf(a.Memory.Strategy, events.Summarize, events.Trim, events.Handoff))
+	if t := a.Memory.Threshold; !(t >= 0 && t <= 1) {
+		field("memory.threshold", fmt.Errorf("%v is not a share of the window, such as 0.8", t))
+	}
+	if a.Memory.KeepMessages < 0 || a.Memory.MaxMessages < 0 {
+		field("memory", errors.New("a number of messages cannot be below 0"))
+	}
 	field("auto_approve", checkPatterns(a.AutoApprove...))
 	for _, rule := range a.Approve {
 		field("approve", checkApproval(rule))
@@ -135,4 +144,15 @@ func checkPatterns(patterns ...string) error {
 		}
 	}
 	return nil
+}
+
+// oneOf takes an empty value for the default.
+func oneOf[T ~string](value T, choices ...T) error {
+	var names []string
+	for _, choice := range choices {
+		if names = append(names, string(choice)); value == choice || value == "" {
+			return nil
+		}
+	}
+	return fmt.Errorf("there is no %q; %s", text.Line(string(value), 40), text.Hint(string(value), names))
 }

@@ -68,7 +68,10 @@ func (w *Worker) onlyCall(r *run, request string) (string, error) {
 func (w *Worker) startCancelled(r *run, agent string, request events.CancelRequested) error {
 	q, err := w.bus.FindQueued(w.life, agent, r.id)
 	if err == nil {
-		err = r.start(w.life, w.startOf(q, events.RunStarted{Cancelled: &request}))
+		err = w.startAs(q, func(started *events.RunStarted) error {
+			started.Cancelled = &request
+			return nil
+		})
 	}
 	if errors.Is(err, bus.ErrNotFound) || errors.Is(err, bus.ErrConflict) {
 		return nil // It may have started meanwhile.

@@ -5,7 +5,8 @@ import (
 	"time"
 
 	"github.com/keel-agents/keel/events"
-	"github.com/keel-agents/keel/internal/triggers"
+	"github.com/keel-agents/keel/internal/kv"
+	"github.com/keel-agents/keel/providers"
 )
 
 // input is what a worker knows that the log does not. Time and the outcomes of
@@ -19,10 +20,12 @@ type input struct {
 	agent      *pinned
 	unresolved error
 	// past is the session before the run, once it is loaded.
-	past *past
+	past *events.View
+	// guide is the workspace's AGENTS.md, once it is read.
+	guide *string
 	// rewrites says that there is middleware for arguments, and rewritten is its latest work.
 	rewrites  bool
-	rewritten *rewritten
+	rewritten *events.ToolRewritten
 	// skillPlan and skillUse are what the skills on this worker's disk gave.
 	skillPlan *skillPlan
 	skillUse  *skillUse
@@ -48,8 +51,15 @@ type (
 	useSkills struct{ call events.ToolCall }
 	// rewrite passes a call's arguments through middleware.
 	rewrite struct{ call events.ToolCall }
-	// callModel makes the call that the log's last event claimed.
-	callModel struct{ model events.ModelSpec }
+	// readGuide reads the workspace's AGENTS.md.
+	readGuide struct{}
+	// callModel makes a call under the step's latest claim: the step's own, or
+	// one for the summary that a compaction needs.
+	callModel struct {
+		model      events.ModelSpec
+		request    providers.Request
+		compaction *events.ContextCompacted
+	}
 	// callTool runs the delivered call.
 	callTool struct{ call call }
 	// reserve takes a turn under a rate limit.
@@ -58,7 +68,7 @@ type (
 	// acknowledges. Any of them may have been done before.
 	park struct {
 		timers   []timer
-		waits    []triggers.Wait
+		waits    []kv.Wait
 		children []events.Event
 	}
 	// queue takes a ticket for one of the agent's places, and acknowledges.
@@ -91,6 +101,7 @@ func (hold) isDecision()       {}
 func (planSkills) isDecision() {}
 func (useSkills) isDecision()  {}
 func (park) isDecision()       {}
+func (readGuide) isDecision()  {}
 func (loadPast) isDecision()   {}
 func (rewrite) isDecision()    {}
 func (refuse) isDecision()     {}
@@ -131,7 +142,7 @@ func (s *state) decide(in input) decision {
 }
 
 func (s *state) betweenSteps(in input) decision {
-	repair := ""
+	repair, guide := "", ""
 	switch agent, response := in.agent, s.step.response; {
 	case s.step.number == 0:
 		if next := s.takeUpSkills(in.skillPlan, in.now); next != nil {
@@ -140,6 +151,10 @@ func (s *state) betweenSteps(in input) decision {
 		if err := s.admit(agent); err != nil {
 			return s.reject(err.Error())
 		}
+		if in.guide == nil {
+			return readGuide{}
+		}
+		guide = *in.guide
 	case s.step.err != nil:
 		return s.end(events.RunEnded{Status: events.StatusError, Error: s.step.err})
 	case response == nil: // The budget ran out between attempts.
@@ -156,7 +171,7 @@ func (s *state) betweenSteps(in input) decision {
 		return s.end(events.RunEnded{Status: events.StatusOverBudget, Spent: limit})
 	}
 	model := s.preferred(in.agent)[0]
-	return s.throttle(in, model, nil, events.StepStart{Spec: in.agent.hash, Model: model.Name(), Repair: repair, Claim: in.claim})
+	return s.throttle(in, model, nil, events.StepStart{Spec: in.agent.hash, Model: model.Name(), Repair: repair, Guide: guide, Claim: in.claim})
 }
 
 // windDown closes what a cancel left open, so that the history stays valid.

@@ -39,6 +39,8 @@ func (w *Worker) onHandoff(d bus.Delivery) error {
 			in.agent, in.unresolved, err = w.loadAgent(&s, next.hash)
 		case loadPast:
 			in.past, err = w.history(r, &s)
+		case readGuide:
+			in.guide, err = w.guide(r, &s, in.agent)
 		case planSkills:
 			agent, _ := w.config.Catalog.agent(s.first.Agent)
 			in.skillPlan = s.planSkills(w.currentSkills(), in.agent, agent.Permissions.Skills)
@@ -49,7 +51,7 @@ func (w *Worker) onHandoff(d bus.Delivery) error {
 		case reserve:
 			in.slot, err = w.reserve(&s, next.model)
 		case callModel:
-			in.outcome, err = w.callModel(calling, &s, in, next.model)
+			in.outcome, err = w.callModel(calling, &s, in.agent, next)
 		case park:
 			return w.park(r.id, next)
 		case queue:
@@ -112,7 +114,7 @@ func (w *Worker) loadAgent(s *state, hash string) (agent *pinned, unresolved, er
 	if _, err := w.peers(false); err != nil {
 		return nil, nil, err
 	}
-	spec, unresolved := w.config.Catalog.Resolve(s.first.Agent, s.started.PromptModel)
+	spec, unresolved := w.config.Catalog.resolveFor(s.first.Agent, s.started)
 	if unresolved == nil {
 		agent, err = w.pins.save(w.life, spec)
 	}
@@ -133,9 +135,11 @@ func slotGap(perMinute int) time.Duration {
 }
 
 // callModel makes one attempt. Its error is the worker's; the model's is in the outcome.
-func (w *Worker) callModel(ctx context.Context, s *state, in input, model events.ModelSpec) (*outcome, error) {
-	req := s.request(in.agent, model, in.past)
-	if in.agent.Stream {
+func (w *Worker) callModel(ctx context.Context, s *state, agent *pinned, call callModel) (*outcome, error) {
+	req := call.request
+	if agent.Stream && call.compaction != nil {
+		req.OnDelta = func(providers.Delta) {} // It is no part of the answer.
+	} else if agent.Stream {
 		chunks := w.bus.Chunks(ctx, s.last)
 		defer chunks.Close()
 		restarted := false
@@ -146,8 +150,8 @@ func (w *Worker) callModel(ctx context.Context, s *state, in input, model events
 			}
 		}
 	}
-	out := &outcome{follows: s.last.Sequence.Number}
-	if out.response, out.err = w.generate(ctx, model, req); out.err != nil && ctx.Err() != nil {
+	out := &outcome{follows: s.last.Sequence.Number, call: call}
+	if out.response, out.err = w.generate(ctx, call.model, req); out.err != nil && ctx.Err() != nil {
 		return nil, context.Cause(ctx)
 	}
 	return out, nil

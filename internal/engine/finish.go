@@ -3,6 +3,7 @@ package engine
 import (
 	"cmp"
 	"errors"
+	"slices"
 	"strings"
 	"time"
 
@@ -16,7 +17,7 @@ const reconnectTime = 5 * time.Second
 // finish follows run.ended. All of it can be done again after a crash.
 func (w *Worker) finish(s *state) error {
 	defer w.runs.Remove(s.first.Run)
-	if err := errors.Join(w.forgetWaits(s), w.releaseTurn(s)); err != nil {
+	if err := errors.Join(w.forgetWaits(s), w.releaseTurn(s), w.forgetOrder(s)); err != nil {
 		return err
 	}
 	if s.started.Parent != nil {
@@ -24,6 +25,9 @@ func (w *Worker) finish(s *state) error {
 	}
 	// A reply that must be tried again does not hold up the session.
 	if err := errors.Join(w.reply(s), w.wake(s.first.Ref, place{})); err != nil {
+		return err
+	}
+	if err := w.after(s); err != nil {
 		return err
 	}
 
@@ -37,6 +41,26 @@ func (w *Worker) finish(s *state) error {
 		return bus.ErrElsewhere
 	}
 	return w.reply(s)
+}
+
+// after calls the hooks. If the worker stops meanwhile, another calls them again.
+func (w *Worker) after(s *state) error {
+	for _, hook := range slices.Backward(w.config.Hooks) {
+		if hook.After != nil {
+			func() {
+				defer w.survive("hook", new(error))
+				hook.After(w.life, s.first.Ref, *s.ended)
+			}()
+		}
+	}
+	return w.life.Err()
+}
+
+func (w *Worker) forgetOrder(s *state) error {
+	if s.started.Origin == nil {
+		return nil
+	}
+	return w.store.RemoveOrder(w.life, s.first.Ref)
 }
 
 func (w *Worker) reply(s *state) error {

@@ -1,25 +1,25 @@
 package engine
 
+import "github.com/keel-agents/keel/events"
+
 // history returns the session as it stood before a run. It is read once for the run.
-func (w *Worker) history(r *run, s *state) (*past, error) {
-	before, err := w.turnsFrom(1, s)
-	if err == nil {
-		r.past.Store(before)
+func (w *Worker) history(r *run, s *state) (*events.View, error) {
+	if past := r.past.Load(); past != nil {
+		return past, nil
 	}
-	return before, err
+	past, err := w.store.View(w.life, s.first.Ref, s.started)
+	if err != nil {
+		return nil, err
+	}
+	r.past.Store(past)
+	return past, nil
 }
 
-// latestTurn is enough for the session's sections and state.
-func (w *Worker) latestTurn(s *state) (*past, error) { return w.turnsFrom(max(s.started.Turns, 1), s) }
-
-func (w *Worker) turnsFrom(first int, s *state) (*past, error) {
-	before := &past{}
-	for number := first; number <= s.started.Turns; number++ {
-		turn, err := w.store.Turn(w.life, s.first.Ref, number)
-		if err != nil {
-			return nil, err
-		}
-		before.add(turn)
+// standing is that without the messages, which one read gives.
+func (w *Worker) standing(r *run, s *state) (*events.View, error) {
+	if past := r.past.Load(); past != nil {
+		return past, nil
 	}
-	return before, nil
+	last, err := w.store.Turn(w.life, s.first.Ref, s.started.After)
+	return &events.View{Standing: last.Standing}, err
 }

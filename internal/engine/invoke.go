@@ -2,6 +2,7 @@ package engine
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -101,12 +102,16 @@ func (w *Worker) rewrites() bool {
 
 // rewrite passes a call's arguments through the middleware. Its error is the
 // worker's; a refusal is in what it returns.
-func (w *Worker) rewrite(ctx context.Context, s *state, in input, c events.ToolCall) (*rewritten, error) {
+func (w *Worker) rewrite(ctx context.Context, s *state, in input, c events.ToolCall) (*events.ToolRewritten, error) {
 	call := s.toolCall(in.agent, in.past, c)
 	_ = in.agent.enter(&call, events.ToolSpec{}) // Only a tool that works there needs the folder.
-	r := &rewritten{callID: c.CallID}
-	if r.arguments, r.err = w.rewriteAll(ctx, call); r.err != nil && ctx.Err() != nil {
+	arguments, err := w.rewriteAll(ctx, call)
+	r := &events.ToolRewritten{CallID: c.CallID, Name: c.Name, Arguments: arguments}
+	switch {
+	case err != nil && ctx.Err() != nil:
 		return nil, context.Cause(ctx)
+	case err != nil:
+		r.Refused = cmp.Or(text.Cut(err.Error(), in.agent.MaxToolOutput), "no reason was given")
 	}
 	return r, nil
 }

@@ -2,6 +2,7 @@ package engine
 
 import (
 	"context"
+	"encoding/json"
 	"fmt"
 	"slices"
 
@@ -11,6 +12,7 @@ import (
 	"github.com/keel-agents/keel/internal/expr"
 	"github.com/keel-agents/keel/internal/kv"
 	"github.com/keel-agents/keel/internal/schema"
+	"github.com/keel-agents/keel/internal/text"
 )
 
 // pinned is an agent that runs can obey, with its schemas and expressions compiled.
@@ -79,6 +81,9 @@ func (p pins) save(ctx context.Context, spec events.AgentSpec) (*pinned, error) 
 		return nil, err
 	}
 	if !p.cache.Contains(hash) {
+		if spec, err = asJSONGivesIt(spec); err != nil {
+			return nil, err
+		}
 		if err := p.store.SaveSpec(ctx, hash, spec); err != nil {
 			return nil, err
 		}
@@ -99,4 +104,13 @@ func (p pins) load(ctx context.Context, hash string) (*pinned, error) {
 		p.cache.Add(hash, agent)
 	}
 	return agent, err
+}
+
+// asJSONGivesIt returns a spec as a recording will hold it, so that both make the same requests.
+func asJSONGivesIt(spec events.AgentSpec) (decoded events.AgentSpec, err error) {
+	encoded, err := text.JSON(spec)
+	if err == nil {
+		err = json.Unmarshal(encoded, &decoded)
+	}
+	return decoded, err
 }

@@ -7,6 +7,7 @@ import (
 	"maps"
 	"os"
 	"slices"
+	"strings"
 	"testing"
 	"time"
 
@@ -16,6 +17,7 @@ import (
 	"github.com/keel-agents/keel/agents"
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/keeltest"
+	"github.com/keel-agents/keel/internal/kv"
 	"github.com/keel-agents/keel/providers"
 )
 
@@ -30,10 +32,12 @@ func TestMain(m *testing.M) {
 // world is one run, and JetStream and the workers around it, with every choice
 // that timing would make left to the test.
 type world struct {
-	t     *rapid.T
-	agent *pinned
-	now   time.Time
-	log   keeltest.Log
+	t        *rapid.T
+	agent    *pinned
+	past     *events.View
+	rewrites bool
+	now      time.Time
+	log      keeltest.Log
 	// messages is the events that consumers deliver, and holders the deliveries under way.
 	messages []*message
 	holders  []*holder
@@ -69,9 +73,13 @@ func testAgent(t *rapid.T) *pinned {
 	spec := events.AgentSpec{
 		MaxSteps: rapid.IntRange(1, 4).Draw(t, "max_steps"), MaxToolOutput: 1000, Denied: []string{"secret"},
 		Budget: events.Budget{Tokens: rapid.SampledFrom([]int{0, 0, 25}).Draw(t, "budget")},
+		Memory: withDefaults(events.Memory{
+			Strategy:    rapid.SampledFrom([]events.Strategy{events.Summarize, events.Trim, events.Handoff}).Draw(t, "strategy"),
+			MaxMessages: rapid.SampledFrom([]int{0, 0, 4}).Draw(t, "max_messages"),
+		}),
 		Models: []events.ModelSpec{
-			{Provider: "p", ID: "first", RetryFor: 3 * time.Second, RequestsPerMinute: rapid.SampledFrom([]int{0, 0, 60}).Draw(t, "rate")},
-			{Provider: "q", ID: "second", RetryFor: -1},
+			{Provider: "p", ID: "first", ContextWindow: rapid.SampledFrom([]int{100_000, 800}).Draw(t, "window"), RetryFor: 3 * time.Second, RequestsPerMinute: rapid.SampledFrom([]int{0, 0, 60}).Draw(t, "rate")},
+			{Provider: "q", ID: "second", ContextWindow: 100_000, RetryFor: -1},
 		},
 		Tools: []events.ToolSpec{
 			{Name: "look", Parameters: object, Idempotent: true},
@@ -82,7 +90,9 @@ func testAgent(t *rapid.T) *pinned {
 	if rapid.IntRange(0, 3).Draw(t, "schema") == 0 {
 		spec.OutputSchema = object
 	}
-	agent, err := compile("hash", spec)
+	hash, err := kv.HashSpec(spec)
+	require.NoError(t, err)
+	agent, err := compile(hash, spec)
 	require.NoError(t, err)
 	return agent
 }
@@ -96,7 +106,7 @@ func (w *world) fold() state {
 }
 
 // append is the guarded append: it refuses a writer whose view is old.
-func (w *world) append(view *state, data events.Data) {
+func (w *world) append(view *state, data events.Data, decided time.Time) {
 	if view.last.Sequence.Number != len(w.log) {
 		*view = w.fold()
 		return
@@ -105,7 +115,7 @@ func (w *world) append(view *state, data events.Data) {
 	require.NoError(w.t, err)
 	data, err = raw.Decode()
 	require.NoError(w.t, err)
-	e := view.next(data, w.now)
+	e := view.next(data, decided)
 	view.apply(e)
 	w.log = append(w.log, e)
 	w.t.Logf("%d %s %s", len(w.log), raw.Kind, raw.JSON)
@@ -119,7 +129,7 @@ func (w *world) append(view *state, data events.Data) {
 func (w *world) request(decide func(*state) decision) {
 	s := w.fold()
 	if d, ok := decide(&s).(write); ok {
-		w.append(&s, d.data)
+		w.append(&s, d.data, w.now)
 	}
 }
 
@@ -131,7 +141,7 @@ func (w *world) deliver(msg *message, count uint64) {
 	seen := len(w.log)
 	if call, ok := msg.event.Data.(events.ToolCall); ok {
 		h.call = callInput{id: call.CallID, idempotent: call.Name == "look", claim: claim}
-	} else if h.in = (input{handoff: msg.event.Sequence.Number, claim: claim}); !w.calm {
+	} else if h.in = (input{handoff: msg.event.Sequence.Number, claim: claim, rewrites: w.rewrites}); !w.calm {
 		seen = rapid.IntRange(h.in.handoff, seen).Draw(w.t, "cached")
 	}
 	for _, e := range w.log[:seen] {
@@ -160,7 +170,7 @@ func (w *world) carryOut(h *holder) {
 	switch d := d.(type) {
 	case write:
 		before := len(w.log)
-		if w.append(&h.view, d.data); len(w.log) > before {
+		if w.append(&h.view, d.data, h.in.now); len(w.log) > before {
 			w.noteClaim(h, d.data)
 		}
 	case loadAgent:
@@ -168,14 +178,19 @@ func (w *world) carryOut(h *holder) {
 	case planSkills:
 		h.in.skillPlan = &skillPlan{events: []events.Data{events.SkillIndexed{}, events.SkillMatched{ID: "a"}, events.SkillLoaded{ID: "a"}}}
 	case loadPast:
-		h.in.past = &past{}
+		h.in.past = w.past
+	case readGuide:
+		h.in.guide = new("Be brief.")
+	case rewrite:
+		h.in.rewritten = &events.ToolRewritten{CallID: d.call.CallID, Name: d.call.Name, Arguments: []byte(`{"n":1}`)}
 	case reserve:
 		wait := time.Duration(rapid.IntRange(0, 1).Draw(w.t, "turn")) * time.Minute
 		h.in.slot = &slot{follows: h.view.last.Sequence.Number, model: d.model.Name(), at: w.now.Add(wait)}
 	case callModel:
-		require.NoError(w.t, keeltest.CheckHistory(h.view.request(w.agent, d.model, &past{}).Messages))
+		require.NoError(w.t, keeltest.CheckHistory(d.request.Messages))
 		w.once(fmt.Sprint("the model call after event ", h.view.last.Sequence))
 		h.in.outcome = w.answer(h.view.last.Sequence.Number)
+		h.in.outcome.call = d
 	case callTool:
 		if !h.call.idempotent {
 			w.once("the payment " + d.call.CallID)
@@ -237,7 +252,9 @@ var anyCall = rapid.Custom(func(t *rapid.T) events.ToolCall {
 })
 
 func (w *world) answer(follows int) *outcome {
-	switch rapid.IntRange(0, 9).Draw(w.t, "outcome") {
+	switch rapid.IntRange(0, 10).Draw(w.t, "outcome") {
+	case 10:
+		return &outcome{follows: follows, err: &providers.Error{Fault: providers.Overflow, Message: "too long"}}
 	case 8:
 		return &outcome{follows: follows, err: &providers.Error{Fault: providers.Unavailable, Message: "down"}}
 	case 9:
@@ -324,6 +341,21 @@ func (w *world) settle() {
 	w.t.Fatal("the run goes on for ever")
 }
 
+func (w *world) recording() []events.Event {
+	all := slices.Clone(w.log)
+	for i, e := range all {
+		switch d := e.Data.(type) {
+		case events.RunStarted:
+			d.View = w.past
+			all[i].Data = d
+		case events.StepStart:
+			d.Agent = &w.agent.AgentSpec
+			all[i].Data = d
+		}
+	}
+	return all
+}
+
 func TestAnyOrderOfInputsLeavesAWellFormedLog(t *testing.T) {
 	reached := map[string]bool{}
 	rapid.Check(t, func(t *rapid.T) {
@@ -331,16 +363,22 @@ func TestAnyOrderOfInputsLeavesAWellFormedLog(t *testing.T) {
 			t: t, agent: testAgent(t), now: time.Unix(0, 0).UTC(),
 			timers: map[int]time.Time{}, children: map[string]bool{}, made: map[string]int{},
 		}
-		w.append(&state{}, events.RunStarted{Input: "go"})
+		w.past, w.rewrites = &events.View{}, rapid.IntRange(0, 4).Draw(t, "middleware") == 0
+		for range rapid.IntRange(0, 2).Draw(t, "turns") {
+			w.past.Messages = append(w.past.Messages, events.Message{Role: events.RoleUser, Text: "earlier"},
+				events.Message{Role: events.RoleAssistant, Text: strings.Repeat("talk ", 100)})
+		}
+		w.append(&state{}, events.RunStarted{Input: "go"}, w.now)
 		for range 400 {
 			w.disturb()
 		}
 		w.settle()
 
 		require.NoError(t, w.log.Check())
+		require.NoError(t, Verify(w.recording()))
 		require.True(t, w.finished, "nobody moved the session on")
 		s := w.fold()
-		require.NoError(t, keeltest.CheckHistory(append(s.turn(&past{}).Messages, events.Message{Role: events.RoleUser})))
+		require.NoError(t, keeltest.CheckHistory(append(s.turn(w.past).Messages, events.Message{Role: events.RoleUser})))
 		require.LessOrEqual(t, s.step.number, w.agent.MaxSteps)
 
 		for _, kind := range w.log.Types() {
@@ -352,7 +390,7 @@ func TestAnyOrderOfInputsLeavesAWellFormedLog(t *testing.T) {
 		reached["run "+string(s.ended.Status)] = true
 	})
 	require.Subset(t, slices.Collect(maps.Keys(reached)), []string{
-		"llm.retry", "timer.fired", "approval.resolved", "tool.start", "tool ok", "tool error", "tool denied", "tool unknown",
+		"context.compacted", "tool.rewritten", "llm.retry", "timer.fired", "approval.resolved", "tool.start", "tool ok", "tool error", "tool denied", "tool unknown",
 		"run completed", "run cancelled", "run max_steps", "run over_budget", "run error",
 	}, "the test reaches what it is meant to")
 }

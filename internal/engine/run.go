@@ -25,7 +25,7 @@ type run struct {
 	// unsure says that the log may have gone further than that.
 	unsure bool
 
-	past atomic.Pointer[past]
+	past atomic.Pointer[events.View]
 }
 
 // saw takes note of an event that is in the log.
@@ -44,6 +44,11 @@ func (r *run) distrust() {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	r.unsure = true
+}
+
+func (r *run) reset() {
+	r.state, r.last = state{}, bus.Record{}
+	r.past.Store(nil)
 }
 
 func (r *run) apply(rec bus.Record) {
@@ -94,6 +99,10 @@ func (r *run) catchUp(ctx context.Context) error {
 	// A replica may deliver one before the leader has stored it.
 	for pause := time.Millisecond; pause < time.Second; pause *= 2 {
 		for rec, err := range r.bus.Log(ctx, r.id, r.last) {
+			if errors.Is(err, bus.ErrBegunAgain) && r.last.Seq > 0 {
+				r.reset() // The run was erased, and its prompt sent again.
+				return r.catchUp(ctx)
+			}
 			if err != nil {
 				return err
 			}
@@ -111,7 +120,7 @@ func (r *run) catchUp(ctx context.Context) error {
 	}
 	// Or the log is no longer the one that was cached.
 	_, err := r.bus.LastEvent(ctx, r.id)
-	r.state, r.last = state{}, bus.Record{}
+	r.reset()
 	if errors.Is(err, bus.ErrNotFound) {
 		r.due = 0
 		return bus.ErrUnknownRun
@@ -126,8 +135,7 @@ func (r *run) start(ctx context.Context, first events.Event) error {
 	first.Sequence, first.Time = events.Sequence{Number: 1}, time.Now().UTC()
 	rec, err := r.bus.Append(ctx, first, 0)
 	if err == nil {
-		r.state = state{}
-		r.past.Store(nil)
+		r.reset()
 		r.apply(rec)
 	}
 	return err

@@ -6,14 +6,11 @@ import (
 	"hash/crc32"
 	"sync"
 
+	"github.com/keel-agents/keel/agents"
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/bus"
 	"github.com/keel-agents/keel/internal/kv"
-	"github.com/keel-agents/keel/internal/text"
 )
-
-// refusedInput is how much of a refused prompt's text is kept, to know it by.
-const refusedInput = 1024
 
 // onAnyPrompt sees to the prompts that no agent's own queue delivers.
 func (w *Worker) onAnyPrompt(d bus.Delivery) error {
@@ -83,13 +80,18 @@ func (w *Worker) takeNext(ref events.Ref, head *kv.Head) (settled bool, err erro
 	if w.needsPlace(q) {
 		return false, nil // It may be a repeat, which attend finds out.
 	}
-	return true, w.run(q.Ref.Run).start(w.life, w.startOf(q, events.RunStarted{Turns: head.Turns}))
+	return w.whenBusy(ref.Agent) == agents.Queue, w.begin(q, head.Tip, 0)
 }
 
 func took(head *kv.Head, q bus.Queued) bool { return q.Seq == head.PromptSeq && q.Ref.Run == head.Run }
 
 // attend sees to the prompt that the session has claimed.
 func (w *Worker) attend(ref events.Ref, head *kv.Head, held place) (settled bool, err error) {
+	// Before the run is read, so that none of them can have come after its end.
+	rivals, err := w.rivals(ref, head)
+	if err != nil {
+		return false, err
+	}
 	r := w.run(head.Run)
 	r.distrust()
 	s, err := r.read(w.life)
@@ -98,9 +100,9 @@ func (w *Worker) attend(ref events.Ref, head *kv.Head, held place) (settled bool
 	case err != nil && !unstarted:
 		return false, err
 	case !unstarted && s.ended == nil:
-		return true, nil
+		return true, w.contend(r, &s, rivals)
 	case !unstarted && s.started.PromptSeq == head.PromptSeq:
-		return false, w.recordTurn(head, &s)
+		return false, w.recordTurn(head, r, &s)
 	}
 
 	q, err := w.bus.NextPrompt(w.life, ref)
@@ -112,13 +114,11 @@ func (w *Worker) attend(ref events.Ref, head *kv.Head, held place) (settled bool
 	case unstarted && w.leaveIfElsewhere(ref.Agent) != nil:
 		return false, bus.ErrElsewhere
 	case unstarted && held.run != head.Run && w.needsPlace(q):
-		return true, w.bus.TakeTicket(w.life, q.Ref, fmt.Sprint("prompt-", q.Seq))
+		return true, errors.Join(w.bus.TakeTicket(w.life, q.Ref, fmt.Sprint("prompt-", q.Seq)), w.contend(r, &s, rivals))
+	case unstarted && held.run == head.Run:
+		return len(rivals) == 0, w.begin(q, head.Tip, held.ticket)
 	case unstarted:
-		started := events.RunStarted{Turns: head.Turns}
-		if held.run == head.Run {
-			started.Ticket = held.ticket
-		}
-		return true, r.start(w.life, w.startOf(q, started))
+		return len(rivals) == 0, w.begin(q, head.Tip, 0)
 	default:
 		// The prompt repeats an earlier one, and gets the same answer.
 		if err := w.bus.Answer(w.life, q.Reply, q.Ref, *s.ended); err != nil {
@@ -130,50 +130,20 @@ func (w *Worker) attend(ref events.Ref, head *kv.Head, held place) (settled bool
 }
 
 // recordTurn adds an ended run to its session, unless it never took a step, and frees the head.
-func (w *Worker) recordTurn(head *kv.Head, s *state) error {
-	if s.step.number > 0 {
-		before, err := w.latestTurn(s)
+func (w *Worker) recordTurn(head *kv.Head, r *run, s *state) error {
+	if s.turnID() != "" {
+		past, err := w.history(r, s)
 		if err != nil {
 			return err
 		}
-		head.Turns++
-		if err := w.store.SaveTurn(w.life, s.first.Ref, head.Turns, s.turn(before)); err != nil {
+		turn := s.turn(past)
+		if err := w.store.SaveTurn(w.life, s.first.Ref, turn); err != nil {
 			return err
 		}
+		head.Tip = turn.Tip()
 	}
 	head.Active = false
 	return w.store.SaveHead(w.life, s.first.Ref, head)
-}
-
-// startOf is the first event of a prompt's run. It adds the prompt to what started says.
-func (w *Worker) startOf(q bus.Queued, started events.RunStarted) events.Event {
-	p := q.Prompt
-	started.PromptID, started.PromptSeq, started.PromptTime, started.Reply, started.Refused = p.ID, q.Seq, q.Time, q.Reply, q.Refused
-	first := events.Event{Ref: q.Ref, TraceParent: p.TraceParent}
-	if started.Trigger = p.Trigger; p.Trigger != nil {
-		first.TriggerDepth = min(max(p.Trigger.Depth, 1), events.MaxTriggerDepth+1)
-	}
-	if first.TriggerDepth > events.MaxTriggerDepth {
-		started.Refused = fmt.Sprintf("skills have triggered each other to a depth of %d, which is the limit; narrow a trigger's subject or filter", events.MaxTriggerDepth)
-	}
-	if started.Refused != "" {
-		started.Input = text.Prefix(p.Text, refusedInput)
-	} else {
-		started.Input, started.PromptOptions = p.Text, p.PromptOptions
-		started.Model, started.PromptModel = w.firstModel(q.Ref.Agent, p.Model), p.Model
-	}
-	first.Data = started
-	return first
-}
-
-// firstModel returns "" if there is none to be had. The loop then ends the run with the reason.
-func (w *Worker) firstModel(agent, chosen string) string {
-	a, _ := w.config.Catalog.agent(agent)
-	models, err := w.config.Catalog.modelsOf(a, chosen)
-	if err != nil {
-		return ""
-	}
-	return models[0].Name()
 }
 
 // subjectLocks keeps one process's handlers from all moving the same prompts.

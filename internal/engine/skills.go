@@ -169,7 +169,7 @@ func (r runSkills) system() []string {
 	for _, loaded := range r.loaded {
 		parts = append(parts, loaded.Text)
 	}
-	return slices.DeleteFunc(parts, func(part string) bool { return part == "" })
+	return parts
 }
 
 // currentSkills returns the skills as they are on disk now.

@@ -19,6 +19,7 @@ type state struct {
 	claim events.Claim
 	// spec is the hash of the pinned agent, once there is a step.
 	spec   string
+	guide  string
 	skills runSkills
 	step   step
 	// timer is the latest timer.set since a model call began, and waiting says
@@ -32,6 +33,7 @@ type state struct {
 	left   int
 	// messages is the run's part of the conversation, up to its last closed step.
 	messages []events.Message
+	memory   memory
 	callIDs  map[string]bool
 	// answers is the control requests that resolved an approval.
 	answers []string
@@ -40,9 +42,10 @@ type state struct {
 	// acted is when the step before this one began, or just after the last awaited
 	// event. What that step caused may happen before the model has asked to wait for it.
 	acted time.Time
-	// patches and newPlan are what tools did to the session.
+	// patches, newPlan and files are what tools did to the session.
 	patches  []json.RawMessage
 	newPlan  []events.PlanItem
+	files    []events.FileUse
 	repaired bool
 	// usage and worked are what the budget counts, sub-agents included.
 	usage   events.Usage
@@ -61,10 +64,12 @@ type step struct {
 	model    string
 	calling  bool
 	failures []failure
-	response *events.LLMResponse
-	calls    []call
-	usage    events.Usage
-	err      *events.Error
+	// overflowed says that the provider found the request too long, and no compaction has followed.
+	overflowed bool
+	response   *events.LLMResponse
+	calls      []call
+	usage      events.Usage
+	err        *events.Error
 }
 
 type failure struct {
@@ -75,11 +80,12 @@ type failure struct {
 // call is a call as the model made it, and its events so far.
 type call struct {
 	events.ToolCall
-	request *events.ApprovalRequested
-	answer  *events.ApprovalResolved
-	release *events.ToolCall
-	claim   *events.Claim
-	result  *events.ToolResult
+	rewritten *events.ToolRewritten
+	request   *events.ApprovalRequested
+	answer    *events.ApprovalResolved
+	release   *events.ToolCall
+	claim     *events.Claim
+	result    *events.ToolResult
 	// event is the number of its request or release, whichever came last. It names the call's timer.
 	event int
 	// since is the time from which a wait takes events.
@@ -96,6 +102,9 @@ func (s *state) apply(e events.Event) {
 		s.first, s.started, s.callIDs = e, d, map[string]bool{}
 		s.messages = []events.Message{{Role: events.RoleUser, Text: d.Input, Attachments: d.Attachments}}
 		s.placed, s.ticket = d.Parent == nil, d.Ticket // A prompt's run is given its place before it starts.
+		if d.Origin != nil {
+			s.inherit(*d.Origin)
+		}
 		s.handOff()
 	case events.RunResumed:
 		s.placed, s.ticket = true, d.Ticket
@@ -110,7 +119,7 @@ func (s *state) apply(e events.Event) {
 		if began := cmp.Or(s.step.began, e.Time); began.After(s.acted) {
 			s.acted = began
 		}
-		s.spec, s.step = d.Spec, step{number: e.Step, began: e.Time, open: true}
+		s.spec, s.guide, s.step = d.Spec, cmp.Or(d.Guide, s.guide), step{number: e.Step, began: e.Time, open: true}
 		s.beginCall(1, d.Model, d.Claim)
 		if d.Repair != "" {
 			s.messages, s.repaired = append(s.messages, events.Message{Role: events.RoleUser, Text: d.Repair, Internal: true}), true
@@ -120,12 +129,17 @@ func (s *state) apply(e events.Event) {
 		s.beginCall(d.Attempt, d.Model, d.Claim)
 	case events.LLMResponse:
 		s.respond(d)
+	case events.ContextCompacted:
+		s.compact(d)
+		s.spend(d.Usage)
 	case events.TimerSet:
 		s.fail(d.Failure)
 		s.timer, s.waiting, s.step.calling = d, true, false
 	case events.TimerFired:
 		s.waiting = false
 		s.handOff()
+	case events.ToolRewritten:
+		s.update(d.CallID, func(c *call) { c.rewritten = &d })
 	case events.ApprovalRequested:
 		s.update(d.CallID, func(c *call) { c.request, c.event = &d, e.Sequence.Number })
 	case events.ApprovalResolved:
@@ -163,8 +177,10 @@ func endsAttempt(data events.Data) bool {
 		return d.Failure != nil
 	case events.TimerSet:
 		return d.Failure != nil
+	case events.LLMResponse, events.ContextCompacted, events.StepEnd:
+		return true
 	default:
-		return data.Type() == events.TypeLLMResponse || data.Type() == events.TypeStepEnd
+		return false
 	}
 }
 
@@ -178,11 +194,13 @@ func (s *state) beginCall(attempt int, model string, claim events.Claim) {
 func (s *state) fail(f *events.Failure) {
 	if f != nil {
 		s.step.failures = append(s.step.failures, failure{Failure: *f, at: s.last.Time})
+		s.step.overflowed = s.step.overflowed || isOverflow(*f) && !f.RetryAt.IsZero()
 	}
 }
 
 func (s *state) respond(response events.LLMResponse) {
 	s.step.response, s.step.calling = &response, false
+	s.memory.counted, s.memory.countedAt = response.Usage.Input, len(s.messages)
 	s.spend(response.Usage)
 	for _, c := range response.ToolCalls {
 		s.step.calls = append(s.step.calls, call{ToolCall: c})
@@ -221,7 +239,7 @@ func (s *state) closeStep(end events.StepEnd) {
 	var longest time.Duration
 	for _, c := range s.step.calls {
 		if c.result != nil {
-			s.messages = append(s.messages, c.result.Message())
+			s.messages, s.files = append(s.messages, c.result.Message()), append(s.files, c.fileUses()...)
 			images, longest = append(images, c.result.Attachments...), max(longest, c.result.Took)
 		}
 	}

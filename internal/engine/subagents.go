@@ -14,7 +14,7 @@ import (
 )
 
 const (
-	subagentPrefix = "agent__"
+	subagentPrefix = bus.SubagentPrefix
 	// maxDepth is how many levels of sub-agents may stand under a prompt's run.
 	maxDepth = 4
 )
@@ -39,20 +39,13 @@ func (s *state) depth() int {
 	return s.started.Parent.Depth
 }
 
-// childRef derives a sub-agent's run, in a session of its own, from the call.
-func (s *state) childRef(c events.ToolCall) events.Ref {
-	return events.RefOf(strings.TrimPrefix(c.Name, subagentPrefix), "", s.childID(c))
-}
-
-func (s *state) childID(c events.ToolCall) string { return s.first.Run + ":" + c.CallID }
-
 // childStart is the first event of a sub-agent's run. It needs no prompt: its
 // session is new, and the guard on a first event makes it start once.
 func (s *state) childStart(c events.ToolCall) events.Event {
 	var args struct{ Task string }
 	_ = json.Unmarshal(c.Arguments, &args) // They are valid against the schema.
-	return events.Event{Ref: s.childRef(c), ParentRun: s.first.Run, TraceParent: s.first.TraceParent, TriggerDepth: s.first.TriggerDepth, Data: events.RunStarted{
-		Input: args.Task, PromptID: s.childID(c), Cancelled: s.cancel,
+	return events.Event{Ref: bus.ChildOf(s.first.Run, c), ParentRun: s.first.Run, TraceParent: s.first.TraceParent, TriggerDepth: s.first.TriggerDepth, Data: events.RunStarted{
+		Input: args.Task, PromptID: bus.ChildPromptID(s.first.Run, c), Cancelled: s.cancel,
 		Parent: &events.Parent{CallID: c.CallID, Depth: s.depth() + 1, Budget: c.Budget},
 	}}
 }

@@ -86,19 +86,19 @@ func (w *Worker) jobFor(r *run, e events.Event, delivery uint64) (*toolJob, erro
 	if spec.InLoop {
 		return nil, nil // Another config has a tool of this name.
 	}
-	before, err := w.latestTurn(&s)
+	past, err := w.standing(r, &s)
 	if err != nil {
 		return nil, err
 	}
-	job := &toolJob{agent: agent, spec: spec, call: s.toolCall(agent, before, released)}
+	job := &toolJob{agent: agent, spec: spec, call: s.toolCall(agent, past, released)}
 	if w.config.Tools {
 		job.tool, _ = w.config.Catalog.tools.Get(released.Name)
 	}
 	return job, nil
 }
 
-func (s *state) toolCall(agent *pinned, before *past, c events.ToolCall) tools.Call {
-	return tools.Call{Ref: s.first.Ref, ID: c.CallID, Name: c.Name, Arguments: c.Arguments, State: s.sessionState(before), Spec: agent.AgentSpec}
+func (s *state) toolCall(agent *pinned, past *events.View, c events.ToolCall) tools.Call {
+	return tools.Call{Ref: s.first.Ref, ID: c.CallID, Name: c.Name, Arguments: c.Arguments, State: s.sessionState(past), Spec: agent.AgentSpec}
 }
 
 // place returns [bus.ErrElsewhere] for a call that another process should run, or

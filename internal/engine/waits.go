@@ -4,12 +4,16 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
+	"fmt"
+	"slices"
+	"strings"
 	"time"
 
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/bus"
+	"github.com/keel-agents/keel/internal/kv"
 	"github.com/keel-agents/keel/internal/text"
-	"github.com/keel-agents/keel/internal/triggers"
+	"github.com/keel-agents/keel/skills"
 )
 
 const waitTool = "wait_for_event"
@@ -48,15 +52,26 @@ func awaiting(c events.ToolCall, waitOn []string, now time.Time) (events.ToolCal
 		}
 		c.Until = now.Add(timeout)
 	}
-	return c, triggers.CheckWait(args.Subject, args.Filter, waitOn)
+	return c, checkWait(args.Subject, args.Filter, waitOn)
 }
 
-func (s *state) waitOf(c call) triggers.Wait {
-	return triggers.Wait{Run: s.first.Run, CallID: c.CallID, Subject: c.release.Awaits, Filter: readWaitArgs(c.release.Arguments).Filter, Since: c.since, Until: c.release.Until}
+// checkWait says, in words for a model, why an agent cannot wait for such an event.
+func checkWait(subject, filter string, waitOn []string) error {
+	if _, _, err := (skills.Trigger{Type: skills.TriggerEvent, Event: subject, Filter: filter}).Compile(); err != nil {
+		return err
+	}
+	if !slices.ContainsFunc(waitOn, func(pattern string) bool { return bus.Within(subject, pattern) }) {
+		return fmt.Errorf("you may not wait on %s; name a subject within %s", subject, strings.Join(waitOn, " or "))
+	}
+	return nil
 }
 
-func (w *Worker) ensureWait(wait triggers.Wait) error {
-	match, found, err := triggers.AddWait(w.life, w.bus, wait)
+func (s *state) waitOf(c call) kv.Wait {
+	return kv.Wait{Run: s.first.Run, CallID: c.CallID, Subject: c.release.Awaits, Filter: readWaitArgs(c.release.Arguments).Filter, Since: c.since, Until: c.release.Until}
+}
+
+func (w *Worker) ensureWait(wait kv.Wait) error {
+	match, found, err := w.config.AddWait(w.life, w.bus, wait)
 	if found && err == nil {
 		return w.Deliver(w.life, wait, match)
 	}
@@ -66,7 +81,7 @@ func (w *Worker) ensureWait(wait triggers.Wait) error {
 // lastLook ends the wait whose timer is due, if its event came in time. After
 // downtime the timer may be seen to first.
 func (w *Worker) lastLook(r *run, timer int) error {
-	var waits []triggers.Wait
+	var waits []kv.Wait
 	_, _, err := r.advance(w.life, func(s *state, _ time.Time) decision {
 		for _, c := range s.step.calls {
 			if c.event == timer && c.result == nil && c.release != nil && c.release.Awaits != "" {
@@ -82,7 +97,7 @@ func (w *Worker) lastLook(r *run, timer int) error {
 }
 
 // Deliver ends a call of wait_for_event with an event, unless it has ended.
-func (w *Worker) Deliver(ctx context.Context, wait triggers.Wait, match triggers.Match) error {
+func (w *Worker) Deliver(ctx context.Context, wait kv.Wait, match kv.Match) error {
 	return w.answerCall(ctx, wait.Run, events.ToolResult{CallID: wait.CallID, Status: events.ToolOK, Output: match.Output, EventTime: match.Time})
 }
 
@@ -90,7 +105,7 @@ func (w *Worker) Deliver(ctx context.Context, wait triggers.Wait, match triggers
 func (w *Worker) forgetWaits(s *state) error {
 	var errs []error
 	for _, callID := range s.waits {
-		errs = append(errs, triggers.RemoveWait(w.life, w.bus, s.first.Run, callID))
+		errs = append(errs, w.store.RemoveWait(w.life, s.first.Run, callID))
 	}
 	return errors.Join(errs...)
 }

@@ -12,6 +12,7 @@ import (
 	lru "github.com/hashicorp/golang-lru/v2"
 	"github.com/nats-io/nats.go"
 
+	"github.com/keel-agents/keel/agents"
 	"github.com/keel-agents/keel/internal/bus"
 	"github.com/keel-agents/keel/internal/kv"
 	"github.com/keel-agents/keel/skills"
@@ -38,6 +39,9 @@ type WorkerConfig struct {
 	Agents, Tools bool
 	// Middleware is for every tool call, the first outermost.
 	Middleware []tools.Middleware
+	Hooks      []agents.Hook
+	// AddWait stores a call of wait_for_event, and returns its event if that has come already.
+	AddWait func(context.Context, *bus.Bus, kv.Wait) (match kv.Match, found bool, err error)
 	// Reload, if set, is called before a run takes its agent from the catalog, and may change that.
 	Reload func()
 }
@@ -74,8 +78,8 @@ func StartWorker(ctx context.Context, config WorkerConfig) (*Worker, error) {
 	}
 	store := kv.New(config.Bus)
 	runs, _ := lru.New[string, *run](cachedRuns) // It fails only for a size under 1.
-	agents, _ := lru.New[string, *pinned](cachedAgents)
-	w := &Worker{config: config, bus: config.Bus, store: store, log: config.Logger, runs: runs, pins: pins{store, agents}}
+	specs, _ := lru.New[string, *pinned](cachedAgents)
+	w := &Worker{config: config, bus: config.Bus, store: store, log: config.Logger, runs: runs, pins: pins{store, specs}}
 	w.life, w.abandon = context.WithCancel(context.WithoutCancel(ctx))
 	w.taking, w.stop = context.WithCancel(w.life)
 	w.link = &link{nc: w.bus.JetStream().Conn(), made: time.Now()}
@@ -94,8 +98,10 @@ func (w *Worker) start() error {
 	control, controlErr := w.bus.ServeControl(w.onControl)
 	cancels, cancelErr := w.bus.OnCancel(w.calls.cancel)
 	ads, adErr := w.store.OnAdvertisement(func() { w.view.outdated.Store(true) })
-	w.subs = slices.Concat(asks, control, []*nats.Subscription{cancels, ads})
-	if err := errors.Join(askErr, controlErr, cancelErr, adErr, w.bus.Flush(w.life)); err != nil {
+	guides, guideErr := w.bus.Serve(bus.GuideSubject(w.config.Host), w.onGuide)
+	erasures, erasureErr := w.bus.OnErased(func(run string) { w.runs.Remove(run); w.store.Forget() })
+	w.subs = slices.Concat(asks, control, []*nats.Subscription{cancels, ads, guides, erasures})
+	if err := errors.Join(askErr, controlErr, cancelErr, adErr, guideErr, erasureErr, w.bus.Flush(w.life)); err != nil {
 		return fmt.Errorf("subscribe: %w", err)
 	}
 

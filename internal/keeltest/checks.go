@@ -104,7 +104,7 @@ func (c *logChecker) next(e events.Event) string {
 		ok := !c.inStep && !c.cancelled && e.Step == c.step+1
 		c.step, c.inStep, c.responded = e.Step, true, false
 		return unless(ok, "a step that may not begin")
-	case events.LLMRetry:
+	case events.LLMRetry, events.ContextCompacted:
 		return unless(c.inStep && !c.responded && !c.cancelled, "a model call that is not needed")
 	case events.LLMResponse:
 		return c.response(d)

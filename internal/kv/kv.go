@@ -11,6 +11,7 @@ import (
 	"sync"
 	"time"
 
+	lru "github.com/hashicorp/golang-lru/v2"
 	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
 	"github.com/vmihailenco/msgpack/v5"
@@ -43,15 +44,19 @@ func (b bucket) subject(key string) string { return "$KV." + string(b) + "." + k
 type Store struct {
 	bus       *bus.Bus
 	reserving sync.Mutex
+	turns     *lru.Cache[string, Turn]
 }
 
 // New returns the store on a bus. It does no I/O.
-func New(b *bus.Bus) *Store { return &Store{bus: b} }
+func New(b *bus.Bus) *Store {
+	turns, _ := lru.New[string, Turn](cachedTurns) // It fails only for a size under 1.
+	return &Store{bus: b, turns: turns}
+}
 
 // Provision creates the buckets that are missing. Those that exist keep their settings.
 func (s *Store) Provision(ctx context.Context, replicas int) error {
 	for _, config := range []jetstream.KeyValueConfig{
-		{Bucket: string(sessions), Description: "Each session's head and turns"},
+		{Bucket: string(sessions), Description: "Each session's head, turns and snapshots"},
 		{Bucket: string(specs), Description: "Agents as runs pinned them, by hash"},
 		{Bucket: string(registry), Description: "What the live workers can run", TTL: 3 * AdvertiseEvery,
 			RePublish: &jetstream.RePublish{Source: registry.subject(">"), Destination: advertised, HeadersOnly: true}},

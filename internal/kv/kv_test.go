@@ -57,13 +57,13 @@ func TestAHeadLosesNoUpdate(t *testing.T) {
 
 func TestValuesComeBackWhole(t *testing.T) {
 	store, _ := open(t, keeltest.Server(t))
-	for number, text := range map[int]string{1: "short", 2: strings.Repeat("long ", 2<<20)} {
+	for id, text := range map[string]string{"a": "short", "b": strings.Repeat("long ", 2<<20)} {
 		messages := []events.Message{{
 			Role: events.RoleAssistant, Text: text, ToolCalls: []events.ToolCall{events.NewToolCall("1", "t", `{"n":12345678901234567890}`)},
 			Opaque: &events.Opaque{Origin: "o", Data: []byte(`{"signature":"abc"}`)},
 		}}
-		require.NoError(t, store.SaveTurn(t.Context(), ref, number, kv.Turn{Messages: messages}))
-		turn, err := store.Turn(t.Context(), ref, number)
+		require.NoError(t, store.SaveTurn(t.Context(), ref, kv.Turn{ID: id, Messages: messages}))
+		turn, err := store.Turn(t.Context(), ref, id)
 		require.NoError(t, err)
 		assert.True(t, assert.ObjectsAreEqual(messages, turn.Messages))
 	}

@@ -2,10 +2,10 @@ package kv
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
-	"strconv"
+	"iter"
+	"strings"
 	"time"
 
 	"github.com/keel-agents/keel/events"
@@ -19,31 +19,26 @@ type Head struct {
 	PromptSeq uint64 `json:"prompt_seq"`
 	// Active says that the session has not yet passed that prompt.
 	Active bool `json:"active"`
-	// Turns is how many turns are stored.
-	Turns int `json:"turns"`
+	Tip
 
 	revision uint64
 }
 
-// Turn is what one run added to its session.
-type Turn struct {
-	Run      string           `json:"run"`
-	Status   events.Status    `json:"status"`
-	Messages []events.Message `json:"messages"`
-	Usage    events.Usage     `json:"usage"`
-	Started  time.Time        `json:"started"`
-	Ended    time.Time        `json:"ended"`
-	// Sections, State and Plan are the session's, as the run left them.
-	Sections map[string]string `json:"sections,omitempty"`
-	State    json.RawMessage   `json:"state,omitempty"`
-	Plan     []events.PlanItem `json:"plan,omitempty"`
+// Tip is a point in a session: a turn, and so all those before it.
+type Tip struct {
+	// Last is the turn's id, or "" before the first.
+	Last string `json:"last"`
+	// Turns counts them.
+	Turns int `json:"turns"`
 }
+
+// Exists reports whether the head was ever stored.
+func (h Head) Exists() bool { return h.revision > 0 }
 
 func sessionKey(ref events.Ref, part string) key {
+	ref.Run = "" // What a session keeps outlasts the run that wrote it.
 	return key{bucket: sessions, name: bus.Escape(ref.Agent) + "." + bus.Escape(ref.Session) + "." + part, owner: ref}
 }
-
-func turnKey(ref events.Ref, number int) key { return sessionKey(ref, "turn."+strconv.Itoa(number)) }
 
 // Head returns the head of ref's session. A new session has an empty one.
 func (s *Store) Head(ctx context.Context, ref events.Ref) (Head, error) {
@@ -66,16 +61,51 @@ func (s *Store) SaveHead(ctx context.Context, ref events.Ref, head *Head) error 
 	return nil
 }
 
-// Turn returns a turn of ref's session. They count from 1.
-func (s *Store) Turn(ctx context.Context, ref events.Ref, number int) (Turn, error) {
-	turn, _, err := load[Turn](ctx, s, turnKey(ref, number))
-	if err != nil {
-		return Turn{}, fmt.Errorf("turn %d of the session: %w", number, err)
-	}
-	return turn, nil
+// Session is a session's head, and when it last changed.
+type Session struct {
+	events.Ref
+	Head    Head
+	Updated time.Time
 }
 
-// SaveTurn stores a turn. It is keyed by its number, so saving it again changes nothing.
-func (s *Store) SaveTurn(ctx context.Context, ref events.Ref, number int, turn Turn) error {
-	return put(ctx, s, turnKey(ref, number), turn)
+// Sessions yields the sessions of an agent, or of all, the last to change first.
+func (s *Store) Sessions(ctx context.Context, agent string) iter.Seq2[Session, error] {
+	return func(yield func(Session, error) bool) {
+		for msg, err := range s.bus.WalkBack(ctx, sessions.stream(), sessions.subject(bus.Token(agent)+".*.head")) {
+			found := Session{Updated: msg.Time}
+			if err == nil {
+				names := strings.Split(strings.TrimPrefix(msg.Subject, sessions.subject("")), ".")
+				found.Agent, found.Session = bus.Unescape(names[0]), bus.Unescape(names[1])
+				found.Head, err = decode[Head](ctx, s, msg)
+			}
+			if !errors.Is(err, bus.ErrNotFound) && (!yield(found, err) || err != nil) {
+				return
+			}
+		}
+	}
+}
+
+// EraseSession removes all that the bucket holds of ref's session.
+func (s *Store) EraseSession(ctx context.Context, ref events.Ref) error {
+	s.Forget()
+	return s.bus.Purge(ctx, sessions.stream(), sessions.subject(sessionKey(ref, ">").name))
+}
+
+func orderKey(ref events.Ref) key { return sessionKey(ref, "order."+bus.Escape(ref.Run)) }
+
+// SaveOrder stores how a fork or a retry is to start. It is kept here, and not in
+// its prompt, so that the right to publish prompts is no right to forge one.
+func (s *Store) SaveOrder(ctx context.Context, ref events.Ref, order events.RunStarted) error {
+	return put(ctx, s, orderKey(ref), order)
+}
+
+// Order returns what [Store.SaveOrder] stored for a run, or [bus.ErrNotFound].
+func (s *Store) Order(ctx context.Context, ref events.Ref) (events.RunStarted, error) {
+	order, _, err := load[events.RunStarted](ctx, s, orderKey(ref))
+	return order, err
+}
+
+// RemoveOrder removes the order of a run that has started.
+func (s *Store) RemoveOrder(ctx context.Context, ref events.Ref) error {
+	return s.bus.Purge(ctx, sessions.stream(), sessions.subject(orderKey(ref).name))
 }

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"iter"
+	"strings"
 	"time"
 
 	"github.com/nats-io/nats.go/jetstream"
@@ -23,6 +24,14 @@ type Wait struct {
 	Since time.Time `json:"since"`
 	// Until, unless it is zero, is that of the newest.
 	Until time.Time `json:"until"`
+}
+
+// Match is the event that ends a wait.
+type Match struct {
+	// Output is the event as the model is shown it.
+	Output string
+	// Time is when it was stored.
+	Time time.Time
 }
 
 func waitKey(run, callID string) key {
@@ -62,4 +71,17 @@ func (s *Store) RemoveWait(ctx context.Context, run, callID string) error {
 // WaitChanges yields the waits that were saved or removed after a revision.
 func (s *Store) WaitChanges(ctx context.Context, after uint64) iter.Seq2[Change[Wait], error] {
 	return changes[Wait](ctx, s, waits, after)
+}
+
+// RemoveWaits removes all the waits of a run.
+func (s *Store) RemoveWaits(ctx context.Context, run string) error {
+	for msg, err := range s.bus.Walk(ctx, waits.stream(), waits.subject(bus.Escape(run)+".*"), 0) {
+		if err == nil && len(msg.Data) > 0 {
+			_, err = s.bus.JetStream().PublishMsg(ctx, removal(key{bucket: waits, name: strings.TrimPrefix(msg.Subject, waits.subject(""))}))
+		}
+		if err != nil && !errors.Is(err, bus.ErrNoStreams) {
+			return fmt.Errorf("remove a wait: %w", err)
+		}
+	}
+	return nil
 }

@@ -4,8 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
-	"strings"
 	"time"
 
 	"github.com/keel-agents/keel/internal/bus"
@@ -18,26 +16,7 @@ import (
 type Wait = kv.Wait
 
 // Match is the event that ends a wait.
-type Match struct {
-	// Output is the event as the model is shown it.
-	Output string
-	// Time is when it was stored.
-	Time time.Time
-}
-
-// CheckWait says, in words for a model, why an agent cannot wait for such an event.
-func CheckWait(subject, filter string, waitOn []string) error {
-	if len(waitOn) == 0 {
-		return errors.New("this agent may not wait for events, because its config has no wait_on subjects")
-	}
-	if _, err := compileWait(Wait{Subject: subject, Filter: filter}); err != nil {
-		return err
-	}
-	if !slices.ContainsFunc(waitOn, func(pattern string) bool { return bus.Within(subject, pattern) }) {
-		return fmt.Errorf("you may not wait on %s; name a subject within %s", subject, strings.Join(waitOn, " or "))
-	}
-	return nil
-}
+type Match = kv.Match
 
 // AddWait stores a wait, and then looks for an event that has come already, so
 // that none falls between. If it finds one, the wait is over. It is safe to repeat.
@@ -66,7 +45,7 @@ func AddWait(ctx context.Context, b *bus.Bus, w Wait) (match Match, found bool, 
 		}
 		e := readEvent(from.Stream, msg)
 		if ends, _ := compiled.endedBy(e); ends { // The runner counts the errors.
-			return Match{e.JSON(), e.Time}, true, RemoveWait(ctx, b, w.Run, w.CallID)
+			return Match{Output: e.JSON(), Time: e.Time}, true, RemoveWait(ctx, b, w.Run, w.CallID)
 		}
 	}
 	return Match{}, false, nil
@@ -144,7 +123,7 @@ func (ws *waiters) take(ctx context.Context, e *event, p *kv.Progress) (time.Dur
 		if !ends {
 			continue
 		}
-		if err := ws.job.Deliver(ctx, w.Wait, Match{e.JSON(), e.Time}); err != nil {
+		if err := ws.job.Deliver(ctx, w.Wait, Match{Output: e.JSON(), Time: e.Time}); err != nil {
 			return 0, fmt.Errorf("wake run %s: %w", w.Run, err)
 		}
 		if err := ws.job.store.RemoveWait(ctx, w.Run, w.CallID); err != nil {

@@ -10,14 +10,6 @@ import (
 	"github.com/keel-agents/keel/internal/keeltest"
 )
 
-func TestCheckWait(t *testing.T) {
-	waitOn := []string{"shop.*.sent", "mail.>"}
-	require.NoError(t, CheckWait("mail.a.*", "data.id == 1", waitOn))
-	require.ErrorContains(t, CheckWait("shop.>", "", waitOn), "within shop.*.sent or mail.>")
-	require.ErrorContains(t, CheckWait("mail.a", "id = 1", waitOn), "not valid CEL")
-	require.ErrorContains(t, CheckWait("mail.a", "", nil), "wait_on")
-}
-
 func (w *world) wait(run, subject, filter string, since time.Time) string {
 	match, found, err := AddWait(w.ctx, w.bus, Wait{Run: run, CallID: "c 1", Subject: subject, Filter: filter, Since: since})
 	require.NoError(w, err)

@@ -26,6 +26,9 @@ func Offline() providers.Provider {
 }
 
 func offlineStep(req providers.Request) Step {
+	if req.Compaction {
+		return summary
+	}
 	turn := sincePrompt(req)
 	if len(turn) == 0 {
 		return Say(notice)

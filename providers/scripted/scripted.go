@@ -19,6 +19,9 @@ type Step func(req providers.Request) events.LLMResponse
 // no state, so it serves any number of runs and survives a restart.
 func New(steps ...Step) providers.Provider {
 	return providers.Func(func(_ context.Context, req providers.Request) (events.LLMResponse, error) {
+		if req.Compaction {
+			return deliver(req, summary(req)), nil
+		}
 		taken := 0
 		for _, m := range sincePrompt(req) {
 			if m.Role == events.RoleAssistant {
@@ -59,6 +62,12 @@ func Together(steps ...Step) Step {
 		}
 		return all
 	}
+}
+
+// summary is the end of what it was asked to sum up.
+func summary(req providers.Request) events.LLMResponse {
+	talk := []rune(req.Messages[0].Text)
+	return events.LLMResponse{Text: "…" + string(talk[max(len(talk)-400, 0):]), Finish: events.FinishStop}
 }
 
 // sincePrompt returns the latest user message and all after it.

@@ -36,9 +36,14 @@ func (d *Dialog) Ask(ctx context.Context, agent string, p keel.Prompt) error {
 	if err != nil {
 		return err
 	}
+	return d.Attend(ctx, ref.Run)
+}
+
+// Attend is [Dialog.Ask] for a run whose prompt has been sent.
+func (d *Dialog) Attend(ctx context.Context, run string) error {
 	answer := d.answer()
 	answer.NameRun = true
-	v := d.visit(ref.Run, answer.Print)
+	v := d.visit(run, answer.Print)
 	switch {
 	case d.Console.Interactive():
 		v.settle = v.ask

@@ -1,0 +1,99 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+
+	"github.com/spf13/cobra"
+
+	"github.com/keel-agents/keel"
+	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/cli"
+)
+
+// retried is a line of retry's output. A dry run has no Run.
+type retried struct {
+	Run     string `json:"run,omitempty"`
+	RetryOf string `json:"retry_of"`
+}
+
+func (a *app) retry() *cobra.Command {
+	var (
+		filter runFilter
+		dryRun bool
+	)
+	cmd := &cobra.Command{
+		Use:   "retry [RUN...]",
+		Short: "Take failed runs up again from their last stored step",
+		Long: `Takes each run up again in its session, as a new run that keeps its stored results, under today's config.
+It prints the new runs, and does not wait for them. Filters choose among the runs that ended with an error, unless
+--status says otherwise, and pass over those that have been retried.`,
+		Example: "  kctl retry r_c3tmqeuzrkmy5s6bbbhvwfxo\n  kctl retry --agent support --since 2h --dry-run",
+		PreRunE: func(_ *cobra.Command, args []string) error {
+			if (len(args) > 0) == filter.isSet() {
+				return cli.Usage(errors.New("name either runs, or filters such as --status error --since 2h"))
+			}
+			return filter.parse()
+		},
+		RunE: a.connected(func(ctx context.Context, client *keel.Client, runs []string) (err error) {
+			if len(runs) == 0 {
+				filter.Status = cmp.Or(filter.Status, events.StatusError)
+				if runs, err = retriable(ctx, client, filter.Filter); err == nil && len(runs) == 0 {
+					fmt.Fprintln(os.Stderr, "No runs to retry.")
+				}
+			}
+			for _, run := range runs {
+				if failed := a.retryOne(ctx, client, run, dryRun); failed != nil {
+					// Not wrapped, so that it is told of this run and not of the first.
+					err = errors.Join(err, fmt.Errorf("%s: %s", run, failed.Error()))
+				}
+			}
+			return err
+		}),
+	}
+	filter.register(cmd.Flags())
+	cmd.Flags().BoolVar(&dryRun, "dry-run", false, "only list the runs that would be retried")
+	return cmd
+}
+
+// retriable returns the oldest first, so that a session takes its runs up in their order.
+func retriable(ctx context.Context, client *keel.Client, filter keel.Filter) ([]string, error) {
+	var runs []string
+	for run, err := range client.Runs(ctx, filter) {
+		can := false
+		if err == nil {
+			can, err = client.CanRetry(ctx, run.ID)
+		}
+		if err != nil && !errors.Is(err, keel.ErrCannotTakeUp) {
+			return nil, err
+		}
+		if can {
+			runs = append(runs, run.ID)
+		}
+	}
+	slices.Reverse(runs)
+	return runs, nil
+}
+
+func (a *app) retryOne(ctx context.Context, client *keel.Client, run string, dryRun bool) (err error) {
+	var ref events.Ref
+	if dryRun {
+		_, err = client.CanRetry(ctx, run)
+	} else {
+		ref, err = client.Retry(ctx, run)
+	}
+	switch {
+	case err != nil:
+	case a.json:
+		cli.PrintJSON(os.Stdout, retried{Run: ref.Run, RetryOf: run})
+	case dryRun:
+		fmt.Println("would retry", run)
+	default:
+		fmt.Println(ref.Run, "retries", run)
+	}
+	return err
+}

@@ -1,0 +1,242 @@
+package host_test
+
+import (
+	"context"
+	"fmt"
+	"net/http"
+	"os"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"sync/atomic"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/keel-agents/keel"
+	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/host"
+	"github.com/keel-agents/keel/internal/keeltest"
+	"github.com/keel-agents/keel/providers"
+	"github.com/keel-agents/keel/tools"
+)
+
+// smallWindow is an agent whose model takes 2,000 tokens, with more of its settings.
+func smallWindow(settings string) string {
+	return `
+providers:
+  main: {type: openai-chat, base_url: "$MODEL", retry_for: 0s}
+models:
+  small: {provider: main, id: m, context_window: 2000}
+agents:
+  default:
+    model: small
+    permissions: {tools: {allow: [count, todo, read_file]}}
+    ` + settings
+}
+
+func isSummary(req keeltest.Request) bool {
+	return strings.Contains(strings.Join(req.System, ""), "Fold in the earlier summary")
+}
+
+// summing makes a model sum up when it is asked to, and refuse what is over its window.
+func summing(t *testing.T, handle func(keeltest.Request, *keeltest.Reply)) func(keeltest.Request, *keeltest.Reply) {
+	var summaries atomic.Int32
+	return func(req keeltest.Request, reply *keeltest.Reply) {
+		assert.LessOrEqual(t, len(req.Body)/4, 2000, "a request is over the window")
+		if isSummary(req) {
+			reply.Say(fmt.Sprint("SUMMARY-", summaries.Add(1)))
+		} else {
+			handle(req, reply)
+		}
+	}
+}
+
+func ok(_ keeltest.Request, reply *keeltest.Reply) { reply.Say("ok") }
+
+func padded(i, size int) string { return fmt.Sprintf("%d %s", i, strings.Repeat("x", size)) }
+
+// talkUntilCompacted sends prompts to the session s, and returns the first run that compacts.
+func (r *rig) talkUntilCompacted() keeltest.Log {
+	for i := range 30 {
+		if log := r.run(keel.Prompt{Session: "s", Text: padded(i, 500)}); keeltest.All[events.ContextCompacted](log) != nil {
+			return log
+		}
+	}
+	require.FailNow(r.t, "nothing was compacted")
+	return nil
+}
+
+func TestARequestIsAssembledInOrderAndOnlyGrows(t *testing.T) {
+	r := newRig(t, summing(t, func(req keeltest.Request, reply *keeltest.Reply) {
+		if req.Prompt() == "work" && req.Results() == nil {
+			reply.Call("read_file", `{"path":"./notes.txt"}`, "todo", `{"items":[{"text":"PLAN-ITEM","status":"pending"}]}`)
+		} else {
+			reply.Say("ok")
+		}
+	}))
+	r.write("AGENTS.md", "\uFEFFGUIDE one\r\nGUIDE two\r\n")
+	r.write("notes.txt", "notes")
+	r.write("skills/a/SKILL.md", "---\nname: SKILL-a\ndescription: Does a.\n---\nBody")
+	r.start(1, strings.Replace(smallWindow("system: SYSTEM\n    persona: PERSONA"), "permissions: {", `permissions: {skills: {allow: ["*"]}, `, 1))
+
+	r.run(keel.Prompt{Session: "s", Text: "work", PromptOptions: events.PromptOptions{Sections: map[string]*string{"a": new("SECTION")}}})
+	first, second := r.model.Requests()[0], r.model.Requests()[1]
+	assert.Equal(t, first.System, second.System)
+	assert.Equal(t, first.Messages, second.Messages[:1])
+
+	r.talkUntilCompacted()
+	assert.Regexp(t, `(?s)^SYSTEM.*PERSONA.*SECTION.*GUIDE one\nGUIDE two.*SKILL-a.*SUMMARY-1.*\nnotes.txt.*PLAN-ITEM`, strings.Join(r.lastRequest().System, "|"))
+}
+
+func TestALinkedGuideIsReadOnlyIfItIsMarkdownInTheWorkspace(t *testing.T) {
+	r := newRig(t, ok)
+	r.start(1, oneAgent)
+	for target, read := range map[string]bool{r.write("CLAUDE.md", "MARK"): true, r.write(".env", "KEY=MARK"): false, r.elsewhere().write("a.md", "MARK"): false} {
+		link := filepath.Join(r.dir, "AGENTS.md")
+		require.NoError(t, os.Symlink(target, link))
+		r.run(keel.Prompt{Text: "hi"})
+		assert.Equal(t, read, strings.Contains(string(r.lastRequest().Body), "MARK"), target)
+		require.NoError(t, os.Remove(link))
+	}
+}
+
+func TestTheGuideComesFromTheAgentsHost(t *testing.T) {
+	r := newRig(t, ok)
+	r.write("AGENTS.md", "GUIDE")
+	config := oneAgent + "    host: far\n"
+	r.startWith(config, host.Options{Roles: []host.Role{host.RoleAgents}})
+	r.run(keel.Prompt{Text: "hi"})
+	assert.Empty(t, r.lastRequest().System, "this process's disk is not the agent's")
+	r.startWith(config, host.Options{Roles: []host.Role{host.RoleTools}, HostName: "far"})
+	r.run(keel.Prompt{Text: "hi"})
+	assert.Contains(t, string(r.lastRequest().Body), "GUIDE")
+}
+
+func TestEachStrategyKeepsWhatItSays(t *testing.T) {
+	for strategy, kept := range map[string]int{"summarize": 5, "handoff": 1, "trim": 9} {
+		t.Run(strategy, func(t *testing.T) {
+			r := newRig(t, summing(t, ok))
+			var summaries atomic.Int32
+			r.startWith(smallWindow("memory: {strategy: "+strategy+"}"), host.Options{ModelMiddleware: []providers.Middleware{func(next providers.Provider) providers.Provider {
+				return providers.Func(func(ctx context.Context, req providers.Request) (events.LLMResponse, error) {
+					if req.Compaction {
+						summaries.Add(1)
+					}
+					return next.Generate(ctx, req)
+				})
+			}}})
+			log := r.talkUntilCompacted()
+			compacted, sent := keeltest.All[events.ContextCompacted](log)[0], r.lastRequest()
+			assert.EqualValues(t, strategy, compacted.Strategy)
+			assert.Len(t, sent.Messages, kept)
+			assert.Equal(t, events.RoleUser, sent.Messages[0].Role)
+			assert.Empty(t, keeltest.All[events.LLMRetry](log))
+			if strategy == "trim" {
+				assert.Zero(t, summaries.Load())
+			} else {
+				assert.EqualValues(t, 1, summaries.Load(), "it passes through middleware")
+				assert.Equal(t, 200, log.Ended().Usage.Input, "it counts")
+				assert.Contains(t, strings.Join(sent.System, ""), "SUMMARY-1")
+				assert.Contains(t, string(r.model.Requests()[len(r.model.Requests())-2].Body), padded(0, 100))
+			}
+
+			r.run(keel.Prompt{Session: "s", Text: "next"})
+			assert.Equal(t, sent.System, r.lastRequest().System)
+			assert.Equal(t, sent.Messages, r.lastRequest().Messages[:kept])
+			session, err := r.client.Session(r.ctx, "", "s")
+			require.NoError(t, err)
+			assert.Equal(t, padded(0, 500), session.Messages[0].Text, "the record is whole")
+			assert.Len(t, session.Messages, 2*session.TurnCount)
+		})
+	}
+}
+
+func TestMaxMessagesDropsWholeTurns(t *testing.T) {
+	r := newRig(t, ok)
+	r.start(1, smallWindow("memory: {strategy: trim, max_messages: 4}"))
+	for i := range 5 {
+		r.run(keel.Prompt{Session: "s", Text: strconv.Itoa(i)})
+	}
+	assert.Equal(t, []string{"3", "ok", "4"}, texts(r.lastRequest().Messages))
+}
+
+// counting is a model that calls count until the number in its result is 30.
+func counting(req keeltest.Request, reply *keeltest.Reply) {
+	if results := req.Results(); results != nil && strings.HasPrefix(results[len(results)-1], "30 ") {
+		reply.Say("done")
+	} else {
+		reply.Call("count", "{}")
+	}
+}
+
+func counter(size int) tools.Tool {
+	var calls atomic.Int32
+	return tool("count", func(context.Context, tools.Call) (string, error) { return padded(int(calls.Add(1)), size), nil })
+}
+
+func TestALongRunCompactsAsItGoesAndKeepsItsTask(t *testing.T) {
+	for _, strategy := range []string{"summarize", "handoff", "trim"} {
+		t.Run(strategy, func(t *testing.T) {
+			r := newRig(t, summing(t, counting))
+			r.start(2, smallWindow("memory: {strategy: "+strategy+"}"), counter(700))
+			log := r.run(keel.Prompt{Session: "s", Text: "the task"})
+			assert.Equal(t, "done", log.Ended().Output)
+			assert.Greater(t, len(keeltest.All[events.ContextCompacted](log)), 2)
+			assert.Equal(t, "the task", r.lastRequest().Messages[0].Text)
+			assert.Len(t, keeltest.All[events.StepStart](log), 31, "a compaction is no step")
+		})
+	}
+}
+
+func TestASummaryCanSpendTheBudget(t *testing.T) {
+	r := newRig(t, summing(t, ok))
+	r.start(1, smallWindow("budget: {tokens: 110}"))
+	log := r.talkUntilCompacted()
+	assert.Equal(t, events.StatusOverBudget, log.Ended().Status)
+	assert.Empty(t, keeltest.All[events.LLMResponse](log))
+}
+
+func TestAnOverflowCompactsAndTriesOnceMore(t *testing.T) {
+	var room atomic.Int32
+	room.Store(100)
+	r := newRig(t, func(req keeltest.Request, reply *keeltest.Reply) {
+		if len(req.Messages) > int(room.Load()) && !isSummary(req) {
+			reply.Fail(http.StatusBadRequest, "This model's maximum context length is 1000 tokens.")
+		} else {
+			reply.Say("ok")
+		}
+	})
+	r.start(1, oneAgent)
+	for i := range 6 {
+		r.run(keel.Prompt{Session: "s", Text: padded(i, 500)})
+	}
+	room.Store(6)
+	log := r.run(keel.Prompt{Session: "s", Text: "more"})
+	assert.Equal(t, []string{"run.started", "step.start", "llm.retry", "context.compacted", "llm.response", "step.end", "run.ended"}, log.Types())
+
+	room.Store(0)
+	log = r.run(keel.Prompt{Session: "s", Text: "more"})
+	assert.Len(t, keeltest.All[events.LLMRetry](log), 1)
+	assert.Equal(t, events.SourceMemory, log.Ended().Error.Source)
+	assert.Contains(t, log.Ended().Error.Message, "maximum context length")
+}
+
+func TestAnOversizedMessageIsNamedAndSpoilsNoLaterTurn(t *testing.T) {
+	r := newRig(t, summing(t, func(req keeltest.Request, reply *keeltest.Reply) {
+		if req.Prompt() == "count" {
+			reply.Call("count", "{}")
+		} else {
+			reply.Say("ok")
+		}
+	}))
+	r.start(1, smallWindow(""), counter(15_000))
+	for prompt, named := range map[string]string{"count": "the result of count", padded(7, 15_000): `the user's prompt "7 xxx`} {
+		failure := r.run(keel.Prompt{Session: "s", Text: prompt}).Ended().Error
+		require.NotNil(t, failure)
+		assert.Equal(t, events.SourceMemory, failure.Source)
+		assert.Contains(t, failure.Message, named)
+		assert.Equal(t, "ok", r.run(keel.Prompt{Session: "s", Text: "and now?"}).Ended().Output)
+	}
+}

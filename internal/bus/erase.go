@@ -1,0 +1,120 @@
+package bus
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+
+	"github.com/nats-io/nats.go"
+	"github.com/nats-io/nats.go/jetstream"
+
+	"github.com/keel-agents/keel/events"
+)
+
+// erasedPrefix is where workers hear that they must forget a run.
+const erasedPrefix = "keel.erased."
+
+// Purge removes the messages of a stream that match a filter. A missing stream has none.
+func (b *Bus) Purge(ctx context.Context, stream, filter string) error {
+	resp, err := b.call(ctx, "STREAM.PURGE."+stream, fmt.Appendf(nil, `{"filter":%q}`, filter))
+	if err == nil && resp.Error != nil && resp.Error.ErrorCode != jetstream.JSErrCodeStreamNotFound {
+		err = resp.Error
+	}
+	if err != nil {
+		return fmt.Errorf("purge %s: %w", stream, err)
+	}
+	return nil
+}
+
+// Children returns the sub-agents' runs that a run has called for.
+func (b *Bus) Children(ctx context.Context, run string) ([]events.Ref, error) {
+	var children []events.Ref
+	filter := "keel.log." + safeToken(run) + ".*.*." + string(events.TypeToolCall) + ".*"
+	for rec, err := range b.records(ctx, runStream, b.Walk(ctx, runStream, filter, 0)) {
+		if err != nil {
+			return nil, err
+		}
+		if call, _ := rec.Event.Data.(events.ToolCall); call.ChildRun != "" {
+			children = append(children, ChildOf(run, call))
+		}
+	}
+	return children, nil
+}
+
+// SubagentPrefix begins the name of the tool that calls a sub-agent.
+const SubagentPrefix = "agent__"
+
+// ChildOf derives a sub-agent's run, in a session of its own, from the call.
+func ChildOf(run string, call events.ToolCall) events.Ref {
+	return events.RefOf(strings.TrimPrefix(call.Name, SubagentPrefix), "", ChildPromptID(run, call))
+}
+
+// ChildPromptID stands for the prompt that a sub-agent's run does not have.
+func ChildPromptID(run string, call events.ToolCall) string { return run + ":" + call.CallID }
+
+// EraseLog removes a run's timers, its chunks and last its log, which is what finds the others.
+func (b *Bus) EraseLog(ctx context.Context, run string) error {
+	run = safeToken(run)
+	err := errors.Join(b.Purge(ctx, timerStream, "keel.timer.*."+run+".*"), b.Purge(ctx, chunkStream, "keel.chunk."+run+".>"))
+	if err == nil {
+		err = b.Purge(ctx, runStream, runFilter(run))
+	}
+	if err != nil {
+		return err
+	}
+	return b.nc.Publish(erasedPrefix+run, nil)
+}
+
+// OnErased calls f with each run whose log is erased from now on.
+func (b *Bus) OnErased(f func(run string)) (*nats.Subscription, error) {
+	return b.nc.Subscribe(erasedPrefix+"*", func(msg *nats.Msg) { f(strings.TrimPrefix(msg.Subject, erasedPrefix)) })
+}
+
+// EraseSession removes the prompts, tickets and tasks of ref's session.
+func (b *Bus) EraseSession(ctx context.Context, ref events.Ref) error {
+	for q, err := range b.Inbox(ctx, ref.Agent) {
+		if err == nil && q.Ref.Session == ref.Session && q.Misplaced() {
+			err = b.Remove(ctx, q.Seq)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return errors.Join(
+		b.Purge(ctx, promptStream, inboxSubject(ref)),
+		b.Purge(ctx, ticketStream, ticketPrefix+Escape(ref.Agent)+"."+Escape(ref.Session)+".*"),
+		b.Purge(ctx, taskStream, taskSubjects(ref)+"*"),
+	)
+}
+
+// EraseBlobs removes the payloads of runs, or of whole sessions where Run is empty.
+func (b *Bus) EraseBlobs(ctx context.Context, owners ...events.Ref) error {
+	ctx, cancel := context.WithTimeout(ctx, blobTimeout)
+	defer cancel()
+	store, err := b.blobStore(ctx)
+	if err != nil {
+		return err
+	}
+	objects, err := store.List(ctx)
+	if errors.Is(err, jetstream.ErrNoObjectsFound) {
+		return nil
+	}
+	for _, object := range objects {
+		for _, owner := range owners {
+			if err == nil && strings.HasPrefix(object.Name, blobFolder(owner)) {
+				err = store.Delete(ctx, object.Name)
+			}
+		}
+	}
+	if err != nil {
+		return fmt.Errorf("erase payloads: %w", err)
+	}
+	return nil
+}
+
+// blobFolder begins the name of each payload of a run, or of a session and all its runs.
+// The session is hashed because the store spells a name out in a subject, a third longer.
+func blobFolder(owner events.Ref) string {
+	return strings.TrimSuffix(Escape(owner.Agent)+"/"+events.Digest(owner.Session)+"/"+owner.Run, "/") + "/"
+}

@@ -1,0 +1,114 @@
+package engine
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+
+	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/bus"
+	"github.com/keel-agents/keel/internal/kv"
+	"github.com/keel-agents/keel/internal/text"
+)
+
+// refusedInput is how much of a refused prompt's text is kept, to know it by.
+const refusedInput = 1024
+
+// begin starts the run of a prompt whose turn has come, or returns [bus.ErrConflict] if it has started.
+func (w *Worker) begin(q bus.Queued, after kv.Tip, ticket uint64) error {
+	return w.startAs(q, func(started *events.RunStarted) error {
+		started.Ticket, started.Turns = ticket, after.Turns
+		last := kv.Turn{ID: after.Last}
+		var err error
+		if started.Origin != nil {
+			last, err = w.store.Turn(w.life, q.Ref, after.Last)
+		}
+		follow(started, last)
+		return err
+	})
+}
+
+// startAs appends a prompt's run.started, as settle leaves it.
+func (w *Worker) startAs(q bus.Queued, settle func(*events.RunStarted) error) error {
+	started, err := w.startOf(q)
+	if err == nil {
+		err = settle(&started)
+	}
+	if err != nil {
+		return err
+	}
+	first := events.Event{Ref: q.Ref, TraceParent: q.Prompt.TraceParent, TriggerDepth: triggerDepth(started.Trigger), Data: started}
+	return w.run(q.Ref.Run).start(w.life, first)
+}
+
+func triggerDepth(cause *events.Cause) int {
+	if cause == nil {
+		return 0
+	}
+	return min(max(cause.Depth, 1), events.MaxTriggerDepth+1)
+}
+
+// startOf is what a prompt, the order behind it and the hooks make of a run's first event.
+func (w *Worker) startOf(q bus.Queued) (events.RunStarted, error) {
+	p := q.Prompt
+	started := events.RunStarted{PromptID: p.ID, PromptSeq: q.Seq, PromptTime: q.Time, Reply: q.Reply, Refused: q.Refused}
+	if isOrdered(p) {
+		switch order, err := w.store.Order(w.life, q.Ref); {
+		case err == nil:
+			p.Text, p.Model, p.PromptOptions = order.Input, order.PromptModel, order.PromptOptions
+			started.Origin, started.After, started.Replaces = order.Origin, order.After, order.Replaces
+		case !errors.Is(err, bus.ErrNotFound):
+			return started, err
+		}
+	}
+	started.Trigger = p.Trigger
+	if triggerDepth(p.Trigger) > events.MaxTriggerDepth {
+		started.Refused = fmt.Sprintf("skills have triggered each other to a depth of %d, which is the limit; narrow a trigger's subject or filter", events.MaxTriggerDepth)
+	}
+	if started.Refused == "" {
+		if err := w.before(q.Ref, &p); w.taking.Err() != nil {
+			return started, bus.ErrElsewhere
+		} else if err != nil {
+			started.Refused = "the prompt was refused: " + text.Cut(err.Error(), 4000)
+		}
+	}
+	if started.Refused != "" {
+		started.Input = text.Prefix(p.Text, refusedInput)
+		return started, nil
+	}
+	p.Trigger = started.Trigger
+	started.Input, started.PromptOptions, started.PromptModel = p.Text, p.PromptOptions, p.Model
+	started.Model = w.firstModel(q.Ref.Agent, chosenModel(started))
+	return started, nil
+}
+
+// before passes a prompt through the hooks, and holds what they make of it to the rules for any other.
+func (w *Worker) before(ref events.Ref, p *events.Prompt) (err error) {
+	if len(w.config.Hooks) == 0 {
+		return nil
+	}
+	defer w.survive("hook", &err)
+	for _, hook := range w.config.Hooks {
+		if hook.Before == nil {
+			continue
+		}
+		if err := hook.Before(w.taking, ref, p); err != nil {
+			return err
+		}
+	}
+	body, err := json.Marshal(p)
+	if err == nil {
+		_, err = events.ParsePrompt(body)
+	}
+	return err
+}
+
+// firstModel returns "" if there is none to be had. The loop then ends the run with the reason.
+func (w *Worker) firstModel(agent, chosen string) string {
+	a, _ := w.config.Catalog.agent(agent)
+	models, err := w.config.Catalog.modelsOf(a, chosen)
+	if err != nil {
+		return ""
+	}
+	return models[0].Name()
+}

@@ -1,0 +1,95 @@
+// Package regress checks saved runs against today's config, for kctl test and for Go tests.
+package regress
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"os"
+	"strconv"
+	"strings"
+
+	"github.com/keel-agents/keel"
+	"github.com/keel-agents/keel/internal/engine"
+	"github.com/keel-agents/keel/internal/text"
+	"github.com/keel-agents/keel/skills"
+)
+
+// Result is how a saved run fared.
+type Result struct {
+	File string `json:"file"`
+	// OK is true if nothing differs, or what does was accepted.
+	OK      bool            `json:"ok"`
+	Updated bool            `json:"updated,omitempty"`
+	Changes []engine.Change `json:"changes,omitempty"`
+	Error   string          `json:"error,omitempty"`
+}
+
+// Check compares the run in a file with what it would be today. With update, it accepts any change.
+func Check(file string, catalog *engine.Catalog, index *skills.Index, update bool) Result {
+	result := Result{File: file}
+	data, err := os.ReadFile(file)
+	var saved keel.Recording
+	if err == nil {
+		saved, err = keel.ReadRecording(bytes.NewReader(data))
+	}
+	if err == nil {
+		result.Changes, saved, err = engine.Compare(saved, catalog, index)
+	}
+	if err == nil && update && result.Changes != nil {
+		err = rewrite(file, saved)
+		result.Updated = err == nil
+	}
+	if err != nil {
+		result.Error = err.Error()
+	}
+	result.OK = err == nil && (result.Changes == nil || update)
+	return result
+}
+
+func rewrite(file string, saved keel.Recording) error {
+	var lines bytes.Buffer
+	_, err := saved.WriteTo(&lines)
+	info, statErr := os.Stat(file)
+	if err := errors.Join(err, statErr); err != nil {
+		return err
+	}
+	if err := os.WriteFile(file+".new", lines.Bytes(), info.Mode()); err != nil {
+		return err
+	}
+	return os.Rename(file+".new", file)
+}
+
+// String is the result as a report for people.
+func (r Result) String() string {
+	var report strings.Builder
+	verdict := "FAIL"
+	if r.Updated {
+		verdict = "updated"
+	} else if r.OK {
+		verdict = "ok"
+	}
+	fmt.Fprintf(&report, "%-8s%s\n", verdict, r.File)
+	if r.Error != "" {
+		fmt.Fprintf(&report, "  %s\n", r.Error)
+	}
+	for _, c := range r.Changes {
+		fmt.Fprintf(&report, "  %s, in %s:\n", c.What, steps(c.Steps))
+		for line := range strings.Lines(c.Diff) {
+			report.WriteString("    " + line)
+		}
+	}
+	return text.Printable(report.String())
+}
+
+func steps(numbers []int) string {
+	first, last := numbers[0], numbers[len(numbers)-1]
+	switch {
+	case first == last:
+		return "step " + strconv.Itoa(first)
+	case last-first == len(numbers)-1:
+		return fmt.Sprintf("steps %d to %d", first, last)
+	default:
+		return "steps " + strings.ReplaceAll(strings.Trim(fmt.Sprint(numbers), "[]"), " ", ", ")
+	}
+}

@@ -1,0 +1,31 @@
+// Package verified holds every run that a test has made to kctl replay --verify.
+package verified
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+
+	"github.com/keel-agents/keel"
+	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/keeltest"
+)
+
+// AllRuns verifies the runs in a store, ended or not, but for any that a test has damaged.
+func AllRuns(t testing.TB, client *keel.Client) {
+	ctx, cancel := context.WithTimeout(context.Background(), keeltest.Patience)
+	defer cancel()
+	for run, err := range client.Runs(ctx, keel.Filter{}) {
+		if t.Failed() || errors.Is(err, keel.ErrNoStreams) || !assert.NoError(t, err) {
+			return
+		}
+		recording, err := client.Record(ctx, run.ID)
+		damaged := slices.ContainsFunc(recording, func(e events.Event) bool { return e.Type() == events.TypeLogDamaged })
+		if assert.NoError(t, err) && !damaged {
+			assert.NoError(t, recording.Verify(), "in %v", keeltest.Log(recording).Types())
+		}
+	}
+}
