@@ -8,6 +8,8 @@ import (
 	"os"
 	"slices"
 	"strings"
+
+	"github.com/keel-agents/keel/internal/text"
 )
 
 // maxEditBytes bounds the files of one call together, as they are all held in memory.
@@ -97,7 +99,7 @@ func (b *batch) load(ctx context.Context, path string) (*document, error) {
 	if err != nil {
 		return nil, err
 	}
-	decoded, _ := encodingOf(original).NewDecoder().Bytes(original) // The round trip shows any fault.
+	decoded, _ := text.EncodingOf(original).NewDecoder().Bytes(original) // The round trip shows any fault.
 	if err := e.mustBeText(decoded); err != nil {
 		return nil, err
 	}
@@ -115,7 +117,7 @@ func (e entry) is(other entry) bool {
 }
 
 func (doc *document) encoded() []byte {
-	data, _ := encodingOf(doc.original).NewEncoder().Bytes([]byte(doc.text)) // These encode any text.
+	data, _ := text.EncodingOf(doc.original).NewEncoder().Bytes([]byte(doc.text)) // These encode any text.
 	return data
 }
 

@@ -8,7 +8,8 @@ import (
 	"io"
 
 	"golang.org/x/text/encoding"
-	"golang.org/x/text/encoding/unicode"
+
+	"github.com/keel-agents/keel/internal/text"
 )
 
 const (
@@ -16,20 +17,6 @@ const (
 	// sniffSize is how far into a file a zero byte marks it as binary, as for git.
 	sniffSize = 8000
 )
-
-// encodingOf goes by the byte order mark. Without one, bytes pass unchanged, so
-// that an edit does no harm to a file in an older encoding.
-func encodingOf(head []byte) encoding.Encoding {
-	switch {
-	case bytes.HasPrefix(head, []byte(utf8BOM)):
-		return unicode.UTF8BOM
-	case bytes.HasPrefix(head, []byte{0xFF, 0xFE}):
-		return unicode.UTF16(unicode.LittleEndian, unicode.ExpectBOM)
-	case bytes.HasPrefix(head, []byte{0xFE, 0xFF}):
-		return unicode.UTF16(unicode.BigEndian, unicode.ExpectBOM)
-	}
-	return encoding.Nop
-}
 
 func (e entry) mustBeText(decoded []byte) error {
 	if bytes.IndexByte(decoded[:min(len(decoded), sniffSize)], 0) >= 0 {
@@ -47,7 +34,7 @@ func (e entry) openText(ctx context.Context, r *bufio.Reader) (io.Closer, error)
 	// If a Peek fails, so will the caller's first read.
 	r.Reset(contextReader{ctx, file})
 	head, _ := r.Peek(sniffSize)
-	if enc := encodingOf(head); enc != encoding.Nop {
+	if enc := text.EncodingOf(head); enc != encoding.Nop {
 		r.Reset(enc.NewDecoder().Reader(contextReader{ctx, io.NewSectionReader(file, 0, e.info.Size())}))
 		head, _ = r.Peek(sniffSize)
 	}
