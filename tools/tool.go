@@ -53,6 +53,8 @@ type Call struct {
 	Workspace string
 	// Spec is the agent as the run pinned it. Output past its MaxToolOutput is cut.
 	Spec events.AgentSpec
+	// TraceParent is the W3C header to send with the call's requests, or "" outside a trace.
+	TraceParent string
 }
 
 // IdempotencyKey is the same on every try of one call, and differs between calls.

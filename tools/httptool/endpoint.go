@@ -118,6 +118,9 @@ func (e *endpoint) request(ctx context.Context, call tools.Call) (*http.Request,
 		"Keel-Session":    {bus.Escape(call.Session)},
 		"Idempotency-Key": {call.IdempotencyKey()},
 	}
+	if call.TraceParent != "" {
+		request.Header.Set("Traceparent", call.TraceParent)
+	}
 	if body != "" {
 		request.Header.Set("Content-Type", jsonType)
 	}

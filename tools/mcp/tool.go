@@ -115,6 +115,9 @@ func (l *link) call(ctx context.Context, name string, call tools.Call) (reply *s
 	if len(call.Arguments) > 0 {
 		params.Arguments = call.Arguments
 	}
+	if call.TraceParent != "" {
+		params.Meta = sdk.Meta{"traceparent": call.TraceParent}
+	}
 	reply, err = l.session.CallTool(ctx, params)
 	if l.transport == viaStdio {
 		// A server's own error can look like ErrConnectionClosed, but leaves the link up.

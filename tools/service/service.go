@@ -44,6 +44,9 @@ func (t *tool) Call(ctx context.Context, call tools.Call) (tools.Result, error) 
 		"Keel-Session":    {bus.Escape(call.Session)},
 		"Idempotency-Key": {call.IdempotencyKey()},
 	}}
+	if call.TraceParent != "" {
+		request.Header.Set("traceparent", call.TraceParent)
+	}
 	for pause := 25 * time.Millisecond; ; pause = min(2*pause, 500*time.Millisecond) {
 		reply, err := t.nc.RequestMsgWithContext(ctx, request)
 		if err == nil {
