@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"os"
 	"slices"
 
 	"github.com/spf13/cobra"
@@ -35,7 +34,7 @@ func (a *app) agents() *cobra.Command {
 		Args: cobra.NoArgs,
 		RunE: f.list,
 	}
-	cmd.PersistentFlags().StringVar(&f.path, "config", cmp.Or(os.Getenv("KEEL_CONFIG"), config.DefaultPath), "the config `file`")
+	cmd.PersistentFlags().StringVar(&f.path, "config", cmp.Or(configPath(""), config.DefaultPath), "the config `file`")
 	cmd.AddCommand(f.add(), f.set(), f.remove(),
 		&cobra.Command{Use: "list", Short: "List the agents", Example: "  kctl agents list --json", Args: cobra.NoArgs, RunE: f.list},
 		&cobra.Command{Use: "show NAME", Short: "Print an agent as it is written", Example: "  kctl agents show support", Args: cobra.ExactArgs(1), RunE: f.show})
