@@ -29,7 +29,7 @@ func (a *API) followRun(w http.ResponseWriter, r *http.Request) error {
 		return invalid("%q is not the id of one of this run's messages, such as 00000003", text.Line(after, 80))
 	}
 	ctx, cancel := context.WithTimeout(r.Context(), requestTimeout)
-	run, err := a.run(ctx, id)
+	run, err := a.client.Run(ctx, id)
 	if cancel(); err != nil {
 		return err
 	}

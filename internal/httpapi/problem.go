@@ -41,9 +41,9 @@ func statusOf(err error) int {
 	switch {
 	case is(bus.ErrBadControl):
 		return http.StatusBadRequest
-	case is(keel.ErrUnknownRun, keel.ErrUnknownTrigger):
+	case is(keel.ErrUnknownRun, keel.ErrUnknownSession, keel.ErrUnknownTrigger, keel.ErrNoStep):
 		return http.StatusNotFound
-	case is(keel.ErrEnded, keel.ErrNotWaiting):
+	case is(keel.ErrEnded, keel.ErrNotWaiting, keel.ErrCannotTakeUp, keel.ErrSessionExists):
 		return http.StatusConflict
 	case is(nats.ErrMaxPayload):
 		return http.StatusRequestEntityTooLarge

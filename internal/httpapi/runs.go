@@ -2,7 +2,6 @@ package httpapi
 
 import (
 	"cmp"
-	"context"
 	"net/http"
 	"net/url"
 	"slices"
@@ -18,28 +17,11 @@ import (
 const listedInput = 1000
 
 func (a *API) getRun(w http.ResponseWriter, r *http.Request) error {
-	run, err := a.run(r.Context(), r.PathValue("run"))
+	run, err := a.client.Run(r.Context(), r.PathValue("run"))
 	if err != nil {
 		return err
 	}
 	return writeJSON(w, http.StatusOK, run)
-}
-
-func (a *API) run(ctx context.Context, id string) (keel.Run, error) {
-	filter := keel.Filter{}
-	for e, err := range a.client.Replay(ctx, id) {
-		if err != nil {
-			return keel.Run{}, err
-		}
-		filter.Agent, filter.Session = e.Agent, e.Session
-		break
-	}
-	for run, err := range a.client.Runs(ctx, filter) {
-		if err != nil || run.ID == id {
-			return run, err
-		}
-	}
-	return keel.Run{}, keel.ErrUnknownRun
 }
 
 type runPage struct {
