@@ -13,8 +13,12 @@ import (
 	"github.com/keel-agents/keel/events"
 )
 
-// recheck is how long a follower trusts silence before it looks in the store.
-const recheck = time.Second
+// A follower trusts silence for recheck before it looks in the store. Each look that
+// follows another doubles that, so a thousand readers of waiting runs cost little.
+const (
+	recheck        = time.Second
+	longestRecheck = 8 * time.Second
+)
 
 // errStopped ends a read whose caller has left the loop.
 var errStopped = errors.New("the reader stopped")
@@ -75,6 +79,12 @@ func (b *Bus) tail(ctx context.Context, filter string, live func(context.Context
 	}
 	defer func() { _ = sub.Unsubscribe() }()
 
+	// losses counts the known causes of a lost event, after which silence means nothing.
+	losses := func() uint64 {
+		dropped, _ := sub.Dropped() // It fails only if the connection is gone, and then so does catchUp.
+		return b.nc.Stats().Reconnects + uint64(dropped)
+	}
+	lost, silence, trusted := losses(), time.Duration(0), recheck
 	quiet := time.NewTimer(recheck)
 	defer quiet.Stop()
 	for err = catchUp(ctx); err == nil || passing(err); {
@@ -83,8 +93,14 @@ func (b *Bus) tail(ctx context.Context, filter string, live func(context.Context
 		case <-ctx.Done():
 			return ctx.Err()
 		case <-quiet.C:
-			err = catchUp(ctx)
+			if now := losses(); now != lost || err != nil {
+				lost, trusted = now, recheck
+			}
+			if silence += recheck; silence >= trusted {
+				silence, trusted, err = 0, min(2*trusted, longestRecheck), catchUp(ctx)
+			}
 		case msg := <-msgs:
+			silence, trusted = 0, recheck
 			seq, _ := strconv.ParseUint(msg.Header.Get(jetstream.SequenceHeader), 10, 64)
 			// What cannot be read here is not from a stream, or is read from it later.
 			if rec, unread := b.Decode(ctx, Msg{Seq: seq, Data: msg.Data}); unread == nil && seq > 0 {

@@ -12,8 +12,8 @@ import (
 // Watch yields the events of all runs from now on. It misses no logged event.
 // Chunks are passed on as they come, and are not recovered.
 func (b *Bus) Watch(ctx context.Context) iter.Seq2[events.Event, error] {
+	last, err := b.end(ctx, runStream, ">") // Now is this call, and not the loop's start.
 	return sequence(func(emit func(events.Event) error) error {
-		last, err := b.end(ctx, runStream, ">")
 		if err != nil {
 			return err
 		}
