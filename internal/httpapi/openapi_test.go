@@ -3,6 +3,8 @@ package httpapi_test
 import (
 	"fmt"
 	"maps"
+	"net/http"
+	"net/http/httptest"
 	"slices"
 	"strings"
 	"testing"
@@ -32,11 +34,12 @@ func TestEveryStatusInTheOpenAPIFileIsAnswered(t *testing.T) {
 	address := fmt.Sprint("127.0.0.1:", keeltest.FreePort(t))
 	stopNATS := startNATS(t, t.TempDir(), address)
 	r := newRig(t, host.Options{NATS: address, NATSOptions: []nats.Option{nats.NoReconnect()}}, obey)
-	for _, path := range []string{"/", "/healthz", "/readyz", "/metrics", "/openapi.yaml"} {
+	for _, path := range []string{"/", "/healthz", "/readyz", "/openapi.yaml"} {
 		r.do(200, "GET "+path, "")
 	}
 	require.NoError(t, r.stream("/v1/events").Close())
 	r.do(400, "GET /v1/events?types=[", "")
+	r.tourMetrics()
 	r.tourControl()
 	r.tourForks()
 	r.tourRegistries()
@@ -47,6 +50,15 @@ func TestEveryStatusInTheOpenAPIFileIsAnswered(t *testing.T) {
 	r.do(503, "GET /readyz", "")
 	r.do(503, "GET /v1/runs", "")
 	assert.Empty(t, r.spec.unseen())
+}
+
+func (r *rig) tourMetrics() {
+	metrics := http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { fmt.Fprintln(w, "7") })
+	server := httptest.NewServer(httpapi.New(httpapi.Options{Metrics: metrics}))
+	defer server.Close()
+	mounted := *r
+	mounted.url = server.URL
+	assert.EqualValues(r.t, 7, mounted.do(200, "GET /metrics", "").Int())
 }
 
 func (r *rig) tourControl() {
@@ -67,7 +79,10 @@ func (r *rig) tourControl() {
 		log := logOf(s.rest())
 		assert.Equal(r.t, want, log.Ended().Status)
 		assert.Equal(r.t, verb == "approve", keeltest.All[events.ToolResult](log)[0].Status == events.ToolOK)
-		r.do(409, control, "")
+		if verb != "cancel" { // That may be said twice.
+			r.do(409, control, "")
+			r.do(409, "POST /v1/runs/"+run+"/cancel", "")
+		}
 		r.do(204, "GET "+eventsOf(run)+"?types=llm.retry", "")
 	}
 	r.do(400, "GET "+eventsOf("r_none")+"?types=chunk", "")

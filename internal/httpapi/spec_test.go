@@ -8,7 +8,6 @@ import (
 	"mime"
 	"net/http"
 	"os"
-	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -88,9 +87,9 @@ func (s *spec) decode(body []byte) any {
 }
 
 func (s *spec) operationOf(req *http.Request) string {
+	fits := func(want, got string) bool { return want == got || strings.HasPrefix(want, "{") && got != "" }
 	for _, name := range slices.Sorted(maps.Keys(s.operations)) {
-		pattern := regexp.MustCompile(`\{\w+\}`).ReplaceAllString(name, `[^/]+`)
-		if regexp.MustCompile("^" + pattern + "$").MatchString(req.Method + " " + req.URL.EscapedPath()) {
+		if slices.EqualFunc(strings.Split(name, "/"), strings.Split(req.Method+" "+req.URL.EscapedPath(), "/"), fits) {
 			return name
 		}
 	}
