@@ -190,6 +190,8 @@ type TimerFired struct{}
 type CancelRequested struct {
 	By     string `json:"by"`
 	Reason string `json:"reason"`
+	// Damaged means that the store has lost something that the run needs. It ends with an error.
+	Damaged bool `json:"damaged,omitempty"`
 }
 
 // StepEnd closes a step. Every step has one.

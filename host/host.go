@@ -8,7 +8,6 @@ import (
 	"context"
 	"crypto/rand"
 	"errors"
-	"fmt"
 	"log/slog"
 	"net/http"
 	"slices"
@@ -25,7 +24,6 @@ import (
 	"github.com/keel-agents/keel/internal/bus/embedded"
 	"github.com/keel-agents/keel/internal/config"
 	"github.com/keel-agents/keel/internal/engine"
-	"github.com/keel-agents/keel/internal/kv"
 	"github.com/keel-agents/keel/internal/tools/shell"
 	"github.com/keel-agents/keel/internal/triggers"
 	"github.com/keel-agents/keel/providers"
@@ -79,6 +77,7 @@ type Host struct {
 	}
 	stopWatching context.CancelFunc
 	watching     sync.WaitGroup
+	stopUpkeep   func()
 
 	failed  chan error
 	failure atomic.Pointer[error]
@@ -91,12 +90,14 @@ type Host struct {
 func Start(ctx context.Context, opts Options) (*Host, error) {
 	opts.Logger, opts.Data = cmp.Or(opts.Logger, slog.Default()), cmp.Or(opts.Data, ".keel")
 	opts.Replicas, opts.HostName = max(opts.Replicas, 1), cmp.Or(opts.HostName, engine.DefaultHost)
-	h := &Host{opts: opts, log: opts.Logger, web: newWebClient(), failed: make(chan error, 1), stopWatching: func() {}}
-	h.close = sync.OnceValue(h.shutDown)
-	if err := h.start(ctx); err != nil {
-		return nil, errors.Join(err, h.Close())
-	}
-	return h, nil
+	return startPatiently(ctx, opts, func(ctx context.Context) (*Host, error) {
+		h := &Host{opts: opts, log: opts.Logger, web: newWebClient(), failed: make(chan error, 1), stopWatching: func() {}, stopUpkeep: func() {}}
+		h.close = sync.OnceValue(h.shutDown)
+		if err := h.start(ctx); err != nil {
+			return nil, errors.Join(h.denied(err), h.Close())
+		}
+		return h, nil
+	})
 }
 
 func (h *Host) start(ctx context.Context) (err error) {
@@ -107,7 +108,7 @@ func (h *Host) start(ctx context.Context) (err error) {
 		return err
 	}
 	for _, step := range []func(context.Context) error{
-		h.connect, h.listenHTTP, h.provision, h.assemble, h.startWorker, h.startTriggers, h.serveHTTP, h.serve,
+		h.connect, h.listenHTTP, h.provision, h.assemble, h.startWorker, h.startTriggers, h.startUpkeep, h.serveHTTP, h.serve,
 	} {
 		if err := step(ctx); err != nil {
 			return err
@@ -116,49 +117,6 @@ func (h *Host) start(ctx context.Context) (err error) {
 	ctx, h.stopWatching = context.WithCancel(context.WithoutCancel(ctx))
 	h.watching.Go(func() { h.watch(ctx) })
 	return nil
-}
-
-func (h *Host) connect(context.Context) (err error) {
-	opts := h.opts
-	options := append([]nats.Option{
-		nats.Name("keel"), nats.MaxReconnects(-1), nats.ReconnectWait(250 * time.Millisecond),
-		nats.ErrorHandler(func(_ *nats.Conn, _ *nats.Subscription, err error) { h.log.Warn("NATS reports an error", "error", err) }),
-		nats.DisconnectErrHandler(func(_ *nats.Conn, err error) {
-			if err != nil {
-				h.log.Warn("lost the connection to NATS; reconnecting", "error", err)
-			}
-		}),
-		nats.ReconnectHandler(func(nc *nats.Conn) { h.log.Info("reconnected", "url", nc.ConnectedUrlRedacted()) }),
-		nats.NoCallbacksAfterClientClose(),
-		nats.ClosedHandler(func(nc *nats.Conn) { h.fail(fmt.Errorf("NATS closed the connection: %w", nc.LastError())) }),
-	}, opts.NATSOptions...)
-
-	if opts.NATS != "" {
-		if h.nc, err = nats.Connect(opts.NATS, append(options, nats.Token(opts.Token))...); err != nil {
-			return fmt.Errorf("connect to NATS: %w", err)
-		}
-		return nil
-	}
-	h.server, err = embedded.Start(embedded.Options{
-		Dir: opts.Data, Listen: opts.Listen, Token: opts.Token, Sync: opts.Sync, Logger: h.log, OnFailure: h.fail,
-	})
-	if err == nil {
-		h.nc, err = h.server.Connect(options...)
-	}
-	return err
-}
-
-func (h *Host) provision(ctx context.Context) (err error) {
-	if h.client, err = keel.New(h.nc); err != nil {
-		return err
-	}
-	if h.bus, err = bus.New(h.nc); err != nil {
-		return err
-	}
-	if err := h.bus.Provision(ctx, h.opts.Replicas); err != nil {
-		return err
-	}
-	return kv.New(h.bus).Provision(ctx, h.opts.Replicas)
 }
 
 func (h *Host) startWorker(ctx context.Context) (err error) {
@@ -196,7 +154,7 @@ func (h *Host) serve(ctx context.Context) (err error) {
 			return err
 		}
 	}
-	if h.micro, err = startMicro(h.nc, h.worker, h.opts); err != nil {
+	if h.micro, err = startMicro(h.nc, h.worker, h.opts, h.about()); err != nil {
 		return err
 	}
 	return h.bus.Flush(ctx)
@@ -248,6 +206,7 @@ func (h *Host) shutDown() error {
 	if h.micro != nil {
 		h.micro.stop()
 	}
+	h.stopUpkeep()
 	h.stopWatching()
 	h.watching.Wait()
 	bus.Drain(ctx, h.subs...)

@@ -26,10 +26,10 @@ type microService struct {
 	calls sync.WaitGroup
 }
 
-func startMicro(nc *nats.Conn, worker *engine.Worker, opts Options) (*microService, error) {
+func startMicro(nc *nats.Conn, worker *engine.Worker, opts Options, about map[string]string) (*microService, error) {
 	s := &microService{worker: worker}
 	s.life, s.end = context.WithCancel(context.Background())
-	config := micro.Config{Name: "keel", Version: keel.Version, Description: "A durable agent runtime"}
+	config := micro.Config{Name: "keel", Version: keel.Version, Description: "A durable agent runtime", Metadata: about}
 	if opts.has(RoleAgents) {
 		config.Endpoint = &micro.EndpointConfig{Subject: bus.ModelCallSubject, Handler: micro.HandlerFunc(s.onModelCall)}
 	}

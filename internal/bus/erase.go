@@ -17,7 +17,12 @@ const erasedPrefix = "keel.erased."
 
 // Purge removes the messages of a stream that match a filter. A missing stream has none.
 func (b *Bus) Purge(ctx context.Context, stream, filter string) error {
-	resp, err := b.call(ctx, "STREAM.PURGE."+stream, fmt.Appendf(nil, `{"filter":%q}`, filter))
+	return b.PurgeBefore(ctx, stream, filter, 0)
+}
+
+// PurgeBefore is [Bus.Purge] for the messages before a sequence, or for all if that is 0.
+func (b *Bus) PurgeBefore(ctx context.Context, stream, filter string, seq uint64) error {
+	resp, err := b.call(ctx, "STREAM.PURGE."+stream, fmt.Appendf(nil, `{"filter":%q,"seq":%d}`, filter, seq))
 	if err == nil && resp.Error != nil && resp.Error.ErrorCode != jetstream.JSErrCodeStreamNotFound {
 		err = resp.Error
 	}
@@ -54,11 +59,14 @@ func ChildOf(run string, call events.ToolCall) events.Ref {
 func ChildPromptID(run string, call events.ToolCall) string { return run + ":" + call.CallID }
 
 // EraseLog removes a run's timers, its chunks and last its log, which is what finds the others.
-func (b *Bus) EraseLog(ctx context.Context, run string) error {
+func (b *Bus) EraseLog(ctx context.Context, run string) error { return b.EraseLogBefore(ctx, run, 0) }
+
+// EraseLogBefore is [Bus.EraseLog], but spares the events from a sequence on, unless that is 0.
+func (b *Bus) EraseLogBefore(ctx context.Context, run string, seq uint64) error {
 	run = safeToken(run)
 	err := errors.Join(b.Purge(ctx, timerStream, "keel.timer.*."+run+".*"), b.Purge(ctx, chunkStream, "keel.chunk."+run+".>"))
 	if err == nil {
-		err = b.Purge(ctx, runStream, runFilter(run))
+		err = b.PurgeBefore(ctx, runStream, runFilter(run), seq)
 	}
 	if err != nil {
 		return err

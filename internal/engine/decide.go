@@ -177,7 +177,7 @@ func (s *state) betweenSteps(in input) decision {
 // windDown closes what a cancel left open, so that the history stays valid.
 func (s *state) windDown() decision {
 	if !s.step.open {
-		return s.end(events.RunEnded{Status: events.StatusCancelled})
+		return s.end(s.cancelled())
 	}
 	children := false
 	for _, c := range s.step.calls {
@@ -186,7 +186,7 @@ func (s *state) windDown() decision {
 		case c.release != nil && c.release.ChildRun != "":
 			children = true // It is cancelled in turn, and reports what it spent.
 		default:
-			return write{c.interrupted(errCancelled.Error())}
+			return write{s.cutShort(c)}
 		}
 	}
 	if children {

@@ -72,7 +72,7 @@ func (w *Worker) wantedQueues() (queueSet, error) {
 	set := queueSet{}
 	if w.config.Tools {
 		for _, tool := range w.config.Catalog.tools.All() {
-			set.add(bus.ToolCalls(tool.Spec().Name), w.onToolCall)
+			set.add(bus.ToolCalls(tool.Spec().Name), w.orGiveUp(w.onToolCall))
 		}
 	}
 	if !w.config.Agents {
@@ -104,7 +104,7 @@ func (w *Worker) addOrphans(set queueSet) error {
 			continue // Even without the role, a process with this config will come for it.
 		}
 		if !w.mayBeServed(name, "") {
-			set.add(bus.ToolCalls(name), w.onToolCall)
+			set.add(bus.ToolCalls(name), w.orGiveUp(w.onToolCall))
 		}
 	}
 	for _, name := range agents {

@@ -67,7 +67,10 @@ func (r *run) advance(ctx context.Context, decide func(s *state, now time.Time) 
 			return nil, state{}, err
 		}
 		now := time.Now().UTC()
-		d := decide(&r.state, now)
+		d := r.state.decideDamage()
+		if d == nil {
+			d = decide(&r.state, now)
+		}
 		w, isWrite := d.(write)
 		if !isWrite {
 			return d, r.state, nil

@@ -53,6 +53,9 @@ type state struct {
 	unknown int
 	cancel  *events.CancelRequested
 	ended   *events.RunEnded
+	// gapped says that the log lacks events, and damage says how until a cancel follows.
+	gapped bool
+	damage string
 }
 
 type step struct {
@@ -157,8 +160,10 @@ func (s *state) apply(e events.Event) {
 		s.settle(d)
 		s.handOff()
 	case events.CancelRequested:
-		s.cancel, s.waiting = &d, false
+		s.cancel, s.waiting, s.damage = &d, false, ""
 		s.handOff()
+	case events.LogDamaged:
+		s.noteDamage(e, d)
 	case events.StepEnd:
 		s.closeStep(d)
 	case events.RunEnded:

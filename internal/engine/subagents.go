@@ -78,6 +78,9 @@ func (w *Worker) ensureChild(first events.Event) error {
 	if started.Cancelled == nil {
 		return nil
 	}
-	_, _, err := child.advance(w.life, func(s *state, _ time.Time) decision { return s.decideCancel(*started.Cancelled) })
+	_, s, err := child.advance(w.life, func(s *state, _ time.Time) decision { return s.decideCancel(*started.Cancelled) })
+	if started.Cancelled.Damaged && s.ended != nil && s.started.Parent != nil {
+		return w.answerCall(w.life, first.ParentRun, s.report()) // Its report may be what was lost.
+	}
 	return err
 }

@@ -93,7 +93,7 @@ func (c call) fileUses() (uses []events.FileUse) {
 // turnID names the run's turn, or is "" if it adds none. The time tells it from
 // the turn of a run with the same id in a session that was erased.
 func (s *state) turnID() string {
-	if s.step.number == 0 {
+	if s.step.number == 0 || s.gapped {
 		return ""
 	}
 	return events.Digest(s.first.Run, strconv.FormatInt(s.first.Time.UnixNano(), 10))

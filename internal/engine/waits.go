@@ -122,6 +122,9 @@ func (w *Worker) answerCall(ctx context.Context, run string, result events.ToolR
 		return err
 	}
 	agent, err := w.pins.load(ctx, s.spec)
+	if errors.Is(err, bus.ErrUnreadable) {
+		agent, err = &pinned{AgentSpec: events.AgentSpec{MaxToolOutput: len(result.Output)}}, nil // The loop gives the run up.
+	}
 	if err != nil {
 		return err
 	}

@@ -113,9 +113,10 @@ func (w *Worker) start() error {
 	if !w.config.Agents {
 		return nil
 	}
+	w.running.Go(w.keepMending)
 	return errors.Join(
 		w.consume(w.taking, bus.AllPrompts(), w.onAnyPrompt),
-		w.consume(w.taking, bus.Handoffs(), w.onHandoff),
+		w.consume(w.taking, bus.Handoffs(), w.orGiveUp(w.onHandoff)),
 		w.consume(w.taking, bus.Timers(), w.onTimer),
 	)
 }

@@ -114,16 +114,18 @@ func decode[T any](ctx context.Context, s *Store, msg bus.Msg) (value T, err err
 	var env envelope
 	err = unmarshal(msg.Data, &env)
 	if err == nil && env.Format > format {
-		err = fmt.Errorf("format %d was %w", env.Format, ErrNewerFormat)
+		return value, fmt.Errorf("read %s: format %d was %w", msg.Subject, env.Format, ErrNewerFormat)
 	}
 	if err == nil && env.Ref != "" {
-		env.Value, err = s.bus.Blob(ctx, env.Ref)
+		if env.Value, err = s.bus.Blob(ctx, env.Ref); err != nil && !errors.Is(err, bus.ErrUnreadable) {
+			return value, fmt.Errorf("read %s: %w", msg.Subject, err)
+		}
 	}
 	if err == nil {
 		err = unmarshal(env.Value, &value)
 	}
 	if err != nil {
-		return value, fmt.Errorf("read %s: %w", msg.Subject, err)
+		return *new(T), s.setAside(ctx, msg, err)
 	}
 	return value, nil
 }

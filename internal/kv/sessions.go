@@ -44,6 +44,11 @@ func sessionKey(ref events.Ref, part string) key {
 func (s *Store) Head(ctx context.Context, ref events.Ref) (Head, error) {
 	head, revision, err := load[Head](ctx, s, sessionKey(ref, "head"))
 	head.revision = revision
+	if errors.Is(err, bus.ErrUnreadable) {
+		var last Turn
+		last, err = s.turnBefore(ctx, ref, "")
+		head.Tip = last.Tip()
+	}
 	if errors.Is(err, bus.ErrNotFound) {
 		err = nil
 	}

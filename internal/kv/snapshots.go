@@ -2,6 +2,7 @@ package kv
 
 import (
 	"context"
+	"errors"
 	"time"
 
 	"github.com/keel-agents/keel/events"
@@ -32,10 +33,11 @@ func (s *Store) Snapshots(ctx context.Context, ref events.Ref) ([]Snapshot, erro
 			return nil, err
 		}
 		snapshot, err := decode[Snapshot](ctx, s, msg)
-		if err != nil {
+		if err == nil {
+			all = append(all, snapshot)
+		} else if !errors.Is(err, bus.ErrNotFound) {
 			return nil, err
 		}
-		all = append(all, snapshot)
 	}
 	return all, nil
 }

@@ -24,7 +24,11 @@ func HashSpec(spec events.AgentSpec) (string, error) {
 
 // SaveSpec stores an agent under its hash, unless it is there already.
 func (s *Store) SaveSpec(ctx context.Context, hash string, spec events.AgentSpec) error {
-	_, err := swap(ctx, s, key{bucket: specs, name: hash, owner: events.Ref{Agent: spec.Name}}, spec, 0)
+	k := key{bucket: specs, name: hash, owner: events.Ref{Agent: spec.Name}}
+	_, revision, err := load[events.AgentSpec](ctx, s, k)
+	if errors.Is(err, bus.ErrNotFound) {
+		_, err = swap(ctx, s, k, spec, revision)
+	}
 	if err != nil && !errors.Is(err, bus.ErrConflict) {
 		return fmt.Errorf("pin the agent %s: %w", spec.Name, err)
 	}
@@ -35,7 +39,7 @@ func (s *Store) SaveSpec(ctx context.Context, hash string, spec events.AgentSpec
 func (s *Store) Spec(ctx context.Context, hash string) (events.AgentSpec, error) {
 	spec, _, err := load[events.AgentSpec](ctx, s, key{bucket: specs, name: hash})
 	if err != nil {
-		return spec, fmt.Errorf("the pinned agent %s: %w", hash, err)
+		return spec, fmt.Errorf("the pinned agent %s: %w", hash, needed(err))
 	}
 	return spec, nil
 }

@@ -2,6 +2,7 @@ package kv
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 	"time"
@@ -59,6 +60,9 @@ func (s *Store) Turn(ctx context.Context, ref events.Ref, id string) (Turn, erro
 		return turn, nil
 	}
 	turn, _, err := load[Turn](ctx, s, k)
+	if errors.Is(err, bus.ErrNotFound) {
+		return s.standIn(ctx, ref, id, fmt.Errorf("the session's turn %s: %w", id, err))
+	}
 	if err != nil {
 		return Turn{}, fmt.Errorf("the session's turn %s: %w", id, err)
 	}

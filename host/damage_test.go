@@ -1,0 +1,233 @@
+package host_test
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/nats-io/nats.go"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/keel-agents/keel"
+	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/host"
+	"github.com/keel-agents/keel/internal/bus"
+	"github.com/keel-agents/keel/internal/keeltest"
+	"github.com/keel-agents/keel/tools"
+)
+
+// dutiful calls the tool that a prompt names, and otherwise repeats all the prompts that it was shown.
+func dutiful(req keeltest.Request, reply *keeltest.Reply) {
+	if name, arguments, _ := strings.Cut(req.Prompt(), " "); strings.HasPrefix(arguments, "{") && req.Results() == nil {
+		reply.Call(name, arguments)
+		return
+	}
+	var prompts []string
+	for _, m := range req.Messages {
+		if m.Role == events.RoleUser {
+			prompts = append(prompts, m.Text[:min(len(m.Text), 40)])
+		}
+	}
+	reply.Say(strings.Join(prompts, ","))
+}
+
+func (r *rig) say(session, text string) events.Answer {
+	r.t.Helper()
+	answer, err := r.client.Ask(r.ctx, "", keel.Prompt{Session: session, Text: text})
+	require.NoError(r.t, err)
+	return answer
+}
+
+func (r *rig) awaitAside(what string) {
+	r.t.Helper()
+	b, err := bus.New(r.nc)
+	require.NoError(r.t, err)
+	keeltest.Eventually(r.t, "a report of "+what, func() bool {
+		asides, _ := b.Asides(r.ctx)
+		return strings.Contains(fmt.Sprint(asides), what)
+	})
+}
+
+func tallied(name string, calls *atomic.Int32) []tools.Tool {
+	return []tools.Tool{tool(name, func(context.Context, tools.Call) (string, error) { calls.Add(1); return "done", nil })}
+}
+
+func TestAMessageThatCannotBeDecodedBlocksNothing(t *testing.T) {
+	r := newRig(t, dutiful)
+	var paid atomic.Int32
+	r.start(2, oneAgent+"    approve: [pay]\n    max_running: 1\n", tallied("pay", &paid)...)
+	r.say("talk", "one")
+	harmed, unharmed := r.prompt(keel.Prompt{Text: "pay {}", Session: "harmed"}), r.prompt(keel.Prompt{Text: "pay {}", Session: "s"})
+	for _, run := range []string{harmed, unharmed} {
+		keeltest.Await[events.ApprovalRequested](t, r.follow(run))
+	}
+	var watched atomic.Value
+	go func() {
+		for e, err := range r.client.Watch(r.ctx) {
+			if ended, ok := e.Data.(events.RunEnded); ok || err != nil {
+				watched.Store(fmt.Sprint(ended.Output, err))
+			}
+		}
+	}()
+
+	spec, err := r.stream("KV_KEEL_SPECS").GetLastMsgForSubject(r.ctx, "$KV.KEEL_SPECS.>")
+	require.NoError(t, err)
+	reported := []string{
+		"keel.log.r_none.default.x.run.started", "keel.log.r_none.default.x.tool.call.pay", "keel.log." + unharmed + ".default.s.timer.fired",
+		"keel.timer.due.nonsense", "keel.ticket.default.nonsense", "$KV.KEEL_SESSIONS.default.talk.head", "$KV.KEEL_REGISTRY.nobody",
+	}
+	for _, subject := range append(reported, "keel.log.short", "$KV.KEEL_TRIGGERS.x", "$KV.KEEL_WAITS.x.y", "keel.chunk.a.b.c.1") {
+		_, err := r.jetStream().Publish(r.ctx, subject, []byte("\xc1 nonsense"))
+		require.NoError(t, err)
+	}
+	// With Keel's header it may have been an event, so its run cannot know what it has done.
+	_, err = r.jetStream().PublishMsg(r.ctx, &nats.Msg{
+		Subject: "keel.log." + harmed + ".default.harmed.approval.resolved", Data: []byte("{"), Header: nats.Header{"Content-Type": {"application/cloudevents+json"}},
+	})
+	require.NoError(t, err)
+
+	assert.NotEmpty(t, r.runs(keel.Filter{}))
+	_, err = r.client.Triggers(r.ctx)
+	require.NoError(t, err)
+	_, err = r.client.Tools(r.ctx)
+	require.NoError(t, err)
+	_, err = r.client.Approvals(r.ctx)
+	require.NoError(t, err)
+	require.NoError(t, r.client.Approve(r.ctx, unharmed, keel.Verdict{}))
+	assert.Equal(t, events.StatusCompleted, r.collect(unharmed).Ended().Status)
+	assert.Contains(t, keeltest.Await[events.RunEnded](t, r.follow(harmed)).Error.Message, "its log is damaged")
+	assert.Equal(t, "on", r.say("harmed", "on").Output)
+	assert.Equal(t, "one,two", r.say("talk", "two").Output)
+	assert.EqualValues(t, 1, paid.Load())
+	keeltest.Eventually(t, "the watcher", func() bool { r.say("", "seen"); return watched.Load() == "seen<nil>" })
+	for _, subject := range reported {
+		r.awaitAside(subject)
+	}
+	for _, name := range []string{"KEEL_RUNS", "KEEL_TIMERS", "KEEL_TICKETS"} {
+		keeltest.Eventually(t, "every queue to be empty", func() bool {
+			pending := 0
+			for c := range r.stream(name).ListConsumers(r.ctx).Info() {
+				pending += c.NumAckPending + int(c.NumPending)
+			}
+			return pending == 0
+		})
+	}
+
+	_, err = r.jetStream().Publish(r.ctx, spec.Subject, []byte("nonsense"))
+	require.NoError(t, err)
+	r.start(1, oneAgent+"    approve: [pay]\n    max_running: 1\n", tallied("pay", &paid)...)
+	for range 6 {
+		assert.Equal(t, "pinned again", r.say("", "pinned again").Output)
+	}
+}
+
+// embed starts a host on a store of its own, and points the rig at it.
+func (r *rig) embed(data string, all []tools.Tool) *host.Host {
+	opts := r.options(oneAgent+"    approve: [refund]\n", host.Options{Tools: all, Data: data, Sync: time.Second})
+	h, err := host.Start(r.ctx, opts)
+	require.NoError(r.t, err)
+	r.t.Cleanup(func() { require.NoError(r.t, h.Close()) })
+	r.nc, r.client = h.Conn(), h.Client()
+	return h
+}
+
+// Each case takes a store as it was at a later time, and puts some of its files back
+// to an earlier one. That is what a power cut does to files that were not flushed.
+func TestAStoreThatLostTailsGoesOn(t *testing.T) {
+	t.Parallel()
+	var paid atomic.Int32
+	all := append(tallied("pay", &paid), tallied("refund", new(atomic.Int32))...)
+	base := &rig{t: t, ctx: keeltest.Context(t), model: keeltest.NewModel(t, dutiful), dir: t.TempDir()}
+	early, late := filepath.Join(t.TempDir(), "early"), filepath.Join(t.TempDir(), "late")
+
+	h := base.embed(late, all)
+	base.say("talk", "one")
+	refund := base.prompt(keel.Prompt{Text: "refund {}", Session: "shop"})
+	keeltest.Await[events.ApprovalRequested](t, base.follow(refund))
+	require.NoError(t, h.Close())
+	require.NoError(t, os.CopyFS(early, os.DirFS(late)))
+
+	h = base.embed(late, all)
+	require.NoError(t, base.client.Approve(base.ctx, refund, keel.Verdict{}))
+	base.collect(refund)
+	base.say("talk", "two")
+	base.say("talk", "pay {}")
+	base.say("talk", "three")
+	nap := base.prompt(keel.Prompt{Text: `sleep {"ms":2000}`, Session: "talk"})
+	base.prompt(keel.Prompt{Text: "queued", Session: "talk"})
+	keeltest.Await[events.ToolCall](t, base.follow(nap))
+	keeltest.Eventually(t, "the timer", func() bool { return base.stream("KEEL_TIMERS").CachedInfo().State.LastSeq > 0 })
+	require.NoError(t, h.Close())
+
+	streams := func(data string) string { return filepath.Join(data, "jetstream", "$G", "streams") }
+	revert := func(paths ...string) func(*testing.T, string) {
+		return func(t *testing.T, data string) {
+			for _, path := range paths {
+				require.NoError(t, os.RemoveAll(filepath.Join(streams(data), path)))
+				require.NoError(t, os.CopyFS(filepath.Join(streams(data), path), os.DirFS(filepath.Join(streams(early), path))))
+			}
+		}
+	}
+	edit := func(stream string, change func([]byte) []byte) func(*testing.T, string) {
+		return func(t *testing.T, data string) {
+			blocks, _ := filepath.Glob(filepath.Join(streams(data), stream, "msgs", "*.blk"))
+			block, err := os.ReadFile(blocks[len(blocks)-1])
+			require.NoError(t, err)
+			require.NoError(t, os.WriteFile(blocks[len(blocks)-1], change(block), 0o600))
+		}
+	}
+	cut := func(block []byte) []byte { return block[:len(block)*2/3] }
+	flip := func(block []byte) []byte { block[len(block)*2/3] ^= 0x10; return block }
+
+	for name, c := range map[string]struct {
+		harm   func(*testing.T, string)
+		report string
+	}{
+		"the log":                    {edit("KEEL_RUNS", cut), "KEEL_RUNS"},
+		"the log and its consumers":  {revert("KEEL_RUNS"), ""},
+		"the log, consumers ahead":   {revert("KEEL_RUNS/msgs"), ""},
+		"the consumers alone":        {revert("KEEL_RUNS/obs", "KEEL_PROMPTS/obs"), ""},
+		"the inbox and consumers":    {revert("KEEL_PROMPTS"), "KEEL_PROMPTS"},
+		"the inbox, consumers ahead": {revert("KEEL_PROMPTS/msgs"), "KEEL_PROMPTS"},
+		"the sessions":               {revert("KV_KEEL_SESSIONS"), "KV_KEEL_SESSIONS"},
+		"the timers":                 {revert("KEEL_TIMERS/msgs"), ""},
+		"the pinned agents":          {edit("KV_KEEL_SPECS", cut), "the pinned agent"},
+		"a bit of the log":           {edit("KEEL_RUNS", flip), ""},
+		"a bit of the sessions":      {edit("KV_KEEL_SESSIONS", flip), ""},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			r := &rig{t: t, ctx: keeltest.Context(t), model: base.model, dir: t.TempDir()}
+			data := filepath.Join(t.TempDir(), "data")
+			require.NoError(t, os.CopyFS(data, os.DirFS(late)))
+			c.harm(t, data)
+			r.embed(data, all)
+			if c.report != "" {
+				r.awaitAside(c.report)
+			}
+			_ = r.client.Approve(r.ctx, refund, keel.Verdict{}) // Its answer may be what was lost.
+
+			// Enough of them to use again each sequence that was lost.
+			for i := range 6 {
+				text := fmt.Sprint("new", i)
+				said := r.say("talk", text).Output
+				require.True(t, strings.HasPrefix(said, "one,") && strings.HasSuffix(said, text), said)
+			}
+			assert.Equal(t, events.StatusCompleted, r.say("shop", "more").Status)
+			keeltest.Eventually(t, "every run to end", func() bool {
+				return !slices.ContainsFunc(r.runs(keel.Filter{}), func(run keel.Run) bool { return run.Ended.IsZero() })
+			})
+			for _, run := range r.runs(keel.Filter{}) {
+				keeltest.Await[events.RunEnded](t, r.client.Replay(r.ctx, run.ID))
+			}
+			assert.EqualValues(t, 1, paid.Load())
+		})
+	}
+}
