@@ -8,6 +8,7 @@ import (
 	"testing"
 
 	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
 
 	"github.com/keel-agents/keel/host"
 	"github.com/keel-agents/keel/internal/httpapi"
@@ -75,6 +76,20 @@ func TestAnAddressOffLoopbackNeedsAToken(t *testing.T) {
 	assert.ErrorContains(t, err, "HOST:PORT")
 	_, err = httpapi.Listen("127.0.0.1:0", "pasted\n")
 	assert.ErrorContains(t, err, "line breaks")
+}
+
+func TestASecondHostMayGoOnWithoutThePort(t *testing.T) {
+	r := newRig(t, host.Options{}, obey)
+	second := r.opts
+	second.Data = t.TempDir()
+	_, err := host.Start(r.ctx, second)
+	require.ErrorIs(t, err, httpapi.ErrListen)
+
+	second.HTTPOptional = true
+	h, err := host.Start(r.ctx, second)
+	require.NoError(t, err)
+	assert.Empty(t, h.HTTPURL())
+	require.NoError(t, h.Close())
 }
 
 func TestBodiesAreLimited(t *testing.T) {
