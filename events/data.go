@@ -80,6 +80,8 @@ type RunStarted struct {
 // Parent is the call, in the run that parentrun names, that a sub-agent answers.
 type Parent struct {
 	CallID string `json:"call_id"`
+	// Root is the run at the top, which a prompt started.
+	Root string `json:"root,omitempty"`
 	// Depth is 1 for the sub-agent of a run that a prompt started.
 	Depth int `json:"depth"`
 	// Budget is the sub-agent's share of the parent's.

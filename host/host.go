@@ -24,6 +24,7 @@ import (
 	"github.com/keel-agents/keel/internal/bus/embedded"
 	"github.com/keel-agents/keel/internal/config"
 	"github.com/keel-agents/keel/internal/engine"
+	"github.com/keel-agents/keel/internal/telemetry"
 	"github.com/keel-agents/keel/internal/tools/shell"
 	"github.com/keel-agents/keel/internal/triggers"
 	"github.com/keel-agents/keel/providers"
@@ -54,11 +55,12 @@ type Host struct {
 	shell   *shell.Shell
 	servers *servers
 
-	worker   *engine.Worker
-	triggers *triggers.Runner
-	subs     []*nats.Subscription
-	micro    *microService
-	http     httpSide
+	worker    *engine.Worker
+	triggers  *triggers.Runner
+	telemetry *telemetry.Telemetry
+	subs      []*nats.Subscription
+	micro     *microService
+	http      httpSide
 
 	// reloading guards the files' contents as last seen, and the last good assembly.
 	reloading sync.Mutex
@@ -108,7 +110,7 @@ func (h *Host) start(ctx context.Context) (err error) {
 		return err
 	}
 	for _, step := range []func(context.Context) error{
-		h.connect, h.listenHTTP, h.provision, h.assemble, h.startWorker, h.startTriggers, h.startUpkeep, h.serveHTTP, h.serve,
+		h.connect, h.listenHTTP, h.provision, h.assemble, h.startTelemetry, h.startWorker, h.startTriggers, h.startUpkeep, h.serveHTTP, h.serve,
 	} {
 		if err := step(ctx); err != nil {
 			return err
@@ -225,6 +227,9 @@ func (h *Host) shutDown() error {
 		hangUp(h.toolbox.All())
 	}
 	h.web.CloseIdleConnections()
+	if h.telemetry != nil {
+		h.telemetry.Close()
+	}
 	if h.nc != nil {
 		if h.nc.IsConnected() {
 			_ = h.nc.FlushTimeout(time.Second) // Acks that are lost cost only another delivery.

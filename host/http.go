@@ -53,7 +53,7 @@ func (h *Host) listenHTTP(context.Context) (err error) {
 
 func (h *Host) serveHTTP(context.Context) error {
 	h.http.api = httpapi.New(httpapi.Options{
-		Client: h.client, Token: h.opts.HTTPToken, Logger: h.log, Healthy: h.healthy, Ready: h.ready,
+		Client: h.client, Token: h.opts.HTTPToken, Logger: h.log, Healthy: h.healthy, Ready: h.ready, Metrics: h.telemetry.Handler(),
 		Console:  console.Handler(),
 		Webhooks: func() map[string]httpapi.Webhook { return *h.http.webhooks.Load() },
 	})

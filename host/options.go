@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/nats-io/nats.go"
+	"go.opentelemetry.io/otel/trace"
 
 	"github.com/keel-agents/keel/agents"
 	"github.com/keel-agents/keel/providers"
@@ -79,6 +80,9 @@ type Options struct {
 	HostName string
 	// Logger is [slog.Default] by default.
 	Logger *slog.Logger
+	// TracerProvider gets the spans of runs, and must be made with [SpanIDs]. By default
+	// the OTEL_ variables say where they go, and without those there are none.
+	TracerProvider trace.TracerProvider
 }
 
 // Role is a kind of work that a process takes on.

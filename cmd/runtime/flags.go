@@ -79,6 +79,11 @@ func (f *flags) options(set *pflag.FlagSet) (host.Options, error) {
 	if err != nil {
 		return host.Options{}, err
 	}
+	for name, value := range env {
+		if strings.HasPrefix(name, "OTEL_") { // Its SDK reads only the process's own.
+			_ = os.Setenv(name, value)
+		}
+	}
 	if f.once = set.Changed("prompt"); f.once && f.chat {
 		return host.Options{}, cli.Usage(errors.New("give --prompt or --chat, and not both"))
 	}

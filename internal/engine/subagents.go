@@ -39,6 +39,13 @@ func (s *state) depth() int {
 	return s.started.Parent.Depth
 }
 
+func (s *state) root() string {
+	if s.started.Parent == nil {
+		return s.first.Run
+	}
+	return s.started.Parent.Root
+}
+
 // childStart is the first event of a sub-agent's run. It needs no prompt: its
 // session is new, and the guard on a first event makes it start once.
 func (s *state) childStart(c events.ToolCall) events.Event {
@@ -46,7 +53,7 @@ func (s *state) childStart(c events.ToolCall) events.Event {
 	_ = json.Unmarshal(c.Arguments, &args) // They are valid against the schema.
 	return events.Event{Ref: bus.ChildOf(s.first.Run, c), ParentRun: s.first.Run, TraceParent: s.first.TraceParent, TriggerDepth: s.first.TriggerDepth, Data: events.RunStarted{
 		Input: args.Task, PromptID: bus.ChildPromptID(s.first.Run, c), Cancelled: s.cancel,
-		Parent: &events.Parent{CallID: c.CallID, Depth: s.depth() + 1, Budget: c.Budget},
+		Parent: &events.Parent{CallID: c.CallID, Root: s.root(), Depth: s.depth() + 1, Budget: c.Budget},
 	}}
 }
 

@@ -194,12 +194,12 @@ func (r *Reply) event(format string, value []byte) {
 	_ = http.NewResponseController(r.w).Flush()
 }
 
-// ForgetKeys clears the variables by which a test could reach a hosted model, or another Keel.
+// ForgetKeys clears the variables by which a test could reach a hosted model, a collector, or another Keel.
 func ForgetKeys() {
 	for _, pair := range os.Environ() {
 		name, _, _ := strings.Cut(pair, "=")
 		setting := strings.HasPrefix(name, "KEEL_") && !strings.HasPrefix(name, "KEEL_TEST_") && name != "KEEL_CORPUS"
-		if setting || strings.HasSuffix(name, "_API_KEY") || strings.HasPrefix(name, "NATS_") {
+		if setting || strings.HasSuffix(name, "_API_KEY") || strings.HasPrefix(name, "NATS_") || strings.HasPrefix(name, "OTEL_") {
 			_ = os.Unsetenv(name)
 		}
 	}
