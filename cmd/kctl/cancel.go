@@ -2,6 +2,9 @@ package main
 
 import (
 	"context"
+	"errors"
+	"fmt"
+	"os"
 
 	"github.com/spf13/cobra"
 
@@ -11,21 +14,82 @@ import (
 )
 
 func (a *app) cancel() *cobra.Command {
-	var why events.CancelRequested
+	var (
+		why    events.CancelRequested
+		filter runFilter
+		dryRun bool
+	)
 	cmd := &cobra.Command{
-		Use:     "cancel RUN",
-		Short:   "Stop a run, or end a queued one unrun",
-		Example: `  kctl cancel --reason "wrong customer" r_c3tmqeuzrkmy5s6bbbhvwfxo`,
-		Args:    cobra.ExactArgs(1),
-		RunE: a.connected(func(ctx context.Context, client *keel.Client, args []string) error {
-			if err := client.Cancel(ctx, args[0], why); err != nil {
-				return err
+		Use:   "cancel [RUN]",
+		Short: "Stop a run, or all that match some filters; a queued one ends unrun",
+		Example: `  kctl cancel --reason "wrong customer" r_c3tmqeuzrkmy5s6bbbhvwfxo
+  kctl cancel --agent support --status waiting --dry-run`,
+		Args: cobra.MaximumNArgs(1),
+		PreRunE: func(_ *cobra.Command, args []string) error {
+			if (len(args) > 0) == filter.isSet() {
+				return cli.Usage(errors.New("name either a run, or filters such as --agent support --status queued"))
 			}
-			a.confirm("cancelled", receipt{Run: args[0]})
-			return nil
+			return filter.parse()
+		},
+		RunE: a.connected(func(ctx context.Context, client *keel.Client, args []string) error {
+			if len(args) > 0 {
+				return a.cancelOne(ctx, client, args[0], why, dryRun)
+			}
+			runs, err := unended(ctx, client, filter.Filter)
+			if err == nil && len(runs) == 0 {
+				fmt.Fprintln(os.Stderr, "No runs to cancel.")
+			}
+			for _, run := range runs {
+				switch failed := a.cancelOne(ctx, client, run, why, dryRun); {
+				case errors.Is(failed, keel.ErrNoRuntime), ctx.Err() != nil:
+					return failed
+				case !errors.Is(failed, keel.ErrEnded): // It ended by itself, or with its parent.
+					err = errors.Join(err, failed)
+				}
+			}
+			return err
 		}),
 	}
+	filter.register(cmd.Flags())
+	cmd.Flags().BoolVar(&dryRun, "dry-run", false, "only list the runs that would be cancelled")
 	cmd.Flags().StringVar(&why.By, "by", cli.UserName(), "who cancels")
 	cmd.Flags().StringVar(&why.Reason, "reason", "", "why")
 	return cmd
+}
+
+// unended returns the queued runs first, so that none starts because the one before it was cancelled.
+func unended(ctx context.Context, client *keel.Client, filter keel.Filter) ([]string, error) {
+	var queued, started []string
+	for run, err := range client.Runs(ctx, filter) {
+		switch {
+		case err != nil:
+			return nil, err
+		case run.Status == events.StatusQueued:
+			queued = append(queued, run.ID)
+		case run.Ended.IsZero():
+			started = append(started, run.ID)
+		}
+	}
+	return append(queued, started...), nil
+}
+
+func (a *app) cancelOne(ctx context.Context, client *keel.Client, id string, why events.CancelRequested, dryRun bool) error {
+	if !dryRun {
+		err := client.Cancel(ctx, id, why)
+		if err == nil {
+			a.confirm("cancelled", receipt{Run: id})
+		}
+		return err
+	}
+	run, err := client.Run(ctx, id)
+	switch {
+	case err != nil:
+	case !run.Ended.IsZero():
+		err = keel.ErrEnded
+	case a.json:
+		cli.PrintJSON(os.Stdout, run)
+	default:
+		fmt.Println("would cancel", id)
+	}
+	return err
 }

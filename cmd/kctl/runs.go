@@ -21,6 +21,7 @@ func (a *app) runs() *cobra.Command {
 	var (
 		filter runFilter
 		limit  int
+		total  bool
 	)
 	cmd := &cobra.Command{
 		Use:     "runs",
@@ -34,24 +35,29 @@ func (a *app) runs() *cobra.Command {
 			return filter.parse()
 		},
 		RunE: a.connected(func(ctx context.Context, client *keel.Client, _ []string) error {
+			if total {
+				return a.totalRuns(ctx, client, filter.Filter)
+			}
 			return a.listRuns(ctx, client, filter.Filter, limit)
 		}),
 	}
 	flags := cmd.Flags()
 	filter.register(flags)
 	flags.IntVar(&limit, "limit", 0, "the most runs to list; 0 is all (default 50, and all with --json)")
+	flags.BoolVar(&total, "total", false, "print only the count and the cost of all the runs that match")
 	return cmd
 }
 
 func (a *app) listRuns(ctx context.Context, client *keel.Client, filter keel.Filter, limit int) error {
 	table := tabwriter.NewWriter(os.Stdout, 0, 0, 2, ' ', 0)
 	listed, note := 0, "No runs."
+	var sum totals
 	for run, err := range client.Runs(ctx, filter) {
 		if err != nil {
 			return err
 		}
 		if note = ""; listed == limit && limit > 0 {
-			note = "There are more; --limit 0 lists all."
+			note = "There are more; --limit 0 lists all, and --total adds them up."
 			break
 		}
 		if listed++; a.json {
@@ -62,8 +68,12 @@ func (a *app) listRuns(ctx context.Context, client *keel.Client, filter keel.Fil
 			fmt.Fprintln(table, "RUN\tAGENT\tSESSION\tSTATUS\tTIME\tTOOK\tCOST\tPROMPT OR ERROR")
 		}
 		fmt.Fprintln(table, row(run))
+		sum.add(run)
 	}
 	err := table.Flush()
+	if sum.Runs > 0 {
+		fmt.Fprintln(os.Stderr, sum.String())
+	}
 	if note != "" && !a.json {
 		fmt.Fprintln(os.Stderr, note)
 	}
