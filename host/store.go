@@ -77,7 +77,7 @@ func (o Options) waitsForNATS() bool {
 func (h *Host) connect(context.Context) (err error) {
 	opts := h.opts
 	options := append([]nats.Option{
-		nats.Name("keel"), nats.MaxReconnects(-1), nats.ReconnectWait(250 * time.Millisecond), nats.IgnoreAuthErrorAbort(),
+		nats.Name("keel"), bus.StayConnected, nats.IgnoreAuthErrorAbort(),
 		nats.ErrorHandler(func(_ *nats.Conn, _ *nats.Subscription, err error) { h.log.Warn("NATS reports an error", "error", err) }),
 		nats.DisconnectErrHandler(func(_ *nats.Conn, err error) {
 			if err != nil {
@@ -103,7 +103,7 @@ func (h *Host) connect(context.Context) (err error) {
 		Dir: opts.Data, Listen: opts.Listen, Token: opts.Token, Sync: opts.Sync, Logger: h.log, OnFailure: h.fail,
 	})
 	if err == nil {
-		h.nc, err = h.server.Connect(options...)
+		h.nc, err = h.server.Connect(append(options, nats.PingInterval(0))...) // It cannot be lost, only busy.
 	}
 	return err
 }

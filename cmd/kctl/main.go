@@ -9,13 +9,13 @@ import (
 	"net"
 	"os"
 	"regexp"
-	"time"
 
 	"github.com/nats-io/nats.go"
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
 	"github.com/keel-agents/keel"
+	"github.com/keel-agents/keel/internal/bus"
 	"github.com/keel-agents/keel/internal/cli"
 	"github.com/keel-agents/keel/internal/cli/console"
 	"github.com/keel-agents/keel/internal/cli/dialog"
@@ -89,7 +89,7 @@ func (a *app) connect() (*nats.Conn, error) {
 	}
 	url := cmp.Or(a.server, os.Getenv("KEEL_NATS"), os.Getenv("NATS_URL"), nats.DefaultURL)
 	nc, err := nats.Connect(url, append(options,
-		nats.Name("kctl"), nats.MaxReconnects(-1), nats.ReconnectWait(250*time.Millisecond), nats.NoCallbacksAfterClientClose(),
+		nats.Name("kctl"), bus.StayConnected, nats.NoCallbacksAfterClientClose(),
 		nats.DisconnectErrHandler(func(*nats.Conn, error) { fmt.Fprintln(a.console.Log, "lost the server; waiting for it to return") }),
 		nats.ErrorHandler(func(_ *nats.Conn, _ *nats.Subscription, err error) {
 			if !errors.Is(err, nats.ErrSlowConsumer) { // What a slow reader misses, it reads from the store.

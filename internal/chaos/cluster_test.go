@@ -41,14 +41,13 @@ type cluster struct {
 	servers, workers []node
 	// clients and monitors are the servers' own addresses.
 	clients, monitors []string
-	toxics            *toxiproxy.ApiServer
 }
 
 func (tr *trial) address() string { return fmt.Sprint("127.0.0.1:", keeltest.FreePort(tr.t)) }
 
 // startCluster starts the servers, and leaves the workers to the caller.
 func (tr *trial) startCluster() *cluster {
-	c := &cluster{trial: tr, servers: make([]node, clusterSize), toxics: toxiproxy.NewServer(toxiproxy.NewMetricsContainer(nil), zerolog.Nop())}
+	c := &cluster{trial: tr, servers: make([]node, clusterSize)}
 	var routes []string
 	for range clusterSize {
 		c.clients, c.monitors, routes = append(c.clients, tr.address()), append(c.monitors, tr.address()), append(routes, tr.address())
@@ -89,11 +88,11 @@ func (c *cluster) nats() keeltest.NATS {
 	return keeltest.NATS{URL: strings.Join(c.clients, ","), Replicas: clusterSize}
 }
 
-func (c *cluster) proxy(upstream string) *toxiproxy.Proxy {
-	listen := c.address()
-	proxy := toxiproxy.NewProxy(c.toxics, listen, listen, upstream)
-	require.NoError(c.t, proxy.Start())
-	c.t.Cleanup(proxy.Stop)
+func (tr *trial) proxy(upstream string) *toxiproxy.Proxy {
+	listen := tr.address()
+	proxy := toxiproxy.NewProxy(toxiproxy.NewServer(toxiproxy.NewMetricsContainer(nil), zerolog.Nop()), listen, listen, upstream)
+	require.NoError(tr.t, proxy.Start())
+	tr.t.Cleanup(proxy.Stop)
 	return proxy
 }
 
