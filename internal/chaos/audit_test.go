@@ -4,6 +4,7 @@ package chaos
 
 import (
 	"slices"
+	"strings"
 
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/keeltest"
@@ -19,6 +20,11 @@ func (tr *trial) judgeCalls(j *job, run *storedRun, tries map[string][]entry) {
 		switch key := stepKey(j.name, e.Step); d := e.Data.(type) {
 		case events.StepStart, events.LLMRetry:
 			claims[key]++
+		case events.ContextCompacted:
+			summary, _, _ := strings.Cut(d.Summary, " ")
+			if claims[summary] = claims[key]; !gave(tries[summary], d.Summary) {
+				tr.find(disagrees, "the model never gave event %d of %s", e.Sequence.Number, run)
+			}
 		case events.LLMResponse:
 			if !gave(tries[key], d.Text) {
 				tr.find(disagrees, "the model never gave event %d of %s", e.Sequence.Number, run)

@@ -10,33 +10,11 @@ import (
 	"time"
 
 	"github.com/nats-io/nats.go/jetstream"
-	"github.com/stretchr/testify/require"
 
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/bus"
 	"github.com/keel-agents/keel/internal/keeltest"
 )
-
-// storedRun is a run as the stream holds it, and where it begins and ends there.
-type storedRun struct {
-	keeltest.Log
-	first, last uint64
-}
-
-func (r *storedRun) String() string {
-	var out strings.Builder
-	fmt.Fprintf(&out, "%s in %s, at %d to %d", r.Log[0].Run, r.Log[0].Session, r.first, r.last)
-	for _, e := range r.Log {
-		raw, _ := events.Encode(e.Data) // It was decoded.
-		fmt.Fprintf(&out, "\n    %s %2d %-18s %.200s", e.Time.Local().Format(clock), e.Sequence.Number, e.Type(), raw.JSON)
-	}
-	return out.String()
-}
-
-func (r *storedRun) started() events.RunStarted {
-	started, _ := r.Log[0].Data.(events.RunStarted)
-	return started
-}
 
 func (w *world) jobOf(log keeltest.Log) *job {
 	started, _ := log[0].Data.(events.RunStarted)
@@ -68,11 +46,14 @@ func (u *users) judge(p plan, patience time.Duration) map[string]*storedRun {
 		}
 	}
 	for key, left := range tries {
-		u.find(disagrees, "no run has the call %s, which %s made", key, left[0].worker)
+		if !strings.HasPrefix(key, summaryKey) { // A cancel can leave a summary unstored.
+			u.find(disagrees, "no run has the call %s, which %s made", key, left[0].worker)
+		}
 	}
 	for _, s := range p {
 		u.judgeSession(s, runs)
 	}
+	u.verify(stored)
 	return runs
 }
 
@@ -98,35 +79,6 @@ func (u *users) awaitEmptyInbox(patience time.Duration) {
 	}) {
 		u.find(stuck, "prompts are still in the inbox: %.1000s", left)
 	}
-}
-
-// readLog reads KEEL_RUNS with none of Keel's own readers.
-func (u *users) readLog() map[string]*storedRun {
-	var stream jetstream.Stream
-	require.True(u.t, u.insist(keeltest.Context(u.t), func(ctx context.Context) (err error) {
-		stream, err = u.js.Stream(ctx, "KEEL_RUNS")
-		return err
-	}), "the log cannot be read")
-	consumer, err := stream.OrderedConsumer(u.ctx, jetstream.OrderedConsumerConfig{})
-	require.NoError(u.t, err)
-	msgs, err := consumer.Messages()
-	require.NoError(u.t, err)
-	defer msgs.Stop()
-
-	runs := map[string]*storedRun{}
-	for range stream.CachedInfo().State.Msgs {
-		msg, err := msgs.Next(jetstream.NextMaxWait(keeltest.Patience))
-		require.NoError(u.t, err)
-		meta, err := msg.Metadata()
-		require.NoError(u.t, err)
-		var e events.Event
-		require.NoError(u.t, e.UnmarshalJSON(msg.Data()))
-		if runs[e.Run] == nil {
-			runs[e.Run] = &storedRun{first: meta.Sequence.Stream}
-		}
-		runs[e.Run].Log, runs[e.Run].last = append(runs[e.Run].Log, e), meta.Sequence.Stream
-	}
-	return runs
 }
 
 // judgeSession checks that each prompt ran, after the one before it had ended and with its turn.

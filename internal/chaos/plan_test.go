@@ -23,6 +23,7 @@ agents:
       subagents: {allow: [helper]}
     approve: [refund]
     wait_on: [shop.shipped.>]
+    memory: {max_messages: 6, keep_messages: 2}
   limited:
     model: main/m
     max_running: 8

@@ -122,8 +122,9 @@ func (o outcome) String() string {
 	var out strings.Builder
 	fmt.Fprintf(&out, "%d runs, sub-agents' included, and %d events in %s: %s\n", len(o.runs), logged, time.Since(o.began).Round(time.Second), tally(endings))
 	fmt.Fprintf(&out, "%d faults: %s\n", len(o.blows), tally(kinds))
-	fmt.Fprintf(&out, "%d calls that are not idempotent were made; %d ended as unknown with no cancel; %d model calls were tried again\n",
-		payments, o.unknown(), types[events.TypeLLMRetry])
+	fmt.Fprintf(&out, "%d calls that are not idempotent were made; %d ended as unknown with no cancel\n", payments, o.unknown())
+	fmt.Fprintf(&out, "%d model calls were tried again, and %d summaries written\n",
+		types[events.TypeLLMRetry], types[events.TypeContextCompacted])
 	for i, when := range []string{"takeover", "takeover during a fault of NATS"} {
 		if took := o.takeovers(i == 0); len(took) > 0 {
 			fmt.Fprintf(&out, "%s, of %d calls: p50 %s, p99 %s, longest %s\n", when, len(took), took[len(took)/2], took[len(took)*99/100], took[len(took)-1])

@@ -48,7 +48,7 @@ func (tr *trial) arrive(servers keeltest.NATS) *users {
 		nats.Timeout(keeltest.Patience/10), nats.ErrorHandler(func(*nats.Conn, *nats.Subscription, error) {}))
 	require.NoError(tr.t, err)
 	tr.t.Cleanup(nc.Close)
-	u := &users{trial: tr, seen: map[string]keeltest.Log{}, heard: time.Now(), acknowledged: map[string]bool{}, ended: map[string]chan struct{}{}}
+	u := &users{trial: tr, seen: map[string]keeltest.Log{}, acknowledged: map[string]bool{}, ended: map[string]chan struct{}{}}
 	for name := range tr.world.jobs {
 		u.ended[name] = make(chan struct{})
 	}
@@ -80,6 +80,7 @@ func (u *users) play(p plan, gap, patience time.Duration, sent func()) {
 	ctx, cancel := context.WithCancel(u.ctx)
 	defer u.working.Wait()
 	defer cancel()
+	u.heard = time.Now()
 	u.watch(ctx)
 	u.working.Go(func() {
 		for u.silence() < patience && bus.Pause(ctx, time.Second) == nil {

@@ -112,15 +112,24 @@ func (w *world) serveTool(reply http.ResponseWriter, r *http.Request) {
 
 func stepKey(job string, step int) string { return fmt.Sprintf("%s/step-%d", job, step) }
 
+// summaryKey begins the key of a call for a summary.
+const summaryKey = "summary-"
+
 var stepFormat = regexp.MustCompile(`/step-(\d+)`)
 
 func (w *world) serveModel(req keeltest.Request, reply *keeltest.Reply) {
-	j, step := w.place(req.Messages)
-	if j == nil {
-		reply.Fail(http.StatusBadRequest, "the conversation is at no step of any job")
-		return
+	key, actions, j := summaryKey+events.Digest(req.Prompt()), []action(nil), (*job)(nil)
+	if len(req.Tools) > 0 { // Only the call for a summary has none.
+		var step int
+		if j, step = w.place(req.Messages); j == nil {
+			reply.Fail(http.StatusBadRequest, "the conversation is at no step of any job")
+			return
+		}
+		if key = stepKey(j.name, step); step <= len(j.steps) {
+			actions = j.steps[step-1]
+		}
 	}
-	key, fails := stepKey(j.name, step), w.failing.Load() > 0 && rand.IntN(2) == 0
+	fails := w.failing.Load() > 0 && rand.IntN(2) == 0
 	receipt := w.ledger.add(entry{key: key, failed: fails}, req.Header)
 	if status := []int{0, http.StatusTooManyRequests, http.StatusInternalServerError}[rand.IntN(3)]; fails && status != 0 {
 		reply.Fail(status, "try again")
@@ -129,12 +138,12 @@ func (w *world) serveModel(req keeltest.Request, reply *keeltest.Reply) {
 	if reply.Text(key + " "); fails || bus.Pause(reply, rand.N(w.latency+1)) != nil {
 		return // The stream is cut.
 	}
-	if reply.Text(receipt); step > len(j.steps) {
+	if reply.Text(receipt); actions == nil {
 		reply.Say()
 		return
 	}
 	var calls []string
-	for _, a := range j.steps[step-1] {
+	for _, a := range actions {
 		tool, arguments := j.call(a)
 		calls = append(calls, tool, arguments)
 	}
