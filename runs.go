@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"iter"
-	"slices"
 	"time"
 
 	"github.com/keel-agents/keel/events"
@@ -86,56 +85,54 @@ func (c *Client) Runs(ctx context.Context, f Filter) iter.Seq2[Run, error] {
 	}
 }
 
-// allRuns merges the queued runs into the started ones.
+// allRuns merges the queued runs into the started ones. It reads both from their
+// newest end, so a page costs the same however many runs are stored or waiting.
 func (c *Client) allRuns(ctx context.Context, f Filter) iter.Seq2[Run, error] {
 	return func(yield func(Run, error) bool) {
-		queued, listed, err := c.queued(ctx, f.Agent)
-		if err != nil {
-			yield(Run{}, err)
-			return
+		began, listed := time.Now(), map[string]bool{}
+		list := func(run Run, err error) bool {
+			if err == nil && (run.ID == "" || listed[run.ID]) {
+				return true
+			}
+			listed[run.ID] = true
+			return yield(run, err) && err == nil
 		}
-		yieldQueued := func(after time.Time) bool {
-			for ; len(queued) > 0 && queued[0].Time.After(after); queued = queued[1:] {
-				if !yield(queued[0], nil) {
+		nextPrompt, stop := iter.Pull2(c.bus.NewestPrompts(ctx, f.Agent, f.Session))
+		defer stop()
+		q, failed, more := nextPrompt()
+		listQueued := func(after time.Time) bool {
+			for ; more && (failed != nil || q.Time.After(after)); q, failed, more = nextPrompt() {
+				if failed != nil {
+					return list(Run{}, failed)
+				}
+				if !listed[q.Ref.Run] && !list(c.ifQueued(ctx, q, began)) {
 					return false
 				}
 			}
 			return true
 		}
 		for start, err := range c.bus.Starts(ctx, f.Agent, f.Session) {
-			if listed[start.Event.Run] {
-				continue // It started just now.
+			if err != nil {
+				list(Run{}, err)
+				return
 			}
-			var run Run
-			if err == nil {
-				run, err = c.describe(ctx, start)
-			}
-			if err == nil && !yieldQueued(run.Time) || !yield(run, err) {
+			if !listQueued(start.Event.Time) || !list(c.describe(ctx, start)) {
 				return
 			}
 		}
-		yieldQueued(time.Time{})
+		listQueued(time.Time{})
 	}
 }
 
-// queued returns the runs that have a prompt and no log, newest first, and their ids.
-func (c *Client) queued(ctx context.Context, agent string) ([]Run, map[string]bool, error) {
-	var runs []Run
-	ids := map[string]bool{}
-	for q, err := range c.bus.Inbox(ctx, agent) {
-		if err == nil {
-			_, err = c.bus.LastEvent(ctx, q.Ref.Run)
+// ifQueued returns a prompt's run if that had not started at some time, and otherwise none.
+func (c *Client) ifQueued(ctx context.Context, q bus.Queued, at time.Time) (Run, error) {
+	for start, err := range c.bus.Log(ctx, q.Ref.Run, bus.Record{}) {
+		if err != nil || start.Event.Time.Before(at) {
+			return Run{}, err
 		}
-		if err != nil && !errors.Is(err, bus.ErrNotFound) {
-			return nil, nil, err
-		}
-		if err != nil && !ids[q.Ref.Run] {
-			ids[q.Ref.Run] = true
-			runs = append(runs, newRun(q.Ref, events.StatusQueued, q.Prompt.Text, q.Time))
-		}
+		return c.describe(ctx, start)
 	}
-	slices.Reverse(runs)
-	return runs, ids, nil
+	return newRun(q.Ref, events.StatusQueued, q.Prompt.Text, q.Time), nil
 }
 
 func newRun(ref events.Ref, status events.Status, input string, at time.Time) Run {

@@ -2,40 +2,57 @@ package events
 
 import (
 	"fmt"
+	"strconv"
+	"strings"
+	"time"
 
 	"github.com/cloudevents/sdk-go/v2/event"
 	"github.com/cloudevents/sdk-go/v2/types"
+
+	"github.com/keel-agents/keel/internal/text"
 )
 
-// MarshalJSON encodes the event as a CloudEvent in structured JSON.
+// MarshalJSON encodes the event as a CloudEvent in structured JSON. It does so
+// by hand because every step pays for it; the tests read it with the SDK.
 func (e Event) MarshalJSON() ([]byte, error) {
 	raw, err := Encode(e.Data)
 	if err != nil {
 		return nil, err
 	}
 	sequence := e.Sequence.String()
-
-	ce := event.New()
-	ce.SetID(e.Run + "-" + sequence)
-	ce.SetSource("/keel/runs/" + e.Run)
-	ce.SetType(string(raw.Kind))
-	ce.SetTime(e.Time)
-	ce.SetDataContentType(event.ApplicationJSON)
-	ce.DataEncoded = raw.JSON
-	for name, value := range map[string]int{"step": e.Step, "triggerdepth": e.TriggerDepth} {
-		if value > 0 {
-			ce.SetExtension(name, value)
-		}
-	}
-	for name, value := range map[string]string{
-		"agent": e.Agent, "session": e.Session, "run": e.Run, "sequence": sequence,
-		"parentrun": e.ParentRun, "traceparent": e.TraceParent, "dataref": e.DataRef, "causationid": e.CausationID,
+	out := append(make([]byte, 0, 512+len(raw.JSON)), `{"specversion":"1.0"`...)
+	for _, attribute := range [...]struct{ name, value string }{
+		{"id", e.Run + "-" + sequence}, {"source", "/keel/runs/" + e.Run}, {"type", string(raw.Kind)},
+		{"datacontenttype", event.ApplicationJSON}, {"time", e.Time.UTC().Format(time.RFC3339Nano)},
+		{"agent", e.Agent}, {"session", e.Session}, {"run", e.Run}, {"sequence", sequence},
+		{"parentrun", e.ParentRun}, {"traceparent", e.TraceParent}, {"dataref", e.DataRef}, {"causationid", e.CausationID},
 	} {
-		if value != "" {
-			ce.SetExtension(name, value)
+		if attribute.value != "" {
+			out = appendString(appendName(out, attribute.name), attribute.value)
 		}
 	}
-	return ce.MarshalJSON()
+	if e.Step > 0 {
+		out = strconv.AppendInt(appendName(out, "step"), int64(e.Step), 10)
+	}
+	if e.TriggerDepth > 0 {
+		out = strconv.AppendInt(appendName(out, "triggerdepth"), int64(e.TriggerDepth), 10)
+	}
+	if len(raw.JSON) > 0 {
+		out = append(appendName(out, "data"), raw.JSON...)
+	}
+	return append(out, '}'), nil
+}
+
+func appendName(out []byte, name string) []byte {
+	return append(append(append(out, `,"`...), name...), `":`...)
+}
+
+func appendString(out []byte, s string) []byte {
+	if strings.ContainsFunc(s, func(c rune) bool { return c < ' ' || c > '~' || c == '"' || c == '\\' }) {
+		quoted, _ := text.JSON(s) // A string always encodes.
+		return append(out, quoted...)
+	}
+	return append(append(append(out, '"'), s...), '"')
 }
 
 // UnmarshalJSON decodes a CloudEvent that Keel wrote. If its data was stored

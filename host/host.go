@@ -24,6 +24,7 @@ import (
 	"github.com/keel-agents/keel/internal/bus/embedded"
 	"github.com/keel-agents/keel/internal/config"
 	"github.com/keel-agents/keel/internal/engine"
+	"github.com/keel-agents/keel/internal/kv"
 	"github.com/keel-agents/keel/internal/telemetry"
 	"github.com/keel-agents/keel/internal/tools/shell"
 	"github.com/keel-agents/keel/internal/triggers"
@@ -110,7 +111,8 @@ func (h *Host) start(ctx context.Context) (err error) {
 		return err
 	}
 	for _, step := range []func(context.Context) error{
-		h.connect, h.listenHTTP, h.provision, h.assemble, h.startTelemetry, h.startWorker, h.startTriggers, h.startUpkeep, h.serveHTTP, h.serve,
+		h.connect, h.listenHTTP, h.provision, h.shareFlushes, h.assemble, h.startTelemetry,
+		h.startWorker, h.startTriggers, h.startUpkeep, h.serveHTTP, h.serve,
 	} {
 		if err := step(ctx); err != nil {
 			return err
@@ -119,6 +121,14 @@ func (h *Host) start(ctx context.Context) (err error) {
 	ctx, h.stopWatching = context.WithCancel(context.WithoutCancel(ctx))
 	h.watching.Go(func() { h.watch(ctx) })
 	return nil
+}
+
+// shareFlushes has the embedded server flush many writes as one, if it would otherwise flush each.
+func (h *Host) shareFlushes(ctx context.Context) error {
+	if h.server == nil {
+		return nil
+	}
+	return kv.New(h.bus).ShareFlushes(ctx, h.opts.Sync == 0)
 }
 
 func (h *Host) startWorker(ctx context.Context) (err error) {

@@ -3,7 +3,9 @@ package bus
 import (
 	"context"
 	"errors"
+	"hash/crc32"
 	"strings"
+	"sync"
 
 	"github.com/nats-io/nats.go"
 
@@ -32,17 +34,24 @@ func (b *Bus) hear(subject string, handle func(msg *nats.Msg, id string)) ([]*na
 }
 
 // ServeAsks stores each request on keel.ask as a prompt that carries its reply
-// subject, and tells failed of any that it cannot store.
-func (b *Bus) ServeAsks(ctx context.Context, failed func(error)) ([]*nats.Subscription, error) {
+// subject, and tells failed of any that it cannot store. Sessions do not wait for
+// each other, so their prompts can share a flush. Those in hand count in storing.
+func (b *Bus) ServeAsks(ctx context.Context, storing *sync.WaitGroup, failed func(error)) ([]*nats.Subscription, error) {
+	var lanes [4096]sync.Mutex
 	return b.hear(askPrefix+">", func(ask *nats.Msg, id string) {
 		subject := promptPrefix + strings.TrimPrefix(ask.Subject, askPrefix)
 		q := readPrompt(Msg{Subject: subject, Header: ask.Header, Data: ask.Data}, id)
 		q.Reply = ask.Reply
-		if err := b.enqueue(ctx, q, "ask-"+id); err != nil {
-			failed(err)
-			ended := events.RunEnded{Status: events.StatusError, Error: &events.Error{Source: events.SourceEngine, Message: err.Error()}}
-			_ = b.Answer(ctx, ask.Reply, q.Ref, ended) // The last resort has none of its own.
-		}
+		lane := &lanes[crc32.ChecksumIEEE([]byte(q.Ref.Session))%uint32(len(lanes))]
+		lane.Lock() // Here, so that a session's asks keep their order.
+		storing.Go(func() {
+			defer lane.Unlock()
+			if err := b.enqueue(ctx, q, "ask-"+id); err != nil {
+				failed(err)
+				ended := events.RunEnded{Status: events.StatusError, Error: &events.Error{Source: events.SourceEngine, Message: err.Error()}}
+				_ = b.Answer(ctx, ask.Reply, q.Ref, ended) // The last resort has none of its own.
+			}
+		})
 	})
 }
 

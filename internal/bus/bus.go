@@ -39,7 +39,11 @@ type Bus struct {
 	// maxStore is 0 unless a limit is known that the account does not show.
 	maxStore int64
 
+	// embedded says that the server is in this process, and so has no replicas.
+	embedded bool
+
 	mu    sync.Mutex
+	lines map[string]*line
 	blobs jetstream.ObjectStore
 }
 
@@ -49,7 +53,7 @@ func New(nc *nats.Conn) (*Bus, error) {
 	if err != nil {
 		return nil, fmt.Errorf("use JetStream: %w", err)
 	}
-	return &Bus{nc: nc, js: js}, nil
+	return &Bus{nc: nc, js: js, embedded: nc.Opts.InProcessServer != nil, lines: map[string]*line{}}, nil
 }
 
 // JetStream returns the JetStream context that the bus uses.

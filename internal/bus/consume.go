@@ -45,6 +45,7 @@ type Consumer struct {
 	log    *slog.Logger
 	source jetstream.Consumer
 	slots  chan struct{}
+	idle   chan jetstream.Msg
 
 	mu      sync.Mutex
 	holding map[uint64]held
@@ -59,7 +60,7 @@ type held struct {
 func (b *Bus) Consumer(ctx context.Context, q Queue, log *slog.Logger, handle Handler) (*Consumer, error) {
 	c := &Consumer{
 		bus: b, queue: q, handle: handle, log: log.With("consumer", q.name),
-		slots: make(chan struct{}, q.limit), holding: map[uint64]held{},
+		slots: make(chan struct{}, q.limit), idle: make(chan jetstream.Msg), holding: map[uint64]held{},
 	}
 	return c, c.join(ctx)
 }
@@ -115,15 +116,32 @@ func (c *Consumer) pull(ctx context.Context, handlers *sync.WaitGroup) error {
 	}
 	for msg := range batch.Messages() {
 		c.slots <- struct{}{}
-		handlers.Go(func() {
-			defer func() { <-c.slots }()
-			c.deliver(ctx, msg)
-		})
+		select {
+		case c.idle <- msg:
+		default:
+			handlers.Go(func() { c.work(ctx, msg) })
+		}
 	}
 	if err := batch.Error(); !errors.Is(err, context.DeadlineExceeded) {
 		return err
 	}
 	return nil // The server is only busy. Joining again would make it busier.
+}
+
+// work handles a message, and any that come soon after. Growing a new goroutine's stack costs more than most handlers do.
+func (c *Consumer) work(ctx context.Context, msg jetstream.Msg) {
+	for bored := time.NewTimer(pullExpiry); ; {
+		c.deliver(ctx, msg)
+		<-c.slots
+		bored.Reset(pullExpiry)
+		select {
+		case msg = <-c.idle:
+		case <-bored.C:
+			return
+		case <-ctx.Done():
+			return
+		}
+	}
 }
 
 func (c *Consumer) deliver(ctx context.Context, msg jetstream.Msg) {

@@ -104,7 +104,12 @@ func (b *Bus) tail(ctx context.Context, filter string, live func(context.Context
 			seq, _ := strconv.ParseUint(msg.Header.Get(jetstream.SequenceHeader), 10, 64)
 			// What cannot be read here is not from a stream, or is read from it later.
 			if rec, unread := b.Decode(ctx, Msg{Seq: seq, Data: msg.Data}); unread == nil && seq > 0 {
-				err = live(ctx, rec)
+				if rec.Event.Type() == events.TypeRunEnded { // It is the answer, so it must be on disk.
+					err = b.AwaitFlush(ctx, Msg{Seq: seq, Header: msg.Header})
+				}
+				if err == nil {
+					err = live(ctx, rec)
+				}
 			}
 		}
 	}

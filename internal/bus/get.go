@@ -58,6 +58,11 @@ func (b *Bus) get(ctx context.Context, stream string, req getRequest) (Msg, erro
 	if err != nil {
 		return Msg{}, err
 	}
+	if b.embedded {
+		if msg, answered, err := b.getDirect(ctx, stream, body); answered {
+			return msg, err
+		}
+	}
 	resp, err := b.call(ctx, "STREAM.MSG.GET."+stream, body)
 	if err != nil {
 		return Msg{}, fmt.Errorf("read %s: %w", stream, err)
@@ -154,7 +159,7 @@ func (b *Bus) Walk(ctx context.Context, stream, filter string, after uint64) ite
 func (b *Bus) WalkBack(ctx context.Context, stream, filter string) iter.Seq2[Msg, error] {
 	return func(yield func(Msg, error) bool) {
 		last, err := b.end(ctx, stream, ">")
-		for end, length := last.Seq, uint64(512); err == nil && end > 0; {
+		for end, length := last.Seq, uint64(64); err == nil && end > 0; {
 			start := end - min(end, length)
 			var stretch []Msg
 			stretch, err = b.between(ctx, stream, filter, start, end)
@@ -163,7 +168,7 @@ func (b *Bus) WalkBack(ctx context.Context, stream, filter string) iter.Seq2[Msg
 					return
 				}
 			}
-			if end = start; len(stretch) < 64 {
+			if end = start; len(stretch) < 16 {
 				length *= 2
 			}
 		}

@@ -8,6 +8,7 @@ import (
 	"iter"
 	"time"
 
+	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/keel-agents/keel/events"
@@ -31,8 +32,15 @@ func (b *Bus) Submit(ctx context.Context, agent string, p events.Prompt) (events
 // change of leader, which is safe because a session runs each id once.
 func (b *Bus) enqueue(ctx context.Context, q Queued, msgID string) error {
 	msg := q.inboxMsg(int(b.nc.MaxPayload()))
+	if msgID != "" {
+		msg.Header.Set(jetstream.MsgIDHeader, msgID)
+	}
+	alone := func() error {
+		_, err := b.publish(ctx, msg)
+		return err
+	}
 	for pause, giveUp := time.Millisecond, time.Now().Add(2*requestTimeout); ; pause = min(2*pause, time.Second/4) {
-		_, err := b.publish(ctx, msg, jetstream.WithMsgID(msgID))
+		err := b.store(ctx, promptStream, &write{key: q.Ref.Run, msgs: []*nats.Msg{msg}, alone: alone})
 		if err == nil {
 			return nil
 		}
@@ -80,6 +88,9 @@ func (b *Bus) Route(ctx context.Context, upTo Queued) error {
 // AwaitPrompt returns once the inbox's leader has stored a delivered prompt. Until
 // then, a read would find the inbox empty.
 func (b *Bus) AwaitPrompt(ctx context.Context, seq uint64) error {
+	if b.embedded {
+		return nil
+	}
 	return b.awaitLeader(ctx, promptStream, seq)
 }
 
@@ -141,8 +152,33 @@ func (b *Bus) Inbox(ctx context.Context, agent string) iter.Seq2[Queued, error] 
 	}
 }
 
+// NewestPrompts yields the stored prompts of an agent's session, newest first. Empty names match all.
+func (b *Bus) NewestPrompts(ctx context.Context, agent, session string) iter.Seq2[Queued, error] {
+	filter := promptPrefix + ">"
+	if session != "" {
+		filter = promptPrefix + Token(agent) + "." + Token(session)
+	}
+	return func(yield func(Queued, error) bool) {
+		for msg, err := range b.WalkBack(ctx, promptStream, filter) {
+			if q := ReadPrompt(msg); (err != nil || agent == "" || q.Ref.Agent == agent) && !yield(q, err) {
+				return
+			}
+		}
+	}
+}
+
 // FindQueued returns the prompt of a run, or [ErrNotFound]. The agent may be empty.
 func (b *Bus) FindQueued(ctx context.Context, agent, run string) (Queued, error) {
+	// Most who look have only just sent it, and the inbox also holds the prompt of every waiting run.
+	recent := 256
+	for q, err := range b.NewestPrompts(ctx, agent, "") {
+		if err != nil || q.Ref.Run == run {
+			return q, err
+		}
+		if recent--; recent == 0 {
+			break
+		}
+	}
 	for q, err := range b.Inbox(ctx, agent) {
 		if err != nil || q.Ref.Run == run {
 			return q, err

@@ -24,6 +24,7 @@ func streamConfigs(replicas int) []jetstream.StreamConfig {
 		Name:        chunkStream,
 		Description: "Streamed pieces of model answers, for an hour",
 		Subjects:    []string{"keel.chunk.>"},
+		AllowDirect: true,
 		MaxAge:      time.Hour,
 		MaxBytes:    128 << 20,
 		Replicas:    replicas,
@@ -42,12 +43,14 @@ func streamConfigs(replicas int) []jetstream.StreamConfig {
 		Name:        promptStream,
 		Description: "Each session's inbox",
 		Subjects:    []string{promptPrefix + ">"},
+		AllowDirect: true,
 		Discard:     jetstream.DiscardNew,
 		Replicas:    replicas,
 	}, {
 		Name:        runStream,
 		Description: "The log of every run",
 		Subjects:    []string{"keel.log.>"},
+		AllowDirect: true,
 		Discard:     jetstream.DiscardNew,
 		Replicas:    replicas,
 		// A subscriber to the stored subjects would also see rejected appends.

@@ -37,16 +37,22 @@ func CheckAgent(name string) error {
 // Escape writes any text as one subject token or key: each byte outside
 // [A-Za-z0-9_-] becomes =XX.
 func Escape(name string) string {
+	if !strings.ContainsFunc(name, needsEscape) {
+		return name
+	}
 	var token strings.Builder
-	for i := range len(name) {
-		switch c := name[i]; {
-		case c >= 'a' && c <= 'z', c >= 'A' && c <= 'Z', c >= '0' && c <= '9', c == '_', c == '-':
-			token.WriteByte(c)
-		default:
+	for _, c := range []byte(name) {
+		if needsEscape(rune(c)) {
 			fmt.Fprintf(&token, "=%02X", c)
+		} else {
+			token.WriteByte(c)
 		}
 	}
 	return token.String()
+}
+
+func needsEscape(c rune) bool {
+	return (c < 'a' || c > 'z') && (c < 'A' || c > 'Z') && (c < '0' || c > '9') && c != '_' && c != '-'
 }
 
 // Unescape undoes [Escape]. What a publisher left unescaped stands for itself.

@@ -69,7 +69,7 @@ func (s *state) decideAnswer(answer events.ApprovalResolved, now time.Time) deci
 		return refuse{fmt.Errorf("the run is %w", bus.ErrNotWaiting)}
 	case !slices.Contains(open, answer.CallID):
 		why := "the run has no such call"
-		if s.callIDs[answer.CallID] {
+		if slices.Contains(s.callIDs, answer.CallID) {
 			why = "it was answered already, has expired, or needed none"
 		}
 		return refuse{fmt.Errorf("the call %s is %w: %s", text.Line(answer.CallID, 80), bus.ErrNotWaiting, why)}

@@ -210,7 +210,7 @@ func (s *state) tidy(response events.LLMResponse) events.LLMResponse {
 	calls, taken := []events.ToolCall{}, map[string]bool{}
 	for _, c := range response.ToolCalls {
 		id := c.CallID
-		for n := len(s.callIDs) + len(calls) + 1; !usableID.MatchString(id) || s.callIDs[id] || taken[id]; n++ {
+		for n := len(s.callIDs) + len(calls) + 1; !usableID.MatchString(id) || slices.Contains(s.callIDs, id) || taken[id]; n++ {
 			id = fmt.Sprintf("call_%d", n)
 		}
 		arguments := c.RawArguments

@@ -39,6 +39,8 @@ type Catalog struct {
 	servers []events.ServerStatus
 	// peers is what the other workers advertise.
 	peers []kv.Advertisement
+	// changes counts the changes to those three, and to the models.
+	changes int
 }
 
 // NewCatalog returns a catalog with no agents.
@@ -61,6 +63,7 @@ func (c *Catalog) Add(added ...agents.Agent) error {
 	}
 	if len(errs) == 0 {
 		c.agents = all
+		c.changes++
 	}
 	return errors.Join(errs...)
 }
@@ -83,6 +86,7 @@ func (c *Catalog) Replace(other *Catalog) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.agents = other.agents
+	c.changes++
 }
 
 // SetServers says how this process's MCP servers stand.
@@ -90,6 +94,19 @@ func (c *Catalog) SetServers(servers []events.ServerStatus) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.servers = servers
+	c.changes++
+}
+
+// edition is the same for as long as the catalog resolves every agent the same.
+type edition struct {
+	changes int
+	tools   <-chan struct{}
+}
+
+func (c *Catalog) edition() edition {
+	c.mu.RLock()
+	defer c.mu.RUnlock()
+	return edition{c.changes, c.tools.Changed()}
 }
 
 // Names returns the agents' names, sorted.

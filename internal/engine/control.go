@@ -79,6 +79,14 @@ func (w *Worker) startCancelled(r *run, agent string, request events.CancelReque
 	return err
 }
 
+// onCancel stops a run's calls in this process, and has any that is about to begin read the log first.
+func (w *Worker) onCancel(run string) {
+	if r, cached := w.runs.Peek(run); cached {
+		r.distrust()
+	}
+	w.calls.cancel(run)
+}
+
 // callsInFlight lets a cancel reach the model and tool calls of this process.
 type callsInFlight struct {
 	mu    sync.Mutex

@@ -13,8 +13,8 @@ import (
 
 // noteDamage takes note of events that are missing from the log.
 func (s *state) noteDamage(e events.Event, d events.LogDamaged) {
-	if s.callIDs == nil {
-		s.first, s.callIDs = e, map[string]bool{}
+	if s.first.Data == nil {
+		s.first = e
 	}
 	s.damage, s.gapped = "its log is damaged: "+d.Reason, true
 }

@@ -86,7 +86,15 @@ func (w *Worker) park(run string, p park) error {
 
 // receive reads a delivered event into its run.
 func (w *Worker) receive(d bus.Delivery) (*run, bus.Record, error) {
+	if r, ok := w.runs.Get(bus.RefOfLogged(d.Msg).Run); ok {
+		if rec, own := r.wrote(d.Seq); own {
+			return r, rec, nil
+		}
+	}
 	rec, err := w.bus.Decode(w.life, d.Msg)
+	if err == nil {
+		err = w.bus.AwaitFlush(w.life, d.Msg)
+	}
 	if err != nil {
 		return nil, rec, err
 	}
@@ -114,11 +122,7 @@ func (w *Worker) loadAgent(s *state, hash string) (agent *pinned, unresolved, er
 	if _, err := w.peers(false); err != nil {
 		return nil, nil, err
 	}
-	spec, unresolved := w.config.Catalog.resolveFor(s.first.Agent, s.started)
-	if unresolved == nil {
-		agent, err = w.pins.save(w.life, spec)
-	}
-	return agent, unresolved, err
+	return w.pins.resolve(w.life, w.config.Catalog, s.first.Agent, s.started)
 }
 
 func (w *Worker) reserve(s *state, model events.ModelSpec) (*slot, error) {

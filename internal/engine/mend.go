@@ -47,6 +47,7 @@ func (w *Worker) mend() error {
 		done := floors{worker: w, byQueue: map[string]uint64{}}
 		runs = slices.DeleteFunc(runs, func(run string) (settled bool) {
 			if err == nil {
+				defer w.makeWay(time.Now())
 				settled, err = w.mendRun(run, &done, firstSeen)
 			}
 			return settled
@@ -56,6 +57,11 @@ func (w *Worker) mend() error {
 		}
 	}
 	return err
+}
+
+// makeWay rests after a piece of mending, so that a look at 100,000 waiting runs does not slow the new ones.
+func (w *Worker) makeWay(began time.Time) {
+	_ = bus.Pause(w.taking, min(4*time.Since(began), 50*time.Millisecond))
 }
 
 // floors is how far each queue was done when it was first asked.
@@ -83,7 +89,9 @@ func (w *Worker) wakeAll() error {
 		case q.Misplaced():
 			err = w.bus.Route(w.life, q)
 		default:
+			began := time.Now()
 			woken[q.Subject()], err = true, w.wake(q.Ref, place{})
+			w.makeWay(began)
 		}
 		if err != nil && !errors.Is(err, bus.ErrElsewhere) {
 			return err

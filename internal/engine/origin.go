@@ -32,7 +32,7 @@ func (s *state) inherit(origin events.Origin) {
 	s.patches, s.newPlan, s.files = slices.Clone(origin.Patches), origin.Plan, slices.Clone(origin.Files)
 	for _, m := range origin.Messages {
 		for _, c := range m.ToolCalls {
-			s.callIDs[c.CallID] = true
+			s.callIDs = append(s.callIDs, c.CallID)
 		}
 	}
 	if origin.Compacted != nil {

@@ -45,6 +45,7 @@ func (w *Worker) peers(sure bool) ([]kv.Advertisement, error) {
 	catalog.mu.Lock()
 	defer catalog.mu.Unlock()
 	catalog.peers = v.ads
+	catalog.changes++
 	return v.ads, nil
 }
 

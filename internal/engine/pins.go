@@ -70,8 +70,37 @@ func (p *pinned) tool(name string) (events.ToolSpec, bool) {
 
 // pins stores and loads pinned agents. They never change, so they are cached.
 type pins struct {
-	store *kv.Store
-	cache *lru.Cache[string, *pinned]
+	store    *kv.Store
+	cache    *lru.Cache[string, *pinned]
+	resolved *lru.Cache[resolution, *pinned]
+}
+
+// resolution is all that decides which agent a new run pins.
+type resolution struct {
+	edition
+	agent, model, promptModel string
+}
+
+func newPins(store *kv.Store) pins {
+	cache, _ := lru.New[string, *pinned](cachedAgents) // It fails only for a size under 1.
+	resolved, _ := lru.New[resolution, *pinned](cachedAgents)
+	return pins{store, cache, resolved}
+}
+
+// resolve pins an agent as it is now, or returns the reason that there is none to be had.
+func (p pins) resolve(ctx context.Context, catalog *Catalog, name string, started events.RunStarted) (agent *pinned, unresolved, err error) {
+	key := resolution{catalog.edition(), name, chosenModel(started), started.PromptModel}
+	if agent, ok := p.resolved.Get(key); ok {
+		return agent, nil, nil
+	}
+	spec, unresolved := catalog.resolveFor(name, started)
+	if unresolved != nil {
+		return nil, unresolved, nil
+	}
+	if agent, err = p.save(ctx, spec); err == nil {
+		p.resolved.Add(key, agent)
+	}
+	return agent, nil, err
 }
 
 // save stores an agent, so that a step may name it.

@@ -3,6 +3,7 @@ package engine
 import (
 	"context"
 	"errors"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -23,7 +24,9 @@ type run struct {
 	// due is a sequence that the log is known to have reached.
 	due uint64
 	// unsure says that the log may have gone further than that.
-	unsure bool
+	unsure atomic.Bool
+	// own is the latest events that this process appended, which it need not decode when they are delivered.
+	own []bus.Record
 
 	past atomic.Pointer[events.View]
 }
@@ -40,14 +43,22 @@ func (r *run) saw(rec bus.Record) {
 
 // distrust makes the next decision read the log first. Appends need no such
 // care, but a decision to act without one does.
-func (r *run) distrust() {
+func (r *run) distrust() { r.unsure.Store(true) }
+
+// wrote returns the event at a sequence, if this process has just appended it. It
+// waits for an append that is under way, so that event has been flushed.
+func (r *run) wrote(seq uint64) (bus.Record, bool) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	r.unsure = true
+	i := slices.IndexFunc(r.own, func(rec bus.Record) bool { return rec.Seq == seq })
+	if i < 0 {
+		return bus.Record{}, false
+	}
+	return r.own[i], true
 }
 
 func (r *run) reset() {
-	r.state, r.last = state{}, bus.Record{}
+	r.state, r.last, r.own = state{}, bus.Record{}, nil
 	r.past.Store(nil)
 }
 
@@ -66,25 +77,67 @@ func (r *run) advance(ctx context.Context, decide func(s *state, now time.Time) 
 		if err := r.catchUp(ctx); err != nil {
 			return nil, state{}, err
 		}
+		t, err := r.draft(ctx, decide)
+		if err != nil || len(t.entries) == 0 {
+			return t.next, r.state, err
+		}
+		stored, err := r.bus.AppendAll(ctx, t.entries, r.last.Seq)
+		if err == nil {
+			r.state, r.last, r.own = t.state, stored[len(stored)-1], stored
+			if t.next != nil {
+				return t.next, r.state, nil
+			}
+			continue
+		}
+		for _, rec := range stored {
+			r.apply(rec)
+		}
+		if !errors.Is(err, bus.ErrConflict) {
+			r.distrust()
+			return nil, state{}, err
+		}
+		r.due = r.last.Seq + 1
+	}
+}
+
+// longestTransition keeps a step with very many calls to batches of a fair size.
+const longestTransition = 64
+
+// transition is events that follow each other with no I/O between them.
+type transition struct {
+	entries []bus.Entry
+	// state is the run once they are stored, and next is what to do then, if that is known.
+	state state
+	next  decision
+}
+
+// draft decides ahead, on a copy of the state, so that a transition can be stored at once.
+func (r *run) draft(ctx context.Context, decide func(s *state, now time.Time) decision) (transition, error) {
+	t := transition{state: r.state}
+	for len(t.entries) < longestTransition {
 		now := time.Now().UTC()
-		d := r.state.decideDamage()
+		d := t.state.decideDamage()
 		if d == nil {
-			d = decide(&r.state, now)
+			d = decide(&t.state, now)
 		}
 		w, isWrite := d.(write)
 		if !isWrite {
-			return d, r.state, nil
+			t.next = d
+			break
 		}
-		switch rec, err := r.bus.Append(ctx, r.state.next(w.data, now), r.last.Seq); {
-		case err == nil:
-			r.apply(rec)
-		case errors.Is(err, bus.ErrConflict):
-			r.due = r.last.Seq + 1
-		default:
-			r.unsure = true
-			return nil, state{}, err
+		entry, err := r.bus.Prepare(ctx, t.state.next(w.data, now))
+		if err != nil {
+			return transition{}, err
+		}
+		if len(t.entries) == 0 {
+			t.state.step.calls = slices.Clone(t.state.step.calls) // All else is only ever appended to.
+		}
+		t.entries = append(t.entries, entry)
+		if t.state.apply(entry.Event); t.state.handoff == entry.Event.Sequence.Number {
+			break
 		}
 	}
+	return t, nil
 }
 
 // read returns the state as of the last event that this process knows of.
@@ -93,11 +146,16 @@ func (r *run) read(ctx context.Context) (state, error) {
 	return s, err
 }
 
-func (r *run) catchUp(ctx context.Context) error {
+func (r *run) catchUp(ctx context.Context) (err error) {
 	current := func() bool { return r.last.Seq >= max(r.due, 1) }
-	if current() && (!r.unsure || r.state.ended != nil) {
+	if unsure := r.unsure.Swap(false); current() && (!unsure || r.state.ended != nil) {
 		return nil
 	}
+	defer func() {
+		if err != nil {
+			r.distrust()
+		}
+	}()
 	// Never decide from a read that ends before an event that is known to be there.
 	// A replica may deliver one before the leader has stored it.
 	for pause := time.Millisecond; pause < time.Second; pause *= 2 {
@@ -111,7 +169,7 @@ func (r *run) catchUp(ctx context.Context) error {
 			}
 			r.apply(rec)
 		}
-		if r.unsure = false; current() {
+		if current() {
 			return nil
 		}
 		if r.due == 0 {
@@ -122,7 +180,7 @@ func (r *run) catchUp(ctx context.Context) error {
 		}
 	}
 	// Or the log is no longer the one that was cached.
-	_, err := r.bus.LastEvent(ctx, r.id)
+	_, err = r.bus.LastEvent(ctx, r.id)
 	r.reset()
 	if errors.Is(err, bus.ErrNotFound) {
 		r.due = 0
@@ -140,6 +198,7 @@ func (r *run) start(ctx context.Context, first events.Event) error {
 	if err == nil {
 		r.reset()
 		r.apply(rec)
+		r.own = []bus.Record{rec}
 	}
 	return err
 }

@@ -131,19 +131,14 @@ func (w *Worker) attend(ref events.Ref, head *kv.Head, held place) (settled bool
 
 // recordTurn adds an ended run to its session, unless it never took a step, and frees the head.
 func (w *Worker) recordTurn(head *kv.Head, r *run, s *state) error {
-	if s.turnID() != "" {
-		past, err := w.history(r, s)
-		if err != nil {
-			return err
-		}
-		turn := s.turn(past)
-		if err := w.store.SaveTurn(w.life, s.first.Ref, turn); err != nil {
-			return err
-		}
-		head.Tip = turn.Tip()
+	if head.Active = false; s.turnID() == "" {
+		return w.store.SaveHead(w.life, s.first.Ref, head)
 	}
-	head.Active = false
-	return w.store.SaveHead(w.life, s.first.Ref, head)
+	past, err := w.history(r, s)
+	if err != nil {
+		return err
+	}
+	return w.store.SaveHead(w.life, s.first.Ref, head, s.turn(past))
 }
 
 // subjectLocks keeps one process's handlers from all moving the same prompts.

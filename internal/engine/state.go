@@ -34,7 +34,7 @@ type state struct {
 	// messages is the run's part of the conversation, up to its last closed step.
 	messages []events.Message
 	memory   memory
-	callIDs  map[string]bool
+	callIDs  []string
 	// answers is the control requests that resolved an approval.
 	answers []string
 	// waits is the calls of wait_for_event.
@@ -102,7 +102,7 @@ func (s *state) apply(e events.Event) {
 	s.last = e
 	switch d := e.Data.(type) {
 	case events.RunStarted:
-		s.first, s.started, s.callIDs = e, d, map[string]bool{}
+		s.first, s.started = e, d
 		s.messages = []events.Message{{Role: events.RoleUser, Text: d.Input, Attachments: d.Attachments}}
 		s.placed, s.ticket = d.Parent == nil, d.Ticket // A prompt's run is given its place before it starts.
 		if d.Origin != nil {
@@ -209,7 +209,7 @@ func (s *state) respond(response events.LLMResponse) {
 	s.spend(response.Usage)
 	for _, c := range response.ToolCalls {
 		s.step.calls = append(s.step.calls, call{ToolCall: c})
-		s.callIDs[c.CallID] = true
+		s.callIDs = append(s.callIDs, c.CallID)
 	}
 }
 

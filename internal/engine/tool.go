@@ -16,6 +16,10 @@ const (
 	hostGrace     = time.Minute
 )
 
+// justNow is how old a call may be and still need no look at its log. Nobody else has
+// had it, a cancel is heard, and the append that begins a tool that is not idempotent is guarded.
+const justNow = time.Second
+
 // toolJob is a delivered tool.call, with all that is needed to run it.
 type toolJob struct {
 	agent *pinned
@@ -34,7 +38,9 @@ func (w *Worker) onToolCall(d bus.Delivery) error {
 	// be made again outlives the order to stop.
 	calling, done := w.calls.begin(w.life, r.id)
 	defer done()
-	r.distrust()
+	if d.Count > 1 || time.Since(d.Time) > justNow {
+		r.distrust()
+	}
 	job, err := w.jobFor(r, rec.Event, d.Count)
 	if job == nil || err != nil {
 		return err

@@ -68,7 +68,7 @@ type Worker struct {
 	taking, life  context.Context
 	stop, abandon context.CancelFunc
 	subs          []*nats.Subscription
-	running       sync.WaitGroup
+	running, asks sync.WaitGroup
 }
 
 // StartWorker returns once the worker is taking work. The streams and buckets must exist.
@@ -78,8 +78,7 @@ func StartWorker(ctx context.Context, config WorkerConfig) (*Worker, error) {
 	}
 	store := kv.New(config.Bus)
 	runs, _ := lru.New[string, *run](cachedRuns) // It fails only for a size under 1.
-	specs, _ := lru.New[string, *pinned](cachedAgents)
-	w := &Worker{config: config, bus: config.Bus, store: store, log: config.Logger, runs: runs, pins: pins{store, specs}}
+	w := &Worker{config: config, bus: config.Bus, store: store, log: config.Logger, runs: runs, pins: newPins(store)}
 	w.life, w.abandon = context.WithCancel(context.WithoutCancel(ctx))
 	w.taking, w.stop = context.WithCancel(w.life)
 	w.link = &link{nc: w.bus.JetStream().Conn(), made: time.Now()}
@@ -94,9 +93,9 @@ func StartWorker(ctx context.Context, config WorkerConfig) (*Worker, error) {
 }
 
 func (w *Worker) start() error {
-	asks, askErr := w.bus.ServeAsks(w.life, func(err error) { w.log.Error("an ask was not stored", "error", err) })
+	asks, askErr := w.bus.ServeAsks(w.life, &w.asks, func(err error) { w.log.Error("an ask was not stored", "error", err) })
 	control, controlErr := w.bus.ServeControl(w.onControl)
-	cancels, cancelErr := w.bus.OnCancel(w.calls.cancel)
+	cancels, cancelErr := w.bus.OnCancel(w.onCancel)
 	ads, adErr := w.store.OnAdvertisement(func() { w.view.outdated.Store(true) })
 	guides, guideErr := w.bus.Serve(bus.GuideSubject(w.config.Host), w.onGuide)
 	erasures, erasureErr := w.bus.OnErased(func(run string) { w.runs.Remove(run); w.store.Forget() })
@@ -131,6 +130,7 @@ func (w *Worker) Stop(ctx context.Context) {
 	w.running.Wait()
 	// Last, so that cancels reach the tools that were finishing, and asks already heard are stored.
 	bus.Drain(w.life, w.subs...)
+	w.asks.Wait()
 }
 
 // withdraw takes the worker's tools off offer. If it cannot, they expire.

@@ -71,6 +71,11 @@ func (s *Store) Provision(ctx context.Context, replicas int) error {
 	return nil
 }
 
+// ShareFlushes is [bus.Bus.ShareFlushes] for all that each run writes to.
+func (s *Store) ShareFlushes(ctx context.Context, share bool) error {
+	return s.bus.ShareFlushes(ctx, share, sessions.stream())
+}
+
 func (s *Store) ensureBucket(ctx context.Context, config jetstream.KeyValueConfig) error {
 	_, err := s.bus.JetStream().KeyValue(ctx, config.Bucket)
 	if errors.Is(err, jetstream.ErrBucketNotFound) {
@@ -131,12 +136,13 @@ func decode[T any](ctx context.Context, s *Store, msg bus.Msg) (value T, err err
 }
 
 // swap stores a value if the key is still at revision, and otherwise returns [bus.ErrConflict].
-func swap[T any](ctx context.Context, s *Store, k key, value T, revision uint64) (uint64, error) {
+// The messages before it are stored first, or with it.
+func swap[T any](ctx context.Context, s *Store, k key, value T, revision uint64, before ...*nats.Msg) (uint64, error) {
 	msg, err := encode(ctx, s, k, value)
 	if err != nil {
 		return 0, err
 	}
-	return s.bus.PublishGuarded(ctx, msg, msg.Subject, revision)
+	return s.bus.Swap(ctx, k.bucket.stream(), msg, revision, before...)
 }
 
 // put stores a value that is the same whoever writes it.

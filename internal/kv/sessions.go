@@ -8,6 +8,8 @@ import (
 	"strings"
 	"time"
 
+	"github.com/nats-io/nats.go"
+
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/bus"
 )
@@ -56,9 +58,17 @@ func (s *Store) Head(ctx context.Context, ref events.Ref) (Head, error) {
 }
 
 // SaveHead stores a changed head, or returns [bus.ErrConflict] if another change
-// came since it was read.
-func (s *Store) SaveHead(ctx context.Context, ref events.Ref, head *Head) error {
-	revision, err := swap(ctx, s, sessionKey(ref, "head"), head, head.revision)
+// came since it was read. It first adds any turns, and moves the head to the last.
+func (s *Store) SaveHead(ctx context.Context, ref events.Ref, head *Head, turns ...Turn) error {
+	var before []*nats.Msg
+	for _, turn := range turns {
+		msg, err := encode(ctx, s, turnKey(ref, turn.ID), turn)
+		if err != nil {
+			return fmt.Errorf("save a turn: %w", err)
+		}
+		before, head.Tip = append(before, msg), turn.Tip()
+	}
+	revision, err := swap(ctx, s, sessionKey(ref, "head"), head, head.revision, before...)
 	if err != nil {
 		return fmt.Errorf("save the session: %w", err)
 	}
