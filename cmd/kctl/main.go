@@ -51,7 +51,7 @@ It exits with 0 on success, 1 if a run or a request failed, and 2 on a wrong cal
 	root.AddCommand(a.ask(), a.chat(), a.runs(), a.watch(), a.replay(), a.fork(), a.retry(), a.test(), a.session(),
 		a.cancel(),
 		a.approvals(), a.approve(), a.deny(), a.skills(), a.triggers(), a.emit(), a.agents(), a.tools(), a.mcp(), a.llm(),
-		a.backup(), a.restore())
+		a.doctor(), a.backup(), a.restore())
 	os.Exit(cli.Main(root))
 }
 
