@@ -36,6 +36,8 @@ type Recap struct {
 	// Files and Plan are the session's, as they stood at the compaction.
 	Files []string   `json:"files,omitempty"`
 	Plan  []PlanItem `json:"plan,omitempty"`
+	// Skills is those that the model had loaded in the hidden messages.
+	Skills []string `json:"skills,omitempty"`
 }
 
 // ContextCompacted moves where the model's view of the conversation starts. It deletes nothing.

@@ -240,3 +240,70 @@ func TestAnOversizedMessageIsNamedAndSpoilsNoLaterTurn(t *testing.T) {
 		assert.Equal(t, "ok", r.run(keel.Prompt{Session: "s", Text: "and now?"}).Ended().Output)
 	}
 }
+
+func TestCompactionLeavesRoomForTheNextSteps(t *testing.T) {
+	rules := strings.Repeat("rule ", 800)
+	for name, c := range map[string]struct {
+		settings, task string
+		result         int
+	}{
+		"a large system prompt": {"system: " + rules, "the task", 100},
+		"a large task":          {"", rules, 100},
+		"large results":         {"", "the task", 1000},
+		"few messages":          {"memory: {max_messages: 8}", "the task", 1},
+	} {
+		t.Run(name, func(t *testing.T) {
+			r := newRig(t, func(req keeltest.Request, reply *keeltest.Reply) {
+				if assert.LessOrEqual(t, len(req.Body)/4, 2000); isSummary(req) {
+					reply.Say(strings.Repeat("long ", 1000))
+				} else {
+					counting(req, reply)
+				}
+			})
+			r.start(1, strings.Replace(smallWindow(c.settings), ", todo, read_file", "", 1), counter(c.result))
+			log := r.run(keel.Prompt{Text: c.task})
+			assert.Equal(t, "done", log.Ended().Output)
+			assert.LessOrEqual(t, len(keeltest.All[events.ContextCompacted](log)), 15, "in 31 steps")
+		})
+	}
+}
+
+func TestASummaryLeavesTheAnswerItsShareOfTheWindow(t *testing.T) {
+	r := newRig(t, summing(t, func(_ keeltest.Request, reply *keeltest.Reply) { reply.Say(padded(0, 6000)) }))
+	r.start(1, strings.Replace(smallWindow(""), "2000", "2000, max_output_tokens: 1000", 1))
+	r.talkUntilCompacted()
+	for _, req := range r.model.Requests() {
+		assert.LessOrEqual(t, len(req.Body)/4, 1000)
+	}
+}
+
+func TestASummaryThatOverflowsIsAskedForMoreBriefly(t *testing.T) {
+	r := newRig(t, func(req keeltest.Request, reply *keeltest.Reply) {
+		if len(req.Body) > 3500 {
+			reply.Fail(http.StatusBadRequest, "This model's maximum context length is 2000 tokens.")
+		} else {
+			reply.Say(padded(0, 7000))
+		}
+	})
+	r.start(1, strings.Replace(smallWindow(""), "count, todo, read_file", "", 1))
+	log := r.talkUntilCompacted()
+	assert.Equal(t, events.StatusCompleted, log.Ended().Status)
+	assert.Len(t, keeltest.All[events.LLMRetry](log), 1)
+}
+
+func TestACompactionNamesTheSkillsThatItHides(t *testing.T) {
+	r := newRig(t, summing(t, func(req keeltest.Request, reply *keeltest.Reply) {
+		if req.Prompt() == "load" && req.Results() == nil {
+			reply.Call("load_skill", `{"id":"tone"}`, "load_skill", `{"id":"absent"}`)
+		} else {
+			reply.Say("ok")
+		}
+	}))
+	r.write("skills/tone/SKILL.md", "---\nname: tone\ndescription: How to write.\n---\nBe kind.")
+	r.start(1, strings.Replace(smallWindow("memory: {strategy: handoff}"), "permissions: {", `permissions: {skills: {allow: ["*"]}, `, 1))
+	r.run(keel.Prompt{Session: "s", Text: "load"})
+	for range 2 {
+		r.talkUntilCompacted()
+		assert.Regexp(t, `load again any that you still need:\ntone$`, strings.Join(r.lastRequest().System, "|"))
+	}
+}

@@ -2,12 +2,14 @@ package engine
 
 import (
 	"cmp"
+	"encoding/json"
 	"fmt"
 	"slices"
 
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/text"
 	"github.com/keel-agents/keel/providers"
+	"github.com/keel-agents/keel/skills"
 )
 
 const (
@@ -15,19 +17,17 @@ const (
 	defaultKeepMessages = 5
 	// hopelessAt is how many windows a request may fill and still be sent. Its size is only a guess.
 	hopelessAt = 1.5
-	// trimTo leaves room after a trim, or each step would trim again and miss the provider's cache.
-	trimTo = 0.75
+	// slack is how much of the conversation's room a compaction leaves free. With none,
+	// each step would compact again, and miss the provider's cache.
+	slack = 0.25
+	// recappedSkills is how many loaded skills a recap names.
+	recappedSkills = 10
 )
 
 func withDefaults(m events.Memory) events.Memory {
 	m.Strategy, m.Threshold = cmp.Or(m.Strategy, events.Summarize), cmp.Or(m.Threshold, defaultThreshold)
 	m.KeepMessages = cmp.Or(m.KeepMessages, defaultKeepMessages)
 	return m
-}
-
-// overhead is the size of all but the messages.
-func (f frame) overhead() int {
-	return tokensBefore(f.fixed) + tokensBefore(providers.Request{System: recapParts(f.standing.Recap)})
 }
 
 // current is the view as it is.
@@ -38,41 +38,58 @@ func (f frame) current() cut {
 
 func (f frame) canShrink() bool { return len(f.cuts()) > 0 }
 
-// limit is the size at which to compact. It leaves room for the answer.
-func (f frame) limit() int {
-	window := f.model.ContextWindow
-	return min(int(f.memory.Threshold*float64(window)), max(window-f.model.MaxOutputTokens, window/2))
+func (f frame) tooMany(c cut) bool {
+	return f.memory.MaxMessages > 0 && c.messages > f.memory.MaxMessages
+}
+
+// room is the most that a request may take, and leave the answer its share of the window.
+func (f frame) room() int {
+	return max(f.model.ContextWindow-f.model.MaxOutputTokens, f.model.ContextWindow/2)
+}
+
+// limit is the size at which to compact, given the part that no compaction removes.
+// If that part is large the limit is past the threshold, or each step would need a summary.
+func (f frame) limit(floor int) int {
+	room := f.room()
+	return min(max(int(f.memory.Threshold*float64(f.model.ContextWindow)), floor+min(floor, room-floor)/2), room)
 }
 
 // compaction returns what makes the request fit, or nil if it does or nothing can.
 func (f frame) compaction(overflowed bool) decision {
-	now, overhead := f.current(), f.overhead()
-	guessed := overhead + now.tokens
-	size, window, limit := max(guessed, f.standing.Tokens), f.model.ContextWindow, f.limit()
-	tooMany := func(c cut) bool { return f.memory.MaxMessages > 0 && c.messages > f.memory.MaxMessages }
-	switch {
-	case overflowed: // The window is smaller than it was said to be, or the guess was low.
-		window = min(window, guessed)
-		limit = window / 2
-	case size <= limit && !tooMany(now):
+	now, fixed := f.current(), tokensBefore(f.fixed)
+	guessed := fixed + tokensInRecap(f.standing.Recap) + now.tokens
+	size, floor := max(guessed, f.standing.Tokens), fixed+tokensOf(f.lead(len(f.messages)-1)...)
+	// What the provider counted shows how low the guesses are.
+	low := min(float64(size)/float64(guessed), 2)
+	limit := f.limit(int(low * float64(floor)))
+	if !overflowed && size <= limit && !f.tooMany(now) {
 		return nil
-	default:
-		// What the provider counted shows how low the guesses are.
-		low := min(float64(size)/float64(guessed), 2)
-		if f.memory.Strategy == events.Trim && size > limit {
-			limit = int(trimTo * float64(limit))
-		}
-		window, limit = int(float64(window)/low), int(float64(limit)/low)
 	}
 	cuts := f.cuts()
 	if len(cuts) == 0 {
 		return nil
 	}
-	chosen := f.choose(cuts, func(c cut) bool { return overhead+c.tokens <= limit && !tooMany(c) })
+
+	readable := int(float64(min(f.model.ContextWindow*2/3, f.room()*5/6)) / low)
+	if limit = int(float64(limit) / low); overflowed { // The window is smaller than it was said to be, or the guess was low.
+		limit = min(limit, guessed/2)
+		readable = min(readable/2, limit)
+	}
+	free, recap := max(limit-floor, 0), f.compacted(cuts[len(cuts)-1]).Recap
+	summary := min(max(free/4, shortestSummary), f.model.ContextWindow/6, longestSummary)
+	if f.memory.Strategy != events.Trim {
+		recap.Summary, fixed = "", fixed+summary
+	}
+	fixed += tokensInRecap(recap)
+	chosen := f.choose(cuts, func(c cut) bool { return fixed+c.tokens <= limit-int(slack*float64(free)) && !f.tooMany(c) })
 	if f.memory.Strategy == events.Trim {
 		return write{f.compacted(cuts[chosen])}
 	}
-	return f.summaryCall(cuts[:chosen+1], window)
+	return f.summaryCall(cuts[:chosen+1], readable, summary)
+}
+
+func tokensInRecap(recap events.Recap) int {
+	return tokensBefore(providers.Request{System: recapParts(recap)})
 }
 
 // choose returns the index of the strategy's cut, or of the first after it that fits.
@@ -82,7 +99,8 @@ func (f frame) choose(cuts []cut, fits func(cut) bool) int {
 	case events.Handoff:
 		return last
 	case events.Summarize:
-		for first < last && len(f.messages)-cuts[first+1].from >= f.memory.KeepMessages {
+		keep := min(f.memory.KeepMessages, cmp.Or(f.memory.MaxMessages/2, f.memory.KeepMessages))
+		for first < last && len(f.messages)-cuts[first+1].from >= keep {
 			first++
 		}
 	case events.Trim:
@@ -104,8 +122,25 @@ func (f frame) choose(cuts []cut, fits func(cut) bool) int {
 
 // compacted is the event for a cut, with the summary as it was.
 func (f frame) compacted(c cut) events.ContextCompacted {
-	recap := events.Recap{Summary: f.standing.Recap.Summary, Files: f.standing.Files, Plan: f.standing.Plan}
+	recap := events.Recap{Summary: f.standing.Recap.Summary, Files: f.standing.Files, Plan: f.standing.Plan, Skills: f.skillsBefore(c)}
 	return events.ContextCompacted{Strategy: f.memory.Strategy, Recap: recap, Kept: len(f.messages) - c.from}
+}
+
+// skillsBefore returns the latest skills that the model has loaded before a cut.
+func (f frame) skillsBefore(c cut) []string {
+	ids, asked := slices.Clone(f.standing.Recap.Skills), map[string]string{}
+	for _, m := range f.messages[f.from:c.from] {
+		for _, call := range m.ToolCalls {
+			var args struct{ ID string }
+			if call.Name == skills.LoadToolName && json.Unmarshal(call.Arguments, &args) == nil {
+				asked[call.CallID] = text.Line(args.ID, 80)
+			}
+		}
+		if id := asked[m.CallID]; m.Name == skills.LoadToolName && !m.Failed && id != "" {
+			ids = append(slices.DeleteFunc(ids, func(earlier string) bool { return earlier == id }), id)
+		}
+	}
+	return ids[max(len(ids)-recappedSkills, 0):]
 }
 
 // hopeless returns the error for a request that is far too large, whatever is compacted.
@@ -125,6 +160,8 @@ func (f frame) hopeless() *events.Error {
 	switch {
 	case fixed > size:
 		what, size, fix = "the system prompt with the tools' definitions", fixed, "give the agent fewer tools or a shorter prompt"
+	case largest.Role == events.RoleTool && largest.Name == skills.LoadToolName:
+		what, fix = fmt.Sprintf("the result of %s (call %s)", largest.Name, largest.CallID), "lower skills.max_load_bytes"
 	case largest.Role == events.RoleTool:
 		what, fix = fmt.Sprintf("the result of %s (call %s)", text.Line(largest.Name, 80), largest.CallID), "lower max_tool_output"
 	case largest.Internal:

@@ -59,6 +59,8 @@ type (
 		model      events.ModelSpec
 		request    providers.Request
 		compaction *events.ContextCompacted
+		// summaryTokens is the most of the answer that the compaction keeps.
+		summaryTokens int
 	}
 	// callTool runs the delivered call.
 	callTool struct{ call call }
