@@ -3,6 +3,8 @@ package console_test
 import (
 	"testing"
 
+	"github.com/chromedp/cdproto/cdp"
+	"github.com/chromedp/cdproto/page"
 	"github.com/chromedp/chromedp"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -115,6 +117,25 @@ func TestManyRunsAtOnceLeaveConnectionsToActWith(t *testing.T) {
 	b.click("button", "Cancel")
 	b.see("h1 .badge", "cancelled")
 	b.see(".notice", "Cancelled by console")
+}
+
+func TestAHiddenTabLetsGoOfItsStream(t *testing.T) {
+	r := newRig(t, "")
+	b := newTab(t, r.url)
+	b.open("runs/" + r.run("a", askSlowly, events.TypeLLMChunk))
+	b.see(".streaming", "They are light,")
+
+	other, closeOther := chromedp.NewContext(b.ctx, chromedp.WithNewWindow(false))
+	defer closeOther()
+	_, err := chromedp.Call(other, page.BringToFront, cdp.Empty{})
+	require.NoError(t, err)
+	// A request is listed once it has ended.
+	b.until(`document.hidden && performance.getEntriesByType("resource").some(({name}) => name.endsWith("/events"))`)
+
+	close(r.goOn)
+	closeOther()
+	b.see("h1 .badge", "completed")
+	assert.Equal(t, "They are light, and they last.", b.text(".step .prose"))
 }
 
 func TestATokenIsAskedForOnce(t *testing.T) {

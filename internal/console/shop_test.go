@@ -30,6 +30,7 @@ agents:
   policy:
     description: Answers questions about the returns policy.
     model: small
+    memory: {max_messages: 4, keep_messages: 1}
     permissions: {tools: {allow: [search_docs]}}
 `
 
@@ -54,7 +55,9 @@ const (
 	askMany   = "Ask eight experts."
 	askHidden = "Refund the order with the odd number."
 
-	markup = `<img id=injected src=x onerror=alert(1)>`
+	// summary answers whatever has no script.
+	summary = "The customer's tent arrived torn, which is refunded in full with no return."
+	markup  = `<img id=injected src=x onerror=alert(1)>`
 )
 
 func answer(reasoning, text string, namesAndArguments ...string) events.LLMResponse {
@@ -96,7 +99,7 @@ func (r *rig) generate(ctx context.Context, req providers.Request) (events.LLMRe
 			taken++
 		}
 	}
-	response := answer("", "The customer asked about boot sizes, and was told to go half a size up.")
+	response := answer("", summary)
 	if steps := scripts[prompt]; taken < len(steps) {
 		response = steps[taken]
 	}

@@ -45,6 +45,7 @@ func newTab(t *testing.T, base string, failures ...string) *tab {
 	// chromedp adds --no-sandbox only for root.
 	options := append(chromedp.DefaultExecAllocatorOptions[:], chromedp.ExecPath(chromium(t)), chromedp.DisableGPU,
 		chromedp.Flag("disable-quic", true), chromedp.Flag("disable-component-update", true),
+		chromedp.Flag("force-prefers-reduced-motion", true), // With no GPU, animations are costly.
 		chromedp.WindowSize(1280, 800), chromedp.StartTimeout(keeltest.Patience))
 	allocator, stop := chromedp.NewExecAllocator(context.Background(), options...)
 	ctx, closeTab := chromedp.NewContext(allocator)

@@ -39,15 +39,16 @@ func (b *tab) look(name string) {
 	}
 }
 
-func TestEveryPageOpensFromItsAddress(t *testing.T) {
+func TestEveryPageFitsEveryScreen(t *testing.T) {
 	r := newRig(t, "")
 	b := newTab(t, r.url, "404")
 	visit := func(name, place, selector, text string) {
 		t.Helper()
-		b.open(place)
+		eval[any](b, script("location.hash = %s", "#/"+place))
 		b.see(selector, text)
 		b.look(name)
 	}
+	b.open("")
 	visit("no-runs", "runs", ".empty", "No runs yet")
 	visit("no-approvals", "approvals", ".empty", "Nothing waits for you")
 	visit("no-run", "runs/absent", ".empty", "There is no such run")
@@ -75,6 +76,8 @@ func TestEveryPageOpensFromItsAddress(t *testing.T) {
 	visit("unknown", "runs/"+unknown, ".call.unknown", "may or may not have had its effect")
 	visit("failed", "runs/"+failed, ".notice.bad", "out of credit")
 	visit("approvals", "approvals", ".approval", "Tent torn on arrival")
+	visit("sessions", "sessions/support", "table", "customer-3344")
+	visit("chat", "sessions/support/customer-3344", ".streaming", "They are light")
 	visit("skills", "skills", ".cards", "house-style")
 	visit("skill", "skills/payment-triage", ".step", "Look the order up")
 	visit("triggers", "triggers", "table", "shop.payments.failed")

@@ -13,7 +13,7 @@ import { call } from "./http.js";
  *   unknown_calls?: number, parent_run?: string, origin?: Origin}} Run
  */
 /** @typedef {Ref & ApprovalRequest & {since: string, parent_run?: string}} Approval */
-/** @typedef {{name: string, description?: string, model?: string}} Agent */
+/** @typedef {{name: string}} Agent */
 /**
  * @typedef {{role: string, text?: string, reasoning?: string, internal?: boolean, attachments?: Attachment[],
  *   tool_calls?: ToolCall[], call_id?: string, name?: string, failed?: boolean}} Message
@@ -22,7 +22,7 @@ import { call } from "./http.js";
 /** @typedef {{model: string, system: string[], messages: Message[], tools: Tool[]}} ModelRequest */
 /** @typedef {{at: number, model?: string, system?: string, results?: Record<string, string>}} Fork */
 /** @typedef {{agent: string, session: string, turn_count: number, active_run?: string, updated?: string}} SessionInfo */
-/** @typedef {{messages: Message[], active_run?: string, state?: unknown}} Session */
+/** @typedef {{turns: {run: string}[], messages: Message[], active_run?: string, state?: unknown}} Session */
 /**
  * @typedef {{id: string, description: string, tags?: string[], category?: string, tools?: string[], dependencies?: string[],
  *   examples?: {input: string, output: string}[], trigger?: {type: string}, path?: string, body?: string}} Skill

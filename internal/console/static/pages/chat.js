@@ -7,6 +7,7 @@ import { component, h } from "../lib/dom.js";
 import { redraw } from "../lib/frame.js";
 import { fields, pretty } from "../lib/json.js";
 import { href } from "../lib/router.js";
+import { failure } from "../run/alerts.js";
 import { liveStory, outcome, stepBody } from "../run/steps.js";
 import { Action } from "../ui/action.js";
 import { dialog } from "../ui/dialog.js";
@@ -34,7 +35,7 @@ async function read(agent, session, last) {
   if (last && !last.active_run && JSON.stringify(runs) === JSON.stringify(last.runs)) return last;
   const history = await keel.session(agent, session).catch((error) => {
     if (asProblem(error).status !== 404) throw error;
-    return { messages: [] };
+    return { turns: [], messages: [] };
   });
   return { ...history, runs };
 }
@@ -48,20 +49,24 @@ export const chatPage = component("div.chat", (/** @type {{agent: string, sessio
     const box = /** @type {HTMLTextAreaElement} */ (form.elements.namedItem("text"));
     if (box.value.startsWith(field("text"))) box.value = box.value.slice(field("text").length);
   });
-  /** @type {number | undefined} */
-  let from;
+  /** @type {Session | undefined} As the page found it. Later turns stay as they streamed, which keeps what is selected or open. */
+  let found;
+  let from = 0;
 
-  const thread = (/** @type {Chat} */ { messages, runs, active_run: active }) => {
-    const first = (from = Math.min(from ?? Infinity, Math.max(0, messages.length - pageSize)));
-    const queued = runs.filter((run) => run.status === "queued" && run.run !== active).reverse();
-    const failed = !active && runs[0]?.status !== "completed" && runs[0]?.ended && runs[0];
-    if (messages.length + runs.length === 0) return empty("sessions", `Say something to ${agent}`, h("p", {}, "The session begins with your first prompt."));
+  const thread = (/** @type {Chat} */ now) => {
+    const { turns, runs, active_run: active } = now;
+    if (!found || found.turns.some(({ run }, i) => run !== turns[i]?.run)) [found, from] = [now, Math.max(0, now.messages.length - pageSize)];
+    const { messages } = found;
+    const later = new Set([...turns.slice(found.turns.length).map(({ run }) => run), ...(active ? [active] : [])]);
+    const queued = runs.filter((run) => run.status === "queued" && !later.has(run.run)).reverse();
+    const failed = !active && runs[0]?.ended && runs[0].status !== "completed" && !later.has(runs[0].run) && runs[0];
+    if (messages.length + runs.length + later.size === 0) return empty("sessions", `Say something to ${agent}`, h("p", {}, "The session begins with your first prompt."));
     return h(
       "div.stack",
       {},
-      first > 0 && h("button", { onclick: () => ((from = Math.max(0, first - pageSize)), redraw()) }, "Show earlier messages"),
-      conversation(messages, first),
-      active && liveTurn(active, active),
+      from > 0 && h("button", { onclick: () => ((from = Math.max(0, from - pageSize)), redraw()) }, "Show earlier messages"),
+      conversation(messages, from),
+      [...later].map((run) => liveTurn(run, run)),
       failed && notice("bad", runLink(failed.run), ` ended as ${failed.status}`, failed.error && `: ${failed.error.message}`),
       queued.map((run) => h("div.queued", { key: run.run, title: "Queued" }, userMessage("", { text: run.input }))),
     );
@@ -91,11 +96,15 @@ export const chatPage = component("div.chat", (/** @type {{agent: string, sessio
   };
 });
 
-const liveTurn = component("div.stack", (/** @type {string} */ run, signal) => {
+const liveTurn = component("div", (/** @type {string} */ run, signal) => {
   const { story } = liveStory(run, signal);
-  return () => [
+  return () => h(
+    "div.stack",
+    {},
     story.prompt && userMessage("prompt", { text: story.prompt.input, attachments: story.prompt.attachments }),
-    ...story.steps.map((step) => stepBody(run, step)),
-    ...outcome(story),
-  ];
+    conversation(story.prompt?.origin?.messages ?? [], 0),
+    story.steps.map((step) => stepBody(run, step)),
+    outcome(story),
+    failure(story),
+  );
 });

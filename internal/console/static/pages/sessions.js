@@ -35,7 +35,7 @@ const list = component("div", (/** @type {{agent: string, cursor: string}} */ { 
   return () =>
     loaded(page, ({ sessions, next }) => [
       sessions.length > 0
-        ? table(["Session.main", "Active run.id.extra", "Turns.number", "Updated.number"], sessions.map(row))
+        ? table(["Session.main", "Active run.extra", "Turns.number.labelled", "Updated.number"], sessions.map(row))
         : empty("sessions", `${agent} has no sessions yet`, h("p", {}, "A session is a conversation: its prompts run in order, and each sees those before it."), newChat(agent)),
       pager(cursor, next),
     ]);

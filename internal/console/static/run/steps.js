@@ -10,6 +10,7 @@ import { icon } from "../ui/icons.js";
 import { reasoning } from "../ui/messages.js";
 import { badge, fold, notice, panel, runLink } from "../ui/parts.js";
 import { argumentLine, argumentList, attachments, code, prose } from "../ui/text.js";
+import { failure } from "./alerts.js";
 import { Story } from "./story.js";
 import { lasted } from "./waterfall.js";
 
@@ -63,6 +64,7 @@ export function stepBody(run, step, openCall) {
     notes(step.before),
     reasoning(step.reasoning, thinking),
     prose(step.text, streaming && !thinking),
+    step.ended && !step.text && step.calls.length === 0 && h("p.muted", {}, "No answer"),
     step.calls.length > 0 && h("div.calls", {}, step.calls.map((call) => callView(run, call, call.call_id === openCall))),
     notes(step.notes),
   );
@@ -74,18 +76,11 @@ function notes(all) {
 }
 
 /**
- * What ends a run's story: why it failed, or its structured result.
+ * What follows a run's last step.
  * @param {Story} story
  */
 export function outcome({ ending, notes: last }) {
-  /** @type {Record<string, string>} */
-  const limits = { max_steps: "The run reached its agent's max_steps.", over_budget: `The run spent its budget of ${ending?.spent}.` };
-  const limit = limits[ending?.status ?? ""];
-  return [
-    ...notes(last),
-    ending?.error ? notice("bad", h("b", {}, `${ending.error.source} error`), prose(ending.error.message)) : limit && notice("bad", limit),
-    ending?.result !== undefined && panel("Result", code(pretty(ending.result))),
-  ];
+  return [...notes(last), ending?.result !== undefined && panel("Result", code(pretty(ending.result)))];
 }
 
 /**
@@ -121,5 +116,5 @@ function callView(run, call, linked) {
 const childRun = component("div.child.stack", (/** @type {string} */ run, signal) => {
   const { story } = liveStory(run, signal);
   /** @returns {Child} */
-  return () => (story.prompt ? [...story.steps.map((step) => stepCard(run, step)), ...outcome(story)] : h("p.loading", {}, "Loading…"));
+  return () => (story.prompt ? [...story.steps.map((step) => stepCard(run, step)), ...outcome(story), failure(story)] : h("p.loading", {}, "Loading…"));
 });

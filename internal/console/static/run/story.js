@@ -78,8 +78,7 @@ export class Story {
     const id = "call_id" in event.data && event.data.call_id;
     const call = step?.calls.find((call) => call.call_id === id);
     if (call) addToCall(call, event, at);
-    // The call after a compaction's is a new attempt, though none failed.
-    const note = event.type === "llm.retry" && step?.spans.at(-2)?.kind === "compaction" ? undefined : noteOf(event);
+    const note = noteOf(event);
     if (note) this.#notesNow().push(note);
   }
 
@@ -105,12 +104,14 @@ function addToStep(step, { type, data }, at) {
       break;
     case "llm.retry":
       Object.assign(step, { attempt: data.attempt, model: data.model, text: "", reasoning: "" });
-      close(step, at, true).push({ kind: "model", label: `${data.model}, attempt ${data.attempt}`, start: at });
+      close(step, at, "failure" in data).push({ kind: "model", label: `${data.model}, attempt ${data.attempt}`, start: at });
       break;
     case "context.compacted": {
       // If a model wrote the summary, that was the call in progress.
       const call = step.spans.at(-1);
-      if (call && data.request) Object.assign(call, { kind: "compaction", label: "compaction", end: at });
+      if (!call || !data.request) break;
+      Object.assign(call, { kind: "compaction", label: "compaction", end: at });
+      step.spans.push({ kind: "model", label: step.model, start: at });
       break;
     }
     case "timer.set":

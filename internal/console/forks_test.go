@@ -1,0 +1,51 @@
+package console_test
+
+import (
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+
+	"github.com/keel-agents/keel/events"
+)
+
+func TestAForkIsShownBesideItsOriginal(t *testing.T) {
+	r := newRig(t, "")
+	b := newTab(t, r.url)
+	original := r.run("a", askParcel, events.TypeRunEnded)
+	b.open("runs/" + original)
+	b.click(`[data-place$="step 2"] a`, "Fork")
+	b.focused("[name=model]")
+	b.press("small")
+	b.click("dialog textarea.mono", "")
+	eval[any](b, "document.activeElement.select()")
+	b.press("It is lost.")
+	b.click("dialog button.primary", "Fork")
+	b.see(".pair > :first-child .step", "The carrier says: Order 4977 was delivered")
+	b.see(".pair > :last-child .step", "The carrier says: It is lost.")
+	b.see(".pair > :last-child .facts", "demo/small")
+	b.see(".kept", "1 step kept")
+	b.look("compare")
+
+	b.click(".pair > :last-child .step a", "Request")
+	b.see("dialog .sent", "You answer order questions")
+	b.see("dialog .sent.tool", "It is lost.")
+	b.see("dialog .call", "track_parcel")
+	b.look("request")
+	b.click("dialog button", "JSON")
+	b.see("dialog .code", `"text": "It is lost."`)
+	assert.NotEqual(t, original, b.run())
+}
+
+func TestAFailedRunIsRetried(t *testing.T) {
+	r := newRig(t, "")
+	b := newTab(t, r.url)
+	failed := r.run("a", askFlaky, events.TypeRunEnded)
+	b.open("runs/" + failed)
+	b.see(".notice.bad", "out of credit")
+	r.mended.Store(true)
+	b.click("button", "Retry")
+	b.see(".step", "The address is changed.")
+	b.see(".facts", "Retry of"+failed)
+	b.click(".kept summary", "")
+	b.see(".kept .call", "lookup_order")
+}
