@@ -11,6 +11,7 @@ import (
 	"github.com/keel-agents/keel/agents"
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/kv"
+	"github.com/keel-agents/keel/internal/mergepatch"
 	"github.com/keel-agents/keel/internal/text"
 	"github.com/keel-agents/keel/providers"
 	"github.com/keel-agents/keel/tools"
@@ -236,7 +237,7 @@ func (c *Catalog) modelsOf(a agents.Agent, chosen string) ([]events.ModelSpec, e
 func (c *Catalog) ownModel(a agents.Agent) (events.ModelSpec, error) {
 	model, err := c.models.Resolve(a.Model)
 	model.Temperature = cmp.Or(a.Temperature, model.Temperature)
-	model.Options = mergePatch(model.Options, a.Options)
+	model.Options = mergepatch.Apply(model.Options, a.Options)
 	return model, err
 }
 

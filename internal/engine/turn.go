@@ -10,6 +10,7 @@ import (
 
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/kv"
+	"github.com/keel-agents/keel/internal/mergepatch"
 	"github.com/keel-agents/keel/internal/text"
 )
 
@@ -42,9 +43,9 @@ func (s *state) sections(past *events.View) map[string]string {
 }
 
 func (s *state) sessionState(past *events.View) json.RawMessage {
-	merged := mergePatch(past.State, s.started.State)
+	merged := mergepatch.Apply(past.State, s.started.State)
 	for _, patch := range s.patches {
-		merged = mergePatch(merged, patch)
+		merged = mergepatch.Apply(merged, patch)
 	}
 	return merged
 }
