@@ -7,6 +7,7 @@ import (
 	"path/filepath"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -145,8 +146,20 @@ func TestParallelToolsChangeTheirOwnViewsOfTheState(t *testing.T) {
 		}
 		return result, err
 	}
-	r.startWith(oneAgent, host.Options{Tools: []tools.Tool{buy, look}, ToolMiddleware: []tools.Middleware{{Wrap: auditing}}})
+	var items atomic.Int64
+	peeking := func(next providers.Provider) providers.Provider {
+		return providers.Func(func(ctx context.Context, req providers.Request) (events.LLMResponse, error) {
+			c, _ := state.Read[cart](req.State)
+			items.Store(int64(len(c.Items)))
+			return next.Generate(ctx, req)
+		})
+	}
+	r.startWith(oneAgent, host.Options{
+		Tools: []tools.Tool{buy, look}, ToolMiddleware: []tools.Middleware{{Wrap: auditing}}, ModelMiddleware: []providers.Middleware{peeking},
+	})
 	r.run(keel.Prompt{Text: "hi", Session: "ann", PromptOptions: events.PromptOptions{State: []byte(`{"customer": 7, "Items": ["milk"]}`)}})
+	assert.EqualValues(t, 2, items.Load())
+	assert.NotContains(t, string(r.lastRequest().Body), "milk")
 	r.run(keel.Prompt{Text: "again", Session: "ann", PromptOptions: events.PromptOptions{Tools: []string{"look"}}})
 	seen, err := os.ReadFile(filepath.Join(r.dir, "seen"))
 	require.NoError(t, err)

@@ -56,6 +56,9 @@ type Request struct {
 	Compaction bool
 	// CacheKey is the same for requests that share a prefix.
 	CacheKey string
+	// Run and State, its session's, are for middleware. No provider sends them.
+	Run   events.Ref      `json:"-"`
+	State json.RawMessage `json:"-"`
 	// OnDelta, if set, asks for a streamed answer. The provider calls it from
 	// one goroutine at a time, and not after Generate returns.
 	OnDelta func(Delta)

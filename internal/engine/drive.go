@@ -51,7 +51,7 @@ func (w *Worker) onHandoff(d bus.Delivery) error {
 		case reserve:
 			in.slot, err = w.reserve(&s, next.model)
 		case callModel:
-			in.outcome, err = w.callModel(calling, &s, in.agent, next)
+			in.outcome, err = w.callModel(calling, &s, in, next)
 		case park:
 			return w.park(r.id, next)
 		case queue:
@@ -139,8 +139,10 @@ func slotGap(perMinute int) time.Duration {
 }
 
 // callModel makes one attempt. Its error is the worker's; the model's is in the outcome.
-func (w *Worker) callModel(ctx context.Context, s *state, agent *pinned, call callModel) (*outcome, error) {
-	req := call.request
+func (w *Worker) callModel(ctx context.Context, s *state, in input, call callModel) (*outcome, error) {
+	ctx, _ = w.enter(ctx, s.first, Work{Attempt: s.step.call.number})
+	req, agent := call.request, in.agent
+	req.Run, req.State = s.first.Ref, s.sessionState(in.past)
 	if agent.Stream && call.compaction != nil {
 		req.OnDelta = func(providers.Delta) {} // It is no part of the answer.
 	} else if agent.Stream {

@@ -17,6 +17,8 @@ import (
 type run struct {
 	id  string
 	bus *bus.Bus
+	// watch is nil unless the worker has an observer.
+	watch *watch
 
 	mu    sync.Mutex
 	state state
@@ -82,6 +84,9 @@ func (r *run) advance(ctx context.Context, decide func(s *state, now time.Time) 
 			return t.next, r.state, err
 		}
 		stored, err := r.bus.AppendAll(ctx, t.entries, r.last.Seq)
+		if r.watch != nil {
+			r.watch.tell(t.progress[:len(stored)]...)
+		}
 		if err == nil {
 			r.state, r.last, r.own = t.state, stored[len(stored)-1], stored
 			if t.next != nil {
@@ -106,6 +111,8 @@ const longestTransition = 64
 // transition is events that follow each other with no I/O between them.
 type transition struct {
 	entries []bus.Entry
+	// progress has one for each entry, if the run is watched.
+	progress []Progress
 	// state is the run once they are stored, and next is what to do then, if that is known.
 	state state
 	next  decision
@@ -133,6 +140,9 @@ func (r *run) draft(ctx context.Context, decide func(s *state, now time.Time) de
 			t.state.step.calls = slices.Clone(t.state.step.calls) // All else is only ever appended to.
 		}
 		t.entries = append(t.entries, entry)
+		if r.watch != nil {
+			t.progress = append(t.progress, r.watch.progress(&t.state, entry.Event))
+		}
 		if t.state.apply(entry.Event); t.state.handoff == entry.Event.Sequence.Number {
 			break
 		}
@@ -199,6 +209,9 @@ func (r *run) start(ctx context.Context, first events.Event) error {
 		r.reset()
 		r.apply(rec)
 		r.own = []bus.Record{rec}
+		if r.watch != nil {
+			r.watch.tell(r.watch.progress(&r.state, rec.Event))
+		}
 	}
 	return err
 }

@@ -62,10 +62,12 @@ type step struct {
 	number int
 	began  time.Time
 	open   bool
-	// attempt and model are the latest model call's, and calling says that it has no outcome yet.
+	// attempt and model are the latest model call's, calling says that it has no
+	// outcome yet, and call is where it began.
 	attempt  int
 	model    string
 	calling  bool
+	call     mark
 	failures []failure
 	// overflowed says that the provider found the request too long, and no compaction has followed.
 	overflowed bool
@@ -73,6 +75,12 @@ type step struct {
 	calls      []call
 	usage      events.Usage
 	err        *events.Error
+}
+
+// mark is an event's number and time.
+type mark struct {
+	number int
+	at     time.Time
 }
 
 type failure struct {
@@ -93,6 +101,7 @@ type call struct {
 	event int
 	// since is the time from which a wait takes events.
 	since time.Time
+	times CallTimes
 }
 
 func (s *state) apply(e events.Event) {
@@ -134,6 +143,7 @@ func (s *state) apply(e events.Event) {
 		s.respond(d)
 	case events.ContextCompacted:
 		s.compact(d)
+		s.step.call = s.here()
 		s.spend(d.Usage)
 	case events.TimerSet:
 		s.fail(d.Failure)
@@ -144,13 +154,13 @@ func (s *state) apply(e events.Event) {
 	case events.ToolRewritten:
 		s.update(d.CallID, func(c *call) { c.rewritten = &d })
 	case events.ApprovalRequested:
-		s.update(d.CallID, func(c *call) { c.request, c.event = &d, e.Sequence.Number })
+		s.update(d.CallID, func(c *call) { c.request, c.event, c.times.Asked = &d, e.Sequence.Number, e.Time })
 	case events.ApprovalResolved:
-		s.update(d.CallID, func(c *call) { c.answer = &d })
+		s.update(d.CallID, func(c *call) { c.answer, c.times.Answered = &d, e.Time })
 		s.answers = append(s.answers, d.Request)
 		s.handOff()
 	case events.ToolCall:
-		s.update(d.CallID, func(c *call) { c.release, c.event, c.since = &d, e.Sequence.Number, s.acted })
+		s.update(d.CallID, func(c *call) { c.release, c.event, c.since, c.times.Released = &d, e.Sequence.Number, s.acted, e.Time })
 		if d.Awaits != "" {
 			s.waits = append(s.waits, d.CallID)
 		}
@@ -191,8 +201,10 @@ func endsAttempt(data events.Data) bool {
 
 func (s *state) handOff() { s.handoff, s.claim = s.last.Sequence.Number, events.Claim{} }
 
+func (s *state) here() mark { return mark{s.last.Sequence.Number, s.last.Time} }
+
 func (s *state) beginCall(attempt int, model string, claim events.Claim) {
-	s.step.attempt, s.step.model, s.step.calling = attempt, model, true
+	s.step.attempt, s.step.model, s.step.calling, s.step.call = attempt, model, true, s.here()
 	s.claim, s.timer = claim, events.TimerSet{}
 }
 
@@ -218,7 +230,7 @@ func (s *state) spend(usage events.Usage) {
 }
 
 func (s *state) settle(result events.ToolResult) {
-	s.update(result.CallID, func(c *call) { c.result = &result })
+	s.update(result.CallID, func(c *call) { c.result, c.times.Ended = &result, s.last.Time })
 	s.spend(result.Usage)
 	if !result.EventTime.Before(s.acted) {
 		s.acted = result.EventTime.Add(time.Nanosecond)

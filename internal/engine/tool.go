@@ -22,6 +22,8 @@ const justNow = time.Second
 
 // toolJob is a delivered tool.call, with all that is needed to run it.
 type toolJob struct {
+	// first is the run's first event.
+	first events.Event
 	agent *pinned
 	spec  events.ToolSpec
 	call  tools.Call
@@ -49,6 +51,7 @@ func (w *Worker) onToolCall(d bus.Delivery) error {
 	if in.unserved, err = w.place(job, d.Time); err != nil {
 		return err
 	}
+	calling, job.call.TraceParent = w.enter(calling, job.first, Work{Call: job.call.ID})
 	if job.spec.Idempotent {
 		defer context.AfterFunc(w.taking, done)()
 	}
@@ -96,7 +99,7 @@ func (w *Worker) jobFor(r *run, e events.Event, delivery uint64) (*toolJob, erro
 	if err != nil {
 		return nil, err
 	}
-	job := &toolJob{agent: agent, spec: spec, call: s.toolCall(agent, past, released)}
+	job := &toolJob{first: s.first, agent: agent, spec: spec, call: s.toolCall(agent, past, released)}
 	if w.config.Tools {
 		job.tool, _ = w.config.Catalog.tools.Get(released.Name)
 	}

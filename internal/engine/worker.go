@@ -42,6 +42,8 @@ type WorkerConfig struct {
 	Hooks      []agents.Hook
 	// AddWait stores a call of wait_for_event, and returns its event if that has come already.
 	AddWait func(context.Context, *bus.Bus, kv.Wait) (match kv.Match, found bool, err error)
+	// Observer is optional.
+	Observer Observer
 	// Reload, if set, is called before a run takes its agent from the catalog, and may change that.
 	Reload func()
 }
@@ -59,6 +61,7 @@ type Worker struct {
 	routes subjectLocks
 	view   peerView
 	link   *link
+	watch  *watch
 
 	refreshing sync.Mutex
 	queues     map[string]context.CancelFunc
@@ -79,6 +82,9 @@ func StartWorker(ctx context.Context, config WorkerConfig) (*Worker, error) {
 	store := kv.New(config.Bus)
 	runs, _ := lru.New[string, *run](cachedRuns) // It fails only for a size under 1.
 	w := &Worker{config: config, bus: config.Bus, store: store, log: config.Logger, runs: runs, pins: newPins(store)}
+	if config.Observer != nil {
+		w.watch = &watch{observer: config.Observer, catalog: config.Catalog, pins: &w.pins}
+	}
 	w.life, w.abandon = context.WithCancel(context.WithoutCancel(ctx))
 	w.taking, w.stop = context.WithCancel(w.life)
 	w.link = &link{nc: w.bus.JetStream().Conn(), made: time.Now()}
@@ -146,7 +152,7 @@ func (w *Worker) run(id string) *run {
 	if r, ok := w.runs.Get(id); ok {
 		return r
 	}
-	r := &run{id: id, bus: w.bus}
+	r := &run{id: id, bus: w.bus, watch: w.watch}
 	if other, ok, _ := w.runs.PeekOrAdd(id, r); ok {
 		return other
 	}
