@@ -170,7 +170,8 @@ func TestAStreamIsOneRunHoweverOftenItIsRead(t *testing.T) {
 	r := newRig(t, echo)
 	h := r.startWith(oneAgent, host.Options{})
 	stream := r.client.Stream(r.ctx, "", keel.Prompt{Text: "hi"})
-	for range stream {
+	for _, err := range stream {
+		require.NoError(t, err)
 		break
 	}
 	assert.Equal(t, "hi", keeltest.Collect(t, stream).Ended().Output)
