@@ -56,6 +56,9 @@ func (u *users) weather(s storm) outcome {
 			var struck sync.WaitGroup
 			for _, f := range round {
 				time.Sleep(f.after + time.Duration(s.rng.Int64N(int64(callLatency))))
+				if f.silences {
+					u.world.ledger.awaitPayment(f.target) // The worst moment.
+				}
 				blows = append(blows, blow{f, time.Now(), alone})
 				u.note(f.kind + ": " + f.target)
 				struck.Go(func() { f.strike(); u.note("mended: " + f.target) })

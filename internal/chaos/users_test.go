@@ -24,6 +24,9 @@ import (
 // openSessions bounds the backlog, so that a slow machine takes longer and no more.
 const openSessions = 300
 
+// runaway is more events than any job needs. A run that goes round in circles is no sign of life.
+const runaway = 500
+
 // users send a plan's prompts, watch the runs, and approve, cancel and ship as it
 // says. They repeat each request until it is acknowledged.
 type users struct {
@@ -159,7 +162,9 @@ func (u *users) react(ctx context.Context, e events.Event) {
 	u.mu.Lock()
 	defer u.mu.Unlock()
 	earlier := u.seen[e.Run]
-	u.seen[e.Run], u.heard = append(earlier, e), time.Now()
+	if u.seen[e.Run] = append(earlier, e); len(earlier) < runaway {
+		u.heard = time.Now()
+	}
 	j := u.world.jobOf(u.seen[e.Run])
 	if j == nil || slices.ContainsFunc(earlier, func(before events.Event) bool { return before.Type() == e.Type() }) {
 		return // People act on the first event of each type.

@@ -52,6 +52,19 @@ func (l *ledger) add(e entry, header http.Header) (receipt string) {
 	return e.receipt
 }
 
+// awaitPayment returns as soon as a worker makes a call that is not idempotent, or after a second.
+func (l *ledger) awaitPayment(worker string) {
+	since := func(n int) []entry {
+		l.mu.Lock()
+		defer l.mu.Unlock()
+		return l.entries[n:]
+	}
+	paid := func(e entry) bool { return e.worker == worker && once(e.tool) }
+	for before, giveUp := len(since(0)), time.Now().Add(time.Second); time.Now().Before(giveUp) && !slices.ContainsFunc(since(before), paid); {
+		time.Sleep(5 * time.Millisecond)
+	}
+}
+
 // byKey returns the tries of each call, oldest first.
 func (l *ledger) byKey() map[string][]entry {
 	l.mu.Lock()
