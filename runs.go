@@ -59,20 +59,22 @@ type Filter struct {
 	Agent   string
 	Session string
 	Status  events.Status
-	Since   time.Time
+	// Since and Until bound a run's Time, and include themselves.
+	Since, Until time.Time
 	// Unknown keeps the runs that have a tool call whose outcome is unknown.
 	Unknown bool
 }
 
 func (f Filter) matches(r Run) bool {
 	return (f.Session == "" || r.Session == f.Session) && (f.Status == "" || r.Status == f.Status) &&
-		!r.Time.Before(f.Since) && (!f.Unknown || r.UnknownCalls > 0)
+		!r.Time.Before(f.Since) && (f.Until.IsZero() || !r.Time.After(f.Until)) && (!f.Unknown || r.UnknownCalls > 0)
 }
 
 // Runs yields the runs that match, newest first. It reads as the loop goes on,
 // so stopping early is cheap.
 func (c *Client) Runs(ctx context.Context, f Filter) iter.Seq2[Run, error] {
 	return func(yield func(Run, error) bool) {
+		f := c.narrow(ctx, f)
 		for run, err := range c.allRuns(ctx, f) {
 			if err != nil {
 				yield(Run{}, err)
@@ -83,6 +85,28 @@ func (c *Client) Runs(ctx context.Context, f Filter) iter.Seq2[Run, error] {
 			}
 		}
 	}
+}
+
+// storeLag is how long after its own time an event may be stored, with two machines' clocks.
+const storeLag = time.Second
+
+// narrow spares a search for runs that have not ended the history before them: each
+// still has its prompt in the inbox, or descends from one that has.
+func (c *Client) narrow(ctx context.Context, f Filter) Filter {
+	if f.Status != events.StatusQueued && f.Status != events.StatusRunning && f.Status != events.StatusWaiting {
+		return f
+	}
+	oldest := time.Now()
+	for q, err := range c.bus.Inbox(ctx, "") {
+		if oldest = q.Time; err != nil {
+			return f
+		}
+		break
+	}
+	if since := oldest.Add(-time.Minute); since.After(f.Since) {
+		f.Since = since
+	}
+	return f
 }
 
 // allRuns merges the queued runs into the started ones. It reads both from their
@@ -97,7 +121,11 @@ func (c *Client) allRuns(ctx context.Context, f Filter) iter.Seq2[Run, error] {
 			listed[run.ID] = true
 			return yield(run, err) && err == nil
 		}
-		nextPrompt, stop := iter.Pull2(c.bus.NewestPrompts(ctx, f.Agent, f.Session))
+		var from time.Time
+		if !f.Until.IsZero() {
+			from = f.Until.Add(storeLag)
+		}
+		nextPrompt, stop := iter.Pull2(c.bus.NewestPrompts(ctx, f.Agent, f.Session, from))
 		defer stop()
 		q, failed, more := nextPrompt()
 		listQueued := func(after time.Time) bool {
@@ -111,7 +139,7 @@ func (c *Client) allRuns(ctx context.Context, f Filter) iter.Seq2[Run, error] {
 			}
 			return true
 		}
-		for start, err := range c.bus.Starts(ctx, f.Agent, f.Session) {
+		for start, err := range c.bus.StartsBefore(ctx, f.Agent, f.Session, from) {
 			if err != nil {
 				list(Run{}, err)
 				return

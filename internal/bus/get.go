@@ -157,8 +157,19 @@ func (b *Bus) Walk(ctx context.Context, stream, filter string, after uint64) ite
 // WalkBack yields the messages that match filter, newest first. A stream reads
 // only forwards, so it reads stretches that lie ever further back.
 func (b *Bus) WalkBack(ctx context.Context, stream, filter string) iter.Seq2[Msg, error] {
+	return b.walkBackFrom(ctx, stream, filter, time.Time{})
+}
+
+// walkBackFrom begins at a time, unless that is zero.
+func (b *Bus) walkBackFrom(ctx context.Context, stream, filter string, from time.Time) iter.Seq2[Msg, error] {
 	return func(yield func(Msg, error) bool) {
-		last, err := b.end(ctx, stream, ">")
+		last, err := Msg{}, ErrNotFound
+		if !from.IsZero() {
+			last, err = b.get(ctx, stream, getRequest{Since: from})
+		}
+		if errors.Is(err, ErrNotFound) {
+			last, err = b.end(ctx, stream, ">")
+		}
 		for end, length := last.Seq, uint64(64); err == nil && end > 0; {
 			start := end - min(end, length)
 			var stretch []Msg

@@ -152,14 +152,15 @@ func (b *Bus) Inbox(ctx context.Context, agent string) iter.Seq2[Queued, error] 
 	}
 }
 
-// NewestPrompts yields the stored prompts of an agent's session, newest first. Empty names match all.
-func (b *Bus) NewestPrompts(ctx context.Context, agent, session string) iter.Seq2[Queued, error] {
+// NewestPrompts yields the stored prompts of an agent's session, newest first.
+// Empty names match all, and a zero time is now.
+func (b *Bus) NewestPrompts(ctx context.Context, agent, session string, from time.Time) iter.Seq2[Queued, error] {
 	filter := promptPrefix + ">"
 	if session != "" {
 		filter = promptPrefix + Token(agent) + "." + Token(session)
 	}
 	return func(yield func(Queued, error) bool) {
-		for msg, err := range b.WalkBack(ctx, promptStream, filter) {
+		for msg, err := range b.walkBackFrom(ctx, promptStream, filter, from) {
 			if q := ReadPrompt(msg); (err != nil || agent == "" || q.Ref.Agent == agent) && !yield(q, err) {
 				return
 			}
@@ -171,7 +172,7 @@ func (b *Bus) NewestPrompts(ctx context.Context, agent, session string) iter.Seq
 func (b *Bus) FindQueued(ctx context.Context, agent, run string) (Queued, error) {
 	// Most who look have only just sent it, and the inbox also holds the prompt of every waiting run.
 	recent := 256
-	for q, err := range b.NewestPrompts(ctx, agent, "") {
+	for q, err := range b.NewestPrompts(ctx, agent, "", time.Time{}) {
 		if err != nil || q.Ref.Run == run {
 			return q, err
 		}

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"iter"
 	"strings"
+	"time"
 
 	"github.com/keel-agents/keel/events"
 )
@@ -37,8 +38,13 @@ func (b *Bus) LastEvent(ctx context.Context, run string) (Record, error) {
 // Starts yields the run.started events of an agent's session, newest first.
 // Empty names match all.
 func (b *Bus) Starts(ctx context.Context, agent, session string) iter.Seq2[Record, error] {
+	return b.StartsBefore(ctx, agent, session, time.Time{})
+}
+
+// StartsBefore is [Bus.Starts] from about a time back, unless that is zero.
+func (b *Bus) StartsBefore(ctx context.Context, agent, session string, from time.Time) iter.Seq2[Record, error] {
 	filter := "keel.log.*." + Token(agent) + "." + Token(session) + "." + string(events.TypeRunStarted)
-	return b.records(ctx, runStream, b.WalkBack(ctx, runStream, filter))
+	return b.records(ctx, runStream, b.walkBackFrom(ctx, runStream, filter, from))
 }
 
 // records decodes messages, and sets aside those that it cannot.

@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"time"
 
 	"github.com/keel-agents/keel"
 	"github.com/keel-agents/keel/events"
@@ -34,6 +35,9 @@ func (a *API) listRuns(w http.ResponseWriter, r *http.Request) error {
 	paging, err := readPaging(r.URL.Query())
 	if err := cmp.Or(filterErr, err); err != nil {
 		return err
+	}
+	if paging.after.ID != "" {
+		filter.Until = paging.after.Time.Add(time.Second) // Runs that started together are not stored in the order of their times.
 	}
 	shortened := func(yield func(keel.Run, error) bool) {
 		for run, err := range a.client.Runs(r.Context(), filter) {
