@@ -1,6 +1,7 @@
 package host_test
 
 import (
+	"bytes"
 	"context"
 	"fmt"
 	"os"
@@ -184,23 +185,31 @@ func TestAStoreThatLostTailsGoesOn(t *testing.T) {
 		}
 	}
 	cut := func(block []byte) []byte { return block[:len(block)*2/3] }
+	flipLast := func(subject string) func([]byte) []byte {
+		return func(block []byte) []byte {
+			block[bytes.LastIndex(block, []byte(subject))+len(subject)+8] ^= 0x10
+			return block
+		}
+	}
 	flip := func(block []byte) []byte { block[len(block)*2/3] ^= 0x10; return block }
 
 	for name, c := range map[string]struct {
 		harm   func(*testing.T, string)
 		report string
 	}{
-		"the log":                    {edit("KEEL_RUNS", cut), "KEEL_RUNS"},
-		"the log and its consumers":  {revert("KEEL_RUNS"), ""},
-		"the log, consumers ahead":   {revert("KEEL_RUNS/msgs"), ""},
-		"the consumers alone":        {revert("KEEL_RUNS/obs", "KEEL_PROMPTS/obs"), ""},
-		"the inbox and consumers":    {revert("KEEL_PROMPTS"), "KEEL_PROMPTS"},
-		"the inbox, consumers ahead": {revert("KEEL_PROMPTS/msgs"), "KEEL_PROMPTS"},
-		"the sessions":               {revert("KV_KEEL_SESSIONS"), "KV_KEEL_SESSIONS"},
-		"the timers":                 {revert("KEEL_TIMERS/msgs"), ""},
-		"the pinned agents":          {edit("KV_KEEL_SPECS", cut), "the pinned agent"},
-		"a bit of the log":           {edit("KEEL_RUNS", flip), ""},
-		"a bit of the sessions":      {edit("KV_KEEL_SESSIONS", flip), ""},
+		"the log":                     {edit("KEEL_RUNS", cut), "KEEL_RUNS"},
+		"the log and its consumers":   {revert("KEEL_RUNS"), ""},
+		"the log, consumers ahead":    {revert("KEEL_RUNS/msgs"), ""},
+		"the consumers alone":         {revert("KEEL_RUNS/obs", "KEEL_PROMPTS/obs"), ""},
+		"the inbox and consumers":     {revert("KEEL_PROMPTS"), "KEEL_PROMPTS"},
+		"the inbox, consumers ahead":  {revert("KEEL_PROMPTS/msgs"), "KEEL_PROMPTS"},
+		"the sessions":                {revert("KV_KEEL_SESSIONS"), "KV_KEEL_SESSIONS"},
+		"the timers":                  {revert("KEEL_TIMERS/msgs"), ""},
+		"the pinned agents":           {edit("KV_KEEL_SPECS", cut), "the pinned agent"},
+		"a bit of the log":            {edit("KEEL_RUNS", flip), ""},
+		"a bit of a head":             {edit("KV_KEEL_SESSIONS", flipLast("default.talk.head")), "talk.head"},
+		"a bit of a run's last event": {edit("KEEL_RUNS", flipLast("tool.call.sleep")), "talk.log.damaged"},
+		"a bit of the sessions":       {edit("KV_KEEL_SESSIONS", flip), ""},
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()

@@ -141,6 +141,9 @@ func (b *Bus) PublishGuarded(ctx context.Context, msg *nats.Msg, filter string, 
 		case err == nil:
 			return ack.Sequence, nil
 		case code == jetstream.JSErrCodeStreamWrongLastSequence:
+			if after == 0 {
+				b.coverRot(ctx, msg, filter, err)
+			}
 			return 0, ErrConflict
 		case code != jetstream.JSErrCodeStreamWrongLastSequenceConstant || time.Now().After(giveUp):
 			return 0, err
