@@ -19,9 +19,10 @@ const (
 )
 
 var (
-	errNoFront  = errors.New("no front matter: begin the file with a line of ---, a name and a description, and another line of ---")
-	errUnclosed = errors.New("the front matter is not closed by a line of ---")
-	errTooLarge = fmt.Errorf("the file is larger than %d MiB", maxFileBytes>>20)
+	errNoFront   = errors.New("no front matter: begin the file with a line of ---, a name and a description, and another line of ---")
+	errUnclosed  = errors.New("the front matter is not closed by a line of ---")
+	errLongFront = fmt.Errorf("the front matter is not closed within %d KiB, which is the limit", maxFrontBytes>>10)
+	errTooLarge  = fmt.Errorf("the file is larger than %d MiB", maxFileBytes>>20)
 )
 
 // document is the start of a SKILL.md, or all of it.
@@ -37,7 +38,10 @@ type document struct {
 func readFront(path string) (document, error) {
 	doc, err := readDocument(path, headBytes)
 	if errors.Is(err, errUnclosed) && !doc.whole {
-		return readDocument(path, maxFrontBytes)
+		doc, err = readDocument(path, maxFrontBytes)
+	}
+	if errors.Is(err, errUnclosed) && !doc.whole {
+		err = errLongFront
 	}
 	return doc, err
 }

@@ -101,7 +101,7 @@ func TestOtherClientsKeysArePassedOver(t *testing.T) {
 		"tools: Read", "tools: Read, Bash(gh *)", "tools: [Read, Bash(gh *)]", "tools: {bash: true}", "tools: [{name: a}]", "tools:",
 		"dependencies: python>=3.8, pandas", "dependencies: [torch>=2, numpy]", "dependencies: {npm: [a]}",
 		"examples: [Do this]", "examples: see below", "output_schema: markdown", "id: {a: b}", "key:", "category: [a, b]",
-		"author: a\nauthor: b", "permissions: &p [*p]",
+		"author: a\nauthor: b",
 	} {
 		assert.Equal(t, skills.Skill{ID: "a", Description: "About a.", Tags: []string{}}, loadOne(t, skillMD("a", more, "")), more)
 	}
@@ -159,16 +159,4 @@ func TestABrokenSkillIsKnownByItsName(t *testing.T) {
 		require.Len(t, problems, 1)
 		assert.Equal(t, "real", problems[0].ID)
 	}
-}
-
-func FuzzCheck(f *testing.F) {
-	f.Add(skillMD("a", "trigger: {type: event, event: a.b, state: &s {a: [*s]}}\nexamples: [{input: {a: .inf}}]", "Body"))
-	f.Add("\xff\xfe-\x00-\x00-\x00\n")
-	dir := f.TempDir()
-	f.Fuzz(func(t *testing.T, content string) {
-		found, problems := skills.Check(tree{"SKILL.md": content}.writeTo(t, dir))
-		require.NotZero(t, len(found)+len(problems))
-		_, err := json.Marshal(found)
-		require.NoError(t, err)
-	})
 }

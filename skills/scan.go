@@ -69,7 +69,9 @@ func read(file place, before *source) *source {
 	var doc document
 	if err == nil {
 		now.stamp = stampOf(info)
-		doc, err = readFront(file.real)
+		if doc, err = readFront(file.real); err == nil && info.Size() > maxFileBytes {
+			doc, err = document{}, errTooLarge
+		}
 	}
 	if _, unreadable := errors.AsType[*os.PathError](err); unreadable {
 		now.settled = false // That may pass without a change to the file.

@@ -50,6 +50,9 @@ func parseMapping(front string) (mapping, error) {
 	if root.Kind != yaml.MappingNode {
 		return nil, errorAt(root.Line, "the front matter must be lines of key: value, with a name and a description")
 	}
+	if line, err := yamljson.Check(root); err != nil {
+		return nil, lineError{line, err}
+	}
 	return mappingOf(root), nil
 }
 

@@ -15,6 +15,7 @@ import (
 
 	"github.com/keel-agents/keel/agents"
 	"github.com/keel-agents/keel/internal/text"
+	"github.com/keel-agents/keel/internal/yamljson"
 	"github.com/keel-agents/keel/providers"
 	"github.com/keel-agents/keel/tools/httptool"
 	"github.com/keel-agents/keel/tools/mcp"
@@ -108,6 +109,9 @@ func (d *decoder) load(path string, data []byte) (*File, error) {
 	f := &File{path: path, lines: map[string]int{}}
 	if root == nil {
 		return f, nil
+	}
+	if line, err := yamljson.Check(root); err != nil {
+		return nil, fmt.Errorf("%s:%d: %w", path, line, err)
 	}
 	d.file = f
 	d.decode(root, reflect.ValueOf(f).Elem(), "")

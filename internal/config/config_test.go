@@ -85,8 +85,8 @@ func TestMistakesNameTheirLine(t *testing.T) {
 		"\nversion: 2\nnew_key: 1":                "keel.yaml:2: version: this Keel reads version 1",
 		"version:\u00a01\nagents: {}":             "line 1 has a no-break space",
 		"version: 1\n---\nagents: {}":             "keel.yaml:3: a second document",
-		"agents:\n  a:\n    options: &x {a: *x}":  "keel.yaml:3: agents.a.options: anchor 'x' value contains itself",
-		"agents:\n  a: &x\n    <<: *x":            "may contain itself",
+		"agents:\n  a:\n    options: &x {a: *x}":  "keel.yaml:3: the alias *x is inside the value that it stands for",
+		"agents:\n  a: &x\n    <<: *x":            "keel.yaml:3: the alias *x is inside",
 		"agents:\n  a:\n    system: caf\xe9 here": "save it as UTF-8",
 	} {
 		_, err := Load(write(t, "keel.yaml", source), nil)

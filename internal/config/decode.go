@@ -18,18 +18,14 @@ import (
 	"github.com/keel-agents/keel/internal/yamljson"
 )
 
-// maxValues stops aliases that multiply, or that contain themselves.
-const maxValues = 100_000
-
 var secretKey = regexp.MustCompile(`\.(api_key|secret)$|\.(headers|env)\.`)
 
 // decoder fills Go values from YAML nodes. The library's own cannot expand
 // variables, suggest a key, or remember the line of a value that proves wrong later.
 type decoder struct {
-	file   *File
-	env    Env
-	values int
-	errs   []error
+	file *File
+	env  Env
+	errs []error
 	// inspecting lets the variables of connections be unset.
 	inspecting bool
 }
@@ -43,24 +39,17 @@ func (d *decoder) fail(node *yaml.Node, path string, err error) {
 	}
 }
 
-// resolve follows an alias. It returns nil once the file has proved too large.
-func (d *decoder) resolve(node *yaml.Node) *yaml.Node {
-	if d.values++; d.values == maxValues {
-		d.fail(node, "", fmt.Errorf("with its aliases the file has over %d values; one may contain itself", maxValues))
-	}
-	switch {
-	case d.values >= maxValues:
-		return nil
-	case node.Kind == yaml.AliasNode:
+func resolve(node *yaml.Node) *yaml.Node {
+	if node.Kind == yaml.AliasNode {
 		return node.Alias
 	}
 	return node
 }
 
-func isNull(node *yaml.Node) bool { return node == nil || node.ShortTag() == "!!null" }
+func isNull(node *yaml.Node) bool { return node.ShortTag() == "!!null" }
 
 func (d *decoder) decode(node *yaml.Node, into reflect.Value, path string) {
-	if node = d.resolve(node); isNull(node) {
+	if node = resolve(node); isNull(node) {
 		return
 	}
 	switch kind := into.Kind(); {
@@ -161,7 +150,7 @@ type entry struct{ key, value *yaml.Node }
 
 // entries returns a mapping's own entries in order, then those that it merges with <<.
 func (d *decoder) entries(node *yaml.Node, path string) []entry {
-	if node == nil || !d.expect(node, yaml.MappingNode, path) {
+	if !d.expect(node, yaml.MappingNode, path) {
 		return nil
 	}
 	var all, merged []entry
@@ -170,10 +159,10 @@ func (d *decoder) entries(node *yaml.Node, path string) []entry {
 		switch key, value := pair[0], pair[1]; {
 		case key.ShortTag() == "!!merge" && value.Kind == yaml.SequenceNode:
 			for _, source := range value.Content {
-				merged = append(merged, d.entries(d.resolve(source), path)...)
+				merged = append(merged, d.entries(resolve(source), path)...)
 			}
 		case key.ShortTag() == "!!merge":
-			merged = append(merged, d.entries(d.resolve(value), path)...)
+			merged = append(merged, d.entries(resolve(value), path)...)
 		case lines[key.Value] != 0:
 			d.fail(key, path, fmt.Errorf("the key %q is also on line %d; keep one", key.Value, lines[key.Value]))
 		default:

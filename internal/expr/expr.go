@@ -15,6 +15,7 @@ import (
 	"cel.dev/cel-go/common/types/ref"
 	"cel.dev/cel-go/common/types/traits"
 	"cel.dev/cel-go/ext"
+	"cel.dev/cel-go/interpreter"
 )
 
 // costLimit stops an expression that loops over large data.
@@ -132,6 +133,9 @@ func (e *Expr) JSON(vars Input) (json.RawMessage, error) {
 
 func (e *Expr) eval(vars Input) (ref.Val, error) {
 	value, _, err := e.program.Eval(activation{vars.scope()})
+	if stopped, ok := errors.AsType[interpreter.EvalCancelledError](err); ok && stopped.Cause == interpreter.CostLimitExceeded {
+		return nil, fmt.Errorf("%s: its cost passed the limit of %d, about one for each operation; loop over less data", e.source, costLimit)
+	}
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", e.source, err)
 	}

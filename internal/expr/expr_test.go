@@ -1,6 +1,7 @@
 package expr
 
 import (
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -38,4 +39,18 @@ func TestTemplatesKeepDigitsAndEscapeValues(t *testing.T) {
 
 	_, err = ParseTemplate("{{ args.id", "args")
 	assert.ErrorContains(t, err, "no }}")
+}
+
+func TestTheCostLimitIsNamed(t *testing.T) {
+	list := Vars{"list": []byte("[" + strings.Repeat("1,", 9_999) + "1]")}
+	once, err := Compile("list.all(a, a == 1)", "list")
+	require.NoError(t, err)
+	all, err := once.Bool(list)
+	require.NoError(t, err)
+	assert.True(t, all)
+
+	squared, err := Compile("list.all(a, list.all(b, a == b))", "list")
+	require.NoError(t, err)
+	_, err = squared.Bool(list)
+	assert.ErrorContains(t, err, "limit of 1000000")
 }

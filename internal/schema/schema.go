@@ -25,6 +25,9 @@ type Schema struct {
 // Compile checks and compiles a schema. It follows no reference out of it.
 func Compile(source json.RawMessage) (*Schema, error) {
 	const url = "keel:///schema.json"
+	if text.TooDeep(source) {
+		return nil, fmt.Errorf("not a valid JSON Schema: it nests more than %d deep", text.MaxDepth)
+	}
 	doc, err := jsonschema.UnmarshalJSON(bytes.NewReader(source))
 	if err != nil {
 		return nil, fmt.Errorf("not JSON: %w", err)

@@ -10,10 +10,10 @@ import (
 	"go.yaml.in/yaml/v3"
 )
 
-// Encode returns a node as JSON. If expand is not nil, each scalar's text goes
-// through it, and an unquoted one gets the type of what it becomes.
+// Encode returns a node of a document that passed [Check] as JSON. If expand is not nil,
+// each scalar's text goes through it, and an unquoted one gets the type of what it becomes.
 func Encode(node *yaml.Node, expand func(*yaml.Node) string) (json.RawMessage, error) {
-	// Decoding refuses repeated keys, and aliases that contain themselves or multiply.
+	// Decoding refuses repeated keys, and merges of what is no mapping.
 	if err := node.Decode(new(any)); err != nil {
 		return nil, err
 	}

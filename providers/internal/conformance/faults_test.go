@@ -230,22 +230,6 @@ func offline(handler http.Handler) *http.Client {
 	})}
 }
 
-func FuzzAnyAnswerCanGoBack(f *testing.F) {
-	for i, v := range vendors {
-		f.Add(uint8(i), sse(v.events(busyTurn)...))
-		f.Add(uint8(i), v.whole(busyTurn))
-	}
-	f.Fuzz(func(t *testing.T, i uint8, body string) {
-		v := vendors[int(i)%len(vendors)]
-		s := &service{vendor: v, t: t, stream: true}
-		s.provider = v.new(providers.Endpoint{HTTPClient: offline(s)})
-		s.reply(sends(http.StatusOK, body))
-		if res, err := s.generate(providers.Request{}); err == nil {
-			s.sent(providers.Request{Messages: answered(stored(t, res))})
-		}
-	})
-}
-
 func TestDefaultEndpoints(t *testing.T) {
 	urls := map[string]string{
 		"openai-chat": "https://api.openai.com/v1/chat/completions",

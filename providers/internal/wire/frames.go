@@ -11,15 +11,19 @@ import (
 	"github.com/keel-agents/keel/providers"
 )
 
-// maxFrame bounds one event, or a whole answer that is not streamed.
-const maxFrame = 64 << 20
+// maxAnswer bounds a body. A stream takes a few hundred bytes for each token.
+const maxAnswer = 128 << 20
 
 // Done is the frame that ends a Chat Completions stream. All others are objects.
 const Done = "[DONE]"
 
 // read gives a body to the call's decoder, and fails unless it held a whole answer.
 func read(body io.Reader, call Call) error {
-	for frame, err := range frames(body) {
+	limited := &io.LimitedReader{R: body, N: maxAnswer}
+	for frame, err := range frames(limited) {
+		if limited.N == 0 {
+			break
+		}
 		if failure, ok := errors.AsType[*providers.Error](err); ok {
 			return failure
 		}
@@ -36,6 +40,9 @@ func read(body io.Reader, call Call) error {
 		if err != nil {
 			return err
 		}
+	}
+	if limited.N == 0 {
+		return Rejected("the answer reached %d MiB, which is the limit; set max_output_tokens", maxAnswer>>20)
 	}
 	if !call.Decoder.Complete() {
 		return Unavailable("the answer ended before the model had finished")
@@ -90,7 +97,7 @@ func frames(body io.Reader) iter.Seq2[[]byte, error] {
 
 // documents yields each JSON value, and each element of one that is an array.
 func documents(r io.Reader, yield func([]byte, error) bool) {
-	values := json.NewDecoder(io.LimitReader(r, maxFrame))
+	values := json.NewDecoder(r)
 	for {
 		var value json.RawMessage
 		if err := values.Decode(&value); err != nil {
@@ -117,14 +124,17 @@ func elements(value json.RawMessage) []json.RawMessage {
 
 // serverEvents yields the data of each event as soon as it is a whole object,
 // since not every server ends an event with an empty line.
-func serverEvents(r io.Reader, yield func([]byte, error) bool) {
-	lines := bufio.NewScanner(r)
-	lines.Buffer(nil, maxFrame)
+// A bufio.Scanner would search a long line again after each read.
+func serverEvents(r *bufio.Reader, yield func([]byte, error) bool) {
+	var err error
 	var name string
 	var data []byte
-	for lines.Scan() {
-		line := bytes.TrimSpace(lines.Bytes())
-		if len(line) == 0 {
+	for err == nil {
+		var line []byte
+		if line, err = r.ReadBytes('\n'); len(line) == 0 {
+			break
+		}
+		if line = bytes.TrimSpace(line); len(line) == 0 {
 			if len(data) > 0 {
 				yield(nil, Unavailable("the answer is malformed: an event is not JSON"))
 				return
@@ -153,10 +163,7 @@ func serverEvents(r io.Reader, yield func([]byte, error) bool) {
 		switch {
 		case len(value) == 0:
 		case len(data) > 0 || value[0] == '{':
-			if data = append(data, value...); len(data) > maxFrame {
-				yield(nil, bufio.ErrTooLong)
-				return
-			}
+			data = append(data, value...)
 			if value[len(value)-1] != '}' || !json.Valid(data) {
 				continue
 			}
@@ -172,7 +179,7 @@ func serverEvents(r io.Reader, yield func([]byte, error) bool) {
 			return
 		}
 	}
-	if err := lines.Err(); err != nil {
+	if !errors.Is(err, io.EOF) {
 		yield(nil, err)
 	}
 }
