@@ -110,9 +110,6 @@ func (d *decoder) load(path string, data []byte) (*File, error) {
 	if root == nil {
 		return f, nil
 	}
-	if line, err := yamljson.Check(root); err != nil {
-		return nil, fmt.Errorf("%s:%d: %w", path, line, err)
-	}
 	d.file = f
 	d.decode(root, reflect.ValueOf(f).Elem(), "")
 	if f.Version > version {
@@ -166,6 +163,9 @@ func parse(source string) (*yaml.Node, error) {
 			return nil, fmt.Errorf("line %d: a second document begins here; remove the --- before it", doc.Content[0].Line)
 		default:
 			root = doc.Content[0]
+			if line, err := yamljson.Check(root); err != nil {
+				return nil, fmt.Errorf("line %d: %w", line, err)
+			}
 		}
 	}
 }

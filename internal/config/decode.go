@@ -46,7 +46,7 @@ func resolve(node *yaml.Node) *yaml.Node {
 	return node
 }
 
-func isNull(node *yaml.Node) bool { return node.ShortTag() == "!!null" }
+func isNull(node *yaml.Node) bool { return node == nil || node.ShortTag() == "!!null" }
 
 func (d *decoder) decode(node *yaml.Node, into reflect.Value, path string) {
 	if node = resolve(node); isNull(node) {
@@ -150,7 +150,7 @@ type entry struct{ key, value *yaml.Node }
 
 // entries returns a mapping's own entries in order, then those that it merges with <<.
 func (d *decoder) entries(node *yaml.Node, path string) []entry {
-	if !d.expect(node, yaml.MappingNode, path) {
+	if node == nil || !d.expect(node, yaml.MappingNode, path) {
 		return nil
 	}
 	var all, merged []entry

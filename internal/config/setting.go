@@ -90,9 +90,9 @@ func WrittenAgents(path, source string) ([]WrittenAgent, error) {
 		if section.key.Value != "agents" || isNull(section.value) {
 			continue
 		}
-		for _, e := range d.entries(d.resolve(section.value), "agents") {
+		for _, e := range d.entries(resolve(section.value), "agents") {
 			agent := WrittenAgent{Name: e.key.Value, JSON: json.RawMessage("{}")}
-			if value := d.resolve(e.value); !isNull(value) && d.expect(value, yaml.MappingNode, "agents."+agent.Name) {
+			if value := resolve(e.value); !isNull(value) && d.expect(value, yaml.MappingNode, "agents."+agent.Name) {
 				if agent.JSON, err = yamljson.Encode(value, nil); err != nil {
 					d.fail(value, "agents."+agent.Name, err)
 				}
