@@ -157,6 +157,8 @@ func relink(turns []kv.Turn) error {
 func checkTurn(turn kv.Turn) error {
 	if state := turn.Standing.State; turn.InView < 0 || len(state) > 0 && state[0] != '{' {
 		return errors.New("its state is no object, or its in_view is below 0")
+	} else if text.TooDeep(state) {
+		return fmt.Errorf("its state nests more than %d deep, which is the limit", text.MaxDepth)
 	}
 	var due []events.ToolCall
 	for i, m := range turn.Messages {

@@ -48,7 +48,9 @@ type Agent struct {
 	WaitOn []string      `yaml:"wait_on"`
 	Budget events.Budget `yaml:"budget"`
 	// WhenBusy is what becomes of a prompt whose session has a run under way.
-	WhenBusy    WhenBusy      `yaml:"when_busy"`
+	WhenBusy WhenBusy `yaml:"when_busy"`
+	// MaxBacklog bounds the prompts in each session's inbox, the running one included. It is 10,000 by default.
+	MaxBacklog  int           `yaml:"max_backlog"`
 	Memory      events.Memory `yaml:"memory"`
 	Permissions Permissions   `yaml:"permissions"`
 	// AutoApprove is glob patterns for the tools that need no approval after all.

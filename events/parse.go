@@ -12,7 +12,6 @@ import (
 	"strings"
 	"unicode/utf8"
 
-	"github.com/cloudevents/sdk-go/v2/event"
 	"github.com/cloudevents/sdk-go/v2/types"
 
 	"github.com/keel-agents/keel/internal/text"
@@ -52,8 +51,8 @@ func (p *Prompt) parse(body []byte, mayBeEvent bool) error {
 }
 
 func (p *Prompt) parseEvent(body []byte) error {
-	var ce event.Event
-	if err := ce.UnmarshalJSON(body); err != nil {
+	ce, err := readCloudEvent(body)
+	if err != nil {
 		return fmt.Errorf("the prompt has a specversion but is not a valid CloudEvent: %w", err)
 	}
 	data := ce.Data()
@@ -61,7 +60,7 @@ func (p *Prompt) parseEvent(body []byte) error {
 	if isJSON := ce.DataMediaType() == "" || strings.HasSuffix(ce.DataMediaType(), "json"); isJSON && json.Unmarshal(data, &quoted) == nil {
 		data = []byte(quoted)
 	}
-	err := p.parse(data, false)
+	err = p.parse(data, false)
 	p.ID = cmp.Or(p.ID, ce.ID())
 	p.TraceParent = extension(ce, "traceparent")
 	// A trigger's reply may go straight to a prompt subject, and must not leave its chain that way.

@@ -210,6 +210,9 @@ func (r *Registry) Generate(ctx context.Context, model events.ModelSpec, req Req
 	}
 	timeout := Timeout(cmp.Or(service.Timeout, defaultTimeout), cmp.Or(service.StallTimeout, defaultStallTimeout))
 	response, err := Chain(timeout(service.Provider), r.middleware...).Generate(ctx, req.to(model))
+	if err == nil {
+		err = checkLimits(response)
+	}
 	if model.Price != nil {
 		response.Usage.Dollars = model.Price.Of(response.Usage)
 	}

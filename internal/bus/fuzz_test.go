@@ -18,7 +18,7 @@ func FuzzSessionSubject(f *testing.F) {
 	f.Add("caf=C3", "", " id\r\n", []byte(`{"text":"hi","session":"Привет=41"}`))
 	f.Fuzz(func(t *testing.T, agent, session, id string, body []byte) {
 		require.Regexp(t, plainToken, Escape(session))
-		require.Equal(t, session, unescape(Escape(session)))
+		require.Equal(t, session, Unescape(Escape(session)))
 
 		if agent == "" || strings.Contains(agent, ".") {
 			return

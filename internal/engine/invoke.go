@@ -86,10 +86,14 @@ func (w *Worker) throughMiddleware(ctx context.Context, job *toolJob) (tools.Res
 	result, err := attempt(ctx)
 	if len(result.State) == 0 {
 		result.State = nil
-	} else if err == nil && !isObject(result.State) {
-		err = errors.New("the tool ran, but its change to the session's state is not a JSON object")
 	}
-	return result, err
+	if err != nil {
+		return result, err
+	}
+	if err := checkResult(result, call.State); err != nil {
+		return result, fmt.Errorf("the tool ran, but %w", err)
+	}
+	return result, nil
 }
 
 func isObject(value json.RawMessage) bool {

@@ -83,7 +83,7 @@ func (w *Worker) wantedQueues() (queueSet, error) {
 		return nil, err
 	}
 	for _, name := range w.config.Catalog.Names() {
-		set.add(bus.Prompts(name), w.onPrompt)
+		set.add(bus.Prompts(name), w.withinBacklog(w.onPrompt))
 		set.add(bus.Tickets(name, w.maxRunning(name, ads)), w.onTicket)
 	}
 	if !w.link.settled() {
