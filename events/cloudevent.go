@@ -58,8 +58,8 @@ func appendString(out []byte, s string) []byte {
 // UnmarshalJSON decodes a CloudEvent that Keel wrote. If its data was stored
 // apart, Data is an empty [Raw] and DataRef is set.
 func (e *Event) UnmarshalJSON(body []byte) error {
-	var ce event.Event
-	if err := ce.UnmarshalJSON(body); err != nil {
+	ce, err := readCloudEvent(body)
+	if err != nil {
 		return fmt.Errorf("not a CloudEvent: %w", err)
 	}
 	sequence, err := parseSequence(extension(ce, "sequence"))

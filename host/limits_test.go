@@ -95,6 +95,25 @@ func TestToolsCannotGrowTheStatePastItsLimit(t *testing.T) {
 	assert.EventuallyWithT(t, func(t *assert.CollectT) { assert.Equal(t, []string{"b", "c"}, r.stateKeys("s")) }, keeltest.Patience, 10*time.Millisecond)
 }
 
+func TestPromptsCannotGrowTheStatePastItsLimit(t *testing.T) {
+	r := newRig(t, echo)
+	r.start(1, oneAgent)
+	adding := func(key string) events.RunEnded {
+		return r.run(keel.Prompt{Text: "hi", Session: "s", PromptOptions: events.PromptOptions{State: patch(key, 400_000)}}).Ended()
+	}
+	assert.Nil(t, adding("a").Error)
+	assert.Nil(t, adding("b").Error)
+	assert.ErrorContains(t, adding("c").Error, "the limit is 1 MiB")
+	assert.Equal(t, []string{"a", "b"}, r.stateKeys("s"))
+}
+
+func TestANumberBeyondAnyFloatIsStoredAndReadBack(t *testing.T) {
+	r := newRig(t, calling("work", `{"n":1e400}`))
+	r.start(1, oneAgent)
+	log := r.run(keel.Prompt{Text: "go", PromptOptions: events.PromptOptions{State: json.RawMessage(`{"n":-1e400}`)}})
+	assert.Equal(t, events.StatusCompleted, log.Ended().Status)
+}
+
 func TestAResultThatCannotBeKeptIsAnError(t *testing.T) {
 	r := newRig(t, inOrder)
 	r.start(1, oneAgent,

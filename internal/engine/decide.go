@@ -147,6 +147,9 @@ func (s *state) betweenSteps(in input) decision {
 	repair, guide := "", ""
 	switch agent, response := in.agent, s.step.response; {
 	case s.step.number == 0:
+		if next := s.admitState(in.past); next != nil {
+			return next
+		}
 		if next := s.takeUpSkills(in.skillPlan, in.now); next != nil {
 			return next
 		}

@@ -29,6 +29,20 @@ func checkResult(result tools.Result, state json.RawMessage) error {
 	return checkPatch(state, result.State)
 }
 
+// admitState returns nil unless the prompt's patch is too much for the session's state.
+func (s *state) admitState(past *events.View) decision {
+	switch {
+	case s.started.State == nil:
+		return nil
+	case past == nil:
+		return loadPast{}
+	}
+	if err := checkPatch(past.State, s.started.State); err != nil {
+		return s.reject(err.Error())
+	}
+	return nil
+}
+
 // checkPatch lets any state shrink, so that one over the limit can be mended.
 func checkPatch(state, patch json.RawMessage) error {
 	if size := len(mergePatch(state, patch)); size > events.MaxState && size > len(state) {

@@ -4,7 +4,6 @@
 package kv
 
 import (
-	"bytes"
 	"context"
 	"errors"
 	"fmt"
@@ -170,23 +169,4 @@ func encode[T any](ctx context.Context, s *Store, k key, value T) (*nats.Msg, er
 	}
 	data, err := marshal(env)
 	return &nats.Msg{Subject: k.bucket.subject(k.name), Data: data}, err
-}
-
-// Fields have the names that they have in events.
-const fieldTag = "json"
-
-func marshal[T any](value T) ([]byte, error) {
-	var buf bytes.Buffer
-	enc := msgpack.NewEncoder(&buf)
-	enc.SetCustomStructTag(fieldTag)
-	enc.SetSortMapKeys(true)
-	enc.UseCompactInts(true)
-	err := enc.Encode(value)
-	return buf.Bytes(), err
-}
-
-func unmarshal[T any](data []byte, into *T) error {
-	dec := msgpack.NewDecoder(bytes.NewReader(data))
-	dec.SetCustomStructTag(fieldTag)
-	return dec.Decode(into)
 }
