@@ -7,6 +7,7 @@ import (
 	"maps"
 	"slices"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
@@ -93,6 +94,21 @@ func TestToolsCannotGrowTheStatePastItsLimit(t *testing.T) {
 
 	assert.Equal(t, map[string]events.ToolStatus{"forget": events.ToolOK, "c": events.ToolOK}, statuses(r.run(keel.Prompt{Text: "forget c", Session: "s"})))
 	assert.EventuallyWithT(t, func(t *assert.CollectT) { assert.Equal(t, []string{"b", "c"}, r.stateKeys("s")) }, keeltest.Patience, 10*time.Millisecond)
+}
+
+func TestParallelCallsCannotAddUpPastTheStatesLimit(t *testing.T) {
+	r := newRig(t, calling("a", "{}", "b", "{}"))
+	var begun sync.WaitGroup
+	begun.Add(2)
+	adding := func(key string) tools.Tool {
+		return tools.Func(key, "Adds to the state.", func(context.Context, tools.Call, struct{}) (tools.Result, error) {
+			begun.Done()
+			begun.Wait()
+			return tools.Result{State: patch(key, 600_000)}, nil
+		})
+	}
+	r.start(2, oneAgent, adding("a"), adding("b"))
+	assert.ElementsMatch(t, []events.ToolStatus{events.ToolOK, events.ToolError}, slices.Collect(maps.Values(statuses(r.run(keel.Prompt{Text: "go"})))))
 }
 
 func TestPromptsCannotGrowTheStatePastItsLimit(t *testing.T) {

@@ -90,7 +90,7 @@ func (w *Worker) throughMiddleware(ctx context.Context, job *toolJob) (tools.Res
 	if err != nil {
 		return result, err
 	}
-	if err := checkResult(result, call.State); err != nil {
+	if err := checkResult(result); err != nil {
 		return result, fmt.Errorf("the tool ran, but %w", err)
 	}
 	return result, nil

@@ -6,12 +6,13 @@ import (
 	"fmt"
 
 	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/mergepatch"
 	"github.com/keel-agents/keel/internal/text"
 	"github.com/keel-agents/keel/tools"
 )
 
-// checkResult says why a tool's result cannot be kept, given the session's state.
-func checkResult(result tools.Result, state json.RawMessage) error {
+// checkResult says why a tool's result cannot be kept.
+func checkResult(result tools.Result) error {
 	size := 0
 	for _, a := range result.Attachments {
 		size += len(a.Data)
@@ -26,7 +27,21 @@ func checkResult(result tools.Result, state json.RawMessage) error {
 	case !isObject(result.State):
 		return errors.New("its change to the session's state is not a JSON object")
 	}
-	return checkPatch(state, result.State)
+	return nil
+}
+
+// withinState makes an error of a result whose patch is too much for the session's
+// state. It is judged as it is appended, so that parallel calls cannot add up to more.
+func (s *state) withinState(in callInput, past *events.View) callInput {
+	if in.result == nil || in.result.State == nil {
+		return in
+	}
+	if err := checkPatch(s.sessionState(past), in.result.State); err != nil {
+		refused := *in.result
+		refused.Status, refused.Output, refused.State, refused.Attachments = events.ToolError, "the tool ran, but "+err.Error(), nil, nil
+		in.result = &refused
+	}
+	return in
 }
 
 // admitState returns nil unless the prompt's patch is too much for the session's state.
@@ -45,7 +60,7 @@ func (s *state) admitState(past *events.View) decision {
 
 // checkPatch lets any state shrink, so that one over the limit can be mended.
 func checkPatch(state, patch json.RawMessage) error {
-	if size := len(mergePatch(state, patch)); size > events.MaxState && size > len(state) {
+	if size := len(mergepatch.Apply(state, patch)); size > events.MaxState && size > len(state) {
 		return fmt.Errorf("the session's state would have %d bytes and the limit is %d MiB, so it stays as it was; set keys to null to remove them",
 			size, events.MaxState>>20)
 	}

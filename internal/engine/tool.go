@@ -27,6 +27,7 @@ type toolJob struct {
 	agent *pinned
 	spec  events.ToolSpec
 	call  tools.Call
+	past  *events.View
 	// tool is nil if this process does not have it.
 	tool tools.Tool
 }
@@ -60,7 +61,7 @@ func (w *Worker) onToolCall(d bus.Delivery) error {
 		if in.result != nil && !in.idempotent {
 			patience = w.life
 		}
-		next, _, err := w.insist(patience, r, func(s *state, _ time.Time) decision { return s.decideCall(in) })
+		next, _, err := w.insist(patience, r, func(s *state, _ time.Time) decision { return s.decideCall(s.withinState(in, job.past)) })
 		switch next := next.(type) {
 		case callTool:
 			if in.result, err = w.callTool(calling, job, next.call); err != nil {
@@ -99,7 +100,7 @@ func (w *Worker) jobFor(r *run, e events.Event, delivery uint64) (*toolJob, erro
 	if err != nil {
 		return nil, err
 	}
-	job := &toolJob{first: s.first, agent: agent, spec: spec, call: s.toolCall(agent, past, released)}
+	job := &toolJob{first: s.first, agent: agent, spec: spec, past: past, call: s.toolCall(agent, past, released)}
 	if w.config.Tools {
 		job.tool, _ = w.config.Catalog.tools.Get(released.Name)
 	}
