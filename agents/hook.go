@@ -14,6 +14,7 @@ import (
 type Hook struct {
 	// Before may change the prompt, but for its id and session, before anything of
 	// it is in the run's log. An error refuses it: the run ends with that error.
+	// A fork or a retry keeps the prompt that its run had, so there only an error counts.
 	Before func(ctx context.Context, run events.Ref, prompt *events.Prompt) error
 	// After is called once the run has ended, however it did.
 	After func(ctx context.Context, run events.Ref, ended events.RunEnded)

@@ -95,3 +95,16 @@ func TestHooksRewriteRefuseAndHearTheEnd(t *testing.T) {
 	assert.Contains(t, r.ask("default", "boom").Error.Message, "the hook panicked")
 	assert.Len(t, r.model.Requests(), 1)
 }
+
+func TestAHookMayRefuseAForkButDoesNotRewriteItAgain(t *testing.T) {
+	r := newRig(t, echo)
+	r.startWith(oneAgent, host.Options{Hooks: []agents.Hook{{Before: func(_ context.Context, ref events.Ref, p *events.Prompt) error {
+		if p.Text = "[ann] " + p.Text; ref.Session == "barred" {
+			return errors.New("not there")
+		}
+		return nil
+	}}}})
+	run := r.run(keel.Prompt{Text: "hi"})[0].Run
+	assert.Equal(t, "[ann] hi", r.fork(run, keel.Fork{At: 1}).Ended().Output)
+	assert.Contains(t, r.fork(run, keel.Fork{At: 1, Session: "barred"}).Ended().Error.Message, "not there")
+}

@@ -307,3 +307,28 @@ func TestACompactionNamesTheSkillsThatItHides(t *testing.T) {
 		assert.Regexp(t, `load again any that you still need:\ntone$`, strings.Join(r.lastRequest().System, "|"))
 	}
 }
+
+func TestARequestTooLargeForOneModelGoesToAnother(t *testing.T) {
+	r := newRig(t, func(req keeltest.Request, reply *keeltest.Reply) { reply.Say(req.Model) })
+	r.start(1, smallWindow("fallback: [main/large]"))
+	assert.Equal(t, "large", r.run(keel.Prompt{Text: padded(0, 15_000)}).Ended().Output)
+	assert.Len(t, r.model.Requests(), 1)
+}
+
+func TestAFailedSummarySaysSoAndHidesNothing(t *testing.T) {
+	var mended atomic.Bool
+	r := newRig(t, func(req keeltest.Request, reply *keeltest.Reply) {
+		if isSummary(req) && !mended.Load() {
+			reply.Fail(http.StatusBadRequest, "refused")
+		} else {
+			reply.Say(padded(0, 7000))
+		}
+	})
+	r.start(1, smallWindow(""))
+	r.run(keel.Prompt{Session: "s", Text: "FIRST"})
+	log := r.run(keel.Prompt{Session: "s", Text: "second"})
+	assert.Contains(t, log.Ended().Error.Message, "refused; that was the call for a summary")
+	mended.Store(true)
+	assert.Equal(t, events.StatusCompleted, r.retry(log[0].Run).Ended().Status)
+	assert.Contains(t, string(r.model.Requests()[2].Body), "FIRST")
+}

@@ -82,7 +82,11 @@ func retriable(ctx context.Context, client *keel.Client, filter keel.Filter) ([]
 func (a *app) retryOne(ctx context.Context, client *keel.Client, run string, dryRun bool) (err error) {
 	var ref events.Ref
 	if dryRun {
-		_, err = client.CanRetry(ctx, run)
+		var can bool
+		if can, err = client.CanRetry(ctx, run); err == nil && !can {
+			fmt.Fprintf(os.Stderr, "%s has been retried; only a retry that has failed too would be taken up.\n", run)
+			return nil
+		}
 	} else {
 		ref, err = client.Retry(ctx, run)
 	}

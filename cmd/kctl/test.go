@@ -25,21 +25,27 @@ key or model. It shows how each request would change, and which calls would now 
 		Example: "  kctl replay --json r_c3tmqeuzrkmy5s6bbbhvwfxo > tests/refund.jsonl\n  kctl test tests/*.jsonl\n  kctl test --update tests/refund.jsonl",
 		Args:    cobra.MinimumNArgs(1),
 		RunE: func(_ *cobra.Command, files []string) error {
-			catalog, skills, err := assemble.Offline(assemble.Parts{Config: configPath(config), Workspace: "."})
+			parts := assemble.Parts{Config: configPath(config)}
+			if parts.Config == "" {
+				parts.Workspace = "." // As the runtime has it.
+			}
+			today, err := assemble.Today(parts)
 			if err != nil {
 				return err
 			}
-			skills.Refresh()
-			failed := 0
+			failed, hint := 0, ""
 			for _, file := range files {
-				result := regress.Check(file, catalog, skills.Snapshot(), update)
+				result := regress.Check(file, today, update)
+				if !result.OK && result.Error == "" {
+					hint = "; --update accepts a change that is meant"
+				}
 				if !result.OK {
 					failed++
 				}
 				a.report(result)
 			}
 			if failed > 0 {
-				return fmt.Errorf("%d of %s failed; --update accepts a change that is meant", failed, cli.Count(len(files), "file"))
+				return fmt.Errorf("%d of %s failed%s", failed, cli.Count(len(files), "file"), hint)
 			}
 			return nil
 		},

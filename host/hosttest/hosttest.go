@@ -63,7 +63,7 @@ func Check(t testing.TB, opts host.Options, pattern string) {
 	if len(files) == 0 {
 		t.Fatalf("no saved run matches %s; kctl replay --json saves one", pattern)
 	}
-	catalog, skills, err := assemble.Offline(assemble.Parts{
+	today, err := assemble.Today(assemble.Parts{
 		Config: opts.Config, Workspace: opts.Workspace, Services: opts.Services, Models: opts.Models,
 		Tools: opts.Tools, MCP: opts.MCP, Agents: opts.Agents, Skills: opts.Skills,
 	})
@@ -71,7 +71,7 @@ func Check(t testing.TB, opts host.Options, pattern string) {
 		t.Fatal(err)
 	}
 	for _, file := range files {
-		if result := regress.Check(file, catalog, skills.Snapshot(), os.Getenv(UpdateEnv) != ""); !result.OK {
+		if result := regress.Check(file, today, os.Getenv(UpdateEnv) != ""); !result.OK {
 			t.Errorf("%s%s=1 accepts a change that is meant", result, UpdateEnv)
 		}
 	}

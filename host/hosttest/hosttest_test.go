@@ -26,6 +26,22 @@ type listening struct {
 
 func (l *listening) Errorf(format string, args ...any) { l.heard += fmt.Sprintf(format, args...) }
 
+func TestTheKeysAtHandChangeNoSavedRun(t *testing.T) {
+	for _, key := range []string{"ANTHROPIC", "OPENAI", "GOOGLE", "GEMINI", "DEEPSEEK", "DASHSCOPE"} {
+		t.Setenv(key+"_API_KEY", "")
+	}
+	t.Setenv("ANTHROPIC_API_KEY", "unused")
+	opts := host.Options{Services: []providers.Service{{Name: "anthropic", Provider: scripted.New(scripted.Say("hello"))}}}
+	file, err := os.Create(filepath.Join(t.TempDir(), "hello.jsonl"))
+	require.NoError(t, err)
+	_, err = hosttest.Run(t, hosttest.Start(t, opts), "", keel.Prompt{Text: "hi"}).WriteTo(file)
+	require.NoError(t, err)
+	require.NoError(t, file.Close())
+
+	t.Setenv("ANTHROPIC_API_KEY", "")
+	hosttest.Check(t, host.Options{}, file.Name())
+}
+
 func TestASavedRunIsARegressionTest(t *testing.T) {
 	opts := host.Options{
 		Services: []providers.Service{{Name: "fake", Provider: scripted.New(scripted.Call("refund", "{}"), scripted.Say("{{result}}"))}},

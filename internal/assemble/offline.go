@@ -16,17 +16,41 @@ import (
 // no server, store or key, so the catalog's models and tools are not for calling,
 // and it lacks the tools that only a running MCP server or another process can name.
 func Offline(parts Parts) (_ *engine.Catalog, _ *skills.Registry, err error) {
-	var source []byte
-	if parts.Config != "" {
-		if source, err = os.ReadFile(parts.Config); err != nil {
-			return nil, nil, err
-		}
-	}
-	a, err := Draft(parts, source)
+	a, err := readOffline(parts)
 	if err != nil {
 		return nil, nil, err
 	}
 	return a.Resolve()
+}
+
+// Today is [Offline] for checking saved runs.
+func Today(parts Parts) (today engine.Today, err error) {
+	a, err := readOffline(parts)
+	if err != nil {
+		return today, err
+	}
+	catalog, skills, err := a.Resolve()
+	if err != nil {
+		return today, err
+	}
+	today.Catalog, today.Skills = catalog, skills.Snapshot()
+	for _, agent := range a.Declared() {
+		if agent.Model == "" {
+			today.NoModel = append(today.NoModel, agent.Name)
+		}
+	}
+	return today, nil
+}
+
+// readOffline is [Read] that needs no keys.
+func readOffline(parts Parts) (_ Assembly, err error) {
+	var source []byte
+	if parts.Config != "" {
+		if source, err = os.ReadFile(parts.Config); err != nil {
+			return Assembly{}, err
+		}
+	}
+	return Draft(parts, source)
 }
 
 // Draft is [Read] for a config that would hold source, and that needs no keys.

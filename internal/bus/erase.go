@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 
 	"github.com/nats-io/nats.go"
@@ -96,27 +97,47 @@ func (b *Bus) EraseSession(ctx context.Context, ref events.Ref) error {
 	)
 }
 
-// EraseBlobs removes the payloads of runs, or of whole sessions where Run is empty.
+// EraseBlobs removes the payloads that [Bus.BlobsOf] names.
 func (b *Bus) EraseBlobs(ctx context.Context, owners ...events.Ref) error {
+	names, err := b.BlobsOf(ctx, owners...)
+	if err != nil {
+		return err
+	}
+	return b.RemoveBlobs(ctx, names)
+}
+
+// BlobsOf names the payloads of runs, or of whole sessions where Run is empty.
+func (b *Bus) BlobsOf(ctx context.Context, owners ...events.Ref) (names []string, err error) {
+	ctx, cancel := context.WithTimeout(ctx, blobTimeout)
+	defer cancel()
+	store, err := b.blobStore(ctx)
+	if err != nil {
+		return nil, err
+	}
+	objects, err := store.List(ctx)
+	if err != nil && !errors.Is(err, jetstream.ErrNoObjectsFound) {
+		return nil, fmt.Errorf("list payloads: %w", err)
+	}
+	for _, object := range objects {
+		if slices.ContainsFunc(owners, func(owner events.Ref) bool { return strings.HasPrefix(object.Name, blobFolder(owner)) }) {
+			names = append(names, object.Name)
+		}
+	}
+	return names, nil
+}
+
+// RemoveBlobs removes payloads by name.
+func (b *Bus) RemoveBlobs(ctx context.Context, names []string) error {
 	ctx, cancel := context.WithTimeout(ctx, blobTimeout)
 	defer cancel()
 	store, err := b.blobStore(ctx)
 	if err != nil {
 		return err
 	}
-	objects, err := store.List(ctx)
-	if errors.Is(err, jetstream.ErrNoObjectsFound) {
-		return nil
-	}
-	for _, object := range objects {
-		for _, owner := range owners {
-			if err == nil && strings.HasPrefix(object.Name, blobFolder(owner)) {
-				err = store.Delete(ctx, object.Name)
-			}
+	for _, name := range names {
+		if err := store.Delete(ctx, name); err != nil && !errors.Is(err, jetstream.ErrObjectNotFound) {
+			return fmt.Errorf("erase payloads: %w", err)
 		}
-	}
-	if err != nil {
-		return fmt.Errorf("erase payloads: %w", err)
 	}
 	return nil
 }

@@ -51,7 +51,7 @@ func TestARestoreRepeatsNothing(t *testing.T) {
 	var paid atomic.Int32
 	r.service("shop.pay", func(*nats.Msg) string { paid.Add(1); return "paid" })
 	r.service("shop.look", func(*nats.Msg) string { return "seen" })
-	large := r.say("talk", strings.Repeat("long ", 70_000))
+	large := r.say("talk", strings.Repeat("long ", 56_000))
 	finished := r.say("", "pay {}")
 	r.do(0, "kctl", "emit", "shop.orders", "{}")
 	keeltest.Eventually(t, "the trigger's run", func() bool { return len(r.model.Requests()) == 4 })

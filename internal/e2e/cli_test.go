@@ -60,7 +60,9 @@ func TestKctl(t *testing.T) {
 	assert.Equal(t, watched, story)
 	assert.Regexp(t, `(?s)prompt\s+│ list.*step 1: main/m.*100 tokens in, 10 out.*→ ls \{\}.*← ls: ok in .*step 2.*s  completed in .*200 tokens in`, story)
 	lines, _ := r.do(0, "kctl", "replay", "--json", run)
-	assert.Equal(t, r.collect(run), parseEvents(t, lines))
+	recording, err := r.client.Record(r.ctx, run)
+	require.NoError(t, err)
+	assert.Equal(t, keeltest.Log(recording), parseEvents(t, lines))
 
 	all := r.spawn("kctl", "watch")
 	keeltest.Eventually(t, "watch to show a run", func() bool {

@@ -7,6 +7,8 @@ import (
 	"encoding/json"
 	"fmt"
 	"net/http"
+	"os"
+	"path/filepath"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -94,7 +96,8 @@ func TestTimeTravelFromTheCommandLine(t *testing.T) {
 	down.Store(false)
 	kctl(2, "retry")
 	assert.Contains(t, kctl(0, "retry", "--since", "1h", "--dry-run"), "would retry r_")
-	run, _, _ := strings.Cut(kctl(0, "retry", "--since", "1h"), " ")
+	run, failed, _ := strings.Cut(strings.TrimSpace(kctl(0, "retry", "--since", "1h")), " retries ")
+	assert.NotContains(t, kctl(0, "retry", failed, "--dry-run"), "would retry")
 	assert.Equal(t, "m: paid 1", r.collect(run).Ended().Output)
 	assert.Contains(t, kctl(0, "retry", "--since", "1h"), "No runs to retry")
 	assert.Contains(t, kctl(1, "retry", run), "it completed")
@@ -111,6 +114,7 @@ func TestTimeTravelFromTheCommandLine(t *testing.T) {
 	assert.Contains(t, kctl(1, "session", "show", "order 7"), "no such session")
 	assert.Regexp(t, `default +copy +1 `, kctl(0, "session", "list"))
 
+	require.NoError(t, os.MkdirAll(filepath.Join(r.dir, "skills/tone"), 0o700))
 	r.write("skills/tone/SKILL.md", "---\nname: tone\ndescription: How to write.\n---\nBe kind.")
 	run = strings.TrimSpace(kctl(0, "ask", "--detach", "--session", "copy", "again"))
 	r.collect(run)
@@ -132,5 +136,7 @@ func TestTimeTravelFromTheCommandLine(t *testing.T) {
 	}
 	assert.Contains(t, kctl(0, "test", "--update", "run.jsonl"), "updated")
 	kctl(0, "test", "run.jsonl")
-	assert.Contains(t, kctl(1, "test", "s.json"), "not a run as kctl replay --json saves one")
+	r.dir = filepath.Dir(r.dir) // AGENTS.md is beside the config, wherever the command runs.
+	kctl(0, "test", "--config", "my project/keel.yaml", "my project/run.jsonl")
+	assert.Contains(t, kctl(1, "test", "my project/s.json"), "not a run as kctl replay --json saves one")
 }

@@ -72,7 +72,10 @@ func (s *state) nextCall(in input) decision {
 		}
 	}
 	c := s.frame(in.agent, model, in.past)
-	if err := c.hopeless(); err != nil {
+	switch err := c.hopeless(); {
+	case err != nil && len(s.preferred(in.agent)) > 1: // Another may have the room.
+		return s.retry(in, &events.Failure{Model: model.Name(), Fault: string(providers.Overflow), Message: err.Message}, err.Message)
+	case err != nil:
 		return write{events.StepEnd{Usage: s.step.usage, Error: err}}
 	}
 	if next := c.compaction(s.step.overflowed); next != nil {
@@ -184,7 +187,10 @@ func (s *state) giveUp(in input, latest map[string]events.Failure, last *events.
 		}
 	}
 	message := strings.Join(messages, "; ")
-	if source == events.SourceMemory {
+	switch called := last != nil && last.Request != ""; {
+	case called && in.outcome.call.compaction != nil:
+		message += "; that was the call for a summary of the session, which memory.strategy: trim does without"
+	case called && source == events.SourceMemory:
 		message += "; compacting did not make it fit, so check the model's context_window, or send less"
 	}
 	return write{events.StepEnd{Usage: s.step.usage, Error: &events.Error{Source: source, Message: message}, Failure: last}}

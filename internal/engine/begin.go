@@ -66,7 +66,7 @@ func (w *Worker) startOf(q bus.Queued) (events.RunStarted, error) {
 		started.Refused = fmt.Sprintf("skills have triggered each other to a depth of %d, which is the limit; narrow a trigger's subject or filter", events.MaxTriggerDepth)
 	}
 	if started.Refused == "" {
-		if err := w.before(q.Ref, &p); w.taking.Err() != nil {
+		if err := w.before(q.Ref, &p, started.Origin != nil); w.taking.Err() != nil {
 			return started, bus.ErrElsewhere
 		} else if err != nil {
 			started.Refused = "the prompt was refused: " + text.Cut(err.Error(), 4000)
@@ -83,9 +83,17 @@ func (w *Worker) startOf(q bus.Queued) (events.RunStarted, error) {
 }
 
 // before passes a prompt through the hooks, and holds what they make of it to the rules for any other.
-func (w *Worker) before(ref events.Ref, p *events.Prompt) (err error) {
+// One that is taken up again has been through them, so they get a copy, which they can only refuse.
+func (w *Worker) before(ref events.Ref, p *events.Prompt, again bool) (err error) {
 	if len(w.config.Hooks) == 0 {
 		return nil
+	}
+	if again {
+		body, _ := json.Marshal(p) // It was stored as JSON.
+		p = &events.Prompt{}
+		if err := json.Unmarshal(body, p); err != nil {
+			return err
+		}
 	}
 	defer w.survive("hook", &err)
 	for _, hook := range w.config.Hooks {

@@ -23,9 +23,17 @@ type Change struct {
 	Diff string `json:"diff"`
 }
 
+// Today is what saved runs are compared with.
+type Today struct {
+	Catalog *Catalog
+	Skills  *skills.Index
+	// NoModel is the agents that name no model. The keys at hand choose theirs, so a saved run keeps its own.
+	NoModel []string
+}
+
 // Compare puts a saved run through the loop under today's agents and skills, with
 // the answers and results that it had. It also returns the run with today's accepted.
-func Compare(all []events.Event, catalog *Catalog, index *skills.Index) (changes []Change, updated []events.Event, err error) {
+func Compare(all []events.Event, today Today) (changes []Change, updated []events.Event, err error) {
 	r, err := openRecording(all)
 	if err != nil {
 		return nil, nil, err
@@ -37,7 +45,7 @@ func Compare(all []events.Event, catalog *Catalog, index *skills.Index) (changes
 	if err != nil {
 		return nil, nil, err
 	}
-	now, err := r.today(was, catalog, index)
+	now, err := r.today(was, today)
 	if err != nil {
 		return nil, nil, fmt.Errorf("today its prompt would not run: %w", err)
 	}

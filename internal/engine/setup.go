@@ -9,7 +9,6 @@ import (
 
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/kv"
-	"github.com/keel-agents/keel/skills"
 )
 
 // typeAccepted follows run.ended in a saved run whose changes were accepted. Its data is a setup.
@@ -39,12 +38,18 @@ func (r recording) accepted(all []events.Event) (accepted setup, err error) {
 }
 
 // today returns the setup that the run would get now.
-func (r recording) today(was setup, catalog *Catalog, index *skills.Index) (now setup, err error) {
-	s := fold(r.log[:1])
+func (r recording) today(was setup, today Today) (now setup, err error) {
+	s, catalog, index := fold(r.log[:1]), today.Catalog, today.Skills
 	// Only a running MCP server can name its tools, so they are taken to be as they were.
 	remote := slices.DeleteFunc(slices.Clone(was.Agent.Tools), func(t events.ToolSpec) bool { return t.Server == "" })
 	catalog = &Catalog{models: catalog.models, tools: catalog.tools, agents: maps.Clone(catalog.agents)}
 	definition, _ := catalog.agent(s.first.Agent)
+	if model := was.Agent.Models[0].Name(); slices.Contains(today.NoModel, s.first.Agent) {
+		if _, err := catalog.models.Resolve(model); err == nil {
+			definition.Model = model
+			catalog.agents[s.first.Agent] = definition
+		}
+	}
 	catalog.peers = []kv.Advertisement{{Host: hostOf(definition), Tools: remote}}
 	if now.Agent, err = catalog.resolveFor(s.first.Agent, s.started); err == nil {
 		now.Agent, err = asJSONGivesIt(now.Agent)

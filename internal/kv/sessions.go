@@ -100,10 +100,10 @@ func (s *Store) Sessions(ctx context.Context, agent string) iter.Seq2[Session, e
 	}
 }
 
-// EraseSession removes all that the bucket holds of ref's session.
-func (s *Store) EraseSession(ctx context.Context, ref events.Ref) error {
+// EraseSession removes a head of ref's session, and all that the bucket took for the session before it.
+func (s *Store) EraseSession(ctx context.Context, ref events.Ref, head Head) error {
 	s.Forget()
-	return s.bus.Purge(ctx, sessions.stream(), sessions.subject(sessionKey(ref, ">").name))
+	return s.bus.PurgeBefore(ctx, sessions.stream(), sessions.subject(sessionKey(ref, ">").name), head.revision+1)
 }
 
 func orderKey(ref events.Ref) key { return sessionKey(ref, "order."+bus.Escape(ref.Run)) }

@@ -6,13 +6,13 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"path/filepath"
 	"strconv"
 	"strings"
 
 	"github.com/keel-agents/keel"
 	"github.com/keel-agents/keel/internal/engine"
 	"github.com/keel-agents/keel/internal/text"
-	"github.com/keel-agents/keel/skills"
 )
 
 // Result is how a saved run fared.
@@ -26,7 +26,7 @@ type Result struct {
 }
 
 // Check compares the run in a file with what it would be today. With update, it accepts any change.
-func Check(file string, catalog *engine.Catalog, index *skills.Index, update bool) Result {
+func Check(file string, today engine.Today, update bool) Result {
 	result := Result{File: file}
 	data, err := os.ReadFile(file)
 	var saved keel.Recording
@@ -34,7 +34,7 @@ func Check(file string, catalog *engine.Catalog, index *skills.Index, update boo
 		saved, err = keel.ReadRecording(bytes.NewReader(data))
 	}
 	if err == nil {
-		result.Changes, saved, err = engine.Compare(saved, catalog, index)
+		result.Changes, saved, err = engine.Compare(saved, today)
 	}
 	if err == nil && update && result.Changes != nil {
 		err = rewrite(file, saved)
@@ -50,8 +50,9 @@ func Check(file string, catalog *engine.Catalog, index *skills.Index, update boo
 func rewrite(file string, saved keel.Recording) error {
 	var lines bytes.Buffer
 	_, err := saved.WriteTo(&lines)
+	file, linkErr := filepath.EvalSymlinks(file)
 	info, statErr := os.Stat(file)
-	if err := errors.Join(err, statErr); err != nil {
+	if err := errors.Join(err, linkErr, statErr); err != nil {
 		return err
 	}
 	if err := os.WriteFile(file+".new", lines.Bytes(), info.Mode()); err != nil {

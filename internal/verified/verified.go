@@ -6,6 +6,7 @@ import (
 	"errors"
 	"slices"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 
@@ -16,12 +17,15 @@ import (
 
 // AllRuns verifies the runs in a store, ended or not, but for any that a test has damaged.
 func AllRuns(t testing.TB, client *keel.Client) {
-	ctx, cancel := context.WithTimeout(context.Background(), keeltest.Patience)
+	ctx, cancel := context.WithCancel(context.Background())
 	defer cancel()
+	stalled := time.AfterFunc(keeltest.Patience, cancel)
+	defer stalled.Stop()
 	for run, err := range client.Runs(ctx, keel.Filter{}) {
 		if t.Failed() || errors.Is(err, keel.ErrNoStreams) || !assert.NoError(t, err) {
 			return
 		}
+		stalled.Reset(keeltest.Patience) // A test may have made thousands.
 		recording, err := client.Record(ctx, run.ID)
 		damaged := slices.ContainsFunc(recording, func(e events.Event) bool { return e.Type() == events.TypeLogDamaged })
 		if assert.NoError(t, err) && !damaged {
