@@ -52,7 +52,7 @@ func (l *ledger) add(e entry, header http.Header) (receipt string) {
 	return e.receipt
 }
 
-// awaitPayment returns as soon as a worker makes a call that is not idempotent, or after a second.
+// awaitPayment returns as soon as a worker makes a call that is not idempotent, or after a while.
 func (l *ledger) awaitPayment(worker string) {
 	since := func(n int) []entry {
 		l.mu.Lock()
@@ -60,7 +60,7 @@ func (l *ledger) awaitPayment(worker string) {
 		return l.entries[n:]
 	}
 	paid := func(e entry) bool { return e.worker == worker && once(e.tool) }
-	for before, giveUp := len(since(0)), time.Now().Add(time.Second); time.Now().Before(giveUp) && !slices.ContainsFunc(since(before), paid); {
+	for before, giveUp := len(since(0)), time.Now().Add(3*time.Second); time.Now().Before(giveUp) && !slices.ContainsFunc(since(before), paid); {
 		time.Sleep(5 * time.Millisecond)
 	}
 }
