@@ -8,6 +8,7 @@ import (
 	"net"
 	"strconv"
 	"strings"
+	"sync"
 	"time"
 
 	"github.com/nats-io/nats.go"
@@ -154,8 +155,12 @@ func (h *Host) denied(err error) error {
 // startUpkeep begins the work that keeps the store in order.
 func (h *Host) startUpkeep(ctx context.Context) error {
 	ctx, stop := context.WithCancel(context.WithoutCancel(ctx))
-	wait := h.bus.KeepRoom(ctx, h.log)
-	h.stopUpkeep = func() { stop(); wait() }
+	var upkeep sync.WaitGroup
+	upkeep.Go(h.bus.KeepRoom(ctx, h.log))
+	if h.opts.has(RoleAgents) {
+		upkeep.Go(func() { h.keepPruning(ctx) })
+	}
+	h.stopUpkeep = func() { stop(); upkeep.Wait() }
 	return nil
 }
 

@@ -30,6 +30,7 @@ const version = 1
 // File is keel.yaml. The zero value is no config at all.
 type File struct {
 	Version   int                        `yaml:"version"`
+	Retention time.Duration              `yaml:"retention"`
 	Providers map[string]Provider        `yaml:"providers"`
 	Models    map[string]providers.Model `yaml:"models"`
 	Agents    map[string]agents.Agent    `yaml:"agents"`
