@@ -62,23 +62,28 @@ func (e *Event) UnmarshalJSON(body []byte) error {
 	if err != nil {
 		return fmt.Errorf("not a CloudEvent: %w", err)
 	}
-	sequence, err := parseSequence(extension(ce, "sequence"))
+	extensions := ce.Extensions() // It makes a copy each time.
+	named := func(name string) string {
+		value, _ := extensions[name].(string)
+		return value
+	}
+	sequence, err := parseSequence(named("sequence"))
 	if err != nil {
 		return err
 	}
-	step, _ := types.ToInteger(ce.Extensions()["step"]) // Absent before the first step.
-	depth, _ := types.ToInteger(ce.Extensions()["triggerdepth"])
+	step, _ := types.ToInteger(extensions["step"]) // Absent before the first step.
+	depth, _ := types.ToInteger(extensions["triggerdepth"])
 	raw := Raw{Kind: Type(ce.Type()), JSON: ce.Data()}
 	*e = Event{
-		Ref:          Ref{Agent: extension(ce, "agent"), Session: extension(ce, "session"), Run: extension(ce, "run")},
+		Ref:          Ref{Agent: named("agent"), Session: named("session"), Run: named("run")},
 		Sequence:     sequence,
 		Step:         int(step),
 		Time:         ce.Time(),
-		ParentRun:    extension(ce, "parentrun"),
-		TraceParent:  extension(ce, "traceparent"),
+		ParentRun:    named("parentrun"),
+		TraceParent:  named("traceparent"),
 		TriggerDepth: int(depth),
-		CausationID:  extension(ce, "causationid"),
-		DataRef:      extension(ce, "dataref"),
+		CausationID:  named("causationid"),
+		DataRef:      named("dataref"),
 		Data:         raw,
 	}
 	if e.DataRef == "" {
