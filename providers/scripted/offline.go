@@ -1,49 +1,40 @@
 package scripted
 
 import (
-	"context"
-	"encoding/json"
 	"regexp"
 	"slices"
 
-	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/text"
 	"github.com/keel-agents/keel/providers"
 )
 
-const notice = "I am Keel's offline scripted model: I can only list folders and read files. " +
+const notice = "I am Keel's offline scripted model: I can only list folders, read files, " +
+	`and make a call that you spell out, as in: some_tool {"id": "7"}. ` +
 	"For a real model, put ANTHROPIC_API_KEY, OPENAI_API_KEY, GEMINI_API_KEY, DEEPSEEK_API_KEY or DASHSCOPE_API_KEY " +
 	"in the environment or in .env, or name a provider in keel.yaml."
 
-var fileName = regexp.MustCompile(`[\pL\pN_./-]*[\pL\pN_-]{2}\.[A-Za-z][A-Za-z0-9]*`)
+var (
+	fileName = regexp.MustCompile(`[\pL\pN_./-]*[\pL\pN_-]{2}\.[A-Za-z][A-Za-z0-9]*`)
+	// spelledOut matches only a whole prompt, and so never an event's data.
+	spelledOut = regexp.MustCompile(`(?s)^\s*([\w-]+)\s*(\{.*\})\s*$`)
+)
 
-// Offline returns the model that Keel uses when it has no other. It reads the
-// file that a prompt names, or else lists the workspace, and says what it is.
-func Offline() providers.Provider {
-	return providers.Func(func(_ context.Context, req providers.Request) (events.LLMResponse, error) {
-		return deliver(req, offlineStep(req)(req)), nil
-	})
-}
+// Offline returns the model that Keel uses when it has no other. It makes the call
+// that a prompt spells out, as a tool's name and then a JSON object; or reads the
+// file that it names; or else lists the workspace. Then it says what it is.
+func Offline() providers.Provider { return React(offlineStep) }
 
-func offlineStep(req providers.Request) Step {
-	if req.Compaction {
-		return summary
-	}
-	turn := sincePrompt(req)
-	if len(turn) == 0 {
-		return Say(notice)
-	}
-	if last := turn[len(turn)-1]; last.Role == events.RoleTool {
+func offlineStep(turn Turn) Step {
+	if last := turn.Last(); last.Name != "" {
 		return Say("I called " + last.Name + ", and it said:\n\n" + text.Cut(last.Text, 2000) + "\n\n" + notice)
 	}
-	offers := func(name string) bool {
-		return slices.ContainsFunc(req.Tools, func(t events.ToolSpec) bool { return t.Name == name })
+	if call := spelledOut.FindStringSubmatch(turn.Prompt); call != nil && slices.Contains(turn.Tools, call[1]) {
+		return Call(call[1], call[2])
 	}
-	if file := fileName.FindString(turn[0].Text); file != "" && offers("read_file") {
-		path, _ := json.Marshal(file) // A string always encodes.
-		return Call("read_file", `{"path":`+string(path)+`}`)
+	if file := fileName.FindString(turn.Prompt); file != "" && slices.Contains(turn.Tools, "read_file") {
+		return CallWith("read_file", map[string]string{"path": file})
 	}
-	if offers("ls") {
+	if slices.Contains(turn.Tools, "ls") {
 		return Call("ls", `{"path":"."}`)
 	}
 	return Say(notice)

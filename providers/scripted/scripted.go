@@ -9,6 +9,7 @@ import (
 	"strings"
 
 	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/text"
 	"github.com/keel-agents/keel/providers"
 )
 
@@ -35,14 +36,25 @@ func New(steps ...Step) providers.Provider {
 	})
 }
 
+// React returns a model that chooses each step by what has happened so far. Like
+// [New], it keeps no state.
+func React(choose func(Turn) Step) providers.Provider {
+	return providers.Func(func(_ context.Context, req providers.Request) (events.LLMResponse, error) {
+		if req.Compaction {
+			return deliver(req, summary(req)), nil
+		}
+		return deliver(req, choose(turnOf(req))(req)), nil
+	})
+}
+
 // Say answers with text. Each {{result}} in it is the latest tool's output.
-func Say(text string) Step {
+func Say(answer string) Step {
 	return func(req providers.Request) events.LLMResponse {
 		result := ""
 		if n := len(req.Messages); n > 0 && req.Messages[n-1].Role == events.RoleTool {
 			result = req.Messages[n-1].Text
 		}
-		return events.LLMResponse{Text: strings.ReplaceAll(text, "{{result}}", result), Finish: events.FinishStop}
+		return events.LLMResponse{Text: strings.ReplaceAll(answer, "{{result}}", result), Finish: events.FinishStop}
 	}
 }
 
@@ -51,6 +63,15 @@ func Call(tool, arguments string) Step {
 	return func(providers.Request) events.LLMResponse {
 		return events.LLMResponse{ToolCalls: []events.ToolCall{events.NewToolCall("", tool, arguments)}, Finish: events.FinishToolCalls}
 	}
+}
+
+// CallWith is [Call] for arguments that it encodes as JSON. It panics if it cannot.
+func CallWith[T any](tool string, arguments T) Step {
+	encoded, err := text.JSON(arguments)
+	if err != nil {
+		panic(fmt.Sprintf("scripted.CallWith(%q): %v", tool, err))
+	}
+	return Call(tool, string(encoded))
 }
 
 // Together makes the calls of several steps in one, to be run in parallel.
