@@ -62,12 +62,13 @@ type Registry struct {
 	mu       sync.RWMutex
 	services map[string]Service
 	models   map[string]Model
+	absent   map[string]error
 }
 
 // NewRegistry returns an empty registry. The middleware wraps each attempt of
 // every call, the first outermost.
 func NewRegistry(middleware ...Middleware) *Registry {
-	return &Registry{middleware: middleware, services: map[string]Service{}, models: map[string]Model{}}
+	return &Registry{middleware: middleware, services: map[string]Service{}, models: map[string]Model{}, absent: map[string]error{}}
 }
 
 // AddService registers a service, in place of any other of its name.
@@ -79,6 +80,13 @@ func (r *Registry) AddService(s Service) error {
 	defer r.mu.Unlock()
 	r.services[s.Name] = s
 	return nil
+}
+
+// ExplainAbsent sets the error for a service's name while none is registered under it.
+func (r *Registry) ExplainAbsent(name string, why error) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.absent[name] = why
 }
 
 // AddModel checks a model and registers it, in place of any other of its name.
@@ -103,11 +111,11 @@ func (r *Registry) AddModel(m Model) error {
 // Replace makes the registry hold the services and models of another.
 func (r *Registry) Replace(other *Registry) {
 	other.mu.RLock()
-	services, models := maps.Clone(other.services), maps.Clone(other.models)
+	services, models, absent := maps.Clone(other.services), maps.Clone(other.models), maps.Clone(other.absent)
 	other.mu.RUnlock()
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	r.services, r.models = services, models
+	r.services, r.models, r.absent = services, models, absent
 }
 
 // Services returns the names of the registered services, sorted.
@@ -180,6 +188,9 @@ func (r *Registry) service(name string) (Service, error) {
 	r.mu.RLock()
 	defer r.mu.RUnlock()
 	service, ok := r.services[name]
+	if why := r.absent[name]; !ok && why != nil {
+		return Service{}, why
+	}
 	if !ok {
 		return Service{}, fmt.Errorf("the provider %q is not under providers; %s", name, text.Hint(name, slices.Sorted(maps.Keys(r.services))))
 	}

@@ -45,6 +45,9 @@ func BuiltIn(commands *shell.Shell, models *providers.Registry, private ...strin
 func (a Assembly) models() (*providers.Registry, error) {
 	registry := providers.NewRegistry()
 	var errs []error
+	for _, v := range vendors() {
+		registry.ExplainAbsent(v.name, v.noKey())
+	}
 	for _, s := range a.implicitServices() {
 		errs = append(errs, registry.AddService(s))
 	}

@@ -66,6 +66,11 @@ func (a Assembly) implicitServices() []providers.Service {
 	return services
 }
 
+// noKey is why a vendor is no provider.
+func (v vendor) noKey() error {
+	return fmt.Errorf("the provider %q has no key; put %s in the environment or in .env", v.name, strings.Join(v.keys, " or "))
+}
+
 func defaultModel(env config.Env) string {
 	for _, v := range vendors() {
 		if v.key(env) != "" {
