@@ -14,7 +14,7 @@ const module = "github.com/keel-agents/keel"
 
 // layers is the table in docs/architecture.md. A package is in the layer of its longest prefix.
 var layers = [][]string{
-	{"cmd", "examples", "internal/e2e", "internal/chaos"},
+	{"cmd", "internal/e2e", "internal/chaos"},
 	{"host", "internal/doctor"},
 	{"internal/assemble", "internal/regress", "internal/verified"},
 	{"internal/cli", "internal/config", "internal/httpapi", "internal/console", "internal/telemetry"},
