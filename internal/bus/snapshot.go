@@ -82,6 +82,10 @@ func exchange[T any](ctx context.Context, b *Bus, subject string, body []byte, p
 	ctx, cancel := context.WithTimeout(ctx, patience)
 	defer cancel()
 	reply, err := b.nc.RequestWithContext(ctx, subject, body)
+	// The subject that a restore has just opened takes a moment to spread through a cluster.
+	for pause := 10 * time.Millisecond; errors.Is(err, nats.ErrNoResponders) && pause < 2*time.Second && Pause(ctx, pause) == nil; pause *= 2 {
+		reply, err = b.nc.RequestWithContext(ctx, subject, body)
+	}
 	if err != nil || len(reply.Data) == 0 {
 		return answer, err
 	}
