@@ -16,6 +16,7 @@ func FuzzSessionSubject(f *testing.F) {
 	f.Add("default", "a.b *>", "", []byte("hi"))
 	f.Add("default", "=4", "%zz", []byte(`{"text":"hi","session":"other"}`))
 	f.Add("caf=C3", "", " id\r\n", []byte(`{"text":"hi","session":"Привет=41"}`))
+	f.Add("default", "", "1", []byte("no session"))
 	f.Fuzz(func(t *testing.T, agent, session, id string, body []byte) {
 		require.Regexp(t, plainToken, Escape(session))
 		require.Equal(t, session, Unescape(Escape(session)))
@@ -30,7 +31,8 @@ func FuzzSessionSubject(f *testing.F) {
 		require.False(t, again.Misplaced())
 		require.Equal(t, q.Ref, again.Ref)
 		require.Equal(t, q.Refused, again.Refused)
-		if q.Refused == "" {
+		if q.Prompt.Session = q.Ref.Session; q.Refused == "" { // One that named none now has its own.
+			again.Prompt.Session = again.Ref.Session
 			require.Equal(t, q.Prompt, again.Prompt)
 		}
 	})

@@ -46,6 +46,8 @@ func FuzzStreamAssembly(f *testing.F) {
 		require.Contains(t, []events.Finish{events.FinishStop, events.FinishToolCalls, events.FinishLength, events.FinishFiltered}, res.Finish)
 
 		s.provider = v.new(providers.Endpoint{HTTPClient: offline(s)})
+		s.sent(providers.Request{Messages: answered(stored(t, res))})
+		res.Opaque = nil // It goes back as the service wrote it, valid or not.
 		assertValid(t, s, s.sent(providers.Request{Messages: answered(stored(t, res))}))
 	})
 }
