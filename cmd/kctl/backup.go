@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"os"
 	"path/filepath"
 
@@ -33,8 +34,10 @@ func (a *app) backup() *cobra.Command {
 				return fmt.Errorf("%s is not a store of Keel's: %w", data, err)
 			}
 			return a.onStore(data, func(b *bus.Bus) error {
-				sum, err := writeBackup(cmd.Context(), b, args[0])
-				if err == nil {
+				var written meter
+				stop := a.console.Progress(func() string { return "backing up: " + text.Size(written.Load()) })
+				sum, err := writeBackup(cmd.Context(), b, args[0], &written)
+				if stop(); err == nil {
 					a.summarize("backed up", sum)
 				}
 				return err
@@ -46,12 +49,12 @@ func (a *app) backup() *cobra.Command {
 }
 
 // writeBackup gives the file its name only once it is whole and on disk.
-func writeBackup(ctx context.Context, b *bus.Bus, path string) (backup.Summary, error) {
+func writeBackup(ctx context.Context, b *bus.Bus, path string, written *meter) (backup.Summary, error) {
 	file, err := os.CreateTemp(filepath.Dir(path), filepath.Base(path)+".partial-")
 	if err != nil {
 		return backup.Summary{}, fmt.Errorf("cannot write in %s: %w", filepath.Dir(path), errors.Unwrap(err))
 	}
-	sum, err := backup.Write(ctx, b, file)
+	sum, err := backup.Write(ctx, b, io.MultiWriter(file, written))
 	if err = cmp.Or(err, file.Sync(), file.Close()); err != nil {
 		return sum, errors.Join(err, os.Remove(file.Name()))
 	}
@@ -76,8 +79,9 @@ func (a *app) summarize(did string, sum backup.Summary) {
 func (a *app) onStore(data string, work func(*bus.Bus) error) (err error) {
 	connect := a.connect
 	if data != "" {
+		stop := a.working("opening the store")
 		server, failure := embedded.Start(embedded.Options{Dir: data})
-		if errors.Is(failure, embedded.ErrLocked) {
+		if stop(); errors.Is(failure, embedded.ErrLocked) {
 			return fmt.Errorf("%w; stop its runtime first", failure)
 		}
 		if failure != nil {

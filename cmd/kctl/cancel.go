@@ -35,11 +35,12 @@ func (a *app) cancel() *cobra.Command {
 			if len(args) > 0 {
 				return a.cancelOne(ctx, client, args[0], why, dryRun)
 			}
+			stop := a.working("finding the runs")
 			runs, err := unended(ctx, client, filter.Filter)
-			if err == nil && len(runs) == 0 {
+			if stop(); err == nil && len(runs) == 0 {
 				fmt.Fprintln(os.Stderr, "No runs to cancel.")
 			}
-			for _, run := range runs {
+			for run := range a.each("cancelling", runs) {
 				switch failed := a.cancelOne(ctx, client, run, why, dryRun); {
 				case errors.Is(failed, keel.ErrNoRuntime), ctx.Err() != nil:
 					return failed
@@ -87,9 +88,9 @@ func (a *app) cancelOne(ctx context.Context, client *keel.Client, id string, why
 	case !run.Ended.IsZero():
 		err = keel.ErrEnded
 	case a.json:
-		cli.PrintJSON(os.Stdout, run)
+		cli.PrintJSON(a.console.Out, run)
 	default:
-		fmt.Println("would cancel", id)
+		fmt.Fprintln(a.console.Out, "would cancel", id)
 	}
 	return err
 }

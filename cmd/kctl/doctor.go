@@ -24,14 +24,17 @@ func (a *app) doctor() *cobra.Command {
 		Short: "Check the config, the server and the runs, and say how to mend what is wrong",
 		Long: `Checks the config in this folder, the server, its streams, flushing and space, the providers, MCP servers,
 triggers, stuck runs, and what was set aside as damaged. It exits with 1 if a check fails.`,
-		Args: cobra.NoArgs,
+		Example: "  kctl doctor\n  kctl doctor --call-models --server nats://n1:4222",
+		Args:    cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) (verdict error) {
 			if forget {
 				if err := a.onStore("", func(b *bus.Bus) error { return b.ClearAsides(cmd.Context()) }); err != nil {
 					return err
 				}
 			}
-			opts.Config = configPath(opts.Config)
+			if opts.Config = configPath(opts.Config); opts.Config != "" && a.namedServer() == "" {
+				opts.NotStarted = errNoServer // A project may be checked before it is run.
+			}
 			doctor.Examine(cmd.Context(), opts, func(f doctor.Finding) {
 				if a.printFinding(f); f.Status == doctor.Fail {
 					verdict = cli.ErrReported

@@ -36,12 +36,15 @@ func (f *runFilter) parse() (err error) {
 	return err
 }
 
-func parseStatus(status string) (events.Status, error) {
-	known := []string{
+func statuses() []string {
+	return []string{
 		string(events.StatusQueued), string(events.StatusRunning), string(events.StatusWaiting), string(events.StatusCompleted),
 		string(events.StatusMaxSteps), string(events.StatusOverBudget), string(events.StatusCancelled), string(events.StatusError),
 	}
-	if status != "" && !slices.Contains(known, status) {
+}
+
+func parseStatus(status string) (events.Status, error) {
+	if known := statuses(); status != "" && !slices.Contains(known, status) {
 		return "", cli.Usage(fmt.Errorf("--status has no %q; %s", status, text.Hint(status, known)))
 	}
 	return events.Status(status), nil

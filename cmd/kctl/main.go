@@ -24,6 +24,8 @@ import (
 
 const howToStart = `Start one with "runtime" (in Keel's source: go run ./cmd/runtime), or name another with --server.`
 
+var errNoServer = errors.New("no server answers")
+
 // app is what every command shares.
 type app struct {
 	console     *console.Console
@@ -42,6 +44,9 @@ func main() {
 
 Results go to standard output, and progress to standard error.
 It exits with 0 on success, 1 if a run or a request failed, and 2 on a wrong call.`,
+		Example: `  kctl init                          write a starter project
+  kctl ask "What files are here?"    prompt a runtime that is up
+  kctl runs                          list the runs, newest first`,
 	}
 	a.credentials.Register(a.twins)
 	flags := root.PersistentFlags()
@@ -51,7 +56,8 @@ It exits with 0 on success, 1 if a run or a request failed, and 2 on a wrong cal
 	root.AddCommand(a.ask(), a.chat(), a.runs(), a.watch(), a.replay(), a.fork(), a.retry(), a.test(), a.session(),
 		a.cancel(),
 		a.approvals(), a.approve(), a.deny(), a.skills(), a.triggers(), a.emit(), a.agents(), a.tools(), a.mcp(), a.llm(),
-		a.doctor(), a.backup(), a.restore())
+		a.doctor(), a.backup(), a.restore(), a.initProject(), a.schema())
+	a.complete(root)
 	os.Exit(cli.Main(root))
 }
 
@@ -79,6 +85,10 @@ func (a *app) connected(run func(ctx context.Context, client *keel.Client, args 
 	}
 }
 
+func (a *app) namedServer() string {
+	return cmp.Or(a.server, os.Getenv("KEEL_NATS"), os.Getenv("NATS_URL"))
+}
+
 func (a *app) connect() (*nats.Conn, error) {
 	if err := cli.FromEnv(a.twins, os.Getenv); err != nil {
 		return nil, err
@@ -87,7 +97,7 @@ func (a *app) connect() (*nats.Conn, error) {
 	if err != nil {
 		return nil, err
 	}
-	url := cmp.Or(a.server, os.Getenv("KEEL_NATS"), os.Getenv("NATS_URL"), nats.DefaultURL)
+	url := cmp.Or(a.namedServer(), nats.DefaultURL)
 	nc, err := nats.Connect(url, append(options,
 		nats.Name("kctl"), bus.StayConnected, nats.NoCallbacksAfterClientClose(),
 		nats.DisconnectErrHandler(func(*nats.Conn, error) { fmt.Fprintln(a.console.Log, "lost the server; waiting for it to return") }),
@@ -101,7 +111,7 @@ func (a *app) connect() (*nats.Conn, error) {
 	case errors.Is(err, nats.ErrAuthorization):
 		return nil, fmt.Errorf("%s refused the connection; set --token, --user or --creds", redact(url))
 	case errors.Is(err, nats.ErrNoServers), unreachable:
-		return nil, fmt.Errorf("no server answers at %s.\n%s", redact(url), howToStart)
+		return nil, fmt.Errorf("%w at %s.\n%s", errNoServer, redact(url), howToStart)
 	case err != nil:
 		return nil, fmt.Errorf("connect to %s: %s", redact(url), redact(err.Error()))
 	}
@@ -127,9 +137,9 @@ type receipt struct {
 // confirm says that a request was carried out.
 func (a *app) confirm(did string, r receipt) {
 	if r.OK = true; a.json {
-		cli.PrintJSON(os.Stdout, r)
+		cli.PrintJSON(a.console.Out, r)
 	} else {
-		fmt.Println(did, text.Line(r.Run+" "+r.CallID+" "+r.Name, 200))
+		fmt.Fprintln(a.console.Out, did, text.Line(r.Run+" "+r.CallID+" "+r.Name, 200))
 	}
 }
 

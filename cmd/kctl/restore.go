@@ -39,8 +39,10 @@ Triggers come back paused. A call that was open and is not idempotent ends as un
 			if err != nil {
 				return err
 			}
-			archive, err := backup.Open(file, info.Size())
-			if err != nil {
+			metered := &meteredFile{file: file, size: info.Size()}
+			stop := a.console.Progress(metered.pass("checking the backup"))
+			archive, err := backup.Open(metered, info.Size())
+			if stop(); err != nil {
 				return fmt.Errorf("%s is not restored: %w", args[0], err)
 			}
 			if dryRun {
@@ -48,8 +50,9 @@ Triggers come back paused. A call that was open and is not idempotent ends as un
 				return nil
 			}
 			return restoreFix(a.onStore(data, func(b *bus.Bus) error {
+				stop := a.console.Progress(metered.pass("restoring"))
 				sum, err := archive.Restore(cmd.Context(), b, replicas)
-				if err == nil {
+				if stop(); err == nil {
 					a.summarize("restored", sum)
 				}
 				return err

@@ -42,11 +42,13 @@ It prints the new runs, and does not wait for them. Filters choose among the run
 		RunE: a.connected(func(ctx context.Context, client *keel.Client, runs []string) (err error) {
 			if len(runs) == 0 {
 				filter.Status = cmp.Or(filter.Status, events.StatusError)
-				if runs, err = retriable(ctx, client, filter.Filter); err == nil && len(runs) == 0 {
+				stop := a.working("finding the runs")
+				runs, err = retriable(ctx, client, filter.Filter)
+				if stop(); err == nil && len(runs) == 0 {
 					fmt.Fprintln(os.Stderr, "No runs to retry.")
 				}
 			}
-			for _, run := range runs {
+			for run := range a.each("retrying", runs) {
 				if failed := a.retryOne(ctx, client, run, dryRun); failed != nil {
 					// Not wrapped, so that it is told of this run and not of the first.
 					err = errors.Join(err, fmt.Errorf("%s: %s", run, failed.Error()))
@@ -93,11 +95,11 @@ func (a *app) retryOne(ctx context.Context, client *keel.Client, run string, dry
 	switch {
 	case err != nil:
 	case a.json:
-		cli.PrintJSON(os.Stdout, retried{Run: ref.Run, RetryOf: run})
+		cli.PrintJSON(a.console.Out, retried{Run: ref.Run, RetryOf: run})
 	case dryRun:
-		fmt.Println("would retry", run)
+		fmt.Fprintln(a.console.Out, "would retry", run)
 	default:
-		fmt.Println(ref.Run, "retries", run)
+		fmt.Fprintln(a.console.Out, ref.Run, "retries", run)
 	}
 	return err
 }

@@ -124,7 +124,10 @@ func (s *sessionCommands) load(ctx context.Context, client *keel.Client, args []
 		defer opened.Close()
 		file = opened
 	}
-	info, err := client.ImportSession(ctx, file, s.agent, s.as)
+	var read meter
+	stop := s.console.Progress(func() string { return "importing: " + text.Size(read.Load()) })
+	info, err := client.ImportSession(ctx, io.TeeReader(file, &read), s.agent, s.as)
+	stop()
 	return s.done(err, "imported "+cli.Count(info.TurnCount, "turn")+" for the agent "+info.Agent+" as", info.Name)
 }
 

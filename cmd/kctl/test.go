@@ -60,7 +60,7 @@ func (a *app) report(result regress.Result) {
 		cli.PrintJSON(os.Stdout, result)
 		return
 	}
-	palette := cli.Palette(a.console.Colour())
+	palette := cli.Palette(a.console.OutColour())
 	for line := range strings.SplitSeq(strings.TrimSuffix(result.String(), "\n"), "\n") {
 		if strings.HasPrefix(line, "    +") {
 			line = palette.Green(line)

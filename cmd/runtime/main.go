@@ -43,8 +43,9 @@ Each flag has a twin in the environment or .env: --data is KEEL_DATA. Flags win.
 }
 
 func run(ctx context.Context, f *flags, opts host.Options) (err error) {
+	stop := f.console.Progress(func() string { return "starting" })
 	h, err := host.Start(ctx, opts)
-	if err != nil {
+	if stop(); err != nil {
 		return withFix(err)
 	}
 	defer func() { err = errors.Join(err, h.Close()) }()

@@ -37,6 +37,7 @@ func Main(root *cobra.Command) int {
 	ctx, stop := notify()
 	defer stop()
 	root.Version, root.SilenceErrors, root.SilenceUsage = keel.Version, true, true
+	addHelpers(root)
 	// Cobra checks the command, its flags and its arguments before this hook.
 	parsed := false
 	root.PersistentPreRun = func(*cobra.Command, []string) { parsed = true }

@@ -36,6 +36,8 @@ type Options struct {
 	Config string
 	// Connect reaches the server. Its error is shown as it is, with the fix on its second line.
 	Connect func() (*nats.Conn, error)
+	// NotStarted, if it is set, is the error of Connect's that is only a warning.
+	NotStarted error
 	// StuckAfter is how long a run that is not waiting may go without an event.
 	StuckAfter time.Duration
 	// CallModels makes one short call, which is paid for, to each model that an agent uses.

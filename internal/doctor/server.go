@@ -25,7 +25,11 @@ const roundUp = 500 * time.Millisecond
 func (v *visit) checkServer(ctx context.Context, nc *nats.Conn, unconnected error) error {
 	if unconnected != nil {
 		detail, fix, _ := strings.Cut(unconnected.Error(), "\n")
-		v.say(Fail, detail, cmp.Or(fix, "check --server and the credentials"))
+		status := Fail
+		if errors.Is(unconnected, v.NotStarted) {
+			status = Warn
+		}
+		v.say(status, detail, cmp.Or(fix, "check --server and the credentials"))
 		return nil
 	}
 	b, busErr := bus.New(nc)

@@ -29,7 +29,8 @@ type Console struct {
 
 	in     *os.File
 	screen *os.File // Standard error, or else output, if it is a terminal.
-	colour bool
+	// Each stream is coloured only if it goes to the terminal itself.
+	outColour, errColour bool
 	input
 
 	mu      sync.Mutex
@@ -42,12 +43,13 @@ type Console struct {
 // New returns the console of this process. It leaves the terminal as it is.
 func New() *Console {
 	c := &Console{Out: os.Stdout, Err: os.Stderr, Log: os.Stderr, in: os.Stdin}
+	colour := os.Getenv("NO_COLOR") == "" && os.Getenv("TERM") != "dumb"
 	if isScreen(os.Stdout) {
-		c.screen, c.Out = os.Stdout, writerFunc(c.write)
+		c.screen, c.Out, c.outColour = os.Stdout, writerFunc(c.write), colour
 	}
 	if isScreen(os.Stderr) {
 		c.screen, c.Err, c.Log = os.Stderr, writerFunc(c.write), writerFunc(c.log)
-		c.colour = os.Getenv("NO_COLOR") == "" && os.Getenv("TERM") != "dumb"
+		c.errColour = colour
 	}
 	return c
 }
@@ -58,7 +60,10 @@ func isScreen(f *os.File) bool { return term.IsTerminal(int(f.Fd())) && obeyEsca
 func (c *Console) Interactive() bool { return c.screen != nil && term.IsTerminal(int(c.in.Fd())) }
 
 // Colour reports whether what goes to Err may be coloured.
-func (c *Console) Colour() bool { return c.colour }
+func (c *Console) Colour() bool { return c.errColour }
+
+// OutColour reports whether what goes to Out may be coloured.
+func (c *Console) OutColour() bool { return c.outColour }
 
 // Width returns how many characters fit on a line.
 func (c *Console) Width() int {

@@ -1,0 +1,142 @@
+package main
+
+import (
+	"context"
+	"regexp"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/keel-agents/keel"
+	"github.com/keel-agents/keel/internal/text"
+	"github.com/keel-agents/keel/skills"
+)
+
+const (
+	// completionPatience is how long Tab may hold up a shell.
+	completionPatience = 3 * time.Second
+	mostOffered        = 50
+)
+
+// plainName needs no quoting in any shell. Others are not offered, since anyone who can prompt can name a session.
+var plainName = regexp.MustCompile(`^[\pL\pN_][\pL\pN_.:/-]*$`)
+
+// offer is a completion, and a few words about it.
+type offer struct{ name, about string }
+
+// lookup finds offers on the server.
+type lookup func(ctx context.Context, client *keel.Client, cmd *cobra.Command) ([]offer, error)
+
+// complete sets up completion for a tree of commands, by their flags' names and their first argument's.
+func (a *app) complete(cmd *cobra.Command) {
+	for name, complete := range map[string]cobra.CompletionFunc{
+		"agent":   a.fromServer(agentOffers),
+		"session": a.fromServer(sessionOffers),
+		"status":  cobra.FixedCompletions(statuses(), cobra.ShellCompDirectiveNoFileComp),
+	} {
+		if cmd.LocalFlags().Lookup(name) != nil {
+			_ = cmd.RegisterFlagCompletionFunc(name, complete) // It fails only for a flag that is missing, or has one.
+		}
+	}
+	cmd.ValidArgsFunction = a.completeArgs(cmd)
+	for _, sub := range cmd.Commands() {
+		a.complete(sub)
+	}
+}
+
+func (a *app) completeArgs(cmd *cobra.Command) cobra.CompletionFunc {
+	first := append(strings.Fields(cmd.Use), "")[1]
+	var complete cobra.CompletionFunc
+	switch kind, path := strings.Trim(first, "[]."), cmd.CommandPath(); {
+	case kind == "FILE":
+		return nil
+	case kind == "DIR":
+		return cobra.FixedCompletions(nil, cobra.ShellCompDirectiveFilterDirs)
+	case path == "kctl approve", path == "kctl deny":
+		complete = a.fromServer(approvalOffers)
+	case kind == "RUN":
+		complete = a.fromServer(runOffers)
+	case kind == "SESSION":
+		complete = a.fromServer(sessionOffers)
+	case kind == "ID" && cmd.Parent().Name() == "triggers":
+		complete = a.fromServer(triggerOffers)
+	case kind == "ID" && cmd.Parent().Name() == "skills":
+		complete = a.fromServer(skillOffers)
+	default:
+		return cobra.NoFileCompletions
+	}
+	return func(cmd *cobra.Command, args []string, typed string) ([]string, cobra.ShellCompDirective) {
+		if len(args) > 0 && !strings.Contains(first, "...") {
+			return nil, cobra.ShellCompDirectiveNoFileComp
+		}
+		return complete(cmd, args, typed)
+	}
+}
+
+// fromServer offers nothing if the server is away or slow.
+func (a *app) fromServer(find lookup) cobra.CompletionFunc {
+	return func(cmd *cobra.Command, args []string, typed string) (found []string, _ cobra.ShellCompDirective) {
+		_ = a.connected(func(ctx context.Context, client *keel.Client, _ []string) error {
+			ctx, cancel := context.WithTimeout(ctx, completionPatience)
+			defer cancel()
+			offers, err := find(ctx, client, cmd)
+			for _, o := range offers {
+				if strings.HasPrefix(o.name, typed) && plainName.MatchString(o.name) && !slices.Contains(args, o.name) {
+					found = append(found, cobra.CompletionWithDesc(o.name, text.Line(o.about, 60)))
+				}
+			}
+			return err
+		})(cmd, nil)
+		return found, cobra.ShellCompDirectiveNoFileComp | cobra.ShellCompDirectiveKeepOrder
+	}
+}
+
+func offersOf[T any](items []T, describe func(T) offer) (offers []offer) {
+	for _, item := range items {
+		offers = append(offers, describe(item))
+	}
+	return offers
+}
+
+func agentOffers(ctx context.Context, client *keel.Client, _ *cobra.Command) ([]offer, error) {
+	all, err := client.Agents(ctx)
+	return offersOf(all, func(a keel.Agent) offer { return offer{name: a.Name} }), err
+}
+
+func approvalOffers(ctx context.Context, client *keel.Client, _ *cobra.Command) ([]offer, error) {
+	all, err := client.Approvals(ctx)
+	return offersOf(all, func(a keel.Approval) offer { return offer{a.Run, a.Agent + " asks to run " + a.Name} }), err
+}
+
+func triggerOffers(ctx context.Context, client *keel.Client, _ *cobra.Command) ([]offer, error) {
+	all, err := client.Triggers(ctx)
+	return offersOf(all, func(t keel.Trigger) offer { return offer{t.ID, t.Subject + t.Cron} }), err
+}
+
+func skillOffers(ctx context.Context, client *keel.Client, _ *cobra.Command) ([]offer, error) {
+	all, err := client.Skills(ctx, skills.Query{})
+	return offersOf(all, func(s skills.Skill) offer { return offer{s.ID, s.Description} }), err
+}
+
+func runOffers(ctx context.Context, client *keel.Client, _ *cobra.Command) (offers []offer, _ error) {
+	for run, err := range client.Runs(ctx, keel.Filter{}) {
+		if err != nil || len(offers) == mostOffered {
+			return offers, err
+		}
+		offers = append(offers, offer{run.ID, string(run.Status) + ": " + run.Input})
+	}
+	return offers, nil
+}
+
+func sessionOffers(ctx context.Context, client *keel.Client, cmd *cobra.Command) (offers []offer, _ error) {
+	agent, _ := cmd.Flags().GetString("agent") // Without the flag, it is any agent.
+	for session, err := range client.Sessions(ctx, agent) {
+		if err != nil || len(offers) == mostOffered {
+			return offers, err
+		}
+		offers = append(offers, offer{session.Name, session.Agent})
+	}
+	return offers, nil
+}
