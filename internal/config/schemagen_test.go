@@ -101,8 +101,9 @@ func structSchema(t *testing.T, typ reflect.Type) *jsonschema.Schema {
 	return s
 }
 
-// inKeys puts a doc comment on one line, with keys for the names of fields.
+// inKeys puts a doc comment on one line, in the config's words and not Go's.
 func inKeys(doc string, keys map[string]string) string {
+	doc = strings.NewReplacer("[Summarize]", "summarize", "[Options].Dir", "the config's folder", "is Name", "is its name").Replace(doc)
 	return regexp.MustCompile(`\w+`).ReplaceAllStringFunc(strings.Join(strings.Fields(doc), " "), func(word string) string {
 		if key, ok := keys[word]; ok {
 			return key
