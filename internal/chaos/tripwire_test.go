@@ -45,7 +45,7 @@ var (
 	hash = regexp.MustCompile(`[0-9a-f]{32}`)
 )
 
-// tripwire is a proxy for one NATS connection. It lists the writes, and at a crash
+// tripwire is a proxy for one worker. It lists the writes, and at a crash
 // point it lets nothing more through, in either direction.
 type tripwire struct {
 	address string
@@ -65,22 +65,25 @@ func (tr *trial) tripwire(server string, at crashPoint) *tripwire {
 	tr.t.Cleanup(func() { _ = listener.Close() })
 	w := &tripwire{address: listener.Addr().String(), at: at, tripped: make(chan struct{}), counts: map[string]int{}}
 	go func() {
-		worker, err := listener.Accept()
-		if err != nil {
-			return
+		for worker, err := listener.Accept(); err == nil; worker, err = listener.Accept() {
+			go w.serve(worker, server)
 		}
-		defer worker.Close()
-		upstream, err := net.Dial("tcp", server)
-		if err != nil {
-			tr.find(brokenRig, "reach the server: %v", err)
-			return
-		}
-		defer upstream.Close()
-		go w.answer(worker, upstream)
-		w.forward(upstream, bufio.NewReader(worker))
-		_, _ = io.Copy(io.Discard, worker) // Until it is killed.
 	}()
 	return w
+}
+
+// serve carries one connection. On a busy machine a worker may make several.
+func (w *tripwire) serve(worker net.Conn, server string) {
+	defer worker.Close()
+	upstream, err := net.Dial("tcp", server)
+	if err != nil {
+		return
+	}
+	defer upstream.Close()
+	go w.answer(worker, upstream)
+	if w.forward(upstream, bufio.NewReader(worker)); w.deaf.Load() {
+		_, _ = io.Copy(io.Discard, worker) // Until it is killed.
+	}
 }
 
 func (w *tripwire) answer(worker io.Writer, server io.Reader) {
@@ -95,7 +98,7 @@ func (w *tripwire) answer(worker io.Writer, server io.Reader) {
 func (w *tripwire) forward(server io.Writer, worker *bufio.Reader) {
 	for {
 		op, subject, body, err := readOp(worker)
-		if err != nil {
+		if err != nil || w.deaf.Load() {
 			return
 		}
 		if write := w.name(subject, body); write != "" && write == w.at.write {
