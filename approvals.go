@@ -1,10 +1,8 @@
 package keel
 
 import (
-	"cmp"
 	"context"
 	"fmt"
-	"slices"
 	"time"
 
 	"github.com/keel-agents/keel/events"
@@ -20,6 +18,8 @@ type Approval struct {
 	ParentRun string    `json:"parent_run,omitempty"`
 	Since     time.Time `json:"since"`
 	events.ApprovalRequested
+	// Cursor is its place in [Client.Approvals], for [ApprovalFilter.After].
+	Cursor string `json:"-"`
 }
 
 // ApprovalOf returns the approval that an event requests, if it requests one.
@@ -57,40 +57,6 @@ func (c *Client) control(ctx context.Context, request bus.Control) error {
 		return fmt.Errorf("%s %s: %w", request.Verb, request.Run, err)
 	}
 	return nil
-}
-
-// Approvals returns the calls that wait for a person, sub-agents' too, oldest first.
-func (c *Client) Approvals(ctx context.Context) ([]Approval, error) {
-	// A run that has not ended still has its prompt in the inbox, or descends from one that has.
-	var runs []string
-	seen := map[string]bool{}
-	for q, err := range c.bus.Inbox(ctx, "") {
-		if err != nil {
-			return nil, err
-		}
-		if !seen[q.Ref.Run] {
-			runs, seen[q.Ref.Run] = append(runs, q.Ref.Run), true
-		}
-	}
-	var approvals []Approval
-	for i := 0; i < len(runs); i++ {
-		open := openCalls{}
-		for rec, err := range c.bus.Log(ctx, runs[i], bus.Record{}) {
-			if err != nil {
-				return nil, err
-			}
-			open.note(rec.Event)
-		}
-		for _, e := range open {
-			if approval, ok := ApprovalOf(e); ok {
-				approvals = append(approvals, approval)
-			} else if call, _ := e.Data.(events.ToolCall); call.ChildRun != "" {
-				runs = append(runs, call.ChildRun)
-			}
-		}
-	}
-	slices.SortFunc(approvals, func(a, b Approval) int { return cmp.Or(a.Since.Compare(b.Since), cmp.Compare(a.CallID, b.CallID)) })
-	return approvals, nil
 }
 
 // openCalls holds the latest event of each call that has no result.

@@ -15,6 +15,10 @@ import (
 	"github.com/keel-agents/keel/internal/bus"
 )
 
+// ErrUnconfirmed means that an event was published to a stream that cannot say whether it
+// stored it: one with no_ack, and with interest or work-queue retention.
+var ErrUnconfirmed = bus.ErrUnconfirmed
+
 // Emission is an event to publish.
 type Emission struct {
 	// ID is random by default. Events with one source and id start one run.

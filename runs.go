@@ -54,6 +54,16 @@ func (c *Client) Run(ctx context.Context, id string) (Run, error) {
 	return Run{}, ErrUnknownRun
 }
 
+// Ended reports whether a run has ended, without reading its log. Its error may be [ErrUnknownRun].
+func (c *Client) Ended(ctx context.Context, id string) (bool, error) {
+	last, err := c.bus.LastEvent(ctx, id)
+	if errors.Is(err, bus.ErrNotFound) {
+		_, err = c.bus.Locate(ctx, id)
+		return false, err
+	}
+	return err == nil && last.Event.Type() == events.TypeRunEnded, err
+}
+
 // Filter narrows [Client.Runs]. The zero value matches every run.
 type Filter struct {
 	Agent   string

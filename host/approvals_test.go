@@ -43,7 +43,7 @@ func mirror(name string, opts ...tools.Option) tools.Tool {
 func (r *rig) awaitApprovals(n int) (open []keel.Approval) {
 	keeltest.Eventually(r.t, fmt.Sprint(n, " approvals"), func() bool {
 		var err error
-		open, err = r.client.Approvals(r.ctx)
+		open, err = keeltest.Items(r.client.Approvals(r.ctx, keel.ApprovalFilter{}))
 		return assert.NoError(r.t, err) && len(open) == n
 	})
 	return open

@@ -99,7 +99,7 @@ func TestAMessageThatCannotBeDecodedBlocksNothing(t *testing.T) {
 	require.NoError(t, err)
 	_, err = r.client.Tools(r.ctx)
 	require.NoError(t, err)
-	_, err = r.client.Approvals(r.ctx)
+	_, err = keeltest.Items(r.client.Approvals(r.ctx, keel.ApprovalFilter{}))
 	require.NoError(t, err)
 	require.NoError(t, r.client.Approve(r.ctx, unharmed, keel.Verdict{}))
 	assert.Equal(t, events.StatusCompleted, r.collect(unharmed).Ended().Status)

@@ -18,20 +18,28 @@ const argumentsWidth = 100
 
 func (a *app) approvals() *cobra.Command {
 	var (
-		agent string
-		full  bool
+		filter keel.ApprovalFilter
+		limit  int
+		full   bool
 	)
 	cmd := &cobra.Command{
 		Use:     "approvals",
-		Short:   "List the calls that wait for approval, oldest first",
+		Short:   "List the calls that wait for approval, oldest prompt first",
 		Example: "  kctl approvals\n  kctl approvals --agent support --full",
 		Args:    cobra.NoArgs,
+		PreRun: func(cmd *cobra.Command, _ []string) {
+			if !a.json && !cmd.Flags().Changed("limit") {
+				limit = tableRows
+			}
+		},
 		RunE: a.connected(func(ctx context.Context, client *keel.Client, _ []string) error {
-			waiting, err := client.Approvals(ctx)
+			waiting, more, err := waitingCalls(ctx, client, filter, limit)
 			if err != nil {
 				return err
 			}
-			waiting = slices.DeleteFunc(waiting, func(w keel.Approval) bool { return agent != "" && w.Agent != agent })
+			if more && !a.json {
+				defer fmt.Fprintln(os.Stderr, "There are more; --limit 0 lists all.")
+			}
 			if full && !a.json && len(waiting) > 0 {
 				for _, w := range waiting {
 					fmt.Printf("%s└ %s %s has waited %s\n\n", cli.Preview(w, "", false), w.Run, w.CallID, roughly(time.Since(w.Since)))
@@ -49,9 +57,21 @@ func (a *app) approvals() *cobra.Command {
 			return err
 		}),
 	}
-	cmd.Flags().StringVar(&agent, "agent", "", "only this agent's calls")
+	cmd.Flags().StringVar(&filter.Agent, "agent", "", "only this agent's calls")
 	cmd.Flags().BoolVar(&full, "full", false, "show each call whole, and edits as diffs")
+	cmd.Flags().IntVar(&limit, "limit", 0, "the most calls to list; 0 is all (default 50, and all with --json)")
 	return cmd
+}
+
+// waitingCalls returns the first calls that match, or all if limit is 0.
+func waitingCalls(ctx context.Context, client *keel.Client, filter keel.ApprovalFilter, limit int) (waiting []keel.Approval, more bool, err error) {
+	for approval, err := range client.Approvals(ctx, filter) {
+		if err != nil || limit > 0 && len(waiting) == limit {
+			return waiting, err == nil, err
+		}
+		waiting = append(waiting, approval)
+	}
+	return waiting, false, nil
 }
 
 func approvalRow(w keel.Approval) []string {

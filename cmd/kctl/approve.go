@@ -3,7 +3,6 @@ package main
 import (
 	"context"
 	"fmt"
-	"slices"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -46,11 +45,10 @@ func (a *app) verdict(did string, answer func(*keel.Client, context.Context, str
 
 // onlyWaitingCall names the call, so that the answer cannot reach one that comes after it.
 func onlyWaitingCall(ctx context.Context, client *keel.Client, run string) (string, error) {
-	waiting, err := client.Approvals(ctx)
+	waiting, _, err := waitingCalls(ctx, client, keel.ApprovalFilter{Run: run}, 0)
 	if err != nil {
 		return "", err
 	}
-	waiting = slices.DeleteFunc(waiting, func(w keel.Approval) bool { return w.Run != run && w.ParentRun != run })
 	if len(waiting) == 1 && waiting[0].Run == run {
 		return waiting[0].CallID, nil
 	}

@@ -95,5 +95,8 @@ func (b *Bus) Reply(ctx context.Context, cause events.Cause, ended events.Event)
 	if err == nil {
 		_, err = b.Emit(ctx, cause.Reply, ended.Run, nil, body)
 	}
+	if errors.Is(err, ErrUnconfirmed) {
+		return nil // Sending it again would confirm no more.
+	}
 	return err
 }

@@ -12,6 +12,9 @@ import (
 	"github.com/nats-io/nats.go/jetstream"
 )
 
+// ErrUnconfirmed means that an event was published to a stream that cannot say whether it stored it.
+var ErrUnconfirmed = errors.New("the event was sent, and may not be stored")
+
 // Emit publishes a structured CloudEvent, and returns once the stream that holds the
 // subject has stored it. If there is no such stream, its name is empty.
 func (b *Bus) Emit(ctx context.Context, subject, msgID string, header nats.Header, cloudEvent []byte) (stream string, err error) {
@@ -35,6 +38,9 @@ func (b *Bus) Emit(ctx context.Context, subject, msgID string, header nats.Heade
 	default:
 		if err = b.nc.PublishMsg(msg); err == nil {
 			err = b.Flush(ctx)
+		}
+		if err == nil && holder.Name != "" {
+			err = fmt.Errorf("%w: the stream %s confirms nothing; turn its no_ack off, or give it limits retention", ErrUnconfirmed, holder.Name)
 		}
 	}
 	if err != nil {

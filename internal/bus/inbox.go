@@ -133,10 +133,15 @@ func (b *Bus) Remove(ctx context.Context, seq uint64) error {
 // Inbox yields the stored prompts of an agent, or of all agents, oldest first.
 // They include those whose run is under way.
 func (b *Bus) Inbox(ctx context.Context, agent string) iter.Seq2[Queued, error] {
+	return b.InboxFrom(ctx, agent, 1)
+}
+
+// InboxFrom is [Bus.Inbox] from a sequence on.
+func (b *Bus) InboxFrom(ctx context.Context, agent string, first uint64) iter.Seq2[Queued, error] {
 	filter := promptPrefix + ">"
 	return func(yield func(Queued, error) bool) {
 		// Not Walk: a prompt that is routed meanwhile must be met at its new place.
-		for from := uint64(1); ; {
+		for from := max(first, 1); ; {
 			msg, err := b.next(ctx, promptStream, filter, from)
 			if err != nil {
 				if !errors.Is(err, ErrNotFound) {

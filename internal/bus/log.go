@@ -35,6 +35,15 @@ func (b *Bus) LastEvent(ctx context.Context, run string) (Record, error) {
 	return rec, err
 }
 
+// LastLogged returns when an event of a type was last stored in any run, or the zero time.
+func (b *Bus) LastLogged(ctx context.Context, kind events.Type) (time.Time, error) {
+	msg, err := b.Last(ctx, runStream, logPrefix+"*.*.*."+string(kind))
+	if errors.Is(err, ErrNotFound) {
+		return time.Time{}, nil
+	}
+	return msg.Time, err
+}
+
 // Starts yields the run.started events of an agent's session, newest first.
 // Empty names match all.
 func (b *Bus) Starts(ctx context.Context, agent, session string) iter.Seq2[Record, error] {

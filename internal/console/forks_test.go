@@ -24,6 +24,8 @@ func TestAForkIsShownBesideItsOriginal(t *testing.T) {
 	b.see(".pair > :last-child .step", "The carrier says: It is lost.")
 	b.see(".pair > :last-child .facts", "demo/small")
 	b.see(".kept", "1 step kept")
+	b.see(".pair > :last-child .step h3", "Step 2")
+	assert.Equal(t, "2", b.text(".pair > :last-child .lane-step"))
 	b.look("compare")
 
 	b.click(".pair > :last-child .step a", "Request")

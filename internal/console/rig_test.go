@@ -21,7 +21,10 @@ import (
 
 func TestMain(m *testing.M) {
 	keeltest.ForgetKeys()
-	os.Exit(m.Run())
+	m.Run()
+	if browser.stop != nil {
+		browser.stop()
+	}
 }
 
 // rig is the shop's runtime, which serves the console.

@@ -109,6 +109,32 @@ func TestApproveAndDeny(t *testing.T) {
 	assert.Equal(t, "Not our order", verdict.Reason)
 }
 
+func TestWhatASubAgentNeedsIsAtTheTopOfItsParent(t *testing.T) {
+	r := newRig(t, "")
+	b := newTab(t, r.url)
+	parent := r.run("a", askHelper, events.TypeToolResult)
+	b.open("runs/" + parent)
+	b.see(".page > .notice.alarm", "send_email (in a sub-agent)")
+	b.click(".page > .notice.warn a", "refund")
+	b.see(".facts", "Sub-agent of"+parent)
+	b.click("button", "Approve")
+	b.see("h1 .badge", "completed")
+}
+
+func TestApprovalsComeAPageAtATime(t *testing.T) {
+	r := newRig(t, "")
+	b := newTab(t, r.url)
+	for range 51 {
+		r.run("", askHidden, events.TypeApprovalRequested)
+	}
+	b.open("approvals")
+	b.see("nav .count", "50+")
+	b.click("a", "Next page")
+	b.until(`document.querySelectorAll(".approval").length === 1`)
+	b.click("button", "Deny")
+	b.until(`document.querySelector("nav .count").textContent === "50"`)
+}
+
 func TestManyRunsAtOnceLeaveConnectionsToActWith(t *testing.T) {
 	r := newRig(t, "")
 	b := newTab(t, r.url)

@@ -31,7 +31,8 @@ agents:
     description: Answers questions about the returns policy.
     model: small
     memory: {max_messages: 4, keep_messages: 1}
-    permissions: {tools: {allow: [search_docs]}}
+    permissions: {tools: {allow: [search_docs, send_email, refund]}}
+    approve: [refund]
 `
 
 var shopSkills = map[string]string{
@@ -52,7 +53,9 @@ const (
 	// askSlowly is answered in two halves, the second when the test lets it.
 	askSlowly = "Tell me about the Ridgeline boots."
 	// askMany starts more sub-agents than a browser has connections.
-	askMany   = "Ask eight experts."
+	askMany = "Ask eight experts."
+	// askHelper has a sub-agent follow askEmail, and another askHidden.
+	askHelper = "Have someone send the invoice, and the money."
 	askHidden = "Refund the order with the odd number."
 
 	// summary answers whatever has no script.
@@ -85,6 +88,7 @@ var scripts = map[string][]events.LLMResponse{
 	askFlaky:  {answer("", "", "lookup_order", `{"id":"5230"}`), answer("", "The address is changed.")},
 	askSlowly: {answer("", "They are light, and they last.")},
 	askMany:   {answer("", "", slices.Repeat([]string{"agent__policy", `{"task":"` + askSlowly + `"}`}, 8)...), answer("", "All agree.")},
+	askHelper: {answer("", "", "agent__policy", `{"task":"`+askEmail+`"}`), answer("", "", "agent__policy", `{"task":"`+askHidden+`"}`), answer("", "Done.")},
 	askHidden: {answer("", "", "refund", `{"id":"12\u202e43\u200b\u001b","amount":99,"account":9007199254740993}`), answer("", "{{result}}")},
 	markup:    {answer(markup, markup, "track_parcel", `{"id":"`+markup+`"}`), answer("", "{{result}}")},
 }

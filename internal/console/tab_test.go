@@ -9,6 +9,7 @@ import (
 	"os/exec"
 	"slices"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
@@ -40,15 +41,33 @@ func chromium(t *testing.T) string {
 	return ""
 }
 
-// newTab lets a test name the requests that it makes fail, by what the browser says of them.
-func newTab(t *testing.T, base string, failures ...string) *tab {
+// browser is the one Chromium of all the tests. It starts when the first needs it.
+var browser struct {
+	once sync.Once
+	ctx  context.Context
+	err  error
+	stop func()
+}
+
+func startBrowser(path string) {
 	// chromedp adds --no-sandbox only for root.
-	options := append(chromedp.DefaultExecAllocatorOptions[:], chromedp.ExecPath(chromium(t)), chromedp.DisableGPU,
+	options := append(chromedp.DefaultExecAllocatorOptions[:], chromedp.ExecPath(path), chromedp.DisableGPU,
 		chromedp.Flag("disable-quic", true), chromedp.Flag("disable-component-update", true),
 		chromedp.Flag("force-prefers-reduced-motion", true), // With no GPU, animations are costly.
 		chromedp.WindowSize(1280, 800), chromedp.StartTimeout(keeltest.Patience))
 	allocator, stop := chromedp.NewExecAllocator(context.Background(), options...)
-	ctx, closeTab := chromedp.NewContext(allocator)
+	ctx, closeFirst := chromedp.NewContext(allocator)
+	browser.ctx, browser.stop = ctx, func() { closeFirst(); stop() }
+	browser.err = chromedp.Do(ctx, chromedp.Navigate("about:blank"))
+}
+
+// newTab opens a window with storage of its own. It lets a test name the requests that it
+// makes fail, by what the browser says of them.
+func newTab(t *testing.T, base string, failures ...string) *tab {
+	path := chromium(t)
+	browser.once.Do(func() { startBrowser(path) })
+	require.NoError(t, browser.err)
+	ctx, closeTab := chromedp.NewContext(browser.ctx, chromedp.WithNewBrowserContext())
 	messages, read := chromedp.Console(ctx), make(chan struct{})
 	go func() {
 		defer close(read)
@@ -62,7 +81,7 @@ func newTab(t *testing.T, base string, failures ...string) *tab {
 			}
 		}
 	}()
-	t.Cleanup(func() { closeTab(); stop(); <-read })
+	t.Cleanup(func() { closeTab(); <-read })
 	return &tab{t: t, ctx: ctx, base: base}
 }
 

@@ -231,7 +231,7 @@ func TestChatDropsStaleKeysAndStaleQuestions(t *testing.T) {
 	ask.exitsCleanly()
 
 	chat.expect(question)
-	waiting, err := r.client.Approvals(r.ctx)
+	waiting, err := keeltest.Items(r.client.Approvals(r.ctx, keel.ApprovalFilter{}))
 	require.NoError(t, err)
 	require.Len(t, waiting, 1)
 	require.NoError(t, r.client.Deny(r.ctx, waiting[0].Run, keel.Verdict{By: "ana"}))

@@ -42,6 +42,9 @@ func TestKctlListsAndAnswersApprovals(t *testing.T) {
 	run, first, second := waiting[0].Run, waiting[0].CallID, waiting[1].CallID
 	assert.Contains(t, asking.stderr.String(), "  kctl approve "+run+" "+first+"\n")
 	assert.Empty(t, listed[keel.Approval](r, "approvals", "--agent", "helper"))
+	one, note := r.do(0, "kctl", "approvals", "--limit", "1")
+	assert.NotContains(t, one, "b.txt")
+	assert.Contains(t, note, "There are more")
 	table, _ := r.do(0, "kctl", "approvals")
 	assert.Regexp(t, run+` +`+first+` +default +write_file +\d+s +never +\{"path":"a.txt"`, table)
 	whole, _ := r.do(0, "kctl", "approvals", "--full")

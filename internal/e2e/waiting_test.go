@@ -54,7 +54,7 @@ func followOrders(req keeltest.Request, reply *keeltest.Reply) {
 
 func (r *rig) openApprovals(n int) (open []keel.Approval) {
 	keeltest.Eventually(r.t, "approvals", func() bool {
-		open, _ = r.client.Approvals(r.ctx)
+		open, _ = keeltest.Items(r.client.Approvals(r.ctx, keel.ApprovalFilter{}))
 		return len(open) == n
 	})
 	return open

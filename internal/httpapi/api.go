@@ -75,7 +75,7 @@ func (a *API) routes() []route {
 		{pattern: "POST /v1/runs/{run}/cancel", handle: control(a.cancel)},
 		{pattern: "POST /v1/runs/{run}/approve", handle: control(a.client.Approve)},
 		{pattern: "POST /v1/runs/{run}/deny", handle: control(a.client.Deny)},
-		{pattern: "GET /v1/approvals", handle: a.listApprovals},
+		{pattern: "GET /v1/approvals", handle: a.listApprovals, query: []string{"agent", "limit", "cursor"}},
 		{pattern: "GET /v1/events", handle: a.watch, query: []string{"types"}, streams: true},
 		{pattern: "POST /v1/events/{subject}", handle: a.emit},
 		{pattern: "POST /v1/hooks/{name}", handle: a.deliver, access: signed},

@@ -16,7 +16,7 @@ import (
 
 // BenchmarkAThousandReaders counts the readers' own memory too, since they are in this process.
 func BenchmarkAThousandReaders(b *testing.B) {
-	for _, runs := range []int{1, 100} {
+	for _, runs := range []int{1, 1000} {
 		b.Run(fmt.Sprint(runs, " runs"), func(b *testing.B) {
 			for b.Loop() {
 				readWaitingRuns(b, runs)

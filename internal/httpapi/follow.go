@@ -29,14 +29,14 @@ func (a *API) followRun(w http.ResponseWriter, r *http.Request) error {
 		return invalid("%q is not the id of one of this run's messages, such as 00000003", text.Line(after, 80))
 	}
 	ctx, cancel := context.WithTimeout(r.Context(), requestTimeout)
-	run, err := a.client.Run(ctx, id)
+	ended, err := a.client.Ended(ctx, id)
 	if cancel(); err != nil {
 		return err
 	}
 
 	s := a.newStream(w, r)
 	defer s.close()
-	if run.Ended.IsZero() {
+	if !ended {
 		s.open()
 	}
 	for e, err := range a.client.Follow(s.ctx, id) {

@@ -245,9 +245,13 @@ paths:
     get:
       operationId: listApprovals
       summary: The calls that wait for a person
+      parameters:
+        - {name: agent, in: query, schema: {type: string}}
+        - {$ref: "#/components/parameters/limit"}
+        - {$ref: "#/components/parameters/cursor"}
       responses:
         "200":
-          description: The calls, oldest first.
+          description: A page of calls, those of the oldest prompt first.
           content:
             application/json:
               schema:
@@ -255,6 +259,8 @@ paths:
                 required: [approvals]
                 properties:
                   approvals: {type: array, items: {$ref: "#/components/schemas/Approval"}}
+                  next: {$ref: "#/components/schemas/Cursor"}
+        "400": {$ref: "#/components/responses/Problem"}
         default: {$ref: "#/components/responses/Problem"}
 
   /v1/events:

@@ -2,9 +2,8 @@ package httpapi_test
 
 import (
 	"fmt"
+	"io"
 	"maps"
-	"net/http"
-	"net/http/httptest"
 	"slices"
 	"strings"
 	"testing"
@@ -53,12 +52,15 @@ func TestEveryStatusInTheOpenAPIFileIsAnswered(t *testing.T) {
 }
 
 func (r *rig) tourMetrics() {
-	metrics := http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { fmt.Fprintln(w, "7") })
-	server := httptest.NewServer(httpapi.New(httpapi.Options{Metrics: metrics}))
-	defer server.Close()
-	mounted := *r
-	mounted.url = server.URL
-	assert.EqualValues(r.t, 7, mounted.do(200, "GET /metrics", "").Int())
+	r.finish(r.prompt("hi"))
+	keeltest.Eventually(r.t, "the run to be counted", func() bool {
+		resp := r.send("GET /metrics", "")
+		defer resp.Body.Close()
+		metrics, err := io.ReadAll(resp.Body)
+		require.NoError(r.t, err)
+		r.spec.check(resp)(metrics)
+		return strings.Contains(string(metrics), `keel_runs_total{agent="default",status="completed"} 1`)
+	})
 }
 
 func (r *rig) tourControl() {
@@ -90,6 +92,7 @@ func (r *rig) tourControl() {
 	r.do(404, "GET /v1/runs/r_none", "")
 	r.do(200, "GET /v1/runs?limit=1", "")
 	r.do(400, "GET /v1/runs?limit=x", "")
+	r.do(400, "GET /v1/approvals?limit=x", "")
 	r.do(200, "GET "+sessions, "")
 	r.do(400, "GET "+sessions+"?cursor=x", "")
 	r.do(204, "DELETE "+sessions+"/ann", "")

@@ -39,7 +39,7 @@ func statusOf(err error) int {
 		return false
 	}
 	switch {
-	case is(bus.ErrBadControl):
+	case is(bus.ErrBadControl, keel.ErrBadCursor):
 		return http.StatusBadRequest
 	case is(keel.ErrUnknownRun, keel.ErrUnknownSession, keel.ErrUnknownTrigger, keel.ErrNoStep):
 		return http.StatusNotFound
@@ -49,7 +49,7 @@ func statusOf(err error) int {
 		return http.StatusRequestEntityTooLarge
 	case is(bus.ErrFull):
 		return http.StatusInsufficientStorage
-	case is(keel.ErrNoRuntime, keel.ErrNoStreams), bus.Unavailable(err):
+	case is(keel.ErrNoRuntime, keel.ErrNoStreams, keel.ErrUnconfirmed), bus.Unavailable(err):
 		return http.StatusServiceUnavailable
 	}
 	return http.StatusInternalServerError

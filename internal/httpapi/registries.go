@@ -16,14 +16,6 @@ func (a *API) listAgents(w http.ResponseWriter, r *http.Request) error {
 	return writeList(w, "agents", all)
 }
 
-func (a *API) listApprovals(w http.ResponseWriter, r *http.Request) error {
-	all, err := a.client.Approvals(r.Context())
-	if err != nil {
-		return err
-	}
-	return writeList(w, "approvals", all)
-}
-
 func (a *API) listSkills(w http.ResponseWriter, r *http.Request) error {
 	q := r.URL.Query()
 	query := skills.Query{Text: q.Get("q"), Tag: q.Get("tag"), Category: q.Get("category"), Trigger: skills.TriggerType(q.Get("trigger"))}

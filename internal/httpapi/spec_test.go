@@ -104,7 +104,7 @@ func (s *spec) check(resp *http.Response) func(body []byte) {
 	s.seen[name+" "+status] = true
 	response, pointer := s.at(s.operations[name] + "/responses/" + status)
 	if name == "" || !response.Exists() {
-		require.True(s.t, name == "" || slices.Contains([]string{"400", "401", "403", "413", "415", "503"}, status), "%s does not list %s", name, status)
+		require.True(s.t, name == "" || slices.Contains([]string{"400", "401", "403", "413", "415", "503", "507"}, status), "%s does not list %s", name, status)
 		response, pointer = s.at("#/components/responses/Problem")
 	}
 	media, _, _ := mime.ParseMediaType(resp.Header.Get("Content-Type"))

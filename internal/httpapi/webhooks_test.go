@@ -66,6 +66,8 @@ func TestOnlySignedDeliveriesAreStored(t *testing.T) {
 	r.refused(401, "too old", "POST /v1/hooks/billing", `{"a":1}`, old...)
 	r.do(401, "POST /v1/hooks/billing", `{"a":2}`, r.standard("msg_1", time.Now(), `{"a":1}`)...)
 	r.do(401, "POST /v1/hooks/billing", `{"a":1}`, append(r.standard("msg_1", time.Now(), `{"a":1}`), "webhook-id", "msg_2")...)
+	r.do(401, "POST /v1/hooks/billing", `{"a":1}`, append(old, "webhook-timestamp", strconv.FormatInt(time.Now().Unix(), 10))...)
+	r.refused(401, "too new", "POST /v1/hooks/billing", `{"a":1}`, r.standard("msg_1", time.Now().Add(time.Hour), `{"a":1}`)...)
 	assert.Zero(t, r.stored().CachedInfo().State.Msgs)
 
 	r.do(202, "POST /v1/hooks/github", "Hello, World!", "X-Hub-Signature-256", vector, "Host", "tunnel.example")

@@ -91,11 +91,14 @@ func (w *worker) list(filter keel.Filter) func(context.Context, work.Order, int)
 }
 
 func (w *worker) listApprovals(ctx context.Context, o work.Order, _ int) error {
-	approvals, err := w.client.Approvals(ctx)
-	if err != nil {
-		return err
+	listed := 0
+	for _, err := range w.client.Approvals(ctx, keel.ApprovalFilter{}) {
+		if err != nil {
+			return err
+		}
+		listed++
 	}
-	return counted(len(approvals), o.Stored)
+	return counted(listed, o.Stored)
 }
 
 func outputOf(run iter.Seq2[events.Event, error]) (string, error) {

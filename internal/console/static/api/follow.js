@@ -44,7 +44,7 @@ export function follow(run, take, signal) {
 
   (async () => {
     while (!signal.aborted && !ended) {
-      if (!(await inTurn(read)) && !ended) await sleep(1000, signal);
+      if (!(await inTurn(read)) && !ended) await sleep(state.problem?.status === 404 ? 10_000 : 1000, signal);
     }
     if (ended) refresh();
   })();

@@ -13,6 +13,7 @@ import { call } from "./http.js";
  *   unknown_calls?: number, parent_run?: string, origin?: Origin}} Run
  */
 /** @typedef {Ref & ApprovalRequest & {since: string, parent_run?: string}} Approval */
+/** @typedef {{approvals: Approval[], next?: string}} ApprovalPage */
 /** @typedef {{name: string}} Agent */
 /**
  * @typedef {{role: string, text?: string, reasoning?: string, internal?: boolean, attachments?: Attachment[],
@@ -55,8 +56,8 @@ export const keel = {
   retry: (run) => call("POST", `runs/${segment(run)}/retry`),
   /** @type {(run: string, fork: Fork) => Promise<Ref>} */
   fork: (run, fork) => call("POST", `runs/${segment(run)}/fork`, fork),
-  /** @type {() => Promise<{approvals: Approval[]}>} */
-  approvals: () => call("GET", "approvals"),
+  /** @type {(page: Query) => Promise<ApprovalPage>} */
+  approvals: (page) => call("GET", `approvals${queryString(page)}`),
 
   /** @type {(agent: string, page: Query) => Promise<{sessions: SessionInfo[], next?: string}>} */
   sessions: (agent, page) => call("GET", `agents/${segment(agent)}/sessions${queryString(page)}`),

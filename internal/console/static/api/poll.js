@@ -24,9 +24,10 @@ export function refresh() {
  * @param {(last?: T) => Promise<T>} read
  * @param {AbortSignal} signal
  * @param {(value: T) => boolean} settled Whether the value can no longer change.
+ * @param {number} pace The shortest pause, in milliseconds.
  * @returns {Polled<T>}
  */
-export function poll(read, signal, settled = () => false) {
+export function poll(read, signal, settled = () => false, pace = 1500) {
   /** @type {Polled<T>} */
   const polled = {};
   (async () => {
@@ -41,7 +42,7 @@ export function poll(read, signal, settled = () => false) {
         polled.problem = asProblem(error);
       }
       redraw();
-      const pause = Math.min(Math.max(1500, 3 * (performance.now() - began)), 10_000); // A slow server is asked less.
+      const pause = Math.max(pace, 4 * (performance.now() - began)); // However slow the answers, a poll takes a fifth of the time at most.
       await sleep(pause, AbortSignal.any([signal, woken.signal]));
       sleepers.delete(wake);
       await shown(signal);

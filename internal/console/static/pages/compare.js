@@ -41,10 +41,10 @@ const sideBySide = component("div.stack", (/** @type {{id: string, origin: Origi
       stream.problem?.status ? notice("bad", stream.problem.message) : facts(figures(story)),
       ...alerts(run, story),
     ]),
-    pair("timeline", ({ run, story }) => waterfall(run, story)),
+    pair("timeline", ({ run, story, ahead }) => waterfall(run, story, kept - ahead)),
     kept > 0 && fold("kept", { class: "kept", summary: `${plural(kept, "step")} kept from the original`, body: keptSteps }),
     ...Array.from({ length: Math.max(...sides.map(({ story, ahead }) => story.steps.length - ahead)) }, (_, i) =>
-      pair(i, ({ run, story, ahead }) => story.steps.slice(ahead + i, ahead + i + 1).map((step) => stepCard(run, step))),
+      pair(i, ({ run, story, ahead }) => story.steps.slice(ahead + i, ahead + i + 1).map((step) => stepCard(run, step, undefined, kept - ahead))),
     ),
     pair("outcome", ({ story }) => outcome(story)),
   ];

@@ -48,7 +48,7 @@ export const runPage = component("div.page", (/** @type {{id: string, query: URL
         ["Started", when(run.time)],
         ...figures(story),
         ["Sub-agent of", run.parent_run && runLink(run.parent_run)],
-        [run.origin?.kind === "retry" ? "Retry of" : "Fork of", run.origin && runLink(run.origin.run)],
+        [run.origin?.kind === "retry" ? "Retry of" : "Fork of", run.origin && [runLink(run.origin.run), ` at step ${run.origin.step}`]],
       ]),
       ...alerts(id, story),
       waterfall(id, story),

@@ -40,7 +40,7 @@ function newRun() {
 }
 
 const list = component("div", (/** @type {Query} */ filter, signal) => {
-  const page = poll(() => keel.runs(filter), signal);
+  const page = poll(() => keel.runs(filter), signal, undefined, 400);
   const columns = ["Status.status", "Prompt.main", "Agent.name", "Session.name.extra", "Steps.number.extra", "Tokens.number.extra", "Cost.number", "Duration.number.extra", "Started.number"];
   return () =>
     loaded(page, ({ runs, next }) => [

@@ -12,16 +12,29 @@ import { prose } from "../ui/text.js";
  * @param {Story} story
  */
 export function alerts(run, story) {
-  const { calls } = story;
-  const links = (/** @type {Call[]} */ some) => some.map((call) => h("a.mono.spaced", { href: href(["runs", run], { call: call.call_id }) }, call.name));
-  const unknown = calls.filter((call) => call.result?.status === "unknown");
-  const waiting = calls.filter((call) => call.approval && !call.verdict && !call.result);
+  const calls = callsUnder(run, story);
+  const links = (/** @type {typeof calls} */ some) =>
+    some.flatMap(({ run: owner, call }) => [
+      h("a.mono.spaced", { href: href(["runs", owner], { call: call.call_id }) }, call.name),
+      owner !== run && " (in a sub-agent)",
+    ]);
+  const unknown = calls.filter(({ call }) => call.result?.status === "unknown");
+  const waiting = calls.filter(({ call }) => call.approval && !call.verdict && !call.result);
   return [
     failure(story),
     unknown.length > 0 &&
       notice("alarm", h("b", {}, `${plural(unknown.length, "call")} with an unknown outcome. `), "Check whether it took effect:", links(unknown)),
     waiting.length > 0 && notice("warn", h("b", {}, "Waiting for approval:"), links(waiting)),
   ];
+}
+
+/**
+ * @param {string} run
+ * @param {Story} story
+ * @returns {{run: string, call: Call}[]} Its own calls, and those of its sub-agents at any depth.
+ */
+function callsUnder(run, story) {
+  return story.calls.flatMap((call) => [{ run, call }, ...(call.child && call.childStory ? callsUnder(call.child, call.childStory) : [])]);
 }
 
 /** @param {Story} story */

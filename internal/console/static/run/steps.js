@@ -1,7 +1,7 @@
 // A run told step by step: what the model said, and what its calls did.
 
 import { follow } from "../api/follow.js";
-import { component, h } from "../lib/dom.js";
+import { h } from "../lib/dom.js";
 import { cost, tokens } from "../lib/format.js";
 import { indented, pretty } from "../lib/json.js";
 import { href } from "../lib/router.js";
@@ -14,34 +14,44 @@ import { failure } from "./alerts.js";
 import { Story } from "./story.js";
 import { lasted } from "./waterfall.js";
 
-/** @import {Child, Tag} from "../lib/dom.js" */
+/** @import {RunEvent} from "../api/events.js" */
+/** @import {Tag} from "../lib/dom.js" */
 /** @import {Call, Note, Step} from "./story.js" */
 
 /**
- * Returns a run's story, which grows until the run or the signal ends.
+ * Returns a run's story, with its sub-agents', which grows until the run or the signal ends.
  * @param {string} run
  * @param {AbortSignal} signal
+ * @returns {{story: Story, stream: ReturnType<typeof follow>}}
  */
 export function liveStory(run, signal) {
   const story = new Story();
-  return { story, stream: follow(run, (event) => story.add(event), signal) };
+  /** @param {RunEvent} event */
+  const take = (event) => {
+    story.add(event);
+    const child = event.type === "tool.call" && event.data.child_run;
+    const call = child && story.calls.find((call) => call.child === child);
+    if (child && call) call.childStory ??= liveStory(child, signal).story;
+  };
+  return { story, stream: follow(run, take, signal) };
 }
 
 /**
  * @param {string} run
  * @param {Step} step
  * @param {string} [openCall]
+ * @param {number} kept Beside its original, a fork's steps are numbered on from those that it kept.
  */
-export function stepCard(run, step, openCall) {
+export function stepCard(run, step, openCall, kept = 0) {
   const link = (/** @type {string} */ dialog) => href(["runs", run], { dialog: `${dialog}-${step.number}` });
-  const figures = [step.model, lasted(step.spans), step.usage && tokens(step.usage), step.usage?.dollars && cost(step.usage)];
+  const figures = [kept > 0 && `its own step ${step.number}`, step.model, lasted(step.spans), step.usage && tokens(step.usage), step.usage?.dollars && cost(step.usage)];
   return h(
     "section.card.step",
     { key: step.number, tabindex: -1, "data-item": true, "data-place": `${run} step ${step.number}` },
     h(
       "header",
       {},
-      h("h3", {}, h("a", { href: href(["runs", run], { step: step.number }) }, `Step ${step.number}`)),
+      h("h3", {}, h("a", { href: href(["runs", run], { step: step.number }) }, `Step ${kept + step.number}`)),
       h("span.figures", {}, figures.filter(Boolean).join(" · ")),
       h("a.button.quiet", { href: link("request"), title: "What the model was sent" }, icon("request"), "Request"),
       h("a.button.quiet", { href: link("fork"), title: "Make this step anew, in a new run" }, icon("fork"), "Fork"),
@@ -90,7 +100,7 @@ export function outcome({ ending, notes: last }) {
  * @returns {Tag}
  */
 function callView(run, call, linked) {
-  const { result, approval, verdict, child } = call;
+  const { result, approval, verdict, child, childStory } = call;
   const place = { key: call.call_id, tabindex: -1, "data-place": `${run} call ${call.call_id}` };
   if (approval && !verdict && !result) return h("div", place, approvalCard("", { run, request: approval }));
 
@@ -103,7 +113,7 @@ function callView(run, call, linked) {
     argumentList(call),
     verdict && h("p.muted", {}, `${verdict.approved ? "Approved" : "Denied"}${verdict.by && ` by ${verdict.by}`}${verdict.reason && `: ${verdict.reason}`}`),
     child && h("h4", {}, "Sub-agent ", runLink(child)),
-    child && childRun(child, child),
+    child && childStory && childRun(child, childStory),
     result && h("h4", {}, "Result"),
     result && code(indented(result.output)),
     attachments(result?.attachments),
@@ -112,9 +122,12 @@ function callView(run, call, linked) {
   return h("div", place, fold("", { class: `call ${status === "unknown" ? status : ""}`, summary, body, open }));
 }
 
-/** @type {(key: string, run: string) => Tag} */
-const childRun = component("div.child.stack", (/** @type {string} */ run, signal) => {
-  const { story } = liveStory(run, signal);
-  /** @returns {Child} */
-  return () => (story.prompt ? [...story.steps.map((step) => stepCard(run, step)), ...outcome(story), failure(story)] : h("p.loading", {}, "Loading…"));
-});
+/**
+ * @param {string} run
+ * @param {Story} story
+ * @returns {Tag}
+ */
+function childRun(run, story) {
+  const told = story.prompt ? [...story.steps.map((step) => stepCard(run, step)), ...outcome(story), failure(story)] : h("p.loading", {}, "Loading…");
+  return h("div.child.stack", { key: run }, told);
+}

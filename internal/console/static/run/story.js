@@ -8,7 +8,7 @@
  */
 /**
  * @typedef {ToolCall & {spans: Span[], approval?: ApprovalRequest, verdict?: Verdict, result?: ToolResult,
- *   child?: string, rewritten?: boolean}} Call
+ *   child?: string, childStory?: Story, rewritten?: boolean}} Call
  */
 /** @typedef {{tone: "info" | "warn", text: string, detail?: string}} Note */
 /**

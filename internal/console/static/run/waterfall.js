@@ -27,10 +27,11 @@ export function lasted(spans) {
 /**
  * @param {string} run
  * @param {Story} story
+ * @param {number} kept The steps before its first, if it is shown beside its original.
  */
-export function waterfall(run, story) {
+export function waterfall(run, story, kept = 0) {
   const rows = story.steps.flatMap(/** @returns {Row[]} */ ({ number, model, spans, calls }) => [
-    { key: `step ${number}`, step: number, label: model, spans, link: { step: number } },
+    { key: `step ${number}`, step: kept + number, label: model, spans, link: { step: number } },
     ...calls.map((call) => ({
       key: call.call_id, label: call.name, spans: call.spans, link: { call: call.call_id }, unknown: call.result?.status === "unknown",
     })),

@@ -20,7 +20,7 @@ import { promptDialog } from "./prompt.js";
 import { switchTheme } from "./theme.js";
 import { unlock } from "./unlock.js";
 
-/** @import {Approval} from "../api/keel.js" */
+/** @import {ApprovalPage} from "../api/keel.js" */
 /** @import {Polled} from "../api/poll.js" */
 /** @import {Route} from "../lib/router.js" */
 
@@ -31,13 +31,13 @@ const capital = (word) => word.charAt(0).toUpperCase() + word.slice(1);
 
 export const shell = component("div.contents", (/** @type {void} */ _, signal) => {
   // Every page shows how many wait, so this poll is also what notices a server that is gone.
-  const approvals = poll(keel.approvals, signal);
+  const approvals = poll(() => keel.approvals({}), signal);
 
   return () => {
     if (server.locked) return unlock("", undefined);
     const place = route();
     const [section = "runs", ...rest] = place.path;
-    const waiting = approvals.value?.approvals.length ?? 0;
+    const waiting = `${approvals.value?.approvals.length || ""}${approvals.value?.next ? "+" : ""}`;
     document.title = `${waiting ? `(${waiting}) ` : ""}${[...rest.reverse(), capital(section), "Keel"].join(" · ")}`;
     const open = place.query.get("dialog");
     return h(
@@ -59,7 +59,7 @@ export const shell = component("div.contents", (/** @type {void} */ _, signal) =
 
 /**
  * @param {string} current
- * @param {number} waiting
+ * @param {string} waiting How many, or "" for none.
  */
 function navigation(current, waiting) {
   const link = (/** @type {typeof sections[number]} */ name) =>
@@ -68,7 +68,7 @@ function navigation(current, waiting) {
       { href: href([name]), "aria-current": name === current && "page" },
       icon(name),
       h("span.label", {}, capital(name)),
-      name === "approvals" && waiting > 0 && h("span.count", {}, String(waiting)),
+      name === "approvals" && waiting !== "" && h("span.count", {}, waiting),
     );
   return h(
     "nav",
@@ -87,7 +87,7 @@ function navigation(current, waiting) {
 
 /**
  * @param {Route} route
- * @param {Polled<{approvals: Approval[]}>} approvals
+ * @param {Polled<ApprovalPage>} approvals
  */
 function page({ path: [section = "runs", id, part], query }, approvals) {
   switch (section) {
@@ -95,7 +95,7 @@ function page({ path: [section = "runs", id, part], query }, approvals) {
       if (!id) return runsPage("", query);
       return part === "compare" ? comparePage("", id) : runPage("", { id, query });
     case "approvals":
-      return approvalsPage("", approvals);
+      return approvalsPage(query.get("cursor") ?? "", { first: approvals, cursor: query.get("cursor") ?? "" });
     case "sessions":
       return id && part ? chatPage("", { agent: id, session: part, query }) : sessionsPage("", { agent: id, query });
     case "skills":
