@@ -43,15 +43,14 @@ func answerApprovals(url string, approve bool) error {
 	if err != nil {
 		return err
 	}
-	waiting, err := client.Approvals(ctx)
-	if err != nil {
-		return err
-	}
 	answer, reason := client.Deny, "Finance must look at it first."
 	if approve {
 		answer, reason = client.Approve, ""
 	}
-	for _, call := range waiting {
+	for call, err := range client.Approvals(ctx, keel.ApprovalFilter{}) {
+		if err != nil {
+			return err
+		}
 		if err := answer(ctx, call.Run, keel.Verdict{CallID: call.CallID, By: "back-office", Reason: reason}); err != nil {
 			return err
 		}
