@@ -48,6 +48,9 @@ func Open(r io.ReaderAt, size int64) (*Archive, error) {
 			return nil, fmt.Errorf("its copy of %s is damaged: %w", name, err)
 		}
 	}
+	if err := a.read(turnsEntry, discard); err != nil {
+		return nil, fmt.Errorf("its copy of the latest turns is damaged: %w", err)
+	}
 	return a, nil
 }
 

@@ -29,10 +29,13 @@ const (
 	manifestName  = "keel-backup.json"
 	snapshotEntry = ".snapshot"
 	laterEntry    = ".later.jsonl"
+	turnsEntry    = "turns" + laterEntry
 )
 
 const (
 	triggerStream = "KV_KEEL_TRIGGERS"
+	sessionStream = "KV_KEEL_SESSIONS"
+	runStream     = "KEEL_RUNS"
 	chunkStream   = "KEEL_CHUNKS"
 	anyOther      = ""
 )
@@ -41,7 +44,7 @@ const (
 func order() []string {
 	return []string{
 		triggerStream, bus.EventStream, "KEEL_TIMERS", "KEEL_TICKETS", "KV_KEEL_WAITS", "KEEL_PROMPTS",
-		"KV_KEEL_SESSIONS", anyOther, "KEEL_RUNS", chunkStream, "KV_KEEL_SPECS", "OBJ_KEEL_BLOBS",
+		sessionStream, anyOther, runStream, chunkStream, "KV_KEEL_SPECS", "OBJ_KEEL_BLOBS",
 	}
 }
 
@@ -102,9 +105,16 @@ func Write(ctx context.Context, b *bus.Bus, w io.Writer) (Summary, error) {
 		return Summary{}, err
 	}
 	archive := zip.NewWriter(w)
+	var sessionsAt uint64
 	for i := range m.Streams {
 		name := m.Streams[i].Config.Name
-		if m.Streams[i].Snapshot, err = copyStream(ctx, b, archive, name); err != nil {
+		if m.Streams[i].Snapshot, err = copyStream(ctx, b, archive, name); name == sessionStream {
+			sessionsAt = m.Streams[i].State.LastSeq
+		}
+		if name == runStream && err == nil {
+			err = copyTurns(ctx, b, archive, sessionsAt)
+		}
+		if err != nil {
 			return Summary{}, fmt.Errorf("copy %s: %w", name, err)
 		}
 	}
@@ -166,6 +176,22 @@ func copyStream(ctx context.Context, b *bus.Bus, archive *zip.Writer, name strin
 	}
 	lines := json.NewEncoder(entry)
 	return snapshot, b.Since(ctx, name, snapshot.State.LastSeq, func(msg bus.Msg) error { return lines.Encode(msg) })
+}
+
+// copyTurns adds the turns that were stored since the sessions were copied, which the log's
+// latest runs follow on from. A turn never changes, so unlike a head it may be newer than the log.
+func copyTurns(ctx context.Context, b *bus.Bus, archive *zip.Writer, after uint64) error {
+	entry, err := archive.Create(turnsEntry)
+	if err != nil {
+		return err
+	}
+	lines := json.NewEncoder(entry)
+	return b.Since(ctx, sessionStream, after, func(msg bus.Msg) error {
+		if !bus.Within(msg.Subject, "$KV.KEEL_SESSIONS.*.*.turn.*") {
+			return nil
+		}
+		return lines.Encode(msg)
+	})
 }
 
 // replacesValues reports whether a write removes an older one. A key that is written

@@ -122,15 +122,10 @@ func (a *Archive) restoreStream(ctx context.Context, b *bus.Bus, s stream) error
 		err = awaitReplicas(ctx, b, name)
 	}
 	if err == nil && replacesValues(s.Config) {
-		err = a.read(name+laterEntry, func(r io.Reader) (err error) {
-			for lines := json.NewDecoder(r); err == nil && lines.More(); {
-				var msg bus.Msg
-				if err = lines.Decode(&msg); err == nil {
-					err = b.Rewrite(ctx, msg)
-				}
-			}
-			return err
-		})
+		err = a.rewrite(ctx, b, name+laterEntry)
+	}
+	if err == nil && name == sessionStream {
+		err = a.rewrite(ctx, b, turnsEntry)
 	}
 	for _, c := range s.Consumers {
 		if s.Config.Retention != jetstream.WorkQueuePolicy { // A work queue holds only what is still to do.
@@ -141,6 +136,19 @@ func (a *Archive) restoreStream(ctx context.Context, b *bus.Bus, s stream) error
 		}
 	}
 	return err
+}
+
+// rewrite stores the messages of an entry.
+func (a *Archive) rewrite(ctx context.Context, b *bus.Bus, entry string) error {
+	return a.read(entry, func(r io.Reader) (err error) {
+		for lines := json.NewDecoder(r); err == nil && lines.More(); {
+			var msg bus.Msg
+			if err = lines.Decode(&msg); err == nil {
+				err = b.Rewrite(ctx, msg)
+			}
+		}
+		return err
+	})
 }
 
 // awaitReplicas waits until a restored stream has spread from its leader.
