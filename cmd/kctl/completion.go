@@ -105,9 +105,14 @@ func agentOffers(ctx context.Context, client *keel.Client, _ *cobra.Command) ([]
 	return offersOf(all, func(a keel.Agent) offer { return offer{name: a.Name} }), err
 }
 
-func approvalOffers(ctx context.Context, client *keel.Client, _ *cobra.Command) ([]offer, error) {
-	all, err := client.Approvals(ctx)
-	return offersOf(all, func(a keel.Approval) offer { return offer{a.Run, a.Agent + " asks to run " + a.Name} }), err
+func approvalOffers(ctx context.Context, client *keel.Client, _ *cobra.Command) (offers []offer, _ error) {
+	for a, err := range client.Approvals(ctx, keel.ApprovalFilter{}) {
+		if err != nil || len(offers) == mostOffered {
+			return offers, err
+		}
+		offers = append(offers, offer{a.Run, a.Agent + " asks to run " + a.Name})
+	}
+	return offers, nil
 }
 
 func triggerOffers(ctx context.Context, client *keel.Client, _ *cobra.Command) ([]offer, error) {
