@@ -21,6 +21,7 @@ var layers = [][]string{
 	{""},
 	{"internal/engine"},
 	{"agents", "internal/triggers", "internal/tools", "internal/backup"},
+	{"internal/modelset", "internal/toolset", "internal/skillset"},
 	{"providers", "tools", "skills", "internal/keeltest"},
 	{"internal/kv"},
 	{"internal/bus"},

@@ -9,7 +9,10 @@ import (
 	"github.com/keel-agents/keel/internal/assemble"
 	"github.com/keel-agents/keel/internal/config"
 	"github.com/keel-agents/keel/internal/engine"
+	"github.com/keel-agents/keel/internal/modelset"
+	"github.com/keel-agents/keel/internal/skillset"
 	"github.com/keel-agents/keel/internal/tools/shell"
+	"github.com/keel-agents/keel/internal/toolset"
 	"github.com/keel-agents/keel/providers"
 	"github.com/keel-agents/keel/skills"
 	"github.com/keel-agents/keel/tools"
@@ -29,14 +32,14 @@ func (h *Host) assemble(ctx context.Context) (err error) {
 	}
 	// The config is guarded even if it is not there yet, or an agent could write the next start's.
 	h.private = []string{assemble.Absolute(h.opts.configPath()), assemble.Absolute(h.opts.Data), assemble.Absolute(config.EnvFile(h.opts.Config))}
-	h.models = providers.NewRegistry(append([]providers.Middleware{providers.Logging(h.log)}, h.opts.ModelMiddleware...)...)
-	h.toolbox = &tools.Registry{}
+	h.models = modelset.NewRegistry(append([]providers.Middleware{providers.Logging(h.log)}, h.opts.ModelMiddleware...)...)
+	h.toolbox = &toolset.Registry{}
 	h.builtIn = assemble.BuiltIn(h.shell, h.models, h.private...)
 	h.catalog = engine.NewCatalog(h.models, h.toolbox)
 	if h.opts.has(RoleTools) {
 		h.servers = newServers(h.opts, h.inForce.Env, h.catalog, h.toolbox)
 	}
-	h.skills = skills.NewRegistry(skills.Options{Logger: h.log})
+	h.skills = skillset.NewRegistry(skillset.Options{Logger: h.log})
 	first := h.inForce
 	first.Conn, first.HTTP = h.nc, h.web
 	h.inForce.Skills = nil // None is in the registry yet.

@@ -25,11 +25,12 @@ import (
 	"github.com/keel-agents/keel/internal/config"
 	"github.com/keel-agents/keel/internal/engine"
 	"github.com/keel-agents/keel/internal/kv"
+	"github.com/keel-agents/keel/internal/modelset"
+	"github.com/keel-agents/keel/internal/skillset"
 	"github.com/keel-agents/keel/internal/telemetry"
 	"github.com/keel-agents/keel/internal/tools/shell"
+	"github.com/keel-agents/keel/internal/toolset"
 	"github.com/keel-agents/keel/internal/triggers"
-	"github.com/keel-agents/keel/providers"
-	"github.com/keel-agents/keel/skills"
 	"github.com/keel-agents/keel/tools"
 )
 
@@ -49,10 +50,10 @@ type Host struct {
 	private []string
 	builtIn []tools.Tool
 	web     *http.Client
-	models  *providers.Registry
-	toolbox *tools.Registry
+	models  *modelset.Registry
+	toolbox *toolset.Registry
 	catalog *engine.Catalog
-	skills  *skills.Registry
+	skills  *skillset.Registry
 	shell   *shell.Shell
 	servers *servers
 
@@ -68,14 +69,14 @@ type Host struct {
 	seen      [2]string
 	inForce   assemble.Assembly
 	// refusedWith is the skills at the time, if those contents were refused.
-	refusedWith *skills.Index
+	refusedWith *skillset.Index
 	// retryFiles says that Go has changed something since, which they may have lacked.
 	retryFiles bool
 	warned     []string
 	// armed is what the triggers were last given.
 	armed struct {
 		sync.Mutex
-		index  *skills.Index
+		index  *skillset.Index
 		waitOn []string
 	}
 	stopWatching context.CancelFunc

@@ -21,7 +21,8 @@ import (
 	"github.com/keel-agents/keel/internal/bus"
 	"github.com/keel-agents/keel/internal/config"
 	"github.com/keel-agents/keel/internal/engine"
-	"github.com/keel-agents/keel/tools"
+	"github.com/keel-agents/keel/internal/tools/mcpclient"
+	"github.com/keel-agents/keel/internal/toolset"
 	"github.com/keel-agents/keel/tools/mcp"
 )
 
@@ -33,7 +34,7 @@ var errNoToolsRole = errors.New("MCP servers run in processes with the tools rol
 
 // servers is a host's MCP servers, and the requests that change them.
 type servers struct {
-	manager *mcp.Manager
+	manager *mcpclient.Manager
 	catalog *engine.Catalog
 	worker  atomic.Pointer[engine.Worker]
 	// configured is the servers that the config in force has.
@@ -43,9 +44,9 @@ type servers struct {
 	publishing sync.Mutex
 }
 
-func newServers(opts Options, env config.Env, catalog *engine.Catalog, toolbox *tools.Registry) *servers {
+func newServers(opts Options, env config.Env, catalog *engine.Catalog, toolbox *toolset.Registry) *servers {
 	s := &servers{catalog: catalog, configured: map[string]mcp.Config{}}
-	s.manager = mcp.NewManager(mcp.Options{
+	s.manager = mcpclient.NewManager(mcpclient.Options{
 		Registry: toolbox, Dir: assemble.Absolute(filepath.Dir(opts.Config)), Env: env, Logger: opts.Logger, OnChange: s.publish,
 	})
 	return s

@@ -8,6 +8,7 @@ import (
 	"github.com/nats-io/nats.go"
 
 	"github.com/keel-agents/keel/internal/bus"
+	"github.com/keel-agents/keel/internal/skillset"
 	"github.com/keel-agents/keel/internal/text"
 	"github.com/keel-agents/keel/skills"
 )
@@ -19,7 +20,7 @@ const (
 )
 
 // serveSkills takes the requests of kctl skills.
-func serveSkills(b *bus.Bus, registry *skills.Registry) ([]*nats.Subscription, error) {
+func serveSkills(b *bus.Bus, registry *skillset.Registry) ([]*nats.Subscription, error) {
 	lists, err := b.Serve(bus.ListSkillsSubject, func(_ string, body []byte) ([]byte, error) { return listSkills(registry, body) })
 	if err != nil {
 		return nil, err
@@ -31,19 +32,19 @@ func serveSkills(b *bus.Bus, registry *skills.Registry) ([]*nats.Subscription, e
 	return []*nats.Subscription{lists, shows}, nil
 }
 
-func listSkills(registry *skills.Registry, body []byte) ([]byte, error) {
-	var request skills.PageRequest
+func listSkills(registry *skillset.Registry, body []byte) ([]byte, error) {
+	var request skillset.PageRequest
 	if len(body) > 0 && json.Unmarshal(body, &request) != nil || request.Offset < 0 {
 		return nil, fmt.Errorf(`%w: the body must be empty, or JSON such as {"tag": "billing", "offset": 0}`, bus.ErrBadControl)
 	}
-	if err := request.Check(); err != nil {
+	if err := skillset.CheckQuery(request.Query); err != nil {
 		return nil, fmt.Errorf("%w: %w", bus.ErrBadControl, err)
 	}
 	if request.Offset == 0 {
 		registry.Refresh()
 	}
 	found := registry.Snapshot().Find(request.Query)
-	page, size := skills.Page{Skills: []skills.Skill{}}, 0
+	page, size := skillset.Page{Skills: []skills.Skill{}}, 0
 	for _, skill := range found[min(request.Offset, len(found)):] {
 		skill.Body = ""
 		encoded, err := json.Marshal(skill)
@@ -59,7 +60,7 @@ func listSkills(registry *skills.Registry, body []byte) ([]byte, error) {
 	return json.Marshal(page)
 }
 
-func showSkill(registry *skills.Registry, id string) ([]byte, error) {
+func showSkill(registry *skillset.Registry, id string) ([]byte, error) {
 	registry.Refresh()
 	index := registry.Snapshot()
 	skill, err := index.Read(id)

@@ -1,5 +1,5 @@
-// Package providers is the interface to language models, and a registry of
-// them. The implementations are in its subpackages, and need no NATS server.
+// Package providers is the interface to language models. The implementations are
+// in its subpackages, and need no NATS server.
 package providers
 
 import (

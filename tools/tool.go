@@ -1,4 +1,4 @@
-// Package tools is the interface to what an agent can do, and a registry of it.
+// Package tools is the interface to what an agent can do.
 // [Func] makes a tool of a Go function; the other kinds are in subpackages.
 package tools
 

@@ -14,7 +14,8 @@ import (
 
 	"github.com/keel-agents/keel/internal/bus"
 	"github.com/keel-agents/keel/internal/engine"
-	"github.com/keel-agents/keel/providers"
+	"github.com/keel-agents/keel/internal/modelset"
+	"github.com/keel-agents/keel/internal/toolset"
 	"github.com/keel-agents/keel/tools"
 )
 
@@ -37,7 +38,7 @@ type Server struct {
 // Start returns once agents can use the tools. A runtime must have started on
 // the NATS account before. The connection stays the caller's to close.
 func Start(ctx context.Context, nc *nats.Conn, opts Options) (*Server, error) {
-	registry := &tools.Registry{}
+	registry := &toolset.Registry{}
 	for _, tool := range opts.Tools {
 		if err := registry.Add(tool); err != nil {
 			return nil, err
@@ -48,7 +49,7 @@ func Start(ctx context.Context, nc *nats.Conn, opts Options) (*Server, error) {
 		return nil, err
 	}
 	worker, err := engine.StartWorker(ctx, engine.WorkerConfig{
-		Bus: b, Catalog: engine.NewCatalog(providers.NewRegistry(), registry), Logger: cmp.Or(opts.Logger, slog.Default()),
+		Bus: b, Catalog: engine.NewCatalog(modelset.NewRegistry(), registry), Logger: cmp.Or(opts.Logger, slog.Default()),
 		ID: rand.Text(), Host: cmp.Or(opts.HostName, engine.DefaultHost), Tools: true, Middleware: opts.Middleware,
 	})
 	if err != nil {

@@ -11,9 +11,9 @@ import (
 	"github.com/keel-agents/keel/agents"
 	"github.com/keel-agents/keel/internal/config"
 	"github.com/keel-agents/keel/internal/engine"
+	"github.com/keel-agents/keel/internal/skillset"
 	"github.com/keel-agents/keel/internal/text"
 	"github.com/keel-agents/keel/internal/tools/files"
-	"github.com/keel-agents/keel/skills"
 )
 
 func (a Assembly) addAgents(catalog *engine.Catalog) error {
@@ -99,7 +99,7 @@ func (a Assembly) complete(agent *agents.Agent) error {
 }
 
 // CheckSkills fails for a skill that an agent names outright, and that is missing or was left out.
-func (a Assembly) CheckSkills(index *skills.Index) error {
+func (a Assembly) CheckSkills(index *skillset.Index) error {
 	var errs []error
 	for _, agent := range a.Declared() {
 		for _, id := range agent.Permissions.Skills.Allow {

@@ -14,6 +14,7 @@ import (
 
 	"github.com/keel-agents/keel/agents"
 	"github.com/keel-agents/keel/internal/config"
+	"github.com/keel-agents/keel/internal/tools/mcpclient"
 	"github.com/keel-agents/keel/providers"
 	"github.com/keel-agents/keel/skills"
 	"github.com/keel-agents/keel/tools"
@@ -89,7 +90,7 @@ func (a Assembly) Servers() map[string]mcp.Config {
 }
 
 // CheckServers says why a manager would refuse any of the MCP servers.
-func (a Assembly) CheckServers(manager *mcp.Manager) error {
+func (a Assembly) CheckServers(manager *mcpclient.Manager) error {
 	var errs []error
 	for name, entry := range sorted(a.Servers()) {
 		errs = append(errs, a.File.At("mcp."+name, manager.Check(name, entry)))

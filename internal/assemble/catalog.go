@@ -12,9 +12,10 @@ import (
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/config"
 	"github.com/keel-agents/keel/internal/engine"
+	"github.com/keel-agents/keel/internal/modelset"
 	"github.com/keel-agents/keel/internal/tools/files"
 	"github.com/keel-agents/keel/internal/tools/shell"
-	"github.com/keel-agents/keel/providers"
+	"github.com/keel-agents/keel/internal/toolset"
 	"github.com/keel-agents/keel/tools"
 	"github.com/keel-agents/keel/tools/httptool"
 	"github.com/keel-agents/keel/tools/service"
@@ -38,12 +39,12 @@ func (a Assembly) Catalog(builtIn []tools.Tool) (*engine.Catalog, error) {
 }
 
 // BuiltIn returns the tools that every process has. They keep out of the private paths.
-func BuiltIn(commands *shell.Shell, models *providers.Registry, private ...string) []tools.Tool {
+func BuiltIn(commands *shell.Shell, models *modelset.Registry, private ...string) []tools.Tool {
 	return slices.Concat(files.Tools(private...), commands.Tools(), []tools.Tool{files.GenerateImage(models.GenerateImage, private...)})
 }
 
-func (a Assembly) models() (*providers.Registry, error) {
-	registry := providers.NewRegistry()
+func (a Assembly) models() (*modelset.Registry, error) {
+	registry := modelset.NewRegistry()
 	var errs []error
 	for _, v := range vendors() {
 		registry.ExplainAbsent(v.name, v.noKey())
@@ -74,8 +75,8 @@ func (a Assembly) models() (*providers.Registry, error) {
 	return registry, errors.Join(errs...)
 }
 
-func (a Assembly) tools(builtIn []tools.Tool) (*tools.Registry, error) {
-	registry := &tools.Registry{}
+func (a Assembly) tools(builtIn []tools.Tool) (*toolset.Registry, error) {
+	registry := &toolset.Registry{}
 	var errs []error
 	for _, tool := range builtIn {
 		errs = append(errs, registry.Add(tool))

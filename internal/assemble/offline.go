@@ -6,16 +6,17 @@ import (
 
 	"github.com/keel-agents/keel/internal/config"
 	"github.com/keel-agents/keel/internal/engine"
+	"github.com/keel-agents/keel/internal/modelset"
+	"github.com/keel-agents/keel/internal/skillset"
+	"github.com/keel-agents/keel/internal/tools/mcpclient"
 	"github.com/keel-agents/keel/internal/tools/shell"
-	"github.com/keel-agents/keel/providers"
 	"github.com/keel-agents/keel/skills"
-	"github.com/keel-agents/keel/tools/mcp"
 )
 
 // Offline checks some parts as a host would, and returns what it would run. It needs
 // no server, store or key, so the catalog's models and tools are not for calling,
 // and it lacks the tools that only a running MCP server or another process can name.
-func Offline(parts Parts) (_ *engine.Catalog, _ *skills.Registry, err error) {
+func Offline(parts Parts) (_ *engine.Catalog, _ *skillset.Registry, err error) {
 	a, err := readOffline(parts)
 	if err != nil {
 		return nil, nil, err
@@ -63,8 +64,8 @@ func Draft(parts Parts, source []byte) (a Assembly, err error) {
 }
 
 // Resolve makes every check that a host makes of an assembly, and starts nothing.
-func (a Assembly) Resolve() (*engine.Catalog, *skills.Registry, error) {
-	catalog, err := a.Catalog(BuiltIn(&shell.Shell{}, providers.NewRegistry()))
+func (a Assembly) Resolve() (*engine.Catalog, *skillset.Registry, error) {
+	catalog, err := a.Catalog(BuiltIn(&shell.Shell{}, modelset.NewRegistry()))
 	if err != nil {
 		return nil, nil, err
 	}
@@ -72,7 +73,7 @@ func (a Assembly) Resolve() (*engine.Catalog, *skills.Registry, error) {
 	if err != nil {
 		return nil, nil, err
 	}
-	manager := mcp.NewManager(mcp.Options{Env: a.Env})
+	manager := mcpclient.NewManager(mcpclient.Options{Env: a.Env})
 	defer manager.Close()
 	if err := errors.Join(a.CheckSkills(registry.Snapshot()), a.CheckServers(manager)); err != nil {
 		return nil, nil, err
@@ -81,8 +82,8 @@ func (a Assembly) Resolve() (*engine.Catalog, *skills.Registry, error) {
 }
 
 // ScanSkills returns a new registry of the skills on disk and those from Go.
-func (a Assembly) ScanSkills() (*skills.Registry, error) {
-	registry := skills.NewRegistry(skills.Options{})
+func (a Assembly) ScanSkills() (*skillset.Registry, error) {
+	registry := skillset.NewRegistry(skillset.Options{})
 	for _, skill := range a.Skills {
 		if err := registry.Add(skill); err != nil {
 			return nil, err

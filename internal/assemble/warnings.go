@@ -11,13 +11,14 @@ import (
 	"github.com/keel-agents/keel/agents"
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/bus"
+	"github.com/keel-agents/keel/internal/skillset"
 	"github.com/keel-agents/keel/internal/text"
 	"github.com/keel-agents/keel/internal/tools/shell"
 	"github.com/keel-agents/keel/skills"
 )
 
 // WarnOfTriggers only warns, since the agent may be another process's.
-func (a Assembly) WarnOfTriggers(log *slog.Logger, index *skills.Index) {
+func (a Assembly) WarnOfTriggers(log *slog.Logger, index *skillset.Index) {
 	declared := a.Declared()
 	for _, kind := range []skills.TriggerType{skills.TriggerEvent, skills.TriggerSchedule} {
 		for _, skill := range index.Find(skills.Query{Trigger: kind}) {

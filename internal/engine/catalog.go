@@ -12,9 +12,9 @@ import (
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/kv"
 	"github.com/keel-agents/keel/internal/mergepatch"
+	"github.com/keel-agents/keel/internal/modelset"
 	"github.com/keel-agents/keel/internal/text"
-	"github.com/keel-agents/keel/providers"
-	"github.com/keel-agents/keel/tools"
+	"github.com/keel-agents/keel/internal/toolset"
 )
 
 // DefaultHost is the host of an agent or a process that names none.
@@ -29,8 +29,8 @@ const (
 // Catalog is the agents of one process, and the models and tools that they are
 // made of. It is safe for concurrent use.
 type Catalog struct {
-	models *providers.Registry
-	tools  *tools.Registry
+	models *modelset.Registry
+	tools  *toolset.Registry
 
 	// replacing keeps a run from seeing half of one config and half of another.
 	replacing sync.RWMutex
@@ -45,7 +45,7 @@ type Catalog struct {
 }
 
 // NewCatalog returns a catalog with no agents.
-func NewCatalog(models *providers.Registry, tools *tools.Registry) *Catalog {
+func NewCatalog(models *modelset.Registry, tools *toolset.Registry) *Catalog {
 	return &Catalog{models: models, tools: tools, agents: map[string]agents.Agent{}}
 }
 

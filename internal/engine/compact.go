@@ -7,9 +7,9 @@ import (
 	"slices"
 
 	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/skillset"
 	"github.com/keel-agents/keel/internal/text"
 	"github.com/keel-agents/keel/providers"
-	"github.com/keel-agents/keel/skills"
 )
 
 const (
@@ -132,11 +132,11 @@ func (f frame) skillsBefore(c cut) []string {
 	for _, m := range f.messages[f.from:c.from] {
 		for _, call := range m.ToolCalls {
 			var args struct{ ID string }
-			if call.Name == skills.LoadToolName && json.Unmarshal(call.Arguments, &args) == nil {
+			if call.Name == skillset.LoadToolName && json.Unmarshal(call.Arguments, &args) == nil {
 				asked[call.CallID] = text.Line(args.ID, 80)
 			}
 		}
-		if id := asked[m.CallID]; m.Name == skills.LoadToolName && !m.Failed && id != "" {
+		if id := asked[m.CallID]; m.Name == skillset.LoadToolName && !m.Failed && id != "" {
 			ids = append(slices.DeleteFunc(ids, func(earlier string) bool { return earlier == id }), id)
 		}
 	}
@@ -160,7 +160,7 @@ func (f frame) hopeless() *events.Error {
 	switch {
 	case fixed > size:
 		what, size, fix = "the system prompt with the tools' definitions", fixed, "give the agent fewer tools or a shorter prompt"
-	case largest.Role == events.RoleTool && largest.Name == skills.LoadToolName:
+	case largest.Role == events.RoleTool && largest.Name == skillset.LoadToolName:
 		what, fix = fmt.Sprintf("the result of %s (call %s)", largest.Name, largest.CallID), "lower skills.max_load_bytes"
 	case largest.Role == events.RoleTool:
 		what, fix = fmt.Sprintf("the result of %s (call %s)", text.Line(largest.Name, 80), largest.CallID), "lower max_tool_output"

@@ -10,8 +10,8 @@ import (
 	"github.com/aymanbagabas/go-udiff"
 
 	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/skillset"
 	"github.com/keel-agents/keel/internal/text"
-	"github.com/keel-agents/keel/skills"
 )
 
 // Change is one way in which a saved run would differ today.
@@ -26,7 +26,7 @@ type Change struct {
 // Today is what saved runs are compared with.
 type Today struct {
 	Catalog *Catalog
-	Skills  *skills.Index
+	Skills  *skillset.Index
 	// NoModel is the agents that name no model. The keys at hand choose theirs, so a saved run keeps its own.
 	NoModel []string
 }

@@ -10,8 +10,8 @@ import (
 	"github.com/keel-agents/keel/agents"
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/expr"
+	"github.com/keel-agents/keel/internal/skillset"
 	"github.com/keel-agents/keel/internal/text"
-	"github.com/keel-agents/keel/skills"
 )
 
 // equip gives a spec the tools that its agent may use, as the model sees them.
@@ -81,7 +81,7 @@ func (c *Catalog) existingTools(host string) map[string]events.ToolSpec {
 }
 
 func (c *Catalog) loopTools() []events.ToolSpec {
-	specs := append(skills.ToolSpecs(), sleepSpec(), todoSpec(), waitSpec())
+	specs := append(skillset.ToolSpecs(), sleepSpec(), todoSpec(), waitSpec())
 	for _, name := range slices.Sorted(maps.Keys(c.agents)) {
 		specs = append(specs, subagentSpec(c.agents[name]))
 	}

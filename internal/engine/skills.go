@@ -9,6 +9,7 @@ import (
 
 	"github.com/keel-agents/keel/agents"
 	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/skillset"
 	"github.com/keel-agents/keel/internal/text"
 	"github.com/keel-agents/keel/skills"
 )
@@ -39,7 +40,7 @@ type skillUse struct {
 }
 
 func isSkillTool(tool events.ToolSpec) bool {
-	return tool.InLoop && (tool.Name == skills.ListToolName || tool.Name == skills.LoadToolName)
+	return tool.InLoop && (tool.Name == skillset.ListToolName || tool.Name == skillset.LoadToolName)
 }
 
 // has reports whether the log has an event of a plan already.
@@ -76,7 +77,7 @@ func (s *state) takeUpSkills(plan *skillPlan, now time.Time) decision {
 }
 
 // planSkills says which of the skills that exist the run may use, and which leads it.
-func (s *state) planSkills(all *skills.Index, agent *pinned, permitted agents.Rule) *skillPlan {
+func (s *state) planSkills(all *skillset.Index, agent *pinned, permitted agents.Rule) *skillPlan {
 	plan := &skillPlan{}
 	enabled := all.Allowing(func(id string) bool {
 		return permitted.Allows(id) && (s.started.Skills == nil || text.MatchesAny(s.started.Skills, id))
@@ -135,13 +136,13 @@ func narrowing(skill skills.Skill, agent *pinned) []string {
 }
 
 // useSkillTool answers list_skills or load_skill from the skills that the run may use.
-func (s *state) useSkillTool(all *skills.Index, c events.ToolCall, maxBytes int) *skillUse {
+func (s *state) useSkillTool(all *skillset.Index, c events.ToolCall, maxBytes int) *skillUse {
 	enabled := all.Allowing(func(id string) bool {
 		_, found := slices.BinarySearch(s.skills.indexed.Enabled, id)
 		return found
 	})
 	use := &skillUse{callID: c.CallID}
-	if c.Name == skills.ListToolName {
+	if c.Name == skillset.ListToolName {
 		use.output, use.err = enabled.ListTool(c.Arguments, maxBytes)
 	} else {
 		use.skill, use.output, use.err = enabled.LoadTool(c.Arguments, maxBytes)
@@ -173,7 +174,7 @@ func (r runSkills) system() []string {
 }
 
 // currentSkills returns the skills as they are on disk now.
-func (w *Worker) currentSkills() *skills.Index {
+func (w *Worker) currentSkills() *skillset.Index {
 	w.config.Skills.Refresh()
 	return w.config.Skills.Snapshot()
 }

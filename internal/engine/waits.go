@@ -12,6 +12,7 @@ import (
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/bus"
 	"github.com/keel-agents/keel/internal/kv"
+	"github.com/keel-agents/keel/internal/skillset"
 	"github.com/keel-agents/keel/internal/text"
 	"github.com/keel-agents/keel/skills"
 )
@@ -57,7 +58,7 @@ func awaiting(c events.ToolCall, waitOn []string, now time.Time) (events.ToolCal
 
 // checkWait says, in words for a model, why an agent cannot wait for such an event.
 func checkWait(subject, filter string, waitOn []string) error {
-	if _, _, err := (skills.Trigger{Type: skills.TriggerEvent, Event: subject, Filter: filter}).Compile(); err != nil {
+	if _, _, err := skillset.Compile(skills.Trigger{Type: skills.TriggerEvent, Event: subject, Filter: filter}); err != nil {
 		return err
 	}
 	if !slices.ContainsFunc(waitOn, func(pattern string) bool { return bus.Within(subject, pattern) }) {

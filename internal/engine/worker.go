@@ -15,7 +15,7 @@ import (
 	"github.com/keel-agents/keel/agents"
 	"github.com/keel-agents/keel/internal/bus"
 	"github.com/keel-agents/keel/internal/kv"
-	"github.com/keel-agents/keel/skills"
+	"github.com/keel-agents/keel/internal/skillset"
 	"github.com/keel-agents/keel/tools"
 )
 
@@ -29,7 +29,7 @@ type WorkerConfig struct {
 	Bus     *bus.Bus
 	Catalog *Catalog
 	// Skills is needed by a worker that runs agents.
-	Skills *skills.Registry
+	Skills *skillset.Registry
 	Logger *slog.Logger
 	// ID tells this worker's advertisement from others.
 	ID string

@@ -8,6 +8,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/keel-agents/keel/internal/bus"
+	"github.com/keel-agents/keel/internal/skillset"
 	"github.com/keel-agents/keel/skills"
 )
 
@@ -75,7 +76,7 @@ func TestCheckNamesTheKey(t *testing.T) {
 		"timezone":   {cron("@daily", "Mars/Olympus"), cron("@daily", "Local")},
 	} {
 		for _, trigger := range triggers {
-			key, err := trigger.Check()
+			_, key, err := skillset.Compile(trigger)
 			assert.Equal(t, want, key, "%+v: %v", trigger, err)
 			assert.Equal(t, want == "", err == nil)
 		}

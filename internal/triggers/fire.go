@@ -9,8 +9,8 @@ import (
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/bus"
 	"github.com/keel-agents/keel/internal/kv"
+	"github.com/keel-agents/keel/internal/skillset"
 	"github.com/keel-agents/keel/internal/text"
-	"github.com/keel-agents/keel/skills"
 )
 
 const promptText = "An event triggered the skill %s. Handle it as that skill says. " +
@@ -20,7 +20,7 @@ const promptText = "An event triggered the skill %s. Handle it as that skill say
 type firer struct {
 	bus     *bus.Bus
 	skill   string
-	trigger *skills.CompiledTrigger
+	trigger *skillset.CompiledTrigger
 	rate    rate
 }
 

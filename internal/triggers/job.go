@@ -11,6 +11,7 @@ import (
 
 	"github.com/keel-agents/keel/internal/bus"
 	"github.com/keel-agents/keel/internal/kv"
+	"github.com/keel-agents/keel/internal/skillset"
 	"github.com/keel-agents/keel/skills"
 )
 
@@ -118,7 +119,7 @@ func (j *job) prepare(ctx context.Context) (run func(context.Context) error, err
 	if err != nil {
 		return nil, err
 	}
-	compiled, key, err := trigger.Compile()
+	compiled, key, err := skillset.Compile(trigger)
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", key, err)
 	}

@@ -9,6 +9,7 @@ import (
 	"github.com/keel-agents/keel/internal/bus"
 	"github.com/keel-agents/keel/internal/expr"
 	"github.com/keel-agents/keel/internal/kv"
+	"github.com/keel-agents/keel/internal/skillset"
 	"github.com/keel-agents/keel/skills"
 )
 
@@ -63,7 +64,7 @@ type waiter struct {
 
 // compileWait reads a wait's subject and filter as those of a trigger.
 func compileWait(w Wait) (waiter, error) {
-	t, _, err := skills.Trigger{Type: skills.TriggerEvent, Event: w.Subject, Filter: w.Filter}.Compile()
+	t, _, err := skillset.Compile(skills.Trigger{Type: skills.TriggerEvent, Event: w.Subject, Filter: w.Filter})
 	if err != nil {
 		return waiter{}, err
 	}

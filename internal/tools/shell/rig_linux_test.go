@@ -21,6 +21,7 @@ import (
 	"github.com/keel-agents/keel/internal/bus"
 	"github.com/keel-agents/keel/internal/keeltest"
 	"github.com/keel-agents/keel/internal/tools/shell"
+	"github.com/keel-agents/keel/internal/toolset"
 	"github.com/keel-agents/keel/tools"
 )
 
@@ -57,7 +58,7 @@ type rig struct {
 	url      string
 	nc       *nats.Conn
 	shell    *shell.Shell
-	registry *tools.Registry
+	registry *toolset.Registry
 	call     tools.Call
 }
 
@@ -82,7 +83,7 @@ func joinRig(t testing.TB, url string, opts shell.Options) *rig {
 }
 
 func join(url string, opts shell.Options) (r *rig, err error) {
-	r = &rig{url: url, registry: &tools.Registry{}, call: tools.Call{
+	r = &rig{url: url, registry: &toolset.Registry{}, call: tools.Call{
 		Ref:  events.Ref{Agent: "coder", Session: "a session.*", Run: "run"},
 		Spec: events.AgentSpec{MaxToolOutput: 16000},
 	}}

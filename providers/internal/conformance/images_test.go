@@ -10,6 +10,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/modelset"
 	"github.com/keel-agents/keel/providers"
 )
 
@@ -111,7 +112,7 @@ func TestImageFaults(t *testing.T) {
 
 func TestServicesWithoutImagesAreRefusedAtStartUp(t *testing.T) {
 	for _, v := range []vendor{deepSeek, qwen, claude} {
-		registry := providers.NewRegistry()
+		registry := modelset.NewRegistry()
 		require.NoError(t, registry.AddService(providers.Service{Name: v.name, Provider: serve(t, v, false).provider}))
 		assert.ErrorContains(t, registry.CheckImages(events.ModelSpec{Provider: v.name, ID: v.model}), v.name+" makes no images")
 	}
