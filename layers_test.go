@@ -14,7 +14,7 @@ const module = "github.com/keel-agents/keel"
 
 // layers is the table in docs/architecture.md. A package is in the layer of its longest prefix.
 var layers = [][]string{
-	{"cmd", "internal/e2e", "internal/chaos"},
+	{"cmd", "internal/e2e", "internal/chaos", "internal/compat"},
 	{"host", "internal/doctor"},
 	{"internal/assemble", "internal/regress", "internal/verified"},
 	{"internal/cli", "internal/config", "internal/httpapi", "internal/console", "internal/telemetry"},
@@ -27,7 +27,7 @@ var layers = [][]string{
 	{"internal/bus"},
 	{"events", "state"},
 	{"internal/expr", "internal/schema", "internal/yamljson", "internal/proctree", "internal/mergepatch", "internal/yamledit"},
-	{"internal/text"},
+	{"internal/text", "internal/format"},
 }
 
 func layerOf(t *testing.T, pkg string) (layer int, family string) {

@@ -71,6 +71,8 @@ func (r Raw) Decode() (Data, error) {
 		return decode[StepEnd](r)
 	case TypeRunEnded:
 		return decode[RunEnded](r)
+	case TypeLogDamaged:
+		return decode[LogDamaged](r)
 	default:
 		return r, nil
 	}

@@ -69,6 +69,9 @@ func (a *app) connected(run func(ctx context.Context, client *keel.Client, args 
 			return err
 		}
 		defer nc.Close()
+		if err := refuseNewerStore(cmd, nc); err != nil {
+			return err
+		}
 		client, err := keel.New(nc)
 		if err == nil {
 			err = run(cmd.Context(), client, args)

@@ -23,7 +23,7 @@ type Flaw struct {
 
 func (f Flaw) Error() string { return f.What + "; " + f.Fix }
 
-// CheckServer says why Keel cannot run on the server with that many replicas.
+// CheckServer says why Keel cannot run on the server and its store, with that many replicas.
 func (b *Bus) CheckServer(ctx context.Context, replicas int) error {
 	var major, minor int
 	version := b.nc.ConnectedServerVersion()
@@ -44,7 +44,7 @@ func (b *Bus) CheckServer(ctx context.Context, replicas int) error {
 	case replicas > 1 && b.nc.ConnectedClusterName() == "":
 		return Flaw{What: fmt.Sprintf("%d replicas need a cluster, and this is a lone server", replicas), Fix: "leave out --replicas"}
 	}
-	return nil
+	return b.CheckFormat(ctx)
 }
 
 // errNoPeers is a cluster's answer when too few of its servers can take a stream.

@@ -5,9 +5,12 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"strconv"
 	"time"
 
 	"github.com/nats-io/nats.go/jetstream"
+
+	"github.com/keel-agents/keel/internal/format"
 )
 
 const (
@@ -49,6 +52,7 @@ func streamConfigs(replicas int) []jetstream.StreamConfig {
 	}, {
 		Name:        runStream,
 		Description: "The log of every run",
+		Metadata:    map[string]string{FormatKey: strconv.Itoa(format.Store)},
 		Subjects:    []string{"keel.log.>"},
 		AllowDirect: true,
 		Discard:     jetstream.DiscardNew,

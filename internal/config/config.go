@@ -112,10 +112,11 @@ func (d *decoder) load(path string, data []byte) (*File, error) {
 		return f, nil
 	}
 	d.file = f
-	d.decode(root, reflect.ValueOf(f).Elem(), "")
-	if f.Version > version {
-		return nil, f.At("version", fmt.Errorf("this Keel reads version %d, and not %d; upgrade it", version, f.Version))
+	steps := migrations()
+	if err := d.migrate(root, steps[:]); err != nil {
+		return nil, err
 	}
+	d.decode(root, reflect.ValueOf(f).Elem(), "")
 	return f, errors.Join(d.errs...)
 }
 

@@ -16,6 +16,7 @@ import (
 
 	"github.com/keel-agents/keel"
 	"github.com/keel-agents/keel/internal/bus"
+	"github.com/keel-agents/keel/internal/format"
 	"github.com/keel-agents/keel/internal/text"
 )
 
@@ -48,6 +49,8 @@ func (v *visit) checkServer(ctx context.Context, nc *nats.Conn, unconnected erro
 	switch flaw, flawed := errors.AsType[bus.Flaw](err); {
 	case flawed:
 		v.say(Fail, flaw.What, flaw.Fix)
+	case errors.Is(err, format.ErrNewer):
+		v.say(Fail, err.Error(), "use the kctl and the runtime of the release that wrote it, or a later one")
 	case restoring:
 		v.say(Fail, "a restore of this store has not finished", "wait for it, or run kctl restore again")
 	case errors.Is(err, bus.ErrNoStreams):

@@ -9,6 +9,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/format"
 )
 
 // Damaged bytes never take much more memory than they fill, and what they decode to can be stored again.
@@ -18,7 +19,7 @@ func FuzzStoredValue(f *testing.F) {
 		f.Add(packed)
 	}
 	call := events.NewToolCall("c", "t", `{"n":1}`)
-	seed(marshal(envelope{Format: format, Value: []byte{0x80}, Ref: "r"}))
+	seed(marshal(envelope{Format: format.Store, Value: []byte{0x80}, Ref: "r"}))
 	seed(marshal(Snapshot{Name: "s", Time: time.Unix(1, 0), Tip: Tip{Last: "t", Turns: 1}}))
 	seed(marshal(Head{Run: "r", Active: true}))
 	seed(marshal(Turn{

@@ -17,13 +17,8 @@ import (
 
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/bus"
+	"github.com/keel-agents/keel/internal/format"
 )
-
-// format is the version of the values that this build writes, and the newest that it reads.
-const format = 1
-
-// ErrNewerFormat means that a later version of Keel wrote a value.
-var ErrNewerFormat = errors.New("written by a newer version of Keel; upgrade this one")
 
 type bucket string
 
@@ -117,8 +112,8 @@ func decode[T any](ctx context.Context, s *Store, msg bus.Msg) (value T, err err
 	}
 	var env envelope
 	err = unmarshal(msg.Data, &env)
-	if err == nil && env.Format > format {
-		return value, fmt.Errorf("read %s: format %d was %w", msg.Subject, env.Format, ErrNewerFormat)
+	if err == nil && env.Format > format.Store {
+		return value, fmt.Errorf("read %s: format %d was %w", msg.Subject, env.Format, format.ErrNewer)
 	}
 	if err == nil && env.Ref != "" {
 		if env.Value, err = s.bus.Blob(ctx, env.Ref); err != nil && !errors.Is(err, bus.ErrUnreadable) {
@@ -157,7 +152,7 @@ func put[T any](ctx context.Context, s *Store, k key, value T) error {
 }
 
 func encode[T any](ctx context.Context, s *Store, k key, value T) (*nats.Msg, error) {
-	env := envelope{Format: format}
+	env := envelope{Format: format.Store}
 	packed, err := marshal(value)
 	if err != nil {
 		return nil, err

@@ -13,6 +13,7 @@ import (
 
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/bus"
+	"github.com/keel-agents/keel/internal/format"
 	"github.com/keel-agents/keel/internal/keeltest"
 	"github.com/keel-agents/keel/internal/kv"
 )
@@ -97,7 +98,7 @@ func TestValuesAreMsgpackWithAFormat(t *testing.T) {
 	_, err = bucket.Put(t.Context(), key, newer)
 	require.NoError(t, err)
 	_, err = store.Head(t.Context(), ref)
-	require.ErrorIs(t, err, kv.ErrNewerFormat)
+	require.ErrorIs(t, err, format.ErrNewer)
 
 	require.NoError(t, bucket.Delete(t.Context(), key))
 	head, err := store.Head(t.Context(), ref)

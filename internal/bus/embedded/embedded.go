@@ -110,6 +110,9 @@ func IsLoopback(host string) bool { return host == "localhost" || net.ParseIP(ho
 // lockStore takes the lock that the server lacks: two servers on one store
 // silently lose writes. The system frees it however the process ends.
 func lockStore(dir string) (*flock.Flock, error) {
+	if _, err := checkFormat(dir); err != nil {
+		return nil, err
+	}
 	if err := makePrivate(dir); err != nil {
 		return nil, err
 	}
@@ -120,6 +123,9 @@ func lockStore(dir string) (*flock.Flock, error) {
 	}
 	if !locked {
 		return nil, fmt.Errorf("%s: %w", dir, ErrLocked)
+	}
+	if err := markFormat(dir); err != nil {
+		return nil, errors.Join(err, lock.Unlock())
 	}
 	return lock, nil
 }

@@ -21,7 +21,9 @@ func makePrivate(dir string) error {
 	if err := os.Chmod(data, 0o700); err != nil { //nolint:gosec // It is a folder.
 		return fmt.Errorf("close the store to other users: %w; run Keel as its owner", err)
 	}
-	foreign := func(e os.DirEntry) bool { return e.Name() != lockFile && e.Name() != server.JetStreamStoreDir }
+	foreign := func(e os.DirEntry) bool {
+		return !slices.Contains([]string{lockFile, formatFile, server.JetStreamStoreDir}, e.Name())
+	}
 	if entries, err := os.ReadDir(dir); err == nil && !slices.ContainsFunc(entries, foreign) {
 		_ = os.Chmod(dir, 0o700) //nolint:gosec // A mounted volume may be another user's.
 	}
