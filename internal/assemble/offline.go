@@ -10,7 +10,6 @@ import (
 	"github.com/keel-agents/keel/internal/skillset"
 	"github.com/keel-agents/keel/internal/tools/mcpclient"
 	"github.com/keel-agents/keel/internal/tools/shell"
-	"github.com/keel-agents/keel/skills"
 )
 
 // Offline checks some parts as a host would, and returns what it would run. It needs
