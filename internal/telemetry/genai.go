@@ -50,7 +50,7 @@ func (s *spans) agent(p engine.Progress, ended events.RunEnded) span {
 func (s *spans) chat(p engine.Progress) span {
 	provider, model, _ := strings.Cut(strings.ToValidUTF8(p.Attempt.Model, "\uFFFD"), "/")
 	made := span{
-		id: workID(p.Event.Run, p.Attempt.Work), name: "chat " + model, kind: trace.SpanKindClient, from: p.Attempt.Began, to: p.Event.Time,
+		id: workID(p.Event.Run, p.Attempt.Work), name: "chat " + text.Prefix(model, longestModel), kind: trace.SpanKindClient, from: p.Attempt.Began, to: p.Event.Time,
 		fault: p.Attempt.Fault, message: p.Attempt.Message,
 		facts: []attribute.KeyValue{
 			operation("chat"), words("gen_ai.provider.name", provider), words("gen_ai.request.model", model), attribute.Int("keel.step", p.Event.Step),

@@ -17,8 +17,9 @@ const (
 	// No agent, tool or model can have these names.
 	unknown = "(unknown)"
 	other   = "(other)"
-	// mostModels bounds that label, since a fork may name any model.
-	mostModels = 100
+	// These bound that label, since a fork may name any model.
+	mostModels   = 100
+	longestModel = 256
 )
 
 type metrics struct {
@@ -115,7 +116,7 @@ func usageOf(data events.Data) events.Usage {
 func (m *metrics) model(name string) string {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	if !m.models[name] && len(m.models) >= mostModels {
+	if len(name) > longestModel || !m.models[name] && len(m.models) >= mostModels {
 		return other
 	}
 	m.models[name] = true
