@@ -49,8 +49,11 @@ func show(e events.Event) error {
 		line("approved: %t, by %s", d.Approved, d.By)
 	case events.RunEnded:
 		line("%s: %s", d.Status, d.Output)
+		if d.Error != nil {
+			return fmt.Errorf("the run failed: %w", d.Error)
+		}
 		if d.Status != events.StatusCompleted {
-			return fmt.Errorf("the run ended as %s: %v", d.Status, d.Error)
+			return fmt.Errorf("the run ended as %s", d.Status)
 		}
 	}
 	return nil
