@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 	"time"
 
 	sdk "github.com/modelcontextprotocol/go-sdk/mcp"
@@ -41,6 +42,8 @@ type way struct {
 	version string
 	// patient waits for discovery, for a slow server that refuses the older handshake.
 	patient bool
+	// trimmed drops a slash from the end of the URL. Some servers need one, and others refuse it.
+	trimmed bool
 }
 
 func (s *server) ways() []way {
@@ -50,6 +53,12 @@ func (s *server) ways() []way {
 			ways = append(ways, legacy)
 		} else {
 			ways = append(ways, way{transport: transport}, legacy, way{transport: transport, patient: true})
+		}
+	}
+	if s.url != nil && s.url.Path != "/" && strings.HasSuffix(s.url.Path, "/") {
+		for _, w := range ways {
+			w.trimmed = true
+			ways = append(ways, w)
 		}
 	}
 	return ways
@@ -89,8 +98,8 @@ func (s *server) connect(ways []way) (*link, error) {
 			ways[0] = w
 			return l, nil
 		}
-		// A guess at another transport explains nothing by failing.
-		if w.transport == s.transports[0] {
+		// A guess at another transport or URL explains nothing by failing.
+		if w.transport == s.transports[0] && !w.trimmed {
 			failure = err
 		}
 	}
@@ -105,7 +114,7 @@ func (s *server) dial(w way) (*link, error) {
 	l.life, l.fail = context.WithCancelCause(s.life)
 	var err error
 	if w.transport != viaStdio {
-		l.carrier = s.newRemote(w.transport, l.fail)
+		l.carrier = s.newRemote(w, l.fail)
 	} else if l.carrier, err = s.startProcess(); err != nil {
 		l.fail(err)
 		return nil, err

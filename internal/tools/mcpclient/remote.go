@@ -7,6 +7,7 @@ import (
 	"io"
 	"net"
 	"net/http"
+	"strings"
 	"sync/atomic"
 	"time"
 
@@ -28,10 +29,15 @@ type remote struct {
 	abort context.CancelFunc
 }
 
-func (s *server) newRemote(transport string, lost func(error)) *remote {
-	r := &remote{settings: s.settings, sse: transport == viaSSE, lost: lost, base: &http.Transport{
+func (s *server) newRemote(w way, lost func(error)) *remote {
+	r := &remote{settings: s.settings, sse: w.transport == viaSSE, lost: lost, base: &http.Transport{
 		Proxy: http.ProxyFromEnvironment, ForceAttemptHTTP2: true, IdleConnTimeout: 30 * time.Second,
 	}}
+	if w.trimmed {
+		trimmed := *r.url
+		trimmed.Path, trimmed.RawPath = strings.TrimRight(trimmed.Path, "/"), strings.TrimRight(trimmed.RawPath, "/")
+		r.url = &trimmed
+	}
 	r.open, r.abort = context.WithCancel(context.Background())
 	return r
 }

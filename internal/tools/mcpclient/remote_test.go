@@ -50,6 +50,18 @@ func streamable(stateless bool) http.Handler {
 	return sdk.NewStreamableHTTPHandler(func(*http.Request) *sdk.Server { return server }, &sdk.StreamableHTTPOptions{Stateless: stateless})
 }
 
+func TestASlashAfterTheURL(t *testing.T) {
+	for _, route := range []string{"/mcp", "/mcp/{$}"} {
+		mux := http.NewServeMux()
+		mux.Handle(route, streamable(false))
+		site, r := newSite(t, mux), newRig(t)
+		config := site.config()
+		config.URL = site.URL + "/mcp/?key=hunter2"
+		r.up(config)
+		assert.Equal(t, `{"a":1}`, r.call(r.tool("s__echo"), `{"a":1}`), route)
+	}
+}
+
 func TestRemoteServers(t *testing.T) {
 	for name, c := range map[string]struct {
 		handler   http.Handler
