@@ -44,6 +44,7 @@ func (a Assembly) MissingNames(specs []events.AgentSpec) (warnings []string) {
 		for _, tool := range spec.Tools {
 			tools = append(tools, tool.Name)
 		}
+		tools = slices.Compact(slices.Sorted(slices.Values(tools)))
 		var approved, subagents []string
 		for _, rule := range agent.Approve {
 			approved = append(approved, rule.Tool)
