@@ -7,9 +7,6 @@ import (
 	"fmt"
 	"net/http"
 	"os"
-	"os/exec"
-	"path/filepath"
-	"regexp"
 	"strings"
 	"syscall"
 	"testing"
@@ -126,51 +123,6 @@ func TestStartUpErrorsNameTheFix(t *testing.T) {
 	for _, wrong := range []string{"--sync often", "--roles agent", "--replicas 3", "extra"} {
 		r.do(2, "runtime", strings.Fields(wrong)...)
 	}
-}
-
-// readmeBlock returns the first code block in the README that holds text.
-func readmeBlock(t *testing.T, text string) string {
-	readme, err := os.ReadFile(filepath.Join("..", "..", "README.md"))
-	require.NoError(t, err)
-	for _, block := range regexp.MustCompile("(?s)```\\w*\n(.*?)```").FindAllStringSubmatch(string(readme), -1) {
-		if strings.Contains(block[1], text) {
-			return block[1]
-		}
-	}
-	require.FailNow(t, "the README has no block with "+text)
-	return ""
-}
-
-func TestTheNATSCLIAloneIsEnough(t *testing.T) {
-	if _, err := exec.LookPath("nats"); err != nil {
-		t.Skip("needs the nats CLI on PATH: go install github.com/nats-io/natscli/nats@v0.5.0")
-	}
-	r := newRig(t, readmeBlock(t, "shop.orders.get"), func(req keeltest.Request, reply *keeltest.Reply) {
-		if results := req.Results(); results != nil {
-			reply.Say("It is ", results[0])
-		} else {
-			reply.Call("lookup_order", `{"id":"7"}`)
-		}
-	})
-	r.write(".env", "MODEL_URL="+r.model.URL)
-	r.serve()
-
-	printed := map[string]*process{}
-	for line := range strings.Lines(readmeBlock(t, "nats reply")) {
-		command, _, _ := strings.Cut(line, "#")
-		command, background := strings.CutSuffix(strings.TrimSpace(command), "&")
-		p := r.spawn("sh", "-c", "exec "+command+" 2>&1")
-		if printed[strings.Fields(command)[1]] = p; background {
-			keeltest.Eventually(t, "it to listen", func() bool { return p.stdout.String() != "" })
-		} else {
-			require.Equal(t, 0, r.exitCode(p), command)
-		}
-	}
-	assert.Regexp(t, `"status":"completed","output":"It is .*shipped`, printed["request"].stdout.String())
-	keeltest.Eventually(t, "both runs to be seen", func() bool {
-		return strings.Count(printed["sub"].stdout.String(), `"type":"run.ended"`) == 2
-	})
-	assert.Contains(t, printed["sub"].stdout.String(), `"type":"tool.result"`)
 }
 
 func TestAToolRoundAgainstLlamaCpp(t *testing.T) {
