@@ -11,8 +11,8 @@ import (
 
 	"github.com/cloudevents/sdk-go/v2/event"
 
-	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/bus"
+	"github.com/keel-agents/keel/internal/naming"
 )
 
 // ErrUnconfirmed means that an event was published to a stream that cannot say whether it
@@ -72,6 +72,6 @@ func (c *Client) EmitEvent(ctx context.Context, subject string, ce event.Event, 
 		return Emitted{}, fmt.Errorf("not a valid CloudEvent: %w", err)
 	}
 	sent := Emitted{ID: ce.ID(), Subject: subject}
-	sent.Stream, err = c.bus.Emit(ctx, subject, events.Digest(subject, ce.Source(), ce.ID()), header, body)
+	sent.Stream, err = c.bus.Emit(ctx, subject, naming.Digest(subject, ce.Source(), ce.ID()), header, body)
 	return sent, err
 }

@@ -14,6 +14,7 @@ import (
 	"github.com/keel-agents/keel/internal/bus"
 	"github.com/keel-agents/keel/internal/format"
 	"github.com/keel-agents/keel/internal/kv"
+	"github.com/keel-agents/keel/internal/naming"
 	"github.com/keel-agents/keel/internal/text"
 )
 
@@ -139,7 +140,7 @@ func relink(turns []kv.Turn) error {
 		}
 		turn.After, turn.Replaces, turn.Standing.Turns = after, "", i+1
 		encoded, _ := json.Marshal(turn) // It was JSON a moment ago.
-		turn.ID = events.Digest(string(encoded))
+		turn.ID = naming.Digest(string(encoded))
 		after = turn.ID
 	}
 	if len(turns) == 0 {

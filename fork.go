@@ -10,6 +10,7 @@ import (
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/bus"
 	"github.com/keel-agents/keel/internal/engine"
+	"github.com/keel-agents/keel/internal/naming"
 	"github.com/keel-agents/keel/internal/text"
 )
 
@@ -40,7 +41,7 @@ func (c *Client) Fork(ctx context.Context, run string, f Fork) (events.Ref, erro
 		return events.Ref{}, err
 	}
 	order, err := engine.ForkOrder(log, f.At, f.Results)
-	if err := cmp.Or(err, events.CheckName("session's name", f.Session)); err != nil {
+	if err := cmp.Or(err, naming.Check("session's name", f.Session)); err != nil {
 		return events.Ref{}, err
 	}
 	order.Origin.Model, order.Origin.System = cmp.Or(f.Model, order.Origin.Model), cmp.Or(f.System, order.Origin.System)

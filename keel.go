@@ -17,6 +17,7 @@ import (
 
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/bus"
+	"github.com/keel-agents/keel/internal/naming"
 )
 
 // DefaultAgent is the agent of a runtime that has no config.
@@ -62,7 +63,7 @@ func New(nc *nats.Conn) (*Client, error) {
 // A prompt that cannot run, such as an empty one, ends as a run with an error.
 func (c *Client) Prompt(ctx context.Context, agent string, p Prompt) (events.Ref, error) {
 	agent, p.ID = cmp.Or(agent, DefaultAgent), cmp.Or(p.ID, rand.Text())
-	err := errors.Join(bus.CheckAgent(agent), events.CheckName("prompt's id", p.ID), events.CheckName("session's name", p.Session))
+	err := errors.Join(bus.CheckAgent(agent), naming.Check("prompt's id", p.ID), naming.Check("session's name", p.Session))
 	if err != nil {
 		return events.Ref{}, err
 	}

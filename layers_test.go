@@ -27,7 +27,7 @@ var layers = [][]string{
 	{"internal/bus"},
 	{"events", "state"},
 	{"internal/expr", "internal/schema", "internal/yamljson", "internal/proctree", "internal/mergepatch", "internal/yamledit"},
-	{"internal/text", "internal/format"},
+	{"internal/text", "internal/format", "internal/naming"},
 }
 
 func layerOf(t *testing.T, pkg string) (layer int, family string) {

@@ -8,6 +8,7 @@ import (
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/bus"
 	"github.com/keel-agents/keel/internal/kv"
+	"github.com/keel-agents/keel/internal/naming"
 )
 
 // pruneBatch is how many runs share one listing of the payloads.
@@ -56,7 +57,7 @@ func (c *Client) expired(ctx context.Context, end bus.Record) ([]expired, error)
 	if err != nil || head.Active && head.Run == ref.Run {
 		return nil, err
 	}
-	alone := events.IsUnnamed(ref.Session) && head.Turns <= 1 && (head.Run == ref.Run || !head.Exists())
+	alone := naming.IsUnnamed(ref.Session) && head.Turns <= 1 && (head.Run == ref.Run || !head.Exists())
 	for q, err := range c.bus.PromptsOf(ctx, ref, head.PromptSeq) {
 		// Only its log keeps a run that was cancelled in the queue from starting.
 		if alone = false; err != nil || q.Ref.Run == ref.Run {

@@ -13,6 +13,7 @@ import (
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/bus"
 	"github.com/keel-agents/keel/internal/kv"
+	"github.com/keel-agents/keel/internal/naming"
 	"github.com/keel-agents/keel/internal/text"
 )
 
@@ -128,7 +129,7 @@ func sessionRef(agent, name string) (events.Ref, error) {
 	if name == "" {
 		return ref, errors.New("the session's name is empty")
 	}
-	return ref, cmp.Or(bus.CheckAgent(ref.Agent), events.CheckName("session's name", name))
+	return ref, cmp.Or(bus.CheckAgent(ref.Agent), naming.Check("session's name", name))
 }
 
 // head returns a session's head. A run's turn is written just after its end, so

@@ -10,7 +10,6 @@ import (
 	"path"
 	"slices"
 	"strings"
-	"unicode/utf8"
 
 	"github.com/cloudevents/sdk-go/v2/types"
 
@@ -127,17 +126,6 @@ func (p *Prompt) check() error {
 		if _, err := path.Match(pattern, ""); err != nil {
 			return fmt.Errorf(`%q in the prompt's "tools" or "skills" is not a name or a glob pattern`, text.Line(pattern, 80))
 		}
-	}
-	return nil
-}
-
-// CheckName says why s cannot be a prompt's id or a session's name.
-func CheckName(what, s string) error {
-	switch {
-	case len(s) > MaxName:
-		return fmt.Errorf("the %s has %d bytes and the limit is %d; use a shorter one", what, len(s), MaxName)
-	case !utf8.ValidString(s):
-		return fmt.Errorf("the %s is not UTF-8 text", what)
 	}
 	return nil
 }

@@ -1,18 +1,13 @@
 package events
 
 import (
-	"crypto/sha256"
-	"encoding/base32"
 	"encoding/json"
-	"fmt"
+
+	"github.com/keel-agents/keel/internal/naming"
 )
 
-// Limits on a prompt, in bytes.
-const (
-	MaxPromptText = 512 << 10
-	// MaxName bounds an id and a session's name, so that its subjects fit a NATS protocol line.
-	MaxName = 1024
-)
+// MaxPromptText bounds a prompt's text, in bytes.
+const MaxPromptText = 512 << 10
 
 // DefaultAgent is the agent of a runtime that has no config.
 const DefaultAgent = "default"
@@ -56,18 +51,7 @@ type PromptOptions struct {
 // out, and a repeated prompt leads to the same run.
 func RefOf(agent, session, promptID string) Ref {
 	if session == "" {
-		session = "s_" + Digest(promptID)
+		session = naming.Unnamed(promptID)
 	}
-	return Ref{Agent: agent, Session: session, Run: "r_" + Digest(agent, session, promptID)}
-}
-
-var digestEncoding = base32.NewEncoding("abcdefghijklmnopqrstuvwxyz234567")
-
-// Digest hashes its parts to 120 bits, written so as to fit any subject or key.
-func Digest(parts ...string) string {
-	h := sha256.New()
-	for _, part := range parts {
-		_, _ = fmt.Fprintf(h, "%d:%s", len(part), part)
-	}
-	return digestEncoding.EncodeToString(h.Sum(nil)[:15])
+	return Ref{Agent: agent, Session: session, Run: "r_" + naming.Digest(agent, session, promptID)}
 }

@@ -18,6 +18,7 @@ import (
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/host"
 	"github.com/keel-agents/keel/internal/keeltest"
+	"github.com/keel-agents/keel/internal/naming"
 	"github.com/keel-agents/keel/providers"
 	"github.com/keel-agents/keel/providers/scripted"
 	"github.com/keel-agents/keel/tools"
@@ -29,7 +30,7 @@ func TestAPromptOverALimitEndsWithIt(t *testing.T) {
 	deep := strings.Repeat(`{"not":`, 64) + "{}" + strings.Repeat("}", 64)
 	for body, want := range map[string]string{
 		strings.Repeat("x", events.MaxPromptText+1):                          "the limit is 512 KiB",
-		`{"text":"hi","id":"` + strings.Repeat("x", events.MaxName+1) + `"}`: "the limit is 1024",
+		`{"text":"hi","id":"` + strings.Repeat("x", naming.MaxName+1) + `"}`: "the limit is 1024",
 		`{"text":"hi","state":` + string(patch("a", 512<<10)) + `}`:          "may have 512 KiB",
 		`{"text":"hi","state":` + deep + `}`:                                 "may nest 64 deep",
 		`{"text":"hi","output_schema":` + deep + `}`:                         "may nest 64 deep",

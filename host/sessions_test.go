@@ -17,6 +17,7 @@ import (
 	"github.com/keel-agents/keel/internal/bus"
 	"github.com/keel-agents/keel/internal/keeltest"
 	"github.com/keel-agents/keel/internal/kv"
+	"github.com/keel-agents/keel/internal/naming"
 	"github.com/keel-agents/keel/tools"
 )
 
@@ -157,7 +158,7 @@ func TestEveryBadPromptEndsInAnEvent(t *testing.T) {
 			assert.Contains(t, string(msg.Data), strings.ReplaceAll(c.want, `"`, `\"`))
 		}
 	}
-	longest := strings.Repeat("界", events.MaxName/3)
+	longest := strings.Repeat("界", naming.MaxName/3)
 	for _, session := range []string{"s", longest} {
 		assert.Equal(t, "fine", r.run(keel.Prompt{Text: "fine", Session: session}).Ended().Output)
 	}

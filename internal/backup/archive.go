@@ -9,6 +9,7 @@ import (
 	"io/fs"
 
 	"github.com/keel-agents/keel/internal/bus"
+	"github.com/keel-agents/keel/internal/format"
 )
 
 // Archive is a backup that has been read through, and found whole.
@@ -29,10 +30,10 @@ func Open(r io.ReaderAt, size int64) (*Archive, error) {
 		err = json.Unmarshal(raw, &a.manifest)
 	}
 	switch {
+	case a.manifest.Format > archiveFormat: // Whether or not the rest could be read.
+		return nil, fmt.Errorf("it has format %d, which was %w", a.manifest.Format, format.ErrNewer)
 	case err != nil:
 		return nil, fmt.Errorf("it is not an archive of kctl backup's, or is damaged: %w", err)
-	case a.manifest.Format > format:
-		return nil, fmt.Errorf("it has format %d, from a newer version of Keel; upgrade this one", a.manifest.Format)
 	case len(a.manifest.Streams) == 0:
 		return nil, errors.New("it holds no streams")
 	}
@@ -40,6 +41,9 @@ func Open(r io.ReaderAt, size int64) (*Archive, error) {
 		name := s.Config.Name
 		if !bus.IsKeels(name) {
 			return nil, fmt.Errorf("it holds the stream %q, which is not Keel's", name)
+		}
+		if err := format.Check(s.Config.Metadata[bus.FormatKey]); err != nil {
+			return nil, err
 		}
 		if err = a.read(name+snapshotEntry, discard); err == nil && replacesValues(s.Config) {
 			err = a.read(name+laterEntry, discard)

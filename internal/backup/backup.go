@@ -22,8 +22,8 @@ import (
 	"github.com/keel-agents/keel/internal/bus"
 )
 
-// format is the version of the archives that this build writes, and the newest that it reads.
-const format = 1
+// archiveFormat is the version of the archives that this build writes, and the newest that it reads.
+const archiveFormat = 1
 
 const (
 	manifestName  = "keel-backup.json"
@@ -99,7 +99,7 @@ func (m manifest) summary() Summary {
 
 // Write writes an archive. It holds every prompt that was acknowledged before it began.
 func Write(ctx context.Context, b *bus.Bus, w io.Writer) (Summary, error) {
-	m := manifest{Format: format, Taken: time.Now().UTC()}
+	m := manifest{Format: archiveFormat, Taken: time.Now().UTC()}
 	var err error
 	if m.Streams, err = survey(ctx, b); err != nil {
 		return Summary{}, err

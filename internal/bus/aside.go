@@ -11,7 +11,7 @@ import (
 	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
 
-	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/naming"
 	"github.com/keel-agents/keel/internal/text"
 )
 
@@ -61,7 +61,7 @@ func (b *Bus) SetAside(ctx context.Context, stream string, msg Msg, why error) {
 		Body: msg.Data[:min(len(msg.Data), asideBody)], Found: time.Now().UTC(),
 	}
 	body, _ := json.Marshal(aside) // All its fields always encode.
-	subject := asidePrefix + stream + "." + events.Digest(msg.Subject, fmt.Sprint(msg.Seq, msg.Time.UnixNano()))
+	subject := asidePrefix + stream + "." + naming.Digest(msg.Subject, fmt.Sprint(msg.Seq, msg.Time.UnixNano()))
 	if _, err := b.PublishGuarded(ctx, &nats.Msg{Subject: subject, Data: body}, subject, 0); !errors.Is(err, ErrConflict) {
 		b.reports.Error("set aside, since it is damaged or lost; see kctl doctor", "stream", stream, "seq", msg.Seq, "subject", msg.Subject, "reason", aside.Reason)
 	}

@@ -10,6 +10,7 @@ import (
 	"github.com/nats-io/nats.go"
 
 	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/naming"
 )
 
 // hear has every worker handle every request, under an id that they all agree on,
@@ -18,7 +19,7 @@ import (
 func (b *Bus) hear(subject string, handle func(msg *nats.Msg, id string)) ([]*nats.Subscription, error) {
 	requests, err := b.nc.Subscribe(subject, func(msg *nats.Msg) {
 		if msg.Reply != "" {
-			handle(msg, events.Digest(msg.Subject, msg.Reply, string(msg.Data)))
+			handle(msg, naming.Digest(msg.Subject, msg.Reply, string(msg.Data)))
 		}
 	})
 	if err != nil {
@@ -27,7 +28,7 @@ func (b *Bus) hear(subject string, handle func(msg *nats.Msg, id string)) ([]*na
 	// Without a reply subject, nothing tells a copy from a second request: one worker takes it.
 	publishes, err := b.nc.QueueSubscribe(subject, "keel", func(msg *nats.Msg) {
 		if msg.Reply == "" {
-			handle(msg, events.Digest(nats.NewInbox()))
+			handle(msg, naming.Digest(nats.NewInbox()))
 		}
 	})
 	return []*nats.Subscription{requests, publishes}, err

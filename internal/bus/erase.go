@@ -11,6 +11,7 @@ import (
 	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/naming"
 )
 
 // erasedPrefix is where workers hear that they must forget a run.
@@ -145,5 +146,5 @@ func (b *Bus) RemoveBlobs(ctx context.Context, names []string) error {
 // blobFolder begins the name of each payload of a run, or of a session and all its runs.
 // The session is hashed because the store spells a name out in a subject, a third longer.
 func blobFolder(owner events.Ref) string {
-	return strings.TrimSuffix(Escape(owner.Agent)+"/"+events.Digest(owner.Session)+"/"+owner.Run, "/") + "/"
+	return strings.TrimSuffix(Escape(owner.Agent)+"/"+naming.Digest(owner.Session)+"/"+owner.Run, "/") + "/"
 }

@@ -12,6 +12,7 @@ import (
 	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/naming"
 )
 
 // Submit stores a prompt, which must have an id, in its session's inbox.
@@ -23,7 +24,7 @@ func (b *Bus) Submit(ctx context.Context, agent string, p events.Prompt) (events
 	ref := events.RefOf(agent, p.Session, p.ID)
 	var msgID string
 	if p.Trigger != nil {
-		msgID = events.Digest(agent, p.ID) // A repeat of its event is dropped here, even if it names another session.
+		msgID = naming.Digest(agent, p.ID) // A repeat of its event is dropped here, even if it names another session.
 	}
 	return ref, b.enqueue(ctx, Queued{Prompt: p, Ref: ref, body: body}, msgID)
 }

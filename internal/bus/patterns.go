@@ -7,7 +7,7 @@ import (
 	"strings"
 	"unicode"
 
-	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/naming"
 )
 
 const (
@@ -78,7 +78,7 @@ func checkTokens(subject string) error {
 			return fmt.Errorf("in the subject %q, a wildcard must be a whole token, between dots", subject)
 		}
 	}
-	return events.CheckName("subject", subject)
+	return naming.Check("subject", subject)
 }
 
 // Within reports whether outer matches every subject that inner does.

@@ -12,6 +12,7 @@ import (
 	"github.com/nats-io/nats.go"
 
 	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/naming"
 	"github.com/keel-agents/keel/internal/text"
 )
 
@@ -64,10 +65,10 @@ func readPrompt(msg Msg, defaultID string) Queued {
 	}
 	p.Session = cmp.Or(session, p.Session)
 	p.ID = cmp.Or(p.ID, header(msg, idHeader), header(msg, "ce-id"), defaultID)
-	if bad := events.CheckName("session's name", p.Session); bad != nil {
+	if bad := naming.Check("session's name", p.Session); bad != nil {
 		p.Session, err = "", bad
 	}
-	if bad := events.CheckName("prompt's id", p.ID); bad != nil {
+	if bad := naming.Check("prompt's id", p.ID); bad != nil {
 		p.ID, err = defaultID, bad
 	}
 	p.TraceParent = traceParentFormat.FindString(cmp.Or(p.TraceParent, header(msg, traceHeader), header(msg, "ce-traceparent")))

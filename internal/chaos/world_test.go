@@ -20,6 +20,7 @@ import (
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/bus"
 	"github.com/keel-agents/keel/internal/keeltest"
+	"github.com/keel-agents/keel/internal/naming"
 )
 
 // entry is a call that reached the model or the shop.
@@ -131,7 +132,7 @@ const summaryKey = "summary-"
 var stepFormat = regexp.MustCompile(`/step-(\d+)`)
 
 func (w *world) serveModel(req keeltest.Request, reply *keeltest.Reply) {
-	key, actions, j := summaryKey+events.Digest(req.Prompt()), []action(nil), (*job)(nil)
+	key, actions, j := summaryKey+naming.Digest(req.Prompt()), []action(nil), (*job)(nil)
 	if len(req.Tools) > 0 { // Only the call for a summary has none.
 		var step int
 		if j, step = w.place(req.Messages); j == nil {

@@ -11,6 +11,7 @@ import (
 	"strings"
 
 	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/naming"
 	"github.com/keel-agents/keel/providers"
 )
 
@@ -31,7 +32,7 @@ func (s *state) frame(agent *pinned, model events.ModelSpec, past *events.View) 
 		System:       []string{agent.System, agent.Persona},
 		Tools:        s.tools(agent),
 		OutputSchema: s.outputSchema(agent),
-		CacheKey:     events.Digest(s.first.Agent, s.first.Session),
+		CacheKey:     naming.Digest(s.first.Agent, s.first.Session),
 	}}
 	add := func(parts ...string) { f.fixed.System = append(f.fixed.System, parts...) }
 	if origin := s.started.Origin; origin != nil && origin.System != nil {

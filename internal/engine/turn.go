@@ -11,6 +11,7 @@ import (
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/kv"
 	"github.com/keel-agents/keel/internal/mergepatch"
+	"github.com/keel-agents/keel/internal/naming"
 	"github.com/keel-agents/keel/internal/text"
 )
 
@@ -97,7 +98,7 @@ func (s *state) turnID() string {
 	if s.step.number == 0 || s.gapped {
 		return ""
 	}
-	return events.Digest(s.first.Run, strconv.FormatInt(s.first.Time.UnixNano(), 10))
+	return naming.Digest(s.first.Run, strconv.FormatInt(s.first.Time.UnixNano(), 10))
 }
 
 // turn is what an ended run adds to its session.

@@ -9,6 +9,7 @@ import (
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/bus"
 	"github.com/keel-agents/keel/internal/expr"
+	"github.com/keel-agents/keel/internal/naming"
 	"github.com/keel-agents/keel/tools"
 )
 
@@ -38,7 +39,7 @@ func folderName(_, value string) (string, error) {
 	case name == "":
 		return "", errors.New("it is empty")
 	case len(name) > longest:
-		return name[:longest] + "~" + events.Digest(value), nil
+		return name[:longest] + "~" + naming.Digest(value), nil
 	default:
 		return name, nil
 	}

@@ -9,7 +9,7 @@ import (
 	"net/http"
 	"strings"
 
-	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/naming"
 	"github.com/keel-agents/keel/internal/text"
 )
 
@@ -84,7 +84,7 @@ func idempotencyKey(r *http.Request) (string, error) {
 }
 
 func checkName(what, name string) error {
-	if err := events.CheckName(what, name); err != nil {
+	if err := naming.Check(what, name); err != nil {
 		return invalid("%v", err)
 	}
 	return nil

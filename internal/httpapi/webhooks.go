@@ -16,8 +16,8 @@ import (
 	standard "github.com/standard-webhooks/standard-webhooks/libraries/go"
 
 	"github.com/keel-agents/keel"
-	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/bus"
+	"github.com/keel-agents/keel/internal/naming"
 	"github.com/keel-agents/keel/internal/text"
 )
 
@@ -62,7 +62,7 @@ func gitHubScheme(secret string) scheme {
 		if want := "sha256=" + hex.EncodeToString(mac.Sum(nil)); !hmac.Equal([]byte(header.Get("X-Hub-Signature-256")), []byte(want)) {
 			return keel.Emission{}, errors.New("X-Hub-Signature-256 is missing, or does not match the body")
 		}
-		e := keel.Emission{ID: cmp.Or(header.Get("X-GitHub-Delivery"), events.Digest(string(body))), Data: body}
+		e := keel.Emission{ID: cmp.Or(header.Get("X-GitHub-Delivery"), naming.Digest(string(body))), Data: body}
 		if kind := header.Get("X-GitHub-Event"); kind != "" {
 			e.Type = "com.github." + text.Line(kind, 100)
 		}

@@ -12,8 +12,8 @@ import (
 	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
 
-	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/bus"
+	"github.com/keel-agents/keel/internal/naming"
 	"github.com/keel-agents/keel/internal/text"
 )
 
@@ -65,7 +65,7 @@ type Progress struct {
 
 // TriggerName is the name of a trigger's key, lease and consumer.
 func TriggerName(id string) string {
-	return "keel-trigger-" + text.Prefix(bus.Escape(id), 48) + "-" + events.Digest(id)[:10]
+	return "keel-trigger-" + text.Prefix(bus.Escape(id), 48) + "-" + naming.Digest(id)[:10]
 }
 
 func triggerKey(id string) key { return key{bucket: triggers, name: TriggerName(id)} }

@@ -10,8 +10,8 @@ import (
 
 	"github.com/nats-io/nats.go/jetstream"
 
-	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/bus"
+	"github.com/keel-agents/keel/internal/naming"
 )
 
 // Wait is a call of wait_for_event that has no result yet.
@@ -35,7 +35,7 @@ type Match struct {
 }
 
 func waitKey(run, callID string) key {
-	return key{bucket: waits, name: bus.Escape(run) + "." + events.Digest(callID)}
+	return key{bucket: waits, name: bus.Escape(run) + "." + naming.Digest(callID)}
 }
 
 // SaveWait stores a wait, even if no process has had the triggers role yet.

@@ -12,9 +12,9 @@ import (
 	"time"
 	"unicode/utf8"
 
-	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/bus"
 	"github.com/keel-agents/keel/internal/expr"
+	"github.com/keel-agents/keel/internal/naming"
 	"github.com/keel-agents/keel/internal/text"
 )
 
@@ -159,7 +159,7 @@ func (e *event) id() string {
 // identity is the same for two events if they are one.
 func (e *event) identity() string {
 	if id := e.attribute("id"); id != "" {
-		return events.Digest(e.attribute("source"), id)
+		return naming.Digest(e.attribute("source"), id)
 	}
 	// The time tells it from the same sequence in a stream that was created again.
 	return fmt.Sprintf("%s:%d", e.id(), e.Time.UnixNano())

@@ -9,6 +9,7 @@ import (
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/bus"
 	"github.com/keel-agents/keel/internal/kv"
+	"github.com/keel-agents/keel/internal/naming"
 	"github.com/keel-agents/keel/internal/skillset"
 	"github.com/keel-agents/keel/internal/text"
 )
@@ -73,10 +74,10 @@ func (f *firer) prompt(e *event) (p events.Prompt, wanted bool, err error) {
 			return p, false, fmt.Errorf("state: %w", err)
 		}
 	}
-	p.ID, p.Skill, p.TraceParent = events.Digest(f.skill, e.identity()), f.skill, e.traceParent()
+	p.ID, p.Skill, p.TraceParent = naming.Digest(f.skill, e.identity()), f.skill, e.traceParent()
 	p.Text = fmt.Sprintf(promptText, f.skill, e.JSON())
 	p.Trigger = &events.Cause{EventID: e.id(), Subject: e.Subject, Reply: t.Reply, Depth: depth + 1}
-	err = cmp.Or(events.CheckName("session's name", p.Session), events.CheckName("event's id", e.id()))
+	err = cmp.Or(naming.Check("session's name", p.Session), naming.Check("event's id", e.id()))
 	return p, err == nil, err
 }
 

@@ -8,6 +8,7 @@ import (
 	"github.com/anthropics/anthropic-sdk-go/v2/packages/param"
 
 	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/naming"
 	"github.com/keel-agents/keel/providers"
 	"github.com/keel-agents/keel/providers/internal/wire"
 )
@@ -48,7 +49,7 @@ func (p *Provider) params(req providers.Request, opts options) (params sdk.Messa
 
 	origin, binds := p.service.Origin(req.Model), generationOf(req.Model).bindsThinking()
 	history, err := wire.History(req.Messages, origin, wire.IsImageOrPDF)
-	prefix = events.Digest(string(wire.JSON(params.System)), string(wire.JSON(params.Tools)), string(wire.JSON(opts.extra)))
+	prefix = naming.Digest(string(wire.JSON(params.System)), string(wire.JSON(params.Tools)), string(wire.JSON(opts.extra)))
 	for _, m := range history {
 		var blocks []contentBlock
 		switch m.Role {
@@ -63,7 +64,7 @@ func (p *Provider) params(req providers.Request, opts options) (params sdk.Messa
 			}
 			blocks = assistantBlocks(m, own.Blocks)
 		}
-		prefix = events.Digest(prefix, string(wire.JSON(blocks)))
+		prefix = naming.Digest(prefix, string(wire.JSON(blocks)))
 		switch last := len(params.Messages) - 1; {
 		case m.Role == events.RoleAssistant:
 			params.Messages = append(params.Messages, sdk.NewAssistantMessage(blocks...))

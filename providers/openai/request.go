@@ -7,6 +7,7 @@ import (
 	"github.com/openai/openai-go/v3/responses"
 
 	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/naming"
 	"github.com/keel-agents/keel/providers"
 	"github.com/keel-agents/keel/providers/internal/wire"
 )
@@ -39,7 +40,7 @@ func (p *Provider) params(req providers.Request, opts options) (params responses
 		params.MaxOutputTokens = param.NewOpt(int64(req.MaxOutputTokens))
 	}
 	if req.CacheKey != "" {
-		params.PromptCacheKey = param.NewOpt(events.Digest(req.CacheKey))
+		params.PromptCacheKey = param.NewOpt(naming.Digest(req.CacheKey))
 	}
 	return params, nil
 }

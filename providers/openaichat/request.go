@@ -9,6 +9,7 @@ import (
 	"github.com/openai/openai-go/v3/shared"
 
 	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/naming"
 	"github.com/keel-agents/keel/providers"
 	"github.com/keel-agents/keel/providers/internal/wire"
 )
@@ -52,7 +53,7 @@ func (p *chat) params(req providers.Request, opts options) (params sdk.ChatCompl
 	if p.reachesOpenAI(req.Model) {
 		limit = &params.MaxCompletionTokens
 		if req.CacheKey != "" {
-			params.PromptCacheKey = sdk.String(events.Digest(req.CacheKey))
+			params.PromptCacheKey = sdk.String(naming.Digest(req.CacheKey))
 		}
 	}
 	if req.MaxOutputTokens > 0 {

@@ -10,6 +10,7 @@ import (
 	"github.com/tidwall/gjson"
 
 	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/naming"
 	"github.com/keel-agents/keel/providers"
 )
 
@@ -126,7 +127,7 @@ func TestEndpointIsChecked(t *testing.T) {
 }
 
 func TestLimitsAndCaching(t *testing.T) {
-	cacheKey, mark := quote(events.Digest("session")), `{"type":"ephemeral"}`
+	cacheKey, mark := quote(naming.Digest("session")), `{"type":"ephemeral"}`
 	for _, c := range []struct {
 		vendor
 		want fields

@@ -9,6 +9,7 @@ import (
 	"strings"
 
 	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/naming"
 	"github.com/keel-agents/keel/internal/text"
 )
 
@@ -72,7 +73,7 @@ func History(messages []events.Message, origin Origin, takes func(mediaType stri
 func portableCall(call events.ToolCall, usedIDs map[string]bool) events.ToolCall {
 	id, name := call.CallID, call.Name
 	for !portableID.MatchString(id) || usedIDs[id] {
-		id = "call_" + events.Digest(id, fmt.Sprint(len(usedIDs)))
+		id = "call_" + naming.Digest(id, fmt.Sprint(len(usedIDs)))
 	}
 	usedIDs[id] = true
 	if !portableName.MatchString(name) {

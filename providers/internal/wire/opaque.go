@@ -10,6 +10,7 @@ import (
 	"strconv"
 
 	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/naming"
 	"github.com/keel-agents/keel/providers"
 )
 
@@ -18,7 +19,7 @@ type Origin string
 
 // Origin returns the identity of a model of the service.
 func (s *Service) Origin(model string) Origin {
-	return Origin(s.protocol + ":" + events.Digest(s.base.Scheme, s.base.Host, s.base.Path, model))
+	return Origin(s.protocol + ":" + naming.Digest(s.base.Scheme, s.base.Host, s.base.Path, model))
 }
 
 // sealed is the data of an [events.Opaque].
@@ -29,7 +30,7 @@ type sealed[T any] struct {
 }
 
 func fingerprint(m events.Message) string {
-	return events.Digest(m.Text, strconv.Itoa(len(m.ToolCalls)))
+	return naming.Digest(m.Text, strconv.Itoa(len(m.ToolCalls)))
 }
 
 // Seal returns the state that must go back with a response.
