@@ -44,7 +44,7 @@ func TestEveryStatusInTheOpenAPIFileIsAnswered(t *testing.T) {
 	r.tourRegistries()
 
 	stopNATS()
-	keeltest.Receive(t, "the host to fail", r.host.Failed())
+	require.Error(t, keeltest.Receive(t, "the host to fail", r.host.Failed()))
 	r.refused(503, "closed the connection", "GET /healthz", "")
 	r.do(503, "GET /readyz", "")
 	r.do(503, "GET /v1/runs", "")

@@ -64,7 +64,7 @@ func TestAStreamGoesOnAcrossARestartMidAnswer(t *testing.T) {
 	var calls atomic.Int32
 	r := newRig(t, host.Options{}, func(_ keeltest.Request, reply *keeltest.Reply) {
 		if reply.Text("Hel"); calls.Add(1) == 1 {
-			<-reply.Context.Done()
+			<-reply.Done()
 			return
 		}
 		reply.Say("lo")
