@@ -96,7 +96,8 @@ func (c *Client) stopRuns(ctx context.Context, ref events.Ref, runs []string) bo
 		last, err := c.bus.LastEvent(ctx, run)
 		return err == nil && last.Event.Type() != events.TypeRunEnded
 	}
-	for slices.ContainsFunc(runs, running) && bus.Pause(ctx, 10*time.Millisecond) == nil {
+	for ctx.Err() == nil && slices.ContainsFunc(runs, running) {
+		_ = bus.Pause(ctx, 10*time.Millisecond)
 	}
 	_, _, _ = c.head(ctx, ref.Agent, ref.Session) // It waits for the last turn to be written.
 	return true

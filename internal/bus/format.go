@@ -10,7 +10,7 @@ import (
 	"github.com/keel-agents/keel/internal/format"
 )
 
-// FormatKey, in the metadata of KEEL_RUNS, marks the format of the whole store.
+// FormatKey marks, in the metadata of KEEL_RUNS, the format of the whole store.
 const FormatKey = "keel.format"
 
 // CheckFormat refuses a store that this build would misread. It only reads.

@@ -100,7 +100,8 @@ func (b *Bus) store(ctx context.Context, stream string, w *write) error {
 	// Whoever finds the line idle serves it once, so a lone run pays nothing for it.
 	if first && l.serve() {
 		go func() {
-			for l.serve() { //nolint:revive // The work is in the condition.
+			for more := true; more; {
+				more = l.serve()
 			}
 		}()
 	}

@@ -57,7 +57,8 @@ func TestWritesThatShareABatchKeepTheirOwnGuards(t *testing.T) {
 					continue
 				}
 				won.Add(1)
-				for rec := range b.Log(ctx, ref.Run, last) {
+				for rec, err := range b.Log(ctx, ref.Run, last) {
+					assert.NoError(t, err)
 					assert.Equal(t, stored[0].Seq, rec.Seq, "a writer is told its own sequence")
 					break
 				}

@@ -86,7 +86,8 @@ func (u *users) play(p plan, gap, patience time.Duration, sent func()) {
 	u.heard = time.Now()
 	u.watch(ctx)
 	u.working.Go(func() {
-		for u.silence() < patience && bus.Pause(ctx, time.Second) == nil {
+		for u.silence() < patience && ctx.Err() == nil {
+			_ = bus.Pause(ctx, time.Second)
 		}
 		cancel()
 	})

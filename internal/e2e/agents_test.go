@@ -91,10 +91,10 @@ func TestAgentEditsThatCannotHoldAreRefused(t *testing.T) {
 		{1, "set support max_steps=many", "expected a whole number"},
 		{1, "set support model=", "say which model"},
 		{1, "set support permissions.skills.allow=tone", `no skill "tone"`},
-		{1, "set suport max_steps=5", `did you mean "support"`},
+		{1, "set supprt max_steps=5", `did you mean "support"`},
 		{1, "add support", "already has"},
 		{1, "add a.b model=main/x", "the agent name"},
-		{2, "set support sytem=hi", `did you mean "system"`},
+		{2, "set support systen=hi", `did you mean "system"`},
 		{2, "set support max_steps", "expected KEY=VALUE"},
 	} {
 		_, stderr := r.do(c.code, "kctl", strings.Fields("agents "+c.args)...)

@@ -75,7 +75,7 @@ func note(changes []Change, was part, now string) []Change {
 	}
 	for i, c := range changes {
 		if c.What == was.what && slices.Equal(edits(c.Diff), edits(diff)) {
-			changes[i].Steps = append(c.Steps, was.step)
+			changes[i].Steps = append(changes[i].Steps, was.step)
 			return changes
 		}
 	}

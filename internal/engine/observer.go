@@ -62,4 +62,3 @@ type SettledCall struct {
 type CallTimes struct {
 	Asked, Answered, Released, Ended time.Time
 }
-
