@@ -1,0 +1,126 @@
+package compat
+
+import (
+	"archive/zip"
+	"bytes"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/keel-agents/keel"
+	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/host/hosttest"
+	"github.com/keel-agents/keel/internal/backup"
+	"github.com/keel-agents/keel/internal/bus"
+	"github.com/keel-agents/keel/internal/keeltest"
+	"github.com/keel-agents/keel/internal/verified"
+)
+
+func TestWhatEachFormatStoredOpensWhole(t *testing.T) {
+	paths, _ := filepath.Glob("testdata/store-*.zip")
+	require.NotEmpty(t, paths)
+	for _, path := range paths {
+		t.Run(filepath.Base(path), func(t *testing.T) {
+			archive, err := zip.OpenReader(path)
+			require.NoError(t, err)
+			defer archive.Close()
+			read := func(t *testing.T, name string) *bytes.Reader {
+				data, err := fs.ReadFile(archive, name)
+				require.NoError(t, err)
+				return bytes.NewReader(data)
+			}
+			t.Run("store", func(t *testing.T) {
+				dir := t.TempDir()
+				require.NoError(t, os.CopyFS(dir, archive))
+				goOn(t, filepath.Join(dir, "store"))
+			})
+			t.Run("backup", func(t *testing.T) {
+				dir, file := t.TempDir(), read(t, "keel.backup")
+				saved, err := backup.Open(file, file.Size())
+				require.NoError(t, err)
+				onStore(t, dir, func(b *bus.Bus) {
+					_, err = saved.Restore(keeltest.Context(t), b, 0)
+					require.NoError(t, err)
+				})
+				goOn(t, dir)
+			})
+			t.Run("saved run", func(t *testing.T) {
+				recording, err := keel.ReadRecording(read(t, "run.jsonl"))
+				require.NoError(t, err)
+				require.NoError(t, recording.Verify())
+				assert.Equal(t, "Done: refunded 80", output(t, recording))
+			})
+			t.Run("session export", func(t *testing.T) {
+				h := hosttest.Start(t, shop(""))
+				_, err := h.Client().ImportSession(t.Context(), read(t, "session.json"), "default", "chat")
+				require.NoError(t, err)
+				checkChat(t, h.Client())
+				assert.Contains(t, output(t, hosttest.Run(t, h, "", keel.Prompt{Text: "six", Session: "chat"})), "five six")
+			})
+		})
+	}
+}
+
+// goOn takes up all that was left in a frozen store.
+func goOn(t *testing.T, dir string) {
+	h, ctx := hosttest.Start(t, shop(dir)), keeltest.Context(t)
+	client := h.Client()
+	ending := func(agent, name string) string {
+		return output(t, keeltest.Collect(t, client.Follow(ctx, events.RefOf(agent, name, name).Run)))
+	}
+	assert.Equal(t, "Done: refunded 80", ending("clerk", "finished"))
+	assert.Equal(t, "heard: later", ending("default", "queued"))
+	runs := 0
+	for _, err := range client.Runs(ctx, keel.Filter{}) {
+		require.NoError(t, err)
+		runs++
+	}
+	assert.Equal(t, 8, runs)
+	verified.AllRuns(t, client)
+
+	var waiting []keel.Approval
+	for approval, err := range client.Approvals(ctx, keel.ApprovalFilter{}) {
+		require.NoError(t, err)
+		waiting = append(waiting, approval)
+	}
+	require.Len(t, waiting, 1)
+	require.NoError(t, client.Approve(ctx, waiting[0].Run, keel.Verdict{By: "ops"}))
+	assert.Equal(t, "Done: refunded 80", ending("clerk", "waiting"))
+
+	checkChat(t, client)
+	next := output(t, hosttest.Run(t, h, "", keel.Prompt{Text: "six", Session: "chat"}))
+	assert.Contains(t, next, "five six")
+	assert.NotContains(t, next, "heard: one two", "the compaction hid those")
+	awaitTurns(t, client, "chat", 6)
+
+	require.NoError(t, client.Restore(ctx, "default", "chat", "early"))
+	assert.Equal(t, "heard: one again", output(t, hosttest.Run(t, h, "", keel.Prompt{Text: "again", Session: "chat"})))
+	verified.AllRuns(t, client)
+}
+
+func checkChat(t *testing.T, client *keel.Client) {
+	chat, err := client.Session(t.Context(), "default", "chat")
+	require.NoError(t, err)
+	require.Len(t, chat.Messages, 10)
+	assert.Equal(t, "one", chat.Messages[0].Text)
+	assert.NotEmpty(t, chat.Summary)
+	assert.True(t, bytes.Equal(largeState(), chat.State), "the state is whole")
+}
+
+// awaitTurns waits for a session to take in its last run, which it does after run.ended.
+func awaitTurns(t *testing.T, client *keel.Client, name string, turns int) {
+	keeltest.Eventually(t, "the session's last turn", func() bool {
+		s, err := client.Session(t.Context(), "default", name)
+		return err == nil && s.ActiveRun == "" && s.TurnCount == turns
+	})
+}
+
+func output(t *testing.T, log []events.Event) string {
+	end, _ := log[len(log)-1].Data.(events.RunEnded)
+	require.Equal(t, events.StatusCompleted, end.Status, end.Error)
+	return end.Output
+}

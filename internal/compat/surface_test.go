@@ -1,0 +1,94 @@
+package compat
+
+import (
+	"os"
+	"os/exec"
+	"path/filepath"
+	"reflect"
+	"regexp"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+	"go.yaml.in/yaml/v3"
+
+	"github.com/keel-agents/keel/internal/config"
+)
+
+func TestTheConfigKeysAreKept(t *testing.T) {
+	checkListing(t, "config.txt", configKeys(reflect.TypeFor[config.File](), ""))
+}
+
+func configKeys(typ reflect.Type, path string) (keys []string) {
+	switch typ.Kind() {
+	case reflect.Pointer, reflect.Slice:
+		return configKeys(typ.Elem(), path)
+	case reflect.Map:
+		return configKeys(typ.Elem(), path+"*.")
+	case reflect.Struct:
+		for field := range typ.Fields() {
+			if key, _, _ := strings.Cut(field.Tag.Get("yaml"), ","); key != "" && key != "-" {
+				keys = append(append(keys, path+key), configKeys(field.Type, path+key+".")...)
+			}
+		}
+	}
+	return keys
+}
+
+// The tests of httpapi hold openapi.yaml to the routes that are served.
+func TestTheRoutesAreKept(t *testing.T) {
+	source, err := os.ReadFile("../httpapi/openapi.yaml")
+	require.NoError(t, err)
+	var spec struct {
+		Paths map[string]map[string]yaml.Node
+	}
+	require.NoError(t, yaml.Unmarshal(source, &spec))
+	var routes []string
+	for path, methods := range spec.Paths {
+		for method := range methods {
+			if method != "parameters" {
+				routes = append(routes, path+" "+strings.ToUpper(method))
+			}
+		}
+	}
+	checkListing(t, "routes.txt", routes)
+}
+
+func TestTheCommands(t *testing.T) {
+	bin := t.TempDir()
+	for _, dir := range []string{"../../cmd/kctl", "../../cmd/runtime", "../cli"} {
+		dependOn(t, dir)
+	}
+	goTool(t, "build", "-o", bin, "./cmd/kctl", "./cmd/runtime")
+	t.Run("keep their flags", func(t *testing.T) {
+		checkListing(t, "commands.txt", append(usage(t, bin, "kctl"), usage(t, bin, "runtime")...))
+	})
+	t.Run("refuse a newer store", func(t *testing.T) { commandsRefuseANewerStore(t, bin) })
+}
+
+var (
+	helpSection = regexp.MustCompile(`(?m)^(.*Commands|Flags):\n((?:  .*\n)+)`)
+	helpEntry   = regexp.MustCompile(`(?m)^ {2,6}((?:-\w, )?[\w-]+)`)
+)
+
+// usage lists a command, its flags and the commands beneath it, as its help does.
+func usage(t *testing.T, bin, command string) []string {
+	words := strings.Fields(command)
+	help, err := exec.CommandContext(t.Context(), filepath.Join(bin, words[0]), append(words[1:], "--help")...).Output()
+	require.NoError(t, err, command)
+	all := []string{command}
+	for _, section := range helpSection.FindAllStringSubmatch(string(help), -1) {
+		for _, entry := range helpEntry.FindAllStringSubmatch(section[2], -1) {
+			for name := range strings.SplitSeq(entry[1], ", ") {
+				switch {
+				case name == "help", name == "--help", name == "-h":
+				case section[1] == "Flags":
+					all = append(all, command+" "+name)
+				default:
+					all = append(all, usage(t, bin, command+" "+name)...)
+				}
+			}
+		}
+	}
+	return all
+}
