@@ -115,7 +115,7 @@ func (w *worker) request(ctx context.Context, id string) (string, error) {
 
 func output(ended events.RunEnded) (string, error) {
 	if ended.Status != events.StatusCompleted {
-		return "", fmt.Errorf("a run ended as %s: %v", ended.Status, ended.Error)
+		return "", fmt.Errorf("a run ended as %s: %s", ended.Status, fmt.Sprint(ended.Error))
 	}
 	return ended.Output, nil
 }
