@@ -39,6 +39,9 @@ func (w *Worker) guide(r *run, s *state, agent *pinned) (*string, error) {
 	defer cancel()
 	request, _ := json.Marshal(guideRequest{Run: s.first.Run, Spec: agent.hash}) // Strings always encode.
 	reply, err := w.bus.Request(ctx, bus.GuideSubject(agent.Host), request)
+	if errors.Is(err, bus.ErrNoRuntime) {
+		err = errors.New("no process has that --host")
+	}
 	if err != nil && w.taking.Err() == nil {
 		w.log.Warn("the run goes without "+guideFile+": the agent's host did not send it", "run", s.first.Run, "host", agent.Host, "error", err)
 	}
