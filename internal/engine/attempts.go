@@ -100,10 +100,15 @@ func (s *state) afterFailure(in input, out outcome) decision {
 
 func isOverflow(f events.Failure) bool { return f.Fault == string(providers.Overflow) }
 
+// latestModel is the place, among an agent's models, of the one that the run called last, or else 0.
+func (s *state) latestModel(agent *pinned) int {
+	return max(slices.IndexFunc(agent.Models, named(s.step.model)), 0)
+}
+
 // preferred returns the agent's models in the order to try them. The latest one
 // called comes first, so a run stays with the fallback that answered it.
 func (s *state) preferred(agent *pinned) []events.ModelSpec {
-	i := max(slices.IndexFunc(agent.Models, named(s.step.model)), 0)
+	i := s.latestModel(agent)
 	uncountable := func(m events.ModelSpec) bool { return m.Price == nil && s.budget(agent).Dollars > 0 }
 	return slices.DeleteFunc(slices.Concat(agent.Models[i:], agent.Models[:i]), uncountable)
 }

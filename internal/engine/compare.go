@@ -107,7 +107,7 @@ func (r recording) describe(u setup) ([]part, error) {
 }
 
 func (r recording) describeRequest(s *state, agent *pinned) []part {
-	model := agent.Models[max(slices.IndexFunc(agent.Models, named(s.step.model)), 0)]
+	model := agent.Models[s.latestModel(agent)]
 	if s.step.model == r.agent.Models[0].Name() {
 		model = agent.Models[0]
 	}

@@ -3,7 +3,6 @@ package engine
 import (
 	"errors"
 	"fmt"
-	"slices"
 
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/bus"
@@ -83,7 +82,7 @@ func Request(all []events.Event, step int) (events.ModelSpec, providers.Request,
 	s := &state{}
 	for i, e := range r.log {
 		if s.apply(e); e.Step == step && r.asksLast(i) {
-			model := r.agent.Models[max(slices.IndexFunc(r.agent.Models, named(s.step.model)), 0)]
+			model := r.agent.Models[s.latestModel(r.agent)]
 			return model, s.frame(r.agent, model, r.past).request(), nil
 		}
 	}
