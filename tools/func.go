@@ -4,12 +4,12 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
-	"strings"
 	"time"
 
 	"github.com/google/jsonschema-go/jsonschema"
 
 	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/text"
 )
 
 // Option changes how a [Func] is run.
@@ -84,11 +84,9 @@ func (t *funcTool[In, Out]) Call(ctx context.Context, call Call) (Result, error)
 	case string:
 		return Result{Output: out}, nil
 	}
-	var encoded strings.Builder
-	enc := json.NewEncoder(&encoded)
-	enc.SetEscapeHTML(false)
-	if err := enc.Encode(out); err != nil {
+	encoded, err := text.JSON(out)
+	if err != nil {
 		return Result{}, fmt.Errorf("the tool ran, but its result is not JSON: %w", err)
 	}
-	return Result{Output: strings.TrimSuffix(encoded.String(), "\n")}, nil
+	return Result{Output: string(encoded)}, nil
 }

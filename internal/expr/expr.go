@@ -16,6 +16,8 @@ import (
 	"cel.dev/cel-go/common/types/traits"
 	"cel.dev/cel-go/ext"
 	"cel.dev/cel-go/interpreter"
+
+	"github.com/keel-agents/keel/internal/text"
 )
 
 // costLimit stops an expression that loops over large data.
@@ -122,13 +124,11 @@ func (e *Expr) JSON(vars Input) (json.RawMessage, error) {
 	if err != nil {
 		return nil, err
 	}
-	var out bytes.Buffer
-	enc := json.NewEncoder(&out)
-	enc.SetEscapeHTML(false)
-	if err := enc.Encode(fromCEL(value)); err != nil {
+	encoded, err := text.JSON(fromCEL(value))
+	if err != nil {
 		return nil, fmt.Errorf("%s: %w", e.source, err)
 	}
-	return bytes.TrimSpace(out.Bytes()), nil
+	return encoded, nil
 }
 
 func (e *Expr) eval(vars Input) (ref.Val, error) {

@@ -193,9 +193,6 @@ func (e *event) JSON() string {
 
 // encode writes JSON without the escapes for HTML, which a model would have to read.
 func encode[T any](value T) json.RawMessage {
-	var out bytes.Buffer
-	enc := json.NewEncoder(&out)
-	enc.SetEscapeHTML(false)
-	_ = enc.Encode(value) // All that is passed is strings, or was read as JSON.
-	return bytes.TrimSpace(out.Bytes())
+	encoded, _ := text.JSON(value) // All that is passed is strings, or was read as JSON.
+	return encoded
 }

@@ -12,6 +12,7 @@ import (
 	sdk "github.com/modelcontextprotocol/go-sdk/mcp"
 
 	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/text"
 	"github.com/keel-agents/keel/tools"
 )
 
@@ -77,9 +78,6 @@ func repeats(reply *sdk.CallToolResult, parts []string) bool {
 }
 
 func encode(value any) string {
-	var encoded strings.Builder
-	enc := json.NewEncoder(&encoded)
-	enc.SetEscapeHTML(false)
-	_ = enc.Encode(value) // It was decoded from JSON.
-	return strings.TrimSpace(encoded.String())
+	encoded, _ := text.JSON(value) // It was decoded from JSON.
+	return string(encoded)
 }
