@@ -3,7 +3,9 @@ package probe
 import (
 	"errors"
 	"fmt"
+	"os"
 	"os/exec"
+	"path/filepath"
 	"runtime"
 	"sync"
 	"sync/atomic"
@@ -13,7 +15,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Flushes counts a process tree's flushes, and may hold each back as a slow disk
+// Flushes counts a process tree's flushes to disk, and may hold each back as a slow disk
 // would. It is a seccomp notifier: the kernel hands it those calls, and no others.
 type Flushes struct {
 	delay       time.Duration
@@ -23,8 +25,11 @@ type Flushes struct {
 // notification and response are the kernel's seccomp_notif and seccomp_notif_resp.
 type (
 	notification struct {
-		id uint64
-		_  [72]byte
+		id        uint64
+		thread, _ uint32
+		call, _   uint32
+		_         uint64
+		arguments [6]uint64
 	}
 	response struct {
 		id    uint64
@@ -101,12 +106,16 @@ func (f *Flushes) serve(listener int) {
 		var n notification
 		if ioctl(listener, unix.SECCOMP_IOCTL_NOTIF_RECV, unsafe.Pointer(&n)) {
 			received := time.Now()
-			holding.Go(func() { f.release(listener, n.id, received) })
+			holding.Go(func() { f.release(listener, n, received) })
 		}
 	}
 }
 
-func (f *Flushes) release(listener int, id uint64, received time.Time) {
+func (f *Flushes) release(listener int, n notification, received time.Time) {
+	defer ioctl(listener, unix.SECCOMP_IOCTL_NOTIF_SEND, unsafe.Pointer(&response{id: n.id, flags: unix.SECCOMP_USER_NOTIF_FLAG_CONTINUE}))
+	if n.inMemory() {
+		return
+	}
 	// An idle Go process rounds time.Sleep up by as much as a millisecond.
 	for time.Since(received) < f.delay {
 		left := unix.NsecToTimespec(int64(f.delay - time.Since(received)))
@@ -114,7 +123,23 @@ func (f *Flushes) release(listener int, id uint64, received time.Time) {
 	}
 	f.count.Add(1)
 	f.held.Add(int64(time.Since(received)))
-	ioctl(listener, unix.SECCOMP_IOCTL_NOTIF_SEND, unsafe.Pointer(&response{id: id, flags: unix.SECCOMP_USER_NOTIF_FLAG_CONTINUE}))
+}
+
+// inMemory reports whether a flush is of a file on tmpfs, and so never reaches a disk.
+func (n notification) inMemory() bool {
+	path := fmt.Sprintf("/proc/%d/fd/%d", n.thread, n.arguments[0])
+	if n.call == unix.SYS_OPENAT {
+		memory, err := os.Open(fmt.Sprintf("/proc/%d/mem", n.thread))
+		if err != nil {
+			return false
+		}
+		defer memory.Close()
+		name := make([]byte, unix.PathMax)
+		_, _ = memory.ReadAt(name, int64(n.arguments[1])) // It is cut short where the mapping ends.
+		path = filepath.Dir(unix.ByteSliceToString(name))
+	}
+	var system unix.Statfs_t
+	return filepath.IsAbs(path) && unix.Statfs(path, &system) == nil && system.Type == unix.TMPFS_MAGIC
 }
 
 // ioctl fails if the caller of the flush has died meanwhile.

@@ -1,6 +1,7 @@
 package probe_test
 
 import (
+	"os"
 	"os/exec"
 	"path/filepath"
 	"slices"
@@ -14,17 +15,24 @@ import (
 	"github.com/keel-agents/keel/bench/internal/probe"
 )
 
+func fileUnder(t *testing.T, parent string) string {
+	dir, err := os.MkdirTemp(parent, "probe")
+	require.NoError(t, err)
+	t.Cleanup(func() { _ = os.RemoveAll(dir) })
+	return filepath.Join(dir, "file")
+}
+
 func TestFlushesOfDescendantsAreCountedAndHeld(t *testing.T) {
 	const delay = 20 * time.Millisecond
-	cmd := exec.Command("sh", "-ec", `for how in conv=fsync conv=fdatasync oflag=sync conv=notrunc; do echo x | dd of="$0" $how; done`,
-		filepath.Join(t.TempDir(), "file"))
+	cmd := exec.Command("sh", "-ec", `for how in conv=fsync conv=fdatasync oflag=sync conv=notrunc; do echo x | dd of="$0" $how; echo x | dd of="$1" $how; done`,
+		fileUnder(t, "/var/tmp"), fileUnder(t, "/dev/shm"))
 	began := time.Now()
 	flushes, err := probe.StartCounting(cmd, delay)
 	require.NoError(t, err)
 	require.NoError(t, cmd.Wait())
 
 	count, held := flushes.Total()
-	assert.Equal(t, 3, count)
+	assert.Equal(t, 3, count, "those in memory do not count")
 	assert.GreaterOrEqual(t, held, 3*delay)
 	assert.GreaterOrEqual(t, time.Since(began), held)
 }
