@@ -13,7 +13,7 @@ import (
 
 // AckWait is how long a silent worker keeps a message. Heartbeats keep a long
 // call alive, so this is the time to take over from a dead worker, and no more.
-const AckWait = 3 * time.Second
+const AckWait = 2 * time.Second
 
 const (
 	heartbeat = AckWait / 6
