@@ -39,6 +39,9 @@ func Logging(log *slog.Logger) Middleware {
 		return Func(func(ctx context.Context, req Request) (events.LLMResponse, error) {
 			began := time.Now()
 			res, err := next.Generate(ctx, req)
+			if err == nil && !log.Enabled(ctx, slog.LevelDebug) {
+				return res, nil
+			}
 			call := log.With("model", req.Model, "took", time.Since(began))
 			switch failure, classified := errors.AsType[*Error](err); {
 			case err == nil:
