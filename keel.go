@@ -92,17 +92,16 @@ func (c *Client) Stream(ctx context.Context, agent string, p Prompt) iter.Seq2[e
 	}
 }
 
-// Ask is [Client.Stream], waited out. The error is about reaching Keel: how the
-// run went is in the answer's Status and Error.
+// Ask sends a prompt, and waits for its run to end. The error is about reaching Keel:
+// how the run went is in the answer's Status and Error. Once the prompt is stored, the
+// answer beside an error names the run, which goes on.
 func (c *Client) Ask(ctx context.Context, agent string, p Prompt) (events.Answer, error) {
-	var answer events.Answer
-	for e, err := range c.Stream(ctx, agent, p) {
-		if answer.Run, answer.Session = e.Run, e.Session; err != nil {
-			return answer, err
-		}
-		answer.RunEnded, _ = e.Data.(events.RunEnded)
+	ref, err := c.Prompt(ctx, agent, p)
+	if err != nil {
+		return events.Answer{}, err
 	}
-	return answer, nil
+	ended, err := c.bus.AwaitEnd(ctx, ref)
+	return events.Answer{Run: ref.Run, Session: ref.Session, RunEnded: ended}, err
 }
 
 // Follow yields a run's events from its start, and ends after run.ended or an

@@ -46,7 +46,7 @@ type Host struct {
 	bus    *bus.Bus
 	client *keel.Client
 
-	// private is the config, the store and .env, in that order.
+	// private is the config, the store and .env, in that order, and any other folder that has the store's data.
 	private []string
 	builtIn []tools.Tool
 	web     *http.Client
@@ -126,10 +126,10 @@ func (h *Host) start(ctx context.Context) (err error) {
 
 // shareFlushes has the embedded server flush many writes as one, if it would otherwise flush each.
 func (h *Host) shareFlushes(ctx context.Context) error {
-	if h.server == nil {
+	if h.server == nil || h.opts.Sync > 0 {
 		return nil
 	}
-	return kv.New(h.bus).ShareFlushes(ctx, h.opts.Sync == 0)
+	return kv.New(h.bus).ShareFlushes(ctx, h.server.PrepareBatches)
 }
 
 func (h *Host) startWorker(ctx context.Context) (err error) {

@@ -86,7 +86,7 @@ func (b *Bus) AppendAll(ctx context.Context, entries []Entry, after uint64) (sto
 		w.msgs = append(w.msgs, entry.msg)
 	}
 	guard(w.msgs[0], w.key, after) // In a batch, the others stand or fall with it.
-	if err := b.store(ctx, runStream, w); err != nil {
+	if err := b.store(runStream, w); err != nil {
 		return stored, fmt.Errorf("append %s: %w", entries[len(stored)].Event.Type(), err)
 	}
 	for i := len(stored); i < len(entries); i++ {
@@ -118,7 +118,7 @@ func (b *Bus) Swap(ctx context.Context, stream string, msg *nats.Msg, after uint
 		seq, err = b.PublishGuarded(ctx, msg, msg.Subject, after)
 		return err
 	}}
-	err = b.store(ctx, stream, w)
+	err = b.store(stream, w)
 	return max(seq, w.last), err
 }
 

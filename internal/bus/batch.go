@@ -18,33 +18,20 @@ const (
 	batchCommitHeader   = "Nats-Batch-Commit"
 )
 
-// batch is an atomic publish, for which nats.go has no helper.
-type batch struct {
-	nc *nats.Conn
-	id string
-}
-
-// openBatch returns once the server has staged a first message.
-func (b *Bus) openBatch(first *nats.Msg) batch {
-	opened := batch{nc: b.nc, id: rand.Text()[:12]}
-	_, _ = b.nc.RequestMsg(opened.part(1, first), requestTimeout) // If this fails, so does the commit.
-	return opened
-}
-
-func (b batch) part(number int, msg *nats.Msg) *nats.Msg {
-	header := nats.Header{batchIDHeader: {b.id}, batchSequenceHeader: {strconv.Itoa(number)}}
-	maps.Copy(header, msg.Header)
-	return &nats.Msg{Subject: msg.Subject, Header: header, Data: msg.Data}
-}
-
-// commit stores all the messages, of which the first is staged already, or none.
+// publishBatch stores all the messages or none, for which nats.go has no helper.
 // It returns the sequence of the last. The others come just before it.
-func (b batch) commit(msgs []*nats.Msg) (uint64, error) {
-	for i := 1; i < len(msgs); i++ {
-		_ = b.nc.PublishMsg(b.part(i+1, msgs[i])) // The server refuses a batch with a gap.
+func publishBatch(nc *nats.Conn, msgs []*nats.Msg) (uint64, error) {
+	id := []string{rand.Text()[:12]}
+	var part *nats.Msg
+	for i, msg := range msgs {
+		if part != nil {
+			_ = nc.PublishMsg(part) // The server refuses a batch with a gap.
+		}
+		part = &nats.Msg{Subject: msg.Subject, Data: msg.Data, Header: nats.Header{batchIDHeader: id, batchSequenceHeader: {strconv.Itoa(i + 1)}}}
+		maps.Copy(part.Header, msg.Header)
 	}
-	end := b.part(len(msgs)+1, &nats.Msg{Subject: msgs[0].Subject, Header: nats.Header{batchCommitHeader: {"eob"}}})
-	reply, err := b.nc.RequestMsg(end, requestTimeout)
+	part.Header.Set(batchCommitHeader, "1")
+	reply, err := nc.RequestMsg(part, requestTimeout)
 	var ack struct {
 		Error *jetstream.APIError `json:"error"`
 		Seq   uint64              `json:"seq"`

@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"log/slog"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/nats-io/nats.go"
@@ -39,12 +40,18 @@ type Bus struct {
 	// maxStore is 0 unless a limit is known that the account does not show.
 	maxStore int64
 
-	// embedded says that the server is in this process, and so has no replicas.
-	embedded bool
+	// local is nil unless the server is the embedded one, which has no replicas.
+	local *Local
 
 	mu    sync.Mutex
-	lines map[string]*line
 	blobs jetstream.ObjectStore
+}
+
+// Local is the way into the embedded server. All buses that are connected through it share their flushes.
+type Local struct {
+	nats.InProcessConnProvider
+	// lines is by stream.
+	lines atomic.Pointer[map[string]*line]
 }
 
 // New returns the bus on a connection. It does no I/O.
@@ -53,7 +60,8 @@ func New(nc *nats.Conn) (*Bus, error) {
 	if err != nil {
 		return nil, fmt.Errorf("use JetStream: %w", err)
 	}
-	return &Bus{nc: nc, js: js, embedded: nc.Opts.InProcessServer != nil, lines: map[string]*line{}}, nil
+	local, _ := nc.Opts.InProcessServer.(*Local)
+	return &Bus{nc: nc, js: js, local: local}, nil
 }
 
 // JetStream returns the JetStream context that the bus uses.

@@ -16,7 +16,11 @@ import (
 func (b *Bus) getDirect(ctx context.Context, stream string, request []byte) (msg Msg, answered bool, err error) {
 	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
 	defer cancel()
-	reply, err := b.nc.RequestWithContext(ctx, jetstream.DefaultAPIPrefix+"DIRECT.GET."+stream, request)
+	nc := b.nc
+	if l := b.lineFor(stream); l != nil {
+		nc = l.nc
+	}
+	reply, err := nc.RequestWithContext(ctx, jetstream.DefaultAPIPrefix+"DIRECT.GET."+stream, request)
 	if err != nil {
 		return Msg{}, !errors.Is(err, nats.ErrNoResponders), fmt.Errorf("read %s: %w", stream, err)
 	}

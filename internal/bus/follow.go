@@ -41,17 +41,50 @@ func (b *Bus) Replay(ctx context.Context, run string) iter.Seq2[events.Event, er
 func (b *Bus) Follow(ctx context.Context, run string) iter.Seq2[events.Event, error] {
 	return sequence(func(emit func(events.Event) error) error {
 		r := &runReader{bus: b, run: run, emit: emit}
-		// Looking for a queued run reads the inbox, so it waits until the run is slow to start.
-		looks, known := 0, false
-		return b.tail(ctx, liveFilter(safeToken(run), ">"), r.live, func(ctx context.Context) error {
+		return b.tail(ctx, liveFilter(safeToken(run), ">"), r.live, b.whileKnown(run, func(ctx context.Context) (bool, error) {
 			err := r.catchUp(ctx)
-			if looks++; err == nil && looks > 1 && !known && !r.started() {
-				_, err = b.Locate(ctx, run)
-				known = err == nil
-			}
-			return err
-		})
+			return r.started(), err
+		}))
 	})
+}
+
+// AwaitEnd returns a run's run.ended. Unlike a follower, it is sent nothing else.
+func (b *Bus) AwaitEnd(ctx context.Context, ref events.Ref) (ended events.RunEnded, err error) {
+	take := func(_ context.Context, rec Record) error {
+		if data, ok := rec.Event.Data.(events.RunEnded); ok {
+			ended = data
+			return errStopped
+		}
+		return nil
+	}
+	err = b.tail(ctx, liveSubject(ref, events.TypeRunEnded), take, b.whileKnown(ref.Run, func(ctx context.Context) (bool, error) {
+		last, err := b.LastEvent(ctx, ref.Run)
+		if errors.Is(err, ErrNotFound) {
+			return false, nil
+		}
+		if err != nil {
+			return false, err
+		}
+		return true, take(ctx, last)
+	}))
+	if errors.Is(err, errStopped) {
+		return ended, nil
+	}
+	return ended, err
+}
+
+// whileKnown fails a look at a run's log if the run is not even queued. Finding that
+// out reads the inbox, so it waits until the run is slow to start.
+func (b *Bus) whileKnown(run string, look func(context.Context) (started bool, err error)) func(context.Context) error {
+	looks, known := 0, false
+	return func(ctx context.Context) error {
+		started, err := look(ctx)
+		if looks++; err == nil && looks > 1 && !known && !started {
+			_, err = b.Locate(ctx, run)
+			known = err == nil
+		}
+		return err
+	}
 }
 
 // sequence makes an iterator of a function that emits events.

@@ -58,7 +58,7 @@ func (b *Bus) get(ctx context.Context, stream string, req getRequest) (Msg, erro
 	if err != nil {
 		return Msg{}, err
 	}
-	if b.embedded {
+	if b.local != nil {
 		if msg, answered, err := b.getDirect(ctx, stream, body); answered {
 			return msg, err
 		}

@@ -41,7 +41,7 @@ func (b *Bus) enqueue(ctx context.Context, q Queued, msgID string) error {
 		return err
 	}
 	for pause, giveUp := time.Millisecond, time.Now().Add(2*requestTimeout); ; pause = min(2*pause, time.Second/4) {
-		err := b.store(ctx, promptStream, &write{key: q.Ref.Run, msgs: []*nats.Msg{msg}, alone: alone})
+		err := b.store(promptStream, &write{key: q.Ref.Run, msgs: []*nats.Msg{msg}, alone: alone})
 		if err == nil {
 			return nil
 		}
@@ -89,7 +89,7 @@ func (b *Bus) Route(ctx context.Context, upTo Queued) error {
 // AwaitPrompt returns once the inbox's leader has stored a delivered prompt. Until
 // then, a read would find the inbox empty.
 func (b *Bus) AwaitPrompt(ctx context.Context, seq uint64) error {
-	if b.embedded {
+	if b.local != nil {
 		return nil
 	}
 	return b.awaitLeader(ctx, promptStream, seq)

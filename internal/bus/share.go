@@ -14,29 +14,48 @@ import (
 // atomic batch as one. So the writes that wait for a stream go together, each
 // with its own guard.
 
+// The server takes 1,000 messages in a batch.
 const (
-	// The server stages a batch in a store of its own, which costs about as many flushes as this.
-	smallestBatch = 8
-	// The server takes 1,000 messages.
 	largestBatch      = 500
 	largestBatchBytes = 4 << 20
 )
 
-// ShareFlushes says whether the writes to some streams may go in batches. That
-// pays only on a lone server that flushes each write.
-func (b *Bus) ShareFlushes(ctx context.Context, share bool, more ...string) error {
-	for _, name := range append(more, promptStream, runStream) {
-		stream, err := b.js.Stream(ctx, name)
-		if err == nil && stream.CachedInfo().Config.AllowAtomicPublish != share {
-			config := stream.CachedInfo().Config
-			config.AllowAtomicPublish = share
-			_, err = b.js.UpdateStream(ctx, config)
-		}
+// Preparer readies the server for batches to some streams, and returns the fewest messages that are worth one.
+type Preparer func(streams ...string) (smallest int)
+
+// ShareFlushes has the writes to the inbox, the log and some more streams go in batches.
+// That is only for a [Local] server that flushes each write.
+func (b *Bus) ShareFlushes(ctx context.Context, prepare Preparer, more ...string) error {
+	names := append(more, promptStream, runStream)
+	smallest := prepare(names...)
+	lines := map[string]*line{}
+	for _, name := range names {
+		nc, err := b.allowBatches(ctx, name)
 		if err != nil {
 			return fmt.Errorf("set up the stream %s: %w", name, err)
 		}
+		lines[name] = &line{nc: nc, smallest: smallest}
 	}
+	b.local.lines.Store(&lines)
 	return nil
+}
+
+// SharesFlushes reports whether events that are appended together cost less than apart.
+func (b *Bus) SharesFlushes() bool { return b.local != nil && b.local.lines.Load() != nil }
+
+// allowBatches returns a connection for the stream alone, which ends with the server.
+func (b *Bus) allowBatches(ctx context.Context, name string) (*nats.Conn, error) {
+	stream, err := b.js.Stream(ctx, name)
+	if err != nil {
+		return nil, err
+	}
+	if config := stream.CachedInfo().Config; !config.AllowAtomicPublish {
+		config.AllowAtomicPublish = true
+		if _, err := b.js.UpdateStream(ctx, config); err != nil {
+			return nil, err
+		}
+	}
+	return nats.Connect("", nats.InProcessServer(b.local), nats.Token(b.nc.Opts.Token), nats.NoReconnect(), nats.PingInterval(0))
 }
 
 // write is messages that belong together, and how to store them without a batch.
@@ -54,40 +73,26 @@ type write struct {
 
 // line is the writes that wait for one stream.
 type line struct {
-	bus *Bus
+	// nc also takes the stream's reads. One waits out a flush, and holds up all else on its connection.
+	nc       *nats.Conn
+	smallest int
 
 	mu      sync.Mutex
 	waiting []*write
 	busy    bool
-	// crowded says that the last turn was worth a batch. Only whoever serves the line uses it.
-	crowded bool
 }
 
 // lineFor returns nil for a stream whose writes go singly.
-func (b *Bus) lineFor(ctx context.Context, name string) *line {
-	if !b.embedded {
+func (b *Bus) lineFor(stream string) *line {
+	if !b.SharesFlushes() {
 		return nil
 	}
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	l, known := b.lines[name]
-	if known {
-		return l
-	}
-	stream, err := b.js.Stream(ctx, name)
-	if err != nil {
-		return nil
-	}
-	if stream.CachedInfo().Config.AllowAtomicPublish {
-		l = &line{bus: b}
-	}
-	b.lines[name] = l
-	return l
+	return (*b.local.lines.Load())[stream]
 }
 
 // store returns once a write is stored and flushed, or has failed.
-func (b *Bus) store(ctx context.Context, stream string, w *write) error {
-	l := b.lineFor(ctx, stream)
+func (b *Bus) store(stream string, w *write) error {
+	l := b.lineFor(stream)
 	if l == nil {
 		return w.alone()
 	}
@@ -111,41 +116,20 @@ func (b *Bus) store(ctx context.Context, stream string, w *write) error {
 
 // serve stores the next writes, and reports whether the line must be served again.
 func (l *line) serve() bool {
-	writes := l.take(nil)
-	if l.crowded || worthABatch(writes) {
-		// Opening a batch takes most of its flushes. The writers of the last one are
-		// back by then, and need not wait out another.
-		batch := l.bus.openBatch(writes[0].msgs[0])
-		writes = l.take(writes)
-		l.commit(batch, writes)
-	} else {
-		l.storeApart(writes)
-	}
-	l.crowded = worthABatch(writes)
+	l.commit(l.take())
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.busy = len(l.waiting) > 0
 	return l.busy
 }
 
-func messagesOf(writes []*write) (msgs []*nats.Msg) {
-	for _, w := range writes {
-		msgs = append(msgs, w.msgs...)
-	}
-	return msgs
-}
-
-func worthABatch(writes []*write) bool {
-	return len(writes) > 1 && len(messagesOf(writes)) >= smallestBatch
-}
-
-// take adds to some writes those in line that can go with them.
-func (l *line) take(taken []*write) (writes []*write) {
+// take returns the writes in line that can go together.
+func (l *line) take() (writes []*write) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	var later []*write
 	keys, msgs, bytes := map[string]bool{}, 0, 0
-	for _, w := range append(taken, l.waiting...) {
+	for _, w := range l.waiting {
 		if keys[w.key] || msgs >= largestBatch || bytes >= largestBatchBytes {
 			later = append(later, w)
 			continue
@@ -159,14 +143,24 @@ func (l *line) take(taken []*write) (writes []*write) {
 	return writes
 }
 
-// commit stores writes in a batch that was opened with the first. One stale guard
-// refuses a whole batch, which is then tried in halves.
-func (l *line) commit(b batch, writes []*write) {
-	msgs := messagesOf(writes)
-	last, err := b.commit(msgs)
-	if _, refused := errors.AsType[*jetstream.APIError](err); refused {
-		l.storeApart(writes[:len(writes)/2])
-		l.storeApart(writes[len(writes)/2:])
+// commit stores writes, in a batch if they are worth one. One stale guard refuses
+// a whole batch, which is then tried in halves.
+func (l *line) commit(writes []*write) {
+	var msgs []*nats.Msg
+	for _, w := range writes {
+		msgs = append(msgs, w.msgs...)
+	}
+	if len(msgs) < l.smallest {
+		storeSingly(writes)
+		return
+	}
+	last, err := publishBatch(l.nc, msgs)
+	if _, refused := errors.AsType[*jetstream.APIError](err); refused && len(writes) == 1 {
+		storeSingly(writes) // That tells the reason in the writer's own terms.
+		return
+	} else if refused {
+		l.commit(writes[:len(writes)/2])
+		l.commit(writes[len(writes)/2:])
 		return
 	}
 	last -= uint64(len(msgs))
@@ -179,12 +173,7 @@ func (l *line) commit(b batch, writes []*write) {
 	}
 }
 
-// storeApart stores some writes, and no others with them.
-func (l *line) storeApart(writes []*write) {
-	if worthABatch(writes) {
-		l.commit(l.bus.openBatch(writes[0].msgs[0]), writes)
-		return
-	}
+func storeSingly(writes []*write) {
 	for _, w := range writes {
 		w.err = w.alone()
 		close(w.done)

@@ -28,7 +28,7 @@ func sharing(t *testing.T) *bus.Bus {
 	b, err := bus.New(nc)
 	require.NoError(t, err)
 	require.NoError(t, b.Provision(t.Context(), 1))
-	require.NoError(t, b.ShareFlushes(t.Context(), true))
+	require.NoError(t, b.ShareFlushes(t.Context(), server.PrepareBatches))
 	return b
 }
 

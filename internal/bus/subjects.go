@@ -112,6 +112,11 @@ func chunkSubject(ref events.Ref, follows int) string {
 // liveFilter matches the public copies of a run's events.
 func liveFilter(run, rest string) string { return "keel.run.*.*." + run + "." + rest }
 
+// liveSubject is where the public copy of an event goes, unless that is about a tool.
+func liveSubject(ref events.Ref, kind events.Type) string {
+	return "keel.run." + Escape(ref.Agent) + "." + Escape(ref.Session) + "." + ref.Run + "." + string(kind)
+}
+
 // runOf returns the run of a subject in KEEL_RUNS.
 func runOf(subject string) string {
 	run, _, _ := strings.Cut(strings.TrimPrefix(subject, "keel.log."), ".")

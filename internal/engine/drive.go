@@ -26,10 +26,11 @@ func (w *Worker) onHandoff(d bus.Delivery) error {
 	calling, done := w.calls.begin(w.taking, r.id)
 	defer done()
 
-	in := input{handoff: rec.Event.Sequence.Number, claim: claimOf(d), past: r.past.Load(), rewrites: w.rewrites()}
+	handoff := rec.Event.Sequence.Number
+	in := input{handoff: handoff, claim: r.claimFor(d, handoff), past: r.past.Load(), rewrites: w.rewrites()}
+	var s state
 	for err == nil {
 		var next decision
-		var s state
 		next, s, err = w.insist(w.taking, r, func(s *state, now time.Time) decision {
 			in.now = now
 			return s.decide(in)
@@ -148,11 +149,11 @@ func (w *Worker) callModel(ctx context.Context, s *state, in input, call callMod
 	} else if agent.Stream {
 		chunks := w.bus.Chunks(ctx, s.last)
 		defer chunks.Close()
-		restarted := false
+		attempt, restarted := s.step.attempt, false
 		req.OnDelta = func(d providers.Delta) {
 			// Only llm.retry can void chunks, so a retry inside middleware goes on without them.
 			if restarted = restarted || d.Restart; !restarted {
-				chunks.Write(events.LLMChunk{Attempt: s.step.attempt, Text: d.Text, Reasoning: d.Reasoning})
+				chunks.Write(events.LLMChunk{Attempt: attempt, Text: d.Text, Reasoning: d.Reasoning})
 			}
 		}
 	}

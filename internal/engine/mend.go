@@ -169,9 +169,9 @@ func (p *pinned) inLoop(name string) bool {
 
 // giveUp winds a run down, unless it has moved since it was read.
 func (w *Worker) giveUp(r *run, why error) (done bool, err error) {
-	read := r.last.Seq
-	_, s, err := r.advance(w.life, func(*state, time.Time) decision {
-		if r.last.Seq != read {
+	read := r.state.last.Sequence
+	_, s, err := r.advance(w.life, func(s *state, _ time.Time) decision {
+		if s.last.Sequence != read {
 			return rest{}
 		}
 		return giveUpFor(why.Error())

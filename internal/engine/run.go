@@ -29,8 +29,11 @@ type run struct {
 	unsure atomic.Bool
 	// own is the latest events that this process appended, which it need not decode when they are delivered.
 	own []bus.Record
+	// drafted is the state once the transition in hand is stored. It is here to save allocating it each time.
+	drafted state
 
-	past atomic.Pointer[events.View]
+	past  atomic.Pointer[events.View]
+	ahead atomic.Pointer[headStart]
 }
 
 // saw takes note of an event that is in the log.
@@ -88,7 +91,7 @@ func (r *run) advance(ctx context.Context, decide func(s *state, now time.Time) 
 			r.watch.tell(t.progress[:len(stored)]...)
 		}
 		if err == nil {
-			r.state, r.last, r.own = t.state, stored[len(stored)-1], stored
+			r.state, r.last, r.own = r.drafted, stored[len(stored)-1], stored
 			if t.next != nil {
 				return t.next, r.state, nil
 			}
@@ -113,39 +116,37 @@ type transition struct {
 	entries []bus.Entry
 	// progress has one for each entry, if the run is watched.
 	progress []Progress
-	// state is the run once they are stored, and next is what to do then, if that is known.
-	state state
-	next  decision
+	// next is what to do once they are stored, if that is known.
+	next decision
 }
 
 // draft decides ahead, on a copy of the state, so that a transition can be stored at once.
-func (r *run) draft(ctx context.Context, decide func(s *state, now time.Time) decision) (transition, error) {
-	t := transition{state: r.state}
+func (r *run) draft(ctx context.Context, decide func(s *state, now time.Time) decision) (t transition, err error) {
+	s := &r.drafted
+	*s = r.state
 	for len(t.entries) < longestTransition {
 		now := time.Now().UTC()
-		d := t.state.decideDamage()
+		d := s.decideDamage()
 		if d == nil {
-			d = decide(&t.state, now)
+			d = decide(s, now)
 		}
 		w, isWrite := d.(write)
 		if !isWrite {
 			t.next = d
 			break
 		}
-		entry, err := r.bus.Prepare(ctx, t.state.next(w.data, now))
+		entry, err := r.bus.Prepare(ctx, s.next(w.data, now))
 		if err != nil {
 			return transition{}, err
 		}
 		if len(t.entries) == 0 {
-			t.state.step.calls = slices.Clone(t.state.step.calls) // All else is only ever appended to.
+			s.step.calls = slices.Clone(s.step.calls) // All else is only ever appended to.
 		}
 		t.entries = append(t.entries, entry)
 		if r.watch != nil {
-			t.progress = append(t.progress, r.watch.progress(&t.state, entry.Event))
+			t.progress = append(t.progress, r.watch.progress(s, entry.Event))
 		}
-		if t.state.apply(entry.Event); t.state.handoff == entry.Event.Sequence.Number {
-			break
-		}
+		s.apply(entry.Event)
 	}
 	return t, nil
 }

@@ -61,7 +61,11 @@ func (w *Worker) onToolCall(d bus.Delivery) error {
 		if in.result != nil && !in.idempotent {
 			patience = w.life
 		}
-		next, _, err := w.insist(patience, r, func(s *state, _ time.Time) decision { return s.decideCall(s.withinState(in, job.past)) })
+		decide := func(s *state, _ time.Time) decision { return s.decideCall(s.withinState(in, job.past)) }
+		if in.result != nil && w.getsNextHandoff() {
+			decide = r.withHeadStart(job.agent, decide)
+		}
+		next, _, err := w.insist(patience, r, decide)
 		switch next := next.(type) {
 		case callTool:
 			if in.result, err = w.callTool(calling, job, next.call); err != nil {

@@ -66,8 +66,8 @@ func (s *Store) Provision(ctx context.Context, replicas int) error {
 }
 
 // ShareFlushes is [bus.Bus.ShareFlushes] for all that each run writes to.
-func (s *Store) ShareFlushes(ctx context.Context, share bool) error {
-	return s.bus.ShareFlushes(ctx, share, sessions.stream())
+func (s *Store) ShareFlushes(ctx context.Context, prepare bus.Preparer) error {
+	return s.bus.ShareFlushes(ctx, prepare, sessions.stream())
 }
 
 func (s *Store) ensureBucket(ctx context.Context, config jetstream.KeyValueConfig) error {

@@ -7,6 +7,7 @@ import (
 	"log/slog"
 	"net"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"sync"
 	"time"
@@ -14,6 +15,8 @@ import (
 	"github.com/gofrs/flock"
 	"github.com/nats-io/nats-server/v2/server"
 	"github.com/nats-io/nats.go"
+
+	"github.com/keel-agents/keel/internal/bus"
 )
 
 // Errors that a different option can mend.
@@ -44,12 +47,16 @@ type Options struct {
 
 // Server is a running NATS server that has its store to itself.
 type Server struct {
-	nats   *server.Server
-	lock   *flock.Flock
-	token  string
-	failed chan error
-	stop   chan struct{}
-	watch  sync.WaitGroup
+	nats    *server.Server
+	local   *bus.Local
+	dir     string
+	token   string
+	failed  chan error
+	stop    chan struct{}
+	watch   sync.WaitGroup
+	staging string
+	// cleanups follow the shutdown, the last first.
+	cleanups []func() error
 }
 
 // Start returns once the server takes connections.
@@ -66,7 +73,10 @@ func Start(opts Options) (*Server, error) {
 	if err != nil {
 		return nil, errors.Join(fmt.Errorf("configure the NATS server: %w", err), lock.Unlock())
 	}
-	s := &Server{nats: ns, lock: lock, token: opts.Token, failed: make(chan error, 1), stop: make(chan struct{})}
+	s := &Server{
+		nats: ns, local: &bus.Local{InProcessConnProvider: ns}, dir: opts.Dir, token: opts.Token,
+		failed: make(chan error, 1), stop: make(chan struct{}), cleanups: []func() error{lock.Unlock},
+	}
 	ns.SetLoggerV2(logger{log: opts.Logger, fatal: s.fail}, false, false, false)
 
 	ns.Start()
@@ -176,6 +186,10 @@ func (s *Server) fail(err error) {
 	}
 }
 
+func (s *Server) dataPath(names ...string) string {
+	return filepath.Join(s.dir, server.JetStreamStoreDir, filepath.Join(names...))
+}
+
 // MaxStore returns the most bytes that the server will store.
 func (s *Server) MaxStore() int64 { return s.nats.JetStreamConfig().MaxStore }
 
@@ -189,14 +203,17 @@ func (s *Server) URL() string {
 
 // Connect connects from inside the process, without a port.
 func (s *Server) Connect(opts ...nats.Option) (*nats.Conn, error) {
-	return nats.Connect("", append(opts, nats.InProcessServer(s.nats), nats.Token(s.token))...)
+	return nats.Connect("", append(opts, nats.InProcessServer(s.local), nats.Token(s.token))...)
 }
 
 // Close flushes the store, stops the server and frees the lock.
-func (s *Server) Close() error {
+func (s *Server) Close() (err error) {
 	close(s.stop)
 	s.watch.Wait()
 	s.nats.Shutdown()
 	s.nats.WaitForShutdown()
-	return s.lock.Unlock()
+	for _, cleanup := range slices.Backward(s.cleanups) {
+		err = errors.Join(err, cleanup())
+	}
+	return err
 }

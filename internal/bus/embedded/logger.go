@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"log/slog"
+	"strings"
 )
 
 // logger passes the server's log to slog. Its notices are routine, so they are debug lines.
@@ -20,6 +21,9 @@ func (l logger) Errorf(format string, v ...any)  { l.print(slog.LevelError, form
 func (l logger) Fatalf(format string, v ...any)  { l.fatal(fmt.Errorf(format, v...)) }
 
 func (l logger) print(level slog.Level, format string, v []any) {
+	if strings.Contains(format, "restoring partial batch") {
+		level = slog.LevelDebug // See [Server.PrepareBatches].
+	}
 	if l.log != nil {
 		l.log.Log(context.Background(), level, fmt.Sprintf(format, v...), "from", "nats")
 	}

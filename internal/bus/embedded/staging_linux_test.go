@@ -1,0 +1,60 @@
+package embedded_test
+
+import (
+	"fmt"
+	"os"
+	"path/filepath"
+	"testing"
+	"time"
+
+	"github.com/nats-io/nats.go"
+	"github.com/nats-io/nats.go/jetstream"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/keel-agents/keel/internal/bus/embedded"
+)
+
+// It also tells of a version of the server that stages its batches elsewhere.
+func TestABatchIsStagedInMemoryAndOneCutShortLeavesItsPrefix(t *testing.T) {
+	dir := t.TempDir()
+	open := func() (*embedded.Server, *nats.Conn, jetstream.Stream) {
+		s, err := embedded.Start(embedded.Options{Dir: dir})
+		require.NoError(t, err)
+		nc, err := s.Connect(nats.NoReconnect())
+		require.NoError(t, err)
+		js, err := jetstream.New(nc)
+		require.NoError(t, err)
+		stream, err := js.CreateStream(t.Context(), jetstream.StreamConfig{Name: "S", AllowAtomicPublish: true})
+		require.NoError(t, err)
+		return s, nc, stream
+	}
+
+	s, nc, _ := open()
+	assert.GreaterOrEqual(t, s.PrepareBatches("S"), 2)
+	staging := s.Staging()
+	if staging == "" {
+		require.NoError(t, s.Close())
+		t.Skip("/dev/shm cannot be written to")
+	}
+	for n := 1; n <= 4; n++ {
+		header := nats.Header{"Nats-Batch-Id": {"b"}, "Nats-Batch-Sequence": {fmt.Sprint(n)}}
+		if n == 4 {
+			staged, err := os.ReadDir(staging)
+			require.NoError(t, err)
+			assert.Len(t, staged, 1)
+			header.Set("Nats-Batch-Commit", "1")
+		}
+		_, err := nc.RequestMsg(&nats.Msg{Subject: "S", Header: header, Data: make([]byte, 1000)}, time.Minute)
+		require.NoError(t, err)
+	}
+	require.NoError(t, s.Close())
+	assert.NoDirExists(t, staging)
+
+	messages := filepath.Join(dir, "jetstream", "$G", "streams", "S", "msgs")
+	require.NoError(t, os.Truncate(filepath.Join(messages, "1.blk"), 2500))
+	require.NoError(t, os.Remove(filepath.Join(messages, "index.db")))
+	s, _, stream := open()
+	defer s.Close()
+	assert.EqualValues(t, 2, stream.CachedInfo().State.Msgs)
+}
