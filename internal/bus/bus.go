@@ -43,6 +43,8 @@ type Bus struct {
 	// local is nil unless the server is the embedded one, which has no replicas.
 	local *Local
 
+	queued inboxIndex
+
 	mu    sync.Mutex
 	blobs jetstream.ObjectStore
 }

@@ -173,23 +173,3 @@ func (b *Bus) NewestPrompts(ctx context.Context, agent, session string, from tim
 		}
 	}
 }
-
-// FindQueued returns the prompt of a run, or [ErrNotFound]. The agent may be empty.
-func (b *Bus) FindQueued(ctx context.Context, agent, run string) (Queued, error) {
-	// Most who look have only just sent it, and the inbox also holds the prompt of every waiting run.
-	recent := 256
-	for q, err := range b.NewestPrompts(ctx, agent, "", time.Time{}) {
-		if err != nil || q.Ref.Run == run {
-			return q, err
-		}
-		if recent--; recent == 0 {
-			break
-		}
-	}
-	for q, err := range b.Inbox(ctx, agent) {
-		if err != nil || q.Ref.Run == run {
-			return q, err
-		}
-	}
-	return Queued{}, ErrNotFound
-}
