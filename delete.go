@@ -155,7 +155,7 @@ func (c *Client) erase(ctx context.Context, ref events.Ref, force bool) error {
 		for _, child := range children {
 			err = errors.Join(err, c.erase(ctx, child, true))
 		}
-		if err := errors.Join(err, c.store().RemoveWaits(ctx, run), c.bus.EraseLog(ctx, run)); err != nil {
+		if err := errors.Join(err, c.store().RemoveWaits(ctx, run, ""), c.bus.EraseLog(ctx, run)); err != nil {
 			return err
 		}
 	}

@@ -104,11 +104,10 @@ func (w *Worker) Deliver(ctx context.Context, wait kv.Wait, match kv.Match) erro
 
 // forgetWaits clears away the waits that a timeout or a cancel ended.
 func (w *Worker) forgetWaits(s *state) error {
-	var errs []error
-	for _, callID := range s.waits {
-		errs = append(errs, w.store.RemoveWait(w.life, s.first.Run, callID))
+	if len(s.waits) == 0 {
+		return nil
 	}
-	return errors.Join(errs...)
+	return w.store.RemoveWaits(w.life, s.first.Run, "")
 }
 
 // answerCall gives a result to a call that waits for something outside its run.

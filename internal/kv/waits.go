@@ -55,27 +55,18 @@ func (s *Store) SaveWait(ctx context.Context, w Wait) error {
 	return put(ctx, s, k, w)
 }
 
-// RemoveWait removes a wait, if it is there.
-func (s *Store) RemoveWait(ctx context.Context, run, callID string) error {
-	k := waitKey(run, callID)
-	_, _, err := load[Wait](ctx, s, k)
-	if err == nil {
-		_, err = s.bus.JetStream().PublishMsg(ctx, removal(k))
-	}
-	if err != nil && !errors.Is(err, bus.ErrNotFound) && !errors.Is(err, bus.ErrNoStreams) {
-		return fmt.Errorf("remove a wait: %w", err)
-	}
-	return nil
-}
-
 // WaitChanges yields the waits that were saved or removed after a revision.
 func (s *Store) WaitChanges(ctx context.Context, after uint64) iter.Seq2[Change[Wait], error] {
 	return changes[Wait](ctx, s, waits, after)
 }
 
-// RemoveWaits removes all the waits of a run.
-func (s *Store) RemoveWaits(ctx context.Context, run string) error {
-	for msg, err := range s.bus.Walk(ctx, waits.stream(), waits.subject(bus.Escape(run)+".*"), 0) {
+// RemoveWaits removes the wait of a run's call, if it is there. An empty id matches all its calls.
+func (s *Store) RemoveWaits(ctx context.Context, run, callID string) error {
+	filter := waitKey(run, callID).name
+	if callID == "" {
+		filter = bus.Escape(run) + ".*"
+	}
+	for msg, err := range s.bus.Walk(ctx, waits.stream(), waits.subject(filter), 0) {
 		if err == nil && len(msg.Data) > 0 {
 			_, err = s.bus.JetStream().PublishMsg(ctx, removal(key{bucket: waits, name: strings.TrimPrefix(msg.Subject, waits.subject(""))}))
 		}

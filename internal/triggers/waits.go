@@ -26,7 +26,8 @@ func AddWait(ctx context.Context, b *bus.Bus, w Wait) (match Match, found bool, 
 	if err != nil {
 		return Match{}, false, err
 	}
-	if err := kv.New(b).SaveWait(ctx, w); err != nil {
+	store := kv.New(b)
+	if err := store.SaveWait(ctx, w); err != nil {
 		return Match{}, false, err
 	}
 	source, err := b.FindSource(ctx, w.Subject)
@@ -46,15 +47,10 @@ func AddWait(ctx context.Context, b *bus.Bus, w Wait) (match Match, found bool, 
 		}
 		e := readEvent(from.Stream, msg)
 		if ends, _ := compiled.endedBy(e); ends { // The runner counts the errors.
-			return Match{Output: e.JSON(), Time: e.Time}, true, RemoveWait(ctx, b, w.Run, w.CallID)
+			return Match{Output: e.JSON(), Time: e.Time}, true, store.RemoveWaits(ctx, w.Run, w.CallID)
 		}
 	}
 	return Match{}, false, nil
-}
-
-// RemoveWait forgets a wait, if it is there.
-func RemoveWait(ctx context.Context, b *bus.Bus, run, callID string) error {
-	return kv.New(b).RemoveWait(ctx, run, callID)
 }
 
 type waiter struct {
@@ -127,7 +123,7 @@ func (ws *waiters) take(ctx context.Context, e *event, p *kv.Progress) (time.Dur
 		if err := ws.job.Deliver(ctx, w.Wait, Match{Output: e.JSON(), Time: e.Time}); err != nil {
 			return 0, fmt.Errorf("wake run %s: %w", w.Run, err)
 		}
-		if err := ws.job.store.RemoveWait(ctx, w.Run, w.CallID); err != nil {
+		if err := ws.job.store.RemoveWaits(ctx, w.Run, w.CallID); err != nil {
 			return 0, err
 		}
 		delete(ws.byKey, key)

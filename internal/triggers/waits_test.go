@@ -8,6 +8,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/keel-agents/keel/internal/keeltest"
+	"github.com/keel-agents/keel/internal/kv"
 )
 
 func (w *world) wait(run, subject, filter string, since time.Time) string {
@@ -24,7 +25,7 @@ func TestWaits(t *testing.T) {
 		w.shop()
 		w.publish("shop.a", `{"id":1,"old":true}`)
 		since := time.Now()
-		require.NoError(t, RemoveWait(w.ctx, w.bus, "none", "c 1"))
+		require.NoError(t, kv.New(w.bus).RemoveWaits(w.ctx, "none", "c 1"))
 		assert.Empty(t, w.wait("before any runner", "shop.a", "data.id == 1", since))
 		w.publish("shop.a", `{"id":1}`)
 		waitOn := []string{"shop.>", "mail.*"}
@@ -40,7 +41,7 @@ func TestWaits(t *testing.T) {
 		w.publish("mail.b", `{"id":2}`)
 		w.publish("mail.a", `unreadable`)
 		assert.EqualValues(t, 1, w.seen("wait_on:mail.*", 2).Errors)
-		require.NoError(t, RemoveWait(w.ctx, w.bus, "cancelled", "c 1"))
+		require.NoError(t, kv.New(w.bus).RemoveWaits(w.ctx, "cancelled", ""))
 		p.Stop()
 		w.publish("mail.a", `{"id":2}`, `{"id":2,"again":true}`)
 		w.startWith(nil, waitOn)
