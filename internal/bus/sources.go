@@ -132,11 +132,29 @@ func (b *Bus) Holds(ctx context.Context, s Source, p Place) (bool, error) {
 
 // Seek returns the place just before the source's first message at or after a time.
 func (b *Bus) Seek(ctx context.Context, s Source, since time.Time) (Place, error) {
-	place := s.End
 	if epoch := time.Unix(0, 0); since.Before(epoch) {
 		since = epoch // The server counts nanoseconds in 64 bits.
 	}
-	first, err := b.get(ctx, place.Stream, getRequest{Since: since, Next: s.filter})
+	return b.placeBefore(ctx, s, getRequest{Since: since, Next: s.filter})
+}
+
+// Acknowledged returns how far a reader's consumer says that it has got in a source, or [ErrNotFound].
+func (b *Bus) Acknowledged(ctx context.Context, name string, s Source) (Place, error) {
+	consumer, err := b.js.Consumer(ctx, s.End.Stream, name)
+	if errors.Is(err, jetstream.ErrConsumerNotFound) || err == nil && consumer.CachedInfo().Config.FilterSubject != s.filter {
+		return Place{}, ErrNotFound
+	}
+	if err != nil {
+		return Place{}, fmt.Errorf("look at the stream %s: %w", s.End.Stream, err)
+	}
+	info := consumer.CachedInfo()
+	return b.placeBefore(ctx, s, getRequest{Seq: max(info.AckFloor.Stream+1, info.Config.OptStartSeq), Next: s.filter})
+}
+
+// placeBefore returns the place just before the message that a request finds, or else the source's end.
+func (b *Bus) placeBefore(ctx context.Context, s Source, req getRequest) (Place, error) {
+	place := s.End
+	first, err := b.get(ctx, place.Stream, req)
 	if err == nil {
 		place.Seq, place.Time = first.Seq-1, first.Time.Add(-time.Nanosecond)
 	} else if !errors.Is(err, ErrNotFound) {

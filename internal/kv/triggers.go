@@ -111,12 +111,17 @@ func (s *Store) Triggers(ctx context.Context) ([]Trigger, error) {
 
 // UpdateTrigger applies a change, again if another write came first, and returns
 // the result. A new trigger is given as the zero value, and one left so is removed.
+// One that is unreadable is given as new but paused, since it may have been.
 func (s *Store) UpdateTrigger(ctx context.Context, id string, change func(*Trigger) error) (Trigger, error) {
 	k := triggerKey(id)
 	for {
 		before, revision, err := load[Trigger](ctx, s, k)
 		if err != nil && !errors.Is(err, bus.ErrNotFound) {
 			return Trigger{}, err
+		}
+		if errors.Is(err, bus.ErrUnreadable) {
+			before.Paused, before.LastErrorAt = true, time.Now()
+			before.LastError = "its record was unreadable, so it was paused and counts from 0 again; kctl triggers resume has it go on"
 		}
 		after := before
 		if err := change(&after); err != nil || after == before {

@@ -82,6 +82,11 @@ func (j *job) place(ctx context.Context, t *kv.Trigger, to sink) error {
 		return nil
 	}
 
+	if old.Stream == "" { // It is new, unless its record was lost and its consumer is still there.
+		if t.Place, err = j.Bus.Acknowledged(ctx, kv.TriggerName(j.id), source); !errors.Is(err, bus.ErrNotFound) {
+			return err
+		}
+	}
 	if err := j.Bus.Detach(ctx, kv.TriggerName(j.id), old); err != nil {
 		return err
 	}
