@@ -14,7 +14,7 @@ import (
 	"github.com/keel-agents/keel/internal/text"
 )
 
-// ErrNoStep means that a run has not taken a step.
+// ErrNoStep means that a run has not taken a step, or sent no request in it.
 var ErrNoStep = engine.ErrNoStep
 
 // Recording is a run's events, standing alone: its run.started holds the session's

@@ -208,3 +208,42 @@ func TestARetryAnswersItsTriggerAndAForkDoesNot(t *testing.T) {
 	reply := next()
 	assert.Equal(t, []string{retried[0].Run, "e1"}, []string{reply.Run, reply.CausationID})
 }
+
+func TestARetryAfterARestoreAddsItsTurn(t *testing.T) {
+	var down atomic.Bool
+	r := newRig(t, paying(&down))
+	r.start(1, oneAgent, payments(new(atomic.Int32)))
+	r.run(keel.Prompt{Session: "s", Text: "first"})
+	require.NoError(t, r.client.Snapshot(r.ctx, "", "s", "early"))
+	r.run(keel.Prompt{Session: "s", Text: "second"})
+	down.Store(true)
+	failed := r.run(keel.Prompt{Session: "s", Text: "pay"})[0].Run
+	r.session("s") // It waits for the turn.
+	require.NoError(t, r.client.Restore(r.ctx, "", "s", "early"))
+	down.Store(false)
+	r.retry(failed)
+	assert.Len(t, r.session("s").Turns, 2)
+	assert.Equal(t, 2, r.session("s").TurnCount)
+}
+
+func TestAStepThatSentNoRequestShowsNone(t *testing.T) {
+	r := newRig(t, func(req keeltest.Request, reply *keeltest.Reply) {
+		if isSummary(req) {
+			reply.Fail(http.StatusBadRequest, "no")
+		} else {
+			reply.Say("ok")
+		}
+	})
+	r.start(1, smallWindow(""))
+	sentNone := func(log keeltest.Log) {
+		require.Equal(t, 1, log[len(log)-1].Step)
+		_, err := r.record(log[0].Run).Request(1)
+		assert.ErrorIs(t, err, keel.ErrNoStep)
+	}
+	sentNone(r.run(keel.Prompt{Text: strings.Repeat("large ", 5000)}))
+	require.Empty(t, r.model.Requests())
+
+	r.run(keel.Prompt{Session: "s", Text: strings.Repeat("large ", 700)})
+	sentNone(r.run(keel.Prompt{Session: "s", Text: strings.Repeat("large ", 700)}))
+	assert.True(t, isSummary(r.lastRequest()))
+}

@@ -82,10 +82,9 @@ func (a *app) printRequest(recording keel.Recording, step int) error {
 }
 
 func (a *app) play(ctx context.Context, run string, recording keel.Recording, f replayFlags) error {
-	if f.step > 0 {
-		if _, err := recording.Request(f.step); err != nil {
-			return err
-		}
+	if f.step > 0 && (len(recording) == 0 || f.step > recording[len(recording)-1].Step) {
+		_, err := recording.Request(f.step) // Its error says how many steps there are.
+		return err
 	}
 	show := a.printer(cli.Story(os.Stdout, f.full))
 	var shown time.Time

@@ -18,13 +18,7 @@ const refusedInput = 1024
 func (w *Worker) begin(q bus.Queued, after kv.Tip, ticket uint64) error {
 	return w.startAs(q, func(started *events.RunStarted) error {
 		started.Ticket, started.Turns = ticket, after.Turns
-		last := kv.Turn{ID: after.Last}
-		var err error
-		if started.Origin != nil {
-			last, err = w.store.Turn(w.life, q.Ref, after.Last)
-		}
-		follow(started, last)
-		return err
+		return w.follow(q.Ref, started, after.Last)
 	})
 }
 

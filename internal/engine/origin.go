@@ -62,16 +62,24 @@ func (s *state) order(kind events.OriginKind, step int) events.RunStarted {
 }
 
 // follow puts a run that is about to start after its session's last turn.
-func follow(started *events.RunStarted, last kv.Turn) {
+func (w *Worker) follow(ref events.Ref, started *events.RunStarted, last string) error {
 	switch origin := started.Origin; {
 	case origin == nil, origin.Kind == events.OriginFork:
-		started.After = last.ID
-	case origin.Turn != "" && origin.Turn == last.ID:
-		started.After, started.Replaces = last.After, last.Replaces // As if it had never failed.
-	case started.After != last.ID:
-		// The session has gone on, so the failed turn moves to its end.
-		started.After, started.Replaces, origin.Compacted = last.ID, origin.Turn, nil
+		started.After = last
+	case origin.Turn != "" && origin.Turn == last:
+		failed, err := w.store.Turn(w.life, ref, last)
+		started.After, started.Replaces = failed.After, failed.Replaces // As if it had never failed.
+		return err
+	case started.After != last:
+		// The session has gone on, so the failed turn moves to its end, unless a restore has taken it out.
+		turns, err := w.store.Turns(w.life, ref, last)
+		started.After, started.Replaces, origin.Compacted = last, "", nil
+		if slices.ContainsFunc(turns, func(t kv.Turn) bool { return t.ID == origin.Turn }) {
+			started.Replaces = origin.Turn
+		}
+		return err
 	}
+	return nil
 }
 
 func (s *state) keptWhole() error {

@@ -73,21 +73,32 @@ func (r recording) asksLast(i int) bool {
 	return bus.BeginsCall(r.log[i])
 }
 
-// Request returns what a step of a recorded run sent, and the model that it went to.
+// Request returns the last request that a step of a recorded run sent, other than for a summary, and the model that it went to.
 func Request(all []events.Event, step int) (events.ModelSpec, providers.Request, error) {
 	r, err := openRecording(all)
 	if err != nil {
 		return events.ModelSpec{}, providers.Request{}, err
 	}
 	s := &state{}
-	for i, e := range r.log {
-		if s.apply(e); e.Step == step && r.asksLast(i) {
-			model := r.agent.Models[s.latestModel(r.agent)]
-			return model, s.frame(r.agent, model, r.past).request(), nil
+	var sent *callModel
+	for _, e := range r.log {
+		if s.apply(e); e.Step != step || !bus.BeginsCall(e) || r.agent == nil {
+			continue
+		}
+		if call, ok := s.nextCall(input{now: e.Time, agent: r.agent, past: r.past}).(callModel); ok && call.compaction == nil {
+			sent = &call
 		}
 	}
-	return events.ModelSpec{}, providers.Request{}, fmt.Errorf("%w %d: the run has taken %d", ErrNoStep, step, s.step.number)
+	switch {
+	case sent != nil:
+		return sent.model, sent.request, nil
+	case step < 1 || step > s.step.number:
+		err = fmt.Errorf("%w %d: the run has taken %d", ErrNoStep, step, s.step.number)
+	default:
+		err = fmt.Errorf("%w %d that sent a request: it did not get as far as its model call; replay it to see why", ErrNoStep, step)
+	}
+	return events.ModelSpec{}, providers.Request{}, err
 }
 
-// ErrNoStep means that a run has not taken a step.
+// ErrNoStep means that a run has not taken a step, or sent no request in it.
 var ErrNoStep = errors.New("there is no step")
