@@ -10,6 +10,7 @@ import (
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/bus"
 	"github.com/keel-agents/keel/internal/engine"
+	"github.com/keel-agents/keel/internal/kv"
 	"github.com/keel-agents/keel/internal/naming"
 	"github.com/keel-agents/keel/internal/text"
 )
@@ -34,7 +35,7 @@ type Fork struct {
 
 // Fork starts a run in a new session that has the turns before a run, and that
 // run's steps before one. None of those runs again, and the original is untouched.
-// The new steps follow today's config.
+// The new steps follow today's config. If it is cut short, call it again.
 func (c *Client) Fork(ctx context.Context, run string, f Fork) (events.Ref, error) {
 	log, err := c.log(ctx, run)
 	if err != nil {
@@ -45,11 +46,12 @@ func (c *Client) Fork(ctx context.Context, run string, f Fork) (events.Ref, erro
 		return events.Ref{}, err
 	}
 	order.Origin.Model, order.Origin.System = cmp.Or(f.Model, order.Origin.Model), cmp.Or(f.System, order.Origin.System)
-	id := engine.OrderID(events.OriginFork, rand.Text())
+	// A name has one fork, however many calls race for it.
+	id := engine.OrderID(events.OriginFork, naming.Digest(cmp.Or(f.Session, rand.Text())))
 	ref := events.RefOf(log[0].Agent, f.Session, id)
 	turns, err := c.store().Turns(ctx, log[0].Ref, order.After)
 	if err == nil {
-		err = c.store().Found(ctx, ref, turns)
+		err = c.foundFork(ctx, ref, turns)
 	}
 	if errors.Is(err, bus.ErrConflict) {
 		err = fmt.Errorf("%w: %q; a fork needs a new one", ErrSessionExists, text.Line(ref.Session, 80))
@@ -58,6 +60,23 @@ func (c *Client) Fork(ctx context.Context, run string, f Fork) (events.Ref, erro
 		return events.Ref{}, err
 	}
 	return c.submitOrder(ctx, ref, id, order)
+}
+
+// foundFork gives turns to a session that has had no prompt, or returns [bus.ErrConflict].
+// One that has these very turns was left by a fork that was cut short, and will do.
+func (c *Client) foundFork(ctx context.Context, ref events.Ref, turns []kv.Turn) error {
+	// The inbox first, since a prompt leaves it only once the head has taken it.
+	if _, err := c.bus.NextPrompt(ctx, ref); !errors.Is(err, bus.ErrNotFound) {
+		return cmp.Or(err, bus.ErrConflict)
+	}
+	switch head, err := c.store().Head(ctx, ref); {
+	case err != nil, head.Run != "":
+		return cmp.Or(err, bus.ErrConflict)
+	case len(turns) > 0 && head.Last == turns[len(turns)-1].ID:
+		return nil
+	default:
+		return c.store().Found(ctx, ref, turns)
+	}
 }
 
 // Retry takes up a run that did not complete: a new run in its session goes on
