@@ -1,6 +1,7 @@
 package keel
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -10,97 +11,144 @@ import (
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/bus"
 	"github.com/keel-agents/keel/internal/kv"
-	"github.com/keel-agents/keel/internal/text"
 )
 
-// stopPatience is how long a session's runs and tasks have to end before it is erased from under them.
-const stopPatience = 15 * time.Second
+const (
+	// stopPatience is how long a session's runs and tasks have to end before it is erased from under them.
+	stopPatience = 15 * time.Second
+	// deleteRounds is how often a delete begins again for prompts that came meanwhile.
+	deleteRounds = 25
+)
 
 // DeleteSession cancels a session's runs and ends its background tasks. Then it
 // erases its prompts, runs, sub-agents' runs, chunks, timers, turns, snapshots and
 // payloads. If it is cut short, call it again. It leaves the workspace, and forks.
-// A prompt that comes meanwhile is either erased too, or begins the session anew.
+//
+// A prompt that comes meanwhile either ends before it is erased, or begins the session
+// anew. If they keep coming, the error is [ErrBusy]. With no runtime up, nothing can
+// end a run, so the session is erased as it is found.
 func (c *Client) DeleteSession(ctx context.Context, agent, name string) error {
 	ref, err := sessionRef(agent, name)
 	if err != nil {
 		return err
 	}
-	unended, err := c.unended(ctx, ref)
-	for giveUp := time.Now().Add(stopPatience); err == nil; {
-		attended := c.stopRuns(ctx, ref, unended)
-		if err := c.erase(ctx, ref, !attended || time.Now().After(giveUp)); !errors.Is(err, bus.ErrConflict) {
+	stopped := map[work]bool{}
+	for round := range deleteRounds {
+		found, err := c.contentsOf(ctx, ref)
+		if err == nil {
+			err = c.refuseIfAwaited(ctx, found.parent)
+		}
+		switch empty := !found.head.Exists() && len(found.runs) == 0; {
+		case err != nil, empty && round > 0: // Another call has erased it.
+			return err
+		case empty:
+			return unknownSession(ref)
+		}
+		fresh := slices.DeleteFunc(slices.Clone(found.open), func(w work) bool { return stopped[w] })
+		for _, w := range fresh {
+			stopped[w] = true
+		}
+		if len(fresh) > 0 && c.stop(ctx, ref.Agent, fresh) {
+			continue
+		}
+		if err := c.erase(ctx, ref, found); !errors.Is(err, bus.ErrConflict) {
 			return err
 		}
-		if unended, err = c.unended(ctx, ref); errors.Is(err, ErrUnknownSession) {
-			return nil // Another call has erased it.
-		}
 	}
-	return err
+	return fmt.Errorf("%w: prompts keep coming; stop what sends them, and delete it again", ErrBusy)
 }
 
-// unended returns the runs that a session has not passed, the newest first, or why it cannot be deleted.
-func (c *Client) unended(ctx context.Context, ref events.Ref) (runs []string, err error) {
-	head, err := c.store().Head(ctx, ref)
-	if err != nil {
-		return nil, err
+// work is a prompt in the inbox, or without one, a run that its session has not passed.
+type work struct {
+	run    string
+	prompt uint64
+}
+
+// contents is what a session was found to hold. Only that is erased, so nothing that came later is.
+type contents struct {
+	head kv.Head
+	runs []string
+	// open ends with the prompts, oldest first.
+	open []work
+	// parent is set in a sub-agent's session.
+	parent string
+}
+
+// contentsOf reads the head first, so that saving it fails if the session has moved on since.
+func (c *Client) contentsOf(ctx context.Context, ref events.Ref) (found contents, err error) {
+	if found.head, err = c.store().Head(ctx, ref); err != nil {
+		return found, err
 	}
-	exists := head.Exists()
-	for run, err := range c.Runs(ctx, Filter{Agent: ref.Agent, Session: ref.Session}) {
-		if err == nil {
-			err = c.refuseIfAwaited(ctx, run)
-		}
+	if found.head.Active {
+		found.open = append(found.open, work{run: found.head.Run})
+	}
+	for start, err := range c.bus.Starts(ctx, ref.Agent, ref.Session) {
 		if err != nil {
-			return nil, err
+			return found, err
 		}
-		if exists = true; run.Ended.IsZero() {
-			runs = append(runs, run.ID)
+		run := start.Event.Run
+		if found.runs, found.parent = append(found.runs, run), cmp.Or(found.parent, start.Event.ParentRun); !c.hasEnded(ctx, run) {
+			found.open = append(found.open, work{run: run})
 		}
 	}
-	if !exists {
-		return nil, fmt.Errorf("%w: the agent %s has none named %q", ErrUnknownSession, ref.Agent, text.Line(ref.Session, 80))
+	// The whole inbox, since a prompt may not be on its session's subject yet.
+	for q, err := range c.bus.Inbox(ctx, ref.Agent) {
+		if err != nil {
+			return found, err
+		}
+		if q.Ref.Session == ref.Session {
+			found.runs, found.open = append(found.runs, q.Ref.Run), append(found.open, work{run: q.Ref.Run, prompt: q.Seq})
+		}
 	}
-	if head.Active && !slices.Contains(runs, head.Run) {
-		runs = append(runs, head.Run)
-	}
-	return runs, nil
+	return found, nil
 }
 
 // refuseIfAwaited keeps a sub-agent's run for its parent, which would wait for it for ever.
-func (c *Client) refuseIfAwaited(ctx context.Context, run Run) error {
-	if run.ParentRun == "" {
+func (c *Client) refuseIfAwaited(ctx context.Context, parent string) error {
+	if parent == "" {
 		return nil
 	}
-	last, err := c.bus.LastEvent(ctx, run.ParentRun)
+	last, err := c.bus.LastEvent(ctx, parent)
 	switch {
 	case errors.Is(err, bus.ErrNotFound):
 		return nil
 	case err == nil && last.Event.Type() != events.TypeRunEnded:
-		return fmt.Errorf("%w: it is a sub-agent's, whose parent %s has not ended; cancel that run, or delete its session", ErrBusy, run.ParentRun)
+		return fmt.Errorf("%w: it is a sub-agent's, whose parent %s has not ended; cancel that run, or delete its session", ErrBusy, parent)
 	default:
 		return err
 	}
 }
 
-// stopRuns cancels runs, the newest first so that none starts as another ends, and
-// waits for the session to settle. It returns false if there is no runtime, and so nothing to stop.
-func (c *Client) stopRuns(ctx context.Context, ref events.Ref, runs []string) bool {
-	ctx, cancel := context.WithTimeout(ctx, stopPatience)
-	defer cancel()
-	for _, run := range runs {
-		err := c.bus.Control(ctx, bus.Control{Agent: ref.Agent, Run: run, Verb: bus.Cancel, By: "keel", Reason: "its session is being deleted"})
+// stop cancels runs, the newest first so that none starts as another ends. It waits until
+// their session has passed them, and so answered their asks. It returns false if there is no runtime.
+func (c *Client) stop(ctx context.Context, agent string, open []work) bool {
+	for _, w := range slices.Backward(open) {
+		err := c.bus.Control(ctx, bus.Control{Agent: agent, Run: w.run, Verb: bus.Cancel, By: "keel", Reason: "its session is being deleted"})
 		if errors.Is(err, ErrNoRuntime) {
 			return false
 		}
+		if errors.Is(err, context.DeadlineExceeded) {
+			break // The runtime is frozen.
+		}
 	}
-	running := func(run string) bool {
-		last, err := c.bus.LastEvent(ctx, run)
-		return err == nil && last.Event.Type() != events.TypeRunEnded
+	for _, w := range open {
+		// Each has its own patience, since a long backlog takes a while to pass.
+		for giveUp := time.Now().Add(stopPatience); c.isOpen(ctx, w); {
+			if time.Now().After(giveUp) || bus.Pause(ctx, 10*time.Millisecond) != nil {
+				return true
+			}
+		}
 	}
-	for ctx.Err() == nil && slices.ContainsFunc(runs, running) {
-		_ = bus.Pause(ctx, 10*time.Millisecond)
-	}
-	_, _, _ = c.head(ctx, ref.Agent, ref.Session) // It waits for the last turn to be written.
 	return true
+}
+
+func (c *Client) isOpen(ctx context.Context, w work) bool {
+	if w.prompt > 0 {
+		_, err := c.bus.PromptAt(ctx, w.prompt)
+		return !errors.Is(err, bus.ErrNotFound)
+	}
+	last, err := c.bus.LastEvent(ctx, w.run)
+	return !errors.Is(err, bus.ErrNotFound) && (err != nil || last.Event.Type() != events.TypeRunEnded)
 }
 
 func (c *Client) stopTasks(ctx context.Context, ref events.Ref) error {
@@ -119,29 +167,22 @@ func (c *Client) stopTasks(ctx context.Context, ref events.Ref) error {
 }
 
 // erase empties the session's head, and then removes only what came before that: a
-// later run names none of it. It returns [bus.ErrConflict] if a run has begun, or,
-// unless forced, if one is under way.
+// later run names none of it. It returns [bus.ErrConflict] if the session has moved on.
 //
 // A sub-agent's run goes before its parent's, and the head last, since those are how a second try finds the rest.
-func (c *Client) erase(ctx context.Context, ref events.Ref, force bool) error {
+func (c *Client) erase(ctx context.Context, ref events.Ref, found contents) error {
 	ref.Run = ""
-	head, err := c.store().Head(ctx, ref)
-	if err == nil && head.Active && !force {
-		err = bus.ErrConflict
+	for _, w := range found.open {
+		if w.prompt > 0 {
+			if err := c.bus.Remove(ctx, w.prompt); err != nil {
+				return err
+			}
+		}
 	}
-	if err == nil {
-		err = errors.Join(c.stopTasks(ctx, ref), c.bus.EraseSession(ctx, ref))
-	}
-	if err != nil {
+	if err := errors.Join(c.stopTasks(ctx, ref), c.bus.EraseTasks(ctx, ref)); err != nil {
 		return err
 	}
-	var runs []string
-	for start, err := range c.bus.Starts(ctx, ref.Agent, ref.Session) {
-		if err != nil {
-			return err
-		}
-		runs = append(runs, start.Event.Run)
-	}
+	head := found.head
 	blobs, err := c.bus.BlobsOf(ctx, ref)
 	if head.Active, head.Tip = false, (kv.Tip{}); err == nil {
 		err = c.store().SaveHead(ctx, ref, &head)
@@ -150,12 +191,8 @@ func (c *Client) erase(ctx context.Context, ref events.Ref, force bool) error {
 		return err
 	}
 
-	for _, run := range runs {
-		children, err := c.bus.Children(ctx, run)
-		for _, child := range children {
-			err = errors.Join(err, c.erase(ctx, child, true))
-		}
-		if err := errors.Join(err, c.store().RemoveWaits(ctx, run, ""), c.bus.EraseLog(ctx, run)); err != nil {
+	for _, run := range found.runs {
+		if err := c.eraseRun(ctx, events.Ref{Agent: ref.Agent, Session: ref.Session, Run: run}); err != nil {
 			return err
 		}
 	}
@@ -163,4 +200,24 @@ func (c *Client) erase(ctx context.Context, ref events.Ref, force bool) error {
 		return err
 	}
 	return c.store().EraseSession(ctx, ref, head)
+}
+
+func (c *Client) eraseRun(ctx context.Context, ref events.Ref) error {
+	children, err := c.bus.Children(ctx, ref.Run)
+	if err != nil {
+		return err
+	}
+	for _, child := range children {
+		found, err := c.contentsOf(ctx, child)
+		if err == nil {
+			err = c.erase(ctx, child, found)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	if err := errors.Join(c.store().RemoveWaits(ctx, ref.Run, ""), c.bus.EraseTickets(ctx, ref)); err != nil {
+		return err
+	}
+	return c.bus.EraseLog(ctx, ref.Run)
 }

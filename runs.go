@@ -125,7 +125,7 @@ func (c *Client) allRuns(ctx context.Context, f Filter) iter.Seq2[Run, error] {
 	return func(yield func(Run, error) bool) {
 		began, listed := time.Now(), map[string]bool{}
 		list := func(run Run, err error) bool {
-			if err == nil && (run.ID == "" || listed[run.ID]) {
+			if errors.Is(err, ErrUnknownRun) || err == nil && (run.ID == "" || listed[run.ID]) {
 				return true
 			}
 			listed[run.ID] = true
@@ -186,6 +186,9 @@ func (c *Client) describe(ctx context.Context, start bus.Record) (Run, error) {
 		run.Origin = &RunOrigin{Kind: o.Kind, Run: o.Run, Step: o.Step}
 	}
 	last, err := c.bus.LastEvent(ctx, run.ID)
+	if errors.Is(err, bus.ErrNotFound) {
+		err = ErrUnknownRun // It was erased just now.
+	}
 	if err != nil {
 		return Run{}, err
 	}

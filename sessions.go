@@ -20,7 +20,7 @@ import (
 var (
 	// ErrUnknownSession means that an agent has no session of a name.
 	ErrUnknownSession = errors.New("no such session")
-	// ErrSessionExists means that a session already has turns, or a run under way.
+	// ErrSessionExists means that a session is in use, so a fork or an import cannot have its name.
 	ErrSessionExists = errors.New("the session exists already")
 	// ErrBusy means that a session has a run under way.
 	ErrBusy = errors.New("the session has a run under way")
@@ -156,6 +156,10 @@ func (c *Client) unknownUnlessQueued(ctx context.Context, ref events.Ref) error 
 	for _, err := range c.bus.PromptsOf(ctx, ref, 0) {
 		return err
 	}
+	return unknownSession(ref)
+}
+
+func unknownSession(ref events.Ref) error {
 	return fmt.Errorf("%w: the agent %s has none named %q", ErrUnknownSession, ref.Agent, text.Line(ref.Session, 80))
 }
 

@@ -61,3 +61,19 @@ func TestWithNoRuntimeASubagentsSessionGoesOnlyWithItsParents(t *testing.T) {
 	assert.Empty(t, r.traces("MARKER"))
 	assert.Empty(t, r.runs(keel.Filter{}))
 }
+
+func TestAListingPassesOverARunThatIsErasedMeanwhile(t *testing.T) {
+	r := newRig(t, ok)
+	r.start(1, oneAgent)
+	for _, session := range []string{"oldest", "erased", "newest"} {
+		r.run(keel.Prompt{Session: session, Text: "hi"})
+	}
+	var listed []string
+	for run, err := range r.client.Runs(r.ctx, keel.Filter{}) {
+		require.NoError(t, err)
+		if listed = append(listed, run.Session); len(listed) == 1 {
+			require.NoError(t, r.client.DeleteSession(r.ctx, "", "erased"))
+		}
+	}
+	assert.Equal(t, []string{"newest", "oldest"}, listed)
+}

@@ -81,21 +81,14 @@ func (b *Bus) OnErased(f func(run string)) (*nats.Subscription, error) {
 	return b.nc.Subscribe(erasedPrefix+"*", func(msg *nats.Msg) { f(strings.TrimPrefix(msg.Subject, erasedPrefix)) })
 }
 
-// EraseSession removes the prompts, tickets and tasks of ref's session.
-func (b *Bus) EraseSession(ctx context.Context, ref events.Ref) error {
-	for q, err := range b.Inbox(ctx, ref.Agent) {
-		if err == nil && q.Ref.Session == ref.Session && q.Misplaced() {
-			err = b.Remove(ctx, q.Seq)
-		}
-		if err != nil {
-			return err
-		}
-	}
-	return errors.Join(
-		b.Purge(ctx, promptStream, inboxSubject(ref)),
-		b.Purge(ctx, ticketStream, ticketPrefix+Escape(ref.Agent)+"."+Escape(ref.Session)+".*"),
-		b.Purge(ctx, taskStream, taskSubjects(ref)+"*"),
-	)
+// EraseTickets takes a run out of the line for a place.
+func (b *Bus) EraseTickets(ctx context.Context, ref events.Ref) error {
+	return b.Purge(ctx, ticketStream, ticketPrefix+Escape(ref.Agent)+"."+Escape(ref.Session)+"."+safeToken(ref.Run))
+}
+
+// EraseTasks removes the tasks of ref's session.
+func (b *Bus) EraseTasks(ctx context.Context, ref events.Ref) error {
+	return b.Purge(ctx, taskStream, taskSubjects(ref)+"*")
 }
 
 // EraseBlobs removes the payloads that [Bus.BlobsOf] names.

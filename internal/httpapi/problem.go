@@ -43,7 +43,7 @@ func statusOf(err error) int {
 		return http.StatusBadRequest
 	case is(keel.ErrUnknownRun, keel.ErrUnknownSession, keel.ErrUnknownTrigger, keel.ErrNoStep):
 		return http.StatusNotFound
-	case is(keel.ErrEnded, keel.ErrNotWaiting, keel.ErrCannotTakeUp, keel.ErrSessionExists):
+	case is(keel.ErrEnded, keel.ErrNotWaiting, keel.ErrCannotTakeUp, keel.ErrSessionExists, keel.ErrBusy):
 		return http.StatusConflict
 	case is(nats.ErrMaxPayload):
 		return http.StatusRequestEntityTooLarge
