@@ -111,3 +111,31 @@ func TestLoadEnv(t *testing.T) {
 		assert.NoError(t, err)
 	}
 }
+
+func TestEnvValues(t *testing.T) {
+	for written, want := range map[string]string{
+		` # put your key here`:  "",
+		`x # one # two`:         "x",
+		`a#b`:                   "a#b",
+		"\u00a0voilà\u00a0":     "voilà",
+		`pa$WORD1x$`:            "pa$WORD1x$",
+		`${OUTER}/$EARLIER`:     "process/file",
+		`"${UNSET:-x}${UNSET}"`: "x",
+		`\$OUTER`:               "$OUTER",
+		`'${OUTER} \n'`:         `${OUTER} \n`,
+		`"say \"hi\"" # why`:    `say "hi"`,
+		`"a\nb # c\\"`:          "a\nb # c\\",
+		"\"two\nlines\"":        "two\nlines",
+		`C:\new\\folder`:        `C:\new\\folder`,
+		`"C:\Users"`:            `C:\Users`,
+		`{"a": "it's"}`:         `{"a": "it's"}`,
+	} {
+		vars, badLine := parseEnv("EARLIER=file\nOUTER=file\n  KEY="+written+"\nLAST=1", Env{"OUTER": "process"})
+		assert.Zero(t, badLine, written)
+		assert.Equal(t, Env{"EARLIER": "file", "OUTER": "file", "KEY": want, "LAST": "1"}, vars, written)
+	}
+	for _, wrong := range []string{"sk-alone", "two words=1", `A="open`, `A='a'b`, "=1"} {
+		_, badLine := parseEnv("A='one\ntwo'\n\n"+wrong+"\nB=\"3\"", nil)
+		assert.Equal(t, 4, badLine, wrong)
+	}
+}

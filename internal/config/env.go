@@ -1,65 +1,13 @@
 package config
 
 import (
-	"errors"
 	"fmt"
-	"io/fs"
-	"maps"
-	"os"
-	"path/filepath"
 	"regexp"
 	"strings"
-
-	"github.com/joho/godotenv"
 )
 
 // Env is the variables that a config can use.
 type Env map[string]string
-
-// EnvFile returns the .env file that goes with a config, which may be "".
-func EnvFile(config string) string { return filepath.Join(filepath.Dir(config), ".env") }
-
-// LoadEnv returns the variables of a .env file, if there is one, and over them
-// the process's own. It leaves the process's environment as it is.
-func LoadEnv(path string) (Env, error) {
-	env := Env{}
-	// A folder named .env is a Python environment.
-	if info, err := os.Stat(path); !errors.Is(err, fs.ErrNotExist) && (err != nil || !info.IsDir()) {
-		source, err := readText(path)
-		if err != nil {
-			return nil, err
-		}
-		vars, ok := parseEnv(source)
-		if !ok {
-			// The library's own error quotes the rest of the file, keys and all.
-			return nil, fmt.Errorf("%s:%d: expected NAME=value, with any quote closed", path, firstBadLine(source))
-		}
-		maps.Copy(env, vars)
-	}
-	for _, pair := range os.Environ() {
-		if name, value, _ := strings.Cut(pair, "="); value != "" || env[name] == "" {
-			env[name] = value
-		}
-	}
-	return env, nil
-}
-
-func parseEnv(source string) (map[string]string, bool) {
-	vars, err := godotenv.Unmarshal(source + "\n")
-	return vars, err == nil
-}
-
-// firstBadLine is the line after the longest start of source that parses. A
-// quoted value may span lines, so no line can be judged alone.
-func firstBadLine(source string) int {
-	lines := strings.Split(source, "\n")
-	for n := len(lines) - 1; n > 0; n-- {
-		if _, ok := parseEnv(strings.Join(lines[:n], "\n")); ok {
-			return n + 1
-		}
-	}
-	return 1
-}
 
 var variable = regexp.MustCompile(`\$(\$?)\{([A-Za-z_]\w*)(:-([^}]*))?\}`)
 

@@ -55,15 +55,14 @@ func FuzzEnv(f *testing.F) {
 	f.Add("A=1\n# note\nexport B=\"two\nlines ${A}\"\nC = 'a$b' # why\nD: x", "sk-a=b#c $HOME")
 	f.Add("A=\"open", "${KEY:-x}")
 	f.Fuzz(func(t *testing.T, source, value string) {
-		if _, ok := parseEnv(source); !ok {
-			require.LessOrEqual(t, firstBadLine(source), 1+strings.Count(source, "\n"))
-		}
+		_, badLine := parseEnv(source, nil)
+		require.LessOrEqual(t, badLine, 1+strings.Count(source, "\n"))
 		if strings.ContainsAny(value, "'\\\r") {
 			return
 		}
-		vars, ok := parseEnv("KEY='" + value + "'")
-		require.True(t, ok)
-		expanded, err := Env(vars).expand("$${KEY} ${KEY}")
+		vars, badLine := parseEnv("KEY='"+value+"'", nil)
+		require.Zero(t, badLine)
+		expanded, err := vars.expand("$${KEY} ${KEY}")
 		require.NoError(t, err)
 		require.Equal(t, "${KEY} "+value, expanded, "a value is not expanded again")
 	})
