@@ -103,23 +103,6 @@ type Approval struct {
 	Timeout time.Duration `json:"timeout,omitempty" yaml:"timeout"`
 }
 
-// ServerStatus is how an MCP server stands in one process.
-type ServerStatus struct {
-	Name string `json:"name"`
-	// State is starting, up, down or disabled.
-	State     string `json:"state"`
-	Transport string `json:"transport"`
-	// Prefix begins the name of each of its tools.
-	Prefix string   `json:"prefix"`
-	Tools  []string `json:"tools"`
-	// Error is why it was last down.
-	Error    string `json:"error,omitempty"`
-	Restarts int    `json:"restarts"`
-}
-
-// Up reports whether the server's tools can be called.
-func (s ServerStatus) Up() bool { return s.State == "up" }
-
 // Need is something that a tool cannot work without.
 type Need string
 

@@ -89,20 +89,10 @@ func (s *servers) settle(ctx context.Context) {
 func (s *servers) publish() {
 	s.publishing.Lock()
 	defer s.publishing.Unlock()
-	s.catalog.SetServers(s.status())
+	s.catalog.SetServers(s.manager.Status())
 	if worker := s.worker.Load(); worker != nil {
 		_ = worker.Refresh() // If it fails, the worker's own next refresh does it, and reports.
 	}
-}
-
-func (s *servers) status() []events.ServerStatus {
-	var all []events.ServerStatus
-	for _, m := range s.manager.Status() {
-		all = append(all, events.ServerStatus{
-			Name: m.Name, State: string(m.State), Transport: m.Transport, Prefix: m.Prefix, Tools: m.Tools, Error: m.Error, Restarts: m.Restarts,
-		})
-	}
-	return all
 }
 
 func (s *servers) add(ctx context.Context, name string, config mcp.Config) (events.ServerStatus, error) {
@@ -110,7 +100,7 @@ func (s *servers) add(ctx context.Context, name string, config mcp.Config) (even
 		return events.ServerStatus{}, err
 	}
 	s.settle(ctx)
-	all := s.status()
+	all := s.manager.Status()
 	if i := slices.IndexFunc(all, func(status events.ServerStatus) bool { return status.Name == name }); i >= 0 {
 		return all[i], nil
 	}
@@ -126,13 +116,13 @@ func (s *servers) remove(name string) error {
 func (s *servers) serve(b *bus.Bus, worker *engine.Worker) error {
 	s.worker.Store(worker)
 	adds, addErr := b.Serve(bus.MCPSubject("add", ""), func(name string, body []byte) ([]byte, error) {
-		var config mcp.Config
+		var entry config.MCPServer
 		dec := json.NewDecoder(bytes.NewReader(body))
 		dec.DisallowUnknownFields()
-		if err := dec.Decode(&config); err != nil {
+		if err := dec.Decode(&entry); err != nil {
 			return nil, fmt.Errorf("expected a JSON object such as {\"command\": \"…\"} or {\"url\": \"…\"}: %w", err)
 		}
-		status, err := s.add(context.Background(), name, config)
+		status, err := s.add(context.Background(), name, entry.Config())
 		if err != nil {
 			return nil, err
 		}
@@ -172,5 +162,5 @@ func (h *Host) MCPServers() []events.ServerStatus {
 	if h.servers == nil {
 		return nil
 	}
-	return h.servers.status()
+	return h.servers.manager.Status()
 }

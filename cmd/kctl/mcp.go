@@ -52,7 +52,7 @@ func (a *app) mcp() *cobra.Command {
 
 func serverRow(s keel.MCPServer) []string {
 	return []string{
-		text.Line(s.Name, 64), text.Line(s.Host, 64), text.Line(s.State, 20), text.Line(s.Transport, 20),
+		text.Line(s.Name, 64), text.Line(s.Host, 64), text.Line(string(s.State), 20), text.Line(s.Transport, 20),
 		strconv.Itoa(len(s.Tools)), strconv.Itoa(s.Restarts), cmp.Or(text.Line(s.Error, 200), "-"),
 	}
 }

@@ -11,6 +11,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/keel-agents/keel"
+	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/cli"
 	"github.com/keel-agents/keel/internal/text"
 )
@@ -47,7 +48,7 @@ func (a *app) mcpAdd() *cobra.Command {
 			} else {
 				fmt.Println(cli.ServerLine(status))
 			}
-			if fmt.Fprintln(os.Stderr, untilItStops); status.State == "down" {
+			if fmt.Fprintln(os.Stderr, untilItStops); status.State == events.ServerDown {
 				return fmt.Errorf("the runtime keeps trying the server, until: kctl mcp remove %s", text.Line(args[0], 64))
 			}
 			return nil

@@ -84,7 +84,9 @@ func (a Assembly) SkillPaths() []string {
 // Servers returns the MCP servers by name.
 func (a Assembly) Servers() map[string]mcp.Config {
 	wanted := map[string]mcp.Config{}
-	maps.Copy(wanted, a.File.MCP)
+	for name, entry := range a.File.MCP {
+		wanted[name] = entry.Config()
+	}
 	maps.Copy(wanted, a.MCP)
 	return wanted
 }

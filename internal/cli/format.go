@@ -85,7 +85,7 @@ func Tokens(u events.Usage) string {
 
 // ServerLine says how an MCP server stands.
 func ServerLine(s events.ServerStatus) string {
-	line := s.Name + " is " + s.State
+	line := s.Name + " is " + string(s.State)
 	switch {
 	case s.Up():
 		line += ", with " + Count(len(s.Tools), "tool")

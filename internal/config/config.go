@@ -18,7 +18,6 @@ import (
 	"github.com/keel-agents/keel/internal/yamljson"
 	"github.com/keel-agents/keel/providers"
 	"github.com/keel-agents/keel/tools/httptool"
-	"github.com/keel-agents/keel/tools/mcp"
 )
 
 // DefaultPath is the config that the runtime reads if it is there.
@@ -35,7 +34,7 @@ type File struct {
 	Models    map[string]providers.Model `yaml:"models"`
 	Agents    map[string]agents.Agent    `yaml:"agents"`
 	Tools     map[string]Tool            `yaml:"tools"`
-	MCP       map[string]mcp.Config      `yaml:"mcp"`
+	MCP       map[string]MCPServer       `yaml:"mcp"`
 	Skills    Skills                     `yaml:"skills"`
 	Webhooks  map[string]Webhook         `yaml:"webhooks"`
 

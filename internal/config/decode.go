@@ -187,6 +187,8 @@ func setScalar(into reflect.Value, value string) error {
 			return wrong("a duration, such as 30s, 10m or 2h")
 		}
 		into.SetInt(int64(duration))
+	case into.Type() == reflect.TypeFor[mcpTimeout]():
+		return into.Addr().Interface().(*mcpTimeout).set(value)
 	case kind == reflect.Int:
 		n, err := strconv.Atoi(strings.ReplaceAll(trimmed, "_", ""))
 		if err != nil || n < 1 {

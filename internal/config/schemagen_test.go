@@ -43,6 +43,8 @@ func schemaOf(t *testing.T, typ reflect.Type) *jsonschema.Schema {
 		return &jsonschema.Schema{Types: orNull("array"), Items: schemaOf(t, typ.Elem())}
 	case typ == reflect.TypeFor[time.Duration]():
 		return &jsonschema.Schema{Ref: "#/definitions/duration"}
+	case typ == reflect.TypeFor[mcpTimeout]():
+		return &jsonschema.Schema{Ref: "#/definitions/text"}
 	default:
 		name, ok := map[reflect.Kind]string{reflect.Int: "count", reflect.Float64: "number", reflect.Bool: "boolean", reflect.String: "text"}[kind]
 		require.True(t, ok, "the schema has no form for %s", typ)

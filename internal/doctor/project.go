@@ -131,10 +131,10 @@ func (v *visit) checkMCP(ctx context.Context) error {
 	servers := v.project.Servers()
 	for _, name := range slices.Sorted(maps.Keys(servers)) {
 		server := servers[name]
-		if server.Disabled || server.Enabled != nil && !*server.Enabled {
+		if server.Disabled {
 			continue
 		}
-		err := reach(ctx, cmp.Or(server.URL, server.HTTPURL, server.ServerURL))
+		err := reach(ctx, server.URL)
 		// A relative path, or a PATH of its own, is resolved only as the server starts.
 		if c := server.Command; c != "" && server.Env["PATH"] == "" && (filepath.IsAbs(c) || c == filepath.Base(c)) {
 			_, err = exec.LookPath(c)
@@ -154,9 +154,9 @@ func (v *visit) checkLiveMCP(ctx context.Context) error {
 	}
 	for _, s := range servers {
 		switch where := s.Name + ", on the host " + s.Host; s.State {
-		case "down":
+		case events.ServerDown:
 			v.say(Fail, where+", is down: "+s.Error, "mend mcp."+s.Name+" or the server; the runtime keeps trying it")
-		case "starting":
+		case events.ServerStarting:
 			v.say(Warn, where+", is still starting", "if that lasts, run its command by hand")
 		}
 	}

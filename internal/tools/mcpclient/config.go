@@ -7,38 +7,22 @@ import (
 	"net/url"
 	"regexp"
 	"slices"
-	"strconv"
 	"strings"
 	"time"
 
-	"github.com/keel-agents/keel/internal/text"
 	"github.com/keel-agents/keel/tools/mcp"
 )
 
 const defaultTimeout = time.Minute
 
-// The transports, as [Status] names them.
+// The transports, as a status names them.
 const (
 	viaStdio = "stdio"
 	viaHTTP  = "http"
 	viaSSE   = "sse"
 )
 
-func durationOf(t mcp.Timeout) (time.Duration, error) {
-	written := strings.TrimSpace(cmp.Or(string(t), "0"))
-	if number, err := strconv.ParseFloat(written, 64); err == nil && number < 1000 {
-		written += "s"
-	} else if err == nil {
-		written += "ms"
-	}
-	d, err := text.ParseDuration(written)
-	if err != nil {
-		return 0, fmt.Errorf("the timeout %q is not a duration, such as 30s", string(t))
-	}
-	return cmp.Or(d, defaultTimeout), nil
-}
-
-// settings is a [mcp.Config] that has been checked, with one word for each thing.
+// settings is a [mcp.Config] that has been checked, with its variables expanded.
 type settings struct {
 	// transports is what to try, in order.
 	transports       []string
@@ -60,20 +44,20 @@ func settingsOf(c mcp.Config, env map[string]string) (settings, error) {
 	vars := variables{env: env}
 	s := settings{
 		env: vars.expandValues(c.Env), headers: vars.expandValues(c.Headers), cwd: vars.expand(c.Cwd),
-		disabled: c.Disabled || c.Enabled != nil && !*c.Enabled,
-		include:  slices.Clone(c.IncludeTools), exclude: slices.Concat(c.ExcludeTools, c.DisabledTools),
+		timeout: cmp.Or(c.Timeout, defaultTimeout), disabled: c.Disabled,
+		include: slices.Clone(c.IncludeTools), exclude: slices.Clone(c.ExcludeTools),
 	}
 	for _, arg := range slices.Concat([]string{c.Command}, c.Args) {
 		s.args = append(s.args, vars.expand(arg))
 	}
-	address := vars.expand(cmp.Or(c.HTTPURL, c.URL, c.ServerURL))
+	address := vars.expand(c.URL)
 	if vars.err != nil && !s.disabled {
 		return s, vars.err
 	}
-	var err error
-	if s.timeout, err = durationOf(c.Timeout); err != nil {
-		return s, err
+	if s.timeout < 0 {
+		return s, errors.New("the timeout is negative")
 	}
+	var err error
 	if s.transports, err = transportsOf(c); err != nil || c.Command != "" {
 		return s, err
 	}
@@ -84,24 +68,23 @@ func settingsOf(c mcp.Config, env map[string]string) (settings, error) {
 }
 
 func transportsOf(c mcp.Config) ([]string, error) {
-	remote := cmp.Or(c.HTTPURL, c.URL, c.ServerURL) != ""
+	remote := c.URL != ""
 	if remote == (c.Command != "") {
 		return nil, errors.New("it needs either a command or a url")
 	}
-	written := cmp.Or(c.Type, c.Transport, c.TransportType)
-	switch kind := strings.NewReplacer("-", "", "_", "").Replace(strings.ToLower(written)); {
+	switch kind := strings.NewReplacer("-", "", "_", "").Replace(strings.ToLower(c.Type)); {
 	case !remote && (kind == "" || kind == viaStdio || kind == "local"):
 		return []string{viaStdio}, nil
 	case !remote:
-		return nil, fmt.Errorf("the type of a server with a command is stdio, and not %q", written)
-	case kind == viaHTTP, kind == "streamablehttp", kind == "" && c.HTTPURL != "":
+		return nil, fmt.Errorf("the type of a server with a command is stdio, and not %q", c.Type)
+	case kind == viaHTTP, kind == "streamablehttp":
 		return []string{viaHTTP}, nil
 	case kind == viaSSE:
 		return []string{viaSSE}, nil
 	case kind == "", kind == "remote":
 		return []string{viaHTTP, viaSSE}, nil
 	default:
-		return nil, fmt.Errorf("the type of a server with a url is http or sse, and not %q", written)
+		return nil, fmt.Errorf("the type of a server with a url is http or sse, and not %q", c.Type)
 	}
 }
 

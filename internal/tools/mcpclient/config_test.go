@@ -10,48 +10,42 @@ import (
 	"github.com/keel-agents/keel/tools/mcp"
 )
 
-func TestPastedEntries(t *testing.T) {
-	for entry, want := range map[string][]string{
-		`{"command": "npx", "args": ["-y", "x"], "autoApprove": []}`: {viaStdio},
-		`{"type": "stdio", "command": "x"}`:                          {viaStdio},
-		`{"url": "https://example.com"}`:                             {viaHTTP, viaSSE},
-		`{"serverUrl": "https://example.com"}`:                       {viaHTTP, viaSSE},
-		`{"httpUrl": "https://example.com"}`:                         {viaHTTP},
-		`{"type": "streamable-http", "url": "https://example.com"}`:  {viaHTTP},
-		`{"type": "streamableHttp", "url": "https://example.com"}`:   {viaHTTP},
-		`{"transportType": "sse", "url": "https://example.com"}`:     {viaSSE},
+func TestTransports(t *testing.T) {
+	const url = "https://example.com"
+	for _, c := range []struct {
+		config mcp.Config
+		want   []string
+	}{
+		{mcp.Config{Command: "x"}, []string{viaStdio}},
+		{mcp.Config{Command: "x", Type: "stdio"}, []string{viaStdio}},
+		{mcp.Config{URL: url}, []string{viaHTTP, viaSSE}},
+		{mcp.Config{URL: url, Type: "streamable-http"}, []string{viaHTTP}},
+		{mcp.Config{URL: url, Type: "streamableHttp"}, []string{viaHTTP}},
+		{mcp.Config{URL: url, Type: "sse"}, []string{viaSSE}},
 	} {
-		s, err := settingsOf(decode[mcp.Config](t, entry), nil)
-		require.NoError(t, err, entry)
-		assert.Equal(t, want, s.transports, entry)
+		s, err := settingsOf(c.config, nil)
+		require.NoError(t, err, c.config)
+		assert.Equal(t, c.want, s.transports, c.config)
+		assert.Equal(t, time.Minute, s.timeout)
 	}
 }
 
-func TestWrongEntries(t *testing.T) {
-	for entry, want := range map[string]string{
-		`{}`: "either a command or a url",
-		`{"command": "x", "url": "https://example.com"}`: "either a command or a url",
-		`{"command": "x", "type": "http"}`:               "is stdio",
-		`{"url": "https://example.com", "type": "ws"}`:   "is http or sse",
-		`{"url": "example.com/hunter2"}`:                 "the url must be",
-		`{"command": "x", "timeout": "soon"}`:            "not a duration",
-		`{"command": "x", "timeout": -1}`:                "not a duration",
-		`{"command": "x", "args": ["${env:MISSING}"]}`:   "MISSING is not set",
+func TestWrongConfigs(t *testing.T) {
+	for _, c := range []struct {
+		config mcp.Config
+		want   string
+	}{
+		{mcp.Config{}, "either a command or a url"},
+		{mcp.Config{Command: "x", URL: "https://example.com"}, "either a command or a url"},
+		{mcp.Config{Command: "x", Type: "http"}, "is stdio"},
+		{mcp.Config{URL: "https://example.com", Type: "ws"}, "is http or sse"},
+		{mcp.Config{URL: "example.com/hunter2"}, "the url must be"},
+		{mcp.Config{Command: "x", Timeout: -1}, "negative"},
+		{mcp.Config{Command: "x", Args: []string{"${env:MISSING}"}}, "MISSING is not set"},
 	} {
-		_, err := settingsOf(decode[mcp.Config](t, entry), nil)
-		require.ErrorContains(t, err, want, entry)
+		_, err := settingsOf(c.config, nil)
+		require.ErrorContains(t, err, c.want)
 		assert.NotContains(t, err.Error(), "hunter2")
-	}
-}
-
-func TestTimeouts(t *testing.T) {
-	for source, want := range map[string]time.Duration{
-		`"30s"`: 30 * time.Second, `30`: 30 * time.Second, `"30"`: 30 * time.Second, `30000`: 30 * time.Second,
-		`0.5`: 500 * time.Millisecond, `0`: time.Minute, `null`: time.Minute, `""`: time.Minute,
-	} {
-		got, err := durationOf(decode[mcp.Timeout](t, source))
-		require.NoError(t, err, source)
-		assert.Equal(t, want, got, source)
 	}
 }
 

@@ -12,6 +12,7 @@ import (
 	"slices"
 	"sync"
 
+	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/toolset"
 	"github.com/keel-agents/keel/tools/mcp"
 )
@@ -32,35 +33,6 @@ type Options struct {
 	// OnChange is called after tools or states change, perhaps once for several
 	// changes. Calls come one at a time, and may use any method but Close.
 	OnChange func()
-}
-
-// State is where a server is in its life.
-type State string
-
-// The states of a server.
-const (
-	// Starting lasts until the first attempt to connect has succeeded or failed.
-	Starting State = "starting"
-	Up       State = "up"
-	// Down servers are tried again, at ever longer intervals.
-	Down     State = "down"
-	Disabled State = "disabled"
-)
-
-// Status describes a server. It holds no secret.
-type Status struct {
-	Name  string `json:"name"`
-	State State  `json:"state"`
-	// Transport is stdio, http or sse.
-	Transport string `json:"transport"`
-	// Prefix begins the name of each of its tools, and of no other server's.
-	Prefix string `json:"prefix"`
-	// Tools is the sorted names that it has in the registry, or had when it was last up.
-	Tools []string `json:"tools,omitempty"`
-	// Error is why it was last down.
-	Error string `json:"error,omitempty"`
-	// Restarts counts the times that it was lost after being up.
-	Restarts int `json:"restarts"`
 }
 
 // Manager keeps servers connected. It is safe for concurrent use.
@@ -148,11 +120,11 @@ func (m *Manager) Remove(name string) error {
 	return nil
 }
 
-// Wait returns when no server is [Starting], or when ctx ends.
+// Wait returns when no server is starting, or when ctx ends.
 func (m *Manager) Wait(ctx context.Context) {
 	m.await(ctx, func() bool {
 		for _, s := range m.servers {
-			if s.status.State == Starting {
+			if s.status.State == events.ServerStarting {
 				return false
 			}
 		}
@@ -161,10 +133,10 @@ func (m *Manager) Wait(ctx context.Context) {
 }
 
 // Status describes the servers, sorted by name.
-func (m *Manager) Status() []Status {
+func (m *Manager) Status() []events.ServerStatus {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	all := make([]Status, 0, len(m.servers))
+	all := make([]events.ServerStatus, 0, len(m.servers))
 	for _, name := range slices.Sorted(maps.Keys(m.servers)) {
 		status := m.servers[name].status
 		status.Tools = slices.Clone(status.Tools)

@@ -20,9 +20,9 @@ import (
 func TestToolsFollowTheirHints(t *testing.T) {
 	r := newRig(t)
 	config := program("sdk")
-	config.Timeout, config.ExcludeTools = "45", []string{"flood"}
-	assert.Equal(t, mcpclient.Status{
-		Name: "s", State: mcpclient.Up, Transport: "stdio", Prefix: "s__",
+	config.Timeout, config.ExcludeTools = 45*time.Second, []string{"flood"}
+	assert.Equal(t, events.ServerStatus{
+		Name: "s", State: events.ServerUp, Transport: "stdio", Prefix: "s__",
 		Tools: []string{"s__change", "s__crash", "s__daemon", "s__echo", "s__hang", "s__surroundings"},
 	}, r.up(config))
 
@@ -56,7 +56,7 @@ func TestAChangedListIsFollowed(t *testing.T) {
 	r := newRig(t)
 	r.up(program("sdk"))
 	r.call(r.tool("s__change"), "{}")
-	r.await(func(s mcpclient.Status) bool {
+	r.await(func(s events.ServerStatus) bool {
 		return slices.Contains(s.Tools, "s__new_tool") && !slices.Contains(s.Tools, "s__change")
 	})
 	assert.Equal(t, "new", r.call(r.tool("s__new_tool"), "{}"))
@@ -102,8 +102,8 @@ func TestAServerThatStaysDown(t *testing.T) {
 	require.NoError(t, os.WriteFile(broken, nil, 0o600))
 	_, _ = r.try(r.tool("s__crash"), "{}")
 
-	r.await(func(s mcpclient.Status) bool {
-		return s.State == mcpclient.Down && s.Error == "it ended (exit code 3); it had printed: Error: bad key [redacted]"
+	r.await(func(s events.ServerStatus) bool {
+		return s.State == events.ServerDown && s.Error == "it ended (exit code 3); it had printed: Error: bad key [redacted]"
 	})
 	assert.Empty(t, r.registry.All())
 	assert.Contains(t, r.Status()[0].Tools, "s__echo")
@@ -112,7 +112,7 @@ func TestAServerThatStaysDown(t *testing.T) {
 	assert.ErrorContains(t, err, "the MCP server s is down")
 
 	require.NoError(t, os.Remove(broken))
-	r.await(func(s mcpclient.Status) bool { return s.State == mcpclient.Up })
+	r.await(func(s events.ServerStatus) bool { return s.State == events.ServerUp })
 	r.call(echo, "{}")
 }
 
@@ -140,14 +140,14 @@ func TestBrokenServersHoldUpNoOther(t *testing.T) {
 	r := newRig(t)
 	require.NoError(t, r.Add("silent", program("silent")))
 	require.NoError(t, r.Add("missing", mcp.Config{Command: "no-such-program"}))
-	require.NoError(t, r.Add("off", mcp.Config{Command: "no-such-program", Enabled: new(false)}))
+	require.NoError(t, r.Add("off", mcp.Config{Command: "no-such-program", Disabled: true}))
 	require.NoError(t, r.Add("good", program("sdk")))
-	r.await(func(s mcpclient.Status) bool { return s.Name == "good" && s.State == mcpclient.Up })
+	r.await(func(s events.ServerStatus) bool { return s.Name == "good" && s.State == events.ServerUp })
 	r.call(r.tool("good__echo"), "{}")
 
 	status := r.Status()
 	assert.Contains(t, status[1].Error, "no-such-program: executable file not found")
-	assert.Equal(t, []mcpclient.State{mcpclient.Down, mcpclient.Disabled, mcpclient.Starting}, []mcpclient.State{status[1].State, status[2].State, status[3].State})
+	assert.Equal(t, []events.ServerState{events.ServerDown, events.ServerDisabled, events.ServerStarting}, []events.ServerState{status[1].State, status[2].State, status[3].State})
 }
 
 func TestASilentServerIsGivenUpOn(t *testing.T) {

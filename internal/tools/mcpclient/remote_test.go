@@ -12,7 +12,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/keel-agents/keel/internal/tools/mcpclient"
+	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/tools"
 	"github.com/keel-agents/keel/tools/mcp"
 )
@@ -80,7 +80,7 @@ func TestRemoteServers(t *testing.T) {
 			assert.False(t, echo.Spec().OnHost)
 			assert.Equal(t, `{"a":1}`, r.call(echo, `{"a":1}`))
 			r.call(r.tool("s__change"), "{}")
-			r.await(func(s mcpclient.Status) bool { return slices.Contains(s.Tools, "s__new_tool") })
+			r.await(func(s events.ServerStatus) bool { return slices.Contains(s.Tools, "s__new_tool") })
 
 			site.kill()
 			_, err := r.try(echo, "{}")
@@ -88,7 +88,7 @@ func TestRemoteServers(t *testing.T) {
 			_, err = r.try(echo, "{}") // The first may have been sent on a connection that was closing.
 			assert.ErrorIs(t, err, tools.ErrNotBegun)
 			assert.NotContains(t, err.Error(), "hunter2")
-			r.await(func(s mcpclient.Status) bool { return s.State == mcpclient.Down })
+			r.await(func(s events.ServerStatus) bool { return s.State == events.ServerDown })
 			assert.NotContains(t, r.Status()[0].Error, "hunter2")
 		})
 	}

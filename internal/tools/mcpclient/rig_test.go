@@ -9,6 +9,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/tools/mcpclient"
 	"github.com/keel-agents/keel/internal/toolset"
 	"github.com/keel-agents/keel/tools"
@@ -25,7 +26,7 @@ type rig struct {
 
 	mu sync.Mutex
 	// announced is the statuses at the last OnChange.
-	announced []mcpclient.Status
+	announced []events.ServerStatus
 }
 
 func newRig(t *testing.T) *rig {
@@ -43,22 +44,22 @@ func newRig(t *testing.T) *rig {
 }
 
 // start adds the server s, and returns how its first attempt went.
-func (r *rig) start(config mcp.Config) mcpclient.Status {
+func (r *rig) start(config mcp.Config) events.ServerStatus {
 	r.t.Helper()
 	require.NoError(r.t, r.Add("s", config))
 	r.Wait(r.t.Context())
 	return r.Status()[0]
 }
 
-func (r *rig) up(config mcp.Config) mcpclient.Status {
+func (r *rig) up(config mcp.Config) events.ServerStatus {
 	r.t.Helper()
 	status := r.start(config)
-	require.Equal(r.t, mcpclient.Up, status.State, status.Error)
+	require.Equal(r.t, events.ServerUp, status.State, status.Error)
 	return status
 }
 
 // await waits for OnChange to show the first server in some condition.
-func (r *rig) await(condition func(mcpclient.Status) bool) {
+func (r *rig) await(condition func(events.ServerStatus) bool) {
 	r.t.Helper()
 	require.EventuallyWithT(r.t, func(t *assert.CollectT) {
 		r.mu.Lock()

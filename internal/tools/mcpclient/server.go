@@ -10,6 +10,7 @@ import (
 
 	sdk "github.com/modelcontextprotocol/go-sdk/mcp"
 
+	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/bus"
 	"github.com/keel-agents/keel/internal/text"
 	"github.com/keel-agents/keel/tools/mcp"
@@ -34,7 +35,7 @@ type server struct {
 	done chan struct{}
 
 	// The manager's lock guards the rest. Only run writes status, so it may read it without.
-	status Status
+	status events.ServerStatus
 	// link is nil unless the server is up.
 	link       *link
 	registered []*tool
@@ -52,10 +53,10 @@ func newServer(m *Manager, name string, config mcp.Config) (*server, error) {
 	s := &server{
 		settings: settings, manager: m, name: name, prefix: prefix,
 		redactor: settings.redactor(m.opts.Env), log: m.opts.Logger.With("mcp", name), done: make(chan struct{}),
-		status: Status{Name: name, State: Starting, Transport: settings.transports[0], Prefix: prefix},
+		status: events.ServerStatus{Name: name, State: events.ServerStarting, Transport: settings.transports[0], Prefix: prefix},
 	}
 	if s.disabled {
-		s.status.State = Disabled
+		s.status.State = events.ServerDisabled
 	}
 	return s, nil
 }
@@ -118,7 +119,7 @@ func (s *server) cameUp(l *link, offered []*sdk.Tool) {
 	next := s.adopt(offered)
 	s.update(func() {
 		s.register(next)
-		s.link, s.status.State, s.status.Transport, s.status.Tools = l, Up, l.transport, nil
+		s.link, s.status.State, s.status.Transport, s.status.Tools = l, events.ServerUp, l.transport, nil
 		for _, t := range s.registered {
 			s.status.Tools = append(s.status.Tools, t.spec.Name)
 		}
@@ -128,16 +129,16 @@ func (s *server) cameUp(l *link, offered []*sdk.Tool) {
 
 func (s *server) wentDown(err error) {
 	reason := s.describe(err)
-	if s.status.State == Down && s.status.Error == reason {
+	if s.status.State == events.ServerDown && s.status.Error == reason {
 		return
 	}
 	s.update(func() {
 		s.log.Warn("an MCP server is down", "error", reason)
-		if s.status.State == Up {
+		if s.status.State == events.ServerUp {
 			s.status.Restarts++
 		}
 		s.register(nil)
-		s.link, s.status.State, s.status.Error = nil, Down, reason
+		s.link, s.status.State, s.status.Error = nil, events.ServerDown, reason
 	})
 }
 
