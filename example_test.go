@@ -56,8 +56,8 @@ func startRuntime() (url string, stop func()) {
 	store, _ := os.MkdirTemp("", "keel")
 	h, err := host.Start(context.Background(), host.Options{
 		Data: store, Listen: "127.0.0.1:0",
-		Services: []providers.Service{{Name: "demo", Provider: scripted.New(scripted.Say("It arrives on Tuesday."))}},
-		Agents:   []agents.Agent{{Name: "support", Model: "demo/script"}},
+		Providers: []providers.Service{{Name: "demo", Provider: scripted.New(scripted.Say("It arrives on Tuesday."))}},
+		Agents:    []agents.Agent{{Name: "support", Model: "demo/script"}},
 	})
 	if err != nil {
 		log.Panic(err)

@@ -260,8 +260,14 @@ type Source string
 
 // The sources of an [Error].
 const (
-	SourcePrompt   Source = "prompt"
+	// SourcePrompt means that the prompt was refused.
+	SourcePrompt Source = "prompt"
+	// SourceProvider means that no model gave an answer that could be used.
 	SourceProvider Source = "provider"
-	SourceMemory   Source = "memory"
-	SourceEngine   Source = "engine"
+	// SourceMemory means that the request does not fit the model's window.
+	SourceMemory Source = "memory"
+	// SourceTool is reserved. A tool's failure goes to the model, and so far ends no run.
+	SourceTool Source = "tool"
+	// SourceEngine means that Keel itself could not go on, as with a full or damaged store.
+	SourceEngine Source = "engine"
 )

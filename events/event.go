@@ -11,9 +11,9 @@ import (
 
 // Ref names a run and the session that it belongs to.
 type Ref struct {
-	Agent   string
-	Session string
-	Run     string
+	Agent   string `json:"agent"`
+	Session string `json:"session"`
+	Run     string `json:"run"`
 }
 
 // Event is one thing that happened in a run. Its JSON form is a CloudEvent.

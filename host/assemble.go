@@ -21,7 +21,7 @@ import (
 func (o Options) parts() assemble.Parts {
 	return assemble.Parts{
 		Config: o.Config, Workspace: o.Workspace,
-		Services: o.Services, Models: o.Models, Tools: o.Tools, MCP: o.MCP, Agents: o.Agents, Skills: o.Skills,
+		Providers: o.Providers, Models: o.Models, Tools: o.Tools, MCP: o.MCP, Agents: o.Agents, Skills: o.Skills,
 	}
 }
 

@@ -45,7 +45,7 @@ func referenceRuns(b *testing.B, flushEvery time.Duration, atOnce int) {
 	}
 	h, err := host.Start(b.Context(), host.Options{
 		Data: b.TempDir(), Sync: flushEvery,
-		Services: []providers.Service{{Name: "fake", Provider: scripted.New(
+		Providers: []providers.Service{{Name: "fake", Provider: scripted.New(
 			scripted.Call("echo", `{"text":"hello 0"}`), scripted.Call("echo", `{"text":"hello 1"}`),
 			scripted.Call("echo", `{"text":"hello 2"}`), scripted.Say(want.String()))}},
 		Tools: []tools.Tool{tools.Func("echo", "Repeats text.",

@@ -27,10 +27,10 @@ func Example() {
 	store, _ := os.MkdirTemp("", "keel")
 	defer os.RemoveAll(store)
 	h, err := host.Start(context.Background(), host.Options{
-		Data:     store,
-		Services: []providers.Service{{Name: "demo", Provider: model}},
-		Tools:    []tools.Tool{weather},
-		Agents:   []agents.Agent{{Name: "forecaster", Model: "demo/script", Permissions: may}},
+		Data:      store,
+		Providers: []providers.Service{{Name: "demo", Provider: model}},
+		Tools:     []tools.Tool{weather},
+		Agents:    []agents.Agent{{Name: "forecaster", Model: "demo/script", Permissions: may}},
 	})
 	if err != nil {
 		log.Panic(err)

@@ -54,7 +54,7 @@ func TestAnAnswerThatIsTooLargeFailsItsStep(t *testing.T) {
 	huge := scripted.New(func(providers.Request) events.LLMResponse {
 		return events.LLMResponse{Reasoning: strings.Repeat("x", events.MaxContent+1)}
 	})
-	r.startWith(oneAgent, host.Options{Services: []providers.Service{{Name: "main", Provider: huge}}})
+	r.startWith(oneAgent, host.Options{Providers: []providers.Service{{Name: "main", Provider: huge}}})
 	assert.ErrorContains(t, r.ask("default", "go").Error, "the limit is 32 MiB")
 }
 

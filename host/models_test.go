@@ -237,7 +237,7 @@ func TestCustomProvidersMiddlewareAndDirectCalls(t *testing.T) {
 		})
 	}
 	r.startWith("agents: {default: {model: mine/fine}, faulty: {model: mine/faulty}}", host.Options{
-		Services: []providers.Service{{Name: "mine", Provider: custom}}, ModelMiddleware: []providers.Middleware{signing},
+		Providers: []providers.Service{{Name: "mine", Provider: custom}}, ModelMiddleware: []providers.Middleware{signing},
 	})
 	assert.Contains(t, r.ask("faulty", "go").Error.Message, "the provider panicked: boom")
 	assert.Equal(t, "fine signed", r.ask("default", "go").Output)

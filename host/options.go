@@ -26,14 +26,14 @@ type Options struct {
 	// config's folder, and without a config they have none.
 	Workspace string
 
-	// Services, Models, Tools, MCP and Agents add to the config's, and replace any
+	// Providers, Models, Tools, MCP and Agents add to the config's, and replace any
 	// of the same name. With no agent from either, there is one named "default",
 	// which may use every tool, skill and MCP server.
-	Services []providers.Service
-	Models   []providers.Model
-	Tools    []tools.Tool
-	MCP      map[string]mcp.Config
-	Agents   []agents.Agent
+	Providers []providers.Service
+	Models    []providers.Model
+	Tools     []tools.Tool
+	MCP       map[string]mcp.Config
+	Agents    []agents.Agent
 	// Skills adds to those found under the config's skills.paths, which by default
 	// is the folder "skills" beside the config, or in Workspace.
 	Skills []skills.Skill

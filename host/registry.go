@@ -40,7 +40,7 @@ type Registry[T any] struct {
 func (h *Host) Providers() Registry[providers.Service] {
 	return Registry[providers.Service]{
 		host: h, kind: "provider", name: func(s providers.Service) string { return s.Name },
-		fromGo: func(p *assemble.Parts) *[]providers.Service { return &p.Services }, list: h.models.AllServices,
+		fromGo: func(p *assemble.Parts) *[]providers.Service { return &p.Providers }, list: h.models.AllServices,
 	}
 }
 

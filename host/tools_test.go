@@ -90,7 +90,7 @@ func TestImageToolsExistOnlyForModelsThatCanUseThem(t *testing.T) {
     permissions: {tools: {allow: ["*"]}}
 models:
   eyes: {provider: main, vision: true}
-`, host.Options{Services: []providers.Service{{Name: "brush", Provider: painter{picture: picture.Bytes()}}}})
+`, host.Options{Providers: []providers.Service{{Name: "brush", Provider: painter{picture: picture.Bytes()}}}})
 
 	assert.NotSubset(t, r.offered("default"), []string{"view_image"})
 	assert.NotSubset(t, r.offered("default"), []string{"generate_image"})

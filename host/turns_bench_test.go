@@ -23,10 +23,10 @@ import (
 // another. They take turns, so that whatever else the machine does falls on both.
 func BenchmarkTurnCost(b *testing.B) {
 	h := hosttest.Start(b, host.Options{
-		Services: []providers.Service{{Name: "fake", Provider: scripted.New(scripted.Call("look", "{}"), scripted.Say("Here it is."))}},
-		Models:   []providers.Model{{Name: "small", Provider: "fake", ID: "m", ContextWindow: 8000}},
-		Tools:    []tools.Tool{tool("look", func(context.Context, tools.Call) (string, error) { return strings.Repeat("found ", 100), nil })},
-		Agents:   []agents.Agent{{Name: "a", Model: "small", Permissions: agents.Permissions{Tools: agents.Rule{Allow: []string{"look"}}}}},
+		Providers: []providers.Service{{Name: "fake", Provider: scripted.New(scripted.Call("look", "{}"), scripted.Say("Here it is."))}},
+		Models:    []providers.Model{{Name: "small", Provider: "fake", ID: "m", ContextWindow: 8000}},
+		Tools:     []tools.Tool{tool("look", func(context.Context, tools.Call) (string, error) { return strings.Repeat("found ", 100), nil })},
+		Agents:    []agents.Agent{{Name: "a", Model: "small", Permissions: agents.Permissions{Tools: agents.Rule{Allow: []string{"look"}}}}},
 	})
 	talk := func(session string, turns int) time.Duration {
 		began := time.Now()

@@ -67,7 +67,7 @@ func (a *app) attend(ctx context.Context, client *keel.Client, ref events.Ref, d
 	case !detach:
 		return a.dialog(client).Attend(ctx, ref.Run)
 	case a.json:
-		cli.PrintJSON(os.Stdout, map[string]string{"run": ref.Run, "agent": ref.Agent, "session": ref.Session})
+		cli.PrintJSON(os.Stdout, ref)
 	default:
 		fmt.Println(ref.Run)
 	}

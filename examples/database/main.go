@@ -57,7 +57,7 @@ func run(ctx context.Context, dir, path string, questions []string) error {
 	}
 	defer r.db.Close()
 	h, err := host.Start(ctx, host.Options{
-		Data: filepath.Join(dir, "store"), Logger: demo.Logger(), Services: demo.Services(scripted.React(offline)),
+		Data: filepath.Join(dir, "store"), Logger: demo.Logger(), Providers: demo.Providers(scripted.React(offline)),
 		Tools: databaseTools(r),
 		Agents: []agents.Agent{{
 			Name: "analyst", Model: demo.Model(), MaxSteps: 10,

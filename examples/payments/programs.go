@@ -21,7 +21,7 @@ import (
 // It serves until its standard input closes, and so never outlives the example.
 func serveKeel(url, config string) error {
 	h, err := host.Start(context.Background(), host.Options{
-		NATS: url, Config: config, Logger: demo.Logger(), Services: demo.Services(scripted.React(offline)),
+		NATS: url, Config: config, Logger: demo.Logger(), Providers: demo.Providers(scripted.React(offline)),
 	})
 	if err != nil {
 		return err

@@ -30,7 +30,7 @@ func run(ctx context.Context, dir string) error {
 	}
 	h, err := host.Start(ctx, host.Options{
 		Config: filepath.Join(dir, "project", "keel.yaml"), Data: filepath.Join(dir, "store"), HTTP: "127.0.0.1:0",
-		Logger: demo.Logger(), Services: demo.Services(scripted.React(offline)),
+		Logger: demo.Logger(), Providers: demo.Providers(scripted.React(offline)),
 	})
 	if err != nil {
 		return err

@@ -40,7 +40,7 @@ func main() { demo.Main(run) }
 func run(ctx context.Context, dir string) error {
 	everything := agents.Rule{Allow: []string{"*"}}
 	h, err := host.Start(ctx, host.Options{
-		Data: dir, Logger: demo.Logger(), Services: demo.Services(scripted.React(offline)),
+		Data: dir, Logger: demo.Logger(), Providers: demo.Providers(scripted.React(offline)),
 		Tools: []tools.Tool{tools.Func("weather", "Gives today's forecast for a city.", weather, tools.Idempotent())},
 		Skills: []skills.Skill{{
 			ID: "umbrella", Description: "Says whether to take an umbrella.",

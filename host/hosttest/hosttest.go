@@ -64,7 +64,7 @@ func Check(t testing.TB, opts host.Options, pattern string) {
 		t.Fatalf("no saved run matches %s; kctl replay --json saves one", pattern)
 	}
 	today, err := assemble.Today(assemble.Parts{
-		Config: opts.Config, Workspace: opts.Workspace, Services: opts.Services, Models: opts.Models,
+		Config: opts.Config, Workspace: opts.Workspace, Providers: opts.Providers, Models: opts.Models,
 		Tools: opts.Tools, MCP: opts.MCP, Agents: opts.Agents, Skills: opts.Skills,
 	})
 	if err != nil {

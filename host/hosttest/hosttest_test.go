@@ -31,7 +31,7 @@ func TestTheKeysAtHandChangeNoSavedRun(t *testing.T) {
 		t.Setenv(key+"_API_KEY", "")
 	}
 	t.Setenv("ANTHROPIC_API_KEY", "unused")
-	opts := host.Options{Services: []providers.Service{{Name: "anthropic", Provider: scripted.New(scripted.Say("hello"))}}}
+	opts := host.Options{Providers: []providers.Service{{Name: "anthropic", Provider: scripted.New(scripted.Say("hello"))}}}
 	file, err := os.Create(filepath.Join(t.TempDir(), "hello.jsonl"))
 	require.NoError(t, err)
 	_, err = hosttest.Run(t, hosttest.Start(t, opts), "", keel.Prompt{Text: "hi"}).WriteTo(file)
@@ -44,9 +44,9 @@ func TestTheKeysAtHandChangeNoSavedRun(t *testing.T) {
 
 func TestASavedRunIsARegressionTest(t *testing.T) {
 	opts := host.Options{
-		Services: []providers.Service{{Name: "fake", Provider: scripted.New(scripted.Call("refund", "{}"), scripted.Say("{{result}}"))}},
-		Tools:    []tools.Tool{tools.Func("refund", "Refunds.", func(context.Context, tools.Call, struct{}) (string, error) { return "done", nil })},
-		Agents:   []agents.Agent{{Name: "a", Model: "fake/m", Permissions: agents.Permissions{Tools: agents.Rule{Allow: []string{"refund"}}}}},
+		Providers: []providers.Service{{Name: "fake", Provider: scripted.New(scripted.Call("refund", "{}"), scripted.Say("{{result}}"))}},
+		Tools:     []tools.Tool{tools.Func("refund", "Refunds.", func(context.Context, tools.Call, struct{}) (string, error) { return "done", nil })},
+		Agents:    []agents.Agent{{Name: "a", Model: "fake/m", Permissions: agents.Permissions{Tools: agents.Rule{Allow: []string{"refund"}}}}},
 	}
 	file, err := os.Create(filepath.Join(t.TempDir(), "refund.jsonl"))
 	require.NoError(t, err)

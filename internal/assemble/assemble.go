@@ -26,7 +26,7 @@ import (
 type Parts struct {
 	Config    string
 	Workspace string
-	Services  []providers.Service
+	Providers []providers.Service
 	Models    []providers.Model
 	Tools     []tools.Tool
 	MCP       map[string]mcp.Config

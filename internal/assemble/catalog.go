@@ -59,7 +59,7 @@ func (a Assembly) models() (*modelset.Registry, error) {
 		}
 		errs = append(errs, a.File.At("providers."+name+key, err))
 	}
-	for _, s := range a.Services {
+	for _, s := range a.Providers {
 		errs = append(errs, registry.AddService(s))
 	}
 	if err := errors.Join(errs...); err != nil {

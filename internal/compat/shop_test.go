@@ -41,7 +41,7 @@ func shop(data string) host.Options {
 	}
 	return host.Options{
 		Data: data, Logger: slog.New(slog.DiscardHandler), Tools: []tools.Tool{refund},
-		Services: []providers.Service{
+		Providers: []providers.Service{
 			{Name: "refunds", Provider: scripted.New(scripted.Call("refund", `{"amount": 80}`), scripted.Say("Done: {{result}}"))},
 			{Name: "recites", Provider: scripted.New(recite)},
 		},

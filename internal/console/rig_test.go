@@ -54,7 +54,7 @@ func newRig(t *testing.T, token string) *rig {
 	}
 	r.opts = host.Options{
 		Config: write("keel.yaml", shopConfig), Data: filepath.Join(dir, ".keel"), Sync: time.Minute, HTTP: address, HTTPToken: token,
-		Services: []providers.Service{{Name: "demo", Provider: providers.Func(r.generate)}}, Tools: r.tools(),
+		Providers: []providers.Service{{Name: "demo", Provider: providers.Func(r.generate)}}, Tools: r.tools(),
 		Logger: slog.New(slog.NewTextHandler(t.Output(), &slog.HandlerOptions{Level: slog.LevelError})),
 	}
 	r.start()

@@ -61,7 +61,7 @@ func readPrompt(w http.ResponseWriter, r *http.Request) (p keel.Prompt, err erro
 
 func writeAccepted(w http.ResponseWriter, ref events.Ref) error {
 	w.Header().Set("Location", "/v1/runs/"+ref.Run)
-	return writeJSON(w, http.StatusAccepted, map[string]string{"run": ref.Run, "agent": ref.Agent, "session": ref.Session})
+	return writeJSON(w, http.StatusAccepted, ref)
 }
 
 func control(send func(ctx context.Context, run string, v keel.Verdict) error) handler {

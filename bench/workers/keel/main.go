@@ -45,7 +45,7 @@ func start(ctx context.Context, setup work.Setup) (work.System, error) {
 		HTTP:   "127.0.0.1:0",
 		Logger: slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: slog.LevelWarn})),
 		Tools:  []tools.Tool{echo},
-		Services: []providers.Service{
+		Providers: []providers.Service{
 			{Name: "instant", Provider: providers.Func(w.generate)},
 			{Name: "paced", Provider: &w.stage},
 		},

@@ -48,9 +48,9 @@ func Logger() *slog.Logger {
 // Model is $MODEL, or else the example's offline one.
 func Model() string { return cmp.Or(os.Getenv("MODEL"), "demo/offline") }
 
-// Services returns the provider "demo", and "local" if $MODEL_URL names a server.
+// Providers returns the provider "demo", and "local" if $MODEL_URL names a server.
 // Keel itself adds each vendor whose key is in the environment.
-func Services(offline providers.Provider) []providers.Service {
+func Providers(offline providers.Provider) []providers.Service {
 	services := []providers.Service{{Name: "demo", Provider: offline}}
 	if url := os.Getenv("MODEL_URL"); url != "" {
 		services = append(services, providers.Service{Name: "local", Provider: openaichat.New(providers.Endpoint{BaseURL: url})})
