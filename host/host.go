@@ -24,7 +24,6 @@ import (
 	"github.com/keel-agents/keel/internal/bus/embedded"
 	"github.com/keel-agents/keel/internal/config"
 	"github.com/keel-agents/keel/internal/engine"
-	"github.com/keel-agents/keel/internal/kv"
 	"github.com/keel-agents/keel/internal/modelset"
 	"github.com/keel-agents/keel/internal/skillset"
 	"github.com/keel-agents/keel/internal/telemetry"
@@ -124,14 +123,6 @@ func (h *Host) start(ctx context.Context) (err error) {
 	return nil
 }
 
-// shareFlushes has the embedded server flush many writes as one, if it would otherwise flush each.
-func (h *Host) shareFlushes(ctx context.Context) error {
-	if h.server == nil || h.opts.Sync > 0 {
-		return nil
-	}
-	return kv.New(h.bus).ShareFlushes(ctx, h.server.PrepareBatches)
-}
-
 func (h *Host) startWorker(ctx context.Context) (err error) {
 	id := rand.Text()
 	if h.server != nil {
@@ -143,16 +134,6 @@ func (h *Host) startWorker(ctx context.Context) (err error) {
 		AddWait: triggers.AddWait, Reload: h.reload,
 		Observer: h.telemetry,
 	})
-	return err
-}
-
-func (h *Host) startTriggers(ctx context.Context) (err error) {
-	if h.opts.has(RoleTriggers) {
-		h.triggers, err = triggers.Start(context.WithoutCancel(ctx), triggers.Options{
-			Bus: h.bus, Replicas: h.opts.Replicas, Logger: h.log, Deliver: h.worker.Deliver,
-		})
-		h.setTriggers(h.inForce)
-	}
 	return err
 }
 

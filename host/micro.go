@@ -4,6 +4,8 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
+	"strconv"
+	"strings"
 	"sync"
 
 	"github.com/nats-io/nats.go"
@@ -69,4 +71,23 @@ func (s *microService) stop() {
 	s.end()
 	s.mu.Unlock()
 	s.calls.Wait()
+}
+
+// about is what kctl doctor, or any NATS tool, learns of the host.
+func (h *Host) about() map[string]string {
+	var roles []string
+	for _, role := range []Role{RoleAgents, RoleTools, RoleTriggers} {
+		if h.opts.has(role) {
+			roles = append(roles, string(role))
+		}
+	}
+	about := map[string]string{bus.AboutRoles: strings.Join(roles, ","), bus.AboutMaxStore: strconv.FormatInt(h.maxStore(), 10)}
+	switch {
+	case h.server == nil:
+	case h.opts.Sync == 0:
+		about[bus.AboutSync] = "always"
+	default:
+		about[bus.AboutSync] = h.opts.Sync.String()
+	}
+	return about
 }

@@ -4,12 +4,10 @@ import (
 	"context"
 	"errors"
 	"os"
-	"slices"
 	"time"
 
 	"github.com/keel-agents/keel/internal/assemble"
 	"github.com/keel-agents/keel/internal/config"
-	"github.com/keel-agents/keel/skills"
 )
 
 const (
@@ -112,28 +110,5 @@ func (h *Host) watch(ctx context.Context) {
 		h.skills.Refresh()
 		changed = h.skills.Changed()
 		h.rearm()
-	}
-}
-
-// rearm holds no lock that a trigger needs to finish what it is delivering.
-func (h *Host) rearm() {
-	h.armed.Lock()
-	defer h.armed.Unlock()
-	h.setTriggers(h.assembly())
-}
-
-func (h *Host) setTriggers(inForce assemble.Assembly) {
-	if h.triggers == nil {
-		return
-	}
-	index := h.skills.Snapshot()
-	var waitOn []string
-	for _, agent := range inForce.Declared() {
-		waitOn = append(waitOn, agent.WaitOn...)
-	}
-	if index != h.armed.index || !slices.Equal(waitOn, h.armed.waitOn) {
-		h.armed.index, h.armed.waitOn = index, waitOn
-		inForce.WarnOfTriggers(h.log, index)
-		h.triggers.Set(index.Find(skills.Query{}), waitOn)
 	}
 }

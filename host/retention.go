@@ -11,9 +11,7 @@ import (
 func (h *Host) keepPruning(ctx context.Context) {
 	var pruned time.Time
 	for bus.Pause(ctx, watchEvery) == nil {
-		h.reloading.Lock()
-		retention := h.inForce.File.Retention
-		h.reloading.Unlock()
+		retention := h.assembly().File.Retention
 		if retention <= 0 || time.Since(pruned) < min(retention/10, time.Minute) {
 			continue
 		}
