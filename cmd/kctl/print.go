@@ -7,6 +7,7 @@ import (
 	"text/tabwriter"
 
 	"github.com/keel-agents/keel/internal/cli"
+	"github.com/keel-agents/keel/internal/text"
 )
 
 // list is how a command shows its items to people.
@@ -34,4 +35,29 @@ func (l list[T]) print(items []T, asJSON bool) error {
 		}
 	}
 	return table.Flush()
+}
+
+// receipt names what a request changed.
+type receipt struct {
+	Run    string `json:"run,omitempty"`
+	CallID string `json:"call_id,omitempty"`
+	Name   string `json:"name,omitempty"`
+	OK     bool   `json:"ok"`
+}
+
+// confirm says that a request was carried out.
+func (a *app) confirm(did string, r receipt) {
+	if r.OK = true; a.json {
+		cli.PrintJSON(a.console.Out, r)
+	} else {
+		fmt.Fprintln(a.console.Out, did, text.Line(r.Run+" "+r.CallID+" "+r.Name, 200))
+	}
+}
+
+// printer returns the one for people, unless --json is set.
+func (a *app) printer(forPeople cli.Printer) cli.Printer {
+	if a.json {
+		return cli.JSONLines(os.Stdout)
+	}
+	return forPeople
 }
