@@ -2,6 +2,7 @@ package main
 
 import (
 	"cmp"
+	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -11,6 +12,7 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/tidwall/gjson"
 
+	"github.com/keel-agents/keel"
 	"github.com/keel-agents/keel/internal/config"
 	"github.com/keel-agents/keel/internal/text"
 	"github.com/keel-agents/keel/internal/yamledit"
@@ -20,14 +22,16 @@ import (
 type agentsFile struct {
 	*app
 	path string
+	live bool
 }
 
 func (a *app) agents() *cobra.Command {
 	f := &agentsFile{app: a}
 	cmd := &cobra.Command{
 		Use:   "agents",
-		Short: "List, show and edit the agents in keel.yaml, with no runtime",
+		Short: "List, show and edit the agents in keel.yaml, with no runtime; or list those that run",
 		Example: `  kctl agents
+  kctl agents --live
   kctl agents add support model=main/some-id system="You answer order questions."
   kctl agents set support permissions.tools.allow=read_file,ls budget.tokens=50000
   kctl agents rm support`,
@@ -35,8 +39,11 @@ func (a *app) agents() *cobra.Command {
 		RunE: f.list,
 	}
 	cmd.PersistentFlags().StringVar(&f.path, "config", cmp.Or(configPath(""), config.DefaultPath), "the config `file`")
-	cmd.AddCommand(f.add(), f.set(), f.remove(),
-		&cobra.Command{Use: "list", Short: "List the agents", Example: "  kctl agents list --json", Args: cobra.NoArgs, RunE: f.list},
+	listing := &cobra.Command{Use: "list", Short: "List the agents", Example: "  kctl agents list --json", Args: cobra.NoArgs, RunE: f.list}
+	for _, lists := range []*cobra.Command{cmd, listing} {
+		lists.Flags().BoolVar(&f.live, "live", false, "list the agents that live processes run, and read no config")
+	}
+	cmd.AddCommand(f.add(), f.set(), f.remove(), listing,
 		&cobra.Command{Use: "show NAME", Short: "Print an agent as it is written", Example: "  kctl agents show support", Args: cobra.ExactArgs(1), RunE: f.show})
 	return cmd
 }
@@ -50,7 +57,10 @@ func (f *agentsFile) read() (string, []config.WrittenAgent, error) {
 	return source, all, err
 }
 
-func (f *agentsFile) list(*cobra.Command, []string) error {
+func (f *agentsFile) list(cmd *cobra.Command, args []string) error {
+	if f.live {
+		return f.connected(f.listLive)(cmd, args)
+	}
 	_, all, err := f.read()
 	if err != nil {
 		return err
@@ -67,8 +77,22 @@ func (f *agentsFile) list(*cobra.Command, []string) error {
 			}
 			return row
 		},
-		none: "No agents in " + text.Line(f.path, 200) + ", so a runtime has only the default one; kctl agents add writes another.",
+		none: "No agents in " + text.Line(f.path, 200) + ", so a runtime here has only the default one. kctl agents add writes another, and --live lists those that run.",
 	}.print(objects, f.json)
+}
+
+func (a *app) listLive(ctx context.Context, client *keel.Client, _ []string) error {
+	all, err := client.Agents(ctx)
+	if err != nil {
+		return err
+	}
+	return list[keel.Agent]{
+		columns: []string{"AGENT", "HOSTS", "TOOLS"},
+		row: func(agent keel.Agent) []string {
+			return []string{text.Line(agent.Name, 64), cell(agent.Hosts, 40), cell(agent.Tools, 70)}
+		},
+		none: "No process runs an agent.",
+	}.print(all, a.json)
 }
 
 func (f *agentsFile) show(_ *cobra.Command, args []string) error {

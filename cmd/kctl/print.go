@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"fmt"
 	"os"
 	"strings"
@@ -35,6 +36,11 @@ func (l list[T]) print(items []T, asJSON bool) error {
 		}
 	}
 	return table.Flush()
+}
+
+// cell fits some names in a column.
+func cell(names []string, width int) string {
+	return cmp.Or(text.Line(strings.Join(names, ","), width), "-")
 }
 
 // receipt names what a request changed.

@@ -66,7 +66,7 @@ func (a *app) printSkills(found []skills.Skill, none string) error {
 	row := func(s skills.Skill) []string {
 		return []string{
 			text.Line(s.ID, 64), cmp.Or(text.Line(string(s.Trigger.Type), 20), "-"),
-			cmp.Or(text.Line(strings.Join(s.Tags, ","), 30), "-"), text.Line(s.Description, 70),
+			cell(s.Tags, 30), text.Line(s.Description, 70),
 		}
 	}
 	return list[skills.Skill]{columns: []string{"SKILL", "TRIGGER", "TAGS", "DESCRIPTION"}, row: row, none: none}.print(found, a.json)

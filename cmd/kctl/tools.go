@@ -1,10 +1,8 @@
 package main
 
 import (
-	"cmp"
 	"context"
 	"slices"
-	"strings"
 
 	"github.com/spf13/cobra"
 
@@ -37,6 +35,5 @@ func (a *app) tools() *cobra.Command {
 }
 
 func toolRow(t keel.Tool) []string {
-	names := func(all []string) string { return cmp.Or(text.Line(strings.Join(all, ","), 40), "-") }
-	return []string{text.Line(t.Name, 64), names(t.Hosts), names(t.Agents), text.Line(t.Description, 70)}
+	return []string{text.Line(t.Name, 64), cell(t.Hosts, 40), cell(t.Agents, 40), text.Line(t.Description, 70)}
 }

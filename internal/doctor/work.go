@@ -51,7 +51,7 @@ func (v *visit) checkRuns(ctx context.Context) error {
 		}
 		if stuck++; stuck <= mostListed {
 			v.say(Fail, fmt.Sprintf("%s has had no event for %s, since %s", id, time.Since(last.Event.Time).Round(time.Second), strings.TrimSpace(string(last.Event.Type())+" "+last.Event.Tool())),
-				"see that a runtime has its agent and tool (kctl agents, kctl tools), or kctl cancel "+id)
+				"see that a runtime has its agent and tool (kctl agents --live, kctl tools), or kctl cancel "+id)
 		}
 	}
 	if stuck > mostListed {

@@ -135,6 +135,8 @@ func TestKctlManagesMCPServersAndListsTools(t *testing.T) {
 	table, _ = r.do(0, "kctl", "tools", "--agent", "helper")
 	assert.Regexp(t, `notes__find +local +default,helper +Finds a note.`, table)
 	assert.Empty(t, listed[keel.Tool](r, "tools", "--agent", "nobody"))
+	table, _ = r.do(0, "kctl", "agents", "--live", "--config", "absent.yaml")
+	assert.Regexp(t, `(?s)default +local .*helper +local +\w`, table)
 	served := len(listed[keel.Tool](r, "tools"))
 
 	r.do(0, "kctl", "mcp", "remove", "notes")
