@@ -29,7 +29,7 @@ func (a *app) agents() *cobra.Command {
 	f := &agentsFile{app: a}
 	cmd := &cobra.Command{
 		Use:   "agents",
-		Short: "List, show and edit the agents in keel.yaml, with no runtime; or list those that run",
+		Short: "List, show and edit the agents in keel.yaml, or list those that run",
 		Example: `  kctl agents
   kctl agents --live
   kctl agents add support model=main/some-id system="You answer order questions."

@@ -10,6 +10,8 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/keel-agents/keel"
+	"github.com/keel-agents/keel/internal/cli"
+	"github.com/keel-agents/keel/internal/skillset"
 	"github.com/keel-agents/keel/internal/text"
 	"github.com/keel-agents/keel/skills"
 )
@@ -34,7 +36,8 @@ func (a *app) complete(cmd *cobra.Command) {
 	for name, complete := range map[string]cobra.CompletionFunc{
 		"agent":   a.fromServer(agentOffers),
 		"session": a.fromServer(sessionOffers),
-		"status":  cobra.FixedCompletions(statuses(), cobra.ShellCompDirectiveNoFileComp),
+		"status":  cli.Choices(statuses()...),
+		"trigger": cli.Choices(skillset.TriggerTypes()...),
 	} {
 		if cmd.LocalFlags().Lookup(name) != nil {
 			_ = cmd.RegisterFlagCompletionFunc(name, complete) // It fails only for a flag that is missing, or has one.
@@ -64,6 +67,10 @@ func (a *app) completeArgs(cmd *cobra.Command) cobra.CompletionFunc {
 		complete = a.fromServer(triggerOffers)
 	case kind == "ID" && cmd.Parent().Name() == "skills":
 		complete = a.fromServer(skillOffers)
+	case path == "kctl mcp remove":
+		complete = a.fromServer(serverOffers)
+	case kind == "NAME" && cmd.Parent().Name() == "agents" && cmd.Name() != "add":
+		complete = writtenAgents
 	default:
 		return cobra.NoFileCompletions
 	}
@@ -103,6 +110,22 @@ func offersOf[T any](items []T, describe func(T) offer) (offers []offer) {
 func agentOffers(ctx context.Context, client *keel.Client, _ *cobra.Command) ([]offer, error) {
 	all, err := client.Agents(ctx)
 	return offersOf(all, func(a keel.Agent) offer { return offer{name: a.Name} }), err
+}
+
+// writtenAgents completes from the config, which is what kctl agents edits.
+func writtenAgents(cmd *cobra.Command, _ []string, _ string) (names []string, _ cobra.ShellCompDirective) {
+	_, all, _ := (&agentsFile{path: cmd.Flag("config").Value.String()}).read() // A broken one offers what it can.
+	for _, agent := range all {
+		if plainName.MatchString(agent.Name) {
+			names = append(names, agent.Name)
+		}
+	}
+	return names, cobra.ShellCompDirectiveNoFileComp
+}
+
+func serverOffers(ctx context.Context, client *keel.Client, _ *cobra.Command) ([]offer, error) {
+	all, err := client.MCPServers(ctx)
+	return offersOf(all, func(s keel.MCPServer) offer { return offer{s.Name, string(s.State)} }), err
 }
 
 func approvalOffers(ctx context.Context, client *keel.Client, _ *cobra.Command) (offers []offer, _ error) {

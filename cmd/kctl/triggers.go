@@ -34,6 +34,7 @@ func (a *app) triggers() *cobra.Command {
 		}),
 	}
 	cmd.AddCommand(
+		&cobra.Command{Use: "list", Short: "List the triggers", Example: "  kctl triggers list", Args: cobra.NoArgs, RunE: cmd.RunE},
 		a.switchTrigger("pause", "Start no runs for a trigger, and keep its events", (*keel.Client).PauseTrigger),
 		a.switchTrigger("resume", "Go on from where a trigger was paused", (*keel.Client).ResumeTrigger),
 	)

@@ -39,6 +39,9 @@ Each flag has a twin in the environment or .env: --data is KEEL_DATA. Flags win.
 		},
 	}
 	f.register(root.Flags())
+	for name, words := range map[string][]string{"roles": allRoles(), "log-level": {"debug", "info", "warn", "error"}} {
+		_ = root.RegisterFlagCompletionFunc(name, cli.Choices(words...)) // It fails only for a flag that is missing.
+	}
 	os.Exit(cli.Main(root))
 }
 

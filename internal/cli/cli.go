@@ -9,6 +9,7 @@ import (
 	"os"
 	"os/signal"
 	"os/user"
+	"strings"
 	"syscall"
 
 	"github.com/spf13/cobra"
@@ -38,6 +39,8 @@ func Main(root *cobra.Command) int {
 	defer stop()
 	root.Version, root.SilenceErrors, root.SilenceUsage = keel.Version, true, true
 	addHelpers(root)
+	visit(root, explainArgs)
+	visit(root, completeFlags)
 	// Cobra checks the command, its flags and its arguments before this hook.
 	parsed := false
 	root.PersistentPreRun = func(*cobra.Command, []string) { parsed = true }
@@ -54,6 +57,26 @@ func Main(root *cobra.Command) int {
 		return 2
 	}
 	return 1
+}
+
+// explainArgs has a command show how it is called, where cobra would only count the arguments.
+func explainArgs(cmd *cobra.Command) {
+	if check := cmd.Args; check != nil {
+		cmd.Args = func(cmd *cobra.Command, args []string) error {
+			err := check(cmd, args)
+			if err != nil && strings.Contains(err.Error(), " arg(s), ") {
+				return fmt.Errorf("expected %s, and got %s", strings.TrimSuffix(cmd.UseLine(), " [flags]"), Count(len(args), "argument"))
+			}
+			return err
+		}
+	}
+}
+
+func visit(cmd *cobra.Command, do func(*cobra.Command)) {
+	do(cmd)
+	for _, sub := range cmd.Commands() {
+		visit(sub, do)
+	}
 }
 
 // UserName says who is at the terminal.

@@ -4,6 +4,7 @@ import (
 	"strings"
 
 	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
 )
 
 // addHelpers adds the commands completion and help. Cobra's own have no examples.
@@ -34,6 +35,28 @@ func addHelpers(root *cobra.Command) {
 	for _, cmd := range root.Commands() {
 		if cmd.Name() == "help" {
 			cmd.Example = "  " + root.Name() + " help completion"
+			cmd.Args = func(_ *cobra.Command, args []string) error { // Or an unknown topic would exit with 0.
+				_, _, err := root.Find(args)
+				return err
+			}
 		}
 	}
+}
+
+// Choices completes a flag that takes one of a few words.
+func Choices(words ...string) cobra.CompletionFunc {
+	return cobra.FixedCompletions(words, cobra.ShellCompDirectiveNoFileComp)
+}
+
+// completeFlags offers files only for the flags whose help says that they take one. A shell would for all.
+func completeFlags(cmd *cobra.Command) {
+	cmd.LocalFlags().VisitAll(func(flag *pflag.Flag) {
+		switch takes, _ := pflag.UnquoteUsage(flag); takes {
+		case "", "file":
+		case "folder":
+			_ = cobra.MarkFlagDirname(cmd.LocalFlags(), flag.Name) // It fails only for a flag that is missing.
+		default:
+			_ = cmd.RegisterFlagCompletionFunc(flag.Name, cobra.NoFileCompletions) // One that has its own keeps it.
+		}
+	})
 }

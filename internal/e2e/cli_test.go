@@ -93,9 +93,11 @@ func TestKctl(t *testing.T) {
 		_, complaint = r.do(1, "kctl", command, "r_nope")
 		assert.Contains(t, complaint, "no such run")
 	}
-	for _, wrong := range []string{"ask", "replay", "rnus", "runs --nope", "runs --status done", "runs --since soon"} {
+	for _, wrong := range []string{"ask", "replay", "rnus", "runs --nope", "runs --status done", "runs --since soon", "help rnus"} {
 		r.do(2, "kctl", strings.Fields(wrong)...)
 	}
+	_, usage := r.do(2, "kctl", "session", "snapshot", "ann")
+	assert.Contains(t, usage, "expected kctl session snapshot SESSION NAME, and got 1 argument")
 }
 
 func TestStartUpErrorsNameTheFix(t *testing.T) {

@@ -87,8 +87,10 @@ func TestEveryCommandHasAnExample(t *testing.T) {
 		walked = append(walked, strings.Join(path, " "))
 		help, _ := r.do(0, path[0], append(path[1:len(path):len(path)], "--help")...)
 		assert.Contains(t, section(help, "Examples"), strings.Join(path, " "))
-		for line := range strings.Lines(section(help, "Available Commands")) {
-			walk(append(path, strings.Fields(line)[0])...)
+		for _, group := range regexp.MustCompile(`(?m)^(\w+ Commands):$`).FindAllStringSubmatch(help, -1) {
+			for line := range strings.Lines(section(help, group[1])) {
+				walk(append(path, strings.Fields(line)[0])...)
+			}
 		}
 	}
 	for _, name := range []string{"kctl", "runtime"} {
@@ -115,6 +117,10 @@ func TestCompletion(t *testing.T) {
 	r.do(2, "kctl", "completion", "csh")
 	assert.Contains(t, offered("runs", "--status", ""), "waiting")
 	assert.Empty(t, offered("replay", ""), "there is no server yet")
+	assert.Contains(t, offered("agents", "show", ""), "default")
+	assert.Contains(t, offered("skills", "list", "--trigger", ""), "schedule")
+	out, _ := r.do(0, "kctl", "__complete", "ask", "--model", "")
+	assert.Equal(t, ":4\n", out, "a model is no file")
 
 	r.serve()
 	var runs []string

@@ -16,8 +16,8 @@ const maxQueryBytes = 500
 
 // CheckQuery says why no skill could ever meet a query.
 func CheckQuery(q skills.Query) error {
-	if q.Trigger != "" && !slices.Contains(triggerTypes(), string(q.Trigger)) {
-		return fmt.Errorf("%q is not a type of trigger; choose from %s", q.Trigger, strings.Join(triggerTypes(), ", "))
+	if q.Trigger != "" && !slices.Contains(TriggerTypes(), string(q.Trigger)) {
+		return fmt.Errorf("%q is not a type of trigger; choose from %s", q.Trigger, strings.Join(TriggerTypes(), ", "))
 	}
 	return nil
 }

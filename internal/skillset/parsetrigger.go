@@ -12,7 +12,8 @@ import (
 	"github.com/keel-agents/keel/skills"
 )
 
-func triggerTypes() []string {
+// TriggerTypes returns what a trigger's type may be.
+func TriggerTypes() []string {
 	return []string{string(skills.TriggerEvent), string(skills.TriggerIntent), string(skills.TriggerSchedule), string(skills.TriggerManual)}
 }
 
@@ -47,12 +48,12 @@ func meantForKeel(node *yaml.Node) bool {
 	m := mappingOf(node)
 	kind := m.text("type")
 	switch {
-	case slices.Contains(triggerTypes(), kind), m.has("cron"), strings.Contains(m.text("event"), "."):
+	case slices.Contains(TriggerTypes(), kind), m.has("cron"), strings.Contains(m.text("event"), "."):
 		return true
 	case !m.has("event") && !m.has("patterns"):
 		return false
 	case kind != "":
-		return text.Nearest(kind, triggerTypes()) != ""
+		return text.Nearest(kind, TriggerTypes()) != ""
 	}
 	return !slices.ContainsFunc(m, func(f field) bool { return !slices.Contains(triggerKeys(), f.key) })
 }
