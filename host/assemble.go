@@ -60,7 +60,7 @@ func (h *Host) apply(ctx context.Context, next assemble.Assembly) error {
 			return err
 		}
 	}
-	hooks, err := webhooks(next.File)
+	hooks, err := next.Webhooks()
 	if err != nil {
 		return err
 	}

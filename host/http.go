@@ -3,13 +3,10 @@ package host
 import (
 	"context"
 	"errors"
-	"maps"
 	"net"
 	"net/http"
-	"slices"
 	"sync/atomic"
 
-	"github.com/keel-agents/keel/internal/config"
 	"github.com/keel-agents/keel/internal/console"
 	"github.com/keel-agents/keel/internal/httpapi"
 )
@@ -88,15 +85,4 @@ func (h *Host) ready(ctx context.Context) error {
 		return errors.New("the runtime is stopping")
 	}
 	return h.bus.Ready(ctx)
-}
-
-func webhooks(file *config.File) (map[string]httpapi.Webhook, error) {
-	hooks := map[string]httpapi.Webhook{}
-	var errs []error
-	for _, name := range slices.Sorted(maps.Keys(file.Webhooks)) {
-		entry := file.Webhooks[name]
-		hook, key, err := httpapi.NewWebhook(name, entry.Subject, entry.Scheme, entry.Secret)
-		hooks[name], errs = hook, append(errs, file.At("webhooks."+name+key, err))
-	}
-	return hooks, errors.Join(errs...)
 }

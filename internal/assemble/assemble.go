@@ -14,6 +14,7 @@ import (
 
 	"github.com/keel-agents/keel/agents"
 	"github.com/keel-agents/keel/internal/config"
+	"github.com/keel-agents/keel/internal/httpapi"
 	"github.com/keel-agents/keel/internal/tools/mcpclient"
 	"github.com/keel-agents/keel/providers"
 	"github.com/keel-agents/keel/skills"
@@ -98,6 +99,17 @@ func (a Assembly) CheckServers(manager *mcpclient.Manager) error {
 		errs = append(errs, a.File.At("mcp."+name, manager.Check(name, entry)))
 	}
 	return errors.Join(errs...)
+}
+
+// Webhooks checks the config's webhooks, and returns them by name.
+func (a Assembly) Webhooks() (map[string]httpapi.Webhook, error) {
+	hooks := map[string]httpapi.Webhook{}
+	var errs []error
+	for name, entry := range sorted(a.File.Webhooks) {
+		hook, key, err := httpapi.NewWebhook(name, entry.Subject, entry.Scheme, entry.Secret)
+		hooks[name], errs = hook, append(errs, a.File.At("webhooks."+name+key, err))
+	}
+	return hooks, errors.Join(errs...)
 }
 
 // Absolute leaves a path as it is if the current folder is gone.

@@ -74,7 +74,8 @@ func (a Assembly) Resolve() (*engine.Catalog, *skillset.Registry, error) {
 	}
 	manager := mcpclient.NewManager(mcpclient.Options{Env: a.Env})
 	defer manager.Close()
-	if err := errors.Join(a.CheckSkills(registry.Snapshot()), a.CheckServers(manager)); err != nil {
+	_, hookErr := a.Webhooks()
+	if err := errors.Join(a.CheckSkills(registry.Snapshot()), a.CheckServers(manager), hookErr); err != nil {
 		return nil, nil, err
 	}
 	return catalog, registry, nil

@@ -29,6 +29,8 @@ tools:
 mcp:
   local: {command: touch, args: [started, "${NO_SUCH_KEY}"], env: {TOKEN: "${env:NO_SUCH_KEY}"}}
   remote: {url: "${NO_SUCH_URL}"}
+webhooks:
+  shop: {subject: shop.events, scheme: standard, secret: "whsec_${NO_SUCH_KEY}"}
 agents:
   support:
     model: main/small
@@ -52,10 +54,11 @@ agents:
 
 func TestOfflineRefusesWhatAHostWould(t *testing.T) {
 	for source, want := range map[string]string{
-		"agents: {a: {model: nowhere/x}}":                       `agents.a.model: the provider "nowhere"`,
-		"agents: {a: {system: '${NO_SUCH_TEXT}'}}":              "NO_SUCH_TEXT is not set",
-		"agents: {a: {permissions: {skills: {allow: [tone]}}}}": `there is no skill "tone"`,
-		"mcp: {files: {}}":                                      "either a command or a url",
+		"agents: {a: {model: nowhere/x}}":                        `agents.a.model: the provider "nowhere"`,
+		"agents: {a: {system: '${NO_SUCH_TEXT}'}}":               "NO_SUCH_TEXT is not set",
+		"agents: {a: {permissions: {skills: {allow: [tone]}}}}":  `there is no skill "tone"`,
+		"webhooks: {a: {subject: b, scheme: gihtub, secret: c}}": `webhooks.a.scheme: there is no scheme`,
+		"mcp: {files: {}}": "either a command or a url",
 	} {
 		_, _, err := assemble.Offline(assemble.Parts{Config: save(t, source)})
 		assert.ErrorContains(t, err, want)

@@ -48,6 +48,8 @@ func (e Env) standIn(key, value string) string {
 			return match
 		case strings.HasPrefix(value, match) && strings.HasSuffix(strings.ToLower(key), "url"):
 			return "http://unset.invalid"
+		case strings.HasSuffix(key, ".secret"):
+			return "0000" // A standard webhook's is base64.
 		default:
 			return "0" // It suits a port as well as a key.
 		}
