@@ -83,7 +83,7 @@ func (s *sessionCommands) show(ctx context.Context, client *keel.Client, args []
 		fmt.Printf("state    %s\n", text.Line(string(session.State), 500))
 	}
 	for _, snapshot := range session.Snapshots {
-		fmt.Printf("snapshot %s, after %s\n", text.Line(snapshot.Name, 128), cli.Count(snapshot.TurnCount, "turn"))
+		fmt.Printf("snapshot %s, after %s\n", text.Line(snapshot.Name, 128), text.Count(snapshot.TurnCount, "turn"))
 	}
 	quote := func(mark, words string) {
 		for line := range strings.Lines(text.Printable(words)) {
@@ -128,7 +128,7 @@ func (s *sessionCommands) load(ctx context.Context, client *keel.Client, args []
 	stop := s.console.Progress(func() string { return "importing: " + text.Size(read.Load()) })
 	info, err := client.ImportSession(ctx, io.TeeReader(file, &read), s.agent, s.as)
 	stop()
-	return s.done(err, "imported "+cli.Count(info.TurnCount, "turn")+" for the agent "+info.Agent+" as", info.Name)
+	return s.done(err, "imported "+text.Count(info.TurnCount, "turn")+" for the agent "+info.Agent+" as", info.Name)
 }
 
 func (s *sessionCommands) snapshot(ctx context.Context, client *keel.Client, args []string) error {

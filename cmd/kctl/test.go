@@ -10,6 +10,7 @@ import (
 	"github.com/keel-agents/keel/internal/assemble"
 	"github.com/keel-agents/keel/internal/cli"
 	"github.com/keel-agents/keel/internal/regress"
+	"github.com/keel-agents/keel/internal/text"
 )
 
 func (a *app) test() *cobra.Command {
@@ -45,7 +46,7 @@ key or model. It shows how each request would change, and which calls would now 
 				a.report(result)
 			}
 			if failed > 0 {
-				return fmt.Errorf("%d of %s failed%s", failed, cli.Count(len(files), "file"), hint)
+				return fmt.Errorf("%d of %s failed%s", failed, text.Count(len(files), "file"), hint)
 			}
 			return nil
 		},

@@ -8,6 +8,7 @@ import (
 	"github.com/keel-agents/keel"
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/cli"
+	"github.com/keel-agents/keel/internal/text"
 )
 
 // totals is what some runs cost together. They are added newest first.
@@ -40,7 +41,7 @@ func (t *totals) settled() totals {
 
 func (t *totals) String() string {
 	usage := t.settled().Usage
-	line := fmt.Sprintf("%s, %d tokens in, %d out", cli.Count(t.Runs, "run"), usage.Input, usage.Output)
+	line := fmt.Sprintf("%s, %d tokens in, %d out", text.Count(t.Runs, "run"), usage.Input, usage.Output)
 	if dollars := cli.Dollars(usage.Dollars); dollars != "" {
 		line += ", " + dollars
 	}

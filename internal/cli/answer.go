@@ -119,7 +119,7 @@ func (a *Answer) result(e events.Event, r events.ToolResult) {
 		a.note(e, a.Palette.Dim, strings.TrimSuffix(head+": "+lines[0], ": "))
 		return
 	default:
-		a.note(e, a.Palette.Dim, head+": "+Count(len(lines), "line"))
+		a.note(e, a.Palette.Dim, head+": "+text.Count(len(lines), "line"))
 	}
 	if r.Name == "exec" {
 		for _, line := range lines[max(len(lines)-commandTail, 0):] {
@@ -133,7 +133,7 @@ func (a *Answer) showPlan(e events.Event, plan []events.PlanItem) {
 		return
 	}
 	a.plan = plan
-	a.note(e, a.Palette.Bold, "plan: "+Count(len(plan), "item"))
+	a.note(e, a.Palette.Bold, "plan: "+text.Count(len(plan), "item"))
 	for _, item := range plan {
 		switch item.Status {
 		case "completed":

@@ -65,7 +65,7 @@ func explainArgs(cmd *cobra.Command) {
 		cmd.Args = func(cmd *cobra.Command, args []string) error {
 			err := check(cmd, args)
 			if err != nil && strings.Contains(err.Error(), " arg(s), ") {
-				return fmt.Errorf("expected %s, and got %s", strings.TrimSuffix(cmd.UseLine(), " [flags]"), Count(len(args), "argument"))
+				return fmt.Errorf("expected %s, and got %s", strings.TrimSuffix(cmd.UseLine(), " [flags]"), text.Count(len(args), "argument"))
 			}
 			return err
 		}

@@ -66,17 +66,9 @@ func Dollars(dollars float64) string {
 	}
 }
 
-// Count puts a number before a noun whose plural ends in s.
-func Count(n int, noun string) string {
-	if n != 1 {
-		noun += "s"
-	}
-	return fmt.Sprint(n, " ", noun)
-}
-
 // Tokens describes usage, with its cost where that is known.
 func Tokens(u events.Usage) string {
-	s := Count(u.Input, "token") + " in"
+	s := text.Count(u.Input, "token") + " in"
 	if u.Cached > 0 {
 		s += fmt.Sprintf(" (%d cached)", u.Cached)
 	}
@@ -88,7 +80,7 @@ func ServerLine(s events.ServerStatus) string {
 	line := s.Name + " is " + string(s.State)
 	switch {
 	case s.Up():
-		line += ", with " + Count(len(s.Tools), "tool")
+		line += ", with " + text.Count(len(s.Tools), "tool")
 	case s.Error != "":
 		line += ": " + s.Error
 	}
@@ -160,18 +152,18 @@ func pauseLine(e events.Event, c events.ToolCall) string {
 func skillLine(data events.Data) string {
 	switch d := data.(type) {
 	case events.SkillIndexed:
-		return fmt.Sprintf("may use %d of %s", len(d.Enabled), Count(len(d.Available), "skill"))
+		return fmt.Sprintf("may use %d of %s", len(d.Enabled), text.Count(len(d.Available), "skill"))
 	case events.SkillMatched:
 		return fmt.Sprintf("the skill %s leads, by %s", text.Line(d.ID, 80), text.Line(d.By, 20))
 	case events.SkillLoaded:
-		return fmt.Sprintf("loaded %s: %s", text.Line(d.ID, 80), Count(d.Bytes, "byte"))
+		return fmt.Sprintf("loaded %s: %s", text.Line(d.ID, 80), text.Count(d.Bytes, "byte"))
 	default:
 		return ""
 	}
 }
 
 func compactionLine(c events.ContextCompacted) string {
-	return fmt.Sprintf("compacted the conversation (%s), keeping %s", text.Line(string(c.Strategy), 20), Count(c.Kept, "message"))
+	return fmt.Sprintf("compacted the conversation (%s), keeping %s", text.Line(string(c.Strategy), 20), text.Count(c.Kept, "message"))
 }
 
 func originLine(o events.Origin) string {
@@ -184,7 +176,7 @@ func waitLine(e events.Event, t events.TimerSet) string {
 
 // endLine sums up a run that took a given time.
 func endLine(e events.Event, ended events.RunEnded, took time.Duration) string {
-	line := fmt.Sprintf("%s in %s: %s, %s", ended.Status, Duration(took), Count(e.Step, "step"), Tokens(ended.Usage))
+	line := fmt.Sprintf("%s in %s: %s, %s", ended.Status, Duration(took), text.Count(e.Step, "step"), Tokens(ended.Usage))
 	switch {
 	case ended.Error != nil:
 		line += fmt.Sprintf("\n%s error: %s", ended.Error.Source, ended.Error.Message)

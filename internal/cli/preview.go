@@ -16,6 +16,7 @@ import (
 	"github.com/aymanbagabas/go-udiff"
 
 	"github.com/keel-agents/keel"
+	"github.com/keel-agents/keel/internal/text"
 )
 
 // largestCompared bounds the file that write_file's content is compared with.
@@ -90,7 +91,7 @@ func (p *preview) write(args arguments) bool {
 		return false
 	}
 	before, err := p.read(path)
-	switch size := Count(len(content), "byte"); {
+	switch size := text.Count(len(content), "byte"); {
 	case err == nil:
 		p.heading(path, "replaces the file")
 		return p.diff(before, content, true) && p.rest(args)

@@ -1,10 +1,9 @@
 package cli
 
 import (
-	"encoding/json"
+	"bytes"
 	"fmt"
 	"io"
-	"reflect"
 	"strings"
 	"time"
 
@@ -56,7 +55,7 @@ func (s *story) print(e events.Event) {
 		s.say(e, "prompt")
 		s.quote(d.Input)
 		for _, a := range d.Attachments {
-			s.quote(fmt.Sprintf("[attached: %s %s, %s]", a.Name, a.MediaType, Count(len(a.Data), "byte")))
+			s.quote(fmt.Sprintf("[attached: %s %s, %s]", a.Name, a.MediaType, text.Count(len(a.Data), "byte")))
 		}
 	case events.SkillIndexed, events.SkillMatched, events.SkillLoaded:
 		s.say(e, "  "+skillLine(d))
@@ -125,15 +124,10 @@ func (s *story) release(e events.Event, c events.ToolCall) {
 
 // noteChange tells if the tool gets other arguments than the story has shown.
 func (s *story) noteChange(e events.Event, c events.ToolCall) {
-	if told := s.calls[c.CallID]; !sameJSON(told.Arguments, c.Arguments) {
+	if told := s.calls[c.CallID]; !bytes.Equal(text.CanonicalJSON(told.Arguments), text.CanonicalJSON(c.Arguments)) {
 		s.say(e, "    changed by binding or middleware to: "+s.callLine(c))
 		s.calls[c.CallID] = storyCall{c, told.since}
 	}
-}
-
-func sameJSON(a, b json.RawMessage) bool {
-	var first, second any
-	return json.Unmarshal(a, &first) == nil && json.Unmarshal(b, &second) == nil && reflect.DeepEqual(first, second)
 }
 
 func (s *story) callName(id string) string {

@@ -146,7 +146,7 @@ func decodeText(path string, data []byte) (string, error) {
 	if err != nil {
 		return "", fmt.Errorf("%s %w; save it as UTF-8", path, err)
 	}
-	return strings.NewReplacer("\r\n", "\n", "\r", "\n").Replace(source), nil
+	return text.LF(source), nil
 }
 
 // parse returns the one document in source, or nil if it has none.
@@ -159,7 +159,7 @@ func parse(source string) (*yaml.Node, error) {
 			return root, nil
 		case err != nil:
 			return nil, err
-		case isNull(doc.Content[0]):
+		case yamljson.IsNull(doc.Content[0]):
 		case root != nil:
 			return nil, fmt.Errorf("line %d: a second document begins here; remove the --- before it", doc.Content[0].Line)
 		default:

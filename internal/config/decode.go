@@ -39,17 +39,8 @@ func (d *decoder) fail(node *yaml.Node, path string, err error) {
 	}
 }
 
-func resolve(node *yaml.Node) *yaml.Node {
-	if node.Kind == yaml.AliasNode {
-		return node.Alias
-	}
-	return node
-}
-
-func isNull(node *yaml.Node) bool { return node == nil || node.ShortTag() == "!!null" }
-
 func (d *decoder) decode(node *yaml.Node, into reflect.Value, path string) {
-	if node = resolve(node); isNull(node) {
+	if node = yamljson.Resolve(node); yamljson.IsNull(node) {
 		return
 	}
 	switch kind := into.Kind(); {
@@ -159,10 +150,10 @@ func (d *decoder) entries(node *yaml.Node, path string) []entry {
 		switch key, value := pair[0], pair[1]; {
 		case key.ShortTag() == "!!merge" && value.Kind == yaml.SequenceNode:
 			for _, source := range value.Content {
-				merged = append(merged, d.entries(resolve(source), path)...)
+				merged = append(merged, d.entries(yamljson.Resolve(source), path)...)
 			}
 		case key.ShortTag() == "!!merge":
-			merged = append(merged, d.entries(resolve(value), path)...)
+			merged = append(merged, d.entries(yamljson.Resolve(value), path)...)
 		case lines[key.Value] != 0:
 			d.fail(key, path, fmt.Errorf("the key %q is also on line %d; keep one", key.Value, lines[key.Value]))
 		default:

@@ -5,6 +5,8 @@ import (
 	"reflect"
 
 	"go.yaml.in/yaml/v3"
+
+	"github.com/keel-agents/keel/internal/yamljson"
 )
 
 // migration turns a config of one version into the next, in memory. It moves
@@ -19,7 +21,7 @@ func migrations() [version - 1]migration { return [...]migration{} }
 func (d *decoder) migrate(root *yaml.Node, steps []migration) error {
 	written, newest := 1, len(steps)+1
 	quiet := decoder{file: d.file, env: d.env} // Decoding the whole reports any mistakes.
-	for _, e := range quiet.entries(resolve(root), "") {
+	for _, e := range quiet.entries(yamljson.Resolve(root), "") {
 		if e.key.Value == "version" {
 			quiet.decode(e.value, reflect.ValueOf(&written).Elem(), quiet.child("", e.key))
 		}

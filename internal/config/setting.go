@@ -87,12 +87,12 @@ func WrittenAgents(path, source string) ([]WrittenAgent, error) {
 	d := &decoder{file: &File{path: path}}
 	var all []WrittenAgent
 	for _, section := range d.entries(root, "") {
-		if section.key.Value != "agents" || isNull(section.value) {
+		if section.key.Value != "agents" || yamljson.IsNull(section.value) {
 			continue
 		}
-		for _, e := range d.entries(resolve(section.value), "agents") {
+		for _, e := range d.entries(yamljson.Resolve(section.value), "agents") {
 			agent := WrittenAgent{Name: e.key.Value, JSON: json.RawMessage("{}")}
-			if value := resolve(e.value); !isNull(value) && d.expect(value, yaml.MappingNode, "agents."+agent.Name) {
+			if value := yamljson.Resolve(e.value); !yamljson.IsNull(value) && d.expect(value, yaml.MappingNode, "agents."+agent.Name) {
 				if agent.JSON, err = yamljson.Encode(value, nil); err != nil {
 					d.fail(value, "agents."+agent.Name, err)
 				}

@@ -9,6 +9,8 @@ import (
 	"unicode/utf8"
 
 	"golang.org/x/text/encoding/unicode"
+
+	"github.com/keel-agents/keel/internal/text"
 )
 
 const (
@@ -102,8 +104,7 @@ func decode(data []byte) string {
 	case "\xFE\xFF", "\x00-":
 		data, _ = unicode.UTF16(unicode.BigEndian, unicode.IgnoreBOM).NewDecoder().Bytes(data)
 	}
-	content := strings.ReplaceAll(strings.TrimLeft(string(data), "\uFEFF"), "\r\n", "\n")
-	return strings.ReplaceAll(content, "\r", "\n")
+	return text.LF(strings.TrimLeft(string(data), "\uFEFF"))
 }
 
 // split returns all of the content as front matter if that is not closed.

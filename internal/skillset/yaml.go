@@ -103,21 +103,14 @@ func continues(lines []string) bool {
 	return false
 }
 
-func resolve(node *yaml.Node) *yaml.Node {
-	if node.Kind == yaml.AliasNode {
-		return node.Alias
-	}
-	return node
-}
-
 // mappingOf is empty for any other kind of node.
 func mappingOf(node *yaml.Node) (m mapping) {
-	if node = resolve(node); node.Kind != yaml.MappingNode {
+	if node = yamljson.Resolve(node); node.Kind != yaml.MappingNode {
 		return nil
 	}
 	for i := 0; i < len(node.Content); i += 2 {
 		key := node.Content[i]
-		m = append(m, field{key: key.Value, line: key.Line, value: resolve(node.Content[i+1])})
+		m = append(m, field{key: key.Value, line: key.Line, value: yamljson.Resolve(node.Content[i+1])})
 	}
 	return m
 }
@@ -149,11 +142,9 @@ func (m mapping) checkUnique(keys []string) error {
 	return nil
 }
 
-func isNull(node *yaml.Node) bool { return node.ShortTag() == "!!null" }
-
 // textOf returns a scalar as it was written, so that 1.10 stays 1.10, and "" for all else.
 func textOf(node *yaml.Node) string {
-	if node = resolve(node); node.Kind != yaml.ScalarNode || isNull(node) {
+	if node = yamljson.Resolve(node); node.Kind != yaml.ScalarNode || yamljson.IsNull(node) {
 		return ""
 	}
 	return strings.TrimSpace(node.Value)
@@ -175,7 +166,7 @@ func textsOf(node *yaml.Node) (texts []string, ok bool) {
 
 // jsonOf is nil for a null.
 func jsonOf(node *yaml.Node) (json.RawMessage, error) {
-	if isNull(node) {
+	if yamljson.IsNull(node) {
 		return nil, nil
 	}
 	return yamljson.Encode(node, nil)

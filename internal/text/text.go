@@ -2,37 +2,11 @@
 package text
 
 import (
-	"bytes"
-	"errors"
 	"fmt"
 	"strings"
 	"unicode"
 	"unicode/utf8"
-
-	encoding "golang.org/x/text/encoding/unicode"
-	"golang.org/x/text/transform"
 )
-
-// ErrBinary is returned for bytes that are not text.
-var ErrBinary = errors.New("is not UTF-8 or UTF-16 text")
-
-// Decode returns data as UTF-8 without a byte order mark. It takes UTF-8, and
-// UTF-16 that has a mark.
-func Decode(data []byte) (string, error) {
-	if bytes.HasPrefix(data, []byte{0xFF, 0xFE}) || bytes.HasPrefix(data, []byte{0xFE, 0xFF}) {
-		if len(data)%2 != 0 {
-			return "", ErrBinary
-		}
-		var err error
-		if data, _, err = transform.Bytes(encoding.BOMOverride(transform.Nop), data); err != nil {
-			return "", ErrBinary
-		}
-	}
-	if !utf8.Valid(data) || bytes.IndexByte(data, 0) >= 0 {
-		return "", ErrBinary
-	}
-	return strings.TrimPrefix(string(data), "\uFEFF"), nil
-}
 
 // Prefix returns as much of s as fits in n bytes without splitting a character.
 func Prefix(s string, n int) string {

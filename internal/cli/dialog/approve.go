@@ -76,7 +76,7 @@ func (v *visit) ask(ctx context.Context, a keel.Approval) error {
 func (v *visit) question(a keel.Approval, length int) string {
 	what := text.Line(a.Name, 80)
 	if length > screenful {
-		what += ", all " + cli.Count(length, "line") + " above"
+		what += ", all " + text.Count(length, "line") + " above"
 	}
 	return v.palette().Yellow("└ Allow "+what+"?") + " [y]es, [n]o [reason], [a]lways: "
 }

@@ -54,7 +54,7 @@ func (w *workspace) batchEdit(ctx context.Context, args batchArgs) (string, erro
 	}
 	out := listing{room: w.room()}
 	for _, doc := range b.docs {
-		out.add(fmt.Sprintf("Made %s in %s.", count(doc.replacements, "replacement"), doc.name))
+		out.add(fmt.Sprintf("Made %s in %s.", text.Count(doc.replacements, "replacement"), doc.name))
 	}
 	return out.result("", "the other edits were made too"), nil
 }

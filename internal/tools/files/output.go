@@ -2,7 +2,6 @@ package files
 
 import (
 	"cmp"
-	"fmt"
 	"strings"
 
 	"github.com/keel-agents/keel/internal/text"
@@ -46,11 +45,4 @@ func (l *listing) result(ifEmpty, ifFull string) string {
 		return l.lines.String() + "\n[cut: " + ifFull + "]"
 	}
 	return cmp.Or(l.lines.String(), ifEmpty)
-}
-
-func count(n int, noun string) string {
-	if n != 1 {
-		noun += "s"
-	}
-	return fmt.Sprintf("%d %s", n, noun)
 }

@@ -69,7 +69,7 @@ func lastPage(page string, lines, first int) (string, error) {
 	case lines == 0:
 		return "(the file is empty)", nil
 	case lines < first:
-		return "", fmt.Errorf("the file has only %s", count(lines, "line"))
+		return "", fmt.Errorf("the file has only %s", text.Count(lines, "line"))
 	}
 	return page, nil
 }
