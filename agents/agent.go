@@ -11,7 +11,8 @@ import (
 // Agent defines an agent. The tags are its keys in keel.yaml.
 type Agent struct {
 	// Name has 1 to 64 letters, digits, _ or -.
-	Name        string `yaml:"-"`
+	Name string `yaml:"-"`
+	// Description is shown to an agent that has this one as a tool.
 	Description string `yaml:"description"`
 	// Model is a registered model's name, or "provider/id".
 	Model string `yaml:"model"`
@@ -19,14 +20,17 @@ type Agent struct {
 	Fallback []string `yaml:"fallback"`
 	// ImageModel is what generate_image calls. Without one there is no such tool.
 	ImageModel string `yaml:"image_model"`
-	System     string `yaml:"system"`
-	Persona    string `yaml:"persona"`
+	// System begins the system prompt, and Persona follows it.
+	System  string `yaml:"system"`
+	Persona string `yaml:"persona"`
 	// Workspace is the folder that file tools and commands are confined to. It may
 	// hold {{ … }} over session, agent and state. By default it is the config's folder.
 	Workspace string `yaml:"workspace"`
 	// Host names the processes that have the workspace. It is "local" by default.
-	Host     string              `yaml:"host"`
-	Exec     events.ExecSpec     `yaml:"exec"`
+	Host string `yaml:"host"`
+	// Exec is how commands run: their timeout, variables and sandbox.
+	Exec events.ExecSpec `yaml:"exec"`
+	// Download limits download_file.
 	Download events.DownloadSpec `yaml:"download"`
 	// Stream is true by default.
 	Stream *bool `yaml:"stream"`
@@ -45,14 +49,17 @@ type Agent struct {
 	// MaxRunning bounds the runs that are at work, over all processes. Those that wait do not count.
 	MaxRunning int `yaml:"max_running"`
 	// WaitOn is the subjects that wait_for_event may name. Without any there is no such tool.
-	WaitOn []string      `yaml:"wait_on"`
+	WaitOn []string `yaml:"wait_on"`
+	// Budget bounds each run, its sub-agents included.
 	Budget events.Budget `yaml:"budget"`
 	// WhenBusy is what becomes of a prompt whose session has a run under way.
 	WhenBusy WhenBusy `yaml:"when_busy"`
 	// MaxBacklog bounds the prompts in each session's inbox, the running one included. It is 10,000 by default.
-	MaxBacklog  int           `yaml:"max_backlog"`
-	Memory      events.Memory `yaml:"memory"`
-	Permissions Permissions   `yaml:"permissions"`
+	MaxBacklog int `yaml:"max_backlog"`
+	// Memory is how a long session is kept within the model's window.
+	Memory events.Memory `yaml:"memory"`
+	// Permissions is what the agent may use. What is left out is not allowed.
+	Permissions Permissions `yaml:"permissions"`
 	// AutoApprove is glob patterns for the tools that need no approval after all.
 	// Approve adds to those that do, and wins.
 	AutoApprove []string          `yaml:"auto_approve"`

@@ -6,16 +6,20 @@ import "encoding/json"
 
 // Skill is a skill's front matter, and where to find the rest.
 type Skill struct {
-	ID          string   `json:"id"`
+	// ID is what permissions, prompts and the model call the skill.
+	ID string `json:"id"`
+	// Description is all that the model sees of the skill until it is loaded.
 	Description string   `json:"description"`
 	Tags        []string `json:"tags"`
 	Category    string   `json:"category,omitempty"`
 	// Tools narrows the agent's tools while the skill is matched. Nil leaves them all.
-	Tools        []string  `json:"tools,omitzero"`
+	Tools []string `json:"tools,omitzero"`
+	// Dependencies is the ids of the skills that come with this one.
 	Dependencies []string  `json:"dependencies,omitempty"`
 	Examples     []Example `json:"examples,omitempty"`
 	// Permissions is what the skill declares that it needs. It grants nothing.
-	Permissions  json.RawMessage `json:"permissions,omitempty"`
+	Permissions json.RawMessage `json:"permissions,omitempty"`
+	// OutputSchema is a JSON Schema for the answer of a run that the skill leads.
 	OutputSchema json.RawMessage `json:"output_schema,omitempty"`
 	Trigger      Trigger         `json:"trigger,omitzero"`
 

@@ -28,7 +28,8 @@ const version = 1
 
 // File is keel.yaml. The zero value is no config at all.
 type File struct {
-	Version   int                        `yaml:"version"`
+	Version int `yaml:"version"`
+	// Retention is how long ended runs are kept. Without it, they all are.
 	Retention time.Duration              `yaml:"retention"`
 	Providers map[string]Provider        `yaml:"providers"`
 	Models    map[string]providers.Model `yaml:"models"`
@@ -48,14 +49,19 @@ type File struct {
 
 // Provider is an entry under providers.
 type Provider struct {
-	Type              string         `yaml:"type"`
-	BaseURL           string         `yaml:"base_url"`
-	APIKey            string         `yaml:"api_key"`
-	MergeSystem       bool           `yaml:"merge_system"`
-	Timeout           time.Duration  `yaml:"timeout"`
-	StallTimeout      time.Duration  `yaml:"stall_timeout"`
-	RetryFor          *time.Duration `yaml:"retry_for"`
-	RequestsPerMinute int            `yaml:"requests_per_minute"`
+	Type string `yaml:"type"`
+	// BaseURL is as the vendor's SDK takes it. By default it is the vendor's own.
+	BaseURL string `yaml:"base_url"`
+	APIKey  string `yaml:"api_key"`
+	// MergeSystem joins the parts of the system prompt into one message.
+	MergeSystem bool          `yaml:"merge_system"`
+	Timeout     time.Duration `yaml:"timeout"`
+	// StallTimeout bounds silence in a stream. It is 5 minutes by default.
+	StallTimeout time.Duration `yaml:"stall_timeout"`
+	// RetryFor is how long one step keeps trying. It is 5 minutes by default.
+	RetryFor *time.Duration `yaml:"retry_for"`
+	// RequestsPerMinute holds over all processes.
+	RequestsPerMinute int `yaml:"requests_per_minute"`
 }
 
 // Skills is the entry skills.
@@ -73,13 +79,15 @@ type Webhook struct {
 
 // Tool is an entry under tools. It has a subject or an HTTP endpoint.
 type Tool struct {
-	Subject     string            `yaml:"subject"`
-	HTTP        *httptool.Config  `yaml:"http"`
-	Description string            `yaml:"description"`
-	Parameters  json.RawMessage   `yaml:"parameters"`
-	Bind        map[string]string `yaml:"bind"`
-	Idempotent  bool              `yaml:"idempotent"`
-	Timeout     time.Duration     `yaml:"timeout"`
+	Subject     string           `yaml:"subject"`
+	HTTP        *httptool.Config `yaml:"http"`
+	Description string           `yaml:"description"`
+	Parameters  json.RawMessage  `yaml:"parameters"`
+	// Bind gives arguments that the model neither sees nor sets, as CEL over state and session.
+	Bind map[string]string `yaml:"bind"`
+	// Idempotent lets a call that was cut short be made again.
+	Idempotent bool          `yaml:"idempotent"`
+	Timeout    time.Duration `yaml:"timeout"`
 }
 
 // Load reads a config, and reports every mistake in it with its line.
