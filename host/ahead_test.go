@@ -36,7 +36,7 @@ func TestEachStepCallsTheModelOnceWithOrWithoutAHeadStart(t *testing.T) {
 				return response, nil
 			}
 			start := func(opts host.Options) *host.Host {
-				opts.Services = []providers.Service{{Name: "fake", Provider: providers.Func(model)}}
+				opts.Providers = []providers.Service{{Name: "fake", Provider: providers.Func(model)}}
 				opts.Tools = []tools.Tool{tools.Func("note", "Takes note.", func(context.Context, tools.Call, struct{}) (string, error) { return "ok", nil })}
 				opts.Agents = []agents.Agent{{Name: "a", Model: "fake/m", Permissions: agents.Permissions{Tools: agents.Rule{Allow: []string{"note"}}}}}
 				h, err := host.Start(ctx, opts)
