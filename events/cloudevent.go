@@ -1,13 +1,14 @@
 package events
 
 import (
+	"errors"
 	"fmt"
 	"strconv"
 	"strings"
 	"time"
 
 	"github.com/cloudevents/sdk-go/v2/event"
-	"github.com/cloudevents/sdk-go/v2/types"
+	"github.com/tidwall/gjson"
 
 	"github.com/keel-agents/keel/internal/text"
 )
@@ -55,44 +56,55 @@ func appendString(out []byte, s string) []byte {
 	return append(append(append(out, '"'), s...), '"')
 }
 
-// UnmarshalJSON decodes a CloudEvent that Keel wrote. If its data was stored
-// apart, Data is an empty [Raw] and DataRef is set.
-func (e *Event) UnmarshalJSON(body []byte) error {
-	ce, err := readCloudEvent(body)
-	if err != nil {
+// UnmarshalJSON decodes a CloudEvent that Keel wrote, also without the SDK. If its
+// data was stored apart, Data is an empty [Raw] and DataRef is set.
+func (e *Event) UnmarshalJSON(body []byte) (err error) {
+	var raw Raw
+	var sequence, stamp string
+	*e = Event{}
+	gjson.ParseBytes(body).ForEach(func(name, value gjson.Result) bool {
+		own := func() string { return strings.Clone(value.Str) } // Or it would keep the whole body alive.
+		switch name.Str {
+		case "type":
+			raw.Kind = Type(own())
+		case "time":
+			stamp = value.Str
+		case "sequence":
+			sequence = value.Str
+		case "agent":
+			e.Agent = own()
+		case "session":
+			e.Session = own()
+		case "run":
+			e.Run = own()
+		case "parentrun":
+			e.ParentRun = own()
+		case "traceparent":
+			e.TraceParent = own()
+		case "dataref":
+			e.DataRef = own()
+		case "causationid":
+			e.CausationID = own()
+		case "step":
+			e.Step = int(value.Int())
+		case "triggerdepth":
+			e.TriggerDepth = int(value.Int())
+		case "data":
+			raw.JSON = []byte(value.Raw)
+		}
+		return true
+	})
+	if raw.Kind == "" {
+		return errors.New("not a CloudEvent: it has no type")
+	}
+	if e.Time, err = time.Parse(time.RFC3339Nano, stamp); err != nil && stamp != "" {
 		return fmt.Errorf("not a CloudEvent: %w", err)
 	}
-	extensions := ce.Extensions() // It makes a copy each time.
-	named := func(name string) string {
-		value, _ := extensions[name].(string)
-		return value
-	}
-	sequence, err := parseSequence(named("sequence"))
-	if err != nil {
+	if e.Sequence, err = parseSequence(sequence); err != nil {
 		return err
 	}
-	step, _ := types.ToInteger(extensions["step"]) // Absent before the first step.
-	depth, _ := types.ToInteger(extensions["triggerdepth"])
-	raw := Raw{Kind: Type(ce.Type()), JSON: ce.Data()}
-	*e = Event{
-		Ref:          Ref{Agent: named("agent"), Session: named("session"), Run: named("run")},
-		Sequence:     sequence,
-		Step:         int(step),
-		Time:         ce.Time(),
-		ParentRun:    named("parentrun"),
-		TraceParent:  named("traceparent"),
-		TriggerDepth: int(depth),
-		CausationID:  named("causationid"),
-		DataRef:      named("dataref"),
-		Data:         raw,
-	}
-	if e.DataRef == "" {
+	if e.Data = (Raw{Kind: raw.Kind}); e.DataRef == "" {
 		e.Data, err = raw.Decode()
 	}
 	return err
-}
-
-func extension(ce event.Event, name string) string {
-	value, _ := ce.Extensions()[name].(string)
-	return value
 }

@@ -73,9 +73,11 @@ func (r Raw) Decode() (Data, error) {
 		return decode[RunEnded](r)
 	case TypeLogDamaged:
 		return decode[LogDamaged](r)
-	default:
-		return r, nil
 	}
+	if len(r.JSON) > 0 && !json.Valid(r.JSON) {
+		return nil, fmt.Errorf("decode %s: its data is not JSON", r.Kind)
+	}
+	return r, nil
 }
 
 func decode[T Data](r Raw) (Data, error) {

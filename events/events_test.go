@@ -118,3 +118,28 @@ func TestParsePromptNamesTheFault(t *testing.T) {
 	require.Error(t, err)
 	assert.Equal(t, events.Prompt{Session: "s", ID: "1"}, p, "the refusal still reaches its session")
 }
+
+func TestWhatIsNoEventIsRefused(t *testing.T) {
+	for body, fault := range map[string]string{
+		`{"type":"moon.rose","sequence":"1","data":{"a`: "not JSON",
+		`["step.end"]`:                  "no type",
+		`{"type":7,"sequence":"1"}`:     "no type",
+		`{"type":"step.end","data":{}}`: "not a place in a run",
+		`{"type":"step.end","sequence":"1","time":"noon","data":{}}`: "noon",
+		`{"type":"step.end","sequence":"1","data":[]}`:               "decode step.end",
+	} {
+		assert.ErrorContains(t, new(events.Event).UnmarshalJSON([]byte(body)), fault, body)
+	}
+}
+
+func BenchmarkDecodeAChunk(b *testing.B) {
+	body, err := json.Marshal(events.Event{
+		Ref: events.RefOf("support", "", "1"), Sequence: events.Sequence{Number: 2, Chunk: 9}, Step: 1, Time: time.Now(),
+		Data: events.LLMChunk{Attempt: 1, Text: "a few words"},
+	})
+	require.NoError(b, err)
+	b.ReportAllocs()
+	for b.Loop() {
+		require.NoError(b, new(events.Event).UnmarshalJSON(body))
+	}
+}

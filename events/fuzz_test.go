@@ -47,3 +47,24 @@ func FuzzPrompt(f *testing.F) {
 		require.Equal(t, p.Text, read.Data.(events.RunStarted).Input)
 	})
 }
+
+// An event that can be read can be written again, and then means the same.
+func FuzzEvent(f *testing.F) {
+	f.Add([]byte(`{"type":"llm.chunk","time":"2026-01-02T03:04:05.6Z","session":"Zo\u00eb","sequence":"00000002.000001","step":1,"data":{"text":"a"}}`))
+	f.Add([]byte(`{"type":"moon.rose","sequence":"1","dataref":"a/b","triggerdepth":2,"data":[1e400]}`))
+	f.Fuzz(func(t *testing.T, body []byte) {
+		var read, again events.Event
+		if read.UnmarshalJSON(body) != nil {
+			return
+		}
+		written, err := read.MarshalJSON()
+		require.NoError(t, err)
+		require.True(t, json.Valid(written), "%s", written)
+		if year := read.Time.UTC().Year(); year < 0 || year > 9999 {
+			return // RFC 3339 has no way to write it.
+		}
+		require.NoError(t, again.UnmarshalJSON(written))
+		require.True(t, again.Time.Equal(read.Time))
+		require.IsType(t, read.Data, again.Data)
+	})
+}

@@ -61,7 +61,7 @@ func (p *Prompt) parseEvent(body []byte) error {
 	}
 	err = p.parse(data, false)
 	p.ID = cmp.Or(p.ID, ce.ID())
-	p.TraceParent = extension(ce, "traceparent")
+	p.TraceParent, _ = ce.Extensions()["traceparent"].(string)
 	// A trigger's reply may go straight to a prompt subject, and must not leave its chain that way.
 	if depth, _ := types.ToInteger(ce.Extensions()["triggerdepth"]); depth > 0 {
 		p.Trigger = &Cause{EventID: ce.ID(), Depth: int(depth)}
