@@ -7,22 +7,31 @@ import (
 	"slices"
 	"strings"
 
+	lru "github.com/hashicorp/golang-lru/v2"
+
 	"github.com/keel-agents/keel/events"
 )
+
+// portable has what [Parameters] made of each schema, since every request sends them all.
+var portable, _ = lru.New[string, Object](1024) // It fails only for a size under 1.
 
 // Parameters returns a tool's schema in a form that every service takes, since
 // one that is refused fails every request of its agent. It may allow more than
 // the tool's own does.
 func Parameters(tool events.ToolSpec) (Object, error) {
+	if schema, known := portable.Get(string(tool.Parameters)); known {
+		return maps.Clone(schema), nil
+	}
 	schema := Object{}
 	if len(tool.Parameters) > 0 && string(tool.Parameters) != "null" {
-		portable, _ := Rewrite(tool.Parameters, normalize)
-		if json.Unmarshal(portable, &schema) != nil {
+		normal, _ := Rewrite(tool.Parameters, normalize)
+		if json.Unmarshal(normal, &schema) != nil {
 			return nil, Rejected("the parameters of the tool %s are not a JSON Schema object", tool.Name)
 		}
 	}
 	schema["type"] = JSON("object")
 	flatten(schema)
+	portable.Add(string(tool.Parameters), maps.Clone(schema))
 	return schema, nil
 }
 
