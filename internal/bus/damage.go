@@ -26,7 +26,7 @@ func (b *Bus) pastStrays(ctx context.Context, run string, after uint64) uint64 {
 		return after
 	}
 	guard := after
-	for msg, err := range b.Walk(ctx, runStream, runFilter(run), after) {
+	for msg, err := range b.logged(ctx, run, after) {
 		if err != nil || !stray(msg) {
 			return after
 		}

@@ -37,8 +37,7 @@ func (b *Bus) PurgeBefore(ctx context.Context, stream, filter string, seq uint64
 // Children returns the sub-agents' runs that a run has called for.
 func (b *Bus) Children(ctx context.Context, run string) ([]events.Ref, error) {
 	var children []events.Ref
-	filter := "keel.log." + safeToken(run) + ".*.*." + string(events.TypeToolCall) + ".*"
-	for rec, err := range b.records(ctx, runStream, b.Walk(ctx, runStream, filter, 0)) {
+	for rec, err := range b.Log(ctx, run, Record{}) {
 		if err != nil {
 			return nil, err
 		}

@@ -19,7 +19,7 @@ type Record struct {
 
 // Log yields a run's logged events after a record, or all of them after the zero one.
 func (b *Bus) Log(ctx context.Context, run string, after Record) iter.Seq2[Record, error] {
-	return b.numbered(ctx, b.Walk(ctx, runStream, runFilter(run), after.Seq), after)
+	return b.numbered(ctx, b.logged(ctx, run, after.Seq), after)
 }
 
 // LastEvent returns the newest event in a run's log, or [ErrNotFound].
