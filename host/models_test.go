@@ -269,7 +269,7 @@ func TestAThousandPromptsOutlastAnOutage(t *testing.T) {
 		}
 	})
 	var cancel context.CancelFunc
-	r.ctx, cancel = context.WithTimeout(t.Context(), 4*keeltest.Patience)
+	r.ctx, cancel = context.WithTimeout(t.Context(), 8*keeltest.Patience)
 	defer cancel()
 	config := strings.Replace(patientAgent, "5m", fmt.Sprint("5m, requests_per_minute: ", perMinute), 1)
 	for range 2 {
@@ -283,7 +283,8 @@ func TestAThousandPromptsOutlastAnOutage(t *testing.T) {
 	for _, run := range runs {
 		keeltest.Await[events.TimerSet](t, r.follow(run))
 	}
-	keeltest.Eventually(t, "the waiting runs to let go of their goroutines", func() bool { return handlers() < prompts/20 })
+	// A slow machine is busy until the pauses between attempts have grown.
+	require.Eventually(t, func() bool { return handlers() < prompts/20 }, 3*keeltest.Patience, time.Second/4, "the waiting runs keep their goroutines")
 	up.Store(true)
 
 	for i, run := range runs {

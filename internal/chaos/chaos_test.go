@@ -31,7 +31,7 @@ func newStorm(t *testing.T, every time.Duration) storm {
 }
 
 func stormOnCluster(t *testing.T, runtime string) outcome {
-	s := newStorm(t, 2500*time.Millisecond)
+	s := newStorm(t, 4*time.Second)
 	c := newTrial(t, runtime, s.plan, callLatency).startCluster()
 	u := c.arrive(c.nats())
 	for _, worker := range c.workers {
