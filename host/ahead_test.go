@@ -28,15 +28,15 @@ func TestEachStepCallsTheModelOnceWithOrWithoutAHeadStart(t *testing.T) {
 			t.Parallel()
 			ctx := keeltest.Context(t)
 			var calls atomic.Int32
-			model := func(_ context.Context, req providers.Request) (response events.LLMResponse, _ error) {
+			model := providers.Func(func(_ context.Context, req providers.Request) (response events.LLMResponse, _ error) {
 				calls.Add(1)
 				for len(req.Messages) < (steps-1)*(1+callsAtOnce) && len(response.ToolCalls) < callsAtOnce {
 					response.ToolCalls = append(response.ToolCalls, events.NewToolCall("", "note", "{}"))
 				}
 				return response, nil
-			}
+			})
 			start := func(opts host.Options) *host.Host {
-				opts.Providers = []providers.Service{{Name: "fake", Provider: providers.Func(model)}}
+				opts.Providers = []providers.Service{{Name: "fake", Provider: model}}
 				opts.Tools = []tools.Tool{tools.Func("note", "Takes note.", func(context.Context, tools.Call, struct{}) (string, error) { return "ok", nil })}
 				opts.Agents = []agents.Agent{{Name: "a", Model: "fake/m", Permissions: agents.Permissions{Tools: agents.Rule{Allow: []string{"note"}}}}}
 				h, err := host.Start(ctx, opts)

@@ -26,7 +26,7 @@ type Preparer func(streams ...string) (smallest int)
 // ShareFlushes has the writes to the inbox, the log and some more streams go in batches.
 // That is only for a [Local] server that flushes each write.
 func (b *Bus) ShareFlushes(ctx context.Context, prepare Preparer, more ...string) error {
-	names := append(more, promptStream, runStream)
+	names := append([]string{promptStream, runStream}, more...)
 	smallest := prepare(names...)
 	lines := map[string]*line{}
 	for _, name := range names {
