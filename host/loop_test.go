@@ -169,7 +169,7 @@ func TestServiceTools(t *testing.T) {
 tools:
   lookup: {subject: shop.get, parameters: {type: object, properties: {id: {type: string}}}}
   broken: {subject: shop.broken}
-  absent: {subject: shop.absent, timeout: 200ms}
+  absent: {subject: shop.absent, timeout: 3s}
   silent: {subject: shop.silent, timeout: 200ms}
 `)
 	requests := make(chan *nats.Msg, 10)

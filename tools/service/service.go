@@ -56,7 +56,10 @@ func (t *tool) Call(ctx context.Context, call tools.Call) (tools.Result, error) 
 			return tools.Result{}, fmt.Errorf("no reply from %s: %w", request.Subject, err)
 		}
 		// No responders means that nobody got the request, so any tool may try again.
-		if bus.Pause(ctx, pause) != nil {
+		if deadline, set := ctx.Deadline(); set && time.Until(deadline) < 2*pause {
+			<-ctx.Done() // A try that the timeout cut short would make the outcome unknown.
+		}
+		if ctx.Err() != nil || bus.Pause(ctx, pause) != nil {
 			return tools.Result{}, fmt.Errorf("%w: nobody is listening on %s", tools.ErrNotBegun, request.Subject)
 		}
 	}
