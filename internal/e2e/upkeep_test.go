@@ -42,7 +42,7 @@ func TestDoctor(t *testing.T) {
 	assert.Contains(t, said, "kctl cancel "+stuck)
 	assert.NotContains(t, said, waiting)
 
-	require.NoError(t, r.nc.Publish("keel.log.r_x.default.s.run.started", []byte("nonsense")))
+	require.NoError(t, r.nc.Publish("keel.log.r_x.default.s.timer.fired", []byte("nonsense")))
 	keeltest.Eventually(t, "a report", func() bool {
 		p := r.spawn("kctl", "doctor")
 		return r.exitCode(p) == 1 && strings.Contains(p.stdout.String(), "keel.log.r_x")
