@@ -46,6 +46,9 @@ Each flag has a twin in the environment or .env: --data is KEEL_DATA. Flags win.
 }
 
 func run(ctx context.Context, f *flags, opts host.Options) (err error) {
+	if opts.NATS == "" && opts.Sync == 0 {
+		embedded.SpareProcs()
+	}
 	stop := f.console.Progress(func() string { return "starting" })
 	h, err := host.Start(ctx, opts)
 	if stop(); err != nil {

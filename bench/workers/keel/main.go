@@ -15,6 +15,7 @@ import (
 	"github.com/keel-agents/keel/bench/internal/work"
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/host"
+	"github.com/keel-agents/keel/internal/bus/embedded"
 	"github.com/keel-agents/keel/providers"
 	"github.com/keel-agents/keel/tools"
 )
@@ -55,7 +56,9 @@ func start(ctx context.Context, setup work.Setup) (work.System, error) {
 			{Name: talker, Model: "paced/model"},
 		},
 	}
-	if !setup.Flush {
+	if setup.Flush {
+		embedded.SpareProcs() // As runtime does.
+	} else {
 		opts.Sync = time.Second
 	}
 	var err error
