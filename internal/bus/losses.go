@@ -41,11 +41,10 @@ func (b *Bus) ReportRun(ctx context.Context, ref events.Ref, what error) {
 
 // LastStart returns the newest run.started, or [ErrNotFound].
 func (b *Bus) LastStart(ctx context.Context) (Record, error) {
-	msg, err := b.Last(ctx, runStream, logPrefix+"*.*.*."+string(events.TypeRunStarted))
-	if err != nil {
-		return Record{}, err
+	for start, err := range b.Starts(ctx, "", "") {
+		return start, err
 	}
-	return b.Decode(ctx, msg)
+	return Record{}, ErrNotFound
 }
 
 // Scheduled reports whether a timer is set, or is due and not yet seen to.

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"maps"
 	"slices"
+	"strings"
 
 	"github.com/nats-io/nats.go/jetstream"
 
@@ -13,7 +14,8 @@ import (
 )
 
 // Unended returns the runs whose log has begun and not ended, whatever their sessions
-// say. It asks for the subjects of every run, so it is for upkeep and not for a request.
+// say. It asks for the subjects of every run, which holds up writes, so it is only for
+// upkeep that a person asks for.
 func (b *Bus) Unended(ctx context.Context) ([]string, error) {
 	stream, err := b.js.Stream(ctx, runStream)
 	if errors.Is(err, jetstream.ErrStreamNotFound) {
@@ -37,6 +39,25 @@ func (b *Bus) Unended(ctx context.Context) ([]string, error) {
 		}
 	}
 	return slices.Sorted(maps.Keys(runs)), nil
+}
+
+// recentEvents is how far back [Bus.Recent] looks.
+const recentEvents = 1000
+
+// Recent returns the runs that have one of the log's latest events, and have not ended.
+func (b *Bus) Recent(ctx context.Context) (runs []string, _ error) {
+	met, read := map[string]bool{}, 0
+	for msg, err := range b.WalkBack(ctx, runStream, ">") {
+		if read++; err != nil || read > recentEvents {
+			return runs, err
+		}
+		run := runOf(msg.Subject)
+		if !met[run] && !strings.HasSuffix(msg.Subject, "."+string(events.TypeRunEnded)) {
+			runs = append(runs, run)
+		}
+		met[run] = true
+	}
+	return runs, nil
 }
 
 // Done returns the sequence up to which a queue has no more to deliver, or 0 if there is no such queue.

@@ -35,24 +35,36 @@ func (w *Worker) mend() error {
 	if err := w.store.ReportLosses(w.taking); err != nil {
 		return err
 	}
+	// To list every unended run, the server would stop its writes for seconds in a large store. But
+	// one that has lost something has its prompt, descends from one that has, or was at work lately.
+	runs, err := w.bus.Recent(w.taking)
+	if err != nil {
+		return err
+	}
 	// Deliveries come first, and leave less to look at.
 	if err := bus.Pause(w.taking, bus.AckWait+time.Second); err != nil {
 		return err
 	}
-	runs, err := w.bus.Unended(w.taking)
-	err = errors.Join(err, w.wakeAll())
+	prompted, err := w.wakeAll()
+	runs = slices.Compact(slices.Sorted(slices.Values(append(runs, prompted...))))
 	// A run can be judged only once its queue is done with it, so those at work are looked at again.
 	firstSeen := map[string]uint64{}
 	for pause := time.Second; err == nil && len(runs) > 0; pause = min(2*pause, time.Minute) {
-		done := floors{worker: w, byQueue: map[string]uint64{}}
-		runs = slices.DeleteFunc(runs, func(run string) (settled bool) {
-			if err == nil {
-				defer w.makeWay(time.Now())
-				settled, err = w.mendRun(run, &done, firstSeen)
+		done, again := floors{worker: w, byQueue: map[string]uint64{}}, []string(nil)
+		for ; err == nil && len(runs) > 0; runs = runs[1:] {
+			began, settled, isNew := time.Now(), false, firstSeen[runs[0]] == 0
+			r := &run{id: runs[0], bus: w.bus} // Its own copy, so that it can be looked at with no lock.
+			if settled, err = w.mendRun(r, &done, firstSeen); !settled {
+				again = append(again, r.id)
 			}
-			return settled
-		})
-		if err == nil && len(runs) > 0 {
+			for _, c := range r.state.step.calls {
+				if isNew && c.release != nil && c.release.ChildRun != "" && c.result == nil {
+					runs = append(runs, c.release.ChildRun)
+				}
+			}
+			w.makeWay(began)
+		}
+		if runs = again; err == nil && len(runs) > 0 {
 			err = bus.Pause(w.taking, pause)
 		}
 	}
@@ -80,11 +92,11 @@ func (f *floors) passed(q bus.Queue, seq uint64) bool {
 	return seq <= floor
 }
 
-// wakeAll wakes each session with a prompt that will not be delivered again.
-func (w *Worker) wakeAll() error {
+// wakeAll wakes each session with a prompt that will not be delivered again, and returns the runs of all prompts.
+func (w *Worker) wakeAll() (runs []string, _ error) {
 	done, woken := floors{worker: w, byQueue: map[string]uint64{}}, map[string]bool{}
 	for q, err := range w.bus.Inbox(w.taking, "") {
-		switch {
+		switch runs = append(runs, q.Ref.Run); {
 		case err != nil, woken[q.Subject()], !done.passed(bus.Prompts(q.Ref.Agent), q.Seq):
 		case q.Misplaced():
 			err = w.bus.Route(w.life, q)
@@ -94,15 +106,15 @@ func (w *Worker) wakeAll() error {
 			w.makeWay(began)
 		}
 		if err != nil && !errors.Is(err, bus.ErrElsewhere) {
-			return err
+			return nil, err
 		}
 	}
-	return done.err
+	return runs, done.err
 }
 
 // mendRun reports whether all that the run was waiting for, when it was first seen, is accounted for.
-func (w *Worker) mendRun(id string, done *floors, firstSeen map[string]uint64) (settled bool, err error) {
-	r, seqs := &run{id: id, bus: w.bus}, map[int]uint64{} // Its own copy, so that it can be looked at with no lock.
+func (w *Worker) mendRun(r *run, done *floors, firstSeen map[string]uint64) (settled bool, err error) {
+	id, seqs := r.id, map[int]uint64{}
 	for rec, err := range w.bus.Log(w.taking, id, bus.Record{}) {
 		if err != nil {
 			return false, err

@@ -83,7 +83,7 @@ func (s *Store) ReportLosses(ctx context.Context) error {
 	}
 	first, err := s.bus.LastStart(ctx)
 	started, _ := first.Event.Data.(events.RunStarted)
-	if errors.Is(err, bus.ErrNotFound) || errors.Is(err, bus.ErrUnreadable) {
+	if errors.Is(err, bus.ErrNotFound) {
 		return nil
 	}
 	ref := first.Event.Ref
