@@ -240,3 +240,26 @@ func TestAStoreThatLostTailsGoesOn(t *testing.T) {
 		})
 	}
 }
+
+func TestALostTimerIsPutBackForASubagentThatLongSinceBeganToWait(t *testing.T) {
+	r := newRig(t, obeying)
+	config := strings.Replace(family, "look, rm, slow", "sleep", 1)
+	h := r.startWith(config, host.Options{})
+	run := r.prompt(keel.Prompt{Text: `agent__helper {"task":"sleep {\"ms\":600000}"}`})
+	keeltest.Eventually(t, "the timer", func() bool { return r.stream("KEEL_TIMERS").CachedInfo().State.Msgs > 0 })
+	keeltest.Eventually(t, "the hand-offs to be acknowledged", func() bool {
+		handoffs, err := r.stream("KEEL_RUNS").Consumer(r.ctx, "keel-agents")
+		return err == nil && handoffs.CachedInfo().NumAckPending == 0
+	})
+	require.NoError(t, h.Close())
+	require.NoError(t, r.stream("KEEL_TIMERS").Purge(r.ctx))
+	for range 1000 {
+		_, err := r.nc.Request("keel.log.r_x.default.s.run.ended", nil, keeltest.Patience)
+		require.NoError(t, err)
+	}
+
+	r.start(1, config)
+	r.awaitAside("had lost a timer")
+	require.NoError(t, r.client.Cancel(r.ctx, run, events.CancelRequested{}))
+	assert.Equal(t, events.StatusCancelled, r.collect(run).Ended().Status)
+}
