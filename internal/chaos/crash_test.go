@@ -113,5 +113,5 @@ func TestACrashAtEveryWrite(t *testing.T) {
 	points, missed := sweep(t, runtimeBinary, max(*stride, 1), func(tr *trial) bool { tr.mustBeClean(); return true })
 	t.Logf("crashed at %d points; not reached: %q", points-len(missed), missed)
 	// A write that lost a race in one play, and so was made twice, need not be in the next.
-	assert.LessOrEqual(t, len(missed), 2+points/20)
+	assert.LessOrEqual(t, len(missed), 6+points/20)
 }

@@ -141,6 +141,9 @@ func (w *tripwire) name(subject string, body []byte) string {
 		return ""
 	}
 	subject = hash.ReplaceAllString(subject, "HASH")
+	if session, _, isTurn := strings.Cut(subject, ".turn."); isTurn {
+		subject = session + ".turn" // Its id differs from play to play.
+	}
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	w.counts[subject]++
