@@ -55,6 +55,8 @@ type Call struct {
 	Spec events.AgentSpec
 	// TraceParent is the W3C header to send with the call's requests, or "" outside a trace.
 	TraceParent string
+	// Approved says that a person approved this very call. A standing "always" does not count.
+	Approved bool
 }
 
 // IdempotencyKey is the same on every try of one call, and differs between calls.
