@@ -5,14 +5,20 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 
 	"github.com/nats-io/nats-server/v2/server"
 )
 
-const lockFile = "lock"
+const (
+	lockFile   = "lock"
+	ignoreFile = ".gitignore"
+	// tokenFile is the host's. It also begins the name of the temporary file that it is written through.
+	tokenFile = "token"
+)
 
-// makePrivate creates the store's folder, and closes it to other users. A folder
-// that holds other things too, as /tmp does, keeps its rights: only the data's own is closed.
+// makePrivate creates the store's folder, closes it to other users, and hides it from git. A folder
+// that holds other things too, as /tmp does, is left as it is: only the data's own folder is closed.
 func makePrivate(dir string) error {
 	data := filepath.Join(dir, server.JetStreamStoreDir)
 	if err := os.MkdirAll(data, 0o700); err != nil {
@@ -21,11 +27,24 @@ func makePrivate(dir string) error {
 	if err := os.Chmod(data, 0o700); err != nil { //nolint:gosec // It is a folder.
 		return fmt.Errorf("close the store to other users: %w; run Keel as its owner", err)
 	}
-	foreign := func(e os.DirEntry) bool {
-		return !slices.Contains([]string{lockFile, formatFile, server.JetStreamStoreDir}, e.Name())
-	}
-	if entries, err := os.ReadDir(dir); err == nil && !slices.ContainsFunc(entries, foreign) {
+	entries, err := os.ReadDir(dir)
+	if err == nil && !slices.ContainsFunc(entries, isForeign) {
 		_ = os.Chmod(dir, 0o700) //nolint:gosec // A mounted volume may be another user's.
+		ignoreInGit(dir)
 	}
 	return nil
+}
+
+// isForeign reports whether an entry of the store's folder was put there by neither Keel nor the system.
+func isForeign(e os.DirEntry) bool {
+	own := []string{lockFile, formatFile, ignoreFile, server.JetStreamStoreDir, "lost+found", ".DS_Store"}
+	return !slices.Contains(own, e.Name()) && !strings.HasPrefix(e.Name(), tokenFile)
+}
+
+// ignoreInGit keeps a user's own rules, and replaces the empty file that a crash can leave.
+func ignoreInGit(dir string) {
+	path := filepath.Join(dir, ignoreFile)
+	if info, err := os.Lstat(path); err != nil || info.Size() == 0 {
+		_ = os.WriteFile(path, []byte("*\n"), 0o600) // A full disk must not stop the start, and the next one tries again.
+	}
 }
