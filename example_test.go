@@ -18,10 +18,10 @@ import (
 
 // Stream the answer to a prompt, and list the session's runs.
 func Example() {
-	url, stop := startRuntime()
+	url, token, stop := startRuntime()
 	defer stop()
 
-	nc, err := nats.Connect(url)
+	nc, err := nats.Connect(url, nats.Token(token))
 	if err != nil {
 		log.Panic(err)
 	}
@@ -52,7 +52,7 @@ func Example() {
 }
 
 // startRuntime stands in for a runtime that is already up.
-func startRuntime() (url string, stop func()) {
+func startRuntime() (url, token string, stop func()) {
 	store, _ := os.MkdirTemp("", "keel")
 	h, err := host.Start(context.Background(), host.Options{
 		Data: store, Listen: "127.0.0.1:0",
@@ -62,5 +62,5 @@ func startRuntime() (url string, stop func()) {
 	if err != nil {
 		log.Panic(err)
 	}
-	return h.URL(), func() { _, _ = h.Close(), os.RemoveAll(store) }
+	return h.URL(), h.Token(), func() { _, _ = h.Close(), os.RemoveAll(store) }
 }

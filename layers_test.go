@@ -26,7 +26,7 @@ var layers = [][]string{
 	{"internal/kv"},
 	{"internal/bus"},
 	{"events", "state"},
-	{"internal/expr", "internal/schema", "internal/yamljson", "internal/proctree", "internal/mergepatch", "internal/yamledit"},
+	{"internal/expr", "internal/schema", "internal/yamljson", "internal/proctree", "internal/mergepatch", "internal/yamledit", "internal/local"},
 	{"internal/text", "internal/format", "internal/naming"},
 }
 

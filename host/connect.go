@@ -12,6 +12,7 @@ import (
 
 	"github.com/keel-agents/keel/internal/bus"
 	"github.com/keel-agents/keel/internal/bus/embedded"
+	"github.com/keel-agents/keel/internal/local"
 )
 
 // peerPatience is how long a cluster with too few servers for the replicas may be one that is still starting.
@@ -90,13 +91,13 @@ func (h *Host) connect(context.Context) (err error) {
 			options = append(options, nats.Token(opts.Token))
 		}
 		// The client's own retries would hide a wrong password or certificate.
-		if h.nc, err = nats.Connect(opts.NATS, append(options, nats.RetryOnFailedConnect(false))...); err != nil {
+		if h.nc, err = nats.Connect(opts.NATS, append(options, nats.RetryOnFailedConnect(false), local.Authenticate(opts.NATS))...); err != nil {
 			return connectError{err}
 		}
 		return nil
 	}
 	h.server, err = embedded.Start(embedded.Options{
-		Dir: opts.Data, Listen: opts.Listen, Token: opts.Token, Sync: opts.Sync, Logger: h.log, OnFailure: h.fail,
+		Dir: opts.Data, Listen: opts.Listen, Token: h.access.nats, Sync: opts.Sync, Logger: h.log, OnFailure: h.fail,
 	})
 	if err == nil {
 		h.nc, err = h.server.Connect(append(options, nats.PingInterval(0))...) // It cannot be lost, only busy.

@@ -33,8 +33,8 @@ import (
 	"github.com/keel-agents/keel/tools"
 )
 
-// drainLimit is how long Close waits for tools that cannot be run again.
-const drainLimit = time.Minute
+// drainLimit is how long Close waits for the requests that it has already heard.
+const drainLimit = 10 * time.Second
 
 // Host is a running Keel.
 type Host struct {
@@ -44,6 +44,7 @@ type Host struct {
 	nc     *nats.Conn
 	bus    *bus.Bus
 	client *keel.Client
+	access access
 
 	// private is the config, the store and .env, in that order, and any other folder that has the store's data.
 	private []string
@@ -63,6 +64,8 @@ type Host struct {
 	micro     *microService
 	http      httpSide
 
+	// started ends the time in which only start touches what reloading guards.
+	started atomic.Bool
 	// reloading guards the files' contents as last seen, and the last good assembly.
 	reloading sync.Mutex
 	seen      [2]string
@@ -95,6 +98,7 @@ func Start(ctx context.Context, opts Options) (*Host, error) {
 	opts.Replicas, opts.HostName = max(opts.Replicas, 1), cmp.Or(opts.HostName, engine.DefaultHost)
 	return startPatiently(ctx, opts, func(ctx context.Context) (*Host, error) {
 		h := &Host{opts: opts, log: opts.Logger, web: newWebClient(), failed: make(chan error, 1), stopWatching: func() {}, stopUpkeep: func() {}}
+		h.access.save = func() {}
 		h.close = sync.OnceValue(h.shutDown)
 		if err := h.start(ctx); err != nil {
 			return nil, errors.Join(h.denied(err), h.Close())
@@ -104,22 +108,18 @@ func Start(ctx context.Context, opts Options) (*Host, error) {
 }
 
 func (h *Host) start(ctx context.Context) (err error) {
-	h.reloading.Lock()
-	defer h.reloading.Unlock()
 	h.seen = contents(h.opts.configPath())
 	if h.inForce, err = assemble.Read(h.opts.parts()); err != nil {
 		return err
 	}
 	for _, step := range []func(context.Context) error{
-		h.connect, h.listenHTTP, h.provision, h.shareFlushes, h.assemble, h.startTelemetry,
-		h.startWorker, h.startTriggers, h.startUpkeep, h.serveHTTP, h.serve,
+		h.chooseTokens, h.connect, h.listenHTTP, h.register, h.provision, h.shareFlushes, h.assemble, h.startTelemetry,
+		h.startWorker, h.startTriggers, h.startUpkeep, h.startWatching, h.serveHTTP, h.serve, h.registerAsReady,
 	} {
 		if err := step(ctx); err != nil {
 			return err
 		}
 	}
-	ctx, h.stopWatching = context.WithCancel(context.WithoutCancel(ctx))
-	h.watching.Go(func() { h.watch(ctx) })
 	return nil
 }
 
@@ -167,7 +167,7 @@ func (h *Host) Client() *keel.Client { return h.client }
 func (h *Host) Conn() *nats.Conn { return h.nc }
 
 // URL returns where other processes can reach the host's NATS server, or "" if
-// it opened no port. It holds no credentials.
+// it opened no port. It holds no credentials; see [Host.Token].
 func (h *Host) URL() string {
 	if h.server != nil {
 		return h.server.URL()
@@ -190,30 +190,36 @@ func (h *Host) fail(err error) {
 	}
 }
 
-// Close stops the host, and ends its commands and MCP servers. It waits up to a minute for tools that are not
-// idempotent; other work goes on at the next start, or in another process.
+// Close stops the host, and ends its commands and MCP servers. It waits for each tool that is
+// not idempotent until that tool's timeout, or for [Options.StopGrace] if that is sooner.
+// Other work goes on at the next start, or in another process.
 func (h *Host) Close() error { return h.close() }
 
 func (h *Host) shutDown() error {
 	h.closed.Store(true)
-	ctx, cancel := context.WithTimeout(context.Background(), drainLimit)
-	defer cancel()
+	grace := context.Background()
+	if h.opts.StopGrace > 0 {
+		var cancel context.CancelFunc
+		grace, cancel = context.WithTimeout(grace, h.opts.StopGrace)
+		defer cancel()
+	}
 	if h.micro != nil {
 		h.micro.stop()
 	}
 	h.stopUpkeep()
 	h.stopWatching()
 	h.watching.Wait()
-	bus.Drain(ctx, h.subs...)
+	drain(h.subs...)
 	if h.triggers != nil {
 		h.triggers.Stop()
 	}
 	if h.worker != nil {
-		h.worker.Stop(ctx)
+		h.worker.Stop(grace)
 	}
-	h.http.close() // Until now it has answered the probes, and stored what it was sent.
+	h.access.unregister() // Before its ports are free for another program to take.
+	h.http.close()        // Until now it has answered the probes, and stored what it was sent.
 	if h.servers != nil {
-		h.servers.close(ctx)
+		h.servers.close()
 	}
 	if h.shell != nil {
 		h.shell.Close()
@@ -233,4 +239,10 @@ func (h *Host) shutDown() error {
 		return h.server.Close()
 	}
 	return nil
+}
+
+func drain(subs ...*nats.Subscription) {
+	ctx, cancel := context.WithTimeout(context.Background(), drainLimit)
+	defer cancel()
+	bus.Drain(ctx, subs...)
 }

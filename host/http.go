@@ -20,9 +20,12 @@ type httpSide struct {
 }
 
 // Handler returns the HTTP API and the console, for a program that has a server of its own.
-// Unless [Options.HTTPToken] is set, it answers only this machine. Close the host before
-// that server, whose shutdown would wait for the readers of events.
-func (h *Host) Handler() http.Handler { return h.http.api }
+// It asks for [Host.HTTPToken]. Close the host before that server, whose shutdown would
+// wait for the readers of events.
+func (h *Host) Handler() http.Handler {
+	h.access.save()
+	return h.http.api
+}
 
 // HTTPURL returns where the host serves HTTP, or "" if it opened no port for that.
 func (h *Host) HTTPURL() string {
@@ -37,12 +40,12 @@ func (h *Host) listenHTTP(context.Context) (err error) {
 	if h.opts.HTTP == "" {
 		return nil
 	}
-	h.http.listener, err = httpapi.Listen(h.opts.HTTP, h.opts.HTTPToken)
+	h.http.listener, err = httpapi.Listen(h.opts.HTTP, h.access.http)
 	switch {
 	case h.opts.HTTPOptional && errors.Is(err, httpapi.ErrListen):
 		h.log.Warn("going on without the HTTP API, console and webhooks", "error", err)
 		return nil
-	case err == nil && h.opts.HTTPToken == "" && h.opts.Token != "":
+	case err == nil && h.access.http == "" && h.opts.Token != "":
 		h.log.Warn("NATS has a token and HTTP has none, so any program on this machine can prompt and approve", "url", h.HTTPURL())
 	}
 	return err
@@ -50,7 +53,7 @@ func (h *Host) listenHTTP(context.Context) (err error) {
 
 func (h *Host) serveHTTP(context.Context) error {
 	h.http.api = httpapi.New(httpapi.Options{
-		Client: h.client, Token: h.opts.HTTPToken, Logger: h.log, Healthy: h.healthy, Ready: h.ready, Metrics: h.telemetry.Handler(),
+		Client: h.client, Token: h.access.http, Logger: h.log, Healthy: h.healthy, Ready: h.ready, Metrics: h.telemetry.Handler(),
 		Console:  console.Handler(),
 		Webhooks: func() map[string]httpapi.Webhook { return *h.http.webhooks.Load() },
 	})

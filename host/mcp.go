@@ -135,8 +135,8 @@ func (s *servers) serve(b *bus.Bus, worker *engine.Worker) error {
 	return errors.Join(addErr, removeErr)
 }
 
-func (s *servers) close(ctx context.Context) {
-	bus.Drain(ctx, s.subs...)
+func (s *servers) close() {
+	drain(s.subs...)
 	s.manager.Close()
 }
 

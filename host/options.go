@@ -56,7 +56,11 @@ type Options struct {
 	// NATS account, or for the embedded server three quarters of the disk's free space.
 	MaxStore int64
 	// Token is what the embedded server asks of clients, or what NATS asks of this one.
+	// By default the host makes one, and keeps it in the store; see [Host.Token].
 	Token string
+	// Open has the host make no token, so that every program on the machine can use
+	// its ports, which must then be on loopback. A Token or HTTPToken still holds.
+	Open bool
 
 	// NATS is the URL of a server or cluster to use instead of an embedded one.
 	// [Start] waits for it to come up, unless NATSOptions has nats.RetryOnFailedConnect(false).
@@ -66,13 +70,18 @@ type Options struct {
 	Replicas int
 
 	// HTTP is the HOST:PORT for the HTTP API and the console. If it is empty, no port
-	// is opened; see also [Host.Handler]. Off loopback it needs HTTPToken.
+	// is opened; see also [Host.Handler].
 	HTTP string
-	// HTTPToken is the bearer token that the HTTP API asks for.
+	// HTTPToken is the bearer token that the HTTP API asks for. By default it is the
+	// one that the host makes; see [Host.HTTPToken].
 	HTTPToken string
 	// HTTPOptional has the host warn and go on if it cannot listen on HTTP, as
 	// when another host on the machine has that port.
 	HTTPOptional bool
+
+	// StopGrace bounds how long [Host.Close] waits for tools that are not idempotent.
+	// By default each has until its own timeout.
+	StopGrace time.Duration
 
 	// Roles chooses the consumers to run. By default, all run.
 	Roles []Role

@@ -27,6 +27,10 @@ func contents(path string) [2]string {
 // reload takes up an edit to the config or .env. A broken one is reported once,
 // and changes nothing.
 func (h *Host) reload() {
+	// The worker's first handlers must not wait for the start, which waits for them if it fails.
+	if !h.started.Load() {
+		return
+	}
 	h.reloading.Lock()
 	defer h.reloading.Unlock()
 	before, now := h.seen, contents(h.opts.configPath())
@@ -95,6 +99,13 @@ func (h *Host) assembly() assemble.Assembly {
 	h.reloading.Lock()
 	defer h.reloading.Unlock()
 	return h.inForce
+}
+
+func (h *Host) startWatching(ctx context.Context) error {
+	h.started.Store(true)
+	ctx, h.stopWatching = context.WithCancel(context.WithoutCancel(ctx))
+	h.watching.Go(func() { h.watch(ctx) })
+	return nil
 }
 
 // watch keeps an idle host, and its triggers, in step with the files.

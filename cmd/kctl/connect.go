@@ -16,9 +16,12 @@ import (
 	"github.com/keel-agents/keel/internal/bus"
 	"github.com/keel-agents/keel/internal/cli"
 	"github.com/keel-agents/keel/internal/format"
+	"github.com/keel-agents/keel/internal/local"
 )
 
 const howToStart = `Start one with "runtime" (in Keel's source: go run ./cmd/runtime), or name another with --server.`
+
+const anothersToken = `kctl finds the token of a runtime that you started on this machine. Any other keeps its own in the file "token" of its store.`
 
 var errNoServer = errors.New("no server answers")
 
@@ -63,17 +66,19 @@ func (a *app) connect() (*nats.Conn, error) {
 	}
 	url := cmp.Or(a.namedServer(), nats.DefaultURL)
 	nc, err := nats.Connect(url, append(options,
-		nats.Name("kctl"), bus.StayConnected, nats.NoCallbacksAfterClientClose(),
+		nats.Name("kctl"), bus.StayConnected, nats.IgnoreAuthErrorAbort(), nats.NoCallbacksAfterClientClose(),
 		nats.DisconnectErrHandler(func(*nats.Conn, error) { fmt.Fprintln(a.console.Log, "lost the server; waiting for it to return") }),
 		nats.ErrorHandler(func(_ *nats.Conn, _ *nats.Subscription, err error) {
 			if !errors.Is(err, nats.ErrSlowConsumer) { // What a slow reader misses, it reads from the store.
 				fmt.Fprintln(a.console.Log, err)
 			}
-		}))...)
+		}), local.Authenticate(url))...)
 	_, unreachable := errors.AsType[*net.OpError](err)
 	switch {
+	case errors.Is(err, nats.ErrAuthorization) && url == os.Getenv("NATS_URL") && url != redact(url):
+		return nil, fmt.Errorf(`%s refused the credentials in NATS_URL; correct them, or for your own runtime run: eval "$(kctl env)"`, redact(url))
 	case errors.Is(err, nats.ErrAuthorization):
-		return nil, fmt.Errorf("%s refused the connection; set --token, --user or --creds", redact(url))
+		return nil, fmt.Errorf("%s refused the connection; set --token, --user or --creds.\n%s", redact(url), anothersToken)
 	case errors.Is(err, nats.ErrNoServers), unreachable:
 		return nil, fmt.Errorf("%w at %s.\n%s", errNoServer, redact(url), howToStart)
 	case err != nil:

@@ -26,6 +26,7 @@ type flags struct {
 	credentials cli.Credentials
 	sync        string
 	maxStore    string
+	stopGrace   string
 	roles       []string
 	logLevel    string
 	logJSON     bool
@@ -52,11 +53,13 @@ func (f *flags) register(set *pflag.FlagSet) {
 	set.StringVar(&f.session, "session", "", "the session for --prompt or --chat")
 	set.BoolVar(&f.json, "json", false, "with --prompt or --chat, print each run's events")
 	set.StringVar(&f.host.Data, "data", ".keel", "the embedded server's store `folder`")
-	set.StringVar(&f.host.Listen, "listen", "127.0.0.1:4222", "the embedded server's `host:port`; off loopback it needs --token")
+	set.StringVar(&f.host.Listen, "listen", "127.0.0.1:4222", "the embedded server's `host:port`")
 	set.StringVar(&f.sync, "sync", "always", "when to flush to disk: always, or the `duration` that a power cut may lose")
 	set.StringVar(&f.maxStore, "max-store", "", "refuse new prompts as the store nears this `size`, such as 20GB")
-	set.StringVar(&f.host.HTTP, "http", "127.0.0.1:8420", "the `host:port` of the HTTP API and the console, or off; off loopback it needs --http-token")
-	set.StringVar(&f.host.HTTPToken, "http-token", "", "the bearer `token` that the HTTP API asks for")
+	set.StringVar(&f.host.HTTP, "http", "127.0.0.1:8420", "the `host:port` of the HTTP API and the console, or off")
+	set.StringVar(&f.host.HTTPToken, "http-token", "", "the bearer `token` that the HTTP API asks for (default: the runtime makes one)")
+	set.BoolVar(&f.host.Open, "open", false, "make no token, and let in every program on this machine; for loopback only")
+	set.StringVar(&f.stopGrace, "stop-grace", "", "the longest `duration` that a stop waits for tools that cannot run twice (default: their timeouts)")
 	set.StringSliceVar(&f.roles, "roles", allRoles(), "the consumers to run, as a `list`")
 	set.StringVar(&f.host.HostName, "host", engine.DefaultHost, "processes with one host `name` share a disk")
 	set.StringVar(&f.logLevel, "log-level", "", "debug, info, warn or error (default info; warn with --prompt or --chat)")
@@ -109,7 +112,7 @@ func (f *flags) options(set *pflag.FlagSet) (host.Options, error) {
 	if !f.serves() {
 		opts.NATSOptions = append(opts.NATSOptions, nats.RetryOnFailedConnect(false)) // Someone is waiting at a terminal.
 	}
-	if err := errors.Join(f.setStorage(&opts), f.setRoles(&opts), f.setLogger(&opts)); err != nil {
+	if err := errors.Join(f.setStorage(&opts), f.setStopGrace(&opts), f.setRoles(&opts), f.setLogger(&opts)); err != nil {
 		return opts, cli.Usage(err)
 	}
 	if opts.NATS != "" && set.Changed("sync") {
@@ -131,6 +134,16 @@ func (f *flags) setStorage(opts *host.Options) (err error) {
 		if opts.Sync, err = text.ParseDuration(f.sync); err != nil {
 			return fmt.Errorf("--sync takes always, or a duration such as 1s, and not %q", f.sync)
 		}
+	}
+	return nil
+}
+
+func (f *flags) setStopGrace(opts *host.Options) (err error) {
+	if f.stopGrace == "" {
+		return nil
+	}
+	if opts.StopGrace, err = text.ParseDuration(f.stopGrace); err != nil || opts.StopGrace <= 0 {
+		return fmt.Errorf("--stop-grace takes a duration above 0, such as 30s, and not %q", f.stopGrace)
 	}
 	return nil
 }

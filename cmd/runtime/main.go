@@ -79,9 +79,9 @@ func withFix(err error) error {
 	for cause, fix := range map[error]string{
 		embedded.ErrLocked:     "choose another store with --data, or use that process: kctl ask, or --nats with its URL",
 		embedded.ErrListen:     "choose another address with --listen, or use the server there with --nats",
-		embedded.ErrNeedsToken: "set --token, or keep --listen on 127.0.0.1",
+		embedded.ErrNeedsToken: "leave out --open, or keep --listen on 127.0.0.1",
 		httpapi.ErrListen:      "choose another address with --http, or set it to off",
-		httpapi.ErrNeedsToken:  "set --http-token, or keep --http on 127.0.0.1",
+		httpapi.ErrNeedsToken:  "leave out --open, or keep --http on 127.0.0.1",
 		nats.ErrNoServers:      "check --nats, or leave it out to use the embedded server",
 		nats.ErrTLS:            "check --tlsca, --tlscert and --tlskey",
 		nats.ErrAuthorization:  "check --token, --user, --nkey or --creds",

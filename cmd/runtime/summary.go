@@ -32,6 +32,7 @@ func printSummary(h *host.Host, f *flags, opts host.Options) {
 	if opts.HTTP != "" {
 		s.add("http", cmp.Or(h.HTTPURL(), "off, because "+opts.HTTP+" is taken; choose another address with --http"))
 	}
+	s.add("access", access(h, opts))
 	if opts.NATS == "" {
 		flushed := "flushed on every write"
 		if opts.Sync > 0 {
@@ -82,6 +83,21 @@ func (s *summary) add(label string, items ...string) {
 		}
 	}
 	s.WriteString(line + "\n")
+}
+
+// access says how to get in, and never what the token is.
+func access(h *host.Host, opts host.Options) string {
+	embeds, servesHTTP := opts.NATS == "", h.HTTPURL() != ""
+	switch {
+	case embeds && h.Token() == "", servesHTTP && h.HTTPToken() == "":
+		return "open to every program on this machine"
+	case servesHTTP:
+		return `by token; eval "$(kctl env)" sets up a shell, and kctl console a browser`
+	case embeds:
+		return `by token; eval "$(kctl env)" sets up a shell`
+	default:
+		return ""
+	}
 }
 
 func models(agent events.AgentSpec) string {

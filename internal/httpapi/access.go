@@ -35,19 +35,19 @@ func (a *API) admit(r *http.Request, route access) error {
 	}
 	scheme, token, _ := strings.Cut(r.Header.Get("Authorization"), " ")
 	if !strings.EqualFold(scheme, "Bearer") {
-		return refuse(http.StatusUnauthorized, "this runtime has a token; send the header Authorization: Bearer TOKEN")
+		return refuse(http.StatusUnauthorized, "send the header Authorization: Bearer TOKEN; kctl env prints the token, and kctl console a link for the browser")
 	}
 	// Hashed, so that the time taken does not even tell the length.
 	got, want := sha256.Sum256([]byte(strings.TrimSpace(token))), sha256.Sum256([]byte(a.opts.Token))
 	if subtle.ConstantTimeCompare(got[:], want[:]) != 1 {
-		return refuse(http.StatusUnauthorized, "the token is wrong; send the one that the runtime was started with")
+		return refuse(http.StatusUnauthorized, "the token is wrong; kctl env prints the right one")
 	}
 	return nil
 }
 
 // checkLocal keeps out other machines, and other sites' pages in this machine's browser.
 func checkLocal(r *http.Request, route access) error {
-	const fix = "to serve others, give the runtime a token (--http-token)"
+	const fix = "to serve others, start the runtime without --open"
 	// A Go program may have put the handler on any listener.
 	if peer, err := netip.ParseAddrPort(r.RemoteAddr); err == nil && !peer.Addr().IsLoopback() {
 		return refuse(http.StatusForbidden, "only this machine is served; %s", fix)

@@ -27,7 +27,7 @@ func privateRequests() (requests []string) {
 func TestWithoutATokenOnlyThisMachinesOwnPagesAreServed(t *testing.T) {
 	r := newRig(t, host.Options{}, obey)
 	for _, request := range privateRequests() {
-		r.refused(403, "--http-token", request, "hi", "Host", "rebound.example", "Origin", "http://rebound.example")
+		r.refused(403, "--open", request, "hi", "Host", "rebound.example", "Origin", "http://rebound.example")
 		r.refused(403, "another site", request, "hi", "Origin", "https://other.example")
 		r.refused(403, "another site", request, "hi", "Sec-Fetch-Site", "cross-site")
 	}

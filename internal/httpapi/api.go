@@ -41,6 +41,7 @@ type API struct {
 	opts   Options
 	client *keel.Client
 	mux    *http.ServeMux
+	links  links
 	// streaming ends with [API.EndStreams].
 	streaming  context.Context
 	endStreams context.CancelFunc
@@ -84,6 +85,8 @@ func (a *API) routes() []route {
 		{pattern: "GET /v1/triggers", handle: a.listTriggers},
 		{pattern: "POST /v1/triggers/{id}/pause", handle: setTrigger(a.client.PauseTrigger)},
 		{pattern: "POST /v1/triggers/{id}/resume", handle: setTrigger(a.client.ResumeTrigger)},
+		{pattern: "POST /v1/console/links", handle: a.createLink},
+		{pattern: "POST /v1/console/sign-in", handle: a.signIn, access: public},
 		{pattern: "GET /healthz", handle: probe(a.opts.Healthy), access: public},
 		{pattern: "GET /readyz", handle: probe(a.opts.Ready), access: public},
 		{pattern: "GET /metrics", handle: mounted(a.opts.Metrics)},

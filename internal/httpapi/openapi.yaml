@@ -4,7 +4,7 @@ info:
   version: 0.1.0
   description: >-
     Send prompts to agents, and follow, control and fork their runs. Every error is application/problem+json.
-    A runtime with a token wants it as a bearer token wherever an operation does not say otherwise.
+    The runtime's token is needed as a bearer token, unless an operation says otherwise or the runtime has --open.
     Readers must tolerate fields, event types and statuses that they do not know.
 security: [{}, {token: []}]
 
@@ -381,6 +381,50 @@ paths:
       responses:
         "204": {description: It goes on.}
         "404": {$ref: "#/components/responses/Problem"}
+        default: {$ref: "#/components/responses/Problem"}
+
+  /v1/console/links:
+    post:
+      operationId: createConsoleLink
+      summary: A code that signs one browser in, at /#code=CODE on this process
+      responses:
+        "201":
+          description: The code, which works once.
+          content:
+            application/json:
+              schema:
+                type: object
+                required: [code, expires]
+                properties:
+                  code: {type: string}
+                  expires: {type: string, format: date-time}
+        default: {$ref: "#/components/responses/Problem"}
+
+  /v1/console/sign-in:
+    post:
+      operationId: signIn
+      summary: Trade a link's code for the token
+      security: []
+      requestBody:
+        required: true
+        content:
+          application/json:
+            schema:
+              type: object
+              required: [code]
+              properties:
+                code: {type: string}
+      responses:
+        "200":
+          description: The bearer token.
+          content:
+            application/json:
+              schema:
+                type: object
+                required: [token]
+                properties:
+                  token: {type: string}
+        "401": {$ref: "#/components/responses/Problem"}
         default: {$ref: "#/components/responses/Problem"}
 
   /healthz:

@@ -16,6 +16,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/keel-agents/keel/internal/bus/embedded"
+	"github.com/keel-agents/keel/internal/local"
 )
 
 // Patience is how long a test waits for something that should happen at once.
@@ -99,7 +100,7 @@ func OnBoth(t *testing.T, test func(*testing.T, NATS)) {
 // Connect returns a connection that lasts as long as the test.
 func (n NATS) Connect(t testing.TB) *nats.Conn {
 	nc, err := nats.Connect(n.URL, nats.MaxReconnects(-1), nats.ReconnectWait(20*time.Millisecond),
-		nats.ErrorHandler(func(*nats.Conn, *nats.Subscription, error) {}))
+		nats.ErrorHandler(func(*nats.Conn, *nats.Subscription, error) {}), local.Authenticate(n.URL))
 	require.NoError(t, err)
 	t.Cleanup(nc.Close)
 	return nc

@@ -15,6 +15,7 @@ func (w *worker) listOverHTTP(ctx context.Context, o work.Order, _ int) error {
 	if err != nil {
 		return err
 	}
+	req.Header.Set("Authorization", "Bearer "+w.host.HTTPToken())
 	res, err := http.DefaultClient.Do(req)
 	if err != nil {
 		return err

@@ -1,0 +1,111 @@
+package host
+
+import (
+	"cmp"
+	"context"
+	"crypto/rand"
+	"strings"
+	"sync"
+
+	"github.com/keel-agents/keel/internal/local"
+)
+
+// access is the tokens that the host asks for, and how the user's other programs find them.
+type access struct {
+	nats, http string
+	// save keeps a token that the host made, once something asks for it.
+	save         func()
+	registration *local.Registration
+}
+
+// Token returns what the embedded server asks of clients, for [nats.Token]. It is ""
+// with [Options.Open] or [Options.NATS].
+func (h *Host) Token() string { return h.access.nats }
+
+// HTTPToken returns the bearer token that the HTTP API asks for. It is "" with [Options.Open].
+func (h *Host) HTTPToken() string {
+	h.access.save()
+	return h.access.http
+}
+
+// chooseTokens writes nothing, since the store may be another process's, or of a newer format.
+func (h *Host) chooseTokens(context.Context) error {
+	opts := h.opts
+	embeds := opts.NATS == ""
+	made := ""
+	if !opts.Open && (opts.HTTPToken == "" || embeds && opts.Token == "") {
+		var err error
+		if made, err = h.ownToken(); err != nil {
+			return err
+		}
+	}
+	h.access.http = cmp.Or(opts.HTTPToken, made)
+	if embeds {
+		h.access.nats = cmp.Or(opts.Token, made)
+	}
+	return nil
+}
+
+// ownToken returns the token in the store, or with no store the user's, and makes one that is missing.
+func (h *Host) ownToken() (string, error) {
+	warn := func(err error) {
+		h.log.Warn("the token cannot be kept, and will change at the next start; give one of your own", "error", err)
+	}
+	dir := h.opts.Data
+	if h.opts.NATS != "" {
+		var err error
+		if dir, err = local.Dir(); err != nil {
+			h.access.save = sync.OnceFunc(func() { warn(err) })
+			return rand.Text(), nil
+		}
+	}
+	token, saved, err := local.LoadToken(dir)
+	if err == nil && !saved {
+		h.access.save = sync.OnceFunc(func() {
+			if err := local.SaveToken(dir, token); err != nil {
+				warn(err)
+			}
+		})
+	}
+	return token, err
+}
+
+// register lets kctl and other workers find the host's ports and tokens. A host that
+// cannot be found still works for whoever is given the token.
+func (h *Host) register(context.Context) error {
+	runtime := h.listing()
+	if runtime.HTTP == "" && (h.server == nil || runtime.NATS == "") {
+		return nil
+	}
+	h.access.save()
+	var err error
+	if h.access.registration, err = local.Register(runtime); err != nil {
+		h.log.Warn("kctl cannot find this runtime's token by itself, and needs KEEL_TOKEN", "error", err)
+	}
+	return nil
+}
+
+func (h *Host) registerAsReady(context.Context) error {
+	if h.access.registration == nil {
+		return nil
+	}
+	runtime := h.listing()
+	runtime.Ready = true
+	if err := h.access.registration.Update(runtime); err != nil {
+		h.log.Warn("kctl env cannot tell that this runtime is ready", "error", err)
+	}
+	return nil
+}
+
+func (h *Host) listing() local.Runtime {
+	return local.Runtime{
+		NATS: strings.TrimPrefix(h.URL(), "nats://"), Embedded: h.server != nil, Token: h.access.nats,
+		HTTP: strings.TrimPrefix(h.HTTPURL(), "http://"), HTTPToken: h.access.http,
+	}
+}
+
+func (a *access) unregister() {
+	if a.registration != nil {
+		_ = a.registration.Close() // The end of the process frees the lock too.
+	}
+}
