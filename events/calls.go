@@ -43,8 +43,12 @@ type ApprovalRequested struct {
 	Name   string `json:"name"`
 	// Arguments is exactly what the tool gets if the call is approved.
 	Arguments json.RawMessage `json:"arguments"`
-	// Reason is the condition that held, or why it could not be evaluated.
+	// Reason is what to show the person: the warnings, then the rule's condition that
+	// held, or why it could not be evaluated.
 	Reason string `json:"reason,omitempty"`
+	// Warnings is why the call waits whatever the agent's rules say. If there are any,
+	// a person must read them: no standing answer, such as "always", may approve it.
+	Warnings []string `json:"warnings,omitempty"`
 	// Expires is when the call is denied if nobody has answered.
 	Expires time.Time `json:"expires,omitzero"`
 }

@@ -63,6 +63,8 @@ type RunStarted struct {
 	Replaces string `json:"replaces,omitempty"`
 	// Origin is set in a fork or a retry.
 	Origin *Origin `json:"origin,omitempty"`
+	// Lineage is set in a run that might repeat another's calls.
+	Lineage *Lineage `json:"lineage,omitempty"`
 	// Reply is where the answer to keel.ask goes.
 	Reply string `json:"reply,omitempty"`
 	// Refused says why the prompt cannot run.
