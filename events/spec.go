@@ -80,12 +80,17 @@ type ToolSpec struct {
 	Needs Need `json:"needs,omitempty"`
 	// Server names the MCP server that the tool is from.
 	Server string `json:"server,omitempty"`
+	// Subject is the NATS subject that the tool sends its calls to, if any. Keel
+	// sends no answer to a request there. A run does not pin it.
+	Subject string `json:"-"`
 	// Bind gives arguments that the model neither sees nor sets, each as CEL over
 	// state and session.
 	Bind map[string]string `json:"bind,omitempty"`
 
 	// Approve is when a call waits for a person. An agent's spec sets it.
 	Approve []Approval `json:"approve,omitempty"`
+	// Guarded marks the built-in tools that may ask for a person's approval themselves. Keel sets it.
+	Guarded bool `json:"guarded,omitempty"`
 	// InLoop marks the waits, todo, the skill tools and sub-agents, which the loop does itself so that
 	// waiting for them holds nothing.
 	InLoop bool `json:"in_loop,omitempty"`

@@ -26,19 +26,19 @@ func New(spec events.ToolSpec, nc *nats.Conn, subject string) (tools.Tool, error
 	if !literalSubject.MatchString(subject) {
 		return nil, fmt.Errorf("the tool %s needs a subject without wildcards or spaces, such as shop.orders.get", spec.Name)
 	}
-	return &tool{spec: spec, nc: nc, subject: subject}, nil
+	spec.Subject = subject
+	return &tool{spec: spec, nc: nc}, nil
 }
 
 type tool struct {
-	spec    events.ToolSpec
-	nc      *nats.Conn
-	subject string
+	spec events.ToolSpec
+	nc   *nats.Conn
 }
 
 func (t *tool) Spec() events.ToolSpec { return t.spec }
 
 func (t *tool) Call(ctx context.Context, call tools.Call) (tools.Result, error) {
-	request := &nats.Msg{Subject: t.subject, Data: call.Arguments, Header: nats.Header{
+	request := &nats.Msg{Subject: t.spec.Subject, Data: call.Arguments, Header: nats.Header{
 		"Content-Type":    {"application/json"},
 		"Keel-Run":        {call.Run},
 		"Keel-Session":    {bus.Escape(call.Session)},
