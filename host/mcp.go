@@ -164,3 +164,7 @@ func (h *Host) MCPServers() []events.ServerStatus {
 	}
 	return h.servers.manager.Status()
 }
+
+func (h *Host) newServers(context.Context) (*servers, error) {
+	return newServers(h.opts, h.inForce.Env, h.catalog, h.toolbox), nil
+}
