@@ -27,6 +27,7 @@ func (e Event) MarshalJSON() ([]byte, error) {
 		{"datacontenttype", event.ApplicationJSON}, {"time", e.Time.UTC().Format(time.RFC3339Nano)},
 		{"agent", e.Agent}, {"session", e.Session}, {"run", e.Run}, {"sequence", sequence},
 		{"parentrun", e.ParentRun}, {"traceparent", e.TraceParent}, {"dataref", e.DataRef}, {"causationid", e.CausationID},
+		{"triggerchain", e.TriggerChain},
 	} {
 		if attribute.value != "" {
 			out = appendString(appendName(out, attribute.name), attribute.value)
@@ -85,6 +86,8 @@ func (e *Event) UnmarshalJSON(body []byte) (err error) {
 			e.DataRef = own()
 		case "causationid":
 			e.CausationID = own()
+		case "triggerchain":
+			e.TriggerChain = own()
 		case "step":
 			e.Step = int(value.Int())
 		case "triggerdepth":

@@ -27,6 +27,8 @@ type Event struct {
 	TraceParent string
 	// TriggerDepth is how many triggers led to the run.
 	TriggerDepth int
+	// TriggerChain names the first cause of a triggered run or a sub-agent's. It is the Chain of a [Cause].
+	TriggerChain string
 	// CausationID, in a trigger's reply, is the id of the event that woke it.
 	CausationID string
 	// Data is one of this package's data types, or [Raw] for a type that this

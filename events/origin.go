@@ -8,6 +8,8 @@ type Origin struct {
 	Run  string     `json:"run"`
 	// Step is the step of that run whose place this run's first step takes.
 	Step int `json:"step"`
+	// Key is the id that the request for a fork had, if any. It tells a repeat of that request from another.
+	Key string `json:"key,omitempty"`
 
 	// Model and System, if set, replace the agent's.
 	Model  string  `json:"model,omitempty"`

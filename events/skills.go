@@ -1,6 +1,9 @@
 package events
 
-import "encoding/json"
+import (
+	"encoding/json"
+	"time"
+)
 
 // MaxTriggerDepth is how many runs may trigger each other in a chain.
 const MaxTriggerDepth = 8
@@ -14,6 +17,10 @@ type Cause struct {
 	Reply string `json:"reply,omitempty"`
 	// Depth is 1 for an outside event, and one more than its run's for one of Keel's own.
 	Depth int `json:"depth"`
+	// Chain is the same in all the runs that follow from one outside event, tick or prompt.
+	Chain string `json:"chain,omitempty"`
+	// Time is when the event was stored. The run's waits take the events after it.
+	Time time.Time `json:"time,omitzero"`
 }
 
 // SkillIndexed lists, by id, the skills that exist and those that the run may use.

@@ -10,6 +10,8 @@ import (
 
 	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
+
+	"github.com/keel-agents/keel/internal/chain"
 )
 
 // ErrUnconfirmed means that an event was published to a stream that cannot say whether it stored it.
@@ -24,6 +26,7 @@ func (b *Bus) Emit(ctx context.Context, subject, msgID string, header nats.Heade
 	}
 	msg := &nats.Msg{Subject: subject, Data: cloudEvent, Header: nats.Header{}}
 	maps.Copy(msg.Header, header)
+	chain.Inject(ctx, msg.Header)
 	msg.Header.Set("Content-Type", "application/cloudevents+json")
 	msg.Header.Set(jetstream.MsgIDHeader, msgID)
 	var holder jetstream.StreamConfig

@@ -50,7 +50,7 @@ func (w *Worker) startOf(q bus.Queued) (events.RunStarted, error) {
 		switch order, err := w.store.Order(w.life, q.Ref); {
 		case err == nil:
 			p.Text, p.Model, p.PromptOptions = order.Input, order.PromptModel, order.PromptOptions
-			started.Origin, started.After, started.Replaces = order.Origin, order.After, order.Replaces
+			started.Origin, started.Lineage, started.After, started.Replaces = order.Origin, order.Lineage, order.After, order.Replaces
 		case !errors.Is(err, bus.ErrNotFound):
 			return started, err
 		}

@@ -53,7 +53,7 @@ func (c *Catalog) check(a agents.Agent, all map[string]agents.Agent) (errs []err
 		field("approve", checkApproval(rule))
 	}
 	for _, subject := range a.WaitOn {
-		field("wait_on", bus.CheckPattern(subject))
+		field("wait_on", cmp.Or(bus.CheckLookalike(subject), bus.CheckPattern(subject)))
 	}
 	_, err := workspaceTemplate(a.Workspace)
 	field("workspace", err)

@@ -52,7 +52,7 @@ func (s *state) childStart(c events.ToolCall) events.Event {
 	var args struct{ Task string }
 	_ = json.Unmarshal(c.Arguments, &args) // They are valid against the schema.
 	return events.Event{Ref: bus.ChildOf(s.first.Run, c), ParentRun: s.first.Run, TraceParent: s.first.TraceParent, TriggerDepth: s.first.TriggerDepth, Data: events.RunStarted{
-		Input: args.Task, PromptID: bus.ChildPromptID(s.first.Run, c), Cancelled: s.cancel,
+		Input: args.Task, PromptID: bus.ChildPromptID(s.first.Run, c), Cancelled: s.cancel, Lineage: s.started.Lineage,
 		Parent: &events.Parent{CallID: c.CallID, Root: s.root(), Depth: s.depth() + 1, Budget: c.Budget},
 	}}
 }

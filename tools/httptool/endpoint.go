@@ -13,6 +13,7 @@ import (
 	"golang.org/x/net/http/httpguts"
 
 	"github.com/keel-agents/keel/internal/bus"
+	"github.com/keel-agents/keel/internal/chain"
 	"github.com/keel-agents/keel/internal/expr"
 	"github.com/keel-agents/keel/internal/text"
 	"github.com/keel-agents/keel/tools"
@@ -121,6 +122,7 @@ func (e *endpoint) request(ctx context.Context, call tools.Call) (*http.Request,
 	if call.TraceParent != "" {
 		request.Header.Set("Traceparent", call.TraceParent)
 	}
+	chain.Inject(ctx, request.Header)
 	if body != "" {
 		request.Header.Set("Content-Type", jsonType)
 	}

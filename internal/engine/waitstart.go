@@ -1,0 +1,37 @@
+package engine
+
+import (
+	"cmp"
+	"time"
+
+	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/bus"
+)
+
+// takenEvent is an event that ended one of a run's waits, or one of a sub-agent's.
+type takenEvent struct {
+	// pattern is what was waited for, or "" for a sub-agent, which may have waited for anything.
+	pattern string
+	at      time.Time
+}
+
+// takenEvents is all those of a run.
+type takenEvents []takenEvent
+
+// with adds the event, if there is one, that gave a call its result.
+func (taken takenEvents) with(c *call, result events.ToolResult) takenEvents {
+	if c == nil || c.release == nil || result.EventTime.IsZero() {
+		return taken
+	}
+	return append(taken, takenEvent{pattern: c.release.Awaits, at: result.EventTime})
+}
+
+// latest returns the time of the newest one that a wait on a pattern could take again, or zero.
+func (taken takenEvents) latest(pattern string) (at time.Time) {
+	for _, e := range taken {
+		if e.at.After(at) && bus.Overlap(cmp.Or(e.pattern, ">"), cmp.Or(pattern, ">")) {
+			at = e.at
+		}
+	}
+	return at
+}
