@@ -55,7 +55,8 @@ type Call struct {
 	Spec events.AgentSpec
 	// TraceParent is the W3C header to send with the call's requests, or "" outside a trace.
 	TraceParent string
-	// Approved says that a person approved this very call. A standing "always" does not count.
+	// Approved says that the tool itself asked for approval of this very call, and that a
+	// person read its reason and gave it. Only built-in tools ask; an agent's rule does not set it.
 	Approved bool
 }
 

@@ -17,6 +17,9 @@ func MCPSubject(verb, name string) string { return "keel.mcp." + verb + "." + To
 // GuideSubject takes requests for the AGENTS.md of a workspace on a host.
 func GuideSubject(host string) string { return "keel.guide." + Escape(host) }
 
+// GuardSubject takes requests for the reason that a call needs approval on a host.
+func GuardSubject(host string) string { return "keel.guard." + Escape(host) }
+
 const (
 	promptPrefix  = "keel.prompt."
 	askPrefix     = "keel.ask."

@@ -20,10 +20,12 @@ func condition(rule events.Approval) (*expr.Expr, error) {
 	return expr.Compile(rule.When, "args", "state", "session")
 }
 
-// approvalFor returns the request that a call must wait on, if any rule holds.
+// approvalFor returns the request for a call, and whether a rule makes it wait.
 func (p *pinned) approvalFor(tool events.ToolSpec, c events.ToolCall, vars expr.Vars, now time.Time) (events.ApprovalRequested, bool) {
+	plain := events.ApprovalRequested{CallID: c.CallID, Name: c.Name, Arguments: c.Arguments}
 	for i, rule := range tool.Approve {
-		request := events.ApprovalRequested{CallID: c.CallID, Name: c.Name, Arguments: c.Arguments, Reason: rule.When}
+		request := plain
+		request.Reason = rule.When
 		if when := p.compiled[tool.Name].when[i]; when != nil {
 			holds, err := when.Bool(vars)
 			if err != nil {
@@ -37,7 +39,25 @@ func (p *pinned) approvalFor(tool events.ToolSpec, c events.ToolCall, vars expr.
 		}
 		return request, true
 	}
-	return events.ApprovalRequested{}, false
+	return plain, false
+}
+
+// withWarnings also puts them in the reason, so that a client that shows only that tells the person all.
+func withWarnings(request events.ApprovalRequested, warnings []string) events.ApprovalRequested {
+	reasons := slices.Clone(warnings)
+	if request.Reason != "" {
+		reasons = append(reasons, request.Reason)
+	}
+	request.Reason, request.Warnings = strings.Join(reasons, "; "), warnings
+	return request
+}
+
+// approvedWarnings is those that a person read before approving the call.
+func (c call) approvedWarnings() []string {
+	if c.request == nil || c.answer == nil || !c.answer.Approved {
+		return nil
+	}
+	return c.request.Warnings
 }
 
 func (c call) awaitsApproval() bool { return c.request != nil && c.answer == nil && c.result == nil }

@@ -57,33 +57,51 @@ func conclusion(agent *pinned, result events.ToolResult) decision {
 }
 
 // admitCall takes a new call through permissions, middleware, its schema, its
-// bound arguments and the rules for approval, in that order.
+// bound arguments, its warnings and the rules for approval, in that order.
 func (s *state) admitCall(in input, tool events.ToolSpec, c call) decision {
 	if status, why := s.refusal(in.agent, c.ToolCall); why != "" {
 		return conclusion(in.agent, c.ends(status, why))
 	}
-	arguments := c.Arguments
 	switch r := in.rewritten; {
 	case c.rewritten != nil && c.rewritten.Refused != "":
 		return conclusion(in.agent, c.ends(events.ToolDenied, "The call was refused: "+c.rewritten.Refused))
-	case c.rewritten != nil:
-		arguments = c.rewritten.Arguments
-	case !in.rewrites:
+	case c.rewritten != nil, !in.rewrites:
 	case r == nil || r.CallID != c.CallID:
 		return rewrite{c.ToolCall}
-	case !bytes.Equal(r.Arguments, arguments):
+	case !bytes.Equal(r.Arguments, c.Arguments):
 		return write{*r}
 	}
-	vars := expr.Vars{"state": s.sessionState(in.past), "session": expr.String(s.first.Session)}
-	arguments, err := in.agent.finalArguments(tool, arguments, vars)
+	vars := s.callVars(in.past)
+	arguments, err := in.agent.finalArguments(tool, c.proposed(), vars)
 	if err != nil {
 		return conclusion(in.agent, c.ends(events.ToolError, "The call did not run: "+err.Error()))
 	}
+	var warnings []string
+	if tool.Guarded || s.heldByFork(tool) || s.mayRepeatUnfinished(tool) {
+		if in.warnings == nil || in.warnings.callID != c.CallID {
+			return findWarnings{c.ToolCall, arguments}
+		}
+		warnings = in.warnings.all
+	}
 	vars["args"] = arguments
-	if request, needed := in.agent.approvalFor(tool, events.ToolCall{CallID: c.CallID, Name: c.Name, Arguments: arguments}, vars, in.now); needed {
-		return write{request}
+	request, byRule := in.agent.approvalFor(tool, events.ToolCall{CallID: c.CallID, Name: c.Name, Arguments: arguments}, vars, in.now)
+	if byRule || len(warnings) > 0 || s.heldByFork(tool) {
+		return write{withWarnings(request, warnings)}
 	}
 	return s.release(in, tool, c, arguments)
+}
+
+// callVars is what bound arguments and the rules for approval may read.
+func (s *state) callVars(past *events.View) expr.Vars {
+	return expr.Vars{"state": s.sessionState(past), "session": expr.String(s.first.Session)}
+}
+
+// proposed is a call's arguments as the model, and then middleware, left them.
+func (c call) proposed() json.RawMessage {
+	if c.rewritten != nil {
+		return c.rewritten.Arguments
+	}
+	return c.Arguments
 }
 
 // release lets a call run.

@@ -154,7 +154,9 @@ func (r recording) describeResponse(s *state, agent *pinned) (parts []part) {
 			}
 		}
 		tool, _ := agent.tool(c.Name)
-		admitted, _ := s.admitCall(input{now: s.last.Time, agent: agent, past: r.past}, tool, c).(write)
+		// Warnings come from a host's disk or other runs' logs, and so are no part of the config.
+		in := input{now: s.last.Time, agent: agent, past: r.past, warnings: &callWarnings{callID: c.CallID}}
+		admitted, _ := s.admitCall(in, tool, c).(write)
 		verdict := ""
 		switch d := admitted.data.(type) {
 		case events.ToolCall:

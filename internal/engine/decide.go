@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"encoding/json"
 	"fmt"
 	"time"
 
@@ -26,6 +27,8 @@ type input struct {
 	// rewrites says that there is middleware for arguments, and rewritten is its latest work.
 	rewrites  bool
 	rewritten *events.ToolRewritten
+	// warnings is those of the latest call that needed a look.
+	warnings *callWarnings
 	// skillPlan and skillUse are what the skills on this worker's disk gave.
 	skillPlan *skillPlan
 	skillUse  *skillUse
@@ -33,6 +36,12 @@ type input struct {
 	outcome *outcome
 	// slot is this delivery's turn under a rate limit.
 	slot *slot
+}
+
+// callWarnings is what a person must be told before a call runs, which may be nothing.
+type callWarnings struct {
+	callID string
+	all    []string
 }
 
 // A decision is the next thing for a worker to do.
@@ -51,6 +60,12 @@ type (
 	useSkills struct{ call events.ToolCall }
 	// rewrite passes a call's arguments through middleware.
 	rewrite struct{ call events.ToolCall }
+	// findWarnings asks a call's tool, and the logs of the run's lineage, whether it needs approval.
+	// It has the call as the model made it, and the arguments that the tool would get.
+	findWarnings struct {
+		events.ToolCall
+		arguments json.RawMessage
+	}
 	// readGuide reads the workspace's AGENTS.md.
 	readGuide struct{}
 	// callModel makes a call under the step's latest claim: the step's own, or
@@ -93,23 +108,24 @@ type timer struct {
 	at     time.Time
 }
 
-func (write) isDecision()      {}
-func (loadAgent) isDecision()  {}
-func (callModel) isDecision()  {}
-func (callTool) isDecision()   {}
-func (reserve) isDecision()    {}
-func (queue) isDecision()      {}
-func (hold) isDecision()       {}
-func (planSkills) isDecision() {}
-func (useSkills) isDecision()  {}
-func (park) isDecision()       {}
-func (readGuide) isDecision()  {}
-func (loadPast) isDecision()   {}
-func (rewrite) isDecision()    {}
-func (refuse) isDecision()     {}
-func (finish) isDecision()     {}
-func (rest) isDecision()       {}
-func (yield) isDecision()      {}
+func (write) isDecision()        {}
+func (loadAgent) isDecision()    {}
+func (callModel) isDecision()    {}
+func (callTool) isDecision()     {}
+func (reserve) isDecision()      {}
+func (queue) isDecision()        {}
+func (hold) isDecision()         {}
+func (planSkills) isDecision()   {}
+func (useSkills) isDecision()    {}
+func (park) isDecision()         {}
+func (readGuide) isDecision()    {}
+func (loadPast) isDecision()     {}
+func (rewrite) isDecision()      {}
+func (findWarnings) isDecision() {}
+func (refuse) isDecision()       {}
+func (finish) isDecision()       {}
+func (rest) isDecision()         {}
+func (yield) isDecision()        {}
 
 // decide says what the holder of a hand-off does next.
 func (s *state) decide(in input) decision {

@@ -73,8 +73,7 @@ func (c *Catalog) existingTools(host string) map[string]events.ToolSpec {
 			}
 		}
 	}
-	for _, tool := range c.tools.All() {
-		spec := tool.Spec()
+	for _, spec := range c.tools.Specs() {
 		existing[spec.Name] = spec
 	}
 	return existing

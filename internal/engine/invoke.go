@@ -77,6 +77,11 @@ func (w *Worker) throughMiddleware(ctx context.Context, job *toolJob) (tools.Res
 	if err := job.agent.enter(&call, job.spec); err != nil {
 		return tools.Result{}, err
 	}
+	approved, err := job.checkGuard(ctx, call)
+	if err != nil {
+		return tools.Result{}, err
+	}
+	call.Approved = approved
 	attempt := func(ctx context.Context) (tools.Result, error) { return job.tool.Call(ctx, call) }
 	for _, m := range slices.Backward(w.config.Middleware) {
 		if next := attempt; m.Wrap != nil {

@@ -22,6 +22,11 @@ var ErrCannotTakeUp = errors.New("cannot take the run up")
 // OrderID returns the id of the prompt for an order. The same key gives the same run.
 func OrderID(kind events.OriginKind, key string) string { return string(kind) + ":" + key }
 
+// RetryOf returns the run that is, or would be, a run's retry.
+func RetryOf(run events.Ref) events.Ref {
+	return events.RefOf(run.Agent, run.Session, OrderID(events.OriginRetry, run.Run))
+}
+
 func isOrdered(p events.Prompt) bool {
 	return strings.HasPrefix(p.ID, OrderID(events.OriginFork, "")) || strings.HasPrefix(p.ID, OrderID(events.OriginRetry, ""))
 }
@@ -105,6 +110,7 @@ func RetryOrder(log []events.Event) (events.RunStarted, error) {
 		step++
 	}
 	order := s.order(events.OriginRetry, step)
+	order.Lineage = s.retryLineage()
 	order.Origin.Turn = cmp.Or(s.turnID(), cmp.Or(s.started.Origin, &events.Origin{}).Turn)
 	return order, s.keptWhole()
 }

@@ -39,6 +39,8 @@ type state struct {
 	answers []string
 	// waits is the calls of wait_for_event.
 	waits []string
+	// unfinished is the sub-agents' runs that did not complete.
+	unfinished []string
 	// acted is when the step before this one began, or just after the last awaited
 	// event. What that step caused may happen before the model has asked to wait for it.
 	acted time.Time
@@ -72,6 +74,7 @@ type step struct {
 	// overflowed says that the provider found the request too long, and no compaction has followed.
 	overflowed bool
 	response   *events.LLMResponse
+	responded  time.Time
 	calls      []call
 	usage      events.Usage
 	err        *events.Error
@@ -216,7 +219,7 @@ func (s *state) fail(f *events.Failure) {
 }
 
 func (s *state) respond(response events.LLMResponse) {
-	s.step.response, s.step.calling = &response, false
+	s.step.response, s.step.responded, s.step.calling = &response, s.last.Time, false
 	s.memory.counted, s.memory.countedAt = response.Usage.Input, len(s.messages)
 	s.spend(response.Usage)
 	for _, c := range response.ToolCalls {
@@ -232,6 +235,9 @@ func (s *state) spend(usage events.Usage) {
 func (s *state) settle(result events.ToolResult) {
 	s.update(result.CallID, func(c *call) { c.result, c.times.Ended = &result, s.last.Time })
 	s.spend(result.Usage)
+	if c := s.call(result.CallID); c != nil && c.release != nil && c.release.ChildRun != "" && result.Status != events.ToolOK {
+		s.unfinished = append(s.unfinished, c.release.ChildRun)
+	}
 	if !result.EventTime.Before(s.acted) {
 		s.acted = result.EventTime.Add(time.Nanosecond)
 	}

@@ -28,6 +28,8 @@ type toolJob struct {
 	spec  events.ToolSpec
 	call  tools.Call
 	past  *events.View
+	// approved is the warnings that a person has approved for the call.
+	approved []string
 	// tool is nil if this process does not have it.
 	tool tools.Tool
 }
@@ -104,7 +106,7 @@ func (w *Worker) jobFor(r *run, e events.Event, delivery uint64) (*toolJob, erro
 	if err != nil {
 		return nil, err
 	}
-	job := &toolJob{first: s.first, agent: agent, spec: spec, past: past, call: s.toolCall(agent, past, released)}
+	job := &toolJob{first: s.first, agent: agent, spec: spec, past: past, call: s.toolCall(agent, past, released), approved: open.call.approvedWarnings()}
 	if w.config.Tools {
 		job.tool, _ = w.config.Catalog.tools.Get(released.Name)
 	}

@@ -99,6 +99,9 @@ func (r recording) rerun(s *state, e events.Event, claim events.Claim) decision 
 				return next
 			}
 			in.outcome.follows, in.outcome.call = s.last.Sequence.Number, next
+		case findWarnings:
+			request, _ := e.Data.(events.ApprovalRequested)
+			in.warnings = &callWarnings{callID: next.CallID, all: request.Warnings}
 		case reserve:
 			in.slot = &slot{follows: s.last.Sequence.Number, model: next.model.Name(), at: e.Time}
 			if timer, ok := e.Data.(events.TimerSet); ok && timer.Until.After(e.Time) {
