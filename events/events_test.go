@@ -71,7 +71,7 @@ func TestParsePrompt(t *testing.T) {
 		"text":                     {"hello", events.Prompt{Text: "hello"}},
 		"text with a BOM":          {"\uFEFFこんにちは", events.Prompt{Text: "こんにちは"}},
 		"UTF-16":                   {"\xff\xfeh\x00i\x00", events.Prompt{Text: "hi"}},
-		"fields":                   {`{"text":"hi","id":"1","session":"s","model":"m","other":1}`, events.Prompt{Text: "hi", ID: "1", Session: "s", Model: "m"}},
+		"fields":                   {`{"text":"hi","id":"1","session":"s","model":"m"}`, events.Prompt{Text: "hi", ID: "1", Session: "s", Model: "m"}},
 		"numbers as names":         {`{"text":"hi","id":12345678901234567890,"session":7}`, events.Prompt{Text: "hi", ID: "12345678901234567890", Session: "7"}},
 		"nulls":                    {`{"text":"hi","id":null,"state":null}`, events.Prompt{Text: "hi"}},
 		"JSON with no text":        {`{"id":"1","session":"s"}`, events.Prompt{Text: `{"id":"1","session":"s"}`}},

@@ -6,8 +6,10 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"maps"
 	"net/http"
 	"path"
+	"regexp"
 	"slices"
 	"strings"
 
@@ -16,9 +18,10 @@ import (
 	"github.com/keel-agents/keel/internal/text"
 )
 
-// ParsePrompt reads a prompt's body: plain text, a JSON object with "text", or a
-// structured CloudEvent with either as its data. Beside an error it returns as
-// much as it could read, so that the refusal reaches the right session.
+// ParsePrompt reads a prompt's body: plain text, a JSON prompt, or a structured
+// CloudEvent with either as its data. JSON is a prompt if it has "text", "attachments",
+// or an object as "state" or "sections"; other JSON is text. Beside an error it returns
+// as much as it could read, so that the refusal reaches the right session.
 func ParsePrompt(body []byte) (Prompt, error) {
 	var p Prompt
 	if err := p.parse(body, true); err != nil {
@@ -38,16 +41,35 @@ func (p *Prompt) parse(body []byte, mayBeEvent bool) error {
 		return fmt.Errorf(`the prompt %w; send a file as {"text": "…", "attachments": [{"data": "<base64>"}]}`, err)
 	}
 	var fields map[string]json.RawMessage
-	_ = json.Unmarshal([]byte(decoded), &fields) // Anything but an object is plain text.
+	notObject := json.Unmarshal([]byte(decoded), &fields)
 	switch {
 	case mayBeEvent && fields["specversion"] != nil:
 		return p.parseEvent([]byte(decoded))
-	case fields["text"] != nil:
+	case fields["text"] != nil, fields["attachments"] != nil, isObject(fields["state"]), isObject(fields["sections"]):
 		return p.parseFields(fields)
+	case notObject != nil && beginsAsObject.MatchString(decoded) && holdsState.MatchString(decoded):
+		return fmt.Errorf(`the prompt seems to hold "state", which the model must not see, and is not one JSON object (%s); `+
+			`correct it, or send it as the "text" of one`, whyNotObject(notObject))
 	}
 	p.Text = decoded
 	return nil
 }
+
+// These find a JSON prompt that a slip has broken: a stray comma, a cut, or quotes
+// that a shell or a second encoding has changed, added or removed.
+var (
+	beginsAsObject = regexp.MustCompile(`^[\s'"‘“]*\{`)
+	holdsState     = regexp.MustCompile(`\bstate[\s\\'"’”]*(:|=>?)?\s*\{`)
+)
+
+func whyNotObject(err error) string {
+	if syntax, ok := errors.AsType[*json.SyntaxError](err); ok {
+		return fmt.Sprintf("%v, at byte %d", syntax, syntax.Offset)
+	}
+	return "it is a string"
+}
+
+func isObject(raw json.RawMessage) bool { return bytes.HasPrefix(raw, []byte("{")) }
 
 func (p *Prompt) parseEvent(body []byte) error {
 	ce, err := readCloudEvent(body)
@@ -71,27 +93,52 @@ func (p *Prompt) parseEvent(body []byte) error {
 
 // parseFields reads each field by itself, so that one bad field spoils no other.
 func (p *Prompt) parseFields(fields map[string]json.RawMessage) error {
-	return errors.Join(
-		field(fields, "text", &p.Text, "a string"),
-		field(fields, "id", (*name)(&p.ID), "a string"),
-		field(fields, "session", (*name)(&p.Session), "a string"),
-		field(fields, "model", &p.Model, "a string"),
-		field(fields, "tools", &p.Tools, "a list of tool names"),
-		field(fields, "skills", &p.Skills, "a list of skill ids"),
-		field(fields, "skill", &p.Skill, "a skill's id"),
-		field(fields, "attachments", &p.Attachments, `a list of {"name", "media_type", "data"} with data in base64`),
-		field(fields, "output_schema", &p.OutputSchema, "a JSON Schema"),
-		field(fields, "sections", &p.Sections, "an object of strings and nulls"),
-		field(fields, "state", &p.State, "an object"),
-	)
+	r := &fieldReader{fields: fields}
+	field(r, "text", &p.Text, "a string")
+	field(r, "id", (*name)(&p.ID), "a string")
+	field(r, "session", (*name)(&p.Session), "a string")
+	field(r, "model", &p.Model, "a string")
+	field(r, "tools", &p.Tools, "a list of tool names")
+	field(r, "skills", &p.Skills, "a list of skill ids")
+	field(r, "skill", &p.Skill, "a skill's id")
+	field(r, "attachments", (*attachments)(&p.Attachments), `a list of {"name", "media_type", "data"} with no other keys, and data in base64`)
+	field(r, "output_schema", &p.OutputSchema, "a JSON Schema")
+	field(r, "sections", &p.Sections, "an object of strings and nulls")
+	field(r, "state", &p.State, "an object")
+	for _, key := range slices.Sorted(maps.Keys(fields)) {
+		// An encoded Prompt may have "trigger", which counts only in a header.
+		if key != "trigger" && !slices.Contains(r.known, key) {
+			return errors.Join(r.err, fmt.Errorf("a prompt has no field %q; %s", text.Line(key, 80), text.Hint(key, r.known)))
+		}
+	}
+	return r.err
 }
 
-func field[T any](fields map[string]json.RawMessage, key string, into *T, want string) error {
-	raw := fields[key]
-	if raw == nil || string(raw) == "null" || json.Unmarshal(raw, into) == nil {
-		return nil
+// fieldReader collects the keys that were asked for, and the errors in their values.
+type fieldReader struct {
+	fields map[string]json.RawMessage
+	known  []string
+	err    error
+}
+
+func field[T any](r *fieldReader, key string, into *T, want string) {
+	r.known = append(r.known, key)
+	raw := r.fields[key]
+	if raw == nil || string(raw) == "null" {
+		return
 	}
-	return fmt.Errorf("the prompt's %q must be %s", key, want)
+	if err := json.Unmarshal(raw, into); err != nil {
+		r.err = errors.Join(r.err, fmt.Errorf("the prompt's %q must be %s", key, want))
+	}
+}
+
+// attachments takes no unknown keys, so that a misspelled one is not lost in silence.
+type attachments []Attachment
+
+func (a *attachments) UnmarshalJSON(raw []byte) error {
+	dec := json.NewDecoder(bytes.NewReader(raw))
+	dec.DisallowUnknownFields()
+	return dec.Decode((*[]Attachment)(a))
 }
 
 // name is a string that other systems often hold as a number.
@@ -111,8 +158,8 @@ func (p *Prompt) check() error {
 	case strings.ContainsRune(p.Text, 0):
 		return errors.New("the prompt holds binary data; send a file in attachments")
 	case strings.TrimSpace(p.Text) == "" && len(p.Attachments) == 0:
-		return errors.New("the prompt is empty; send some text")
-	case p.State != nil && !bytes.HasPrefix(p.State, []byte("{")):
+		return errors.New(`the prompt is empty: "text" is missing; send some text, or an attachment`)
+	case p.State != nil && !isObject(p.State):
 		return errors.New(`the prompt's "state" must be an object`)
 	case len(p.State) > MaxPromptText || text.TooDeep(p.State) || text.TooDeep(p.OutputSchema):
 		return fmt.Errorf(`the prompt's "state" may have 512 KiB, and it and "output_schema" may nest %d deep`, text.MaxDepth)

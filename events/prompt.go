@@ -14,6 +14,7 @@ const DefaultAgent = "default"
 
 // Prompt asks an agent for one run.
 type Prompt struct {
+	// Text may be empty if there are attachments.
 	Text string `json:"text"`
 	// ID makes the prompt safe to send again: a session runs each id once.
 	ID string `json:"id,omitempty"`

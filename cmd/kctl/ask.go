@@ -24,15 +24,21 @@ func (a *app) ask() *cobra.Command {
 		attach []string
 	)
 	cmd := &cobra.Command{
-		Use:   "ask TEXT",
+		Use:   "ask [TEXT]",
 		Short: "Send a prompt and stream the answer",
-		Long: `Sends a prompt and streams the answer. A TEXT of - is read from standard input. Ctrl-C cancels the run.
+		Long: `Sends a prompt and streams the answer. A TEXT of - is read from standard input, and with --attach it may be
+left out. Ctrl-C cancels the run.
 
 On a terminal it asks about each call that needs approval. Elsewhere it prints the commands that answer, and waits.`,
 		Example: `  kctl ask "What files are here?"
   kctl ask --agent support --session order-7 "Where is my parcel?"
   git diff | kctl ask --detach -`,
-		Args: cobra.MinimumNArgs(1),
+		Args: func(cmd *cobra.Command, args []string) error {
+			if len(attach) > 0 {
+				return nil
+			}
+			return cobra.MinimumNArgs(1)(cmd, args)
+		},
 		RunE: a.connected(func(ctx context.Context, client *keel.Client, args []string) (err error) {
 			if p.Text, err = promptText(args); err != nil {
 				return err
@@ -75,7 +81,7 @@ func (a *app) attend(ctx context.Context, client *keel.Client, ref events.Ref, d
 }
 
 func promptText(args []string) (string, error) {
-	if len(args) > 1 || args[0] != "-" {
+	if len(args) != 1 || args[0] != "-" {
 		return strings.Join(args, " "), nil
 	}
 	data, err := io.ReadAll(os.Stdin)
