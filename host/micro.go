@@ -2,11 +2,13 @@ package host
 
 import (
 	"context"
+	"crypto/rand"
 	"encoding/json"
 	"fmt"
 	"strconv"
 	"strings"
 	"sync"
+	"time"
 
 	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/micro"
@@ -14,63 +16,117 @@ import (
 	"github.com/keel-agents/keel"
 	"github.com/keel-agents/keel/internal/bus"
 	"github.com/keel-agents/keel/internal/engine"
-	"github.com/keel-agents/keel/internal/text"
 )
 
-// microService is the host as NATS discovers it, and its direct model calls.
+// microService is the host as NATS discovers it, and its direct model calls. It speaks
+// micro's protocol through the bus, since micro.AddService answers on any reply subject.
 type microService struct {
-	micro.Service
+	identity  micro.ServiceIdentity
+	started   time.Time
+	endpoints []micro.EndpointInfo
+
+	bus    *bus.Bus
 	worker *engine.Worker
+	subs   []*nats.Subscription
 	life   context.Context
 	end    context.CancelFunc
 
-	mu    sync.Mutex // Orders a new call against stop.
-	calls sync.WaitGroup
+	mu    sync.Mutex
+	calls micro.EndpointStats
 }
 
-func startMicro(nc *nats.Conn, worker *engine.Worker, opts Options, about map[string]string) (*microService, error) {
-	s := &microService{worker: worker}
-	s.life, s.end = context.WithCancel(context.Background())
-	config := micro.Config{Name: "keel", Version: keel.Version, Description: "A durable agent runtime", Metadata: about}
-	if opts.has(RoleAgents) {
-		config.Endpoint = &micro.EndpointConfig{Subject: bus.ModelCallSubject, Handler: micro.HandlerFunc(s.onModelCall)}
+func startMicro(_ *nats.Conn, worker *engine.Worker, opts Options, about map[string]string) (*microService, error) {
+	s := &microService{
+		identity: micro.ServiceIdentity{Name: "keel", ID: rand.Text(), Version: keel.Version, Metadata: about},
+		started:  time.Now().UTC(), endpoints: []micro.EndpointInfo{}, bus: worker.Bus(), worker: worker,
 	}
-	var err error
-	if s.Service, err = micro.AddService(nc, config); err != nil {
-		s.end()
+	s.life, s.end = context.WithCancel(context.Background())
+	if err := s.subscribe(opts.has(RoleAgents)); err != nil {
+		s.stop()
 		return nil, fmt.Errorf("start the keel service: %w", err)
 	}
 	return s, nil
 }
 
-func (s *microService) onModelCall(req micro.Request) {
-	var call keel.ModelCall
-	if json.Unmarshal(req.Data(), &call) != nil || call.Text == "" {
-		_ = req.Error("400", `expected {"text": "…"}, and optionally "model" and "system"`, nil)
-		return
-	}
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.life.Err() != nil {
-		return
-	}
-	s.calls.Go(func() {
-		response, err := s.worker.Generate(s.life, call.Model, call.System, call.Text)
-		if err == nil {
-			err = req.RespondJSON(response)
-		}
+func (s *microService) subscribe(callsModels bool) error {
+	if callsModels {
+		endpoint := micro.EndpointInfo{Name: "default", Subject: bus.ModelCallSubject, QueueGroup: micro.DefaultQueueGroup}
+		s.endpoints = append(s.endpoints, endpoint)
+		sub, err := s.bus.ServeShared(endpoint.Subject, endpoint.QueueGroup, s.onModelCall)
 		if err != nil {
-			_ = req.Error("502", text.Line(err.Error(), 2000), nil)
+			return err
 		}
-	})
+		s.subs = append(s.subs, sub)
+	}
+	// Ping comes last, because its answer says that the host is ready.
+	for _, verb := range []micro.Verb{micro.InfoVerb, micro.StatsVerb, micro.PingVerb} {
+		for _, scope := range []string{"", "." + s.identity.Name, "." + s.identity.Name + "." + s.identity.ID} {
+			sub, err := s.bus.Serve(micro.APIPrefix+"."+verb.String()+scope, func(string, []byte) ([]byte, error) { return s.describe(verb) })
+			if err != nil {
+				return err
+			}
+			s.subs = append(s.subs, sub)
+		}
+	}
+	return nil
 }
 
-func (s *microService) stop() {
-	_ = s.Stop() // It fails only if the connection is gone.
+func (s *microService) describe(verb micro.Verb) ([]byte, error) {
+	switch verb {
+	case micro.InfoVerb:
+		return json.Marshal(micro.Info{
+			ServiceIdentity: s.identity, Type: micro.InfoResponseType, Description: "A durable agent runtime", Endpoints: s.endpoints,
+		})
+	case micro.StatsVerb:
+		stats := micro.Stats{ServiceIdentity: s.identity, Type: micro.StatsResponseType, Started: s.started, Endpoints: []*micro.EndpointStats{}}
+		s.mu.Lock()
+		calls := s.calls
+		s.mu.Unlock()
+		for _, endpoint := range s.endpoints { // There is at most one.
+			calls.Name, calls.Subject, calls.QueueGroup = endpoint.Name, endpoint.Subject, endpoint.QueueGroup
+			stats.Endpoints = append(stats.Endpoints, &calls)
+		}
+		return json.Marshal(stats)
+	default:
+		return json.Marshal(micro.Ping{ServiceIdentity: s.identity, Type: micro.PingResponseType})
+	}
+}
+
+func (s *microService) onModelCall(_ string, body []byte) ([]byte, error) {
+	began := time.Now()
+	answer, err := s.callModel(body)
 	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.calls.NumRequests++
+	s.calls.ProcessingTime += time.Since(began)
+	s.calls.AverageProcessingTime = s.calls.ProcessingTime / time.Duration(s.calls.NumRequests)
+	if err != nil {
+		s.calls.NumErrors++
+		s.calls.LastError = err.Error()
+	}
+	return answer, err
+}
+
+func (s *microService) callModel(body []byte) ([]byte, error) {
+	const example = `{"text": "…"}, and may add "model" and "system"`
+	call, err := bus.ReadFields[keel.ModelCall](body, example)
+	if err != nil {
+		return nil, err
+	}
+	if call.Text == "" {
+		return nil, fmt.Errorf(`%w: "text" is missing; the body is like %s`, bus.ErrBadControl, example)
+	}
+	response, err := s.worker.Generate(s.life, call.Model, call.System, call.Text)
+	if err != nil {
+		return nil, fmt.Errorf("%w: %w", bus.ErrModelCall, err)
+	}
+	return json.Marshal(response)
+}
+
+// stop fails the model calls that are under way, and waits for their answers.
+func (s *microService) stop() {
 	s.end()
-	s.mu.Unlock()
-	s.calls.Wait()
+	s.bus.Drain(context.Background(), s.subs...)
 }
 
 // about is what kctl doctor, or any NATS tool, learns of the host.

@@ -33,9 +33,12 @@ func serveSkills(b *bus.Bus, registry *skillset.Registry) ([]*nats.Subscription,
 }
 
 func listSkills(registry *skillset.Registry, body []byte) ([]byte, error) {
-	var request skillset.PageRequest
-	if len(body) > 0 && json.Unmarshal(body, &request) != nil || request.Offset < 0 {
-		return nil, fmt.Errorf(`%w: the body must be empty, or JSON such as {"tag": "billing", "offset": 0}`, bus.ErrBadControl)
+	request, err := bus.ReadFields[skillset.PageRequest](body, `{"tag": "billing", "offset": 0}`)
+	if err != nil {
+		return nil, err
+	}
+	if request.Offset < 0 {
+		return nil, fmt.Errorf("%w: the offset counts from 0", bus.ErrBadControl)
 	}
 	if err := skillset.CheckQuery(request.Query); err != nil {
 		return nil, fmt.Errorf("%w: %w", bus.ErrBadControl, err)

@@ -44,6 +44,10 @@ type Bus struct {
 	local *Local
 
 	queued inboxIndex
+	// reserved is nil until a worker has started on the bus.
+	reserved atomic.Pointer[Reserver]
+	// serving holds the dispatcher of each subscription that serves requests.
+	serving sync.Map
 
 	mu    sync.Mutex
 	blobs jetstream.ObjectStore

@@ -17,6 +17,22 @@ import (
 
 // Submit stores a prompt, which must have an id, in its session's inbox.
 func (b *Bus) Submit(ctx context.Context, agent string, p events.Prompt) (events.Ref, error) {
+	return b.submit(ctx, agent, p, nil)
+}
+
+// SubmitTriggered is [Bus.Submit] for a trigger, whose prompt alone may name a reply subject.
+func (b *Bus) SubmitTriggered(ctx context.Context, agent string, p events.Prompt) (events.Ref, error) {
+	if !namesReply(p) {
+		return b.submit(ctx, agent, p, nil)
+	}
+	key, err := b.signingKey(ctx)
+	if err != nil {
+		return events.Ref{}, err
+	}
+	return b.submit(ctx, agent, p, key.Data)
+}
+
+func (b *Bus) submit(ctx context.Context, agent string, p events.Prompt, signingKey []byte) (events.Ref, error) {
 	body, err := json.Marshal(p)
 	if err != nil {
 		return events.Ref{}, fmt.Errorf("encode the prompt: %w", err)
@@ -26,7 +42,7 @@ func (b *Bus) Submit(ctx context.Context, agent string, p events.Prompt) (events
 	if p.Trigger != nil {
 		msgID = naming.Digest(agent, p.ID) // A repeat of its event is dropped here, even if it names another session.
 	}
-	return ref, b.enqueue(ctx, Queued{Prompt: p, Ref: ref, body: body}, msgID)
+	return ref, b.enqueue(ctx, Queued{Prompt: p, Ref: ref, body: body, signingKey: signingKey}, msgID)
 }
 
 // enqueue stores a prompt on its session's subject. It tries again through a

@@ -3,9 +3,12 @@ package bus
 import (
 	"cmp"
 	"encoding/json"
+	"errors"
 	"fmt"
+	"maps"
 	"net/url"
 	"regexp"
+	"slices"
 	"strings"
 	"time"
 
@@ -18,11 +21,12 @@ import (
 
 // Headers that Keel puts on a prompt that it stores for someone else.
 const (
-	idHeader      = "Keel-Prompt-Id"
-	replyHeader   = "Keel-Reply"
-	refusedHeader = "Keel-Refused"
-	triggerHeader = "Keel-Trigger"
-	traceHeader   = "traceparent"
+	idHeader        = "Keel-Prompt-Id"
+	replyHeader     = "Keel-Reply"
+	refusedHeader   = "Keel-Refused"
+	triggerHeader   = "Keel-Trigger"
+	signatureHeader = "Keel-Signature"
+	traceHeader     = "traceparent"
 )
 
 var traceParentFormat = regexp.MustCompile(`^[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}$`)
@@ -41,6 +45,9 @@ type Queued struct {
 
 	subject string
 	body    []byte
+	// signingKey is set in a prompt that is to be signed, and signature in one that was read.
+	signingKey []byte
+	signature  string
 }
 
 // Misplaced reports whether the prompt is not yet on its session's own subject.
@@ -59,6 +66,7 @@ func readPrompt(msg Msg, defaultID string) Queued {
 	agent, session = text.Prefix(strings.ToValidUTF8(Unescape(agent), "?"), maxShortName+1), Unescape(session)
 
 	p, err := events.ParsePrompt(msg.Data)
+	err = cmp.Or(CheckPromptHeaders(msg.Header), err)
 	if session != "" && p.Session != "" && p.Session != session {
 		err = fmt.Errorf("the subject names the session %q and the body names %q; name only one",
 			text.Line(session, 80), text.Line(p.Session, 80))
@@ -79,12 +87,32 @@ func readPrompt(msg Msg, defaultID string) Queued {
 	q := Queued{
 		Prompt: p, Ref: events.RefOf(agent, p.Session, p.ID),
 		Reply: header(msg, replyHeader), Refused: header(msg, refusedHeader),
-		Seq: msg.Seq, Time: msg.Time, subject: msg.Subject, body: msg.Data,
+		Seq: msg.Seq, Time: msg.Time, subject: msg.Subject, body: msg.Data, signature: header(msg, signatureHeader),
 	}
 	if err != nil && q.Refused == "" {
 		q.Refused = err.Error()
 	}
 	return q
+}
+
+// CheckPromptHeaders refuses a prompt's headers, from NATS or HTTP, if their sender
+// must expect an effect that they do not have.
+func CheckPromptHeaders(headers map[string][]string) error {
+	msg := Msg{Header: headers}
+	if strings.HasPrefix(strings.ToLower(header(msg, "Content-Type")), "multipart/") {
+		return errors.New(`the body is multipart; send text, or JSON such as {"text": "…", "attachments": [{"name": "…", "data": "<base64>"}]}`)
+	}
+	known := []string{idHeader, replyHeader, refusedHeader, triggerHeader, signatureHeader}
+	if header(msg, "Keel-Run") != "" {
+		known = append(known, "Keel-Run", "Keel-Session") // A tool's call names its caller, and may be a prompt.
+	}
+	for _, name := range slices.Sorted(maps.Keys(headers)) {
+		is := func(other string) bool { return strings.EqualFold(name, other) }
+		if strings.HasPrefix(strings.ToLower(name), "keel-") && !slices.ContainsFunc(known, is) {
+			return fmt.Errorf(`a prompt has no header %q; put its fields in the body, as in {"text": "…", "session": "…", "id": "…"}`, text.Line(name, 80))
+		}
+	}
+	return nil
 }
 
 // header reads a header as the CloudEvents binding has it: the name in any
@@ -104,7 +132,7 @@ func header(msg Msg, name string) string {
 // inboxMsg is the prompt on its session's own subject. One that is refused, or
 // that no longer fits with its headers, goes without its body.
 func (q Queued) inboxMsg(maxPayload int) *nats.Msg {
-	const otherHeaders = 128
+	const otherHeaders = 256
 	msg := &nats.Msg{Subject: inboxSubject(q.Ref), Header: nats.Header{}, Data: q.body}
 	for name, value := range map[string]string{
 		idHeader: q.Prompt.ID, replyHeader: q.Reply, traceHeader: q.Prompt.TraceParent, refusedHeader: q.Refused,
@@ -122,6 +150,9 @@ func (q Queued) inboxMsg(maxPayload int) *nats.Msg {
 	} else if msg.Size()+otherHeaders > maxPayload {
 		q.Refused = fmt.Sprintf("the prompt has %d bytes, and with its headers must fit the server's limit of %d; send less", len(q.body), maxPayload)
 		return q.inboxMsg(maxPayload)
+	}
+	if q.signingKey != nil {
+		msg.Header.Set(signatureHeader, q.sign(q.signingKey, msg.Data))
 	}
 	return msg
 }

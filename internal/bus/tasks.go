@@ -116,8 +116,10 @@ func (b *Bus) decodeTask(ctx context.Context, msg Msg) (task Task, err error) {
 // answered once handle has returned.
 func (b *Bus) OwnTask(ref events.Ref, id string, handle func(TaskRequest)) (*nats.Subscription, error) {
 	return b.nc.Subscribe(taskOwnerSubject(ref, id), func(msg *nats.Msg) {
-		handle(TaskRequest(msg.Data))
-		_ = msg.Respond(nil) // Whoever misses the answer asks again.
+		b.handleRequest(msg, func() ([]byte, error) {
+			handle(TaskRequest(msg.Data))
+			return nil, nil
+		})
 	})
 }
 

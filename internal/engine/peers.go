@@ -120,7 +120,7 @@ func (w *Worker) maxRunning(name string, ads []kv.Advertisement) int {
 // agents, so that their prompts wait through a restart.
 func (w *Worker) advertise(ctx context.Context, stopping bool) error {
 	catalog := w.config.Catalog
-	ad := kv.Advertisement{Worker: w.config.ID, Host: w.config.Host, Providers: catalog.models.Services()}
+	ad := kv.Advertisement{Worker: w.config.ID, Host: w.config.Host, Providers: catalog.models.Services(), Reserved: w.reservedHere()}
 	if w.config.Tools && !stopping {
 		for _, tool := range catalog.tools.All() {
 			ad.Tools = append(ad.Tools, tool.Spec())

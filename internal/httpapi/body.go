@@ -1,7 +1,6 @@
 package httpapi
 
 import (
-	"bytes"
 	"encoding/json"
 	"errors"
 	"io"
@@ -9,6 +8,7 @@ import (
 	"net/http"
 	"strings"
 
+	"github.com/keel-agents/keel/internal/bus"
 	"github.com/keel-agents/keel/internal/naming"
 	"github.com/keel-agents/keel/internal/text"
 )
@@ -23,6 +23,11 @@ func readBody(w http.ResponseWriter, r *http.Request) ([]byte, error) {
 	}
 	if encoding := r.Header.Get("Content-Encoding"); encoding != "" && encoding != "identity" {
 		return nil, refuse(http.StatusUnsupportedMediaType, "the body is encoded as %s; send it uncompressed", text.Line(encoding, 20))
+	}
+	// Not mediaType, for which a malformed boundary would hide the type.
+	if strings.HasPrefix(strings.ToLower(r.Header.Get("Content-Type")), "multipart/") {
+		return nil, refuse(http.StatusUnsupportedMediaType,
+			`the body is multipart; send JSON, where a prompt's files go in "attachments": [{"name": "…", "data": "<base64>"}]`)
 	}
 	body, err := io.ReadAll(http.MaxBytesReader(w, r.Body, maxBody))
 	if _, ok := errors.AsType[*http.MaxBytesError](err); ok {
@@ -47,26 +52,13 @@ func asJSON(body []byte) (json.RawMessage, error) {
 	return raw, nil
 }
 
-// readFields reads a JSON object, or no body at all. It takes no other keys than
-// those of T: an answer whose call_id is misspelled must not reach another call.
+// readFields reads a JSON object with no other keys than those of T, or no body at all.
 func readFields[T any](w http.ResponseWriter, r *http.Request, example string) (fields T, err error) {
 	body, err := readBody(w, r)
-	if err != nil || len(bytes.TrimSpace(body)) == 0 {
+	if err != nil {
 		return fields, err
 	}
-	if body, err = asJSON(body); err != nil {
-		return fields, err
-	}
-	dec := json.NewDecoder(bytes.NewReader(body))
-	dec.DisallowUnknownFields()
-	if err := dec.Decode(&fields); err != nil {
-		cause := strings.TrimPrefix(err.Error(), "json: ")
-		if wrong, ok := errors.AsType[*json.UnmarshalTypeError](err); ok {
-			cause = strings.TrimSpace(wrong.Field + " cannot be a JSON " + wrong.Value)
-		}
-		return fields, invalid("%s; the body is like %s", text.Line(cause, 100), example)
-	}
-	return fields, nil
+	return bus.ReadFields[T](body, example)
 }
 
 func mediaType(r *http.Request) string {

@@ -45,6 +45,9 @@ func readPrompt(w http.ResponseWriter, r *http.Request) (p keel.Prompt, err erro
 	if err != nil {
 		return p, err
 	}
+	if err := bus.CheckPromptHeaders(r.Header); err != nil {
+		return p, invalid("%v", err)
+	}
 	if p, err = events.ParsePrompt(body); len(p.Text) > events.MaxPromptText {
 		return p, refuse(http.StatusRequestEntityTooLarge, "%v", err)
 	} else if err != nil {
@@ -54,7 +57,7 @@ func readPrompt(w http.ResponseWriter, r *http.Request) (p keel.Prompt, err erro
 	if key != "" && p.ID != "" && key != p.ID {
 		return p, invalid("the Idempotency-Key is %q and the body's id is %q; give only one", text.Line(key, 80), text.Line(p.ID, 80))
 	}
-	p.ID = cmp.Or(p.ID, key, r.Header.Get("Ce-Id"))
+	p.ID = cmp.Or(p.ID, key, r.Header.Get("Keel-Prompt-Id"), r.Header.Get("Ce-Id"))
 	p.TraceParent = cmp.Or(p.TraceParent, r.Header.Get("Traceparent"))
 	return p, cmp.Or(err, checkName("prompt's id", p.ID), checkName("session's name", p.Session))
 }

@@ -27,6 +27,8 @@ type Advertisement struct {
 	Providers []string              `json:"providers"`
 	Tools     []events.ToolSpec     `json:"tools"`
 	Servers   []events.ServerStatus `json:"servers"`
+	// Reserved is the subjects and patterns of its tools and triggers, which no answer may go to.
+	Reserved []string `json:"reserved,omitempty"`
 }
 
 // Runs reports whether the worker runs an agent.
