@@ -48,6 +48,7 @@ type Bus struct {
 	reserved atomic.Pointer[Reserver]
 	// serving holds the dispatcher of each subscription that serves requests.
 	serving sync.Map
+	feeds   feeds
 
 	mu    sync.Mutex
 	blobs jetstream.ObjectStore

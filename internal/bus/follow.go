@@ -20,6 +20,9 @@ const (
 	longestRecheck = 8 * time.Second
 )
 
+// retryPause is how long a follower waits after a transient error.
+const retryPause = 500 * time.Millisecond
+
 // errStopped ends a read whose caller has left the loop.
 var errStopped = errors.New("the reader stopped")
 
@@ -102,51 +105,77 @@ func sequence(read func(emit func(events.Event) error) error) iter.Seq2[events.E
 	}
 }
 
-// tail passes on the republished events that match filter. A subscription can
-// lose them, so it calls catchUp first, and again whenever things go quiet.
+// tail passes on the republished events that match filter. A subscription can lose
+// them, so it calls catchUp first, after any loss or transient error, and whenever
+// things go quiet.
 func (b *Bus) tail(ctx context.Context, filter string, live func(context.Context, Record) error, catchUp func(context.Context) error) error {
-	msgs := make(chan *nats.Msg, 512)
-	sub, err := b.nc.ChanSubscribe(filter, msgs)
+	queue, err := b.feeds.join(b.nc, filter)
 	if err != nil {
 		return err
 	}
-	defer func() { _ = sub.Unsubscribe() }()
+	defer queue.leave()
 
-	// losses counts the known causes of a lost event, after which silence means nothing.
-	losses := func() uint64 {
-		dropped, _ := sub.Dropped() // It fails only if the connection is gone, and then so does catchUp.
-		return b.nc.Stats().Reconnects + uint64(dropped)
+	for {
+		err := catchUp(ctx)
+		if err == nil {
+			err = b.tailLive(ctx, queue, live, catchUp)
+		}
+		if !passing(err) {
+			return err
+		}
+		if Pause(ctx, retryPause) != nil {
+			return ctx.Err()
+		}
 	}
-	lost, silence, trusted := losses(), time.Duration(0), recheck
+}
+
+// tailLive is [Bus.tail] from a reader that has caught up until its first error.
+func (b *Bus) tailLive(ctx context.Context, queue *feedQueue, live func(context.Context, Record) error, catchUp func(context.Context) error) (err error) {
+	silence, trusted := time.Duration(0), recheck
 	quiet := time.NewTimer(recheck)
 	defer quiet.Stop()
-	for err = catchUp(ctx); err == nil || passing(err); {
+	for err == nil {
 		quiet.Reset(recheck)
 		select {
 		case <-ctx.Done():
 			return ctx.Err()
 		case <-quiet.C:
-			if now := losses(); now != lost || err != nil {
-				lost, trusted = now, recheck
+			silence += recheck
+			if queue.interrupted() {
+				trusted = recheck
 			}
-			if silence += recheck; silence >= trusted {
+			if silence >= trusted {
 				silence, trusted, err = 0, min(2*trusted, longestRecheck), catchUp(ctx)
 			}
-		case msg := <-msgs:
+		case <-queue.ready:
 			silence, trusted = 0, recheck
-			seq, _ := strconv.ParseUint(msg.Header.Get(jetstream.SequenceHeader), 10, 64)
-			// What cannot be read here is not from a stream, or is read from it later.
-			if rec, unread := b.Decode(ctx, Msg{Seq: seq, Data: msg.Data}); unread == nil && seq > 0 {
-				if rec.Event.Type() == events.TypeRunEnded { // It is the answer, so it must be on disk.
-					err = b.AwaitFlush(ctx, Msg{Seq: seq, Header: msg.Header})
-				}
-				if err == nil {
-					err = live(ctx, rec)
-				}
+			switch msg, overflowed := queue.take(); {
+			case overflowed:
+				err = catchUp(ctx)
+			case msg != nil:
+				err = b.passOn(ctx, msg, live, catchUp)
 			}
 		}
 	}
 	return err
+}
+
+// passOn gives one republished event to live.
+func (b *Bus) passOn(ctx context.Context, msg *nats.Msg, live func(context.Context, Record) error, catchUp func(context.Context) error) error {
+	var rec Record
+	rec.Seq, _ = strconv.ParseUint(msg.Header.Get(jetstream.SequenceHeader), 10, 64)
+	if err := rec.Event.UnmarshalJSON(msg.Data); err != nil || rec.Seq == 0 {
+		return nil // It is not from a stream, or is read from it later.
+	}
+	if rec.Event.Type() == events.TypeRunEnded { // It is the answer, so it must be on disk.
+		if err := b.AwaitFlush(ctx, Msg{Seq: rec.Seq, Header: msg.Header}); err != nil {
+			return err
+		}
+	}
+	if rec.Event.DataRef != "" {
+		return catchUp(ctx) // That loads the data only if the event is still to be passed on.
+	}
+	return live(ctx, rec)
 }
 
 // runReader joins a run's log and its chunks, from a cursor in each.
@@ -214,6 +243,7 @@ func (r *runReader) advance(rec Record) error {
 		r.chunk = rec
 	} else {
 		r.last, r.chunk = rec, Record{}
+		r.last.Event.Data = events.Raw{Kind: rec.Event.Type()} // A run may wait for days after a large event.
 	}
 	if err := r.emit(rec.Event); err != nil || rec.Event.Type() != events.TypeRunEnded {
 		return err

@@ -84,6 +84,9 @@ func (b *Bus) Decode(ctx context.Context, msg Msg) (Record, error) {
 		return Record{}, fmt.Errorf("message %d is %w: its body and its subject name different runs", msg.Seq, ErrUnreadable)
 	}
 	if e.DataRef != "" {
+		if err := b.admitPayload(ctx, e.DataRef); err != nil {
+			return Record{}, err
+		}
 		data, err := b.Blob(ctx, e.DataRef)
 		if err != nil {
 			return Record{}, err

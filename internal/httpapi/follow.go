@@ -46,6 +46,7 @@ func (a *API) followRun(w http.ResponseWriter, r *http.Request) error {
 		if sequence := e.Sequence.String(); sequence > after && wanted(e.Type()) {
 			s.send(sequence, e)
 		}
+		s.doneWith(e)
 	}
 	if !s.opened {
 		w.WriteHeader(http.StatusNoContent) // After any 200, a browser would connect again.
@@ -69,6 +70,7 @@ func (a *API) watch(w http.ResponseWriter, r *http.Request) error {
 		if e.Type() != events.TypeLLMChunk && wanted(e.Type()) {
 			s.send("", e)
 		}
+		s.doneWith(e)
 	}
 	return nil
 }

@@ -4,19 +4,26 @@ import (
 	"bytes"
 	"context"
 	"encoding/json"
-	"errors"
 	"net/http"
+	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/bus"
 )
 
-// stallLimit is how long a reader may take over one message. It can resume.
-const stallLimit = time.Minute
+const (
+	// stallLimit is how long a reader may take over one message. It can resume.
+	stallLimit = time.Minute
+	// stallGrace is how long it may take over one piece of a message, while memory is short.
+	stallGrace = 2 * time.Second
+	pieceSize  = 32 << 10
+)
 
-// stream writes server-sent events. It queues nothing: while a reader is slow, its
-// events wait in the store.
+// stream writes server-sent events. It holds one at a time, within the [budget]:
+// while a reader is slow, the rest wait in the store.
 type stream struct {
 	api *API
 	// ctx ends when the reader has gone, or the API ends its streams.
@@ -24,8 +31,12 @@ type stream struct {
 	end    context.CancelFunc
 	detach func() bool
 	opened bool
-	// keeper is the goroutine that sends keep-alives.
+	// keeper is the goroutines that send keep-alives, and that watch for a stall.
 	keeper sync.WaitGroup
+	share  share
+	// stalled fires once a piece has taken [stallGrace], and sending says that it is still not sent.
+	stalled *time.Timer
+	sending atomic.Bool
 
 	mu      sync.Mutex
 	w       http.ResponseWriter
@@ -35,6 +46,7 @@ type stream struct {
 func (a *API) newStream(w http.ResponseWriter, r *http.Request) *stream {
 	s := &stream{api: a, w: w, control: http.NewResponseController(w)}
 	s.ctx, s.end = context.WithCancel(r.Context())
+	s.ctx = bus.WithAdmit(s.ctx, func(size int) error { return s.share.acquire(s.ctx, size) })
 	s.detach = context.AfterFunc(a.streaming, s.end)
 	return s
 }
@@ -47,6 +59,8 @@ func (s *stream) open() {
 	s.opened = true
 	s.w.Header().Set("Content-Type", "text/event-stream")
 	s.w.Header().Set("X-Accel-Buffering", "no") // For nginx.
+	s.stalled = time.NewTimer(stallGrace)
+	s.keeper.Go(s.dropIfStalled)
 	s.write(nil)
 	s.keeper.Go(func() {
 		for tick := time.Tick(s.api.opts.KeepAlive); ; {
@@ -58,6 +72,25 @@ func (s *stream) open() {
 			}
 		}
 	})
+}
+
+// dropIfStalled frees the memory of a reader that has stopped reading, once that is needed.
+func (s *stream) dropIfStalled() {
+	for {
+		select {
+		case <-s.ctx.Done():
+			return
+		case <-s.stalled.C:
+		}
+		switch {
+		case !s.sending.Load():
+		case s.share.overdrawn():
+			s.end()
+			_ = s.control.SetWriteDeadline(time.Now()) // It fails the write that is under way.
+		default:
+			s.stalled.Reset(stallGrace / 8)
+		}
+	}
 }
 
 // send gives the message no event field, which would keep it from a browser's onmessage.
@@ -72,7 +105,17 @@ func (s *stream) send(id string, e events.Event) {
 		_ = s.failed(err)
 		return
 	}
-	s.write(append(message.Bytes(), '\n'))
+	message.WriteByte('\n')
+	s.share.tryAcquire(message.Len())
+	s.write(message.Bytes())
+}
+
+// doneWith gives back the memory of an event, sent or not. Chunks may come between the
+// loading of a logged event and its turn, so memory that was acquired for that is kept.
+func (s *stream) doneWith(e events.Event) {
+	if e.Type() != events.TypeLLMChunk || !s.share.loaded {
+		s.share.release()
+	}
 }
 
 // write ends the stream if it fails, so nothing is ever sent after a gap.
@@ -83,8 +126,17 @@ func (s *stream) write(p []byte) {
 		return
 	}
 	_ = s.control.SetWriteDeadline(time.Now().Add(stallLimit)) // A Go program's middleware may hide deadlines.
-	_, err := s.w.Write(p)
-	if errors.Join(err, s.control.Flush()) != nil {
+	s.stalled.Reset(stallGrace)
+	s.sending.Store(true)
+	defer s.sending.Store(false)
+	for piece := range slices.Chunk(p, pieceSize) {
+		if _, err := s.w.Write(piece); err != nil {
+			s.end()
+			return
+		}
+		s.stalled.Reset(stallGrace)
+	}
+	if err := s.control.Flush(); err != nil {
 		s.end()
 	}
 }
@@ -107,5 +159,6 @@ func (s *stream) close() {
 	s.detach()
 	s.end()
 	s.keeper.Wait()
+	s.share.release()
 	_ = s.control.SetWriteDeadline(time.Now().Add(stallLimit)) // For the end of the body.
 }
