@@ -86,7 +86,8 @@ func (p *Prompt) parseEvent(body []byte) error {
 	p.TraceParent, _ = ce.Extensions()["traceparent"].(string)
 	// A trigger's reply may go straight to a prompt subject, and must not leave its chain that way.
 	if depth, _ := types.ToInteger(ce.Extensions()["triggerdepth"]); depth > 0 {
-		p.Trigger = &Cause{EventID: ce.ID(), Depth: int(depth)}
+		chain, _ := ce.Extensions()["triggerchain"].(string)
+		p.Trigger = &Cause{EventID: ce.ID(), Depth: int(depth), Chain: chain}
 	}
 	return err
 }

@@ -12,6 +12,7 @@ import (
 	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/chain"
 	"github.com/keel-agents/keel/internal/naming"
 )
 
@@ -41,6 +42,8 @@ func (b *Bus) submit(ctx context.Context, agent string, p events.Prompt, signing
 	var msgID string
 	if p.Trigger != nil {
 		msgID = naming.Digest(agent, p.ID) // A repeat of its event is dropped here, even if it names another session.
+	} else {
+		p.Trigger = causeAfter(chain.From(ctx))
 	}
 	return ref, b.enqueue(ctx, Queued{Prompt: p, Ref: ref, body: body, signingKey: signingKey}, msgID)
 }

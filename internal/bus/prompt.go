@@ -15,6 +15,7 @@ import (
 	"github.com/nats-io/nats.go"
 
 	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/chain"
 	"github.com/keel-agents/keel/internal/naming"
 	"github.com/keel-agents/keel/internal/text"
 )
@@ -25,6 +26,7 @@ const (
 	replyHeader     = "Keel-Reply"
 	refusedHeader   = "Keel-Refused"
 	triggerHeader   = "Keel-Trigger"
+	acceptedHeader  = "Keel-Accepted"
 	signatureHeader = "Keel-Signature"
 	traceHeader     = "traceparent"
 )
@@ -42,6 +44,8 @@ type Queued struct {
 	Refused string
 	Seq     uint64
 	Time    time.Time
+	// Accepted is when the prompt was first stored. It is before Time if the prompt was moved to its session.
+	Accepted time.Time
 
 	subject string
 	body    []byte
@@ -83,16 +87,31 @@ func readPrompt(msg Msg, defaultID string) Queued {
 
 	// A header, so that it outlasts a refused body, and no event's own "trigger" is taken for it.
 	_ = json.Unmarshal([]byte(header(msg, triggerHeader)), &p.Trigger)
+	if p.Trigger == nil {
+		p.Trigger = causeAfter(chain.Parse(header(msg, chain.Header)))
+	}
 
 	q := Queued{
 		Prompt: p, Ref: events.RefOf(agent, p.Session, p.ID),
 		Reply: header(msg, replyHeader), Refused: header(msg, refusedHeader),
 		Seq: msg.Seq, Time: msg.Time, subject: msg.Subject, body: msg.Data, signature: header(msg, signatureHeader),
 	}
+	q.Accepted = msg.Time
+	if first, err := time.Parse(time.RFC3339Nano, header(msg, acceptedHeader)); err == nil && first.Before(msg.Time) {
+		q.Accepted = first
+	}
 	if err != nil && q.Refused == "" {
 		q.Refused = err.Error()
 	}
 	return q
+}
+
+// causeAfter is the cause of a prompt that a triggered run's tool or hook sent, or nil for any other.
+func causeAfter(sender chain.Link) *events.Cause {
+	if sender.Depth == 0 {
+		return nil
+	}
+	return &events.Cause{Depth: sender.Depth + 1, Chain: sender.ID}
 }
 
 // CheckPromptHeaders refuses a prompt's headers, from NATS or HTTP, if their sender
@@ -102,7 +121,7 @@ func CheckPromptHeaders(headers map[string][]string) error {
 	if strings.HasPrefix(strings.ToLower(header(msg, "Content-Type")), "multipart/") {
 		return errors.New(`the body is multipart; send text, or JSON such as {"text": "…", "attachments": [{"name": "…", "data": "<base64>"}]}`)
 	}
-	known := []string{idHeader, replyHeader, refusedHeader, triggerHeader, signatureHeader}
+	known := []string{idHeader, replyHeader, refusedHeader, triggerHeader, acceptedHeader, signatureHeader, chain.Header}
 	if header(msg, "Keel-Run") != "" {
 		known = append(known, "Keel-Run", "Keel-Session") // A tool's call names its caller, and may be a prompt.
 	}
@@ -140,6 +159,9 @@ func (q Queued) inboxMsg(maxPayload int) *nats.Msg {
 		if value != "" {
 			msg.Header.Set(name, url.PathEscape(value))
 		}
+	}
+	if !q.Accepted.IsZero() {
+		msg.Header.Set(acceptedHeader, q.Accepted.UTC().Format(time.RFC3339Nano))
 	}
 	if q.Prompt.Trigger != nil {
 		cause, _ := json.Marshal(q.Prompt.Trigger) // Strings and a number always encode.

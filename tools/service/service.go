@@ -14,6 +14,7 @@ import (
 
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/bus"
+	"github.com/keel-agents/keel/internal/chain"
 	"github.com/keel-agents/keel/tools"
 )
 
@@ -47,6 +48,7 @@ func (t *tool) Call(ctx context.Context, call tools.Call) (tools.Result, error) 
 	if call.TraceParent != "" {
 		request.Header.Set("traceparent", call.TraceParent)
 	}
+	chain.Inject(ctx, request.Header)
 	for pause := 25 * time.Millisecond; ; pause = min(2*pause, 500*time.Millisecond) {
 		reply, err := t.nc.RequestMsgWithContext(ctx, request)
 		if err == nil {
