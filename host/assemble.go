@@ -32,9 +32,6 @@ func (h *Host) assemble(ctx context.Context) (err error) {
 	}
 	// The config is guarded even if it is not there yet, or an agent could write the next start's.
 	h.private = []string{assemble.Absolute(h.opts.configPath()), assemble.Absolute(h.opts.Data), assemble.Absolute(config.EnvFile(h.opts.Config))}
-	if h.server != nil && h.server.Staging() != "" {
-		h.private = append(h.private, h.server.Staging())
-	}
 	h.models = modelset.NewRegistry(append([]providers.Middleware{providers.Logging(h.log)}, h.opts.ModelMiddleware...)...)
 	h.toolbox = &toolset.Registry{}
 	h.builtIn = assemble.BuiltIn(h.shell, h.models, h.private...)
