@@ -7,7 +7,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"sync"
 	"time"
 
 	lru "github.com/hashicorp/golang-lru/v2"
@@ -37,7 +36,7 @@ func (b bucket) subject(key string) string { return "$KV." + string(b) + "." + k
 // which nats.go's KeyValue cannot promise.
 type Store struct {
 	bus       *bus.Bus
-	reserving sync.Mutex
+	reserving rateLocks
 	turns     *lru.Cache[string, Turn]
 }
 

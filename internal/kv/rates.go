@@ -43,11 +43,13 @@ func (s *Store) Release(ctx context.Context, provider string, gap time.Duration,
 }
 
 func (s *Store) changeTurns(ctx context.Context, provider string, gap time.Duration, change func(*turns)) error {
-	// Within a process, taking turns here is far cheaper than losing races.
-	s.reserving.Lock()
-	defer s.reserving.Unlock()
 	// A new limit starts a new queue, and does not wait behind the old one's.
 	k := key{bucket: rates, name: fmt.Sprint(bus.Escape(provider), ".", int64(gap))}
+	unlock, err := s.reserving.lock(ctx, k.name)
+	if err != nil {
+		return fmt.Errorf("the rate limit of %s: %w", provider, err)
+	}
+	defer unlock()
 	for {
 		t, revision, err := load[turns](ctx, s, k)
 		if err == nil || errors.Is(err, bus.ErrNotFound) {
