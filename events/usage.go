@@ -14,6 +14,11 @@ type Usage struct {
 	CacheWrite int `json:"cache_write,omitempty"`
 	// Dollars is 0 where the price is not known.
 	Dollars float64 `json:"dollars,omitempty"`
+	// Estimated says that some of this is Keel's estimate from the size of the text,
+	// since a provider reported no count.
+	Estimated bool `json:"estimated,omitempty"`
+	// EstimatedInput is how much of Input is such an estimate.
+	EstimatedInput int `json:"estimated_input,omitempty"`
 }
 
 // Plus returns the sum of two usages.
@@ -24,6 +29,9 @@ func (u Usage) Plus(v Usage) Usage {
 		Cached:     u.Cached + v.Cached,
 		CacheWrite: u.CacheWrite + v.CacheWrite,
 		Dollars:    u.Dollars + v.Dollars,
+
+		Estimated:      u.Estimated || v.Estimated,
+		EstimatedInput: u.EstimatedInput + v.EstimatedInput,
 	}
 }
 
