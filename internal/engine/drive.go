@@ -49,6 +49,8 @@ func (w *Worker) onHandoff(d bus.Delivery) error {
 			in.skillUse = s.useSkillTool(w.currentSkills(), next.call, in.agent.MaxLoadBytes)
 		case rewrite:
 			in.rewritten, err = w.rewrite(calling, &s, in, next.call)
+		case findWarnings:
+			in.warnings, err = w.findWarnings(calling, &s, in, next)
 		case reserve:
 			in.slot, err = w.reserve(&s, next.model)
 		case callModel:

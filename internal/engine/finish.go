@@ -49,7 +49,7 @@ func (w *Worker) after(s *state) error {
 		if hook.After != nil {
 			func() {
 				defer w.survive("hook", new(error))
-				hook.After(w.life, s.first.Ref, *s.ended)
+				hook.After(inChain(w.life, s.first), s.first.Ref, *s.ended)
 			}()
 		}
 	}

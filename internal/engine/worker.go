@@ -99,14 +99,13 @@ func StartWorker(ctx context.Context, config WorkerConfig) (*Worker, error) {
 }
 
 func (w *Worker) start() error {
-	asks, askErr := w.bus.ServeAsks(w.life, &w.asks, func(err error) { w.log.Error("an ask was not stored", "error", err) })
-	control, controlErr := w.bus.ServeControl(w.onControl)
+	requests, requestErr := w.serveRequests()
 	cancels, cancelErr := w.bus.OnCancel(w.onCancel)
 	ads, adErr := w.store.OnAdvertisement(func() { w.view.outdated.Store(true) })
-	guides, guideErr := w.bus.Serve(bus.GuideSubject(w.config.Host), w.onGuide)
+	guards, guardErr := w.serveGuards()
 	erasures, erasureErr := w.bus.OnErased(func(run string) { w.runs.Remove(run); w.store.Forget() })
-	w.subs = slices.Concat(asks, control, []*nats.Subscription{cancels, ads, guides, erasures})
-	if err := errors.Join(askErr, controlErr, cancelErr, adErr, guideErr, erasureErr, w.bus.Flush(w.life)); err != nil {
+	w.subs = slices.Concat(requests, guards, []*nats.Subscription{cancels, ads, erasures})
+	if err := errors.Join(requestErr, guardErr, cancelErr, adErr, erasureErr, w.bus.Flush(w.life)); err != nil {
 		return fmt.Errorf("subscribe: %w", err)
 	}
 
@@ -135,8 +134,7 @@ func (w *Worker) Stop(ctx context.Context) {
 	w.withdraw()
 	w.running.Wait()
 	// Last, so that cancels reach the tools that were finishing, and asks already heard are stored.
-	bus.Drain(w.life, w.subs...)
-	w.asks.Wait()
+	w.bus.Drain(w.life, w.subs...)
 }
 
 // withdraw takes the worker's tools off offer. If it cannot, they expire.
