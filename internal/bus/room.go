@@ -164,7 +164,7 @@ func (k *roomKeeper) answer(ctx context.Context, refuse bool) {
 			case msg.Reply == "":
 				k.log.Warn("dropped a prompt that asked for no acknowledgement, since the store is full", "subject", msg.Subject)
 			default:
-				_ = msg.Respond(body)
+				_ = k.bus.respond(ctx, &nats.Msg{Subject: msg.Reply, Data: body}) // The publisher then times out.
 			}
 		})
 	}

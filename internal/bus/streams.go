@@ -112,6 +112,9 @@ func (b *Bus) Provision(ctx context.Context, replicas int) error {
 	if unfinished, err := b.Restoring(ctx); unfinished || err != nil {
 		return cmp.Or(err, ErrRestoring)
 	}
+	if err := b.provisionKey(ctx, replicas); err != nil {
+		return err
+	}
 	for _, config := range streamConfigs(replicas) {
 		if err := b.EnsureStream(ctx, config); err != nil {
 			return err
