@@ -37,7 +37,9 @@ func (h *Host) assemble(ctx context.Context) (err error) {
 	h.builtIn = assemble.BuiltIn(h.shell, h.models, h.private...)
 	h.catalog = engine.NewCatalog(h.models, h.toolbox)
 	if h.opts.has(RoleTools) {
-		h.servers = newServers(h.opts, h.inForce.Env, h.catalog, h.toolbox)
+		if h.servers, err = h.newServers(ctx); err != nil {
+			return err
+		}
 	}
 	h.skills = skillset.NewRegistry(skillset.Options{Logger: h.log})
 	first := h.inForce
