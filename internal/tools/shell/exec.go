@@ -11,6 +11,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/keel-agents/keel/internal/chain"
 	"github.com/keel-agents/keel/internal/proctree"
 	"github.com/keel-agents/keel/tools"
 )
@@ -84,6 +85,9 @@ func (s *Shell) start(ctx context.Context, call tools.Call, command string, out 
 		return p, fmt.Errorf("make a temp folder: %w", err)
 	}
 	env, sandbox := s.surroundings(call, home)
+	if link := chain.From(ctx); link.Depth > 0 {
+		env[chain.Variable] = link.String()
+	}
 	tree, err := proctree.Start(proctree.Command{
 		Args: interpreter(command), Dir: call.Workspace, Env: env, Sandbox: sandbox,
 		Stdout: out, Stderr: out, Grace: grace,
