@@ -1,0 +1,110 @@
+package walls
+
+import (
+	"errors"
+	"io/fs"
+	"os"
+	"path"
+	"strings"
+	"syscall"
+)
+
+// ErrSwapped says that a name led through a link, or to another file than a moment before.
+var ErrSwapped = errors.New("it was replaced during the call; try again")
+
+// Root is a folder in which no link is followed. An [os.Root] follows those that stay inside it, so a
+// command could swap one in between the judging of a name and its use. Names have slashes, and are clean.
+type Root struct{ root *os.Root }
+
+// OpenRoot opens a folder.
+func OpenRoot(dir string) (Root, error) {
+	root, err := os.OpenRoot(dir)
+	return Root{root}, err
+}
+
+// Close closes the folder.
+func (r Root) Close() { _ = r.root.Close() }
+
+// OpenRoot opens a folder in this one.
+func (r Root) OpenRoot(name string) (Root, error) {
+	first, rest, deeper := strings.Cut(name, "/")
+	want, err := r.root.Lstat(first)
+	switch {
+	case err != nil:
+		return Root{}, err
+	case want.Mode().Type() == fs.ModeSymlink:
+		return Root{}, ErrSwapped
+	case !want.IsDir():
+		return Root{}, syscall.ENOTDIR
+	}
+	folder, err := r.root.OpenRoot(first)
+	if err != nil {
+		return Root{}, err
+	}
+	if got, err := folder.Stat("."); err != nil || !os.SameFile(want, got) {
+		return Root{}, errors.Join(ErrSwapped, folder.Close())
+	}
+	if !deeper {
+		return Root{folder}, nil
+	}
+	defer folder.Close()
+	return Root{folder}.OpenRoot(rest)
+}
+
+// At calls do with the folder that holds a name, and the name's last part, which do must not follow.
+func (r Root) At(name string, do func(folder *os.Root, base string) error) error {
+	if !strings.Contains(name, "/") {
+		return do(r.root, name)
+	}
+	folder, err := r.OpenRoot(path.Dir(name))
+	if err != nil {
+		return err
+	}
+	defer folder.Close()
+	return do(folder.root, path.Base(name))
+}
+
+// Lstat describes a file, folder or link.
+func (r Root) Lstat(name string) (info fs.FileInfo, err error) {
+	err = r.At(name, func(folder *os.Root, base string) error {
+		info, err = folder.Lstat(base)
+		return err
+	})
+	return info, err
+}
+
+// Open opens a file or folder for reading. A pipe in its place does not block it.
+func (r Root) Open(name string) (file *os.File, err error) {
+	err = r.At(name, func(folder *os.Root, base string) error {
+		if file, err = folder.OpenFile(base, os.O_RDONLY|syscall.O_NONBLOCK, 0); err != nil {
+			return err
+		}
+		got, statErr := file.Stat()
+		want, lstatErr := folder.Lstat(base)
+		if statErr != nil || lstatErr != nil || !os.SameFile(want, got) {
+			return errors.Join(ErrSwapped, file.Close())
+		}
+		return nil
+	})
+	if err != nil {
+		return nil, err
+	}
+	return file, nil
+}
+
+// MkdirAll creates a folder, and any that are missing above it.
+func (r Root) MkdirAll(name string) error {
+	first, rest, deeper := strings.Cut(name, "/")
+	if err := r.root.Mkdir(first, 0o777); err != nil && !errors.Is(err, fs.ErrExist) {
+		return err
+	}
+	folder, err := r.OpenRoot(first)
+	if err != nil {
+		return err
+	}
+	defer folder.Close()
+	if !deeper {
+		return nil
+	}
+	return folder.MkdirAll(rest)
+}

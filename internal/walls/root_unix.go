@@ -1,0 +1,31 @@
+//go:build unix
+
+package walls
+
+import (
+	"io/fs"
+	"path"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+)
+
+// Rename moves a file, folder or link.
+func (r Root) Rename(from, to string) error {
+	source, err := r.Open(path.Dir(from))
+	if err != nil {
+		return err
+	}
+	defer source.Close()
+	target, err := r.Open(path.Dir(to))
+	if err != nil {
+		return err
+	}
+	defer target.Close()
+	return unix.Renameat(int(source.Fd()), path.Base(from), int(target.Fd()), path.Base(to))
+}
+
+// hasOtherNames reports whether a file has hard links. Info may be nil.
+func hasOtherNames(info fs.FileInfo) bool {
+	return info != nil && info.Mode().IsRegular() && info.Sys().(*syscall.Stat_t).Nlink > 1
+}

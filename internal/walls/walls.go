@@ -1,0 +1,172 @@
+// Package walls is the one rule that keeps an agent from raising its own rights: it may not
+// read or change the config, a .env file or a store, and may not change a skill.
+//
+// The rule is about places, and is asked at each use, so it holds for a file that is yet to
+// be made, or that has just been replaced. Whatever touches files for a model asks it: the
+// file tools, load_skill, the reader of AGENTS.md, and the supervisor of a sandboxed command.
+package walls
+
+import (
+	"errors"
+	"io/fs"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"slices"
+	"sync"
+	"syscall"
+)
+
+// Rule is what one runtime keeps from its agents. Its paths are absolute, and need not
+// exist. The zero value still covers what is known by its name: .env files and stores.
+type Rule struct {
+	// Config is secret, with the copies that editors make beside it.
+	Config string
+	// PublicConfig is what a command reads in place of the config. It is empty if that holds a secret.
+	PublicConfig []byte
+	// Store is the runtime's own.
+	Store string
+	// Secrets are other files and folders.
+	Secrets []string
+	// Skills are the folders that are searched for skills, and the links that a search follows.
+	Skills []string
+	// Servers are where Keel's NATS and HTTP servers listen.
+	Servers []netip.AddrPort
+}
+
+// Kind is how a place is protected. A greater one allows less.
+type Kind int
+
+// The kinds.
+const (
+	// Open may be read and changed.
+	Open Kind = iota
+	// Skill may be read. Only a file tool may change it, in a call that a person approved.
+	Skill
+	// Secret may be neither read nor changed.
+	Secret
+)
+
+// Walls is a [Rule] with its links followed, for one workspace. Its methods take absolute
+// paths that pass through no link, though they may name one.
+type Walls struct {
+	workspace, scratch string
+	// config is the config's own place, and the one that it leads to.
+	config  []string
+	store   places
+	secrets places
+	// skills is found on first use: there may be thousands, and most calls only read.
+	skills func() *skillPlaces
+}
+
+// In follows the rule's links as they are now. Scratch is a command's temp folder, or "".
+// Nothing is loaded from there, so a name such as .env means nothing in it.
+func (r Rule) In(workspace, scratch string) *Walls {
+	w := &Walls{workspace: resolved(workspace), scratch: resolved(scratch)}
+	w.store.add(r.Store)
+	w.config = w.secrets.add(r.Config)
+	for _, path := range r.Secrets {
+		w.secrets.add(path)
+	}
+	// These are known by name or by folder, but a link may lead from them, or a hard link to them.
+	for _, path := range slices.Concat(envFilesIn(workspace), envFilesIn(folderOf(r.Config)), storeEntriesIn(r.Store)) {
+		if !w.holdsOwnFolders(path) {
+			w.secrets.add(path)
+		}
+	}
+	w.skills = sync.OnceValue(func() *skillPlaces { return findSkills(r.Skills, w.workspace) })
+	return w
+}
+
+// Of returns the kind of a place.
+func (w *Walls) Of(path string) Kind {
+	switch {
+	case w.IsSecret(path):
+		return Secret
+	case w.skills().cover(path):
+		return Skill
+	}
+	return Open
+}
+
+// OfEntry is for creating, removing or replacing the name itself. It also counts what is
+// reached through it, which a link in its place would redirect.
+func (w *Walls) OfEntry(path string) Kind {
+	switch {
+	case w.secrets.reachedThrough(path), w.store.reachedThrough(path):
+		return Secret
+	case w.skills().reachedThrough(path):
+		return max(Skill, w.Of(path))
+	}
+	return w.Of(path)
+}
+
+// OfMove is for moving or copying from one name to another, with all that a folder holds.
+// To remove a folder, give its name twice. It fails if it cannot list all of the folder.
+func (w *Walls) OfMove(from, to string) (Kind, error) {
+	kind := max(w.OfEntry(from), w.OfEntry(to))
+	err := filepath.WalkDir(from, func(path string, entry fs.DirEntry, err error) error {
+		switch {
+		case kind == Secret:
+			return fs.SkipAll
+		case errors.Is(err, fs.ErrNotExist):
+			return nil
+		case err == nil && isTelling(entry.Name()):
+			kind = max(kind, w.Of(path), w.Of(to+path[len(from):]))
+		}
+		return err
+	})
+	return kind, err
+}
+
+// IsConfig reports whether a place is the config's.
+func (w *Walls) IsConfig(path string) bool { return slices.Contains(w.config, path) }
+
+// IsSecret is quicker than [Walls.Of], and is all that reading needs.
+func (w *Walls) IsSecret(path string) bool {
+	for place := range upFrom(path) {
+		info, _ := os.Lstat(place) // One that is missing is judged by its name.
+		if w.Hides(place, info) {
+			return true
+		}
+		// A store would go unseen if a command could close a folder above it, and work from inside.
+		if place != path && info == nil && isClosed(filepath.Dir(place)) {
+			return true
+		}
+	}
+	return false
+}
+
+// Hides is [Walls.IsSecret] for what is found in a folder that is not secret. Info is nil if nothing is there.
+func (w *Walls) Hides(path string, info fs.FileInfo) bool {
+	if w.secrets.has(path, info) || slices.ContainsFunc(w.config, func(config string) bool { return isCopyOf(config, path) }) {
+		return true
+	}
+	if Within(w.scratch, path) {
+		return false
+	}
+	switch folder, name := filepath.Dir(path), fold(filepath.Base(path)); {
+	case name == storeMark, isDraft(name):
+		return true
+	case slices.Contains(storeEntries, name) && w.isStore(folder, nil):
+		return true
+	case name == usualConfig && isProject(folder):
+		return true
+	default:
+		// One that holds the workspace, as with --data ., keeps only its own entries secret.
+		return (IsEnvFile(name) || w.isStore(path, info)) && !w.holdsOwnFolders(path)
+	}
+}
+
+func (w *Walls) isStore(path string, info fs.FileInfo) bool {
+	return w.store.has(path, info) || (info == nil || info.IsDir()) && exists(filepath.Join(path, storeMark))
+}
+
+func (w *Walls) holdsOwnFolders(path string) bool {
+	return Within(path, w.workspace) || Within(path, w.scratch)
+}
+
+func isClosed(folder string) bool {
+	_, err := os.Lstat(folder + string(filepath.Separator) + ".")
+	return errors.Is(err, fs.ErrPermission) || errors.Is(err, syscall.ENAMETOOLONG)
+}
