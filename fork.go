@@ -31,35 +31,54 @@ type Fork struct {
 	Results map[string]string `json:"results,omitempty"`
 	// Session names the new session. By default it gets a name of its own.
 	Session string `json:"session,omitempty"`
+	// Live lets calls that are not idempotent run as in any other run, though the original may have made them.
+	Live bool `json:"live,omitempty"`
+	// ID makes the fork safe to ask for again: the same run, session and id give the same fork.
+	ID string `json:"id,omitempty"`
 }
 
 // Fork starts a run in a new session that has the turns before a run, and that
 // run's steps before one. None of those runs again, and the original is untouched.
-// The new steps follow today's config. If it is cut short, call it again.
+// The new steps follow today's config, and unless the fork is live, each of their calls
+// that is not idempotent waits for approval. If Fork is cut short, call it again.
 func (c *Client) Fork(ctx context.Context, run string, f Fork) (events.Ref, error) {
 	log, err := c.log(ctx, run)
 	if err != nil {
 		return events.Ref{}, err
 	}
 	order, err := engine.ForkOrder(log, f.At, f.Results)
-	if err := cmp.Or(err, naming.Check("session's name", f.Session)); err != nil {
+	if err := cmp.Or(err, naming.Check("session's name", f.Session), naming.Check("fork's id", f.ID)); err != nil {
 		return events.Ref{}, err
 	}
 	order.Origin.Model, order.Origin.System = cmp.Or(f.Model, order.Origin.Model), cmp.Or(f.System, order.Origin.System)
-	// A name has one fork, however many calls race for it.
-	id := engine.OrderID(events.OriginFork, naming.Digest(cmp.Or(f.Session, rand.Text())))
+	order.Origin.Key, order.Lineage = f.ID, &events.Lineage{ForkOf: run, Live: f.Live}
+	id := f.promptID(run)
 	ref := events.RefOf(log[0].Agent, f.Session, id)
 	turns, err := c.store().Turns(ctx, log[0].Ref, order.After)
-	if err == nil {
-		err = c.foundFork(ctx, ref, turns)
-	}
-	if errors.Is(err, bus.ErrConflict) {
-		err = fmt.Errorf("%w: %q; a fork needs a new one", ErrSessionExists, text.Line(ref.Session, 80))
-	}
 	if err != nil {
 		return events.Ref{}, err
 	}
-	return c.submitOrder(ctx, ref, id, order)
+	err = c.foundFork(ctx, ref, turns)
+	if errors.Is(err, bus.ErrConflict) {
+		err = c.foundFork(ctx, ref, turns) // The same request may have stored the same turns just then.
+	}
+	switch {
+	case errors.Is(err, bus.ErrConflict):
+		return c.repeatedFork(ctx, ref, *order.Origin)
+	case err != nil:
+		return events.Ref{}, err
+	default:
+		return c.submitOrder(ctx, ref, id, order)
+	}
+}
+
+// promptID is the same for calls that must not make two forks, however they race.
+func (f Fork) promptID(run string) string {
+	key := naming.Digest(f.Session)
+	if f.Session == "" {
+		key = naming.Digest(run, cmp.Or(f.ID, rand.Text()))
+	}
+	return engine.OrderID(events.OriginFork, key)
 }
 
 // foundFork gives turns to a session that has had no prompt, or returns [bus.ErrConflict].
@@ -69,54 +88,44 @@ func (c *Client) foundFork(ctx context.Context, ref events.Ref, turns []kv.Turn)
 	if _, err := c.bus.NextPrompt(ctx, ref); !errors.Is(err, bus.ErrNotFound) {
 		return cmp.Or(err, bus.ErrConflict)
 	}
+	last := ""
+	if len(turns) > 0 {
+		last = turns[len(turns)-1].ID
+	}
 	switch head, err := c.store().Head(ctx, ref); {
 	case err != nil, head.Run != "":
 		return cmp.Or(err, bus.ErrConflict)
-	case len(turns) > 0 && head.Last == turns[len(turns)-1].ID:
+	case head.Exists() && head.Last == last:
 		return nil
 	default:
 		return c.store().Found(ctx, ref, turns)
 	}
 }
 
-// Retry takes up a run that did not complete: a new run in its session goes on
-// from its last stored step, under today's config, and repeats no stored tool call.
-//
-// A run has only one retry. If that has failed too, it is the one to be taken
-// up; otherwise it is returned, so Retry is safe to call again.
-func (c *Client) Retry(ctx context.Context, run string) (events.Ref, error) {
-	ref, order, err := c.planRetry(ctx, run)
-	if err != nil || order.Origin == nil {
-		return ref, err
-	}
-	return c.submitOrder(ctx, ref, engine.OrderID(events.OriginRetry, order.Origin.Run), order)
-}
-
-// CanRetry reports whether [Client.Retry] would start a run that takes up this
-// very one. It is false, with no error, for a run that has been retried.
-func (c *Client) CanRetry(ctx context.Context, run string) (bool, error) {
-	_, order, err := c.planRetry(ctx, run)
-	return err == nil && order.Origin != nil && order.Origin.Run == run, err
-}
-
-// planRetry returns no order if there is a retry that has not failed.
-func (c *Client) planRetry(ctx context.Context, run string) (ref events.Ref, order events.RunStarted, err error) {
-	log, err := c.log(ctx, run)
-	if err == nil {
-		order, err = engine.RetryOrder(log)
-	}
+// repeatedFork returns the fork in a session that is in use, if the same request made it.
+func (c *Client) repeatedFork(ctx context.Context, ref events.Ref, wanted events.Origin) (events.Ref, error) {
+	started, err := c.startOf(ctx, ref)
 	if err != nil {
-		return ref, order, err
+		return events.Ref{}, err
 	}
-	ref = events.RefOf(log[0].Agent, log[0].Session, engine.OrderID(events.OriginRetry, run))
-	switch next, err := c.Run(ctx, ref.Run); {
-	case errors.Is(err, ErrUnknownRun):
-		return ref, order, nil
-	case err != nil, next.Ended.IsZero(), next.Status == events.StatusCompleted:
-		return ref, events.RunStarted{}, err
-	default:
-		return c.planRetry(ctx, ref.Run)
+	if made := started.Origin; made != nil && wanted.Key != "" && made.Key == wanted.Key && made.Run == wanted.Run {
+		return ref, nil
 	}
+	return events.Ref{}, fmt.Errorf("%w: %q; a fork needs a new one", ErrSessionExists, text.Line(ref.Session, 80))
+}
+
+// startOf returns how a fork starts, whether it is queued or has begun. It is empty if there is no such fork.
+func (c *Client) startOf(ctx context.Context, ref events.Ref) (events.RunStarted, error) {
+	// The order first, since it is removed only once the log has its place.
+	order, err := c.store().Order(ctx, ref)
+	if !errors.Is(err, bus.ErrNotFound) {
+		return order, err
+	}
+	for rec, err := range c.bus.Log(ctx, ref.Run, bus.Record{}) {
+		started, _ := rec.Event.Data.(events.RunStarted)
+		return started, err
+	}
+	return events.RunStarted{}, nil
 }
 
 func (c *Client) submitOrder(ctx context.Context, ref events.Ref, id string, order events.RunStarted) (events.Ref, error) {

@@ -120,7 +120,7 @@ func TestAForkKeepsTheStepsBeforeItAndNothingLater(t *testing.T) {
 	assert.Equal(t, []string{"earlier", "earlier", "pay", "", "refused", "", "paid <2>"}, texts(r.lastRequest().Messages))
 	assert.JSONEq(t, `{"a":1}`, string(r.session("f").State))
 
-	assert.Equal(t, "paid <1>|paid <3>", r.fork(run, keel.Fork{At: 2}).Ended().Output)
+	assert.Equal(t, "paid <1>|paid <3>", r.fork(run, keel.Fork{At: 2, Live: true}).Ended().Output)
 	assert.Equal(t, "refused|paid <2>", r.fork(fork[0].Run, keel.Fork{At: 1}).Ended().Output, "a fork's first step follows what it kept")
 	assert.Equal(t, before, r.session("s"))
 	assert.Equal(t, original.Types(), r.collect(run).Types())
@@ -203,7 +203,7 @@ func TestARetryAnswersItsTriggerAndAForkDoesNot(t *testing.T) {
 	failed := r.prompt(keel.Prompt{Text: "pay", PromptOptions: events.PromptOptions{Trigger: &events.Cause{EventID: "e1", Reply: "shop.done", Depth: 1}}})
 	require.Equal(t, failed, next().Run)
 	down.Store(false)
-	r.fork(failed, keel.Fork{At: 2})
+	r.fork(failed, keel.Fork{At: 2, Live: true})
 	retried := r.retry(failed)
 	reply := next()
 	assert.Equal(t, []string{retried[0].Run, "e1"}, []string{reply.Run, reply.CausationID})

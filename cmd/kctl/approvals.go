@@ -51,6 +51,9 @@ func (a *app) approvals() *cobra.Command {
 				row:     approvalRow,
 				none:    "No call waits for approval.",
 			}.print(waiting, a.json)
+			if !a.json {
+				printWarnings(waiting)
+			}
 			if !a.json && slices.ContainsFunc(waiting, func(w keel.Approval) bool { return briefArguments(w) != string(w.Arguments) }) {
 				fmt.Fprintln(os.Stderr, "Some arguments are shortened; --full shows them whole.")
 			}
@@ -72,6 +75,15 @@ func waitingCalls(ctx context.Context, client *keel.Client, filter keel.Approval
 		waiting = append(waiting, approval)
 	}
 	return waiting, false, nil
+}
+
+// printWarnings follows the table, since no column could show them whole.
+func printWarnings(waiting []keel.Approval) {
+	for _, w := range waiting {
+		if len(w.Warnings) > 0 {
+			fmt.Printf("\n%s %s %s\n", w.Run, w.CallID, cli.WarningLine(w.ApprovalRequested))
+		}
+	}
 }
 
 func approvalRow(w keel.Approval) []string {

@@ -23,7 +23,8 @@ func (a *app) fork() *cobra.Command {
 		Use:   "fork RUN --at STEP",
 		Short: "Take a run another way from one of its steps",
 		Long: `Starts a run in a new session that keeps the steps before STEP, and prints as ask does. None of those steps runs again,
-later turns are left out, and the original is untouched. From STEP on, tools run for real, under today's config.`,
+later turns are left out, and the original is untouched. From STEP on, tools run for real, under today's config.
+A call that is not idempotent waits for approval, which says whether the original made it, unless --live is given.`,
 		Example: `  kctl fork r_c3tmqeuzrkmy5s6bbbhvwfxo --at 3 --model main/other-id
   kctl fork r_c3tmqeuzrkmy5s6bbbhvwfxo --at 2 --result 'lookup_order={"status":"lost"}'`,
 		Args: cobra.ExactArgs(1),
@@ -57,6 +58,8 @@ later turns are left out, and the original is untouched. From STEP on, tools run
 	flags.StringVar(&system, "system", "", "another system prompt")
 	flags.StringArrayVar(&results, "result", nil, "`CALL=TEXT`: another result for a kept call, named by its id or its tool")
 	flags.StringVar(&f.Session, "session", "", "the new session's name (default: one of its own)")
+	flags.BoolVar(&f.Live, "live", false, "run calls that are not idempotent without asking, even those that the original made")
+	flags.StringVar(&f.ID, "id", "", "makes the command safe to repeat: the same `id` gives the same fork")
 	flags.BoolVar(&detach, "detach", false, "print the run's id, and do not wait")
 	return cmd
 }

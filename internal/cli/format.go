@@ -124,10 +124,16 @@ func byAndWhy(line, by, reason string) string {
 	return text.Line(line, 300)
 }
 
-// approvalTerms says why a call waits and for how long, if a rule says either.
+// WarningLine says, with nothing left out, why a call that has warnings waits.
+func WarningLine(r events.ApprovalRequested) string {
+	return "needs approval because " + visible(r.Reason)
+}
+
+// approvalTerms says why a call waits and for how long, if a rule says either. It leaves
+// a reason that has warnings to [WarningLine].
 func approvalTerms(r events.ApprovalRequested) string {
 	terms := ""
-	if r.Reason != "" {
+	if r.Reason != "" && len(r.Warnings) == 0 {
 		terms += " (" + text.Line(r.Reason, 300) + ")"
 	}
 	if !r.Expires.IsZero() {

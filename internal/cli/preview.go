@@ -30,6 +30,10 @@ func Preview(a keel.Approval, workspace string, palette Palette) string {
 		p.listing = listing{palette: palette}
 		p.json(a.Arguments)
 	}
+	if len(a.Warnings) > 0 { // Last, so that a long call cannot push it off the screen.
+		p.flushBlanks()
+		p.line("├ ", palette.Red("It "+WarningLine(a.ApprovalRequested)))
+	}
 	who := visible(a.Agent)
 	if a.ParentRun != "" {
 		who = "the sub-agent " + who

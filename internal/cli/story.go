@@ -77,6 +77,9 @@ func (s *story) print(e events.Event) {
 	case events.ApprovalRequested:
 		s.noteChange(e, events.ToolCall{CallID: d.CallID, Name: d.Name, Arguments: d.Arguments})
 		s.say(e, "  ? "+s.callName(d.CallID)+" waits for approval"+approvalTerms(d))
+		if len(d.Warnings) > 0 {
+			s.say(e, "    it "+WarningLine(d))
+		}
 	case events.ApprovalResolved:
 		s.say(e, "  ! "+s.callName(d.CallID)+" "+verdictLine(d))
 		s.calls[d.CallID] = storyCall{s.calls[d.CallID].ToolCall, e.Time} // The wait was not the tool's time.

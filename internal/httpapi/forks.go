@@ -1,6 +1,7 @@
 package httpapi
 
 import (
+	"cmp"
 	"errors"
 	"net/http"
 	"strconv"
@@ -26,7 +27,14 @@ func (a *API) getRequest(w http.ResponseWriter, r *http.Request) error {
 }
 
 func (a *API) retry(w http.ResponseWriter, r *http.Request) error {
-	ref, err := a.client.Retry(r.Context(), r.PathValue("run"))
+	if _, err := readFields[struct{}](w, r, "{}, since a retry takes no fields; to change something, fork"); err != nil {
+		return err
+	}
+	key, err := idempotencyKey(r)
+	if err != nil {
+		return err
+	}
+	ref, err := a.client.RetryWithID(r.Context(), r.PathValue("run"), key)
 	if err != nil {
 		return err
 	}
@@ -34,7 +42,7 @@ func (a *API) retry(w http.ResponseWriter, r *http.Request) error {
 }
 
 func (a *API) fork(w http.ResponseWriter, r *http.Request) error {
-	const example = `{"at": 2}, and may add "model", "system", "results" and "session"`
+	const example = `{"at": 2}, and may add "model", "system", "results", "session", "live" and "id"`
 	fork, err := readFields[keel.Fork](w, r, example)
 	if err != nil {
 		return err
@@ -42,9 +50,14 @@ func (a *API) fork(w http.ResponseWriter, r *http.Request) error {
 	if fork.At < 1 {
 		return invalid("at must be a step, from 1; the body is like %s", example)
 	}
-	if err := checkName("session's name", fork.Session); err != nil {
+	key, err := idempotencyKey(r)
+	if err := cmp.Or(err, checkName("fork's id", fork.ID), checkName("session's name", fork.Session)); err != nil {
 		return err
 	}
+	if key != "" && fork.ID != "" && key != fork.ID {
+		return invalid("the Idempotency-Key is %q and the body's id is %q; give only one", text.Line(key, 80), text.Line(fork.ID, 80))
+	}
+	fork.ID = cmp.Or(fork.ID, key)
 	ref, err := a.client.Fork(r.Context(), r.PathValue("run"), fork)
 	if errors.Is(err, keel.ErrCannotTakeUp) {
 		return invalid("%v", err) // The run has no such step or call.

@@ -15,8 +15,7 @@ import (
 
 const (
 	howToAnswer = "answer y, n, n and a reason, or a to always allow"
-	nobodyToAsk = "nobody can approve it, since runtime --prompt has no terminal here; " +
-		"list the tool under the agent's auto_approve and not under approve, or use runtime --chat"
+	nobodyToAsk = "nobody can approve it, since runtime --prompt has no terminal here; "
 	// screenful is the lines of a preview after which its start may be out of sight.
 	screenful = 20
 )
@@ -24,7 +23,8 @@ const (
 // errUnanswered is input that ends where an answer should be.
 var errUnanswered = errors.New("a call still waits for approval")
 
-// permit is what "always" allows. It is one agent's, since each has its own rules.
+// permit is what "always" allows. It is one agent's, since each has its own rules, and
+// covers no call that has a warning, since nobody would read that.
 type permit struct{ agent, tool string }
 
 // choice is a person's answer to a question.
@@ -49,7 +49,7 @@ func parseChoice(line string) (c choice, ok bool) {
 
 // ask settles an approval with the person at the console.
 func (v *visit) ask(ctx context.Context, a keel.Approval) error {
-	if v.allowed[permit{a.Agent, a.Name}] {
+	if v.allowed[permit{a.Agent, a.Name}] && len(a.Warnings) == 0 {
 		return v.send(ctx, a, choice{approve: true, reason: "always allowed"})
 	}
 	lines := v.preview(a)
@@ -78,7 +78,11 @@ func (v *visit) question(a keel.Approval, length int) string {
 	if length > screenful {
 		what += ", all " + text.Count(length, "line") + " above"
 	}
-	return v.palette().Yellow("└ Allow "+what+"?") + " [y]es, [n]o [reason], [a]lways: "
+	choices := "[y]es, [n]o [reason]"
+	if len(a.Warnings) == 0 {
+		choices += ", [a]lways"
+	}
+	return v.palette().Yellow("└ Allow "+what+"?") + " " + choices + ": "
 }
 
 // read asks until there is a line, or the call needs no answer. It holds events
@@ -104,8 +108,12 @@ func (v *visit) read(ctx context.Context, a keel.Approval, lines, prompt string)
 
 // refuse settles an approval that nobody could ever answer.
 func (v *visit) refuse(ctx context.Context, a keel.Approval) error {
-	fmt.Fprintf(v.Console.Err, "%s%s %s.\n", v.preview(a), v.palette().Yellow("└ Denied:"), nobodyToAsk)
-	return v.send(ctx, a, choice{reason: nobodyToAsk})
+	reason := nobodyToAsk + "list the tool under the agent's auto_approve and not under approve, or use runtime --chat"
+	if len(a.Warnings) > 0 {
+		reason = nobodyToAsk + "use runtime --chat, where a person can be told that " + text.Line(strings.Join(a.Warnings, "; "), 1000)
+	}
+	fmt.Fprintf(v.Console.Err, "%s%s %s.\n", v.preview(a), v.palette().Yellow("└ Denied:"), reason)
+	return v.send(ctx, a, choice{reason: reason})
 }
 
 // instruct leaves an approval to another command.
