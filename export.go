@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"io"
 	"slices"
+	"strings"
 
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/bus"
@@ -37,7 +38,8 @@ type export struct {
 	Checksum   string            `json:"checksum"`
 }
 
-// ExportSession writes a session as versioned JSON, with no secret of the config's.
+// ExportSession writes a session as versioned JSON, with no secret of the config's, and
+// no character that a terminal would obey.
 func (c *Client) ExportSession(ctx context.Context, w io.Writer, agent, name string) error {
 	ref, head, err := c.head(ctx, agent, name)
 	if err != nil {
@@ -61,10 +63,15 @@ func (c *Client) ExportSession(ctx context.Context, w io.Writer, agent, name str
 		return err
 	}
 	file.Checksum = file.checksum()
-	enc := json.NewEncoder(w)
+	var encoded strings.Builder
+	enc := json.NewEncoder(&encoded)
 	enc.SetEscapeHTML(false)
 	enc.SetIndent("", "  ")
-	return enc.Encode(file)
+	if err := enc.Encode(file); err != nil {
+		return err
+	}
+	_, err = io.WriteString(w, text.EscapeControls(encoded.String()))
+	return err
 }
 
 // checksum is of the conversation's values, however a program has laid them out since.

@@ -54,8 +54,20 @@ func ReadRecording(from io.Reader) (Recording, error) {
 	if err != nil {
 		return nil, fmt.Errorf("it %w", err)
 	}
+	// kctl escapes control characters, but a request's hash is of a call's arguments as
+	// the model spelled them. Only the hash can tell whose escapes they are.
+	if unescaped := text.UnescapeControls(decoded); unescaped != decoded {
+		r, err := parseRecording(unescaped)
+		if err == nil && r.Verify() == nil {
+			return r, nil
+		}
+	}
+	return parseRecording(decoded)
+}
+
+func parseRecording(lines string) (Recording, error) {
 	var r Recording
-	for dec := json.NewDecoder(strings.NewReader(decoded)); ; {
+	for dec := json.NewDecoder(strings.NewReader(lines)); ; {
 		var line json.RawMessage
 		var e events.Event
 		err := dec.Decode(&line)

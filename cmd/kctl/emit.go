@@ -36,16 +36,17 @@ func (a *app) emit() *cobra.Command {
 			if err != nil {
 				return err
 			}
+			subject := text.Printable(sent.Subject)
 			if sent.Stream == "" {
-				fmt.Fprintf(os.Stderr, "No stream holds %s, so no trigger will see this event; kctl triggers lists what is watched.\n", sent.Subject)
+				fmt.Fprintf(os.Stderr, "No stream holds %s, so no trigger will see this event; kctl triggers lists what is watched.\n", subject)
 			}
 			switch id := text.Line(sent.ID, 200); {
 			case a.json:
 				cli.PrintJSON(os.Stdout, sent)
 			case sent.Stream != "":
-				fmt.Printf("stored %s on %s in %s\n", id, sent.Subject, sent.Stream)
+				fmt.Printf("stored %s on %s in %s\n", id, subject, sent.Stream)
 			default:
-				fmt.Printf("published %s on %s\n", id, sent.Subject)
+				fmt.Printf("published %s on %s\n", id, subject)
 			}
 			return nil
 		}),

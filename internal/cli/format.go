@@ -21,20 +21,12 @@ func PrintJSON[T any](w io.Writer, value T) { printJSON(w, value, "") }
 func PrintIndentedJSON[T any](w io.Writer, value T) { printJSON(w, value, "  ") }
 
 func printJSON[T any](w io.Writer, value T, indent string) {
-	var encoded, line strings.Builder
+	var encoded strings.Builder
 	enc := json.NewEncoder(&encoded)
 	enc.SetEscapeHTML(false)
 	enc.SetIndent("", indent)
 	_ = enc.Encode(value) // Whatever is printed came as JSON.
-	for _, r := range encoded.String() {
-		// JSON itself escapes only the control characters below a space.
-		if r > '~' && text.Printable(string(r)) != string(r) {
-			fmt.Fprintf(&line, `\u%04x`, r)
-		} else {
-			line.WriteRune(r)
-		}
-	}
-	fmt.Fprint(w, line.String())
+	fmt.Fprint(w, text.EscapeControls(encoded.String()))
 }
 
 // JSONLines prints each event as a CloudEvent on a line of its own.

@@ -44,9 +44,9 @@ func (s *story) print(e events.Event) {
 	case events.RunStarted:
 		s.started = e.Time
 		fmt.Fprintf(s.w, "run      %s\nagent    %s\nsession  %s\nstarted  %s\n",
-			e.Run, text.Line(e.Agent, 80), text.Line(e.Session, 200), e.Time.Local().Format("2006-01-02 15:04:05 MST"))
+			text.Line(e.Run, 64), text.Line(e.Agent, 80), text.Line(e.Session, 200), e.Time.Local().Format("2006-01-02 15:04:05 MST"))
 		if e.ParentRun != "" {
-			fmt.Fprintf(s.w, "parent   %s\n", e.ParentRun)
+			fmt.Fprintf(s.w, "parent   %s\n", text.Line(e.ParentRun, 64))
 		}
 		if d.Origin != nil {
 			fmt.Fprintf(s.w, "origin   %s\n", originLine(*d.Origin))

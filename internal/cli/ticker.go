@@ -17,7 +17,7 @@ func Ticker(w io.Writer) Printer {
 			return
 		}
 		line := fmt.Sprintf("%s  %s  %s  %-18s %s",
-			e.Time.Local().Format(time.TimeOnly), e.Run, text.Line(e.Agent, 64), text.Line(string(e.Type()), 40), text.Line(detail(e), 100))
+			e.Time.Local().Format(time.TimeOnly), text.Line(e.Run, 64), text.Line(e.Agent, 64), text.Line(string(e.Type()), 40), text.Line(detail(e), 100))
 		fmt.Fprintln(w, strings.TrimSpace(line))
 	}
 }

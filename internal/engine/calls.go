@@ -130,16 +130,16 @@ func (s *state) refusal(agent *pinned, c events.ToolCall) (events.ToolStatus, st
 	case !exists && !slices.Contains(agent.Denied, c.Name):
 		for _, prefix := range slices.Sorted(maps.Keys(agent.DownServers)) {
 			if strings.HasPrefix(c.Name, prefix) {
-				return events.ToolError, fmt.Sprintf("There is no tool %q now: its MCP server, %s, is down.", text.Line(c.Name, 80), agent.DownServers[prefix])
+				return events.ToolError, fmt.Sprintf("There is no tool %q now: its MCP server, %s, is down.", text.Excerpt(c.Name, 80), agent.DownServers[prefix])
 			}
 		}
-		return events.ToolError, fmt.Sprintf("There is no tool %q; %s", text.Line(c.Name, 80), text.Hint(c.Name, offered))
+		return events.ToolError, fmt.Sprintf("There is no tool %q; %s", text.Excerpt(c.Name, 80), text.Hint(c.Name, offered))
 	case isSubagent(tool) && s.depth() == maxDepth:
 		return events.ToolDenied, fmt.Sprintf("Sub-agents go only to a depth of %d. Do the task yourself.", maxDepth)
 	case !slices.Contains(offered, c.Name):
 		return events.ToolDenied, fmt.Sprintf("You are not permitted to use the tool %s.", c.Name)
 	case c.RawArguments != "":
-		return events.ToolError, "The call did not run: its arguments are not a JSON object. You wrote: " + text.Line(c.RawArguments, 500)
+		return events.ToolError, "The call did not run: its arguments are not a JSON object. You wrote: " + text.Excerpt(c.RawArguments, 500)
 	}
 	return "", ""
 }

@@ -133,7 +133,7 @@ func (f frame) skillsBefore(c cut) []string {
 		for _, call := range m.ToolCalls {
 			var args struct{ ID string }
 			if call.Name == skillset.LoadToolName && json.Unmarshal(call.Arguments, &args) == nil {
-				asked[call.CallID] = text.Line(args.ID, 80)
+				asked[call.CallID] = text.Excerpt(args.ID, 80)
 			}
 		}
 		if id := asked[m.CallID]; m.Name == skillset.LoadToolName && !m.Failed && id != "" {
@@ -163,11 +163,11 @@ func (f frame) hopeless() *events.Error {
 	case largest.Role == events.RoleTool && largest.Name == skillset.LoadToolName:
 		what, fix = fmt.Sprintf("the result of %s (call %s)", largest.Name, largest.CallID), "lower skills.max_load_bytes"
 	case largest.Role == events.RoleTool:
-		what, fix = fmt.Sprintf("the result of %s (call %s)", text.Line(largest.Name, 80), largest.CallID), "lower max_tool_output"
+		what, fix = fmt.Sprintf("the result of %s (call %s)", text.Excerpt(largest.Name, 80), largest.CallID), "lower max_tool_output"
 	case largest.Internal:
 		what, fix = "the message with the tools' images", "have it view fewer at once"
 	case largest.IsPrompt():
-		what, fix = fmt.Sprintf("the user's prompt %q", text.Line(largest.Text, 40)), "send less"
+		what, fix = fmt.Sprintf("the user's prompt %q", text.Excerpt(largest.Text, 40)), "send less"
 	}
 	return &events.Error{Source: events.SourceMemory, Message: fmt.Sprintf(
 		"%s is too large, at about %d tokens: with nothing left to compact the request has about %d, and the window of %s is %d; %s, or use a model with a larger context_window",

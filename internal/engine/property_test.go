@@ -82,7 +82,7 @@ func testAgent(t *rapid.T) *pinned {
 			{Provider: "q", ID: "second", ContextWindow: 100_000, RetryFor: -1},
 		},
 		Tools: []events.ToolSpec{
-			{Name: "look", Parameters: object, Idempotent: true},
+			{Name: "look", Parameters: object, Idempotent: true, Guarded: rapid.Bool().Draw(t, "guarded")},
 			{Name: "pay", Parameters: object, Approve: []events.Approval{{When: "args.n > 1", Timeout: time.Minute}}},
 			sleepSpec(), todoSpec(), subagentSpec(agents.Agent{Name: "child"}),
 		},
@@ -183,6 +183,11 @@ func (w *world) carryOut(h *holder) {
 		h.in.guide = new("Be brief.")
 	case rewrite:
 		h.in.rewritten = &events.ToolRewritten{CallID: d.call.CallID, Name: d.call.Name, Arguments: []byte(`{"n":1}`)}
+	case findWarnings:
+		h.in.warnings = &callWarnings{callID: d.CallID}
+		if d.Name == "pay" || rapid.Bool().Draw(w.t, "warned") {
+			h.in.warnings.all = []string{"beware"}
+		}
 	case reserve:
 		wait := time.Duration(rapid.IntRange(0, 1).Draw(w.t, "turn")) * time.Minute
 		h.in.slot = &slot{follows: h.view.last.Sequence.Number, model: d.model.Name(), at: w.now.Add(wait)}
@@ -194,6 +199,9 @@ func (w *world) carryOut(h *holder) {
 	case callTool:
 		if !h.call.idempotent {
 			w.once("the payment " + d.call.CallID)
+			if h.view.started.Lineage != nil {
+				require.NotEmpty(w.t, d.call.approvedWarnings(), "a fork paid unasked")
+			}
 		}
 		h.call.result = new(d.call.ends(events.ToolOK, "done"))
 	case park:
@@ -335,7 +343,14 @@ func (w *world) settle() {
 			w.report(id)
 			delete(w.children, id)
 		default:
-			return
+			// A request with only warnings has no timer, so it takes a person.
+			s := w.fold()
+			i := slices.IndexFunc(s.step.calls, func(c call) bool { return c.awaitsApproval() && c.request.Expires.IsZero() })
+			if i < 0 {
+				return
+			}
+			answer := events.ApprovalResolved{CallID: s.step.calls[i].CallID, Approved: true, Request: fmt.Sprint("late ", len(w.log))}
+			w.request(func(s *state) decision { return s.decideAnswer(answer, w.now) })
 		}
 	}
 	w.t.Fatal("the run goes on for ever")
@@ -368,7 +383,8 @@ func TestAnyOrderOfInputsLeavesAWellFormedLog(t *testing.T) {
 			w.past.Messages = append(w.past.Messages, events.Message{Role: events.RoleUser, Text: "earlier"},
 				events.Message{Role: events.RoleAssistant, Text: strings.Repeat("talk ", 100)})
 		}
-		w.append(&state{}, events.RunStarted{Input: "go"}, w.now)
+		lineage := rapid.SampledFrom([]*events.Lineage{nil, nil, {ForkOf: "r_original"}}).Draw(t, "lineage")
+		w.append(&state{}, events.RunStarted{Input: "go", Lineage: lineage}, w.now)
 		for range 400 {
 			w.disturb()
 		}

@@ -77,7 +77,7 @@ func (c call) fileUses() (uses []events.FileUse) {
 	}
 	note := func(file string, gone bool) {
 		if file != "" {
-			uses = append(uses, events.FileUse{Path: text.Line(path.Clean(file), 300), Gone: gone})
+			uses = append(uses, events.FileUse{Path: text.Excerpt(path.Clean(file), 300), Gone: gone})
 		}
 	}
 	fileTools := []string{"read_file", "write_file", "edit", "batch_edit", "view_image", "generate_image", "download_file", "copy", "rename", "rm"}

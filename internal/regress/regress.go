@@ -55,7 +55,7 @@ func rewrite(file string, saved keel.Recording) error {
 	if err := errors.Join(err, linkErr, statErr); err != nil {
 		return err
 	}
-	if err := os.WriteFile(file+".new", lines.Bytes(), info.Mode()); err != nil {
+	if err := os.WriteFile(file+".new", []byte(text.EscapeControls(lines.String())), info.Mode()); err != nil {
 		return err
 	}
 	return os.Rename(file+".new", file)

@@ -78,7 +78,7 @@ func faults(err *jsonschema.ValidationError, printer *message.Printer) []string 
 		if extra, ok := err.ErrorKind.(*kind.AdditionalProperties); ok {
 			slices.Sort(extra.Properties)
 		}
-		fault := text.Line(err.ErrorKind.LocalizedString(printer), 300)
+		fault := text.Excerpt(err.ErrorKind.LocalizedString(printer), 300)
 		if len(err.InstanceLocation) > 0 {
 			fault = "at /" + strings.Join(err.InstanceLocation, "/") + ": " + fault
 		}

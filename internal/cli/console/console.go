@@ -24,7 +24,8 @@ const (
 type Console struct {
 	// Out takes results, and Err takes progress.
 	Out, Err io.Writer
-	// Log takes whole lines that may come at any time. It does not split a line of text.
+	// Log takes whole lines that may come at any time. It does not split a line of text,
+	// and escapes control characters so that a line of JSON keeps its value.
 	Log io.Writer
 
 	in     *os.File
@@ -42,7 +43,7 @@ type Console struct {
 
 // New returns the console of this process. It leaves the terminal as it is.
 func New() *Console {
-	c := &Console{Out: os.Stdout, Err: os.Stderr, Log: os.Stderr, in: os.Stdin}
+	c := &Console{Out: os.Stdout, Err: os.Stderr, Log: writerFunc(logToStderr), in: os.Stdin}
 	colour := os.Getenv("NO_COLOR") == "" && os.Getenv("TERM") != "dumb"
 	if isScreen(os.Stdout) {
 		c.screen, c.Out, c.outColour = os.Stdout, writerFunc(c.write), colour
@@ -103,8 +104,14 @@ func (c *Console) write(p []byte) (int, error) {
 func (c *Console) log(p []byte) (int, error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.heldLog.WriteString(text.Printable(string(p)))
+	c.heldLog.WriteString(text.EscapeControls(string(p)))
 	return len(p), c.releaseLog()
+}
+
+// logToStderr escapes too, since a file of logs is read on a terminal later.
+func logToStderr(p []byte) (int, error) {
+	_, err := os.Stderr.WriteString(text.EscapeControls(string(p)))
+	return len(p), err
 }
 
 func (c *Console) put(p []byte) (int, error) {
