@@ -88,6 +88,8 @@ type Parent struct {
 	Depth int `json:"depth"`
 	// Budget is the sub-agent's share of the parent's.
 	Budget Budget `json:"budget,omitzero"`
+	// Since is the time of the oldest event that the sub-agent's waits take.
+	Since time.Time `json:"since,omitzero"`
 }
 
 // RunResumed says that a run has got one of its agent's max_running places,

@@ -23,6 +23,7 @@ var errTimedOut = errors.New("it timed out")
 
 // callTool runs a tool once. Its error is the worker's; the tool's is in the result.
 func (w *Worker) callTool(ctx context.Context, job *toolJob, c call) (*events.ToolResult, error) {
+	ctx = inChain(ctx, job.first)
 	if limit := job.spec.Timeout; limit > 0 {
 		var cancel context.CancelFunc
 		ctx, cancel = context.WithTimeoutCause(ctx, limit, fmt.Errorf("%w after %s", errTimedOut, limit))

@@ -39,11 +39,10 @@ type state struct {
 	answers []string
 	// waits is the calls of wait_for_event.
 	waits []string
+	// taken is the events that have ended those.
+	taken takenEvents
 	// unfinished is the sub-agents' runs that did not complete.
 	unfinished []string
-	// acted is when the step before this one began, or just after the last awaited
-	// event. What that step caused may happen before the model has asked to wait for it.
-	acted time.Time
 	// patches, newPlan and files are what tools did to the session.
 	patches  []json.RawMessage
 	newPlan  []events.PlanItem
@@ -131,9 +130,6 @@ func (s *state) apply(e events.Event) {
 	case events.SkillLoaded:
 		s.skills.loaded = append(s.skills.loaded, d)
 	case events.StepStart:
-		if began := cmp.Or(s.step.began, e.Time); began.After(s.acted) {
-			s.acted = began
-		}
 		s.spec, s.guide, s.step = d.Spec, cmp.Or(d.Guide, s.guide), step{number: e.Step, began: e.Time, open: true}
 		s.beginCall(1, d.Model, d.Claim)
 		if d.Repair != "" {
@@ -163,7 +159,9 @@ func (s *state) apply(e events.Event) {
 		s.answers = append(s.answers, d.Request)
 		s.handOff()
 	case events.ToolCall:
-		s.update(d.CallID, func(c *call) { c.release, c.event, c.since, c.times.Released = &d, e.Sequence.Number, s.acted, e.Time })
+		s.update(d.CallID, func(c *call) {
+			c.release, c.event, c.since, c.times.Released = &d, e.Sequence.Number, s.waitStart(d.Awaits), e.Time
+		})
 		if d.Awaits != "" {
 			s.waits = append(s.waits, d.CallID)
 		}
@@ -238,9 +236,7 @@ func (s *state) settle(result events.ToolResult) {
 	if c := s.call(result.CallID); c != nil && c.release != nil && c.release.ChildRun != "" && result.Status != events.ToolOK {
 		s.unfinished = append(s.unfinished, c.release.ChildRun)
 	}
-	if !result.EventTime.Before(s.acted) {
-		s.acted = result.EventTime.Add(time.Nanosecond)
-	}
+	s.taken = s.taken.with(s.call(result.CallID), result)
 	if result.Status == events.ToolUnknown {
 		s.unknown++
 	}
