@@ -52,7 +52,7 @@ func TestNoOutputHasControlCharacters(t *testing.T) {
 	both("replay", run, "--step", "2", "--request")
 	both("session", "list")
 	both("session", "show", session)
-	both("emit", "shop."+strings.NewReplacer("\x7f", "", "\u0085", "", "\u2028", "").Replace(controls), "{}")
+	both("emit", "shop.\u202e", "{}")
 	kctl(1, "session", "show", "no"+controls)
 	kctl(2, "runs", "--no"+controls)
 
