@@ -23,7 +23,7 @@ import (
 func paying(down *atomic.Bool) func(keeltest.Request, *keeltest.Reply) {
 	return func(req keeltest.Request, reply *keeltest.Reply) {
 		switch results := req.Results(); {
-		case req.Prompt() != "pay":
+		case req.Prompt() != "pay" && !strings.Contains(req.Prompt(), "shop.due"):
 			echo(req, reply)
 		case len(results) == 1 && down.Load():
 			reply.Fail(http.StatusServiceUnavailable, "down")
@@ -190,7 +190,8 @@ func TestARetryAfterLaterTurnsMovesItsTurnToTheEnd(t *testing.T) {
 func TestARetryAnswersItsTriggerAndAForkDoesNot(t *testing.T) {
 	var down atomic.Bool
 	r := newRig(t, paying(&down))
-	r.start(1, oneAgent, payments(new(atomic.Int32)))
+	r.skill("pay", "trigger: {type: event, event: shop.due, reply: shop.done}", "x")
+	r.start(1, skilledAgent, payments(new(atomic.Int32)))
 	replies, err := r.nc.SubscribeSync("shop.done")
 	require.NoError(t, err)
 	next := func() (e events.Event) {
@@ -200,8 +201,8 @@ func TestARetryAnswersItsTriggerAndAForkDoesNot(t *testing.T) {
 		return e
 	}
 	down.Store(true)
-	failed := r.prompt(keel.Prompt{Text: "pay", PromptOptions: events.PromptOptions{Trigger: &events.Cause{EventID: "e1", Reply: "shop.done", Depth: 1}}})
-	require.Equal(t, failed, next().Run)
+	require.NoError(t, r.nc.Publish("shop.due", []byte(`{"specversion":"1.0","id":"e1","source":"/shop","type":"due","data":"pay"}`)))
+	failed := next().Run
 	down.Store(false)
 	r.fork(failed, keel.Fork{At: 2, Live: true})
 	retried := r.retry(failed)
