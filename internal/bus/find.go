@@ -1,21 +1,33 @@
 package bus
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"math"
 	"sync"
 	"time"
+
+	"github.com/keel-agents/keel/internal/cache"
 )
 
-// indexLife bounds how far an [inboxIndex] grows, since it is not told of the prompts that leave.
-const indexLife = time.Minute
+const (
+	// indexLife is how long an [inboxIndex] is used, since it is not told of the prompts that leave.
+	indexLife = time.Minute
+	// indexBytes has room for about 170,000 prompts.
+	indexBytes = 32 << 20
+)
 
 // inboxIndex says where each run's prompt is, for a stretch of the inbox that grows at
 // both ends. No subject names the run, so without it each search would read the inbox again.
 type inboxIndex struct {
+	// limit is in bytes, or 0 for indexBytes.
+	limit int
+
 	mu     sync.Mutex
-	places map[string]uint64
+	places *cache.Cache[string, uint64]
+	// partial says that places has dropped some, so a run that it lacks may still be in the stretch.
+	partial bool
 	// The stretch is (low, high], and step is how much further back to read next.
 	low, high, step uint64
 	expires         time.Time
@@ -36,6 +48,10 @@ func (b *Bus) PromptAt(ctx context.Context, seq uint64) (Queued, error) {
 func (b *Bus) FindQueued(ctx context.Context, agent, run string) (Queued, error) {
 	for {
 		seq, searched, err := b.queued.search(ctx, b, run)
+		if err == nil && seq == 0 && b.queued.isPartial() {
+			seq, err = b.scanInbox(ctx, run)
+			searched = true
+		}
 		switch {
 		case err != nil:
 			return Queued{}, err
@@ -66,45 +82,72 @@ func (x *inboxIndex) search(ctx context.Context, b *Bus, run string) (seq uint64
 		if err != nil {
 			return 0, false, err
 		}
-		x.places, x.low, x.high, x.step = map[string]uint64{}, last.Seq, last.Seq, 64
+		x.places, x.partial = cache.New[string, uint64](cmp.Or(x.limit, indexBytes)), false
+		x.low, x.high, x.step = last.Seq, last.Seq, 64
 		x.expires, x.reconnects = time.Now().Add(indexLife), reconnects
 	}
-	if x.places[run] == 0 && x.low > 0 {
+	if x.place(run) == 0 && x.low > 0 {
 		err = x.readBack(ctx, b)
 	}
 	// This comes second, to meet a prompt that was routed meanwhile.
-	if x.places[run] == 0 && err == nil {
-		err = x.read(ctx, b, x.high, math.MaxUint64)
+	if x.place(run) == 0 && err == nil {
+		_, err = x.read(ctx, b, x.high, math.MaxUint64)
 	}
-	return x.places[run], x.low == 0, err
+	return x.place(run), x.low == 0, err
 }
 
 func (x *inboxIndex) readBack(ctx context.Context, b *Bus) error {
-	known, from := len(x.places), x.low-min(x.low, x.step)
-	if err := x.read(ctx, b, from, x.low); err != nil {
+	from := x.low - min(x.low, x.step)
+	found, err := x.read(ctx, b, from, x.low)
+	if err != nil {
 		return err
 	}
-	if x.low, x.expires = from, time.Now().Add(indexLife); len(x.places)-known < 16 {
+	x.low, x.expires = from, time.Now().Add(indexLife)
+	if found < 16 {
 		x.step *= 2
 	}
 	return nil
 }
 
 // read takes in the prompts in (after, upTo]. Of a run's repeats it keeps the newest, which leaves last.
-func (x *inboxIndex) read(ctx context.Context, b *Bus, after, upTo uint64) error {
+func (x *inboxIndex) read(ctx context.Context, b *Bus, after, upTo uint64) (found int, _ error) {
 	for q, err := range b.InboxFrom(ctx, "", after+1) {
 		if err != nil || q.Seq > upTo {
-			return err
+			return found, err
 		}
-		x.places[q.Ref.Run], x.high = max(x.places[q.Ref.Run], q.Seq), max(x.high, q.Seq)
+		dropped := x.places.Add(q.Ref.Run, max(x.place(q.Ref.Run), q.Seq))
+		x.partial, x.high = x.partial || dropped, max(x.high, q.Seq)
+		found++
 	}
-	return nil
+	return found, nil
+}
+
+// place returns 0 for a run that the index does not have.
+func (x *inboxIndex) place(run string) uint64 {
+	seq, _ := x.places.Get(run)
+	return seq
+}
+
+func (x *inboxIndex) isPartial() bool {
+	x.mu.Lock()
+	defer x.mu.Unlock()
+	return x.partial
 }
 
 func (x *inboxIndex) forget(run string, seq uint64) {
 	x.mu.Lock()
 	defer x.mu.Unlock()
-	if x.places[run] == seq {
-		delete(x.places, run)
+	if x.place(run) == seq {
+		x.places.Remove(run)
 	}
+}
+
+// scanInbox returns a run's place, or 0, in an inbox that is too long for the index.
+func (b *Bus) scanInbox(ctx context.Context, run string) (uint64, error) {
+	for q, err := range b.InboxFrom(ctx, "", 1) {
+		if err != nil || q.Ref.Run == run {
+			return q.Seq, err
+		}
+	}
+	return 0, nil
 }

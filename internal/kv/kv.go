@@ -9,13 +9,13 @@ import (
 	"fmt"
 	"time"
 
-	lru "github.com/hashicorp/golang-lru/v2"
 	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
 	"github.com/vmihailenco/msgpack/v5"
 
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/bus"
+	"github.com/keel-agents/keel/internal/cache"
 	"github.com/keel-agents/keel/internal/format"
 )
 
@@ -37,13 +37,12 @@ func (b bucket) subject(key string) string { return "$KV." + string(b) + "." + k
 type Store struct {
 	bus       *bus.Bus
 	reserving rateLocks
-	turns     *lru.Cache[string, Turn]
+	turns     *cache.Cache[string, Turn]
 }
 
 // New returns the store on a bus. It does no I/O.
 func New(b *bus.Bus) *Store {
-	turns, _ := lru.New[string, Turn](cachedTurns) // It fails only for a size under 1.
-	return &Store{bus: b, turns: turns}
+	return &Store{bus: b, turns: cache.New[string, Turn](turnCacheBytes)}
 }
 
 // Provision creates the buckets that are missing. Those that exist keep their settings.

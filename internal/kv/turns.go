@@ -11,11 +11,7 @@ import (
 	"github.com/keel-agents/keel/internal/bus"
 )
 
-// The bounds of the cache of turns. A larger turn is read each time.
-const (
-	cachedTurns       = 4096
-	largestCachedTurn = 64 << 10
-)
+const turnCacheBytes = 32 << 20
 
 // Turn is what one run added to its session. It never changes, and names the one
 // before it. So a restore or a retry leaves each earlier run's view as it was.
@@ -66,21 +62,8 @@ func (s *Store) Turn(ctx context.Context, ref events.Ref, id string) (Turn, erro
 	if err != nil {
 		return Turn{}, fmt.Errorf("the session's turn %s: %w", id, err)
 	}
-	if turn.size() <= largestCachedTurn {
-		s.turns.Add(k.name, turn)
-	}
+	s.turns.Add(k.name, turn)
 	return turn, nil
-}
-
-func (t Turn) size() int {
-	size := len(t.Standing.State) + len(t.Standing.Recap.Summary)
-	for _, m := range t.Messages {
-		size += m.Size()
-		for _, a := range m.Attachments {
-			size += len(a.Data)
-		}
-	}
-	return size
 }
 
 // Forget drops what the store has cached.

@@ -7,13 +7,12 @@ import (
 	"slices"
 	"strings"
 
-	lru "github.com/hashicorp/golang-lru/v2"
-
 	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/cache"
 )
 
 // portable has what [Parameters] made of each schema, since every request sends them all.
-var portable, _ = lru.New[string, Object](1024) // It fails only for a size under 1.
+var portable = cache.New[string, Object](8 << 20)
 
 // Parameters returns a tool's schema in a form that every service takes, since
 // one that is refused fails every request of its agent. It may allow more than
