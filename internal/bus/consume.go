@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"log/slog"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/nats-io/nats.go/jetstream"
@@ -21,7 +22,7 @@ const (
 	pullBatch  = 32
 	pullExpiry = time.Second
 	// A stream takes only so many consumers, so those of tools and agents that are
-	// long gone must go too. One that is made again starts over, which loses nothing.
+	// long gone must go too. One that is made again resumes from its checkpoint.
 	unusedFor = 30 * 24 * time.Hour
 )
 
@@ -34,7 +35,7 @@ var (
 )
 
 // Handler handles a delivery. The message is acknowledged if it returns nil, set
-// aside if it returns [ErrUnreadable], and delivered again otherwise.
+// aside if its error is [Permanent], and delivered again otherwise.
 type Handler func(Delivery) error
 
 // Consumer runs a handler on the messages of a queue.
@@ -46,6 +47,8 @@ type Consumer struct {
 	source jetstream.Consumer
 	slots  chan struct{}
 	idle   chan jetstream.Msg
+	// acked says that there has been progress since the last checkpoint.
+	acked atomic.Bool
 
 	mu      sync.Mutex
 	holding map[uint64]held
@@ -71,7 +74,7 @@ func (c *Consumer) join(ctx context.Context) error {
 	q := c.queue
 	source, err := c.bus.js.Consumer(ctx, q.stream, q.name)
 	if errors.Is(err, jetstream.ErrConsumerNotFound) {
-		source, err = c.bus.js.CreateOrUpdateConsumer(ctx, q.stream, q.config())
+		source, err = c.create(ctx)
 	} else if err == nil {
 		if config, changed := q.adapt(source.CachedInfo().Config); changed {
 			source, err = c.bus.js.UpdateConsumer(ctx, q.stream, config)
@@ -81,7 +84,49 @@ func (c *Consumer) join(ctx context.Context) error {
 		return fmt.Errorf("join the consumer %s: %w", c.queue.name, err)
 	}
 	c.source = source
+	c.bus.saveCheckpoint(q, source.CachedInfo())
 	return nil
+}
+
+func (c *Consumer) create(ctx context.Context) (jetstream.Consumer, error) {
+	config, err := c.bus.resumed(ctx, c.queue)
+	if err != nil {
+		return nil, err
+	}
+	source, err := c.bus.js.CreateConsumer(ctx, c.queue.stream, config)
+	if errors.Is(err, jetstream.ErrConsumerExists) { // Another worker came first, from another checkpoint.
+		return c.bus.js.Consumer(ctx, c.queue.stream, c.queue.name)
+	}
+	return source, err
+}
+
+// keepCheckpoints saves one now and then, and a last one when the consumer has finished.
+func (c *Consumer) keepCheckpoints(finished <-chan struct{}) {
+	ticker := time.NewTicker(checkpointEvery)
+	defer ticker.Stop()
+	for {
+		select {
+		case <-finished:
+			c.checkpoint()
+			return
+		case <-ticker.C:
+			c.checkpoint()
+		}
+	}
+}
+
+func (c *Consumer) checkpoint() {
+	if !c.acked.Swap(false) {
+		return
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), time.Second)
+	defer cancel()
+	source, err := c.bus.js.Consumer(ctx, c.queue.stream, c.queue.name)
+	if err != nil {
+		c.acked.Store(true) // The one before holds meanwhile.
+		return
+	}
+	c.bus.saveCheckpoint(c.queue, source.CachedInfo())
 }
 
 // Run handles messages until ctx ends, then waits for the handlers.
@@ -89,6 +134,9 @@ func (c *Consumer) Run(ctx context.Context) {
 	var handlers, beats sync.WaitGroup
 	finished := make(chan struct{})
 	beats.Go(func() { c.keepAlive(finished) })
+	if c.queue.stream == runStream {
+		beats.Go(func() { c.keepCheckpoints(finished) })
+	}
 	for ctx.Err() == nil {
 		if err := c.pull(ctx, &handlers); err != nil && Pause(ctx, 100*time.Millisecond) == nil {
 			c.log.Debug("pull failed", "error", err)
@@ -160,6 +208,7 @@ func (c *Consumer) deliver(ctx context.Context, msg jetstream.Msg) {
 	switch {
 	case err == nil:
 		_ = msg.Ack()
+		c.acked.Store(true)
 	case errors.Is(err, ErrSuperseded):
 		c.log.Debug(err.Error(), "subject", msg.Subject())
 	case errors.Is(err, ErrElsewhere), ctx.Err() != nil:
@@ -174,7 +223,7 @@ func (c *Consumer) handleOrSetAside(ctx context.Context, d Delivery) error {
 	if c.queue.readable == nil || c.queue.readable(d.Msg) {
 		err = c.handle(d)
 	}
-	if !errors.Is(err, ErrUnreadable) {
+	if !Permanent(err) {
 		return err
 	}
 	c.bus.SetAside(ctx, c.queue.stream, d.Msg, err)
