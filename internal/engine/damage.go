@@ -1,11 +1,7 @@
 package engine
 
 import (
-	"errors"
-	"time"
-
 	"github.com/keel-agents/keel/events"
-	"github.com/keel-agents/keel/internal/bus"
 )
 
 // A run whose log has lost something cannot know what it has done. So it does no
@@ -49,28 +45,4 @@ func (s *state) cutShort(c call) events.ToolResult {
 		c.claim = &events.Claim{} // Its tool.start may be what was lost.
 	}
 	return c.interrupted(s.cancel.Reason)
-}
-
-// orGiveUp ends the run of a delivered event if that event, or anything that the run needs, can never be read.
-func (w *Worker) orGiveUp(handle bus.Handler) bus.Handler {
-	return func(d bus.Delivery) error {
-		unreadable := handle(d)
-		if !errors.Is(unreadable, bus.ErrUnreadable) {
-			return unreadable
-		}
-		_, undecoded := w.bus.Decode(w.life, d.Msg)
-		r := w.run(bus.RefOfLogged(d.Msg).Run)
-		r.distrust()
-		_, _, err := r.advance(w.life, func(s *state, _ time.Time) decision {
-			// Reading the log has seen to an event that cannot be decoded, unless it is a harmless stray.
-			if undecoded != nil || s.ended != nil || s.cancel != nil {
-				return rest{}
-			}
-			return giveUpFor(unreadable.Error())
-		})
-		if err != nil && !errors.Is(err, bus.ErrUnknownRun) {
-			return err
-		}
-		return unreadable
-	}
 }

@@ -28,13 +28,19 @@ func (w *Worker) onHandoff(d bus.Delivery) error {
 
 	handoff := rec.Event.Sequence.Number
 	in := input{handoff: handoff, claim: r.claimFor(d, handoff), past: r.past.Load(), rewrites: w.rewrites()}
+	foundEnded := true
+	decide := func(s *state, now time.Time) decision {
+		in.now, foundEnded = now, foundEnded && s.ended != nil
+		return s.decide(in)
+	}
 	var s state
 	for err == nil {
 		var next decision
-		next, s, err = w.insist(w.taking, r, func(s *state, now time.Time) decision {
-			in.now = now
-			return s.decide(in)
-		})
+		next, s, err = w.advanceWithRetry(w.taking, r, decide)
+		if bus.Permanent(err) {
+			// If it is being wound down already, no later hand-off would end it.
+			next, s, err = w.endBare(r, decide, err)
+		}
 		switch next := next.(type) {
 		case loadAgent:
 			in.agent, in.unresolved, err = w.loadAgent(&s, next.hash)
@@ -60,7 +66,7 @@ func (w *Worker) onHandoff(d bus.Delivery) error {
 		case queue:
 			return w.bus.TakeTicket(w.life, s.first.Ref, strconv.Itoa(s.left))
 		case finish:
-			return w.finish(&s)
+			return w.finish(&s, d, foundEnded)
 		case yield:
 			return bus.ErrSuperseded
 		case rest:
@@ -168,7 +174,16 @@ func (w *Worker) callModel(ctx context.Context, s *state, in input, call callMod
 
 func (w *Worker) generate(ctx context.Context, model events.ModelSpec, req providers.Request) (response events.LLMResponse, err error) {
 	defer w.survive("provider", &err)
-	return w.config.Catalog.models.Generate(ctx, model, req)
+	var stream streamed
+	if onDelta := req.OnDelta; onDelta != nil {
+		req.OnDelta = func(d providers.Delta) {
+			stream.add(d)
+			onDelta(d)
+		}
+	}
+	response, err = w.config.Catalog.models.Generate(ctx, model, req)
+	response.Usage = completeUsage(model, req, response, stream, err != nil)
+	return response, err
 }
 
 // survive, deferred, turns a panic in a user's code into an error, so that it stops nothing else.
@@ -185,10 +200,10 @@ func (w *Worker) onTimer(d bus.Delivery) error {
 	r.distrust()
 	err := w.lastLook(r, timer.Number)
 	if err == nil {
-		_, _, err = w.insist(w.taking, r, func(s *state, _ time.Time) decision { return s.decideTimer(timer.Number) })
+		_, _, err = w.advanceWithRetry(w.taking, r, func(s *state, _ time.Time) decision { return s.decideTimer(timer.Number) })
 	}
 	if errors.Is(err, bus.ErrUnknownRun) {
 		return nil
 	}
-	return err
+	return w.failIfPermanent(timer.Run, err)
 }

@@ -21,7 +21,7 @@ func (w *watch) progress(s *state, e events.Event) Progress {
 		_, p.Known = w.catalog.agent(e.Agent)
 	}
 	if _, ends := e.Data.(events.StepEnd); ends {
-		agent, _ := w.pins.cache.Peek(s.spec)
+		agent, _ := w.pins.cache.Get(s.spec)
 		p.StepBegan, p.Calls = s.step.began, s.settledCalls(agent)
 	}
 	return p

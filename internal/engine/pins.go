@@ -6,13 +6,18 @@ import (
 	"fmt"
 	"slices"
 
-	lru "github.com/hashicorp/golang-lru/v2"
-
 	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/bus"
+	"github.com/keel-agents/keel/internal/cache"
 	"github.com/keel-agents/keel/internal/expr"
 	"github.com/keel-agents/keel/internal/kv"
 	"github.com/keel-agents/keel/internal/schema"
 	"github.com/keel-agents/keel/internal/text"
+)
+
+const (
+	pinCacheBytes        = 32 << 20
+	resolutionCacheBytes = 1 << 20
 )
 
 // pinned is an agent that runs can obey, with its schemas and expressions compiled.
@@ -60,6 +65,12 @@ func compileTool(tool events.ToolSpec) (c compiledTool, err error) {
 	return c, err
 }
 
+// size estimates the agent's memory. A compiled schema or expression is several times its source.
+func (p *pinned) size() int {
+	const growth, perTool = 8, 4 << 10
+	return cache.SizeOf(&p.AgentSpec) + growth*cache.SizeOf(&p.Tools) + perTool*len(p.Tools)
+}
+
 func (p *pinned) tool(name string) (events.ToolSpec, bool) {
 	i := slices.IndexFunc(p.Tools, func(t events.ToolSpec) bool { return t.Name == name })
 	if i < 0 {
@@ -70,9 +81,10 @@ func (p *pinned) tool(name string) (events.ToolSpec, bool) {
 
 // pins stores and loads pinned agents. They never change, so they are cached.
 type pins struct {
-	store    *kv.Store
-	cache    *lru.Cache[string, *pinned]
-	resolved *lru.Cache[resolution, *pinned]
+	store *kv.Store
+	cache *cache.Cache[string, *pinned]
+	// resolved has the hash that each resolution gave.
+	resolved *cache.Cache[resolution, string]
 }
 
 // resolution is all that decides which agent a new run pins.
@@ -82,23 +94,27 @@ type resolution struct {
 }
 
 func newPins(store *kv.Store) pins {
-	cache, _ := lru.New[string, *pinned](cachedAgents) // It fails only for a size under 1.
-	resolved, _ := lru.New[resolution, *pinned](cachedAgents)
-	return pins{store, cache, resolved}
+	return pins{store, cache.New[string, *pinned](pinCacheBytes), cache.New[resolution, string](resolutionCacheBytes)}
 }
 
 // resolve pins an agent as it is now, or returns the reason that there is none to be had.
 func (p pins) resolve(ctx context.Context, catalog *Catalog, name string, started events.RunStarted) (agent *pinned, unresolved, err error) {
 	key := resolution{catalog.edition(), name, chosenModel(started), started.PromptModel}
-	if agent, ok := p.resolved.Get(key); ok {
-		return agent, nil, nil
+	if hash, ok := p.resolved.Get(key); ok {
+		if agent, ok := p.cache.Get(hash); ok {
+			return agent, nil, nil
+		}
 	}
 	spec, unresolved := catalog.resolveFor(name, started)
 	if unresolved != nil {
 		return nil, unresolved, nil
 	}
-	if agent, err = p.save(ctx, spec); err == nil {
-		p.resolved.Add(key, agent)
+	agent, err = p.save(ctx, spec)
+	if bus.Permanent(err) {
+		return nil, err, nil
+	}
+	if err == nil {
+		p.resolved.Add(key, agent.hash)
 	}
 	return agent, nil, err
 }
@@ -109,7 +125,7 @@ func (p pins) save(ctx context.Context, spec events.AgentSpec) (*pinned, error) 
 	if err != nil {
 		return nil, err
 	}
-	if !p.cache.Contains(hash) {
+	if _, stored := p.cache.Get(hash); !stored {
 		if spec, err = asJSONGivesIt(spec); err != nil {
 			return nil, err
 		}
@@ -129,10 +145,11 @@ func (p pins) load(ctx context.Context, hash string) (*pinned, error) {
 		return nil, err
 	}
 	agent, err := compile(hash, spec)
-	if err == nil {
-		p.cache.Add(hash, agent)
+	if err != nil {
+		return nil, fmt.Errorf("the pinned agent %s is %w: %w", spec.Name, bus.ErrUnreadable, err)
 	}
-	return agent, err
+	p.cache.AddSized(hash, agent, agent.size())
+	return agent, nil
 }
 
 // asJSONGivesIt returns a spec as a recording will hold it, so that both make the same requests.

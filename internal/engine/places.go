@@ -63,7 +63,7 @@ func (w *Worker) onTicket(d bus.Delivery) error {
 
 	for r, woken := w.run(ref.Run), false; ; {
 		r.distrust()
-		next, _, err := w.insist(w.taking, r, func(s *state, _ time.Time) decision { return s.decidePlace(d.Seq) })
+		next, _, err := w.advanceWithRetry(w.taking, r, func(s *state, _ time.Time) decision { return s.decidePlace(d.Seq) })
 		switch unstarted := errors.Is(err, bus.ErrUnknownRun); {
 		case unstarted && woken:
 			return nil // Its prompt is gone.
@@ -73,7 +73,7 @@ func (w *Worker) onTicket(d bus.Delivery) error {
 			}
 			continue
 		case err != nil || next != (hold{}):
-			return err
+			return w.failIfPermanent(ref.Run, err)
 		}
 		select {
 		case <-moved:

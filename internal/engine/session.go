@@ -80,7 +80,17 @@ func (w *Worker) takeNext(ref events.Ref, head *kv.Head) (settled bool, err erro
 	if w.needsPlace(q) {
 		return false, nil // It may be a repeat, which attend finds out.
 	}
-	return w.whenBusy(ref.Agent) == agents.Queue, w.begin(q, head.Tip, 0)
+	return w.whenBusy(ref.Agent) == agents.Queue, w.beginOrRefuse(q, head.Tip, 0)
+}
+
+// beginOrRefuse refuses a prompt whose run.started can never be stored, which would otherwise block its session.
+func (w *Worker) beginOrRefuse(q bus.Queued, after kv.Tip, ticket uint64) error {
+	err := w.begin(q, after, ticket)
+	if !bus.Permanent(err) {
+		return err
+	}
+	q.Refused = "the prompt cannot run, since " + reasonOf(err)
+	return asTransient(w.begin(q, after, ticket))
 }
 
 func took(head *kv.Head, q bus.Queued) bool { return q.Seq == head.PromptSeq && q.Ref.Run == head.Run }
@@ -116,9 +126,9 @@ func (w *Worker) attend(ref events.Ref, head *kv.Head, held place) (settled bool
 	case unstarted && held.run != head.Run && w.needsPlace(q):
 		return true, errors.Join(w.bus.TakeTicket(w.life, q.Ref, fmt.Sprint("prompt-", q.Seq)), w.contend(r, &s, rivals))
 	case unstarted && held.run == head.Run:
-		return len(rivals) == 0, w.begin(q, head.Tip, held.ticket)
+		return len(rivals) == 0, w.beginOrRefuse(q, head.Tip, held.ticket)
 	case unstarted:
-		return len(rivals) == 0, w.begin(q, head.Tip, 0)
+		return len(rivals) == 0, w.beginOrRefuse(q, head.Tip, 0)
 	default:
 		// The prompt repeats an earlier one, and gets the same answer.
 		if err := w.bus.Answer(w.life, q.Reply, q.Ref, *s.ended); err != nil {
@@ -134,11 +144,17 @@ func (w *Worker) recordTurn(head *kv.Head, r *run, s *state) error {
 	if head.Active = false; s.turnID() == "" {
 		return w.store.SaveHead(w.life, s.first.Ref, head)
 	}
+	without := *head
 	past, err := w.history(r, s)
-	if err != nil {
+	if err == nil {
+		err = w.store.SaveHead(w.life, s.first.Ref, head, s.turn(past))
+	}
+	if !bus.Permanent(err) {
 		return err
 	}
-	return w.store.SaveHead(w.life, s.first.Ref, head, s.turn(past))
+	w.bus.ReportRun(w.life, s.first.Ref, fmt.Errorf("its session goes on without its turn: %w", err))
+	*head = without
+	return asTransient(w.store.SaveHead(w.life, s.first.Ref, head))
 }
 
 // subjectLocks keeps one process's handlers from all moving the same prompts.

@@ -9,19 +9,14 @@ import (
 	"sync"
 	"time"
 
-	lru "github.com/hashicorp/golang-lru/v2"
 	"github.com/nats-io/nats.go"
 
 	"github.com/keel-agents/keel/agents"
 	"github.com/keel-agents/keel/internal/bus"
 	"github.com/keel-agents/keel/internal/kv"
 	"github.com/keel-agents/keel/internal/skillset"
+	"github.com/keel-agents/keel/internal/walls"
 	"github.com/keel-agents/keel/tools"
-)
-
-const (
-	cachedRuns   = 2048
-	cachedAgents = 256
 )
 
 // WorkerConfig configures a [Worker].
@@ -30,6 +25,8 @@ type WorkerConfig struct {
 	Catalog *Catalog
 	// Skills is needed by a worker that runs agents.
 	Skills *skillset.Registry
+	// Walls returns what no agent may be shown. It is optional.
+	Walls  func() walls.Rule
 	Logger *slog.Logger
 	// ID tells this worker's advertisement from others.
 	ID string
@@ -55,7 +52,7 @@ type Worker struct {
 	bus    *bus.Bus
 	store  *kv.Store
 	log    *slog.Logger
-	runs   *lru.Cache[string, *run]
+	runs   runCache
 	pins   pins
 	calls  callsInFlight
 	routes subjectLocks
@@ -70,6 +67,7 @@ type Worker struct {
 	// on work that it has begun.
 	taking, life  context.Context
 	stop, abandon context.CancelFunc
+	shutdown      *shutdown
 	subs          []*nats.Subscription
 	running, asks sync.WaitGroup
 }
@@ -80,13 +78,13 @@ func StartWorker(ctx context.Context, config WorkerConfig) (*Worker, error) {
 		config.Reload = func() {}
 	}
 	store := kv.New(config.Bus)
-	runs, _ := lru.New[string, *run](cachedRuns) // It fails only for a size under 1.
-	w := &Worker{config: config, bus: config.Bus, store: store, log: config.Logger, runs: runs, pins: newPins(store)}
+	w := &Worker{config: config, bus: config.Bus, store: store, log: config.Logger, runs: newRunCache(runCacheBytes), pins: newPins(store)}
 	if config.Observer != nil {
 		w.watch = &watch{observer: config.Observer, catalog: config.Catalog, pins: &w.pins}
 	}
 	w.life, w.abandon = context.WithCancel(context.WithoutCancel(ctx))
 	w.taking, w.stop = context.WithCancel(w.life)
+	w.shutdown = newShutdown()
 	w.link = &link{nc: w.bus.JetStream().Conn(), made: time.Now()}
 	w.queues = map[string]context.CancelFunc{}
 
@@ -123,48 +121,4 @@ func (w *Worker) start() error {
 		w.consume(w.taking, bus.Handoffs(), w.orGiveUp(w.onHandoff)),
 		w.consume(w.taking, bus.Timers(), w.onTimer),
 	)
-}
-
-// Stop takes no more work, and hands back model calls and idempotent tools for
-// another worker to make again. It lets other tools finish, until ctx ends.
-func (w *Worker) Stop(ctx context.Context) {
-	defer w.abandon()
-	defer context.AfterFunc(ctx, w.abandon)()
-	w.stop()
-	w.withdraw()
-	w.running.Wait()
-	// Last, so that cancels reach the tools that were finishing, and asks already heard are stored.
-	w.bus.Drain(w.life, w.subs...)
-}
-
-// withdraw takes the worker's tools off offer. If it cannot, they expire.
-func (w *Worker) withdraw() {
-	w.refreshing.Lock()
-	defer w.refreshing.Unlock()
-	ctx, cancel := context.WithTimeout(w.life, time.Second)
-	defer cancel()
-	_ = w.advertise(ctx, true)
-}
-
-func (w *Worker) run(id string) *run {
-	if r, ok := w.runs.Get(id); ok {
-		return r
-	}
-	r := &run{id: id, bus: w.bus, watch: w.watch}
-	if other, ok, _ := w.runs.PeekOrAdd(id, r); ok {
-		return other
-	}
-	return r
-}
-
-// insist advances a run through any trouble with the server, until patience ends.
-// Giving up would throw away an answer that was paid for, or a result that cannot be had again.
-func (w *Worker) insist(patience context.Context, r *run, decide func(*state, time.Time) decision) (decision, state, error) {
-	for pause := 50 * time.Millisecond; ; pause = min(2*pause, 2*time.Second) {
-		d, s, err := r.advance(w.life, decide)
-		if err == nil || errors.Is(err, bus.ErrUnknownRun) || bus.Pause(patience, pause) != nil {
-			return d, s, err
-		}
-		w.log.Warn("will try again", "run", r.id, "error", err)
-	}
 }

@@ -1,13 +1,15 @@
 package modelset
 
 import (
+	"encoding/json"
 	"fmt"
 
 	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/text"
 	"github.com/keel-agents/keel/providers"
 )
 
-// checkLimits refuses an answer that is too large to be a step.
+// checkLimits refuses an answer that is too large to be a step, or that no event can hold.
 func checkLimits(response events.LLMResponse) error {
 	size := response.Message().Size()
 	if response.Opaque != nil {
@@ -20,6 +22,9 @@ func checkLimits(response events.LLMResponse) error {
 	case size > events.MaxContent:
 		return &providers.Error{Fault: providers.Rejected, Message: fmt.Sprintf(
 			"the answer has %d bytes and the limit is %d MiB; set max_output_tokens", size, events.MaxContent>>20)}
+	case response.Opaque != nil && response.Opaque.Data != nil && (text.TooDeep(response.Opaque.Data) || !json.Valid(response.Opaque.Data)):
+		return &providers.Error{Fault: providers.Rejected, Message: fmt.Sprintf(
+			"the answer's Opaque.Data is not JSON of at most %d levels; the provider must encode it, as json.Marshal does", text.MaxDepth)}
 	}
 	return nil
 }
