@@ -1,13 +1,16 @@
 package compat
 
 import (
+	"bytes"
 	"fmt"
 	"go/importer"
 	"go/token"
 	"go/types"
 	"io"
 	"os"
+	"path/filepath"
 	"regexp"
+	"slices"
 	"strings"
 	"testing"
 
@@ -15,8 +18,9 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-func TestTheGoAPIIsKept(t *testing.T) {
-	var listing []string
+func TestTheGoNamesThatTheDocsShowAreKept(t *testing.T) {
+	var existing, documented []string
+	shown := wordsInUserDocs(t)
 	for _, pkg := range publicPackages(t, "./...") {
 		for _, name := range pkg.Scope().Names() {
 			if !token.IsExported(name) {
@@ -24,11 +28,46 @@ func TestTheGoAPIIsKept(t *testing.T) {
 			}
 			for _, line := range describe(pkg.Scope().Lookup(name)) {
 				assert.NotContains(t, line, "internal/", "users cannot name this type")
-				listing = append(listing, shortPath(pkg)+": "+line)
+				existing = append(existing, shortPath(pkg)+": "+line)
+				if shown[declaredName.FindStringSubmatch(line)[1]] {
+					documented = append(documented, shortPath(pkg)+": "+line)
+				}
 			}
 		}
 	}
-	checkListing(t, "api.txt", listing)
+	checkListing(t, "api.txt", existing, documented)
+}
+
+var (
+	// declaredName finds what a line of describe declares.
+	declaredName = regexp.MustCompile(`^(?:method \S+ |field \S+\.\(?|\w+ )(\w+)`)
+	markdownCode = regexp.MustCompile("(?s)```go\n.*?```|`[^`\n]+`")
+	word         = regexp.MustCompile(`\w+`)
+)
+
+// wordsInUserDocs returns the words of the code in the manual and the examples. It goes
+// by spelling alone, so it promises a little more than they show, and never less.
+func wordsInUserDocs(t *testing.T) map[string]bool {
+	forDevelopers := []string{"architecture.md", "compatibility.md", "performance.md", "testing.md"}
+	words := map[string]bool{}
+	for _, pattern := range []string{"README.md", "docs/*.md", "example_test.go", "*/example_test.go", "examples/*/*.go", "examples/internal/*/*.go"} {
+		paths, err := filepath.Glob(filepath.Join("..", "..", pattern))
+		require.NoError(t, err)
+		for _, path := range paths {
+			if slices.Contains(forDevelopers, filepath.Base(path)) {
+				continue
+			}
+			code, err := os.ReadFile(path)
+			require.NoError(t, err)
+			if filepath.Ext(path) == ".md" {
+				code = bytes.Join(markdownCode.FindAll(code, -1), []byte(" "))
+			}
+			for _, w := range word.FindAll(code, -1) {
+				words[string(w)] = true
+			}
+		}
+	}
+	return words
 }
 
 // publicPackages loads the packages that match a pattern and that another module can import.
@@ -83,9 +122,9 @@ func describeType(typ types.Type, in *types.Package) (all []string) {
 			if field := shape.Field(i); field.Exported() {
 				label := field.Name()
 				if field.Embedded() {
-					label = "(embedded)"
+					label = "(" + label + ")"
 				}
-				all = append(all, strings.TrimSpace(fmt.Sprintf("field %s.%s %s %s", name, label, spell(field.Type(), in), shape.Tag(i))))
+				all = append(all, fmt.Sprintf("field %s.%s %s", name, label, spell(field.Type(), in)))
 			}
 		}
 	} else {

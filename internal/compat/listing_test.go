@@ -12,7 +12,10 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-var update = flag.Bool("update", false, "rewrite the listings, and write the golden events and the store that are missing")
+var (
+	update  = flag.Bool("update", false, "write the golden events and the store that are missing")
+	release = flag.Bool("release", false, "add what today's docs show to the listings")
+)
 
 func lines(s string) []string {
 	return strings.FieldsFunc(s, func(c rune) bool { return c == '\n' || c == '\r' })
@@ -22,21 +25,22 @@ func without(all, some []string) []string {
 	return slices.DeleteFunc(slices.Clone(all), func(line string) bool { return slices.Contains(some, line) })
 }
 
-// checkListing compares lines, in any order, with a file in testdata.
-func checkListing(t *testing.T, name string, now []string) {
+// checkListing fails if a line that a release has promised, in a file in testdata, is not among those that exist.
+// With -release it first adds those that are documented. Nothing but an edit by hand takes a line away.
+func checkListing(t *testing.T, name string, existing, documented []string) {
 	t.Helper()
-	slices.Sort(now)
 	path := filepath.Join("testdata", name)
-	if *update {
-		require.NoError(t, os.WriteFile(path, []byte(strings.Join(slices.Compact(now), "\n")+"\n"), 0o600))
-	}
-	promised, err := os.ReadFile(path)
+	content, err := os.ReadFile(path)
 	require.NoError(t, err)
-	if gone := without(lines(string(promised)), now); len(gone) > 0 {
-		t.Errorf("%s: a removed or changed line breaks the promise in docs/compatibility.md. Put these back:\n%s", path, strings.Join(gone, "\n"))
+	promised := lines(string(content))
+	if *release {
+		promised = slices.Compact(slices.Sorted(slices.Values(append(promised, documented...))))
+		require.NoError(t, os.WriteFile(path, []byte(strings.Join(promised, "\n")+"\n"), 0o600))
 	}
-	if added := without(now, lines(string(promised))); len(added) > 0 {
-		t.Errorf("%s lacks these. If they are to be kept for life, run go test ./internal/compat -update:\n%s", path, strings.Join(added, "\n"))
+	require.NotEmpty(t, promised)
+	if gone := without(promised, existing); len(gone) > 0 {
+		t.Errorf("Programs that follow a release's docs use these. Put them back; or, if users gain by the break, "+
+			"give the upgrade step in CHANGELOG.md and take them out of %s:\n%s", path, strings.Join(gone, "\n"))
 	}
 }
 

@@ -16,7 +16,8 @@ import (
 )
 
 func TestTheConfigKeysAreKept(t *testing.T) {
-	checkListing(t, "config.txt", configKeys(reflect.TypeFor[config.File](), ""))
+	keys := configKeys(reflect.TypeFor[config.File](), "")
+	checkListing(t, "config.txt", keys, keys) // kctl schema shows every one.
 }
 
 func configKeys(typ reflect.Type, path string) (keys []string) {
@@ -51,7 +52,7 @@ func TestTheRoutesAreKept(t *testing.T) {
 			}
 		}
 	}
-	checkListing(t, "routes.txt", routes)
+	checkListing(t, "routes.txt", routes, routes)
 }
 
 func TestTheCommands(t *testing.T) {
@@ -61,7 +62,8 @@ func TestTheCommands(t *testing.T) {
 	}
 	goTool(t, "build", "-o", bin, "./cmd/kctl", "./cmd/runtime")
 	t.Run("keep their flags", func(t *testing.T) {
-		checkListing(t, "commands.txt", append(usage(t, bin, "kctl"), usage(t, bin, "runtime")...))
+		inHelp := append(usage(t, bin, "kctl"), usage(t, bin, "runtime")...)
+		checkListing(t, "commands.txt", inHelp, inHelp)
 	})
 	t.Run("refuse a newer store", func(t *testing.T) { commandsRefuseANewerStore(t, bin) })
 }
