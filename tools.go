@@ -74,7 +74,7 @@ func (c *Client) MCPServers(ctx context.Context) ([]MCPServer, error) {
 }
 
 // AddMCP has every process with the tools role connect to a server, in place of
-// any of its name, until that process stops. The config is a JSON object with the
+// any of its name. The request is stored, and holds through restarts. The config is a JSON object with the
 // keys of an entry under mcp in keel.yaml. It returns how the first process fared.
 func (c *Client) AddMCP(ctx context.Context, name string, config json.RawMessage) (status events.ServerStatus, err error) {
 	reply, err := c.bus.Request(ctx, bus.MCPSubject("add", name), config)
@@ -87,7 +87,7 @@ func (c *Client) AddMCP(ctx context.Context, name string, config json.RawMessage
 	return status, nil
 }
 
-// RemoveMCP has every process with the tools role disconnect from a server.
+// RemoveMCP has every process with the tools role disconnect from a server, through restarts too.
 func (c *Client) RemoveMCP(ctx context.Context, name string) error {
 	if _, err := c.bus.Request(ctx, bus.MCPSubject("remove", name), nil); err != nil {
 		return fmt.Errorf("remove the MCP server %s: %w", name, err)

@@ -30,6 +30,7 @@ import (
 	"github.com/keel-agents/keel/internal/tools/shell"
 	"github.com/keel-agents/keel/internal/toolset"
 	"github.com/keel-agents/keel/internal/triggers"
+	"github.com/keel-agents/keel/internal/walls"
 	"github.com/keel-agents/keel/tools"
 )
 
@@ -48,6 +49,8 @@ type Host struct {
 
 	// private is the config, the store and .env, in that order, and any other folder that has the store's data.
 	private []string
+	// rule is what the assembly in force keeps from agents.
+	rule    atomic.Pointer[walls.Rule]
 	builtIn []tools.Tool
 	web     *http.Client
 	models  *modelset.Registry
@@ -145,11 +148,13 @@ func (h *Host) serve(ctx context.Context) (err error) {
 		}
 	}
 	if h.servers != nil {
-		if err := h.servers.serve(h.bus, h.worker); err != nil {
+		subs, err := h.servers.serve(ctx, h.bus, h.worker)
+		h.subs = append(h.subs, subs...)
+		if err != nil {
 			return err
 		}
 	}
-	if h.micro, err = startMicro(h.nc, h.worker, h.opts, h.about()); err != nil {
+	if h.micro, err = startMicro(h.bus, h.worker, h.opts, h.about()); err != nil {
 		return err
 	}
 	return h.bus.Flush(ctx)
@@ -209,7 +214,7 @@ func (h *Host) shutDown() error {
 	h.stopUpkeep()
 	h.stopWatching()
 	h.watching.Wait()
-	drain(h.subs...)
+	h.drainRequests()
 	if h.triggers != nil {
 		h.triggers.Stop()
 	}
@@ -241,8 +246,11 @@ func (h *Host) shutDown() error {
 	return nil
 }
 
-func drain(subs ...*nats.Subscription) {
+func (h *Host) drainRequests() {
+	if len(h.subs) == 0 {
+		return
+	}
 	ctx, cancel := context.WithTimeout(context.Background(), drainLimit)
 	defer cancel()
-	bus.Drain(ctx, subs...)
+	h.bus.Drain(ctx, h.subs...)
 }

@@ -1,11 +1,9 @@
 package host
 
 import (
-	"bytes"
 	"context"
-	"encoding/json"
 	"errors"
-	"fmt"
+	"log/slog"
 	"maps"
 	"path/filepath"
 	"reflect"
@@ -14,15 +12,11 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/nats-io/nats.go"
-
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/assemble"
-	"github.com/keel-agents/keel/internal/bus"
-	"github.com/keel-agents/keel/internal/config"
 	"github.com/keel-agents/keel/internal/engine"
+	"github.com/keel-agents/keel/internal/kv"
 	"github.com/keel-agents/keel/internal/tools/mcpclient"
-	"github.com/keel-agents/keel/internal/toolset"
 	"github.com/keel-agents/keel/tools/mcp"
 )
 
@@ -32,56 +26,120 @@ const mcpPatience = 10 * time.Second
 
 var errNoToolsRole = errors.New("MCP servers run in processes with the tools role, and this has none")
 
-// servers is a host's MCP servers, and the requests that change them.
+// servers is a host's MCP servers: the config's, as requests have changed them.
 type servers struct {
 	manager *mcpclient.Manager
 	catalog *engine.Catalog
+	store   *kv.Store
+	log     *slog.Logger
 	worker  atomic.Pointer[engine.Worker]
+
+	mu sync.Mutex
 	// configured is the servers that the config in force has.
 	configured map[string]mcp.Config
-	subs       []*nats.Subscription
+	changes    map[string]kv.MCPChange
+	// recorded counts the requests that have changed changes.
+	recorded int
+	// started is what the manager was last given of both. It lacks what [Host.AddMCP] gave.
+	started map[string]mcp.Config
+
+	stopSyncing context.CancelFunc
+	syncing     sync.WaitGroup
 	// publishing keeps an older status from landing on a newer.
 	publishing sync.Mutex
 }
 
-func newServers(opts Options, env config.Env, catalog *engine.Catalog, toolbox *toolset.Registry) *servers {
-	s := &servers{catalog: catalog, configured: map[string]mcp.Config{}}
+// newServers reads the stored changes, and starts nothing.
+func (h *Host) newServers(ctx context.Context) (*servers, error) {
+	s := &servers{catalog: h.catalog, store: kv.New(h.bus), log: h.log, started: map[string]mcp.Config{}, stopSyncing: func() {}}
+	err := s.store.ProvisionMCP(ctx, h.opts.Replicas)
+	if err == nil {
+		s.changes, err = s.store.MCPChanges(ctx)
+	}
+	if err != nil {
+		return nil, err
+	}
 	s.manager = mcpclient.NewManager(mcpclient.Options{
-		Registry: toolbox, Dir: assemble.Absolute(filepath.Dir(opts.Config)), Env: env, Logger: opts.Logger, OnChange: s.publish,
+		Registry: h.toolbox, Dir: assemble.Absolute(filepath.Dir(h.opts.Config)), Env: h.inForce.Env, Logger: h.log, OnChange: s.publish,
 	})
-	return s
+	return s, nil
 }
 
-// apply starts, replaces and ends servers as a config says. Those that it leaves
-// as they were run on, as do those that were added by request.
+// apply starts, replaces and ends servers as a config says. Those that it leaves as they were run on.
 func (s *servers) apply(ctx context.Context, a assemble.Assembly) error {
-	wanted, started := a.Servers(), false
-	for _, name := range slices.Sorted(maps.Keys(wanted)) {
-		entry := wanted[name]
-		if running, ok := s.configured[name]; ok && reflect.DeepEqual(running, entry) {
-			continue
-		}
-		if err := s.manager.Add(name, entry); err != nil {
-			return a.File.At("mcp."+name, err)
-		}
-		s.configured[name], started = entry, true
-	}
-	for name := range s.configured {
-		if _, ok := wanted[name]; !ok {
-			_ = s.manager.Remove(name) // A request may have removed it already.
-			delete(s.configured, name)
+	s.mu.Lock()
+	before := s.configured
+	s.configured = a.Servers()
+	for name, change := range s.changes {
+		_, was := before[name]
+		_, is := s.configured[name]
+		switch removed := len(change.Entry) == 0; {
+		case removed && was && !is:
+			_ = s.store.RemoveMCPChange(ctx, name) // If it stays, the warning below explains it.
+		case removed && is && !was && !s.superseded(change):
+			s.log.Warn("kctl mcp remove has turned off a server of the config; edit its entry to turn it on", "server", name)
 		}
 	}
-	if started {
+	startedAny, refused := s.reconcile()
+	s.mu.Unlock()
+	if startedAny {
 		s.settle(ctx)
 	}
-	return nil
+	var err error
+	for _, name := range slices.Sorted(maps.Keys(refused)) {
+		err = errors.Join(err, a.File.At("mcp."+name, refused[name]))
+	}
+	return err
 }
 
-func (s *servers) settle(ctx context.Context) {
+// reconcile brings the manager in line with the config and the changes, and returns why it
+// refuses any of the config's. One from a request is only logged, so that it cannot stop a start.
+func (s *servers) reconcile() (startedAny bool, refused map[string]error) {
+	configured, requested := maps.Clone(s.configured), map[string]mcp.Config{}
+	for name, change := range s.changes {
+		if s.superseded(change) {
+			continue
+		}
+		delete(configured, name)
+		if len(change.Entry) > 0 {
+			requested[name], _ = parseEntry(change.Entry) // It was parsed before it was stored.
+		}
+	}
+	for name := range s.started {
+		_, inConfig := configured[name]
+		if _, inRequests := requested[name]; !inConfig && !inRequests {
+			_ = s.manager.Remove(name) // Go may have removed it already.
+			delete(s.started, name)
+		}
+	}
+	start := func(wanted map[string]mcp.Config) map[string]error {
+		failures := map[string]error{}
+		for _, name := range slices.Sorted(maps.Keys(wanted)) {
+			if entry, ok := s.started[name]; ok && reflect.DeepEqual(entry, wanted[name]) {
+				continue
+			}
+			s.started[name], startedAny = wanted[name], true
+			if err := s.manager.Add(name, wanted[name]); err != nil {
+				failures[name] = err
+			}
+		}
+		return failures
+	}
+	refused = start(configured)
+	for name := range refused {
+		delete(s.started, name) // So that the next reload tries it, and reports it, again.
+	}
+	for _, err := range start(requested) {
+		s.log.Error("a server that kctl mcp added cannot start; add it again, or remove it", "error", err)
+	}
+	return startedAny, refused
+}
+
+// settle waits for the named servers to start, or for all.
+func (s *servers) settle(ctx context.Context, names ...string) {
 	ctx, cancel := context.WithTimeout(ctx, mcpPatience)
 	defer cancel()
-	s.manager.Wait(ctx)
+	s.manager.Wait(ctx, names...)
 	s.publish()
 }
 
@@ -95,58 +153,23 @@ func (s *servers) publish() {
 	}
 }
 
-func (s *servers) add(ctx context.Context, name string, config mcp.Config) (events.ServerStatus, error) {
-	if err := s.manager.Add(name, config); err != nil {
-		return events.ServerStatus{}, err
-	}
-	s.settle(ctx)
-	all := s.manager.Status()
-	if i := slices.IndexFunc(all, func(status events.ServerStatus) bool { return status.Name == name }); i >= 0 {
-		return all[i], nil
-	}
-	return events.ServerStatus{}, errors.New("it was removed meanwhile")
-}
-
-func (s *servers) remove(name string) error {
-	defer s.publish()
-	return s.manager.Remove(name)
-}
-
-// serve takes the requests of kctl mcp. Every process hears each, so all keep the same servers.
-func (s *servers) serve(b *bus.Bus, worker *engine.Worker) error {
-	s.worker.Store(worker)
-	adds, addErr := b.Serve(bus.MCPSubject("add", ""), func(name string, body []byte) ([]byte, error) {
-		var entry config.MCPServer
-		dec := json.NewDecoder(bytes.NewReader(body))
-		dec.DisallowUnknownFields()
-		if err := dec.Decode(&entry); err != nil {
-			return nil, fmt.Errorf("expected a JSON object such as {\"command\": \"…\"} or {\"url\": \"…\"}: %w", err)
-		}
-		status, err := s.add(context.Background(), name, entry.Config())
-		if err != nil {
-			return nil, err
-		}
-		return json.Marshal(status)
-	})
-	removes, removeErr := b.Serve(bus.MCPSubject("remove", ""), func(name string, _ []byte) ([]byte, error) {
-		return []byte("{}"), s.remove(name)
-	})
-	s.subs = []*nats.Subscription{adds, removes}
-	return errors.Join(addErr, removeErr)
-}
-
 func (s *servers) close() {
-	drain(s.subs...)
+	s.stopSyncing()
+	s.syncing.Wait()
 	s.manager.Close()
 }
 
 // AddMCP connects this host to an MCP server, in place of any of its name, and
 // says how that went. A server that is down is no error: the host keeps trying it.
+// It lasts until the host closes; the client's AddMCP is stored, and for every host.
 func (h *Host) AddMCP(ctx context.Context, name string, config mcp.Config) (events.ServerStatus, error) {
 	if h.servers == nil {
 		return events.ServerStatus{}, errNoToolsRole
 	}
-	return h.servers.add(ctx, name, config)
+	if err := h.servers.manager.Add(name, config); err != nil {
+		return events.ServerStatus{}, err
+	}
+	return h.servers.settledStatus(ctx, name)
 }
 
 // RemoveMCP disconnects this host from an MCP server, and ends its processes.
@@ -154,7 +177,8 @@ func (h *Host) RemoveMCP(name string) error {
 	if h.servers == nil {
 		return errNoToolsRole
 	}
-	return h.servers.remove(name)
+	defer h.servers.publish()
+	return h.servers.manager.Remove(name)
 }
 
 // MCPServers says how this host's MCP servers stand, sorted by name.
@@ -163,8 +187,4 @@ func (h *Host) MCPServers() []events.ServerStatus {
 		return nil
 	}
 	return h.servers.manager.Status()
-}
-
-func (h *Host) newServers(context.Context) (*servers, error) {
-	return newServers(h.opts, h.inForce.Env, h.catalog, h.toolbox), nil
 }

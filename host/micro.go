@@ -35,10 +35,10 @@ type microService struct {
 	calls micro.EndpointStats
 }
 
-func startMicro(_ *nats.Conn, worker *engine.Worker, opts Options, about map[string]string) (*microService, error) {
+func startMicro(b *bus.Bus, worker *engine.Worker, opts Options, about map[string]string) (*microService, error) {
 	s := &microService{
 		identity: micro.ServiceIdentity{Name: "keel", ID: rand.Text(), Version: keel.Version, Metadata: about},
-		started:  time.Now().UTC(), endpoints: []micro.EndpointInfo{}, bus: worker.Bus(), worker: worker,
+		started:  time.Now().UTC(), endpoints: []micro.EndpointInfo{}, bus: b, worker: worker,
 	}
 	s.life, s.end = context.WithCancel(context.Background())
 	if err := s.subscribe(opts.has(RoleAgents)); err != nil {

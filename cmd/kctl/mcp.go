@@ -3,8 +3,6 @@ package main
 import (
 	"cmp"
 	"context"
-	"fmt"
-	"os"
 	"strconv"
 	"time"
 
@@ -14,11 +12,8 @@ import (
 	"github.com/keel-agents/keel/internal/text"
 )
 
-const (
-	untilItStops = "This lasts until the runtime stops. To keep it, change mcp in keel.yaml."
-	// mcpTimeout leaves room for the runtime's own wait for a server.
-	mcpTimeout = time.Minute
-)
+// mcpTimeout leaves room for the runtime's own wait for a server.
+const mcpTimeout = time.Minute
 
 func (a *app) mcp() *cobra.Command {
 	status := a.connected(func(ctx context.Context, client *keel.Client, _ []string) error {
@@ -61,7 +56,7 @@ func (a *app) mcpRemove() *cobra.Command {
 	return &cobra.Command{
 		Use:     "remove NAME",
 		Short:   "Disconnect an MCP server, and end its processes",
-		Long:    "Disconnects an MCP server, and ends its processes. " + untilItStops,
+		Long:    "Disconnects an MCP server, and ends its processes. One from keel.yaml stays off until its entry there is edited.",
 		Example: "  kctl mcp remove files",
 		Args:    cobra.ExactArgs(1),
 		RunE: a.connected(func(ctx context.Context, client *keel.Client, args []string) error {
@@ -71,7 +66,6 @@ func (a *app) mcpRemove() *cobra.Command {
 				return err
 			}
 			a.confirm("removed", receipt{Name: args[0]})
-			fmt.Fprintln(os.Stderr, untilItStops)
 			return nil
 		}),
 	}

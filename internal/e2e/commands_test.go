@@ -121,14 +121,15 @@ func TestKctlManagesMCPServersAndListsTools(t *testing.T) {
 	}))
 	t.Cleanup(notes.Close)
 	r := newRig(t, chatConfig, obey)
-	r.serve()
+	runtime := r.serve()
 
-	added, note := r.do(0, "kctl", "mcp", "add", "notes", notes.URL, "--header", "X-Team: blue")
+	added, _ := r.do(0, "kctl", "mcp", "add", "notes", notes.URL, "--header", "X-Team: blue")
 	assert.Equal(t, "notes is up, with 1 tool\n", added)
-	assert.Contains(t, note, "keel.yaml")
 	added, _ = r.do(1, "kctl", "mcp", "add", "broken", "--env", "WHY=no", "--", "sh", "-c", `echo "$WHY luck" >&2; exit 1`)
 	assert.Regexp(t, "broken is down: .*no luck", added)
 	r.do(0, "kctl", "mcp", "add", "later", `{"command": "notes-mcp", "disabled": true}`)
+	runtime.kill()
+	runtime = r.serve()
 	table, _ := r.do(0, "kctl", "mcp")
 	assert.Regexp(t, `(?s)broken .*later +local +disabled.*notes +local +up +http +1 `, table)
 
@@ -140,6 +141,8 @@ func TestKctlManagesMCPServersAndListsTools(t *testing.T) {
 	served := len(listed[keel.Tool](r, "tools"))
 
 	r.do(0, "kctl", "mcp", "remove", "notes")
+	runtime.kill()
+	r.serve()
 	r.do(1, "kctl", "mcp", "remove", "notes")
 	assert.Len(t, listed[keel.MCPServer](r, "mcp", "status"), 2)
 	assert.Len(t, listed[keel.Tool](r, "tools"), served-1)

@@ -120,11 +120,11 @@ func (m *Manager) Remove(name string) error {
 	return nil
 }
 
-// Wait returns when no server is starting, or when ctx ends.
-func (m *Manager) Wait(ctx context.Context) {
+// Wait returns when none of the named servers is starting, or with no names none at all, or when ctx ends.
+func (m *Manager) Wait(ctx context.Context, names ...string) {
 	m.await(ctx, func() bool {
 		for _, s := range m.servers {
-			if s.status.State == events.ServerStarting {
+			if s.status.State == events.ServerStarting && (len(names) == 0 || slices.Contains(names, s.name)) {
 				return false
 			}
 		}
