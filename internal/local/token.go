@@ -34,7 +34,15 @@ func SaveToken(dir, token string) error {
 	if err := os.MkdirAll(dir, 0o700); err != nil {
 		return err
 	}
-	return writePrivate(filepath.Join(dir, TokenFile), []byte(token+"\n"))
+	if err := writePrivate(filepath.Join(dir, TokenFile), []byte(token+"\n")); err != nil {
+		return err
+	}
+	folder, err := os.Open(dir)
+	if err != nil {
+		return err
+	}
+	_ = folder.Sync() // So that a power cut keeps the file's name. Windows cannot, and need not.
+	return folder.Close()
 }
 
 // writePrivate replaces a file in one step, with one that only this user can read.
