@@ -26,8 +26,8 @@ var layers = [][]string{
 	{"internal/kv"},
 	{"internal/bus"},
 	{"events", "state"},
-	{"internal/expr", "internal/schema", "internal/yamljson", "internal/proctree", "internal/mergepatch", "internal/yamledit", "internal/local"},
-	{"internal/text", "internal/format", "internal/naming"},
+	{"internal/expr", "internal/schema", "internal/yamljson", "internal/proctree", "internal/mergepatch", "internal/yamledit", "internal/local", "internal/chain"},
+	{"internal/text", "internal/format", "internal/naming", "internal/walls"},
 }
 
 func layerOf(t *testing.T, pkg string) (layer int, family string) {

@@ -9,6 +9,7 @@ import (
 
 	"github.com/keel-agents/keel/internal/console"
 	"github.com/keel-agents/keel/internal/httpapi"
+	"github.com/keel-agents/keel/internal/kv"
 )
 
 // httpSide is the host's side of HTTP.
@@ -53,7 +54,7 @@ func (h *Host) listenHTTP(context.Context) (err error) {
 
 func (h *Host) serveHTTP(context.Context) error {
 	h.http.api = httpapi.New(httpapi.Options{
-		Client: h.client, Token: h.access.http, Logger: h.log, Healthy: h.healthy, Ready: h.ready, Metrics: h.telemetry.Handler(),
+		Client: h.client, Store: kv.New(h.bus), Token: h.access.http, Logger: h.log, Healthy: h.healthy, Ready: h.ready, Metrics: h.telemetry.Handler(),
 		Console:  console.Handler(),
 		Webhooks: func() map[string]httpapi.Webhook { return *h.http.webhooks.Load() },
 	})

@@ -14,6 +14,7 @@ import (
 
 	"github.com/keel-agents/keel"
 	"github.com/keel-agents/keel/internal/bus"
+	"github.com/keel-agents/keel/internal/chain"
 	"github.com/keel-agents/keel/internal/cli"
 	"github.com/keel-agents/keel/internal/format"
 	"github.com/keel-agents/keel/internal/local"
@@ -38,7 +39,7 @@ func (a *app) connected(run func(ctx context.Context, client *keel.Client, args 
 		}
 		client, err := keel.New(nc)
 		if err == nil {
-			err = run(cmd.Context(), client, args)
+			err = run(chain.With(cmd.Context(), chain.Parse(os.Getenv(chain.Variable))), client, args)
 		}
 		switch {
 		case errors.Is(err, keel.ErrNoStreams), errors.Is(err, keel.ErrNoRuntime):

@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/keel-agents/keel"
+	"github.com/keel-agents/keel/internal/kv"
 )
 
 //go:embed openapi.yaml
@@ -20,6 +21,8 @@ var openAPI string
 // Options is what an [API] serves.
 type Options struct {
 	Client *keel.Client
+	// Store remembers the webhooks' deliveries.
+	Store *kv.Store
 	// Token is the bearer token. Without one, the API answers only this machine,
 	// and of its browser's pages only its own.
 	Token string

@@ -657,6 +657,7 @@ components:
         parentrun: {type: string}
         traceparent: {type: string}
         triggerdepth: {type: integer}
+        triggerchain: {type: string}
         data: {type: object, additionalProperties: true}
 
     ToolCall:

@@ -10,6 +10,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/keel-agents/keel/internal/chain"
 	"github.com/keel-agents/keel/internal/text"
 )
 
@@ -80,6 +81,7 @@ func (a *API) dispatch(w http.ResponseWriter, r *http.Request, methods map[strin
 	if err := rt.checkQuery(r.URL.RawQuery); err != nil {
 		return err
 	}
+	r = r.WithContext(chain.With(r.Context(), chain.Parse(r.Header.Get(chain.Header))))
 	if !rt.streams {
 		ctx, cancel := context.WithTimeout(r.Context(), requestTimeout)
 		defer cancel()
@@ -89,16 +91,21 @@ func (a *API) dispatch(w http.ResponseWriter, r *http.Request, methods map[strin
 }
 
 func (rt route) checkQuery(raw string) error {
-	if rt.query == nil {
-		return nil
+	if !strings.Contains(rt.pattern, " /v1/") || rt.access == signed {
+		return nil // Probes, scrapers and senders of webhooks add parameters of their own.
 	}
 	query, err := url.ParseQuery(raw)
 	if err != nil {
 		return invalid("the query is malformed (%v); percent-encode its values", err)
 	}
-	for name := range query {
-		if !slices.Contains(rt.query, name) {
+	for name, values := range query {
+		switch {
+		case len(rt.query) == 0:
+			return invalid("there is no parameter %q, and this route takes none; what it needs goes in the path or the body", text.Line(name, 40))
+		case !slices.Contains(rt.query, name):
 			return invalid("there is no parameter %q; %s", text.Line(name, 40), text.Hint(name, rt.query))
+		case len(values) > 1 && name != "types":
+			return invalid("the parameter %q is given %d times; give it once", name, len(values))
 		}
 	}
 	return nil
