@@ -43,7 +43,7 @@ const (
 // order has each stream before those that hold what follows from it, or what it refers to.
 func order() []string {
 	return []string{
-		triggerStream, bus.EventStream, "KEEL_TIMERS", "KEEL_TICKETS", "KV_KEEL_WAITS", "KEEL_PROMPTS",
+		"KV_KEEL_DELIVERIES", triggerStream, bus.EventStream, "KEEL_TIMERS", "KEEL_TICKETS", "KV_KEEL_WAITS", "KEEL_PROMPTS",
 		sessionStream, anyOther, runStream, chunkStream, "KV_KEEL_SPECS", "OBJ_KEEL_BLOBS",
 	}
 }

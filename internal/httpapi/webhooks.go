@@ -3,6 +3,7 @@ package httpapi
 import (
 	"bytes"
 	"cmp"
+	"context"
 	"crypto/hmac"
 	"crypto/sha256"
 	"encoding/hex"
@@ -17,6 +18,7 @@ import (
 
 	"github.com/keel-agents/keel"
 	"github.com/keel-agents/keel/internal/bus"
+	"github.com/keel-agents/keel/internal/kv"
 	"github.com/keel-agents/keel/internal/naming"
 	"github.com/keel-agents/keel/internal/text"
 )
@@ -25,6 +27,8 @@ import (
 type Webhook struct {
 	subject, source string
 	open            scheme
+	// bodyOnly means that the scheme signs neither a delivery's id nor its time.
+	bodyOnly bool
 }
 
 // scheme verifies a delivery, and returns its id, type and data.
@@ -35,7 +39,7 @@ func NewWebhook(name, subject, schemeName, secret string) (hook Webhook, key str
 	if name == "" || bus.Escape(name) != name {
 		return hook, "", errors.New("a webhook's name is in its URL, so it must be letters, digits, _ or -")
 	}
-	if err := checkSubject(subject); err != nil {
+	if err := cmp.Or(bus.CheckLookalike(subject), checkSubject(subject)); err != nil {
 		return hook, ".subject", err
 	}
 	if strings.TrimSpace(secret) == "" {
@@ -44,7 +48,7 @@ func NewWebhook(name, subject, schemeName, secret string) (hook Webhook, key str
 	hook = Webhook{subject: subject, source: "/keel/hooks/" + name}
 	switch schemeName {
 	case "github":
-		hook.open = gitHubScheme(secret)
+		hook.open, hook.bodyOnly = gitHubScheme(secret), true
 	case "standard":
 		if hook.open, err = standardScheme(secret); err != nil {
 			return hook, ".secret", err
@@ -105,11 +109,36 @@ func (a *API) deliver(w http.ResponseWriter, r *http.Request) error {
 		return err
 	}
 	e.Source, e.Header = hook.source, passedOn(r.Header)
-	sent, err := a.client.Emit(r.Context(), hook.subject, e)
+	var sent keel.Emitted
+	if hook.bodyOnly {
+		sent, err = a.emitOnce(r.Context(), hook.subject, body, e)
+	} else {
+		sent, err = a.client.Emit(r.Context(), hook.subject, e)
+	}
 	if err = writeEmitted(w, sent, err); err != nil {
 		a.opts.Logger.Warn("a webhook's delivery is not stored", "webhook", r.PathValue("name"), "id", e.ID, "error", err)
 	}
 	return err
+}
+
+// emitOnce makes one event of a signed body, whatever headers it comes with. Whoever
+// has seen a delivery could otherwise send it again as a new one, or as another type.
+func (a *API) emitOnce(ctx context.Context, subject string, body []byte, e keel.Emission) (keel.Emitted, error) {
+	first, err := a.opts.Store.FirstDelivery(ctx, subject, body, kv.Delivery{Source: e.Source, ID: e.ID, Type: e.Type})
+	if err != nil {
+		return keel.Emitted{}, err
+	}
+	// A true redelivery goes on, for a trigger that has been added or repaired since.
+	if redelivery := e.ID == first.ID && e.Type == first.Type; !redelivery && first.Stream != "" {
+		return keel.Emitted{ID: first.ID, Subject: subject, Stream: first.Stream}, nil
+	}
+	e.Source, e.ID = first.Source, first.ID
+	sent, err := a.client.Emit(ctx, subject, e)
+	if err != nil || sent.Stream == "" || first.Stream != "" {
+		return sent, err
+	}
+	first.Type, first.Stream = e.Type, sent.Stream
+	return sent, a.opts.Store.SaveDelivery(ctx, subject, body, first)
 }
 
 // withheld matches the headers that are credentials, that NATS or Keel would obey, or that are about the connection.

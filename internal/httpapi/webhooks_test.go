@@ -92,9 +92,43 @@ func TestARedeliveryStartsNoSecondRun(t *testing.T) {
 	require.NoError(t, js.DeleteStream(r.ctx, "KEEL_PROMPTS"))
 	r.restart()
 	deliver()
-	r.do(202, "POST /v1/hooks/github", `{"n":1}`, gitHub("d2", "issues", `{"n":1}`)...)
+	r.do(202, "POST /v1/hooks/github", `{"n":2}`, gitHub("d2", "issues", `{"n":2}`)...)
 	assert.Len(t, r.awaitRuns(3), 3)
 	assert.Len(t, r.model.Requests(), 3)
+}
+
+func TestASignedBodyIsOneEventWhateverItsHeaders(t *testing.T) {
+	r := newRig(t, host.Options{}, obey)
+	const body = `{"n":1}`
+	var senders sync.WaitGroup
+	for i := range 4 {
+		senders.Go(func() {
+			status, _ := r.try("POST /v1/hooks/github", body, gitHub(fmt.Sprint("d", i), "issues", body)...)
+			assert.Equal(t, 202, status)
+		})
+	}
+	senders.Wait()
+	r.awaitRuns(1)
+	first := gjson.GetBytes(r.lastOn("hooks.github").Data, "id").String()
+
+	// Days later, no stream remembers the first delivery.
+	require.NoError(t, r.stored().Purge(r.ctx))
+	r.restart()
+	for _, headers := range [][]string{gitHub("new", "issues", body), gitHub("", "issues", body), gitHub(first, "push", body)} {
+		assert.Equal(t, first, r.do(202, "POST /v1/hooks/github", body, headers...).Get("id").String())
+	}
+	assert.Zero(t, r.stored().CachedInfo().State.Msgs)
+	assert.Len(t, r.model.Requests(), 1)
+}
+
+func TestABodyThatWasNotStoredIsNotTakenForAReplay(t *testing.T) {
+	r := newRig(t, host.Options{}, obey)
+	r.write("keel.yaml", config+`  new: {subject: later.on, scheme: github, secret: "`+gitHubSecret+`"}`)
+	keeltest.Eventually(t, "the new webhook", func() bool { status, _ := r.try("POST /v1/hooks/new", "{}"); return status == 401 })
+	r.refused(503, "not stored", "POST /v1/hooks/new", "{}", gitHub("d1", "push", "{}")...)
+	r.write("skills/later/SKILL.md", "---\ndescription: Later.\ntrigger: {type: event, event: later.on}\n---\nRead it.")
+	r.do(202, "POST /v1/hooks/new", "{}", gitHub("d2", "push", "{}")...)
+	assert.Len(t, r.awaitRuns(1), 1)
 }
 
 func TestHeadersReachTheFilterAndCredentialsDoNot(t *testing.T) {
@@ -123,12 +157,13 @@ func TestWebhooksAreCheckedAndReloaded(t *testing.T) {
 	require.NoError(t, r.host.Close())
 
 	for entry, want := range map[string]string{
-		`x: {subject: a.b, scheme: gitub, secret: s}`:                  `keel.yaml:13: webhooks.x.scheme: there is no scheme "gitub"; did you mean "github"?`,
-		`x: {subject: a.b, scheme: github, secret: "${UNSET:-}"}`:      "webhooks.x.secret: the secret is empty",
-		`x: {subject: a.b, scheme: standard, secret: whsec_}`:          "base64",
-		`x: {subject: a.*, scheme: github, secret: s}`:                 "wildcard",
-		`x: {subject: keel.prompt.default, scheme: github, secret: s}`: "Keel itself",
-		`a/b: {subject: a.b, scheme: github, secret: s}`:               "in its URL",
+		`x: {subject: a.b, scheme: gitub, secret: s}`:                         `keel.yaml:13: webhooks.x.scheme: there is no scheme "gitub"; did you mean "github"?`,
+		`x: {subject: a.b, scheme: github, secret: "${UNSET:-}"}`:             "webhooks.x.secret: the secret is empty",
+		`x: {subject: a.b, scheme: standard, secret: whsec_}`:                 "base64",
+		`x: {subject: a.*, scheme: github, secret: s}`:                        "wildcard",
+		`x: {subject: keel.prompt.default, scheme: github, secret: s}`:        "Keel itself",
+		`x: {subject: "https://example.com/hook", scheme: github, secret: s}`: "is a URL",
+		`a/b: {subject: a.b, scheme: github, secret: s}`:                      "in its URL",
 	} {
 		r.write("keel.yaml", config+"  "+entry)
 		_, err := host.Start(r.ctx, r.opts)

@@ -45,14 +45,23 @@ func (s *Store) SaveWait(ctx context.Context, w Wait) error {
 	if !errors.Is(err, jetstream.ErrNoStreamResponse) {
 		return err
 	}
-	model, err := s.bus.JetStream().Stream(ctx, sessions.stream())
+	replicas, err := s.replicas(ctx)
 	if err != nil {
 		return fmt.Errorf("store a wait: %w", err)
 	}
-	if err := s.ProvisionTriggers(ctx, model.CachedInfo().Config.Replicas); err != nil {
+	if err := s.ProvisionTriggers(ctx, replicas); err != nil {
 		return err
 	}
 	return put(ctx, s, k, w)
+}
+
+// replicas is how many the sessions have, and so how many a bucket that is created late gets.
+func (s *Store) replicas(ctx context.Context) (int, error) {
+	model, err := s.bus.JetStream().Stream(ctx, sessions.stream())
+	if err != nil {
+		return 0, err
+	}
+	return model.CachedInfo().Config.Replicas, nil
 }
 
 // WaitChanges yields the waits that were saved or removed after a revision.
