@@ -70,7 +70,16 @@ func (c *Client) Triggers(ctx context.Context) ([]Trigger, error) {
 }
 
 // Watches reports whether some trigger, or some agent's wait_on, names a subject.
+// That includes one that was saved a moment ago.
 func (c *Client) Watches(ctx context.Context, subject string) (bool, error) {
+	if watched, err := c.watches(ctx, subject); watched || err != nil {
+		return watched, err
+	}
+	c.bus.RefreshTriggers(ctx)
+	return c.watches(ctx, subject)
+}
+
+func (c *Client) watches(ctx context.Context, subject string) (bool, error) {
 	records, err := triggerRecords(ctx, kv.New(c.bus))
 	return slices.ContainsFunc(records, func(r kv.Trigger) bool { return r.Subject != "" && bus.Within(subject, r.Subject) }), err
 }

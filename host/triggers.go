@@ -3,34 +3,37 @@ package host
 import (
 	"context"
 	"slices"
+	"time"
 
-	"github.com/keel-agents/keel/internal/assemble"
 	"github.com/keel-agents/keel/internal/triggers"
 	"github.com/keel-agents/keel/skills"
 )
 
 func (h *Host) startTriggers(ctx context.Context) (err error) {
-	if h.opts.has(RoleTriggers) {
-		h.triggers, err = triggers.Start(context.WithoutCancel(ctx), triggers.Options{
-			Bus: h.bus, Replicas: h.opts.Replicas, Logger: h.log, Deliver: h.worker.Deliver,
-		})
-		h.setTriggers(h.inForce)
+	if !h.opts.has(RoleTriggers) {
+		return nil
 	}
+	h.armed.Lock() // The runner may ask for a refresh before it is assigned.
+	h.triggers, err = triggers.Start(context.WithoutCancel(ctx), triggers.Options{
+		Bus: h.bus, Replicas: h.opts.Replicas, Logger: h.log, Deliver: h.worker.Deliver,
+		Folders: h.skills.Folders, Refresh: func() { h.reload(); h.rearm() },
+	})
+	h.armed.Unlock()
+	h.rearm()
 	return err
 }
 
-// rearm holds no lock that a trigger needs to finish what it is delivering.
+// rearm reads the skills, and brings the triggers in step with them and with the config
+// in force. It holds no lock that a trigger needs to finish what it is delivering.
 func (h *Host) rearm() {
 	h.armed.Lock()
 	defer h.armed.Unlock()
-	h.setTriggers(h.assembly())
-}
-
-func (h *Host) setTriggers(inForce assemble.Assembly) {
+	began := time.Now()
+	h.skills.Refresh()
 	if h.triggers == nil {
 		return
 	}
-	index := h.skills.Snapshot()
+	inForce, index := h.assembly(), h.skills.Snapshot()
 	var waitOn []string
 	for _, agent := range inForce.Declared() {
 		waitOn = append(waitOn, agent.WaitOn...)
@@ -40,4 +43,5 @@ func (h *Host) setTriggers(inForce assemble.Assembly) {
 		inForce.WarnOfTriggers(h.log, index)
 		h.triggers.Set(index.Find(skills.Query{}), waitOn)
 	}
+	h.triggers.Checked(began)
 }

@@ -40,4 +40,7 @@ type Trigger struct {
 	Reply string `json:"reply,omitempty"`
 	// PerMinute caps the runs that the trigger starts. It delays, and never drops.
 	PerMinute int `json:"per_minute,omitempty"`
+	// PerCause is how many more runs the runs that one cause triggered may lead to,
+	// in a chain that this trigger is part of. It is 64 by default, and at most 10,000.
+	PerCause int `json:"per_cause,omitempty"`
 }

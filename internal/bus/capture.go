@@ -108,9 +108,15 @@ func consumersOf(ctx context.Context, stream jetstream.Stream) ([]*jetstream.Con
 	return consumers, errors.Join(lister.Err(), names.Err(), failed)
 }
 
-// TrimEvents frees the subjects of [EventStream] that nobody watches, and removes
-// the events from before a time that every consumer is done with.
-func (b *Bus) TrimEvents(ctx context.Context, before time.Time) error {
+// Spared is the events on some patterns since a time.
+type Spared struct {
+	Patterns []string
+	Since    time.Time
+}
+
+// TrimEvents frees the subjects of [EventStream] that nobody watches, and removes the
+// events from before a time that every consumer is done with, except those that are spared.
+func (b *Bus) TrimEvents(ctx context.Context, before time.Time, spared Spared) error {
 	stream, consumers, err := b.capture(ctx)
 	if errors.Is(err, jetstream.ErrStreamNotFound) {
 		return nil
@@ -123,9 +129,16 @@ func (b *Bus) TrimEvents(ctx context.Context, before time.Time) error {
 	if err != nil {
 		return err
 	}
+	beforeSpared, err := b.Seek(ctx, newSource(info, ">"), spared.Since)
+	if err != nil {
+		return err
+	}
 	// Subject by subject, so that a paused trigger holds back only its own.
 	for _, subject := range append([]string{">"}, info.Config.Subjects...) {
 		done := old.Seq
+		if slices.ContainsFunc(spared.Patterns, func(pattern string) bool { return Overlap(pattern, subject) }) {
+			done = min(done, beforeSpared.Seq)
+		}
 		for _, c := range consumers {
 			if filter := c.Config.FilterSubject; lag(c) > 0 && (filter == "" || Overlap(filter, subject)) {
 				done = min(done, c.AckFloor.Stream)

@@ -21,6 +21,10 @@ var ErrUnconfirmed = errors.New("the event was sent, and may not be stored")
 // subject has stored it. If there is no such stream, its name is empty.
 func (b *Bus) Emit(ctx context.Context, subject, msgID string, header nats.Header, cloudEvent []byte) (stream string, err error) {
 	streams, err := b.overlapping(ctx, subject)
+	if err == nil && len(streams) == 0 {
+		b.RefreshTriggers(ctx) // A trigger on the subject may have been saved a moment ago.
+		streams, err = b.overlapping(ctx, subject)
+	}
 	if err != nil {
 		return "", err
 	}

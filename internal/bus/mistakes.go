@@ -16,7 +16,7 @@ var lookalikes = []struct {
 	fix     string
 }{
 	{regexp.MustCompile(`\$\{`), "has a variable that nothing expands; write the subject itself"},
-	{regexp.MustCompile(`(?i)://|^(mailto|tel|https?):|^www\.[\w-]+\.(com|org|net|io)$|^localhost[:/]|^[\w.-]+(\.[a-z]{2,6}|:\d+)/|^[\d.]{7,15}(:\d+|/)`), "is a URL, " + notAnAddress},
+	{regexp.MustCompile(`(?i)://|^(mailto|tel|https?):|^www\.[\w-]+\.(com|org|net|io)$|^localhost[:/]|^[\w.-]+(\.(com|org|net|io|dev|app|local|internal|[a-z]{2})|:\d+)/|^[\d.]{7,15}(:\d+|/)`), "is a URL, " + notAnAddress},
 	{regexp.MustCompile(`^(\.{0,2}|~)/`), "is a path, " + notAnAddress},
 	{regexp.MustCompile(`^[\w+-]+(\.[\w+-]+)?@[\w-]+(\.[a-zA-Z]+)+$`), "is an email address, " + notAnAddress},
 	{regexp.MustCompile(`^[#@]\w`), "is a channel or a user in a chat, " + notAnAddress},

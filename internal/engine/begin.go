@@ -1,9 +1,9 @@
 package engine
 
 import (
+	"cmp"
 	"encoding/json"
 	"errors"
-	"fmt"
 
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/bus"
@@ -31,21 +31,19 @@ func (w *Worker) startAs(q bus.Queued, settle func(*events.RunStarted) error) er
 	if err != nil {
 		return err
 	}
-	first := events.Event{Ref: q.Ref, TraceParent: q.Prompt.TraceParent, TriggerDepth: triggerDepth(started.Trigger), Data: started}
+	link := linkOf(started.Trigger)
+	first := events.Event{Ref: q.Ref, TraceParent: q.Prompt.TraceParent, TriggerDepth: link.Depth, TriggerChain: link.ID, Data: started}
 	return w.run(q.Ref.Run).start(w.life, first)
-}
-
-func triggerDepth(cause *events.Cause) int {
-	if cause == nil {
-		return 0
-	}
-	return min(max(cause.Depth, 1), events.MaxTriggerDepth+1)
 }
 
 // startOf is what a prompt, the order behind it and the hooks make of a run's first event.
 func (w *Worker) startOf(q bus.Queued) (events.RunStarted, error) {
+	q, err := w.bus.Authenticate(w.life, q)
+	if err != nil {
+		return events.RunStarted{}, err
+	}
 	p := q.Prompt
-	started := events.RunStarted{PromptID: p.ID, PromptSeq: q.Seq, PromptTime: q.Time, Reply: q.Reply, Refused: q.Refused}
+	started := events.RunStarted{PromptID: p.ID, PromptSeq: q.Seq, PromptTime: q.Accepted, Reply: q.Reply, Refused: q.Refused}
 	if isOrdered(p) {
 		switch order, err := w.store.Order(w.life, q.Ref); {
 		case err == nil:
@@ -56,9 +54,11 @@ func (w *Worker) startOf(q bus.Queued) (events.RunStarted, error) {
 		}
 	}
 	started.Trigger = p.Trigger
-	if triggerDepth(p.Trigger) > events.MaxTriggerDepth {
-		started.Refused = fmt.Sprintf("skills have triggered each other to a depth of %d, which is the limit; narrow a trigger's subject or filter", events.MaxTriggerDepth)
+	refused, err := w.joinChain(q.Ref.Run, started)
+	if err != nil {
+		return started, err
 	}
+	started.Refused = cmp.Or(refused, started.Refused)
 	if started.Refused == "" {
 		if err := w.before(q.Ref, &p, started.Origin != nil); w.taking.Err() != nil {
 			return started, bus.ErrElsewhere

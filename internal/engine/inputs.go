@@ -1,7 +1,6 @@
 package engine
 
 import (
-	"cmp"
 	"time"
 
 	"github.com/keel-agents/keel/events"
@@ -83,20 +82,4 @@ func (s *state) decideReport(result events.ToolResult, limit int) decision {
 	}
 	result.Name, result.Output = c.Name, text.Cut(result.Output, limit)
 	return write{result}
-}
-
-// waitStart is the time of the oldest event that a wait on a pattern takes. A run's
-// waits reach back to when it was asked for, however long it was queued, but take no event twice.
-func (s *state) waitStart(pattern string) time.Time {
-	since := cmp.Or(s.started.PromptTime, s.first.Time)
-	switch parent, cause := s.started.Parent, s.started.Trigger; {
-	case parent != nil && !parent.Since.IsZero():
-		since = parent.Since
-	case cause != nil && !cause.Time.IsZero() && s.started.Origin == nil:
-		since = cause.Time.Add(time.Nanosecond)
-	}
-	if last := s.taken.latest(pattern); !last.Before(since) {
-		return last.Add(time.Nanosecond)
-	}
-	return since
 }

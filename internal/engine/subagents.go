@@ -51,15 +51,21 @@ func (s *state) root() string {
 func (s *state) childStart(c events.ToolCall) events.Event {
 	var args struct{ Task string }
 	_ = json.Unmarshal(c.Arguments, &args) // They are valid against the schema.
-	return events.Event{Ref: bus.ChildOf(s.first.Run, c), ParentRun: s.first.Run, TraceParent: s.first.TraceParent, TriggerDepth: s.first.TriggerDepth, Data: events.RunStarted{
+	first := events.Event{
+		Ref: bus.ChildOf(s.first.Run, c), ParentRun: s.first.Run, TraceParent: s.first.TraceParent,
+		TriggerDepth: s.first.TriggerDepth, TriggerChain: cmp.Or(s.first.TriggerChain, s.root()),
+	}
+	first.Data = events.RunStarted{
 		Input: args.Task, PromptID: bus.ChildPromptID(s.first.Run, c), Cancelled: s.cancel, Lineage: s.started.Lineage,
-		Parent: &events.Parent{CallID: c.CallID, Root: s.root(), Depth: s.depth() + 1, Budget: c.Budget},
-	}}
+		Parent: &events.Parent{CallID: c.CallID, Root: s.root(), Depth: s.depth() + 1, Budget: c.Budget, Since: s.call(c.CallID).since},
+	}
+	return first
 }
 
 // report is an ended run as the result of its parent's call, still without the call's name.
 func (s *state) report() events.ToolResult {
 	result := events.ToolResult{CallID: s.started.Parent.CallID, Status: events.ToolOK, Output: s.ended.Output, Usage: s.usage, Took: s.worked}
+	result.EventTime = s.taken.latest("") // So that neither the parent nor its next sub-agent takes that event again.
 	if s.ended.Status != events.StatusCompleted {
 		why := string(s.ended.Status)
 		if s.ended.Error != nil {

@@ -14,7 +14,6 @@ import (
 	"github.com/keel-agents/keel/internal/kv"
 	"github.com/keel-agents/keel/internal/skillset"
 	"github.com/keel-agents/keel/internal/text"
-	"github.com/keel-agents/keel/skills"
 )
 
 const waitTool = "wait_for_event"
@@ -58,7 +57,7 @@ func awaiting(c events.ToolCall, waitOn []string, now time.Time) (events.ToolCal
 
 // checkWait says, in words for a model, why an agent cannot wait for such an event.
 func checkWait(subject, filter string, waitOn []string) error {
-	if _, _, err := skillset.Compile(skills.Trigger{Type: skills.TriggerEvent, Event: subject, Filter: filter}); err != nil {
+	if _, err := skillset.CompileWait(subject, filter); err != nil {
 		return err
 	}
 	if !slices.ContainsFunc(waitOn, func(pattern string) bool { return bus.Within(subject, pattern) }) {

@@ -35,3 +35,19 @@ func (taken takenEvents) latest(pattern string) (at time.Time) {
 	}
 	return at
 }
+
+// waitStart is the time of the oldest event that a wait on a pattern takes. A run's
+// waits reach back to when it was asked for, however long it was queued, but take no event twice.
+func (s *state) waitStart(pattern string) time.Time {
+	since := cmp.Or(s.started.PromptTime, s.first.Time)
+	switch parent, cause := s.started.Parent, s.started.Trigger; {
+	case parent != nil && !parent.Since.IsZero():
+		since = parent.Since
+	case cause != nil && !cause.Time.IsZero() && s.started.Origin == nil:
+		since = cause.Time.Add(time.Nanosecond)
+	}
+	if last := s.taken.latest(pattern); !last.Before(since) {
+		return last.Add(time.Nanosecond)
+	}
+	return since
+}

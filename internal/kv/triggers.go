@@ -31,6 +31,9 @@ type Trigger struct {
 	Definition
 	Progress
 	Paused bool `json:"paused"`
+	// SavedAt is when its definition was saved, if a running process saw that happen.
+	// A new subject or schedule begins there, and not when the process came to arm it.
+	SavedAt time.Time `json:"saved_at"`
 	// Problem is why it is not running.
 	Problem string `json:"problem"`
 	// StreamLost is when the user's stream that it read was found to be gone.

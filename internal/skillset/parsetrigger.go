@@ -18,7 +18,7 @@ func TriggerTypes() []string {
 }
 
 func triggerKeys() []string {
-	return []string{"type", "patterns", "event", "start", "filter", "cron", "timezone", "agent", "session", "state", "reply", "per_minute"}
+	return []string{"type", "patterns", "event", "start", "filter", "cron", "timezone", "agent", "session", "state", "reply", "per_minute", "per_cause"}
 }
 
 // triggerOf is strict with a trigger that was written for Keel, since a misspelled
@@ -63,6 +63,7 @@ func setKey(t *skills.Trigger, key string, value *yaml.Node) (err error) {
 		"type": (*string)(&t.Type), "event": &t.Event, "start": &t.Start, "filter": &t.Filter, "cron": &t.Cron,
 		"timezone": &t.Timezone, "agent": &t.Agent, "session": &t.Session, "reply": &t.Reply,
 	}
+	numbers := map[string]*int{"per_minute": &t.PerMinute, "per_cause": &t.PerCause}
 	switch {
 	case texts[key] != nil:
 		if value.Kind != yaml.ScalarNode {
@@ -84,8 +85,8 @@ func setKey(t *skills.Trigger, key string, value *yaml.Node) (err error) {
 		if t.State, err = jsonOf(value); err != nil {
 			return errors.New(`must be a mapping with no key twice, and its templates in quotes, as in {id: "{{ data.id }}"}`)
 		}
-	case key == "per_minute":
-		if value.ShortTag() != "!!int" || value.Decode(&t.PerMinute) != nil {
+	case numbers[key] != nil:
+		if value.ShortTag() != "!!int" || value.Decode(numbers[key]) != nil {
 			return errors.New("must be a whole number")
 		}
 	default:

@@ -13,6 +13,7 @@ import (
 
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/bus"
+	"github.com/keel-agents/keel/internal/chain"
 	"github.com/keel-agents/keel/internal/expr"
 	"github.com/keel-agents/keel/skills"
 )
@@ -36,14 +37,14 @@ func Compile(t skills.Trigger) (compiled *CompiledTrigger, key string, err error
 	}
 	c := &CompiledTrigger{Trigger: t}
 	c.Agent = cmp.Or(t.Agent, events.DefaultAgent)
-	variables := []string{"data", "subject", "headers", "event"}
+	variables := eventVariables()
 	for _, step := range []struct {
 		key     string
 		applies bool
 		compile func()
 	}{
 		{"patterns", t.Type == skills.TriggerIntent, func() { err = checkPhrases(t.Patterns) }},
-		{"event", t.Type == skills.TriggerEvent, func() { err = bus.CheckPattern(t.Event) }},
+		{"event", t.Type == skills.TriggerEvent, func() { err = cmp.Or(bus.CheckLookalike(t.Event), bus.CheckPattern(t.Event)) }},
 		{"start", t.Start != "", func() { c.Since, err = parseStart(t.Start) }},
 		{"filter", t.Filter != "", func() { c.Condition, err = expr.CompileCondition(t.Filter, variables...) }},
 		{"timezone", t.Type == skills.TriggerSchedule, func() { c.Zone, err = loadZone(t.Timezone) }},
@@ -51,7 +52,7 @@ func Compile(t skills.Trigger) (compiled *CompiledTrigger, key string, err error
 		{"agent", true, func() { err = bus.CheckAgent(c.Agent) }},
 		{"session", t.Session != "", func() { c.SessionName, err = expr.ParseTemplate(t.Session, variables...) }},
 		{"state", hasState(t), func() { c.StatePatch, err = expr.ParseDocument(t.State, variables...) }},
-		{"reply", t.Reply != "", func() { err = bus.CheckSubject(t.Reply) }},
+		{"reply", t.Reply != "", func() { err = cmp.Or(bus.CheckLookalike(t.Reply), bus.CheckSubject(t.Reply)) }},
 	} {
 		if step.applies {
 			if step.compile(); err != nil {
@@ -61,6 +62,16 @@ func Compile(t skills.Trigger) (compiled *CompiledTrigger, key string, err error
 	}
 	return c, "", nil
 }
+
+// CompileWait checks the subject of a call of wait_for_event, and returns its filter, which is nil if it has none.
+func CompileWait(subject, filter string) (*expr.Expr, error) {
+	if err := bus.CheckPattern(subject); err != nil || filter == "" {
+		return nil, err
+	}
+	return expr.CompileCondition(filter, eventVariables()...)
+}
+
+func eventVariables() []string { return []string{"data", "subject", "headers", "event"} }
 
 func hasState(t skills.Trigger) bool { return len(t.State) > 0 && string(t.State) != "null" }
 
@@ -80,6 +91,7 @@ func checkKeys(t skills.Trigger) (key string, err error) {
 		{"start", t.Start != "", event},
 		{"filter", t.Filter != "", event},
 		{"per_minute", t.PerMinute != 0, event || schedule},
+		{"per_cause", t.PerCause != 0, event || schedule},
 		{"cron", t.Cron != "", schedule},
 		{"timezone", t.Timezone != "", schedule},
 		{"session", t.Session != "", event || schedule},
@@ -96,6 +108,8 @@ func checkKeys(t skills.Trigger) (key string, err error) {
 	switch {
 	case t.PerMinute < 0:
 		return "per_minute", errors.New("per_minute must be 1 or more")
+	case t.PerCause < 0 || t.PerCause > chain.MaxRuns:
+		return "per_cause", fmt.Errorf("per_cause must be from 1 to %d", chain.MaxRuns)
 	case hasState(t) && !bytes.HasPrefix(bytes.TrimSpace(t.State), []byte("{")):
 		return "state", errors.New(`state must be a map, such as {customer: "{{ data.customer }}"}`)
 	}

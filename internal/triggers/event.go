@@ -13,6 +13,7 @@ import (
 	"unicode/utf8"
 
 	"github.com/keel-agents/keel/internal/bus"
+	"github.com/keel-agents/keel/internal/chain"
 	"github.com/keel-agents/keel/internal/expr"
 	"github.com/keel-agents/keel/internal/naming"
 	"github.com/keel-agents/keel/internal/text"
@@ -165,10 +166,18 @@ func (e *event) identity() string {
 	return fmt.Sprintf("%s:%d", e.id(), e.Time.UnixNano())
 }
 
-// depth is how many triggers led to the event.
-func (e *event) depth() int {
+// link is the place of the run that the event came from. An event from outside is at
+// depth 0 of a chain of its own, and all the events of a prompt's run share one.
+func (e *event) link() chain.Link {
 	depth, _ := strconv.Atoi(e.attribute("triggerdepth")) // An event from outside has none.
-	return max(depth, 0)
+	id := e.attribute("triggerchain")
+	if sender := chain.Parse(e.header(chain.Header)); sender.Depth > depth {
+		id, depth = sender.ID, sender.Depth
+	}
+	if run, ok := strings.CutPrefix(e.attribute("source"), "/keel/runs/"); ok {
+		id = cmp.Or(id, run)
+	}
+	return chain.NewLink(cmp.Or(id, naming.Digest(e.identity())), depth)
 }
 
 func (e *event) traceParent() string {

@@ -18,7 +18,7 @@ const streamGrace = time.Minute
 // sink is where a pattern's events go: to a skill, or to waiting runs.
 type sink interface {
 	// start returns the time of the oldest event that it wants when it is new, or nil for none.
-	start(ctx context.Context) (*time.Time, error)
+	start(ctx context.Context, t kv.Trigger) (*time.Time, error)
 	// refresh is called after events are read, and before they are taken.
 	refresh(ctx context.Context) error
 	// take deals with an event and counts it, or says how long the event must wait.
@@ -78,8 +78,14 @@ func (j *job) place(ctx context.Context, t *kv.Trigger, to sink) error {
 				return err
 			}
 		}
-		t.Place = source.End
-		return nil
+		if t.Place = source.End; !t.SavedAt.IsZero() {
+			// Not before the old place, or an event that both subjects match would count twice.
+			t.Place, err = j.Bus.Seek(ctx, source, t.SavedAt)
+			if bus.Overlap(old.Pattern, t.Subject) && t.Place.Seq < old.Seq {
+				t.Place.Seq, t.Place.Time = old.Seq, old.Time
+			}
+		}
+		return err
 	}
 
 	if old.Stream == "" { // It is new, unless its record was lost and its consumer is still there.
@@ -92,7 +98,7 @@ func (j *job) place(ctx context.Context, t *kv.Trigger, to sink) error {
 	}
 	since := new(old.Time.Add(time.Nanosecond)) // The stream was replaced, or restored.
 	if old.Pattern != t.Subject {
-		if since, err = to.start(ctx); err != nil {
+		if since, err = to.start(ctx, *t); err != nil {
 			return err
 		}
 	}

@@ -3,11 +3,13 @@ package triggers
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"time"
 
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/bus"
+	"github.com/keel-agents/keel/internal/chain"
 	"github.com/keel-agents/keel/internal/kv"
 	"github.com/keel-agents/keel/internal/naming"
 	"github.com/keel-agents/keel/internal/skillset"
@@ -20,12 +22,18 @@ const promptText = "An event triggered the skill %s. Handle it as that skill say
 // firer is the sink that makes prompts for a skill.
 type firer struct {
 	bus     *bus.Bus
+	store   *kv.Store
 	skill   string
 	trigger *skillset.CompiledTrigger
 	rate    rate
 }
 
-func (f *firer) start(context.Context) (*time.Time, error) { return f.trigger.Since, nil }
+func (f *firer) start(_ context.Context, t kv.Trigger) (*time.Time, error) {
+	if f.trigger.Since == nil && !t.SavedAt.IsZero() {
+		return &t.SavedAt, nil
+	}
+	return f.trigger.Since, nil
+}
 
 func (f *firer) refresh(context.Context) error { return nil }
 
@@ -39,11 +47,20 @@ func (f *firer) take(ctx context.Context, e *event, p *kv.Progress) (time.Durati
 		p.Filtered++
 		return 0, nil
 	}
+	// Before the rate, so that the events of a loop that was stopped hold up no others.
+	link, run := chain.NewLink(prompt.Trigger.Chain, prompt.Trigger.Depth), events.RefOf(f.trigger.Agent, prompt.Session, prompt.ID).Run
+	switch err := f.store.JoinChain(ctx, link, run, f.trigger.PerCause); {
+	case errors.Is(err, kv.ErrChainFull):
+		countError(p, e, err)
+		return 0, nil
+	case err != nil:
+		return 0, err
+	}
 	spent, delay := f.rate.spend(p.RateSpent, time.Now())
 	if delay > 0 {
 		return delay, nil
 	}
-	if _, err := f.bus.Submit(ctx, f.trigger.Agent, prompt); err != nil {
+	if _, err := f.bus.SubmitTriggered(ctx, f.trigger.Agent, prompt); err != nil {
 		return 0, err
 	}
 	p.Fired, p.RateSpent = p.Fired+1, spent
@@ -60,8 +77,8 @@ func (f *firer) prompt(e *event) (p events.Prompt, wanted bool, err error) {
 		return p, false, err
 	}
 	// The agent refuses the first run that is too deep. This keeps that run's own events from starting another.
-	depth := e.depth()
-	if depth > events.MaxTriggerDepth {
+	from := e.link()
+	if from.Depth > events.MaxTriggerDepth {
 		return p, false, fmt.Errorf("skills have triggered each other to a depth of %d, which is the limit", events.MaxTriggerDepth)
 	}
 	if t.SessionName != nil {
@@ -76,7 +93,7 @@ func (f *firer) prompt(e *event) (p events.Prompt, wanted bool, err error) {
 	}
 	p.ID, p.Skill, p.TraceParent = naming.Digest(f.skill, e.identity()), f.skill, e.traceParent()
 	p.Text = fmt.Sprintf(promptText, f.skill, e.JSON())
-	p.Trigger = &events.Cause{EventID: e.id(), Subject: e.Subject, Reply: t.Reply, Depth: depth + 1}
+	p.Trigger = &events.Cause{EventID: e.id(), Subject: e.Subject, Reply: t.Reply, Depth: from.Depth + 1, Chain: from.ID, Time: e.Time.UTC()}
 	err = cmp.Or(naming.Check("session's name", p.Session), naming.Check("event's id", e.id()))
 	return p, err == nil, err
 }

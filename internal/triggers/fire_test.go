@@ -14,6 +14,7 @@ import (
 	"github.com/keel-agents/keel/internal/bus"
 	"github.com/keel-agents/keel/internal/keeltest"
 	"github.com/keel-agents/keel/internal/kv"
+	"github.com/keel-agents/keel/internal/naming"
 	"github.com/keel-agents/keel/skills"
 )
 
@@ -39,7 +40,10 @@ func TestAnEventBecomesAPrompt(t *testing.T) {
 	q := w.inbox("triage")[0]
 	assert.Equal(t, []string{"support", "order-9007199254740993"}, []string{q.Ref.Agent, q.Ref.Session})
 	assert.Equal(t, `{"order":9007199254740993,"{{ key }}":[1.50,"n250",["a"]]}`, string(q.Prompt.State))
-	assert.Equal(t, &events.Cause{EventID: "e1", Subject: "shop.pay.failed", Reply: "shop.triaged", Depth: 1}, q.Prompt.Trigger)
+	assert.Equal(t, &events.Cause{
+		EventID: "e1", Subject: "shop.pay.failed", Reply: "shop.triaged", Depth: 1,
+		Chain: naming.Digest(naming.Digest("/keel/emit", "e1")), Time: w.info("SHOP").State.LastTime,
+	}, q.Prompt.Trigger)
 }
 
 func TestARepeatedEventRunsOnce(t *testing.T) {

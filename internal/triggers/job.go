@@ -1,7 +1,6 @@
 package triggers
 
 import (
-	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -32,8 +31,8 @@ type job struct {
 	store      *kv.Store
 	id         string
 	definition kv.Definition
-	// saved is where start: new begins, if that is earlier than now.
-	saved *time.Time
+	// saved is the SavedAt of that definition, until it is declared.
+	saved time.Time
 	log   *slog.Logger
 	stop  func()
 
@@ -42,7 +41,7 @@ type job struct {
 }
 
 // startJob returns once the first try to attach is over.
-func (r *Runner) startJob(id string, definition kv.Definition, saved *time.Time) *job {
+func (r *Runner) startJob(id string, definition kv.Definition, saved time.Time) *job {
 	ctx, cancel := context.WithCancel(r.ctx)
 	stopped := make(chan struct{})
 	j := &job{
@@ -86,7 +85,7 @@ func (j *job) lead(ctx context.Context) {
 func (j *job) declare(ctx context.Context) error {
 	_, err := j.store.UpdateTrigger(ctx, j.id, func(t *kv.Trigger) error {
 		if t.Definition != j.definition {
-			t.RateSpent = time.Time{}
+			t.RateSpent, t.SavedAt = time.Time{}, j.saved
 			if !sameSchedule(t.Definition, j.definition) {
 				t.NextTick = time.Time{}
 			}
@@ -94,8 +93,11 @@ func (j *job) declare(ctx context.Context) error {
 		t.ID, t.Definition, t.RetireAt = j.id, j.definition, time.Time{}
 		return nil
 	})
-	j.declared = err == nil
-	return err
+	if err != nil {
+		return err
+	}
+	j.declared, j.saved = true, time.Time{} // A record that is lost later must not begin that far back.
+	return nil
 }
 
 // prepare attaches the trigger, and returns what runs it until it changes or fails.
@@ -123,8 +125,7 @@ func (j *job) prepare(ctx context.Context) (run func(context.Context) error, err
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", key, err)
 	}
-	compiled.Since = cmp.Or(compiled.Since, j.saved)
-	f := &firer{bus: j.Bus, skill: j.id, trigger: compiled, rate: rateOf(compiled.PerMinute)}
+	f := &firer{bus: j.Bus, store: j.store, skill: j.id, trigger: compiled, rate: rateOf(compiled.PerMinute)}
 	if compiled.Schedule != nil {
 		return j.schedule(ctx, t.Definition, f)
 	}

@@ -38,30 +38,51 @@ type Options struct {
 	// Deliver gives a waiting call its result. It may be called again for a wait that
 	// has ended. After an error it is tried again, and later events wait.
 	Deliver func(ctx context.Context, w Wait, match Match) error
+	// Refresh reads the skills and the config, and calls [Runner.Set] if they have changed.
+	Refresh func()
+	// Folders returns those that skills are saved in, the most important first.
+	Folders func() []string
 }
 
 // Runner runs a process's triggers. It is safe for concurrent use.
 type Runner struct {
-	options Options
-	store   *kv.Store
-	ctx     context.Context
-	cancel  context.CancelFunc
-	running sync.WaitGroup
+	options   Options
+	store     *kv.Store
+	ctx       context.Context
+	cancel    context.CancelFunc
+	running   sync.WaitGroup
+	refresher refresher
+	// changed tells the watcher of saves that the skills may be in other folders.
+	changed chan struct{}
 
 	mu   sync.Mutex
 	jobs map[string]*job
-	// armed says that Set has been called before.
-	armed bool
+	// checked is the last time at which the skills were known to be as they were set.
+	checked time.Time
 }
 
 // Start returns a runner with no triggers. It runs until ctx ends or [Runner.Stop].
 func Start(ctx context.Context, options Options) (*Runner, error) {
 	options.Logger = cmp.Or(options.Logger, slog.Default())
-	r := &Runner{options: options, store: kv.New(options.Bus), jobs: map[string]*job{}}
+	r := &Runner{options: options, store: kv.New(options.Bus), jobs: map[string]*job{}, changed: make(chan struct{}, 1)}
 	if err := r.store.ProvisionTriggers(ctx, options.Replicas); err != nil {
 		return nil, err
 	}
+	r.refresher.run = options.Refresh
+	requests, err := options.Bus.ServeRefreshes(r.refresher.refresh)
+	if err != nil {
+		return nil, err
+	}
 	r.ctx, r.cancel = context.WithCancel(ctx)
+	r.running.Go(func() {
+		<-r.ctx.Done()
+		draining, cancel := context.WithTimeout(context.WithoutCancel(ctx), time.Second)
+		defer cancel()
+		options.Bus.Drain(draining, requests)
+	})
+	if err := r.watchSaves(r.ctx); err != nil {
+		options.Logger.Warn("cannot watch the skills' folders, so a saved trigger takes up to a second to arm", "error", err)
+	}
 	r.running.Go(func() { r.keepTidy(r.ctx) })
 	return r, nil
 }
@@ -89,10 +110,21 @@ func (r *Runner) Set(all []skills.Skill, waitOn []string) {
 	}
 	for id, definition := range wanted {
 		if r.jobs[id] == nil {
-			r.jobs[id] = r.startJob(id, definition, r.savedAt(all, id))
+			r.jobs[id] = r.startJob(id, definition, savedAt(all, id, r.checked))
 		}
 	}
-	r.armed = true
+	select {
+	case r.changed <- struct{}{}:
+	default:
+	}
+}
+
+// Checked says that the skills were still as they were last set at a time. A trigger
+// that is set later was saved since then, and takes what its stream has stored since it was.
+func (r *Runner) Checked(at time.Time) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.checked = at
 }
 
 // withAwaited adds the subjects of waits that an earlier config allowed.
@@ -115,25 +147,30 @@ func (r *Runner) withAwaited(waitOn []string) []string {
 	return waitOn
 }
 
-// savedAt returns when a skill that appeared just now was saved, or nil. What was
-// published since then is new to its author, though this process had yet to look.
-func (r *Runner) savedAt(all []skills.Skill, id string) *time.Time {
-	const justNow = 5 * time.Second
+// savedAt returns when a skill was saved that was not yet so at a time. Its file's
+// time may be older than that, as after a move, or in the future, as on another machine's disk.
+func savedAt(all []skills.Skill, id string, unchanged time.Time) time.Time {
 	i := slices.IndexFunc(all, func(s skills.Skill) bool { return s.ID == id })
-	if i < 0 || !r.armed {
-		return nil
+	if i < 0 || unchanged.IsZero() {
+		return time.Time{}
 	}
-	if info, err := os.Stat(all[i].Path); err == nil && time.Since(info.ModTime()) < justNow {
-		return new(info.ModTime())
+	if all[i].Path == "" {
+		return time.Time{} // It is from Go, and is armed before the call that adds it returns.
 	}
-	return nil
+	info, err := os.Stat(all[i].Path)
+	if err != nil || info.ModTime().Before(unchanged) || info.ModTime().After(time.Now()) {
+		return unchanged
+	}
+	return info.ModTime()
 }
 
 // Stop hands the triggers to other processes, and returns once they are let go.
 func (r *Runner) Stop() {
 	r.cancel()
+	// A Set that is under way may still start jobs. The lock is not held longer, since a refresh may wait for it.
 	r.mu.Lock()
-	defer r.mu.Unlock()
+	clear(r.jobs)
+	r.mu.Unlock()
 	r.running.Wait()
 }
 

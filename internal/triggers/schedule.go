@@ -1,6 +1,7 @@
 package triggers
 
 import (
+	"cmp"
 	"context"
 	"time"
 
@@ -12,7 +13,7 @@ import (
 func (j *job) schedule(ctx context.Context, d kv.Definition, f *firer) (run func(context.Context) error, err error) {
 	t, err := j.update(ctx, d, func(t *kv.Trigger) error {
 		if t.NextTick.IsZero() {
-			t.NextTick = f.trigger.Schedule.Next(time.Now())
+			t.NextTick = f.trigger.Schedule.Next(cmp.Or(t.SavedAt, time.Now()))
 		}
 		old := t.Place // It may have been a trigger on events.
 		t.Place, t.Problem = bus.Place{}, ""

@@ -1,10 +1,13 @@
 package triggers
 
 import (
+	"cmp"
 	"context"
 	"errors"
+	"slices"
 	"time"
 
+	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/bus"
 	"github.com/keel-agents/keel/internal/kv"
 )
@@ -17,9 +20,10 @@ const (
 	// keepUnclaimed is how long it outlasts being found with no process. The one
 	// that has it may only be down.
 	keepUnclaimed = 7 * 24 * time.Hour
-	// keepEvents is how long Keel's own stream keeps an event that all have read,
-	// and so how far back a wait can look there.
+	// keepEvents is how long Keel's own stream keeps an event that all have read.
 	keepEvents = time.Hour
+	// keepAwaitable is how long it keeps one that a queued or unfinished run may yet wait for.
+	keepAwaitable = 7 * 24 * time.Hour
 )
 
 // remove lets a trigger go that this process no longer has.
@@ -46,10 +50,53 @@ func (r *Runner) keepTidy(ctx context.Context) {
 // tidy retires the triggers that no process has, and trims Keel's own stream of events.
 func (r *Runner) tidy(ctx context.Context, now time.Time) error {
 	all, err := r.store.Triggers(ctx)
+	if err != nil {
+		return err
+	}
+	awaitable, err := r.awaitable(ctx, all, now)
+	if err != nil {
+		return err
+	}
 	for _, t := range all {
 		err = errors.Join(err, r.retire(ctx, t.ID, now))
 	}
-	return errors.Join(err, r.options.Bus.TrimEvents(ctx, now.Add(-keepEvents)))
+	return errors.Join(err, r.options.Bus.TrimEvents(ctx, now.Add(-keepEvents), awaitable))
+}
+
+// awaitable returns the events that a wait may still look back for: those on the wait_on
+// patterns, since the oldest prompt in an inbox or event in a trigger's backlog.
+func (r *Runner) awaitable(ctx context.Context, all []kv.Trigger, now time.Time) (bus.Spared, error) {
+	var spared bus.Spared
+	for _, t := range all {
+		if t.Type == waitOnType {
+			spared.Patterns = append(spared.Patterns, t.Subject)
+		}
+	}
+	if spared.Patterns == nil {
+		return spared, nil
+	}
+	starts := []time.Time{now}
+	for q, err := range r.options.Bus.Inbox(ctx, "") {
+		if err != nil {
+			return spared, err
+		}
+		starts = append(starts, cmp.Or(cmp.Or(q.Prompt.Trigger, &events.Cause{}).Time, q.Time))
+		break
+	}
+	for _, t := range all {
+		if t.Type == waitOnType || t.Place.Stream == "" {
+			continue
+		}
+		for msg, err := range r.options.Bus.Unread(ctx, t.Place) {
+			if err == nil { // A user's stream may be gone, which must not stop the trimming of Keel's.
+				starts = append(starts, msg.Time)
+			}
+			break
+		}
+	}
+	oldest := slices.MinFunc(starts, time.Time.Compare)
+	spared.Since = now.Add(-min(now.Sub(oldest), keepAwaitable))
+	return spared, nil
 }
 
 func (r *Runner) retire(ctx context.Context, id string, now time.Time) error {

@@ -10,7 +10,6 @@ import (
 	"github.com/keel-agents/keel/internal/expr"
 	"github.com/keel-agents/keel/internal/kv"
 	"github.com/keel-agents/keel/internal/skillset"
-	"github.com/keel-agents/keel/skills"
 )
 
 // Wait is a call of wait_for_event that has no result yet.
@@ -58,13 +57,9 @@ type waiter struct {
 	condition *expr.Expr
 }
 
-// compileWait reads a wait's subject and filter as those of a trigger.
 func compileWait(w Wait) (waiter, error) {
-	t, _, err := skillset.Compile(skills.Trigger{Type: skills.TriggerEvent, Event: w.Subject, Filter: w.Filter})
-	if err != nil {
-		return waiter{}, err
-	}
-	return waiter{Wait: w, condition: t.Condition}, nil
+	condition, err := skillset.CompileWait(w.Subject, w.Filter)
+	return waiter{Wait: w, condition: condition}, err
 }
 
 func (w waiter) endedBy(e *event) (bool, error) {
@@ -83,7 +78,7 @@ type waiters struct {
 	revision uint64
 }
 
-func (ws *waiters) start(ctx context.Context) (since *time.Time, err error) {
+func (ws *waiters) start(ctx context.Context, _ kv.Trigger) (since *time.Time, err error) {
 	err = ws.refresh(ctx)
 	for _, w := range ws.byKey {
 		if since == nil || w.Since.Before(*since) {

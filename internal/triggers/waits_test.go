@@ -7,8 +7,11 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/keel-agents/keel"
+	"github.com/keel-agents/keel/internal/bus"
 	"github.com/keel-agents/keel/internal/keeltest"
 	"github.com/keel-agents/keel/internal/kv"
+	"github.com/keel-agents/keel/skills"
 )
 
 func (w *world) wait(run, subject, filter string, since time.Time) string {
@@ -49,4 +52,31 @@ func TestWaits(t *testing.T) {
 		w.seen("wait_on:mail.*", 4)
 		assert.Empty(t, w.delivered)
 	})
+}
+
+func TestTrimmingSparesWhatAQueuedRunMayWaitFor(t *testing.T) {
+	for name, queue := range map[string]func(*world){
+		"a prompt": func(w *world) {
+			_, err := w.client.Prompt(w.ctx, "", keel.Prompt{Text: "wait"})
+			require.NoError(w, err)
+		},
+		"a trigger's backlog": func(w *world) { w.publish("shop.a", "1") },
+	} {
+		t.Run(name, func(t *testing.T) {
+			w := setUp(t)
+			w.shop()
+			p := w.startWith([]skills.Skill{on("s", "shop.a", skills.Trigger{})}, []string{"mail.*"})
+			require.NoError(t, w.client.PauseTrigger(w.ctx, "s"))
+			w.publish("mail.a", "before")
+			w.seen("wait_on:mail.*", 1)
+			queue(w)
+			w.publish("mail.a", "after")
+			w.seen("wait_on:mail.*", 2)
+
+			require.NoError(t, p.tidy(w.ctx, time.Now().Add(2*keepEvents)))
+			assert.Contains(t, w.wait("late", "mail.a", "", time.Time{}), "after")
+			require.NoError(t, p.tidy(w.ctx, time.Now().Add(keepAwaitable+time.Minute)))
+			assert.Zero(t, w.info(bus.EventStream).State.Msgs)
+		})
+	}
 }

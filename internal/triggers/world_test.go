@@ -70,6 +70,7 @@ func (w *world) startWith(all []skills.Skill, waitOn []string) process {
 			w.delivered <- delivery{wait.Run, match.Output}
 			return nil
 		},
+		Refresh: func() {}, Folders: func() []string { return nil },
 	})
 	require.NoError(w, err)
 	w.Cleanup(r.Stop)

@@ -1,0 +1,44 @@
+package triggers
+
+import (
+	"os"
+	"path/filepath"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/keel-agents/keel"
+	"github.com/keel-agents/keel/internal/keeltest"
+	"github.com/keel-agents/keel/internal/skillset"
+	"github.com/keel-agents/keel/skills"
+)
+
+func TestASaveIsNoticedWithoutPolling(t *testing.T) {
+	w := setUp(t)
+	root := filepath.Join(t.TempDir(), "not", "yet")
+	registry := skillset.NewRegistry(skillset.Options{})
+	registry.SetPaths([]string{root})
+	r, err := Start(w.ctx, Options{Bus: w.bus, Replicas: 1, Refresh: registry.Refresh, Folders: registry.Folders})
+	require.NoError(t, err)
+	t.Cleanup(r.Stop)
+
+	for _, save := range []struct{ folder, subject string }{{"a", "new"}, {"a", "edited"}, {"deep/down/b", "nested"}} {
+		folder := filepath.Join(root, save.folder)
+		require.NoError(t, os.MkdirAll(folder, 0o700))
+		require.NoError(t, os.WriteFile(filepath.Join(folder, "SKILL.md"), []byte("---\ndescription: d\ntrigger: {type: event, event: "+save.subject+"}\n---\nx"), 0o600))
+		keeltest.Eventually(t, "the skill on "+save.subject, func() bool {
+			skill, _ := registry.Snapshot().Get(filepath.Base(folder))
+			return skill.Trigger.Event == save.subject
+		})
+	}
+}
+
+func TestATickBetweenASaveAndItsArmingFires(t *testing.T) {
+	w := setUp(t)
+	p := w.start()
+	p.Checked(time.Now().Add(-2 * time.Hour))
+	p.Set([]skills.Skill{{ID: "s", Path: "moved in", Trigger: skills.Trigger{Type: skills.TriggerSchedule, Cron: "@every 1h"}}}, nil)
+	assert.Zero(t, w.await("s", func(t keel.Trigger) bool { return t.Fired+t.Filtered > 0 }).Filtered)
+}
