@@ -21,8 +21,8 @@ import (
 	"github.com/keel-agents/keel/tools/service"
 )
 
-// withHelper gives the default agent a sub-agent. Both may wait on shop.>.
-var withHelper = strings.Replace(skilledAgent, "tools:", "subagents: {allow: [helper]}, tools:", 1) + `    wait_on: [shop.>]
+// waitingFamily gives the default agent a sub-agent. Both may wait on shop.>.
+var waitingFamily = strings.Replace(skilledAgent, "tools:", "subagents: {allow: [helper]}, tools:", 1) + `    wait_on: [shop.>]
   helper:
     model: main/m
     permissions: {tools: {allow: ["*"]}}
@@ -54,7 +54,7 @@ func (r *rig) ran(limit int) (byDepth map[int]int) {
 	})
 	byDepth = map[int]int{}
 	for _, run := range r.runs(keel.Filter{}) {
-		log := r.collect(run.Run)
+		log := r.collect(run.ID)
 		if started := log[0].Data.(events.RunStarted); started.Refused == "" && started.Parent == nil {
 			byDepth[log[0].TriggerDepth]++
 		}
@@ -118,7 +118,7 @@ func TestOneCauseStartsABoundedNumberOfRuns(t *testing.T) {
 			if c.hook {
 				opts.Hooks = []agents.Hook{{After: func(ctx context.Context, _ events.Ref, _ events.RunEnded) { assert.NoError(t, emit(ctx)) }}}
 			}
-			r.startWith(withHelper, opts)
+			r.startWith(waitingFamily, opts)
 
 			if strings.Contains(c.triggers[0], "ping") {
 				require.NoError(t, emit(r.ctx))

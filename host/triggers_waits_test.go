@@ -52,7 +52,7 @@ func TestAWaitTakesWhatCameWhileItsRunWasQueued(t *testing.T) {
 			publish := r.shopStream()
 			r.skill("s", "trigger: {type: event, event: shop.ordered}", "x")
 			opts := host.Options{Tools: []tools.Tool{tool("look", func(context.Context, tools.Call) (string, error) { return "seen", nil })}}
-			require.NoError(t, r.startWith(withHelper, opts).Close())
+			require.NoError(t, r.startWith(waitingFamily, opts).Close())
 
 			publish("shop.paid", "too early")
 			c.ask(r, publish)
@@ -61,7 +61,7 @@ func TestAWaitTakesWhatCameWhileItsRunWasQueued(t *testing.T) {
 			publish("shop.sent", "third")
 			ended := r.subscribe("keel.run.default.*.*.run.ended")
 			require.NoError(t, r.nc.Flush())
-			r.startWith(withHelper, opts)
+			r.startWith(waitingFamily, opts)
 			output := ended().Data.(events.RunEnded).Output
 			assert.Regexp(t, c.want, output)
 			assert.NotContains(t, output, "too early")
