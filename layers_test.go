@@ -27,7 +27,7 @@ var layers = [][]string{
 	{"internal/bus"},
 	{"events", "state"},
 	{"internal/expr", "internal/schema", "internal/yamljson", "internal/proctree", "internal/mergepatch", "internal/yamledit", "internal/local", "internal/chain"},
-	{"internal/text", "internal/format", "internal/naming", "internal/walls"},
+	{"internal/text", "internal/format", "internal/naming", "internal/walls", "internal/cache"},
 }
 
 func layerOf(t *testing.T, pkg string) (layer int, family string) {

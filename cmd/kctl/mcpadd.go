@@ -26,9 +26,9 @@ func (a *app) mcpAdd() *cobra.Command {
 		Short: "Connect an MCP server, in place of any of its name",
 		Long: "Connects an MCP server, in place of any of its name. A command runs where the runtime does, with no sandbox.\n" +
 			"JSON is an entry as under mcp in keel.yaml. It fails if the server is down, which the runtime keeps trying.\n\n" +
-			"The entry is kept in the store, and so in backups. To keep a secret out of it, write '${VARIABLE}' in single quotes.",
+			"The entry is kept in the store, and so in backups. To keep a secret out of it, write '${env:VARIABLE}' in single quotes.",
 		Example: `  kctl mcp add files -- npx -y @modelcontextprotocol/server-filesystem .
-  kctl mcp add tickets https://example.com/mcp --header 'Authorization: Bearer ${TOKEN}'
+  kctl mcp add tickets https://example.com/mcp --header 'Authorization: Bearer ${env:TOKEN}'
   kctl mcp add notes '{"command": "notes-mcp", "timeout": "10s"}'`,
 		Args: cobra.MinimumNArgs(2),
 		PreRunE: func(_ *cobra.Command, args []string) (err error) {

@@ -7,9 +7,9 @@ import { serveOrders } from "./tool.js";
 // Keel's offline model reads no prose, but makes a call that is spelled out.
 const questions = ["7", "9"].map((id) => (process.env.MODEL ? `Where is order ${id}?` : `lookup_order {"id": "${id}"}`));
 
-/** @param {string} url */
-async function converse(url) {
-  const nc = await connect({ servers: url, reconnect: false });
+/** @param {string} url @param {string} token */
+async function converse(url, token) {
+  const nc = await connect({ servers: url, token, reconnect: false });
   const listening = Promise.all([serveOrders(nc), printRuns(nc)]);
   try {
     for (const question of questions) {

@@ -1,5 +1,6 @@
 // Runs Keel for the example, on a free port and in a temporary folder.
 import { spawn } from "node:child_process";
+import { randomUUID } from "node:crypto";
 import { once } from "node:events";
 import { mkdtemp, readFile, rm, writeFile } from "node:fs/promises";
 import { tmpdir } from "node:os";
@@ -7,7 +8,9 @@ import { join } from "node:path";
 import { createInterface } from "node:readline";
 import { fileURLToPath } from "node:url";
 
-/** @param {(url: string) => Promise<void>} use */
+/** @typedef {(url: string, token: string) => Promise<void>} Use */
+
+/** @param {Use} use */
 export async function withRuntime(use) {
   const dir = await mkdtemp(join(tmpdir(), "keel-example-"));
   // Ctrl-C reaches the runtime too, and its end brings us to the cleaning up.
@@ -32,16 +35,17 @@ async function build(dir) {
   return binary;
 }
 
-/** @param {string} binary @param {string} dir @param {(url: string) => Promise<void>} use */
+/** @param {string} binary @param {string} dir @param {Use} use */
 async function serve(binary, dir, use) {
   const flags = ["--config", join(dir, "keel.yaml"), "--data", join(dir, "store"), "--listen", "127.0.0.1:0", "--http", "off", "--log-level", "warn"];
-  const runtime = spawn(binary, flags, { stdio: ["ignore", "pipe", "inherit"] });
+  const token = randomUUID();
+  const runtime = spawn(binary, flags, { env: { ...process.env, KEEL_TOKEN: token }, stdio: ["ignore", "pipe", "inherit"] });
   await once(runtime, "spawn");
   const exited = once(runtime, "exit");
   try {
     for await (const line of createInterface({ input: runtime.stdout })) {
       const url = line.match(/nats:\/\/\S+/);
-      if (url) return await use(url[0]);
+      if (url) return await use(url[0], token);
     }
     throw new Error("the runtime did not start");
   } finally {

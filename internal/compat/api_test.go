@@ -46,7 +46,7 @@ var (
 )
 
 // wordsInUserDocs returns the words of the code in the manual and the examples. It goes
-// by spelling alone, so it promises a little more than they show, and never less.
+// by spelling alone, so a name may be promised that they show only for another type.
 func wordsInUserDocs(t *testing.T) map[string]bool {
 	forDevelopers := []string{"architecture.md", "compatibility.md", "performance.md", "testing.md"}
 	words := map[string]bool{}

@@ -62,7 +62,7 @@ func TestOnlyTheRuntimesOwnUserGetsIn(t *testing.T) {
 	assert.Regexp(t, `(?s)refused.*--token.*"token" of its store`, stranger.sh(1, "kctl -s "+r.url+" runs"))
 	assert.Contains(t, stranger.sh(0, "KEEL_TOKEN="+token+" kctl -s "+r.url+" runs"), "hello")
 	assert.Equal(t, fmt.Sprintf("nats://%s@%s http://%s %[1]s\n", token, r.url, web),
-		owner.sh(0, `eval "$(kctl env)"; kctl runs >/dev/null && sh -c 'echo $NATS_URL $KEEL_URL $KEEL_HTTP_TOKEN'`))
+		owner.sh(0, `eval "$(kctl env)"; kctl runs >/dev/null 2>&1 && sh -c 'echo $NATS_URL $KEEL_URL $KEEL_HTTP_TOKEN'`))
 	worker := owner.launch("--nats " + r.url)
 
 	code, found := strings.CutPrefix(strings.TrimSpace(owner.sh(0, "kctl console")), "http://"+web+"/#code=")

@@ -26,6 +26,8 @@ type reader struct {
 	run      string
 	commands map[string]*process
 	verdicts *nats.Subscription
+	// prelude is the lines that change the shell, which each later command repeats.
+	prelude string
 }
 
 func TestTheREADMEsCommandsWork(t *testing.T) {
@@ -55,6 +57,7 @@ func TestTheREADMEsCommandsWork(t *testing.T) {
 		r.printed(command, "shipped")
 	}
 	r.printed("kctl test", "run.jsonl")
+	r.printed("kctl console", "http://"+r.http+"/#code=")
 	if !hasNATSCLI() {
 		t.Skip("the lines with nats were left out; they need it on PATH: go install github.com/nats-io/natscli/nats@v0.5.0")
 	}
@@ -98,19 +101,21 @@ func (r *reader) enter(command string) {
 	case command == "go test ./...", command == "go install ./cmd/...": // This test, and the build in TestMain.
 	case command == "runtime &":
 		r.serve("--http", r.http)
+	case strings.HasPrefix(command, "eval "):
+		r.prelude += command + "; "
 	case strings.HasPrefix(command, "nats reply") && !hasNATSCLI():
 		r.service("shop.orders.get", func(*nats.Msg) string { return "shipped" })
 	case strings.HasPrefix(command, "nats ") && !hasNATSCLI():
 	default:
-		line, background := strings.CutSuffix(strings.NewReplacer("localhost:8420", r.http, "RUN", r.run).Replace(command), "&")
-		p := r.spawn("sh", "-c", "exec 2>&1; exec "+line)
+		line, background := strings.CutSuffix(strings.ReplaceAll(command, "RUN", r.run), "&")
+		p := r.spawn("sh", "-c", "exec 2>&1; "+r.prelude+"exec "+line)
 		if r.commands[command] = p; background {
 			keeltest.Eventually(r.t, command+" to listen", func() bool { return p.stdout.String() != "" })
 			return
 		}
 		require.Equal(r.t, 0, r.exitCode(p), command)
 		switch {
-		case strings.HasPrefix(command, "curl localhost"):
+		case strings.HasPrefix(command, "curl --"):
 			r.noteRun(p.stdout.String())
 		case strings.HasPrefix(command, "kctl emit"):
 			verdict, err := r.verdicts.NextMsgWithContext(r.ctx)

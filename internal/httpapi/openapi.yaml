@@ -209,8 +209,11 @@ paths:
     post:
       operationId: retry
       summary: Take a failed run up again, as a new run in its session
+      parameters:
+        - {name: Idempotency-Key, in: header, schema: {type: string}, description: "For a day, the same key gives the same retry, even if that has failed."}
       responses:
         "202": {$ref: "#/components/responses/Accepted"}
+        "400": {$ref: "#/components/responses/Problem"}
         "404": {$ref: "#/components/responses/Problem"}
         "409": {$ref: "#/components/responses/Problem"}
         default: {$ref: "#/components/responses/Problem"}
@@ -220,6 +223,8 @@ paths:
     post:
       operationId: fork
       summary: Start a run in a new session that keeps the steps before one
+      parameters:
+        - {name: Idempotency-Key, in: header, schema: {type: string}, description: "The fork's id. The same run, session and id give the same fork."}
       requestBody:
         required: true
         content:
@@ -234,6 +239,8 @@ paths:
                 system: {type: string, description: Replaces the system prompt.}
                 results: {type: object, additionalProperties: {type: string}, description: "New outputs of kept calls, by call_id or tool."}
                 session: {type: string, description: Names the new session.}
+                live: {type: boolean, description: "Lets calls that are not idempotent run without approval, though the original may have made them."}
+                id: {type: string, description: The same as Idempotency-Key.}
       responses:
         "202": {$ref: "#/components/responses/Accepted"}
         "400": {$ref: "#/components/responses/Problem"}
@@ -718,6 +725,9 @@ components:
         call_id: {type: string}
         name: {type: string}
         arguments: {type: object, additionalProperties: true}
+        reason: {type: string, description: "What to show the person: the warnings, then the rule's condition."}
+        warnings: {type: array, items: {type: string}, description: Why the call waits whatever the agent's rules say. No standing answer may approve it.}
+        expires: {$ref: "#/components/schemas/Time"}
 
     Agent:
       type: object

@@ -42,6 +42,7 @@ func TestEveryStatusInTheOpenAPIFileIsAnswered(t *testing.T) {
 	r.tourControl()
 	r.tourForks()
 	r.tourRegistries()
+	r.tourSignIn()
 
 	stopNATS()
 	require.Error(t, keeltest.Receive(t, "the host to fail", r.host.Failed()))
@@ -49,6 +50,12 @@ func TestEveryStatusInTheOpenAPIFileIsAnswered(t *testing.T) {
 	r.do(503, "GET /readyz", "")
 	r.do(503, "GET /v1/runs", "")
 	assert.Empty(t, r.spec.unseen())
+}
+
+func (r *rig) tourSignIn() {
+	body := `{"code": "` + r.do(201, "POST /v1/console/links", "").Get("code").String() + `"}`
+	r.do(200, "POST /v1/console/sign-in", body)
+	r.refused(401, "kctl console", "POST /v1/console/sign-in", body)
 }
 
 func (r *rig) tourMetrics() {
@@ -111,6 +118,7 @@ func (r *rig) tourForks() {
 		r.do(404, "GET "+path+"/steps/"+step+"/request", "")
 	}
 
+	r.do(400, "POST "+path+"/retry", `{"model": "x"}`)
 	fork := r.do(202, "POST "+path+"/fork", `{"at": 2, "model": "main/other", "system": "Be brief.", "results": {"cwd": "/elsewhere"}}`).Get("run").String()
 	assert.Equal(r.t, "/elsewhere", r.finish(fork).Ended().Output)
 	assert.Equal(r.t, run, r.do(200, "GET /v1/runs/"+fork, "").Get("origin.run").String())
