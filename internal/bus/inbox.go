@@ -95,7 +95,14 @@ func (b *Bus) Route(ctx context.Context, upTo Queued) error {
 			continue // The publisher's subject has a wildcard in it, and matches others.
 		}
 		q := ReadPrompt(msg)
-		if err := b.requeue(ctx, q, fmt.Sprintf("routed-%d-%d", msg.Seq, msg.Time.UnixNano())); err != nil {
+		msgID := fmt.Sprintf("routed-%d-%d", msg.Seq, msg.Time.UnixNano())
+		err = b.requeue(ctx, q, msgID)
+		if Permanent(err) {
+			// It goes without its body. Otherwise it would block its subject for ever.
+			q.Refused = "the prompt cannot be moved to its session: " + err.Error()
+			err = b.requeue(ctx, q, msgID+"-refused")
+		}
+		if err != nil {
 			return err
 		}
 		if err := b.Remove(ctx, q.Seq); err != nil {
