@@ -1,11 +1,9 @@
 package bus
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"strings"
-	"sync"
 
 	"github.com/nats-io/nats.go"
 
@@ -15,30 +13,19 @@ import (
 // ServeAsks stores each request on keel.ask as a prompt that carries its reply
 // subject, and tells failed of any that it cannot store. A session's asks keep their
 // order. Sessions do not wait for each other, so their prompts can share a flush.
-func (b *Bus) ServeAsks(ctx context.Context, storing *sync.WaitGroup, failed func(error)) ([]*nats.Subscription, error) {
+func (b *Bus) ServeAsks(ctx context.Context, failed func(error)) ([]*nats.Subscription, error) {
 	return b.hear(askPrefix+">", func(ask *nats.Msg, id string) (string, func()) {
 		subject := promptPrefix + strings.TrimPrefix(ask.Subject, askPrefix)
 		q := readPrompt(Msg{Subject: subject, Header: ask.Header, Data: ask.Data}, id)
 		q.Reply = ask.Reply
-		storing.Add(1)
 		return inboxSubject(q.Ref), func() {
-			defer storing.Done()
-			if err := b.storeAsk(ctx, q, id); err != nil {
+			if err := b.enqueue(ctx, q, "ask-"+id); err != nil {
 				failed(err)
 				ended := events.RunEnded{Status: events.StatusError, Error: &events.Error{Source: events.SourceEngine, Message: err.Error()}}
 				_ = b.Answer(ctx, q.Reply, q.Ref, ended) // The last resort has none of its own.
 			}
 		}
 	})
-}
-
-// storeAsk refuses an ask that can never be answered, so that its run says why. If
-// the check fails for another reason, the one before the answer decides.
-func (b *Bus) storeAsk(ctx context.Context, q Queued, id string) error {
-	if err := b.checkReply(ctx, q.Reply); errors.Is(err, ErrReservedReply) {
-		q.Reply, q.Refused = "", cmp.Or(q.Refused, err.Error())
-	}
-	return b.enqueue(ctx, q, "ask-"+id)
 }
 
 // Answer replies to an ask. With no reply subject, or a reserved one, it sends nothing.

@@ -64,9 +64,15 @@ func (q Queued) sign(key, body []byte) string {
 
 func namesReply(p events.Prompt) bool { return p.Trigger != nil && p.Trigger.Reply != "" }
 
-// Authenticate returns a stored prompt as it may run. One that names a trigger's
-// reply subject, and is from no trigger, loses that and is refused.
+// Authenticate returns a stored prompt as it may run. One that names a reply subject
+// which its sender may not use loses that, and is refused, so that its run says why.
 func (b *Bus) Authenticate(ctx context.Context, q Queued) (Queued, error) {
+	switch err := b.checkReply(ctx, q.Reply); {
+	case errors.Is(err, ErrReservedReply):
+		q.Reply, q.Refused = "", err.Error()
+	case err != nil:
+		return q, err
+	}
 	if !namesReply(q.Prompt) {
 		return q, nil
 	}

@@ -15,7 +15,7 @@ import (
 // serveRequests subscribes to the requests that every worker answers.
 func (w *Worker) serveRequests() ([]*nats.Subscription, error) {
 	w.bus.ReserveSubjects(w.isReserved)
-	asks, askErr := w.bus.ServeAsks(w.life, &w.asks, func(err error) { w.log.Error("an ask was not stored", "error", err) })
+	asks, askErr := w.bus.ServeAsks(w.life, func(err error) { w.log.Error("an ask was not stored", "error", err) })
 	control, controlErr := w.bus.ServeControl(w.onControl)
 	guides, guideErr := w.bus.Serve(bus.GuideSubject(w.config.Host), w.onGuide)
 	return slices.Concat(asks, control, []*nats.Subscription{guides}), errors.Join(askErr, controlErr, guideErr)
@@ -70,6 +70,3 @@ func (w *Worker) reservedHere() []string {
 	slices.Sort(patterns)
 	return slices.Compact(patterns)
 }
-
-// Bus returns the bus that the worker serves requests on.
-func (w *Worker) Bus() *bus.Bus { return w.bus }

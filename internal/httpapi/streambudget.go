@@ -26,6 +26,8 @@ type streamBudget struct {
 // share is what one stream has of the budget. Only its handler changes it.
 type share struct {
 	bytes atomic.Int64
+	// exceeds says that the stream holds an event for which the budget had no room.
+	exceeds atomic.Bool
 	// loaded says that the bytes are for an event whose data was stored apart.
 	loaded bool
 }
@@ -36,31 +38,37 @@ func cost(size int) int64 { return min(readAhead+2*int64(size), streamMemory) }
 // acquire waits until there is memory for an event that is not loaded yet.
 func (s *share) acquire(ctx context.Context, size int) error {
 	s.release()
-	s.loaded = true
-	s.tryAcquire(size)
-	if s.bytes.Load() > 0 {
-		return nil
-	}
-	budget.waiting.Add(1)
-	defer budget.waiting.Add(-1)
-	if err := budget.free.Acquire(ctx, cost(size)); err != nil {
-		return err
+	if !budget.free.TryAcquire(cost(size)) {
+		budget.waiting.Add(1)
+		defer budget.waiting.Add(-1)
+		if err := budget.free.Acquire(ctx, cost(size)); err != nil {
+			return err
+		}
 	}
 	s.bytes.Store(cost(size))
+	s.loaded = true
 	return nil
 }
 
 // tryAcquire is for an event that is in memory already, so that waiting would save nothing.
 func (s *share) tryAcquire(size int) {
-	if s.bytes.Load() == 0 && budget.free.TryAcquire(cost(size)) {
+	if s.loaded {
+		return
+	}
+	if budget.free.TryAcquire(cost(size)) {
 		s.bytes.Store(cost(size))
+	} else {
+		s.exceeds.Store(true)
 	}
 }
 
 func (s *share) release() {
 	s.loaded = false
+	s.exceeds.Store(false)
 	budget.free.Release(s.bytes.Swap(0))
 }
 
 // overdrawn reports whether the stream holds memory that the budget lacks, or that another waits for.
-func (s *share) overdrawn() bool { return s.bytes.Load() == 0 || budget.waiting.Load() > 0 }
+func (s *share) overdrawn() bool {
+	return s.exceeds.Load() || s.bytes.Load() > 0 && budget.waiting.Load() > 0
+}
