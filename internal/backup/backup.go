@@ -55,8 +55,11 @@ func rank(stream string) int {
 	return slices.Index(order(), anyOther)
 }
 
-// fleeting reports whether a stream says only which processes are alive.
-func fleeting(stream string) bool { return stream == "KV_KEEL_REGISTRY" || stream == "KV_KEEL_LEASES" }
+// fleeting reports whether a stream says only which processes are alive, or where
+// the consumers stand, which the manifest has.
+func fleeting(stream string) bool {
+	return stream == "KV_KEEL_REGISTRY" || stream == "KV_KEEL_LEASES" || stream == bus.ProgressStream
+}
 
 type manifest struct {
 	Format int       `json:"format"`

@@ -98,7 +98,8 @@ func (w *Worker) lastLook(r *run, timer int) error {
 
 // Deliver ends a call of wait_for_event with an event, unless it has ended.
 func (w *Worker) Deliver(ctx context.Context, wait kv.Wait, match kv.Match) error {
-	return w.answerCall(ctx, wait.Run, events.ToolResult{CallID: wait.CallID, Status: events.ToolOK, Output: match.Output, EventTime: match.Time})
+	err := w.answerCall(ctx, wait.Run, events.ToolResult{CallID: wait.CallID, Status: events.ToolOK, Output: match.Output, EventTime: match.Time})
+	return w.failIfPermanent(wait.Run, err)
 }
 
 // forgetWaits clears away the waits that a timeout or a cancel ended.
