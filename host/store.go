@@ -19,7 +19,8 @@ func (h *Host) provision(ctx context.Context) (err error) {
 		return err
 	}
 	h.bus.ReportTo(h.log)
-	h.bus.LimitStore(h.maxStore())
+	h.bus.LimitStore(h.opts.MaxStore)
+	defer h.bus.LiftLimit()()
 	if err := h.bus.Provision(ctx, h.opts.Replicas); err != nil {
 		return err
 	}

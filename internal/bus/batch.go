@@ -20,18 +20,24 @@ const (
 
 // publishBatch stores all the messages or none, for which nats.go has no helper.
 // It returns the sequence of the last. The others come just before it.
-func publishBatch(nc *nats.Conn, msgs []*nats.Msg) (uint64, error) {
+func (l *line) publishBatch(msgs []*nats.Msg) (last uint64, err error) {
 	id := []string{rand.Text()[:12]}
+	discard := l.disk.Stage(l.stream, id[0])
+	defer func() {
+		if _, refused := errors.AsType[*jetstream.APIError](err); refused {
+			discard()
+		}
+	}()
 	var part *nats.Msg
 	for i, msg := range msgs {
 		if part != nil {
-			_ = nc.PublishMsg(part) // The server refuses a batch with a gap.
+			_ = l.nc.PublishMsg(part) // The server refuses a batch with a gap.
 		}
 		part = &nats.Msg{Subject: msg.Subject, Data: msg.Data, Header: nats.Header{batchIDHeader: id, batchSequenceHeader: {strconv.Itoa(i + 1)}}}
 		maps.Copy(part.Header, msg.Header)
 	}
 	part.Header.Set(batchCommitHeader, "1")
-	reply, err := nc.RequestMsg(part, requestTimeout)
+	reply, err := l.nc.RequestMsg(part, requestTimeout)
 	var ack struct {
 		Error *jetstream.APIError `json:"error"`
 		Seq   uint64              `json:"seq"`

@@ -54,13 +54,6 @@ type Bus struct {
 	blobs jetstream.ObjectStore
 }
 
-// Local is the way into the embedded server. All buses that are connected through it share their flushes.
-type Local struct {
-	nats.InProcessConnProvider
-	// lines is by stream.
-	lines atomic.Pointer[map[string]*line]
-}
-
 // New returns the bus on a connection. It does no I/O.
 func New(nc *nats.Conn) (*Bus, error) {
 	js, err := jetstream.New(nc, jetstream.WithDefaultTimeout(requestTimeout))

@@ -4,17 +4,14 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"log/slog"
 	"slices"
 	"strings"
-	"time"
 
-	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
 )
 
 // ErrFull means that the store takes no new prompts until space is freed.
-var ErrFull = errors.New("the store is full, and takes no new prompts; delete sessions, set retention, or raise --max-store")
+var ErrFull = errors.New("the store is full, and takes no new prompts; delete sessions, set retention, free some of its disk, or raise --max-store")
 
 // The server's errors for a store and an account that have no room left.
 const (
@@ -54,16 +51,24 @@ func LowestLimit(a, b int64) int64 {
 	return min(a, b)
 }
 
+// DiskLimit returns the most that a store should hold: three quarters of what it has and what its disk can spare.
+func DiskLimit(used, spare int64) int64 { return max((used+spare)/4*3, 1) }
+
 // Room returns how full the store is.
 func (b *Bus) Room(ctx context.Context) (Room, error) {
-	inbox, err := b.js.Stream(ctx, promptStream)
-	if err != nil {
-		return Room{}, err
-	}
-	config := inbox.CachedInfo().Config
-	room, err := b.usage(ctx, config.Replicas)
-	room.Refusing = refusing(config)
+	room, _, err := b.roomAndInbox(ctx)
 	return room, err
+}
+
+func (b *Bus) roomAndInbox(ctx context.Context) (Room, *jetstream.StreamInfo, error) {
+	stream, err := b.js.Stream(ctx, promptStream)
+	if err != nil {
+		return Room{}, nil, err
+	}
+	inbox := stream.CachedInfo()
+	room, err := b.usage(ctx, inbox.Config.Replicas)
+	room.Refusing = refusing(inbox.Config)
+	return room, inbox, err
 }
 
 func (b *Bus) usage(ctx context.Context, replicas int) (Room, error) {
@@ -77,7 +82,11 @@ func (b *Bus) usage(ctx context.Context, replicas int) (Room, error) {
 	} else {
 		tier = account.Tier
 	}
-	return Room{Used: int64(tier.Store), Limit: LowestLimit(tier.Limits.MaxStore, b.maxStore)}, nil
+	room := Room{Used: int64(tier.Store), Limit: LowestLimit(tier.Limits.MaxStore, b.maxStore)}
+	if b.local != nil {
+		room.Limit = LowestLimit(room.Limit, DiskLimit(room.Used, b.local.Disk.Spare()))
+	}
+	return room, nil
 }
 
 func refusing(inbox jetstream.StreamConfig) bool {
@@ -96,78 +105,6 @@ func withDoor(inbox jetstream.StreamConfig, closed bool) jetstream.StreamConfig 
 		inbox.Subjects[i] = to
 	}
 	return inbox
-}
-
-// KeepRoom refuses new prompts while the store is nearly full, until ctx ends. It
-// returns after a first look, and wait returns once it has stopped.
-func (b *Bus) KeepRoom(ctx context.Context, log *slog.Logger) (wait func()) {
-	k, done := &roomKeeper{bus: b, log: log}, make(chan struct{})
-	pause := k.look(ctx, true)
-	go func() {
-		defer close(done)
-		defer k.answer(ctx, false)
-		for Pause(ctx, pause) == nil {
-			pause = k.look(ctx, false)
-		}
-	}()
-	return func() { <-done }
-}
-
-type roomKeeper struct {
-	bus     *Bus
-	log     *slog.Logger
-	refusal *nats.Subscription
-}
-
-// look opens or closes the inbox, and returns when to look again. A process that
-// knows of no limit has its say only once, so that it does not undo another's for ever.
-func (k *roomKeeper) look(ctx context.Context, first bool) time.Duration {
-	const ample = 1 << 30
-	room, err := k.bus.Room(ctx)
-	if err == nil && room.full() != room.Refusing && (first || room.Limit > 0) {
-		room.Refusing = room.full()
-		if err = k.bus.setDoor(ctx, room.Refusing); err == nil && room.Refusing {
-			k.log.Error(ErrFull.Error(), "used", room.Used, "limit", room.Limit)
-		} else if err == nil {
-			k.log.Info("the store has room again, and takes new prompts")
-		}
-	}
-	if err != nil {
-		k.log.Debug("cannot see to the store's room", "error", err)
-		return time.Second
-	}
-	if k.answer(ctx, room.Refusing); !room.Refusing && (room.Limit == 0 || room.Limit-room.Used > ample) {
-		return 5 * time.Second
-	}
-	return 200 * time.Millisecond
-}
-
-func (b *Bus) setDoor(ctx context.Context, closed bool) error {
-	inbox, err := b.js.Stream(ctx, promptStream)
-	if err == nil {
-		_, err = b.js.UpdateStream(ctx, withDoor(inbox.CachedInfo().Config, closed))
-	}
-	return err
-}
-
-// answer tells publishers why the stream does not, in the form of JetStream's own errors.
-func (k *roomKeeper) answer(ctx context.Context, refuse bool) {
-	if !refuse && k.refusal != nil {
-		_ = k.refusal.Unsubscribe() // It fails only if the connection is gone.
-		k.refusal = nil
-	}
-	if refuse && k.refusal == nil {
-		body := fmt.Appendf(nil, `{"error":{"code":507,"err_code":%d,"description":%q}}`, errServerFull, ErrFull)
-		k.refusal, _ = k.bus.nc.Subscribe(promptPrefix+">", func(msg *nats.Msg) { // Or the next look tries again.
-			switch {
-			case !k.bus.closed(ctx): // Another process has just opened it.
-			case msg.Reply == "":
-				k.log.Warn("dropped a prompt that asked for no acknowledgement, since the store is full", "subject", msg.Subject)
-			default:
-				_ = k.bus.respond(ctx, &nats.Msg{Subject: msg.Reply, Data: body}) // The publisher then times out.
-			}
-		})
-	}
 }
 
 func (b *Bus) closed(ctx context.Context) bool {

@@ -20,21 +20,21 @@ const (
 	largestBatchBytes = 4 << 20
 )
 
-// Preparer readies the server for batches to some streams, and returns the fewest messages that are worth one.
-type Preparer func(streams ...string) (smallest int)
+// Preparer times the server's disk, and returns the fewest messages that are worth a batch.
+type Preparer func() (smallest int)
 
 // ShareFlushes has the writes to the inbox, the log and some more streams go in batches.
 // That is only for a [Local] server that flushes each write.
 func (b *Bus) ShareFlushes(ctx context.Context, prepare Preparer, more ...string) error {
 	names := append([]string{promptStream, runStream}, more...)
-	smallest := prepare(names...)
+	smallest := prepare()
 	lines := map[string]*line{}
 	for _, name := range names {
 		nc, err := b.allowBatches(ctx, name)
 		if err != nil {
 			return fmt.Errorf("set up the stream %s: %w", name, err)
 		}
-		lines[name] = &line{nc: nc, smallest: smallest}
+		lines[name] = &line{stream: name, nc: nc, disk: b.local.Disk, smallest: smallest}
 	}
 	b.local.lines.Store(&lines)
 	return nil
@@ -51,11 +51,11 @@ func (b *Bus) allowBatches(ctx context.Context, name string) (*nats.Conn, error)
 	}
 	if config := stream.CachedInfo().Config; !config.AllowAtomicPublish {
 		config.AllowAtomicPublish = true
-		if _, err := b.js.UpdateStream(ctx, config); err != nil {
+		if err := b.updateStream(ctx, config); err != nil {
 			return nil, err
 		}
 	}
-	return nats.Connect("", nats.InProcessServer(b.local), nats.Token(b.nc.Opts.Token), nats.NoReconnect(), nats.PingInterval(0))
+	return nats.Connect("", nats.InProcessServer(b.local), nats.Token(b.nc.Opts.Token), StayConnected, nats.PingInterval(0))
 }
 
 // write is messages that belong together, and how to store them without a batch.
@@ -73,6 +73,8 @@ type write struct {
 
 // line is the writes that wait for one stream.
 type line struct {
+	stream string
+	disk   Disk
 	// nc also takes the stream's reads. One waits out a flush, and holds up all else on its connection.
 	nc       *nats.Conn
 	smallest int
@@ -92,6 +94,9 @@ func (b *Bus) lineFor(stream string) *line {
 
 // store returns once a write is stored and flushed, or has failed.
 func (b *Bus) store(stream string, w *write) error {
+	if stream == promptStream && b.local != nil {
+		b.local.Admit(dataSize(w.msgs))
+	}
 	l := b.lineFor(stream)
 	if l == nil {
 		return w.alone()
@@ -135,12 +140,17 @@ func (l *line) take() (writes []*write) {
 			continue
 		}
 		writes, keys[w.key], msgs = append(writes, w), true, msgs+len(w.msgs)
-		for _, msg := range w.msgs {
-			bytes += len(msg.Data)
-		}
+		bytes += dataSize(w.msgs)
 	}
 	l.waiting = later
 	return writes
+}
+
+func dataSize(msgs []*nats.Msg) (bytes int) {
+	for _, msg := range msgs {
+		bytes += len(msg.Data)
+	}
+	return bytes
 }
 
 // commit stores writes, in a batch if they are worth one. One stale guard refuses
@@ -150,11 +160,12 @@ func (l *line) commit(writes []*write) {
 	for _, w := range writes {
 		msgs = append(msgs, w.msgs...)
 	}
-	if len(msgs) < l.smallest {
+	// A batch is on the disk twice for a moment, which the account's limit does not count.
+	if len(msgs) < l.smallest || l.disk.Spare() < 4*largestBatchBytes {
 		storeSingly(writes)
 		return
 	}
-	last, err := publishBatch(l.nc, msgs)
+	last, err := l.publishBatch(msgs)
 	if _, refused := errors.AsType[*jetstream.APIError](err); refused && len(writes) == 1 {
 		storeSingly(writes) // That tells the reason in the writer's own terms.
 		return

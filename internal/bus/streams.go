@@ -92,6 +92,7 @@ func (b *Bus) EnsureStream(ctx context.Context, config jetstream.StreamConfig) e
 }
 
 func (b *Bus) createStream(ctx context.Context, config jetstream.StreamConfig) error {
+	defer b.LiftLimit()()
 	if config.MaxBytes > 0 {
 		// The server sets a stream's limit aside at once, which a small store cannot spare.
 		room, err := b.usage(ctx, config.Replicas)
@@ -101,6 +102,12 @@ func (b *Bus) createStream(ctx context.Context, config jetstream.StreamConfig) e
 		config.MaxBytes = LowestLimit(config.MaxBytes, room.Limit/int64(16*max(config.Replicas, 1)))
 	}
 	_, err := b.js.CreateStream(ctx, config)
+	return err
+}
+
+func (b *Bus) updateStream(ctx context.Context, config jetstream.StreamConfig) error {
+	defer b.LiftLimit()()
+	_, err := b.js.UpdateStream(ctx, config)
 	return err
 }
 
@@ -115,7 +122,7 @@ func (b *Bus) Provision(ctx context.Context, replicas int) error {
 	if err := b.provisionKey(ctx, replicas); err != nil {
 		return err
 	}
-	for _, config := range streamConfigs(replicas) {
+	for _, config := range append(streamConfigs(replicas), progressConfig(replicas)) {
 		if err := b.EnsureStream(ctx, config); err != nil {
 			return err
 		}

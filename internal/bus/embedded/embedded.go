@@ -2,14 +2,17 @@
 package embedded
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"log/slog"
+	"math"
 	"net"
 	"path/filepath"
 	"slices"
 	"strconv"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/gofrs/flock"
@@ -26,7 +29,11 @@ var (
 	ErrNeedsToken = errors.New("an address that is not loopback needs a token")
 )
 
-const maxPayload = 8 << 20
+const (
+	maxPayload = 8 << 20
+	// compactEvery is how soon a delete gives its space back. The server compacts at each sync interval.
+	compactEvery = 2 * time.Second
+)
 
 // Options configures a [Server].
 type Options struct {
@@ -47,71 +54,60 @@ type Options struct {
 
 // Server is a running NATS server that has its store to itself.
 type Server struct {
-	nats    *server.Server
-	local   *bus.Local
-	dir     string
-	token   string
-	failed  chan error
-	stop    chan struct{}
-	watch   sync.WaitGroup
-	staging string
+	opts Options
+	// nats is replaced by a restart.
+	nats     atomic.Pointer[server.Server]
+	local    *bus.Local
+	disk     *disk
+	folders  *folders
+	listener *listener
+
+	failed chan error
+	stop   chan struct{}
+	upkeep sync.WaitGroup
 	// cleanups follow the shutdown, the last first.
 	cleanups []func() error
 }
 
 // Start returns once the server takes connections.
 func Start(opts Options) (*Server, error) {
-	config, err := opts.serverOptions()
-	if err != nil {
+	if err := opts.checkListen(); err != nil {
 		return nil, err
 	}
 	lock, err := lockStore(opts.Dir)
 	if err != nil {
 		return nil, err
 	}
-	ns, err := server.NewServer(config)
-	if err != nil {
-		return nil, errors.Join(fmt.Errorf("configure the NATS server: %w", err), lock.Unlock())
+	opts.Logger = cmp.Or(opts.Logger, slog.New(slog.DiscardHandler))
+	s := &Server{opts: opts, failed: make(chan error, 1), stop: make(chan struct{}), cleanups: []func() error{lock.Unlock}}
+	s.disk = openDisk(accountPath(opts.Dir), s.account)
+	s.local = &bus.Local{InProcessConnProvider: connector{s}, Disk: s.disk}
+	s.cleanups = append(s.cleanups, s.disk.close)
+	for _, step := range []func() error{s.startNATS, s.startFlushing, s.listen} {
+		if err := step(); err != nil {
+			return nil, errors.Join(err, s.Close())
+		}
 	}
-	s := &Server{
-		nats: ns, local: &bus.Local{InProcessConnProvider: ns}, dir: opts.Dir, token: opts.Token,
-		failed: make(chan error, 1), stop: make(chan struct{}), cleanups: []func() error{lock.Unlock},
-	}
-	ns.SetLoggerV2(logger{log: opts.Logger, fatal: s.fail}, false, false, false)
-
-	ns.Start()
-	if err := s.awaitReady(opts.Listen); err != nil {
-		return nil, errors.Join(err, s.Close())
-	}
+	s.every(diskPoll, s.disk.balance)
 	if opts.OnFailure != nil {
-		s.watch.Go(func() { s.watchHealth(opts.OnFailure) })
+		s.upkeep.Go(func() { s.watchHealth(opts.OnFailure) })
 	}
 	return s, nil
 }
 
-func (o Options) serverOptions() (*server.Options, error) {
-	// The server caps the store at three quarters of the free space by itself.
-	config := &server.Options{
-		ServerName: "keel", JetStream: true, StoreDir: o.Dir,
-		SyncAlways: o.Sync == 0, SyncInterval: o.Sync,
-		MaxPayload: maxPayload, Authorization: o.Token,
-		DontListen: o.Listen == "", NoSigs: true,
-	}
+func (o Options) checkListen() error {
 	if o.Listen == "" {
-		return config, nil
+		return nil
 	}
 	host, port, err := net.SplitHostPort(o.Listen)
-	number, portErr := strconv.ParseUint(port, 10, 16)
+	_, portErr := strconv.ParseUint(port, 10, 16)
 	if err != nil || portErr != nil {
-		return nil, fmt.Errorf("%w on %q, which is not HOST:PORT", ErrListen, o.Listen)
+		return fmt.Errorf("%w on %q, which is not HOST:PORT", ErrListen, o.Listen)
 	}
 	if o.Token == "" && !IsLoopback(host) {
-		return nil, fmt.Errorf("listen on %s: %w", o.Listen, ErrNeedsToken)
+		return fmt.Errorf("listen on %s: %w", o.Listen, ErrNeedsToken)
 	}
-	if config.Host, config.Port = host, int(number); number == 0 {
-		config.Port = server.RANDOM_PORT
-	}
-	return config, nil
+	return nil
 }
 
 // IsLoopback reports whether only this machine can reach a listener on host.
@@ -140,78 +136,92 @@ func lockStore(dir string) (*flock.Flock, error) {
 	return lock, nil
 }
 
-// awaitReady can be brief: the store is already open when the server's Start returns.
-func (s *Server) awaitReady(listen string) error {
+// startNATS opens the store.
+func (s *Server) startNATS() error {
+	s.disk.prepareStart()
+	if err := repair(s.opts.Dir); err != nil {
+		return fmt.Errorf("repair the store: %w", err)
+	}
+	ns, err := server.NewServer(&server.Options{
+		ServerName: "keel", JetStream: true, StoreDir: s.opts.Dir,
+		SyncAlways: s.opts.Sync == 0, SyncInterval: cmp.Or(s.opts.Sync, compactEvery),
+		MaxPayload: maxPayload, Authorization: s.opts.Token, NoSigs: true,
+		// The server's own limit is fixed at the start, and could keep a store from opening. See [disk].
+		JetStreamMaxStore: math.MaxInt64 / 2,
+		// Every client must come through a [conn].
+		DontListen: true,
+	})
+	if err != nil {
+		return fmt.Errorf("configure the NATS server: %w", err)
+	}
+	ns.SetLoggerV2(logger{log: s.opts.Logger, fatal: s.fail}, false, false, false)
+	ns.Start()
+	s.nats.Store(ns)
 	select {
 	case err := <-s.failed:
-		if s.nats.JetStreamEnabled() {
-			return fmt.Errorf("%w on %s: %w", ErrListen, listen, err)
-		}
 		return fmt.Errorf("start the NATS server: %w", err)
 	default:
 	}
-	if !s.nats.ReadyForConnections(10 * time.Second) {
+	// This can be brief: the store is already open when the server's Start returns.
+	if !ns.ReadyForConnections(10 * time.Second) {
 		return errors.New("the NATS server did not become ready")
 	}
+	s.disk.balance()
 	return nil
 }
 
-// watchHealth looks for write errors, after which the server lets publishes
-// hang until it is restarted.
-func (s *Server) watchHealth(onFailure func(error)) {
-	ticker := time.NewTicker(time.Second)
-	defer ticker.Stop()
-	for previous := ""; ; {
-		select {
-		case <-s.stop:
-			return
-		case err := <-s.failed:
-			onFailure(err)
-			return
-		case <-ticker.C:
-		}
-		// Twice, because a stream that is being created looks unhealthy for a moment.
-		reason := s.nats.Healthz(nil).Error
-		if reason != "" && reason == previous {
-			s.fail(fmt.Errorf("the store has failed: %s", reason))
-		}
-		previous = reason
+func (s *Server) stopNATS() {
+	if ns := s.nats.Load(); ns != nil {
+		ns.Shutdown()
+		ns.WaitForShutdown()
 	}
 }
 
-func (s *Server) fail(err error) {
-	select {
-	case s.failed <- err:
-	default:
-	}
+// every calls f at each interval until the server is closed.
+func (s *Server) every(interval time.Duration, f func()) {
+	s.upkeep.Go(func() {
+		ticker := time.NewTicker(interval)
+		defer ticker.Stop()
+		for {
+			select {
+			case <-s.stop:
+				return
+			case <-ticker.C:
+				f()
+			}
+		}
+	})
 }
 
-func (s *Server) dataPath(names ...string) string {
-	return filepath.Join(s.dir, server.JetStreamStoreDir, filepath.Join(names...))
-}
+func (s *Server) account() *server.Account { return s.nats.Load().GlobalAccount() }
 
-// MaxStore returns the most bytes that the server will store.
-func (s *Server) MaxStore() int64 { return s.nats.JetStreamConfig().MaxStore }
+// MaxStore returns the most bytes that the store should hold on this disk.
+func (s *Server) MaxStore() int64 {
+	return bus.DiskLimit(int64(s.account().JetStreamUsage().Store), s.disk.Spare())
+}
 
 // URL returns the address for clients, or "" if the server opened no port.
 func (s *Server) URL() string {
-	if s.nats.Addr() == nil {
+	if s.listener == nil {
 		return ""
 	}
-	return "nats://" + s.nats.Addr().String()
+	return "nats://" + s.listener.Addr().String()
 }
 
 // Connect connects from inside the process, without a port.
 func (s *Server) Connect(opts ...nats.Option) (*nats.Conn, error) {
-	return nats.Connect("", append(opts, nats.InProcessServer(s.local), nats.Token(s.token))...)
+	return nats.Connect("", append(opts, nats.InProcessServer(s.local), nats.Token(s.opts.Token))...)
 }
 
 // Close flushes the store, stops the server and frees the lock.
 func (s *Server) Close() (err error) {
 	close(s.stop)
-	s.watch.Wait()
-	s.nats.Shutdown()
-	s.nats.WaitForShutdown()
+	s.upkeep.Wait()
+	s.local.Close()
+	if s.listener != nil {
+		err = s.listener.Close()
+	}
+	s.stopNATS()
 	for _, cleanup := range slices.Backward(s.cleanups) {
 		err = errors.Join(err, cleanup())
 	}

@@ -22,9 +22,7 @@ func (l logger) Fatalf(format string, v ...any)  { l.fatal(fmt.Errorf(format, v.
 
 func (l logger) print(level slog.Level, format string, v []any) {
 	if strings.Contains(format, "restoring partial batch") {
-		level = slog.LevelDebug // See [Server.PrepareBatches].
+		level = slog.LevelDebug // None of it was acknowledged, and every prefix of a batch is valid.
 	}
-	if l.log != nil {
-		l.log.Log(context.Background(), level, fmt.Sprintf(format, v...), "from", "nats")
-	}
+	l.log.Log(context.Background(), level, fmt.Sprintf(format, v...), "from", "nats")
 }

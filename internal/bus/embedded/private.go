@@ -20,11 +20,10 @@ const (
 // makePrivate creates the store's folder, closes it to other users, and hides it from git. A folder
 // that holds other things too, as /tmp does, is left as it is: only the data's own folder is closed.
 func makePrivate(dir string) error {
-	data := filepath.Join(dir, server.JetStreamStoreDir)
-	if err := os.MkdirAll(data, 0o700); err != nil {
+	if err := os.MkdirAll(accountPath(dir), 0o700); err != nil {
 		return fmt.Errorf("create the store: %w", err)
 	}
-	if err := os.Chmod(data, 0o700); err != nil { //nolint:gosec // It is a folder.
+	if err := os.Chmod(dataPath(dir), 0o700); err != nil { //nolint:gosec // It is a folder.
 		return fmt.Errorf("close the store to other users: %w; run Keel as its owner", err)
 	}
 	entries, err := os.ReadDir(dir)

@@ -1,4 +1,4 @@
-package embedded_test
+package embedded
 
 import (
 	"fmt"
@@ -11,15 +11,13 @@ import (
 	"github.com/nats-io/nats.go/jetstream"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
-
-	"github.com/keel-agents/keel/internal/bus/embedded"
 )
 
 // It also tells of a version of the server that stages its batches elsewhere.
-func TestABatchIsStagedInMemoryAndOneCutShortLeavesItsPrefix(t *testing.T) {
+func TestABatchUsesThePreparedFolderAndOneCutShortLeavesItsPrefix(t *testing.T) {
 	dir := t.TempDir()
-	open := func() (*embedded.Server, *nats.Conn, jetstream.Stream) {
-		s, err := embedded.Start(embedded.Options{Dir: dir})
+	open := func() (*Server, *nats.Conn, jetstream.Stream) {
+		s, err := Start(Options{Dir: dir})
 		require.NoError(t, err)
 		nc, err := s.Connect(nats.NoReconnect())
 		require.NoError(t, err)
@@ -31,27 +29,22 @@ func TestABatchIsStagedInMemoryAndOneCutShortLeavesItsPrefix(t *testing.T) {
 	}
 
 	s, nc, _ := open()
-	assert.GreaterOrEqual(t, s.PrepareBatches("S"), 2)
-	staging := s.Staging()
-	if staging == "" {
-		require.NoError(t, s.Close())
-		t.Skip("/dev/shm cannot be written to")
-	}
+	s.disk.Stage("S", "b")
 	for n := 1; n <= 4; n++ {
 		header := nats.Header{"Nats-Batch-Id": {"b"}, "Nats-Batch-Sequence": {fmt.Sprint(n)}}
 		if n == 4 {
-			staged, err := os.ReadDir(staging)
-			require.NoError(t, err)
-			assert.Len(t, staged, 1)
+			staged := subdirs(filepath.Join(streamsPath(dir), "S", batchesDir))
+			require.Len(t, staged, 1)
+			assert.DirExists(t, filepath.Join(staged[0], blocksDir))
+			assert.NoFileExists(t, filepath.Join(staged[0], "meta.sum"), "the server has flushed a config of its own")
 			header.Set("Nats-Batch-Commit", "1")
 		}
 		_, err := nc.RequestMsg(&nats.Msg{Subject: "S", Header: header, Data: make([]byte, 1000)}, time.Minute)
 		require.NoError(t, err)
 	}
 	require.NoError(t, s.Close())
-	assert.NoDirExists(t, staging)
 
-	messages := filepath.Join(dir, "jetstream", "$G", "streams", "S", "msgs")
+	messages := filepath.Join(streamsPath(dir), "S", blocksDir)
 	require.NoError(t, os.Truncate(filepath.Join(messages, "1.blk"), 2500))
 	require.NoError(t, os.Remove(filepath.Join(messages, "index.db")))
 	s, _, stream := open()

@@ -1,0 +1,207 @@
+package embedded
+
+import (
+	"bytes"
+	"os"
+	"path/filepath"
+	"sync"
+	"time"
+
+	"github.com/nats-io/nats-server/v2/server"
+
+	"github.com/keel-agents/keel/internal/bus"
+)
+
+const (
+	reserveFile = "reserve"
+	// largestReserve is for a disk of 64 MB or more. A smaller one gives an eighth.
+	largestReserve = 8 << 20
+	// headroom is kept free for the server's own small files, such as the state of consumers.
+	headroom = 256 << 10
+	// compactionRoom is for the copy of a block that is less than half in use.
+	compactionRoom = 4 << 20
+	// recoveryTime is how long a start or a delete may draw on the reserve. It spans a compaction.
+	recoveryTime = 3 * compactEvery
+	// ample is so much spare room that no limit is needed before the next poll.
+	ample    = 1 << 30
+	diskPoll = 200 * time.Millisecond
+	// unknownSpace stands for the size of a disk that does not tell it.
+	unknownSpace = 1 << 50
+)
+
+// disk keeps the server's writes from finding the disk full, after which it stores nothing more.
+//
+// A delete needs room before it gives any back, so a file holds some in reserve. That is released
+// only as it is needed, since a program that fills the disk takes whatever is free. And the account's
+// limit follows the free space, so the server itself refuses what does not fit.
+type disk struct {
+	// dir is the account's folder.
+	dir     string
+	account func() *server.Account
+
+	mu sync.Mutex
+	// held is the size of the reserve, and target what it should be.
+	held, target int64
+	// free is as of the last balance.
+	free         int64
+	recoverUntil time.Time
+	lifts        int
+}
+
+func openDisk(dir string, account func() *server.Account) *disk {
+	_, size := diskSpace(dir)
+	d := &disk{dir: dir, account: account, target: min(size/8, largestReserve)}
+	if info, err := os.Stat(d.reservePath()); err == nil {
+		d.held = info.Size()
+	}
+	return d
+}
+
+func (d *disk) reservePath() string { return filepath.Join(d.dir, reserveFile) }
+
+// Spare implements [bus.Disk].
+func (d *disk) Spare() int64 {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	free, _ := diskSpace(d.dir)
+	return d.spare(free)
+}
+
+func (d *disk) spare(free int64) int64 { return free + d.held - d.target - headroom }
+
+// LiftLimit implements [bus.Disk].
+func (d *disk) LiftLimit() (restore func()) {
+	add := func(n int) {
+		d.mu.Lock()
+		defer d.mu.Unlock()
+		d.lifts += n
+		d.balanceLocked()
+	}
+	add(1)
+	return func() { add(-1) }
+}
+
+// prepareWrite reacts between polls to a disk that has filled, and to a delete in what a client sends.
+func (d *disk) prepareWrite(sent []byte) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if d.spare(d.free) > ample {
+		return
+	}
+	deleting := bytes.Contains(sent, []byte("PUB $JS.API.STREAM.PURGE."))
+	if deleting {
+		d.recoverUntil = time.Now().Add(recoveryTime)
+	}
+	if free, _ := diskSpace(d.dir); deleting || free < d.free-headroom/2 {
+		d.balanceLocked()
+	}
+}
+
+// balance fits the reserve and the account's limit to the free space.
+func (d *disk) balance() {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.balanceLocked()
+}
+
+func (d *disk) balanceLocked() {
+	d.fitReserve()
+	limits := server.JetStreamAccountLimits{
+		MaxStore: -1, MaxMemory: -1, MaxStreams: -1, MaxConsumers: -1, MaxAckPending: -1, MemoryMaxStreamBytes: -1, StoreMaxStreamBytes: -1,
+	}
+	account := d.account()
+	if d.lifts == 0 && d.spare(d.free) <= ample {
+		limits.MaxStore = int64(account.JetStreamUsage().Store) + d.allowance()
+	}
+	_ = account.UpdateJetStreamLimits(map[string]server.JetStreamAccountLimits{"": limits}) // It fails only during a restart.
+}
+
+// allowance is how many more bytes the server may store. With none to spare, small writes such as a
+// cancel still pass. Those that do get smaller as the reserve does, so some is always left for a delete.
+func (d *disk) allowance() int64 {
+	small := min((d.free+d.held)/256, d.free)
+	if d.recovering() {
+		small = max(small, headroom/4)
+	}
+	return max(d.spare(d.free), small)
+}
+
+func (d *disk) recovering() bool { return time.Now().Before(d.recoverUntil) }
+
+// fitReserve releases as much as must be free, and takes back what need not be.
+func (d *disk) fitReserve() {
+	// A program that keeps filling the disk must not get the last of it.
+	wanted, kept := int64(headroom), min(d.held, d.target/4)
+	if d.recovering() {
+		wanted, kept = headroom+compactionRoom, 0
+	}
+	d.free, _ = diskSpace(d.dir)
+	d.resize(min(max(d.held+d.free-wanted, kept), d.target))
+}
+
+func (d *disk) resize(size int64) {
+	const step = 64 << 10
+	size = max(size, 0) / step * step
+	if size == d.held {
+		return
+	}
+	file, err := os.OpenFile(d.reservePath(), os.O_CREATE|os.O_WRONLY, 0o600)
+	if err != nil {
+		return // The next poll tries again.
+	}
+	defer file.Close()
+	if size > d.held {
+		if err := allocate(file, d.held, size-d.held); err != nil {
+			size = d.held
+		}
+	}
+	if err := file.Truncate(size); err == nil {
+		d.held = size
+	}
+	d.free, _ = diskSpace(d.dir)
+}
+
+// makeRoom draws on the reserve, and reports whether the disk then takes a write.
+func (d *disk) makeRoom() bool {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.recoverUntil = time.Now().Add(recoveryTime)
+	d.fitReserve()
+	if d.takesWrite() {
+		return true
+	}
+	d.resize(0) // A quota does not show in the free space.
+	return d.takesWrite()
+}
+
+func (d *disk) takesWrite() bool {
+	probe := filepath.Join(d.dir, probeFile)
+	defer os.Remove(probe)
+	return os.WriteFile(probe, make([]byte, headroom/2), 0o600) == nil
+}
+
+// prepareStart finds room for the server to open the store. With no reserve
+// left, it removes what can be spared: the streams' indexes, which the server
+// builds again, and the pieces of answers that the log has whole.
+func (d *disk) prepareStart() {
+	if d.makeRoom() {
+		return
+	}
+	if free, _ := diskSpace(d.dir); free >= headroom {
+		return // The write failed for another reason, which the server will give.
+	}
+	streams := filepath.Join(d.dir, streamsDir)
+	for _, stream := range subdirs(streams) {
+		_ = os.Remove(filepath.Join(stream, blocksDir, "index.db")) // After a kill there may be none.
+	}
+	_ = os.RemoveAll(filepath.Join(streams, bus.DisposableStream, blocksDir))
+}
+
+// close takes the reserve back for the next start.
+func (d *disk) close() error {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	free, _ := diskSpace(d.dir)
+	d.resize(min(d.held+free, d.target))
+	return nil
+}
