@@ -51,12 +51,16 @@ func TestClusterUnderFaults(t *testing.T) {
 // startEmbedded starts a runtime on its own server. The shop's stream must be there
 // before the triggers are, so the first start is without them.
 func (tr *trial) startEmbedded() (*process, *users) {
+	return tr.startEmbeddedBy(func(flags ...string) *process { return tr.worker("runtime", flags...) })
+}
+
+func (tr *trial) startEmbeddedBy(newRuntime func(flags ...string) *process) (*process, *users) {
 	listen := tr.address()
-	first := tr.worker("runtime", "--listen", listen, "--roles", "tools")
+	first := newRuntime("--listen", listen, "--roles", "tools")
 	first.start()
 	u := tr.arrive(keeltest.NATS{URL: listen, Replicas: 1})
 	first.kill()
-	runtime := tr.worker("runtime", "--listen", listen)
+	runtime := newRuntime("--listen", listen)
 	runtime.start()
 	return runtime, u
 }

@@ -42,6 +42,8 @@ type process struct {
 	args  []string
 	// ready is what it prints once it serves.
 	ready string
+	// launch starts it. The channel closes once it has exited.
+	launch func(*exec.Cmd, <-chan struct{}) error
 
 	cmd    *exec.Cmd
 	exited chan struct{}
@@ -50,7 +52,7 @@ type process struct {
 }
 
 func (tr *trial) process(name, ready string, args ...string) *process {
-	p := &process{trial: tr, name: name, args: args, ready: ready}
+	p := &process{trial: tr, name: name, args: args, ready: ready, launch: func(cmd *exec.Cmd, _ <-chan struct{}) error { return cmd.Start() }}
 	tr.t.Cleanup(p.kill)
 	return p
 }
@@ -72,12 +74,14 @@ func (p *process) start() {
 				return
 			}
 		}
-		if bytes.Contains(p.log()[p.printed:], []byte(p.ready)) {
+		if p.isReady() {
 			return
 		}
 	}
 	p.trial.find(died, "%s does not get ready", p.name)
 }
+
+func (p *process) isReady() bool { return bytes.Contains(p.log()[p.printed:], []byte(p.ready)) }
 
 func (p *process) spawn() error {
 	log, err := os.OpenFile(p.logPath(), os.O_CREATE|os.O_APPEND|os.O_WRONLY, 0o600)
@@ -89,7 +93,7 @@ func (p *process) spawn() error {
 	cmd, exited := exec.Command(p.args[0], p.args[1:]...), make(chan struct{})
 	cmd.Dir, cmd.Env, cmd.Stdout, cmd.Stderr = p.trial.dir, append(os.Environ(), "WORKER="+p.name), log, log
 	cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL} // A test that times out runs no cleanup.
-	if err := cmd.Start(); err != nil {
+	if err := p.launch(cmd, exited); err != nil {
 		return err
 	}
 	p.cmd, p.exited = cmd, exited

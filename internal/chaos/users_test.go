@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/nats-io/nats.go"
@@ -19,6 +20,7 @@ import (
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/bus"
 	"github.com/keel-agents/keel/internal/keeltest"
+	"github.com/keel-agents/keel/internal/local"
 )
 
 // openSessions bounds the backlog, so that a slow machine takes longer and no more.
@@ -34,6 +36,10 @@ type users struct {
 	js      jetstream.JetStream
 	client  *keel.Client
 	working sync.WaitGroup
+	// follow begins to pass the runs' events to react.
+	follow func(context.Context)
+	// batched counts the events that were seen to have shared a flush.
+	batched atomic.Int64
 
 	mu sync.Mutex
 	// seen is what Watch gave of each run.
@@ -48,10 +54,11 @@ type users struct {
 func (tr *trial) arrive(servers keeltest.NATS) *users {
 	// Frequent pings, to leave a frozen server.
 	nc, err := nats.Connect(servers.URL, nats.MaxReconnects(-1), nats.ReconnectWait(50*time.Millisecond), nats.PingInterval(time.Second),
-		nats.Timeout(keeltest.Patience/10), nats.ErrorHandler(func(*nats.Conn, *nats.Subscription, error) {}))
+		nats.Timeout(keeltest.Patience/10), nats.ErrorHandler(func(*nats.Conn, *nats.Subscription, error) {}), local.Authenticate(servers.URL))
 	require.NoError(tr.t, err)
 	tr.t.Cleanup(nc.Close)
 	u := &users{trial: tr, seen: map[string]keeltest.Log{}, acknowledged: map[string]bool{}, ended: map[string]chan struct{}{}}
+	u.follow = u.watch
 	for name := range tr.world.jobs {
 		u.ended[name] = make(chan struct{})
 	}
@@ -84,7 +91,7 @@ func (u *users) play(p plan, gap, patience time.Duration, sent func()) {
 	defer u.working.Wait()
 	defer cancel()
 	u.heard = time.Now()
-	u.watch(ctx)
+	u.follow(ctx)
 	u.working.Go(func() {
 		for u.silence() < patience && ctx.Err() == nil {
 			_ = bus.Pause(ctx, time.Second)

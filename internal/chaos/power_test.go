@@ -1,0 +1,229 @@
+//go:build linux
+
+package chaos
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"regexp"
+	"strings"
+	"sync"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/nats-io/nats.go/jetstream"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/bus"
+	"github.com/keel-agents/keel/internal/keeltest"
+)
+
+// readFlushed takes the place of Watch, which may give an event that a power cut then takes back. A read never does.
+func (u *users) readFlushed(ctx context.Context) {
+	var stream jetstream.Stream
+	u.insist(ctx, func(ctx context.Context) (err error) {
+		stream, err = u.js.Stream(ctx, "KEEL_RUNS")
+		return err
+	})
+	u.working.Go(func() {
+		for seq := uint64(1); ctx.Err() == nil; {
+			try, cancel := context.WithTimeout(ctx, time.Second)
+			msg, err := stream.GetMsg(try, seq)
+			cancel()
+			if err != nil {
+				_ = bus.Pause(ctx, 20*time.Millisecond)
+				continue
+			}
+			var e events.Event
+			if err := e.UnmarshalJSON(msg.Data); err != nil {
+				u.find(malformed, "at %d: %v", seq, err)
+				return
+			}
+			if msg.Header.Get("Nats-Batch-Id") != "" {
+				u.batched.Add(1)
+			}
+			u.react(ctx, e)
+			seq++
+		}
+	})
+}
+
+func (d *disk) startEmbedded() (*process, *users) {
+	runtime, u := d.trial.startEmbeddedBy(d.runtime)
+	u.follow = u.readFlushed
+	return runtime, u
+}
+
+func stormOfPowerCuts(t *testing.T, binary string) (outcome, *users) {
+	needInterception(t)
+	s := newStorm(t, 2*time.Second)
+	d := newTrial(t, binary, s.plan, callLatency).newDisk()
+	runtime, u := d.startEmbedded()
+	s.next = func() []fault {
+		time.Sleep(pick(s.rng, 0, time.Second, faultLasts))
+		// What a kill has left unflushed, a later cut takes.
+		return []fault{pick(s.rng,
+			fault{kind: "kill -9", target: runtime.name, strike: kill(runtime, 0), silences: true},
+			fault{kind: "power cut", target: runtime.name, strike: func() { d.cutPower(runtime); runtime.start() }, silences: true},
+			fault{kind: "power cut", target: runtime.name, strike: func() { d.cutPower(runtime); runtime.start() }},
+		)}
+	}
+	return u.weather(s), u
+}
+
+func TestEmbeddedServerUnderPowerCuts(t *testing.T) {
+	t.Parallel()
+	o, u := stormOfPowerCuts(t, runtimeBinary)
+	t.Log("\n", o, u.batched.Load(), " events shared a flush")
+	o.mustBeClean()
+	assert.Positive(t, u.batched.Load(), "events that shared a flush")
+}
+
+// passedOver leaves out a missing config: that stream's creation was cut short, and is made again.
+var passedOver = regexp.MustCompile(`.*(Missing \w+ checksum|checksums do not match|Error re).*`)
+
+// cutAtFlush cuts the power at a flush of a new store's first start, and then at one of the mixed plan.
+// With a negative number there is no cut. It returns how many flushes each took.
+func cutAtFlush(t *testing.T, inStart, inPlan int) (start, plan int) {
+	p := mixedPlan()
+	tr := newTrial(t, runtimeBinary, p, 0)
+	d := tr.newDisk()
+	first := d.runtime("--listen", tr.address(), "--roles", "agents,tools")
+	d.crashAfter(inStart)
+	require.NoError(t, first.spawn())
+	keeltest.Eventually(t, "the start or its end", func() bool { return len(d.crashed) > 0 || first.isReady() })
+	d.cutPower(first)
+	if len(d.crashed) > 0 {
+		<-d.crashed
+	}
+	start = d.flushCount()
+
+	runtime, u := d.startEmbedded()
+	before, over := d.flushCount(), make(chan struct{})
+	d.crashAfter(inPlan)
+	var cutting sync.WaitGroup
+	cutting.Go(func() {
+		select {
+		case <-d.crashed:
+			d.cutPower(runtime)
+			runtime.start()
+		case <-over:
+		}
+	})
+	u.play(p, 0, keeltest.Patience, func() {})
+	plan = d.flushCount() - before
+	close(over)
+	cutting.Wait()
+	d.cutPower(runtime)
+	runtime.start()
+	u.judge(p, keeltest.Patience)
+	tr.mustBeClean()
+	assert.Empty(t, passedOver.FindAllString(string(runtime.log()), -1), "streams and consumers that the server did not recover")
+	assert.Positive(t, u.batched.Load(), "events that shared a flush")
+	return start, plan
+}
+
+// It is the crash test of the embedded server, and so of shared flushes.
+func TestAPowerCutAtEveryFlush(t *testing.T) {
+	t.Parallel()
+	needInterception(t)
+	var start, plan int
+	require.True(t, t.Run("no cut", func(t *testing.T) { start, plan = cutAtFlush(t, -1, -1) }))
+	t.Logf("the first start has %d flushes, and the plan %d", start, plan)
+
+	// A case has two cuts and four starts, so by default there are fewer than in the other crash test.
+	step := int(max(*stride**stride/2, 1))
+	var cases sync.WaitGroup
+	places := make(chan struct{}, crashesAtOnce/2)
+	for i := int(*seed % uint64(step)); i < max(start, plan); i += step {
+		places <- struct{}{}
+		cases.Go(func() {
+			defer func() { <-places }()
+			t.Run(fmt.Sprint(i), func(t *testing.T) { cutAtFlush(t, i%start, i%plan) })
+		})
+	}
+	cases.Wait()
+}
+
+func TestAPowerCutLosesNothingThatWasAcknowledged(t *testing.T) {
+	needInterception(t)
+	publish := func(js jetstream.JetStream, size int) error {
+		_, err := js.Publish(t.Context(), "old", make([]byte, size))
+		return err
+	}
+	create := func(js jetstream.JetStream, name string) error {
+		_, err := js.CreateStream(t.Context(), jetstream.StreamConfig{Name: name})
+		return err
+	}
+	for name, write := range map[string]func(jetstream.JetStream, jetstream.Stream) error{
+		"a new stream": func(js jetstream.JetStream, _ jetstream.Stream) error { return create(js, "new") },
+		"a new block":  func(js jetstream.JetStream, _ jetstream.Stream) error { return publish(js, 5<<20) },
+		"a new consumer": func(_ jetstream.JetStream, old jetstream.Stream) error {
+			_, err := old.CreateConsumer(t.Context(), jetstream.ConsumerConfig{Durable: "new"})
+			return err
+		},
+		"a write after a purge": func(js jetstream.JetStream, old jetstream.Stream) error {
+			return errors.Join(old.Purge(t.Context()), publish(js, 5<<20), publish(js, 5<<20))
+		},
+		"a deleted message": func(_ jetstream.JetStream, old jetstream.Stream) error { return old.DeleteMsg(t.Context(), 1) },
+		"a stream made again": func(js jetstream.JetStream, _ jetstream.Stream) error {
+			return errors.Join(js.DeleteStream(t.Context(), "old"), create(js, "old"), publish(js, 5<<20), publish(js, 5<<20))
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			tr := newTrial(t, runtimeBinary, nil, 0)
+			d, listen := tr.newDisk(), tr.address()
+			runtime := d.runtime("--listen", listen, "--roles", "tools")
+			runtime.start()
+			js := tr.arrive(keeltest.NATS{URL: listen, Replicas: 1}).js
+			require.NoError(t, errors.Join(create(js, "old"), publish(js, 5<<20)))
+			old, err := js.Stream(t.Context(), "old")
+			require.NoError(t, err)
+			marks := d.readMarks()
+
+			require.NoError(t, write(js, old))
+			acknowledged := usersStreams(t, listen)
+			d.cutPower(runtime)
+			require.NoError(t, d.loseUnflushed())
+			assert.Equal(t, marks, d.readMarks())
+			runtime.start()
+			assert.Equal(t, acknowledged, usersStreams(t, listen))
+			runtime.stop(syscall.SIGKILL)
+			tr.mustBeClean()
+		})
+	}
+}
+
+// readMarks returns the small files beside the server's folder.
+func (d *disk) readMarks() map[string]string {
+	marks := map[string]string{}
+	for _, name := range []string{"keel-format", ".gitignore", "token"} {
+		mark, err := os.ReadFile(filepath.Join(d.root, "var", "keel", name))
+		assert.NoError(d.trial.t, err)
+		marks[name] = string(mark)
+	}
+	return marks
+}
+
+// usersStreams describes each stream that is not Keel's.
+func usersStreams(t *testing.T, address string) map[string]string {
+	nc := keeltest.NATS{URL: address}.Connect(t)
+	defer nc.Close()
+	js, err := jetstream.New(nc)
+	require.NoError(t, err)
+	streams, list := map[string]string{}, js.ListStreams(keeltest.Context(t))
+	for info := range list.Info() {
+		if state := info.State; !strings.Contains(info.Config.Name, "KEEL") {
+			streams[info.Config.Name] = fmt.Sprintf("%d messages up to %d, %d consumers", state.Msgs, state.LastSeq, state.Consumers)
+		}
+	}
+	require.NoError(t, list.Err())
+	return streams
+}
