@@ -9,8 +9,8 @@ import (
 )
 
 func TestAForkIsShownBesideItsOriginal(t *testing.T) {
-	r := newRig(t, "")
-	b := newTab(t, r.url)
+	r := newRig(t)
+	b := r.newTab()
 	original := r.run("a", askParcel, events.TypeRunEnded)
 	b.open("runs/" + original)
 	b.click(`[data-place$="step 2"] a`, "Fork")
@@ -38,9 +38,25 @@ func TestAForkIsShownBesideItsOriginal(t *testing.T) {
 	assert.NotEqual(t, original, b.run())
 }
 
+func TestAForkAsksBeforeItRepeatsACallUnlessItIsLive(t *testing.T) {
+	r := newRig(t)
+	b := r.newTab()
+	place := "runs/" + r.run("a", askEmail, events.TypeRunEnded) + "?dialog=fork-1"
+	b.open(place)
+	b.see("dialog .notice", "A call that is not idempotent waits for approval")
+	b.click("dialog button.primary", "Fork")
+	b.see(".pair > :last-child .approval .notice.warn .reason", "the original")
+	b.look("fork-asks")
+
+	b.open(place)
+	b.click("dialog label", "Live")
+	b.click("dialog button.primary", "Fork")
+	b.see(".pair > :last-child .side .badge", "completed")
+}
+
 func TestAFailedRunIsRetried(t *testing.T) {
-	r := newRig(t, "")
-	b := newTab(t, r.url)
+	r := newRig(t)
+	b := r.newTab()
 	failed := r.run("a", askFlaky, events.TypeRunEnded)
 	b.open("runs/" + failed)
 	b.see(".notice.bad", "out of credit")

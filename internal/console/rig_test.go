@@ -2,8 +2,10 @@ package console_test
 
 import (
 	"context"
+	"encoding/json"
 	"fmt"
 	"log/slog"
+	"net/http"
 	"os"
 	"path/filepath"
 	"sync/atomic"
@@ -38,7 +40,7 @@ type rig struct {
 	mended atomic.Bool
 }
 
-func newRig(t *testing.T, token string) *rig {
+func newRig(t *testing.T, changes ...func(*host.Options)) *rig {
 	chromium(t)
 	t.Parallel()
 	dir, address := t.TempDir(), fmt.Sprint("127.0.0.1:", keeltest.FreePort(t))
@@ -53,9 +55,12 @@ func newRig(t *testing.T, token string) *rig {
 		write("skills/"+id+"/SKILL.md", "---\n"+frontMatter+"\n---\n1. Look the order up.\n2. Say what you found, and what happens next.\n")
 	}
 	r.opts = host.Options{
-		Config: write("keel.yaml", shopConfig), Data: filepath.Join(dir, ".keel"), Sync: time.Minute, HTTP: address, HTTPToken: token,
+		Config: write("keel.yaml", shopConfig), Data: filepath.Join(dir, ".keel"), Sync: time.Minute, HTTP: address,
 		Providers: []providers.Service{{Name: "demo", Provider: providers.Func(r.generate)}}, Tools: r.tools(),
 		Logger: slog.New(slog.NewTextHandler(t.Output(), &slog.HandlerOptions{Level: slog.LevelError})),
+	}
+	for _, change := range changes {
+		change(&r.opts)
 	}
 	r.start()
 	t.Cleanup(r.close)
@@ -71,6 +76,27 @@ func (r *rig) start() {
 func (r *rig) close() { require.NoError(r.t, r.host.Close()) }
 
 func (r *rig) ctx() context.Context { return keeltest.Context(r.t) }
+
+// code makes the code of a one-time link, as kctl console does.
+func (r *rig) code() string {
+	request, err := http.NewRequestWithContext(r.ctx(), http.MethodPost, r.url+"/v1/console/links", nil)
+	require.NoError(r.t, err)
+	request.Header.Set("Authorization", "Bearer "+r.host.HTTPToken())
+	reply, err := http.DefaultClient.Do(request)
+	require.NoError(r.t, err)
+	defer reply.Body.Close()
+	require.Equal(r.t, http.StatusCreated, reply.StatusCode)
+	var link struct{ Code string }
+	require.NoError(r.t, json.NewDecoder(reply.Body).Decode(&link))
+	return link.Code
+}
+
+// newTab returns a tab that is signed in.
+func (r *rig) newTab(failures ...string) *tab {
+	b := newTab(r.t, r.url, failures...)
+	b.signIn(r.code())
+	return b
+}
 
 // run prompts the agent "support", and waits for an event of the run.
 func (r *rig) run(session, prompt string, until events.Type) string {

@@ -16,8 +16,8 @@ import (
 func (b *tab) run() string { return eval[string](b, `location.hash.split(/[/?]/)[2]`) }
 
 func TestAPromptStreamsThroughAReloadAndARestart(t *testing.T) {
-	r := newRig(t, "")
-	b := newTab(t, r.url, "ERR_CONNECTION", "ERR_EMPTY_RESPONSE", "ERR_INCOMPLETE_CHUNKED", "503")
+	r := newRig(t)
+	b := r.newTab("ERR_CONNECTION", "ERR_EMPTY_RESPONSE", "ERR_INCOMPLETE_CHUNKED", "503")
 	b.open("")
 	b.see(".empty", "No runs yet")
 	b.press("n")
@@ -47,8 +47,8 @@ func TestAPromptStreamsThroughAReloadAndARestart(t *testing.T) {
 }
 
 func TestTheListIsLiveAndKeepsTheKeyboardsPlace(t *testing.T) {
-	r := newRig(t, "")
-	b := newTab(t, r.url)
+	r := newRig(t)
+	b := r.newTab()
 	unknown := r.run("a", askEmail, events.TypeRunEnded)
 	r.run("b", askFlaky, events.TypeRunEnded)
 	b.open("runs")
@@ -81,11 +81,12 @@ func TestTheListIsLiveAndKeepsTheKeyboardsPlace(t *testing.T) {
 }
 
 func TestApproveAndDeny(t *testing.T) {
-	r := newRig(t, "")
-	b := newTab(t, r.url)
+	r := newRig(t)
+	b := r.newTab()
 	first := r.run("a", askRefund, events.TypeApprovalRequested)
 	b.open("runs/" + first)
 	b.see("h1 .badge", "waiting")
+	assert.Equal(t, "Why it waits: args.amount > 50", b.text(".approval .reason"))
 	b.click(".notice.warn a", "refund")
 	b.click("button", "Approve")
 	b.see(".step", "I've refunded $189.00")
@@ -110,8 +111,8 @@ func TestApproveAndDeny(t *testing.T) {
 }
 
 func TestWhatASubAgentNeedsIsAtTheTopOfItsParent(t *testing.T) {
-	r := newRig(t, "")
-	b := newTab(t, r.url)
+	r := newRig(t)
+	b := r.newTab()
 	parent := r.run("a", askHelper, events.TypeToolResult)
 	b.open("runs/" + parent)
 	b.see(".notice.alarm", "send_email (in a sub-agent)")
@@ -122,8 +123,8 @@ func TestWhatASubAgentNeedsIsAtTheTopOfItsParent(t *testing.T) {
 }
 
 func TestApprovalsComeAPageAtATime(t *testing.T) {
-	r := newRig(t, "")
-	b := newTab(t, r.url)
+	r := newRig(t)
+	b := r.newTab()
 	for range 51 {
 		r.run("", askHidden, events.TypeApprovalRequested)
 	}
@@ -136,8 +137,8 @@ func TestApprovalsComeAPageAtATime(t *testing.T) {
 }
 
 func TestManyRunsAtOnceLeaveConnectionsToActWith(t *testing.T) {
-	r := newRig(t, "")
-	b := newTab(t, r.url)
+	r := newRig(t)
+	b := r.newTab()
 	b.open("runs/" + r.run("a", askMany, events.TypeToolCall))
 	b.until(`[...document.querySelectorAll(".child .streaming")].filter((e) => e.textContent === "They are light,").length === 8`)
 	b.click("button", "Cancel")
@@ -146,8 +147,8 @@ func TestManyRunsAtOnceLeaveConnectionsToActWith(t *testing.T) {
 }
 
 func TestAHiddenTabLetsGoOfItsStream(t *testing.T) {
-	r := newRig(t, "")
-	b := newTab(t, r.url)
+	r := newRig(t)
+	b := r.newTab()
 	b.open("runs/" + r.run("a", askSlowly, events.TypeLLMChunk))
 	b.see(".streaming", "They are light,")
 
@@ -164,23 +165,22 @@ func TestAHiddenTabLetsGoOfItsStream(t *testing.T) {
 	assert.Equal(t, "They are light, and they last.", b.text(".step .prose"))
 }
 
-func TestATokenIsAskedForOnce(t *testing.T) {
-	r := newRig(t, "open-sesame")
-	b := newTab(t, r.url, "401")
-	b.open("runs/" + r.run("a", askSizes, events.TypeRunEnded))
-	b.focused("[name=token]")
-	b.press("open\r")
-	b.see(".notice", "the token is wrong")
-	b.look("token")
-	b.press("-sesame\r")
-	b.see(".step", "half a size")
-	b.do(chromedp.Reload())
-	b.see(".step", "half a size")
+func TestEstimatedUsageIsMarked(t *testing.T) {
+	r := newRig(t)
+	b := r.newTab()
+	r.run("a", askSizes, events.TypeRunEnded)
+	r.run("b", askUnmetered, events.TypeRunEnded)
+	b.open("runs")
+	b.see("tbody tr:first-child [title^=Estimated]", "~$0.00")
+	assert.NotContains(t, b.text("tbody tr:last-child"), "~")
+	b.click(".row-link", askUnmetered)
+	b.see(".facts", "out (estimated)")
+	b.see(".step .figures", "out (estimated) · ~$0.00")
 }
 
 func TestATriggerPausesAndResumes(t *testing.T) {
-	r := newRig(t, "")
-	b := newTab(t, r.url)
+	r := newRig(t)
+	b := r.newTab()
 	b.open("triggers")
 	b.see("tbody tr:last-child", "payment-triage")
 	b.click("tbody tr:last-child button", "Pause")

@@ -10,8 +10,8 @@ import (
 )
 
 func TestAChatKeepsWhatIsBeingTyped(t *testing.T) {
-	r := newRig(t, "")
-	b := newTab(t, r.url, "404")
+	r := newRig(t)
+	b := r.newTab("404")
 	b.open("sessions/support")
 	b.click(".empty button", "New chat")
 	b.focused(".composer textarea")
@@ -31,8 +31,8 @@ func TestAChatKeepsWhatIsBeingTyped(t *testing.T) {
 }
 
 func TestACompactionIsShown(t *testing.T) {
-	r := newRig(t, "")
-	b := newTab(t, r.url)
+	r := newRig(t)
+	b := r.newTab()
 	r.runOn("policy", "long", askPolicy, events.TypeRunEnded)
 	b.open("runs/" + r.runOn("policy", "long", askSizes, events.TypeRunEnded))
 	b.click(".notice summary", "The context was compacted")
@@ -44,8 +44,8 @@ func TestACompactionIsShown(t *testing.T) {
 }
 
 func TestMarkupStaysText(t *testing.T) {
-	r := newRig(t, "")
-	b := newTab(t, r.url)
+	r := newRig(t)
+	b := r.newTab()
 	run := r.run(markup, markup, events.TypeRunEnded)
 	b.open("runs")
 	b.seeAsText(".row-link")

@@ -57,6 +57,12 @@ const (
 	// askHelper has a sub-agent follow askEmail, and another askHidden.
 	askHelper = "Have someone send the invoice, and the money."
 	askHidden = "Refund the order with the odd number."
+	// askTwoRefunds makes a small refund, and a large one as soon as that is done.
+	askTwoRefunds = "Refund the socks, then the rest."
+	// askBothRefunds makes those two at once.
+	askBothRefunds = "Refund the socks along with the rest."
+	// askUnmetered is answered with no usage.
+	askUnmetered = "Is advice free?"
 
 	// summary answers whatever has no script.
 	summary = "The customer's tent arrived torn, which is refunded in full with no return."
@@ -81,16 +87,18 @@ var scripts = map[string][]events.LLMResponse{
 			"refund", `{"id":"4821","amount":189,"note":"Tent torn on arrival.\nNo return needed."}`),
 		answer("", "I've refunded $189.00 to your card, and it should arrive within five days. You don't need to send the tent back."),
 	},
-	askPolicy: {answer("", "", "search_docs", `{"id":"damaged on arrival"}`), answer("", "Yes. Goods damaged on arrival are refunded in full within 30 days, with no return.")},
-	askParcel: {answer("", "", "track_parcel", `{"id":"4977"}`), answer("", "The carrier says: {{result}}")},
-	askEmail:  {answer("", "", "send_email", `{"id":"5107"}`), answer("", "I can't tell whether the invoice went out. Please check your inbox, and tell me if it isn't there.")},
-	askSizes:  {answer("", "By about half a size. If you wear thick socks, go one size up.")},
-	askFlaky:  {answer("", "", "lookup_order", `{"id":"5230"}`), answer("", "The address is changed.")},
-	askSlowly: {answer("", "They are light, and they last.")},
-	askMany:   {answer("", "", slices.Repeat([]string{"agent__policy", `{"task":"` + askSlowly + `"}`}, 8)...), answer("", "All agree.")},
-	askHelper: {answer("", "", "agent__policy", `{"task":"`+askEmail+`"}`), answer("", "", "agent__policy", `{"task":"`+askHidden+`"}`), answer("", "Done.")},
-	askHidden: {answer("", "", "refund", `{"id":"12\u202e43\u200b\u001b","amount":99,"account":9007199254740993}`), answer("", "{{result}}")},
-	markup:    {answer(markup, markup, "track_parcel", `{"id":"`+markup+`"}`), answer("", "{{result}}")},
+	askPolicy:      {answer("", "", "search_docs", `{"id":"damaged on arrival"}`), answer("", "Yes. Goods damaged on arrival are refunded in full within 30 days, with no return.")},
+	askParcel:      {answer("", "", "track_parcel", `{"id":"4977"}`), answer("", "The carrier says: {{result}}")},
+	askEmail:       {answer("", "", "send_email", `{"id":"5107"}`), answer("", "I can't tell whether the invoice went out. Please check your inbox, and tell me if it isn't there.")},
+	askSizes:       {answer("", "By about half a size. If you wear thick socks, go one size up.")},
+	askFlaky:       {answer("", "", "lookup_order", `{"id":"5230"}`), answer("", "The address is changed.")},
+	askSlowly:      {answer("", "They are light, and they last.")},
+	askMany:        {answer("", "", slices.Repeat([]string{"agent__policy", `{"task":"` + askSlowly + `"}`}, 8)...), answer("", "All agree.")},
+	askHelper:      {answer("", "", "agent__policy", `{"task":"`+askEmail+`"}`), answer("", "", "agent__policy", `{"task":"`+askHidden+`"}`), answer("", "Done.")},
+	askHidden:      {answer("", "", "refund", `{"id":"12\u202e43\u200b\u001b","amount":99,"account":9007199254740993}`), answer("", "{{result}}")},
+	askTwoRefunds:  {answer("", "", "refund", `{"id":"1","amount":60}`), answer("", "", "refund", `{"id":"2","amount":9000}`), answer("", "Both are paid.")},
+	askBothRefunds: {answer("", "", "refund", `{"id":"1","amount":60}`, "refund", `{"id":"2","amount":9000}`), answer("", "Both are paid.")},
+	markup:         {answer(markup, markup, "track_parcel", `{"id":"`+markup+`"}`), answer("", "{{result}}")},
 }
 
 // generate follows the script of the latest prompt.
@@ -114,6 +122,9 @@ func (r *rig) generate(ctx context.Context, req providers.Request) (events.LLMRe
 	response.ToolCalls = slices.Clone(response.ToolCalls)
 	response.Usage = events.Usage{Input: 1400 + size, Output: 40 + len(response.Reasoning+response.Text)}
 	r.dawdle(6 * response.Usage.Output)
+	if prompt == askUnmetered {
+		response.Usage = events.Usage{}
+	}
 	if first, second, ok := strings.Cut(response.Text, " and "); ok && prompt == askSlowly && req.OnDelta != nil {
 		req.OnDelta(providers.Delta{Text: first})
 		select {

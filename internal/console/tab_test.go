@@ -13,7 +13,6 @@ import (
 	"testing"
 	"time"
 
-	"github.com/chromedp/cdproto/input"
 	"github.com/chromedp/chromedp"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -68,6 +67,16 @@ func newTab(t *testing.T, base string, failures ...string) *tab {
 	browser.once.Do(func() { startBrowser(path) })
 	require.NoError(t, browser.err)
 	ctx, closeTab := chromedp.NewContext(browser.ctx, chromedp.WithNewBrowserContext())
+	return attach(ctx, t, closeTab, base, failures)
+}
+
+// sibling opens another window that shares this one's storage.
+func (b *tab) sibling(failures ...string) *tab {
+	ctx, closeTab := chromedp.NewContext(b.ctx)
+	return attach(ctx, b.t, closeTab, b.base, failures)
+}
+
+func attach(ctx context.Context, t *testing.T, closeTab func(), base string, failures []string) *tab {
 	messages, read := chromedp.Console(ctx), make(chan struct{})
 	go func() {
 		defer close(read)
@@ -103,7 +112,9 @@ func script(format string, texts ...string) string {
 
 func eval[T any](b *tab, expression string) T {
 	b.t.Helper()
-	value, err := chromedp.Run(b.ctx, chromedp.Evaluate[T](expression, chromedp.EvalAwaitPromise))
+	ctx, cancel := context.WithTimeout(b.ctx, keeltest.Patience)
+	defer cancel()
+	value, err := chromedp.Run(ctx, chromedp.Evaluate[T](expression, chromedp.EvalAwaitPromise))
 	require.NoError(b.t, err, expression)
 	return value
 }
@@ -112,6 +123,13 @@ func eval[T any](b *tab, expression string) T {
 func (b *tab) open(place string) {
 	b.t.Helper()
 	b.do(chromedp.Navigate("about:blank"), chromedp.Navigate(b.base+"/#/"+place))
+}
+
+// signIn opens a one-time link, and waits for the console.
+func (b *tab) signIn(code string) {
+	b.t.Helper()
+	b.do(chromedp.Navigate(b.base + "/#code=" + code))
+	b.see(".empty, table", "")
 }
 
 func (b *tab) until(condition string) {
@@ -143,37 +161,6 @@ func (b *tab) text(selector string) string {
 	b.t.Helper()
 	b.see(selector, "")
 	return eval[string](b, element(selector, "")+".textContent")
-}
-
-// click uses the mouse, once the element has stopped moving and nothing covers it.
-func (b *tab) click(selector, text string) {
-	b.t.Helper()
-	var at []float64
-	b.see(selector, text)
-	keeltest.Eventually(b.t, "a clear click on "+selector, func() bool {
-		at = eval[[]float64](b, `(async (e) => {
-			e.scrollIntoView({block: "nearest"});
-			const {x, y, width, height} = e.getBoundingClientRect();
-			await new Promise(requestAnimationFrame);
-			await new Promise(requestAnimationFrame);
-			const middle = [x + width / 2, y + height / 2];
-			return e.contains(document.elementFromPoint(...middle)) ? middle : [];
-		})(`+element(selector, text)+`)`)
-		return len(at) == 2
-	})
-	b.do(chromedp.MouseClickXY(at[0], at[1]))
-}
-
-// press sends keys to whatever has the focus. A last "\r" is Enter.
-func (b *tab) press(keys string) {
-	b.t.Helper()
-	keys, enter := strings.CutSuffix(keys, "\r")
-	b.do(chromedp.KeyEvent(keys))
-	if enter {
-		// KeyEvent would type the line break even if the page prevents it, which a keyboard does not.
-		_, err := chromedp.Call(b.ctx, input.DispatchKeyEvent, input.DispatchKeyEventParams{Type: "keyDown", Key: "Enter", Text: "\r", WindowsVirtualKeyCode: 13})
-		require.NoError(b.t, err)
-	}
 }
 
 func (b *tab) focused(selector string) {

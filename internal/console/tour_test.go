@@ -40,8 +40,8 @@ func (b *tab) look(name string) {
 }
 
 func TestEveryPageFitsEveryScreen(t *testing.T) {
-	r := newRig(t, "")
-	b := newTab(t, r.url, "404")
+	r := newRig(t)
+	b := r.newTab("404")
 	visit := func(name, place, selector, text string) {
 		t.Helper()
 		eval[any](b, script("location.hash = %s", "#/"+place))

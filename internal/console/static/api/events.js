@@ -2,11 +2,11 @@
 
 /** @import {Message, Origin} from "./keel.js" */
 
-/** @typedef {{input: number, output: number, cached: number, dollars?: number}} Usage */
+/** @typedef {{input: number, output: number, cached: number, dollars?: number, estimated?: boolean}} Usage */
 /** @typedef {{source: string, message: string}} Failure */
 /** @typedef {{name?: string, media_type?: string, data: string}} Attachment */
 /** @typedef {{call_id: string, name: string, arguments: unknown, raw_arguments?: string}} ToolCall */
-/** @typedef {{call_id: string, name: string, arguments: unknown, reason?: string, expires?: string}} ApprovalRequest */
+/** @typedef {{call_id: string, name: string, arguments: unknown, reason?: string, warnings?: string[], expires?: string}} ApprovalRequest */
 /** @typedef {{call_id: string, approved: boolean, by: string, reason: string}} Verdict */
 /** @typedef {{call_id: string, status: string, output: string, attachments?: Attachment[], usage?: Usage}} ToolResult */
 /** @typedef {{status: string, output: string, result?: unknown, usage: Usage, error?: Failure, spent?: string}} Ending */

@@ -18,26 +18,53 @@ export class Problem extends Error {
   }
 }
 
+// Storage belongs to a host and port, under which a proxy may serve several runtimes.
+const tokenKey = `keel-token ${new URL(".", location.href).pathname}`;
+
+/** All the tabs of a browser share the token. It is no cookie, which would go to every port of the host. */
 export const token = {
-  get: () => sessionStorage.getItem("keel-token") ?? "",
-  set: (/** @type {string} */ value) => sessionStorage.setItem("keel-token", value),
+  get: () => localStorage.getItem(tokenKey) ?? "",
+  set: (/** @type {string} */ value) => localStorage.setItem(tokenKey, value),
+  remove: () => localStorage.removeItem(tokenKey),
 };
 
+/** @typedef {Omit<RequestInit, "headers"> & {headers?: Record<string, string>}} Init */
+
 /**
+ * Makes a request with the token.
  * @param {string} path Below v1/.
- * @param {RequestInit & {headers?: Record<string, string>}} init
+ * @param {Init} init
  */
 export async function send(path, init) {
-  const headers = new Headers(init.headers);
-  if (token.get()) headers.set("Authorization", `Bearer ${token.get()}`);
-  const response = await fetch(`v1/${path}`, { ...init, headers, cache: "no-store" }).catch((error) => {
+  const bearer = token.get();
+  const response = await reach(path, { ...init, headers: { ...init.headers, ...(bearer && { Authorization: `Bearer ${bearer}` }) } });
+  // An answer from before a sign-in or a sign-out says nothing of the present token.
+  if (bearer === token.get()) server.locked = response.status === 401;
+  return accepted(response);
+}
+
+/**
+ * Makes a request as it is given, and returns any answer of Keel's.
+ * @param {string} path Below v1/.
+ * @param {Init} init
+ */
+export async function reach(path, init) {
+  const response = await fetch(`v1/${path}`, { ...init, cache: "no-store" }).catch((error) => {
     if (error.name === "AbortError") throw error;
   });
   // A proxy answers 502 or 504 for a server that is gone.
   const gone = !response || response.status === 502 || response.status === 504;
-  Object.assign(server, { gone, locked: gone ? server.locked : response.status === 401 });
+  server.gone = gone;
   redraw();
   if (gone) throw new Problem(0, "Keel does not answer.");
+  return response;
+}
+
+/**
+ * Throws a refusal as a Problem.
+ * @param {Response} response
+ */
+export async function accepted(response) {
   if (response.ok) return response;
   const problem = await response.json().catch(() => ({}));
   throw new Problem(response.status, problem.detail ?? `The server answered ${response.status}.`);
@@ -46,15 +73,26 @@ export async function send(path, init) {
 const patience = 20_000;
 
 /**
+ * @param {"GET" | "POST" | "DELETE"} method
+ * @param {object} [body]
+ * @param {Record<string, string>} [headers]
+ * @returns {Init}
+ */
+export function jsonRequest(method, body, headers) {
+  const type = body && { "Content-Type": "application/json" };
+  return { method, body: body && JSON.stringify(body), headers: { ...headers, ...type }, signal: AbortSignal.timeout(patience) };
+}
+
+/**
  * @template T The type that openapi.yaml gives the answer.
  * @param {"GET" | "POST" | "DELETE"} method
  * @param {string} path
  * @param {object} [body]
+ * @param {Record<string, string>} [headers]
  * @returns {Promise<T>}
  */
-export async function call(method, path, body) {
-  const content = body && { body: JSON.stringify(body), headers: { "Content-Type": "application/json" } };
-  const response = await send(path, { method, signal: AbortSignal.timeout(patience), ...content });
+export async function call(method, path, body, headers) {
+  const response = await send(path, jsonRequest(method, body, headers));
   return /** @type {T} */ (parse((await response.text()) || "null"));
 }
 

@@ -2,6 +2,7 @@
 
 import { queryString } from "../lib/router.js";
 import { call } from "./http.js";
+import { start } from "./start.js";
 
 /** @import {Query} from "../lib/router.js" */
 /** @import {ApprovalRequest, Attachment, Failure, ToolCall, Usage} from "./events.js" */
@@ -21,7 +22,7 @@ import { call } from "./http.js";
  */
 /** @typedef {{name: string, description?: string, parameters: unknown}} Tool */
 /** @typedef {{model: string, system: string[], messages: Message[], tools: Tool[]}} ModelRequest */
-/** @typedef {{at: number, model?: string, system?: string, results?: Record<string, string>}} Fork */
+/** @typedef {{at: number, model?: string, system?: string, results?: Record<string, string>, live?: boolean}} Fork */
 /** @typedef {{agent: string, session: string, turn_count: number, active_run?: string, updated?: string}} SessionInfo */
 /** @typedef {{turns: {run: string}[], messages: Message[], active_run?: string, state?: unknown}} Session */
 /**
@@ -41,8 +42,8 @@ const sessionPath = (agent, name) => `agents/${segment(agent)}/sessions/-${query
 export const keel = {
   /** @type {() => Promise<{agents: Agent[]}>} */
   agents: () => call("GET", "agents"),
-  /** @type {(agent: string, prompt: {text: string, id: string, session?: string}) => Promise<Ref>} */
-  prompt: (agent, prompt) => call("POST", `agents/${segment(agent)}/runs`, prompt),
+  /** @type {(agent: string, session: string, text: string) => Promise<Ref>} */
+  prompt: (agent, session, text) => start(`agents/${segment(agent)}/runs`, { text, session: session || undefined }),
 
   /** @type {(filter: Query) => Promise<{runs: Run[], next?: string}>} */
   runs: (filter) => call("GET", `runs${queryString(filter)}`),
@@ -53,9 +54,9 @@ export const keel = {
   /** @type {(run: string, verb: "cancel" | "approve" | "deny", body?: {call_id: string, reason: string}) => Promise<void>} */
   control: (run, verb, body) => call("POST", `runs/${segment(run)}/${verb}`, { by: "console", ...body }),
   /** @type {(run: string) => Promise<Ref>} */
-  retry: (run) => call("POST", `runs/${segment(run)}/retry`),
+  retry: (run) => start(`runs/${segment(run)}/retry`),
   /** @type {(run: string, fork: Fork) => Promise<Ref>} */
-  fork: (run, fork) => call("POST", `runs/${segment(run)}/fork`, fork),
+  fork: (run, fork) => start(`runs/${segment(run)}/fork`, fork),
   /** @type {(page: Query) => Promise<ApprovalPage>} */
   approvals: (page) => call("GET", `approvals${queryString(page)}`),
 

@@ -39,14 +39,20 @@ export function plural(n, noun) {
 }
 
 /** @param {Usage} usage */
-export function tokens({ input, output, cached }) {
-  return `${count(input)} in${cached ? ` (${count(cached)} cached)` : ""} · ${count(output)} out`;
+export function tokens({ input, output, cached, estimated }) {
+  return `${count(input)} in${cached ? ` (${count(cached)} cached)` : ""} · ${count(output)} out${estimated ? " (estimated)" : ""}`;
+}
+
+/** @param {Usage} usage */
+export function totalTokens({ input, output, estimated }) {
+  return `${estimated ? "~" : ""}${count(input + output)}`;
 }
 
 /** @param {Usage} usage It has no dollars where the price is not known. */
-export function cost({ dollars }) {
+export function cost({ dollars, estimated }) {
   if (!dollars) return "–";
-  return dollars < 0.0001 ? "<$0.0001" : `$${dollars.toFixed(dollars < 1 ? 4 : 2)}`;
+  const amount = dollars < 0.0001 ? "<$0.0001" : `$${dollars.toFixed(dollars < 1 ? 4 : 2)}`;
+  return `${estimated ? "~" : ""}${amount}`;
 }
 
 /**

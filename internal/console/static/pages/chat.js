@@ -14,7 +14,7 @@ import { dialog } from "../ui/dialog.js";
 import { icon } from "../ui/icons.js";
 import { conversation, userMessage } from "../ui/messages.js";
 import { empty, heading, loaded, notice, runLink } from "../ui/parts.js";
-import { promptBox, prompter } from "../ui/prompt.js";
+import { promptBox } from "../ui/prompt.js";
 import { code } from "../ui/text.js";
 
 /** @import {Run, Session} from "../api/keel.js" */
@@ -42,9 +42,9 @@ async function read(agent, session, last) {
 
 export const chatPage = component("div.chat", (/** @type {{agent: string, session: string, query: URLSearchParams}} */ { agent, session }, signal) => {
   const chat = poll((/** @type {Chat | undefined} */ last) => read(agent, session, last), signal);
-  const [action, prompt] = [new Action(), prompter()];
+  const action = new Action();
   const onsubmit = action.submit(async (field, form) => {
-    await prompt(agent, session, field("text"));
+    await keel.prompt(agent, session, field("text"));
     // What was typed while the prompt was on its way stays.
     const box = /** @type {HTMLTextAreaElement} */ (form.elements.namedItem("text"));
     if (box.value.startsWith(field("text"))) box.value = box.value.slice(field("text").length);
@@ -88,8 +88,8 @@ export const chatPage = component("div.chat", (/** @type {{agent: string, sessio
         "form.composer",
         { onsubmit },
         promptBox({ rows: 1, placeholder: `Message ${agent}`, "aria-label": "Prompt", "data-search": true }),
-        active && h("button.danger", { type: "button", onclick: () => action.run(() => keel.control(active, "cancel")) }, icon("stop"), "Stop"),
-        h("button.primary", { "aria-busy": String(action.busy) }, "Send"),
+        active && action.button("button.danger", { acts: ["cancel", active], request: () => keel.control(active, "cancel") }, icon("stop"), "Stop"),
+        action.button("button.primary", { acts: ["prompt", agent, session] }, "Send"),
       ),
       query.get("dialog") === "state" && dialog("Session state", "medium", code(pretty(state))),
     ];

@@ -91,12 +91,11 @@ function told(run, story, call) {
  * @param {Action} action
  */
 function controls({ run, origin, parent_run: parent, ended }, story, action) {
-  const busy = { "aria-busy": String(action.busy) };
-  const cancel = () => action.run(() => keel.control(run, "cancel"));
-  const retry = () => action.run(async () => go(["runs", (await keel.retry(run)).run]));
+  const cancel = () => keel.control(run, "cancel");
+  const retry = async () => go(["runs", (await keel.retry(run)).run]);
   return [
     origin && h("a.button", { href: href(["runs", run, "compare"]) }, icon("compare"), "Compare"),
-    !story.ending && !ended && h("button.danger", { onclick: cancel, disabled: story.cancelling, ...busy }, icon("stop"), "Cancel"),
-    story.ending && story.status !== "completed" && !parent && h("button", { onclick: retry, ...busy }, icon("retry"), "Retry"),
+    !story.ending && !ended && action.button("button.danger", { acts: ["cancel", run], request: cancel, disabled: story.cancelling }, icon("stop"), "Cancel"),
+    story.ending && story.status !== "completed" && !parent && action.button("button", { acts: ["retry", run], request: retry }, icon("retry"), "Retry"),
   ];
 }

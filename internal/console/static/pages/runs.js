@@ -1,7 +1,7 @@
 import { keel } from "../api/keel.js";
 import { poll } from "../api/poll.js";
 import { component, h } from "../lib/dom.js";
-import { cost, count, duration, line } from "../lib/format.js";
+import { cost, duration, line, totalTokens } from "../lib/format.js";
 import { href, queryString, refine } from "../lib/router.js";
 import { choice, pager, search } from "../ui/filters.js";
 import { icon } from "../ui/icons.js";
@@ -64,9 +64,10 @@ function row(run) {
     error && h("div.why", {}, line(error.message)),
   ];
   const took = run.status !== "queued" && duration((run.ended ? Date.parse(run.ended) : Date.now()) - Date.parse(run.time));
+  const figure = (/** @type {string} */ text) => h("span", { title: usage.estimated && "Estimated: the provider reported no usage" }, text);
   return {
     key: run.run,
-    cells: [badge(run.status), prompt, run.agent, sessionLink(run), String(run.steps), count(usage.input + usage.output), cost(usage), took, when(run.time)],
+    cells: [badge(run.status), prompt, run.agent, sessionLink(run), String(run.steps), figure(totalTokens(usage)), figure(cost(usage)), took, when(run.time)],
   };
 }
 

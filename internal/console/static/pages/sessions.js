@@ -2,11 +2,11 @@ import { keel } from "../api/keel.js";
 import { poll } from "../api/poll.js";
 import { component, h } from "../lib/dom.js";
 import { count } from "../lib/format.js";
+import { randomName } from "../lib/random.js";
 import { go, href } from "../lib/router.js";
 import { pager } from "../ui/filters.js";
 import { icon } from "../ui/icons.js";
 import { empty, heading, loaded, runLink, table, when } from "../ui/parts.js";
-import { randomName } from "../ui/prompt.js";
 
 /** @import {SessionInfo} from "../api/keel.js" */
 

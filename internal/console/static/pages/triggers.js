@@ -38,7 +38,7 @@ function row(trigger, action) {
     h("div.muted", {}, h("span.mono", {}, trigger.subject ?? trigger.cron), next && !paused && [" · next ", when(next)]),
     trouble && h("div.why", { title: trouble }, line(trouble)),
   ];
-  const toggle = () => action.run(() => keel.setTrigger(id, paused ? "resume" : "pause"));
+  const verb = paused ? "resume" : "pause";
   return {
     key: id,
     cells: [
@@ -46,7 +46,7 @@ function row(trigger, action) {
       about,
       trigger.agent,
       ...[trigger.lag, trigger.fired, trigger.filtered, trigger.errors].map(count),
-      h("button", { onclick: toggle }, paused ? "Resume" : "Pause"),
+      action.button("button", { acts: [verb, id], request: () => keel.setTrigger(id, verb) }, paused ? "Resume" : "Pause"),
     ],
   };
 }

@@ -16,7 +16,7 @@ export const forkDialog = component("div.contents", (/** @type {{run: string, st
   const edited = new Map();
   const onsubmit = action.submit(async (field) => {
     const changes = { model: field("model").trim() || undefined, system: field("system") || undefined, results: Object.fromEntries(edited) };
-    go(["runs", (await keel.fork(run, { at: step, ...changes })).run, "compare"]);
+    go(["runs", (await keel.fork(run, { at: step, ...changes, live: field("live") !== "" || undefined })).run, "compare"]);
   });
   const result = (/** @type {Call} */ { call_id: id, name, result }) => {
     const oninput = (/** @type {Event} */ event) => edited.set(id, /** @type {HTMLTextAreaElement} */ (event.target).value);
@@ -34,9 +34,15 @@ export const forkDialog = component("div.contents", (/** @type {{run: string, st
         field("Model", h("input", { name: "model", placeholder: story.steps[step - 1]?.model, autocomplete: "off", autofocus: true })),
         field("System prompt", h("textarea", { name: "system", rows: 3, placeholder: "As in the original" })),
         story.steps[step - 2]?.calls.map(result),
-        notice("info", "The fork calls real tools from this step on."),
+        notice("info", "The fork calls real tools from this step on. A call that is not idempotent waits for approval, which says whether the original made it."),
+        h(
+          "label.check",
+          { "data-acts": "live" },
+          h("input", { type: "checkbox", name: "live" }),
+          h("span", {}, h("b", {}, "Live. "), "Make those calls without that approval, even if the original made them already."),
+        ),
         action.view(),
-        h("div.actions", {}, h("button.primary", { "aria-busy": String(action.busy) }, icon("fork"), "Fork")),
+        h("div.actions", {}, action.button("button.primary", { acts: ["fork", run, String(step)] }, icon("fork"), "Fork")),
       ),
     );
 });

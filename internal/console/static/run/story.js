@@ -200,5 +200,8 @@ function noteOf({ type, data }) {
  * @returns {Usage}
  */
 function sum(a, b) {
-  return { input: a.input + b.input, output: a.output + b.output, cached: a.cached + b.cached, dollars: (a.dollars ?? 0) + (b.dollars ?? 0) };
+  return {
+    input: a.input + b.input, output: a.output + b.output, cached: a.cached + b.cached,
+    dollars: (a.dollars ?? 0) + (b.dollars ?? 0), estimated: a.estimated || b.estimated,
+  };
 }

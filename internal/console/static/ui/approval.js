@@ -2,7 +2,7 @@ import { keel } from "../api/keel.js";
 import { component, h } from "../lib/dom.js";
 import { Action } from "./action.js";
 import { icon } from "./icons.js";
-import { badge, when } from "./parts.js";
+import { badge, notice, when } from "./parts.js";
 import { argumentList, spelled } from "./text.js";
 
 /** @import {ApprovalRequest} from "../api/events.js" */
@@ -22,13 +22,13 @@ export const approvalCard = component("div.approval", (/** @type {Asked} */ { ru
 
   return ({ context, gone }) => {
     const outcome = verdict || (gone ? "no longer waiting" : "");
-    const expiry = request.expires && h("span", { class: outcome && "unseen" }, "Unless someone answers, it is denied ", when(request.expires), ".");
     return h(
       "form",
       { onsubmit: answer, class: outcome && "answered", tabindex: -1, "data-item": true },
       h("header", {}, icon("approvals"), h("h3", {}, h("span.mono", {}, spelled(request.name)), " needs approval"), h("span.context", {}, context)),
       argumentList(request),
-      (request.reason || request.expires) && h("p.muted", {}, request.reason && ["Asked because ", h("code", {}, request.reason), ". "], expiry),
+      reason(request),
+      request.expires && h("p.muted", { class: outcome && "unseen" }, "Unless someone answers, it is denied ", when(request.expires), "."),
       action.view(),
       outcome
         ? h("footer", { role: "status" }, badge(outcome))
@@ -38,9 +38,19 @@ export const approvalCard = component("div.approval", (/** @type {Asked} */ { ru
             // Enter in a field presses the form's first button, and neither answer should be given by accident.
             h("button", { disabled: true, hidden: true }),
             h("input", { name: "reason", placeholder: "Reason (optional)", "aria-label": "Reason", autocomplete: "off" }),
-            h("button", { name: "verb", value: "deny", "aria-busy": String(action.busy) }, icon("close"), "Deny"),
-            h("button.primary", { name: "verb", value: "approve", "aria-busy": String(action.busy) }, icon("check"), "Approve"),
+            action.button("button", { acts: ["deny", run, request.call_id], name: "verb", value: "deny" }, icon("close"), "Deny"),
+            action.button("button.primary", { acts: ["approve", run, request.call_id], name: "verb", value: "approve" }, icon("check"), "Approve"),
           ),
     );
   };
 });
+
+/**
+ * It stands out if Keel itself asks, whatever the agent's rules say.
+ * @param {ApprovalRequest} request
+ */
+function reason({ reason, warnings }) {
+  if (!reason) return false;
+  const text = h("p.prose.reason", {}, h("b", {}, "Why it waits: "), spelled(reason));
+  return warnings?.length ? notice("warn", text) : text;
+}

@@ -21,18 +21,25 @@ const shortcuts = [
 ];
 
 let previous = "";
+/** The key of the last shortcut, until another press begins. */
+let used = "";
 
 /** @param {KeyboardEvent} event */
 export function onKey(event) {
+  // Held down, a shortcut would act again and again, or be typed into the field that it opened.
+  if (event.repeat && event.key === used && !["j", "k"].includes(previous)) return event.preventDefault();
+  used = "";
   if (event.ctrlKey || event.metaKey || event.altKey || document.querySelector("dialog[open]")) return;
   if (event.target instanceof HTMLElement && event.target.matches("input, textarea, select")) {
     if (event.key === "Escape") event.target.blur();
     return;
   }
+  if (event.repeat && previous === "g") return;
   const pressed = previous === "g" ? `g ${event.key}` : event.key;
   previous = pressed;
   const act = shortcuts.find(([keys]) => keys === pressed)?.[2];
   if (!act) return;
+  used = event.key;
   event.preventDefault();
   act();
 }

@@ -10,22 +10,6 @@ import { field, loaded } from "./parts.js";
 
 /** @import {Props} from "../lib/dom.js" */
 
-export function randomName() {
-  return [...crypto.getRandomValues(new Uint8Array(8))].map((byte) => byte.toString(16).padStart(2, "0")).join("");
-}
-
-/** Returns a way to prompt in which sending the same again, after an answer was lost, starts no second run. */
-export function prompter() {
-  let unsure = { text: "", id: "" };
-  /** @type {(agent: string, session: string, text: string) => ReturnType<typeof keel.prompt>} */
-  return async (agent, session, text) => {
-    if (unsure.text !== text || !unsure.id) unsure = { text, id: randomName() };
-    const ref = await keel.prompt(agent, { ...unsure, session: session || undefined });
-    unsure = { text: "", id: "" };
-    return ref;
-  };
-}
-
 /**
  * Enter sends, and Shift+Enter breaks the line.
  * @param {Props} props
@@ -35,15 +19,16 @@ export function promptBox(props) {
     if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
     event.preventDefault();
     const box = /** @type {HTMLTextAreaElement} */ (event.target);
-    if (box.value.trim()) box.form?.requestSubmit();
+    const send = box.form?.querySelector("button:not([type=button])");
+    if (box.value.trim() && send instanceof HTMLElement) send.click();
   };
   return h("textarea", { name: "text", required: true, dir: "auto", mounted: (element) => element.focus(), ...props, onkeydown });
 }
 
 export const promptDialog = component("div.contents", (/** @type {void} */ _, signal) => {
   const agents = poll(keel.agents, signal);
-  const [action, prompt] = [new Action(), prompter()];
-  const onsubmit = action.submit(async (field) => go(["runs", (await prompt(field("agent"), field("session"), field("text"))).run]));
+  const action = new Action();
+  const onsubmit = action.submit(async (field) => go(["runs", (await keel.prompt(field("agent"), field("session"), field("text"))).run]));
 
   return () =>
     dialog("New run", "medium", loaded(agents, ({ agents }) =>
@@ -58,7 +43,8 @@ export const promptDialog = component("div.contents", (/** @type {void} */ _, si
         ),
         field("Prompt", promptBox({ rows: 5 })),
         action.view(),
-        h("div.actions", {}, h("button.primary", { "aria-busy": String(action.busy) }, "Send")),
+        // If the chosen agent goes, the browser chooses another.
+        h("div.actions", {}, action.button("button.primary", { acts: ["prompt", ...agents.map(({ name }) => name)] }, "Send")),
       ),
     ));
 });

@@ -1,8 +1,9 @@
 // The frame around every page, and the choice of page.
 
-import { server } from "../api/http.js";
+import { server, token } from "../api/http.js";
 import { keel } from "../api/keel.js";
 import { poll } from "../api/poll.js";
+import { signOut } from "../api/signin.js";
 import { component, h } from "../lib/dom.js";
 import { href, refine, route } from "../lib/router.js";
 import { approvalsPage } from "../pages/approvals.js";
@@ -13,6 +14,7 @@ import { runsPage } from "../pages/runs.js";
 import { sessionsPage } from "../pages/sessions.js";
 import { skillPage, skillsPage } from "../pages/skills.js";
 import { triggersPage } from "../pages/triggers.js";
+import { Action } from "./action.js";
 import { icon } from "./icons.js";
 import { keysDialog } from "./keys.js";
 import { empty } from "./parts.js";
@@ -32,9 +34,13 @@ const capital = (word) => word.charAt(0).toUpperCase() + word.slice(1);
 export const shell = component("div.contents", (/** @type {void} */ _, signal) => {
   // Every page shows how many wait, so this poll is also what notices a server that is gone.
   const approvals = poll(() => keel.approvals({}), signal);
+  const action = new Action();
 
   return () => {
-    if (server.locked) return unlock("", undefined);
+    if (server.locked) {
+      document.title = "Sign in · Keel";
+      return unlock("", undefined);
+    }
     const place = route();
     const [section = "runs", ...rest] = place.path;
     const waiting = `${approvals.value?.approvals.length || ""}${approvals.value?.next ? "+" : ""}`;
@@ -43,7 +49,7 @@ export const shell = component("div.contents", (/** @type {void} */ _, signal) =
     return h(
       "div.shell",
       {},
-      navigation(section, waiting),
+      navigation(section, waiting, action),
       h(
         "div.content",
         {},
@@ -60,8 +66,9 @@ export const shell = component("div.contents", (/** @type {void} */ _, signal) =
 /**
  * @param {string} current
  * @param {string} waiting How many, or "" for none.
+ * @param {Action} action
  */
-function navigation(current, waiting) {
+function navigation(current, waiting, action) {
   const link = (/** @type {typeof sections[number]} */ name) =>
     h(
       "a",
@@ -81,6 +88,7 @@ function navigation(current, waiting) {
       h("span.pulse", { class: server.gone && "off" }, h("span.label", {}, server.gone ? "Offline" : "Live")),
       h("button.quiet.wide-only", { title: "Keyboard shortcuts", onclick: () => refine({ dialog: "keys" }) }, icon("keys")),
       h("button.quiet", { title: "Light or dark", onclick: switchTheme }, icon("theme")),
+      token.get() !== "" && action.button("button.quiet", { acts: ["sign out"], request: signOut, title: "Sign out" }, icon("leave")),
     ),
   );
 }

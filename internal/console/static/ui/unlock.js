@@ -1,10 +1,12 @@
 import { token } from "../api/http.js";
 import { keel } from "../api/keel.js";
+import { link } from "../api/signin.js";
 import { component, h } from "../lib/dom.js";
 import { Action } from "./action.js";
-import { field } from "./parts.js";
+import { field, notice } from "./parts.js";
+import { code } from "./text.js";
 
-/** Asks for the token of a runtime that has one. */
+/** Tells how to sign in, and takes a token from those who have no kctl. */
 export const unlock = component("main.unlock", (/** @type {void} */ _) => {
   const action = new Action();
   const onsubmit = action.submit((field) => {
@@ -18,10 +20,13 @@ export const unlock = component("main.unlock", (/** @type {void} */ _) => {
       "form.card.stack",
       { onsubmit },
       h("img", { src: "icon.svg", alt: "", width: 40, height: 40 }),
-      h("h1", {}, "This Keel needs a token"),
-      h("p.muted", {}, "It is the runtime's ", h("code", {}, "--http-token"), ". This tab keeps it until you close it."),
-      field("Token", h("input", { name: "token", type: "password", required: true, autocomplete: "current-password", mounted: (element) => element.focus() })),
+      h("h1", {}, "Sign in to Keel"),
+      link.failure !== "" && notice("bad", link.failure),
+      h("p", {}, "Run this in a terminal, and open the link that it prints:"),
+      code("kctl console"),
+      h("p.muted", {}, "This browser then stays signed in until you sign out."),
+      field("Or give the runtime's HTTP token", h("input", { name: "token", type: "password", required: true, autocomplete: "current-password", mounted: (element) => element.focus() })),
       action.view(),
-      h("button.primary", {}, "Open the console"),
+      action.button("button.primary", { acts: ["sign in"] }, "Sign in"),
     );
 });
