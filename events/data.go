@@ -149,6 +149,8 @@ type Failure struct {
 	RetryAfter time.Duration `json:"retry_after,omitempty"`
 	// Request is the hash of what was sent.
 	Request string `json:"request,omitempty"`
+	// Usage is what the call had consumed when it failed.
+	Usage Usage `json:"usage,omitzero"`
 	// RetryAt is when that model may be called again. If it is zero, this step
 	// does not call the model again.
 	RetryAt time.Time `json:"retry_at,omitzero"`

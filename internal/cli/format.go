@@ -64,7 +64,15 @@ func Tokens(u events.Usage) string {
 	if u.Cached > 0 {
 		s += fmt.Sprintf(" (%d cached)", u.Cached)
 	}
-	return strings.TrimSuffix(fmt.Sprintf("%s, %d out, %s", s, u.Output, Dollars(u.Dollars)), ", ")
+	return strings.TrimSuffix(fmt.Sprintf("%s, %d out, %s", s, u.Output, Dollars(u.Dollars)), ", ") + EstimateMark(u)
+}
+
+// EstimateMark follows figures of which some are estimates, and is "" for any others.
+func EstimateMark(u events.Usage) string {
+	if u.Estimated {
+		return " (estimated)"
+	}
+	return ""
 }
 
 // ServerLine says how an MCP server stands.

@@ -81,7 +81,7 @@ func (w *Worker) startCancelled(r *run, agent string, request events.CancelReque
 
 // onCancel stops a run's calls in this process, and has any that is about to begin read the log first.
 func (w *Worker) onCancel(run string) {
-	if r, cached := w.runs.Peek(run); cached {
+	if r, cached := w.runs.Get(run); cached {
 		r.distrust()
 	}
 	w.calls.cancel(run)

@@ -37,7 +37,7 @@ func (w *Worker) callTool(ctx context.Context, job *toolJob, c call) (*events.To
 	case err == nil:
 		result = c.ends(events.ToolOK, returned.Output)
 		result.Attachments, result.State = returned.Attachments, returned.State
-	case cause != nil && !errors.Is(cause, errTimedOut) && !errors.Is(cause, errCancelled):
+	case cause != nil && !errors.Is(cause, errTimedOut) && !errors.Is(cause, errCancelled) && !errors.Is(cause, errCutOff):
 		return nil, cause
 	case cause != nil && !errors.Is(err, tools.ErrNotBegun):
 		result = c.interrupted(cause.Error())

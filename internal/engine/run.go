@@ -19,6 +19,8 @@ type run struct {
 	bus *bus.Bus
 	// watch is nil unless the worker has an observer.
 	watch *watch
+	// changed, if set, is called under the lock when the state may have grown.
+	changed func()
 
 	mu    sync.Mutex
 	state state
@@ -62,6 +64,12 @@ func (r *run) wrote(seq uint64) (bus.Record, bool) {
 	return r.own[i], true
 }
 
+func (r *run) tellChanged() {
+	if r.changed != nil {
+		r.changed()
+	}
+}
+
 func (r *run) reset() {
 	r.state, r.last, r.own = state{}, bus.Record{}, nil
 	r.past.Store(nil)
@@ -78,6 +86,7 @@ func (r *run) apply(rec bus.Record) {
 func (r *run) advance(ctx context.Context, decide func(s *state, now time.Time) decision) (decision, state, error) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
+	defer r.tellChanged()
 	for {
 		if err := r.catchUp(ctx); err != nil {
 			return nil, state{}, err
@@ -204,6 +213,7 @@ func (r *run) catchUp(ctx context.Context) (err error) {
 func (r *run) start(ctx context.Context, first events.Event) error {
 	r.mu.Lock()
 	defer r.mu.Unlock()
+	defer r.tellChanged()
 	first.Sequence, first.Time = events.Sequence{Number: 1}, time.Now().UTC()
 	rec, err := r.bus.Append(ctx, first, 0)
 	if err == nil {

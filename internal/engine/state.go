@@ -211,6 +211,7 @@ func (s *state) beginCall(attempt int, model string, claim events.Claim) {
 
 func (s *state) fail(f *events.Failure) {
 	if f != nil {
+		s.spend(f.Usage)
 		s.step.failures = append(s.step.failures, failure{Failure: *f, at: s.last.Time})
 		s.step.overflowed = s.step.overflowed || isOverflow(*f) && !f.RetryAt.IsZero()
 	}
@@ -218,7 +219,7 @@ func (s *state) fail(f *events.Failure) {
 
 func (s *state) respond(response events.LLMResponse) {
 	s.step.response, s.step.responded, s.step.calling = &response, s.last.Time, false
-	s.memory.counted, s.memory.countedAt = response.Usage.Input, len(s.messages)
+	s.memory.counted, s.memory.countedAt = response.Usage.Input-response.Usage.EstimatedInput, len(s.messages)
 	s.spend(response.Usage)
 	for _, c := range response.ToolCalls {
 		s.step.calls = append(s.step.calls, call{ToolCall: c})
@@ -251,6 +252,9 @@ func (s *state) settle(result events.ToolResult) {
 // closeStep adds the step to the conversation, with its results in the order of the calls.
 func (s *state) closeStep(end events.StepEnd) {
 	s.step.open, s.step.calling, s.step.err = false, false, end.Error
+	if end.Failure != nil {
+		s.spend(end.Failure.Usage)
+	}
 	if r := s.step.response; r != nil && (r.Text != "" || len(r.ToolCalls) > 0) {
 		s.messages = append(s.messages, r.Message())
 	}

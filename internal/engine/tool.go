@@ -67,10 +67,10 @@ func (w *Worker) onToolCall(d bus.Delivery) error {
 		if in.result != nil && w.getsNextHandoff() {
 			decide = r.withHeadStart(job.agent, decide)
 		}
-		next, _, err := w.insist(patience, r, decide)
+		next, _, err := w.advanceWithRetry(patience, r, decide)
 		switch next := next.(type) {
 		case callTool:
-			if in.result, err = w.callTool(calling, job, next.call); err != nil {
+			if in.result, err = w.callToolThroughStop(calling, job, next.call); err != nil {
 				return err
 			}
 		case yield:

@@ -125,7 +125,8 @@ func outcomeIn(data events.Data) *outcome {
 	if f == nil {
 		return nil
 	}
-	return &outcome{err: &providers.Error{Fault: providers.Fault(f.Fault), RetryAfter: f.RetryAfter, Message: strings.TrimPrefix(f.Message, f.Model+": ")}}
+	failed := &providers.Error{Fault: providers.Fault(f.Fault), RetryAfter: f.RetryAfter, Message: strings.TrimPrefix(f.Message, f.Model+": ")}
+	return &outcome{response: events.LLMResponse{Usage: f.Usage}, err: failed}
 }
 
 func failureIn(data events.Data) *events.Failure {
