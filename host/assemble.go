@@ -7,7 +7,6 @@ import (
 	"slices"
 
 	"github.com/keel-agents/keel/internal/assemble"
-	"github.com/keel-agents/keel/internal/config"
 	"github.com/keel-agents/keel/internal/engine"
 	"github.com/keel-agents/keel/internal/modelset"
 	"github.com/keel-agents/keel/internal/skillset"
@@ -27,25 +26,29 @@ func (o Options) parts() assemble.Parts {
 
 // assemble makes the parts that last as long as the host, and fills them from the config.
 func (h *Host) assemble(ctx context.Context) (err error) {
-	if h.shell, err = shell.New(ctx, shell.Options{Bus: h.bus, Replicas: h.opts.Replicas, Env: h.inForce.Env, Logger: h.log}); err != nil {
+	if h.shell, err = shell.New(ctx, shell.Options{Bus: h.bus, Replicas: h.opts.Replicas, Env: h.inForce.Env, Walls: h.walls, Logger: h.log}); err != nil {
 		return err
 	}
-	// The config is guarded even if it is not there yet, or an agent could write the next start's.
-	h.private = []string{assemble.Absolute(h.opts.configPath()), assemble.Absolute(h.opts.Data), assemble.Absolute(config.EnvFile(h.opts.Config))}
 	h.models = modelset.NewRegistry(append([]providers.Middleware{providers.Logging(h.log)}, h.opts.ModelMiddleware...)...)
 	h.toolbox = &toolset.Registry{}
-	h.builtIn = assemble.BuiltIn(h.shell, h.models, h.private...)
+	h.builtIn = assemble.BuiltIn(h.shell, h.models, h.walls)
 	h.catalog = engine.NewCatalog(h.models, h.toolbox)
 	if h.opts.has(RoleTools) {
 		if h.servers, err = h.newServers(ctx); err != nil {
 			return err
 		}
 	}
-	h.skills = skillset.NewRegistry(skillset.Options{Logger: h.log})
+	h.skills = skillset.NewRegistry(skillset.Options{Logger: h.log, Walls: h.walls})
 	first := h.inForce
 	first.Conn, first.HTTP = h.nc, h.web
 	h.inForce.Skills = nil // None is in the registry yet.
-	return h.apply(ctx, first)
+	if err := h.apply(ctx, first); err != nil {
+		return err
+	}
+	if h.opts.has(RoleTools) {
+		h.repairWorkspaces()
+	}
+	return nil
 }
 
 // apply checks an assembly whole, and only then puts it in force.
@@ -69,11 +72,7 @@ func (h *Host) apply(ctx context.Context, next assemble.Assembly) error {
 
 	h.inForce = next
 	h.http.webhooks.Store(&hooks)
-	if next.File.HoldsSecret {
-		h.shell.Guard(h.private, nil)
-	} else {
-		h.shell.Guard(h.private[1:], h.private[:1])
-	}
+	h.rule.Store(new(h.ruleFor(ctx, next)))
 	replaced := h.toolbox.All()
 	h.catalog.Replace(catalog)
 	hangUp(replaced)

@@ -238,7 +238,7 @@ mcp: {
 }
 
 func TestCommandsDoNotSeeAKeyThatAnEditPutInTheConfig(t *testing.T) {
-	if err := shell.Sandbox(); err != nil {
+	if err := shell.Sandbox(events.ExecSpec{}); err != nil {
 		t.Skip("needs the full sandbox: ", err)
 	}
 	r := newRig(t, obeying)

@@ -16,6 +16,7 @@ import (
 	"github.com/keel-agents/keel/internal/tools/files"
 	"github.com/keel-agents/keel/internal/tools/shell"
 	"github.com/keel-agents/keel/internal/toolset"
+	"github.com/keel-agents/keel/internal/walls"
 	"github.com/keel-agents/keel/tools"
 	"github.com/keel-agents/keel/tools/httptool"
 	"github.com/keel-agents/keel/tools/service"
@@ -38,9 +39,9 @@ func (a Assembly) Catalog(builtIn []tools.Tool) (*engine.Catalog, error) {
 	return catalog, a.addAgents(catalog)
 }
 
-// BuiltIn returns the tools that every process has. They keep out of the private paths.
-func BuiltIn(commands *shell.Shell, models *modelset.Registry, private ...string) []tools.Tool {
-	return slices.Concat(files.Tools(private...), commands.Tools(), []tools.Tool{files.GenerateImage(models.GenerateImage, private...)})
+// BuiltIn returns the tools that every process has.
+func BuiltIn(commands *shell.Shell, models *modelset.Registry, rule func() walls.Rule) []tools.Tool {
+	return slices.Concat(files.Tools(rule), commands.Tools(), []tools.Tool{files.GenerateImage(models.GenerateImage, rule)})
 }
 
 func (a Assembly) models() (*modelset.Registry, error) {

@@ -64,7 +64,7 @@ func Draft(parts Parts, source []byte) (a Assembly, err error) {
 
 // Resolve makes every check that a host makes of an assembly, and starts nothing.
 func (a Assembly) Resolve() (*engine.Catalog, *skillset.Registry, error) {
-	catalog, err := a.Catalog(BuiltIn(&shell.Shell{}, modelset.NewRegistry()))
+	catalog, err := a.Catalog(BuiltIn(&shell.Shell{}, modelset.NewRegistry(), nil))
 	if err != nil {
 		return nil, nil, err
 	}

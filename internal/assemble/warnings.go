@@ -73,16 +73,15 @@ func (a Assembly) MissingNames(specs []events.AgentSpec) (warnings []string) {
 	return warnings
 }
 
-// SandboxGaps warns only if some agent would run commands in one.
-func SandboxGaps(specs []events.AgentSpec) []string {
-	runsCommands := func(spec events.AgentSpec) bool {
-		return (spec.Exec.Sandbox == nil || *spec.Exec.Sandbox) &&
-			slices.ContainsFunc(spec.Tools, func(t events.ToolSpec) bool { return t.OnHost && strings.HasPrefix(t.Name, "exec") })
-	}
-	if slices.ContainsFunc(specs, runsCommands) {
-		if err := shell.Sandbox(); err != nil {
-			return []string{"no full sandbox: " + err.Error()}
+// SandboxGaps warns of what the sandbox lacks for the agents that run commands.
+func SandboxGaps(specs []events.AgentSpec) (warnings []string) {
+	for _, spec := range specs {
+		if !slices.ContainsFunc(spec.Tools, func(t events.ToolSpec) bool { return t.OnHost && strings.HasPrefix(t.Name, "exec") }) {
+			continue
+		}
+		if err := shell.Sandbox(spec.Exec); err != nil {
+			warnings = append(warnings, "no full sandbox: "+err.Error())
 		}
 	}
-	return nil
+	return slices.Compact(slices.Sorted(slices.Values(warnings)))
 }

@@ -42,6 +42,8 @@ type File struct {
 	// HoldsSecret says that a key, a secret, a header or a server's variable is
 	// written out in the file, and not taken from the environment.
 	HoldsSecret bool
+	// Source is the file as [Load] read it.
+	Source []byte
 
 	path  string
 	lines map[string]int
@@ -96,7 +98,11 @@ func Load(path string, env Env) (*File, error) {
 	if err != nil {
 		return nil, err
 	}
-	return (&decoder{env: env}).load(path, data)
+	f, err := (&decoder{env: env}).load(path, data)
+	if f != nil {
+		f.Source = data
+	}
+	return f, err
 }
 
 // Inspect is [Load] for a config that will not be run, and that need not be saved
@@ -114,7 +120,7 @@ func (d *decoder) load(path string, data []byte) (*File, error) {
 	if err != nil {
 		return nil, syntaxError(path, source, err)
 	}
-	f := &File{path: path, lines: map[string]int{}}
+	f := &File{HoldsSecret: commentedSecret.MatchString(source), path: path, lines: map[string]int{}}
 	if root == nil {
 		return f, nil
 	}

@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"math"
 	"reflect"
-	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -17,8 +16,6 @@ import (
 	"github.com/keel-agents/keel/internal/text"
 	"github.com/keel-agents/keel/internal/yamljson"
 )
-
-var secretKey = regexp.MustCompile(`\.(api_key|secret)$|\.(headers|env)\.`)
 
 // decoder fills Go values from YAML nodes. The library's own cannot expand
 // variables, suggest a key, or remember the line of a value that proves wrong later.
@@ -68,7 +65,7 @@ func (d *decoder) decode(node *yaml.Node, into reflect.Value, path string) {
 			}
 		}
 	case d.expect(node, yaml.ScalarNode, path):
-		d.file.HoldsSecret = d.file.HoldsSecret || secretKey.MatchString(path) && node.Value != "" && !strings.Contains(node.Value, "${")
+		d.file.HoldsSecret = d.file.HoldsSecret || spellsSecret(path, node.Value)
 		written := node.Value
 		if d.inspecting {
 			written = d.env.standIn(path, written)

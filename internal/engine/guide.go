@@ -13,6 +13,7 @@ import (
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/bus"
 	"github.com/keel-agents/keel/internal/text"
+	"github.com/keel-agents/keel/internal/walls"
 )
 
 const (
@@ -33,7 +34,7 @@ func (w *Worker) guide(r *run, s *state, agent *pinned) (*string, error) {
 		if err != nil {
 			return nil, err
 		}
-		return new(readGuideIn(s.workspace(agent, past))), nil
+		return new(readGuideIn(s.workspace(agent, past), w.walls())), nil
 	}
 	ctx, cancel := context.WithTimeout(w.taking, 2*time.Second)
 	defer cancel()
@@ -61,7 +62,14 @@ func (w *Worker) onGuide(_ string, body []byte) ([]byte, error) {
 		return nil, err
 	}
 	past, err := w.standing(r, &s)
-	return []byte(readGuideIn(s.workspace(agent, past))), err
+	return []byte(readGuideIn(s.workspace(agent, past), w.walls())), err
+}
+
+func (w *Worker) walls() walls.Rule {
+	if w.config.Walls == nil {
+		return walls.Rule{}
+	}
+	return w.config.Walls()
 }
 
 // workspace returns the session's folder, or "" if it has none.
@@ -71,9 +79,9 @@ func (s *state) workspace(agent *pinned, past *events.View) string {
 	return call.Workspace
 }
 
-// readGuideIn follows a link only to Markdown within the folder: an agent that
-// can make links must not have the keys in .env read to it.
-func readGuideIn(dir string) string {
+// readGuideIn follows a link only to Markdown within the folder, and to no secret: an
+// agent that can make links must not have the keys in .env read to it.
+func readGuideIn(dir string, rule walls.Rule) string {
 	if dir == "" {
 		return ""
 	}
@@ -86,7 +94,15 @@ func readGuideIn(dir string) string {
 	if info, err := os.Stat(target); err != nil || !info.Mode().IsRegular() || !strings.EqualFold(filepath.Ext(name), ".md") {
 		return ""
 	}
-	file, err := os.OpenInRoot(dir, name)
+	if !filepath.IsLocal(name) || rule.In(dir, "").IsSecret(target) {
+		return ""
+	}
+	root, err := walls.OpenRoot(dir)
+	if err != nil {
+		return ""
+	}
+	defer root.Close()
+	file, err := root.Open(filepath.ToSlash(name))
 	if err != nil {
 		return ""
 	}

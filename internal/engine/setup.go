@@ -9,6 +9,7 @@ import (
 
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/kv"
+	"github.com/keel-agents/keel/internal/walls"
 )
 
 // typeAccepted follows run.ended in a saved run whose changes were accepted. Its data is a setup.
@@ -65,7 +66,7 @@ func (r recording) today(was setup, today Today) (now setup, err error) {
 	// A session's own folder is not on this machine.
 	now.Guide = was.Guide
 	if dir := s.workspace(agent, r.past); dir == "" || isFolder(dir) {
-		now.Guide = readGuideIn(dir)
+		now.Guide = readGuideIn(dir, walls.Rule{})
 	}
 	plan := s.planSkills(index, agent, definition.Permissions.Skills)
 	for _, data := range plan.events {

@@ -15,11 +15,12 @@ import (
 // recognises. It gets an order on one pipe, and reports on another.
 type helper struct {
 	orders, reports *os.File
+	encoder         *gob.Encoder
 	decoder         *gob.Decoder
 }
 
 // order is the part of a [Command] that crosses to a helper. It travels as gob,
-// since paths and arguments need not be UTF-8.
+// since paths and arguments need not be UTF-8. Gob leaves out the function in [Walls].
 type order struct {
 	Path, Dir string
 	Args, Env []string
@@ -48,15 +49,16 @@ func startHelper(name string, cmd *exec.Cmd, o order) (*helper, error) {
 		closeAll(theirOrders, orders)
 		return nil, err
 	}
-	cmd.Path, cmd.Args, cmd.ExtraFiles = self, []string{name}, []*os.File{theirOrders, theirReports}
+	cmd.Path, cmd.Args, cmd.ExtraFiles = self, []string{name}, append([]*os.File{theirOrders, theirReports}, cmd.ExtraFiles...)
 	err = cmd.Start()
 	closeAll(theirOrders, theirReports)
 	if err != nil {
 		closeAll(orders, reports)
 		return nil, fmt.Errorf("start %s: %w", name, err)
 	}
-	_ = gob.NewEncoder(orders).Encode(o) // If the helper has died, its missing report shows it.
-	return &helper{orders: orders, reports: reports, decoder: gob.NewDecoder(reports)}, nil
+	h := &helper{orders: orders, reports: reports, encoder: gob.NewEncoder(orders), decoder: gob.NewDecoder(reports)}
+	_ = h.encoder.Encode(o) // If the helper has died, its missing report shows it.
+	return h, nil
 }
 
 func (h *helper) next() (report, error) {
@@ -73,7 +75,7 @@ func closeAll(files ...*os.File) {
 
 // parent is the process that started this one as a helper.
 type parent struct {
-	orders  *os.File
+	decoder *gob.Decoder
 	encoder *gob.Encoder
 }
 
@@ -88,9 +90,9 @@ func become(name string, work func(order, parent) error) {
 	const ordersFD, reportsFD = 3, 4
 	syscall.CloseOnExec(ordersFD)
 	syscall.CloseOnExec(reportsFD)
-	p := parent{orders: os.NewFile(ordersFD, "orders"), encoder: gob.NewEncoder(os.NewFile(reportsFD, "reports"))}
+	p := parent{decoder: gob.NewDecoder(os.NewFile(ordersFD, "orders")), encoder: gob.NewEncoder(os.NewFile(reportsFD, "reports"))}
 	var o order
-	err := gob.NewDecoder(p.orders).Decode(&o)
+	err := p.decoder.Decode(&o)
 	if err == nil {
 		err = work(o, p)
 	}

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
+	"runtime"
 	"syscall"
 
 	"github.com/landlock-lsm/go-landlock/landlock"
@@ -12,86 +13,153 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// confinerName is a helper that confines itself and then becomes the command.
-// The supervisor stays outside, where the command can neither trace nor signal it.
-const confinerName = "keel-sandbox"
+// A sandbox has two layers. One thread of the supervisor enters the outer, which has the paths of
+// the [Sandbox], and starts the confiner. That enters the inner, and becomes the command. The
+// thread stays as the command's broker: it can reach into the command, and the command not into it.
 
-// The first versions of Landlock that can do each thing.
 const (
-	abiRenames = 2
-	abiTCP     = 4
-	abiSignals = 6
+	confinerName = "keel-sandbox"
+	// brokerFD is the confiner's socket to the broker.
+	brokerFD = 5
 )
 
 // Init functions run locked to one thread, and so what confine does to its thread
 // passes to the command.
 func init() { become(confinerName, confine) }
 
-// CanSandbox says why no command can be given a [Sandbox] here.
-func CanSandbox() error {
-	if abi, _ := ll.LandlockGetABIVersion(); abi < abiRenames {
-		return errors.New("the sandbox needs Linux 5.19 or later, with Landlock enabled")
+func spawnConfined(o order, attr *syscall.SysProcAttr, rules *currentRule) (pid int, err error) {
+	started := make(chan error)
+	go func() {
+		runtime.LockOSThread() // For good: no other goroutine may run in the sandbox.
+		var listener int
+		pid, listener, err = startConfiner(o, attr)
+		started <- err
+		if err == nil && o.Sandbox.hasWalls() {
+			newBroker(listener, o.Sandbox, rules).serve()
+		}
+		select {} // The end of this thread would kill the command.
+	}()
+	if err := <-started; err != nil {
+		return 0, err
 	}
-	return nil
+	return pid, nil
 }
 
-// SandboxGaps says what a [Sandbox] cannot enforce here.
-func SandboxGaps() error {
-	switch abi, _ := ll.LandlockGetABIVersion(); {
-	case abi < abiTCP:
-		return errors.New("this kernel's Landlock limits neither TCP (Linux 6.7 does) nor signals (6.12 does)")
-	case abi < abiSignals:
-		return errors.New("this kernel's Landlock does not limit signals (Linux 6.12 does)")
+// startConfiner returns once the command runs. With walls, its system calls then wait at listener.
+func startConfiner(o order, attr *syscall.SysProcAttr) (pid, listener int, err error) {
+	if err := enterOuter(o.Sandbox); err != nil {
+		return 0, 0, err
 	}
-	return nil
-}
-
-// CanIsolate says why no command can be given namespaces here. It has to try,
-// since a container or a security module can refuse at any step.
-func CanIsolate() error {
-	process, err := spawnConfined(order{Sandbox: &Sandbox{Isolate: true}}, &syscall.SysProcAttr{})
-	if err == nil {
-		_, err = process.Wait()
-	}
-	return err
-}
-
-func spawnConfined(o order, attr *syscall.SysProcAttr) (*os.Process, error) {
-	if o.Sandbox.Isolate {
-		unshare(attr, o.Sandbox.Network)
-	}
-	cmd := &exec.Cmd{Stdin: os.Stdin, Stdout: os.Stdout, Stderr: os.Stderr, SysProcAttr: attr}
-	confiner, err := startHelper(confinerName, cmd, o)
+	pair, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
 	if err != nil {
-		return nil, err
+		return 0, 0, err
+	}
+	defer unix.Close(pair[0])
+	theirs := os.NewFile(uintptr(pair[1]), "broker")
+	cmd := &exec.Cmd{Stdin: os.Stdin, Stdout: os.Stdout, Stderr: os.Stderr, ExtraFiles: []*os.File{theirs}, SysProcAttr: attr}
+	confiner, err := startHelper(confinerName, cmd, o)
+	theirs.Close()
+	if err != nil {
+		return 0, 0, err
 	}
 	defer closeAll(confiner.orders, confiner.reports)
 	// The pipe closes without a word when the confiner becomes the command.
 	if r, err := confiner.next(); err == nil {
-		return nil, errors.Join(errors.New(r.Failure), cmd.Wait())
+		return 0, 0, errors.Join(errors.New(r.Failure), cmd.Wait())
 	}
-	return cmd.Process, nil
+	if o.Sandbox.hasWalls() {
+		listener, err = receiveFD(pair[0])
+	}
+	return cmd.Process.Pid, listener, err
 }
 
-func confine(o order, _ parent) error {
-	if o.Sandbox.Isolate {
-		if err := mountOver(o.Sandbox, o.Dir); err != nil {
+func receiveFD(socket int) (int, error) {
+	control := make([]byte, unix.CmsgSpace(4))
+	_, size, _, _, err := unix.Recvmsg(socket, make([]byte, 1), control, unix.MSG_CMSG_CLOEXEC)
+	if err != nil {
+		return 0, err
+	}
+	messages, _ := unix.ParseSocketControlMessage(control[:size])
+	if len(messages) == 0 {
+		return 0, errors.New(confinerName + " ended before it started the command")
+	}
+	fds, err := unix.ParseUnixRights(&messages[0])
+	if err != nil {
+		return 0, err
+	}
+	return fds[0], nil
+}
+
+func enterOuter(s *Sandbox) error {
+	if s.Isolate {
+		if err := coverUp(s.Sockets); err != nil {
 			return fmt.Errorf("set up the sandbox's mounts: %w", err)
 		}
-	}
-	if o.Path == "" {
-		return nil // CanIsolate has its answer.
-	}
-	if err := os.Chdir(o.Dir); o.Dir != "" && err != nil {
-		return err
 	}
 	if err := dropPrivileges(); err != nil {
 		return fmt.Errorf("drop privileges: %w", err)
 	}
-	if err := restrict(o.Sandbox); err != nil {
-		return fmt.Errorf("enter the sandbox: %w", err)
+	config := landlock.V9.BestEffort()
+	if s.Network {
+		config.HandledAccessNet = 0
+	}
+	self, _ := executable() // It cannot fail on Linux.
+	readDirs, readFiles := byKind(s.Read)
+	writeDirs, writeFiles := byKind(s.Write)
+	return restrict(config,
+		landlock.RODirs(readDirs...),
+		landlock.ROFiles(append(readFiles, self)...),
+		landlock.RWDirs(writeDirs...).WithRefer().WithResolveUnix(),
+		landlock.RWFiles(writeFiles...).WithIoctlDev().WithResolveUnix(),
+	)
+}
+
+func confine(o order, _ parent) error {
+	syscall.CloseOnExec(brokerFD)
+	if err := os.Chdir(o.Dir); o.Dir != "" && err != nil {
+		return err
+	}
+	if err := enterInner(o.Sandbox); err != nil {
+		return err
+	}
+	listener, err := installFilter(o.Sandbox)
+	if err != nil {
+		return fmt.Errorf("install the seccomp filter: %w", err)
+	}
+	if o.Sandbox.hasWalls() {
+		if err := unix.Sendmsg(brokerFD, []byte{0}, unix.UnixRights(listener), nil, 0); err != nil {
+			return err
+		}
 	}
 	return fmt.Errorf("run %s: %w", o.Path, syscall.Exec(o.Path, o.Args, o.Env))
+}
+
+// enterInner takes away what the broker does for the command, so that a way around the broker leads nowhere.
+func enterInner(s *Sandbox) error {
+	config := landlock.V9.BestEffort()
+	config.HandledAccessFS, config.HandledAccessNet = ll.AccessFSMakeBlock|ll.AccessFSRefer, 0
+	if s.Walls == nil {
+		return restrict(config, landlock.PathAccess(ll.AccessFSRefer, "/"))
+	}
+	config.HandledAccessFS |= ll.AccessFSWriteFile | ll.AccessFSTruncate | ll.AccessFSRemoveDir | ll.AccessFSRemoveFile |
+		ll.AccessFSMakeChar | ll.AccessFSMakeDir | ll.AccessFSMakeReg | ll.AccessFSMakeFifo | ll.AccessFSMakeSym
+	if s.Walls.Servers {
+		config.HandledAccessNet = ll.AccessNetConnectTCP
+	}
+	return restrict(config)
+}
+
+// restrict binds the calling thread alone.
+func restrict(config landlock.Config, rules ...landlock.Rule) error {
+	ruleset, flags, err := config.NewRulesetFD(rules...)
+	if err == nil {
+		defer unix.Close(ruleset)
+		err = ll.LandlockRestrictSelf(ruleset, flags)
+	}
+	if err != nil {
+		return fmt.Errorf("enter the sandbox: %w", err)
+	}
+	return nil
 }
 
 // dropPrivileges leaves root only what it needs to work on the files of other
@@ -109,28 +177,6 @@ func dropPrivileges() error {
 		return err
 	}
 	return unix.Prctl(unix.PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
-}
-
-func restrict(s *Sandbox) error {
-	if err := CanSandbox(); err != nil {
-		return err
-	}
-	config := landlock.V9.BestEffort()
-	if s.Network {
-		config.HandledAccessNet = 0
-	}
-	readDirs, readFiles := byKind(s.Read)
-	writeDirs, writeFiles := byKind(s.Write)
-	ruleset, flags, err := config.NewRulesetFD(
-		landlock.RODirs(readDirs...),
-		landlock.ROFiles(readFiles...),
-		landlock.RWDirs(writeDirs...).WithRefer().WithResolveUnix(),
-		landlock.RWFiles(writeFiles...).WithIoctlDev().WithResolveUnix(),
-	)
-	if err != nil {
-		return err
-	}
-	return ll.LandlockRestrictSelf(ruleset, flags)
 }
 
 // byKind leaves out the paths that cannot be reached.

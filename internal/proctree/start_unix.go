@@ -20,13 +20,21 @@ func start(path string, c Command) (stop func(), wait func() Exit, err error) {
 	if c.Stdin != nil {
 		cmd.Stdin = c.Stdin
 	}
+	isolate(cmd.SysProcAttr, c.Sandbox)
 	supervisor, err := startHelper(supervisorName, cmd, order{
 		Path: path, Args: c.Args, Dir: c.Dir, Env: c.Env.pairs(), Grace: c.Grace, Sandbox: c.Sandbox,
 	})
 	if err != nil {
 		return nil, nil, err
 	}
-	stop = func() { supervisor.orders.Close() }
+	stopped := make(chan struct{})
+	stop = func() {
+		close(stopped)
+		supervisor.orders.Close()
+	}
+	if c.Sandbox.hasWalls() {
+		go supervisor.sendRules(c.Sandbox.Walls.Rule, stopped)
+	}
 	wait = func() Exit {
 		defer supervisor.reports.Close()
 		last, err := supervisor.next()

@@ -14,7 +14,7 @@ import (
 // executable works even after an upgrade has replaced the file.
 func executable() (string, error) { return "/proc/self/exe", nil }
 
-func spawn(o order) (pid int, err error) {
+func spawn(o order, rules *currentRule) (pid int, err error) {
 	// Orphans come to a subreaper, so that a daemon cannot leave the tree.
 	if err := unix.Prctl(unix.PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0); err != nil {
 		return 0, fmt.Errorf("become a subreaper: %w", err)
@@ -26,11 +26,7 @@ func spawn(o order) (pid int, err error) {
 	if o.Sandbox == nil {
 		return spawnPlain(o, attr)
 	}
-	process, err := spawnConfined(o, attr)
-	if err != nil {
-		return 0, err
-	}
-	return process.Pid, nil
+	return spawnConfined(o, attr, rules)
 }
 
 func (s *supervisor) alive() bool { return s.reap() }

@@ -11,7 +11,9 @@ import (
 
 func executable() (string, error) { return os.Executable() }
 
-func spawn(o order) (pid int, err error) {
+func isolate(*syscall.SysProcAttr, *Sandbox) {}
+
+func spawn(o order, _ *currentRule) (pid int, err error) {
 	if o.Sandbox != nil {
 		return 0, errNoSandbox
 	}

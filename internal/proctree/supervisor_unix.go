@@ -4,7 +4,6 @@ package proctree
 
 import (
 	"errors"
-	"io"
 	"os"
 	"os/exec"
 	"os/signal"
@@ -33,13 +32,20 @@ func supervise(o order, p parent) error {
 	signal.Notify(s.childDied, syscall.SIGCHLD)
 	stop := make(chan os.Signal, 1)
 	signal.Notify(stop, syscall.SIGTERM, syscall.SIGINT, syscall.SIGHUP)
+	rules := &currentRule{}
+	if o.Sandbox.hasWalls() {
+		if err := rules.receive(o, p); err != nil {
+			return err
+		}
+	}
 	go func() {
-		_, _ = io.Copy(io.Discard, p.orders) // Only its end matters.
+		for rules.receive(o, p) == nil { // Without walls, only the pipe's end comes.
+		}
 		stop <- syscall.SIGHUP
 	}()
 
 	var err error
-	if s.command, err = spawn(o); err != nil {
+	if s.command, err = spawn(o, rules); err != nil {
 		return err
 	}
 	p.tell(report{})

@@ -11,6 +11,7 @@ import (
 	"golang.org/x/text/encoding/unicode"
 
 	"github.com/keel-agents/keel/internal/text"
+	"github.com/keel-agents/keel/internal/walls"
 )
 
 const (
@@ -64,11 +65,15 @@ func readDocument(path string, limit int64) (document, error) {
 	return document{front: front, body: strings.ToValidUTF8(body, "\uFFFD"), whole: true}, err
 }
 
-// disk is an [os.Root], or [wholeDisk].
+// disk is [rootDisk] or [wholeDisk].
 type disk interface {
 	Stat(name string) (os.FileInfo, error)
 	Open(name string) (*os.File, error)
 }
+
+type rootDisk struct{ walls.Root }
+
+func (d rootDisk) Stat(name string) (os.FileInfo, error) { return d.Lstat(name) }
 
 type wholeDisk struct{}
 

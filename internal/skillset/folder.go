@@ -11,6 +11,7 @@ import (
 	"strings"
 
 	"github.com/keel-agents/keel/internal/text"
+	"github.com/keel-agents/keel/internal/walls"
 )
 
 // maxVisited bounds the work of listing a skill that holds a whole repository.
@@ -23,8 +24,10 @@ var (
 
 // folder is the files of a skill that a model may read.
 type folder struct {
-	// root is nil if the skill has no folder.
-	root *os.Root
+	// dir is "" if the skill has no folder.
+	dir   string
+	root  walls.Root
+	walls *walls.Walls
 	// barred is the folders, inside this one, of skills that the run may not use.
 	barred []string
 }
@@ -40,7 +43,11 @@ func (ix *Index) folderOf(e *entry) (f folder) {
 	if e.folder == "" {
 		return f
 	}
-	f.root, _ = os.OpenRoot(e.folder) // One that has gone has no files.
+	root, err := walls.OpenRoot(e.folder)
+	if err != nil {
+		return f // One that has gone has no files.
+	}
+	f = folder{dir: e.folder, root: root, walls: ix.walls().In(e.folder, "")}
 	inside := e.folder + string(filepath.Separator)
 	for _, other := range ix.all {
 		if strings.HasPrefix(other.folder, inside) && ix.entry(other.ID) == nil {
@@ -51,43 +58,45 @@ func (ix *Index) folderOf(e *entry) (f folder) {
 }
 
 func (f folder) close() {
-	if f.root != nil {
-		_ = f.root.Close()
+	if f.dir != "" {
+		f.root.Close()
 	}
 }
 
 // resolve follows a name's links, to judge the file by where it really is. It is the
-// root that keeps a link which changes meanwhile from leading out.
+// root that keeps a link which changes meanwhile from leading elsewhere.
 func (f folder) resolve(name string) (string, fs.FileInfo, error) {
 	switch {
 	case !filepath.IsLocal(name):
 		return "", nil, errOutside
 	case isPrivate(name):
 		return "", nil, errPrivate
-	case f.root == nil:
+	case f.dir == "":
 		return "", nil, fs.ErrNotExist
 	}
-	target, err := filepath.EvalSymlinks(filepath.Join(f.root.Name(), name))
+	target, err := filepath.EvalSymlinks(filepath.Join(f.dir, name))
 	if err != nil {
 		return "", nil, err
 	}
-	name, err = filepath.Rel(f.root.Name(), target)
+	name, err = filepath.Rel(f.dir, target)
 	switch {
 	case err != nil || !filepath.IsLocal(name):
 		return "", nil, errOutside
-	case isPrivate(name) || slices.ContainsFunc(f.barred, func(barred string) bool { return within(fold(barred), fold(target)) }):
+	case isPrivate(name), f.walls.IsSecret(target),
+		slices.ContainsFunc(f.barred, func(barred string) bool { return walls.Within(fold(barred), fold(target)) }):
 		return "", nil, errPrivate
 	}
-	info, err := f.root.Stat(name)
+	name = filepath.ToSlash(name)
+	info, err := f.root.Lstat(name)
 	return name, info, err
 }
 
-// isPrivate covers .env, .env.local and .git, however a file system lets them be spelled.
+// isPrivate covers what no skill is about, beyond the walls: .git, and files such as .envrc and prod.env.
 func isPrivate(name string) bool {
 	for part := range strings.SplitSeq(strings.ToLower(filepath.ToSlash(name)), "/") {
 		part, _, _ = strings.Cut(part, ":")
 		part = strings.TrimRight(part, ". ")
-		if part == ".git" || strings.HasPrefix(part, ".env") && part != ".env.example" || strings.HasSuffix(part, ".env") {
+		if part == ".git" || part == ".envrc" || walls.IsEnvFile(part) || strings.HasSuffix(part, ".env") {
 			return true
 		}
 	}
@@ -125,7 +134,7 @@ func (f folder) content(name string) (string, error) {
 	if info.Size() > maxFileBytes {
 		return "", errTooLarge
 	}
-	data, _, err := readStart(f.root, target, maxFileBytes)
+	data, _, err := readStart(rootDisk{f.root}, target, maxFileBytes)
 	if err != nil {
 		return "", err
 	}
@@ -138,11 +147,11 @@ func (f folder) content(name string) (string, error) {
 
 // list returns the files under a folder: references, templates and scripts, then the rest.
 func (f folder) list(under string) (files []file) {
-	if f.root == nil {
+	if f.dir == "" {
 		return nil
 	}
 	visited := 0
-	_ = fs.WalkDir(f.root.FS(), under, func(name string, child fs.DirEntry, err error) error {
+	_ = fs.WalkDir(os.DirFS(f.dir), under, func(name string, child fs.DirEntry, err error) error {
 		if visited++; visited > maxVisited {
 			return fs.SkipAll
 		}
@@ -180,7 +189,7 @@ func (f folder) remark(file file) string {
 	if err != nil {
 		return ""
 	}
-	head, _, err := readStart(f.root, target, headBytes)
+	head, _, err := readStart(rootDisk{f.root}, target, headBytes)
 	if summary := summaryOf(decode(head)); err == nil && summary != "" {
 		return ": " + summary
 	}

@@ -7,6 +7,7 @@ import (
 	"sync"
 
 	"github.com/keel-agents/keel/internal/text"
+	"github.com/keel-agents/keel/internal/walls"
 	"github.com/keel-agents/keel/skills"
 )
 
@@ -25,12 +26,13 @@ type catalog struct {
 	all      []*entry
 	problems []Problem
 	intents  func() *trie
+	walls    func() walls.Rule
 }
 
-func newIndex(entries []*entry, problems []Problem) *Index {
+func newIndex(entries []*entry, problems []Problem, rule func() walls.Rule) *Index {
 	slices.SortFunc(entries, func(a, b *entry) int { return cmp.Compare(a.ID, b.ID) })
 	sortProblems(problems)
-	c := &catalog{all: entries, problems: problems, intents: sync.OnceValue(func() *trie { return intentsOf(entries) })}
+	c := &catalog{all: entries, problems: problems, walls: rule, intents: sync.OnceValue(func() *trie { return intentsOf(entries) })}
 	return c.index(entries)
 }
 

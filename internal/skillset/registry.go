@@ -11,6 +11,7 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/keel-agents/keel/internal/walls"
 	"github.com/keel-agents/keel/skills"
 )
 
@@ -18,12 +19,16 @@ import (
 type Options struct {
 	// Logger hears of each problem once. Nil discards them.
 	Logger *slog.Logger
+	// Walls returns what load_skill must not read. Without it, that is what a name alone tells.
+	Walls func() walls.Rule
 }
 
 // Registry holds the skills on disk and those from Go. It is safe for concurrent use.
 type Registry struct {
-	log   *slog.Logger
-	index atomic.Pointer[Index]
+	log    *slog.Logger
+	walls  func() walls.Rule
+	index  atomic.Pointer[Index]
+	places atomic.Pointer[[]string]
 	// scans counts those that have begun.
 	scans atomic.Uint64
 
@@ -38,12 +43,20 @@ type Registry struct {
 // NewRegistry returns a registry with no paths and no skills.
 func NewRegistry(opts Options) *Registry {
 	r := &Registry{log: cmp.Or(opts.Logger, slog.New(slog.DiscardHandler)), added: map[string]*entry{}, changed: make(chan struct{})}
-	r.index.Store(newIndex(nil, nil))
+	if r.walls = opts.Walls; r.walls == nil {
+		r.walls = func() walls.Rule { return walls.Rule{} }
+	}
+	r.index.Store(newIndex(nil, nil, r.walls))
+	r.places.Store(new([]string))
 	return r
 }
 
 // Snapshot returns the skills as last read. It is the same pointer until they change.
 func (r *Registry) Snapshot() *Index { return r.index.Load() }
+
+// Places returns the folders to search, and the links that the last search came across. Whoever
+// can write there, or where they lead, can add a skill. The caller must not change the slice.
+func (r *Registry) Places() []string { return *r.places.Load() }
 
 // Changed returns a channel that is closed when the snapshot next changes.
 func (r *Registry) Changed() <-chan struct{} {
@@ -100,7 +113,13 @@ func (r *Registry) Remove(id string) {
 
 func (r *Registry) scan() {
 	r.scans.Add(1)
-	if r.disk.scan(r.paths) {
+	changed := r.disk.scan(r.paths)
+	places := slices.Clone(r.paths)
+	for _, link := range r.disk.links {
+		places = append(places, link.real)
+	}
+	r.places.Store(&places)
+	if changed {
 		r.publish()
 	}
 }
@@ -126,7 +145,7 @@ func (r *Registry) publish() {
 		}
 		entries = append(entries, rivals...)
 	}
-	now := newIndex(entries, problems)
+	now := newIndex(entries, problems, r.walls)
 	r.index.Store(now)
 	close(r.changed)
 	r.changed = make(chan struct{})

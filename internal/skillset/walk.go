@@ -7,6 +7,8 @@ import (
 	"path/filepath"
 	"strings"
 	"time"
+
+	"github.com/keel-agents/keel/internal/walls"
 )
 
 const (
@@ -62,7 +64,8 @@ type listing struct {
 type walk struct {
 	before, listings map[string]*listing
 	visited          map[string]bool
-	links            []place
+	// links grows as they are followed.
+	links []place
 
 	found    []place
 	problems []Problem
@@ -80,10 +83,8 @@ func walkRoots(roots []string, before map[string]*listing) *walk {
 			w.add(root)
 		}
 	}
-	for len(w.links) > 0 {
-		link := w.links[0]
-		w.links = w.links[1:]
-		w.follow(link)
+	for i := 0; i < len(w.links); i++ {
+		w.follow(w.links[i])
 	}
 	return w
 }
@@ -92,7 +93,7 @@ func (w *walk) follow(link place) {
 	target, err := locate(link.path)
 	switch {
 	case err == nil && isFolder(target.real):
-		if !within(target.real, link.real) { // A link upward could take in the whole disk.
+		if !walls.Within(target.real, link.real) { // A link upward could take in the whole disk.
 			w.enter(target)
 		}
 	case !isSkillFile(filepath.Base(link.path)):
@@ -188,12 +189,6 @@ func isResourceFolder(name string) bool {
 func isFolder(path string) bool {
 	info, err := os.Stat(path)
 	return err == nil && info.IsDir()
-}
-
-// within reports whether path is folder or lies under it.
-func within(folder, path string) bool {
-	rel, err := filepath.Rel(folder, path)
-	return err == nil && filepath.IsLocal(rel)
 }
 
 // withoutPath leaves it to the caller to name the file.

@@ -1,7 +1,6 @@
 package walls
 
 import (
-	"crypto/rand"
 	"os"
 	"path/filepath"
 	"slices"
@@ -27,9 +26,9 @@ var (
 	templateEndings = []string{".example", ".sample", ".template"}
 )
 
-// DraftName returns a new name for a file that is written beside its place and then renamed.
+// DraftName returns the name for a file that is written beside its place and then renamed.
 // Such a name is secret, or a command could fill the draft of a config or a skill.
-func DraftName() string { return draftPrefix + rand.Text() + draftSuffix }
+func DraftName(id string) string { return draftPrefix + id + draftSuffix }
 
 // JournalName is a secret name, like a draft's, for the list of a workspace's drafts.
 const JournalName = draftPrefix + "journal" + draftSuffix

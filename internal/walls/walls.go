@@ -101,22 +101,36 @@ func (w *Walls) OfEntry(path string) Kind {
 	return w.Of(path)
 }
 
-// OfMove is for moving or copying from one name to another, with all that a folder holds.
+// OfMove is for moving from one name to another, with all that a folder holds.
 // To remove a folder, give its name twice. It fails if it cannot list all of the folder.
 func (w *Walls) OfMove(from, to string) (Kind, error) {
-	kind := max(w.OfEntry(from), w.OfEntry(to))
-	err := filepath.WalkDir(from, func(path string, entry fs.DirEntry, err error) error {
+	source, target, err := w.ofTransfer(from, to)
+	return max(source, target), err
+}
+
+// OfCopy is like [Walls.OfMove], but the source is only read.
+func (w *Walls) OfCopy(from, to string) (Kind, error) {
+	source, target, err := w.ofTransfer(from, to)
+	if source == Secret {
+		return Secret, err
+	}
+	return target, err
+}
+
+func (w *Walls) ofTransfer(from, to string) (source, target Kind, err error) {
+	source, target = w.OfEntry(from), w.OfEntry(to)
+	err = filepath.WalkDir(from, func(path string, entry fs.DirEntry, err error) error {
 		switch {
-		case kind == Secret:
+		case max(source, target) == Secret:
 			return fs.SkipAll
 		case errors.Is(err, fs.ErrNotExist):
 			return nil
 		case err == nil && isTelling(entry.Name()):
-			kind = max(kind, w.Of(path), w.Of(to+path[len(from):]))
+			source, target = max(source, w.Of(path)), max(target, w.Of(to+path[len(from):]))
 		}
 		return err
 	})
-	return kind, err
+	return source, target, err
 }
 
 // IsConfig reports whether a place is the config's.

@@ -5,9 +5,14 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"os"
 	"path"
 	"strings"
+
+	"github.com/keel-agents/keel/internal/walls"
 )
+
+var errWholeWorkspace = errors.New("the workspace itself cannot be removed, moved or copied")
 
 type rmArgs struct {
 	Path      string `json:"path" jsonschema:"relative to the workspace"`
@@ -25,6 +30,9 @@ func (w *workspace) mkdir(_ context.Context, args pathArgs) (string, error) {
 	if err != nil {
 		return "", err
 	}
+	if err := w.mayChange(name, w.walls.Of(w.abs(name))); err != nil {
+		return "", err
+	}
 	return fmt.Sprintf("The folder %s is there.", name), w.makeFolder(name)
 }
 
@@ -38,14 +46,14 @@ func (w *workspace) rm(ctx context.Context, args rmArgs) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	remove := w.root.Remove
+	remove := (*os.Root).Remove
 	if args.Recursive {
-		remove = w.root.RemoveAll
+		remove = (*os.Root).RemoveAll
 	}
-	if err := w.mustBeMovable(ctx, e); err != nil {
+	if err := w.mayTransfer(w.walls.OfMove, e.name, e.name); err != nil {
 		return "", err
 	}
-	err = remove(e.name)
+	err = w.root.At(e.name, remove)
 	if errors.Is(err, fs.ErrExist) {
 		return "", fmt.Errorf("%s is not empty; to remove all that it holds, set recursive", e)
 	}
@@ -62,7 +70,7 @@ func (w *workspace) rename(ctx context.Context, args transferArgs) (string, erro
 	if err != nil {
 		return "", err
 	}
-	name, err := w.destination(ctx, source, args)
+	name, err := w.destination(w.walls.OfMove, source, args)
 	if err != nil {
 		return "", err
 	}
@@ -82,37 +90,36 @@ func (w *workspace) copy(ctx context.Context, args transferArgs) (string, error)
 	if err != nil {
 		return "", err
 	}
-	name, err := w.destination(ctx, source, args)
+	name, err := w.destination(w.walls.OfCopy, source, args)
 	if err != nil {
 		return "", err
 	}
-	d, err := w.newDraft(name)
-	if err != nil {
-		return "", err
-	}
-	defer d.discard()
-	err = source.walk(ctx, func(e entry, err error) error {
-		if err != nil {
-			return err
-		}
-		return w.copyEntry(ctx, e, d.temp+strings.TrimPrefix(e.name, source.name))
+	_, err = w.put([]entry{{name: name}}, func(_ int, temp string) error {
+		return source.walk(ctx, func(e entry, err error) error {
+			if err != nil {
+				return err
+			}
+			if w.hides(e) { // A hard link can give a secret any name.
+				return errPrivate(e.name)
+			}
+			return w.copyEntry(ctx, e, temp+strings.TrimPrefix(e.name, source.name))
+		})
 	})
-	if err != nil {
-		return "", err
-	}
-	return fmt.Sprintf("Copied %s to %s.", source.name, name), d.commit()
+	return fmt.Sprintf("Copied %s to %s.", source.name, name), err
 }
 
 func (w *workspace) copyEntry(ctx context.Context, e entry, name string) error {
 	switch mode := e.info.Mode(); mode.Type() {
 	case fs.ModeDir:
-		return describe(e.name, w.root.Mkdir(name, mode.Perm()|0o700))
+		return describe(e.name, w.root.At(name, func(folder *os.Root, base string) error { return folder.Mkdir(base, mode.Perm()|0o700) }))
 	case fs.ModeSymlink: // It stays a link, since what it leads to may be off limits.
-		target, err := w.root.Readlink(e.name)
-		if err == nil {
-			err = w.root.Symlink(target, name)
-		}
-		return describe(e.name, err)
+		return describe(e.name, e.parent.At(e.local, func(from *os.Root, link string) error {
+			target, err := from.Readlink(link)
+			if err != nil {
+				return err
+			}
+			return w.root.At(name, func(folder *os.Root, base string) error { return folder.Symlink(target, base) })
+		}))
 	}
 	file, err := e.open()
 	if err != nil {
@@ -123,41 +130,48 @@ func (w *workspace) copyEntry(ctx context.Context, e entry, name string) error {
 	return describe(e.name, err)
 }
 
+// transferJudge is [walls.Walls.OfMove] or [walls.Walls.OfCopy].
+type transferJudge func(from, to string) (walls.Kind, error)
+
 // destination checks both ends of a rename or copy, and names the far one.
-func (w *workspace) destination(ctx context.Context, source entry, args transferArgs) (string, error) {
-	if err := w.mustBeMovable(ctx, source); err != nil {
-		return "", err
-	}
+func (w *workspace) destination(judge transferJudge, source entry, args transferArgs) (string, error) {
 	existing, err := w.findEntry(args.Destination)
 	switch name := existing.name; {
+	case source.name == ".":
+		return "", errWholeWorkspace
 	case err != nil && !errors.Is(err, fs.ErrNotExist):
 		return "", err
-	case name == source.name, source.info.IsDir() && within(w.abs(path.Dir(name)), w.abs(source.name)):
+	case name == source.name, source.info.IsDir() && w.isInside(name, source):
 		return "", fmt.Errorf("%s cannot go onto or into itself", args.Path)
 	case err == nil && existing.info.IsDir() && !existing.is(source),
 		err != nil && !source.info.IsDir() && strings.HasSuffix(args.Destination, "/"):
 		return "", fmt.Errorf("%s is a folder; give the whole new path, such as %s", name, path.Join(name, source.info.Name()))
-	case w.private.under(w.abs(name)):
-		return "", fmt.Errorf("%s is the place of something that is private to Keel", name)
 	case err == nil && !args.Overwrite && !existing.is(source):
 		return "", fmt.Errorf("%s exists; to replace it, set overwrite", name)
 	}
-	return existing.name, nil
+	return existing.name, w.mayTransfer(judge, source.name, existing.name)
 }
 
-// mustBeMovable refuses the workspace itself, and a folder that holds something private.
-func (w *workspace) mustBeMovable(ctx context.Context, top entry) error {
-	if top.name == "." {
-		return errors.New("the workspace itself cannot be removed, moved or copied")
-	}
-	holdsPrivate := fmt.Errorf("%s holds something that is private to Keel", top.name)
-	if w.private.under(w.abs(top.name)) || w.private.reachedThrough(w.abs(top.name)) {
-		return holdsPrivate
-	}
-	return top.walk(ctx, func(e entry, err error) error {
-		if err == nil && w.private.hides(e.info) {
-			return holdsPrivate
+// isInside compares files, since a folder may have several spellings.
+func (w *workspace) isInside(name string, folder entry) bool {
+	for above := path.Dir(name); above != "."; above = path.Dir(above) {
+		if info, err := w.root.Lstat(above); err == nil && os.SameFile(info, folder.info) {
+			return true
 		}
-		return err
-	})
+	}
+	return false
+}
+
+func (w *workspace) mayTransfer(judge transferJudge, from, to string) error {
+	if from == "." {
+		return errWholeWorkspace
+	}
+	kind, err := judge(w.abs(from), w.abs(to))
+	if err != nil {
+		return describe(from, err)
+	}
+	if from != to {
+		from += " or " + to
+	}
+	return w.mayChange(from, kind)
 }

@@ -5,13 +5,16 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"net"
 	"net/http"
 	"net/netip"
+	"os"
 	"syscall"
 	"time"
 
 	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/walls"
 )
 
 const (
@@ -45,7 +48,7 @@ func (w *workspace) download(ctx context.Context, args downloadArgs) (string, er
 	if err != nil || request.URL.Scheme != "http" && request.URL.Scheme != "https" {
 		return "", fmt.Errorf("%q is not an http or https URL", args.URL)
 	}
-	response, err := downloadClient(allowed).Do(request)
+	response, err := downloadClient(allowed, w.rule).Do(request)
 	if err != nil {
 		return "", err
 	}
@@ -58,7 +61,7 @@ func (w *workspace) download(ctx context.Context, args downloadArgs) (string, er
 	case response.ContentLength > limit:
 		return "", describe(args.Path, errTooLarge(limit))
 	}
-	size, err := w.save(ctx, args.Path, &cappedReader{r: response.Body, limit: limit})
+	size, err := w.saveSlow(ctx, args.Path, &cappedReader{r: response.Body, limit: limit})
 	if err != nil {
 		return "", err
 	}
@@ -66,13 +69,33 @@ func (w *workspace) download(ctx context.Context, args downloadArgs) (string, er
 	return fmt.Sprintf("Saved %s (%s, %d bytes).", args.Path, mediaType, size), nil
 }
 
+// saveSlow takes in all of content first, so that a slow server does not hold the workspace's lock.
+func (w *workspace) saveSlow(ctx context.Context, path string, content io.Reader) (int64, error) {
+	spool, err := os.CreateTemp("", walls.DraftName("*"))
+	if err != nil {
+		return 0, err
+	}
+	if err := os.Remove(spool.Name()); err != nil { // Without a name, it cannot outlast a crash. Windows refuses.
+		defer os.Remove(spool.Name())
+	}
+	defer spool.Close()
+	size, err := io.Copy(spool, content)
+	if err != nil {
+		return 0, describe(path, err)
+	}
+	return w.save(ctx, path, io.NewSectionReader(spool, 0, size))
+}
+
 // downloadClient checks each address just before it connects, which is after DNS
 // and at every redirect. It uses no proxy, as a proxy would hide the address.
-func downloadClient(allowed allowList) *http.Client {
+func downloadClient(allowed allowList, rule walls.Rule) *http.Client {
 	dialer := &net.Dialer{Timeout: connectTimeout, Control: func(_, address string, _ syscall.RawConn) error {
 		target, err := netip.ParseAddrPort(address)
 		if err != nil {
 			return err
+		}
+		if rule.IsServer(target) {
+			return fmt.Errorf("%s is one of Keel's own servers, which no agent may reach", target)
 		}
 		return allowed.check(target.Addr())
 	}}

@@ -95,6 +95,9 @@ func (b *batch) load(ctx context.Context, path string) (*document, error) {
 	if i := slices.IndexFunc(b.docs, func(doc *document) bool { return doc.is(e) }); i >= 0 {
 		return b.docs[i], nil
 	}
+	if err := b.w.mayChange(e.name, b.w.walls.Of(b.w.abs(e.name))); err != nil {
+		return nil, err
+	}
 	original, err := e.readAll(ctx, max(b.room, 0))
 	if err != nil {
 		return nil, err
@@ -121,45 +124,31 @@ func (doc *document) encoded() []byte {
 	return data
 }
 
-// commit writes every file before it renames any, so that a full disk changes nothing.
+// commit saves every file, or puts back those that it has.
 func (b *batch) commit(ctx context.Context) error {
-	var drafts []draft
-	for _, doc := range b.docs {
-		d, err := b.draft(ctx, doc, doc.encoded())
-		defer d.discard()
-		if err != nil {
-			return err
-		}
-		drafts = append(drafts, d)
+	saved, err := b.save(ctx, b.docs, (*document).encoded)
+	if err == nil || saved == 0 {
+		return err
 	}
-	for i, d := range drafts {
-		if err := d.commit(); err != nil {
-			return errors.Join(err, b.restore(context.WithoutCancel(ctx), b.docs[:i]))
+	for _, doc := range b.docs[:saved] {
+		if now, err := b.w.root.Lstat(doc.name); err == nil {
+			doc.info = now // The journal must know which version the undoing replaces.
 		}
 	}
-	return nil
+	original := func(doc *document) []byte { return doc.original }
+	if _, undoErr := b.save(context.WithoutCancel(ctx), b.docs[:saved], original); undoErr != nil {
+		return errors.Join(err, fmt.Errorf("an edit could not be undone: %w", undoErr))
+	}
+	return err
 }
 
-func (b *batch) restore(ctx context.Context, docs []*document) error {
-	var errs []error
+func (b *batch) save(ctx context.Context, docs []*document, content func(*document) []byte) (saved int, err error) {
+	var targets []entry
 	for _, doc := range docs {
-		d, err := b.draft(ctx, doc, doc.original)
-		if err == nil {
-			err = d.commit()
-		}
-		if err != nil {
-			d.discard()
-			errs = append(errs, fmt.Errorf("an edit could not be undone: %w", err))
-		}
+		targets = append(targets, doc.entry)
 	}
-	return errors.Join(errs...)
-}
-
-func (b *batch) draft(ctx context.Context, doc *document, content []byte) (draft, error) {
-	d, err := b.w.newDraft(doc.name)
-	if err != nil {
-		return d, err
-	}
-	_, err = b.w.create(ctx, d.temp, doc.info, bytes.NewReader(content))
-	return d, describe(doc.name, err)
+	return b.w.put(targets, func(i int, temp string) error {
+		_, err := b.w.create(ctx, temp, docs[i].info, bytes.NewReader(content(docs[i])))
+		return describe(docs[i].name, err)
+	})
 }

@@ -7,63 +7,65 @@ import (
 	"time"
 
 	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/walls"
 	"github.com/keel-agents/keel/tools"
 )
 
 const downloadTimeout = 10 * time.Minute
 
-// Tools returns the file tools, download_file and view_image. They keep away from
-// anything named .env, and from the private files and folders, which hold keys and
-// other sessions' talk. A private path need not exist: the tools will not create it.
-func Tools(private ...string) []tools.Tool {
+// Tools returns the file tools, download_file and view_image. Each call keeps to the rule as it is then.
+func Tools(rule func() walls.Rule) []tools.Tool {
 	// Of the tools that write, only mkdir may be made again. Any other could undo
 	// a change that came after its first try.
 	repeatable, sensitive := tools.Idempotent(), tools.Sensitive()
 	return []tools.Tool{
-		define(private, "cwd", "Gives the absolute path of the workspace. Other tools' paths start there.",
+		define(rule, "cwd", "Gives the absolute path of the workspace. Other tools' paths start there.",
 			(*workspace).cwd, repeatable),
-		define(private, "ls", "Lists a folder of the workspace. A folder's name ends in a slash.",
+		define(rule, "ls", "Lists a folder of the workspace. A folder's name ends in a slash.",
 			(*workspace).ls, repeatable),
-		define(private, "exists", "Says whether a path exists, and what it is.",
+		define(rule, "exists", "Says whether a path exists, and what it is.",
 			(*workspace).exists, repeatable),
-		define(private, "read_file", "Reads a text file of the workspace. A long file comes in pages.",
+		define(rule, "read_file", "Reads a text file of the workspace. A long file comes in pages.",
 			(*workspace).readFile, repeatable),
-		define(private, "glob", "Finds files and folders by name. Skips what git ignores.",
+		define(rule, "glob", "Finds files and folders by name. Skips what git ignores.",
 			(*workspace).glob, repeatable),
-		define(private, "find_text", "Finds the lines that hold a text or match a pattern, as path:line:text. Skips binary files and what git ignores.",
+		define(rule, "find_text", "Finds the lines that hold a text or match a pattern, as path:line:text. Skips binary files and what git ignores.",
 			(*workspace).findText, repeatable),
-		define(private, "view_image", "Shows you a PNG, JPEG, GIF or WebP image of the workspace.",
+		define(rule, "view_image", "Shows you a PNG, JPEG, GIF or WebP image of the workspace.",
 			(*workspace).viewImage, repeatable, needs(events.NeedsVision)),
-		define(private, "write_file", "Creates a file and its folders, or replaces a whole file. To change part of one, use edit.",
-			(*workspace).writeFile, sensitive),
-		define(private, "edit", "Replaces text in a file. old_text must match exactly once, unless replace_all is set. The file keeps its line endings.",
-			(*workspace).edit, sensitive),
-		define(private, "batch_edit", "Makes several edits, in order, in one or more files. If any fails, none is made.",
-			(*workspace).batchEdit, sensitive),
-		define(private, "mkdir", "Creates a folder, and any that are missing above it.",
-			(*workspace).mkdir, sensitive, repeatable),
-		define(private, "rm", "Removes a file, a link or a folder.",
-			(*workspace).rm, sensitive),
-		define(private, "rename", "Renames or moves a file or folder.",
-			(*workspace).rename, sensitive),
-		define(private, "copy", "Copies a file, or a folder with all that it holds.",
-			(*workspace).copy, sensitive),
-		define(private, "download_file", "Downloads an http or https URL to a file of the workspace.",
-			(*workspace).download, sensitive, tools.Timeout(downloadTimeout)),
+		guard(rule, (*workspace).skillsWritten, define(rule, "write_file", "Creates a file and its folders, or replaces a whole file. To change part of one, use edit.",
+			(*workspace).writeFile, sensitive)),
+		guard(rule, (*workspace).skillsEdited, define(rule, "edit", "Replaces text in a file. old_text must match exactly once, unless replace_all is set. The file keeps its line endings.",
+			(*workspace).edit, sensitive)),
+		guard(rule, (*workspace).skillsBatchEdited, define(rule, "batch_edit", "Makes several edits, in order, in one or more files. If any fails, none is made.",
+			(*workspace).batchEdit, sensitive)),
+		guard(rule, (*workspace).skillsMade, define(rule, "mkdir", "Creates a folder, and any that are missing above it.",
+			(*workspace).mkdir, sensitive, repeatable)),
+		guard(rule, (*workspace).skillsRemoved, define(rule, "rm", "Removes a file, a link or a folder.",
+			(*workspace).rm, sensitive)),
+		guard(rule, (*workspace).skillsRenamed, define(rule, "rename", "Renames or moves a file or folder.",
+			(*workspace).rename, sensitive)),
+		guard(rule, (*workspace).skillsCopied, define(rule, "copy", "Copies a file, or a folder with all that it holds.",
+			(*workspace).copy, sensitive)),
+		guard(rule, (*workspace).skillsDownloaded, define(rule, "download_file", "Downloads an http or https URL to a file of the workspace.",
+			(*workspace).download, sensitive, tools.Timeout(downloadTimeout))),
 	}
 }
 
 // define makes a tool that opens its call's workspace, and runs in it.
 func define[In, Out any](
-	private []string, name, description string,
+	rule func() walls.Rule, name, description string,
 	run func(*workspace, context.Context, In) (Out, error), opts ...tools.Option,
 ) tools.Tool {
 	return tools.Func(name, description, func(ctx context.Context, call tools.Call, args In) (out Out, err error) {
-		w, err := openWorkspace(call, private)
+		w, err := openWorkspace(call, rule())
 		if err != nil {
 			return out, err
 		}
 		defer w.root.Close()
+		if err := w.repairIfIdle(); err != nil {
+			return out, err
+		}
 		return run(w, ctx, args)
 	}, append(opts, tools.OnHost())...)
 }

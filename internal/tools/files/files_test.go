@@ -16,6 +16,7 @@ import (
 
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/tools/files"
+	"github.com/keel-agents/keel/internal/walls"
 	"github.com/keel-agents/keel/tools"
 )
 
@@ -25,18 +26,23 @@ type args map[string]any
 // tree maps names to contents. A content that starts with "-> " makes a link.
 type tree map[string]string
 
-// desk is a workspace, in which keel.yaml and state/store are private.
+// desk is a workspace, in which keel.yaml and state/store are private, and skills has the skills.
 type desk struct {
 	testing.TB
-	dir   string
-	tools []tools.Tool
-	agent events.AgentSpec
+	dir      string
+	tools    []tools.Tool
+	agent    events.AgentSpec
+	rule     walls.Rule
+	approved bool
 }
+
+func noRule() walls.Rule { return walls.Rule{} }
 
 func newDesk(t testing.TB, content tree) *desk {
 	d := &desk{TB: t, dir: filepath.Join(t.TempDir(), "work"), agent: events.AgentSpec{MaxToolOutput: 16000}}
 	require.NoError(t, os.Mkdir(d.dir, 0o755))
-	d.tools = files.Tools(d.path("keel.yaml"), d.path("state/store"))
+	d.rule = walls.Rule{Config: d.path("keel.yaml"), Store: d.path("state/store"), Skills: []string{d.path("skills")}}
+	d.tools = files.Tools(func() walls.Rule { return d.rule })
 	d.put(content)
 	return d
 }
@@ -79,7 +85,7 @@ func (d *desk) call(ctx context.Context, name string, a args) (tools.Result, err
 		return tools.Result{}, err
 	}
 	tool := d.tools[slices.IndexFunc(d.tools, func(tool tools.Tool) bool { return tool.Spec().Name == name })]
-	return tool.Call(ctx, tools.Call{Name: name, Arguments: raw, Workspace: d.dir, Spec: d.agent})
+	return tool.Call(ctx, tools.Call{Name: name, Arguments: raw, Workspace: d.dir, Spec: d.agent, Approved: d.approved})
 }
 
 // ok also checks what holds for every output.
@@ -100,7 +106,7 @@ func (d *desk) fails(name string, a args, want string) {
 
 func TestSpecs(t *testing.T) {
 	var sensitive, idempotent []string
-	for _, tool := range append(files.Tools(), files.GenerateImage(nil)) {
+	for _, tool := range append(files.Tools(noRule), files.GenerateImage(nil, noRule)) {
 		spec := tool.Spec()
 		assert.True(t, spec.OnHost, spec.Name)
 		assert.Equal(t, map[string]events.Need{"view_image": events.NeedsVision, "generate_image": events.NeedsImageModel}[spec.Name], spec.Needs)

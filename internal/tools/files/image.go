@@ -12,6 +12,7 @@ import (
 	"net/http"
 
 	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/walls"
 	"github.com/keel-agents/keel/tools"
 )
 
@@ -69,10 +70,10 @@ type generateArgs struct {
 }
 
 // GenerateImage returns generate_image, which calls generate with the agent's image
-// model and saves what it gives. The private paths are as for [Tools].
+// model and saves what it gives. The rule is as for [Tools].
 func GenerateImage(
 	generate func(ctx context.Context, model events.ModelSpec, prompt string) (events.Attachment, error),
-	private ...string,
+	rule func() walls.Rule,
 ) tools.Tool {
 	run := func(w *workspace, ctx context.Context, args generateArgs) (string, error) {
 		if w.agent.ImageModel == nil {
@@ -94,6 +95,6 @@ func GenerateImage(
 		}
 		return fmt.Sprintf("Saved %s (%s, %d bytes).", args.Path, http.DetectContentType(made.Data), size), nil
 	}
-	return define(private, "generate_image", "Makes an image from a prompt, and saves it in the workspace.",
-		run, tools.Sensitive(), needs(events.NeedsImageModel))
+	return guard(rule, (*workspace).skillsDrawn, define(rule, "generate_image", "Makes an image from a prompt, and saves it in the workspace.",
+		run, tools.Sensitive(), needs(events.NeedsImageModel)))
 }

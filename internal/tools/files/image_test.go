@@ -12,6 +12,7 @@ import (
 
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/tools/files"
+	"github.com/keel-agents/keel/internal/walls"
 )
 
 func pngOfWidth(t *testing.T, width int) string {
@@ -37,7 +38,7 @@ func TestGenerateImage(t *testing.T) {
 	d.tools = append(d.tools, files.GenerateImage(func(_ context.Context, model events.ModelSpec, prompt string) (events.Attachment, error) {
 		paidFor = append(paidFor, model.ID+": "+prompt)
 		return events.Attachment{Data: []byte(pngOfWidth(t, 2))}, nil
-	}, d.path("keel.yaml")))
+	}, func() walls.Rule { return d.rule }))
 
 	d.fails("generate_image", args{"prompt": "a keel", "path": "a.png"}, "image_model")
 	d.agent.ImageModel = &events.ModelSpec{ID: "painter"}

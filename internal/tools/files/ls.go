@@ -44,7 +44,7 @@ func (w *workspace) ls(ctx context.Context, args lsArgs) (string, error) {
 		if err != nil {
 			return "", err
 		}
-		if w.private.hides(e.info) {
+		if w.hides(e) {
 			continue
 		}
 		if e.name = e.local; !out.add(e.String()) {

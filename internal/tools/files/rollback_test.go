@@ -8,20 +8,21 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/keel-agents/keel/internal/walls"
 	"github.com/keel-agents/keel/tools"
 )
 
 func TestAFailedRenameUndoesTheBatch(t *testing.T) {
-	w, err := openWorkspace(tools.Call{Workspace: t.TempDir()}, nil)
+	w, err := openWorkspace(tools.Call{Workspace: t.TempDir()}, walls.Rule{})
 	require.NoError(t, err)
 	defer w.root.Close()
 	b := batch{w: w, room: maxEditBytes}
 	for _, name := range []string{"a", "b"} {
-		require.NoError(t, w.root.WriteFile(name, []byte("old"), 0o644))
+		require.NoError(t, os.WriteFile(w.abs(name), []byte("old"), 0o644))
 		require.NoError(t, b.apply(t.Context(), editArgs{Path: name, OldText: "old", NewText: "new"}))
 	}
-	require.NoError(t, w.root.Remove("b"))
-	require.NoError(t, w.root.Mkdir("b", 0o755)) // No file can be renamed onto it.
+	require.NoError(t, os.Remove(w.abs("b")))
+	require.NoError(t, os.Mkdir(w.abs("b"), 0o755)) // No file can be renamed onto it.
 
 	require.Error(t, b.commit(t.Context()))
 	a, err := os.ReadFile(filepath.Join(w.dir, "a"))

@@ -6,9 +6,10 @@ import (
 	"errors"
 	"io/fs"
 	"iter"
-	"os"
 	"path"
 	"slices"
+
+	"github.com/keel-agents/keel/internal/walls"
 )
 
 // children yields what a folder holds, by name. An error is the last thing yielded.
@@ -41,8 +42,8 @@ func (e entry) children(ctx context.Context) iter.Seq2[entry, error] {
 	}
 }
 
-func sortedNames(folder *os.Root) ([]string, error) {
-	file, err := folder.OpenFile(".", readFlags, 0)
+func sortedNames(folder walls.Root) ([]string, error) {
+	file, err := folder.Open(".")
 	if err != nil {
 		return nil, err
 	}
@@ -87,7 +88,7 @@ func (w *workspace) search(ctx context.Context, start entry, includeIgnored bool
 			return ctx.Err()
 		}
 		rules = rules.inForceAt(e.name)
-		if e.name != start.name && (e.local == ".git" || w.private.hides(e.info) || rules.ignore(e)) {
+		if e.name != start.name && (e.local == ".git" || w.hides(e) || rules.ignore(e)) {
 			return fs.SkipDir
 		}
 		if err := visit(e); err != nil {

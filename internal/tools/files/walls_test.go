@@ -102,7 +102,7 @@ func TestPrivatePathsThatAreLinks(t *testing.T) {
 func TestLinksInsideTheWorkspaceWork(t *testing.T) {
 	d := newDesk(t, tree{"real/deep/a": "old", "real/b": "b", "link": "-> real/deep/a", "deep": "-> real/deep", "back": "-> deep/../b", "loop": "-> loop"})
 	d.put(tree{"absolute": "-> " + d.path("real"), "../alias": "-> work"})
-	d.dir, d.tools = d.path("../alias"), files.Tools()
+	d.dir, d.tools = d.path("../alias"), files.Tools(noRule)
 
 	d.ok("edit", args{"path": "link", "old_text": "old", "new_text": "new"})
 	assert.Equal(t, "new", d.ok("read_file", args{"path": d.path("absolute/deep/a")}))

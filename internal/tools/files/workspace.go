@@ -7,42 +7,42 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
-	"syscall"
 
 	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/walls"
 	"github.com/keel-agents/keel/tools"
 )
-
-// readFlags keep a pipe that has taken a file's place from blocking the open.
-const readFlags = os.O_RDONLY | syscall.O_NONBLOCK
 
 // workspace is an agent's folder, open for one call.
 //
 // A path is what the model wrote. A name is where that leads: it is relative to
 // the workspace, has slashes, passes through no link, and is not private. Links
 // are followed here to learn what a path means, but only root touches files, so
-// one that is swapped afterwards still cannot lead out.
+// one that is swapped in afterwards leads nowhere.
 type workspace struct {
-	root    *os.Root
-	dir     string // Absolute, and through no link.
-	given   string // As the call has it.
-	private privacy
-	agent   events.AgentSpec
+	root  walls.Root
+	dir   string // Absolute, and through no link.
+	given string // As the call has it.
+	rule  walls.Rule
+	walls *walls.Walls
+	agent events.AgentSpec
+	// approved lets the call change skills.
+	approved bool
 }
 
-func openWorkspace(call tools.Call, private []string) (*workspace, error) {
+func openWorkspace(call tools.Call, rule walls.Rule) (*workspace, error) {
 	if call.Workspace == "" {
 		return nil, errors.New("this agent has no folder to work in; set the agent's `workspace`")
 	}
-	dir, _, err := follow(call.Workspace)
+	dir, err := walls.Follow(call.Workspace)
 	if err != nil {
 		return nil, describe("the workspace", err)
 	}
-	root, err := os.OpenRoot(dir)
+	root, err := walls.OpenRoot(dir)
 	if err != nil {
 		return nil, describe("the workspace", err)
 	}
-	return &workspace{root: root, dir: dir, given: call.Workspace, private: locatePrivate(dir, private), agent: call.Spec}, nil
+	return &workspace{root: root, dir: dir, given: call.Workspace, rule: rule, walls: rule.In(dir, ""), agent: call.Spec, approved: call.Approved}, nil
 }
 
 // resolve names the file that path leads to, which need not exist.
@@ -51,7 +51,7 @@ func (w *workspace) resolve(path string) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	target, _, err := follow(w.abs(name))
+	target, err := walls.Follow(w.abs(name))
 	if err != nil {
 		return "", describe(path, err)
 	}
@@ -66,13 +66,10 @@ func (w *workspace) resolveEntry(path string) (string, error) {
 			local, _ = filepath.Rel(w.dir, path)
 		}
 	}
-	switch {
-	case !filepath.IsLocal(local):
+	if !filepath.IsLocal(local) {
 		return "", fmt.Errorf("%s is outside the workspace", path)
-	case hasEnvFile(local):
-		return "", errPrivate(path)
 	}
-	folder, _, err := follow(w.abs(filepath.Dir(local)))
+	folder, err := walls.Follow(w.abs(filepath.Dir(local)))
 	if err != nil {
 		return "", describe(path, err)
 	}
@@ -85,13 +82,16 @@ func (w *workspace) admit(path, target string) (string, error) {
 	switch {
 	case !filepath.IsLocal(local):
 		return "", fmt.Errorf("%s leads outside the workspace", path)
-	case hasEnvFile(local), w.private.covers(target):
+	case w.walls.IsSecret(target):
 		return "", errPrivate(path)
 	}
 	return filepath.ToSlash(local), nil
 }
 
 func (w *workspace) abs(name string) string { return filepath.Join(w.dir, name) }
+
+// hides is for what is found in a folder that is not private.
+func (w *workspace) hides(e entry) bool { return w.walls.Hides(w.abs(e.name), e.info) }
 
 // find returns the file or folder that path leads to.
 func (w *workspace) find(path string) (entry, error) {
@@ -119,7 +119,7 @@ func (w *workspace) entry(name string) (entry, error) {
 // entry is a file, folder or link that exists.
 type entry struct {
 	// parent and local are a short way to it, which saves system calls in a walk.
-	parent *os.Root
+	parent walls.Root
 	local  string
 	name   string
 	info   fs.FileInfo
@@ -130,7 +130,7 @@ func (e entry) open() (*os.File, error) {
 	if err := e.mustBeFile(); err != nil {
 		return nil, err
 	}
-	file, err := e.parent.OpenFile(e.local, readFlags, 0)
+	file, err := e.parent.Open(e.local)
 	return file, describe(e.name, err)
 }
 

@@ -2,7 +2,6 @@ package files
 
 import (
 	"context"
-	"crypto/rand"
 	"errors"
 	"fmt"
 	"io"
@@ -32,34 +31,32 @@ func (w *workspace) writable(path string) (entry, error) {
 	case errors.Is(err, fs.ErrNotExist) && strings.HasSuffix(path, "/"):
 		return e, fmt.Errorf("%s names a folder; give the file's name too", path)
 	case errors.Is(err, fs.ErrNotExist):
-		return e, nil
-	case err != nil:
+		err = nil
+	case err == nil:
+		err = e.mustBeFile()
+	}
+	if err != nil {
 		return e, err
 	}
-	return e, e.mustBeFile()
+	return e, w.mayChange(e.name, w.walls.OfEntry(w.abs(e.name)))
 }
 
 // save creates or replaces a file, so that a reader or a crash sees all of content or none.
-func (w *workspace) save(ctx context.Context, path string, content io.Reader) (int64, error) {
-	file, err := w.writable(path)
-	if err != nil {
-		return 0, err
-	}
-	d, err := w.newDraft(file.name)
-	if err != nil {
-		return 0, err
-	}
-	defer d.discard()
-	size, err := w.create(ctx, d.temp, file.info, content)
-	if err != nil {
-		return 0, describe(path, err)
-	}
+func (w *workspace) save(ctx context.Context, path string, content io.Reader) (size int64, err error) {
 	unlock, err := w.lock(ctx)
 	if err != nil {
 		return 0, err
 	}
 	defer unlock()
-	return size, d.commit()
+	file, err := w.writable(path)
+	if err != nil {
+		return 0, err
+	}
+	_, err = w.put([]entry{file}, func(_ int, temp string) (err error) {
+		size, err = w.create(ctx, temp, file.info, content)
+		return describe(path, err)
+	})
+	return size, err
 }
 
 // create writes and flushes a new file, with the mode of like unless that is nil.
@@ -68,7 +65,11 @@ func (w *workspace) create(ctx context.Context, name string, like fs.FileInfo, c
 	if like != nil {
 		mode = like.Mode().Perm()
 	}
-	file, err := w.root.OpenFile(name, os.O_WRONLY|os.O_CREATE|os.O_EXCL, mode)
+	var file *os.File
+	err := w.root.At(name, func(folder *os.Root, base string) (err error) {
+		file, err = folder.OpenFile(base, os.O_WRONLY|os.O_CREATE|os.O_EXCL, mode)
+		return err
+	})
 	if err != nil {
 		return 0, err
 	}
@@ -82,34 +83,20 @@ func (w *workspace) create(ctx context.Context, name string, like fs.FileInfo, c
 	return size, errors.Join(err, file.Close())
 }
 
-// draft is a file or folder that is built at temp, and then takes its name in one step.
-type draft struct {
-	w          *workspace
-	temp, name string
-}
-
-func (w *workspace) newDraft(name string) (draft, error) {
-	temp := path.Join(path.Dir(name), ".keel-"+rand.Text()+".tmp")
-	return draft{w: w, temp: temp, name: name}, w.makeFolder(path.Dir(name))
-}
-
-func (d draft) commit() error { return d.w.move(d.temp, d.name) }
-
-// discard does nothing after a commit.
-func (d draft) discard() { _ = d.w.root.RemoveAll(d.temp) }
-
-func (w *workspace) makeFolder(name string) error {
-	return describe(name, w.root.MkdirAll(name, 0o777))
-}
+func (w *workspace) makeFolder(name string) error { return describe(name, w.root.MkdirAll(name)) }
 
 func (w *workspace) move(from, to string) error {
 	if err := w.root.Rename(from, to); err != nil {
 		return describe(to, err)
 	}
-	// The new name should outlast a power cut, but not every system can flush a folder.
-	if folder, err := w.root.OpenFile(path.Dir(to), readFlags, 0); err == nil {
+	w.flush(path.Dir(to))
+	return nil
+}
+
+// flush makes a folder's names outlast a power cut, on the systems that can.
+func (w *workspace) flush(name string) {
+	if folder, err := w.root.Open(name); err == nil {
 		_ = folder.Sync()
 		folder.Close()
 	}
-	return nil
 }

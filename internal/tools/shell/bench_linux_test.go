@@ -41,3 +41,17 @@ func BenchmarkExec(b *testing.B) {
 		r.run("true")
 	}
 }
+
+// BenchmarkOpen is a command that does nothing but open a file, a thousand times.
+func BenchmarkOpen(b *testing.B) {
+	for name, sandbox := range map[string]bool{"sandbox": true, "none": false} {
+		b.Run(name, func(b *testing.B) {
+			r := newRig(b, shell.Options{})
+			r.call.Spec.Exec.Sandbox = &sandbox
+			r.run("touch file")
+			for b.Loop() {
+				r.run("for i in {1..1000}; do : < file; done")
+			}
+		})
+	}
+}

@@ -80,6 +80,9 @@ func (s *Shell) start(ctx context.Context, call tools.Call, command string, out 
 	case ctx.Err() != nil:
 		return p, context.Cause(ctx)
 	}
+	if reason := approvalReason(call.Spec.Exec); reason != "" && !call.Approved {
+		return p, fmt.Errorf("a person must approve each command, because %s", reason)
+	}
 	home, release, err := s.homes.acquire(call.Agent, call.Session)
 	if err != nil {
 		return p, fmt.Errorf("make a temp folder: %w", err)

@@ -10,6 +10,7 @@ import (
 	"regexp"
 	"strconv"
 	"strings"
+	"sync/atomic"
 	"syscall"
 	"testing"
 	"time"
@@ -22,6 +23,7 @@ import (
 	"github.com/keel-agents/keel/internal/keeltest"
 	"github.com/keel-agents/keel/internal/tools/shell"
 	"github.com/keel-agents/keel/internal/toolset"
+	"github.com/keel-agents/keel/internal/walls"
 	"github.com/keel-agents/keel/tools"
 )
 
@@ -33,8 +35,13 @@ const (
 
 var taskID = regexp.MustCompile(`task-\w+`)
 
-// TestMain is also a runtime for tests to kill, which starts one task.
+// TestMain is also a runtime for tests to kill, which starts one task, and a program for commands to run.
 func TestMain(m *testing.M) {
+	if way := os.Getenv("KEEL_TEST_WAY"); way != "" {
+		fmt.Print(ways[way](os.Args[1]))
+		return
+	}
+	refuse(os.Getenv("KEEL_TEST_REFUSE"))
 	url := os.Getenv("KEEL_TEST_RUNTIME")
 	if url == "" {
 		os.Exit(m.Run())
@@ -60,6 +67,7 @@ type rig struct {
 	shell    *shell.Shell
 	registry *toolset.Registry
 	call     tools.Call
+	rule     atomic.Pointer[walls.Rule]
 }
 
 type args struct {
@@ -84,9 +92,12 @@ func joinRig(t testing.TB, url string, opts shell.Options) *rig {
 
 func join(url string, opts shell.Options) (r *rig, err error) {
 	r = &rig{url: url, registry: &toolset.Registry{}, call: tools.Call{
-		Ref:  events.Ref{Agent: "coder", Session: "a session.*", Run: "run"},
-		Spec: events.AgentSpec{MaxToolOutput: 16000},
+		Ref:      events.Ref{Agent: "coder", Session: "a session.*", Run: "run"},
+		Spec:     events.AgentSpec{MaxToolOutput: 16000},
+		Approved: true, // For a machine without the whole sandbox.
 	}}
+	r.rule.Store(&walls.Rule{})
+	opts.Walls = func() walls.Rule { return *r.rule.Load() }
 	if r.nc, err = nats.Connect(url); err != nil {
 		return nil, err
 	}

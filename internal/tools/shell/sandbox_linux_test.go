@@ -79,7 +79,7 @@ func TestProgramsOnPathRunAndTheirNeighboursStayShut(t *testing.T) {
 }
 
 func TestTCPNeedsNetwork(t *testing.T) {
-	needs(t, proctree.CanSandbox, proctree.SandboxGaps)
+	needs(t, proctree.CanSandbox, proctree.CanLimitSignals)
 	listener, err := net.Listen("tcp", "127.0.0.1:0")
 	require.NoError(t, err)
 	defer listener.Close()
@@ -92,51 +92,26 @@ func TestTCPNeedsNetwork(t *testing.T) {
 }
 
 func TestUDPNeedsNetwork(t *testing.T) {
-	needs(t, shell.Sandbox)
+	needs(t, proctree.CanSandbox)
 	listener, err := net.ListenPacket("udp", "127.0.0.1:0")
 	require.NoError(t, err)
 	defer listener.Close()
 	send := "echo > /dev/udp/" + strings.Replace(listener.LocalAddr().String(), ":", "/", 1)
 
 	r := newRig(t, shell.Options{})
-	r.refuses(send, "unreachable")
+	r.refuses(send, denied)
 	r.call.Spec.Exec.Network = true
 	r.run(send)
 }
 
 func TestTheRuntimeIsOutOfReach(t *testing.T) {
-	needs(t, proctree.CanSandbox, proctree.SandboxGaps)
+	needs(t, proctree.CanSandbox, proctree.CanLimitSignals)
 	r := newRig(t, shell.Options{})
 	for _, pid := range []string{fmt.Sprint(os.Getpid()), "$PPID"} {
 		r.refuses("wc -c /proc/"+pid+"/environ", denied)
 		r.refuses("kill -0 "+pid, "not permitted")
 	}
 	assert.Regexp(t, `^CapEff:\s+0+[0b]\n$`, r.run("grep CapEff /proc/self/status"))
-}
-
-func TestPrivatePathsLookEmptyAndStay(t *testing.T) {
-	needs(t, proctree.CanSandbox, proctree.CanIsolate)
-	dir := t.TempDir()
-	files := []string{dir + "/.env", dir + "/conf/deep/keel.yaml", dir + "/.keel/stream", dir + "/linked"}
-	for _, file := range files {
-		write(t, file, "hunter2")
-	}
-	require.NoError(t, os.Symlink("linked", dir+"/link"))
-	r := newRig(t, shell.Options{})
-	r.shell.Guard([]string{files[0], files[1], dir + "/.keel", files[2], dir + "/link", dir + "/missing"}, []string{write(t, dir+"/tracked.yaml", "public")})
-	r.call.Workspace = dir
-
-	r.run("rm link && touch conf/deep/other")
-	assert.Equal(t, "public", r.run("find . -type f -exec cat {} +"))
-	r.refuses("echo > .env", "Read-only")
-	r.refuses("echo > tracked.yaml", "Read-only")
-	r.refuses("touch .keel/new", "Read-only")
-	for _, command := range []string{"rm .env", "rm tracked.yaml", "mv conf moved", "mv conf/deep conf/moved", "rm -r .keel"} {
-		r.refuses(command, "busy")
-	}
-	for _, file := range files {
-		assert.Equal(t, "hunter2", string(must(os.ReadFile(file))))
-	}
 }
 
 func TestEverydayProgramsWorkInTheSandbox(t *testing.T) {

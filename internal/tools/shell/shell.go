@@ -12,13 +12,11 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"path/filepath"
-	"slices"
 	"sync"
-	"sync/atomic"
 
 	"github.com/keel-agents/keel/internal/bus"
 	"github.com/keel-agents/keel/internal/proctree"
+	"github.com/keel-agents/keel/internal/walls"
 	"github.com/keel-agents/keel/tools"
 )
 
@@ -32,16 +30,16 @@ type Options struct {
 	Replicas int
 	// Env is the variables that an agent's exec.env picks from.
 	Env map[string]string
+	// Walls returns what sandboxed commands are kept from, as it is now.
+	Walls func() walls.Rule
 	// Logger is silent by default.
 	Logger *slog.Logger
 }
 
 // Shell runs the commands of all sessions in one process.
 type Shell struct {
-	opts     Options
-	homes    *homes
-	isolates func() bool
-	guarded  atomic.Pointer[guarded]
+	opts  Options
+	homes *homes
 
 	// mu keeps a command from beginning while Close waits for the rest.
 	mu      sync.Mutex
@@ -59,42 +57,16 @@ func New(ctx context.Context, opts Options) (*Shell, error) {
 		return nil, err
 	}
 	opts.Logger = cmp.Or(opts.Logger, slog.New(slog.DiscardHandler))
-	s := &Shell{
-		opts:     opts,
-		homes:    newHomes(proctree.CleanEnv(opts.Env)["HOME"]),
-		isolates: sync.OnceValue(func() bool { return proctree.CanIsolate() == nil }),
-	}
+	s := &Shell{opts: opts, homes: newHomes(proctree.CleanEnv(opts.Env)["HOME"])}
 	s.life, s.end = context.WithCancelCause(context.Background())
-	s.Guard(nil, nil)
 	return s, nil
-}
-
-type guarded struct{ private, readOnly []string }
-
-// Guard sets the absolute paths that later sandboxed commands cannot change. The
-// private ones also look empty to them; read-only suits a file that git tracks,
-// which git would otherwise see as emptied. [Sandbox] says if this machine cannot
-// arrange that.
-func (s *Shell) Guard(private, readOnly []string) {
-	s.guarded.Store(&guarded{private: withTargets(private), readOnly: withTargets(readOnly)})
-}
-
-// withTargets adds what links point to now, since a command can replace a link.
-func withTargets(paths []string) []string {
-	all := slices.Clone(paths)
-	for _, path := range paths {
-		if target, err := filepath.EvalSymlinks(path); err == nil && target != path {
-			all = append(all, target)
-		}
-	}
-	return all
 }
 
 // Tools returns exec, exec_async, task_output and task_stop.
 func (s *Shell) Tools() []tools.Tool {
 	return []tools.Tool{
-		tools.Func("exec", execDescription, s.exec, tools.Sensitive(), tools.OnHost()),
-		tools.Func("exec_async", execAsyncDescription, s.execAsync, tools.Sensitive(), tools.OnHost()),
+		guarded{tools.Func("exec", execDescription, s.exec, tools.Sensitive(), tools.OnHost())},
+		guarded{tools.Func("exec_async", execAsyncDescription, s.execAsync, tools.Sensitive(), tools.OnHost())},
 		tools.Func("task_output", taskOutputDescription, s.taskOutput, tools.Idempotent()),
 		tools.Func("task_stop", taskStopDescription, s.taskStop, tools.Idempotent()),
 	}
@@ -119,18 +91,4 @@ func (s *Shell) enter() error {
 	}
 	s.running.Add(1)
 	return nil
-}
-
-// Sandbox says why this machine has no full sandbox, or returns nil if it has.
-// Commands run all the same, with as much of it as there is.
-func Sandbox() error {
-	if err := proctree.CanSandbox(); err != nil {
-		return fmt.Errorf("commands run without a sandbox: %w", err)
-	}
-	gaps := proctree.SandboxGaps()
-	if err := proctree.CanIsolate(); err != nil {
-		gaps = errors.Join(gaps, fmt.Errorf(
-			"commands can use UDP, and reach .env, the config and the store where those lie in a workspace, since this machine refuses them namespaces: %w", err))
-	}
-	return gaps
 }

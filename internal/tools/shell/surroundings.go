@@ -2,6 +2,7 @@ package shell
 
 import (
 	"cmp"
+	"crypto/rand"
 	"fmt"
 	"maps"
 	"os"
@@ -10,6 +11,7 @@ import (
 	"strings"
 
 	"github.com/keel-agents/keel/internal/proctree"
+	"github.com/keel-agents/keel/internal/walls"
 	"github.com/keel-agents/keel/tools"
 )
 
@@ -21,13 +23,12 @@ var (
 	devices = []string{"/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom"}
 )
 
-// systemSecrets returns what root could read in /etc, and the usual sockets of
-// services that would run commands, or use keys, for their callers.
-func systemSecrets() []string {
-	paths := []string{
-		"/etc/shadow", "/etc/shadow-", "/etc/gshadow", "/etc/gshadow-", "/etc/ssh", "/etc/ssl/private",
-		"/run/docker.sock", "/run/containerd", "/run/podman", "/run/dbus", "/run/systemd/private",
-	}
+// systemSecrets is what root could read in /etc.
+var systemSecrets = []string{"/etc/shadow", "/etc/shadow-", "/etc/gshadow", "/etc/gshadow-", "/etc/ssh", "/etc/ssl/private"}
+
+// systemSockets returns the usual sockets of services that would run commands, or use keys, for their callers.
+func systemSockets() []string {
+	paths := []string{"/run/docker.sock", "/run/containerd", "/run/podman", "/run/dbus", "/run/systemd/private"}
 	for _, name := range []string{"bus", "systemd", "docker.sock", "podman", "gnupg", "keyring"} {
 		paths = append(paths, fmt.Sprintf("/run/user/%d/%s", os.Getuid(), name))
 	}
@@ -41,7 +42,7 @@ func (s *Shell) surroundings(call tools.Call, home string) (proctree.Env, *proct
 	maps.Copy(env, proctree.Env{"TMPDIR": tempIn(home), "PWD": call.Workspace, "TERM": "dumb"})
 
 	var sandbox *proctree.Sandbox
-	if (spec.Sandbox == nil || *spec.Sandbox) && proctree.CanSandbox() == nil {
+	if wantsSandbox(spec) && machine().sandbox == nil {
 		toolchains := s.toolchains(env["HOME"], spec.Network)
 		sandbox = s.sandbox(call, home, env, slices.Collect(maps.Values(toolchains)))
 		maps.Copy(env, toolchains)
@@ -56,19 +57,48 @@ func (s *Shell) surroundings(call tools.Call, home string) (proctree.Env, *proct
 }
 
 func (s *Shell) sandbox(call tools.Call, home string, user proctree.Env, toolchains []string) *proctree.Sandbox {
-	spec, guarded := call.Spec.Exec, s.guarded.Load()
+	spec := call.Spec.Exec
 	write := append(absolute(spec.Write, call.Workspace, user["HOME"]), call.Workspace, home)
 	read := slices.Concat(systemPaths, programs(user), toolchains, absolute(spec.Read, call.Workspace, user["HOME"]))
-	return &proctree.Sandbox{
+	// An agent's config can grant a system secret or socket, by its exact path.
+	withheld := func(paths []string) []string {
+		return slices.DeleteFunc(slices.Clone(paths), func(path string) bool { return slices.Contains(read, path) || slices.Contains(write, path) })
+	}
+	sandbox := &proctree.Sandbox{
 		Read:    outside(write, read),
 		Write:   append(outside(write, write), devices...),
 		Network: spec.Network,
-		Isolate: s.isolates(),
-		// An agent's config can grant a system secret, by its exact path.
-		Hidden: slices.Concat(guarded.private, slices.DeleteFunc(systemSecrets(), func(path string) bool {
-			return slices.Contains(read, path) || slices.Contains(write, path)
-		})),
-		ReadOnly: guarded.readOnly,
+		Isolate: machine().namespaces == nil,
+		Sockets: withheld(systemSockets()),
+	}
+	if machine().walls != nil {
+		return sandbox // A person has been told so.
+	}
+	rule := func() walls.Rule {
+		rule := s.opts.Walls()
+		rule.Secrets = slices.Concat(rule.Secrets, withheld(systemSecrets))
+		return rule
+	}
+	sandbox.Walls = &proctree.Walls{Rule: rule, Scratch: home, Servers: spec.Network && machine().servers == nil}
+	ignoreSecrets(home, call.Workspace, rule())
+	return sandbox
+}
+
+// ignoreSecrets keeps `git add` from the files that look empty, on which it would fail.
+func ignoreSecrets(home, workspace string, rule walls.Rule) {
+	patterns := []string{".env", ".env.*", "!.env*.example", "!.env*.sample", "!.env*.template"}
+	if len(rule.PublicConfig) == 0 && walls.Within(workspace, rule.Config) {
+		patterns = append(patterns, filepath.Base(rule.Config))
+	}
+	// A command may have left anything there, such as a link that leads out or a pipe. At worst git complains.
+	root, err := os.OpenRoot(home)
+	if err != nil {
+		return
+	}
+	defer root.Close()
+	draft := "ignore-" + rand.Text()
+	if root.MkdirAll(".config/git", 0o700) == nil && root.WriteFile(draft, []byte(strings.Join(patterns, "\n")+"\n"), 0o600) == nil {
+		_ = root.Rename(draft, ".config/git/ignore")
 	}
 }
 
@@ -76,7 +106,7 @@ func (s *Shell) sandbox(call tools.Call, home string, user proctree.Env, toolcha
 // command could swap one for a link, to have the next command granted its target.
 func outside(writable, paths []string) []string {
 	return slices.DeleteFunc(slices.Clone(paths), func(path string) bool {
-		return slices.ContainsFunc(writable, func(root string) bool { return root != path && proctree.Within(root, path) })
+		return slices.ContainsFunc(writable, func(root string) bool { return root != path && walls.Within(root, path) })
 	})
 }
 
@@ -111,7 +141,7 @@ func programs(user proctree.Env) []string {
 			}
 		}
 	}
-	return slices.DeleteFunc(paths, func(path string) bool { return proctree.Within(path, user["HOME"]) })
+	return slices.DeleteFunc(paths, func(path string) bool { return walls.Within(path, user["HOME"]) })
 }
 
 // toolchains points compilers at what they keep in the user's home, since a

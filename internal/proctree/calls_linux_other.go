@@ -1,0 +1,9 @@
+//go:build linux && !amd64 && !arm64
+
+package proctree
+
+// auditArch says that there is no filter, and so no sandbox, for this processor.
+const auditArch = 0
+
+func openFlags() map[uint32]uint32   { return nil }
+func olderCalls() map[uint32]handler { return nil }
