@@ -79,14 +79,16 @@ func (b *Bus) Attach(ctx context.Context, name string, at Place) (*Reader, error
 	return &Reader{bus: b, consumer: consumer, stream: at.Stream, filter: filter, read: at.Seq, pullSize: 16}, nil
 }
 
-// Detach removes a reader's consumer, if it is there.
+// Detach removes a reader's consumers, if they are there.
 func (b *Bus) Detach(ctx context.Context, name string, at Place) error {
 	if at.Stream == "" {
 		return nil
 	}
-	err := b.js.DeleteConsumer(ctx, at.Stream, name)
-	if err != nil && !errors.Is(err, jetstream.ErrConsumerNotFound) && errorCode(err) != jetstream.JSErrCodeStreamNotFound {
-		return fmt.Errorf("detach from the stream %s: %w", at.Stream, err)
+	for _, consumer := range []string{retainerName(name), name} {
+		err := b.js.DeleteConsumer(ctx, at.Stream, consumer)
+		if err != nil && !errors.Is(err, jetstream.ErrConsumerNotFound) && errorCode(err) != jetstream.JSErrCodeStreamNotFound {
+			return fmt.Errorf("detach from the stream %s: %w", at.Stream, err)
+		}
 	}
 	return nil
 }

@@ -128,16 +128,20 @@ func (a *API) emitOnce(ctx context.Context, subject string, body []byte, e keel.
 	if err != nil {
 		return keel.Emitted{}, err
 	}
-	// A true redelivery goes on, for a trigger that has been added or repaired since.
-	if redelivery := e.ID == first.ID && e.Type == first.Type; !redelivery && first.Stream != "" {
+	switch {
+	case e.ID == first.ID && e.Type == first.Type:
+		// A true redelivery goes on, for a trigger that has been added or repaired since.
+	case first.Stream != "":
 		return keel.Emitted{ID: first.ID, Subject: subject, Stream: first.Stream}, nil
+	case e.Type != first.Type:
+		return keel.Emitted{}, invalid("this body has come before as the type %q; send it with the headers that it had then", first.Type)
 	}
 	e.Source, e.ID = first.Source, first.ID
 	sent, err := a.client.Emit(ctx, subject, e)
 	if err != nil || sent.Stream == "" || first.Stream != "" {
 		return sent, err
 	}
-	first.Type, first.Stream = e.Type, sent.Stream
+	first.Stream = sent.Stream
 	return sent, a.opts.Store.SaveDelivery(ctx, subject, body, first)
 }
 

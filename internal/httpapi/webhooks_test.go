@@ -127,6 +127,7 @@ func TestABodyThatWasNotStoredIsNotTakenForAReplay(t *testing.T) {
 	keeltest.Eventually(t, "the new webhook", func() bool { status, _ := r.try("POST /v1/hooks/new", "{}"); return status == 401 })
 	r.refused(503, "not stored", "POST /v1/hooks/new", "{}", gitHub("d1", "push", "{}")...)
 	r.write("skills/later/SKILL.md", "---\ndescription: Later.\ntrigger: {type: event, event: later.on}\n---\nRead it.")
+	r.refused(400, "com.github.push", "POST /v1/hooks/new", "{}", gitHub("d2", "issues", "{}")...)
 	r.do(202, "POST /v1/hooks/new", "{}", gitHub("d2", "push", "{}")...)
 	assert.Len(t, r.awaitRuns(1), 1)
 }

@@ -39,6 +39,12 @@ func (j *job) attach(ctx context.Context, d kv.Definition, to sink) (run func(co
 	if err != nil {
 		return nil, err
 	}
+	if t.Type == waitOnType && t.Place.InUserStream() {
+		// A stream may allow no more consumers, and the waits under way must still end.
+		if err := j.Bus.Retain(ctx, kv.TriggerName(j.id), t.Place); err != nil {
+			j.log.Warn("the stream may drop an event before a run comes to wait for it", "error", err)
+		}
+	}
 	_, err = j.update(ctx, d, func(t *kv.Trigger) error { t.Problem = ""; return nil })
 	return func(ctx context.Context) error { return j.feed(ctx, t, reader, to) }, err
 }

@@ -15,6 +15,7 @@ import (
 	"github.com/keel-agents/keel/internal/bus"
 	"github.com/keel-agents/keel/internal/bus/embedded"
 	"github.com/keel-agents/keel/internal/keeltest"
+	"github.com/keel-agents/keel/internal/kv"
 	"github.com/keel-agents/keel/skills"
 )
 
@@ -193,4 +194,34 @@ func TestAServerThatRestarts(t *testing.T) {
 	w.publish("a", "4")
 	w.seen("s", 4)
 	assert.Equal(t, []string{"1", "2", "3", "4"}, w.data("s"))
+}
+
+func TestAConsumerThatIsDeletedGoesOnFromItsPlace(t *testing.T) {
+	w := setUp(t)
+	w.shop()
+	skill := on("s", "shop.a", skills.Trigger{})
+	p := w.start(skill)
+	w.publish("shop.a", "1")
+	w.seen("s", 1)
+	p.Stop()
+	require.NoError(t, w.js.DeleteConsumer(w.ctx, "SHOP", kv.TriggerName("s")))
+	w.publish("shop.a", "2")
+	w.start(skill)
+	w.seen("s", 2)
+	require.NoError(t, w.js.DeleteConsumer(w.ctx, "SHOP", kv.TriggerName("s")))
+	w.publish("shop.a", "3")
+	w.seen("s", 3)
+	assert.Equal(t, []string{"1", "2", "3"}, w.data("s"))
+}
+
+func TestAnEventWhosePromptCanNeverBeStoredHoldsUpNoOther(t *testing.T) {
+	w := setUp(t)
+	limited := w.info(bus.PromptStream).Config
+	limited.MaxMsgSize = 4096
+	_, err := w.js.UpdateStream(w.ctx, limited)
+	require.NoError(t, err)
+	w.start(on("s", "a", skills.Trigger{}))
+	w.publish("a", strings.Repeat("x", 8192), "2")
+	assert.EqualValues(t, 1, w.seen("s", 2).Errors)
+	assert.Equal(t, []string{"2"}, w.data("s"))
 }

@@ -60,7 +60,11 @@ func (f *firer) take(ctx context.Context, e *event, p *kv.Progress) (time.Durati
 	if delay > 0 {
 		return delay, nil
 	}
-	if _, err := f.bus.SubmitTriggered(ctx, f.trigger.Agent, prompt); err != nil {
+	switch _, err := f.bus.SubmitTriggered(ctx, f.trigger.Agent, prompt); {
+	case bus.Permanent(err) && !errors.Is(err, bus.ErrUnreadable): // Damage to the store is not the event's fault.
+		countError(p, e, err)
+		return 0, nil
+	case err != nil:
 		return 0, err
 	}
 	p.Fired, p.RateSpent = p.Fired+1, spent

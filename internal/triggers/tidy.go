@@ -47,7 +47,7 @@ func (r *Runner) keepTidy(ctx context.Context) {
 	}
 }
 
-// tidy retires the triggers that no process has, and trims Keel's own stream of events.
+// tidy retires the triggers that no process has, and lets go of the events that nothing wants.
 func (r *Runner) tidy(ctx context.Context, now time.Time) error {
 	all, err := r.store.Triggers(ctx)
 	if err != nil {
@@ -58,6 +58,9 @@ func (r *Runner) tidy(ctx context.Context, now time.Time) error {
 		return err
 	}
 	for _, t := range all {
+		if t.Type == waitOnType && t.Place.InUserStream() {
+			err = errors.Join(err, r.options.Bus.Release(ctx, kv.TriggerName(t.ID), t.Place, awaitable.Since))
+		}
 		err = errors.Join(err, r.retire(ctx, t.ID, now))
 	}
 	return errors.Join(err, r.options.Bus.TrimEvents(ctx, now.Add(-keepEvents), awaitable))
@@ -75,7 +78,7 @@ func (r *Runner) awaitable(ctx context.Context, all []kv.Trigger, now time.Time)
 	if spared.Patterns == nil {
 		return spared, nil
 	}
-	starts := []time.Time{now}
+	starts := []time.Time{now.Add(-tidyEvery)} // A prompt may be on its way, and the server has its own clock.
 	for q, err := range r.options.Bus.Inbox(ctx, "") {
 		if err != nil {
 			return spared, err

@@ -4,6 +4,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/nats-io/nats.go/jetstream"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
@@ -79,4 +80,29 @@ func TestTrimmingSparesWhatAQueuedRunMayWaitFor(t *testing.T) {
 			assert.Zero(t, w.info(bus.EventStream).State.Msgs)
 		})
 	}
+}
+
+func TestAStreamWithInterestRetentionKeepsWhatAQueuedRunMayWaitFor(t *testing.T) {
+	w := setUp(t)
+	w.stream(jetstream.StreamConfig{Name: "SHOP", Subjects: []string{"shop.>"}, Retention: jetstream.InterestPolicy})
+	p := w.startWith(nil, []string{"shop.>"})
+	w.publish("shop.a", "before")
+	_, err := w.client.Prompt(w.ctx, "", keel.Prompt{Text: "wait"})
+	require.NoError(t, err)
+	w.publish("shop.a", "after")
+	w.seen("wait_on:shop.>", 2)
+
+	tidyUntil := func(now time.Time, left uint64) {
+		keeltest.Eventually(t, "the events to go", func() bool {
+			require.NoError(t, p.tidy(w.ctx, now))
+			return w.info("SHOP").State.Msgs == left
+		})
+	}
+	tidyUntil(time.Now().Add(time.Hour), 1)
+	assert.Contains(t, w.wait("late", "shop.a", "", time.Time{}), "after")
+	tidyUntil(time.Now().Add(keepAwaitable+time.Minute), 0)
+
+	p.Set(nil, nil)
+	require.NoError(t, p.tidy(w.ctx, time.Now().Add(time.Hour)))
+	assert.Zero(t, w.info("SHOP").State.Consumers)
 }
