@@ -80,7 +80,7 @@ func (b *Bus) capture(ctx context.Context) (jetstream.Stream, []*jetstream.Consu
 			return stream, consumers, nil
 		}
 		config.Subjects = wanted
-		if _, err := b.js.UpdateStream(ctx, config); err != nil {
+		if err := b.updateStream(ctx, config); err != nil {
 			return nil, nil, fmt.Errorf("set the subjects of %s: %w", EventStream, err)
 		}
 	}
