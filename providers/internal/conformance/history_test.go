@@ -257,3 +257,15 @@ func TestAttachments(t *testing.T) {
 		assert.Contains(t, s.sent(providers.Request{Messages: append(archive, user("Never mind"))}).Raw, "cannot read")
 	})
 }
+
+func TestAnAttachmentWithNoCaptionSendsNoBlankText(t *testing.T) {
+	image := events.Message{Role: events.RoleUser, Attachments: []events.Attachment{{Data: []byte("\x89PNG\r\n\x1a\n")}}}
+	each(t, func(t *testing.T, s *service) {
+		// The second is a session whose first run had no answer.
+		for _, messages := range [][]events.Message{{image}, {image, image}} {
+			body := s.sent(providers.Request{Messages: messages})
+			assert.Equal(t, len(messages), strings.Count(body.Raw, "iVBORw0KGgo="))
+			assert.NotRegexp(t, `"text": ?"(\\n)*"`, body.Raw)
+		}
+	})
+}
