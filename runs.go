@@ -216,11 +216,22 @@ func (c *Client) describe(ctx context.Context, start bus.Record) (Run, error) {
 	return run, nil
 }
 
+func (r *Run) noteFailure(f *events.Failure) {
+	if f != nil {
+		r.Usage = r.Usage.Plus(f.Usage)
+	}
+}
+
 func (r *Run) note(e events.Event) {
 	r.Steps, r.Status = e.Step, events.StatusRunning
 	switch d := e.Data.(type) {
 	case events.TimerSet:
 		r.Status = events.StatusWaiting
+		r.noteFailure(d.Failure)
+	case events.LLMRetry:
+		r.noteFailure(d.Failure)
+	case events.StepEnd:
+		r.noteFailure(d.Failure)
 	case events.LLMResponse:
 		r.Usage = r.Usage.Plus(d.Usage)
 	case events.ContextCompacted:

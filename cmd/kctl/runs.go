@@ -1,7 +1,6 @@
 package main
 
 import (
-	"cmp"
 	"context"
 	"fmt"
 	"os"
@@ -91,6 +90,10 @@ func row(run keel.Run) string {
 	if run.Error != nil {
 		detail = run.Error.Error()
 	}
+	cost := "-"
+	if run.Usage.Dollars != 0 {
+		cost = cli.Dollars(run.Usage.Dollars) + cli.EstimateMark(run.Usage)
+	}
 	return fmt.Sprintf("%s\t%s\t%s\t%s\t%s\t%s\t%s\t%s", run.ID, text.Line(run.Agent, 64), text.Line(run.Session, 40), status,
-		run.Time.Local().Format(time.DateTime), took, cmp.Or(cli.Dollars(run.Usage.Dollars), "-"), text.Line(detail, 60))
+		run.Time.Local().Format(time.DateTime), took, cost, text.Line(detail, 60))
 }

@@ -45,7 +45,7 @@ func (t *totals) String() string {
 	if dollars := cli.Dollars(usage.Dollars); dollars != "" {
 		line += ", " + dollars
 	}
-	return line
+	return line + cli.EstimateMark(usage)
 }
 
 func (a *app) totalRuns(ctx context.Context, client *keel.Client, filter keel.Filter) error {

@@ -117,6 +117,7 @@ func (s *state) preferred(agent *pinned) []events.ModelSpec {
 func (s *state) failure(in input, out outcome) events.Failure {
 	model := out.call.model
 	failed := events.Failure{Model: model.Name(), Message: model.Name() + ": " + text.Cut(out.err.Error(), 4000), Request: hashOf(out.call)}
+	failed.Usage = out.response.Usage
 	if classified, ok := errors.AsType[*providers.Error](out.err); ok {
 		failed.Fault, failed.RetryAfter = string(classified.Fault), classified.RetryAfter
 	}
@@ -157,6 +158,9 @@ func (s *state) retry(in input, failed *events.Failure, reason string) decision 
 	if len(models) == 0 {
 		return s.giveUp(in, latest, failed)
 	}
+	if s.spentBy(failed, in.agent) {
+		return write{events.StepEnd{Usage: s.stepUsage(failed), Failure: failed}}
+	}
 	model := slices.MinFunc(models, func(a, b events.ModelSpec) int {
 		return latest[a.Name()].RetryAt.Compare(latest[b.Name()].RetryAt)
 	})
@@ -170,6 +174,14 @@ func (s *state) retry(in input, failed *events.Failure, reason string) decision 
 	return s.throttle(in, model, failed, events.LLMRetry{
 		Attempt: s.step.attempt + 1, Error: reason, Model: model.Name(), Failure: failed, Claim: in.claim,
 	})
+}
+
+// stepUsage is the step's, with that of a failure that is not yet in the log.
+func (s *state) stepUsage(failed *events.Failure) events.Usage {
+	if failed == nil {
+		return s.step.usage
+	}
+	return s.step.usage.Plus(failed.Usage)
 }
 
 func (s *state) giveUp(in input, latest map[string]events.Failure, last *events.Failure) decision {
@@ -198,7 +210,7 @@ func (s *state) giveUp(in input, latest map[string]events.Failure, last *events.
 	case called && source == events.SourceMemory:
 		message += "; compacting did not make it fit, so check the model's context_window, or send less"
 	}
-	return write{events.StepEnd{Usage: s.step.usage, Error: &events.Error{Source: source, Message: message}, Failure: last}}
+	return write{events.StepEnd{Usage: s.stepUsage(last), Error: &events.Error{Source: source, Message: message}, Failure: last}}
 }
 
 // throttle writes the event that claims a model call, once the provider's rate limit allows.

@@ -32,6 +32,16 @@ func (s *state) spent(agent *pinned) string {
 	}
 }
 
+// spentBy reports whether what a failed call consumed, which is not yet in the log, leaves nothing for another.
+func (s *state) spentBy(failed *events.Failure, agent *pinned) bool {
+	if failed == nil || failed.Usage == (events.Usage{}) {
+		return false
+	}
+	after := *s
+	after.spend(failed.Usage)
+	return after.spent(agent) != ""
+}
+
 // share is what one sub-agent may spend. Those of a step divide the tokens and
 // dollars that are left, so that together they stay within them. They work at the
 // same time, so each has all of that.

@@ -45,12 +45,14 @@ func (s *state) attemptEndedBy(data events.Data) *Attempt {
 		return nil
 	}
 	var failure *events.Failure
+	var usage events.Usage
 	fault := "interrupted"
 	switch d := data.(type) {
 	case events.LLMResponse:
-		fault = ""
+		fault, usage = "", d.Usage
 	case events.ContextCompacted:
-		if fault = ""; d.Request == "" {
+		fault, usage = "", d.Usage
+		if d.Request == "" {
 			return nil // A trim calls no model.
 		}
 	case events.LLMRetry:
@@ -64,10 +66,10 @@ func (s *state) attemptEndedBy(data events.Data) *Attempt {
 	default:
 		return nil
 	}
-	attempt := &Attempt{Work: Work{Attempt: s.step.call.number}, Model: s.step.model, Began: s.step.call.at, Fault: fault}
+	attempt := &Attempt{Work: Work{Attempt: s.step.call.number}, Model: s.step.model, Began: s.step.call.at, Fault: fault, Usage: usage}
 	switch {
 	case failure != nil:
-		attempt.Fault, attempt.Message = cmp.Or(failure.Fault, "failed"), failure.Message
+		attempt.Fault, attempt.Message, attempt.Usage = cmp.Or(failure.Fault, "failed"), failure.Message, failure.Usage
 	case fault == "interrupted" && s.last.Type() == events.TypeContextCompacted:
 		return nil // It only waits for its turn under a rate limit.
 	}

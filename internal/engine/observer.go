@@ -46,6 +46,7 @@ type Attempt struct {
 	// "failed", "cancelled" or "interrupted".
 	Fault   string
 	Message string
+	Usage   events.Usage
 }
 
 // SettledCall is a tool call that has its result.

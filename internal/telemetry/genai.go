@@ -59,7 +59,10 @@ func (s *spans) chat(p engine.Progress) span {
 	if made.fault != "" {
 		return made
 	}
-	usage := usageOf(p.Event.Data)
+	usage := p.Attempt.Usage
+	if usage.Estimated {
+		made.facts = append(made.facts, attribute.Bool("keel.usage.estimated", true))
+	}
 	made.facts = append(made.facts,
 		attribute.Int("gen_ai.usage.input_tokens", usage.Input), attribute.Int("gen_ai.usage.output_tokens", usage.Output),
 		attribute.Int("gen_ai.usage.cache_read.input_tokens", usage.Cached), attribute.Int("gen_ai.usage.cache_creation.input_tokens", usage.CacheWrite))

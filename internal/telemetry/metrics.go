@@ -1,6 +1,7 @@
 package telemetry
 
 import (
+	"cmp"
 	"strings"
 	"sync"
 	"time"
@@ -91,26 +92,18 @@ func (m *metrics) count(p engine.Progress) {
 // countAttempt counts usage call by call, since a run's own sum has its sub-agents' in it.
 func (m *metrics) countAttempt(agent string, p engine.Progress) {
 	model := m.model(p.Attempt.Model)
-	if p.Attempt.Fault != "" {
-		m.modelCalls.WithLabelValues(agent, model, p.Attempt.Fault).Inc()
+	m.modelCalls.WithLabelValues(agent, model, cmp.Or(p.Attempt.Fault, "ok")).Inc()
+	usage := p.Attempt.Usage
+	if p.Attempt.Fault == "" {
+		observe(m.modelTime, model, p.Attempt.Began, p.Event.Time)
+	} else if usage == (events.Usage{}) {
 		return
 	}
-	m.modelCalls.WithLabelValues(agent, model, "ok").Inc()
-	observe(m.modelTime, model, p.Attempt.Began, p.Event.Time)
-	usage := usageOf(p.Event.Data)
 	// A counter panics on what a faulty provider might report.
 	m.tokens.WithLabelValues(agent, model, "input").Add(float64(max(usage.Input, 0)))
 	m.tokens.WithLabelValues(agent, model, "output").Add(float64(max(usage.Output, 0)))
 	m.tokens.WithLabelValues(agent, model, "cached").Add(float64(max(usage.Cached, 0)))
 	m.dollars.WithLabelValues(agent, model).Add(max(usage.Dollars, 0))
-}
-
-func usageOf(data events.Data) events.Usage {
-	if compacted, ok := data.(events.ContextCompacted); ok {
-		return compacted.Usage
-	}
-	response, _ := data.(events.LLMResponse)
-	return response.Usage
 }
 
 func (m *metrics) model(name string) string {
