@@ -63,3 +63,22 @@ func TestAQueuedRunIsFoundWhereItIsNow(t *testing.T) {
 	_, err = b.FindQueued(ctx, "a", run)
 	assert.ErrorIs(t, err, bus.ErrNotFound)
 }
+
+func TestARunIsFoundInAnInboxTooLongForTheIndex(t *testing.T) {
+	t.Parallel()
+	b, ctx := provisioned(t, keeltest.Server(t)), keeltest.Context(t)
+	b.LimitInboxIndex(1000)
+	var runs []string
+	for i := range 20 {
+		ref, err := b.Submit(ctx, "a", events.Prompt{ID: fmt.Sprint(i), Session: "s", Text: "hi"})
+		require.NoError(t, err)
+		runs = append(runs, ref.Run)
+	}
+	for _, run := range runs {
+		q, err := b.FindQueued(ctx, "a", run)
+		require.NoError(t, err)
+		assert.Equal(t, run, q.Ref.Run)
+	}
+	_, err := b.FindQueued(ctx, "a", "unknown")
+	assert.ErrorIs(t, err, bus.ErrNotFound)
+}

@@ -16,15 +16,13 @@ type runCache struct{ *cache.Cache[string, *run] }
 
 func newRunCache(limit int) runCache { return runCache{cache.New[string, *run](limit)} }
 
-// Peek is Get.
-func (c runCache) Peek(id string) (*run, bool) { return c.Get(id) }
-
 // run returns the worker's copy of a run, which may be empty.
 func (w *Worker) run(id string) *run {
 	if r, ok := w.runs.Get(id); ok {
 		return r
 	}
 	r := &run{id: id, bus: w.bus, watch: w.watch}
+	r.changed = w.runs.resizer(r)
 	return w.runs.GetOrAdd(id, r, emptyRunBytes)
 }
 
