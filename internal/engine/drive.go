@@ -28,10 +28,14 @@ func (w *Worker) onHandoff(d bus.Delivery) error {
 
 	handoff := rec.Event.Sequence.Number
 	in := input{handoff: handoff, claim: r.claimFor(d, handoff), past: r.past.Load(), rewrites: w.rewrites()}
-	foundEnded := true
+	var endedAt time.Time // Another delivery may store its own run.ended first.
 	decide := func(s *state, now time.Time) decision {
-		in.now, foundEnded = now, foundEnded && s.ended != nil
-		return s.decide(in)
+		in.now = now
+		next := s.decide(in)
+		if _, ends := runEndedIn(next); ends {
+			endedAt = now
+		}
+		return next
 	}
 	var s state
 	for err == nil {
@@ -66,7 +70,7 @@ func (w *Worker) onHandoff(d bus.Delivery) error {
 		case queue:
 			return w.bus.TakeTicket(w.life, s.first.Ref, strconv.Itoa(s.left))
 		case finish:
-			return w.finish(&s, d, foundEnded)
+			return w.finish(&s, d, !s.last.Time.Equal(endedAt))
 		case yield:
 			return bus.ErrSuperseded
 		case rest:

@@ -25,10 +25,6 @@ func (w *Worker) advanceWithRetry(ctx context.Context, r *run, decide func(*stat
 	}
 }
 
-func (w *Worker) insist(ctx context.Context, r *run, decide func(*state, time.Time) decision) (decision, state, error) {
-	return w.advanceWithRetry(ctx, r, decide)
-}
-
 // orGiveUp ends the run of a delivered event if its handler meets a permanent error.
 func (w *Worker) orGiveUp(handle bus.Handler) bus.Handler {
 	return func(d bus.Delivery) error {
@@ -45,10 +41,10 @@ func (w *Worker) orGiveUp(handle bus.Handler) bus.Handler {
 			}
 			return cause
 		}
-		if err := w.failIfPermanent(r.id, cause); err != nil {
+		if err := w.failIfPermanent(r.id, cause); err != nil || !errors.Is(cause, bus.ErrUnreadable) {
 			return err
 		}
-		return cause
+		return cause // Damage is reported too.
 	}
 }
 
@@ -90,6 +86,12 @@ func reasonOf(cause error) string {
 	return "something of it cannot be stored: " + reason
 }
 
+func runEndedIn(d decision) (events.RunEnded, bool) {
+	next, _ := d.(write)
+	ended, ok := next.data.(events.RunEnded)
+	return ended, ok
+}
+
 // endBare ends a run that is being wound down without its output, which may be what
 // could not be stored. For any other run it returns cause.
 func (w *Worker) endBare(r *run, decide func(*state, time.Time) decision, cause error) (decision, state, error) {
@@ -102,8 +104,7 @@ func (w *Worker) endBare(r *run, decide func(*state, time.Time) decision, cause 
 	}
 	last, s, err := w.advanceWithRetry(w.taking, r, func(s *state, now time.Time) decision {
 		d := decide(s, now)
-		next, _ := d.(write)
-		if ended, ok := next.data.(events.RunEnded); ok {
+		if ended, ok := runEndedIn(d); ok {
 			ended.Output = ""
 			return write{ended}
 		}

@@ -69,7 +69,7 @@ type Worker struct {
 	stop, abandon context.CancelFunc
 	shutdown      *shutdown
 	subs          []*nats.Subscription
-	running, asks sync.WaitGroup
+	running       sync.WaitGroup
 }
 
 // StartWorker returns once the worker is taking work. The streams and buckets must exist.

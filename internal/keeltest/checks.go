@@ -85,6 +85,9 @@ func (l Log) Check() error {
 }
 
 type logChecker struct {
+	// givenUp says that the cancel was Keel's own, which ends the run with an error.
+	givenUp bool
+
 	number, step, openCalls int
 	inStep, responded       bool
 	cancelled, ended        bool
@@ -122,14 +125,15 @@ func (c *logChecker) next(e events.Event) string {
 		c.openCalls--
 		return c.call(d.CallID, d.Type(), d.Status != events.ToolUnknown || slices.Contains(c.calls[d.CallID], events.TypeToolStart))
 	case events.CancelRequested:
-		defer func() { c.cancelled = true }()
+		defer func() { c.cancelled, c.givenUp = true, d.Damaged }()
 		return unless(!c.cancelled, "a second cancel")
 	case events.StepEnd:
 		defer func() { c.inStep = false }()
 		return unless(c.inStep && c.openCalls == 0, "a step that is not open, or has a call with no result")
 	case events.RunEnded:
 		c.ended = true
-		return unless(!c.inStep && c.cancelled == (d.Status == events.StatusCancelled) && (d.Error != nil) == (d.Status == events.StatusError),
+		return unless(!c.inStep && (c.cancelled && !c.givenUp) == (d.Status == events.StatusCancelled) && (!c.givenUp || d.Error != nil) &&
+			(d.Error != nil) == (d.Status == events.StatusError),
 			"an open step, or the wrong status")
 	}
 	return ""
