@@ -61,3 +61,19 @@ func TestAlwaysDoesNotAnswerAWarning(t *testing.T) {
 	fork.expect("Results: paid | The call was not approved, and did not run. The reason: not again")
 	fork.exitsCleanly()
 }
+
+func TestChatAsksOnceAboutEachWriteToASkill(t *testing.T) {
+	r := newRig(t, chatConfig, obey)
+	chat := r.onTerminal("runtime", "--chat")
+	// The first has the agent's own rule to answer too, and the second comes after "always".
+	for _, skill := range []string{"skills/first/SKILL.md", "skills/second/SKILL.md"} {
+		chat.say(writes(skill))
+		assert.Regexp(t, "├ It needs approval because .*"+skill, chat.expect("[n]o [reason]: "))
+		assert.Empty(t, r.contentOf(skill))
+		chat.press("always\r")
+		assert.NotContains(t, chat.expect("completed in"), "Allow")
+		assert.Equal(t, "text\n", r.contentOf(skill))
+	}
+	chat.say(writes("notes.txt"))
+	assert.Contains(t, chat.expect("completed in"), "always allowed")
+}
