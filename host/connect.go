@@ -96,12 +96,16 @@ func (h *Host) connect(context.Context) (err error) {
 		}
 		return nil
 	}
-	h.server, err = embedded.Start(embedded.Options{
-		Dir: opts.Data, Listen: opts.Listen, Token: h.access.nats, Sync: opts.Sync, Logger: h.log, OnFailure: h.fail,
-	})
-	if err == nil {
-		h.nc, err = h.server.Connect(append(options, nats.PingInterval(0))...) // It cannot be lost, only busy.
+	if h.server == nil {
+		h.server, err = embedded.Start(embedded.Options{
+			Dir: opts.Data, Listen: opts.Listen, Token: h.access.nats, Sync: opts.Sync, Logger: h.log, OnFailure: h.fail,
+		})
+		if err != nil {
+			return err
+		}
+		h.stopServer = h.server.Close
 	}
+	h.nc, err = h.server.Connect(append(options, nats.PingInterval(0))...) // It cannot be lost, only busy.
 	return err
 }
 

@@ -4,13 +4,11 @@
 package host
 
 import (
-	"cmp"
 	"context"
 	"crypto/rand"
 	"errors"
 	"log/slog"
 	"net/http"
-	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -22,7 +20,6 @@ import (
 	"github.com/keel-agents/keel/internal/assemble"
 	"github.com/keel-agents/keel/internal/bus"
 	"github.com/keel-agents/keel/internal/bus/embedded"
-	"github.com/keel-agents/keel/internal/config"
 	"github.com/keel-agents/keel/internal/engine"
 	"github.com/keel-agents/keel/internal/modelset"
 	"github.com/keel-agents/keel/internal/skillset"
@@ -87,6 +84,7 @@ type Host struct {
 	stopWatching context.CancelFunc
 	watching     sync.WaitGroup
 	stopUpkeep   func()
+	stopServer   func() error
 
 	failed  chan error
 	failure atomic.Pointer[error]
@@ -97,17 +95,24 @@ type Host struct {
 // Start returns once the host is taking prompts, and has begun to resume the
 // runs that were under way. The context bounds only the start.
 func Start(ctx context.Context, opts Options) (*Host, error) {
-	opts.Logger, opts.Data = cmp.Or(opts.Logger, slog.Default()), cmp.Or(opts.Data, ".keel")
-	opts.Replicas, opts.HostName = max(opts.Replicas, 1), cmp.Or(opts.HostName, engine.DefaultHost)
+	opts = opts.withDefaults()
 	return startPatiently(ctx, opts, func(ctx context.Context) (*Host, error) {
-		h := &Host{opts: opts, log: opts.Logger, web: newWebClient(), failed: make(chan error, 1), stopWatching: func() {}, stopUpkeep: func() {}}
-		h.access.save = func() {}
-		h.close = sync.OnceValue(h.shutDown)
+		h := newHost(opts)
 		if err := h.start(ctx); err != nil {
 			return nil, errors.Join(h.denied(err), h.Close())
 		}
 		return h, nil
 	})
+}
+
+// newHost returns a host that can be closed however far its start gets.
+func newHost(opts Options) *Host {
+	h := &Host{
+		opts: opts, log: opts.Logger, web: newWebClient(), failed: make(chan error, 1), access: access{save: func() {}},
+		stopWatching: func() {}, stopUpkeep: func() {}, stopServer: func() error { return nil },
+	}
+	h.close = sync.OnceValue(h.shutDown)
+	return h
 }
 
 func (h *Host) start(ctx context.Context) (err error) {
@@ -159,11 +164,6 @@ func (h *Host) serve(ctx context.Context) (err error) {
 	}
 	return h.bus.Flush(ctx)
 }
-
-// configPath is where the config is, or would be.
-func (o Options) configPath() string { return cmp.Or(o.Config, config.DefaultPath) }
-
-func (o Options) has(role Role) bool { return len(o.Roles) == 0 || slices.Contains(o.Roles, role) }
 
 // Client returns a client on the host's connection.
 func (h *Host) Client() *keel.Client { return h.client }
@@ -240,10 +240,7 @@ func (h *Host) shutDown() error {
 		}
 		h.nc.Close()
 	}
-	if h.server != nil {
-		return h.server.Close()
-	}
-	return nil
+	return h.stopServer()
 }
 
 func (h *Host) drainRequests() {

@@ -1,13 +1,17 @@
 package host
 
 import (
+	"cmp"
 	"log/slog"
+	"slices"
 	"time"
 
 	"github.com/nats-io/nats.go"
 	"go.opentelemetry.io/otel/trace"
 
 	"github.com/keel-agents/keel/agents"
+	"github.com/keel-agents/keel/internal/config"
+	"github.com/keel-agents/keel/internal/engine"
 	"github.com/keel-agents/keel/providers"
 	"github.com/keel-agents/keel/skills"
 	"github.com/keel-agents/keel/tools"
@@ -93,6 +97,17 @@ type Options struct {
 	// the OTEL_ variables say where they go, and without those there are none.
 	TracerProvider trace.TracerProvider
 }
+
+func (o Options) withDefaults() Options {
+	o.Logger, o.Data = cmp.Or(o.Logger, slog.Default()), cmp.Or(o.Data, ".keel")
+	o.Replicas, o.HostName = max(o.Replicas, 1), cmp.Or(o.HostName, engine.DefaultHost)
+	return o
+}
+
+// configPath is where the config is, or would be.
+func (o Options) configPath() string { return cmp.Or(o.Config, config.DefaultPath) }
+
+func (o Options) has(role Role) bool { return len(o.Roles) == 0 || slices.Contains(o.Roles, role) }
 
 // Role is a kind of work that a process takes on.
 type Role string

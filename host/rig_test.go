@@ -8,6 +8,7 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"sync"
 	"testing"
 
 	"github.com/nats-io/nats.go"
@@ -16,6 +17,7 @@ import (
 	"github.com/keel-agents/keel"
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/host"
+	"github.com/keel-agents/keel/internal/bus/embedded"
 	"github.com/keel-agents/keel/internal/keeltest"
 	"github.com/keel-agents/keel/internal/verified"
 	"github.com/keel-agents/keel/tools"
@@ -45,11 +47,39 @@ type rig struct {
 	client *keel.Client
 	model  *keeltest.Model
 	dir    string
+	// embedded is the server, if hosts may embed it.
+	embedded *sharedServer
 }
 
+// sharedServer is embedded by one host at a time, and the others join it over TCP.
+type sharedServer struct {
+	*embedded.Server
+	mu       sync.Mutex
+	embedder *host.Host
+}
+
+// newRig has the defaults of a runtime: the first host embeds the server, which flushes each write, and shares the flushes.
 func newRig(t *testing.T, handle func(keeltest.Request, *keeltest.Reply)) *rig {
 	t.Parallel()
-	return newRigOn(t, keeltest.Server(t), handle)
+	server, err := embedded.Start(embedded.Options{Dir: t.TempDir(), Listen: "127.0.0.1:0"})
+	require.NoError(t, err)
+	t.Cleanup(func() { require.NoError(t, server.Close()) })
+	r := newRigOn(t, keeltest.NATS{URL: server.URL(), Replicas: 1}, handle)
+	r.embedded = &sharedServer{Server: server}
+	return r
+}
+
+func (s *sharedServer) start(ctx context.Context, opts host.Options) (h *host.Host, err error) {
+	if s == nil || opts.NATS != s.URL() || opts.NATSOptions != nil {
+		return host.Start(ctx, opts)
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.embedder != nil && !s.embedder.Closed() {
+		return host.Start(ctx, opts)
+	}
+	s.embedder, err = host.StartOn(ctx, s.Server, opts)
+	return s.embedder, err
 }
 
 func newRigOn(t *testing.T, server keeltest.NATS, handle func(keeltest.Request, *keeltest.Reply)) *rig {
@@ -85,7 +115,7 @@ func (r *rig) options(config string, opts host.Options) host.Options {
 }
 
 func (r *rig) startWith(config string, opts host.Options) *host.Host {
-	h, err := host.Start(r.ctx, r.options(config, opts))
+	h, err := r.embedded.start(r.ctx, r.options(config, opts))
 	require.NoError(r.t, err)
 	r.t.Cleanup(func() { require.NoError(r.t, h.Close()) })
 	return h

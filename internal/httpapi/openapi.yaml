@@ -614,6 +614,8 @@ components:
         cached: {type: integer}
         cache_write: {type: integer}
         dollars: {type: number}
+        estimated: {type: boolean, description: "Keel has estimated some of it, since the provider did not report it."}
+        estimated_input: {type: integer, description: The part of input that is an estimate.}
 
     Run:
       type: object

@@ -12,7 +12,6 @@ import (
 	"slices"
 	"strings"
 	"testing"
-	"time"
 
 	"github.com/stretchr/testify/require"
 	"github.com/tidwall/gjson"
@@ -69,7 +68,7 @@ func newRig(t testing.TB, opts host.Options, handle func(keeltest.Request, *keel
 	r.http = &http.Client{Transport: &http.Transport{DisableKeepAlives: true}}
 	r.write("skills/hooks/SKILL.md", "---\ndescription: Reads hooks.\ntrigger:\n  type: event\n  event: hooks.>\n"+
 		"  filter: '!(\"X-GitHub-Event\" in headers) || headers[\"X-GitHub-Event\"] != \"ping\"'\n---\nRead it.")
-	r.opts.Config, r.opts.Data, r.opts.Sync = r.write("keel.yaml", config), filepath.Join(r.dir, ".keel"), time.Minute
+	r.opts.Config, r.opts.Data = r.write("keel.yaml", config), filepath.Join(r.dir, ".keel")
 	r.opts.Open = true // But for a token that the test gives.
 	r.opts.HTTP = fmt.Sprint("127.0.0.1:", keeltest.FreePort(t))
 	r.opts.Logger = slog.New(slog.NewTextHandler(t.Output(), &slog.HandlerOptions{Level: slog.LevelError}))
