@@ -44,8 +44,6 @@ type Host struct {
 	client *keel.Client
 	access access
 
-	// private is the config, the store and .env, in that order, and any other folder that has the store's data.
-	private []string
 	// rule is what the assembly in force keeps from agents.
 	rule    atomic.Pointer[walls.Rule]
 	builtIn []tools.Tool
@@ -140,7 +138,7 @@ func (h *Host) startWorker(ctx context.Context) (err error) {
 		Bus: h.bus, Catalog: h.catalog, Skills: h.skills, Logger: h.log, ID: id, Host: h.opts.HostName,
 		Agents: h.opts.has(RoleAgents), Tools: h.opts.has(RoleTools), Middleware: h.opts.ToolMiddleware, Hooks: h.opts.Hooks,
 		AddWait: triggers.AddWait, Reload: h.reload,
-		Observer: h.telemetry,
+		Walls: h.walls, Observer: h.telemetry,
 	})
 	return err
 }
