@@ -1,9 +1,7 @@
 package httpapi
 
 import (
-	"bytes"
 	"context"
-	"encoding/json"
 	"net/http"
 	"slices"
 	"sync"
@@ -61,7 +59,7 @@ func (s *stream) open() {
 	s.w.Header().Set("X-Accel-Buffering", "no") // For nginx.
 	s.stalled = time.NewTimer(stallGrace)
 	s.keeper.Go(s.dropIfStalled)
-	s.write(nil)
+	s.write()
 	s.keeper.Go(func() {
 		for tick := time.Tick(s.api.opts.KeepAlive); ; {
 			select {
@@ -96,18 +94,22 @@ func (s *stream) dropIfStalled() {
 // send gives the message no event field, which would keep it from a browser's onmessage.
 func (s *stream) send(id string, e events.Event) {
 	s.open()
-	var message bytes.Buffer
-	if id != "" {
-		message.WriteString("id: " + id + "\n")
-	}
-	message.WriteString("data: ")
-	if err := json.NewEncoder(&message).Encode(e); err != nil { // It writes one line.
+	data, err := e.MarshalJSON() // An Encoder would make two more copies of it.
+	if err != nil {
 		_ = s.failed(err)
 		return
 	}
-	message.WriteByte('\n')
-	s.share.tryAcquire(message.Len())
-	s.write(message.Bytes())
+	for i, c := range data {
+		if c == '\n' || c == '\r' {
+			data[i] = ' ' // In JSON it can only be spacing, and here it would end the line.
+		}
+	}
+	head := "data: "
+	if id != "" {
+		head = "id: " + id + "\n" + head
+	}
+	s.share.tryAcquire(len(data))
+	s.write([]byte(head), data, []byte("\n\n"))
 }
 
 // doneWith gives back the memory of an event, sent or not. Chunks may come between the
@@ -119,7 +121,7 @@ func (s *stream) doneWith(e events.Event) {
 }
 
 // write ends the stream if it fails, so nothing is ever sent after a gap.
-func (s *stream) write(p []byte) {
+func (s *stream) write(parts ...[]byte) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.ctx.Err() != nil {
@@ -129,12 +131,14 @@ func (s *stream) write(p []byte) {
 	s.stalled.Reset(stallGrace)
 	s.sending.Store(true)
 	defer s.sending.Store(false)
-	for piece := range slices.Chunk(p, pieceSize) {
-		if _, err := s.w.Write(piece); err != nil {
-			s.end()
-			return
+	for _, part := range parts {
+		for piece := range slices.Chunk(part, pieceSize) {
+			if _, err := s.w.Write(piece); err != nil {
+				s.end()
+				return
+			}
+			s.stalled.Reset(stallGrace)
 		}
-		s.stalled.Reset(stallGrace)
 	}
 	if err := s.control.Flush(); err != nil {
 		s.end()
