@@ -74,25 +74,6 @@ func (b *Bus) Flush(ctx context.Context) error {
 	return b.nc.FlushWithContext(ctx)
 }
 
-// Drain ends subscriptions once they have handled what they were already sent.
-func Drain(ctx context.Context, subs ...*nats.Subscription) {
-	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
-	defer cancel()
-	var closing []<-chan nats.SubStatus
-	for _, sub := range subs {
-		if sub.IsValid() {
-			closing = append(closing, sub.StatusChanged(nats.SubscriptionClosed))
-			_ = sub.Drain() // It fails only if it is closed already.
-		}
-	}
-	for _, closed := range closing {
-		select {
-		case <-closed:
-		case <-ctx.Done():
-		}
-	}
-}
-
 // Pause waits for d, or returns early with the reason that ctx ended.
 func Pause(ctx context.Context, d time.Duration) error {
 	timer := time.NewTimer(d)

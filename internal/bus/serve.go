@@ -102,10 +102,29 @@ func (b *Bus) subscribe(subject, queue string, d *dispatcher, receive nats.MsgHa
 
 // Drain ends subscriptions, and waits until what they were already sent is handled, or ctx ends.
 func (b *Bus) Drain(ctx context.Context, subs ...*nats.Subscription) {
-	Drain(ctx, subs...)
+	drainSubscriptions(ctx, subs)
 	for _, sub := range subs {
 		if d, ok := b.serving.LoadAndDelete(sub); ok {
 			d.(*dispatcher).wait(ctx)
+		}
+	}
+}
+
+// drainSubscriptions ends subscriptions once their callbacks have had what they were already sent.
+func drainSubscriptions(ctx context.Context, subs []*nats.Subscription) {
+	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
+	defer cancel()
+	var closing []<-chan nats.SubStatus
+	for _, sub := range subs {
+		if sub.IsValid() {
+			closing = append(closing, sub.StatusChanged(nats.SubscriptionClosed))
+			_ = sub.Drain() // It fails only if it is closed already.
+		}
+	}
+	for _, closed := range closing {
+		select {
+		case <-closed:
+		case <-ctx.Done():
 		}
 	}
 }
