@@ -80,8 +80,12 @@ func TestACommandCannotAddASkillThroughALinkInTheSkills(t *testing.T) {
 	r := newRig(t, obeying)
 	r.write("skills/plain/SKILL.md", plainSkill)
 	require.NoError(t, os.Symlink("../later", filepath.Join(r.dir, "skills/later")))
+	r.write("real/SKILL.md", strings.Replace(plainSkill, "plain", "real", 1))
+	require.NoError(t, os.Mkdir(filepath.Join(r.dir, "skills/alias"), 0o700))
+	require.NoError(t, os.Symlink("../../real/SKILL.md", filepath.Join(r.dir, "skills/alias/SKILL.md")))
 	r.start(1, unattended)
 	assert.Contains(t, r.exec("mkdir later"), "Read-only")
+	assert.Contains(t, r.exec("mkdir real/references"), "Read-only")
 }
 
 func TestACommandReachesNeitherKeelsPortsNorItsTokens(t *testing.T) {

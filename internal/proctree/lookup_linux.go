@@ -9,6 +9,8 @@ import (
 	"strings"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/keel-agents/keel/internal/walls"
 )
 
 const (
@@ -103,6 +105,9 @@ func (c *call) resolve(from int, path string, followLast bool) (p place, err err
 		if kindOf(p.file) != unix.S_IFLNK || len(names) == 0 && !followLast {
 			continue
 		}
+		if link, secret := c.secretLink(p); secret && len(names) == 0 {
+			return link, nil
+		}
 		if links++; links > maxLinks {
 			return p, unix.ELOOP
 		}
@@ -113,6 +118,16 @@ func (c *call) resolve(from int, path string, followLast bool) (p place, err err
 		names = append(namesIn(target), names...)
 	}
 	return named(p)
+}
+
+// secretLink takes a link such as app/.env for the file itself, as the walls know only the name.
+func (c *call) secretLink(p place) (_ place, secret bool) {
+	if !walls.IsEnvFile(p.name) {
+		return p, false
+	}
+	p, err := named(p)
+	p.kind = unix.S_IFREG
+	return p, err == nil && c.walls.IsSecret(p.path)
 }
 
 // namesIn gives an absolute path "/" as its first name, which starts afresh from any folder.

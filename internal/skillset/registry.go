@@ -54,8 +54,8 @@ func NewRegistry(opts Options) *Registry {
 // Snapshot returns the skills as last read. It is the same pointer until they change.
 func (r *Registry) Snapshot() *Index { return r.index.Load() }
 
-// Places returns the folders to search, and the links that the last search came across. Whoever
-// can write there, or where they lead, can add a skill. The caller must not change the slice.
+// Places returns the folders to search, and those that the last search reached by links. Whoever can
+// write there can add or change a skill. The caller must not change the slice.
 func (r *Registry) Places() []string { return *r.places.Load() }
 
 // Changed returns a channel that is closed when the snapshot next changes.
@@ -114,11 +114,7 @@ func (r *Registry) Remove(id string) {
 func (r *Registry) scan() {
 	r.scans.Add(1)
 	changed := r.disk.scan(r.paths)
-	places := slices.Clone(r.paths)
-	for _, link := range r.disk.links {
-		places = append(places, link.real)
-	}
-	r.places.Store(&places)
+	r.places.Store(new(slices.Concat(r.paths, r.disk.reached)))
 	if changed {
 		r.publish()
 	}

@@ -24,7 +24,7 @@ type source struct {
 type scanner struct {
 	listings map[string]*listing
 	sources  map[string]*source
-	links    []place
+	reached  []string
 	// unreadable is the problems of folders.
 	unreadable []Problem
 }
@@ -38,7 +38,7 @@ func (s *scanner) scan(roots []string) (changed bool) {
 	for _, now := range s.readAll(w.found) {
 		sources[now.path], changed = now, changed || now != s.sources[now.path]
 	}
-	s.listings, s.sources, s.links, s.unreadable = w.listings, sources, w.links, w.problems
+	s.listings, s.sources, s.reached, s.unreadable = w.listings, sources, w.reached, w.problems
 	return changed
 }
 

@@ -64,9 +64,10 @@ type listing struct {
 type walk struct {
 	before, listings map[string]*listing
 	visited          map[string]bool
-	// links grows as they are followed.
-	links []place
+	links            []place
 
+	// reached is the links, and the folders of the skills that were found by their file alone.
+	reached  []string
 	found    []place
 	problems []Problem
 }
@@ -80,16 +81,19 @@ func walkRoots(roots []string, before map[string]*listing) *walk {
 		} else if isFolder(root.real) {
 			w.enter(root)
 		} else {
-			w.add(root)
+			w.addAlone(root)
 		}
 	}
-	for i := 0; i < len(w.links); i++ {
-		w.follow(w.links[i])
+	for len(w.links) > 0 {
+		link := w.links[0]
+		w.links = w.links[1:]
+		w.follow(link)
 	}
 	return w
 }
 
 func (w *walk) follow(link place) {
+	w.reached = append(w.reached, link.real)
 	target, err := locate(link.path)
 	switch {
 	case err == nil && isFolder(target.real):
@@ -100,7 +104,7 @@ func (w *walk) follow(link place) {
 	case err != nil:
 		w.add(link) // Reading it will say what is wrong.
 	default:
-		w.add(target)
+		w.addAlone(target)
 	}
 }
 
@@ -113,6 +117,13 @@ func (w *walk) firstVisit(p place) bool {
 func (w *walk) add(file place) {
 	if w.firstVisit(file) {
 		w.found = append(w.found, file)
+	}
+}
+
+func (w *walk) addAlone(file place) {
+	w.add(file)
+	if isSkillFile(filepath.Base(file.real)) {
+		w.reached = append(w.reached, filepath.Dir(file.real))
 	}
 }
 

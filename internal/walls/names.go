@@ -1,10 +1,13 @@
 package walls
 
 import (
+	"errors"
+	"io/fs"
 	"os"
 	"path/filepath"
 	"slices"
 	"strings"
+	"syscall"
 	"unicode"
 )
 
@@ -21,7 +24,8 @@ const (
 )
 
 var (
-	storeEntries = []string{storeMark, "jetstream", "lock", "token"}
+	storeEntries   = []string{storeMark, "jetstream", "lock", "token"}
+	packageFolders = []string{"node_modules", "site-packages"}
 	// templateEndings mark the .env files that list names and no values, to be committed.
 	templateEndings = []string{".example", ".sample", ".template"}
 )
@@ -69,7 +73,13 @@ func fold(path string) string {
 	return strings.ToLower(folder + strings.TrimRight(name, ". "))
 }
 
-func isProject(folder string) bool { return exists(filepath.Join(folder, usualStore, storeMark)) }
+// mayBeStore is also true if it cannot tell, or a command could close a folder above a store and work from inside.
+func mayBeStore(folder string) bool {
+	_, err := os.Lstat(filepath.Join(folder, storeMark))
+	return !errors.Is(err, fs.ErrNotExist) && !errors.Is(err, syscall.ENOTDIR)
+}
+
+func isProject(folder string) bool { return mayBeStore(filepath.Join(folder, usualStore)) }
 
 func envFilesIn(folder string) (paths []string) {
 	if folder == "" {

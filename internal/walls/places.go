@@ -31,8 +31,7 @@ func (p *places) add(path string) []string {
 	if p.names == nil {
 		p.names, p.passed = map[string]bool{}, map[string]bool{}
 	}
-	target := p.pass(path)
-	own := filepath.Join(resolved(filepath.Dir(path)), filepath.Base(path))
+	own, target := ownPlace(path), p.pass(path)
 	p.names[fold(path)], p.names[fold(own)], p.names[fold(target)] = true, true, true
 	if info, err := os.Lstat(target); err == nil {
 		p.files = append(p.files, info)
@@ -105,6 +104,11 @@ func resolved(path string) string {
 		return path
 	}
 	return target
+}
+
+// ownPlace follows every link of a path but the last.
+func ownPlace(path string) string {
+	return filepath.Join(resolved(filepath.Dir(path)), filepath.Base(path))
 }
 
 // Within reports whether path is folder, or lies under it. It follows no links.

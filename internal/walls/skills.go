@@ -38,7 +38,7 @@ func findSkills(paths []string, workspace string) *skillPlaces {
 // isSharedLink tells the workspace's own links, such as those of a build, from those of a skills folder.
 func (s *skillPlaces) isSharedLink(path string) bool {
 	_, err := os.Readlink(path)
-	return err == nil && fold(filepath.Base(path)) != skillFile && s.isBelowShared(resolved(filepath.Dir(path))+"/link")
+	return err == nil && fold(filepath.Base(path)) != skillFile && s.isBelowShared(ownPlace(path))
 }
 
 func (s *skillPlaces) isBelowShared(path string) bool {

@@ -14,7 +14,6 @@ import (
 	"path/filepath"
 	"slices"
 	"sync"
-	"syscall"
 )
 
 // Rule is what one runtime keeps from its agents. Its paths are absolute, and need not
@@ -143,10 +142,6 @@ func (w *Walls) IsSecret(path string) bool {
 		if w.Hides(place, info) {
 			return true
 		}
-		// A store would go unseen if a command could close a folder above it, and work from inside.
-		if place != path && info == nil && isClosed(filepath.Dir(place)) {
-			return true
-		}
 	}
 	return false
 }
@@ -162,13 +157,15 @@ func (w *Walls) Hides(path string, info fs.FileInfo) bool {
 	switch folder, name := filepath.Dir(path), fold(filepath.Base(path)); {
 	case name == storeMark, isDraft(name):
 		return true
-	case slices.Contains(storeEntries, name) && w.isStore(folder, nil):
+	case slices.Contains(storeEntries, name) && mayBeStore(folder):
 		return true
 	case name == usualConfig && isProject(folder):
 		return true
+	case IsEnvFile(name):
+		return !w.isInstalled(path) && !w.holdsOwnFolders(path)
 	default:
-		// One that holds the workspace, as with --data ., keeps only its own entries secret.
-		return (IsEnvFile(name) || w.isStore(path, info)) && !w.holdsOwnFolders(path)
+		// A store that holds the workspace, as with --data ., keeps only its own entries secret.
+		return w.isStore(path, info) && !w.holdsOwnFolders(path)
 	}
 }
 
@@ -176,11 +173,17 @@ func (w *Walls) isStore(path string, info fs.FileInfo) bool {
 	return w.store.has(path, info) || (info == nil || info.IsDir()) && exists(filepath.Join(path, storeMark))
 }
 
-func (w *Walls) holdsOwnFolders(path string) bool {
-	return Within(path, w.workspace) || Within(path, w.scratch)
+// isInstalled reports whether a place is among installed packages. Some ship
+// a .env, which holds nobody's secret, and must come and go with its package.
+func (w *Walls) isInstalled(path string) bool {
+	for folder := range upFrom(path) {
+		if slices.Contains(packageFolders, filepath.Base(folder)) && !Within(folder, w.workspace) {
+			return true
+		}
+	}
+	return false
 }
 
-func isClosed(folder string) bool {
-	_, err := os.Lstat(folder + string(filepath.Separator) + ".")
-	return errors.Is(err, fs.ErrPermission) || errors.Is(err, syscall.ENAMETOOLONG)
+func (w *Walls) holdsOwnFolders(path string) bool {
+	return Within(path, w.workspace) || Within(path, w.scratch)
 }

@@ -62,6 +62,9 @@ func TestNoCommandReadsASecret(t *testing.T) {
 	for _, name := range secretFiles {
 		assert.Equal(t, "(no output)", r.run(`f=`+name+`; ln -sf "$PWD/$f" ~/l; cat $f ~/l /proc/self/cwd/$f; cd $(dirname $f); cat $(basename $f)`), name)
 	}
+	require.NoError(t, os.Symlink(write(t, t.TempDir()+"/keys", secret), dir+"/app/.env"))
+	r.call.Spec.Exec.Read = []string{filepath.Dir(dir)}
+	assert.Equal(t, "(no output)", r.run("cat app/.env"))
 	r.refuses("cp -l .env copy", readOnly)
 	r.refuses("mv app ~", readOnly)
 	r.refuses("mv other ~", readOnly)
@@ -162,6 +165,14 @@ func TestAWorkspaceInsideTheSkillsOrTheStoreStaysUseful(t *testing.T) {
 	for _, command := range []string{"touch b/SKILL.md", "touch ~/skill.md", "touch a/notes", "mv a c", "rm token"} {
 		r.refuses(command, readOnly)
 	}
+}
+
+func TestAPackageMayShipAnEnvFile(t *testing.T) {
+	r, _ := project(t, "app/.env")
+	r.run("mkdir -p node_modules/p && cd node_modules && echo A=1 > p/.env && mv p .p-retired && grep -q A .p-retired/.env")
+	r.refuses("mv app node_modules", readOnly)
+	r.refuses("mv node_modules/.p-retired out", readOnly)
+	r.run("rm -r node_modules")
 }
 
 func TestAStoreInAReadPathIsHidden(t *testing.T) {
