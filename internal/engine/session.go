@@ -3,8 +3,6 @@ package engine
 import (
 	"errors"
 	"fmt"
-	"hash/crc32"
-	"sync"
 
 	"github.com/keel-agents/keel/agents"
 	"github.com/keel-agents/keel/events"
@@ -155,13 +153,4 @@ func (w *Worker) recordTurn(head *kv.Head, r *run, s *state) error {
 	w.bus.ReportRun(w.life, s.first.Ref, fmt.Errorf("its session goes on without its turn: %w", err))
 	*head = without
 	return asTransient(w.store.SaveHead(w.life, s.first.Ref, head))
-}
-
-// subjectLocks keeps one process's handlers from all moving the same prompts.
-type subjectLocks [64]sync.Mutex
-
-func (l *subjectLocks) lock(subject string) (unlock func()) {
-	mu := &l[crc32.ChecksumIEEE([]byte(subject))%uint32(len(l))]
-	mu.Lock()
-	return mu.Unlock
 }
