@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/nats-io/nats.go/jetstream"
@@ -16,9 +17,8 @@ const EventStream = "KEEL_EVENTS"
 // idleSubject stays when nothing is watched, because a stream must have a subject.
 const idleSubject = "keel.events"
 
-// EventSource returns a pattern's source in [EventStream], which takes the pattern
-// in once a reader is attached.
-func (b *Bus) EventSource(ctx context.Context, pattern string, replicas int) (Source, error) {
+// eventStream returns [EventStream], and creates it if it is missing.
+func (b *Bus) eventStream(ctx context.Context, replicas int) (jetstream.Stream, error) {
 	stream, err := b.js.Stream(ctx, EventStream)
 	if errors.Is(err, jetstream.ErrStreamNotFound) {
 		stream, err = b.js.CreateStream(ctx, jetstream.StreamConfig{
@@ -36,7 +36,17 @@ func (b *Bus) EventSource(ctx context.Context, pattern string, replicas int) (So
 		}
 	}
 	if err != nil {
-		return Source{}, fmt.Errorf("create the stream %s: %w", EventStream, err)
+		return nil, fmt.Errorf("create the stream %s: %w", EventStream, err)
+	}
+	return stream, nil
+}
+
+// EventSource returns a pattern's source in [EventStream], which takes the pattern
+// in once a reader is attached.
+func (b *Bus) EventSource(ctx context.Context, pattern string, replicas int) (Source, error) {
+	stream, err := b.eventStream(ctx, replicas)
+	if err != nil {
+		return Source{}, err
 	}
 	// Checked first, so that a pattern which cannot be taken in does not block the others.
 	for _, subject := range disjoint(append(stream.CachedInfo().Config.Subjects, pattern)) {
@@ -57,9 +67,28 @@ func (b *Bus) EventSource(ctx context.Context, pattern string, replicas int) (So
 	return newSource(stream.CachedInfo(), pattern), nil
 }
 
-// capture makes the subjects of [EventStream] those that its consumers read. An
-// update has no guard, so it looks again after each: rivals end up agreeing.
-func (b *Bus) capture(ctx context.Context) (jetstream.Stream, []*jetstream.ConsumerInfo, error) {
+// CaptureAhead has [EventStream] take a pattern in at once, since attaching a reader takes
+// several flushes. It does nothing if a stream holds any of the pattern.
+// If no reader follows, [Bus.TrimEvents] lets the pattern go.
+func (b *Bus) CaptureAhead(ctx context.Context, pattern string, replicas int) error {
+	if err := CheckPattern(pattern); err != nil || strings.HasPrefix(pattern, publicPrefix) {
+		return err
+	}
+	if holders, err := b.overlapping(ctx, pattern); err != nil || len(holders) > 0 {
+		return err
+	}
+	stream, err := b.eventStream(ctx, replicas)
+	if err != nil {
+		return err
+	}
+	config := stream.CachedInfo().Config
+	config.Subjects = disjoint(append(config.Subjects, pattern))
+	return b.updateStream(ctx, config)
+}
+
+// capture has [EventStream] hold the subjects that its consumers read, and with only, no
+// others. An update has no guard, so it looks again after each: rivals end up agreeing.
+func (b *Bus) capture(ctx context.Context, only bool) (jetstream.Stream, []*jetstream.ConsumerInfo, error) {
 	for {
 		stream, err := b.js.Stream(ctx, EventStream)
 		if err != nil {
@@ -76,6 +105,9 @@ func (b *Bus) capture(ctx context.Context) (jetstream.Stream, []*jetstream.Consu
 			}
 		}
 		config := stream.CachedInfo().Config
+		if !only {
+			wanted = append(wanted, config.Subjects...) // Some may be captured ahead of their readers.
+		}
 		if wanted = disjoint(wanted); slices.Equal(config.Subjects, wanted) {
 			return stream, consumers, nil
 		}
@@ -117,7 +149,7 @@ type Spared struct {
 // TrimEvents frees the subjects of [EventStream] that nobody watches, and removes the
 // events from before a time that every consumer is done with, except those that are spared.
 func (b *Bus) TrimEvents(ctx context.Context, before time.Time, spared Spared) error {
-	stream, consumers, err := b.capture(ctx)
+	stream, consumers, err := b.capture(ctx, true)
 	if errors.Is(err, jetstream.ErrStreamNotFound) {
 		return nil
 	}

@@ -71,7 +71,7 @@ func (b *Bus) Attach(ctx context.Context, name string, at Place) (*Reader, error
 		consumer, err = b.js.UpdateConsumer(ctx, at.Stream, config)
 	}
 	if err == nil && at.Stream == EventStream {
-		_, _, err = b.capture(ctx)
+		_, _, err = b.capture(ctx, false)
 	}
 	if err != nil {
 		return nil, fmt.Errorf("attach to the stream %s: %w", at.Stream, err)

@@ -97,6 +97,7 @@ func (r *Runner) Set(all []skills.Skill, waitOn []string) {
 	if r.ctx.Err() != nil {
 		return
 	}
+	r.captureAhead(wanted)
 	for id, j := range r.jobs {
 		definition, stays := wanted[id]
 		if definition == j.definition {

@@ -13,6 +13,7 @@ import (
 	"github.com/fsnotify/fsnotify"
 
 	"github.com/keel-agents/keel/internal/bus"
+	"github.com/keel-agents/keel/internal/kv"
 )
 
 // NATS drops an event on a subject that no stream holds, so a trigger that was just
@@ -118,4 +119,15 @@ func (r *Runner) watchFolders(watcher *fsnotify.Watcher) (added bool) {
 		}
 	}
 	return added
+}
+
+// captureAhead stores the subjects that were just saved, before the slower work of arming them.
+// At a start it must not: a user's stream may be gone for only a moment.
+func (r *Runner) captureAhead(wanted map[string]kv.Definition) {
+	for id, d := range wanted {
+		if j := r.jobs[id]; r.checked.IsZero() || d.Subject == "" || j != nil && j.definition.Subject == d.Subject {
+			continue
+		}
+		_ = r.options.Bus.CaptureAhead(r.ctx, d.Subject, r.options.Replicas) // Attaching tries again, and reports.
+	}
 }

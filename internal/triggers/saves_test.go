@@ -10,6 +10,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/keel-agents/keel"
+	"github.com/keel-agents/keel/internal/bus"
 	"github.com/keel-agents/keel/internal/keeltest"
 	"github.com/keel-agents/keel/internal/skillset"
 	"github.com/keel-agents/keel/skills"
@@ -41,4 +42,21 @@ func TestATickBetweenASaveAndItsArmingFires(t *testing.T) {
 	p.Checked(time.Now().Add(-2 * time.Hour))
 	p.Set([]skills.Skill{{ID: "s", Path: "moved in", Trigger: skills.Trigger{Type: skills.TriggerSchedule, Cron: "@every 1h"}}}, nil)
 	assert.Zero(t, w.await("s", func(t keel.Trigger) bool { return t.Fired+t.Filtered > 0 }).Filtered)
+}
+
+func TestASubjectIsStoredBeforeItsTriggerIsArmed(t *testing.T) {
+	w := setUp(t)
+	w.shop()
+	p := w.start()
+	p.Checked(time.Now().Add(-time.Second))
+	saved := []skills.Skill{on("first", "a", skills.Trigger{}), on("second", "b", skills.Trigger{}),
+		on("held", "shop.a", skills.Trigger{}), on("own", "keel.run.other.>", skills.Trigger{})}
+	saved[1].Path = "moved in"
+	p.captureAhead(definitions(saved, nil))
+	assert.Equal(t, []string{"a", "b", "keel.events"}, w.info(bus.EventStream).Config.Subjects)
+
+	w.start(saved[0])
+	w.publish("b", "1")
+	p.Set(saved, nil)
+	assert.EqualValues(t, 1, w.seen("second", 1).Fired)
 }
