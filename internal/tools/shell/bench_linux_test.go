@@ -35,11 +35,22 @@ func BenchmarkGigabyte(b *testing.B) {
 }
 
 func BenchmarkExec(b *testing.B) {
-	r := newRig(b, shell.Options{})
-	r.run("true")
-	for b.Loop() {
-		r.run("true")
+	repeat(b, newRig(b, shell.Options{}), "true")
+}
+
+// repeat also reports the processor time of a command and its supervisor, which other load changes little.
+func repeat(b *testing.B, r *rig, command string) {
+	spent := func() float64 {
+		var usage syscall.Rusage
+		require.NoError(b, syscall.Getrusage(syscall.RUSAGE_CHILDREN, &usage))
+		return float64(usage.Utime.Nano()+usage.Stime.Nano()) / 1e6
 	}
+	r.run(command)
+	before := spent()
+	for b.Loop() {
+		r.run(command)
+	}
+	b.ReportMetric((spent()-before)/float64(b.N), "cpu-ms/op")
 }
 
 // BenchmarkOpen is a command that does nothing but open a file, a thousand times.
@@ -48,10 +59,7 @@ func BenchmarkOpen(b *testing.B) {
 		b.Run(name, func(b *testing.B) {
 			r := newRig(b, shell.Options{})
 			r.call.Spec.Exec.Sandbox = &sandbox
-			r.run("touch file")
-			for b.Loop() {
-				r.run("for i in {1..1000}; do : < file; done")
-			}
+			repeat(b, r, ": > file; for i in {1..1000}; do : < file; done")
 		})
 	}
 }
