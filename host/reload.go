@@ -118,7 +118,6 @@ func (h *Host) watch(ctx context.Context) {
 		case <-time.After(watchEvery):
 		}
 		h.reload()
-		h.skills.Refresh()
 		changed = h.skills.Changed()
 		h.rearm()
 	}
