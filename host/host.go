@@ -182,7 +182,7 @@ func (h *Host) URL() string {
 func (h *Host) Specs() []events.AgentSpec { return h.catalog.Specs() }
 
 // Failed delivers the reason if the host can do no more work, as after a write
-// error in the embedded store. Close it, and start another.
+// error in the embedded store, other than that of a full disk. Close it, and start another.
 func (h *Host) Failed() <-chan error { return h.failed }
 
 func (h *Host) fail(err error) {
@@ -194,7 +194,8 @@ func (h *Host) fail(err error) {
 }
 
 // Close stops the host, and ends its commands and MCP servers. It waits for each tool that is
-// not idempotent until that tool's timeout, or for [Options.StopGrace] if that is sooner.
+// not idempotent until that tool's timeout (10 minutes if it has none), or
+// for [Options.StopGrace] if that is sooner.
 // Other work goes on at the next start, or in another process.
 func (h *Host) Close() error { return h.close() }
 

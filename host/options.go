@@ -57,7 +57,8 @@ type Options struct {
 	Sync time.Duration
 	// MaxStore is the most bytes to store. From nine tenths of it new prompts are
 	// refused, so that the runs under way can finish. By default it is the limit of the
-	// NATS account, or for the embedded server three quarters of the disk's free space.
+	// NATS account, or for the embedded server three quarters of what the store holds
+	// and its disk has free.
 	MaxStore int64
 	// Token is what the embedded server asks of clients, or what NATS asks of this one.
 	// By default the host makes one, and keeps it in the store; see [Host.Token].

@@ -583,7 +583,7 @@ components:
 
     Prompt:
       type: object
-      description: A JSON body with no text is itself the text.
+      description: JSON is a prompt if it has text, attachments, or an object as state or sections, and may then have no other keys than these. Other JSON is itself the text.
       properties:
         text: {type: string}
         id: {type: string}
