@@ -19,7 +19,7 @@ func (h *Host) provision(ctx context.Context) (err error) {
 		return err
 	}
 	h.bus.ReportTo(h.log)
-	h.bus.LimitStore(h.opts.MaxStore)
+	h.bus.LimitStore(h.maxStore())
 	defer h.bus.LiftLimit()()
 	if err := h.bus.Provision(ctx, h.opts.Replicas); err != nil {
 		return err
@@ -47,12 +47,7 @@ func (h *Host) shareFlushes(ctx context.Context) error {
 }
 
 // maxStore is the limit that the account does not show, or 0.
-func (h *Host) maxStore() int64 {
-	if h.server == nil {
-		return h.opts.MaxStore
-	}
-	return bus.LowestLimit(h.opts.MaxStore, h.server.MaxStore())
-}
+func (h *Host) maxStore() int64 { return h.opts.MaxStore }
 
 // startUpkeep begins the work that keeps the store in order.
 func (h *Host) startUpkeep(ctx context.Context) error {

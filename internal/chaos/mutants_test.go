@@ -80,3 +80,20 @@ func TestARemovedSafeguardIsCaught(t *testing.T) {
 		})
 	}
 }
+
+func TestAFolderThatIsNotFlushedIsCaught(t *testing.T) {
+	if !*mutants {
+		t.Skip("it builds one more runtime; run it with -mutants")
+	}
+	m := mutant{
+		name: "the flush of folders", file: "internal/bus/embedded/folders.go",
+		safeguard: regexp.MustCompile(`return flushPath\(dir\)`), replacement: `return nil`,
+	}
+	runtime := m.build(t)
+	for name, write := range acknowledgedWrites {
+		t.Run(name, func(t *testing.T) {
+			before, after := cutAfterWrite(t, runtime, write)
+			assert.NotEqual(t, before, after)
+		})
+	}
+}

@@ -44,7 +44,7 @@ tools:
 const skill = `---
 name: orders
 description: Handles an order.
-trigger: {type: event, event: shop.ordered, session: "{{ data.session }}"}
+trigger: {type: event, event: shop.ordered, session: "{{ data.session }}", per_cause: 8}
 ---
 Do what the order says.
 `

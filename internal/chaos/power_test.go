@@ -11,7 +11,6 @@ import (
 	"regexp"
 	"strings"
 	"sync"
-	"syscall"
 	"testing"
 	"time"
 
@@ -60,10 +59,11 @@ func (d *disk) startEmbedded() (*process, *users) {
 	return runtime, u
 }
 
-func stormOfPowerCuts(t *testing.T, binary string) (outcome, *users) {
+func TestEmbeddedServerUnderPowerCuts(t *testing.T) {
+	t.Parallel()
 	needInterception(t)
 	s := newStorm(t, 2*time.Second)
-	d := newTrial(t, binary, s.plan, callLatency).newDisk()
+	d := newTrial(t, runtimeBinary, s.plan, callLatency).newDisk()
 	runtime, u := d.startEmbedded()
 	s.next = func() []fault {
 		time.Sleep(pick(s.rng, 0, time.Second, faultLasts))
@@ -74,12 +74,7 @@ func stormOfPowerCuts(t *testing.T, binary string) (outcome, *users) {
 			fault{kind: "power cut", target: runtime.name, strike: func() { d.cutPower(runtime); runtime.start() }},
 		)}
 	}
-	return u.weather(s), u
-}
-
-func TestEmbeddedServerUnderPowerCuts(t *testing.T) {
-	t.Parallel()
-	o, u := stormOfPowerCuts(t, runtimeBinary)
+	o := u.weather(s)
 	t.Log("\n", o, u.batched.Load(), " events shared a flush")
 	o.mustBeClean()
 	assert.Positive(t, u.batched.Load(), "events that shared a flush")
@@ -151,52 +146,71 @@ func TestAPowerCutAtEveryFlush(t *testing.T) {
 	cases.Wait()
 }
 
-func TestAPowerCutLosesNothingThatWasAcknowledged(t *testing.T) {
+// usersWrite changes a store whose stream "old" has one block, with no room for another of publishBlock's messages.
+type usersWrite func(ctx context.Context, js jetstream.JetStream, old jetstream.Stream) error
+
+func publishBlock(ctx context.Context, js jetstream.JetStream) error {
+	_, err := js.Publish(ctx, "old", make([]byte, 5<<20))
+	return err
+}
+
+func createStream(ctx context.Context, js jetstream.JetStream, name string) error {
+	_, err := js.CreateStream(ctx, jetstream.StreamConfig{Name: name})
+	return err
+}
+
+// acknowledgedWrites each change a folder that the server does not flush.
+var acknowledgedWrites = map[string]usersWrite{
+	"a new stream": func(ctx context.Context, js jetstream.JetStream, _ jetstream.Stream) error {
+		return createStream(ctx, js, "new")
+	},
+	"a new block": func(ctx context.Context, js jetstream.JetStream, _ jetstream.Stream) error {
+		return publishBlock(ctx, js)
+	},
+	"a new consumer": func(ctx context.Context, _ jetstream.JetStream, old jetstream.Stream) error {
+		_, err := old.CreateConsumer(ctx, jetstream.ConsumerConfig{Durable: "new"})
+		return err
+	},
+	"a write after a purge": func(ctx context.Context, js jetstream.JetStream, old jetstream.Stream) error {
+		return errors.Join(old.Purge(ctx), publishBlock(ctx, js), publishBlock(ctx, js))
+	},
+	"a deleted message": func(ctx context.Context, _ jetstream.JetStream, old jetstream.Stream) error {
+		return old.DeleteMsg(ctx, 1)
+	},
+	"a stream made again": func(ctx context.Context, js jetstream.JetStream, _ jetstream.Stream) error {
+		return errors.Join(js.DeleteStream(ctx, "old"), createStream(ctx, js, "old"), publishBlock(ctx, js), publishBlock(ctx, js))
+	},
+}
+
+// cutAfterWrite describes a store just after a write is acknowledged, and after a power cut then.
+func cutAfterWrite(t *testing.T, binary string, write usersWrite) (before, after map[string]string) {
 	needInterception(t)
-	publish := func(js jetstream.JetStream, size int) error {
-		_, err := js.Publish(t.Context(), "old", make([]byte, size))
-		return err
-	}
-	create := func(js jetstream.JetStream, name string) error {
-		_, err := js.CreateStream(t.Context(), jetstream.StreamConfig{Name: name})
-		return err
-	}
-	for name, write := range map[string]func(jetstream.JetStream, jetstream.Stream) error{
-		"a new stream": func(js jetstream.JetStream, _ jetstream.Stream) error { return create(js, "new") },
-		"a new block":  func(js jetstream.JetStream, _ jetstream.Stream) error { return publish(js, 5<<20) },
-		"a new consumer": func(_ jetstream.JetStream, old jetstream.Stream) error {
-			_, err := old.CreateConsumer(t.Context(), jetstream.ConsumerConfig{Durable: "new"})
-			return err
-		},
-		"a write after a purge": func(js jetstream.JetStream, old jetstream.Stream) error {
-			return errors.Join(old.Purge(t.Context()), publish(js, 5<<20), publish(js, 5<<20))
-		},
-		"a deleted message": func(_ jetstream.JetStream, old jetstream.Stream) error { return old.DeleteMsg(t.Context(), 1) },
-		"a stream made again": func(js jetstream.JetStream, _ jetstream.Stream) error {
-			return errors.Join(js.DeleteStream(t.Context(), "old"), create(js, "old"), publish(js, 5<<20), publish(js, 5<<20))
-		},
-	} {
+	tr := newTrial(t, binary, nil, 0)
+	d, listen := tr.newDisk(), tr.address()
+	runtime := d.runtime("--listen", listen, "--roles", "tools")
+	runtime.start()
+	js, ctx := tr.arrive(keeltest.NATS{URL: listen, Replicas: 1}).js, keeltest.Context(t)
+	require.NoError(t, errors.Join(createStream(ctx, js, "old"), publishBlock(ctx, js)))
+	old, err := js.Stream(ctx, "old")
+	require.NoError(t, err)
+	marks := d.readMarks()
+
+	require.NoError(t, write(ctx, js, old))
+	before = usersStreams(t, listen)
+	d.cutPower(runtime)
+	require.NoError(t, d.loseUnflushed())
+	assert.Equal(t, marks, d.readMarks())
+	runtime.start()
+	tr.mustBeClean()
+	return before, usersStreams(t, listen)
+}
+
+func TestAPowerCutLosesNothingThatWasAcknowledged(t *testing.T) {
+	for name, write := range acknowledgedWrites {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			tr := newTrial(t, runtimeBinary, nil, 0)
-			d, listen := tr.newDisk(), tr.address()
-			runtime := d.runtime("--listen", listen, "--roles", "tools")
-			runtime.start()
-			js := tr.arrive(keeltest.NATS{URL: listen, Replicas: 1}).js
-			require.NoError(t, errors.Join(create(js, "old"), publish(js, 5<<20)))
-			old, err := js.Stream(t.Context(), "old")
-			require.NoError(t, err)
-			marks := d.readMarks()
-
-			require.NoError(t, write(js, old))
-			acknowledged := usersStreams(t, listen)
-			d.cutPower(runtime)
-			require.NoError(t, d.loseUnflushed())
-			assert.Equal(t, marks, d.readMarks())
-			runtime.start()
-			assert.Equal(t, acknowledged, usersStreams(t, listen))
-			runtime.stop(syscall.SIGKILL)
-			tr.mustBeClean()
+			before, after := cutAfterWrite(t, runtimeBinary, write)
+			assert.Equal(t, before, after)
 		})
 	}
 }

@@ -36,9 +36,9 @@ func (p crashPoint) String() string {
 
 var (
 	// writes matches whatever changes what the server holds, less what goes by the
-	// clock and not by the run: advertisements, leases, and chunks, which merge.
+	// clock and not by the run: advertisements, leases, checkpoints, and chunks, which merge.
 	writes  = regexp.MustCompile(`^(keel\.|\$KV\.|\$O\.|\$JS\.API\.STREAM\.(MSG\.DELETE|PURGE)\.)`)
-	byClock = regexp.MustCompile(`^(keel\.chunk|\$KV\.KEEL_REGISTRY|\$KV\.KEEL_LEASES)\.`)
+	byClock = regexp.MustCompile(`^(keel\.chunk|keel\.progress\.checkpoint|\$KV\.KEEL_REGISTRY|\$KV\.KEEL_LEASES)\.`)
 	// An ack's subject ends in numbers that differ from run to run.
 	acks = regexp.MustCompile(`^(\$JS\.ACK\..+?)(\.\d+){5}`)
 	// So does a hash, if what it is of names the trial's folder.
@@ -143,6 +143,9 @@ func (w *tripwire) name(subject string, body []byte) string {
 	subject = hash.ReplaceAllString(subject, "HASH")
 	if session, _, isTurn := strings.Cut(subject, ".turn."); isTurn {
 		subject = session + ".turn" // Its id differs from play to play.
+	}
+	if strings.HasPrefix(subject, "keel.progress.receipt.") {
+		subject = "keel.progress.receipt" // Its name has the time in it.
 	}
 	w.mu.Lock()
 	defer w.mu.Unlock()

@@ -137,15 +137,20 @@ func (v *visit) checkFlush(context.Context) error {
 }
 
 func (v *visit) checkSpace(ctx context.Context) error {
-	for _, about := range v.runtimes {
-		limit, _ := strconv.ParseInt(about[bus.AboutMaxStore], 10, 64) // None is 0.
-		v.bus.LimitStore(limit)
-	}
 	room, err := v.bus.Room(ctx)
 	if err != nil {
 		return err
 	}
-	const fix = "set retention in keel.yaml, delete sessions, or raise --max-store or the account's limit"
+	ofAccount := room.Limit
+	for _, about := range v.runtimes {
+		limit, _ := strconv.ParseInt(about[bus.AboutMaxStore], 10, 64) // None is 0.
+		room.Limit = bus.LowestLimit(room.Limit, limit)
+		// The account's limit on an embedded server is all that its disk can spare.
+		if embedded := about[bus.AboutSync] != ""; embedded && ofAccount > 0 {
+			room.Limit = min(room.Limit, bus.DiskLimit(room.Used, ofAccount-room.Used))
+		}
+	}
+	const fix = "set retention in keel.yaml, delete sessions, free some of the disk, or raise --max-store or the account's limit"
 	switch used := text.Size(room.Used) + " of " + text.Size(room.Limit) + " is used"; {
 	case room.Refusing:
 		v.say(Fail, "the store is full, with "+text.Size(room.Used)+", and new prompts are refused", fix)

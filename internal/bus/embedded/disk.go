@@ -22,7 +22,7 @@ const (
 	compactionRoom = 4 << 20
 	// recoveryTime is how long a start or a delete may draw on the reserve. It spans a compaction.
 	recoveryTime = 3 * compactEvery
-	// ample is so much spare room that no limit is needed before the next poll.
+	// ample is so much spare room that the next poll is soon enough.
 	ample    = 1 << 30
 	diskPoll = 200 * time.Millisecond
 	// unknownSpace stands for the size of a disk that does not tell it.
@@ -73,9 +73,9 @@ func (d *disk) spare(free int64) int64 { return free + d.held - d.target - headr
 func (d *disk) LiftLimit() (restore func()) {
 	add := func(n int) {
 		d.mu.Lock()
-		defer d.mu.Unlock()
 		d.lifts += n
-		d.balanceLocked()
+		d.mu.Unlock()
+		d.balance()
 	}
 	add(1)
 	return func() { add(-1) }
@@ -84,34 +84,32 @@ func (d *disk) LiftLimit() (restore func()) {
 // prepareWrite reacts between polls to a disk that has filled, and to a delete in what a client sends.
 func (d *disk) prepareWrite(sent []byte) {
 	d.mu.Lock()
-	defer d.mu.Unlock()
-	if d.spare(d.free) > ample {
-		return
-	}
-	deleting := bytes.Contains(sent, []byte("PUB $JS.API.STREAM.PURGE."))
+	before, tight := d.free, d.spare(d.free) <= ample
+	deleting := tight && bytes.Contains(sent, []byte("PUB $JS.API.STREAM.PURGE."))
 	if deleting {
 		d.recoverUntil = time.Now().Add(recoveryTime)
 	}
-	if free, _ := diskSpace(d.dir); deleting || free < d.free-headroom/2 {
-		d.balanceLocked()
+	d.mu.Unlock()
+	if !tight {
+		return
+	}
+	if free, _ := diskSpace(d.dir); deleting || free < before-headroom/2 {
+		d.balance()
 	}
 }
 
 // balance fits the reserve and the account's limit to the free space.
 func (d *disk) balance() {
+	account := d.account()
+	used := int64(account.JetStreamUsage().Store) // It may wait for a flush, so not under the lock that every write takes.
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	d.balanceLocked()
-}
-
-func (d *disk) balanceLocked() {
 	d.fitReserve()
 	limits := server.JetStreamAccountLimits{
 		MaxStore: -1, MaxMemory: -1, MaxStreams: -1, MaxConsumers: -1, MaxAckPending: -1, MemoryMaxStreamBytes: -1, StoreMaxStreamBytes: -1,
 	}
-	account := d.account()
-	if d.lifts == 0 && d.spare(d.free) <= ample {
-		limits.MaxStore = int64(account.JetStreamUsage().Store) + d.allowance()
+	if d.lifts == 0 {
+		limits.MaxStore = used + d.allowance()
 	}
 	_ = account.UpdateJetStreamLimits(map[string]server.JetStreamAccountLimits{"": limits}) // It fails only during a restart.
 }

@@ -195,11 +195,6 @@ func (s *Server) every(interval time.Duration, f func()) {
 
 func (s *Server) account() *server.Account { return s.nats.Load().GlobalAccount() }
 
-// MaxStore returns the most bytes that the store should hold on this disk.
-func (s *Server) MaxStore() int64 {
-	return bus.DiskLimit(int64(s.account().JetStreamUsage().Store), s.disk.Spare())
-}
-
 // URL returns the address for clients, or "" if the server opened no port.
 func (s *Server) URL() string {
 	if s.listener == nil {
