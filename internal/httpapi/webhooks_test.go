@@ -219,3 +219,11 @@ func TestAnEventIsAcceptedOnlyOnceItIsStored(t *testing.T) {
 	slices.Sort(statuses)
 	assert.Equal(t, append(slices.Repeat([]int{202}, 10), 503, 503), statuses)
 }
+
+func TestAnEventOverHTTPStaysInItsSendersChain(t *testing.T) {
+	r := newRig(t, host.Options{}, obey)
+	r.do(202, "POST /v1/events/hooks.a", "{}", "Keel-Chain", "3/cause")
+	first := r.finish(r.awaitRuns(1)[0].ID)[0]
+	assert.Equal(t, "cause", first.TriggerChain)
+	assert.Equal(t, 4, first.TriggerDepth)
+}
