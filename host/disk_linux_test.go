@@ -198,12 +198,12 @@ func TestAHostOutlastsAProgramThatKeepsFillingTheDisk(t *testing.T) {
 	onSmallDisk(t, "size=40m", func(d *smallDisk) {
 		d.start()
 		sessions := d.store(megabyte)
-		keeltest.Eventually(t, "the reserve to be taken", func() bool {
+		keeltest.Eventually(t, "some of the reserve to be taken", func() bool {
 			d.fill(0)
 			_, err := d.host.Client().Prompt(d.ctx, "", keel.Prompt{Text: "one more"})
 			require.ErrorIs(t, err, keel.ErrFull)
 			reserve, err := os.Stat(filepath.Join(d.dir, "store", "jetstream", "$G", "reserve"))
-			return err == nil && reserve.Size() < 2*megabyte
+			return err == nil && reserve.Size() < 4*megabyte
 		})
 		d.delete(sessions)
 		require.NoError(t, os.Remove(d.fillerPath()))

@@ -21,6 +21,9 @@ func (h *Host) provision(ctx context.Context) (err error) {
 	h.bus.ReportTo(h.log)
 	h.bus.LimitStore(h.maxStore())
 	defer h.bus.LiftLimit()()
+	if h.server != nil {
+		defer func() { err = h.server.ExplainFull(err) }()
+	}
 	if err := h.bus.Provision(ctx, h.opts.Replicas); err != nil {
 		return err
 	}

@@ -128,8 +128,8 @@ func (d *disk) recovering() bool { return time.Now().Before(d.recoverUntil) }
 
 // fitReserve releases as much as must be free, and takes back what need not be.
 func (d *disk) fitReserve() {
-	// A program that keeps filling the disk must not get the last of it.
-	wanted, kept := int64(headroom), min(d.held, d.target/4)
+	// A program that keeps filling the disk must not get the part that a delete needs.
+	wanted, kept := int64(headroom), min(d.held, d.target/3*2)
 	if d.recovering() {
 		wanted, kept = headroom+compactionRoom, 0
 	}
@@ -159,17 +159,16 @@ func (d *disk) resize(size int64) {
 	d.free, _ = diskSpace(d.dir)
 }
 
-// makeRoom draws on the reserve, and reports whether the disk then takes a write.
+// makeRoom draws on the reserve, and reports whether the store can then be opened, which may compact a block.
 func (d *disk) makeRoom() bool {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	d.recoverUntil = time.Now().Add(recoveryTime)
 	d.fitReserve()
-	if d.takesWrite() {
-		return true
+	if !d.takesWrite() {
+		d.resize(0) // A quota does not show in the free space.
 	}
-	d.resize(0) // A quota does not show in the free space.
-	return d.takesWrite()
+	return d.takesWrite() && d.free >= min(compactionRoom, d.target/2)
 }
 
 func (d *disk) takesWrite() bool {
@@ -182,11 +181,9 @@ func (d *disk) takesWrite() bool {
 // left, it removes what can be spared: the streams' indexes, which the server
 // builds again, and the pieces of answers that the log has whole.
 func (d *disk) prepareStart() {
-	if d.makeRoom() {
-		return
-	}
+	d.makeRoom()
 	if free, _ := diskSpace(d.dir); free >= headroom {
-		return // The write failed for another reason, which the server will give.
+		return
 	}
 	streams := filepath.Join(d.dir, streamsDir)
 	for _, stream := range subdirs(streams) {

@@ -144,7 +144,7 @@ func (s *Server) startNATS() error {
 	}
 	ns, err := server.NewServer(&server.Options{
 		ServerName: "keel", JetStream: true, StoreDir: s.opts.Dir,
-		SyncAlways: s.opts.Sync == 0, SyncInterval: cmp.Or(s.opts.Sync, compactEvery),
+		SyncAlways: s.opts.Sync == 0, SyncInterval: s.syncInterval(),
 		MaxPayload: maxPayload, Authorization: s.opts.Token, NoSigs: true,
 		// The server's own limit is fixed at the start, and could keep a store from opening. See [disk].
 		JetStreamMaxStore: math.MaxInt64 / 2,
@@ -168,6 +168,18 @@ func (s *Server) startNATS() error {
 	}
 	s.disk.balance()
 	return nil
+}
+
+// syncInterval also says when the server compacts. A compaction that finds no room stops its stream, deletes
+// included, so on such a disk it is put off. Deletes then make room by emptying whole blocks.
+func (s *Server) syncInterval() time.Duration {
+	if s.opts.Sync > 0 {
+		return s.opts.Sync
+	}
+	if free, _ := diskSpace(s.opts.Dir); free < compactionRoom {
+		return 2 * time.Minute
+	}
+	return compactEvery
 }
 
 func (s *Server) stopNATS() {
@@ -194,6 +206,14 @@ func (s *Server) every(interval time.Duration, f func()) {
 }
 
 func (s *Server) account() *server.Account { return s.nats.Load().GlobalAccount() }
+
+// ExplainFull adds the cause and the fix to an error from a store that has no room at all, which the server's does not give.
+func (s *Server) ExplainFull(err error) error {
+	if free, _ := diskSpace(s.opts.Dir); err == nil || free >= headroom {
+		return err
+	}
+	return fmt.Errorf("%w: the disk of %s is full, and the store has no reserve left; free 5 MB of it", err, s.opts.Dir)
+}
 
 // URL returns the address for clients, or "" if the server opened no port.
 func (s *Server) URL() string {

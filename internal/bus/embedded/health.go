@@ -26,6 +26,8 @@ func (s *Server) watchHealth(onFailure func(error)) {
 		case isDiskFull(reason):
 			if s.disk.makeRoom() {
 				s.restart(reason)
+			} else if reason != previous {
+				s.opts.Logger.Error("the disk is full, and the store has no reserve left; free 5 MB of it, and the store goes on by itself")
 			}
 		case reason != "" && reason == previous: // Twice, because a stream that is being created looks unhealthy for a moment.
 			s.fail(fmt.Errorf("the store has failed: %s", reason))
