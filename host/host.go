@@ -194,9 +194,8 @@ func (h *Host) fail(err error) {
 }
 
 // Close stops the host, and ends its commands and MCP servers. It waits for each tool that is
-// not idempotent until that tool's timeout (10 minutes if it has none), or
-// for [Options.StopGrace] if that is sooner.
-// Other work goes on at the next start, or in another process.
+// not idempotent until that tool's timeout (10 minutes if it has none), or for [Options.StopGrace]
+// if that is sooner. Other work goes on at the next start, or in another process.
 func (h *Host) Close() error { return h.close() }
 
 func (h *Host) shutDown() error {
