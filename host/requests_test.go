@@ -221,7 +221,7 @@ func TestARequestWithAnUnknownFieldIsRefused(t *testing.T) {
 	r := newRig(t, echo)
 	r.start(1, oneAgent)
 	for _, c := range [][3]string{
-		{"keel.llm", `{"text": "hi", "modle": "m"}`, `unknown field "modle"`},
+		{"keel.llm", `{"text": "hi", "modl": "m"}`, `unknown field "modl"`},
 		{"keel.llm", `{"system": "hi"}`, `"text" is missing`},
 		{"keel.skills.list", `{"tags": "a"}`, `unknown field "tags"`},
 		{"keel.control.default.r.approve", `{} {"call_id": "c"}`, "not JSON"},

@@ -3,7 +3,6 @@ package main
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"net"
 	"net/netip"
@@ -96,7 +95,7 @@ func (a *app) ownRuntimes(ctx context.Context) ([]local.Runtime, error) {
 	case len(chosen) > 0:
 		return chosen, nil
 	case len(running) == 0:
-		return nil, errors.New(`you have no runtime running on this machine; start one with "runtime".` + "\n" + anothersToken)
+		return nil, fmt.Errorf("you have no runtime running on this machine; start one with \"runtime\".\n%s", anothersToken)
 	case named != "":
 		return nil, fmt.Errorf("you have no runtime on %s; name one with --server: %s", redact(named), strings.Join(servers, ", "))
 	case len(servers) > 1 || len(servers) == 0 && len(running) > 1:

@@ -37,7 +37,7 @@ func referredTo(v reflect.Value) (bytes int) {
 		if v.Type() == timeType {
 			return 0 // Its location is shared.
 		}
-		for i := range v.NumField() {
+		for i := range v.NumField() { //nolint:modernize // Fields also describes each, which is slow.
 			bytes += referredTo(v.Field(i))
 		}
 	default:

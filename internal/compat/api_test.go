@@ -118,8 +118,8 @@ func describeType(typ types.Type, in *types.Package) (all []string) {
 	name := spell(typ, in)
 	if shape, ok := typ.Underlying().(*types.Struct); ok {
 		all = append(all, "type "+name+" struct")
-		for i := range shape.NumFields() {
-			if field := shape.Field(i); field.Exported() {
+		for field := range shape.Fields() {
+			if field.Exported() {
 				label := field.Name()
 				if field.Embedded() {
 					label = "(" + label + ")"

@@ -39,9 +39,12 @@ func supervise(o order, p parent) error {
 		}
 	}
 	go func() {
-		for rules.receive(o, p) == nil { // Without walls, only the pipe's end comes.
+		for {
+			if err := rules.receive(o, p); err != nil { // Without walls, only the pipe's end comes.
+				stop <- syscall.SIGHUP
+				return
+			}
 		}
-		stop <- syscall.SIGHUP
 	}()
 
 	var err error

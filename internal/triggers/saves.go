@@ -58,7 +58,8 @@ func (r *Runner) watchSaves(ctx context.Context) error {
 			case <-ctx.Done():
 				return
 			case <-r.changed:
-			case <-watcher.Errors: // Events were lost, and any may have been a save.
+			case err := <-watcher.Errors:
+				r.options.Logger.Debug("lost events of the file system, and any may have been a save", "error", err)
 			case e := <-watcher.Events:
 				if !maySave(e) {
 					continue

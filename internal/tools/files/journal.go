@@ -119,8 +119,11 @@ func (w *workspace) repair() error {
 		return describe(walls.JournalName, err)
 	}
 	var j journal
-	for records := json.NewDecoder(io.LimitReader(file, maxJournalBytes)); records.Decode(&j) == nil; {
-		// Each record adds to j. A torn one was not acted on.
+	records := json.NewDecoder(io.LimitReader(file, maxJournalBytes))
+	for {
+		if err := records.Decode(&j); err != nil { // Each record adds to j. A torn one was not acted on.
+			break
+		}
 	}
 	file.Close()
 	defer w.discard(j)

@@ -48,8 +48,8 @@ func killDuring(t *testing.T, tool string, reached func(*desk) bool) *desk {
 		cmd := exec.Command(self, "-test.run", "^TestCallToKill$")
 		cmd.Env = append(os.Environ(), "KEEL_TEST_TOOL="+tool, "KEEL_TEST_WORKSPACE="+d.dir, "TMPDIR="+t.TempDir())
 		require.NoError(t, cmd.Start())
-		ended := make(chan error, 1)
-		go func() { ended <- cmd.Wait() }()
+		ended := make(chan struct{}, 1)
+		go func() { _ = cmd.Wait(); ended <- struct{}{} }()
 		for len(ended) == 0 && !reached(d) {
 			time.Sleep(100 * time.Microsecond)
 		}

@@ -67,7 +67,7 @@ type rig struct {
 	shell    *shell.Shell
 	registry *toolset.Registry
 	call     tools.Call
-	rule     atomic.Pointer[walls.Rule]
+	rule     *atomic.Pointer[walls.Rule]
 }
 
 type args struct {
@@ -96,6 +96,7 @@ func join(url string, opts shell.Options) (r *rig, err error) {
 		Spec:     events.AgentSpec{MaxToolOutput: 16000},
 		Approved: true, // For a machine without the whole sandbox.
 	}}
+	r.rule = new(atomic.Pointer[walls.Rule])
 	r.rule.Store(&walls.Rule{})
 	opts.Walls = func() walls.Rule { return *r.rule.Load() }
 	if r.nc, err = nats.Connect(url); err != nil {

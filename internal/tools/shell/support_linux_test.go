@@ -66,9 +66,10 @@ func TestMachinesThatRefuseAPart(t *testing.T) {
 
 func TestACommandWithoutWallsWaitsForAPerson(t *testing.T) {
 	refused := os.Getenv("KEEL_TEST_REFUSE")
-	if refused == "" {
+	switch refused {
+	case "":
 		needs(t, proctree.CanSandbox, proctree.CanWall, proctree.CanWallServers, proctree.CanLimitSockets)
-	} else if refused == "namespaces" {
+	case "namespaces":
 		require.Error(t, proctree.CanIsolate())
 	}
 	r := newRig(t, shell.Options{})
