@@ -60,8 +60,8 @@ func crash(t *testing.T, runtime string, at crashPoint) (tr *trial, writes []str
 	})
 	defer replacing.Wait()
 	defer close(over)
-	u.play(p, 0, keeltest.Patience, func() {})
-	u.judge(p, keeltest.Patience)
+	u.play(p, 0, func() {})
+	u.judge(p)
 	return tr, wire.list(), crashed
 }
 

@@ -22,8 +22,8 @@ func (w *world) jobOf(log keeltest.Log) *job {
 }
 
 // judge checks every promise, once the faults are over. It returns the runs by their job.
-func (u *users) judge(p plan, patience time.Duration) map[string]*storedRun {
-	u.awaitEmptyInbox(patience)
+func (u *users) judge(p plan) map[string]*storedRun {
+	u.awaitEmptyInbox()
 	runs, tries := map[string]*storedRun{}, u.world.ledger.byKey()
 	stored := u.readLog()
 	for id, run := range stored {
@@ -62,8 +62,8 @@ func sameEvent(a, b events.Event) bool {
 }
 
 // awaitEmptyInbox waits for each session to pass its last prompt, and so be free for another.
-func (u *users) awaitEmptyInbox(patience time.Duration) {
-	ctx, cancel := context.WithTimeout(u.ctx, max(patience-u.silence(), time.Second))
+func (u *users) awaitEmptyInbox() {
+	ctx, cancel := context.WithTimeout(u.ctx, max(keeltest.Patience-u.silence(), time.Second))
 	defer cancel()
 	var left string
 	if !u.insist(ctx, func(ctx context.Context) error {

@@ -111,13 +111,13 @@ func cutAtFlush(t *testing.T, inStart, inPlan int) (start, plan int) {
 		case <-over:
 		}
 	})
-	u.play(p, 0, keeltest.Patience, func() {})
+	u.play(p, 0, func() {})
 	plan = d.flushCount() - before
 	close(over)
 	cutting.Wait()
 	d.cutPower(runtime)
 	runtime.start()
-	u.judge(p, keeltest.Patience)
+	u.judge(p)
 	tr.mustBeClean()
 	assert.Empty(t, passedOver.FindAllString(string(runtime.log()), -1), "streams and consumers that the server did not recover")
 	assert.Positive(t, u.batched.Load(), "events that shared a flush")

@@ -8,6 +8,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"runtime"
 	"syscall"
 	"testing"
 	"time"
@@ -52,9 +53,25 @@ type process struct {
 }
 
 func (tr *trial) process(name, ready string, args ...string) *process {
-	p := &process{trial: tr, name: name, args: args, ready: ready, launch: func(cmd *exec.Cmd, _ <-chan struct{}) error { return cmd.Start() }}
+	p := &process{trial: tr, name: name, args: args, ready: ready, launch: startOnOwnThread}
 	tr.t.Cleanup(p.kill)
 	return p
+}
+
+// startOnOwnThread keeps the thread that starts a process for as long as that lives. Pdeathsig
+// kills the process when that thread ends, as one does that [startIntercepted] has taken.
+func startOnOwnThread(cmd *exec.Cmd, exited <-chan struct{}) error {
+	started := make(chan error)
+	go func() {
+		runtime.LockOSThread()
+		defer runtime.UnlockOSThread()
+		err := cmd.Start()
+		started <- err
+		if err == nil {
+			<-exited
+		}
+	}()
+	return <-started
 }
 
 func (p *process) logPath() string { return filepath.Join(p.trial.dir, p.name+".log") }

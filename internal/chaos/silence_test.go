@@ -27,7 +27,7 @@ func TestAWorkerLeavesAServerThatGoesSilent(t *testing.T) {
 		_, err := lost.Toxics.AddToxicJson(strings.NewReader(`{"type":"timeout","stream":"` + direction + `"}`))
 		require.NoError(t, err)
 	}
-	u.play(p, 0, keeltest.Patience, func() {})
-	u.judge(p, keeltest.Patience)
+	u.play(p, 0, func() {})
+	u.judge(p)
 	tr.mustBeClean()
 }

@@ -66,9 +66,9 @@ func (u *users) weather(s storm) outcome {
 			struck.Wait()
 		}
 	})
-	u.play(s.plan, time.Duration(s.faults)*s.every/time.Duration(len(s.plan)), keeltest.Patience, func() { sent.Store(true) })
+	u.play(s.plan, time.Duration(s.faults)*s.every/time.Duration(len(s.plan)), func() { sent.Store(true) })
 	striking.Wait()
-	return outcome{u.trial, u.judge(s.plan, keeltest.Patience), blows}
+	return outcome{u.trial, u.judge(s.plan), blows}
 }
 
 // takeovers returns how long after a worker was killed or frozen each call that it

@@ -85,15 +85,15 @@ func (u *users) insist(ctx context.Context, request func(context.Context) error)
 }
 
 // play begins a session after each gap, and calls sent once all have begun. It returns
-// when every run has ended, or when nothing has happened for as long as its patience.
-func (u *users) play(p plan, gap, patience time.Duration, sent func()) {
+// when every run has ended, or when nothing has happened for [keeltest.Patience].
+func (u *users) play(p plan, gap time.Duration, sent func()) {
 	ctx, cancel := context.WithCancel(u.ctx)
 	defer u.working.Wait()
 	defer cancel()
 	u.heard = time.Now()
 	u.follow(ctx)
 	u.working.Go(func() {
-		for u.silence() < patience && ctx.Err() == nil {
+		for u.silence() < keeltest.Patience && ctx.Err() == nil {
 			_ = bus.Pause(ctx, time.Second)
 		}
 		cancel()
