@@ -194,8 +194,8 @@ func (h *Host) fail(err error) {
 }
 
 // Close stops the host, and ends its commands and MCP servers. It waits for each tool that is
-// not idempotent until that tool's timeout (10 minutes if it has none), or for [Options.StopGrace]
-// if that is sooner. Other work goes on at the next start, or in another process.
+// not idempotent until that tool's timeout, or for [Options.StopGrace] if that is sooner; with
+// neither, for 10 minutes. Other work goes on at the next start, or in another process.
 func (h *Host) Close() error { return h.close() }
 
 func (h *Host) shutDown() error {
@@ -209,7 +209,6 @@ func (h *Host) shutDown() error {
 	if h.micro != nil {
 		h.micro.stop()
 	}
-	h.stopUpkeep()
 	h.stopWatching()
 	h.watching.Wait()
 	h.drainRequests()
@@ -219,6 +218,7 @@ func (h *Host) shutDown() error {
 	if h.worker != nil {
 		h.worker.Stop(grace)
 	}
+	h.stopUpkeep()        // Until now it has kept room for the tools' results.
 	h.access.unregister() // Before its ports are free for another program to take.
 	h.http.close()        // Until now it has answered the probes, and stored what it was sent.
 	if h.servers != nil {

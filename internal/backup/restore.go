@@ -61,7 +61,7 @@ func checkTarget(ctx context.Context, b *bus.Bus, replicas int) error {
 	}
 	for _, name := range names {
 		// A runtime that did no work has written these, and a broken restore any.
-		if fleeting(name) || name == triggerStream || slices.Contains(names, bus.RestoreMark) {
+		if fleeting(name) || name == triggerStream || name == bus.KeyStream || slices.Contains(names, bus.RestoreMark) {
 			continue
 		}
 		found, err := b.JetStream().Stream(ctx, name)

@@ -21,14 +21,15 @@ import (
 // a key in a stream that only workers may read.
 
 const (
-	keyStream  = "KEEL_KEYS"
+	// KeyStream holds the key, which the first runtime on a store makes.
+	KeyStream  = "KEEL_KEYS"
 	keySubject = "keel.key.reply"
 )
 
 // provisionKey makes the signing key, unless there is one.
 func (b *Bus) provisionKey(ctx context.Context, replicas int) error {
 	err := b.EnsureStream(ctx, jetstream.StreamConfig{
-		Name:        keyStream,
+		Name:        KeyStream,
 		Description: "The key that signs a trigger's reply subject",
 		Subjects:    []string{keySubject},
 		Replicas:    replicas,
@@ -36,7 +37,7 @@ func (b *Bus) provisionKey(ctx context.Context, replicas int) error {
 	if err != nil {
 		return err
 	}
-	_, err = b.Last(ctx, keyStream, keySubject)
+	_, err = b.Last(ctx, KeyStream, keySubject)
 	if errors.Is(err, ErrNotFound) {
 		_, err = b.PublishGuarded(ctx, &nats.Msg{Subject: keySubject, Data: []byte(rand.Text())}, keySubject, 0)
 	}
@@ -47,9 +48,9 @@ func (b *Bus) provisionKey(ctx context.Context, replicas int) error {
 }
 
 func (b *Bus) signingKey(ctx context.Context) (Msg, error) {
-	key, err := b.Last(ctx, keyStream, keySubject)
+	key, err := b.Last(ctx, KeyStream, keySubject)
 	if errors.Is(err, ErrNotFound) || errors.Is(err, ErrNoStreams) {
-		return Msg{}, fmt.Errorf("the signing key is missing from the stream %s; restart a runtime, which makes one", keyStream)
+		return Msg{}, fmt.Errorf("the signing key is missing from the stream %s; restart a runtime, which makes one", KeyStream)
 	}
 	return key, err
 }

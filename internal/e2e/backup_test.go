@@ -78,6 +78,7 @@ func TestARestoreRepeatsNothing(t *testing.T) {
 		require.NoDirExists(t, filepath.Join(r.dir, "new"))
 	}
 
+	r.stop(r.serve("--data", "new", "--sync", "1s")) // As a supervisor starts it on an empty disk.
 	said, _ := r.do(0, "kctl", "restore", "--data", "new", "keel.backup")
 	assert.Contains(t, said, open)
 	r.serve("--data", "new", "--sync", "1s")

@@ -83,8 +83,8 @@ func (r *Runner) awaitable(ctx context.Context, all []kv.Trigger, now time.Time)
 		if err != nil {
 			return spared, err
 		}
-		starts = append(starts, cmp.Or(cmp.Or(q.Prompt.Trigger, &events.Cause{}).Time, q.Time))
-		break
+		// A trigger's prompt may stand last in the inbox, and be for the oldest event.
+		starts = append(starts, cmp.Or(cmp.Or(q.Prompt.Trigger, &events.Cause{}).Time, q.Accepted))
 	}
 	for _, t := range all {
 		if t.Type == waitOnType || t.Place.Stream == "" {

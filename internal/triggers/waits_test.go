@@ -9,6 +9,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/keel-agents/keel"
+	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/bus"
 	"github.com/keel-agents/keel/internal/keeltest"
 	"github.com/keel-agents/keel/internal/kv"
@@ -80,6 +81,20 @@ func TestTrimmingSparesWhatAQueuedRunMayWaitFor(t *testing.T) {
 			assert.Zero(t, w.info(bus.EventStream).State.Msgs)
 		})
 	}
+}
+
+func TestTrimmingSparesWhatAPromptFromABacklogMayWaitFor(t *testing.T) {
+	w := setUp(t)
+	p := w.startWith(nil, []string{"mail.*"})
+	caused := time.Now()
+	w.publish("mail.a", "since the cause")
+	w.seen("wait_on:mail.*", 1)
+	for _, cause := range []*events.Cause{nil, {EventID: "e", Subject: "shop.a", Time: caused}} {
+		_, err := w.client.Prompt(w.ctx, "", keel.Prompt{Text: "wait", PromptOptions: events.PromptOptions{Trigger: cause}})
+		require.NoError(t, err)
+	}
+	require.NoError(t, p.tidy(w.ctx, time.Now().Add(2*keepEvents)))
+	assert.EqualValues(t, 1, w.info(bus.EventStream).State.Msgs)
 }
 
 func TestAStreamWithInterestRetentionKeepsWhatAQueuedRunMayWaitFor(t *testing.T) {
