@@ -37,6 +37,8 @@ type smallDisk struct {
 	dir  string
 	host *host.Host
 	js   jetstream.JetStream
+	// workspace is "" unless the host has skills.
+	workspace string
 	// reopened counts the restarts of the embedded server.
 	reopened atomic.Int32
 }
@@ -82,7 +84,7 @@ func (d *smallDisk) Write(line []byte) (int, error) {
 
 func (d *smallDisk) start() {
 	h, err := host.Start(d.ctx, host.Options{
-		Data: filepath.Join(d.dir, "store"), Listen: "127.0.0.1:0", Open: true, Logger: slog.New(slog.NewTextHandler(d, nil)),
+		Data: filepath.Join(d.dir, "store"), Listen: "127.0.0.1:0", Open: true, Workspace: d.workspace, Logger: slog.New(slog.NewTextHandler(d, nil)),
 		Providers: []providers.Service{{Name: "fake", Provider: scripted.New(scripted.Say("done"))}},
 		Agents:    []agents.Agent{{Name: events.DefaultAgent, Model: "fake/m"}},
 	})
@@ -192,6 +194,29 @@ func TestOnAFullDiskPromptsAreRefusedUntilSessionsAreDeleted(t *testing.T) {
 			})
 		})
 	}
+}
+
+// The streams' own limits were set while the disk had room, and add up to more than it has left.
+func TestAnUpgradeAndAFirstTriggerGetTheirStreamsOnANearlyFullDisk(t *testing.T) {
+	onSmallDisk(t, "size=512m", func(d *smallDisk) {
+		d.start()
+		require.NoError(t, d.js.DeleteKeyValue(d.ctx, "KEEL_MCP"))
+		d.stop()
+		require.NoError(t, syscall.Mount("", d.dir, "", syscall.MS_REMOUNT, "size=12m"))
+
+		d.workspace = t.TempDir()
+		skill := filepath.Join(d.workspace, "skills", "orders")
+		require.NoError(t, os.MkdirAll(skill, 0o700))
+		require.NoError(t, os.WriteFile(filepath.Join(skill, "SKILL.md"),
+			[]byte("---\nname: orders\ndescription: Handles an order.\ntrigger: {type: event, event: shop.ordered}\n---\nDo it.\n"), 0o600))
+		d.start()
+		_, err := d.js.KeyValue(d.ctx, "KEEL_MCP")
+		require.NoError(t, err)
+		keeltest.Eventually(t, "the trigger's subject to be stored", func() bool {
+			name, _ := d.js.StreamNameBySubject(d.ctx, "shop.ordered")
+			return name == bus.EventStream
+		})
+	})
 }
 
 func TestAHostOutlastsAProgramThatKeepsFillingTheDisk(t *testing.T) {

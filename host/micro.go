@@ -137,7 +137,7 @@ func (h *Host) about() map[string]string {
 			roles = append(roles, string(role))
 		}
 	}
-	about := map[string]string{bus.AboutRoles: strings.Join(roles, ","), bus.AboutMaxStore: strconv.FormatInt(h.maxStore(), 10)}
+	about := map[string]string{bus.AboutRoles: strings.Join(roles, ","), bus.AboutMaxStore: strconv.FormatInt(h.opts.MaxStore, 10)}
 	switch {
 	case h.server == nil:
 	case h.opts.Sync == 0:

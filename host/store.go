@@ -19,7 +19,7 @@ func (h *Host) provision(ctx context.Context) (err error) {
 		return err
 	}
 	h.bus.ReportTo(h.log)
-	h.bus.LimitStore(h.maxStore())
+	h.bus.LimitStore(h.opts.MaxStore)
 	defer h.bus.LiftLimit()()
 	if h.server != nil {
 		defer func() { err = h.server.ExplainFull(err) }()
@@ -48,9 +48,6 @@ func (h *Host) shareFlushes(ctx context.Context) error {
 	}
 	return kv.New(h.bus).ShareFlushes(ctx, h.server.PrepareBatches)
 }
-
-// maxStore is the limit that the account does not show, or 0.
-func (h *Host) maxStore() int64 { return h.opts.MaxStore }
 
 // startUpkeep begins the work that keeps the store in order.
 func (h *Host) startUpkeep(ctx context.Context) error {

@@ -21,6 +21,7 @@ const idleSubject = "keel.events"
 func (b *Bus) eventStream(ctx context.Context, replicas int) (jetstream.Stream, error) {
 	stream, err := b.js.Stream(ctx, EventStream)
 	if errors.Is(err, jetstream.ErrStreamNotFound) {
+		defer b.LiftLimit()()
 		stream, err = b.js.CreateStream(ctx, jetstream.StreamConfig{
 			Name:        EventStream,
 			Description: "Events for triggers and waiting runs, on subjects that no other stream holds",

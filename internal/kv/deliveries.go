@@ -61,7 +61,6 @@ func (s *Store) provisionDeliveries(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	defer s.bus.LiftLimit()() // A nearly full store would refuse a new bucket.
 	return s.ensureBucket(ctx, jetstream.KeyValueConfig{
 		Bucket: string(deliveries), Description: "The hashes of webhook bodies, for a year", TTL: keepDeliveries, Replicas: replicas,
 	})

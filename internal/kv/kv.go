@@ -71,6 +71,7 @@ func (s *Store) ShareFlushes(ctx context.Context, prepare bus.Preparer) error {
 func (s *Store) ensureBucket(ctx context.Context, config jetstream.KeyValueConfig) error {
 	_, err := s.bus.JetStream().KeyValue(ctx, config.Bucket)
 	if errors.Is(err, jetstream.ErrBucketNotFound) {
+		defer s.bus.LiftLimit()() // A nearly full store would refuse a new bucket.
 		_, err = s.bus.JetStream().CreateKeyValue(ctx, config)
 	}
 	if err != nil {

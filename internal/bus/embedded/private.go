@@ -8,13 +8,13 @@ import (
 	"strings"
 
 	"github.com/nats-io/nats-server/v2/server"
+
+	"github.com/keel-agents/keel/internal/local"
 )
 
 const (
 	lockFile   = "lock"
 	ignoreFile = ".gitignore"
-	// tokenFile is the host's. It also begins the name of the temporary file that it is written through.
-	tokenFile = "token"
 )
 
 // makePrivate creates the store's folder, closes it to other users, and hides it from git. A folder
@@ -37,7 +37,7 @@ func makePrivate(dir string) error {
 // isForeign reports whether an entry of the store's folder was put there by neither Keel nor the system.
 func isForeign(e os.DirEntry) bool {
 	own := []string{lockFile, formatFile, ignoreFile, server.JetStreamStoreDir, "lost+found", ".DS_Store"}
-	return !slices.Contains(own, e.Name()) && !strings.HasPrefix(e.Name(), tokenFile)
+	return !slices.Contains(own, e.Name()) && !strings.HasPrefix(e.Name(), local.TokenFile) // Its draft begins so too.
 }
 
 // ignoreInGit keeps a user's own rules, and replaces the empty file that a crash can leave.
