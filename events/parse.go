@@ -45,7 +45,7 @@ func (p *Prompt) parse(body []byte, mayBeEvent bool) error {
 	switch {
 	case mayBeEvent && fields["specversion"] != nil:
 		return p.parseEvent([]byte(decoded))
-	case fields["text"] != nil, fields["attachments"] != nil, isObject(fields["state"]), isObject(fields["sections"]):
+	case fields["text"] != nil, fields["attachments"] != nil, isObject(fields["state"]), isObject(fields["sections"]), isMiscased(fields):
 		return p.parseFields(fields)
 	case notObject != nil && beginsAsObject.MatchString(decoded) && holdsState.MatchString(decoded):
 		return fmt.Errorf(`the prompt seems to hold "state", which the model must not see, and is not one JSON object (%s); `+
@@ -67,6 +67,16 @@ func whyNotObject(err error) string {
 		return fmt.Sprintf("%v, at byte %d", syntax, syntax.Offset)
 	}
 	return "it is a string"
+}
+
+// isMiscased finds a prompt with state whose keys have capitals, as Go and C# write them by default.
+func isMiscased(fields map[string]json.RawMessage) bool {
+	var hasText, hasState bool
+	for key, value := range fields {
+		hasText = hasText || strings.EqualFold(key, "text")
+		hasState = hasState || strings.EqualFold(key, "state") && isObject(value)
+	}
+	return hasText && hasState
 }
 
 func isObject(raw json.RawMessage) bool { return bytes.HasPrefix(raw, []byte("{")) }

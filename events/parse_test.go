@@ -28,6 +28,7 @@ func TestAJSONPromptIsRefusedWithTheFix(t *testing.T) {
 	for prompt, want := range map[string]string{
 		`{"state": {"token": "secret"}}`:                     `"text" is missing`,
 		`{"sections": {"tone": "dry"}, "session": "s"}`:      `"text" is missing`,
+		`{"Text": "hi", "State": {"token": "secret"}}`:       `did you mean "state"?`,
 		`{"attachments": []}`:                                `"text" is missing`,
 		`{"text": null, "state": {}}`:                        `"text" is missing`,
 		`{"txt": "hi", "state": {"token": "secret"}}`:        `no field "txt"; did you mean "text"?`,
