@@ -2,9 +2,11 @@ package host
 
 import (
 	"context"
+	"fmt"
 	"slices"
 	"time"
 
+	"github.com/keel-agents/keel"
 	"github.com/keel-agents/keel/internal/triggers"
 	"github.com/keel-agents/keel/skills"
 )
@@ -15,11 +17,29 @@ func (h *Host) startTriggers(ctx context.Context) (err error) {
 	}
 	h.armed.Lock() // The runner may ask for a refresh before it is assigned.
 	h.triggers, err = triggers.Start(context.WithoutCancel(ctx), triggers.Options{
-		Bus: h.bus, Replicas: h.opts.Replicas, Logger: h.log, Deliver: h.worker.Deliver,
+		Bus: h.bus, Replicas: h.opts.Replicas, Logger: h.log, Deliver: h.worker.Deliver, CanRun: h.canRun,
 		Folders: h.skills.Folders, Refresh: func() { h.reload(); h.rearm() },
 	})
 	h.armed.Unlock()
 	h.rearm()
+	return err
+}
+
+// canRun says why a trigger's agent cannot run its skill. Of another process's agent, only the name is known.
+func (h *Host) canRun(ctx context.Context, agent, skill string) error {
+	for _, declared := range h.assembly().Declared() {
+		if declared.Name != agent {
+			continue
+		}
+		if !declared.Permissions.Skills.Allows(skill) {
+			return fmt.Errorf("the agent %q may not use the skill; add it to permissions.skills", agent)
+		}
+		return nil
+	}
+	live, err := h.client.Agents(ctx)
+	if err == nil && !slices.ContainsFunc(live, func(a keel.Agent) bool { return a.Name == agent }) {
+		return fmt.Errorf("no process has the agent %q; correct the trigger's agent, or start one that has it", agent)
+	}
 	return err
 }
 

@@ -23,9 +23,12 @@ const promptText = "An event triggered the skill %s. Handle it as that skill say
 type firer struct {
 	bus     *bus.Bus
 	store   *kv.Store
+	canRun  func(ctx context.Context, agent, skill string) error
 	skill   string
 	trigger *skillset.CompiledTrigger
 	rate    rate
+	// agentSeen is when the agent was last known to be able to run the skill.
+	agentSeen time.Time
 }
 
 func (f *firer) start(_ context.Context, t kv.Trigger) (*time.Time, error) {
@@ -46,6 +49,13 @@ func (f *firer) take(ctx context.Context, e *event, p *kv.Progress) (time.Durati
 	case !wanted:
 		p.Filtered++
 		return 0, nil
+	}
+	// A slip in a skill or the config must not turn a backlog into runs that can only fail.
+	if err := f.checkAgent(ctx); err != nil {
+		if why := text.Line("its events wait, since "+err.Error(), 500); why != p.LastError {
+			p.LastError, p.LastErrorAt = why, time.Now()
+		}
+		return retry, nil
 	}
 	// Before the rate, so that the events of a loop that was stopped hold up no others.
 	link, run := chain.NewLink(prompt.Trigger.Chain, prompt.Trigger.Depth), events.RefOf(f.trigger.Agent, prompt.Session, prompt.ID).Run
@@ -69,6 +79,17 @@ func (f *firer) take(ctx context.Context, e *event, p *kv.Progress) (time.Durati
 	}
 	p.Fired, p.RateSpent = p.Fired+1, spent
 	return 0, nil
+}
+
+func (f *firer) checkAgent(ctx context.Context) error {
+	if f.canRun == nil || time.Since(f.agentSeen) < poll {
+		return nil
+	}
+	if err := f.canRun(ctx, cmp.Or(f.trigger.Agent, events.DefaultAgent), f.skill); err != nil {
+		return err
+	}
+	f.agentSeen = time.Now()
+	return nil
 }
 
 // prompt returns what an event asks for. An error is the event's own, and would only recur.

@@ -125,7 +125,7 @@ func (j *job) prepare(ctx context.Context) (run func(context.Context) error, err
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", key, err)
 	}
-	f := &firer{bus: j.Bus, store: j.store, skill: j.id, trigger: compiled, rate: rateOf(compiled.PerMinute)}
+	f := &firer{bus: j.Bus, store: j.store, canRun: j.CanRun, skill: j.id, trigger: compiled, rate: rateOf(compiled.PerMinute)}
 	if compiled.Schedule != nil {
 		return j.schedule(ctx, t.Definition, f)
 	}

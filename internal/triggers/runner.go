@@ -38,6 +38,8 @@ type Options struct {
 	// Deliver gives a waiting call its result. It may be called again for a wait that
 	// has ended. After an error it is tried again, and later events wait.
 	Deliver func(ctx context.Context, w Wait, match Match) error
+	// CanRun says why no agent of a name can run a skill. Its events then wait. If it is nil, any can.
+	CanRun func(ctx context.Context, agent, skill string) error
 	// Refresh reads the skills and the config, and calls [Runner.Set] if they have changed.
 	Refresh func()
 	// Folders returns those that skills are saved in, the most important first.
@@ -52,6 +54,7 @@ type Runner struct {
 	cancel    context.CancelFunc
 	running   sync.WaitGroup
 	refresher refresher
+	inbox     inboxStarts
 	// changed tells the watcher of saves that the skills may be in other folders.
 	changed chan struct{}
 

@@ -40,6 +40,8 @@ func (j *job) tick(ctx context.Context, t kv.Trigger, f *firer) (err error) {
 			}
 			if wait == 0 {
 				progress.NextTick = f.trigger.Schedule.Next(time.Now())
+			}
+			if progress != t.Progress {
 				if t, err = j.advance(ctx, t, progress); err != nil {
 					return err
 				}

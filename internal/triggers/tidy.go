@@ -7,7 +7,6 @@ import (
 	"slices"
 	"time"
 
-	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/bus"
 	"github.com/keel-agents/keel/internal/kv"
 )
@@ -28,7 +27,7 @@ const (
 
 // remove lets a trigger go that this process no longer has.
 func (r *Runner) remove(ctx context.Context, id string) {
-	_, err := r.store.UpdateTrigger(ctx, id, func(t *kv.Trigger) error {
+	t, err := r.store.UpdateTrigger(ctx, id, func(t *kv.Trigger) error {
 		if t.ID != "" {
 			t.RetireAt = time.Now().Add(keepRemoved)
 		}
@@ -36,6 +35,15 @@ func (r *Runner) remove(ctx context.Context, id string) {
 	})
 	if err != nil {
 		r.options.Logger.Debug("the trigger is left to be found unclaimed", "trigger", id, "error", err)
+	}
+	if err != nil || t.Type == waitOnType || t.Place.Stream == "" {
+		return
+	}
+	for _, err := range r.options.Bus.Unread(ctx, t.Place) {
+		if err == nil {
+			r.options.Logger.Warn("a trigger was removed or renamed with events waiting; to keep them, put its skill back within 5 minutes", "trigger", id)
+		}
+		break
 	}
 }
 
@@ -79,13 +87,11 @@ func (r *Runner) awaitable(ctx context.Context, all []kv.Trigger, now time.Time)
 		return spared, nil
 	}
 	starts := []time.Time{now.Add(-tidyEvery)} // A prompt may be on its way, and the server has its own clock.
-	for q, err := range r.options.Bus.Inbox(ctx, "") {
-		if err != nil {
-			return spared, err
-		}
-		// A trigger's prompt may stand last in the inbox, and be for the oldest event.
-		starts = append(starts, cmp.Or(cmp.Or(q.Prompt.Trigger, &events.Cause{}).Time, q.Accepted))
+	queued, err := r.inbox.oldest(ctx, r.options.Bus)
+	if err != nil {
+		return spared, err
 	}
+	starts = append(starts, cmp.Or(queued, now))
 	for _, t := range all {
 		if t.Type == waitOnType || t.Place.Stream == "" {
 			continue
