@@ -6,6 +6,7 @@ import (
 	"os"
 	"strconv"
 	"strings"
+	"unsafe"
 
 	"golang.org/x/sys/unix"
 )
@@ -42,6 +43,18 @@ func (c *call) read(address uint64, size int) ([]byte, error) {
 		return nil, err
 	}
 	return data[:n], nil
+}
+
+// writeValue copies a value into the command's memory.
+func writeValue[T unix.Stat_t | unix.Statx_t | uint64](c *call, address uint64, value *T) error {
+	size := int(unsafe.Sizeof(*value))
+	local := []unix.Iovec{{Base: (*byte)(unsafe.Pointer(value))}}
+	local[0].SetLen(size)
+	n, err := unix.ProcessVMWritev(int(c.tid), local, []unix.RemoteIovec{{Base: uintptr(address), Len: size}}, 0)
+	if err == nil && n < size {
+		return unix.EFAULT
+	}
+	return err
 }
 
 func (c *call) readString(address uint64) (string, error) {

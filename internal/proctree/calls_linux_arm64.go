@@ -2,7 +2,10 @@ package proctree
 
 import "golang.org/x/sys/unix"
 
-const auditArch = unix.AUDIT_ARCH_AARCH64
+const (
+	auditArch  = unix.AUDIT_ARCH_AARCH64
+	sysFstatat = unix.SYS_FSTATAT
+)
 
 // openFlags returns which argument has the flags, for each call that opens a file.
 func openFlags() map[uint32]uint32 { return map[uint32]uint32{unix.SYS_OPENAT: 2} }

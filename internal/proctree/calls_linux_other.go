@@ -5,5 +5,7 @@ package proctree
 // auditArch says that there is no filter, and so no sandbox, for this processor.
 const auditArch = 0
 
+const sysFstatat = 0
+
 func openFlags() map[uint32]uint32   { return nil }
 func olderCalls() map[uint32]handler { return nil }

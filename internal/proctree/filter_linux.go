@@ -102,6 +102,11 @@ func wallChecks(w *Walls) map[uint32]check {
 	for number, flags := range openFlags() {
 		checks[number] = when(argument(flags), bpf.JumpBitsSet, unix.O_PATH, allow, notify)
 	}
+	checks[unix.SYS_RT_SIGACTION] = when(argument(0), bpf.JumpEqual, uint32(unix.SIGCHLD), notify, allow)
+	// This is how libc asks about a descriptor, which is already a stand-in if it needs one.
+	for number, flags := range map[uint32]uint32{sysFstatat: 3, unix.SYS_STATX: 2} {
+		checks[number] = when(argument(flags), bpf.JumpBitsSet, unix.AT_EMPTY_PATH, allow, notify)
+	}
 	for errno, numbers := range map[unix.Errno][]uint32{
 		// Programs fall back on openat.
 		unix.ENOSYS: {unix.SYS_OPENAT2, unix.SYS_OPEN_BY_HANDLE_AT, unix.SYS_FILE_SETATTR},

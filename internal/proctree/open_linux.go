@@ -2,7 +2,6 @@ package proctree
 
 import (
 	"errors"
-	"os"
 	"path/filepath"
 
 	"golang.org/x/sys/unix"
@@ -68,8 +67,8 @@ func (c *call) openExisting(p place, flags, mode int) error {
 	switch changes := flags&(unix.O_ACCMODE|unix.O_TRUNC) != 0; {
 	case changes && c.kindOf(p) != walls.Open:
 		return errWalled
-	case !changes && filepath.IsAbs(p.path) && c.walls.IsSecret(p.path):
-		return c.giveStandIn(p, flags)
+	case !changes && c.isSecret(p):
+		return c.openSecret(p, flags)
 	case p.kind == unix.S_IFIFO && c.broker.mayWrite(p.path):
 		return c.later(reopen) // It waits for the other end, which the broker may have yet to open.
 	case flags&tmpFile != 0:
@@ -78,27 +77,6 @@ func (c *call) openExisting(p place, flags, mode int) error {
 		}
 	}
 	return reopen()
-}
-
-// giveStandIn shows a secret as empty, since an error would stop a search or a build that only comes across it.
-func (c *call) giveStandIn(p place, flags int) error {
-	if p.kind == unix.S_IFDIR {
-		empty := filepath.Join(c.broker.sandbox.Walls.Scratch, ".empty")
-		_ = os.Mkdir(empty, 0o500) // It exists, unless this is the first.
-		fd, err := unix.Open(empty, unix.O_DIRECTORY|unix.O_NOFOLLOW|ownFlags, 0)
-		if err != nil {
-			return unix.EACCES
-		}
-		return c.give(fd, flags)
-	}
-	fd, err := unix.MemfdCreate("hidden", unix.MFD_CLOEXEC)
-	if err != nil {
-		return err
-	}
-	if c.walls.IsConfig(p.path) {
-		_, _ = unix.Pwrite(fd, c.rule.PublicConfig, 0) // At worst it looks empty too.
-	}
-	return c.give(fd, flags)
 }
 
 // truncate opens the file, since early versions of Landlock let any be cut short by its path.

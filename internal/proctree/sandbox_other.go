@@ -23,3 +23,6 @@ func CanLimitSignals() error { return errNoSandbox }
 
 // CanLimitSockets says why, without namespaces, a sandboxed command can connect to any Unix socket here.
 func CanLimitSockets() error { return errNoSandbox }
+
+// WrapGit does nothing, as no command has [Walls] here.
+func WrapGit(Env, string) {}

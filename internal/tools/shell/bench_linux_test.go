@@ -63,3 +63,14 @@ func BenchmarkOpen(b *testing.B) {
 		})
 	}
 }
+
+// BenchmarkStat is a command that does nothing but ask about a file, a thousand times.
+func BenchmarkStat(b *testing.B) {
+	for name, sandbox := range map[string]bool{"sandbox": true, "none": false} {
+		b.Run(name, func(b *testing.B) {
+			r := newRig(b, shell.Options{})
+			r.call.Spec.Exec.Sandbox = &sandbox
+			repeat(b, r, ": > file; for i in {1..1000}; do [ -f file ]; done")
+		})
+	}
+}

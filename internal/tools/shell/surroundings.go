@@ -53,6 +53,9 @@ func (s *Shell) surroundings(call tools.Call, home string) (proctree.Env, *proct
 			env[name] = value
 		}
 	}
+	if sandbox != nil && sandbox.Walls != nil {
+		proctree.WrapGit(env, home)
+	}
 	return env, sandbox
 }
 
@@ -84,7 +87,7 @@ func (s *Shell) sandbox(call tools.Call, home string, user proctree.Env, toolcha
 	return sandbox
 }
 
-// ignoreSecrets keeps `git add` from the files that look empty, on which it would fail.
+// ignoreSecrets keeps the usual secrets from what reads git's config but does not run the git on PATH, such as libgit2.
 func ignoreSecrets(home, workspace string, rule walls.Rule) {
 	patterns := []string{".env", ".env.*", "!.env*.example", "!.env*.sample", "!.env*.template"}
 	if len(rule.PublicConfig) == 0 && walls.Within(workspace, rule.Config) {

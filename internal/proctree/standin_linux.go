@@ -1,0 +1,140 @@
+package proctree
+
+import (
+	"bytes"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+
+	"golang.org/x/sys/unix"
+)
+
+// A secret has a stand-in, since an error would stop a search or a build that only comes across it.
+// It is empty, or the public config. Stat and open both answer with it: cp, tar and rsync compare the two.
+//
+// Git gets no stand-in for a file, or it would commit that. It has the real stat, and is refused the content.
+
+// standInKey tells one version of a stand-in from the next.
+type standInKey struct{ path, content string }
+
+// maxStandIns bounds the descriptors that a broker keeps.
+const maxStandIns = 256
+
+func (c *call) isSecret(p place) bool { return filepath.IsAbs(p.path) && c.walls.IsSecret(p.path) }
+
+// fromGit may be fooled: a command that takes git's name learns only a file's size.
+func (c *call) fromGit() bool {
+	name, _ := os.ReadFile(fmt.Sprintf("/proc/%d/comm", c.tid)) // A caller that has gone needs no answer.
+	return string(name) == "git\n" || strings.HasPrefix(string(name), "git-")
+}
+
+// openSecret answers a call that opens a secret for reading.
+func (c *call) openSecret(p place, flags int) error {
+	if p.kind != unix.S_IFDIR && c.fromGit() && !c.isPublic(p) {
+		return unix.EACCES
+	}
+	standIn, err := c.standIn(p)
+	if err != nil {
+		return err
+	}
+	fd, err := unix.Open(ownLink(standIn), unix.O_RDONLY|ownFlags, 0)
+	if err != nil {
+		return err
+	}
+	return c.give(fd, flags)
+}
+
+// isPublic reports whether a place is the config, and holds just what its stand-in does.
+func (c *call) isPublic(p place) bool {
+	public := c.rule.PublicConfig
+	if len(public) == 0 || !c.walls.IsConfig(p.path) || statOf(p.file).Size != int64(len(public)) {
+		return false
+	}
+	content, err := os.ReadFile(ownLink(p.file))
+	return err == nil && bytes.Equal(content, public)
+}
+
+// standIn returns a descriptor that the caller must not close.
+func (c *call) standIn(p place) (int, error) {
+	if p.kind == unix.S_IFDIR {
+		empty := filepath.Join(c.broker.sandbox.Walls.Scratch, ".empty")
+		_ = os.Mkdir(empty, 0o700) // It exists, unless this is the first.
+		fd, err := c.hold(unix.AT_FDCWD, empty, unix.O_DIRECTORY|unix.O_NOFOLLOW)
+		if err != nil {
+			return missing, unix.EACCES
+		}
+		return fd, nil
+	}
+	key := standInKey{path: p.path}
+	if c.walls.IsConfig(p.path) {
+		key.content = string(c.rule.PublicConfig)
+	}
+	standIns := c.broker.standIns
+	if fd, found := standIns[key]; found {
+		return fd, nil
+	}
+	if len(standIns) == maxStandIns {
+		for _, fd := range standIns {
+			unix.Close(fd)
+		}
+		clear(standIns)
+	}
+	fd, err := sealedFile(key.content, statOf(p.file))
+	if err == nil {
+		standIns[key] = fd
+	}
+	return fd, err
+}
+
+// sealedFile returns a file in memory that nobody can write. It has the original's
+// mode and times, or make would rebuild all that depends on it at each command.
+func sealedFile(content string, original unix.Stat_t) (int, error) {
+	fd, err := unix.MemfdCreate("hidden", unix.MFD_CLOEXEC|unix.MFD_ALLOW_SEALING)
+	if err != nil {
+		return missing, err
+	}
+	_, _ = unix.Pwrite(fd, []byte(content), 0) // At worst it looks empty.
+	if _, err := unix.FcntlInt(uintptr(fd), unix.F_ADD_SEALS, unix.F_SEAL_WRITE|unix.F_SEAL_GROW|unix.F_SEAL_SHRINK); err != nil {
+		unix.Close(fd)
+		return missing, err
+	}
+	// Without these it is still a stand-in.
+	_ = unix.Fchmod(fd, original.Mode&0o777|unix.S_IRUSR)
+	_ = unix.UtimesNano(ownLink(fd), []unix.Timespec{original.Atim, original.Mtim})
+	return fd, nil
+}
+
+// statTarget returns the stand-in that a stat must describe, or errProceed. The kernel may answer
+// all other calls: a command that swaps the path meanwhile learns only a file's size.
+func (c *call) statTarget(arg pathArg, flags int) (int, error) {
+	if c.fromGit() {
+		return missing, errProceed
+	}
+	p, err := c.lookup(arg, flags)
+	if err != nil || p.file == missing || p.kind == unix.S_IFLNK || !c.isSecret(p) {
+		return missing, errProceed
+	}
+	return c.standIn(p)
+}
+
+func (c *call) stat(arg pathArg, flags int, result uint64) error {
+	fd, err := c.statTarget(arg, flags)
+	if err != nil {
+		return err
+	}
+	stat := statOf(fd)
+	return writeValue(c, result, &stat)
+}
+
+func (c *call) statx(arg pathArg, flags, mask int, result uint64) error {
+	fd, err := c.statTarget(arg, flags)
+	if err != nil {
+		return err
+	}
+	var stat unix.Statx_t
+	if err := unix.Statx(fd, "", unix.AT_EMPTY_PATH, mask, &stat); err != nil {
+		return err
+	}
+	return writeValue(c, result, &stat)
+}
