@@ -51,8 +51,11 @@ func (b *Bus) Blob(ctx context.Context, ref string) ([]byte, error) {
 	}
 	name := strings.TrimPrefix(ref, blobRefPrefix)
 	// The object store reads from any replica, and one may not have the object yet.
-	for pause := 10 * time.Millisecond; ; pause *= 2 {
-		data, err := store.GetBytes(ctx, name)
+	// And a worker that stores the same payload again purges the chunks that a read is waiting for.
+	for pause, patience := 10*time.Millisecond, time.Second; ; pause, patience = 2*pause, 2*patience {
+		attempt, endAttempt := context.WithTimeout(ctx, patience)
+		data, err := store.GetBytes(attempt, name)
+		endAttempt()
 		if err == nil {
 			return data, nil
 		}
