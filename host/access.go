@@ -70,37 +70,29 @@ func (h *Host) ownToken() (string, error) {
 	return token, err
 }
 
-// register lets kctl and other workers find the host's ports and tokens. A host that
-// cannot be found still works for whoever is given the token.
+// register lets kctl and other workers find the host's ports and tokens, once it is ready.
 func (h *Host) register(context.Context) error {
-	runtime := h.listing()
-	if runtime.HTTP == "" && (h.server == nil || runtime.NATS == "") {
-		return nil
+	runtime := local.Runtime{
+		NATS: strings.TrimPrefix(h.URL(), "nats://"), Embedded: h.server != nil, Token: h.access.nats,
+		HTTP: strings.TrimPrefix(h.HTTPURL(), "http://"), HTTPToken: h.access.http, Ready: true,
 	}
+	if runtime.HTTP != "" || runtime.Embedded && runtime.NATS != "" {
+		h.list(runtime)
+	}
+	return nil
+}
+
+// list only warns if it fails, since the host still works for whoever is given the token.
+func (h *Host) list(runtime local.Runtime) {
 	h.access.save()
 	var err error
-	if h.access.registration, err = local.Register(runtime); err != nil {
-		h.log.Warn("kctl cannot find this runtime's token by itself, and needs KEEL_TOKEN", "error", err)
-	}
-	return nil
-}
-
-func (h *Host) registerAsReady(context.Context) error {
 	if h.access.registration == nil {
-		return nil
+		h.access.registration, err = local.Register(runtime)
+	} else {
+		err = h.access.registration.Update(runtime)
 	}
-	runtime := h.listing()
-	runtime.Ready = true
-	if err := h.access.registration.Update(runtime); err != nil {
-		h.log.Warn("kctl env cannot tell that this runtime is ready", "error", err)
-	}
-	return nil
-}
-
-func (h *Host) listing() local.Runtime {
-	return local.Runtime{
-		NATS: strings.TrimPrefix(h.URL(), "nats://"), Embedded: h.server != nil, Token: h.access.nats,
-		HTTP: strings.TrimPrefix(h.HTTPURL(), "http://"), HTTPToken: h.access.http,
+	if err != nil && runtime.Ready {
+		h.log.Warn("kctl cannot find this runtime's token by itself, and needs KEEL_TOKEN", "error", err)
 	}
 }
 

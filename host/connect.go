@@ -99,6 +99,8 @@ func (h *Host) connect(context.Context) (err error) {
 	if h.server == nil {
 		h.server, err = embedded.Start(embedded.Options{
 			Dir: opts.Data, Listen: opts.Listen, Token: h.access.nats, Sync: opts.Sync, Logger: h.log, OnFailure: h.fail,
+			// Or a client that comes at once would find the port and no token.
+			OnListen: func(address string) { h.list(local.Runtime{NATS: address, Embedded: true, Token: h.access.nats}) },
 		})
 		if err != nil {
 			return err

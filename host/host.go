@@ -119,8 +119,8 @@ func (h *Host) start(ctx context.Context) (err error) {
 		return err
 	}
 	for _, step := range []func(context.Context) error{
-		h.chooseTokens, h.connect, h.listenHTTP, h.register, h.provision, h.shareFlushes, h.assemble, h.startTelemetry,
-		h.startWorker, h.startTriggers, h.startUpkeep, h.startWatching, h.serveHTTP, h.serve, h.registerAsReady,
+		h.chooseTokens, h.connect, h.listenHTTP, h.provision, h.shareFlushes, h.assemble, h.startTelemetry,
+		h.startWorker, h.startTriggers, h.startUpkeep, h.startWatching, h.serveHTTP, h.serve, h.register,
 	} {
 		if err := step(ctx); err != nil {
 			return err

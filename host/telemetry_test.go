@@ -29,6 +29,7 @@ func (r *rig) scrape(hosts ...*host.Host) map[string]float64 {
 	sums := map[string]float64{}
 	for _, h := range hosts {
 		request, page := httptest.NewRequest(http.MethodGet, "http://127.0.0.1/metrics", nil), httptest.NewRecorder()
+		request.RemoteAddr = "127.0.0.1:1"
 		request.Header.Set("Authorization", "Bearer "+h.HTTPToken())
 		h.Handler().ServeHTTP(page, request)
 		require.Equal(r.t, http.StatusOK, page.Code, page.Body)

@@ -48,6 +48,8 @@ type Options struct {
 	// If it is 0, each write is flushed before it is acknowledged.
 	Sync   time.Duration
 	Logger *slog.Logger
+	// OnListen is told the HOST:PORT once it is open, before any client is let in.
+	OnListen func(address string)
 	// OnFailure is told the reason if the server can no longer store anything.
 	OnFailure func(error)
 }

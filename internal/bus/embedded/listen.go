@@ -30,6 +30,9 @@ func (s *Server) listen() error {
 	if err != nil {
 		return fmt.Errorf("%w on %s: %w", ErrListen, s.opts.Listen, err)
 	}
+	if s.opts.OnListen != nil {
+		s.opts.OnListen(port.Addr().String())
+	}
 	l := &listener{Listener: port, server: s}
 	ctx, hangUp := context.WithCancel(context.Background())
 	l.relays.Go(func() { l.accept(ctx) })
