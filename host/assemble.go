@@ -72,7 +72,7 @@ func (h *Host) apply(ctx context.Context, next assemble.Assembly) error {
 
 	h.inForce = next
 	h.http.webhooks.Store(&hooks)
-	h.rule.Store(new(h.ruleFor(ctx, next)))
+	h.rule.Store(new(h.ruleFor(ctx)))
 	replaced := h.toolbox.All()
 	h.catalog.Replace(catalog)
 	hangUp(replaced)

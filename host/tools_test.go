@@ -237,15 +237,15 @@ mcp: {
 	assert.Equal(t, "done", string(written))
 }
 
-func TestCommandsDoNotSeeAKeyThatAnEditPutInTheConfig(t *testing.T) {
+func TestCommandsDoNotReadTheConfig(t *testing.T) {
 	if err := shell.Sandbox(events.ExecSpec{}); err != nil {
 		t.Skip("needs the full sandbox: ", err)
 	}
 	r := newRig(t, obeying)
 	config := oneAgent + "    auto_approve: [exec]\n"
 	r.start(1, config)
-	const look = `exec {"command":"cat keel.yaml"}`
-	assert.Contains(t, r.ask("default", look).Output, "auto_approve")
+	const look = `exec {"command":"cat keel.yaml && echo size $(wc -c < keel.yaml)"}`
+	assert.Contains(t, r.ask("default", look).Output, "size 0")
 	r.options(strings.Replace(config, "0s", "0s, api_key: sk-written-out", 1), host.Options{})
 	assert.NotContains(t, r.ask("default", look).Output, "sk-written-out")
 }

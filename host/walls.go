@@ -17,14 +17,11 @@ import (
 
 // ruleFor returns the part of the walls that changes only with the assembly. It has the config
 // and the store even if there are none, or an agent could write those of the next start.
-func (h *Host) ruleFor(ctx context.Context, a assemble.Assembly) walls.Rule {
+func (h *Host) ruleFor(ctx context.Context) walls.Rule {
 	rule := walls.Rule{
 		Config:  assemble.Absolute(h.opts.configPath()),
 		Store:   assemble.Absolute(h.opts.Data),
 		Secrets: []string{assemble.Absolute(config.EnvFile(h.opts.Config))},
-	}
-	if !a.File.HoldsSecret {
-		rule.PublicConfig = a.File.Source
 	}
 	if tokens, err := local.Dir(); err == nil {
 		rule.Secrets = append(rule.Secrets, tokens)

@@ -39,12 +39,6 @@ type File struct {
 	Skills    Skills                     `yaml:"skills"`
 	Webhooks  map[string]Webhook         `yaml:"webhooks"`
 
-	// HoldsSecret says that a key, a secret, a header or a server's variable is
-	// written out in the file, and not taken from the environment.
-	HoldsSecret bool
-	// Source is the file as [Load] read it.
-	Source []byte
-
 	path  string
 	lines map[string]int
 }
@@ -98,11 +92,7 @@ func Load(path string, env Env) (*File, error) {
 	if err != nil {
 		return nil, err
 	}
-	f, err := (&decoder{env: env}).load(path, data)
-	if f != nil {
-		f.Source = data
-	}
-	return f, err
+	return (&decoder{env: env}).load(path, data)
 }
 
 // Inspect is [Load] for a config that will not be run, and that need not be saved
@@ -120,7 +110,7 @@ func (d *decoder) load(path string, data []byte) (*File, error) {
 	if err != nil {
 		return nil, syntaxError(path, source, err)
 	}
-	f := &File{HoldsSecret: commentedSecret.MatchString(source), path: path, lines: map[string]int{}}
+	f := &File{path: path, lines: map[string]int{}}
 	if root == nil {
 		return f, nil
 	}

@@ -65,7 +65,6 @@ func (d *decoder) decode(node *yaml.Node, into reflect.Value, path string) {
 			}
 		}
 	case d.expect(node, yaml.ScalarNode, path):
-		d.file.HoldsSecret = d.file.HoldsSecret || spellsSecret(path, node.Value)
 		written := node.Value
 		if d.inspecting {
 			written = d.env.standIn(path, written)

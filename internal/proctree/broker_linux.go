@@ -23,8 +23,8 @@ type broker struct {
 	handlers map[uint32]handler
 	// writable is the sandbox's Write, with links followed.
 	writable []string
-	// standIns are kept, so that stat and open find the same file.
-	standIns map[standInKey]int
+	// standIns are kept by path, so that stat and open find the same file.
+	standIns map[string]int
 }
 
 // A handler carries out one call. An error that is no errno is EACCES to the command.
@@ -62,7 +62,7 @@ type (
 )
 
 func newBroker(listener int, s *Sandbox, rules *currentRule) *broker {
-	b := &broker{listener: listener, sandbox: s, rules: rules, handlers: brokered(), standIns: map[standInKey]int{}}
+	b := &broker{listener: listener, sandbox: s, rules: rules, handlers: brokered(), standIns: map[string]int{}}
 	for _, path := range s.Write {
 		if target, err := walls.Follow(path); err == nil {
 			b.writable = append(b.writable, target)

@@ -1,7 +1,6 @@
 package proctree
 
 import (
-	"bytes"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -11,12 +10,9 @@ import (
 )
 
 // A secret has a stand-in, since an error would stop a search or a build that only comes across it.
-// It is empty, or the public config. Stat and open both answer with it: cp, tar and rsync compare the two.
+// It is empty. Stat and open both answer with it: cp, tar and rsync compare the two.
 //
 // Git gets no stand-in for a file, or it would commit that. It has the real stat, and is refused the content.
-
-// standInKey tells one version of a stand-in from the next.
-type standInKey struct{ path, content string }
 
 // maxStandIns bounds the descriptors that a broker keeps.
 const maxStandIns = 256
@@ -31,7 +27,7 @@ func (c *call) fromGit() bool {
 
 // openSecret answers a call that opens a secret for reading.
 func (c *call) openSecret(p place, flags int) error {
-	if p.kind != unix.S_IFDIR && c.fromGit() && !c.isPublic(p) {
+	if p.kind != unix.S_IFDIR && c.fromGit() {
 		return unix.EACCES
 	}
 	standIn, err := c.standIn(p)
@@ -45,16 +41,6 @@ func (c *call) openSecret(p place, flags int) error {
 	return c.give(fd, flags)
 }
 
-// isPublic reports whether a place is the config, and holds just what its stand-in does.
-func (c *call) isPublic(p place) bool {
-	public := c.rule.PublicConfig
-	if len(public) == 0 || !c.walls.IsConfig(p.path) || statOf(p.file).Size != int64(len(public)) {
-		return false
-	}
-	content, err := os.ReadFile(ownLink(p.file))
-	return err == nil && bytes.Equal(content, public)
-}
-
 // standIn returns a descriptor that the caller must not close.
 func (c *call) standIn(p place) (int, error) {
 	if p.kind == unix.S_IFDIR {
@@ -66,12 +52,8 @@ func (c *call) standIn(p place) (int, error) {
 		}
 		return fd, nil
 	}
-	key := standInKey{path: p.path}
-	if c.walls.IsConfig(p.path) {
-		key.content = string(c.rule.PublicConfig)
-	}
 	standIns := c.broker.standIns
-	if fd, found := standIns[key]; found {
+	if fd, found := standIns[p.path]; found {
 		return fd, nil
 	}
 	if len(standIns) == maxStandIns {
@@ -80,21 +62,20 @@ func (c *call) standIn(p place) (int, error) {
 		}
 		clear(standIns)
 	}
-	fd, err := sealedFile(key.content, statOf(p.file))
+	fd, err := emptyFile(statOf(p.file))
 	if err == nil {
-		standIns[key] = fd
+		standIns[p.path] = fd
 	}
 	return fd, err
 }
 
-// sealedFile returns a file in memory that nobody can write. It has the original's
+// emptyFile returns a file in memory that nobody can write. It has the original's
 // mode and times, or make would rebuild all that depends on it at each command.
-func sealedFile(content string, original unix.Stat_t) (int, error) {
+func emptyFile(original unix.Stat_t) (int, error) {
 	fd, err := unix.MemfdCreate("hidden", unix.MFD_CLOEXEC|unix.MFD_ALLOW_SEALING)
 	if err != nil {
 		return missing, err
 	}
-	_, _ = unix.Pwrite(fd, []byte(content), 0) // At worst it looks empty.
 	if _, err := unix.FcntlInt(uintptr(fd), unix.F_ADD_SEALS, unix.F_SEAL_WRITE|unix.F_SEAL_GROW|unix.F_SEAL_SHRINK); err != nil {
 		unix.Close(fd)
 		return missing, err

@@ -87,10 +87,15 @@ func (w worktree) isInTheWay(path string) bool {
 func (w worktree) changedProtected() []string {
 	paths := w.list("diff-files", "--name-only", "--ignore-submodules", "--diff-filter=MTD")
 	if w.command.subcommand == "grep" || w.command.subcommand == "diff" { // These also read files that have not changed.
-		paths = append(paths, slices.DeleteFunc(w.list("ls-files"), func(path string) bool { return !walls.IsEnvFile(filepath.Base(path)) })...)
+		paths = append(paths, slices.DeleteFunc(w.list("ls-files"), func(path string) bool { return !hasSecretsName(path) })...)
 	}
-	paths = slices.DeleteFunc(paths, func(path string) bool { return !w.isWalled(path) || !w.isInTheWay(path) })
+	paths = slices.DeleteFunc(paths, func(path string) bool { return !w.isInTheWay(path) || !w.isWalled(path) })
 	return append(paths, w.leftSkipped()...)
+}
+
+// hasSecretsName spares asking the broker about each file of a large repository.
+func hasSecretsName(path string) bool {
+	return walls.IsEnvFile(filepath.Base(path)) || filepath.Ext(path) == ".yaml" || filepath.Ext(path) == ".yml"
 }
 
 // untrackedProtected returns the untracked files and folders to pass over.

@@ -14,6 +14,8 @@ import (
 const (
 	envFile   = ".env"
 	skillFile = "skill.md"
+	// typesEnding marks TypeScript's declarations, which give the variables' types and no values.
+	typesEnding = ".d.ts"
 	// storeMark is a file that every store has.
 	storeMark = "keel-format"
 
@@ -44,7 +46,7 @@ func isDraft(name string) bool {
 // IsEnvFile reports whether a name is .env or a variant such as .env.local, but not a template such as .env.example.
 func IsEnvFile(name string) bool {
 	name = fold(name)
-	return isVariant(envFile, name) && !slices.Contains(templateEndings, filepath.Ext(name))
+	return isVariant(envFile, name) && !slices.Contains(templateEndings, filepath.Ext(name)) && !strings.HasSuffix(name, typesEnding)
 }
 
 // isCopyOf covers keel.yaml~, keel.yaml.bak, .keel.yaml.swp and #keel.yaml#.

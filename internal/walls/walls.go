@@ -21,8 +21,6 @@ import (
 type Rule struct {
 	// Config is secret, with the copies that editors make beside it.
 	Config string
-	// PublicConfig is what a command reads in place of the config. It is empty if that holds a secret.
-	PublicConfig []byte
 	// Store is the runtime's own.
 	Store string
 	// Secrets are other files and folders.
@@ -131,9 +129,6 @@ func (w *Walls) ofTransfer(from, to string) (source, target Kind, err error) {
 	})
 	return source, target, err
 }
-
-// IsConfig reports whether a place is the config's.
-func (w *Walls) IsConfig(path string) bool { return slices.Contains(w.config, path) }
 
 // IsSecret is quicker than [Walls.Of], and is all that reading needs.
 func (w *Walls) IsSecret(path string) bool {

@@ -7,8 +7,6 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
-
-	"github.com/keel-agents/keel/internal/walls"
 )
 
 func needsProgram(t *testing.T, name string) string {
@@ -95,16 +93,17 @@ func TestGitPassesOverTrackedSecrets(t *testing.T) {
 	}
 }
 
-func TestGitCommitsButDoesNotResetWhatItMayRead(t *testing.T) {
-	r, dir := repository(t, "keel.yaml", "skills/a/SKILL.md", "skills/a/gone")
-	r.asUser("echo new | tee keel.yaml skills/a/SKILL.md; rm skills/a/gone")
-	r.rule.Store(&walls.Rule{Config: dir + "/keel.yaml", PublicConfig: []byte("new\n"), Skills: []string{dir + "/skills"}})
+func TestGitCommitsASkillButDoesNotResetIt(t *testing.T) {
+	r, _ := repository(t, "skills/a/SKILL.md", "skills/a/gone")
+	r.asUser("echo new > skills/a/SKILL.md; rm skills/a/gone")
 	r.run("set -e; echo 1 >> code; git stash; git stash pop; git reset --hard; git commit -am second")
-	assert.Equal(t, "new\nnew\n", r.asUser("git status --short; git show HEAD:keel.yaml HEAD:skills/a/SKILL.md"))
+	assert.Equal(t, "new\n", r.asUser("git status --short; git show HEAD:skills/a/SKILL.md"))
+}
 
-	r.asUser("echo key > keel.yaml") // The rule is yet to learn of it.
-	r.run("echo 1 >> code; git commit -am third")
-	assert.Equal(t, " M keel.yaml\nnew\n", r.asUser("git status --short; git show HEAD:keel.yaml"))
+func TestGitSearchesPastUnchangedSecrets(t *testing.T) {
+	r, _ := repository(t, ".env.test", "keel.yaml")
+	r.asUser("touch -d yesterday .env.test keel.yaml; git update-index --refresh")
+	assert.Equal(t, "code\n", r.run("git grep -l old"))
 }
 
 func TestGitNeverRecordsAStandIn(t *testing.T) {
@@ -142,10 +141,9 @@ func TestStatAndOpenAgreeOnASecret(t *testing.T) {
 	} {
 		t.Run(program, func(t *testing.T) {
 			needsProgram(t, program)
-			r, dir := project(t, "keel.yaml", ".env", "app/.env.local", ".keel/token")
-			r.rule.Store(&walls.Rule{Config: dir + "/keel.yaml", PublicConfig: []byte("public"), Store: dir + "/.keel"})
+			r, _ := project(t, "keel.yaml", ".env", "app/.env.local", ".keel/token")
 			r.asUser("touch -d @1000 .env")
-			assert.Equal(t, "0 1000\n6\npublic", r.run("set -eo pipefail; stat -c '%s %Y' .env; stat -c %s keel.yaml; mkdir ~/copy; "+
+			assert.Equal(t, "0 1000\n0\n", r.run("set -eo pipefail; stat -c '%s %Y' .env; stat -c %s keel.yaml; mkdir ~/copy; "+
 				command+"; diff -r -x token . ~/copy; find ~/copy -type f -exec cat {} +"))
 		})
 	}

@@ -89,8 +89,8 @@ func (s *Shell) sandbox(call tools.Call, home string, user proctree.Env, toolcha
 
 // ignoreSecrets keeps the usual secrets from what reads git's config but does not run the git on PATH, such as libgit2.
 func ignoreSecrets(home, workspace string, rule walls.Rule) {
-	patterns := []string{".env", ".env.*", "!.env*.example", "!.env*.sample", "!.env*.template"}
-	if len(rule.PublicConfig) == 0 && walls.Within(workspace, rule.Config) {
+	patterns := []string{".env", ".env.*", "!.env*.example", "!.env*.sample", "!.env*.template", "!.env*.d.ts"}
+	if walls.Within(workspace, rule.Config) {
 		patterns = append(patterns, filepath.Base(rule.Config))
 	}
 	// A command may have left anything there, such as a link that leads out or a pipe. At worst git complains.

@@ -152,10 +152,9 @@ func TestASwappedLinkWinsNoRace(t *testing.T) {
 	assert.Equal(t, secret, string(must(os.ReadFile(dir+"/keel.yaml"))))
 }
 
-func TestAConfigWithNoSecretCanBeRead(t *testing.T) {
-	r, dir := project(t, "keel.yaml")
-	r.rule.Store(&walls.Rule{Config: dir + "/keel.yaml", PublicConfig: []byte("as it was checked")})
-	assert.Equal(t, "as it was checked", r.run("cat keel.yaml"))
+func TestTheTypesOfAnEnvFileAreOrdinary(t *testing.T) {
+	r, _ := project(t, ".env.ts")
+	assert.Equal(t, "types", r.run("echo -n types > .env.d.ts; cat .env.d.ts .env.ts"))
 }
 
 func TestAWorkspaceInsideTheSkillsOrTheStoreStaysUseful(t *testing.T) {
