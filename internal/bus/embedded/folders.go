@@ -6,6 +6,8 @@ import (
 	"path/filepath"
 	"sync"
 	"time"
+
+	"github.com/nats-io/nats-server/v2/server"
 )
 
 // folders flushes the folders of the streams when their entries have changed. A file
@@ -67,6 +69,14 @@ func (f *folders) flushFolder(dir string) error {
 		}
 		if err := flushTree(sub, time.Time{}); err != nil {
 			return err
+		}
+	}
+	// The server does not flush the config of a stream whose writes are asynchronous.
+	if filepath.Dir(dir) == f.root {
+		for _, name := range []string{server.JetStreamMetaFile, server.JetStreamMetaFileSum} {
+			if err := flushPath(filepath.Join(dir, name)); err != nil {
+				return err
+			}
 		}
 	}
 	return flushPath(dir)

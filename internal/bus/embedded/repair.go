@@ -40,6 +40,9 @@ func repair(dir string) error {
 func repairChecksum(dir, name string) error {
 	configPath, sumPath := filepath.Join(dir, server.JetStreamMetaFile), filepath.Join(dir, server.JetStreamMetaFileSum)
 	config, err := os.ReadFile(configPath)
+	if err == nil && len(config) == 0 {
+		return os.Remove(configPath) // Only its name was flushed, so the creation was never acknowledged.
+	}
 	if err != nil || !json.Valid(config) {
 		return unlessGone(err)
 	}
