@@ -53,6 +53,13 @@ func TestABacklogOutlastsAnyEdit(t *testing.T) {
 		"a wider subject": func(r *rig) {
 			r.skill("s", "trigger: {type: event, event: shop.*}", "x")
 		},
+		"a mistyped subject": func(r *rig) {
+			for _, slip := range []string{"shop.b", "shpo.a"} { // In the same stream, and then in another.
+				r.skill("s", "trigger: {type: event, event: "+slip+"}", "x")
+				r.trigger("s", func(t keel.Trigger) bool { return t.Subject == slip && t.Running && t.Lag == 0 })
+			}
+			r.skill("s", "trigger: {type: event, event: shop.a}", "x")
+		},
 		"removed and put back": func(r *rig) {
 			require.NoError(r.t, os.RemoveAll(filepath.Join(r.dir, "skills", "s")))
 			r.trigger("s", func(t keel.Trigger) bool { return t.ID == "" })

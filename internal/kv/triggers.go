@@ -34,6 +34,10 @@ type Trigger struct {
 	// SavedAt is when its definition was saved, if a running process saw that happen.
 	// A new subject or schedule begins there, and not when the process came to arm it.
 	SavedAt time.Time `json:"saved_at"`
+	// Former is its place on the subject that an edit took away while events waited there.
+	// An edit before FormerUntil that brings that subject back goes on from it.
+	Former      bus.Place `json:"former"`
+	FormerUntil time.Time `json:"former_until"`
 	// Problem is why it is not running.
 	Problem string `json:"problem"`
 	// StreamLost is when the user's stream that it read was found to be gone.

@@ -69,6 +69,11 @@ func (j *job) place(ctx context.Context, t *kv.Trigger, to sink) error {
 	}
 	t.StreamLost = time.Time{}
 
+	if old.Stream != "" && old.Pattern != t.Subject {
+		if undone, err := j.switchSubject(ctx, t, source); undone || err != nil {
+			return err
+		}
+	}
 	holds, err := j.Bus.Holds(ctx, source, old)
 	if err != nil {
 		return err
@@ -112,6 +117,29 @@ func (j *job) place(ctx context.Context, t *kv.Trigger, to sink) error {
 		t.Place, err = j.Bus.Seek(ctx, source, *since)
 	}
 	return err
+}
+
+// switchSubject lets a slip in a trigger's subject be undone. It returns to the former place
+// if the edit brings that subject back, and otherwise notes a backlog that the edit leaves.
+func (j *job) switchSubject(ctx context.Context, t *kv.Trigger, source bus.Source) (undone bool, err error) {
+	old := t.Place
+	if t.Former.Pattern == t.Subject && t.Former.SameStream(source.End) && time.Now().Before(t.FormerUntil) {
+		t.Place, t.Former = t.Former, bus.Place{}
+		return true, j.Bus.Detach(ctx, kv.TriggerName(j.id), old)
+	}
+	if !bus.Overlap(old.Pattern, t.Subject) && hasBacklog(ctx, j.Bus, old) {
+		t.Former, t.FormerUntil = old, time.Now().Add(keepRemoved)
+		j.log.Warn("the trigger's subject was changed with events waiting; to keep them, change it back within 5 minutes", "was", old.Pattern)
+	}
+	return false, nil
+}
+
+// hasBacklog is false for a stream that cannot be read, as it may be gone.
+func hasBacklog(ctx context.Context, b *bus.Bus, at bus.Place) bool {
+	for _, err := range b.Unread(ctx, at) {
+		return err == nil
+	}
+	return false
 }
 
 // feed passes events to a sink until the trigger changes or something fails.

@@ -36,14 +36,8 @@ func (r *Runner) remove(ctx context.Context, id string) {
 	if err != nil {
 		r.options.Logger.Debug("the trigger is left to be found unclaimed", "trigger", id, "error", err)
 	}
-	if err != nil || t.Type == waitOnType || t.Place.Stream == "" {
-		return
-	}
-	for _, err := range r.options.Bus.Unread(ctx, t.Place) {
-		if err == nil {
-			r.options.Logger.Warn("a trigger was removed or renamed with events waiting; to keep them, put its skill back within 5 minutes", "trigger", id)
-		}
-		break
+	if err == nil && t.Type != waitOnType && t.Place.Stream != "" && hasBacklog(ctx, r.options.Bus, t.Place) {
+		r.options.Logger.Warn("a trigger was removed or renamed with events waiting; to keep them, put its skill back within 5 minutes", "trigger", id)
 	}
 }
 
