@@ -259,6 +259,7 @@ func handlers() int {
 }
 
 func TestAThousandPromptsOutlastAnOutage(t *testing.T) {
+	keeltest.Heavy(t)
 	const prompts, perMinute = 1000, 9000
 	var up atomic.Bool
 	r := newRigOn(t, keeltest.Server(t), func(req keeltest.Request, reply *keeltest.Reply) {

@@ -124,6 +124,7 @@ func TestAKillBetweenWritesLeavesNoSessionStuck(t *testing.T) {
 }
 
 func TestEveryBadPromptEndsInAnEvent(t *testing.T) {
+	keeltest.Heavy(t)
 	r := newRig(t, echo)
 	r.start(2, oneAgent)
 	ended, err := r.nc.SubscribeSync("keel.run.*.*.*.run.ended")

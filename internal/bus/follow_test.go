@@ -82,6 +82,7 @@ func TestAFollowerRecoversFromAnErrorWhileEventsKeepComing(t *testing.T) {
 }
 
 func TestStalledFollowersHoldLittleAndMissNothing(t *testing.T) {
+	keeltest.Heavy(t)
 	const followers, results = 40, 16
 	w := &writer{t: t, bus: provisioned(t, keeltest.Server(t)), run: "r"}
 	ctx, resume := keeltest.Context(t), make(chan struct{})

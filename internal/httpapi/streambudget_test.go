@@ -14,6 +14,7 @@ import (
 )
 
 func TestStalledReadersAreDroppedWhenMemoryIsShort(t *testing.T) {
+	keeltest.Heavy(t)
 	// No socket's buffers hold an answer of this size, and the budget holds five.
 	const size, fit, stalled = 12 << 20, 5, 8
 	// The budget is the process's, so this test must not run beside others that stall.

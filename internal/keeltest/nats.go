@@ -29,6 +29,13 @@ func Context(t testing.TB) context.Context {
 	return ctx
 }
 
+// Heavy marks a test of large volumes. -short skips it, as under the race detector, which is too slow for it.
+func Heavy(t testing.TB) {
+	if testing.Short() {
+		t.Skip("it moves large volumes, and runs without -short")
+	}
+}
+
 // Eventually waits for a condition.
 func Eventually(t testing.TB, what string, condition func() bool) {
 	t.Helper()

@@ -27,12 +27,13 @@ const (
 // passes to the command.
 func init() { become(confinerName, confine) }
 
-func spawnConfined(o order, attr *syscall.SysProcAttr, rules *currentRule) (pid int, err error) {
+func spawnConfined(o order, attr *syscall.SysProcAttr, rules *currentRule) (int, error) {
+	var pid int
 	started := make(chan error)
 	go func() {
 		runtime.LockOSThread() // For good: no other goroutine may run in the sandbox.
-		var listener int
-		pid, listener, err = startConfiner(o, attr)
+		child, listener, err := startConfiner(o, attr)
+		pid = child
 		started <- err
 		if err == nil && o.Sandbox.hasWalls() {
 			newBroker(listener, o.Sandbox, rules).serve()
