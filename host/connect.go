@@ -91,7 +91,7 @@ func (h *Host) connect(context.Context) (err error) {
 			options = append(options, nats.Token(opts.Token))
 		}
 		// The client's own retries would hide a wrong password or certificate.
-		if h.nc, err = nats.Connect(opts.NATS, append(options, nats.RetryOnFailedConnect(false), local.Authenticate(opts.NATS))...); err != nil {
+		if h.nc, err = local.Connect(opts.NATS, append(options, nats.RetryOnFailedConnect(false))...); err != nil {
 			return connectError{err}
 		}
 		return nil

@@ -66,16 +66,18 @@ func (a *app) connect() (*nats.Conn, error) {
 		return nil, err
 	}
 	url := cmp.Or(a.namedServer(), nats.DefaultURL)
-	nc, err := nats.Connect(url, append(options,
+	nc, err := local.Connect(url, append(options,
 		nats.Name("kctl"), bus.StayConnected, nats.IgnoreAuthErrorAbort(), nats.NoCallbacksAfterClientClose(),
 		nats.DisconnectErrHandler(func(*nats.Conn, error) { fmt.Fprintln(a.console.Log, "lost the server; waiting for it to return") }),
 		nats.ErrorHandler(func(_ *nats.Conn, _ *nats.Subscription, err error) {
 			if !errors.Is(err, nats.ErrSlowConsumer) { // What a slow reader misses, it reads from the store.
 				fmt.Fprintln(a.console.Log, err)
 			}
-		}), local.Authenticate(url))...)
+		}))...)
 	_, unreachable := errors.AsType[*net.OpError](err)
 	switch {
+	case errors.Is(err, local.ErrBadURL):
+		return nil, err
 	case errors.Is(err, nats.ErrAuthorization) && url == os.Getenv("NATS_URL") && url != redact(url):
 		return nil, fmt.Errorf(`%s refused the credentials in NATS_URL; correct them, or for your own runtime run: eval "$(kctl env)"`, redact(url))
 	case errors.Is(err, nats.ErrAuthorization):

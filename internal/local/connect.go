@@ -1,8 +1,10 @@
 package local
 
 import (
+	"errors"
 	"net"
 	"net/netip"
+	"net/url"
 	"strings"
 	"sync/atomic"
 
@@ -58,4 +60,16 @@ func Serves(listener, address string) bool {
 		return false
 	}
 	return own.Addr().Unmap() == other.Addr().Unmap() || own.Addr().IsUnspecified() && other.Addr().IsLoopback()
+}
+
+// ErrBadURL stands for a parser's error, which would quote the credentials in the URL.
+var ErrBadURL = errors.New("the NATS URL is malformed; write it as nats://HOST:PORT, and percent-encode a token or password in it")
+
+// Connect is [nats.Connect] with [Authenticate]. No error of it holds a credential.
+func Connect(urls string, options ...nats.Option) (*nats.Conn, error) {
+	nc, err := nats.Connect(urls, append(options, Authenticate(urls))...)
+	if _, malformed := errors.AsType[*url.Error](err); malformed {
+		return nil, ErrBadURL
+	}
+	return nc, err
 }

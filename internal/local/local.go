@@ -1,6 +1,6 @@
 // Package local lets a user's programs find the runtimes that the same user has
 // running on this machine, and their tokens. A runtime calls [Register], and a
-// client [Running] or [Authenticate].
+// client [Running] or [Connect].
 package local
 
 import (

@@ -93,3 +93,9 @@ func TestATokenThatAnEditorSavedIsRead(t *testing.T) {
 	assert.True(t, saved)
 	assert.Equal(t, "mine", token)
 }
+
+func TestAMalformedURLIsNotQuoted(t *testing.T) {
+	_, err := local.Connect("nats://s3cret %@127.0.0.1:1")
+	require.ErrorIs(t, err, local.ErrBadURL)
+	assert.NotContains(t, err.Error(), "s3cret")
+}
