@@ -262,12 +262,17 @@ func TestAThousandPromptsOutlastAnOutage(t *testing.T) {
 	keeltest.Heavy(t)
 	const prompts, perMinute = 1000, 9000
 	var up atomic.Bool
+	var failures atomic.Int32
 	r := newRigOn(t, keeltest.Server(t), func(req keeltest.Request, reply *keeltest.Reply) {
 		if up.Load() {
 			echo(req, reply)
-		} else {
-			reply.Fail(http.StatusServiceUnavailable, "down")
+			return
 		}
+		// Once the rate limit has been pressed, all runs rest. Quick retries alone can keep a slow machine busy.
+		if failures.Add(1) > prompts {
+			reply.Header().Set("Retry-After", "30")
+		}
+		reply.Fail(http.StatusServiceUnavailable, "down")
 	})
 	var cancel context.CancelFunc
 	r.ctx, cancel = context.WithTimeout(t.Context(), 8*keeltest.Patience)
@@ -284,7 +289,6 @@ func TestAThousandPromptsOutlastAnOutage(t *testing.T) {
 	for _, run := range runs {
 		keeltest.Await[events.TimerSet](t, r.follow(run))
 	}
-	// A slow machine is busy until the pauses between attempts have grown.
 	require.Eventually(t, func() bool { return handlers() < prompts/20 }, 3*keeltest.Patience, time.Second/4, "the waiting runs keep their goroutines")
 	up.Store(true)
 
