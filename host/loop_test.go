@@ -202,6 +202,7 @@ tools:
 }
 
 func TestLargePayloadsSurviveTheLogAndTheSession(t *testing.T) {
+	keeltest.Heavy(t)
 	big := strings.Repeat("0123456789", 200_000)
 	r := newRig(t, calling("big", "{}"))
 	r.start(2, oneAgent+"    max_tool_output: 3000000\nmodels:\n  m: {provider: main, id: m, context_window: 2000000}\n", tool("big", constant(big)))

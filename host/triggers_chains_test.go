@@ -131,6 +131,7 @@ func TestOneCauseStartsABoundedNumberOfRuns(t *testing.T) {
 }
 
 func TestTheDefaultBoundIsForEachCause(t *testing.T) {
+	keeltest.Heavy(t)
 	r := newRig(t, func(_ keeltest.Request, reply *keeltest.Reply) { reply.Say("done") })
 	r.skill("loop", "trigger: {type: event, event: keel.run.default.>}", "x")
 	r.skill("first", "trigger: {type: event, event: order, agent: other, reply: checked}", "x")
