@@ -5,7 +5,7 @@ import (
 	"maps"
 	"slices"
 
-	"github.com/keel-agents/keel/internal/kv"
+	"github.com/keel-agents/keel/kv"
 )
 
 // Agent is an agent that some live process runs.

@@ -5,8 +5,8 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/events"
-	"github.com/keel-agents/keel/internal/bus"
 )
 
 // Approval is a call that waits for a person.
@@ -48,10 +48,10 @@ func (c *Client) Deny(ctx context.Context, run string, v Verdict) error {
 }
 
 func (c *Client) control(ctx context.Context, request bus.Control) error {
-	ref, err := c.bus.Locate(ctx, request.Run)
+	ref, err := c.bus.Runs.Locate(ctx, request.Run)
 	if err == nil {
 		request.Agent = ref.Agent
-		err = c.bus.Control(ctx, request)
+		err = c.bus.Runs.Control(ctx, request)
 	}
 	if err != nil {
 		return fmt.Errorf("%s %s: %w", request.Verb, request.Run, err)

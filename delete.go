@@ -8,9 +8,9 @@ import (
 	"slices"
 	"time"
 
+	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/events"
-	"github.com/keel-agents/keel/internal/bus"
-	"github.com/keel-agents/keel/internal/kv"
+	"github.com/keel-agents/keel/kv"
 )
 
 const (
@@ -82,7 +82,7 @@ func (c *Client) contentsOf(ctx context.Context, ref events.Ref) (found contents
 	if found.head.Active {
 		found.open = append(found.open, work{run: found.head.Run})
 	}
-	for start, err := range c.bus.Starts(ctx, ref.Agent, ref.Session) {
+	for start, err := range c.bus.Runs.Starts(ctx, ref.Agent, ref.Session) {
 		if err != nil {
 			return found, err
 		}
@@ -92,7 +92,7 @@ func (c *Client) contentsOf(ctx context.Context, ref events.Ref) (found contents
 		}
 	}
 	// The whole inbox, since a prompt may not be on its session's subject yet.
-	for q, err := range c.bus.Inbox(ctx, ref.Agent) {
+	for q, err := range c.bus.Inbox.List(ctx, ref.Agent) {
 		if err != nil {
 			return found, err
 		}
@@ -108,7 +108,7 @@ func (c *Client) refuseIfAwaited(ctx context.Context, parent string) error {
 	if parent == "" {
 		return nil
 	}
-	last, err := c.bus.LastEvent(ctx, parent)
+	last, err := c.bus.Runs.LastEvent(ctx, parent)
 	switch {
 	case errors.Is(err, bus.ErrNotFound):
 		return nil
@@ -123,7 +123,7 @@ func (c *Client) refuseIfAwaited(ctx context.Context, parent string) error {
 // their session has passed them, and so answered their asks. It returns false if there is no runtime.
 func (c *Client) stop(ctx context.Context, agent string, open []work) bool {
 	for _, w := range slices.Backward(open) {
-		err := c.bus.Control(ctx, bus.Control{Agent: agent, Run: w.run, Verb: bus.Cancel, By: "keel", Reason: "its session is being deleted"})
+		err := c.bus.Runs.Control(ctx, bus.Control{Agent: agent, Run: w.run, Verb: bus.Cancel, By: "keel", Reason: "its session is being deleted"})
 		if errors.Is(err, ErrNoRuntime) {
 			return false
 		}
@@ -144,15 +144,15 @@ func (c *Client) stop(ctx context.Context, agent string, open []work) bool {
 
 func (c *Client) isOpen(ctx context.Context, w work) bool {
 	if w.prompt > 0 {
-		_, err := c.bus.PromptAt(ctx, w.prompt)
+		_, err := c.bus.Inbox.At(ctx, w.prompt)
 		return !errors.Is(err, bus.ErrNotFound)
 	}
-	last, err := c.bus.LastEvent(ctx, w.run)
+	last, err := c.bus.Runs.LastEvent(ctx, w.run)
 	return !errors.Is(err, bus.ErrNotFound) && (err != nil || last.Event.Type() != events.TypeRunEnded)
 }
 
 func (c *Client) stopTasks(ctx context.Context, ref events.Ref) error {
-	tasks, err := c.bus.Tasks(ctx, ref)
+	tasks, err := c.bus.Tasks.List(ctx, ref)
 	if errors.Is(err, ErrNoStreams) {
 		return nil
 	}
@@ -160,7 +160,7 @@ func (c *Client) stopTasks(ctx context.Context, ref events.Ref) error {
 	defer cancel()
 	// An owner answers until it has stored its task's end, which must come before the erasing.
 	for len(tasks) > 0 && ctx.Err() == nil {
-		tasks = slices.DeleteFunc(tasks, func(t bus.Task) bool { return t.End != "" || c.bus.AskTask(ctx, ref, t.ID, bus.TaskStop) != nil })
+		tasks = slices.DeleteFunc(tasks, func(t bus.Task) bool { return t.End != "" || c.bus.Tasks.Ask(ctx, ref, t.ID, bus.TaskStop) != nil })
 		_ = bus.Pause(ctx, 10*time.Millisecond)
 	}
 	return err
@@ -174,16 +174,16 @@ func (c *Client) erase(ctx context.Context, ref events.Ref, found contents) erro
 	ref.Run = ""
 	for _, w := range found.open {
 		if w.prompt > 0 {
-			if err := c.bus.Remove(ctx, w.prompt); err != nil {
+			if err := c.bus.Inbox.Remove(ctx, w.prompt); err != nil {
 				return err
 			}
 		}
 	}
-	if err := errors.Join(c.stopTasks(ctx, ref), c.bus.EraseTasks(ctx, ref)); err != nil {
+	if err := errors.Join(c.stopTasks(ctx, ref), c.bus.Tasks.Erase(ctx, ref)); err != nil {
 		return err
 	}
 	head := found.head
-	blobs, err := c.bus.BlobsOf(ctx, ref)
+	blobs, err := c.bus.Blobs.OfSession(ctx, ref)
 	if head.Active, head.Tip = false, (kv.Tip{}); err == nil {
 		err = c.store().SaveHead(ctx, ref, &head)
 	}
@@ -196,14 +196,14 @@ func (c *Client) erase(ctx context.Context, ref events.Ref, found contents) erro
 			return err
 		}
 	}
-	if err := c.bus.RemoveBlobs(ctx, blobs); err != nil {
+	if err := c.bus.Blobs.Remove(ctx, blobs); err != nil {
 		return err
 	}
 	return c.store().EraseSession(ctx, ref, head)
 }
 
 func (c *Client) eraseRun(ctx context.Context, ref events.Ref) error {
-	children, err := c.bus.Children(ctx, ref.Run)
+	children, err := c.bus.Runs.Children(ctx, ref.Run)
 	if err != nil {
 		return err
 	}
@@ -216,8 +216,8 @@ func (c *Client) eraseRun(ctx context.Context, ref events.Ref) error {
 			return err
 		}
 	}
-	if err := errors.Join(c.store().RemoveWaits(ctx, ref.Run, ""), c.bus.EraseTickets(ctx, ref)); err != nil {
+	if err := errors.Join(c.store().RemoveWaits(ctx, ref.Run, ""), c.bus.Queues.EraseTickets(ctx, ref)); err != nil {
 		return err
 	}
-	return c.bus.EraseLog(ctx, ref.Run)
+	return c.bus.Runs.Erase(ctx, ref.Run)
 }

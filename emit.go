@@ -11,7 +11,7 @@ import (
 
 	"github.com/cloudevents/sdk-go/v2/event"
 
-	"github.com/keel-agents/keel/internal/bus"
+	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/internal/naming"
 )
 

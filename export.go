@@ -11,12 +11,11 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/events"
-	"github.com/keel-agents/keel/internal/bus"
-	"github.com/keel-agents/keel/internal/format"
-	"github.com/keel-agents/keel/internal/kv"
 	"github.com/keel-agents/keel/internal/naming"
 	"github.com/keel-agents/keel/internal/text"
+	"github.com/keel-agents/keel/kv"
 )
 
 const (
@@ -122,7 +121,7 @@ func readExport(data []byte) (file export, turns []kv.Turn, err error) {
 	}
 	switch {
 	case file.Format == exportFormat && file.Version > exportVersion:
-		return file, nil, fmt.Errorf("the file has version %d, which was %w", file.Version, format.ErrNewer)
+		return file, nil, fmt.Errorf("the file has version %d, which was %w", file.Version, bus.ErrNewerFormat)
 	case err != nil:
 		return file, nil, fmt.Errorf("the file is damaged, or is no session export: %w", cmp.Or(errors.Unwrap(err), err))
 	case file.Format != exportFormat || file.Version < 1:

@@ -7,16 +7,16 @@ import (
 	"errors"
 	"fmt"
 
+	"github.com/keel-agents/keel/agents"
+	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/events"
-	"github.com/keel-agents/keel/internal/bus"
-	"github.com/keel-agents/keel/internal/engine"
-	"github.com/keel-agents/keel/internal/kv"
 	"github.com/keel-agents/keel/internal/naming"
 	"github.com/keel-agents/keel/internal/text"
+	"github.com/keel-agents/keel/kv"
 )
 
 // ErrCannotTakeUp means that a run cannot be forked or retried as asked.
-var ErrCannotTakeUp = engine.ErrCannotTakeUp
+var ErrCannotTakeUp = agents.ErrCannotTakeUp
 
 // Fork says where a fork leaves its run, and how it differs.
 type Fork struct {
@@ -46,7 +46,7 @@ func (c *Client) Fork(ctx context.Context, run string, f Fork) (events.Ref, erro
 	if err != nil {
 		return events.Ref{}, err
 	}
-	order, err := engine.ForkOrder(log, f.At, f.Results)
+	order, err := agents.ForkOrder(log, f.At, f.Results)
 	if err := cmp.Or(err, naming.Check("session's name", f.Session), naming.Check("fork's id", f.ID)); err != nil {
 		return events.Ref{}, err
 	}
@@ -78,14 +78,14 @@ func (f Fork) promptID(run string) string {
 	if f.Session == "" {
 		key = naming.Digest(run, cmp.Or(f.ID, rand.Text()))
 	}
-	return engine.OrderID(events.OriginFork, key)
+	return agents.OrderID(events.OriginFork, key)
 }
 
 // foundFork gives turns to a session that has had no prompt, or returns [bus.ErrConflict].
 // One that has these very turns was left by a fork that was cut short, and will do.
 func (c *Client) foundFork(ctx context.Context, ref events.Ref, turns []kv.Turn) error {
 	// The inbox first, since a prompt leaves it only once the head has taken it.
-	if _, err := c.bus.NextPrompt(ctx, ref); !errors.Is(err, bus.ErrNotFound) {
+	if _, err := c.bus.Inbox.Next(ctx, ref); !errors.Is(err, bus.ErrNotFound) {
 		return cmp.Or(err, bus.ErrConflict)
 	}
 	last := ""
@@ -121,7 +121,7 @@ func (c *Client) startOf(ctx context.Context, ref events.Ref) (events.RunStarted
 	if !errors.Is(err, bus.ErrNotFound) {
 		return order, err
 	}
-	for rec, err := range c.bus.Log(ctx, ref.Run, bus.Record{}) {
+	for rec, err := range c.bus.Runs.Log(ctx, ref.Run, bus.Record{}) {
 		started, _ := rec.Event.Data.(events.RunStarted)
 		return started, err
 	}
@@ -134,13 +134,13 @@ func (c *Client) submitOrder(ctx context.Context, ref events.Ref, id string, ord
 	}
 	// The text is only for listing it while it is queued.
 	label := fmt.Sprintf("%s of %s: %s", order.Origin.Kind, order.Origin.Run, text.Line(order.Input, 200))
-	return c.bus.Submit(ctx, ref.Agent, Prompt{ID: id, Session: ref.Session, Text: label})
+	return c.bus.Inbox.Submit(ctx, ref.Agent, Prompt{ID: id, Session: ref.Session, Text: label})
 }
 
 // log returns a run's logged events, which are none if it is queued.
 func (c *Client) log(ctx context.Context, run string) ([]events.Event, error) {
 	var log []events.Event
-	for rec, err := range c.bus.Log(ctx, run, bus.Record{}) {
+	for rec, err := range c.bus.Runs.Log(ctx, run, bus.Record{}) {
 		if err != nil {
 			return nil, err
 		}
@@ -149,6 +149,6 @@ func (c *Client) log(ctx context.Context, run string) ([]events.Event, error) {
 	if log != nil {
 		return log, nil
 	}
-	_, err := c.bus.Locate(ctx, run)
+	_, err := c.bus.Runs.Locate(ctx, run)
 	return nil, err
 }

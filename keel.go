@@ -15,8 +15,8 @@ import (
 
 	"github.com/nats-io/nats.go"
 
+	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/events"
-	"github.com/keel-agents/keel/internal/bus"
 	"github.com/keel-agents/keel/internal/naming"
 )
 
@@ -70,7 +70,7 @@ func (c *Client) Prompt(ctx context.Context, agent string, p Prompt) (events.Ref
 	if !utf8.ValidString(p.Text) {
 		return events.Ref{}, errors.New("the prompt is not UTF-8 text; send a file as an attachment")
 	}
-	return c.bus.Submit(ctx, agent, p)
+	return c.bus.Inbox.Submit(ctx, agent, p)
 }
 
 // Stream sends a prompt when it is ranged over, and yields its run's events as
@@ -100,24 +100,24 @@ func (c *Client) Ask(ctx context.Context, agent string, p Prompt) (events.Answer
 	if err != nil {
 		return events.Answer{}, err
 	}
-	ended, err := c.bus.AwaitEnd(ctx, ref)
+	ended, err := c.bus.Runs.AwaitEnd(ctx, ref)
 	return events.Answer{Run: ref.Run, Session: ref.Session, RunEnded: ended}, err
 }
 
 // Follow yields a run's events from its start, and ends after run.ended or an
 // error. It misses and repeats none, through restarts of the server too.
 func (c *Client) Follow(ctx context.Context, run string) iter.Seq2[events.Event, error] {
-	return c.bus.Follow(ctx, run)
+	return c.bus.Runs.Follow(ctx, run)
 }
 
 // Replay yields what is stored of a run so far, which is nothing if it is queued.
 func (c *Client) Replay(ctx context.Context, run string) iter.Seq2[events.Event, error] {
-	return c.bus.Replay(ctx, run)
+	return c.bus.Runs.Replay(ctx, run)
 }
 
 // Watch yields the events of all runs from now on, until ctx ends.
 func (c *Client) Watch(ctx context.Context) iter.Seq2[events.Event, error] {
-	return c.bus.Watch(ctx)
+	return c.bus.Runs.Watch(ctx)
 }
 
 // Cancel stops a run, or ends it unrun if it is still queued. It returns once

@@ -15,19 +15,17 @@ const module = "github.com/keel-agents/keel"
 // layers is the table in docs/architecture.md. A package is in the layer of its longest prefix.
 var layers = [][]string{
 	{"cmd", "internal/e2e", "internal/chaos", "internal/compat"},
-	{"host", "internal/doctor"},
-	{"internal/assemble", "internal/regress", "internal/verified"},
-	{"internal/cli", "internal/config", "internal/httpapi", "internal/console", "internal/telemetry"},
+	{"host"},
+	{"internal/config", "internal/regress", "internal/verified"},
+	{"host/httpapi"},
 	{""},
-	{"internal/engine"},
-	{"agents", "internal/triggers", "internal/tools", "internal/backup"},
-	{"internal/modelset", "internal/toolset", "internal/skillset"},
+	{"agents", "internal/backup"},
 	{"providers", "tools", "skills", "internal/keeltest"},
-	{"internal/kv"},
-	{"internal/bus"},
+	{"kv"},
+	{"bus"},
 	{"events", "state"},
-	{"internal/expr", "internal/schema", "internal/yamljson", "internal/proctree", "internal/mergepatch", "internal/yamledit", "internal/local", "internal/chain"},
-	{"internal/text", "internal/format", "internal/naming", "internal/walls", "internal/cache"},
+	{"internal/expr", "internal/yamljson", "internal/mergepatch", "internal/yamledit", "internal/local", "internal/chain"},
+	{"internal/text", "internal/naming", "internal/walls", "internal/cache"},
 }
 
 func layerOf(t *testing.T, pkg string) (layer int, family string) {
@@ -57,9 +55,7 @@ func TestImportsPointDown(t *testing.T) {
 		from, family := layerOf(t, pkg)
 		for _, path := range paths[1:] {
 			to, other := layerOf(t, local(path))
-			if family == other {
-				assert.NotEqual(t, family, pkg, "%s imports its own implementation %s", pkg, path)
-			} else {
+			if family != other {
 				assert.Greater(t, to, from, "%s imports %s", pkg, path)
 			}
 		}

@@ -5,10 +5,10 @@ import (
 	"errors"
 	"time"
 
+	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/events"
-	"github.com/keel-agents/keel/internal/bus"
-	"github.com/keel-agents/keel/internal/kv"
 	"github.com/keel-agents/keel/internal/naming"
+	"github.com/keel-agents/keel/kv"
 )
 
 // pruneBatch is how many runs share one listing of the payloads.
@@ -20,7 +20,7 @@ const pruneBatch = 256
 // prune at once, and one that is cut short leaves the rest to the next.
 func (c *Client) Prune(ctx context.Context, before time.Time) (erased int, err error) {
 	var batch []expired
-	for end, err := range c.bus.EndsBefore(ctx, before) {
+	for end, err := range c.bus.Runs.EndsBefore(ctx, before) {
 		var family []expired
 		if err == nil {
 			family, err = c.expired(ctx, end)
@@ -49,7 +49,7 @@ type expired struct {
 func (c *Client) expired(ctx context.Context, end bus.Record) ([]expired, error) {
 	ref := end.Event.Ref
 	if parent := end.Event.ParentRun; parent != "" {
-		if _, err := c.bus.LastEvent(ctx, parent); !errors.Is(err, bus.ErrNotFound) {
+		if _, err := c.bus.Runs.LastEvent(ctx, parent); !errors.Is(err, bus.ErrNotFound) {
 			return nil, err // It goes with its parent.
 		}
 	}
@@ -58,7 +58,7 @@ func (c *Client) expired(ctx context.Context, end bus.Record) ([]expired, error)
 		return nil, err
 	}
 	alone := naming.IsUnnamed(ref.Session) && head.Turns <= 1 && (head.Run == ref.Run || !head.Exists())
-	for q, err := range c.bus.PromptsOf(ctx, ref, head.PromptSeq) {
+	for q, err := range c.bus.Inbox.OfSession(ctx, ref, head.PromptSeq) {
 		// Only its log keeps a run that was cancelled in the queue from starting.
 		if alone = false; err != nil || q.Ref.Run == ref.Run {
 			return nil, err
@@ -78,12 +78,12 @@ func (c *Client) expired(ctx context.Context, end bus.Record) ([]expired, error)
 }
 
 func (c *Client) descendants(ctx context.Context, run string) (all []expired, err error) {
-	children, err := c.bus.Children(ctx, run)
+	children, err := c.bus.Runs.Children(ctx, run)
 	if err != nil {
 		return nil, err
 	}
 	for _, child := range children {
-		last, err := c.bus.LastEvent(ctx, child.Run)
+		last, err := c.bus.Runs.LastEvent(ctx, child.Run)
 		if errors.Is(err, bus.ErrNotFound) || err == nil && last.Event.Type() != events.TypeRunEnded {
 			continue
 		}
@@ -112,7 +112,7 @@ func (c *Client) eraseExpired(ctx context.Context, runs []expired) error {
 		}
 		owners = append(owners, owner)
 	}
-	if err := c.bus.EraseBlobs(ctx, owners...); err != nil {
+	if err := c.bus.Blobs.Erase(ctx, owners...); err != nil {
 		return err
 	}
 	for _, run := range runs {
@@ -121,7 +121,7 @@ func (c *Client) eraseExpired(ctx context.Context, runs []expired) error {
 				return err
 			}
 		}
-		if err := c.bus.EraseLogBefore(ctx, run.Run, run.end+1); err != nil {
+		if err := c.bus.Runs.EraseBefore(ctx, run.Run, run.end+1); err != nil {
 			return err
 		}
 	}

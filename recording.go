@@ -9,13 +9,13 @@ import (
 	"io"
 	"strings"
 
+	"github.com/keel-agents/keel/agents"
 	"github.com/keel-agents/keel/events"
-	"github.com/keel-agents/keel/internal/engine"
 	"github.com/keel-agents/keel/internal/text"
 )
 
 // ErrNoStep means that a run has not taken a step, or sent no request in it.
-var ErrNoStep = engine.ErrNoStep
+var ErrNoStep = agents.ErrNoStep
 
 // Recording is a run's events, standing alone: its run.started holds the session's
 // earlier view, and its first step.start the pinned agent.
@@ -100,7 +100,7 @@ func (r Recording) WriteTo(w io.Writer) (int64, error) {
 
 // Verify folds the run again, and returns the first event that is not what the
 // loop decides there, or whose request is not the one that the log gives.
-func (r Recording) Verify() error { return engine.Verify(r) }
+func (r Recording) Verify() error { return agents.Verify(r) }
 
 // Request is what a model was sent, before middleware and its provider's wire format.
 type Request struct {
@@ -124,7 +124,7 @@ type RequestTool struct {
 
 // Request returns the last request of a step, or [ErrNoStep].
 func (r Recording) Request(step int) (Request, error) {
-	model, sent, err := engine.Request(r, step)
+	model, sent, err := agents.Request(r, step)
 	if err != nil {
 		return Request{}, err
 	}

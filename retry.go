@@ -4,8 +4,8 @@ import (
 	"context"
 	"errors"
 
+	"github.com/keel-agents/keel/agents"
 	"github.com/keel-agents/keel/events"
-	"github.com/keel-agents/keel/internal/engine"
 	"github.com/keel-agents/keel/internal/naming"
 )
 
@@ -40,7 +40,7 @@ func (c *Client) RetryWithID(ctx context.Context, run, id string) (events.Ref, e
 	if order.Origin == nil {
 		return ref, nil
 	}
-	return c.submitOrder(ctx, ref, engine.OrderID(events.OriginRetry, order.Origin.Run), order)
+	return c.submitOrder(ctx, ref, agents.OrderID(events.OriginRetry, order.Origin.Run), order)
 }
 
 // CanRetry reports whether [Client.Retry] would start a run that takes up this
@@ -54,12 +54,12 @@ func (c *Client) CanRetry(ctx context.Context, run string) (bool, error) {
 func (c *Client) planRetry(ctx context.Context, run string) (ref events.Ref, order events.RunStarted, err error) {
 	log, err := c.log(ctx, run)
 	if err == nil {
-		order, err = engine.RetryOrder(log)
+		order, err = agents.RetryOrder(log)
 	}
 	if err != nil {
 		return ref, order, err
 	}
-	ref = engine.RetryOf(log[0].Ref)
+	ref = agents.RetryOf(log[0].Ref)
 	switch next, err := c.Run(ctx, ref.Run); {
 	case errors.Is(err, ErrUnknownRun):
 		return ref, order, nil

@@ -6,8 +6,8 @@ import (
 	"iter"
 	"time"
 
+	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/events"
-	"github.com/keel-agents/keel/internal/bus"
 )
 
 // Run is where a run stands.
@@ -41,13 +41,13 @@ type RunOrigin struct {
 // Run returns where a run stands, or [ErrUnknownRun].
 func (c *Client) Run(ctx context.Context, id string) (Run, error) {
 	for range 2 { // It may leave the inbox between the two looks.
-		for start, err := range c.bus.Log(ctx, id, bus.Record{}) {
+		for start, err := range c.bus.Runs.Log(ctx, id, bus.Record{}) {
 			if err != nil {
 				return Run{}, err
 			}
 			return c.describe(ctx, start)
 		}
-		if q, err := c.bus.FindQueued(ctx, "", id); !errors.Is(err, bus.ErrNotFound) {
+		if q, err := c.bus.Inbox.Find(ctx, "", id); !errors.Is(err, bus.ErrNotFound) {
 			return newRun(q.Ref, events.StatusQueued, q.Prompt.Text, q.Time), err
 		}
 	}
@@ -56,9 +56,9 @@ func (c *Client) Run(ctx context.Context, id string) (Run, error) {
 
 // Ended reports whether a run has ended, without reading its log. Its error may be [ErrUnknownRun].
 func (c *Client) Ended(ctx context.Context, id string) (bool, error) {
-	last, err := c.bus.LastEvent(ctx, id)
+	last, err := c.bus.Runs.LastEvent(ctx, id)
 	if errors.Is(err, bus.ErrNotFound) {
-		_, err = c.bus.Locate(ctx, id)
+		_, err = c.bus.Runs.Locate(ctx, id)
 		return false, err
 	}
 	return err == nil && last.Event.Type() == events.TypeRunEnded, err
@@ -107,7 +107,7 @@ func (c *Client) narrow(ctx context.Context, f Filter) Filter {
 		return f
 	}
 	oldest := time.Now()
-	for q, err := range c.bus.Inbox(ctx, "") {
+	for q, err := range c.bus.Inbox.List(ctx, "") {
 		if oldest = q.Time; err != nil {
 			return f
 		}
@@ -135,7 +135,7 @@ func (c *Client) allRuns(ctx context.Context, f Filter) iter.Seq2[Run, error] {
 		if !f.Until.IsZero() {
 			from = f.Until.Add(storeLag)
 		}
-		nextPrompt, stop := iter.Pull2(c.bus.NewestPrompts(ctx, f.Agent, f.Session, from))
+		nextPrompt, stop := iter.Pull2(c.bus.Inbox.Newest(ctx, f.Agent, f.Session, from))
 		defer stop()
 		q, failed, more := nextPrompt()
 		listQueued := func(after time.Time) bool {
@@ -149,7 +149,7 @@ func (c *Client) allRuns(ctx context.Context, f Filter) iter.Seq2[Run, error] {
 			}
 			return true
 		}
-		for start, err := range c.bus.StartsBefore(ctx, f.Agent, f.Session, from) {
+		for start, err := range c.bus.Runs.StartsBefore(ctx, f.Agent, f.Session, from) {
 			if err != nil {
 				list(Run{}, err)
 				return
@@ -164,7 +164,7 @@ func (c *Client) allRuns(ctx context.Context, f Filter) iter.Seq2[Run, error] {
 
 // ifQueued returns a prompt's run if that had not started at some time, and otherwise none.
 func (c *Client) ifQueued(ctx context.Context, q bus.Queued, at time.Time) (Run, error) {
-	for start, err := range c.bus.Log(ctx, q.Ref.Run, bus.Record{}) {
+	for start, err := range c.bus.Runs.Log(ctx, q.Ref.Run, bus.Record{}) {
 		if err != nil || start.Event.Time.Before(at) {
 			return Run{}, err
 		}
@@ -185,7 +185,7 @@ func (c *Client) describe(ctx context.Context, start bus.Record) (Run, error) {
 	if o := started.Origin; o != nil {
 		run.Origin = &RunOrigin{Kind: o.Kind, Run: o.Run, Step: o.Step}
 	}
-	last, err := c.bus.LastEvent(ctx, run.ID)
+	last, err := c.bus.Runs.LastEvent(ctx, run.ID)
 	if errors.Is(err, bus.ErrNotFound) {
 		err = ErrUnknownRun // It was erased just now.
 	}
@@ -197,7 +197,7 @@ func (c *Client) describe(ctx context.Context, start bus.Record) (Run, error) {
 		return run, nil
 	}
 	open, unplaced := openCalls{}, false
-	for rec, err := range c.bus.Log(ctx, run.ID, start) {
+	for rec, err := range c.bus.Runs.Log(ctx, run.ID, start) {
 		if err != nil {
 			return Run{}, err
 		}

@@ -10,11 +10,11 @@ import (
 	"slices"
 	"time"
 
+	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/events"
-	"github.com/keel-agents/keel/internal/bus"
-	"github.com/keel-agents/keel/internal/kv"
 	"github.com/keel-agents/keel/internal/naming"
 	"github.com/keel-agents/keel/internal/text"
+	"github.com/keel-agents/keel/kv"
 )
 
 var (
@@ -153,7 +153,7 @@ func (c *Client) head(ctx context.Context, agent, name string) (events.Ref, kv.H
 }
 
 func (c *Client) unknownUnlessQueued(ctx context.Context, ref events.Ref) error {
-	for _, err := range c.bus.PromptsOf(ctx, ref, 0) {
+	for _, err := range c.bus.Inbox.OfSession(ctx, ref, 0) {
 		return err
 	}
 	return unknownSession(ref)
@@ -164,7 +164,7 @@ func unknownSession(ref events.Ref) error {
 }
 
 func (c *Client) hasEnded(ctx context.Context, run string) bool {
-	last, err := c.bus.LastEvent(ctx, run)
+	last, err := c.bus.Runs.LastEvent(ctx, run)
 	return err == nil && last.Event.Type() == events.TypeRunEnded
 }
 

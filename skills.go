@@ -4,8 +4,7 @@ import (
 	"context"
 	"encoding/json"
 
-	"github.com/keel-agents/keel/internal/bus"
-	"github.com/keel-agents/keel/internal/skillset"
+	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/skills"
 )
 
@@ -13,7 +12,7 @@ import (
 func (c *Client) Skills(ctx context.Context, query skills.Query) ([]skills.Skill, error) {
 	var all []skills.Skill
 	for {
-		request, err := json.Marshal(skillset.PageRequest{Query: query, Offset: len(all)})
+		request, err := json.Marshal(skills.PageRequest{Query: query, Offset: len(all)})
 		if err != nil {
 			return nil, err
 		}
@@ -21,7 +20,7 @@ func (c *Client) Skills(ctx context.Context, query skills.Query) ([]skills.Skill
 		if err != nil {
 			return nil, err
 		}
-		var page skillset.Page
+		var page skills.Page
 		if err := json.Unmarshal(reply, &page); err != nil {
 			return nil, err
 		}

@@ -8,9 +8,9 @@ import (
 	"maps"
 	"slices"
 
+	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/events"
-	"github.com/keel-agents/keel/internal/bus"
-	"github.com/keel-agents/keel/internal/kv"
+	"github.com/keel-agents/keel/kv"
 )
 
 // Tool is a tool that some live process serves.

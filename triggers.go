@@ -8,9 +8,9 @@ import (
 	"slices"
 	"time"
 
-	"github.com/keel-agents/keel/internal/bus"
-	"github.com/keel-agents/keel/internal/kv"
+	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/internal/text"
+	"github.com/keel-agents/keel/kv"
 )
 
 // ErrUnknownTrigger means that no skill of that id has a trigger on events or on a schedule.
@@ -60,7 +60,7 @@ func (c *Client) Triggers(ctx context.Context) ([]Trigger, error) {
 			return nil, err
 		}
 		if t.Stream != "" {
-			if t.Lag, err = c.bus.Lag(ctx, kv.TriggerName(r.ID), r.Place); err != nil {
+			if t.Lag, err = c.bus.Sources.Lag(ctx, kv.TriggerName(r.ID), r.Place); err != nil {
 				t.Problem = cmp.Or(t.Problem, err.Error())
 			}
 		}
@@ -75,7 +75,7 @@ func (c *Client) Watches(ctx context.Context, subject string) (bool, error) {
 	if watched, err := c.watches(ctx, subject); watched || err != nil {
 		return watched, err
 	}
-	c.bus.RefreshTriggers(ctx)
+	c.bus.Sources.Refresh(ctx)
 	return c.watches(ctx, subject)
 }
 

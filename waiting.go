@@ -10,8 +10,8 @@ import (
 	"strings"
 	"time"
 
+	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/events"
-	"github.com/keel-agents/keel/internal/bus"
 )
 
 // ErrBadCursor means that [ApprovalFilter.After] is not the Cursor of an [Approval].
@@ -66,9 +66,9 @@ func (c *Client) mayWait(ctx context.Context, f ApprovalFilter) iter.Seq2[bus.Qu
 			return
 		}
 		seen, until := map[string]bool{}, time.Time{}
-		for q, err := range c.bus.InboxFrom(ctx, "", from) {
+		for q, err := range c.bus.Inbox.ListFrom(ctx, "", from) {
 			if err == nil && len(seen) == longInbox {
-				until, err = c.bus.LastLogged(ctx, events.TypeApprovalRequested)
+				until, err = c.bus.Runs.LastLogged(ctx, events.TypeApprovalRequested)
 				until = until.Add(time.Minute) // The two streams may have different clocks.
 			}
 			if err != nil {
@@ -107,7 +107,7 @@ func (c *Client) waitingUnder(ctx context.Context, q bus.Queued) ([]Approval, er
 // openCallsOf reads a run's log only if its last event leaves room for an open call.
 func (c *Client) openCallsOf(ctx context.Context, run string) (openCalls, error) {
 	open := openCalls{}
-	last, err := c.bus.LastEvent(ctx, run)
+	last, err := c.bus.Runs.LastEvent(ctx, run)
 	if errors.Is(err, bus.ErrNotFound) {
 		return open, nil
 	}
@@ -118,7 +118,7 @@ func (c *Client) openCallsOf(ctx context.Context, run string) (openCalls, error)
 	case events.RunStarted, events.StepStart, events.LLMRetry, events.LLMResponse, events.StepEnd, events.CancelRequested, events.RunEnded:
 		return open, nil
 	}
-	for rec, err := range c.bus.Log(ctx, run, bus.Record{}) {
+	for rec, err := range c.bus.Runs.Log(ctx, run, bus.Record{}) {
 		if err != nil {
 			return nil, err
 		}

@@ -1,4 +1,3 @@
-// Package agents defines agents in Go, as keel.yaml does in YAML.
 package agents
 
 import (

@@ -6,19 +6,16 @@ import (
 	"reflect"
 	"slices"
 
-	"github.com/keel-agents/keel/internal/assemble"
-	"github.com/keel-agents/keel/internal/engine"
-	"github.com/keel-agents/keel/internal/modelset"
-	"github.com/keel-agents/keel/internal/skillset"
-	"github.com/keel-agents/keel/internal/tools/shell"
-	"github.com/keel-agents/keel/internal/toolset"
+	"github.com/keel-agents/keel/agents"
+	"github.com/keel-agents/keel/internal/config"
 	"github.com/keel-agents/keel/providers"
 	"github.com/keel-agents/keel/skills"
 	"github.com/keel-agents/keel/tools"
+	"github.com/keel-agents/keel/tools/shell"
 )
 
-func (o Options) parts() assemble.Parts {
-	return assemble.Parts{
+func (o Options) parts() config.Parts {
+	return config.Parts{
 		Config: o.Config, Workspace: o.Workspace,
 		Providers: o.Providers, Models: o.Models, Tools: o.Tools, MCP: o.MCP, Agents: o.Agents, Skills: o.Skills,
 	}
@@ -29,16 +26,16 @@ func (h *Host) assemble(ctx context.Context) (err error) {
 	if h.shell, err = shell.New(ctx, shell.Options{Bus: h.bus, Replicas: h.opts.Replicas, Env: h.inForce.Env, Walls: h.walls, Logger: h.log}); err != nil {
 		return err
 	}
-	h.models = modelset.NewRegistry(append([]providers.Middleware{providers.Logging(h.log)}, h.opts.ModelMiddleware...)...)
-	h.toolbox = &toolset.Registry{}
-	h.builtIn = assemble.BuiltIn(h.shell, h.models, h.walls)
-	h.catalog = engine.NewCatalog(h.models, h.toolbox)
+	h.models = providers.NewRegistry(append([]providers.Middleware{providers.Logging(h.log)}, h.opts.ModelMiddleware...)...)
+	h.toolbox = &tools.Registry{}
+	h.builtIn = config.BuiltIn(h.shell, h.models, h.walls)
+	h.catalog = agents.NewCatalog(h.models, h.toolbox)
 	if h.opts.has(RoleTools) {
 		if h.servers, err = h.newServers(ctx); err != nil {
 			return err
 		}
 	}
-	h.skills = skillset.NewRegistry(skillset.Options{Logger: h.log, Walls: h.walls})
+	h.skills = skills.NewRegistry(skills.Options{Logger: h.log, Walls: h.walls})
 	first := h.inForce
 	first.Conn, first.HTTP = h.nc, h.web
 	h.inForce.Skills = nil // None is in the registry yet.
@@ -52,7 +49,7 @@ func (h *Host) assemble(ctx context.Context) (err error) {
 }
 
 // apply checks an assembly whole, and only then puts it in force.
-func (h *Host) apply(ctx context.Context, next assemble.Assembly) error {
+func (h *Host) apply(ctx context.Context, next config.Assembly) error {
 	catalog, err := next.Catalog(h.builtIn)
 	if err != nil {
 		return err
@@ -86,7 +83,7 @@ func (h *Host) apply(ctx context.Context, next assemble.Assembly) error {
 }
 
 // applySkills leaves the skills as they were if it fails.
-func (h *Host) applySkills(next assemble.Assembly) error {
+func (h *Host) applySkills(next config.Assembly) error {
 	added, removed := without(next.Skills, h.inForce.Skills), without(h.inForce.Skills, next.Skills)
 	if len(added)+len(removed) == 0 {
 		h.skills.SetPaths(next.SkillPaths())
@@ -124,11 +121,11 @@ func without(all, others []skills.Skill) []skills.Skill {
 }
 
 // warn says what the assembly before this one gave no cause for.
-func (h *Host) warn(a assemble.Assembly) {
+func (h *Host) warn(a config.Assembly) {
 	specs := h.catalog.Specs()
 	warnings := a.MissingNames(specs)
 	if h.opts.has(RoleTools) {
-		warnings = append(warnings, assemble.SandboxGaps(specs)...)
+		warnings = append(warnings, config.SandboxGaps(specs)...)
 	}
 	for _, warning := range warnings {
 		if !slices.Contains(h.warned, warning) {

@@ -10,8 +10,8 @@ import (
 
 	"github.com/nats-io/nats.go"
 
-	"github.com/keel-agents/keel/internal/bus"
-	"github.com/keel-agents/keel/internal/bus/embedded"
+	"github.com/keel-agents/keel/bus"
+	"github.com/keel-agents/keel/bus/embedded"
 	"github.com/keel-agents/keel/internal/local"
 )
 

@@ -17,9 +17,9 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/keel-agents/keel"
+	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/host"
-	"github.com/keel-agents/keel/internal/bus"
 	"github.com/keel-agents/keel/internal/keeltest"
 	"github.com/keel-agents/keel/tools"
 )
@@ -51,7 +51,7 @@ func (r *rig) awaitAside(what string) {
 	b, err := bus.New(r.nc)
 	require.NoError(r.t, err)
 	keeltest.Eventually(r.t, "a report of "+what, func() bool {
-		asides, _ := b.Asides(r.ctx)
+		asides, _ := b.Store.Asides(r.ctx)
 		return strings.Contains(fmt.Sprint(asides), what)
 	})
 }

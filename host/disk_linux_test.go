@@ -20,9 +20,9 @@ import (
 
 	"github.com/keel-agents/keel"
 	"github.com/keel-agents/keel/agents"
+	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/host"
-	"github.com/keel-agents/keel/internal/bus"
 	"github.com/keel-agents/keel/internal/keeltest"
 	"github.com/keel-agents/keel/providers"
 	"github.com/keel-agents/keel/providers/scripted"
@@ -312,7 +312,7 @@ func (d *smallDisk) awaitRuns(accepted <-chan events.Ref) (runs int) {
 	b, err := bus.New(d.host.Conn())
 	require.NoError(d.t, err)
 	keeltest.Eventually(d.t, "the inbox to open, or the store to be full", func() bool {
-		room, err := b.Room(d.ctx)
+		room, err := b.Store.Room(d.ctx)
 		return err == nil && (!room.Refusing || room.Used > room.Limit/2)
 	})
 	return runs

@@ -4,7 +4,7 @@ import (
 	"context"
 	"errors"
 
-	"github.com/keel-agents/keel/internal/bus/embedded"
+	"github.com/keel-agents/keel/bus/embedded"
 )
 
 // StartOn starts a host as the one that embeds a server, which outlives it so that a test can go on looking at the store.

@@ -16,19 +16,18 @@ import (
 	"github.com/nats-io/nats.go"
 
 	"github.com/keel-agents/keel"
+	"github.com/keel-agents/keel/agents"
+	"github.com/keel-agents/keel/bus"
+	"github.com/keel-agents/keel/bus/embedded"
 	"github.com/keel-agents/keel/events"
-	"github.com/keel-agents/keel/internal/assemble"
-	"github.com/keel-agents/keel/internal/bus"
-	"github.com/keel-agents/keel/internal/bus/embedded"
-	"github.com/keel-agents/keel/internal/engine"
-	"github.com/keel-agents/keel/internal/modelset"
-	"github.com/keel-agents/keel/internal/skillset"
-	"github.com/keel-agents/keel/internal/telemetry"
-	"github.com/keel-agents/keel/internal/tools/shell"
-	"github.com/keel-agents/keel/internal/toolset"
-	"github.com/keel-agents/keel/internal/triggers"
+	"github.com/keel-agents/keel/host/internal/telemetry"
+	"github.com/keel-agents/keel/internal/config"
 	"github.com/keel-agents/keel/internal/walls"
+	"github.com/keel-agents/keel/providers"
+	"github.com/keel-agents/keel/skills"
+	"github.com/keel-agents/keel/skills/triggers"
 	"github.com/keel-agents/keel/tools"
+	"github.com/keel-agents/keel/tools/shell"
 )
 
 // drainLimit is how long Close waits for the requests that it has already heard.
@@ -48,14 +47,14 @@ type Host struct {
 	rule    atomic.Pointer[walls.Rule]
 	builtIn []tools.Tool
 	web     *http.Client
-	models  *modelset.Registry
-	toolbox *toolset.Registry
-	catalog *engine.Catalog
-	skills  *skillset.Registry
+	models  *providers.Registry
+	toolbox *tools.Registry
+	catalog *agents.Catalog
+	skills  *skills.Registry
 	shell   *shell.Shell
 	servers *servers
 
-	worker    *engine.Worker
+	worker    *agents.Worker
 	triggers  *triggers.Runner
 	telemetry *telemetry.Telemetry
 	subs      []*nats.Subscription
@@ -67,16 +66,16 @@ type Host struct {
 	// reloading guards the files' contents as last seen, and the last good assembly.
 	reloading sync.Mutex
 	seen      [2]string
-	inForce   assemble.Assembly
+	inForce   config.Assembly
 	// refusedWith is the skills at the time, if those contents were refused.
-	refusedWith *skillset.Index
+	refusedWith *skills.Index
 	// retryFiles says that Go has changed something since, which they may have lacked.
 	retryFiles bool
 	warned     []string
 	// armed is what the triggers were last given.
 	armed struct {
 		sync.Mutex
-		index  *skillset.Index
+		index  *skills.Index
 		waitOn []string
 	}
 	stopWatching context.CancelFunc
@@ -115,7 +114,7 @@ func newHost(opts Options) *Host {
 
 func (h *Host) start(ctx context.Context) (err error) {
 	h.seen = contents(h.opts.configPath())
-	if h.inForce, err = assemble.Read(h.opts.parts()); err != nil {
+	if h.inForce, err = config.Read(h.opts.parts()); err != nil {
 		return err
 	}
 	for _, step := range []func(context.Context) error{
@@ -134,7 +133,7 @@ func (h *Host) startWorker(ctx context.Context) (err error) {
 	if h.server != nil {
 		id = "embedded" // The store's lock makes it unique, and a restart replaces its advertisement.
 	}
-	h.worker, err = engine.StartWorker(ctx, engine.WorkerConfig{
+	h.worker, err = agents.StartWorker(ctx, agents.WorkerConfig{
 		Bus: h.bus, Catalog: h.catalog, Skills: h.skills, Logger: h.log, ID: id, Host: h.opts.HostName,
 		Agents: h.opts.has(RoleAgents), Tools: h.opts.has(RoleTools), Middleware: h.opts.ToolMiddleware, Hooks: h.opts.Hooks,
 		AddWait: triggers.AddWait, Reload: h.reload,

@@ -7,9 +7,9 @@ import (
 	"net/http"
 	"sync/atomic"
 
-	"github.com/keel-agents/keel/internal/console"
-	"github.com/keel-agents/keel/internal/httpapi"
-	"github.com/keel-agents/keel/internal/kv"
+	"github.com/keel-agents/keel/host/httpapi"
+	"github.com/keel-agents/keel/host/internal/console"
+	"github.com/keel-agents/keel/kv"
 )
 
 // httpSide is the host's side of HTTP.
@@ -88,5 +88,5 @@ func (h *Host) ready(ctx context.Context) error {
 	if h.closed.Load() {
 		return errors.New("the runtime is stopping")
 	}
-	return h.bus.Ready(ctx)
+	return h.bus.Store.Ready(ctx)
 }

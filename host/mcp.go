@@ -12,11 +12,10 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/keel-agents/keel/agents"
 	"github.com/keel-agents/keel/events"
-	"github.com/keel-agents/keel/internal/assemble"
-	"github.com/keel-agents/keel/internal/engine"
-	"github.com/keel-agents/keel/internal/kv"
-	"github.com/keel-agents/keel/internal/tools/mcpclient"
+	"github.com/keel-agents/keel/internal/config"
+	"github.com/keel-agents/keel/kv"
 	"github.com/keel-agents/keel/tools/mcp"
 )
 
@@ -28,11 +27,11 @@ var errNoToolsRole = errors.New("MCP servers run in processes with the tools rol
 
 // servers is a host's MCP servers: the config's, as requests have changed them.
 type servers struct {
-	manager *mcpclient.Manager
-	catalog *engine.Catalog
+	manager *mcp.Manager
+	catalog *agents.Catalog
 	store   *kv.Store
 	log     *slog.Logger
-	worker  atomic.Pointer[engine.Worker]
+	worker  atomic.Pointer[agents.Worker]
 
 	mu sync.Mutex
 	// configured is the servers that the config in force has.
@@ -59,14 +58,14 @@ func (h *Host) newServers(ctx context.Context) (*servers, error) {
 	if err != nil {
 		return nil, err
 	}
-	s.manager = mcpclient.NewManager(mcpclient.Options{
-		Registry: h.toolbox, Dir: assemble.Absolute(filepath.Dir(h.opts.Config)), Env: h.inForce.Env, Logger: h.log, OnChange: s.publish,
+	s.manager = mcp.NewManager(mcp.Options{
+		Registry: h.toolbox, Dir: config.Absolute(filepath.Dir(h.opts.Config)), Env: h.inForce.Env, Logger: h.log, OnChange: s.publish,
 	})
 	return s, nil
 }
 
 // apply starts, replaces and ends servers as a config says. Those that it leaves as they were run on.
-func (s *servers) apply(ctx context.Context, a assemble.Assembly) error {
+func (s *servers) apply(ctx context.Context, a config.Assembly) error {
 	s.mu.Lock()
 	before := s.configured
 	s.configured = a.Servers()

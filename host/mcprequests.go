@@ -8,12 +8,12 @@ import (
 
 	"github.com/nats-io/nats.go"
 
+	"github.com/keel-agents/keel/agents"
+	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/events"
-	"github.com/keel-agents/keel/internal/bus"
 	"github.com/keel-agents/keel/internal/config"
-	"github.com/keel-agents/keel/internal/engine"
-	"github.com/keel-agents/keel/internal/kv"
 	"github.com/keel-agents/keel/internal/naming"
+	"github.com/keel-agents/keel/kv"
 	"github.com/keel-agents/keel/tools/mcp"
 )
 
@@ -25,7 +25,7 @@ const (
 )
 
 // serve takes the requests of kctl mcp. Every process hears each, so all keep the same servers.
-func (s *servers) serve(ctx context.Context, b *bus.Bus, worker *engine.Worker) ([]*nats.Subscription, error) {
+func (s *servers) serve(ctx context.Context, b *bus.Bus, worker *agents.Worker) ([]*nats.Subscription, error) {
 	s.worker.Store(worker)
 	ctx, s.stopSyncing = context.WithCancel(context.WithoutCancel(ctx))
 	s.syncing.Go(func() { s.keepSyncing(ctx) })

@@ -14,8 +14,8 @@ import (
 	"github.com/nats-io/nats.go/micro"
 
 	"github.com/keel-agents/keel"
-	"github.com/keel-agents/keel/internal/bus"
-	"github.com/keel-agents/keel/internal/engine"
+	"github.com/keel-agents/keel/agents"
+	"github.com/keel-agents/keel/bus"
 )
 
 // microService is the host as NATS discovers it, and its direct model calls. It speaks
@@ -26,7 +26,7 @@ type microService struct {
 	endpoints []micro.EndpointInfo
 
 	bus    *bus.Bus
-	worker *engine.Worker
+	worker *agents.Worker
 	subs   []*nats.Subscription
 	life   context.Context
 	end    context.CancelFunc
@@ -35,7 +35,7 @@ type microService struct {
 	calls micro.EndpointStats
 }
 
-func startMicro(b *bus.Bus, worker *engine.Worker, opts Options, about map[string]string) (*microService, error) {
+func startMicro(b *bus.Bus, worker *agents.Worker, opts Options, about map[string]string) (*microService, error) {
 	s := &microService{
 		identity: micro.ServiceIdentity{Name: "keel", ID: rand.Text(), Version: keel.Version, Metadata: about},
 		started:  time.Now().UTC(), endpoints: []micro.EndpointInfo{}, bus: b, worker: worker,

@@ -11,7 +11,6 @@ import (
 
 	"github.com/keel-agents/keel/agents"
 	"github.com/keel-agents/keel/internal/config"
-	"github.com/keel-agents/keel/internal/engine"
 	"github.com/keel-agents/keel/providers"
 	"github.com/keel-agents/keel/skills"
 	"github.com/keel-agents/keel/tools"
@@ -101,7 +100,7 @@ type Options struct {
 
 func (o Options) withDefaults() Options {
 	o.Logger, o.Data = cmp.Or(o.Logger, slog.Default()), cmp.Or(o.Data, ".keel")
-	o.Replicas, o.HostName = max(o.Replicas, 1), cmp.Or(o.HostName, engine.DefaultHost)
+	o.Replicas, o.HostName = max(o.Replicas, 1), cmp.Or(o.HostName, agents.DefaultHost)
 	return o
 }
 

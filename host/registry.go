@@ -7,7 +7,7 @@ import (
 	"slices"
 
 	"github.com/keel-agents/keel/agents"
-	"github.com/keel-agents/keel/internal/assemble"
+	"github.com/keel-agents/keel/internal/config"
 	"github.com/keel-agents/keel/internal/text"
 	"github.com/keel-agents/keel/providers"
 	"github.com/keel-agents/keel/skills"
@@ -32,7 +32,7 @@ type Registry[T any] struct {
 	kind string
 	name func(T) string
 	// fromGo is the field that holds those from Go.
-	fromGo func(*assemble.Parts) *[]T
+	fromGo func(*config.Parts) *[]T
 	list   func() []T
 }
 
@@ -40,7 +40,7 @@ type Registry[T any] struct {
 func (h *Host) Providers() Registry[providers.Service] {
 	return Registry[providers.Service]{
 		host: h, kind: "provider", name: func(s providers.Service) string { return s.Name },
-		fromGo: func(p *assemble.Parts) *[]providers.Service { return &p.Providers }, list: h.models.AllServices,
+		fromGo: func(p *config.Parts) *[]providers.Service { return &p.Providers }, list: h.models.AllServices,
 	}
 }
 
@@ -48,7 +48,7 @@ func (h *Host) Providers() Registry[providers.Service] {
 func (h *Host) Models() Registry[providers.Model] {
 	return Registry[providers.Model]{
 		host: h, kind: "model", name: func(m providers.Model) string { return m.Name },
-		fromGo: func(p *assemble.Parts) *[]providers.Model { return &p.Models }, list: h.models.Models,
+		fromGo: func(p *config.Parts) *[]providers.Model { return &p.Models }, list: h.models.Models,
 	}
 }
 
@@ -56,7 +56,7 @@ func (h *Host) Models() Registry[providers.Model] {
 func (h *Host) Tools() Registry[tools.Tool] {
 	return Registry[tools.Tool]{
 		host: h, kind: "tool", name: func(t tools.Tool) string { return t.Spec().Name },
-		fromGo: func(p *assemble.Parts) *[]tools.Tool { return &p.Tools }, list: h.toolbox.All,
+		fromGo: func(p *config.Parts) *[]tools.Tool { return &p.Tools }, list: h.toolbox.All,
 	}
 }
 
@@ -65,7 +65,7 @@ func (h *Host) Tools() Registry[tools.Tool] {
 func (h *Host) Skills() Registry[skills.Skill] {
 	return Registry[skills.Skill]{
 		host: h, kind: "skill", name: func(s skills.Skill) string { return s.ID },
-		fromGo: func(p *assemble.Parts) *[]skills.Skill { return &p.Skills },
+		fromGo: func(p *config.Parts) *[]skills.Skill { return &p.Skills },
 		list:   func() []skills.Skill { return h.skills.Snapshot().Find(skills.Query{}) },
 	}
 }
@@ -74,7 +74,7 @@ func (h *Host) Skills() Registry[skills.Skill] {
 func (h *Host) Agents() Registry[agents.Agent] {
 	return Registry[agents.Agent]{
 		host: h, kind: "agent", name: func(a agents.Agent) string { return a.Name },
-		fromGo: func(p *assemble.Parts) *[]agents.Agent { return &p.Agents },
+		fromGo: func(p *config.Parts) *[]agents.Agent { return &p.Agents },
 		list:   func() []agents.Agent { return h.assembly().Declared() },
 	}
 }
@@ -138,7 +138,7 @@ func (r Registry[T]) named(name string) func(T) bool {
 
 // change gives edit a copy of those from Go, and applies what it returns.
 func (r Registry[T]) change(verb string, edit func([]T) ([]T, error)) error {
-	err := r.host.change(func(parts *assemble.Parts) (err error) {
+	err := r.host.change(func(parts *config.Parts) (err error) {
 		own := r.fromGo(parts)
 		*own, err = edit(slices.Clone(*own))
 		return err

@@ -6,7 +6,6 @@ import (
 	"os"
 	"time"
 
-	"github.com/keel-agents/keel/internal/assemble"
 	"github.com/keel-agents/keel/internal/config"
 )
 
@@ -62,7 +61,7 @@ func (h *Host) reload() {
 }
 
 // change applies an edit to the parts from Go.
-func (h *Host) change(edit func(*assemble.Parts) error) error {
+func (h *Host) change(edit func(*config.Parts) error) error {
 	h.reload() // It is judged with the files as they are now.
 	defer h.rearm()
 	h.reloading.Lock()
@@ -82,7 +81,7 @@ func (h *Host) change(edit func(*assemble.Parts) error) error {
 }
 
 // reapply is apply for a host that is already at work.
-func (h *Host) reapply(next assemble.Assembly) error {
+func (h *Host) reapply(next config.Assembly) error {
 	ctx, cancel := context.WithTimeout(context.Background(), reloadPatience)
 	defer cancel()
 	if err := h.apply(ctx, next); err != nil {
@@ -95,7 +94,7 @@ func (h *Host) reapply(next assemble.Assembly) error {
 }
 
 // assembly returns the one in force.
-func (h *Host) assembly() assemble.Assembly {
+func (h *Host) assembly() config.Assembly {
 	h.reloading.Lock()
 	defer h.reloading.Unlock()
 	return h.inForce

@@ -4,7 +4,7 @@ import (
 	"context"
 	"time"
 
-	"github.com/keel-agents/keel/internal/bus"
+	"github.com/keel-agents/keel/bus"
 )
 
 // keepPruning applies the config's retention until ctx ends. With nothing to erase, a pass is two reads.

@@ -12,12 +12,12 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/keel-agents/keel"
+	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/host"
-	"github.com/keel-agents/keel/internal/bus"
 	"github.com/keel-agents/keel/internal/keeltest"
-	"github.com/keel-agents/keel/internal/kv"
 	"github.com/keel-agents/keel/internal/naming"
+	"github.com/keel-agents/keel/kv"
 	"github.com/keel-agents/keel/tools"
 )
 
@@ -100,7 +100,7 @@ func TestAKillBetweenWritesLeavesNoSessionStuck(t *testing.T) {
 			ref := events.RefOf("default", session, "1")
 			r.prompt(keel.Prompt{Text: "first", Session: session, ID: "1"})
 			waiting = append(waiting, ref.Run, r.prompt(keel.Prompt{Text: "second", Session: session}))
-			q, err := b.NextPrompt(r.ctx, ref)
+			q, err := b.Inbox.Next(r.ctx, ref)
 			require.NoError(t, err)
 			require.NoError(t, store.SaveHead(r.ctx, ref, &kv.Head{Run: ref.Run, PromptSeq: q.Seq, Active: writes < 2}))
 			if writes > 0 {
@@ -108,7 +108,7 @@ func TestAKillBetweenWritesLeavesNoSessionStuck(t *testing.T) {
 				for i, data := range []events.Data{
 					events.RunStarted{PromptSeq: q.Seq, Refused: "no"}, events.RunEnded{Status: events.StatusError, Error: &events.Error{Source: events.SourcePrompt, Message: "no"}},
 				} {
-					last, err = b.Append(r.ctx, events.Event{Ref: ref, Sequence: events.Sequence{Number: i + 1}, Data: data}, last.Seq)
+					last, err = b.Runs.Append(r.ctx, events.Event{Ref: ref, Sequence: events.Sequence{Number: i + 1}, Data: data}, last.Seq)
 					require.NoError(t, err)
 				}
 			}

@@ -7,8 +7,7 @@ import (
 
 	"github.com/nats-io/nats.go"
 
-	"github.com/keel-agents/keel/internal/bus"
-	"github.com/keel-agents/keel/internal/skillset"
+	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/internal/text"
 	"github.com/keel-agents/keel/skills"
 )
@@ -20,7 +19,7 @@ const (
 )
 
 // serveSkills takes the requests of kctl skills.
-func serveSkills(b *bus.Bus, registry *skillset.Registry) ([]*nats.Subscription, error) {
+func serveSkills(b *bus.Bus, registry *skills.Registry) ([]*nats.Subscription, error) {
 	lists, err := b.Serve(bus.ListSkillsSubject, func(_ string, body []byte) ([]byte, error) { return listSkills(registry, body) })
 	if err != nil {
 		return nil, err
@@ -32,22 +31,22 @@ func serveSkills(b *bus.Bus, registry *skillset.Registry) ([]*nats.Subscription,
 	return []*nats.Subscription{lists, shows}, nil
 }
 
-func listSkills(registry *skillset.Registry, body []byte) ([]byte, error) {
-	request, err := bus.ReadFields[skillset.PageRequest](body, `{"tag": "billing", "offset": 0}`)
+func listSkills(registry *skills.Registry, body []byte) ([]byte, error) {
+	request, err := bus.ReadFields[skills.PageRequest](body, `{"tag": "billing", "offset": 0}`)
 	if err != nil {
 		return nil, err
 	}
 	if request.Offset < 0 {
 		return nil, fmt.Errorf("%w: the offset counts from 0", bus.ErrBadControl)
 	}
-	if err := skillset.CheckQuery(request.Query); err != nil {
+	if err := skills.CheckQuery(request.Query); err != nil {
 		return nil, fmt.Errorf("%w: %w", bus.ErrBadControl, err)
 	}
 	if request.Offset == 0 {
 		registry.Refresh()
 	}
 	found := registry.Snapshot().Find(request.Query)
-	page, size := skillset.Page{Skills: []skills.Skill{}}, 0
+	page, size := skills.Page{Skills: []skills.Skill{}}, 0
 	for _, skill := range found[min(request.Offset, len(found)):] {
 		skill.Body = ""
 		encoded, err := json.Marshal(skill)
@@ -63,7 +62,7 @@ func listSkills(registry *skillset.Registry, body []byte) ([]byte, error) {
 	return json.Marshal(page)
 }
 
-func showSkill(registry *skillset.Registry, id string) ([]byte, error) {
+func showSkill(registry *skills.Registry, id string) ([]byte, error) {
 	registry.Refresh()
 	index := registry.Snapshot()
 	skill, err := index.Read(id)

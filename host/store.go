@@ -6,8 +6,8 @@ import (
 	"sync"
 
 	"github.com/keel-agents/keel"
-	"github.com/keel-agents/keel/internal/bus"
-	"github.com/keel-agents/keel/internal/kv"
+	"github.com/keel-agents/keel/bus"
+	"github.com/keel-agents/keel/kv"
 )
 
 // provision checks the server, creates what is missing, and checks what was there.
@@ -18,19 +18,19 @@ func (h *Host) provision(ctx context.Context) (err error) {
 	if h.bus, err = bus.New(h.nc); err != nil {
 		return err
 	}
-	h.bus.ReportTo(h.log)
-	h.bus.LimitStore(h.opts.MaxStore)
-	defer h.bus.LiftLimit()()
+	h.bus.Store.ReportTo(h.log)
+	h.bus.Store.Limit(h.opts.MaxStore)
+	defer h.bus.Store.LiftLimit()()
 	if h.server != nil {
 		defer func() { err = h.server.ExplainFull(err) }()
 	}
-	if err := h.bus.Provision(ctx, h.opts.Replicas); err != nil {
+	if err := h.bus.Store.Provision(ctx, h.opts.Replicas); err != nil {
 		return err
 	}
 	if err := kv.New(h.bus).Provision(ctx, h.opts.Replicas); err != nil {
 		return err
 	}
-	flaws, err := h.bus.Inspect(ctx, h.opts.Replicas)
+	flaws, err := h.bus.Store.Inspect(ctx, h.opts.Replicas)
 	for _, flaw := range flaws {
 		if flaw.Fatal {
 			err = errors.Join(err, flaw)
@@ -53,7 +53,7 @@ func (h *Host) shareFlushes(ctx context.Context) error {
 func (h *Host) startUpkeep(ctx context.Context) error {
 	ctx, stop := context.WithCancel(context.WithoutCancel(ctx))
 	var upkeep sync.WaitGroup
-	upkeep.Go(h.bus.KeepRoom(ctx, h.log))
+	upkeep.Go(h.bus.Store.KeepRoom(ctx, h.log))
 	if h.opts.has(RoleAgents) {
 		upkeep.Go(func() { h.keepPruning(ctx) })
 	}

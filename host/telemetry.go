@@ -5,7 +5,7 @@ import (
 
 	sdktrace "go.opentelemetry.io/otel/sdk/trace"
 
-	"github.com/keel-agents/keel/internal/telemetry"
+	"github.com/keel-agents/keel/host/internal/telemetry"
 )
 
 // SpanIDs returns what an [Options.TracerProvider] must be made with, by

@@ -26,10 +26,10 @@ import (
 	"github.com/keel-agents/keel/host"
 	"github.com/keel-agents/keel/host/toolserver"
 	"github.com/keel-agents/keel/internal/keeltest"
-	"github.com/keel-agents/keel/internal/tools/shell"
 	"github.com/keel-agents/keel/providers"
 	"github.com/keel-agents/keel/tools"
 	"github.com/keel-agents/keel/tools/mcp"
+	"github.com/keel-agents/keel/tools/shell"
 )
 
 // offered returns the tools that a new run of an agent is shown.

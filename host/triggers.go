@@ -7,8 +7,8 @@ import (
 	"time"
 
 	"github.com/keel-agents/keel"
-	"github.com/keel-agents/keel/internal/triggers"
 	"github.com/keel-agents/keel/skills"
+	"github.com/keel-agents/keel/skills/triggers"
 )
 
 func (h *Host) startTriggers(ctx context.Context) (err error) {

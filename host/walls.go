@@ -9,7 +9,6 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/keel-agents/keel/internal/assemble"
 	"github.com/keel-agents/keel/internal/config"
 	"github.com/keel-agents/keel/internal/local"
 	"github.com/keel-agents/keel/internal/walls"
@@ -19,9 +18,9 @@ import (
 // and the store even if there are none, or an agent could write those of the next start.
 func (h *Host) ruleFor(ctx context.Context) walls.Rule {
 	rule := walls.Rule{
-		Config:  assemble.Absolute(h.opts.configPath()),
-		Store:   assemble.Absolute(h.opts.Data),
-		Secrets: []string{assemble.Absolute(config.EnvFile(h.opts.Config))},
+		Config:  config.Absolute(h.opts.configPath()),
+		Store:   config.Absolute(h.opts.Data),
+		Secrets: []string{config.Absolute(config.EnvFile(h.opts.Config))},
 	}
 	if tokens, err := local.Dir(); err == nil {
 		rule.Secrets = append(rule.Secrets, tokens)

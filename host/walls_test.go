@@ -16,7 +16,7 @@ import (
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/host"
 	"github.com/keel-agents/keel/internal/local"
-	"github.com/keel-agents/keel/internal/tools/shell"
+	"github.com/keel-agents/keel/tools/shell"
 )
 
 // unattended asks nobody before a tool runs, and has every skill.

@@ -8,7 +8,7 @@ import (
 
 	"github.com/bmatcuk/doublestar/v4"
 
-	"github.com/keel-agents/keel/internal/tools/files"
+	"github.com/keel-agents/keel/tools/files"
 )
 
 // placeholder is an expression in a workspace's path. It stands for part of one name.

@@ -10,8 +10,7 @@ import (
 	"go.yaml.in/yaml/v3"
 
 	"github.com/keel-agents/keel"
-	"github.com/keel-agents/keel/internal/assemble"
-	"github.com/keel-agents/keel/internal/cli"
+	"github.com/keel-agents/keel/cmd/internal/cli"
 	"github.com/keel-agents/keel/internal/config"
 	"github.com/keel-agents/keel/internal/text"
 	"github.com/keel-agents/keel/internal/yamledit"
@@ -137,7 +136,7 @@ func apply(source, agent string, settings []config.Setting) (string, error) {
 
 // check returns what a runtime would warn of, or why it would refuse a source.
 func (f *agentsFile) check(source string) ([]string, error) {
-	draft, err := assemble.Draft(assemble.Parts{Config: f.path}, []byte(source))
+	draft, err := config.Draft(config.Parts{Config: f.path}, []byte(source))
 	if err != nil {
 		return nil, refused(err)
 	}

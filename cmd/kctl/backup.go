@@ -12,10 +12,10 @@ import (
 	"github.com/nats-io/nats.go"
 	"github.com/spf13/cobra"
 
+	"github.com/keel-agents/keel/bus"
+	"github.com/keel-agents/keel/bus/embedded"
+	"github.com/keel-agents/keel/cmd/internal/cli"
 	"github.com/keel-agents/keel/internal/backup"
-	"github.com/keel-agents/keel/internal/bus"
-	"github.com/keel-agents/keel/internal/bus/embedded"
-	"github.com/keel-agents/keel/internal/cli"
 	"github.com/keel-agents/keel/internal/text"
 )
 
@@ -100,7 +100,7 @@ func (a *app) onStore(data string, work func(*bus.Bus) error) (err error) {
 	defer nc.Close()
 	b, err := bus.New(nc)
 	if err == nil {
-		err = b.CheckServer(context.Background(), 1)
+		err = b.Store.CheckServer(context.Background(), 1)
 	}
 	if err != nil {
 		return err

@@ -10,8 +10,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/keel-agents/keel"
-	"github.com/keel-agents/keel/internal/cli"
-	"github.com/keel-agents/keel/internal/skillset"
+	"github.com/keel-agents/keel/cmd/internal/cli"
 	"github.com/keel-agents/keel/internal/text"
 	"github.com/keel-agents/keel/skills"
 )
@@ -37,7 +36,7 @@ func (a *app) complete(cmd *cobra.Command) {
 		"agent":   a.fromServer(agentOffers),
 		"session": a.fromServer(sessionOffers),
 		"status":  cli.Choices(statuses()...),
-		"trigger": cli.Choices(skillset.TriggerTypes()...),
+		"trigger": cli.Choices(skills.TriggerTypes()...),
 	} {
 		if cmd.LocalFlags().Lookup(name) != nil {
 			_ = cmd.RegisterFlagCompletionFunc(name, complete) // It fails only for a flag that is missing, or has one.

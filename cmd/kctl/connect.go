@@ -13,10 +13,9 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/keel-agents/keel"
-	"github.com/keel-agents/keel/internal/bus"
+	"github.com/keel-agents/keel/bus"
+	"github.com/keel-agents/keel/cmd/internal/cli"
 	"github.com/keel-agents/keel/internal/chain"
-	"github.com/keel-agents/keel/internal/cli"
-	"github.com/keel-agents/keel/internal/format"
 	"github.com/keel-agents/keel/internal/local"
 )
 
@@ -104,7 +103,7 @@ func refuseNewerStore(cmd *cobra.Command, nc *nats.Conn) error {
 	if err != nil {
 		return err
 	}
-	if err := b.CheckFormat(cmd.Context()); errors.Is(err, format.ErrNewer) {
+	if err := b.Store.CheckFormat(cmd.Context()); errors.Is(err, bus.ErrNewerFormat) {
 		return err
 	}
 	return nil

@@ -15,8 +15,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/keel-agents/keel/internal/cli"
-	"github.com/keel-agents/keel/internal/httpapi"
+	"github.com/keel-agents/keel/cmd/internal/cli"
+	"github.com/keel-agents/keel/host/httpapi"
 	"github.com/keel-agents/keel/internal/local"
 )
 

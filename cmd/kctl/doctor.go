@@ -8,9 +8,9 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/keel-agents/keel/internal/bus"
-	"github.com/keel-agents/keel/internal/cli"
-	"github.com/keel-agents/keel/internal/doctor"
+	"github.com/keel-agents/keel/bus"
+	"github.com/keel-agents/keel/cmd/internal/cli"
+	"github.com/keel-agents/keel/cmd/kctl/internal/doctor"
 	"github.com/keel-agents/keel/internal/text"
 )
 
@@ -28,7 +28,7 @@ triggers, stuck runs, and what was set aside as damaged. It exits with 1 if a ch
 		Args:    cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) (verdict error) {
 			if forget {
-				if err := a.onStore("", func(b *bus.Bus) error { return b.ClearAsides(cmd.Context()) }); err != nil {
+				if err := a.onStore("", func(b *bus.Bus) error { return b.Store.ClearAsides(cmd.Context()) }); err != nil {
 					return err
 				}
 			}

@@ -16,8 +16,8 @@ import (
 	"github.com/nats-io/nats.go"
 	"github.com/spf13/cobra"
 
-	"github.com/keel-agents/keel/internal/bus"
-	"github.com/keel-agents/keel/internal/cli"
+	"github.com/keel-agents/keel/bus"
+	"github.com/keel-agents/keel/cmd/internal/cli"
 	"github.com/keel-agents/keel/internal/local"
 )
 

@@ -9,7 +9,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/keel-agents/keel"
-	"github.com/keel-agents/keel/internal/cli"
+	"github.com/keel-agents/keel/cmd/internal/cli"
 )
 
 func (a *app) fork() *cobra.Command {

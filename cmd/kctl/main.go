@@ -9,9 +9,9 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/keel-agents/keel"
-	"github.com/keel-agents/keel/internal/cli"
-	"github.com/keel-agents/keel/internal/cli/console"
-	"github.com/keel-agents/keel/internal/cli/dialog"
+	"github.com/keel-agents/keel/cmd/internal/cli"
+	"github.com/keel-agents/keel/cmd/internal/cli/console"
+	"github.com/keel-agents/keel/cmd/internal/cli/dialog"
 )
 
 // app is what every command shares.

@@ -7,7 +7,7 @@ import (
 	"strings"
 	"text/tabwriter"
 
-	"github.com/keel-agents/keel/internal/cli"
+	"github.com/keel-agents/keel/cmd/internal/cli"
 	"github.com/keel-agents/keel/internal/text"
 )
 

@@ -11,9 +11,9 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/keel-agents/keel"
+	"github.com/keel-agents/keel/bus"
+	"github.com/keel-agents/keel/cmd/internal/cli"
 	"github.com/keel-agents/keel/events"
-	"github.com/keel-agents/keel/internal/bus"
-	"github.com/keel-agents/keel/internal/cli"
 )
 
 // longestPause keeps a run that waited a day for a person from taking a day to play.

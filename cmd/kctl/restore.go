@@ -7,9 +7,9 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/keel-agents/keel/bus"
+	"github.com/keel-agents/keel/cmd/internal/cli"
 	"github.com/keel-agents/keel/internal/backup"
-	"github.com/keel-agents/keel/internal/bus"
-	"github.com/keel-agents/keel/internal/cli"
 )
 
 func (a *app) restore() *cobra.Command {

@@ -12,8 +12,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/keel-agents/keel"
-	"github.com/keel-agents/keel/internal/cli"
-	"github.com/keel-agents/keel/internal/skillset"
+	"github.com/keel-agents/keel/cmd/internal/cli"
 	"github.com/keel-agents/keel/internal/text"
 	"github.com/keel-agents/keel/skills"
 )
@@ -35,7 +34,7 @@ func (a *app) skillsList() *cobra.Command {
 		Short:   "List the runtime's skills or, with words, search them",
 		Example: "  kctl skills list\n  kctl skills list failed payment\n  kctl skills list --trigger event --json",
 		PreRunE: func(*cobra.Command, []string) error {
-			if err := skillset.CheckQuery(query); err != nil {
+			if err := skills.CheckQuery(query); err != nil {
 				return cli.Usage(err)
 			}
 			return nil
@@ -136,7 +135,7 @@ error, and exits with 1 if there is any.`,
 		Example: "  kctl skills check skills",
 		Args:    cobra.ExactArgs(1),
 		RunE: func(_ *cobra.Command, args []string) error {
-			found, problems := skillset.Check(args[0])
+			found, problems := skills.Check(args[0])
 			if err := a.printSkills(found, "No skills loaded."); err != nil {
 				return err
 			}

@@ -7,15 +7,15 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/keel-agents/keel/internal/assemble"
-	"github.com/keel-agents/keel/internal/cli"
+	"github.com/keel-agents/keel/cmd/internal/cli"
+	"github.com/keel-agents/keel/internal/config"
 	"github.com/keel-agents/keel/internal/regress"
 	"github.com/keel-agents/keel/internal/text"
 )
 
 func (a *app) test() *cobra.Command {
 	var (
-		config string
+		path   string
 		update bool
 	)
 	cmd := &cobra.Command{
@@ -26,11 +26,11 @@ key or model. It shows how each request would change, and which calls would now 
 		Example: "  kctl replay --json r_c3tmqeuzrkmy5s6bbbhvwfxo > tests/refund.jsonl\n  kctl test tests/*.jsonl\n  kctl test --update tests/refund.jsonl",
 		Args:    cobra.MinimumNArgs(1),
 		RunE: func(_ *cobra.Command, files []string) error {
-			parts := assemble.Parts{Config: configPath(config)}
+			parts := config.Parts{Config: configPath(path)}
 			if parts.Config == "" {
 				parts.Workspace = "." // As the runtime has it.
 			}
-			today, err := assemble.Today(parts)
+			today, err := config.Today(parts)
 			if err != nil {
 				return err
 			}
@@ -51,7 +51,7 @@ key or model. It shows how each request would change, and which calls would now 
 			return nil
 		},
 	}
-	cmd.Flags().StringVar(&config, "config", "", "the config `file` (default $KEEL_CONFIG, or keel.yaml if it is there)")
+	cmd.Flags().StringVar(&path, "config", "", "the config `file` (default $KEEL_CONFIG, or keel.yaml if it is there)")
 	cmd.Flags().BoolVar(&update, "update", false, "accept the changes, by noting today's setup in each file")
 	return cmd
 }

@@ -6,8 +6,8 @@ import (
 	"os"
 
 	"github.com/keel-agents/keel"
+	"github.com/keel-agents/keel/cmd/internal/cli"
 	"github.com/keel-agents/keel/events"
-	"github.com/keel-agents/keel/internal/cli"
 	"github.com/keel-agents/keel/internal/text"
 )
 

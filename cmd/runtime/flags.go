@@ -12,11 +12,11 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/keel-agents/keel"
+	"github.com/keel-agents/keel/agents"
+	"github.com/keel-agents/keel/cmd/internal/cli"
+	"github.com/keel-agents/keel/cmd/internal/cli/console"
 	"github.com/keel-agents/keel/host"
-	"github.com/keel-agents/keel/internal/cli"
-	"github.com/keel-agents/keel/internal/cli/console"
 	"github.com/keel-agents/keel/internal/config"
-	"github.com/keel-agents/keel/internal/engine"
 	"github.com/keel-agents/keel/internal/text"
 )
 
@@ -61,7 +61,7 @@ func (f *flags) register(set *pflag.FlagSet) {
 	set.BoolVar(&f.host.Open, "open", false, "make no token, and let in every program on this machine; for loopback only")
 	set.StringVar(&f.stopGrace, "stop-grace", "", "the longest `duration` that a stop waits for tools that cannot run twice (default: their timeouts)")
 	set.StringSliceVar(&f.roles, "roles", allRoles(), "the consumers to run, as a `list`")
-	set.StringVar(&f.host.HostName, "host", engine.DefaultHost, "processes with one host `name` share a disk")
+	set.StringVar(&f.host.HostName, "host", agents.DefaultHost, "processes with one host `name` share a disk")
 	set.StringVar(&f.logLevel, "log-level", "", "debug, info, warn or error (default info; warn with --prompt or --chat)")
 	set.BoolVar(&f.logJSON, "log-json", false, "log as JSON")
 	set.StringVar(&f.host.NATS, "nats", "", "use the NATS server or cluster at this `url`, and embed none")

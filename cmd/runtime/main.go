@@ -10,11 +10,11 @@ import (
 	"github.com/nats-io/nats.go"
 	"github.com/spf13/cobra"
 
+	"github.com/keel-agents/keel/bus/embedded"
+	"github.com/keel-agents/keel/cmd/internal/cli"
+	"github.com/keel-agents/keel/cmd/internal/cli/console"
 	"github.com/keel-agents/keel/host"
-	"github.com/keel-agents/keel/internal/bus/embedded"
-	"github.com/keel-agents/keel/internal/cli"
-	"github.com/keel-agents/keel/internal/cli/console"
-	"github.com/keel-agents/keel/internal/httpapi"
+	"github.com/keel-agents/keel/host/httpapi"
 )
 
 func main() {

@@ -6,9 +6,9 @@ import (
 	"strings"
 	"unicode/utf8"
 
+	"github.com/keel-agents/keel/cmd/internal/cli"
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/host"
-	"github.com/keel-agents/keel/internal/cli"
 	"github.com/keel-agents/keel/internal/text"
 )
 

@@ -6,9 +6,9 @@ import (
 	"strings"
 
 	"github.com/keel-agents/keel"
+	"github.com/keel-agents/keel/cmd/internal/cli"
+	"github.com/keel-agents/keel/cmd/internal/cli/dialog"
 	"github.com/keel-agents/keel/host"
-	"github.com/keel-agents/keel/internal/cli"
-	"github.com/keel-agents/keel/internal/cli/dialog"
 	"github.com/keel-agents/keel/internal/text"
 )
 

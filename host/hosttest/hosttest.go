@@ -11,7 +11,7 @@ import (
 
 	"github.com/keel-agents/keel"
 	"github.com/keel-agents/keel/host"
-	"github.com/keel-agents/keel/internal/assemble"
+	"github.com/keel-agents/keel/internal/config"
 	"github.com/keel-agents/keel/internal/regress"
 )
 
@@ -63,7 +63,7 @@ func Check(t testing.TB, opts host.Options, pattern string) {
 	if len(files) == 0 {
 		t.Fatalf("no saved run matches %s; kctl replay --json saves one", pattern)
 	}
-	today, err := assemble.Today(assemble.Parts{
+	today, err := config.Today(config.Parts{
 		Config: opts.Config, Workspace: opts.Workspace, Providers: opts.Providers, Models: opts.Models,
 		Tools: opts.Tools, MCP: opts.MCP, Agents: opts.Agents, Skills: opts.Skills,
 	})

@@ -12,10 +12,9 @@ import (
 
 	"github.com/nats-io/nats.go"
 
-	"github.com/keel-agents/keel/internal/bus"
-	"github.com/keel-agents/keel/internal/engine"
-	"github.com/keel-agents/keel/internal/modelset"
-	"github.com/keel-agents/keel/internal/toolset"
+	"github.com/keel-agents/keel/agents"
+	"github.com/keel-agents/keel/bus"
+	"github.com/keel-agents/keel/providers"
 	"github.com/keel-agents/keel/tools"
 )
 
@@ -32,13 +31,13 @@ type Options struct {
 
 // Server runs the calls of its tools. Several with the same tools share the work.
 type Server struct {
-	worker *engine.Worker
+	worker *agents.Worker
 }
 
 // Start returns once agents can use the tools. A runtime must have started on
 // the NATS account before. The connection stays the caller's to close.
 func Start(ctx context.Context, nc *nats.Conn, opts Options) (*Server, error) {
-	registry := &toolset.Registry{}
+	registry := &tools.Registry{}
 	for _, tool := range opts.Tools {
 		if err := registry.Add(tool); err != nil {
 			return nil, err
@@ -48,9 +47,9 @@ func Start(ctx context.Context, nc *nats.Conn, opts Options) (*Server, error) {
 	if err != nil {
 		return nil, err
 	}
-	worker, err := engine.StartWorker(ctx, engine.WorkerConfig{
-		Bus: b, Catalog: engine.NewCatalog(modelset.NewRegistry(), registry), Logger: cmp.Or(opts.Logger, slog.Default()),
-		ID: rand.Text(), Host: cmp.Or(opts.HostName, engine.DefaultHost), Tools: true, Middleware: opts.Middleware,
+	worker, err := agents.StartWorker(ctx, agents.WorkerConfig{
+		Bus: b, Catalog: agents.NewCatalog(providers.NewRegistry(), registry), Logger: cmp.Or(opts.Logger, slog.Default()),
+		ID: rand.Text(), Host: cmp.Or(opts.HostName, agents.DefaultHost), Tools: true, Middleware: opts.Middleware,
 	})
 	if err != nil {
 		return nil, fmt.Errorf("serve the tools (has a runtime started on this NATS server?): %w", err)

@@ -8,8 +8,7 @@ import (
 	"io"
 	"io/fs"
 
-	"github.com/keel-agents/keel/internal/bus"
-	"github.com/keel-agents/keel/internal/format"
+	"github.com/keel-agents/keel/bus"
 )
 
 // Archive is a backup that has been read through, and found whole.
@@ -31,7 +30,7 @@ func Open(r io.ReaderAt, size int64) (*Archive, error) {
 	}
 	switch {
 	case a.manifest.Format > archiveFormat: // Whether or not the rest could be read.
-		return nil, fmt.Errorf("it has format %d, which was %w", a.manifest.Format, format.ErrNewer)
+		return nil, fmt.Errorf("it has format %d, which was %w", a.manifest.Format, bus.ErrNewerFormat)
 	case err != nil:
 		return nil, fmt.Errorf("it is not an archive of kctl backup's, or is damaged: %w", err)
 	case len(a.manifest.Streams) == 0:
@@ -42,7 +41,7 @@ func Open(r io.ReaderAt, size int64) (*Archive, error) {
 		if !bus.IsKeels(name) {
 			return nil, fmt.Errorf("it holds the stream %q, which is not Keel's", name)
 		}
-		if err := format.Check(s.Config.Metadata[bus.FormatKey]); err != nil {
+		if err := bus.CheckFormatMark(s.Config.Metadata[bus.FormatKey]); err != nil {
 			return nil, err
 		}
 		if err = a.read(name+snapshotEntry, discard); err == nil && replacesValues(s.Config) {

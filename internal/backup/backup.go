@@ -19,7 +19,7 @@ import (
 
 	"github.com/nats-io/nats.go/jetstream"
 
-	"github.com/keel-agents/keel/internal/bus"
+	"github.com/keel-agents/keel/bus"
 )
 
 // archiveFormat is the version of the archives that this build writes, and the newest that it reads.
@@ -121,7 +121,7 @@ func Write(ctx context.Context, b *bus.Bus, w io.Writer) (Summary, error) {
 			return Summary{}, fmt.Errorf("copy %s: %w", name, err)
 		}
 	}
-	if m.LastPrompt, err = b.LastPrompt(ctx); err != nil {
+	if m.LastPrompt, err = b.Inbox.LastSequence(ctx); err != nil {
 		return Summary{}, err
 	}
 	entry, err := archive.Create(manifestName)
@@ -133,7 +133,7 @@ func Write(ctx context.Context, b *bus.Bus, w io.Writer) (Summary, error) {
 
 // survey returns the streams to copy, in order, with their consumers' places.
 func survey(ctx context.Context, b *bus.Bus) ([]stream, error) {
-	names, err := b.Streams(ctx)
+	names, err := b.Store.Streams(ctx)
 	switch {
 	case err != nil:
 		return nil, err
@@ -151,7 +151,7 @@ func survey(ctx context.Context, b *bus.Bus) ([]stream, error) {
 		if name == chunkStream && s.Config.Storage == jetstream.MemoryStorage {
 			continue // A cluster does not store them either.
 		}
-		consumers, err := b.Consumers(ctx, name)
+		consumers, err := b.Queues.Consumers(ctx, name)
 		if err != nil {
 			return nil, fmt.Errorf("list the consumers of %s: %w", name, err)
 		}
@@ -170,7 +170,7 @@ func copyStream(ctx context.Context, b *bus.Bus, archive *zip.Writer, name strin
 	if err != nil {
 		return bus.Snapshot{}, err
 	}
-	snapshot, err := b.WriteSnapshot(ctx, name, entry)
+	snapshot, err := b.Store.WriteSnapshot(ctx, name, entry)
 	if err != nil || !replacesValues(snapshot.Config) {
 		return snapshot, err
 	}
@@ -178,7 +178,7 @@ func copyStream(ctx context.Context, b *bus.Bus, archive *zip.Writer, name strin
 		return snapshot, err
 	}
 	lines := json.NewEncoder(entry)
-	return snapshot, b.Since(ctx, name, snapshot.State.LastSeq, func(msg bus.Msg) error { return lines.Encode(msg) })
+	return snapshot, b.Store.Since(ctx, name, snapshot.State.LastSeq, func(msg bus.Msg) error { return lines.Encode(msg) })
 }
 
 // copyTurns adds the turns that were stored since the sessions were copied, which the log's
@@ -189,7 +189,7 @@ func copyTurns(ctx context.Context, b *bus.Bus, archive *zip.Writer, after uint6
 		return err
 	}
 	lines := json.NewEncoder(entry)
-	return b.Since(ctx, sessionStream, after, func(msg bus.Msg) error {
+	return b.Store.Since(ctx, sessionStream, after, func(msg bus.Msg) error {
 		if !bus.Within(msg.Subject, "$KV.KEEL_SESSIONS.*.*.turn.*") {
 			return nil
 		}

@@ -8,9 +8,9 @@ import (
 	"slices"
 	"time"
 
+	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/events"
-	"github.com/keel-agents/keel/internal/bus"
-	"github.com/keel-agents/keel/internal/kv"
+	"github.com/keel-agents/keel/kv"
 )
 
 // pauseTriggers keeps the events since the backup from starting their runs again. Waits go on.
@@ -32,7 +32,7 @@ func pauseTriggers(ctx context.Context, b *bus.Bus) (paused []string, err error)
 // claimOpenCalls writes a tool.start for each call that was free to run, and is not
 // idempotent. It will have run since the backup, so its worker finds it unknown.
 func claimOpenCalls(ctx context.Context, b *bus.Bus) (unknown []string, err error) {
-	runs, err := b.Unended(ctx)
+	runs, err := b.Runs.Unended(ctx)
 	if err != nil {
 		return nil, err
 	}
@@ -82,7 +82,7 @@ func (o *openCalls) note(rec bus.Record) {
 
 func claimCallsOf(ctx context.Context, b *bus.Bus, run string) (open bool, err error) {
 	calls := openCalls{byID: map[string]openCall{}}
-	for rec, err := range b.Log(ctx, run, bus.Record{}) {
+	for rec, err := range b.Runs.Log(ctx, run, bus.Record{}) {
 		if err != nil {
 			return false, err
 		}
@@ -116,6 +116,6 @@ func (o *openCalls) append(ctx context.Context, b *bus.Bus, data events.Data) (e
 	e := o.last.Event
 	e.Sequence.Number++
 	e.Time, e.Data = time.Now().UTC(), data
-	o.last, err = b.Append(ctx, e, o.last.Seq)
+	o.last, err = b.Runs.Append(ctx, e, o.last.Seq)
 	return err
 }

@@ -12,7 +12,7 @@ import (
 	"github.com/nats-io/nats.go/jetstream"
 	"github.com/nats-io/nats.go/micro"
 
-	"github.com/keel-agents/keel/internal/bus"
+	"github.com/keel-agents/keel/bus"
 )
 
 var (
@@ -32,7 +32,7 @@ func (a *Archive) Restore(ctx context.Context, b *bus.Bus, replicas int) (Summar
 		return Summary{}, err
 	}
 	// No runtime starts while the mark is there, so a restore that is killed does no harm.
-	if err := b.EnsureStream(ctx, jetstream.StreamConfig{Name: bus.RestoreMark, Subjects: []string{"keel.restore"}, Replicas: a.replicas(replicas)}); err != nil {
+	if err := b.Store.EnsureStream(ctx, jetstream.StreamConfig{Name: bus.RestoreMark, Subjects: []string{"keel.restore"}, Replicas: a.replicas(replicas)}); err != nil {
 		return Summary{}, bus.WithFix(err)
 	}
 	sum, err := a.fill(ctx, b, replicas)
@@ -52,10 +52,10 @@ func (a *Archive) replicas(chosen int) int {
 }
 
 func checkTarget(ctx context.Context, b *bus.Bus, replicas int) error {
-	if err := b.CheckServer(ctx, replicas); err != nil {
+	if err := b.Store.CheckServer(ctx, replicas); err != nil {
 		return err
 	}
-	names, err := b.Streams(ctx)
+	names, err := b.Store.Streams(ctx)
 	if err != nil {
 		return err
 	}
@@ -80,7 +80,7 @@ func checkTarget(ctx context.Context, b *bus.Bus, replicas int) error {
 
 // wipe deletes every stream but the mark.
 func wipe(ctx context.Context, b *bus.Bus) error {
-	names, err := b.Streams(ctx)
+	names, err := b.Store.Streams(ctx)
 	for _, name := range names {
 		if name != bus.RestoreMark {
 			err = errors.Join(err, b.JetStream().DeleteStream(ctx, name))
@@ -105,7 +105,7 @@ func (a *Archive) fill(ctx context.Context, b *bus.Bus, replicas int) (sum Summa
 		}
 	}
 	sum = a.Summary()
-	if err := b.SkipPrompts(ctx, a.manifest.LastPrompt); err != nil {
+	if err := b.Inbox.SkipTo(ctx, a.manifest.LastPrompt); err != nil {
 		return sum, err
 	}
 	if sum.Paused, err = pauseTriggers(ctx, b); err != nil {
@@ -117,7 +117,7 @@ func (a *Archive) fill(ctx context.Context, b *bus.Bus, replicas int) (sum Summa
 
 func (a *Archive) restoreStream(ctx context.Context, b *bus.Bus, s stream) error {
 	name := s.Config.Name
-	err := a.read(name+snapshotEntry, func(r io.Reader) error { return b.RestoreSnapshot(ctx, s.Snapshot, r) })
+	err := a.read(name+snapshotEntry, func(r io.Reader) error { return b.Store.RestoreSnapshot(ctx, s.Snapshot, r) })
 	if err == nil {
 		err = awaitReplicas(ctx, b, name)
 	}
@@ -144,7 +144,7 @@ func (a *Archive) rewrite(ctx context.Context, b *bus.Bus, entry string) error {
 		for lines := json.NewDecoder(r); err == nil && lines.More(); {
 			var msg bus.Msg
 			if err = lines.Decode(&msg); err == nil {
-				err = b.Rewrite(ctx, msg)
+				err = b.Store.Rewrite(ctx, msg)
 			}
 		}
 		return err

@@ -10,7 +10,7 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/keel-agents/keel/internal/bus"
+	"github.com/keel-agents/keel/bus"
 )
 
 const (

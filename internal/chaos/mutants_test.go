@@ -50,12 +50,12 @@ func TestARemovedSafeguardIsCaught(t *testing.T) {
 		t.Skip("it builds two more runtimes and takes minutes; run it with -mutants")
 	}
 	for _, m := range []mutant{{
-		name: "the guard", file: "internal/bus/append.go", shouldBreach: malformed,
+		name: "the guard", file: "bus/append.go", shouldBreach: malformed,
 		// Only appends lose it. The buckets' writes keep theirs.
 		safeguard:   regexp.MustCompile(`(?m)^func guard\(.*\{$`),
 		replacement: `$0; if msg.Subject[:9] == "keel.log." { return }`,
 	}, {
-		name: "tool.start", file: "internal/engine/inputs.go", shouldBreach: paidTwice,
+		name: "tool.start", file: "agents/inputs.go", shouldBreach: paidTwice,
 		safeguard:   regexp.MustCompile(`write\{events\.ToolStart\{.*\}\}`),
 		replacement: `callTool{*c}`,
 	}} {
@@ -86,7 +86,7 @@ func TestAFolderThatIsNotFlushedIsCaught(t *testing.T) {
 		t.Skip("it builds one more runtime; run it with -mutants")
 	}
 	m := mutant{
-		name: "the flush of folders", file: "internal/bus/embedded/folders.go",
+		name: "the flush of folders", file: "bus/embedded/folders.go",
 		safeguard: regexp.MustCompile(`return flushPath\(dir\)`), replacement: `return nil`,
 	}
 	runtime := m.build(t)

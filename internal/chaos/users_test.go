@@ -17,8 +17,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/keel-agents/keel"
+	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/events"
-	"github.com/keel-agents/keel/internal/bus"
 	"github.com/keel-agents/keel/internal/keeltest"
 	"github.com/keel-agents/keel/internal/local"
 )

@@ -13,12 +13,11 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/keel-agents/keel"
+	"github.com/keel-agents/keel/bus"
+	"github.com/keel-agents/keel/bus/embedded"
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/host/hosttest"
 	"github.com/keel-agents/keel/internal/backup"
-	"github.com/keel-agents/keel/internal/bus"
-	"github.com/keel-agents/keel/internal/bus/embedded"
-	"github.com/keel-agents/keel/internal/format"
 	"github.com/keel-agents/keel/internal/keeltest"
 )
 
@@ -29,7 +28,7 @@ func largeState() json.RawMessage {
 
 // TestThisFormatHasAFrozenStore writes one under -update, and never replaces one.
 func TestThisFormatHasAFrozenStore(t *testing.T) {
-	path := fmt.Sprintf("testdata/store-%d.zip", format.Store)
+	path := fmt.Sprintf("testdata/store-%d.zip", bus.Format)
 	if _, err := os.Stat(path); err == nil || !*update {
 		require.NoError(t, err, "go test ./internal/compat -update writes it")
 		return
@@ -89,7 +88,7 @@ func fill(t *testing.T, dir string) {
 
 func stopWithAPromptQueued(t *testing.T, dir string) {
 	onStore(t, filepath.Join(dir, "store"), func(b *bus.Bus) {
-		_, err := b.Submit(t.Context(), "default", keel.Prompt{Text: "later", ID: "queued", Session: "queued"})
+		_, err := b.Inbox.Submit(t.Context(), "default", keel.Prompt{Text: "later", ID: "queued", Session: "queued"})
 		require.NoError(t, err)
 		var file bytes.Buffer
 		_, err = backup.Write(t.Context(), b, &file)

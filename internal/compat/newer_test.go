@@ -17,10 +17,10 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/host"
 	"github.com/keel-agents/keel/host/hosttest"
 	"github.com/keel-agents/keel/internal/backup"
-	"github.com/keel-agents/keel/internal/format"
 	"github.com/keel-agents/keel/internal/keeltest"
 )
 
@@ -47,8 +47,8 @@ func newerFolder(t *testing.T) string {
 	path := filepath.Join(dir, "keel-format")
 	mark, err := os.ReadFile(path)
 	require.NoError(t, err)
-	require.Equal(t, fmt.Sprintln(format.Store), string(mark))
-	require.NoError(t, os.WriteFile(path, fmt.Appendln(nil, format.Store+1), 0o600))
+	require.Equal(t, fmt.Sprintln(bus.Format), string(mark))
+	require.NoError(t, os.WriteFile(path, fmt.Appendln(nil, bus.Format+1), 0o600))
 	require.NoError(t, os.Remove(filepath.Join(dir, "lock")))
 	return dir
 }
@@ -59,7 +59,7 @@ func newerServer(t *testing.T) (url string) {
 	js, err := jetstream.New(server.Connect(t))
 	require.NoError(t, err)
 	runs, err := js.CreateStream(ctx, jetstream.StreamConfig{
-		Name: "KEEL_RUNS", Metadata: map[string]string{"keel.format": strconv.Itoa(format.Store + 1)},
+		Name: "KEEL_RUNS", Metadata: map[string]string{"keel.format": strconv.Itoa(bus.Format + 1)},
 	})
 	require.NoError(t, err)
 	before := *runs.CachedInfo()
@@ -79,7 +79,7 @@ func TestANewerFolderIsRefusedUntouched(t *testing.T) {
 	dir := newerFolder(t)
 	before := contents(t, dir)
 	_, err := host.Start(t.Context(), shop(dir))
-	require.ErrorIs(t, err, format.ErrNewer)
+	require.ErrorIs(t, err, bus.ErrNewerFormat)
 	assert.Equal(t, before, contents(t, dir))
 
 	require.NoError(t, os.WriteFile(filepath.Join(dir, "keel-format"), []byte("2-beta"), 0o600))
@@ -91,7 +91,7 @@ func TestANewerAccountIsRefusedUntouched(t *testing.T) {
 	opts := shop("")
 	opts.NATS = newerServer(t)
 	_, err := host.Start(t.Context(), opts)
-	assert.ErrorIs(t, err, format.ErrNewer)
+	assert.ErrorIs(t, err, bus.ErrNewerFormat)
 }
 
 func TestAStoreIsMarkedInItsStream(t *testing.T) {
@@ -99,7 +99,7 @@ func TestAStoreIsMarkedInItsStream(t *testing.T) {
 	require.NoError(t, err)
 	runs, err := js.Stream(t.Context(), "KEEL_RUNS")
 	require.NoError(t, err)
-	assert.Equal(t, strconv.Itoa(format.Store), runs.CachedInfo().Config.Metadata["keel.format"])
+	assert.Equal(t, strconv.Itoa(bus.Format), runs.CachedInfo().Config.Metadata["keel.format"])
 }
 
 func TestNewerFilesAreRefused(t *testing.T) {
@@ -115,11 +115,11 @@ func TestNewerFilesAreRefused(t *testing.T) {
 		require.NoError(t, err)
 		require.NoError(t, archive.Close())
 		_, err = backup.Open(bytes.NewReader(file.Bytes()), int64(file.Len()))
-		assert.ErrorIs(t, err, format.ErrNewer, manifest)
+		assert.ErrorIs(t, err, bus.ErrNewerFormat, manifest)
 	}
 	export := strings.NewReader(`{"format": "keel.session", "version": 99}`)
 	_, err := hosttest.Start(t, shop("")).Client().ImportSession(t.Context(), export, "", "new")
-	assert.ErrorIs(t, err, format.ErrNewer)
+	assert.ErrorIs(t, err, bus.ErrNewerFormat)
 }
 
 func commandsRefuseANewerStore(t *testing.T, bin string) {
@@ -138,7 +138,7 @@ func commandsRefuseANewerStore(t *testing.T, bin string) {
 		cmd.Dir, cmd.Env = t.TempDir(), []string{}
 		out, _ := cmd.CombinedOutput()
 		assert.Equal(t, 1, cmd.ProcessState.ExitCode(), words)
-		assert.Contains(t, string(out), format.ErrNewer.Error(), words)
+		assert.Contains(t, string(out), bus.ErrNewerFormat.Error(), words)
 	}
 	assert.Equal(t, before, contents(t, dir))
 }

@@ -38,7 +38,7 @@ func configKeys(typ reflect.Type, path string) (keys []string) {
 
 // The tests of httpapi hold openapi.yaml to the routes that are served.
 func TestTheRoutesAreKept(t *testing.T) {
-	source, err := os.ReadFile("../httpapi/openapi.yaml")
+	source, err := os.ReadFile("../../host/httpapi/openapi.yaml")
 	require.NoError(t, err)
 	var spec struct {
 		Paths map[string]map[string]yaml.Node
@@ -57,7 +57,7 @@ func TestTheRoutesAreKept(t *testing.T) {
 
 func TestTheCommands(t *testing.T) {
 	bin := t.TempDir()
-	for _, dir := range []string{"../../cmd/kctl", "../../cmd/runtime", "../cli"} {
+	for _, dir := range []string{"../../cmd/kctl", "../../cmd/runtime", "../../cmd/internal/cli"} {
 		dependOn(t, dir)
 	}
 	goTool(t, "build", "-o", bin, "./cmd/kctl", "./cmd/runtime")

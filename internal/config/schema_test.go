@@ -11,7 +11,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/keel-agents/keel/internal/schema"
+	"github.com/keel-agents/keel/internal/expr"
 	"github.com/keel-agents/keel/internal/yamljson"
 )
 
@@ -30,7 +30,7 @@ func TestTheSchemaFollowsTheTypes(t *testing.T) {
 }
 
 func TestTheSchemaAndTheDecoderAgree(t *testing.T) {
-	compiled, err := schema.Compile(json.RawMessage(Schema))
+	compiled, err := expr.CompileSchema(json.RawMessage(Schema))
 	require.NoError(t, err)
 	sample, err := os.ReadFile("testdata/sample.yaml")
 	require.NoError(t, err)

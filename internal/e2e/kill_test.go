@@ -17,10 +17,10 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/keel-agents/keel"
+	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/events"
-	"github.com/keel-agents/keel/internal/bus"
 	"github.com/keel-agents/keel/internal/keeltest"
-	"github.com/keel-agents/keel/internal/kv"
+	"github.com/keel-agents/keel/kv"
 )
 
 // restart kills the runtime and its server, starts them again, and returns the run once it has ended.

@@ -15,7 +15,7 @@ import (
 	"github.com/nats-io/nats.go"
 	"github.com/stretchr/testify/require"
 
-	"github.com/keel-agents/keel/internal/bus/embedded"
+	"github.com/keel-agents/keel/bus/embedded"
 	"github.com/keel-agents/keel/internal/local"
 )
 

@@ -11,7 +11,7 @@ import (
 	"strings"
 
 	"github.com/keel-agents/keel"
-	"github.com/keel-agents/keel/internal/engine"
+	"github.com/keel-agents/keel/agents"
 	"github.com/keel-agents/keel/internal/text"
 )
 
@@ -21,12 +21,12 @@ type Result struct {
 	// OK is true if nothing differs, or what does was accepted.
 	OK      bool            `json:"ok"`
 	Updated bool            `json:"updated,omitempty"`
-	Changes []engine.Change `json:"changes,omitempty"`
+	Changes []agents.Change `json:"changes,omitempty"`
 	Error   string          `json:"error,omitempty"`
 }
 
 // Check compares the run in a file with what it would be today. With update, it accepts any change.
-func Check(file string, today engine.Today, update bool) Result {
+func Check(file string, today agents.Today, update bool) Result {
 	result := Result{File: file}
 	data, err := os.ReadFile(file)
 	var saved keel.Recording
@@ -34,7 +34,7 @@ func Check(file string, today engine.Today, update bool) Result {
 		saved, err = keel.ReadRecording(bytes.NewReader(data))
 	}
 	if err == nil {
-		result.Changes, saved, err = engine.Compare(saved, today)
+		result.Changes, saved, err = agents.Compare(saved, today)
 	}
 	if err == nil && update && result.Changes != nil {
 		err = rewrite(file, saved)

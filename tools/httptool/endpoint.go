@@ -12,7 +12,7 @@ import (
 
 	"golang.org/x/net/http/httpguts"
 
-	"github.com/keel-agents/keel/internal/bus"
+	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/internal/chain"
 	"github.com/keel-agents/keel/internal/expr"
 	"github.com/keel-agents/keel/internal/text"

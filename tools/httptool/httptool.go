@@ -15,8 +15,8 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/events"
-	"github.com/keel-agents/keel/internal/bus"
 	"github.com/keel-agents/keel/internal/text"
 	"github.com/keel-agents/keel/tools"
 )

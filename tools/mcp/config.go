@@ -1,8 +1,3 @@
-// Package mcp describes the Model Context Protocol servers whose tools a host offers.
-//
-// A stdio server runs under a supervisor, which is the program's own executable
-// started again. It takes over during package initialisation, so main needs no
-// call, but the init functions of packages that do not import host may run in it.
 package mcp
 
 import "time"

@@ -10,7 +10,6 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/keel-agents/keel/events"
-	"github.com/keel-agents/keel/internal/modelset"
 	"github.com/keel-agents/keel/providers"
 )
 
@@ -112,7 +111,7 @@ func TestImageFaults(t *testing.T) {
 
 func TestServicesWithoutImagesAreRefusedAtStartUp(t *testing.T) {
 	for _, v := range []vendor{deepSeek, qwen, claude} {
-		registry := modelset.NewRegistry()
+		registry := providers.NewRegistry()
 		require.NoError(t, registry.AddService(providers.Service{Name: v.name, Provider: serve(t, v, false).provider}))
 		assert.ErrorContains(t, registry.CheckImages(events.ModelSpec{Provider: v.name, ID: v.model}), v.name+" makes no images")
 	}

@@ -1,0 +1,157 @@
+package agents
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"maps"
+	"path"
+	"slices"
+
+	"github.com/keel-agents/keel/bus"
+	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/expr"
+	"github.com/keel-agents/keel/internal/text"
+)
+
+// Error is a mistake in an [Agent].
+type Error struct {
+	Agent string
+	// Field is the field's path in keel.yaml, such as "permissions.tools". It is
+	// empty if the name is at fault.
+	Field string
+	Err   error
+}
+
+func (e *Error) Error() string { return fmt.Sprintf("the agent %s: %s: %v", e.Agent, e.Field, e.Err) }
+func (e *Error) Unwrap() error { return e.Err }
+
+// check returns the mistakes in an agent that is one of all.
+func (c *Catalog) check(a Agent, all map[string]Agent) (errs []error) {
+	field := func(name string, err error) bool {
+		if err != nil {
+			errs = append(errs, &Error{Agent: a.Name, Field: name, Err: err})
+		}
+		return err == nil
+	}
+	field("", bus.CheckAgent(a.Name))
+	field("permissions.tools", checkRule(a.Permissions.Tools))
+	field("permissions.skills", checkRule(a.Permissions.Skills))
+	field("permissions.mcps", checkRule(a.Permissions.MCPs))
+	field("permissions.subagents", cmp.Or(checkRule(a.Permissions.Subagents), checkSubagents(a, all)))
+	field("when_busy", oneOf(a.WhenBusy, Queue, Reject, Interrupt))
+	field("memory.strategy", oneOf(a.Memory.Strategy, events.Summarize, events.Trim, events.Handoff))
+	if t := a.Memory.Threshold; !(t >= 0 && t <= 1) {
+		field("memory.threshold", fmt.Errorf("%v is not a share of the window, such as 0.8", t))
+	}
+	if a.Memory.KeepMessages < 0 || a.Memory.MaxMessages < 0 {
+		field("memory", errors.New("a number of messages cannot be below 0"))
+	}
+	field("auto_approve", checkPatterns(a.AutoApprove...))
+	for _, rule := range a.Approve {
+		field("approve", checkApproval(rule))
+	}
+	for _, subject := range a.WaitOn {
+		field("wait_on", cmp.Or(bus.CheckLookalike(subject), bus.CheckPattern(subject)))
+	}
+	_, err := workspaceTemplate(a.Workspace)
+	field("workspace", err)
+	if a.OutputSchema != nil {
+		_, err := expr.CompileSchema(a.OutputSchema)
+		field("output_schema", err)
+	}
+	if a.ImageModel != "" {
+		model, err := c.models.Resolve(a.ImageModel)
+		field("image_model", cmp.Or(err, c.models.CheckImages(model)))
+	}
+
+	// Each of these means nothing unless those before it hold.
+	_, modelErr := c.models.Resolve(a.Model)
+	_, fallbackErr := c.modelsOf(a, "")
+	_ = field("model", modelErr) && field("fallback", fallbackErr) &&
+		field("options", c.checkSettings(Agent{Model: a.Model, Options: a.Options})) &&
+		field("temperature", c.checkSettings(a)) &&
+		field("budget", c.checkPrices(a, all))
+	return errs
+}
+
+func (c *Catalog) checkSettings(a Agent) error {
+	model, err := c.ownModel(a)
+	return cmp.Or(err, c.models.Check(model))
+}
+
+func checkApproval(rule events.Approval) error {
+	if rule.Tool == "" {
+		return errors.New("each entry needs a tool")
+	}
+	_, err := condition(rule)
+	return cmp.Or(checkPatterns(rule.Tool), err)
+}
+
+func checkSubagents(a Agent, all map[string]Agent) error {
+	const longest = 64 - len(subagentPrefix)
+	for name := range all {
+		if len(name) > longest && a.Permissions.Subagents.Allows(name) {
+			return fmt.Errorf("%s is too long to be a tool's name; a sub-agent's has at most %d characters", name, longest)
+		}
+	}
+	return nil
+}
+
+// checkPrices makes sure that a budget in dollars can count the agent's model, and
+// its sub-agents'. A fallback with no price is only passed over.
+func (c *Catalog) checkPrices(a Agent, all map[string]Agent) error {
+	if a.Budget.Dollars == 0 {
+		return nil
+	}
+	covered := []string{a.Name}
+	for i := 0; i < len(covered); i++ {
+		agent := all[covered[i]]
+		models, _ := c.modelsOf(agent, "") // Its own check reports a model that does not resolve.
+		if err := unpriced(models[:min(len(models), 1)]); err != nil {
+			return err
+		}
+		for _, name := range slices.Sorted(maps.Keys(all)) {
+			if agent.Permissions.Subagents.Allows(name) && !slices.Contains(covered, name) {
+				covered = append(covered, name)
+			}
+		}
+	}
+	return nil
+}
+
+func unpriced(models []events.ModelSpec) error {
+	for _, model := range models {
+		if model.Price == nil {
+			return fmt.Errorf("a budget in dollars needs the price of %s; give it one under models", model.Name())
+		}
+	}
+	return nil
+}
+
+func checkRule(r Rule) error {
+	if r.Allow != nil && r.Deny != nil {
+		return errors.New("it has both allow and deny; keep one")
+	}
+	return checkPatterns(slices.Concat(r.Allow, r.Deny)...)
+}
+
+func checkPatterns(patterns ...string) error {
+	for _, pattern := range patterns {
+		if _, err := path.Match(pattern, ""); err != nil || pattern == "" {
+			return fmt.Errorf("%q is not a name or a glob pattern", pattern)
+		}
+	}
+	return nil
+}
+
+// oneOf takes an empty value for the default.
+func oneOf[T ~string](value T, choices ...T) error {
+	var names []string
+	for _, choice := range choices {
+		if names = append(names, string(choice)); value == choice || value == "" {
+			return nil
+		}
+	}
+	return fmt.Errorf("there is no %q; %s", text.Line(string(value), 40), text.Hint(string(value), names))
+}

@@ -1,0 +1,209 @@
+package agents
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/nats-io/nats.go"
+
+	"github.com/keel-agents/keel/bus"
+	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/text"
+	"github.com/keel-agents/keel/tools"
+)
+
+// A warning is a reason to ask a person that the agent's rules cannot give: only the tool's
+// host, or another run's log, knows it. The loop finds them before it releases a call, so a
+// call has at most one request for approval, wherever its tool runs.
+
+const (
+	longestWarning = 1000
+	// guardTimeout bounds a guarded tool's answer, from this process or another.
+	guardTimeout = 10 * time.Second
+)
+
+// findWarnings returns what a person must be told before a call may run.
+func (w *Worker) findWarnings(ctx context.Context, s *state, in input, call findWarnings) (*callWarnings, error) {
+	tool, _ := in.agent.tool(call.Name)
+	var warnings []string
+	if s.heldByFork(tool) {
+		earlier, err := w.readEarlierCalls(ctx, call.Name, s.lineage().ForkOf)
+		if err != nil {
+			return nil, err
+		}
+		warnings = append(warnings, earlier.forkWarning(call))
+	}
+	if s.mayRepeatUnfinished(tool) {
+		earlier, err := w.readEarlierCalls(ctx, call.Name, s.lineage().Unfinished...)
+		if err != nil {
+			return nil, err
+		}
+		warnings = append(warnings, earlier.retryWarning(call))
+	}
+	if tool.Guarded {
+		warning, err := w.askGuard(ctx, s, in, call)
+		if err != nil {
+			return nil, err
+		}
+		warnings = append(warnings, warning)
+	}
+	return &callWarnings{callID: call.CallID, all: slices.DeleteFunc(warnings, func(warning string) bool { return warning == "" })}, nil
+}
+
+// readEarlierCalls gathers the calls to a tool from some runs, their sub-agents, their retries and the runs that they take up.
+func (w *Worker) readEarlierCalls(ctx context.Context, tool string, runs ...string) (*earlierCalls, error) {
+	earlier := &earlierCalls{tool: tool}
+	queue, seen, retries := slices.Clone(runs), map[string]bool{}, map[string]bool{}
+	for ; len(queue) > 0; queue = queue[1:] {
+		run := queue[0]
+		if seen[run] {
+			continue
+		}
+		seen[run] = true
+		log, err := w.readLog(ctx, run)
+		if ctx.Err() != nil {
+			return nil, context.Cause(ctx)
+		}
+		if err != nil && !errors.Is(err, bus.ErrUnreadable) {
+			return nil, err
+		}
+		if err != nil || len(log) == 0 {
+			earlier.missing = earlier.missing || err != nil || !retries[run] // Most runs have no retry.
+			continue
+		}
+		retry := RetryOf(log[0].Ref).Run
+		retries[retry] = true
+		queue = append(append(queue, earlier.add(log)...), retry)
+	}
+	return earlier, nil
+}
+
+func (w *Worker) readLog(ctx context.Context, run string) ([]events.Event, error) {
+	var log []events.Event
+	for rec, err := range w.bus.Runs.Log(ctx, run, bus.Record{}) {
+		if err != nil {
+			return nil, err
+		}
+		log = append(log, rec.Event)
+	}
+	return log, nil
+}
+
+// guardRequest asks a process on an agent's host for a tool's warning. That process reads
+// the arguments from the log, since they may not fit in a message.
+type guardRequest struct{ Run, CallID string }
+
+// askGuard returns a guarded tool's warning, or "". It asks the agent's host if that is another.
+// If that stays away the call goes on without one, which is safe: see [toolJob.checkGuard].
+func (w *Worker) askGuard(ctx context.Context, s *state, in input, call findWarnings) (string, error) {
+	if w.config.Tools && in.agent.Host == w.config.Host {
+		final := events.ToolCall{CallID: call.CallID, Name: call.Name, Arguments: call.arguments}
+		warning := w.localWarning(ctx, in.agent, s.toolCall(in.agent, in.past, final))
+		return warning, context.Cause(ctx)
+	}
+	asking, cancel := context.WithTimeout(ctx, guardTimeout)
+	defer cancel()
+	request, _ := json.Marshal(guardRequest{Run: s.first.Run, CallID: call.CallID}) // Strings always encode.
+	reply, err := w.bus.Request(asking, bus.GuardSubject(in.agent.Host), request)
+	switch {
+	case err == nil:
+		return string(reply), nil
+	case ctx.Err() != nil:
+		return "", context.Cause(ctx)
+	case time.Since(s.step.responded) < hostGrace, !w.link.settled():
+		return "", bus.ErrElsewhere
+	default:
+		w.log.Warn("the agent's host did not say whether a call needs approval; if it does, it will fail",
+			"run", s.first.Run, "call", call.CallID, "host", in.agent.Host, "error", err)
+		return "", nil
+	}
+}
+
+// serveGuards answers for this process's host. It returns nil in a process that runs no tools.
+func (w *Worker) serveGuards() ([]*nats.Subscription, error) {
+	if !w.config.Tools {
+		return nil, nil
+	}
+	sub, err := w.bus.Serve(bus.GuardSubject(w.config.Host), w.onGuard)
+	return []*nats.Subscription{sub}, err
+}
+
+func (w *Worker) onGuard(_ string, body []byte) ([]byte, error) {
+	var request guardRequest
+	if err := json.Unmarshal(body, &request); err != nil {
+		return nil, err
+	}
+	r := w.run(request.Run)
+	r.distrust()
+	var asked *call
+	_, s, err := r.advance(w.life, func(s *state, _ time.Time) decision {
+		if c := s.call(request.CallID); c != nil {
+			asked = new(*c)
+		}
+		return rest{}
+	})
+	if err != nil {
+		return nil, err
+	}
+	if asked == nil {
+		return nil, fmt.Errorf("the run's latest step has no call %s", text.Line(request.CallID, 80))
+	}
+	agent, pinErr := w.pins.load(w.life, s.spec)
+	past, pastErr := w.standing(r, &s)
+	if err := errors.Join(pinErr, pastErr); err != nil {
+		return nil, err
+	}
+	tool, exists := agent.tool(asked.Name)
+	if !exists {
+		return nil, fmt.Errorf("the run's agent has no tool %s", text.Line(asked.Name, 80))
+	}
+	arguments, err := agent.finalArguments(tool, asked.proposed(), s.callVars(past))
+	if err != nil {
+		return nil, err
+	}
+	final := events.ToolCall{CallID: asked.CallID, Name: asked.Name, Arguments: arguments}
+	return []byte(w.localWarning(w.life, agent, s.toolCall(agent, past, final))), nil
+}
+
+// localWarning asks this process's tool. What keeps it from answering also fails the call later, with the cause.
+func (w *Worker) localWarning(ctx context.Context, agent *pinned, call tools.Call) string {
+	ctx, cancel := context.WithTimeout(ctx, guardTimeout)
+	defer cancel()
+	defer w.survive("tool", new(error))
+	spec, _ := agent.tool(call.Name)
+	if err := agent.enter(&call, spec); err != nil {
+		return ""
+	}
+	tool, _ := w.config.Catalog.tools.Get(call.Name)
+	return warningOf(ctx, tool, call)
+}
+
+// warningOf returns a tool's reason for approval as the log will hold it, or "".
+func warningOf(ctx context.Context, tool tools.Tool, call tools.Call) string {
+	guarded, ok := tool.(tools.Guarded)
+	if !ok {
+		return ""
+	}
+	return text.Cut(strings.ToValidUTF8(guarded.ApprovalReason(ctx, call), "\uFFFD"), longestWarning)
+}
+
+// checkGuard asks the tool again as its call begins, since the disk or the process may have
+// changed since the loop asked. It fails a call whose warning nobody has approved.
+func (job *toolJob) checkGuard(ctx context.Context, call tools.Call) (approved bool, err error) {
+	warning := warningOf(ctx, job.tool, call)
+	switch {
+	case warning == "":
+		return false, nil
+	case slices.Contains(job.approved, warning):
+		return true, nil
+	case job.spec.Guarded:
+		return false, fmt.Errorf("%w: it needs a person's approval, because %s. Make the call again to ask for that", tools.ErrNotBegun, warning)
+	default:
+		return false, fmt.Errorf("%w: it needs a person's approval, because %s. Only a new run can ask for that", tools.ErrNotBegun, warning)
+	}
+}

@@ -1,0 +1,202 @@
+package embedded
+
+import (
+	"bytes"
+	"os"
+	"path/filepath"
+	"sync"
+	"time"
+
+	"github.com/nats-io/nats-server/v2/server"
+
+	"github.com/keel-agents/keel/bus"
+)
+
+const (
+	reserveFile = "reserve"
+	// largestReserve is for a disk of 64 MB or more. A smaller one gives an eighth.
+	largestReserve = 8 << 20
+	// headroom is kept free for the server's own small files, such as the state of consumers.
+	headroom = 256 << 10
+	// compactionRoom is for the copy of a block that is less than half in use.
+	compactionRoom = 4 << 20
+	// recoveryTime is how long a start or a delete may draw on the reserve. It spans a compaction.
+	recoveryTime = 3 * compactEvery
+	// ample is so much spare room that the next poll is soon enough.
+	ample    = 1 << 30
+	diskPoll = 200 * time.Millisecond
+	// unknownSpace stands for the size of a disk that does not tell it.
+	unknownSpace = 1 << 50
+)
+
+// disk keeps the server's writes from finding the disk full, after which it stores nothing more.
+//
+// A delete needs room before it gives any back, so a file holds some in reserve. That is released
+// only as it is needed, since a program that fills the disk takes whatever is free. And the account's
+// limit follows the free space, so the server itself refuses what does not fit.
+type disk struct {
+	// dir is the account's folder.
+	dir     string
+	account func() *server.Account
+
+	mu sync.Mutex
+	// held is the size of the reserve, and target what it should be.
+	held, target int64
+	// free is as of the last balance.
+	free         int64
+	recoverUntil time.Time
+	lifts        int
+}
+
+func openDisk(dir string, account func() *server.Account) *disk {
+	_, size := diskSpace(dir)
+	d := &disk{dir: dir, account: account, target: min(size/8, largestReserve)}
+	if info, err := os.Stat(d.reservePath()); err == nil {
+		d.held = info.Size()
+	}
+	return d
+}
+
+func (d *disk) reservePath() string { return filepath.Join(d.dir, reserveFile) }
+
+// Spare implements [bus.Disk].
+func (d *disk) Spare() int64 {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	free, _ := diskSpace(d.dir)
+	return d.spare(free)
+}
+
+func (d *disk) spare(free int64) int64 { return free + d.held - d.target - headroom }
+
+// LiftLimit implements [bus.Disk].
+func (d *disk) LiftLimit() (restore func()) {
+	add := func(n int) {
+		d.mu.Lock()
+		d.lifts += n
+		d.mu.Unlock()
+		d.balance()
+	}
+	add(1)
+	return func() { add(-1) }
+}
+
+// prepareWrite reacts between polls to a disk that has filled, and to a delete in what a client sends.
+func (d *disk) prepareWrite(sent []byte) {
+	d.mu.Lock()
+	before, tight := d.free, d.spare(d.free) <= ample
+	deleting := tight && bytes.Contains(sent, []byte("PUB $JS.API.STREAM.PURGE."))
+	if deleting {
+		d.recoverUntil = time.Now().Add(recoveryTime)
+	}
+	d.mu.Unlock()
+	if !tight {
+		return
+	}
+	if free, _ := diskSpace(d.dir); deleting || free < before-headroom/2 {
+		d.balance()
+	}
+}
+
+// balance fits the reserve and the account's limit to the free space.
+func (d *disk) balance() {
+	account := d.account()
+	used := int64(account.JetStreamUsage().Store) // It may wait for a flush, so not under the lock that every write takes.
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.fitReserve()
+	limits := server.JetStreamAccountLimits{
+		MaxStore: -1, MaxMemory: -1, MaxStreams: -1, MaxConsumers: -1, MaxAckPending: -1, MemoryMaxStreamBytes: -1, StoreMaxStreamBytes: -1,
+	}
+	if d.lifts == 0 {
+		limits.MaxStore = used + d.allowance()
+	}
+	_ = account.UpdateJetStreamLimits(map[string]server.JetStreamAccountLimits{"": limits}) // It fails only during a restart.
+}
+
+// allowance is how many more bytes the server may store. With none to spare, small writes such as a
+// cancel still pass. Those that do get smaller as the reserve does, so some is always left for a delete.
+func (d *disk) allowance() int64 {
+	small := min((d.free+d.held)/256, d.free)
+	if d.recovering() {
+		small = max(small, headroom/4)
+	}
+	return max(d.spare(d.free), small)
+}
+
+func (d *disk) recovering() bool { return time.Now().Before(d.recoverUntil) }
+
+// fitReserve releases as much as must be free, and takes back what need not be.
+func (d *disk) fitReserve() {
+	// A program that keeps filling the disk must not get the part that a delete needs.
+	wanted, kept := int64(headroom), min(d.held, d.target/3*2)
+	if d.recovering() {
+		wanted, kept = headroom+compactionRoom, 0
+	}
+	d.free, _ = diskSpace(d.dir)
+	d.resize(min(max(d.held+d.free-wanted, kept), d.target))
+}
+
+func (d *disk) resize(size int64) {
+	const step = 64 << 10
+	size = max(size, 0) / step * step
+	if size == d.held {
+		return
+	}
+	file, err := os.OpenFile(d.reservePath(), os.O_CREATE|os.O_WRONLY, 0o600)
+	if err != nil {
+		return // The next poll tries again.
+	}
+	defer file.Close()
+	if size > d.held {
+		if err := allocate(file, d.held, size-d.held); err != nil {
+			size = d.held
+		}
+	}
+	if err := file.Truncate(size); err == nil {
+		d.held = size
+	}
+	d.free, _ = diskSpace(d.dir)
+}
+
+// makeRoom draws on the reserve, and reports whether the store can then be opened, which may compact a block.
+func (d *disk) makeRoom() bool {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.recoverUntil = time.Now().Add(recoveryTime)
+	d.fitReserve()
+	if !d.takesWrite() {
+		d.resize(0) // A quota does not show in the free space.
+	}
+	return d.takesWrite() && d.free >= min(compactionRoom, d.target/2)
+}
+
+func (d *disk) takesWrite() bool {
+	probe := filepath.Join(d.dir, probeFile)
+	defer os.Remove(probe)
+	return os.WriteFile(probe, make([]byte, headroom/2), 0o600) == nil
+}
+
+// prepareStart finds room for the server to open the store. With no reserve
+// left, it removes what can be spared: the streams' indexes, which the server
+// builds again, and the pieces of answers that the log has whole.
+func (d *disk) prepareStart() {
+	d.makeRoom()
+	if free, _ := diskSpace(d.dir); free >= headroom {
+		return
+	}
+	streams := filepath.Join(d.dir, streamsDir)
+	for _, stream := range subdirs(streams) {
+		_ = os.Remove(filepath.Join(stream, blocksDir, "index.db")) // After a kill there may be none.
+	}
+	_ = os.RemoveAll(filepath.Join(streams, bus.DisposableStream, blocksDir))
+}
+
+// close takes the reserve back for the next start.
+func (d *disk) close() error {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	free, _ := diskSpace(d.dir)
+	d.resize(min(d.held+free, d.target))
+	return nil
+}

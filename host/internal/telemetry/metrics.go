@@ -1,0 +1,131 @@
+package telemetry
+
+import (
+	"cmp"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/promauto"
+
+	"github.com/keel-agents/keel"
+	"github.com/keel-agents/keel/agents"
+	"github.com/keel-agents/keel/events"
+)
+
+const (
+	// No agent, tool or model can have these names.
+	unknown = "(unknown)"
+	other   = "(other)"
+	// These bound that label, since a fork may name any model.
+	mostModels   = 100
+	longestModel = 256
+)
+
+type metrics struct {
+	started, ended, modelCalls, retries, tokens, dollars, compactions, toolCalls *prometheus.CounterVec
+	queued, runTime, stepTime, modelTime, toolTime, approvalTime                 *prometheus.HistogramVec
+
+	mu     sync.Mutex
+	models map[string]bool
+}
+
+func newMetrics(registry prometheus.Registerer) *metrics {
+	with := promauto.With(registry)
+	counter := func(name, help string, labels ...string) *prometheus.CounterVec {
+		return with.NewCounterVec(prometheus.CounterOpts{Name: name, Help: help}, labels)
+	}
+	seconds := func(name, help string, labels ...string) *prometheus.HistogramVec {
+		buckets := []float64{.005, .025, .1, .25, .5, 1, 2.5, 5, 10, 30, 60, 300, 1800, 3 * 3600, 24 * 3600}
+		return with.NewHistogramVec(prometheus.HistogramOpts{Name: name, Help: help, Buckets: buckets}, labels)
+	}
+	with.NewGauge(prometheus.GaugeOpts{
+		Name: "keel_build_info", Help: "The version of Keel.", ConstLabels: prometheus.Labels{"version": keel.Version},
+	}).Set(1)
+	return &metrics{
+		started:      counter("keel_runs_started_total", "Runs that started.", "agent"),
+		ended:        counter("keel_runs_total", "Runs that ended.", "agent", "status"),
+		modelCalls:   counter("keel_model_calls_total", "Attempts at a model call.", "agent", "model", "outcome"),
+		retries:      counter("keel_model_retries_total", "Attempts after a step's first.", "agent", "model"),
+		tokens:       counter("keel_tokens_total", "Tokens used. Those that are cached are also input.", "agent", "model", "kind"),
+		dollars:      counter("keel_dollars_total", "The cost of the models whose price is known.", "agent", "model"),
+		compactions:  counter("keel_compactions_total", "Conversations compacted.", "agent", "strategy"),
+		toolCalls:    counter("keel_tool_calls_total", "Tool calls, once their step has ended.", "agent", "tool", "status"),
+		queued:       seconds("keel_prompt_wait_seconds", "From storing a prompt to starting its run.", "agent"),
+		runTime:      seconds("keel_run_duration_seconds", "From a run's start to its end.", "agent"),
+		stepTime:     seconds("keel_step_duration_seconds", "From a step's start to its end, tools and waits included.", "agent"),
+		modelTime:    seconds("keel_model_call_duration_seconds", "The time of a model call that was answered.", "model"),
+		toolTime:     seconds("keel_tool_call_duration_seconds", "From when a call may run to its result.", "tool"),
+		approvalTime: seconds("keel_approval_wait_seconds", "From asking a person to the answer.", "agent"),
+		models:       map[string]bool{},
+	}
+}
+
+func (m *metrics) count(p agents.Progress) {
+	agent, now := label(p.Event.Agent, p.Known), p.Event.Time
+	if p.Attempt != nil {
+		m.countAttempt(agent, p)
+	}
+	switch d := p.Event.Data.(type) {
+	case events.RunStarted:
+		m.started.WithLabelValues(agent).Inc()
+		observe(m.queued, agent, d.PromptTime, now)
+	case events.LLMRetry:
+		m.retries.WithLabelValues(agent, m.model(d.Model)).Inc()
+	case events.ContextCompacted:
+		m.compactions.WithLabelValues(agent, string(d.Strategy)).Inc()
+	case events.StepEnd:
+		observe(m.stepTime, agent, p.StepBegan, now)
+		for _, call := range p.Calls {
+			tool := label(call.Name, call.Known)
+			m.toolCalls.WithLabelValues(agent, tool, string(call.Result.Status)).Inc()
+			observe(m.toolTime, tool, call.Released, call.Ended)
+			observe(m.approvalTime, agent, call.Asked, call.Answered)
+		}
+	case events.RunEnded:
+		m.ended.WithLabelValues(agent, string(d.Status)).Inc()
+		observe(m.runTime, agent, p.First.Time, now)
+	}
+}
+
+// countAttempt counts usage call by call, since a run's own sum has its sub-agents' in it.
+func (m *metrics) countAttempt(agent string, p agents.Progress) {
+	model := m.model(p.Attempt.Model)
+	m.modelCalls.WithLabelValues(agent, model, cmp.Or(p.Attempt.Fault, "ok")).Inc()
+	usage := p.Attempt.Usage
+	if p.Attempt.Fault == "" {
+		observe(m.modelTime, model, p.Attempt.Began, p.Event.Time)
+	} else if usage == (events.Usage{}) {
+		return
+	}
+	// A counter panics on what a faulty provider might report.
+	m.tokens.WithLabelValues(agent, model, "input").Add(float64(max(usage.Input, 0)))
+	m.tokens.WithLabelValues(agent, model, "output").Add(float64(max(usage.Output, 0)))
+	m.tokens.WithLabelValues(agent, model, "cached").Add(float64(max(usage.Cached, 0)))
+	m.dollars.WithLabelValues(agent, model).Add(max(usage.Dollars, 0))
+}
+
+func (m *metrics) model(name string) string {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if len(name) > longestModel || !m.models[name] && len(m.models) >= mostModels {
+		return other
+	}
+	m.models[name] = true
+	return strings.ToValidUTF8(name, "\uFFFD")
+}
+
+func label(name string, known bool) string {
+	if !known {
+		return unknown
+	}
+	return name
+}
+
+// observe skips what never began or ended. The two times may be from different clocks.
+func observe(histogram *prometheus.HistogramVec, label string, from, to time.Time) {
+	if !from.IsZero() && !to.IsZero() {
+		histogram.WithLabelValues(label).Observe(max(to.Sub(from), 0).Seconds())
+	}
+}

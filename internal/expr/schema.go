@@ -1,0 +1,91 @@
+package expr
+
+import (
+	"bytes"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/santhosh-tekuri/jsonschema/v6"
+	"github.com/santhosh-tekuri/jsonschema/v6/kind"
+	"golang.org/x/text/language"
+	"golang.org/x/text/message"
+
+	"github.com/keel-agents/keel/internal/text"
+)
+
+// Schema is a compiled JSON Schema.
+type Schema struct {
+	compiled *jsonschema.Schema
+}
+
+// CompileSchema checks and compiles a schema. It follows no reference out of it.
+func CompileSchema(source json.RawMessage) (*Schema, error) {
+	const url = "keel:///schema.json"
+	if text.TooDeep(source) {
+		return nil, fmt.Errorf("not a valid JSON Schema: it nests more than %d deep", text.MaxDepth)
+	}
+	doc, err := jsonschema.UnmarshalJSON(bytes.NewReader(source))
+	if err != nil {
+		return nil, fmt.Errorf("not JSON: %w", err)
+	}
+	compiler := jsonschema.NewCompiler()
+	compiler.UseLoader(jsonschema.SchemeURLLoader{}) // The default one reads files.
+	if err := compiler.AddResource(url, doc); err != nil {
+		return nil, err
+	}
+	compiled, err := compiler.Compile(url)
+	if invalid, ok := errors.AsType[*jsonschema.SchemaValidationError](err); ok {
+		err = explain(invalid.Err)
+	} else if outside, ok := errors.AsType[*jsonschema.LoadURLError](err); ok {
+		err = fmt.Errorf("it refers to %s; put what it needs under $defs", outside.URL)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("not a valid JSON Schema: %w", err)
+	}
+	return &Schema{compiled: compiled}, nil
+}
+
+// Validate says what is wrong with a JSON text, and where.
+func (s *Schema) Validate(data []byte) error {
+	if text.TooDeep(data) {
+		return fmt.Errorf("it nests more than %d deep", text.MaxDepth)
+	}
+	value, err := jsonschema.UnmarshalJSON(bytes.NewReader(data))
+	if err != nil {
+		return fmt.Errorf("not JSON: %w", err)
+	}
+	return explain(s.compiled.Validate(value))
+}
+
+func explain(err error) error {
+	const most = 10
+	invalid, ok := errors.AsType[*jsonschema.ValidationError](err)
+	if !ok {
+		return err
+	}
+	all := faults(invalid, message.NewPrinter(language.English))
+	slices.Sort(all) // The library walks maps, and the same input must give the same event.
+	all = slices.Compact(all)
+	return errors.New(strings.Join(all[:min(len(all), most)], "; "))
+}
+
+func faults(err *jsonschema.ValidationError, printer *message.Printer) []string {
+	if len(err.Causes) == 0 {
+		if extra, ok := err.ErrorKind.(*kind.AdditionalProperties); ok {
+			slices.Sort(extra.Properties)
+		}
+		fault := text.Excerpt(err.ErrorKind.LocalizedString(printer), 300)
+		if len(err.InstanceLocation) > 0 {
+			fault = "at /" + strings.Join(err.InstanceLocation, "/") + ": " + fault
+		}
+		return []string{fault}
+	}
+	var all []string
+	for _, cause := range err.Causes {
+		all = append(all, faults(cause, printer)...)
+	}
+	return all
+}

@@ -1,0 +1,219 @@
+package skills
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/keel-agents/keel/internal/text"
+	"github.com/keel-agents/keel/internal/walls"
+)
+
+// maxVisited bounds the work of listing a skill that holds a whole repository.
+const maxVisited = 5000
+
+var (
+	errOutside = errors.New("it is outside the skill's folder; give a path relative to that")
+	errPrivate = errors.New("it is private")
+)
+
+// folder is the files of a skill that a model may read.
+type folder struct {
+	// dir is "" if the skill has no folder.
+	dir   string
+	root  walls.Root
+	walls *walls.Walls
+	// barred is the folders, inside this one, of skills that the run may not use.
+	barred []string
+}
+
+type file struct {
+	name string
+	size int64
+}
+
+func (f file) String() string { return fmt.Sprintf("%s (%d bytes)", f.name, f.size) }
+
+func (ix *Index) folderOf(e *entry) (f folder) {
+	if e.folder == "" {
+		return f
+	}
+	root, err := walls.OpenRoot(e.folder)
+	if err != nil {
+		return f // One that has gone has no files.
+	}
+	f = folder{dir: e.folder, root: root, walls: ix.walls().In(e.folder, "")}
+	inside := e.folder + string(filepath.Separator)
+	for _, other := range ix.all {
+		if strings.HasPrefix(other.folder, inside) && ix.entry(other.ID) == nil {
+			f.barred = append(f.barred, other.folder)
+		}
+	}
+	return f
+}
+
+func (f folder) close() {
+	if f.dir != "" {
+		f.root.Close()
+	}
+}
+
+// resolve follows a name's links, to judge the file by where it really is. It is the
+// root that keeps a link which changes meanwhile from leading elsewhere.
+func (f folder) resolve(name string) (string, fs.FileInfo, error) {
+	switch {
+	case !filepath.IsLocal(name):
+		return "", nil, errOutside
+	case isPrivate(name):
+		return "", nil, errPrivate
+	case f.dir == "":
+		return "", nil, fs.ErrNotExist
+	}
+	target, err := filepath.EvalSymlinks(filepath.Join(f.dir, name))
+	if err != nil {
+		return "", nil, err
+	}
+	name, err = filepath.Rel(f.dir, target)
+	switch {
+	case err != nil || !filepath.IsLocal(name):
+		return "", nil, errOutside
+	case isPrivate(name), f.walls.IsSecret(target),
+		slices.ContainsFunc(f.barred, func(barred string) bool { return walls.Within(fold(barred), fold(target)) }):
+		return "", nil, errPrivate
+	}
+	name = filepath.ToSlash(name)
+	info, err := f.root.Lstat(name)
+	return name, info, err
+}
+
+// isPrivate covers what no skill is about, beyond the walls: .git, and files such as .envrc and prod.env.
+func isPrivate(name string) bool {
+	for part := range strings.SplitSeq(strings.ToLower(filepath.ToSlash(name)), "/") {
+		part, _, _ = strings.Cut(part, ":")
+		part = strings.TrimRight(part, ". ")
+		if part == ".git" || part == ".envrc" || walls.IsEnvFile(part) || strings.HasSuffix(part, ".env") {
+			return true
+		}
+	}
+	return false
+}
+
+// read returns a file's text, or a folder's list of files.
+func (f folder) read(name string) (string, error) {
+	content, err := f.content(name)
+	if errors.Is(err, fs.ErrNotExist) {
+		names := []string{skillFile}
+		for _, file := range f.list(".") {
+			names = append(names, file.name)
+		}
+		return "", fmt.Errorf(`the skill has no file %q%s; the path "." lists its files`, text.Line(name, 200), suggest(name, names))
+	}
+	if err != nil {
+		return "", fmt.Errorf("cannot read %q: %w", text.Line(name, 200), withoutPath(err))
+	}
+	return content, nil
+}
+
+func (f folder) content(name string) (string, error) {
+	target, info, err := f.resolve(name)
+	if name == "." || err == nil && info.IsDir() {
+		var lines []string
+		for _, file := range f.list(name) {
+			lines = append(lines, file.String())
+		}
+		return cmp.Or(strings.Join(lines, "\n"), "[It has no files.]"), nil
+	}
+	if err != nil {
+		return "", err
+	}
+	if info.Size() > maxFileBytes {
+		return "", errTooLarge
+	}
+	data, _, err := readStart(rootDisk{f.root}, target, maxFileBytes)
+	if err != nil {
+		return "", err
+	}
+	content, err := text.Decode(data)
+	if err != nil {
+		return "", fmt.Errorf("it %w", err)
+	}
+	return content, nil
+}
+
+// list returns the files under a folder: references, templates and scripts, then the rest.
+func (f folder) list(under string) (files []file) {
+	if f.dir == "" {
+		return nil
+	}
+	visited := 0
+	_ = fs.WalkDir(os.DirFS(f.dir), under, func(name string, child fs.DirEntry, err error) error {
+		if visited++; visited > maxVisited {
+			return fs.SkipAll
+		}
+		if err != nil || name == under || isSkillFile(name) {
+			return nil // What cannot be read is not listed.
+		}
+		_, info, err := f.resolve(name)
+		if child.IsDir() && (err != nil || isIgnored(child.Name())) {
+			return fs.SkipDir
+		}
+		if err == nil && info.Mode().IsRegular() {
+			files = append(files, file{name: name, size: info.Size()})
+		}
+		return nil
+	})
+	precedence := func(f file) int { return slices.Index([]string{"scripts", "templates", "references"}, f.kind()) }
+	slices.SortStableFunc(files, func(a, b file) int { return precedence(b) - precedence(a) })
+	return files
+}
+
+func (f file) kind() string {
+	top, _, _ := strings.Cut(f.name, "/")
+	return top
+}
+
+// remark is what follows a file's name in an overview.
+func (f folder) remark(file file) string {
+	switch file.kind() {
+	case "scripts":
+		return ": a script, which has not been run"
+	case "assets":
+		return ""
+	}
+	target, _, err := f.resolve(file.name)
+	if err != nil {
+		return ""
+	}
+	head, _, err := readStart(rootDisk{f.root}, target, headBytes)
+	if summary := summaryOf(decode(head)); err == nil && summary != "" {
+		return ": " + summary
+	}
+	return ""
+}
+
+// summaryOf returns the description in a file's front matter, or else its first
+// line, and the next if that is a heading.
+func summaryOf(head string) string {
+	const width = 120
+	if strings.ContainsRune(head, 0) {
+		return ""
+	}
+	if front, body, err := split(head); err == nil {
+		m, _ := parseMapping(front) // The body serves if this is not YAML.
+		head = cmp.Or(m.text("description"), body)
+	}
+	var parts []string
+	for line := range strings.Lines(head) {
+		if words := strings.TrimSpace(strings.TrimLeft(line, "#")); words != "" {
+			if parts = append(parts, words); len(parts) == 2 || line[0] != '#' {
+				break
+			}
+		}
+	}
+	return text.Line(strings.Join(parts, " - "), width)
+}

@@ -1,0 +1,105 @@
+package skills
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"sync"
+
+	"github.com/keel-agents/keel/internal/text"
+	"github.com/keel-agents/keel/internal/walls"
+)
+
+// Index is a set of skills that does not change. The slices that it returns, and
+// those in its skills, are shared: do not modify them.
+type Index struct {
+	*catalog
+	// entries is in the order of ids.
+	entries []*entry
+	ids     []string
+	summary func() string
+}
+
+// catalog is what an index shares with those that are narrowed from it.
+type catalog struct {
+	all      []*entry
+	problems []Problem
+	intents  func() *trie
+	walls    func() walls.Rule
+}
+
+func newIndex(entries []*entry, problems []Problem, rule func() walls.Rule) *Index {
+	slices.SortFunc(entries, func(a, b *entry) int { return cmp.Compare(a.ID, b.ID) })
+	sortProblems(problems)
+	c := &catalog{all: entries, problems: problems, walls: rule, intents: sync.OnceValue(func() *trie { return intentsOf(entries) })}
+	return c.index(entries)
+}
+
+func sortProblems(problems []Problem) {
+	slices.SortStableFunc(problems, func(a, b Problem) int { return cmp.Or(cmp.Compare(a.Path, b.Path), cmp.Compare(a.Line, b.Line)) })
+}
+
+func (c *catalog) index(entries []*entry) *Index {
+	ix := &Index{catalog: c, entries: entries, ids: make([]string, len(entries))}
+	for i, e := range entries {
+		ix.ids[i] = e.ID
+	}
+	ix.summary = sync.OnceValue(func() string { return summarize(entries) })
+	return ix
+}
+
+// IDs returns the ids, sorted.
+func (ix *Index) IDs() []string { return ix.ids }
+
+// Problems returns what is wrong on disk, sorted by path. A skill with a problem is
+// still in the index if it had a good version before.
+func (ix *Index) Problems() []Problem { return ix.problems }
+
+// Get returns the skill with an id.
+func (ix *Index) Get(id string) (Skill, bool) {
+	if e := ix.entry(id); e != nil {
+		return e.Skill, true
+	}
+	return Skill{}, false
+}
+
+// Read returns the skill with an id, and its Body with it.
+func (ix *Index) Read(id string) (Skill, error) {
+	e := ix.entry(id)
+	if e == nil {
+		return Skill{}, ix.unknown(id)
+	}
+	s := e.Skill
+	body, err := e.body()
+	s.Body = body
+	return s, err
+}
+
+// Allowing returns the part of the index whose ids allow accepts.
+func (ix *Index) Allowing(allow func(id string) bool) *Index {
+	allowed := slices.DeleteFunc(slices.Clone(ix.entries), func(e *entry) bool { return !allow(e.ID) })
+	if len(allowed) == len(ix.entries) {
+		return ix
+	}
+	return ix.index(allowed)
+}
+
+func (ix *Index) entry(id string) *entry {
+	if i, found := slices.BinarySearch(ix.ids, id); found {
+		return ix.entries[i]
+	}
+	return nil
+}
+
+// unknown says the same of a skill that is not allowed as of one that does not exist.
+func (ix *Index) unknown(id string) error {
+	return fmt.Errorf("no skill %q is available%s", text.Prefix(id, maxIDBytes), suggest(id, ix.ids))
+}
+
+// suggest never lists the choices, of which there may be thousands.
+func suggest(word string, known []string) string {
+	if nearest := text.Nearest(word, known); nearest != "" {
+		return fmt.Sprintf(" (did you mean %q?)", nearest)
+	}
+	return ""
+}

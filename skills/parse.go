@@ -1,0 +1,157 @@
+package skills
+
+import (
+	"cmp"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"unicode"
+
+	"go.yaml.in/yaml/v3"
+
+	"github.com/keel-agents/keel/internal/expr"
+)
+
+const maxIDBytes = 256
+
+// parse reads front matter. Other clients give some of Keel's keys other shapes,
+// and such a key is passed over. The id is set even with an error.
+func parse(front, folderName string) (Skill, mapping, error) {
+	m, err := parseMapping(front)
+	s := Skill{
+		ID:           cmp.Or(m.text("id"), m.text("key"), m.text("name"), folderName),
+		Description:  descriptionOf(m.get("description"), front),
+		Tags:         tagsOf(m.get("tags").value),
+		Category:     m.text("category"),
+		Tools:        namesOf(m.get("tools").value, "(), :/"),
+		Dependencies: namesOf(m.get("dependencies").value, "<>=@^~"),
+		Examples:     examplesOf(m.get("examples").value),
+	}
+	if err != nil {
+		s.ID = cmp.Or(guessID(front), s.ID)
+		return s, m, err
+	}
+	s.Permissions, _ = jsonOf(m.get("permissions").value) // They grant nothing, so none is a mistake.
+	if err := m.checkUnique([]string{"id", "key", "name", "description", "tools", "dependencies", "output_schema", "trigger"}); err != nil {
+		return s, m, err
+	}
+	if s.OutputSchema, err = schemaOf(m.get("output_schema")); err != nil {
+		return s, m, err
+	}
+	trigger := m.get("trigger")
+	if s.Trigger, err = triggerOf(trigger); err != nil {
+		return s, m, err
+	}
+	if key, err := checkSkill(s); err != nil {
+		line := m.get(key).line
+		if inner, ok := strings.CutPrefix(key, "trigger."); ok {
+			line = cmp.Or(mappingOf(trigger.value).get(inner).line, trigger.line)
+		}
+		return s, m, lineError{line, err}
+	}
+	return s, m, nil
+}
+
+// check says what is wrong with a skill, and under which key.
+func checkSkill(s Skill) (key string, err error) {
+	if strings.TrimSpace(s.ID) == "" || len(s.ID) > maxIDBytes || strings.ContainsFunc(s.ID, unicode.IsControl) {
+		return "name", fmt.Errorf("the id must be one line of 1 to %d bytes", maxIDBytes)
+	}
+	if strings.TrimSpace(s.Description) == "" {
+		return "description", errors.New("the description is missing: say what the skill does and when to use it")
+	}
+	if s.OutputSchema != nil {
+		if _, err := expr.CompileSchema(s.OutputSchema); err != nil {
+			return "output_schema", fmt.Errorf("output_schema: %w", err)
+		}
+	}
+	if _, key, err := Compile(s.Trigger); err != nil {
+		return "trigger." + key, fmt.Errorf("trigger.%s: %w", key, err)
+	}
+	return "", nil
+}
+
+// guessID looks for the id in front matter that is not YAML.
+func guessID(front string) string {
+	for _, key := range []string{"\nid:", "\nkey:", "\nname:"} {
+		if _, rest, found := strings.Cut(front, key); found {
+			line, _, _ := strings.Cut(rest, "\n")
+			return strings.Trim(line, " \t\"'")
+		}
+	}
+	return ""
+}
+
+// descriptionOf takes "description: [Beta]" for the text that its author meant.
+func descriptionOf(f field, front string) string {
+	if f.value.Style != yaml.FlowStyle || len(f.value.Content) == 0 {
+		return textOf(f.value)
+	}
+	if lines := strings.Split(front, "\n"); f.line <= len(lines) {
+		if parts := topLevelValue.FindStringSubmatch(lines[f.line-1]); parts != nil && !continues(lines[f.line:]) {
+			return strings.TrimSpace(parts[2])
+		}
+	}
+	return ""
+}
+
+func tagsOf(node *yaml.Node) []string {
+	if tags, _ := textsOf(node); tags != nil {
+		return tags
+	}
+	list := textOf(node)
+	if strings.HasPrefix(list, "[") && strings.HasSuffix(list, "]") {
+		list = list[1 : len(list)-1]
+	}
+	tags := []string{}
+	for tag := range strings.SplitSeq(list, ",") {
+		if tag = strings.Trim(strings.TrimSpace(tag), `"'`); tag != "" {
+			tags = append(tags, tag)
+		}
+	}
+	return tags
+}
+
+// namesOf returns a list of names, or nil if it is another client's: not a list, or
+// with one of the foreign characters, as in "Bash(gh *)" or "pandas>=2".
+func namesOf(node *yaml.Node, foreign string) []string {
+	names, ok := textsOf(node)
+	if !ok || slices.ContainsFunc(names, func(name string) bool { return strings.ContainsAny(name, foreign) }) {
+		return nil
+	}
+	return names
+}
+
+func examplesOf(node *yaml.Node) (examples []Example) {
+	show := func(f field) string {
+		if f.value.Kind == yaml.ScalarNode {
+			return textOf(f.value)
+		}
+		structured, _ := jsonOf(f.value) // What JSON cannot hold is left out.
+		return string(structured)
+	}
+	for _, item := range node.Content {
+		m := mappingOf(item)
+		if e := (Example{Input: show(m.get("input")), Output: show(m.get("output"))}); e != (Example{}) {
+			examples = append(examples, e)
+		}
+	}
+	return examples
+}
+
+// schemaOf takes a mapping, or JSON in a string.
+func schemaOf(f field) (json.RawMessage, error) {
+	if source := textOf(f.value); strings.HasPrefix(source, "{") {
+		return json.RawMessage(source), nil
+	}
+	if f.value.Kind != yaml.MappingNode {
+		return nil, nil
+	}
+	source, err := jsonOf(f.value)
+	if err != nil {
+		return nil, errorAt(f.line, "output_schema: %w", err)
+	}
+	return source, nil
+}

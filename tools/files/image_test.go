@@ -1,0 +1,51 @@
+package files_test
+
+import (
+	"context"
+	"image"
+	"image/png"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/walls"
+	"github.com/keel-agents/keel/tools/files"
+)
+
+func pngOfWidth(t *testing.T, width int) string {
+	var data strings.Builder
+	require.NoError(t, png.Encode(&data, image.NewGray(image.Rect(0, 0, width, 1))))
+	return data.String()
+}
+
+func TestViewImage(t *testing.T) {
+	picture := pngOfWidth(t, 2)
+	d := newDesk(t, tree{"in/a.jpg": picture, "text": "hi", "damaged": picture[:12], "wide": pngOfWidth(t, 8001), "heavy": picture + strings.Repeat("0", 4<<20)})
+	result, err := d.call(t.Context(), "view_image", args{"path": "in/a.jpg"})
+	require.NoError(t, err)
+	assert.Equal(t, []events.Attachment{{Name: "a.jpg", MediaType: "image/png", Data: []byte(picture)}}, result.Attachments)
+	for path, want := range map[string]string{"text": "not a PNG", "damaged": "is damaged", "wide": "8001 by 1", "heavy": "over the limit"} {
+		d.fails("view_image", args{"path": path}, want)
+	}
+}
+
+func TestGenerateImage(t *testing.T) {
+	d := newDesk(t, nil)
+	var paidFor []string
+	d.tools = append(d.tools, files.GenerateImage(func(_ context.Context, model events.ModelSpec, prompt string) (events.Attachment, error) {
+		paidFor = append(paidFor, model.ID+": "+prompt)
+		return events.Attachment{Data: []byte(pngOfWidth(t, 2))}, nil
+	}, func() walls.Rule { return d.rule }))
+
+	d.fails("generate_image", args{"prompt": "a keel", "path": "a.png"}, "image_model")
+	d.agent.ImageModel = &events.ModelSpec{ID: "painter"}
+	for path, want := range map[string]string{"../a.png": "outside", "keel.yaml": "private", ".": "is a folder"} {
+		d.fails("generate_image", args{"prompt": "a keel", "path": path}, want)
+	}
+	assert.Contains(t, d.ok("generate_image", args{"prompt": "a keel", "path": "art/a.png"}), "image/png")
+	assert.Equal(t, []string{"painter: a keel"}, paidFor)
+	assert.Equal(t, tree{"art/a.png": pngOfWidth(t, 2)}, d.tree())
+}

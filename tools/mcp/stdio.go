@@ -1,0 +1,171 @@
+package mcp
+
+import (
+	"bufio"
+	"bytes"
+	"cmp"
+	"errors"
+	"fmt"
+	"io"
+	"maps"
+	"os"
+	"path/filepath"
+	"regexp"
+	"sync"
+	"time"
+
+	"github.com/modelcontextprotocol/go-sdk/jsonrpc"
+	sdk "github.com/modelcontextprotocol/go-sdk/mcp"
+
+	"github.com/keel-agents/keel/tools/internal/proctree"
+)
+
+const (
+	// A server has exitWait to leave once its input closes, and termGrace after SIGTERM.
+	exitWait, termGrace = 500 * time.Millisecond, time.Second
+	maxMessage          = 16 << 20
+	maxLogLine          = 16 << 10
+)
+
+// process carries a connection over a command's standard input and output. The
+// SDK's own transport would end only the command, and not what it started.
+type process struct {
+	tree     *proctree.Tree
+	stdin    *os.File
+	messages *io.PipeReader
+	stderr   *stderr
+}
+
+func (s *server) startProcess() (*process, error) {
+	env := proctree.CleanEnv(s.manager.opts.Env)
+	maps.Copy(env, s.env)
+	dir := s.cwd
+	if !filepath.IsAbs(dir) {
+		dir = filepath.Join(s.manager.opts.Dir, dir)
+	}
+	theirStdin, stdin, err := os.Pipe()
+	if err != nil {
+		return nil, err
+	}
+	defer theirStdin.Close()
+
+	p := &process{stdin: stdin, stderr: &stderr{server: s}}
+	stdout, theirStdout := io.Pipe()
+	p.tree, err = proctree.Start(proctree.Command{
+		Args: s.args, Dir: dir, Env: env, Stdin: theirStdin, Stdout: theirStdout, Stderr: p.stderr, Grace: termGrace,
+	})
+	if err != nil {
+		stdin.Close()
+		return nil, err
+	}
+	go func() {
+		p.tree.Wait()
+		theirStdout.Close()
+	}()
+	var messages *io.PipeWriter
+	p.messages, messages = io.Pipe()
+	go func() {
+		messages.CloseWithError(s.copyMessages(messages, stdout))
+		_, _ = io.Copy(io.Discard, stdout) // A server that is leaving must not block on its output.
+	}()
+	return p, nil
+}
+
+// copyMessages drops banners and log lines, any one of which would end the connection.
+func (s *server) copyMessages(to io.Writer, from io.Reader) error {
+	lines := bufio.NewScanner(from)
+	lines.Buffer(nil, maxMessage)
+	for lines.Scan() {
+		line := bytes.TrimSpace(lines.Bytes())
+		if _, err := jsonrpc.DecodeMessage(line); err != nil {
+			s.logPrinted(string(line))
+		} else if _, err := fmt.Fprintf(to, "%s\n", line); err != nil {
+			return err
+		}
+	}
+	if lines.Err() != nil {
+		return fmt.Errorf("it sent a message of over %d MiB", maxMessage>>20)
+	}
+	return nil
+}
+
+func (s *server) logPrinted(line string) { s.log.Debug("an MCP server printed", "line", s.safe(line)) }
+
+func (p *process) transport() sdk.Transport {
+	return &sdk.IOTransport{Reader: p.messages, Writer: p.stdin}
+}
+
+func (p *process) explain(err error) error {
+	// After any other error the SDK closes the input, so an exit would be its effect.
+	_, brokenPipe := errors.AsType[*os.PathError](err)
+	hungUp := brokenPipe || errors.Is(err, io.EOF) || errors.Is(err, errDisconnected) || errors.Is(err, sdk.ErrConnectionClosed)
+	if hungUp && p.exits() {
+		err = fmt.Errorf("it ended (%s)", p.tree.Wait())
+	}
+	if words := p.stderr.lastWords(); words != "" {
+		return fmt.Errorf("%w; it had printed: %s", err, words)
+	}
+	return err
+}
+
+func (p *process) close(closeSession func()) {
+	p.stdin.Close()
+	p.messages.Close()
+	if !p.exits() {
+		p.tree.Stop()
+		p.tree.Wait()
+	}
+	closeSession()
+}
+
+// exits reports whether the server leaves by itself, given a moment.
+func (p *process) exits() bool {
+	select {
+	case <-p.tree.Done():
+		return true
+	case <-time.After(exitWait):
+		return false
+	}
+}
+
+var mentionsError = regexp.MustCompile(`(?i)error\b|panic|fatal`)
+
+// stderr logs what a server prints, and keeps the line that best explains its end.
+type stderr struct {
+	server *server
+
+	mu      sync.Mutex
+	partial []byte
+	recent  []string
+}
+
+func (e *stderr) Write(p []byte) (int, error) {
+	const remembered = 30
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	for piece := range bytes.Lines(p) {
+		e.partial = append(e.partial, piece[:min(len(piece), maxLogLine-len(e.partial))]...)
+		if !bytes.HasSuffix(piece, []byte("\n")) {
+			break
+		}
+		if line := string(bytes.TrimSpace(e.partial)); line != "" {
+			e.server.logPrinted(line)
+			e.recent = append(e.recent[max(0, len(e.recent)-remembered):], line)
+		}
+		e.partial = e.partial[:0]
+	}
+	return len(p), nil
+}
+
+// lastWords prefers a line that names an error, since a stack trace often follows it.
+func (e *stderr) lastWords() string {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	var last, lastError string
+	for _, line := range append(e.recent, string(bytes.TrimSpace(e.partial))) {
+		if last = cmp.Or(line, last); mentionsError.MatchString(line) {
+			lastError = line
+		}
+	}
+	return cmp.Or(lastError, last)
+}

@@ -1,0 +1,104 @@
+package tools
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"maps"
+	"regexp"
+	"slices"
+	"sync"
+
+	"github.com/keel-agents/keel/internal/expr"
+)
+
+// portableName is what every provider accepts.
+var portableName = regexp.MustCompile(`^[a-zA-Z_][a-zA-Z0-9_-]{0,63}$`)
+
+// Registry holds the tools that a process can run. The zero value is empty, and
+// it is safe for concurrent use.
+type Registry struct {
+	mu    sync.RWMutex
+	tools map[string]Tool
+	// changed is closed by the next change.
+	changed chan struct{}
+}
+
+// Add checks a tool and registers it, in place of any other of its name.
+func (r *Registry) Add(tool Tool) error {
+	spec := tool.Spec()
+	if !portableName.MatchString(spec.Name) {
+		return fmt.Errorf("the tool name %q must have 1 to 64 letters, digits, _ or -, and begin with a letter or _", spec.Name)
+	}
+	if err := checkParameters(spec.Parameters); err != nil {
+		return fmt.Errorf("the parameters of the tool %s: %w", spec.Name, err)
+	}
+	for argument, source := range spec.Bind {
+		if _, err := expr.Compile(source, "state", "session"); err != nil {
+			return fmt.Errorf("bind %s of the tool %s: %w", argument, spec.Name, err)
+		}
+	}
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	defer r.announce()
+	if r.tools == nil {
+		r.tools = map[string]Tool{}
+	}
+	r.tools[spec.Name] = tool
+	return nil
+}
+
+func checkParameters(parameters json.RawMessage) error {
+	if _, err := expr.CompileSchema(parameters); err != nil {
+		return err
+	}
+	var root struct{ Type string }
+	if json.Unmarshal(parameters, &root) != nil || root.Type != "object" {
+		return errors.New("the schema must have type: object at its root, since arguments are named")
+	}
+	return nil
+}
+
+// Remove takes a tool away. It does nothing if there is none of that name.
+func (r *Registry) Remove(name string) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	defer r.announce()
+	delete(r.tools, name)
+}
+
+// Changed returns a channel that is closed when a tool is next added or removed.
+func (r *Registry) Changed() <-chan struct{} {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.changed == nil {
+		r.changed = make(chan struct{})
+	}
+	return r.changed
+}
+
+func (r *Registry) announce() {
+	if r.changed != nil {
+		close(r.changed)
+		r.changed = nil
+	}
+}
+
+// Get returns the tool with a name.
+func (r *Registry) Get(name string) (Tool, bool) {
+	r.mu.RLock()
+	defer r.mu.RUnlock()
+	tool, ok := r.tools[name]
+	return tool, ok
+}
+
+// All returns the tools, sorted by name.
+func (r *Registry) All() []Tool {
+	r.mu.RLock()
+	defer r.mu.RUnlock()
+	all := make([]Tool, 0, len(r.tools))
+	for _, name := range slices.Sorted(maps.Keys(r.tools)) {
+		all = append(all, r.tools[name])
+	}
+	return all
+}
