@@ -1,7 +1,12 @@
 package config
 
 import (
+	"cmp"
+	"errors"
 	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
 	"regexp"
 	"strings"
 )
@@ -53,5 +58,87 @@ func (e Env) standIn(key, value string) string {
 		default:
 			return "0" // It suits a port as well as a key.
 		}
+	})
+}
+
+// EnvFile returns the .env file that goes with a config, which may be "".
+func EnvFile(config string) string { return filepath.Join(filepath.Dir(config), ".env") }
+
+// LoadEnv returns the variables of a .env file, if there is one, and over them
+// the process's own. It leaves the process's environment as it is.
+func LoadEnv(path string) (Env, error) {
+	env := Env{}
+	for _, pair := range os.Environ() {
+		name, value, _ := strings.Cut(pair, "=")
+		env[name] = value
+	}
+	// A folder named .env is a Python environment.
+	if info, err := os.Stat(path); errors.Is(err, fs.ErrNotExist) || err == nil && info.IsDir() {
+		return env, nil
+	}
+	source, err := readText(path)
+	if err != nil {
+		return nil, err
+	}
+	vars, badLine := parseEnv(source, env)
+	if badLine > 0 {
+		return nil, fmt.Errorf("%s:%d: expected NAME=value, with any quote closed", path, badLine) // The line may hold a key.
+	}
+	for name, value := range vars {
+		env[name] = cmp.Or(env[name], value)
+	}
+	return env, nil
+}
+
+var (
+	// envEntry is a blank line, a comment, or a name and its value. A value in quotes may span lines.
+	envEntry = regexp.MustCompile(strings.ReplaceAll(
+		`^~*(?:#.*|(?:export~+)?([\pL\pN_.-]+)~*[=:](?:~*("(?:[^"\\]|\\[\s\S])*"|'[^']*')~*(?:#.*)?|(.*)))?(?:\n|$)`,
+		"~", `[\t\p{Zs}]`))
+	envComment = regexp.MustCompile(`[\t\p{Zs}]#.*`)
+	// envSpecial is an escape, ${NAME}, ${NAME:-default} or $NAME.
+	envSpecial = regexp.MustCompile(`\\[nr"\\$]|\$\{([A-Za-z_]\w*)(?::-([^}]*))?\}|\$([A-Za-z_]\w*)`)
+	envEscapes = strings.NewReplacer(`\n`, "\n", `\r`, "\r", `\"`, `"`, `\\`, `\`, `\$`, "$")
+)
+
+// parseEnv returns a file's variables, or the first line that is none. It is not
+// godotenv, which takes the comment after an empty value for the value, drops
+// a $WORD from a password, and does not see the process's variables.
+func parseEnv(source string, process Env) (vars Env, badLine int) {
+	vars = Env{}
+	lookup := func(name string) string { return cmp.Or(process[name], vars[name]) }
+	for line := 1; source != ""; {
+		entry := envEntry.FindStringSubmatch(source)
+		if entry == nil {
+			return nil, line
+		}
+		name, quoted, plain := entry[1], entry[2], strings.TrimSpace(envComment.ReplaceAllString(entry[3], ""))
+		switch {
+		case strings.IndexAny(plain, `"'`) == 0:
+			return nil, line
+		case strings.HasPrefix(quoted, "'"):
+			vars[name] = quoted[1 : len(quoted)-1]
+		case quoted != "":
+			vars[name] = expandEnvValue(quoted[1:len(quoted)-1], true, lookup)
+		case name != "":
+			vars[name] = expandEnvValue(plain, false, lookup)
+		}
+		source, line = source[len(entry[0]):], line+strings.Count(entry[0], "\n")
+	}
+	return vars, 0
+}
+
+func expandEnvValue(value string, quoted bool, lookup func(string) string) string {
+	return envSpecial.ReplaceAllStringFunc(value, func(match string) string {
+		parts := envSpecial.FindStringSubmatch(match)
+		switch braced, fallback, bare := parts[1], parts[2], parts[3]; {
+		case braced != "":
+			return cmp.Or(lookup(braced), fallback)
+		case bare != "":
+			return cmp.Or(lookup(bare), match) // It may be part of a password.
+		case quoted || match == `\$`:
+			return envEscapes.Replace(match)
+		}
+		return match
 	})
 }
