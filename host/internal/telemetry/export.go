@@ -26,7 +26,8 @@ func otlpSetting(name string) string {
 
 // providerFromEnv returns nil unless the variables ask for traces. The SDK reads the rest of them.
 func providerFromEnv(ctx context.Context, log *slog.Logger) (*sdktrace.TracerProvider, error) {
-	switch kind := strings.ToLower(strings.TrimSpace(os.Getenv("OTEL_TRACES_EXPORTER"))); {
+	kind := strings.ToLower(strings.TrimSpace(os.Getenv("OTEL_TRACES_EXPORTER")))
+	switch {
 	case strings.EqualFold(os.Getenv("OTEL_SDK_DISABLED"), "true"), kind == "none", kind == "" && otlpSetting("ENDPOINT") == "":
 		return nil, nil
 	case kind != "" && kind != "otlp":
@@ -72,7 +73,8 @@ type loggingExporter struct {
 
 func (e *loggingExporter) ExportSpans(ctx context.Context, batch []sdktrace.ReadOnlySpan) error {
 	err := e.SpanExporter.ExportSpans(ctx, batch)
-	switch wasFailing := e.failing.Swap(err != nil); {
+	wasFailing := e.failing.Swap(err != nil)
+	switch {
 	case err != nil && !wasFailing:
 		e.log.Warn("spans are being lost", "error", err)
 	case err == nil && wasFailing:

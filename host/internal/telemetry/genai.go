@@ -15,12 +15,12 @@ import (
 
 // These spans follow OpenTelemetry's conventions for generative AI.
 
-// mostBytes bounds a piece of text, so that no batch outgrows what a collector takes.
-const mostBytes = 16 << 10
+// maxTextBytes bounds a piece of text, so that no batch outgrows what a collector takes.
+const maxTextBytes = 16 << 10
 
-// words is an attribute of any text. One byte that is not UTF-8 would fail its whole batch.
-func words(key, value string) attribute.KeyValue {
-	return attribute.String(key, text.Cut(strings.ToValidUTF8(value, "\uFFFD"), mostBytes))
+// textAttr is an attribute of any text. One byte that is not UTF-8 would fail its whole batch.
+func textAttr(key, value string) attribute.KeyValue {
+	return attribute.String(key, text.Cut(strings.ToValidUTF8(value, "\uFFFD"), maxTextBytes))
 }
 
 func operation(name string) attribute.KeyValue {
@@ -28,78 +28,78 @@ func operation(name string) attribute.KeyValue {
 }
 
 func (s *spans) agent(p agents.Progress, ended events.RunEnded) span {
-	made := span{
+	out := span{
 		id: runID(p.Event.Run), name: "invoke_agent " + label(p.Event.Agent, p.Known), kind: trace.SpanKindInternal, from: p.First.Time, to: p.Event.Time,
 		// Tokens are left to the model calls, or a backend that sums them would count each twice.
-		facts: []attribute.KeyValue{operation("invoke_agent"), words("keel.run.status", string(ended.Status)), attribute.Float64("keel.run.dollars", ended.Usage.Dollars)},
+		attrs: []attribute.KeyValue{operation("invoke_agent"), textAttr("keel.run.status", string(ended.Status)), attribute.Float64("keel.run.dollars", ended.Usage.Dollars)},
 	}
 	switch {
 	case ended.Error != nil:
-		made.fault, made.message = string(ended.Error.Source), ended.Error.Message
+		out.fault, out.message = string(ended.Error.Source), ended.Error.Message
 	case ended.Status != events.StatusCompleted && ended.Status != events.StatusCancelled:
-		made.fault = string(ended.Status)
+		out.fault = string(ended.Status)
 	}
 	if started, _ := p.First.Data.(events.RunStarted); s.content {
-		made.content = append(made.content,
+		out.content = append(out.content,
 			message{Role: "user", Parts: parts("text", started.Input)}.as("gen_ai.input.messages"),
 			message{Role: "assistant", Parts: parts("text", ended.Output), Finish: string(ended.Status)}.as("gen_ai.output.messages"))
 	}
-	return made
+	return out
 }
 
 func (s *spans) chat(p agents.Progress) span {
 	provider, model, _ := strings.Cut(strings.ToValidUTF8(p.Attempt.Model, "\uFFFD"), "/")
-	made := span{
-		id: workID(p.Event.Run, p.Attempt.Work), name: "chat " + text.Prefix(model, longestModel), kind: trace.SpanKindClient, from: p.Attempt.Began, to: p.Event.Time,
+	out := span{
+		id: workID(p.Event.Run, p.Attempt.Work), name: "chat " + text.Prefix(model, maxModelName), kind: trace.SpanKindClient, from: p.Attempt.Began, to: p.Event.Time,
 		fault: p.Attempt.Fault, message: p.Attempt.Message,
-		facts: []attribute.KeyValue{
-			operation("chat"), words("gen_ai.provider.name", provider), words("gen_ai.request.model", model), attribute.Int("keel.step", p.Event.Step),
+		attrs: []attribute.KeyValue{
+			operation("chat"), textAttr("gen_ai.provider.name", provider), textAttr("gen_ai.request.model", model), attribute.Int("keel.step", p.Event.Step),
 		},
 	}
-	if made.fault != "" {
-		return made
+	if out.fault != "" {
+		return out
 	}
 	usage := p.Attempt.Usage
 	if usage.Estimated {
-		made.facts = append(made.facts, attribute.Bool("keel.usage.estimated", true))
+		out.attrs = append(out.attrs, attribute.Bool("keel.usage.estimated", true))
 	}
-	made.facts = append(made.facts,
+	out.attrs = append(out.attrs,
 		attribute.Int("gen_ai.usage.input_tokens", usage.Input), attribute.Int("gen_ai.usage.output_tokens", usage.Output),
 		attribute.Int("gen_ai.usage.cache_read.input_tokens", usage.Cached), attribute.Int("gen_ai.usage.cache_creation.input_tokens", usage.CacheWrite))
 	response, isStep := p.Event.Data.(events.LLMResponse)
 	if !isStep {
-		made.facts = append(made.facts, attribute.Bool("keel.compaction", true))
-		return made
+		out.attrs = append(out.attrs, attribute.Bool("keel.compaction", true))
+		return out
 	}
-	made.facts = append(made.facts, attribute.StringSlice("gen_ai.response.finish_reasons", []string{string(response.Finish)}))
+	out.attrs = append(out.attrs, attribute.StringSlice("gen_ai.response.finish_reasons", []string{string(response.Finish)}))
 	if s.content {
 		answer := message{Role: "assistant", Parts: append(parts("reasoning", response.Reasoning), parts("text", response.Text)...), Finish: string(response.Finish)}
 		for _, call := range response.ToolCalls {
 			answer.Parts = append(answer.Parts, part{Type: "tool_call", ID: call.CallID, Name: call.Name})
 		}
-		made.content = append(made.content, answer.as("gen_ai.output.messages"))
+		out.content = append(out.content, answer.as("gen_ai.output.messages"))
 	}
-	return made
+	return out
 }
 
 func (s *spans) tool(p agents.Progress, call agents.SettledCall) span {
 	name := label(call.Name, call.Known)
-	made := span{
+	out := span{
 		id: workID(p.Event.Run, agents.Work{Call: call.CallID}), name: "execute_tool " + name, kind: trace.SpanKindInternal,
 		from: cmp.Or(call.Released, call.Ended), to: call.Ended,
-		facts: []attribute.KeyValue{
-			operation("execute_tool"), words("gen_ai.tool.name", name), words("gen_ai.tool.call.id", call.CallID),
-			words("gen_ai.tool.type", "function"), attribute.Int("keel.step", p.Event.Step),
+		attrs: []attribute.KeyValue{
+			operation("execute_tool"), textAttr("gen_ai.tool.name", name), textAttr("gen_ai.tool.call.id", call.CallID),
+			textAttr("gen_ai.tool.type", "function"), attribute.Int("keel.step", p.Event.Step),
 		},
 	}
 	if call.Result.Status != events.ToolOK {
-		made.fault, made.message = string(call.Result.Status), text.Cut(call.Result.Output, mostBytes)
+		out.fault, out.message = string(call.Result.Status), text.Cut(call.Result.Output, maxTextBytes)
 	}
 	if s.content {
-		made.content = append(made.content,
-			words("gen_ai.tool.call.arguments", cmp.Or(call.RawArguments, string(call.Arguments))), words("gen_ai.tool.call.result", call.Result.Output))
+		out.content = append(out.content,
+			textAttr("gen_ai.tool.call.arguments", cmp.Or(call.RawArguments, string(call.Arguments))), textAttr("gen_ai.tool.call.result", call.Result.Output))
 	}
-	return made
+	return out
 }
 
 // approval is the wait for a person, for which the conventions have no span.
@@ -107,7 +107,7 @@ func approval(p agents.Progress, call agents.SettledCall) span {
 	return span{
 		id: approvalID(p.Event.Run, call.CallID), name: "await_approval " + call.Name, kind: trace.SpanKindInternal,
 		from: call.Asked, to: cmp.Or(call.Answered, call.Ended),
-		facts: []attribute.KeyValue{words("gen_ai.tool.call.id", call.CallID), attribute.Bool("keel.approved", call.Approval != nil && call.Approval.Approved)},
+		attrs: []attribute.KeyValue{textAttr("gen_ai.tool.call.id", call.CallID), attribute.Bool("keel.approved", call.Approval != nil && call.Approval.Approved)},
 	}
 }
 
@@ -128,7 +128,7 @@ func parts(kind, content string) []part {
 	if content == "" {
 		return []part{}
 	}
-	return []part{{Type: kind, Content: text.Cut(content, mostBytes)}}
+	return []part{{Type: kind, Content: text.Cut(content, maxTextBytes)}}
 }
 
 func (m message) as(key string) attribute.KeyValue {

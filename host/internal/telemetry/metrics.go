@@ -2,6 +2,8 @@ package telemetry
 
 import (
 	"cmp"
+	"context"
+	"errors"
 	"strings"
 	"sync"
 	"time"
@@ -18,9 +20,9 @@ const (
 	// No agent, tool or model can have these names.
 	unknown = "(unknown)"
 	other   = "(other)"
-	// These bound that label, since a fork may name any model.
-	mostModels   = 100
-	longestModel = 256
+	// These bound the model label, since a fork may name any model.
+	maxModels    = 100
+	maxModelName = 256
 )
 
 type metrics struct {
@@ -109,7 +111,7 @@ func (m *metrics) countAttempt(agent string, p agents.Progress) {
 func (m *metrics) model(name string) string {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	if len(name) > longestModel || !m.models[name] && len(m.models) >= mostModels {
+	if len(name) > maxModelName || !m.models[name] && len(m.models) >= maxModels {
 		return other
 	}
 	m.models[name] = true
@@ -128,4 +130,74 @@ func observe(histogram *prometheus.HistogramVec, label string, from, to time.Tim
 	if !from.IsZero() && !to.IsZero() {
 		histogram.WithLabelValues(label).Observe(max(to.Sub(from), 0).Seconds())
 	}
+}
+
+// scrapeTimeout ends a scrape before Prometheus does, when NATS is unreachable.
+const scrapeTimeout = 3 * time.Second
+
+// storeCollector reads its gauges from NATS at each scrape, so every process reports the same values.
+type storeCollector struct {
+	opts                                           Options
+	up, prompts, handoffs, toolCalls, lag, running *prometheus.Desc
+}
+
+func newStoreCollector(opts Options) *storeCollector {
+	desc := func(name, help string, labels ...string) *prometheus.Desc {
+		return prometheus.NewDesc(name, help, labels, nil)
+	}
+	return &storeCollector{
+		opts:      opts,
+		up:        desc("keel_store_up", "Whether this scrape could read the backlog and the triggers from NATS."),
+		prompts:   desc("keel_backlog_prompts", "Prompts whose runs are queued or under way, over all processes.", "agent"),
+		handoffs:  desc("keel_backlog_handoffs", "Events that wait for the agent loop or are in it, over all processes."),
+		toolCalls: desc("keel_backlog_tool_calls", "Tool calls that wait for a process or are running, over all processes.", "tool"),
+		lag:       desc("keel_trigger_lag", "Events that a trigger has yet to look at.", "trigger"),
+		running:   desc("keel_trigger_running", "Whether some process runs a trigger, and it is neither paused nor stuck.", "trigger"),
+	}
+}
+
+func (s *storeCollector) Describe(out chan<- *prometheus.Desc) {
+	for _, desc := range []*prometheus.Desc{s.up, s.prompts, s.handoffs, s.toolCalls, s.lag, s.running} {
+		out <- desc
+	}
+}
+
+// Collect leaves out what it cannot read, which a zero would hide.
+func (s *storeCollector) Collect(out chan<- prometheus.Metric) {
+	ctx, cancel := context.WithTimeout(context.Background(), scrapeTimeout)
+	defer cancel()
+	gauge := func(desc *prometheus.Desc, value uint64, labels ...string) {
+		for i := range labels {
+			labels[i] = strings.ToValidUTF8(labels[i], "\uFFFD")
+		}
+		out <- prometheus.MustNewConstMetric(desc, prometheus.GaugeValue, float64(value), labels...)
+	}
+
+	backlog, backlogErr := s.opts.Bus.Queues.Backlog(ctx)
+	if backlogErr == nil {
+		gauge(s.handoffs, backlog.Handoffs)
+		for agent, count := range backlog.Prompts {
+			gauge(s.prompts, count, label(agent, agent != ""))
+		}
+		for tool, count := range backlog.ToolCalls {
+			gauge(s.toolCalls, count, tool)
+		}
+	}
+	triggers, triggerErr := s.opts.Client.Triggers(ctx)
+	for _, trigger := range triggers {
+		gauge(s.lag, trigger.Lag, trigger.ID)
+		gauge(s.running, oneIf(trigger.Running && !trigger.Paused && trigger.Problem == ""), trigger.ID)
+	}
+	err := errors.Join(backlogErr, triggerErr)
+	gauge(s.up, oneIf(err == nil))
+	if err != nil {
+		s.opts.Logger.Debug("a scrape could not read from NATS", "error", err)
+	}
+}
+
+func oneIf(condition bool) uint64 {
+	if condition {
+		return 1
+	}
+	return 0
 }

@@ -11,8 +11,8 @@ import (
 
 func TestAForkCannotGrowTheModelLabelWithoutBound(t *testing.T) {
 	m := newMetrics(prometheus.NewRegistry())
-	assert.Equal(t, other, m.model("main/"+strings.Repeat("x", longestModel)))
-	for i := range mostModels {
+	assert.Equal(t, other, m.model("main/"+strings.Repeat("x", maxModelName)))
+	for i := range maxModels {
 		name := fmt.Sprint("main/", i)
 		assert.Equal(t, name, m.model(name))
 	}

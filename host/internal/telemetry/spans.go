@@ -3,6 +3,9 @@ package telemetry
 import (
 	"cmp"
 	"context"
+	"crypto/rand"
+	"crypto/sha256"
+	"fmt"
 	"log/slog"
 	"os"
 	"strings"
@@ -11,6 +14,8 @@ import (
 
 	"go.opentelemetry.io/otel/attribute"
 	"go.opentelemetry.io/otel/codes"
+	"go.opentelemetry.io/otel/propagation"
+	sdktrace "go.opentelemetry.io/otel/sdk/trace"
 	"go.opentelemetry.io/otel/trace"
 
 	"github.com/keel-agents/keel"
@@ -37,17 +42,17 @@ func newSpans(provider trace.TracerProvider, log *slog.Logger) *spans {
 	}
 }
 
-// place is where a run is in its trace.
-type place struct {
-	// above is the span that the run is under. It is not valid for the root of a trace.
-	above trace.SpanContext
-	own   trace.SpanContext
+// runContext is where a run is in its trace.
+type runContext struct {
+	// parent is the span that the run is under. It is not valid for the root of a trace.
+	parent trace.SpanContext
+	own    trace.SpanContext
 }
 
 // of returns a span of the run's trace.
-func (p place) of(id trace.SpanID) trace.SpanContext { return p.own.WithSpanID(id) }
+func (p runContext) of(id trace.SpanID) trace.SpanContext { return p.own.WithSpanID(id) }
 
-func (s *spans) place(first events.Event) place {
+func (s *spans) runContext(first events.Event) runContext {
 	started, _ := first.Data.(events.RunStarted)
 	root := first.Run
 	if started.Parent != nil {
@@ -57,15 +62,15 @@ func (s *spans) place(first events.Event) place {
 	// the whole trace. This span is never ended, and so never sent.
 	publisher, ids := withTraceParent(first.TraceParent), wantedIDs{traceID(root), runID(root)}
 	_, probe := s.tracer.Start(ids.in(publisher), "invoke_agent")
-	p := place{above: trace.SpanContextFromContext(publisher), own: probe.SpanContext().WithSpanID(runID(first.Run))}
+	p := runContext{parent: trace.SpanContextFromContext(publisher), own: probe.SpanContext().WithSpanID(runID(first.Run))}
 	if probe.IsRecording() && probe.SpanContext().SpanID() != ids.span {
 		s.warnOfIDs()
 	}
-	if !p.above.IsValid() {
+	if !p.parent.IsValid() {
 		p.own = p.own.WithTraceID(ids.trace)
 	}
 	if started.Parent != nil {
-		p.above = p.of(workID(first.ParentRun, agents.Work{Call: started.Parent.CallID}))
+		p.parent = p.of(workID(first.ParentRun, agents.Work{Call: started.Parent.CallID}))
 	}
 	return p
 }
@@ -76,7 +81,7 @@ type span struct {
 	name     string
 	kind     trace.SpanKind
 	from, to time.Time
-	facts    []attribute.KeyValue
+	attrs    []attribute.KeyValue
 	content  []attribute.KeyValue
 	// fault is empty unless it failed. The message may quote content.
 	fault, message string
@@ -87,7 +92,7 @@ func (s *spans) emit(p agents.Progress) {
 	if !isEnd && p.Attempt == nil && len(p.Calls) == 0 {
 		return
 	}
-	run := s.place(p.First)
+	run := s.runContext(p.First)
 	if !run.own.IsSampled() {
 		return
 	}
@@ -101,27 +106,84 @@ func (s *spans) emit(p agents.Progress) {
 		s.send(p, run.own, s.tool(p, call))
 	}
 	if isEnd {
-		s.send(p, run.above.WithTraceID(run.own.TraceID()), s.agent(p, ended))
+		s.send(p, run.parent.WithTraceID(run.own.TraceID()), s.agent(p, ended))
 	}
 }
 
-func (s *spans) send(p agents.Progress, parent trace.SpanContext, made span) {
-	ctx := wantedIDs{parent.TraceID(), made.id}.in(context.Background())
+func (s *spans) send(p agents.Progress, parent trace.SpanContext, out span) {
+	ctx := wantedIDs{parent.TraceID(), out.id}.in(context.Background())
 	if parent.IsValid() {
 		ctx = trace.ContextWithSpanContext(ctx, parent)
 	}
-	_, sent := s.tracer.Start(ctx, made.name, trace.WithSpanKind(made.kind), trace.WithTimestamp(made.from),
-		trace.WithAttributes(made.facts...), trace.WithAttributes(made.content...), trace.WithAttributes(
-			words("gen_ai.agent.name", p.Event.Agent), words("gen_ai.conversation.id", p.Event.Session), words("keel.run.id", p.Event.Run)))
-	if made.fault != "" {
+	_, sent := s.tracer.Start(ctx, out.name, trace.WithSpanKind(out.kind), trace.WithTimestamp(out.from),
+		trace.WithAttributes(out.attrs...), trace.WithAttributes(out.content...), trace.WithAttributes(
+			textAttr("gen_ai.agent.name", p.Event.Agent), textAttr("gen_ai.conversation.id", p.Event.Session), textAttr("keel.run.id", p.Event.Run)))
+	if out.fault != "" {
 		if !s.content {
-			made.message = ""
+			out.message = ""
 		}
-		sent.SetAttributes(attribute.String("error.type", made.fault))
-		sent.SetStatus(codes.Error, strings.ToValidUTF8(made.message, "\uFFFD"))
+		sent.SetAttributes(attribute.String("error.type", out.fault))
+		sent.SetStatus(codes.Error, strings.ToValidUTF8(out.message, "\uFFFD"))
 	}
-	if made.to.Before(made.from) { // The two may be from different clocks.
-		made.to = made.from
+	if out.to.Before(out.from) { // The two may be from different clocks.
+		out.to = out.from
 	}
-	sent.End(trace.WithTimestamp(made.to))
+	sent.End(trace.WithTimestamp(out.to))
+}
+
+// A span is made whole when it ends, perhaps by another process than the one that
+// made its children. So its id is a hash of what the log calls it.
+
+func digest(kind, run, name string) []byte {
+	sum := sha256.Sum256(fmt.Appendf(nil, "%s\x00%s\x00%s", kind, run, name))
+	return sum[:]
+}
+
+func traceID(root string) trace.TraceID { return trace.TraceID(digest("trace", root, "")) }
+
+func runID(run string) trace.SpanID { return trace.SpanID(digest("run", run, "")) }
+
+func approvalID(run, call string) trace.SpanID { return trace.SpanID(digest("approval", run, call)) }
+
+func workID(run string, work agents.Work) trace.SpanID {
+	return trace.SpanID(digest("work", run, fmt.Sprint(work.Attempt, " ", work.Call)))
+}
+
+// wantedIDs is how a span's ids reach the generator.
+type wantedIDs struct {
+	trace trace.TraceID
+	span  trace.SpanID
+}
+
+func (ids wantedIDs) in(ctx context.Context) context.Context {
+	return context.WithValue(ctx, wantedIDs{}, ids)
+}
+
+// IDs returns the generator that gives Keel's spans their ids, and all others random ones.
+func IDs() sdktrace.IDGenerator { return generator{} }
+
+type generator struct{}
+
+func (generator) NewIDs(ctx context.Context) (trace.TraceID, trace.SpanID) {
+	ids, wanted := ctx.Value(wantedIDs{}).(wantedIDs)
+	if !wanted {
+		_, _ = rand.Read(ids.trace[:]) // It never fails.
+		_, _ = rand.Read(ids.span[:])
+	}
+	return ids.trace, ids.span
+}
+
+func (g generator) NewSpanID(ctx context.Context, _ trace.TraceID) trace.SpanID {
+	_, id := g.NewIDs(ctx)
+	return id
+}
+
+func withTraceParent(header string) context.Context {
+	return propagation.TraceContext{}.Extract(context.Background(), propagation.MapCarrier{"traceparent": header})
+}
+
+func traceParentIn(ctx context.Context) string {
+	headers := propagation.MapCarrier{}
+	propagation.TraceContext{}.Inject(ctx, headers)
+	return headers["traceparent"]
 }

@@ -1,6 +1,8 @@
 // Package telemetry turns the events that a worker stores into Prometheus metrics
 // and OpenTelemetry spans. Only one worker stores each, so nothing is counted twice,
 // and nothing is held between events, so a run may move or its worker die.
+//
+// Begin at [Telemetry.Stored], which the worker calls for each event.
 package telemetry
 
 import (
@@ -21,8 +23,8 @@ import (
 	"github.com/keel-agents/keel/events"
 )
 
-// flushLimit is how long Close waits for a collector.
-const flushLimit = 3 * time.Second
+// flushTimeout is how long Close waits for a collector.
+const flushTimeout = 3 * time.Second
 
 // Options configures a [Telemetry].
 type Options struct {
@@ -49,15 +51,16 @@ type Telemetry struct {
 func New(ctx context.Context, opts Options) *Telemetry {
 	t := &Telemetry{log: opts.Logger, registry: prometheus.NewRegistry()}
 	t.metrics = newMetrics(t.registry)
-	t.registry.MustRegister(newStanding(opts), collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
+	t.registry.MustRegister(newStoreCollector(opts), collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
 
 	provider := opts.TracerProvider
 	if provider == nil {
-		var err error
-		if t.own, err = providerFromEnv(ctx, opts.Logger); err != nil {
+		own, err := providerFromEnv(ctx, opts.Logger)
+		if err != nil {
 			opts.Logger.Warn("traces are off", "why", err)
-		} else if t.own != nil {
-			provider = t.own
+		}
+		if own != nil {
+			t.own, provider = own, own
 		}
 	}
 	if provider != nil {
@@ -85,14 +88,14 @@ func (t *Telemetry) Enter(ctx context.Context, first events.Event, work agents.W
 	if t.spans == nil {
 		return ctx, first.TraceParent
 	}
-	ctx = trace.ContextWithSpanContext(ctx, t.spans.place(first).of(workID(first.Run, work)))
+	ctx = trace.ContextWithSpanContext(ctx, t.spans.runContext(first).of(workID(first.Run, work)))
 	return ctx, traceParentIn(ctx)
 }
 
 // Close sends the spans that are left. A provider from the options stays open.
 func (t *Telemetry) Close() {
 	if t.own != nil {
-		ctx, cancel := context.WithTimeout(context.Background(), flushLimit)
+		ctx, cancel := context.WithTimeout(context.Background(), flushTimeout)
 		defer cancel()
 		if err := t.own.Shutdown(ctx); err != nil {
 			t.log.Warn("the last spans may be lost", "error", err)
