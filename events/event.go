@@ -86,3 +86,8 @@ func parseSequence(text string) (Sequence, error) {
 	}
 	return s, nil
 }
+
+// BeginsCall reports whether a model call, and so chunks, may follow the event.
+func (e Event) BeginsCall() bool {
+	return e.Type() == TypeStepStart || e.Type() == TypeLLMRetry || e.Type() == TypeContextCompacted
+}
