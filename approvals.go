@@ -2,7 +2,12 @@ package keel
 
 import (
 	"context"
+	"errors"
 	"fmt"
+	"iter"
+	"slices"
+	"strconv"
+	"strings"
 	"time"
 
 	"github.com/keel-agents/keel/bus"
@@ -89,4 +94,117 @@ func (open openCalls) parked() bool {
 		}
 	}
 	return len(open) > 0
+}
+
+// ErrBadCursor means that [ApprovalFilter.After] is not the Cursor of an [Approval].
+var ErrBadCursor = errors.New("the cursor is not one of this list's")
+
+// ApprovalFilter narrows [Client.Approvals]. The zero value matches every call.
+type ApprovalFilter struct {
+	Agent string
+	// Run keeps the calls of one run and of its sub-agents.
+	Run string
+	// After is the Cursor of the last call that was seen, which need not wait any more.
+	After string
+}
+
+// Approvals yields the calls that wait for a person, sub-agents' too, those of the
+// oldest prompt first. It reads as the loop goes on, so stopping early is cheap.
+func (c *Client) Approvals(ctx context.Context, f ApprovalFilter) iter.Seq2[Approval, error] {
+	return func(yield func(Approval, error) bool) {
+		for q, err := range c.mayWait(ctx, f) {
+			var waiting []Approval
+			if err == nil {
+				waiting, err = c.waitingUnder(ctx, q)
+			}
+			if err != nil {
+				yield(Approval{}, err)
+				return
+			}
+			for _, a := range waiting {
+				if a.Cursor > f.After && (f.Agent == "" || a.Agent == f.Agent) && !yield(a, nil) {
+					return
+				}
+			}
+		}
+	}
+}
+
+// longInbox is the number of prompts from which a search of the whole log for its newest request pays.
+const longInbox = 256
+
+// mayWait yields the prompts whose runs may have a call waiting. A run that has
+// not ended still has its prompt in the inbox, or descends from one that has.
+func (c *Client) mayWait(ctx context.Context, f ApprovalFilter) iter.Seq2[bus.Queued, error] {
+	return func(yield func(bus.Queued, error) bool) {
+		if f.Run != "" {
+			yield(bus.Queued{Ref: events.Ref{Run: f.Run}}, nil)
+			return
+		}
+		place, _, _ := strings.Cut(f.After, ".")
+		from, err := strconv.ParseUint(place, 16, 63)
+		if f.After != "" && err != nil {
+			yield(bus.Queued{}, ErrBadCursor)
+			return
+		}
+		seen, until := map[string]bool{}, time.Time{}
+		for q, err := range c.bus.Inbox.ListFrom(ctx, "", from) {
+			if err == nil && len(seen) == longInbox {
+				until, err = c.bus.Runs.LastLogged(ctx, events.TypeApprovalRequested)
+				until = until.Add(time.Minute) // The two streams may have different clocks.
+			}
+			if err != nil {
+				yield(q, err)
+				return
+			}
+			if !until.IsZero() && q.Time.After(until) || !seen[q.Ref.Run] && !yield(q, nil) {
+				return
+			}
+			seen[q.Ref.Run] = true
+		}
+	}
+}
+
+// waitingUnder returns the calls that wait in a prompt's run and its sub-agents', oldest first.
+func (c *Client) waitingUnder(ctx context.Context, q bus.Queued) ([]Approval, error) {
+	var waiting []Approval
+	for runs := []string{q.Ref.Run}; len(runs) > 0; runs = runs[1:] {
+		open, err := c.openCallsOf(ctx, runs[0])
+		if err != nil {
+			return nil, err
+		}
+		for _, e := range open {
+			if a, ok := ApprovalOf(e); ok {
+				a.Cursor = fmt.Sprintf("%016x.%016x.%x.%s", q.Seq, a.Since.UnixNano(), a.CallID, a.Run) // It sorts as text.
+				waiting = append(waiting, a)
+			} else if call, _ := e.Data.(events.ToolCall); call.ChildRun != "" {
+				runs = append(runs, call.ChildRun)
+			}
+		}
+	}
+	slices.SortFunc(waiting, func(a, b Approval) int { return strings.Compare(a.Cursor, b.Cursor) })
+	return waiting, nil
+}
+
+// openCallsOf reads a run's log only if its last event leaves room for an open call.
+func (c *Client) openCallsOf(ctx context.Context, run string) (openCalls, error) {
+	open := openCalls{}
+	last, err := c.bus.Runs.LastEvent(ctx, run)
+	if errors.Is(err, bus.ErrNotFound) {
+		return open, nil
+	}
+	if err != nil {
+		return nil, err
+	}
+	switch last.Event.Data.(type) {
+	case events.RunStarted, events.StepStart, events.LLMRetry, events.LLMResponse, events.StepEnd, events.CancelRequested, events.RunEnded:
+		return open, nil
+	}
+	for rec, err := range c.bus.Runs.Log(ctx, run, bus.Record{}) {
+		if err != nil {
+			return nil, err
+		}
+		open.note(rec.Event)
+	}
+	return open, nil
 }

@@ -1,11 +1,15 @@
 package keel
 
 import (
+	"bytes"
 	"cmp"
 	"context"
 	"crypto/rand"
+	"encoding/json"
 	"errors"
 	"fmt"
+	"io"
+	"strings"
 
 	"github.com/keel-agents/keel/agents"
 	"github.com/keel-agents/keel/bus"
@@ -151,4 +155,189 @@ func (c *Client) log(ctx context.Context, run string) ([]events.Event, error) {
 	}
 	_, err := c.bus.Runs.Locate(ctx, run)
 	return nil, err
+}
+
+// Retry takes up a run that did not complete: a new run in its session goes on
+// from its last stored step, under today's config, and repeats no stored tool call.
+//
+// A run has only one retry. If that has failed too, it is the one to be taken
+// up; otherwise it is returned, so Retry is safe to call again.
+func (c *Client) Retry(ctx context.Context, run string) (events.Ref, error) {
+	return c.RetryWithID(ctx, run, "")
+}
+
+// RetryWithID is [Client.Retry] for a request that may come again after a lost reply.
+// For a day, the same run and id give the same retry, even if that has failed meanwhile.
+func (c *Client) RetryWithID(ctx context.Context, run, id string) (events.Ref, error) {
+	if err := naming.Check("retry's id", id); err != nil {
+		return events.Ref{}, err
+	}
+	ref, order, err := c.planRetry(ctx, run)
+	if err != nil {
+		return ref, err
+	}
+	if id != "" {
+		first, err := c.store().Agree(ctx, naming.Digest("retry", run, id), ref.Run)
+		if err != nil {
+			return events.Ref{}, err
+		}
+		if first != ref.Run {
+			return events.Ref{Agent: ref.Agent, Session: ref.Session, Run: first}, nil
+		}
+	}
+	if order.Origin == nil {
+		return ref, nil
+	}
+	return c.submitOrder(ctx, ref, agents.OrderID(events.OriginRetry, order.Origin.Run), order)
+}
+
+// CanRetry reports whether [Client.Retry] would start a run that takes up this
+// very one. It is false, with no error, for a run that has been retried.
+func (c *Client) CanRetry(ctx context.Context, run string) (bool, error) {
+	_, order, err := c.planRetry(ctx, run)
+	return err == nil && order.Origin != nil && order.Origin.Run == run, err
+}
+
+// planRetry returns no order if there is a retry that has not failed.
+func (c *Client) planRetry(ctx context.Context, run string) (ref events.Ref, order events.RunStarted, err error) {
+	log, err := c.log(ctx, run)
+	if err == nil {
+		order, err = agents.RetryOrder(log)
+	}
+	if err != nil {
+		return ref, order, err
+	}
+	ref = agents.RetryOf(log[0].Ref)
+	switch next, err := c.Run(ctx, ref.Run); {
+	case errors.Is(err, ErrUnknownRun):
+		return ref, order, nil
+	case err != nil, next.Ended.IsZero(), next.Status == events.StatusCompleted:
+		return ref, events.RunStarted{}, err
+	default:
+		return c.planRetry(ctx, ref.Run)
+	}
+}
+
+// ErrNoStep means that a run has not taken a step, or sent no request in it.
+var ErrNoStep = agents.ErrNoStep
+
+// Recording is a run's events, standing alone: its run.started holds the session's
+// earlier view, and its first step.start the pinned agent.
+type Recording []events.Event
+
+// Record returns what is stored of a run so far, which is nothing if it is queued.
+func (c *Client) Record(ctx context.Context, run string) (Recording, error) {
+	var r Recording
+	for e, err := range c.Replay(ctx, run) {
+		switch d := e.Data.(type) {
+		case events.RunStarted:
+			d.View, err = c.store().View(ctx, e.Ref, d)
+			e.Data = d
+		case events.StepStart:
+			if e.Step == 1 {
+				d.Agent = &events.AgentSpec{}
+				*d.Agent, err = c.store().Spec(ctx, d.Spec)
+				e.Data = d
+			}
+		}
+		if err != nil {
+			return nil, err
+		}
+		r = append(r, e)
+	}
+	return r, nil
+}
+
+// ReadRecording reads what [Recording.WriteTo] or kctl replay --json wrote.
+func ReadRecording(from io.Reader) (Recording, error) {
+	data, err := io.ReadAll(from)
+	if err != nil {
+		return nil, err
+	}
+	decoded, err := text.Decode(data)
+	if err != nil {
+		return nil, fmt.Errorf("it %w", err)
+	}
+	// kctl escapes control characters, but a request's hash is of a call's arguments as
+	// the model spelled them. Only the hash can tell whose escapes they are.
+	if unescaped := text.UnescapeControls(decoded); unescaped != decoded {
+		r, err := parseRecording(unescaped)
+		if err == nil && r.Verify() == nil {
+			return r, nil
+		}
+	}
+	return parseRecording(decoded)
+}
+
+func parseRecording(lines string) (Recording, error) {
+	var r Recording
+	for dec := json.NewDecoder(strings.NewReader(lines)); ; {
+		var line json.RawMessage
+		var e events.Event
+		err := dec.Decode(&line)
+		if errors.Is(err, io.EOF) && r != nil {
+			return r, nil
+		}
+		if err == nil {
+			line, _ = text.JSON(line) // It may have been laid out for reading.
+			err = e.UnmarshalJSON(line)
+		}
+		if err != nil {
+			return nil, fmt.Errorf("it is not a run as kctl replay --json saves one: event %d: %w", len(r)+1, err)
+		}
+		r = append(r, e)
+	}
+}
+
+// WriteTo writes one CloudEvent a line.
+func (r Recording) WriteTo(w io.Writer) (int64, error) {
+	var lines bytes.Buffer
+	for _, e := range r {
+		line, err := e.MarshalJSON()
+		if err != nil {
+			return 0, err
+		}
+		lines.Write(append(line, '\n'))
+	}
+	return lines.WriteTo(w)
+}
+
+// Verify folds the run again, and returns the first event that is not what the
+// loop decides there, or whose request is not the one that the log gives.
+func (r Recording) Verify() error { return agents.Verify(r) }
+
+// Request is what a model was sent, before middleware and its provider's wire format.
+type Request struct {
+	// Model is "provider/id".
+	Model           string           `json:"model"`
+	Temperature     *float64         `json:"temperature,omitempty"`
+	MaxOutputTokens int              `json:"max_output_tokens,omitempty"`
+	Options         json.RawMessage  `json:"options,omitempty"`
+	System          []string         `json:"system"`
+	Tools           []RequestTool    `json:"tools"`
+	OutputSchema    json.RawMessage  `json:"output_schema,omitempty"`
+	Messages        []events.Message `json:"messages"`
+}
+
+// RequestTool is a tool as a model sees it.
+type RequestTool struct {
+	Name        string          `json:"name"`
+	Description string          `json:"description"`
+	Parameters  json.RawMessage `json:"parameters"`
+}
+
+// Request returns the last request of a step, or [ErrNoStep].
+func (r Recording) Request(step int) (Request, error) {
+	model, sent, err := agents.Request(r, step)
+	if err != nil {
+		return Request{}, err
+	}
+	req := Request{
+		Model: model.Name(), Temperature: model.Temperature, MaxOutputTokens: model.MaxOutputTokens, Options: model.Options,
+		System: append([]string{}, sent.System...), Tools: []RequestTool{}, OutputSchema: sent.OutputSchema, Messages: sent.Messages,
+	}
+	for _, tool := range sent.Tools {
+		req.Tools = append(req.Tools, RequestTool{Name: tool.Name, Description: tool.Description, Parameters: tool.Parameters})
+	}
+	return req, nil
 }

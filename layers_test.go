@@ -17,7 +17,6 @@ var layers = [][]string{
 	{"cmd", "internal/e2e", "internal/chaos", "internal/compat"},
 	{"host"},
 	{"internal/config", "internal/regress", "internal/verified"},
-	{"host/httpapi"},
 	{""},
 	{"agents", "internal/backup"},
 	{"providers", "tools", "skills", "internal/keeltest"},

@@ -3,11 +3,14 @@ package keel
 import (
 	"cmp"
 	"context"
+	"crypto/sha256"
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io"
 	"iter"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/keel-agents/keel/bus"
@@ -216,3 +219,178 @@ func (c *Client) Restore(ctx context.Context, agent, session, name string) error
 }
 
 func (c *Client) store() *kv.Store { return kv.New(c.bus) }
+
+const (
+	exportFormat  = "keel.session"
+	exportVersion = 1
+)
+
+// export is a session in a file. Only Turns is imported: the rest is for readers.
+type export struct {
+	Format  string `json:"format"`
+	Version int    `json:"version"`
+	Agent   string `json:"agent"`
+	Session string `json:"session"`
+	// Definition is the agent as the latest turn pinned it.
+	Definition *events.AgentSpec `json:"definition,omitempty"`
+	Messages   []events.Message  `json:"messages"`
+	State      json.RawMessage   `json:"state,omitempty"`
+	Turns      json.RawMessage   `json:"turns"`
+	Checksum   string            `json:"checksum"`
+}
+
+// ExportSession writes a session as versioned JSON, with no secret of the config's, and
+// no character that a terminal would obey.
+func (c *Client) ExportSession(ctx context.Context, w io.Writer, agent, name string) error {
+	ref, head, err := c.head(ctx, agent, name)
+	if err != nil {
+		return err
+	}
+	turns, err := c.store().Turns(ctx, ref, head.Last)
+	if err != nil {
+		return err
+	}
+	file := export{Format: exportFormat, Version: exportVersion, Agent: ref.Agent, Session: name, Messages: visible(turns)}
+	if len(turns) > 0 {
+		last := turns[len(turns)-1]
+		spec, err := c.store().Spec(ctx, last.Spec)
+		if file.State = last.Standing.State; err == nil {
+			file.Definition = &spec
+		} else if !errors.Is(err, bus.ErrNotFound) {
+			return err
+		}
+	}
+	if file.Turns, err = text.JSON(append([]kv.Turn{}, turns...)); err != nil {
+		return err
+	}
+	file.Checksum = file.checksum()
+	var encoded strings.Builder
+	enc := json.NewEncoder(&encoded)
+	enc.SetEscapeHTML(false)
+	enc.SetIndent("", "  ")
+	if err := enc.Encode(file); err != nil {
+		return err
+	}
+	_, err = io.WriteString(w, text.EscapeControls(encoded.String()))
+	return err
+}
+
+// checksum is of the conversation's values, however a program has laid them out since.
+func (e export) checksum() string {
+	e.Checksum, e.Agent, e.Session, e.Definition = "", "", "", nil
+	encoded, _ := json.Marshal(e) // It was JSON a moment ago.
+	return fmt.Sprintf("sha256:%x", sha256.Sum256(text.CanonicalJSON(encoded)))
+}
+
+// ImportSession stores an exported session, whole or not at all, and returns it.
+// An agent or a name that is empty is the file's. The session must have no turns yet.
+func (c *Client) ImportSession(ctx context.Context, r io.Reader, agent, name string) (SessionInfo, error) {
+	data, err := io.ReadAll(r)
+	if err != nil {
+		return SessionInfo{}, err
+	}
+	file, turns, err := readExport(data)
+	if err != nil {
+		return SessionInfo{}, fmt.Errorf("nothing was imported: %w", err)
+	}
+	ref, err := sessionRef(cmp.Or(agent, file.Agent), cmp.Or(name, file.Session))
+	if err != nil {
+		return SessionInfo{}, err
+	}
+	if file.Definition != nil && len(turns) > 0 {
+		last := &turns[len(turns)-1]
+		if last.Spec, err = kv.HashSpec(*file.Definition); err == nil {
+			err = c.store().SaveSpec(ctx, last.Spec, *file.Definition)
+		}
+	}
+	if err == nil {
+		err = c.store().Found(ctx, ref, turns)
+	}
+	if errors.Is(err, bus.ErrConflict) {
+		err = fmt.Errorf("%w: %q; import it under another name, or delete that one", ErrSessionExists, text.Line(ref.Session, 80))
+	}
+	return SessionInfo{Agent: ref.Agent, Name: ref.Session, TurnCount: len(turns)}, err
+}
+
+func readExport(data []byte) (file export, turns []kv.Turn, err error) {
+	decoded, err := text.Decode(data)
+	if err != nil {
+		return file, nil, fmt.Errorf("the file %w", err)
+	}
+	compact, err := text.JSON(json.RawMessage(decoded))
+	if err == nil {
+		err = json.Unmarshal(compact, &file)
+	}
+	switch {
+	case file.Format == exportFormat && file.Version > exportVersion:
+		return file, nil, fmt.Errorf("the file has version %d, which was %w", file.Version, bus.ErrNewerFormat)
+	case err != nil:
+		return file, nil, fmt.Errorf("the file is damaged, or is no session export: %w", cmp.Or(errors.Unwrap(err), err))
+	case file.Format != exportFormat || file.Version < 1:
+		return file, nil, errors.New("the file is no session export; kctl session export writes one")
+	case file.Checksum != "" && file.Checksum != file.checksum():
+		return file, nil, errors.New(`the file is damaged: it does not match its checksum; if you edited its turns, remove "checksum"`)
+	}
+	if err := json.Unmarshal(file.Turns, &turns); err != nil {
+		return file, nil, fmt.Errorf("the file's turns are damaged: %w", err)
+	}
+	return file, turns, relink(turns)
+}
+
+// relink checks that a provider would take each turn, and numbers them. Each gets
+// an id from what it holds, so an edited one is not taken for the one that it was.
+func relink(turns []kv.Turn) error {
+	after := ""
+	for i := range turns {
+		turn := &turns[i]
+		if err := checkTurn(*turn); err != nil {
+			return fmt.Errorf("turn %d of the file is damaged: %w", i+1, err)
+		}
+		turn.After, turn.Replaces, turn.Standing.Turns = after, "", i+1
+		encoded, _ := json.Marshal(turn) // It was JSON a moment ago.
+		turn.ID = naming.Digest(string(encoded))
+		after = turn.ID
+	}
+	if len(turns) == 0 {
+		return nil
+	}
+	var all []events.Message
+	for _, turn := range turns {
+		all = append(all, turn.Messages...)
+	}
+	if from := len(all) - turns[len(turns)-1].InView; from >= 0 && from < len(all) && all[from].Role == events.RoleTool {
+		return errors.New("the last turn's in_view parts a call from its result")
+	}
+	return nil
+}
+
+func checkTurn(turn kv.Turn) error {
+	if state := turn.Standing.State; turn.InView < 0 || len(state) > 0 && state[0] != '{' {
+		return errors.New("its state is no object, or its in_view is below 0")
+	} else if text.TooDeep(state) {
+		return fmt.Errorf("its state nests more than %d deep, which is the limit", text.MaxDepth)
+	}
+	var due []events.ToolCall
+	for i, m := range turn.Messages {
+		switch {
+		case (i == 0) != m.IsPrompt():
+			return errors.New("its first message, and no other, must be the user's prompt")
+		case !slices.Contains([]events.Role{events.RoleUser, events.RoleAssistant, events.RoleTool}, m.Role):
+			return fmt.Errorf("there is no role %q", text.Line(string(m.Role), 40))
+		case m.Role == events.RoleTool && len(due) > 0 && m.CallID == due[0].CallID:
+			due = due[1:]
+		case m.Role == events.RoleTool || len(due) > 0:
+			return fmt.Errorf("message %d is not the result of the call before it", i+1)
+		case slices.ContainsFunc(m.ToolCalls, func(c events.ToolCall) bool {
+			return m.Role != events.RoleAssistant || c.CallID == "" || len(c.Arguments) == 0 || c.Arguments[0] != '{'
+		}):
+			return fmt.Errorf("message %d has a call with no id, or whose arguments are no object", i+1)
+		default:
+			due = m.ToolCalls
+		}
+	}
+	if len(due) > 0 {
+		return fmt.Errorf("the call %s has no result", text.Line(due[0].CallID, 80))
+	}
+	return nil
+}

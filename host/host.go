@@ -14,6 +14,7 @@ import (
 	"time"
 
 	"github.com/nats-io/nats.go"
+	sdktrace "go.opentelemetry.io/otel/sdk/trace"
 
 	"github.com/keel-agents/keel"
 	"github.com/keel-agents/keel/agents"
@@ -247,4 +248,14 @@ func (h *Host) drainRequests() {
 	ctx, cancel := context.WithTimeout(context.Background(), drainLimit)
 	defer cancel()
 	h.bus.Drain(ctx, h.subs...)
+}
+
+// SpanIDs returns what an [Options.TracerProvider] must be made with, by
+// [sdktrace.WithIDGenerator]. A run's spans end in different processes, so Keel derives
+// their ids from its log. The program's other spans get random ones, as they would anyway.
+func SpanIDs() sdktrace.IDGenerator { return telemetry.IDs() }
+
+func (h *Host) startTelemetry(ctx context.Context) error {
+	h.telemetry = telemetry.New(ctx, telemetry.Options{Bus: h.bus, Client: h.client, TracerProvider: h.opts.TracerProvider, Logger: h.log})
+	return nil
 }

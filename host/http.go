@@ -7,9 +7,18 @@ import (
 	"net/http"
 	"sync/atomic"
 
-	"github.com/keel-agents/keel/host/httpapi"
 	"github.com/keel-agents/keel/host/internal/console"
+	"github.com/keel-agents/keel/host/internal/httpapi"
+	"github.com/keel-agents/keel/internal/config"
 	"github.com/keel-agents/keel/kv"
+)
+
+// Errors of [Start] about [Options.HTTP].
+var (
+	// ErrHTTPListen means that the address is malformed or in use.
+	ErrHTTPListen = httpapi.ErrListen
+	// ErrHTTPNeedsToken means that the address is not loopback, and [Options.Open] left the API without a token.
+	ErrHTTPNeedsToken = httpapi.ErrNeedsToken
 )
 
 // httpSide is the host's side of HTTP.
@@ -17,7 +26,7 @@ type httpSide struct {
 	api      *httpapi.API
 	listener net.Listener
 	stop     func()
-	webhooks atomic.Pointer[map[string]httpapi.Webhook]
+	webhooks atomic.Pointer[map[string]config.Webhook]
 }
 
 // Handler returns the HTTP API and the console, for a program that has a server of its own.
@@ -56,7 +65,7 @@ func (h *Host) serveHTTP(context.Context) error {
 	h.http.api = httpapi.New(httpapi.Options{
 		Client: h.client, Store: kv.New(h.bus), Token: h.access.http, Logger: h.log, Healthy: h.healthy, Ready: h.ready, Metrics: h.telemetry.Handler(),
 		Console:  console.Handler(),
-		Webhooks: func() map[string]httpapi.Webhook { return *h.http.webhooks.Load() },
+		Webhooks: func() map[string]config.Webhook { return *h.http.webhooks.Load() },
 	})
 	if h.http.stop = h.http.api.EndStreams; h.http.listener != nil {
 		h.http.stop = h.http.api.Serve(h.http.listener, h.fail)

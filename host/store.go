@@ -3,12 +3,124 @@ package host
 import (
 	"context"
 	"errors"
+	"fmt"
+	"io"
+	"net"
 	"sync"
+	"time"
+
+	"github.com/nats-io/nats.go"
 
 	"github.com/keel-agents/keel"
 	"github.com/keel-agents/keel/bus"
+	"github.com/keel-agents/keel/bus/embedded"
+	"github.com/keel-agents/keel/internal/local"
 	"github.com/keel-agents/keel/kv"
 )
+
+// peerPatience is how long a cluster with too few servers for the replicas may be one that is still starting.
+const peerPatience = 15 * time.Second
+
+// startPatiently starts again for as long as the user's NATS is not ready, since
+// nobody can choose the order in which a machine or a cluster comes up.
+func startPatiently(ctx context.Context, opts Options, start func(context.Context) (*Host, error)) (*Host, error) {
+	// With a deadline, one request whose answer is lost would wait for all of it.
+	attempt, cancel := context.WithCancel(context.WithoutCancel(ctx))
+	defer cancel()
+	defer context.AfterFunc(ctx, cancel)()
+	var told, short time.Time
+	for {
+		h, err := start(attempt)
+		if err != nil && ctx.Err() != nil {
+			return nil, errors.Join(ctx.Err(), err)
+		}
+		unready, fewPeers := bus.Unready(err)
+		if !fewPeers || short.IsZero() {
+			short = time.Now()
+		}
+		hopeless := errors.Is(err, nats.ErrPermissionViolation) || time.Since(short) > peerPatience
+		if err == nil || opts.NATS == "" || hopeless || !unready && (!unreachable(err) || !opts.waitsForNATS()) {
+			return h, bus.WithFix(err)
+		}
+		if time.Since(told) > 10*time.Second {
+			told = time.Now()
+			opts.Logger.Warn("waiting for NATS", "error", bus.WithFix(err))
+		}
+		if bus.Pause(ctx, 500*time.Millisecond) != nil {
+			return nil, errors.Join(ctx.Err(), bus.WithFix(err))
+		}
+	}
+}
+
+// connectError is a failure to connect, as apart from one on a connection.
+type connectError struct{ error }
+
+func (e connectError) Error() string { return "connect to NATS: " + e.error.Error() }
+func (e connectError) Unwrap() error { return e.error }
+
+func unreachable(err error) bool {
+	failed, connecting := errors.AsType[connectError](err)
+	op, network := errors.AsType[*net.OpError](failed.error)
+	_, misspelled := errors.AsType[*net.AddrError](failed.error)
+	return connecting && (network && !misspelled && (op.Op == "dial" || op.Op == "read") && !errors.Is(err, nats.ErrTLS) ||
+		errors.Is(err, nats.ErrNoServers) || errors.Is(err, io.EOF))
+}
+
+func (o Options) waitsForNATS() bool {
+	chosen := nats.Options{RetryOnFailedConnect: true}
+	for _, option := range o.NATSOptions {
+		_ = option(&chosen) // Connecting reports the same error.
+	}
+	return chosen.RetryOnFailedConnect
+}
+
+func (h *Host) connect(context.Context) (err error) {
+	opts := h.opts
+	options := append([]nats.Option{
+		nats.Name("keel"), bus.StayConnected, nats.IgnoreAuthErrorAbort(),
+		nats.ErrorHandler(func(_ *nats.Conn, _ *nats.Subscription, err error) { h.log.Warn("NATS reports an error", "error", err) }),
+		nats.DisconnectErrHandler(func(_ *nats.Conn, err error) {
+			if err != nil {
+				h.log.Warn("lost the connection to NATS; reconnecting", "error", err)
+			}
+		}),
+		nats.ReconnectHandler(func(nc *nats.Conn) { h.log.Info("reconnected", "url", nc.ConnectedUrlRedacted()) }),
+		nats.NoCallbacksAfterClientClose(),
+		nats.ClosedHandler(func(nc *nats.Conn) { h.fail(fmt.Errorf("NATS closed the connection: %w", nc.LastError())) }),
+	}, opts.NATSOptions...)
+
+	if opts.NATS != "" {
+		if opts.Token != "" {
+			options = append(options, nats.Token(opts.Token))
+		}
+		// The client's own retries would hide a wrong password or certificate.
+		if h.nc, err = local.Connect(opts.NATS, append(options, nats.RetryOnFailedConnect(false))...); err != nil {
+			return connectError{err}
+		}
+		return nil
+	}
+	if h.server == nil {
+		h.server, err = embedded.Start(embedded.Options{
+			Dir: opts.Data, Listen: opts.Listen, Token: h.access.nats, Sync: opts.Sync, Logger: h.log, OnFailure: h.fail,
+			// Or a client that comes at once would find the port and no token.
+			OnListen: func(address string) { h.list(local.Runtime{NATS: address, Embedded: true, Token: h.access.nats}) },
+		})
+		if err != nil {
+			return err
+		}
+		h.stopServer = h.server.Close
+	}
+	h.nc, err = h.server.Connect(append(options, nats.PingInterval(0))...) // It cannot be lost, only busy.
+	return err
+}
+
+// denied names the permission whose lack made a start fail. NATS only lets such a request time out.
+func (h *Host) denied(err error) error {
+	if h.nc != nil && errors.Is(h.nc.LastError(), nats.ErrPermissionViolation) {
+		return fmt.Errorf("%w; give this NATS user a worker's permissions, which docs/cluster.md lists", h.nc.LastError())
+	}
+	return err
+}
 
 // provision checks the server, creates what is missing, and checks what was there.
 func (h *Host) provision(ctx context.Context) (err error) {
@@ -59,4 +171,21 @@ func (h *Host) startUpkeep(ctx context.Context) error {
 	}
 	h.stopUpkeep = func() { stop(); upkeep.Wait() }
 	return nil
+}
+
+// keepPruning applies the config's retention until ctx ends. With nothing to erase, a pass is two reads.
+func (h *Host) keepPruning(ctx context.Context) {
+	var pruned time.Time
+	for bus.Pause(ctx, watchEvery) == nil {
+		retention := h.assembly().File.Retention
+		if retention <= 0 || time.Since(pruned) < min(retention/10, time.Minute) {
+			continue
+		}
+		erased, err := h.client.Prune(ctx, time.Now().Add(-retention))
+		if pruned = time.Now(); err != nil && ctx.Err() == nil {
+			h.log.Warn("cannot erase old runs, and will try again", "error", err)
+		} else if erased > 0 {
+			h.log.Debug("erased the runs that are past their retention", "runs", erased)
+		}
+	}
 }

@@ -7,12 +7,15 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"os"
 	"slices"
 
 	"github.com/spf13/cobra"
 	"github.com/tidwall/gjson"
+	"go.yaml.in/yaml/v3"
 
 	"github.com/keel-agents/keel"
+	"github.com/keel-agents/keel/cmd/internal/cli"
 	"github.com/keel-agents/keel/internal/config"
 	"github.com/keel-agents/keel/internal/text"
 	"github.com/keel-agents/keel/internal/yamledit"
@@ -135,4 +138,139 @@ func withName(agent config.WrittenAgent) json.RawMessage {
 		name = append(name, ',')
 	}
 	return slices.Concat([]byte(`{"name":`), name, agent.JSON[1:])
+}
+
+const howToSet = `
+
+A KEY is as in keel.yaml, with dots between its levels. Text is taken as it is, a
+list may be one,two, and any other VALUE is YAML. KEY= removes the key.
+
+The rest of the file stays as it was. An edit that the runtime would refuse is not
+saved, and a runtime that is up takes one from its next prompt.`
+
+// edit returns a config's source with a change to the agent of a name.
+type edit func(source string, all []config.WrittenAgent, name string) (string, error)
+
+func (f *agentsFile) add() *cobra.Command {
+	return &cobra.Command{
+		Use:     "add NAME [KEY=VALUE]...",
+		Short:   "Add an agent",
+		Long:    "Adds an agent, and makes the file if there is none." + howToSet,
+		Example: `  kctl agents add support model=main/some-id system="You answer order questions." permissions.tools.allow=read_file`,
+		Args:    cobra.MinimumNArgs(1),
+		RunE: f.editing("added", func(source string, all []config.WrittenAgent, name string) (string, error) {
+			if _, err := f.find(all, name); err == nil {
+				return "", fmt.Errorf("%s already has the agent %q; kctl agents set changes it", f.path, name)
+			}
+			return yamledit.Set(source, []string{"agents", name}, &yaml.Node{Kind: yaml.ScalarNode, Tag: "!!null"})
+		}),
+	}
+}
+
+func (f *agentsFile) set() *cobra.Command {
+	return &cobra.Command{
+		Use:     "set NAME KEY=VALUE...",
+		Short:   "Change an agent",
+		Long:    "Changes keys of an agent." + howToSet,
+		Example: "  kctl agents set support max_steps=20 'model=${SUPPORT_MODEL}' temperature=\n  kctl agents set support 'approve=[{tool: refund, when: args.amount > 50}]'",
+		Args:    cobra.MinimumNArgs(2),
+		RunE: f.editing("changed", func(source string, all []config.WrittenAgent, name string) (string, error) {
+			_, err := f.find(all, name)
+			return source, err
+		}),
+	}
+}
+
+func (f *agentsFile) remove() *cobra.Command {
+	return &cobra.Command{
+		Use:     "rm NAME",
+		Aliases: []string{"remove"},
+		Short:   "Remove an agent, and keep its runs and sessions",
+		Example: "  kctl agents rm support",
+		Args:    cobra.ExactArgs(1),
+		RunE: f.editing("removed", func(source string, all []config.WrittenAgent, name string) (string, error) {
+			if _, err := f.find(all, name); err != nil {
+				return "", err
+			}
+			if len(all) == 1 {
+				return "", fmt.Errorf("%s is the last agent, and a config with none has the default one, which may use every tool; add another first", name)
+			}
+			return yamledit.Delete(source, []string{"agents", name})
+		}),
+	}
+}
+
+// editing makes a command that saves an edit, and then the settings among its arguments, all or none.
+func (f *agentsFile) editing(did string, first edit) func(*cobra.Command, []string) error {
+	return func(cmd *cobra.Command, args []string) error {
+		name := args[0]
+		var settings []config.Setting
+		for _, arg := range args[1:] {
+			setting, err := config.ParseSetting(arg)
+			if err != nil {
+				return cli.Usage(err)
+			}
+			settings = append(settings, setting)
+		}
+		var notes []string
+		err := config.Rewrite(cmd.Context(), f.path, func(source string) (string, error) {
+			all, err := config.WrittenAgents(f.path, source)
+			if err == nil {
+				source, err = first(source, all, name)
+			}
+			if err == nil {
+				source, err = apply(source, name, settings)
+			}
+			if err == nil {
+				notes, err = f.check(source)
+			}
+			if len(all) == 0 && name != keel.DefaultAgent {
+				notes = append(notes, "A config that has agents has no default one, so name this one with --agent.")
+			}
+			return source, err
+		})
+		if err != nil {
+			return err
+		}
+		f.confirm(did, receipt{Name: name})
+		for _, note := range notes {
+			fmt.Fprintln(os.Stderr, text.Printable(note))
+		}
+		return nil
+	}
+}
+
+func apply(source, agent string, settings []config.Setting) (string, error) {
+	for _, setting := range settings {
+		path := slices.Concat([]string{"agents", agent}, setting.Path)
+		var edited string
+		var err error
+		if setting.Value != nil {
+			edited, err = yamledit.Set(source, path, setting.Value)
+		} else if edited, err = yamledit.Delete(source, path); errors.Is(err, yamledit.ErrNoKey) {
+			continue
+		}
+		if err != nil {
+			return "", err
+		}
+		source = edited
+	}
+	return source, nil
+}
+
+// check returns what a runtime would warn of, or why it would refuse a source.
+func (f *agentsFile) check(source string) ([]string, error) {
+	draft, err := config.Draft(config.Parts{Config: f.path}, []byte(source))
+	if err != nil {
+		return nil, refused(err)
+	}
+	catalog, _, err := draft.Resolve()
+	if err != nil {
+		return nil, refused(err)
+	}
+	return draft.MissingNames(catalog.Specs()), nil
+}
+
+func refused(err error) error {
+	return fmt.Errorf("nothing is saved, since the runtime would refuse the edited file:\n%w", err)
 }

@@ -7,6 +7,7 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"time"
 
 	"github.com/spf13/cobra"
 
@@ -93,4 +94,66 @@ func promptText(args []string) (string, error) {
 		return "", fmt.Errorf("standard input %w; send a file with --attach", err)
 	}
 	return decoded, nil
+}
+
+func (a *app) chat() *cobra.Command {
+	var agent, session string
+	cmd := &cobra.Command{
+		Use:   "chat",
+		Short: "Hold a conversation in the terminal, approvals included",
+		Long: `Holds a conversation in one session, and asks about each call that needs approval.
+Ctrl-C cancels the run, and Ctrl-D or /exit leaves. Coming back to a session takes up a run that still waits.
+
+If standard input is not a terminal, each line is a prompt, or the answer that an approval waits for.`,
+		Example: `  kctl chat
+  kctl chat --agent support --session order-7
+  printf 'Add a README.\ny\n' | kctl chat`,
+		Args: cobra.NoArgs,
+		RunE: a.connected(func(ctx context.Context, client *keel.Client, _ []string) error {
+			return a.dialog(client).Chat(ctx, agent, session)
+		}),
+	}
+	cmd.Flags().StringVar(&agent, "agent", keel.DefaultAgent, "the agent to talk to")
+	cmd.Flags().StringVar(&session, "session", "", "the conversation to go on with (default: a new one)")
+	return cmd
+}
+
+func (a *app) llm() *cobra.Command {
+	var (
+		call    keel.ModelCall
+		timeout time.Duration
+	)
+	cmd := &cobra.Command{
+		Use:     "llm TEXT",
+		Short:   "Make one direct model call through the runtime",
+		Long:    "Has the runtime call a model once, with its keys and settings. There are no tools and no retries, and nothing is stored.",
+		Example: "  kctl llm \"Say hello.\"\n  kctl llm --model main/some-id --system \"Be brief.\" \"What is NATS?\"",
+		Args:    cobra.MinimumNArgs(1),
+		RunE: a.connected(func(ctx context.Context, client *keel.Client, args []string) (err error) {
+			if call.Text, err = promptText(args); err != nil {
+				return err
+			}
+			ctx, cancel := context.WithTimeout(ctx, timeout)
+			defer cancel()
+			response, err := client.Generate(ctx, call)
+			switch {
+			case err != nil:
+				return err
+			case a.json:
+				cli.PrintJSON(os.Stdout, response)
+			default:
+				fmt.Println(text.Printable(response.Text))
+				fmt.Fprintln(os.Stderr, cli.Tokens(response.Usage))
+			}
+			if response.Finish == events.FinishLength || response.Finish == events.FinishFiltered {
+				return fmt.Errorf("the answer is not whole: the model stopped for %s", response.Finish)
+			}
+			return nil
+		}),
+	}
+	flags := cmd.Flags()
+	flags.StringVar(&call.Model, "model", "", "a model that the config names, or provider/id (default: the default agent's)")
+	flags.StringVar(&call.System, "system", "", "a system prompt")
+	flags.DurationVar(&timeout, "timeout", 10*time.Minute, "how long to wait for the answer")
+	return cmd
 }

@@ -6,8 +6,10 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"iter"
 	"os"
 	"path/filepath"
+	"sync/atomic"
 
 	"github.com/nats-io/nats.go"
 	"github.com/spf13/cobra"
@@ -106,4 +108,113 @@ func (a *app) onStore(data string, work func(*bus.Bus) error) (err error) {
 		return err
 	}
 	return work(b)
+}
+
+func (a *app) restore() *cobra.Command {
+	var (
+		data     string
+		replicas int
+		dryRun   bool
+	)
+	cmd := &cobra.Command{
+		Use:   "restore FILE",
+		Short: "Make an empty store what a backup says",
+		Long: `Makes an empty store what a backup says. No runtime may be running on it.
+
+Triggers come back paused. A call that was open and is not idempotent ends as unknown.`,
+		Example: "  kctl restore --data .keel keel.backup    for the embedded server\n  kctl restore --server nats://n1:4222 keel.backup",
+		Args:    cobra.ExactArgs(1),
+		RunE: func(cmd *cobra.Command, args []string) error {
+			if replicas < 0 || replicas > 5 {
+				return cli.Usage(errors.New("--replicas is from 1 to 5"))
+			}
+			file, err := os.Open(args[0])
+			if err != nil {
+				return err
+			}
+			defer file.Close()
+			info, err := file.Stat()
+			if err != nil {
+				return err
+			}
+			metered := &meteredFile{file: file, size: info.Size()}
+			stop := a.console.Progress(metered.pass("checking the backup"))
+			archive, err := backup.Open(metered, info.Size())
+			if stop(); err != nil {
+				return fmt.Errorf("%s is not restored: %w", args[0], err)
+			}
+			if dryRun {
+				a.summarize("would restore", archive.Summary())
+				return nil
+			}
+			return restoreFix(a.onStore(data, func(b *bus.Bus) error {
+				stop := a.console.Progress(metered.pass("restoring"))
+				sum, err := archive.Restore(cmd.Context(), b, replicas)
+				if stop(); err == nil {
+					a.summarize("restored", sum)
+				}
+				return err
+			}))
+		},
+	}
+	flags := cmd.Flags()
+	flags.StringVar(&data, "data", "", "restore into this store `folder`, for a runtime's embedded server")
+	flags.IntVar(&replicas, "replicas", 0, "replicas of each stream (default as in the backup, or 1 on a lone server)")
+	flags.BoolVar(&dryRun, "dry-run", false, "only check the file")
+	return cmd
+}
+
+func restoreFix(err error) error {
+	switch {
+	case errors.Is(err, backup.ErrHasData):
+		return fmt.Errorf("%w; restore into a new folder with --data, or into another NATS account", err)
+	case errors.Is(err, backup.ErrInUse):
+		return fmt.Errorf("%w; stop it first, and if it embeds its server, name its folder with --data", err)
+	}
+	return err
+}
+
+// working shows that some work goes on, until stop is called.
+func (a *app) working(doing string) (stop func()) {
+	return a.console.Progress(func() string { return doing })
+}
+
+// each yields some runs, and shows how far the loop has come.
+func (a *app) each(doing string, runs []string) iter.Seq[string] {
+	return func(yield func(string) bool) {
+		var at atomic.Int64
+		defer a.console.Progress(func() string { return fmt.Sprintf("%s %d of %d", doing, at.Load(), len(runs)) })()
+		for _, run := range runs {
+			if at.Add(1); !yield(run) {
+				return
+			}
+		}
+	}
+}
+
+// meter counts the bytes that are written to it.
+type meter struct{ atomic.Int64 }
+
+func (m *meter) Write(p []byte) (int, error) {
+	m.Add(int64(len(p)))
+	return len(p), nil
+}
+
+// meteredFile counts the bytes that are read from a file.
+type meteredFile struct {
+	file io.ReaderAt
+	size int64
+	read atomic.Int64
+}
+
+func (f *meteredFile) ReadAt(p []byte, offset int64) (int, error) {
+	n, err := f.file.ReadAt(p, offset)
+	f.read.Add(int64(n))
+	return n, err
+}
+
+// pass describes one reading of the whole file, which begins now.
+func (f *meteredFile) pass(doing string) func() string {
+	f.read.Store(0)
+	return func() string { return fmt.Sprintf("%s: %d%%", doing, min(100, 100*f.read.Load()/max(f.size, 1))) }
 }

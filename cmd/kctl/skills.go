@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"io"
 	"os"
 	"strings"
 	"text/tabwriter"
@@ -12,6 +13,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/keel-agents/keel"
+	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/cmd/internal/cli"
 	"github.com/keel-agents/keel/internal/text"
 	"github.com/keel-agents/keel/skills"
@@ -148,4 +150,124 @@ error, and exits with 1 if there is any.`,
 			return nil
 		},
 	}
+}
+
+func (a *app) triggers() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:     "triggers",
+		Short:   "List the triggers, with their lag and errors; pause and resume them",
+		Example: "  kctl triggers\n  kctl triggers --json",
+		Args:    cobra.NoArgs,
+		RunE: a.connected(func(ctx context.Context, client *keel.Client, _ []string) error {
+			triggers, err := client.Triggers(ctx)
+			if err != nil {
+				return err
+			}
+			err = list[keel.Trigger]{
+				columns: []string{"TRIGGER", "ON", "AGENT", "STATE", "LAG", "FIRED", "FILTERED", "ERRORS", "NEXT"},
+				row:     triggerRow, none: "No skill has a trigger of type event or schedule.",
+			}.print(triggers, a.json)
+			if !a.json {
+				printFaults(triggers)
+			}
+			return err
+		}),
+	}
+	cmd.AddCommand(
+		&cobra.Command{Use: "list", Short: "List the triggers", Example: "  kctl triggers list", Args: cobra.NoArgs, RunE: cmd.RunE},
+		a.switchTrigger("pause", "Start no runs for a trigger, and keep its events", (*keel.Client).PauseTrigger),
+		a.switchTrigger("resume", "Go on from where a trigger was paused", (*keel.Client).ResumeTrigger),
+	)
+	return cmd
+}
+
+func (a *app) switchTrigger(verb, short string, do func(*keel.Client, context.Context, string) error) *cobra.Command {
+	return &cobra.Command{
+		Use:     verb + " ID",
+		Short:   short,
+		Example: "  kctl triggers " + verb + " refund-triage",
+		Args:    cobra.ExactArgs(1),
+		RunE: a.connected(func(ctx context.Context, client *keel.Client, args []string) error {
+			if err := do(client, ctx, args[0]); err != nil {
+				return err
+			}
+			a.confirm(verb+"d", receipt{Name: args[0]})
+			return nil
+		}),
+	}
+}
+
+func triggerRow(t keel.Trigger) []string {
+	state, next := "active", "-"
+	switch {
+	case t.Paused:
+		state = "paused"
+	case t.Problem != "":
+		state = "failing"
+	case !t.Running:
+		state = "no worker"
+	}
+	if !t.NextTick.IsZero() && !t.Paused {
+		next = t.NextTick.Local().Format(time.DateTime)
+	}
+	return []string{
+		text.Line(t.ID, 64), text.Line(cmp.Or(t.Subject, t.Cron), 64), text.Line(cmp.Or(t.Agent, "-"), 64), state,
+		fmt.Sprint(t.Lag), fmt.Sprint(t.Fired), fmt.Sprint(t.Filtered), fmt.Sprint(t.Errors), next,
+	}
+}
+
+// printFaults goes below the table, because a reason is too long for a column.
+func printFaults(triggers []keel.Trigger) {
+	for _, t := range triggers {
+		id := text.Line(t.ID, 64)
+		if t.Problem != "" {
+			fmt.Printf("\n%s cannot run: %s\n", id, text.Line(t.Problem, 1000))
+		}
+		if t.LastError != "" {
+			fmt.Printf("\n%s, last error at %s: %s\n", id, t.LastErrorAt.Local().Format(time.DateTime), text.Line(t.LastError, 1000))
+		}
+	}
+}
+
+func (a *app) emit() *cobra.Command {
+	var e keel.Emission
+	cmd := &cobra.Command{
+		Use:   "emit SUBJECT [DATA]",
+		Short: "Publish a CloudEvent, for triggers and for runs that wait",
+		Long:  "Publishes a CloudEvent. DATA is JSON, other text, or - for standard input.",
+		Example: `  kctl emit shop.payments.failed '{"order_id": 42, "amount": 250}'
+  kctl emit alerts.disk "db-1 is 95% full" --id alert-7 --source /monitoring
+  kctl emit github.events - < push.json`,
+		Args: cobra.MatchAll(cobra.RangeArgs(1, 2), func(_ *cobra.Command, args []string) error { return bus.CheckSubject(args[0]) }),
+		RunE: a.connected(func(ctx context.Context, client *keel.Client, args []string) (err error) {
+			if len(args) == 2 {
+				if e.Data = []byte(args[1]); args[1] == "-" {
+					if e.Data, err = io.ReadAll(os.Stdin); err != nil {
+						return fmt.Errorf("read standard input: %w", err)
+					}
+				}
+			}
+			sent, err := client.Emit(ctx, args[0], e)
+			if err != nil {
+				return err
+			}
+			subject := text.Printable(sent.Subject)
+			if sent.Stream == "" {
+				fmt.Fprintf(os.Stderr, "No stream holds %s, so no trigger will see this event; kctl triggers lists what is watched.\n", subject)
+			}
+			switch id := text.Line(sent.ID, 200); {
+			case a.json:
+				cli.PrintJSON(os.Stdout, sent)
+			case sent.Stream != "":
+				fmt.Printf("stored %s on %s in %s\n", id, subject, sent.Stream)
+			default:
+				fmt.Printf("published %s on %s\n", id, subject)
+			}
+			return nil
+		}),
+	}
+	cmd.Flags().StringVar(&e.ID, "id", "", "the event's id; events with one source and id start one run (default random)")
+	cmd.Flags().StringVar(&e.Type, "type", "", "the event's type (default SUBJECT)")
+	cmd.Flags().StringVar(&e.Source, "source", "", "the event's source (default /keel/emit)")
+	return cmd
 }

@@ -6,15 +6,17 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"strings"
 
 	"github.com/nats-io/nats.go"
 	"github.com/spf13/cobra"
 
+	"github.com/keel-agents/keel"
 	"github.com/keel-agents/keel/bus/embedded"
 	"github.com/keel-agents/keel/cmd/internal/cli"
 	"github.com/keel-agents/keel/cmd/internal/cli/console"
 	"github.com/keel-agents/keel/host"
-	"github.com/keel-agents/keel/host/httpapi"
+	"github.com/keel-agents/keel/internal/text"
 )
 
 func main() {
@@ -80,8 +82,8 @@ func withFix(err error) error {
 		embedded.ErrLocked:     "choose another store with --data, or use that process: kctl ask, or --nats with its URL",
 		embedded.ErrListen:     "choose another address with --listen, or use the server there with --nats",
 		embedded.ErrNeedsToken: "leave out --open, or keep --listen on 127.0.0.1",
-		httpapi.ErrListen:      "choose another address with --http, or set it to off",
-		httpapi.ErrNeedsToken:  "leave out --open, or keep --http on 127.0.0.1",
+		host.ErrHTTPListen:     "choose another address with --http, or set it to off",
+		host.ErrHTTPNeedsToken: "leave out --open, or keep --http on 127.0.0.1",
 		nats.ErrNoServers:      "check --nats, or leave it out to use the embedded server",
 		nats.ErrTLS:            "check --tlsca, --tlscert and --tlskey",
 		nats.ErrAuthorization:  "check --token, --user, --nkey or --creds",
@@ -91,4 +93,55 @@ func withFix(err error) error {
 		}
 	}
 	return err
+}
+
+// serve runs until a signal, or until the host fails.
+func serve(ctx context.Context, h *host.Host, f *flags, opts host.Options) error {
+	printSummary(h, f, opts)
+
+	<-ctx.Done()
+	if failed, ok := errors.AsType[failure](context.Cause(ctx)); ok {
+		return failed
+	}
+	opts.Logger.Info("stopping once the tools that cannot run twice have finished; signal again to stop now")
+	return nil
+}
+
+// talk does as kctl ask or kctl chat would.
+func talk(ctx context.Context, h *host.Host, f *flags, opts host.Options) error {
+	d := &cli.Dialog{
+		Client: h.Client(), Console: f.console, JSON: f.json,
+		Server: h.URL(), Private: opts.NATS == "", Workspaces: map[string]string{},
+	}
+	for _, agent := range h.Specs() {
+		// A template's folder depends on the session's state, which only the loop has.
+		if agent.Host == opts.HostName && !strings.Contains(agent.Workspace, "{{") {
+			d.Workspaces[agent.Name] = agent.Workspace
+		}
+	}
+	if !f.chat {
+		return d.Ask(ctx, f.agent, keel.Prompt{Text: f.prompt, Session: f.session})
+	}
+	if err := introduce(h, f, opts); err != nil {
+		return err
+	}
+	return d.Chat(ctx, f.agent, f.session)
+}
+
+// introduce says what the chat's agent works with. On a shared server, that agent
+// may be another runtime's.
+func introduce(h *host.Host, f *flags, opts host.Options) error {
+	var others []string
+	for _, agent := range h.Specs() {
+		if agent.Name == f.agent {
+			line := fmt.Sprintf("Keel %s. Model: %s. Folder: %s.", keel.Version, models(agent), folder(agent, opts.HostName))
+			fmt.Fprintln(f.console.Err, cli.Palette(f.console.Colour()).Dim(text.Printable(line)))
+			return nil
+		}
+		others = append(others, agent.Name)
+	}
+	if opts.NATS != "" {
+		return nil
+	}
+	return cli.Usage(fmt.Errorf("--agent has no %q; %s", f.agent, text.Hint(f.agent, others)))
 }

@@ -38,7 +38,7 @@ func configKeys(typ reflect.Type, path string) (keys []string) {
 
 // The tests of httpapi hold openapi.yaml to the routes that are served.
 func TestTheRoutesAreKept(t *testing.T) {
-	source, err := os.ReadFile("../../host/httpapi/openapi.yaml")
+	source, err := os.ReadFile("../../host/internal/httpapi/openapi.yaml")
 	require.NoError(t, err)
 	var spec struct {
 		Paths map[string]map[string]yaml.Node

@@ -12,7 +12,6 @@ import (
 	"github.com/nats-io/nats.go"
 
 	"github.com/keel-agents/keel/agents"
-	"github.com/keel-agents/keel/host/httpapi"
 	"github.com/keel-agents/keel/providers"
 	"github.com/keel-agents/keel/skills"
 	"github.com/keel-agents/keel/tools"
@@ -99,17 +98,6 @@ func (a Assembly) CheckServers(manager *mcp.Manager) error {
 	return errors.Join(errs...)
 }
 
-// Webhooks checks the config's webhooks, and returns them by name.
-func (a Assembly) Webhooks() (map[string]httpapi.Webhook, error) {
-	hooks := map[string]httpapi.Webhook{}
-	var errs []error
-	for name, entry := range sorted(a.File.Webhooks) {
-		hook, key, err := httpapi.NewWebhook(name, entry.Subject, entry.Scheme, entry.Secret)
-		hooks[name], errs = hook, append(errs, a.File.At("webhooks."+name+key, err))
-	}
-	return hooks, errors.Join(errs...)
-}
-
 // Absolute leaves a path as it is if the current folder is gone.
 func Absolute(path string) string {
 	abs, _ := filepath.Abs(path)
@@ -189,8 +177,7 @@ func (a Assembly) Resolve() (*agents.Catalog, *skills.Registry, error) {
 	}
 	manager := mcp.NewManager(mcp.Options{Env: a.Env})
 	defer manager.Close()
-	_, hookErr := a.Webhooks()
-	if err := errors.Join(a.CheckSkills(registry.Snapshot()), a.CheckServers(manager), hookErr); err != nil {
+	if err := errors.Join(a.CheckSkills(registry.Snapshot()), a.CheckServers(manager), a.CheckWebhooks()); err != nil {
 		return nil, nil, err
 	}
 	return catalog, registry, nil

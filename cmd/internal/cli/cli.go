@@ -12,7 +12,9 @@ import (
 	"strings"
 	"syscall"
 
+	"github.com/nats-io/nats.go"
 	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
 
 	"github.com/keel-agents/keel"
 	"github.com/keel-agents/keel/internal/text"
@@ -39,8 +41,8 @@ func Main(root *cobra.Command) int {
 	defer stop()
 	root.Version, root.SilenceErrors, root.SilenceUsage = keel.Version, true, true
 	addHelpers(root)
-	visit(root, explainArgs)
-	visit(root, completeFlags)
+	eachCommand(root, explainArgs)
+	eachCommand(root, completeFlags)
 	// Cobra checks the command, its flags and its arguments before this hook.
 	parsed := false
 	root.PersistentPreRun = func(*cobra.Command, []string) { parsed = true }
@@ -72,10 +74,10 @@ func explainArgs(cmd *cobra.Command) {
 	}
 }
 
-func visit(cmd *cobra.Command, do func(*cobra.Command)) {
+func eachCommand(cmd *cobra.Command, do func(*cobra.Command)) {
 	do(cmd)
 	for _, sub := range cmd.Commands() {
-		visit(sub, do)
+		eachCommand(sub, do)
 	}
 }
 
@@ -103,4 +105,124 @@ func notify() (context.Context, func()) {
 		}
 	}()
 	return ctx, func() { cancel(nil) }
+}
+
+// FromEnv sets each flag that was not given from its twin: --data from KEEL_DATA.
+func FromEnv(flags *pflag.FlagSet, getenv func(string) string) error {
+	var errs []error
+	flags.VisitAll(func(f *pflag.Flag) {
+		name := "KEEL_" + strings.ToUpper(strings.ReplaceAll(f.Name, "-", "_"))
+		if value := getenv(name); value != "" && !f.Changed && f.Name != "help" && f.Name != "version" {
+			if err := flags.Set(f.Name, value); err != nil {
+				errs = append(errs, Usage(fmt.Errorf("%s: %w", name, err)))
+			}
+		}
+	})
+	return errors.Join(errs...)
+}
+
+// Credentials is how a command proves itself to NATS. The flags are those of the nats CLI.
+type Credentials struct {
+	Token string
+
+	user, password, creds, nkey string
+	tlsCert, tlsKey, tlsCA      string
+	tlsFirst                    bool
+	inboxPrefix                 string
+}
+
+// Register adds the flags.
+func (c *Credentials) Register(flags *pflag.FlagSet) {
+	flags.StringVar(&c.Token, "token", "", "NATS token")
+	flags.StringVar(&c.user, "user", "", "NATS user name")
+	flags.StringVar(&c.password, "password", "", "NATS password")
+	flags.StringVar(&c.creds, "creds", "", "NATS credentials `file`")
+	flags.StringVar(&c.nkey, "nkey", "", "NATS nkey seed `file`")
+	flags.StringVar(&c.tlsCert, "tlscert", "", "TLS client certificate `file`")
+	flags.StringVar(&c.tlsKey, "tlskey", "", "TLS client key `file`")
+	flags.StringVar(&c.tlsCA, "tlsca", "", "TLS certificate authority `file`")
+	flags.BoolVar(&c.tlsFirst, "tlsfirst", false, "begin with the TLS handshake")
+	flags.StringVar(&c.inboxPrefix, "inbox-prefix", "", "the `subject` that replies arrive under (default _INBOX)")
+}
+
+// Options returns the connection options that the flags ask for.
+func (c *Credentials) Options() ([]nats.Option, error) {
+	options := []nats.Option{nats.Token(c.Token), nats.UserInfo(c.user, c.password)}
+	if c.creds != "" {
+		options = append(options, nats.UserCredentials(c.creds))
+	}
+	if c.nkey != "" {
+		option, err := nats.NkeyOptionFromSeed(c.nkey)
+		if err != nil {
+			return nil, fmt.Errorf("--nkey: %w", err)
+		}
+		options = append(options, option)
+	}
+	if c.tlsCert != "" || c.tlsKey != "" {
+		options = append(options, nats.ClientCert(c.tlsCert, c.tlsKey))
+	}
+	if c.tlsCA != "" {
+		options = append(options, nats.RootCAs(c.tlsCA))
+	}
+	if c.tlsFirst {
+		options = append(options, nats.TLSHandshakeFirst())
+	}
+	if c.inboxPrefix != "" {
+		options = append(options, nats.CustomInboxPrefix(c.inboxPrefix))
+	}
+	return options, nil
+}
+
+// addHelpers adds the commands completion and help. Cobra's own have no examples.
+func addHelpers(root *cobra.Command) {
+	root.AddCommand(&cobra.Command{
+		Use:   "completion SHELL",
+		Short: "Print a completion script for bash, zsh, fish or powershell",
+		Example: strings.ReplaceAll(`  source <(NAME completion bash)    in ~/.bashrc; it needs the package bash-completion
+  source <(NAME completion zsh)     in ~/.zshrc, after compinit
+  NAME completion fish > ~/.config/fish/completions/NAME.fish
+  NAME completion powershell | Out-String | Invoke-Expression`, "NAME", root.Name()),
+		ValidArgs: []string{"bash", "zsh", "fish", "powershell"},
+		Args:      cobra.MatchAll(cobra.ExactArgs(1), cobra.OnlyValidArgs),
+		RunE: func(cmd *cobra.Command, args []string) error {
+			switch out := cmd.OutOrStdout(); args[0] {
+			case "bash":
+				return root.GenBashCompletionV2(out, true)
+			case "zsh":
+				return root.GenZshCompletion(out)
+			case "fish":
+				return root.GenFishCompletion(out, true)
+			default:
+				return root.GenPowerShellCompletionWithDesc(out)
+			}
+		},
+	})
+	root.InitDefaultHelpCmd()
+	for _, cmd := range root.Commands() {
+		if cmd.Name() == "help" {
+			cmd.Example = "  " + root.Name() + " help completion"
+			cmd.Args = func(_ *cobra.Command, args []string) error { // Or an unknown topic would exit with 0.
+				_, _, err := root.Find(args)
+				return err
+			}
+		}
+	}
+}
+
+// Choices completes a flag that takes one of a few words.
+func Choices(words ...string) cobra.CompletionFunc {
+	return cobra.FixedCompletions(words, cobra.ShellCompDirectiveNoFileComp)
+}
+
+// completeFlags offers files only for the flags whose help says that they take one. A shell would for all.
+func completeFlags(cmd *cobra.Command) {
+	cmd.LocalFlags().VisitAll(func(flag *pflag.Flag) {
+		switch takes, _ := pflag.UnquoteUsage(flag); takes {
+		case "", "file":
+		case "folder":
+			_ = cobra.MarkFlagDirname(cmd.LocalFlags(), flag.Name) // It fails only for a flag that is missing.
+		default:
+			_ = cmd.RegisterFlagCompletionFunc(flag.Name, cobra.NoFileCompletions) // One that has its own keeps it.
+		}
+	})
 }

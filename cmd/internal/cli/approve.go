@@ -1,0 +1,146 @@
+package cli
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"strings"
+
+	"github.com/keel-agents/keel"
+	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/text"
+)
+
+const (
+	howToAnswer = "answer y, n, n and a reason, or a to always allow"
+	nobodyToAsk = "nobody can approve it, since runtime --prompt has no terminal here; "
+	// screenful is the lines of a preview after which its start may be out of sight.
+	screenful = 20
+)
+
+// errUnanswered is input that ends where an answer should be.
+var errUnanswered = errors.New("a call still waits for approval")
+
+// permit is what "always" allows. It is one agent's, since each has its own rules, and
+// covers no call that has a warning, since nobody would read that.
+type permit struct{ agent, tool string }
+
+// choice is a person's answer to a question.
+type choice struct {
+	approve, always bool
+	reason          string
+}
+
+func parseChoice(line string) (c choice, ok bool) {
+	word, reason, _ := strings.Cut(strings.TrimSpace(line), " ")
+	// A yes stands alone: "a shorter name, please" and "yes, but…" approve nothing.
+	switch strings.ToLower(strings.TrimRight(word, ",:.")) {
+	case "y", "yes":
+		return choice{approve: true}, reason == ""
+	case "a", "always":
+		return choice{approve: true, always: true}, reason == "" || reason == "allow"
+	case "n", "no":
+		return choice{reason: strings.TrimSpace(reason)}, true
+	}
+	return choice{}, false
+}
+
+// ask settles an approval with the person at the console.
+func (v *visit) ask(ctx context.Context, a keel.Approval) error {
+	if v.allowed[permit{a.Agent, a.Name}] && len(a.Warnings) == 0 {
+		return v.send(ctx, a, choice{approve: true, reason: "always allowed"})
+	}
+	lines := v.preview(a)
+	prompt := v.question(a, strings.Count(lines, "\n")-1)
+	for {
+		line, answered, err := v.read(ctx, a, lines, prompt)
+		if !answered {
+			return err
+		}
+		c, ok := parseChoice(line)
+		if !ok {
+			err = fmt.Errorf("%q is no answer; %s", text.Line(line, 40), howToAnswer)
+		} else if err = v.send(ctx, a, c); err == nil {
+			// Its outcome is shown before the next question.
+			return v.showUntil(ctx, func() bool { return !v.isOpen(a) })
+		}
+		if !v.Console.Interactive() { // A script's next line is meant for something else.
+			return err
+		}
+		lines = v.palette().Yellow("│ ") + text.Printable(err.Error()) + "\n"
+	}
+}
+
+func (v *visit) question(a keel.Approval, length int) string {
+	what := text.Line(a.Name, 80)
+	if length > screenful {
+		what += ", all " + text.Count(length, "line") + " above"
+	}
+	choices := "[y]es, [n]o [reason]"
+	if len(a.Warnings) == 0 {
+		choices += ", [a]lways"
+	}
+	return v.palette().Yellow("└ Allow "+what+"?") + " " + choices + ": "
+}
+
+// read asks until there is a line, or the call needs no answer. It holds events
+// back meanwhile, so that none pushes the question off the screen.
+func (v *visit) read(ctx context.Context, a keel.Approval, lines, prompt string) (line string, answered bool, err error) {
+	var held []events.Event
+	err = v.during(ctx,
+		func(ctx context.Context) (err error) {
+			line, err = v.Console.Question(ctx, lines, prompt)
+			answered = err == nil
+			return err
+		},
+		func(e events.Event) { held = append(held, e) },
+		func() bool { return !v.isOpen(a) })
+	for _, e := range held {
+		v.show(e)
+	}
+	if errors.Is(err, io.EOF) {
+		err = errUnanswered
+	}
+	return line, answered && err == nil, err
+}
+
+// refuse settles an approval that nobody could ever answer.
+func (v *visit) refuse(ctx context.Context, a keel.Approval) error {
+	reason := nobodyToAsk + "list the tool under the agent's auto_approve and not under approve, or use runtime --chat"
+	if len(a.Warnings) > 0 {
+		reason = nobodyToAsk + "use runtime --chat, where a person can be told that " + text.Line(strings.Join(a.Warnings, "; "), 1000)
+	}
+	fmt.Fprintf(v.Console.Err, "%s%s %s.\n", v.preview(a), v.palette().Yellow("└ Denied:"), reason)
+	return v.send(ctx, a, choice{reason: reason})
+}
+
+// instruct leaves an approval to another command.
+func (v *visit) instruct(_ context.Context, a keel.Approval) error {
+	call := a.Run + " " + shellWord(a.CallID)
+	fmt.Fprintf(v.Console.Err, "%s%s\n  %s\n  %s\n",
+		v.preview(a), v.palette().Yellow("└ It waits for one of:"), v.kctl("approve "+call), v.kctl("deny "+call))
+	return nil
+}
+
+func (v *visit) preview(a keel.Approval) string {
+	return Preview(a, v.Workspaces[a.Agent], v.palette())
+}
+
+// send is content with a call that was answered elsewhere first: the run's events say how.
+func (v *visit) send(ctx context.Context, a keel.Approval, c choice) error {
+	answer := v.Client.Deny
+	if c.approve {
+		answer = v.Client.Approve
+	}
+	if err := answer(ctx, a.Run, keel.Verdict{CallID: a.CallID, By: UserName(), Reason: c.reason}); err != nil && !isOver(err) {
+		return err
+	}
+	if c.always {
+		if v.allowed == nil {
+			v.allowed = map[permit]bool{}
+		}
+		v.allowed[permit{a.Agent, a.Name}] = true
+	}
+	return nil
+}

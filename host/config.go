@@ -1,0 +1,368 @@
+package host
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/http"
+	"os"
+	"path/filepath"
+	"reflect"
+	"regexp"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/bmatcuk/doublestar/v4"
+
+	"github.com/keel-agents/keel"
+	"github.com/keel-agents/keel/agents"
+	"github.com/keel-agents/keel/internal/config"
+	"github.com/keel-agents/keel/providers"
+	"github.com/keel-agents/keel/skills"
+	"github.com/keel-agents/keel/skills/triggers"
+	"github.com/keel-agents/keel/tools"
+	"github.com/keel-agents/keel/tools/files"
+	"github.com/keel-agents/keel/tools/shell"
+)
+
+func (o Options) parts() config.Parts {
+	return config.Parts{
+		Config: o.Config, Workspace: o.Workspace,
+		Providers: o.Providers, Models: o.Models, Tools: o.Tools, MCP: o.MCP, Agents: o.Agents, Skills: o.Skills,
+	}
+}
+
+// assemble makes the parts that last as long as the host, and fills them from the config.
+func (h *Host) assemble(ctx context.Context) (err error) {
+	if h.shell, err = shell.New(ctx, shell.Options{Bus: h.bus, Replicas: h.opts.Replicas, Env: h.inForce.Env, Walls: h.walls, Logger: h.log}); err != nil {
+		return err
+	}
+	h.models = providers.NewRegistry(append([]providers.Middleware{providers.Logging(h.log)}, h.opts.ModelMiddleware...)...)
+	h.toolbox = &tools.Registry{}
+	h.builtIn = config.BuiltIn(h.shell, h.models, h.walls)
+	h.catalog = agents.NewCatalog(h.models, h.toolbox)
+	if h.opts.has(RoleTools) {
+		if h.servers, err = h.newServers(ctx); err != nil {
+			return err
+		}
+	}
+	h.skills = skills.NewRegistry(skills.Options{Logger: h.log, Walls: h.walls})
+	first := h.inForce
+	first.Conn, first.HTTP = h.nc, h.web
+	h.inForce.Skills = nil // None is in the registry yet.
+	if err := h.apply(ctx, first); err != nil {
+		return err
+	}
+	if h.opts.has(RoleTools) {
+		h.repairWorkspaces()
+	}
+	return nil
+}
+
+// apply checks an assembly whole, and only then puts it in force.
+func (h *Host) apply(ctx context.Context, next config.Assembly) error {
+	catalog, err := next.Catalog(h.builtIn)
+	if err != nil {
+		return err
+	}
+	if h.servers != nil {
+		if err := next.CheckServers(h.servers.manager); err != nil {
+			return err
+		}
+	}
+	if err := next.CheckWebhooks(); err != nil {
+		return err
+	}
+	if err := h.applySkills(next); err != nil {
+		return err
+	}
+
+	h.inForce = next
+	h.http.webhooks.Store(&next.File.Webhooks)
+	h.rule.Store(new(h.ruleFor(ctx)))
+	replaced := h.toolbox.All()
+	h.catalog.Replace(catalog)
+	hangUp(replaced)
+	if h.servers != nil {
+		if err := h.servers.apply(ctx, next); err != nil {
+			return err
+		}
+	}
+	h.warn(next)
+	return nil
+}
+
+// applySkills leaves the skills as they were if it fails.
+func (h *Host) applySkills(next config.Assembly) error {
+	added, removed := without(next.Skills, h.inForce.Skills), without(h.inForce.Skills, next.Skills)
+	if len(added)+len(removed) == 0 {
+		h.skills.SetPaths(next.SkillPaths())
+		h.skills.Refresh()
+		err := next.CheckSkills(h.skills.Snapshot())
+		if err != nil {
+			h.skills.SetPaths(h.inForce.SkillPaths())
+		}
+		return err
+	}
+	// Tried apart, so that neither a run nor a trigger sees a change that is then refused.
+	trial, err := next.ScanSkills()
+	if err == nil {
+		err = next.CheckSkills(trial.Snapshot())
+	}
+	if err != nil {
+		return err
+	}
+	h.skills.SetPaths(next.SkillPaths())
+	for _, skill := range added {
+		_ = h.skills.Add(skill) // The trial checked it.
+	}
+	for _, skill := range removed {
+		if !slices.ContainsFunc(added, func(s skills.Skill) bool { return s.ID == skill.ID }) {
+			h.skills.Remove(skill.ID)
+		}
+	}
+	return nil
+}
+
+func without(all, others []skills.Skill) []skills.Skill {
+	return slices.DeleteFunc(slices.Clone(all), func(s skills.Skill) bool {
+		return slices.ContainsFunc(others, func(other skills.Skill) bool { return s.ID == other.ID && reflect.DeepEqual(s, other) })
+	})
+}
+
+// warn says what the assembly before this one gave no cause for.
+func (h *Host) warn(a config.Assembly) {
+	specs := h.catalog.Specs()
+	warnings := a.MissingNames(specs)
+	if h.opts.has(RoleTools) {
+		warnings = append(warnings, config.SandboxGaps(specs)...)
+	}
+	for _, warning := range warnings {
+		if !slices.Contains(h.warned, warning) {
+			h.log.Warn(warning)
+		}
+	}
+	h.warned = warnings
+}
+
+// newWebClient is shared by the config's providers, so that a change to the
+// assembly costs them no connection, and Close can end them all.
+func newWebClient() *http.Client {
+	shared, ok := http.DefaultTransport.(*http.Transport)
+	if !ok {
+		return &http.Client{}
+	}
+	own := shared.Clone()
+	own.MaxIdleConnsPerHost = own.MaxIdleConns
+	return &http.Client{Transport: own}
+}
+
+// hangUp ends the connections that tools keep for their next call.
+func hangUp(all []tools.Tool) {
+	for _, tool := range all {
+		if web, ok := tool.(interface{ CloseIdleConnections() }); ok {
+			web.CloseIdleConnections()
+		}
+	}
+}
+
+// placeholder is an expression in a workspace's path. It stands for part of one name.
+var placeholder = regexp.MustCompile(`(?s)(\{\{.*?\}\})+`)
+
+// repairWorkspaces finishes or undoes the edits that a crash cut short, before anything reads them.
+func (h *Host) repairWorkspaces() {
+	for _, agent := range h.catalog.Specs() {
+		if agent.Workspace == "" || agent.Host != h.opts.HostName {
+			continue
+		}
+		for _, dir := range foldersOf(agent.Workspace) {
+			if err := files.Repair(dir); err != nil {
+				h.log.Warn("cannot repair a workspace after a crash", "workspace", dir, "error", err)
+			}
+		}
+	}
+}
+
+// foldersOf returns the folders that a workspace may have given to sessions.
+func foldersOf(workspace string) []string {
+	fixed, _, templated := strings.Cut(workspace, "{{")
+	if !templated {
+		return []string{workspace}
+	}
+	parent, _ := filepath.Split(fixed)
+	pattern := filepath.ToSlash(filepath.Clean(placeholder.ReplaceAllString(workspace[len(parent):], "*")))
+	dirs, _ := doublestar.Glob(os.DirFS(parent), pattern) // A folder that is missed is repaired by its next file tool.
+	for i, dir := range dirs {
+		dirs[i] = filepath.Join(parent, dir)
+	}
+	return dirs
+}
+
+const (
+	// watchEvery is how soon an edit is noticed when no prompt comes to look.
+	watchEvery = time.Second
+	// reloadPatience is how long prompts wait for an MCP server that an edit added.
+	reloadPatience = 3 * time.Second
+)
+
+// contents is what the two files hold. Their times would miss an edit within one tick of the clock.
+func contents(path string) [2]string {
+	file, _ := os.ReadFile(path) // One that cannot be read is empty here, and an error when it is loaded.
+	env, _ := os.ReadFile(config.EnvFile(path))
+	return [2]string{string(file), string(env)}
+}
+
+// reload takes up an edit to the config or .env. A broken one is reported once,
+// and changes nothing.
+func (h *Host) reload() {
+	// The worker's first handlers must not wait for the start, which waits for them if it fails.
+	if !h.started.Load() {
+		return
+	}
+	h.reloading.Lock()
+	defer h.reloading.Unlock()
+	before, now := h.seen, contents(h.opts.configPath())
+	if h.refusedWith != nil {
+		h.skills.Refresh() // A skill that the config names may have come since.
+	}
+	retry := h.refusedWith != nil && (h.retryFiles || h.refusedWith != h.skills.Snapshot())
+	if now == before && !retry || h.closed.Load() {
+		return
+	}
+	h.seen, h.refusedWith, h.retryFiles = now, nil, false
+	if h.opts.Config == "" && now[0] != before[0] {
+		h.log.Warn("there was no config at the start, so " + config.DefaultPath + " needs a restart")
+	}
+	next, err := h.inForce.Reread()
+	if err == nil && len(next.File.Agents) == 0 && len(h.inForce.File.Agents) > 0 {
+		// As an editor leaves it for a moment. It would mean the default agent, which may use everything.
+		err = errors.New(h.opts.Config + " has no agents any more; restart if that is meant")
+	}
+	if err == nil {
+		err = h.reapply(next)
+	}
+	if err != nil {
+		h.refusedWith = h.skills.Snapshot()
+		h.log.Error("the config is not reloaded, and the last good one stays", "error", err)
+		return
+	}
+	h.log.Info("reloaded the config")
+}
+
+// change applies an edit to the parts from Go.
+func (h *Host) change(edit func(*config.Parts) error) error {
+	h.reload() // It is judged with the files as they are now.
+	defer h.rearm()
+	h.reloading.Lock()
+	defer h.reloading.Unlock()
+	if h.closed.Load() {
+		return ErrClosed
+	}
+	next := h.inForce
+	if err := edit(&next.Parts); err != nil {
+		return err
+	}
+	if err := h.reapply(next); err != nil {
+		return err
+	}
+	h.retryFiles = h.refusedWith != nil
+	return nil
+}
+
+// reapply is apply for a host that is already at work.
+func (h *Host) reapply(next config.Assembly) error {
+	ctx, cancel := context.WithTimeout(context.Background(), reloadPatience)
+	defer cancel()
+	if err := h.apply(ctx, next); err != nil {
+		return err
+	}
+	if err := h.worker.Refresh(); err != nil {
+		h.log.Debug("the worker takes up the change at its next refresh", "error", err)
+	}
+	return nil
+}
+
+// assembly returns the one in force.
+func (h *Host) assembly() config.Assembly {
+	h.reloading.Lock()
+	defer h.reloading.Unlock()
+	return h.inForce
+}
+
+func (h *Host) startWatching(ctx context.Context) error {
+	h.started.Store(true)
+	ctx, h.stopWatching = context.WithCancel(context.WithoutCancel(ctx))
+	h.watching.Go(func() { h.watch(ctx) })
+	return nil
+}
+
+// watch keeps an idle host, and its triggers, in step with the files.
+func (h *Host) watch(ctx context.Context) {
+	for changed := h.skills.Changed(); ; {
+		select {
+		case <-ctx.Done():
+			return
+		case <-changed:
+		case <-time.After(watchEvery):
+		}
+		h.reload()
+		changed = h.skills.Changed()
+		h.rearm()
+	}
+}
+
+func (h *Host) startTriggers(ctx context.Context) (err error) {
+	if !h.opts.has(RoleTriggers) {
+		return nil
+	}
+	h.armed.Lock() // The runner may ask for a refresh before it is assigned.
+	h.triggers, err = triggers.Start(context.WithoutCancel(ctx), triggers.Options{
+		Bus: h.bus, Replicas: h.opts.Replicas, Logger: h.log, Deliver: h.worker.Deliver, CanRun: h.canRun,
+		Folders: h.skills.Folders, Refresh: func() { h.reload(); h.rearm() },
+	})
+	h.armed.Unlock()
+	h.rearm()
+	return err
+}
+
+// canRun says why a trigger's agent cannot run its skill. Of another process's agent, only the name is known.
+func (h *Host) canRun(ctx context.Context, agent, skill string) error {
+	for _, declared := range h.assembly().Declared() {
+		if declared.Name != agent {
+			continue
+		}
+		if !declared.Permissions.Skills.Allows(skill) {
+			return fmt.Errorf("the agent %q may not use the skill; add it to permissions.skills", agent)
+		}
+		return nil
+	}
+	live, err := h.client.Agents(ctx)
+	if err == nil && !slices.ContainsFunc(live, func(a keel.Agent) bool { return a.Name == agent }) {
+		return fmt.Errorf("no process has the agent %q; correct the trigger's agent, or start one that has it", agent)
+	}
+	return err
+}
+
+// rearm reads the skills, and brings the triggers in step with them and with the config
+// in force. It holds no lock that a trigger needs to finish what it is delivering.
+func (h *Host) rearm() {
+	h.armed.Lock()
+	defer h.armed.Unlock()
+	began := time.Now()
+	h.skills.Refresh()
+	if h.triggers == nil {
+		return
+	}
+	inForce, index := h.assembly(), h.skills.Snapshot()
+	var waitOn []string
+	for _, agent := range inForce.Declared() {
+		waitOn = append(waitOn, agent.WaitOn...)
+	}
+	if index != h.armed.index || !slices.Equal(waitOn, h.armed.waitOn) {
+		h.armed.index, h.armed.waitOn = index, waitOn
+		inForce.WarnOfTriggers(h.log, index)
+		h.triggers.Set(index.Find(skills.Query{}), waitOn)
+	}
+	h.triggers.Checked(began)
+}

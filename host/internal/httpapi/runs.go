@@ -1,0 +1,237 @@
+package httpapi
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"net/http"
+	"net/url"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/keel-agents/keel"
+	"github.com/keel-agents/keel/bus"
+	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/text"
+)
+
+func (a *API) prompt(w http.ResponseWriter, r *http.Request) error {
+	agent, err := agentOf(r)
+	if err != nil {
+		return err
+	}
+	p, err := readPrompt(w, r)
+	if err != nil {
+		return err
+	}
+	ref, err := a.client.Prompt(r.Context(), agent, p)
+	if err != nil {
+		return err
+	}
+	return writeAccepted(w, ref)
+}
+
+func agentOf(r *http.Request) (string, error) {
+	agent := r.PathValue("agent")
+	if err := bus.CheckAgent(agent); err != nil {
+		return "", invalid("%s", text.Line(err.Error(), 300))
+	}
+	return agent, nil
+}
+
+// readPrompt refuses at once what a publisher on NATS learns only from run.ended.
+func readPrompt(w http.ResponseWriter, r *http.Request) (p keel.Prompt, err error) {
+	body, err := readBody(w, r)
+	if err == nil && len(body) > 0 && strings.HasSuffix(mediaType(r), "json") {
+		body, err = asJSON(body) // Or a slip in it would be the text of a prompt, in a session of its own.
+	}
+	if err != nil {
+		return p, err
+	}
+	if err := bus.CheckPromptHeaders(r.Header); err != nil {
+		return p, invalid("%v", err)
+	}
+	if p, err = events.ParsePrompt(body); len(p.Text) > events.MaxPromptText {
+		return p, refuse(http.StatusRequestEntityTooLarge, "%v", err)
+	} else if err != nil {
+		return p, invalid("%v", err)
+	}
+	key, err := idempotencyKey(r)
+	if key != "" && p.ID != "" && key != p.ID {
+		return p, invalid("the Idempotency-Key is %q and the body's id is %q; give only one", text.Line(key, 80), text.Line(p.ID, 80))
+	}
+	p.ID = cmp.Or(p.ID, key, r.Header.Get("Keel-Prompt-Id"), r.Header.Get("Ce-Id"))
+	p.TraceParent = cmp.Or(p.TraceParent, r.Header.Get("Traceparent"))
+	return p, cmp.Or(err, checkName("prompt's id", p.ID), checkName("session's name", p.Session))
+}
+
+func writeAccepted(w http.ResponseWriter, ref events.Ref) error {
+	w.Header().Set("Location", "/v1/runs/"+ref.Run)
+	return writeJSON(w, http.StatusAccepted, ref)
+}
+
+func control(send func(ctx context.Context, run string, v keel.Verdict) error) handler {
+	type request struct {
+		CallID string `json:"call_id"`
+		By     string `json:"by"`
+		Reason string `json:"reason"`
+	}
+	type reply struct {
+		Run string `json:"run"`
+		OK  bool   `json:"ok"`
+	}
+	return func(w http.ResponseWriter, r *http.Request) error {
+		body, err := readFields[request](w, r, `{"call_id": "…", "by": "…", "reason": "…"}, each of which may be left out`)
+		if err != nil {
+			return err
+		}
+		run := r.PathValue("run")
+		if err := send(r.Context(), run, keel.Verdict{CallID: body.CallID, By: body.By, Reason: body.Reason}); err != nil {
+			return err
+		}
+		return writeJSON(w, http.StatusOK, reply{Run: run, OK: true})
+	}
+}
+
+func (a *API) cancel(ctx context.Context, run string, v keel.Verdict) error {
+	return a.client.Cancel(ctx, run, events.CancelRequested{By: v.By, Reason: v.Reason})
+}
+
+// listedInput keeps a page small, when each prompt may have 512 KiB.
+const listedInput = 1000
+
+func (a *API) getRun(w http.ResponseWriter, r *http.Request) error {
+	run, err := a.client.Run(r.Context(), r.PathValue("run"))
+	if err != nil {
+		return err
+	}
+	return writeJSON(w, http.StatusOK, run)
+}
+
+type runPage struct {
+	Runs []keel.Run `json:"runs"`
+	Next string     `json:"next,omitempty"`
+}
+
+func (a *API) listRuns(w http.ResponseWriter, r *http.Request) error {
+	filter, filterErr := readFilter(r.URL.Query())
+	paging, err := readPaging(r.URL.Query())
+	if err := cmp.Or(filterErr, err); err != nil {
+		return err
+	}
+	if paging.after.ID != "" {
+		filter.Until = paging.after.Time.Add(time.Second) // Runs that started together are not stored in the order of their times.
+	}
+	shortened := func(yield func(keel.Run, error) bool) {
+		for run, err := range a.client.Runs(r.Context(), filter) {
+			if run.Input = strings.Clone(text.Prefix(run.Input, listedInput)); !yield(run, err) {
+				return
+			}
+		}
+	}
+	runs, next, err := pageOf(shortened, paging, func(run keel.Run) cursor { return cursor{run.ID, run.Time} })
+	if err != nil {
+		return err
+	}
+	return writeJSON(w, http.StatusOK, runPage{Runs: runs, Next: next})
+}
+
+func readFilter(query url.Values) (f keel.Filter, err error) {
+	f = keel.Filter{Agent: query.Get("agent"), Session: query.Get("session"), Status: events.Status(query.Get("status"))}
+	known := []string{"queued", "running", "waiting", "completed", "max_steps", "over_budget", "cancelled", "error"}
+	if f.Status != "" && !slices.Contains(known, string(f.Status)) {
+		return f, invalid("there is no status %q; %s", text.Line(string(f.Status), 40), text.Hint(string(f.Status), known))
+	}
+	if f.Since, err = text.ParseSince(query.Get("since")); err != nil {
+		return f, invalid("since %v", err)
+	}
+	if f.Unknown, err = strconv.ParseBool(cmp.Or(query.Get("unknown"), strconv.FormatBool(query.Has("unknown")))); err != nil {
+		return f, invalid("unknown takes true or false")
+	}
+	return f, cmp.Or(checkName("session's name", f.Session), checkName("agent's name", f.Agent))
+}
+
+func (a *API) getRequest(w http.ResponseWriter, r *http.Request) error {
+	step, err := strconv.Atoi(r.PathValue("step"))
+	if err != nil || step < 1 {
+		return refuse(http.StatusNotFound, "there is no step %q; steps are numbers from 1", text.Line(r.PathValue("step"), 40))
+	}
+	recording, err := a.client.Record(r.Context(), r.PathValue("run"))
+	if err != nil {
+		return err
+	}
+	request, err := recording.Request(step)
+	if err != nil {
+		return err
+	}
+	return writeJSON(w, http.StatusOK, request)
+}
+
+func (a *API) retry(w http.ResponseWriter, r *http.Request) error {
+	if _, err := readFields[struct{}](w, r, "{}, since a retry takes no fields; to change something, fork"); err != nil {
+		return err
+	}
+	key, err := idempotencyKey(r)
+	if err != nil {
+		return err
+	}
+	ref, err := a.client.RetryWithID(r.Context(), r.PathValue("run"), key)
+	if err != nil {
+		return err
+	}
+	return writeAccepted(w, ref)
+}
+
+func (a *API) fork(w http.ResponseWriter, r *http.Request) error {
+	const example = `{"at": 2}, and may add "model", "system", "results", "session", "live" and "id"`
+	fork, err := readFields[keel.Fork](w, r, example)
+	if err != nil {
+		return err
+	}
+	if fork.At < 1 {
+		return invalid("at must be a step, from 1; the body is like %s", example)
+	}
+	key, err := idempotencyKey(r)
+	if err := cmp.Or(err, checkName("fork's id", fork.ID), checkName("session's name", fork.Session)); err != nil {
+		return err
+	}
+	if key != "" && fork.ID != "" && key != fork.ID {
+		return invalid("the Idempotency-Key is %q and the body's id is %q; give only one", text.Line(key, 80), text.Line(fork.ID, 80))
+	}
+	fork.ID = cmp.Or(fork.ID, key)
+	ref, err := a.client.Fork(r.Context(), r.PathValue("run"), fork)
+	if errors.Is(err, keel.ErrCannotTakeUp) {
+		return invalid("%v", err) // The run has no such step or call.
+	}
+	if err != nil {
+		return err
+	}
+	return writeAccepted(w, ref)
+}
+
+type approvalPage struct {
+	Approvals []keel.Approval `json:"approvals"`
+	Next      string          `json:"next,omitempty"`
+}
+
+func (a *API) listApprovals(w http.ResponseWriter, r *http.Request) error {
+	query := r.URL.Query()
+	paging, err := readPaging(query)
+	if err != nil {
+		return err
+	}
+	page := approvalPage{Approvals: []keel.Approval{}}
+	for approval, err := range a.client.Approvals(r.Context(), keel.ApprovalFilter{Agent: query.Get("agent"), After: paging.after.ID}) {
+		if err != nil {
+			return err
+		}
+		if len(page.Approvals) == paging.limit {
+			page.Next = cursor{ID: page.Approvals[paging.limit-1].Cursor}.String()
+			break
+		}
+		page.Approvals = append(page.Approvals, approval)
+	}
+	return writeJSON(w, http.StatusOK, page)
+}
