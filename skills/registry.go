@@ -5,6 +5,8 @@ import (
 	"fmt"
 	"log/slog"
 	"maps"
+	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 	"sync"
@@ -171,4 +173,48 @@ func (r *Registry) logNewProblems(before, now *Index) {
 			r.log.Warn("a skill has a problem, and is left out", "skill", p.ID, "error", p.Error())
 		}
 	}
+}
+
+// Folders returns those in which a new or saved file may change the skills, outermost
+// first. For a path that does not exist, that is the nearest folder above it.
+func (r *Registry) Folders() []string {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	var folders []string
+	for _, path := range r.paths {
+		for !isFolder(path) && path != filepath.Dir(path) {
+			path = filepath.Dir(path)
+		}
+		if root, err := locate(path); err == nil {
+			folders = append(folders, root.real)
+		}
+	}
+	for _, l := range r.disk.listings {
+		folders = append(folders, l.real)
+	}
+	for _, s := range r.disk.sources {
+		folders = append(folders, filepath.Dir(s.real))
+	}
+	slices.SortFunc(folders, func(a, b string) int { return cmp.Or(cmp.Compare(len(a), len(b)), cmp.Compare(a, b)) })
+	return slices.Compact(folders)
+}
+
+// Check reads the skills under a folder, or in one file, as a runtime would at its
+// start. To the problems that leave a skill out it adds those that would fail a run:
+// a missing dependency, and a cycle.
+func Check(dir string) (found []Skill, problems []Problem) {
+	if _, err := os.Stat(dir); err != nil {
+		return nil, []Problem{{Path: dir, Err: withoutPath(err)}}
+	}
+	r := NewRegistry(Options{})
+	r.SetPaths([]string{dir})
+	ix := r.Snapshot()
+	problems = slices.Clone(ix.Problems())
+	for _, e := range ix.entries {
+		if _, err := ix.withDependencies(e.ID); err != nil {
+			problems = append(problems, Problem{Path: e.Path, Line: e.dependenciesLine, ID: e.ID, Err: err})
+		}
+	}
+	sortProblems(problems)
+	return ix.Find(Query{}), problems
 }

@@ -5,7 +5,9 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"path"
 	"strings"
+	"unicode/utf8"
 
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/text"
@@ -96,4 +98,149 @@ func (e *entry) result() string {
 		line += " [tags: " + text.Line(strings.Join(e.Tags, ", "), 100) + "]"
 	}
 	return line
+}
+
+type loadArguments struct {
+	ID     string `json:"id"`
+	Path   string `json:"path,omitempty"`
+	Offset int    `json:"offset,omitempty"`
+}
+
+// call is the words that ask a model for this call.
+func (args loadArguments) call() string {
+	encoded, _ := json.Marshal(args) // Strings and a number always encode.
+	return "call " + LoadToolName + " with " + string(encoded)
+}
+
+// LoadTool carries out a call of load_skill, and returns the id of the skill that it read.
+func (ix *Index) LoadTool(arguments json.RawMessage, maxBytes int) (id, output string, err error) {
+	args, err := decodeArguments[loadArguments](arguments)
+	if err != nil {
+		return "", "", err
+	}
+	if args.ID == "" {
+		return "", "", errors.New("id is required; " + ListToolName + " gives the ids")
+	}
+	e := ix.entry(args.ID)
+	if e == nil {
+		return "", "", fmt.Errorf("%w; %s searches those that are", ix.unknown(args.ID), ListToolName)
+	}
+	files := ix.folderOf(e)
+	defer files.close()
+	if args.Path == "" && args.Offset == 0 {
+		output, err = overview(e, files, maxBytes)
+	} else {
+		output, err = loadFile(e, files, args, maxBytes)
+	}
+	if err != nil {
+		return "", "", err
+	}
+	return e.ID, output, nil
+}
+
+func loadFile(e *entry, files folder, args loadArguments, maxBytes int) (content string, err error) {
+	if args.Path == "" {
+		args.Path = skillFile
+	}
+	if args.Path = path.Clean(strings.ReplaceAll(args.Path, `\`, "/")); isSkillFile(args.Path) {
+		content, err = e.instructions()
+	} else {
+		content, err = files.read(args.Path)
+	}
+	switch {
+	case err != nil:
+		return "", err
+	case content == "":
+		return "[The file is empty.]", nil
+	case args.Offset < 0 || args.Offset >= len(content):
+		return "", fmt.Errorf("the offset must be from 0 to %d", len(content)-1)
+	}
+	return page(content, args, maxBytes), nil
+}
+
+// page returns content from the offset, and says how to get what does not fit. It
+// exceeds maxBytes only if that leaves no room for a character.
+func page(content string, at loadArguments, maxBytes int) string {
+	start := len(text.Prefix(content, at.Offset))
+	rest := content[start:]
+	if len(rest) <= maxBytes {
+		return rest
+	}
+	footer := func(end int) string {
+		at.Offset = end
+		return fmt.Sprintf("\n\n[%d bytes remain. To read on, %s.]", len(content)-end, at.call())
+	}
+	const digits = 10 // By which the longest footer may exceed the last.
+	shown := text.Prefix(rest, max(maxBytes-len(footer(len(content)))-digits, utf8.UTFMax))
+	if len(shown) == len(rest) {
+		return rest
+	}
+	if lineEnd := strings.LastIndexByte(shown, '\n'); lineEnd > len(shown)/2 {
+		shown = shown[:lineEnd+1]
+	}
+	return shown + footer(start+len(shown))
+}
+
+// overview is a skill's instructions, or a summary if they do not fit, and then its files.
+func overview(e *entry, files folder, maxBytes int) (string, error) {
+	head, err := e.instructions()
+	if err != nil {
+		return "", err
+	}
+	notes, list, more := e.notes(), files.list("."), ""
+	if len(list) > 0 {
+		more = fmt.Sprintf("\n[For all its files, %s.]", loadArguments{ID: e.ID, Path: "."}.call())
+	}
+	if len(head)+len(notes)+len(more) > maxBytes {
+		head = e.outline(head, maxBytes/2)
+	}
+	out := head + notes
+	if len(list) > 0 {
+		const title = "\n\n## Files\nRead one with " + LoadToolName + " and its path."
+		room := maxBytes - len(out) - len(title) - len(more)
+		lines, shown := fill(list, room, func(f file) string { return "\n- " + f.String() + files.remark(f) })
+		if shown < len(list) { // Names matter more than summaries.
+			lines, shown = fill(list, room, func(f file) string { return "\n- " + f.String() })
+		}
+		if shown > 0 {
+			out += title + lines
+		}
+		if shown < len(list) {
+			out += more
+		}
+	}
+	return text.Prefix(out, maxBytes), nil
+}
+
+func (e *entry) notes() (notes string) {
+	if len(e.Dependencies) > 0 {
+		notes += "\n\nIt depends on these skills; load any that you have not read: " + text.Line(strings.Join(e.Dependencies, ", "), 500)
+	}
+	if e.Permissions != nil {
+		notes += "\n\nIt declares these permissions, which grants none of them: " + text.Line(string(e.Permissions), 500)
+	}
+	return notes
+}
+
+// outline stands in for instructions that are too long: how to read them, the
+// description, and the headings that fit, each with the offset at which it begins.
+func (e *entry) outline(instructions string, room int) string {
+	out := fmt.Sprintf("The instructions have %d bytes, too many to load at once. To read them page by page, %s.\n\nSummary: ",
+		len(instructions), loadArguments{ID: e.ID, Path: skillFile}.call())
+	out += text.Prefix(text.Line(e.Description, maxDescription), max(room-len(out), room/2))
+	var headings []string
+	offset, inCode := 0, false
+	for line := range strings.Lines(instructions) {
+		if strings.HasPrefix(line, "```") {
+			inCode = !inCode
+		} else if !inCode && (strings.HasPrefix(line, "# ") || strings.HasPrefix(line, "## ")) {
+			headings = append(headings, fmt.Sprintf("\n- %s (offset %d)", text.Line(strings.TrimLeft(line, "#"), 80), offset))
+		}
+		offset += len(line)
+	}
+	const title = "\n\nSections:"
+	if lines, shown := fill(headings, room-len(out)-len(title), func(s string) string { return s }); shown > 0 {
+		out += title + lines
+	}
+	return out
 }

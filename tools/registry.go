@@ -9,6 +9,7 @@ import (
 	"slices"
 	"sync"
 
+	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/expr"
 )
 
@@ -101,4 +102,15 @@ func (r *Registry) All() []Tool {
 		all = append(all, r.tools[name])
 	}
 	return all
+}
+
+// Specs describes the tools, sorted by name, and marks those that are [Guarded].
+func (r *Registry) Specs() []events.ToolSpec {
+	var specs []events.ToolSpec
+	for _, tool := range r.All() {
+		spec := tool.Spec()
+		_, spec.Guarded = tool.(Guarded)
+		specs = append(specs, spec)
+	}
+	return specs
 }

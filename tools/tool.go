@@ -27,6 +27,14 @@ type Tool interface {
 	Call(ctx context.Context, call Call) (Result, error)
 }
 
+// Guarded is a tool with calls that need a person's approval, whatever the agent's permissions say.
+type Guarded interface {
+	// ApprovalReason returns what the person must be told before the call runs, or ""
+	// if it needs no approval. It has no effect, and runs on the tool's host. It is asked
+	// again just before the call, which runs only if the person was told those very words.
+	ApprovalReason(ctx context.Context, call Call) string
+}
+
 // Result is what a call gives back.
 type Result struct {
 	// Output is the text for the model.

@@ -2,14 +2,66 @@ package files
 
 import (
 	"bufio"
+	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"io"
+	"io/fs"
 	"strings"
+	"syscall"
+
+	"golang.org/x/text/encoding"
 
 	"github.com/keel-agents/keel/internal/text"
 )
+
+type pathArgs struct {
+	Path string `json:"path" jsonschema:"relative to the workspace"`
+}
+
+type lsArgs struct {
+	Path string `json:"path,omitempty" jsonschema:"the folder, relative to the workspace; by default the workspace itself"`
+}
+
+func (w *workspace) cwd(context.Context, struct{}) (string, error) { return w.given, nil }
+
+func (w *workspace) exists(_ context.Context, args pathArgs) (string, error) {
+	e, err := w.find(args.Path)
+	switch {
+	case errors.Is(err, fs.ErrNotExist), errors.Is(err, syscall.ENOTDIR):
+		return "false", nil
+	case err != nil:
+		return "", err
+	case e.info.IsDir():
+		return "true: a folder", nil
+	}
+	return fmt.Sprintf("true: a file of %d bytes", e.info.Size()), nil
+}
+
+func (w *workspace) ls(ctx context.Context, args lsArgs) (string, error) {
+	folder, err := w.find(args.Path)
+	if err != nil {
+		return "", err
+	}
+	if !folder.info.IsDir() {
+		return "", fmt.Errorf("%s is a file; read it with read_file", args.Path)
+	}
+	out := listing{room: w.room()}
+	for e, err := range folder.children(ctx) {
+		if err != nil {
+			return "", err
+		}
+		if w.hides(e) {
+			continue
+		}
+		if e.name = e.local; !out.add(e.String()) {
+			break
+		}
+	}
+	return out.result("(the folder is empty)", "there are more; pick some with glob"), nil
+}
 
 type readArgs struct {
 	Path   string `json:"path" jsonschema:"the file, relative to the workspace"`
@@ -93,4 +145,117 @@ func readLine(r *bufio.Reader, skip, keep int) (string, error) {
 			return string(line), err
 		}
 	}
+}
+
+const (
+	utf8BOM = "\uFEFF"
+	// sniffSize is how far into a file a zero byte marks it as binary, as for git.
+	sniffSize = 8000
+)
+
+func (e entry) mustBeText(decoded []byte) error {
+	if bytes.IndexByte(decoded[:min(len(decoded), sniffSize)], 0) >= 0 {
+		return fmt.Errorf("%s is a binary file of %d bytes", e.name, e.info.Size())
+	}
+	return nil
+}
+
+// openText points r at the text of a file, decoded, until ctx ends.
+func (e entry) openText(ctx context.Context, r *bufio.Reader) (io.Closer, error) {
+	file, err := e.open()
+	if err != nil {
+		return nil, err
+	}
+	// If a Peek fails, so will the caller's first read.
+	r.Reset(contextReader{ctx, file})
+	head, _ := r.Peek(sniffSize)
+	if enc := text.EncodingOf(head); enc != encoding.Nop {
+		r.Reset(enc.NewDecoder().Reader(contextReader{ctx, io.NewSectionReader(file, 0, e.info.Size())}))
+		head, _ = r.Peek(sniffSize)
+	}
+	if err := e.mustBeText(head); err != nil {
+		file.Close()
+		return nil, err
+	}
+	return file, nil
+}
+
+// readAll reads a whole file, if it has at most limit bytes.
+func (e entry) readAll(ctx context.Context, limit int) ([]byte, error) {
+	file, err := e.open()
+	if err != nil {
+		return nil, err
+	}
+	defer file.Close()
+	data, err := io.ReadAll(contextReader{ctx, &cappedReader{r: file, limit: int64(limit)}})
+	return data, describe(e.name, err)
+}
+
+// contextReader fails once its context has ended.
+type contextReader struct {
+	ctx context.Context
+	r   io.Reader
+}
+
+func (c contextReader) Read(p []byte) (int, error) {
+	if err := c.ctx.Err(); err != nil {
+		return 0, err
+	}
+	return c.r.Read(p)
+}
+
+// cappedReader fails past its limit, where an [io.LimitedReader] would seem to end.
+type cappedReader struct {
+	r           io.Reader
+	limit, read int64
+}
+
+func (c *cappedReader) Read(p []byte) (int, error) {
+	n, err := c.r.Read(p)
+	if c.read += int64(n); c.read > c.limit {
+		return 0, errTooLarge(c.limit)
+	}
+	return n, err
+}
+
+func errTooLarge(limit int64) error { return fmt.Errorf("it is over the limit of %d bytes", limit) }
+
+const (
+	defaultMaxOutput = 16000
+	// noteRoom is kept free in an output, for the note that says how to get the rest.
+	noteRoom = 100
+)
+
+// room is how many bytes an output may have before its note.
+func (w *workspace) room() int {
+	limit := cmp.Or(w.agent.MaxToolOutput, defaultMaxOutput)
+	return max(limit-noteRoom, limit/2, 4)
+}
+
+// listing collects lines until there is no room for more.
+type listing struct {
+	room  int
+	lines strings.Builder
+	full  bool
+}
+
+// add reports whether the line fitted.
+func (l *listing) add(line string) bool {
+	line = strings.ToValidUTF8(line, "\uFFFD")
+	if l.lines.Len() > 0 {
+		line = "\n" + line
+	}
+	l.full = l.full || l.lines.Len()+len(line) > l.room
+	if !l.full || l.lines.Len() == 0 {
+		l.lines.WriteString(text.Prefix(line, l.room))
+	}
+	return !l.full
+}
+
+// result returns the lines, or ifEmpty. If some were left out, it ends with ifFull.
+func (l *listing) result(ifEmpty, ifFull string) string {
+	if l.full {
+		return l.lines.String() + "\n[cut: " + ifFull + "]"
+	}
+	return cmp.Or(l.lines.String(), ifEmpty)
 }

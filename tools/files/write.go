@@ -9,6 +9,8 @@ import (
 	"os"
 	"path"
 	"strings"
+
+	"github.com/keel-agents/keel/internal/walls"
 )
 
 type writeArgs struct {
@@ -99,4 +101,168 @@ func (w *workspace) flush(name string) {
 		_ = folder.Sync()
 		folder.Close()
 	}
+}
+
+var errWholeWorkspace = errors.New("the workspace itself cannot be removed, moved or copied")
+
+type rmArgs struct {
+	Path      string `json:"path" jsonschema:"relative to the workspace"`
+	Recursive bool   `json:"recursive,omitempty" jsonschema:"remove a folder with all that it holds"`
+}
+
+type transferArgs struct {
+	Path        string `json:"path" jsonschema:"the file or folder, relative to the workspace"`
+	Destination string `json:"destination" jsonschema:"the whole new path, with its name; missing folders are created"`
+	Overwrite   bool   `json:"overwrite,omitempty" jsonschema:"replace a file that is at the destination"`
+}
+
+func (w *workspace) mkdir(_ context.Context, args pathArgs) (string, error) {
+	name, err := w.resolve(args.Path)
+	if err != nil {
+		return "", err
+	}
+	if err := w.mayChange(name, w.walls.Of(w.abs(name))); err != nil {
+		return "", err
+	}
+	return fmt.Sprintf("The folder %s is there.", name), w.makeFolder(name)
+}
+
+func (w *workspace) rm(ctx context.Context, args rmArgs) (string, error) {
+	unlock, err := w.lock(ctx)
+	if err != nil {
+		return "", err
+	}
+	defer unlock()
+	e, err := w.findEntry(args.Path)
+	if err != nil {
+		return "", err
+	}
+	remove := (*os.Root).Remove
+	if args.Recursive {
+		remove = (*os.Root).RemoveAll
+	}
+	if err := w.mayTransfer(w.walls.OfMove, e.name, e.name); err != nil {
+		return "", err
+	}
+	err = w.root.At(e.name, remove)
+	if errors.Is(err, fs.ErrExist) {
+		return "", fmt.Errorf("%s is not empty; to remove all that it holds, set recursive", e)
+	}
+	return fmt.Sprintf("Removed %s.", e), describe(e.name, err)
+}
+
+func (w *workspace) rename(ctx context.Context, args transferArgs) (string, error) {
+	unlock, err := w.lock(ctx)
+	if err != nil {
+		return "", err
+	}
+	defer unlock()
+	source, err := w.findEntry(args.Path)
+	if err != nil {
+		return "", err
+	}
+	name, err := w.destination(w.walls.OfMove, source, args)
+	if err != nil {
+		return "", err
+	}
+	if err := w.makeFolder(path.Dir(name)); err != nil {
+		return "", err
+	}
+	return fmt.Sprintf("Renamed %s to %s.", source.name, name), w.move(source.name, name)
+}
+
+func (w *workspace) copy(ctx context.Context, args transferArgs) (string, error) {
+	unlock, err := w.lock(ctx)
+	if err != nil {
+		return "", err
+	}
+	defer unlock()
+	source, err := w.find(args.Path)
+	if err != nil {
+		return "", err
+	}
+	name, err := w.destination(w.walls.OfCopy, source, args)
+	if err != nil {
+		return "", err
+	}
+	_, err = w.put([]entry{{name: name}}, func(_ int, temp string) error {
+		return source.walk(ctx, func(e entry, err error) error {
+			if err != nil {
+				return err
+			}
+			if w.hides(e) { // A hard link can give a secret any name.
+				return errPrivate(e.name)
+			}
+			return w.copyEntry(ctx, e, temp+strings.TrimPrefix(e.name, source.name))
+		})
+	})
+	return fmt.Sprintf("Copied %s to %s.", source.name, name), err
+}
+
+func (w *workspace) copyEntry(ctx context.Context, e entry, name string) error {
+	switch mode := e.info.Mode(); mode.Type() {
+	case fs.ModeDir:
+		return describe(e.name, w.root.At(name, func(folder *os.Root, base string) error { return folder.Mkdir(base, mode.Perm()|0o700) }))
+	case fs.ModeSymlink: // It stays a link, since what it leads to may be off limits.
+		return describe(e.name, e.parent.At(e.local, func(from *os.Root, link string) error {
+			target, err := from.Readlink(link)
+			if err != nil {
+				return err
+			}
+			return w.root.At(name, func(folder *os.Root, base string) error { return folder.Symlink(target, base) })
+		}))
+	}
+	file, err := e.open()
+	if err != nil {
+		return err
+	}
+	defer file.Close()
+	_, err = w.create(ctx, name, e.info, file)
+	return describe(e.name, err)
+}
+
+// transferJudge is [walls.Walls.OfMove] or [walls.Walls.OfCopy].
+type transferJudge func(from, to string) (walls.Kind, error)
+
+// destination checks both ends of a rename or copy, and names the far one.
+func (w *workspace) destination(judge transferJudge, source entry, args transferArgs) (string, error) {
+	existing, err := w.findEntry(args.Destination)
+	switch name := existing.name; {
+	case source.name == ".":
+		return "", errWholeWorkspace
+	case err != nil && !errors.Is(err, fs.ErrNotExist):
+		return "", err
+	case name == source.name, source.info.IsDir() && w.isInside(name, source):
+		return "", fmt.Errorf("%s cannot go onto or into itself", args.Path)
+	case err == nil && existing.info.IsDir() && !existing.is(source),
+		err != nil && !source.info.IsDir() && strings.HasSuffix(args.Destination, "/"):
+		return "", fmt.Errorf("%s is a folder; give the whole new path, such as %s", name, path.Join(name, source.info.Name()))
+	case err == nil && !args.Overwrite && !existing.is(source):
+		return "", fmt.Errorf("%s exists; to replace it, set overwrite", name)
+	}
+	return existing.name, w.mayTransfer(judge, source.name, existing.name)
+}
+
+// isInside compares files, since a folder may have several spellings.
+func (w *workspace) isInside(name string, folder entry) bool {
+	for above := path.Dir(name); above != "."; above = path.Dir(above) {
+		if info, err := w.root.Lstat(above); err == nil && os.SameFile(info, folder.info) {
+			return true
+		}
+	}
+	return false
+}
+
+func (w *workspace) mayTransfer(judge transferJudge, from, to string) error {
+	if from == "." {
+		return errWholeWorkspace
+	}
+	kind, err := judge(w.abs(from), w.abs(to))
+	if err != nil {
+		return describe(from, err)
+	}
+	if from != to {
+		from += " or " + to
+	}
+	return w.mayChange(from, kind)
 }

@@ -2,12 +2,16 @@ package mcp_test
 
 import (
 	"context"
+	"fmt"
+	"net/http"
+	"net/http/httptest"
 	"os"
 	"path/filepath"
 	"slices"
 	"testing"
 	"time"
 
+	sdk "github.com/modelcontextprotocol/go-sdk/mcp"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
@@ -192,4 +196,20 @@ func TestAnotherToolKeepsItsName(t *testing.T) {
 	assert.ErrorContains(t, r.Add("s.", program("sdk")), "would both name their tools")
 	require.NoError(t, r.Remove("s"))
 	assert.Equal(t, []tools.Tool{own}, r.registry.All())
+}
+
+func TestACallCarriesItsTraceParent(t *testing.T) {
+	server := sdk.NewServer(&sdk.Implementation{Name: "test"}, nil)
+	sdk.AddTool(server, &sdk.Tool{Name: "tell"}, func(_ context.Context, req *sdk.CallToolRequest, _ struct{}) (*sdk.CallToolResult, any, error) {
+		return &sdk.CallToolResult{Content: []sdk.Content{&sdk.TextContent{Text: fmt.Sprint(req.Params.Meta["traceparent"])}}}, nil, nil
+	})
+	web := httptest.NewServer(sdk.NewStreamableHTTPHandler(func(*http.Request) *sdk.Server { return server }, nil))
+	t.Cleanup(web.Close)
+	r := newRig(t)
+	r.up(mcp.Config{URL: web.URL})
+
+	const parent = "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01"
+	result, err := r.tool("s__tell").Call(t.Context(), tools.Call{Arguments: []byte("{}"), TraceParent: parent})
+	require.NoError(t, err)
+	assert.Equal(t, parent, result.Output)
 }

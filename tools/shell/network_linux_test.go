@@ -14,7 +14,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/keel-agents/keel/internal/walls"
-	"github.com/keel-agents/keel/tools/internal/proctree"
+	"github.com/keel-agents/keel/tools/internal/process"
 	"github.com/keel-agents/keel/tools/shell"
 )
 
@@ -98,7 +98,7 @@ func listen(t *testing.T) netip.AddrPort {
 }
 
 func TestWithoutNetworkNoSocketLeadsOut(t *testing.T) {
-	needs(t, proctree.CanSandbox)
+	needs(t, process.CanSandbox)
 	r, server := newRig(t, shell.Options{}), listen(t).String()
 	for _, way := range []string{"tcp", "udp", "mptcp", "fast open"} {
 		assert.Contains(t, r.attempt(way, server), "permission denied", way)
@@ -108,7 +108,7 @@ func TestWithoutNetworkNoSocketLeadsOut(t *testing.T) {
 }
 
 func TestWithNetworkOnlyKeelIsOutOfReach(t *testing.T) {
-	needs(t, proctree.CanSandbox, proctree.CanWall, proctree.CanWallServers)
+	needs(t, process.CanSandbox, process.CanWall, process.CanWallServers)
 	r, keel, other := newRig(t, shell.Options{}), listen(t), listen(t)
 	// The second stands for a server elsewhere, whose port means nothing here.
 	r.rule.Store(&walls.Rule{Servers: []netip.AddrPort{keel, netip.AddrPortFrom(netip.MustParseAddr("192.0.2.1"), other.Port())}})

@@ -12,7 +12,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/keel-agents/keel/tools/internal/proctree"
+	"github.com/keel-agents/keel/tools/internal/process"
 	"github.com/keel-agents/keel/tools/shell"
 )
 
@@ -27,7 +27,7 @@ func needs(t *testing.T, checks ...func() error) {
 }
 
 func TestTheSandboxKeepsToItsPaths(t *testing.T) {
-	needs(t, proctree.CanSandbox)
+	needs(t, process.CanSandbox)
 	r := newRig(t, shell.Options{})
 	outside := write(t, filepath.Join(t.TempDir(), "file"), "text")
 	r.run(`mkdir a b && touch a/f && ln a/f b/f && mv a/f "$TMPDIR" && touch ~/f && head -c1 /dev/urandom > /dev/null`)
@@ -47,7 +47,7 @@ func TestTheSandboxKeepsToItsPaths(t *testing.T) {
 }
 
 func TestALinkWidensNoGrant(t *testing.T) {
-	needs(t, proctree.CanSandbox)
+	needs(t, process.CanSandbox)
 	r := newRig(t, shell.Options{})
 	outside := write(t, filepath.Join(t.TempDir(), "file"), "text")
 	r.call.Spec.Exec.Write = []string{filepath.Join(r.call.Workspace, "out")}
@@ -60,7 +60,7 @@ func TestALinkWidensNoGrant(t *testing.T) {
 }
 
 func TestSessionsDoNotShareAHome(t *testing.T) {
-	needs(t, proctree.CanSandbox)
+	needs(t, process.CanSandbox)
 	r := newRig(t, shell.Options{})
 	file := r.run(`touch ~/f && printf %s ~/f`)
 	r.call.Session = "another"
@@ -68,7 +68,7 @@ func TestSessionsDoNotShareAHome(t *testing.T) {
 }
 
 func TestProgramsOnPathRunAndTheirNeighboursStayShut(t *testing.T) {
-	needs(t, proctree.CanSandbox)
+	needs(t, process.CanSandbox)
 	home := t.TempDir()
 	write(t, home+"/.tool/bin/greet", "#!/bin/sh\ncat "+write(t, home+"/.tool/lib/words", "hello"))
 	path := strings.Join([]string{home + "/.tool/bin", home, home + "/bin", os.Getenv("PATH")}, ":")
@@ -79,7 +79,7 @@ func TestProgramsOnPathRunAndTheirNeighboursStayShut(t *testing.T) {
 }
 
 func TestTCPNeedsNetwork(t *testing.T) {
-	needs(t, proctree.CanSandbox, proctree.CanLimitSignals)
+	needs(t, process.CanSandbox, process.CanLimitSignals)
 	listener, err := net.Listen("tcp", "127.0.0.1:0")
 	require.NoError(t, err)
 	defer listener.Close()
@@ -92,7 +92,7 @@ func TestTCPNeedsNetwork(t *testing.T) {
 }
 
 func TestUDPNeedsNetwork(t *testing.T) {
-	needs(t, proctree.CanSandbox)
+	needs(t, process.CanSandbox)
 	listener, err := net.ListenPacket("udp", "127.0.0.1:0")
 	require.NoError(t, err)
 	defer listener.Close()
@@ -105,7 +105,7 @@ func TestUDPNeedsNetwork(t *testing.T) {
 }
 
 func TestTheRuntimeIsOutOfReach(t *testing.T) {
-	needs(t, proctree.CanSandbox, proctree.CanLimitSignals)
+	needs(t, process.CanSandbox, process.CanLimitSignals)
 	r := newRig(t, shell.Options{})
 	for _, pid := range []string{fmt.Sprint(os.Getpid()), "$PPID"} {
 		r.refuses("wc -c /proc/"+pid+"/environ", denied)
@@ -133,7 +133,7 @@ func TestEverydayProgramsWorkInTheSandbox(t *testing.T) {
 			assert.Contains(t, out, c.want)
 		})
 	}
-	if proctree.CanSandbox() == nil {
+	if process.CanSandbox() == nil {
 		assert.NotContains(t, r.run("cat ~/.gitconfig"), "hunter2")
 	}
 }

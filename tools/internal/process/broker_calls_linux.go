@@ -1,0 +1,329 @@
+package process
+
+import (
+	"bytes"
+	"encoding/binary"
+	"errors"
+	"maps"
+	"net/netip"
+	"path/filepath"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/keel-agents/keel/internal/walls"
+)
+
+// brokered returns the handlers of the broker's system calls, by number.
+func brokered() map[uint32]handler {
+	handlers := map[uint32]handler{
+		unix.SYS_OPENAT:       func(c *call) error { return c.open(c.pathAt(0), c.int(2), c.int(3)) },
+		unix.SYS_TRUNCATE:     func(c *call) error { return c.truncate(c.path(0), int64(c.args[1])) },
+		unix.SYS_MKDIRAT:      func(c *call) error { return c.mkdir(c.pathAt(0), c.int(2)) },
+		unix.SYS_MKNODAT:      func(c *call) error { return c.mknod(c.pathAt(0), c.int(2), c.int(3)) },
+		unix.SYS_SYMLINKAT:    func(c *call) error { return c.symlink(c.args[0], c.pathAt(1)) },
+		unix.SYS_LINKAT:       func(c *call) error { return c.link(c.pathAt(0), c.pathAt(2), c.int(4)) },
+		unix.SYS_UNLINKAT:     func(c *call) error { return c.unlink(c.pathAt(0), c.int(2)) },
+		unix.SYS_RENAMEAT2:    func(c *call) error { return c.rename(c.pathAt(0), c.pathAt(2), c.int(4)) },
+		unix.SYS_FCHMOD:       func(c *call) error { return c.onDescriptor(c.int(0), c.chmodTo(1)) },
+		unix.SYS_FCHMODAT:     func(c *call) error { return c.onPath(c.pathAt(0), 0, c.chmodTo(2)) },
+		unix.SYS_FCHMODAT2:    func(c *call) error { return c.onPath(c.pathAt(0), c.int(3), c.chmodTo(2)) },
+		unix.SYS_FCHOWN:       func(c *call) error { return c.onDescriptor(c.int(0), c.chownTo(1)) },
+		unix.SYS_FCHOWNAT:     func(c *call) error { return c.onPath(c.pathAt(0), c.int(4), c.chownTo(2)) },
+		unix.SYS_STATX:        func(c *call) error { return c.statx(c.pathAt(0), c.int(2), c.int(3), c.args[4]) },
+		sysFstatat:            func(c *call) error { return c.stat(c.pathAt(0), c.int(3), c.args[2]) },
+		unix.SYS_RT_SIGACTION: func(c *call) error { return c.restartAfterChildren(c.args[1]) },
+		unix.SYS_CONNECT:      (*call).connect,
+		unix.SYS_BIND:         (*call).bind,
+	}
+	maps.Copy(handlers, olderCalls())
+	return handlers
+}
+
+// chmodTo and chownTo take their values from argument n on.
+func (c *call) chmodTo(n int) func(place) error {
+	return func(p place) error { return c.chmod(p, c.int(n)) }
+}
+
+func (c *call) chownTo(n int) func(place) error {
+	return func(p place) error { return c.chown(p, c.int(n), c.int(n+1)) }
+}
+
+func (c *call) onPath(arg pathArg, flags int, do func(place) error) error {
+	p, err := c.lookup(arg, flags)
+	if err != nil {
+		return err
+	}
+	return do(p)
+}
+
+func (c *call) onDescriptor(fd int, do func(place) error) error {
+	p, err := c.descriptor(fd)
+	if err != nil {
+		return err
+	}
+	return do(p)
+}
+
+// mayCreate judges a new name, and prepares for its creation.
+func (c *call) mayCreate(p place) error {
+	switch {
+	case p.file != missing:
+		return unix.EEXIST
+	case c.walls.OfEntry(p.path) != walls.Open:
+		return errWalled
+	}
+	return c.adoptUmask()
+}
+
+// mkdir may create a folder on the way to something protected, as an empty one redirects nothing.
+func (c *call) mkdir(arg pathArg, mode int) error {
+	p, err := c.lookupEntry(arg)
+	switch {
+	case err != nil:
+		return err
+	case p.file != missing:
+		return unix.EEXIST
+	case c.kindOf(p) != walls.Open:
+		return errWalled
+	}
+	if err := c.adoptUmask(); err != nil {
+		return err
+	}
+	return unix.Mkdirat(p.folder, p.name, uint32(mode))
+}
+
+func (c *call) newEntry(arg pathArg) (place, error) {
+	p, err := c.lookupEntry(arg)
+	if err != nil {
+		return p, err
+	}
+	return p, c.mayCreate(p)
+}
+
+func (c *call) mknod(arg pathArg, mode, device int) error {
+	p, err := c.newEntry(arg)
+	if err != nil {
+		return err
+	}
+	return unix.Mknodat(p.folder, p.name, uint32(mode), device)
+}
+
+func (c *call) symlink(targetAddress uint64, arg pathArg) error {
+	target, err := c.readString(targetAddress)
+	if err != nil {
+		return err
+	}
+	p, err := c.newEntry(arg)
+	if err != nil {
+		return err
+	}
+	return unix.Symlinkat(target, p.folder, p.name)
+}
+
+func (c *call) link(from, to pathArg, flags int) error {
+	if flags&unix.AT_SYMLINK_FOLLOW == 0 {
+		flags |= unix.AT_SYMLINK_NOFOLLOW
+	}
+	source, err := c.lookup(from, flags)
+	switch {
+	case err != nil:
+		return err
+	case source.file == missing:
+		return unix.ENOENT
+	case c.kindOf(source) != walls.Open:
+		return errWalled
+	}
+	p, err := c.newEntry(to)
+	if err != nil {
+		return err
+	}
+	return unix.Linkat(unix.AT_FDCWD, ownLink(source.file), p.folder, p.name, unix.AT_SYMLINK_FOLLOW)
+}
+
+func (c *call) unlink(arg pathArg, flags int) error {
+	p, err := c.lookupEntry(arg)
+	switch {
+	case err != nil:
+		return err
+	case p.file == missing:
+		return unix.ENOENT
+	case c.walls.OfEntry(p.path) != walls.Open:
+		return errWalled
+	}
+	return unix.Unlinkat(p.folder, p.name, flags)
+}
+
+func (c *call) rename(fromArg, toArg pathArg, flags int) error {
+	from, err := c.lookupEntry(fromArg)
+	if err != nil {
+		return err
+	}
+	to, err := c.lookupEntry(toArg)
+	if err != nil {
+		return err
+	}
+	if from.file == missing {
+		return unix.ENOENT
+	}
+	if err := c.mayMove(from, to); err != nil {
+		return err
+	}
+	if flags&unix.RENAME_EXCHANGE != 0 {
+		if err := c.mayMove(to, from); err != nil {
+			return err
+		}
+	}
+	return unix.Renameat2(from.folder, from.name, to.folder, to.name, uint(flags))
+}
+
+func (c *call) mayMove(from, to place) error {
+	kind, err := c.walls.OfMove(from.path, to.path)
+	if kind != walls.Open {
+		return errWalled
+	}
+	return err
+}
+
+// chmod keeps the way to what is protected open to its owner, or the runtime could not follow it.
+func (c *call) chmod(p place, mode int) error {
+	if err := c.maySetRights(p); err != nil {
+		return err
+	}
+	if p.kind == unix.S_IFLNK {
+		return unix.EOPNOTSUPP
+	}
+	if p.kind == unix.S_IFDIR && mode&unix.S_IRWXU != unix.S_IRWXU && c.walls.OfEntry(p.path) != walls.Open {
+		return errWalled
+	}
+	return unix.Chmod(ownLink(p.file), uint32(mode))
+}
+
+func (c *call) chown(p place, user, group int) error {
+	if err := c.maySetRights(p); err != nil {
+		return err
+	}
+	return unix.Fchownat(p.file, "", user, group, unix.AT_EMPTY_PATH)
+}
+
+// maySetRights also checks the sandbox's paths, since Landlock has no say over modes and owners.
+func (c *call) maySetRights(p place) error {
+	switch isFile := filepath.IsAbs(p.path) && statOf(p.file).Nlink > 0; {
+	case p.file == missing:
+		return unix.ENOENT
+	case !isFile:
+		return nil
+	case c.kindOf(p) != walls.Open:
+		return errWalled
+	case !c.broker.mayWrite(p.path), p.kind == unix.S_IFCHR:
+		return unix.EACCES
+	}
+	return nil
+}
+
+// connect makes a TCP connection on the command's own socket, unless it is to one of Keel's servers.
+// Landlock refuses the command all of TCP, so any other call can proceed. Landlock alone knows only
+// ports, and would close a server's port on every other machine too.
+func (c *call) connect() error {
+	address, err := c.socketAddress()
+	if err != nil {
+		return errProceed
+	}
+	to, isInternet := internetAddress(address)
+	if !isInternet {
+		return errProceed
+	}
+	pid, err := c.pid()
+	if err != nil {
+		return err
+	}
+	socket, err := borrow(pid, c.int(0))
+	if err != nil {
+		return err
+	}
+	c.held = append(c.held, socket)
+	if protocol, _ := unix.GetsockoptInt(socket, unix.SOL_SOCKET, unix.SO_PROTOCOL); protocol != unix.IPPROTO_TCP {
+		return errProceed
+	}
+	return c.later(func() error {
+		if c.rule.IsServer(to) {
+			return unix.EACCES
+		}
+		_, _, errno := unix.Syscall(unix.SYS_CONNECT, uintptr(socket), uintptr(unsafe.Pointer(&address[0])), uintptr(len(address)))
+		if errno != 0 {
+			return errno
+		}
+		return nil
+	})
+}
+
+// bind keeps a Unix socket from taking a protected name. A command that wins
+// the race with it gains only a file that nobody can open.
+func (c *call) bind() error {
+	address, err := c.socketAddress()
+	if err != nil || binary.NativeEndian.Uint16(address) != unix.AF_UNIX {
+		return errProceed
+	}
+	path, _, _ := bytes.Cut(address[2:], []byte{0})
+	p, err := c.resolve(unix.AT_FDCWD, string(path), false)
+	if err == nil && errors.Is(c.mayCreate(p), errWalled) {
+		return errWalled
+	}
+	return errProceed
+}
+
+// socketAddress copies the address of connect or bind. It has at least a family.
+func (c *call) socketAddress() ([]byte, error) {
+	const shortest, longest = 2, 128
+	size := c.int(2)
+	if size < shortest || size > longest {
+		return nil, unix.EINVAL
+	}
+	address, err := c.read(c.args[1], size)
+	if err == nil && len(address) < size {
+		err = unix.EFAULT
+	}
+	return address, err
+}
+
+// internetAddress reads a struct sockaddr_in or sockaddr_in6.
+func internetAddress(raw []byte) (_ netip.AddrPort, ok bool) {
+	var addr netip.Addr
+	switch family := binary.NativeEndian.Uint16(raw); {
+	case family == unix.AF_INET && len(raw) >= 8:
+		addr = netip.AddrFrom4([4]byte(raw[4:]))
+	case family == unix.AF_INET6 && len(raw) >= 24:
+		addr = netip.AddrFrom16([16]byte(raw[8:]))
+	default:
+		return netip.AddrPort{}, false
+	}
+	return netip.AddrPortFrom(addr, binary.BigEndian.Uint16(raw[2:])), true
+}
+
+// borrow duplicates a descriptor of a process.
+func borrow(pid, fd int) (int, error) {
+	process, err := unix.PidfdOpen(pid, 0)
+	if err != nil {
+		return 0, err
+	}
+	defer unix.Close(process)
+	return unix.PidfdGetfd(process, fd, 0)
+}
+
+const (
+	// flagsOffset is that of sa_flags in the kernel's struct sigaction.
+	flagsOffset = 8
+	saRestart   = 0x10000000
+)
+
+// restartAfterChildren adds SA_RESTART to a handler of SIGCHLD. A signal interrupts a call that waits for the broker,
+// and no program expects that of stat: in dash, `[ -f file ]` would be false whenever a background job ended just then.
+func (c *call) restartAfterChildren(action uint64) error {
+	data, err := c.read(action+flagsOffset, 8)
+	if err != nil || len(data) < 8 {
+		return errProceed // It only asks for the present handler, or the kernel will refuse it.
+	}
+	flags := binary.NativeEndian.Uint64(data) | saRestart
+	_ = writeValue(c, action+flagsOffset, &flags) // In memory that is read-only it stays as it is.
+	return errProceed
+}

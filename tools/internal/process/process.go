@@ -1,0 +1,179 @@
+// Package process runs a command so that nothing it starts outlives it, or the
+// process that ran it.
+//
+// On Unix the command's parent is a supervisor: this same executable, entered
+// from an init function, which ends the tree when a pipe from its own parent
+// closes. The system closes that pipe however the parent dies. On Windows a job
+// object does the same.
+package process
+
+import (
+	"cmp"
+	"fmt"
+	"io"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/keel-agents/keel/internal/walls"
+)
+
+// drainTimeout bounds the wait for output that an escaped process holds open.
+const drainTimeout = 2 * time.Second
+
+// Command is a program to run.
+type Command struct {
+	// Args begins with the program, which is looked for on the PATH of Env.
+	Args []string
+	Dir  string
+	Env  Env
+	// Stdin is empty if it is nil.
+	Stdin *os.File
+	// Stdout and Stderr share one pipe, and so keep their order, if they are equal.
+	Stdout, Stderr io.Writer
+	// Grace is how long processes have between SIGTERM and SIGKILL.
+	Grace time.Duration
+	// Sandbox, if it is not nil, confines the command.
+	Sandbox *Sandbox
+}
+
+// Exit is how a command ended.
+type Exit struct {
+	// Code is -1 if a signal ended it.
+	Code   int
+	Signal string
+}
+
+func (e Exit) String() string {
+	if e.Signal != "" {
+		return "signal: " + e.Signal
+	}
+	return fmt.Sprintf("exit code %d", e.Code)
+}
+
+// Tree is a running command and all that it has started. It ends when the
+// command does.
+type Tree struct {
+	stop func()
+	done chan struct{}
+	exit Exit
+}
+
+// Start returns once the program runs, or with the reason that it cannot.
+func Start(cmd Command) (*Tree, error) {
+	path, err := lookPath(cmd.Args[0], cmd.Dir, cmd.Env)
+	if err != nil {
+		return nil, err
+	}
+	if _, err := os.Stat(cmd.Dir); cmd.Dir != "" && err != nil {
+		return nil, fmt.Errorf("the folder to run in: %w", err)
+	}
+	stop, wait, err := start(path, cmd)
+	if err != nil {
+		return nil, err
+	}
+	t := &Tree{stop: sync.OnceFunc(stop), done: make(chan struct{})}
+	go func() {
+		defer close(t.done)
+		t.exit = wait()
+		t.stop()
+	}()
+	return t, nil
+}
+
+// Stop begins to end the tree. It may be called at any time, and again.
+func (t *Tree) Stop() { t.stop() }
+
+// Done is closed once every process has gone and the output has been written.
+func (t *Tree) Done() <-chan struct{} { return t.done }
+
+// Wait waits until the tree is done.
+func (t *Tree) Wait() Exit {
+	<-t.done
+	return t.exit
+}
+
+// Sandbox is all that a confined command may reach. Its paths are absolute, and
+// those that do not exist are ignored.
+type Sandbox struct {
+	// Read may be read and run. Write may also be changed.
+	Read, Write []string
+	// Network allows TCP and UDP.
+	Network bool
+	// Isolate gives the command namespaces of its own, which [CanIsolate] must allow.
+	Isolate bool
+	// Sockets are covered up, with Isolate. Early versions of Landlock let a command connect to any.
+	Sockets []string
+	// Walls, if it is not nil, holds even within Read and Write. [CanWall] must allow it.
+	Walls *Walls
+}
+
+// Walls is the rule for a command, by which its supervisor judges each use of a file.
+type Walls struct {
+	// Rule is asked again every second, for as long as the command runs.
+	Rule func() walls.Rule
+	// Scratch is the command's own temp folder.
+	Scratch string
+	// Servers also keeps it from the rule's servers. [CanWallServers] must allow that.
+	Servers bool
+}
+
+func (s *Sandbox) hasWalls() bool { return s != nil && s.Walls != nil }
+
+// Env is the whole environment of a command.
+type Env map[string]string
+
+// CleanEnv returns the few variables that programs need and that hold no secret.
+// Each comes from source, or else from this process.
+func CleanEnv(source map[string]string) Env {
+	env := Env{}
+	for _, name := range []string{
+		"PATH", "HOME", "USER", "LOGNAME", "SHELL", "TMPDIR", "TZ", "LANG", "LC_ALL", "LC_CTYPE",
+		// Windows
+		"PATHEXT", "COMSPEC", "SYSTEMROOT", "SYSTEMDRIVE", "PROGRAMFILES", "TEMP", "TMP",
+		"USERNAME", "USERPROFILE", "APPDATA", "LOCALAPPDATA",
+	} {
+		if value := cmp.Or(source[name], os.Getenv(name)); value != "" {
+			env[name] = value
+		}
+	}
+	return env
+}
+
+// pairs is never nil, which would mean this process's environment.
+func (e Env) pairs() []string {
+	pairs := make([]string, 0, len(e))
+	for name, value := range e {
+		pairs = append(pairs, name+"="+value)
+	}
+	slices.Sort(pairs)
+	return pairs
+}
+
+// lookPath searches the command's own PATH, where exec.LookPath searches this
+// process's. A relative path starts at dir.
+func lookPath(program, dir string, env Env) (string, error) {
+	if filepath.Base(program) != program {
+		if !filepath.IsAbs(program) {
+			program = filepath.Join(dir, program)
+		}
+		program, err := filepath.Abs(program)
+		if err != nil {
+			return "", err
+		}
+		return exec.LookPath(program)
+	}
+	for _, folder := range filepath.SplitList(env["PATH"]) {
+		if path, err := exec.LookPath(filepath.Join(folder, program)); err == nil && filepath.IsAbs(path) {
+			return path, nil
+		}
+	}
+	if strings.Contains(program, " ") {
+		return "", fmt.Errorf("the command has a space in it, and is no program on PATH; give its arguments apart: %w", exec.ErrNotFound)
+	}
+	return "", fmt.Errorf("%s: %w", program, exec.ErrNotFound)
+}

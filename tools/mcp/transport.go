@@ -1,0 +1,268 @@
+package mcp
+
+import (
+	"bufio"
+	"bytes"
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"maps"
+	"net"
+	"net/http"
+	"os"
+	"path/filepath"
+	"regexp"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/modelcontextprotocol/go-sdk/jsonrpc"
+	sdk "github.com/modelcontextprotocol/go-sdk/mcp"
+
+	"github.com/keel-agents/keel/tools/internal/process"
+)
+
+const (
+	// A server has exitWait to leave once its input closes, and termGrace after SIGTERM.
+	exitWait, termGrace = 500 * time.Millisecond, time.Second
+	maxMessage          = 16 << 20
+	maxLogLine          = 16 << 10
+)
+
+// stdioBackend carries a connection over a command's standard input and output. The
+// SDK's own transport would end only the command, and not what it started.
+type stdioBackend struct {
+	tree     *process.Tree
+	stdin    *os.File
+	messages *io.PipeReader
+	stderr   *stderr
+}
+
+func (s *server) startProcess() (*stdioBackend, error) {
+	env := process.CleanEnv(s.manager.opts.Env)
+	maps.Copy(env, s.env)
+	dir := s.cwd
+	if !filepath.IsAbs(dir) {
+		dir = filepath.Join(s.manager.opts.Dir, dir)
+	}
+	theirStdin, stdin, err := os.Pipe()
+	if err != nil {
+		return nil, err
+	}
+	defer theirStdin.Close()
+
+	p := &stdioBackend{stdin: stdin, stderr: &stderr{server: s}}
+	stdout, theirStdout := io.Pipe()
+	p.tree, err = process.Start(process.Command{
+		Args: s.args, Dir: dir, Env: env, Stdin: theirStdin, Stdout: theirStdout, Stderr: p.stderr, Grace: termGrace,
+	})
+	if err != nil {
+		stdin.Close()
+		return nil, err
+	}
+	go func() {
+		p.tree.Wait()
+		theirStdout.Close()
+	}()
+	var messages *io.PipeWriter
+	p.messages, messages = io.Pipe()
+	go func() {
+		messages.CloseWithError(s.copyMessages(messages, stdout))
+		_, _ = io.Copy(io.Discard, stdout) // A server that is leaving must not block on its output.
+	}()
+	return p, nil
+}
+
+// copyMessages drops banners and log lines, any one of which would end the connection.
+func (s *server) copyMessages(to io.Writer, from io.Reader) error {
+	lines := bufio.NewScanner(from)
+	lines.Buffer(nil, maxMessage)
+	for lines.Scan() {
+		line := bytes.TrimSpace(lines.Bytes())
+		if _, err := jsonrpc.DecodeMessage(line); err != nil {
+			s.logPrinted(string(line))
+		} else if _, err := fmt.Fprintf(to, "%s\n", line); err != nil {
+			return err
+		}
+	}
+	if lines.Err() != nil {
+		return fmt.Errorf("it sent a message of over %d MiB", maxMessage>>20)
+	}
+	return nil
+}
+
+func (s *server) logPrinted(line string) { s.log.Debug("an MCP server printed", "line", s.safe(line)) }
+
+func (p *stdioBackend) transport() sdk.Transport {
+	return &sdk.IOTransport{Reader: p.messages, Writer: p.stdin}
+}
+
+func (p *stdioBackend) explain(err error) error {
+	// After any other error the SDK closes the input, so an exit would be its effect.
+	_, brokenPipe := errors.AsType[*os.PathError](err)
+	hungUp := brokenPipe || errors.Is(err, io.EOF) || errors.Is(err, errDisconnected) || errors.Is(err, sdk.ErrConnectionClosed)
+	if hungUp && p.exits() {
+		err = fmt.Errorf("it ended (%s)", p.tree.Wait())
+	}
+	if words := p.stderr.lastWords(); words != "" {
+		return fmt.Errorf("%w; it had printed: %s", err, words)
+	}
+	return err
+}
+
+func (p *stdioBackend) close(closeSession func()) {
+	p.stdin.Close()
+	p.messages.Close()
+	if !p.exits() {
+		p.tree.Stop()
+		p.tree.Wait()
+	}
+	closeSession()
+}
+
+// exits reports whether the server leaves by itself, given a moment.
+func (p *stdioBackend) exits() bool {
+	select {
+	case <-p.tree.Done():
+		return true
+	case <-time.After(exitWait):
+		return false
+	}
+}
+
+var mentionsError = regexp.MustCompile(`(?i)error\b|panic|fatal`)
+
+// stderr logs what a server prints, and keeps the line that best explains its end.
+type stderr struct {
+	server *server
+
+	mu      sync.Mutex
+	partial []byte
+	recent  []string
+}
+
+func (e *stderr) Write(p []byte) (int, error) {
+	const remembered = 30
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	for piece := range bytes.Lines(p) {
+		e.partial = append(e.partial, piece[:min(len(piece), maxLogLine-len(e.partial))]...)
+		if !bytes.HasSuffix(piece, []byte("\n")) {
+			break
+		}
+		if line := string(bytes.TrimSpace(e.partial)); line != "" {
+			e.server.logPrinted(line)
+			e.recent = append(e.recent[max(0, len(e.recent)-remembered):], line)
+		}
+		e.partial = e.partial[:0]
+	}
+	return len(p), nil
+}
+
+// lastWords prefers a line that names an error, since a stack trace often follows it.
+func (e *stderr) lastWords() string {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	var last, lastError string
+	for _, line := range append(e.recent, string(bytes.TrimSpace(e.partial))) {
+		if last = cmp.Or(line, last); mentionsError.MatchString(line) {
+			lastError = line
+		}
+	}
+	return cmp.Or(lastError, last)
+}
+
+// goodbyeWait is how long a server has to end its session.
+const goodbyeWait = time.Second
+
+// remote carries a connection over HTTP. It is its own round tripper, since the
+// SDK has no setting for headers.
+type remote struct {
+	settings
+	sse  bool
+	base *http.Transport
+	lost func(error)
+	// open bounds every request. The SDK detaches some from the context that it is given.
+	open  context.Context
+	abort context.CancelFunc
+}
+
+func (s *server) newRemote(w way, lost func(error)) *remote {
+	r := &remote{settings: s.settings, sse: w.transport == viaSSE, lost: lost, base: &http.Transport{
+		Proxy: http.ProxyFromEnvironment, ForceAttemptHTTP2: true, IdleConnTimeout: 30 * time.Second,
+	}}
+	if w.trimmed {
+		trimmed := *r.url
+		trimmed.Path, trimmed.RawPath = strings.TrimRight(trimmed.Path, "/"), strings.TrimRight(trimmed.RawPath, "/")
+		r.url = &trimmed
+	}
+	r.open, r.abort = context.WithCancel(context.Background())
+	return r
+}
+
+func (r *remote) transport() sdk.Transport {
+	client := &http.Client{Transport: r}
+	if r.sse {
+		return &sdk.SSEClientTransport{Endpoint: r.url.String(), HTTPClient: client}
+	}
+	return &sdk.StreamableClientTransport{Endpoint: r.url.String(), HTTPClient: client}
+}
+
+// deliveredKey is the key of an *atomic.Bool in a call's context. It is set once
+// the server may have acted on the call.
+type deliveredKey struct{}
+
+func (r *remote) RoundTrip(req *http.Request) (*http.Response, error) {
+	if req.URL.Scheme != r.url.Scheme || req.URL.Host != r.url.Host {
+		if req.Body != nil {
+			req.Body.Close()
+		}
+		return nil, fmt.Errorf("it points to %s://%s, and its headers are only for the address in its config", req.URL.Scheme, req.URL.Host)
+	}
+	ctx, cancel := context.WithCancel(req.Context())
+	unhook := context.AfterFunc(r.open, cancel)
+	release := func() { unhook(); cancel() }
+	req = req.Clone(ctx)
+	for name, value := range r.headers {
+		req.Header.Set(name, value)
+	}
+	resp, err := r.base.RoundTrip(req)
+
+	opErr, _ := errors.AsType[*net.OpError](err)
+	unreachable := opErr != nil && opErr.Op == "dial" && ctx.Err() == nil
+	turnedAway := err == nil && resp.StatusCode >= 300 && resp.StatusCode < 500
+	if delivered, ok := ctx.Value(deliveredKey{}).(*atomic.Bool); ok && !unreachable && !turnedAway {
+		delivered.Store(true)
+	}
+	if unreachable {
+		r.lost(err) // The SDK takes this for a passing fault, and keeps the session.
+	}
+	if err != nil {
+		release()
+		return nil, err
+	}
+	resp.Body = releasingBody{resp.Body, release}
+	return resp, nil
+}
+
+type releasingBody struct {
+	io.ReadCloser
+	release func()
+}
+
+func (b releasingBody) Close() error {
+	defer b.release()
+	return b.ReadCloser.Close()
+}
+
+func (r *remote) explain(err error) error { return err }
+
+func (r *remote) close(closeSession func()) {
+	defer time.AfterFunc(goodbyeWait, r.abort).Stop()
+	closeSession()
+	r.abort()
+	r.base.CloseIdleConnections()
+}
