@@ -24,7 +24,7 @@ var layers = [][]string{
 	{"bus"},
 	{"events", "state"},
 	{"internal/expr", "internal/yamljson", "internal/mergepatch", "internal/yamledit", "internal/local", "internal/chain"},
-	{"internal/text", "internal/naming", "internal/walls", "internal/cache"},
+	{"internal/text", "internal/naming", "internal/protect", "internal/cache"},
 }
 
 func layerOf(t *testing.T, pkg string) (layer int, family string) {

@@ -12,8 +12,8 @@ import (
 
 	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/protect"
 	"github.com/keel-agents/keel/internal/text"
-	"github.com/keel-agents/keel/internal/walls"
 )
 
 const (
@@ -34,7 +34,7 @@ func (w *Worker) guide(r *run, s *state, agent *pinned) (*string, error) {
 		if err != nil {
 			return nil, err
 		}
-		return new(readGuideIn(s.workspace(agent, past), w.walls())), nil
+		return new(readGuideIn(s.workspace(agent, past), w.policy())), nil
 	}
 	ctx, cancel := context.WithTimeout(w.taking, 2*time.Second)
 	defer cancel()
@@ -62,14 +62,14 @@ func (w *Worker) onGuide(_ string, body []byte) ([]byte, error) {
 		return nil, err
 	}
 	past, err := w.standing(r, &s)
-	return []byte(readGuideIn(s.workspace(agent, past), w.walls())), err
+	return []byte(readGuideIn(s.workspace(agent, past), w.policy())), err
 }
 
-func (w *Worker) walls() walls.Rule {
-	if w.config.Walls == nil {
-		return walls.Rule{}
+func (w *Worker) policy() protect.Policy {
+	if w.config.Policy == nil {
+		return protect.Policy{}
 	}
-	return w.config.Walls()
+	return w.config.Policy()
 }
 
 // workspace returns the session's folder, or "" if it has none.
@@ -81,7 +81,7 @@ func (s *state) workspace(agent *pinned, past *events.View) string {
 
 // readGuideIn follows a link only to Markdown within the folder, and to no secret: an
 // agent that can make links must not have the keys in .env read to it.
-func readGuideIn(dir string, rule walls.Rule) string {
+func readGuideIn(dir string, rule protect.Policy) string {
 	if dir == "" {
 		return ""
 	}
@@ -94,10 +94,10 @@ func readGuideIn(dir string, rule walls.Rule) string {
 	if info, err := os.Stat(target); err != nil || !info.Mode().IsRegular() || !strings.EqualFold(filepath.Ext(name), ".md") {
 		return ""
 	}
-	if !filepath.IsLocal(name) || rule.In(dir, "").IsSecret(target) {
+	if !filepath.IsLocal(name) || rule.Checker(dir, "").IsSecret(target) {
 		return ""
 	}
-	root, err := walls.OpenRoot(dir)
+	root, err := protect.OpenRoot(dir)
 	if err != nil {
 		return ""
 	}

@@ -8,7 +8,7 @@ import (
 	"slices"
 
 	"github.com/keel-agents/keel/events"
-	"github.com/keel-agents/keel/internal/walls"
+	"github.com/keel-agents/keel/internal/protect"
 	"github.com/keel-agents/keel/kv"
 )
 
@@ -66,7 +66,7 @@ func (r recording) today(was setup, today Today) (now setup, err error) {
 	// A session's own folder is not on this machine.
 	now.Guide = was.Guide
 	if dir := s.workspace(agent, r.past); dir == "" || isFolder(dir) {
-		now.Guide = readGuideIn(dir, walls.Rule{})
+		now.Guide = readGuideIn(dir, protect.Policy{})
 	}
 	plan := s.planSkills(index, agent, definition.Permissions.Skills)
 	for _, data := range plan.events {

@@ -12,7 +12,7 @@ import (
 	"github.com/nats-io/nats.go"
 
 	"github.com/keel-agents/keel/bus"
-	"github.com/keel-agents/keel/internal/walls"
+	"github.com/keel-agents/keel/internal/protect"
 	"github.com/keel-agents/keel/kv"
 	"github.com/keel-agents/keel/skills"
 	"github.com/keel-agents/keel/tools"
@@ -24,8 +24,8 @@ type WorkerConfig struct {
 	Catalog *Catalog
 	// Skills is needed by a worker that runs agents.
 	Skills *skills.Registry
-	// Walls returns what no agent may be shown. It is optional.
-	Walls  func() walls.Rule
+	// Policy returns what no agent may be shown. It is optional.
+	Policy func() protect.Policy
 	Logger *slog.Logger
 	// ID tells this worker's advertisement from others.
 	ID string

@@ -14,7 +14,7 @@ import (
 
 	"github.com/keel-agents/keel/internal/config"
 	"github.com/keel-agents/keel/internal/local"
-	"github.com/keel-agents/keel/internal/walls"
+	"github.com/keel-agents/keel/internal/protect"
 )
 
 // access is the tokens that the host asks for, and how the user's other programs find them.
@@ -109,10 +109,10 @@ func (a *access) unregister() {
 	}
 }
 
-// ruleFor returns the part of the walls that changes only with the assembly. It has the config
+// basePolicy returns the part of the policy that changes only with the assembly. It has the config
 // and the store even if there are none, or an agent could write those of the next start.
-func (h *Host) ruleFor(ctx context.Context) walls.Rule {
-	rule := walls.Rule{
+func (h *Host) basePolicy(ctx context.Context) protect.Policy {
+	rule := protect.Policy{
 		Config:  config.Absolute(h.opts.configPath()),
 		Store:   config.Absolute(h.opts.Data),
 		Secrets: []string{config.Absolute(config.EnvFile(h.opts.Config))},
@@ -128,8 +128,8 @@ func (h *Host) ruleFor(ctx context.Context) walls.Rule {
 	return rule
 }
 
-// walls returns what agents are kept from now. That includes the servers of the user's other runtimes.
-func (h *Host) walls() walls.Rule {
+// policy returns what agents are kept from now. That includes the servers of the user's other runtimes.
+func (h *Host) policy() protect.Policy {
 	rule := *h.rule.Load()
 	rule.Skills, rule.Servers = h.skills.Places(), slices.Clone(rule.Servers)
 	servers := slices.Concat([]string{h.URL(), h.HTTPURL()}, h.nc.DiscoveredServers())

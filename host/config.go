@@ -35,19 +35,19 @@ func (o Options) parts() config.Parts {
 
 // assemble makes the parts that last as long as the host, and fills them from the config.
 func (h *Host) assemble(ctx context.Context) (err error) {
-	if h.shell, err = shell.New(ctx, shell.Options{Bus: h.bus, Replicas: h.opts.Replicas, Env: h.inForce.Env, Walls: h.walls, Logger: h.log}); err != nil {
+	if h.shell, err = shell.New(ctx, shell.Options{Bus: h.bus, Replicas: h.opts.Replicas, Env: h.inForce.Env, Policy: h.policy, Logger: h.log}); err != nil {
 		return err
 	}
 	h.models = providers.NewRegistry(append([]providers.Middleware{providers.Logging(h.log)}, h.opts.ModelMiddleware...)...)
 	h.toolbox = &tools.Registry{}
-	h.builtIn = config.BuiltIn(h.shell, h.models, h.walls)
+	h.builtIn = config.BuiltIn(h.shell, h.models, h.policy)
 	h.catalog = agents.NewCatalog(h.models, h.toolbox)
 	if h.opts.has(RoleTools) {
 		if h.servers, err = h.newServers(ctx); err != nil {
 			return err
 		}
 	}
-	h.skills = skills.NewRegistry(skills.Options{Logger: h.log, Walls: h.walls})
+	h.skills = skills.NewRegistry(skills.Options{Logger: h.log, Policy: h.policy})
 	first := h.inForce
 	first.Conn, first.HTTP = h.nc, h.web
 	h.inForce.Skills = nil // None is in the registry yet.
@@ -80,7 +80,7 @@ func (h *Host) apply(ctx context.Context, next config.Assembly) error {
 
 	h.inForce = next
 	h.http.webhooks.Store(&next.File.Webhooks)
-	h.rule.Store(new(h.ruleFor(ctx)))
+	h.rule.Store(new(h.basePolicy(ctx)))
 	replaced := h.toolbox.All()
 	h.catalog.Replace(catalog)
 	hangUp(replaced)

@@ -23,7 +23,7 @@ import (
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/host/internal/telemetry"
 	"github.com/keel-agents/keel/internal/config"
-	"github.com/keel-agents/keel/internal/walls"
+	"github.com/keel-agents/keel/internal/protect"
 	"github.com/keel-agents/keel/providers"
 	"github.com/keel-agents/keel/skills"
 	"github.com/keel-agents/keel/skills/triggers"
@@ -45,7 +45,7 @@ type Host struct {
 	access access
 
 	// rule is what the assembly in force keeps from agents.
-	rule    atomic.Pointer[walls.Rule]
+	rule    atomic.Pointer[protect.Policy]
 	builtIn []tools.Tool
 	web     *http.Client
 	models  *providers.Registry
@@ -138,7 +138,7 @@ func (h *Host) startWorker(ctx context.Context) (err error) {
 		Bus: h.bus, Catalog: h.catalog, Skills: h.skills, Logger: h.log, ID: id, Host: h.opts.HostName,
 		Agents: h.opts.has(RoleAgents), Tools: h.opts.has(RoleTools), Middleware: h.opts.ToolMiddleware, Hooks: h.opts.Hooks,
 		AddWait: triggers.AddWait, Reload: h.reload,
-		Walls: h.walls, Observer: h.telemetry,
+		Policy: h.policy, Observer: h.telemetry,
 	})
 	return err
 }

@@ -15,8 +15,8 @@ import (
 	"go.yaml.in/yaml/v3"
 	"golang.org/x/text/encoding/unicode"
 
+	"github.com/keel-agents/keel/internal/protect"
 	"github.com/keel-agents/keel/internal/text"
-	"github.com/keel-agents/keel/internal/walls"
 	"github.com/keel-agents/keel/internal/yamljson"
 )
 
@@ -77,7 +77,7 @@ type disk interface {
 	Open(name string) (*os.File, error)
 }
 
-type rootDisk struct{ walls.Root }
+type rootDisk struct{ protect.Root }
 
 func (d rootDisk) Stat(name string) (os.FileInfo, error) { return d.Lstat(name) }
 

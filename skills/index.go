@@ -8,8 +8,8 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/keel-agents/keel/internal/protect"
 	"github.com/keel-agents/keel/internal/text"
-	"github.com/keel-agents/keel/internal/walls"
 )
 
 // Index is a set of skills that does not change. The slices that it returns, and
@@ -27,10 +27,10 @@ type catalog struct {
 	all      []*entry
 	problems []Problem
 	intents  func() *trie
-	walls    func() walls.Rule
+	walls    func() protect.Policy
 }
 
-func newIndex(entries []*entry, problems []Problem, rule func() walls.Rule) *Index {
+func newIndex(entries []*entry, problems []Problem, rule func() protect.Policy) *Index {
 	slices.SortFunc(entries, func(a, b *entry) int { return cmp.Compare(a.ID, b.ID) })
 	sortProblems(problems)
 	c := &catalog{all: entries, problems: problems, walls: rule, intents: sync.OnceValue(func() *trie { return intentsOf(entries) })}

@@ -12,7 +12,7 @@ import (
 	"sync"
 	"sync/atomic"
 
-	"github.com/keel-agents/keel/internal/walls"
+	"github.com/keel-agents/keel/internal/protect"
 )
 
 // Options configures a [Registry].
@@ -20,13 +20,13 @@ type Options struct {
 	// Logger hears of each problem once. Nil discards them.
 	Logger *slog.Logger
 	// Walls returns what load_skill must not read. Without it, that is what a name alone tells.
-	Walls func() walls.Rule
+	Policy func() protect.Policy
 }
 
 // Registry holds the skills on disk and those from Go. It is safe for concurrent use.
 type Registry struct {
 	log    *slog.Logger
-	walls  func() walls.Rule
+	walls  func() protect.Policy
 	index  atomic.Pointer[Index]
 	places atomic.Pointer[[]string]
 	// scans counts those that have begun.
@@ -43,8 +43,8 @@ type Registry struct {
 // NewRegistry returns a registry with no paths and no skills.
 func NewRegistry(opts Options) *Registry {
 	r := &Registry{log: cmp.Or(opts.Logger, slog.New(slog.DiscardHandler)), added: map[string]*entry{}, changed: make(chan struct{})}
-	if r.walls = opts.Walls; r.walls == nil {
-		r.walls = func() walls.Rule { return walls.Rule{} }
+	if r.walls = opts.Policy; r.walls == nil {
+		r.walls = func() protect.Policy { return protect.Policy{} }
 	}
 	r.index.Store(newIndex(nil, nil, r.walls))
 	r.places.Store(new([]string))

@@ -10,8 +10,8 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/keel-agents/keel/internal/protect"
 	"github.com/keel-agents/keel/internal/text"
-	"github.com/keel-agents/keel/internal/walls"
 )
 
 // maxVisited bounds the work of listing a skill that holds a whole repository.
@@ -25,9 +25,9 @@ var (
 // folder is the files of a skill that a model may read.
 type folder struct {
 	// dir is "" if the skill has no folder.
-	dir   string
-	root  walls.Root
-	walls *walls.Walls
+	dir     string
+	root    protect.Root
+	checker *protect.Checker
 	// barred is the folders, inside this one, of skills that the run may not use.
 	barred []string
 }
@@ -43,11 +43,11 @@ func (ix *Index) folderOf(e *entry) (f folder) {
 	if e.folder == "" {
 		return f
 	}
-	root, err := walls.OpenRoot(e.folder)
+	root, err := protect.OpenRoot(e.folder)
 	if err != nil {
 		return f // One that has gone has no files.
 	}
-	f = folder{dir: e.folder, root: root, walls: ix.walls().In(e.folder, "")}
+	f = folder{dir: e.folder, root: root, checker: ix.walls().Checker(e.folder, "")}
 	inside := e.folder + string(filepath.Separator)
 	for _, other := range ix.all {
 		if strings.HasPrefix(other.folder, inside) && ix.entry(other.ID) == nil {
@@ -82,8 +82,8 @@ func (f folder) resolve(name string) (string, fs.FileInfo, error) {
 	switch {
 	case err != nil || !filepath.IsLocal(name):
 		return "", nil, errOutside
-	case isPrivate(name), f.walls.IsSecret(target),
-		slices.ContainsFunc(f.barred, func(barred string) bool { return walls.Within(fold(barred), fold(target)) }):
+	case isPrivate(name), f.checker.IsSecret(target),
+		slices.ContainsFunc(f.barred, func(barred string) bool { return protect.Within(fold(barred), fold(target)) }):
 		return "", nil, errPrivate
 	}
 	name = filepath.ToSlash(name)
@@ -96,7 +96,7 @@ func isPrivate(name string) bool {
 	for part := range strings.SplitSeq(strings.ToLower(filepath.ToSlash(name)), "/") {
 		part, _, _ = strings.Cut(part, ":")
 		part = strings.TrimRight(part, ". ")
-		if part == ".git" || part == ".envrc" || walls.IsEnvFile(part) || strings.HasSuffix(part, ".env") {
+		if part == ".git" || part == ".envrc" || protect.IsEnvFile(part) || strings.HasSuffix(part, ".env") {
 			return true
 		}
 	}

@@ -12,7 +12,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/keel-agents/keel/internal/walls"
+	"github.com/keel-agents/keel/internal/protect"
 )
 
 // source is what is known of one SKILL.md.
@@ -224,7 +224,7 @@ func (w *walk) follow(link place) {
 	target, err := locate(link.path)
 	switch {
 	case err == nil && isFolder(target.real):
-		if !walls.Within(target.real, link.real) { // A link upward could take in the whole disk.
+		if !protect.Within(target.real, link.real) { // A link upward could take in the whole disk.
 			w.enter(target)
 		}
 	case !isSkillFile(filepath.Base(link.path)):

@@ -14,8 +14,8 @@ import (
 	"github.com/keel-agents/keel"
 	"github.com/keel-agents/keel/agents"
 	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/protect"
 	"github.com/keel-agents/keel/internal/text"
-	"github.com/keel-agents/keel/internal/walls"
 	"github.com/keel-agents/keel/providers"
 	"github.com/keel-agents/keel/skills"
 	"github.com/keel-agents/keel/tools"
@@ -43,7 +43,7 @@ func (a Assembly) Catalog(builtIn []tools.Tool) (*agents.Catalog, error) {
 }
 
 // BuiltIn returns the tools that every process has.
-func BuiltIn(commands *shell.Shell, models *providers.Registry, rule func() walls.Rule) []tools.Tool {
+func BuiltIn(commands *shell.Shell, models *providers.Registry, rule func() protect.Policy) []tools.Tool {
 	return slices.Concat(files.Tools(rule), commands.Tools(), []tools.Tool{files.GenerateImage(models.GenerateImage, rule)})
 }
 

@@ -15,7 +15,7 @@ import (
 	"time"
 
 	"github.com/keel-agents/keel/events"
-	"github.com/keel-agents/keel/internal/walls"
+	"github.com/keel-agents/keel/internal/protect"
 )
 
 const (
@@ -72,7 +72,7 @@ func (w *workspace) download(ctx context.Context, args downloadArgs) (string, er
 
 // saveSlow takes in all of content first, so that a slow server does not hold the workspace's lock.
 func (w *workspace) saveSlow(ctx context.Context, path string, content io.Reader) (int64, error) {
-	spool, err := os.CreateTemp("", walls.DraftName("*"))
+	spool, err := os.CreateTemp("", protect.TempName("*"))
 	if err != nil {
 		return 0, err
 	}
@@ -89,7 +89,7 @@ func (w *workspace) saveSlow(ctx context.Context, path string, content io.Reader
 
 // downloadClient checks each address just before it connects, which is after DNS
 // and at every redirect. It uses no proxy, as a proxy would hide the address.
-func downloadClient(allowed allowList, rule walls.Rule) *http.Client {
+func downloadClient(allowed allowList, rule protect.Policy) *http.Client {
 	dialer := &net.Dialer{Timeout: connectTimeout, Control: func(_, address string, _ syscall.RawConn) error {
 		target, err := netip.ParseAddrPort(address)
 		if err != nil {

@@ -96,7 +96,7 @@ func (b *batch) load(ctx context.Context, path string) (*document, error) {
 	if i := slices.IndexFunc(b.docs, func(doc *document) bool { return doc.is(e) }); i >= 0 {
 		return b.docs[i], nil
 	}
-	if err := b.w.mayChange(e.name, b.w.walls.Of(b.w.abs(e.name))); err != nil {
+	if err := b.w.mayChange(e.name, b.w.checker.LevelOf(b.w.abs(e.name))); err != nil {
 		return nil, err
 	}
 	original, err := e.readAll(ctx, max(b.room, 0))

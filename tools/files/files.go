@@ -11,15 +11,15 @@ import (
 	"time"
 
 	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/protect"
 	"github.com/keel-agents/keel/internal/text"
-	"github.com/keel-agents/keel/internal/walls"
 	"github.com/keel-agents/keel/tools"
 )
 
 const downloadTimeout = 10 * time.Minute
 
 // Tools returns the file tools, download_file and view_image. Each call keeps to the rule as it is then.
-func Tools(rule func() walls.Rule) []tools.Tool {
+func Tools(rule func() protect.Policy) []tools.Tool {
 	// Of the tools that write, only mkdir may be made again. Any other could undo
 	// a change that came after its first try.
 	repeatable, sensitive := tools.Idempotent(), tools.Sensitive()
@@ -59,7 +59,7 @@ func Tools(rule func() walls.Rule) []tools.Tool {
 
 // define makes a tool that opens its call's workspace, and runs in it.
 func define[In, Out any](
-	rule func() walls.Rule, name, description string,
+	rule func() protect.Policy, name, description string,
 	run func(*workspace, context.Context, In) (Out, error), opts ...tools.Option,
 ) tools.Tool {
 	return tools.Func(name, description, func(ctx context.Context, call tools.Call, args In) (out Out, err error) {
@@ -87,11 +87,11 @@ const (
 func errPrivate(path string) error { return fmt.Errorf("%s is private to Keel", path) }
 
 // mayChange is asked as a change is made, since a link may lead elsewhere than when approval was asked for.
-func (w *workspace) mayChange(name string, kind walls.Kind) error {
+func (w *workspace) mayChange(name string, kind protect.Level) error {
 	switch {
-	case kind == walls.Secret:
+	case kind == protect.Secret:
 		return fmt.Errorf("%s is, holds or leads to something that is private to Keel", name)
-	case kind == walls.Skill && !w.approved:
+	case kind == protect.Skill && !w.approved:
 		return fmt.Errorf("%w: %s belongs to the skills, which change only in a call that a person has approved", tools.ErrNotBegun, name)
 	}
 	return nil
@@ -100,12 +100,12 @@ func (w *workspace) mayChange(name string, kind walls.Kind) error {
 // guarded is a tool that may change a skill.
 type guarded[In any] struct {
 	tools.Tool
-	rule func() walls.Rule
+	rule func() protect.Policy
 	// skills returns the names of what a call would change among the skills.
 	skills func(*workspace, In) []string
 }
 
-func guard[In any](rule func() walls.Rule, skills func(*workspace, In) []string, tool tools.Tool) tools.Tool {
+func guard[In any](rule func() protect.Policy, skills func(*workspace, In) []string, tool tools.Tool) tools.Tool {
 	return guarded[In]{Tool: tool, rule: rule, skills: skills}
 }
 
@@ -136,7 +136,7 @@ func (g guarded[In]) ApprovalReason(_ context.Context, call tools.Call) string {
 
 func (w *workspace) skillAt(path string) []string {
 	name, err := w.resolve(path)
-	if err != nil || w.walls.OfEntry(w.abs(name)) != walls.Skill {
+	if err != nil || w.checker.LevelOfEntry(w.abs(name)) != protect.Skill {
 		return nil
 	}
 	return []string{name}
@@ -165,7 +165,7 @@ func (w *workspace) skillsRenamed(args transferArgs) []string {
 	if fromErr != nil || toErr != nil {
 		return nil
 	}
-	if kind, _ := w.walls.OfMove(w.abs(from), w.abs(to)); kind != walls.Skill {
+	if kind, _ := w.checker.LevelOfMove(w.abs(from), w.abs(to)); kind != protect.Skill {
 		return nil
 	}
 	return []string{from, to}
@@ -177,7 +177,7 @@ func (w *workspace) skillsCopied(args transferArgs) []string {
 	if fromErr != nil || toErr != nil {
 		return nil
 	}
-	if kind, _ := w.walls.OfCopy(w.abs(from), w.abs(to)); kind != walls.Skill {
+	if kind, _ := w.checker.LevelOfCopy(w.abs(from), w.abs(to)); kind != protect.Skill {
 		return nil
 	}
 	return []string{to}

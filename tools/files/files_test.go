@@ -15,7 +15,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/keel-agents/keel/events"
-	"github.com/keel-agents/keel/internal/walls"
+	"github.com/keel-agents/keel/internal/protect"
 	"github.com/keel-agents/keel/tools"
 	"github.com/keel-agents/keel/tools/files"
 )
@@ -32,17 +32,17 @@ type desk struct {
 	dir      string
 	tools    []tools.Tool
 	agent    events.AgentSpec
-	rule     walls.Rule
+	rule     protect.Policy
 	approved bool
 }
 
-func noRule() walls.Rule { return walls.Rule{} }
+func noRule() protect.Policy { return protect.Policy{} }
 
 func newDesk(t testing.TB, content tree) *desk {
 	d := &desk{TB: t, dir: filepath.Join(t.TempDir(), "work"), agent: events.AgentSpec{MaxToolOutput: 16000}}
 	require.NoError(t, os.Mkdir(d.dir, 0o755))
-	d.rule = walls.Rule{Config: d.path("keel.yaml"), Store: d.path("state/store"), Skills: []string{d.path("skills")}}
-	d.tools = files.Tools(func() walls.Rule { return d.rule })
+	d.rule = protect.Policy{Config: d.path("keel.yaml"), Store: d.path("state/store"), Skills: []string{d.path("skills")}}
+	d.tools = files.Tools(func() protect.Policy { return d.rule })
 	d.put(content)
 	return d
 }

@@ -12,7 +12,7 @@ import (
 	"net/http"
 
 	"github.com/keel-agents/keel/events"
-	"github.com/keel-agents/keel/internal/walls"
+	"github.com/keel-agents/keel/internal/protect"
 	"github.com/keel-agents/keel/tools"
 )
 
@@ -73,7 +73,7 @@ type generateArgs struct {
 // model and saves what it gives. The rule is as for [Tools].
 func GenerateImage(
 	generate func(ctx context.Context, model events.ModelSpec, prompt string) (events.Attachment, error),
-	rule func() walls.Rule,
+	rule func() protect.Policy,
 ) tools.Tool {
 	run := func(w *workspace, ctx context.Context, args generateArgs) (string, error) {
 		if w.agent.ImageModel == nil {

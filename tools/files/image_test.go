@@ -11,7 +11,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/keel-agents/keel/events"
-	"github.com/keel-agents/keel/internal/walls"
+	"github.com/keel-agents/keel/internal/protect"
 	"github.com/keel-agents/keel/tools/files"
 )
 
@@ -38,7 +38,7 @@ func TestGenerateImage(t *testing.T) {
 	d.tools = append(d.tools, files.GenerateImage(func(_ context.Context, model events.ModelSpec, prompt string) (events.Attachment, error) {
 		paidFor = append(paidFor, model.ID+": "+prompt)
 		return events.Attachment{Data: []byte(pngOfWidth(t, 2))}, nil
-	}, func() walls.Rule { return d.rule }))
+	}, func() protect.Policy { return d.rule }))
 
 	d.fails("generate_image", args{"prompt": "a keel", "path": "a.png"}, "image_model")
 	d.agent.ImageModel = &events.ModelSpec{ID: "painter"}

@@ -17,7 +17,7 @@ import (
 
 	"github.com/gofrs/flock"
 
-	"github.com/keel-agents/keel/internal/walls"
+	"github.com/keel-agents/keel/internal/protect"
 	"github.com/keel-agents/keel/tools"
 )
 
@@ -46,7 +46,7 @@ type draft struct {
 func (j journal) name(i int) string { return string(j.Files[i].Name) }
 
 func (j journal) temp(i int) string {
-	return path.Join(path.Dir(j.name(i)), walls.DraftName(fmt.Sprintf("%x-%d", j.ID, i)))
+	return path.Join(path.Dir(j.name(i)), protect.TempName(fmt.Sprintf("%x-%d", j.ID, i)))
 }
 
 func versionOf(info fs.FileInfo) string {
@@ -97,7 +97,7 @@ func (w *workspace) put(targets []entry, build func(i int, temp string) error) (
 }
 
 func (w *workspace) record(data []byte, flags int, flush bool) error {
-	return describe("the journal of the change", w.root.At(walls.JournalName, func(folder *os.Root, base string) error {
+	return describe("the journal of the change", w.root.At(protect.JournalName, func(folder *os.Root, base string) error {
 		file, err := folder.OpenFile(base, os.O_WRONLY|flags, 0o600)
 		if err != nil {
 			return err
@@ -114,16 +114,16 @@ func (w *workspace) discard(j journal) {
 	for i := range j.Files {
 		_ = w.root.At(j.temp(i), (*os.Root).RemoveAll) // Its folder may never have been made.
 	}
-	_ = w.root.At(walls.JournalName, (*os.Root).Remove)
+	_ = w.root.At(protect.JournalName, (*os.Root).Remove)
 }
 
 // repair finishes a change that a crash cut short after its commit, and undoes any other. The caller holds the lock.
 func (w *workspace) repair() error {
-	file, err := w.root.Open(walls.JournalName)
+	file, err := w.root.Open(protect.JournalName)
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil
 	} else if err != nil {
-		return describe(walls.JournalName, err)
+		return describe(protect.JournalName, err)
 	}
 	var j journal
 	records := json.NewDecoder(io.LimitReader(file, maxJournalBytes))
@@ -153,7 +153,7 @@ func (w *workspace) repair() error {
 
 // repairIfIdle does not wait for the lock, whose holder has done the repair.
 func (w *workspace) repairIfIdle() error {
-	if _, err := w.root.Lstat(walls.JournalName); err != nil {
+	if _, err := w.root.Lstat(protect.JournalName); err != nil {
 		return nil
 	}
 	lock := w.newLock()
@@ -166,10 +166,10 @@ func (w *workspace) repairIfIdle() error {
 
 // Repair finishes or undoes the change that a crash left in a workspace, if there is one. So does any file tool.
 func Repair(dir string) error {
-	if _, err := os.Lstat(path.Join(dir, walls.JournalName)); err != nil {
+	if _, err := os.Lstat(path.Join(dir, protect.JournalName)); err != nil {
 		return nil
 	}
-	w, err := openWorkspace(tools.Call{Workspace: dir}, walls.Rule{})
+	w, err := openWorkspace(tools.Call{Workspace: dir}, protect.Policy{})
 	if err != nil {
 		return err
 	}

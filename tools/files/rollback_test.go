@@ -8,12 +8,12 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/keel-agents/keel/internal/walls"
+	"github.com/keel-agents/keel/internal/protect"
 	"github.com/keel-agents/keel/tools"
 )
 
 func TestAFailedRenameUndoesTheBatch(t *testing.T) {
-	w, err := openWorkspace(tools.Call{Workspace: t.TempDir()}, walls.Rule{})
+	w, err := openWorkspace(tools.Call{Workspace: t.TempDir()}, protect.Policy{})
 	require.NoError(t, err)
 	defer w.root.Close()
 	b := batch{w: w, room: maxEditBytes}

@@ -14,7 +14,7 @@ import (
 
 	"github.com/bmatcuk/doublestar/v4"
 
-	"github.com/keel-agents/keel/internal/walls"
+	"github.com/keel-agents/keel/internal/protect"
 )
 
 // children yields what a folder holds, by name. An error is the last thing yielded.
@@ -47,7 +47,7 @@ func (e entry) children(ctx context.Context) iter.Seq2[entry, error] {
 	}
 }
 
-func sortedNames(folder walls.Root) ([]string, error) {
+func sortedNames(folder protect.Root) ([]string, error) {
 	file, err := folder.Open(".")
 	if err != nil {
 		return nil, err

@@ -9,7 +9,7 @@ import (
 	"path/filepath"
 
 	"github.com/keel-agents/keel/events"
-	"github.com/keel-agents/keel/internal/walls"
+	"github.com/keel-agents/keel/internal/protect"
 	"github.com/keel-agents/keel/tools"
 )
 
@@ -20,29 +20,29 @@ import (
 // are followed here to learn what a path means, but only root touches files, so
 // one that is swapped in afterwards leads nowhere.
 type workspace struct {
-	root  walls.Root
-	dir   string // Absolute, and through no link.
-	given string // As the call has it.
-	rule  walls.Rule
-	walls *walls.Walls
-	agent events.AgentSpec
+	root    protect.Root
+	dir     string // Absolute, and through no link.
+	given   string // As the call has it.
+	rule    protect.Policy
+	checker *protect.Checker
+	agent   events.AgentSpec
 	// approved lets the call change skills.
 	approved bool
 }
 
-func openWorkspace(call tools.Call, rule walls.Rule) (*workspace, error) {
+func openWorkspace(call tools.Call, rule protect.Policy) (*workspace, error) {
 	if call.Workspace == "" {
 		return nil, errors.New("this agent has no folder to work in; set the agent's `workspace`")
 	}
-	dir, err := walls.Follow(call.Workspace)
+	dir, err := protect.Resolve(call.Workspace)
 	if err != nil {
 		return nil, describe("the workspace", err)
 	}
-	root, err := walls.OpenRoot(dir)
+	root, err := protect.OpenRoot(dir)
 	if err != nil {
 		return nil, describe("the workspace", err)
 	}
-	return &workspace{root: root, dir: dir, given: call.Workspace, rule: rule, walls: rule.In(dir, ""), agent: call.Spec, approved: call.Approved}, nil
+	return &workspace{root: root, dir: dir, given: call.Workspace, rule: rule, checker: rule.Checker(dir, ""), agent: call.Spec, approved: call.Approved}, nil
 }
 
 // resolve names the file that path leads to, which need not exist.
@@ -51,7 +51,7 @@ func (w *workspace) resolve(path string) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	target, err := walls.Follow(w.abs(name))
+	target, err := protect.Resolve(w.abs(name))
 	if err != nil {
 		return "", describe(path, err)
 	}
@@ -69,7 +69,7 @@ func (w *workspace) resolveEntry(path string) (string, error) {
 	if !filepath.IsLocal(local) {
 		return "", fmt.Errorf("%s is outside the workspace", path)
 	}
-	folder, err := walls.Follow(w.abs(filepath.Dir(local)))
+	folder, err := protect.Resolve(w.abs(filepath.Dir(local)))
 	if err != nil {
 		return "", describe(path, err)
 	}
@@ -82,7 +82,7 @@ func (w *workspace) admit(path, target string) (string, error) {
 	switch {
 	case !filepath.IsLocal(local):
 		return "", fmt.Errorf("%s leads outside the workspace", path)
-	case w.walls.IsSecret(target):
+	case w.checker.IsSecret(target):
 		return "", errPrivate(path)
 	}
 	return filepath.ToSlash(local), nil
@@ -91,7 +91,7 @@ func (w *workspace) admit(path, target string) (string, error) {
 func (w *workspace) abs(name string) string { return filepath.Join(w.dir, name) }
 
 // hides is for what is found in a folder that is not private.
-func (w *workspace) hides(e entry) bool { return w.walls.Hides(w.abs(e.name), e.info) }
+func (w *workspace) hides(e entry) bool { return w.checker.IsSecretChild(w.abs(e.name), e.info) }
 
 // find returns the file or folder that path leads to.
 func (w *workspace) find(path string) (entry, error) {
@@ -119,7 +119,7 @@ func (w *workspace) entry(name string) (entry, error) {
 // entry is a file, folder or link that exists.
 type entry struct {
 	// parent and local are a short way to it, which saves system calls in a walk.
-	parent walls.Root
+	parent protect.Root
 	local  string
 	name   string
 	info   fs.FileInfo

@@ -10,7 +10,7 @@ import (
 	"path"
 	"strings"
 
-	"github.com/keel-agents/keel/internal/walls"
+	"github.com/keel-agents/keel/internal/protect"
 )
 
 type writeArgs struct {
@@ -40,7 +40,7 @@ func (w *workspace) writable(path string) (entry, error) {
 	if err != nil {
 		return e, err
 	}
-	return e, w.mayChange(e.name, w.walls.OfEntry(w.abs(e.name)))
+	return e, w.mayChange(e.name, w.checker.LevelOfEntry(w.abs(e.name)))
 }
 
 // save creates or replaces a file, so that a reader or a crash sees all of content or none.
@@ -121,7 +121,7 @@ func (w *workspace) mkdir(_ context.Context, args pathArgs) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	if err := w.mayChange(name, w.walls.Of(w.abs(name))); err != nil {
+	if err := w.mayChange(name, w.checker.LevelOf(w.abs(name))); err != nil {
 		return "", err
 	}
 	return fmt.Sprintf("The folder %s is there.", name), w.makeFolder(name)
@@ -141,7 +141,7 @@ func (w *workspace) rm(ctx context.Context, args rmArgs) (string, error) {
 	if args.Recursive {
 		remove = (*os.Root).RemoveAll
 	}
-	if err := w.mayTransfer(w.walls.OfMove, e.name, e.name); err != nil {
+	if err := w.mayTransfer(w.checker.LevelOfMove, e.name, e.name); err != nil {
 		return "", err
 	}
 	err = w.root.At(e.name, remove)
@@ -161,7 +161,7 @@ func (w *workspace) rename(ctx context.Context, args transferArgs) (string, erro
 	if err != nil {
 		return "", err
 	}
-	name, err := w.destination(w.walls.OfMove, source, args)
+	name, err := w.destination(w.checker.LevelOfMove, source, args)
 	if err != nil {
 		return "", err
 	}
@@ -181,7 +181,7 @@ func (w *workspace) copy(ctx context.Context, args transferArgs) (string, error)
 	if err != nil {
 		return "", err
 	}
-	name, err := w.destination(w.walls.OfCopy, source, args)
+	name, err := w.destination(w.checker.LevelOfCopy, source, args)
 	if err != nil {
 		return "", err
 	}
@@ -221,8 +221,8 @@ func (w *workspace) copyEntry(ctx context.Context, e entry, name string) error {
 	return describe(e.name, err)
 }
 
-// transferJudge is [walls.Walls.OfMove] or [walls.Walls.OfCopy].
-type transferJudge func(from, to string) (walls.Kind, error)
+// transferJudge is [protect.Checker.LevelOfMove] or [protect.Checker.LevelOfCopy].
+type transferJudge func(from, to string) (protect.Level, error)
 
 // destination checks both ends of a rename or copy, and names the far one.
 func (w *workspace) destination(judge transferJudge, source entry, args transferArgs) (string, error) {

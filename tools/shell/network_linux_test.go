@@ -13,7 +13,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
-	"github.com/keel-agents/keel/internal/walls"
+	"github.com/keel-agents/keel/internal/protect"
 	"github.com/keel-agents/keel/tools/internal/process"
 	"github.com/keel-agents/keel/tools/shell"
 )
@@ -111,7 +111,7 @@ func TestWithNetworkOnlyKeelIsOutOfReach(t *testing.T) {
 	needs(t, process.CanSandbox, process.CanWall, process.CanWallServers)
 	r, keel, other := newRig(t, shell.Options{}), listen(t), listen(t)
 	// The second stands for a server elsewhere, whose port means nothing here.
-	r.rule.Store(&walls.Rule{Servers: []netip.AddrPort{keel, netip.AddrPortFrom(netip.MustParseAddr("192.0.2.1"), other.Port())}})
+	r.rule.Store(&protect.Policy{Servers: []netip.AddrPort{keel, netip.AddrPortFrom(netip.MustParseAddr("192.0.2.1"), other.Port())}})
 	r.call.Spec.Exec.Network = true
 	for _, way := range []string{"tcp", "blocking tcp"} {
 		assert.Equal(t, succeeded, r.attempt(way, other.String()))

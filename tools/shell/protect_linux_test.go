@@ -10,7 +10,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/keel-agents/keel/internal/walls"
+	"github.com/keel-agents/keel/internal/protect"
 	"github.com/keel-agents/keel/tools/internal/process"
 	"github.com/keel-agents/keel/tools/shell"
 )
@@ -25,7 +25,7 @@ func project(t *testing.T, files ...string) (r *rig, dir string) {
 	needs(t, process.CanSandbox, process.CanWall)
 	r = newRig(t, shell.Options{})
 	dir = r.call.Workspace
-	r.rule.Store(&walls.Rule{
+	r.rule.Store(&protect.Policy{
 		Config: dir + "/keel.yaml", Store: dir + "/.keel", Secrets: []string{dir + "/.config/keel"},
 		Skills: []string{dir + "/skills", dir + "/more/skills"},
 	})
@@ -139,7 +139,7 @@ func TestATaskIsHeldToANewSkillsFolder(t *testing.T) {
 	r, dir := project(t)
 	id := r.begin(`mkdir late; echo ready; while echo > late/file; do sleep 0.01; done`)
 	r.awaitOutput(id, "ready")
-	r.rule.Store(&walls.Rule{Skills: []string{dir + "/late"}})
+	r.rule.Store(&protect.Policy{Skills: []string{dir + "/late"}})
 	r.awaitOutput(id, readOnly)
 }
 
@@ -159,7 +159,7 @@ func TestTheTypesOfAnEnvFileAreOrdinary(t *testing.T) {
 
 func TestAWorkspaceInsideTheSkillsOrTheStoreStaysUseful(t *testing.T) {
 	r, dir := project(t, "a/SKILL.md", "keel-format", "token", "jetstream/log")
-	r.rule.Store(&walls.Rule{Store: dir, Skills: []string{dir}})
+	r.rule.Store(&protect.Policy{Store: dir, Skills: []string{dir}})
 	assert.Equal(t, "mine", r.run("mkdir b && echo -n mine > b/file && cat b/file token jetstream/log"))
 	for _, command := range []string{"touch b/SKILL.md", "touch ~/skill.md", "touch a/notes", "mv a c", "rm token"} {
 		r.refuses(command, readOnly)

@@ -21,7 +21,7 @@ import (
 	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/keeltest"
-	"github.com/keel-agents/keel/internal/walls"
+	"github.com/keel-agents/keel/internal/protect"
 	"github.com/keel-agents/keel/tools"
 	"github.com/keel-agents/keel/tools/shell"
 )
@@ -66,7 +66,7 @@ type rig struct {
 	shell    *shell.Shell
 	registry *tools.Registry
 	call     tools.Call
-	rule     *atomic.Pointer[walls.Rule]
+	rule     *atomic.Pointer[protect.Policy]
 }
 
 type args struct {
@@ -95,9 +95,9 @@ func join(url string, opts shell.Options) (r *rig, err error) {
 		Spec:     events.AgentSpec{MaxToolOutput: 16000},
 		Approved: true, // For a machine without the whole sandbox.
 	}}
-	r.rule = new(atomic.Pointer[walls.Rule])
-	r.rule.Store(&walls.Rule{})
-	opts.Walls = func() walls.Rule { return *r.rule.Load() }
+	r.rule = new(atomic.Pointer[protect.Policy])
+	r.rule.Store(&protect.Policy{})
+	opts.Policy = func() protect.Policy { return *r.rule.Load() }
 	if r.nc, err = nats.Connect(url); err != nil {
 		return nil, err
 	}

@@ -14,7 +14,7 @@ import (
 	"sync"
 
 	"github.com/keel-agents/keel/events"
-	"github.com/keel-agents/keel/internal/walls"
+	"github.com/keel-agents/keel/internal/protect"
 	"github.com/keel-agents/keel/tools"
 	"github.com/keel-agents/keel/tools/internal/process"
 )
@@ -81,8 +81,8 @@ func (s *Shell) sandbox(call tools.Call, home string, user process.Env, toolchai
 	if machine().walls != nil {
 		return sandbox // A person has been told so.
 	}
-	rule := func() walls.Rule {
-		rule := s.opts.Walls()
+	rule := func() protect.Policy {
+		rule := s.opts.Policy()
 		rule.Secrets = slices.Concat(rule.Secrets, withheld(systemSecrets))
 		return rule
 	}
@@ -92,9 +92,9 @@ func (s *Shell) sandbox(call tools.Call, home string, user process.Env, toolchai
 }
 
 // ignoreSecrets keeps the usual secrets from what reads git's config but does not run the git on PATH, such as libgit2.
-func ignoreSecrets(home, workspace string, rule walls.Rule) {
+func ignoreSecrets(home, workspace string, rule protect.Policy) {
 	patterns := []string{".env", ".env.*", "!.env*.example", "!.env*.sample", "!.env*.template", "!.env*.d.ts"}
-	if walls.Within(workspace, rule.Config) {
+	if protect.Within(workspace, rule.Config) {
 		patterns = append(patterns, filepath.Base(rule.Config))
 	}
 	// A command may have left anything there, such as a link that leads out or a pipe. At worst git complains.
@@ -113,7 +113,7 @@ func ignoreSecrets(home, workspace string, rule walls.Rule) {
 // command could swap one for a link, to have the next command granted its target.
 func outside(writable, paths []string) []string {
 	return slices.DeleteFunc(slices.Clone(paths), func(path string) bool {
-		return slices.ContainsFunc(writable, func(root string) bool { return root != path && walls.Within(root, path) })
+		return slices.ContainsFunc(writable, func(root string) bool { return root != path && protect.Within(root, path) })
 	})
 }
 
@@ -148,7 +148,7 @@ func programs(user process.Env) []string {
 			}
 		}
 	}
-	return slices.DeleteFunc(paths, func(path string) bool { return walls.Within(path, user["HOME"]) })
+	return slices.DeleteFunc(paths, func(path string) bool { return protect.Within(path, user["HOME"]) })
 }
 
 // toolchains points compilers at what they keep in the user's home, since a

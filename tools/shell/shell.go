@@ -21,7 +21,7 @@ import (
 
 	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/internal/chain"
-	"github.com/keel-agents/keel/internal/walls"
+	"github.com/keel-agents/keel/internal/protect"
 	"github.com/keel-agents/keel/tools"
 	"github.com/keel-agents/keel/tools/internal/process"
 )
@@ -37,7 +37,7 @@ type Options struct {
 	// Env is the variables that an agent's exec.env picks from.
 	Env map[string]string
 	// Walls returns what sandboxed commands are kept from, as it is now.
-	Walls func() walls.Rule
+	Policy func() protect.Policy
 	// Logger is silent by default.
 	Logger *slog.Logger
 }

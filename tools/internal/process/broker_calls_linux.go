@@ -11,7 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/keel-agents/keel/internal/walls"
+	"github.com/keel-agents/keel/internal/protect"
 )
 
 // brokered returns the handlers of the broker's system calls, by number.
@@ -70,7 +70,7 @@ func (c *call) mayCreate(p place) error {
 	switch {
 	case p.file != missing:
 		return unix.EEXIST
-	case c.walls.OfEntry(p.path) != walls.Open:
+	case c.checker.LevelOfEntry(p.path) != protect.None:
 		return errWalled
 	}
 	return c.adoptUmask()
@@ -84,7 +84,7 @@ func (c *call) mkdir(arg pathArg, mode int) error {
 		return err
 	case p.file != missing:
 		return unix.EEXIST
-	case c.kindOf(p) != walls.Open:
+	case c.kindOf(p) != protect.None:
 		return errWalled
 	}
 	if err := c.adoptUmask(); err != nil {
@@ -131,7 +131,7 @@ func (c *call) link(from, to pathArg, flags int) error {
 		return err
 	case source.file == missing:
 		return unix.ENOENT
-	case c.kindOf(source) != walls.Open:
+	case c.kindOf(source) != protect.None:
 		return errWalled
 	}
 	p, err := c.newEntry(to)
@@ -148,7 +148,7 @@ func (c *call) unlink(arg pathArg, flags int) error {
 		return err
 	case p.file == missing:
 		return unix.ENOENT
-	case c.walls.OfEntry(p.path) != walls.Open:
+	case c.checker.LevelOfEntry(p.path) != protect.None:
 		return errWalled
 	}
 	return unix.Unlinkat(p.folder, p.name, flags)
@@ -178,8 +178,8 @@ func (c *call) rename(fromArg, toArg pathArg, flags int) error {
 }
 
 func (c *call) mayMove(from, to place) error {
-	kind, err := c.walls.OfMove(from.path, to.path)
-	if kind != walls.Open {
+	kind, err := c.checker.LevelOfMove(from.path, to.path)
+	if kind != protect.None {
 		return errWalled
 	}
 	return err
@@ -193,7 +193,7 @@ func (c *call) chmod(p place, mode int) error {
 	if p.kind == unix.S_IFLNK {
 		return unix.EOPNOTSUPP
 	}
-	if p.kind == unix.S_IFDIR && mode&unix.S_IRWXU != unix.S_IRWXU && c.walls.OfEntry(p.path) != walls.Open {
+	if p.kind == unix.S_IFDIR && mode&unix.S_IRWXU != unix.S_IRWXU && c.checker.LevelOfEntry(p.path) != protect.None {
 		return errWalled
 	}
 	return unix.Chmod(ownLink(p.file), uint32(mode))
@@ -213,7 +213,7 @@ func (c *call) maySetRights(p place) error {
 		return unix.ENOENT
 	case !isFile:
 		return nil
-	case c.kindOf(p) != walls.Open:
+	case c.kindOf(p) != protect.None:
 		return errWalled
 	case !c.broker.mayWrite(p.path), p.kind == unix.S_IFCHR:
 		return unix.EACCES

@@ -12,7 +12,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/keel-agents/keel/internal/walls"
+	"github.com/keel-agents/keel/internal/protect"
 )
 
 // broker makes a command's system calls on paths for it, if the walls allow them.
@@ -69,7 +69,7 @@ type (
 func newBroker(listener int, s *Sandbox, rules *currentRule) *broker {
 	b := &broker{listener: listener, sandbox: s, rules: rules, handlers: brokered(), standIns: map[string]int{}}
 	for _, path := range s.Write {
-		if target, err := walls.Follow(path); err == nil {
+		if target, err := protect.Resolve(path); err == nil {
 			b.writable = append(b.writable, target)
 		}
 	}
@@ -103,7 +103,7 @@ func (b *broker) deserted() bool {
 }
 
 func (b *broker) mayWrite(path string) bool {
-	return slices.ContainsFunc(b.writable, func(root string) bool { return walls.Within(root, path) })
+	return slices.ContainsFunc(b.writable, func(root string) bool { return protect.Within(root, path) })
 }
 
 // answer lets the command go on.

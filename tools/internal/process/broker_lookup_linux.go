@@ -10,7 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/keel-agents/keel/internal/walls"
+	"github.com/keel-agents/keel/internal/protect"
 )
 
 const (
@@ -122,12 +122,12 @@ func (c *call) resolve(from int, path string, followLast bool) (p place, err err
 
 // secretLink takes a link such as app/.env for the file itself, as the walls know only the name.
 func (c *call) secretLink(p place) (_ place, secret bool) {
-	if !walls.IsEnvFile(p.name) {
+	if !protect.IsEnvFile(p.name) {
 		return p, false
 	}
 	p, err := named(p)
 	p.kind = unix.S_IFREG
-	return p, err == nil && c.walls.IsSecret(p.path)
+	return p, err == nil && c.checker.IsSecret(p.path)
 }
 
 // namesIn gives an absolute path "/" as its first name, which starts afresh from any folder.

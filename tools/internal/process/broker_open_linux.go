@@ -9,7 +9,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/keel-agents/keel/internal/walls"
+	"github.com/keel-agents/keel/internal/protect"
 )
 
 const (
@@ -68,7 +68,7 @@ func (c *call) openExisting(p place, flags, mode int) error {
 		return c.give(fd, flags)
 	}
 	switch changes := flags&(unix.O_ACCMODE|unix.O_TRUNC) != 0; {
-	case changes && c.kindOf(p) != walls.Open:
+	case changes && c.kindOf(p) != protect.None:
 		return errWalled
 	case !changes && c.isSecret(p):
 		return c.openSecret(p, flags)
@@ -90,7 +90,7 @@ func (c *call) truncate(arg pathArg, size int64) error {
 		return err
 	case p.file == missing:
 		return unix.ENOENT
-	case c.kindOf(p) != walls.Open:
+	case c.kindOf(p) != protect.None:
 		return errWalled
 	}
 	fd, err := unix.Open(ownLink(p.file), unix.O_WRONLY|unix.O_NONBLOCK|ownFlags, 0)
@@ -102,11 +102,11 @@ func (c *call) truncate(arg pathArg, size int64) error {
 }
 
 // kindOf judges a place. A pipe has none.
-func (c *call) kindOf(p place) walls.Kind {
+func (c *call) kindOf(p place) protect.Level {
 	if !filepath.IsAbs(p.path) {
-		return walls.Open
+		return protect.None
 	}
-	return c.walls.Of(p.path)
+	return c.checker.LevelOf(p.path)
 }
 
 // A secret has a stand-in, since an error would stop a search or a build that only comes across it.
@@ -117,7 +117,7 @@ func (c *call) kindOf(p place) walls.Kind {
 // maxStandIns bounds the descriptors that a broker keeps.
 const maxStandIns = 256
 
-func (c *call) isSecret(p place) bool { return filepath.IsAbs(p.path) && c.walls.IsSecret(p.path) }
+func (c *call) isSecret(p place) bool { return filepath.IsAbs(p.path) && c.checker.IsSecret(p.path) }
 
 // fromGit may be fooled: a command that takes git's name learns only a file's size.
 func (c *call) fromGit() bool {

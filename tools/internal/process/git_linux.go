@@ -15,7 +15,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/keel-agents/keel/internal/walls"
+	"github.com/keel-agents/keel/internal/protect"
 )
 
 // Within walls, the git on PATH is a wrapper: this executable, through a link. It runs the real
@@ -326,7 +326,7 @@ func (w worktree) changedProtected() []string {
 
 // hasSecretsName spares asking the broker about each file of a large repository.
 func hasSecretsName(path string) bool {
-	return walls.IsEnvFile(filepath.Base(path)) || filepath.Ext(path) == ".yaml" || filepath.Ext(path) == ".yml"
+	return protect.IsEnvFile(filepath.Base(path)) || filepath.Ext(path) == ".yaml" || filepath.Ext(path) == ".yml"
 }
 
 // untrackedProtected returns the untracked files and folders to pass over.

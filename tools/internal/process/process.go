@@ -19,7 +19,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/keel-agents/keel/internal/walls"
+	"github.com/keel-agents/keel/internal/protect"
 )
 
 // drainTimeout bounds the wait for output that an escaped process holds open.
@@ -115,7 +115,7 @@ type Sandbox struct {
 // Walls is the rule for a command, by which its supervisor judges each use of a file.
 type Walls struct {
 	// Rule is asked again every second, for as long as the command runs.
-	Rule func() walls.Rule
+	Rule func() protect.Policy
 	// Scratch is the command's own temp folder.
 	Scratch string
 	// Servers also keeps it from the rule's servers. [CanWallServers] must allow that.

@@ -12,7 +12,7 @@ import (
 	ll "github.com/landlock-lsm/go-landlock/landlock/syscall"
 	"golang.org/x/sys/unix"
 
-	"github.com/keel-agents/keel/internal/walls"
+	"github.com/keel-agents/keel/internal/protect"
 )
 
 // A sandbox has two layers. One thread of the supervisor enters the outer, which has the paths of
@@ -260,7 +260,7 @@ func CanIsolate() error { return try(Sandbox{Isolate: true}) }
 
 // CanWall says why no command can be given [Walls] here.
 func CanWall() error {
-	return try(Sandbox{Walls: &Walls{Rule: func() walls.Rule { return walls.Rule{} }}})
+	return try(Sandbox{Walls: &Walls{Rule: func() protect.Policy { return protect.Policy{} }}})
 }
 
 // CanWallServers says why no command with a network can be kept from Keel's servers here.

@@ -12,7 +12,7 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/keel-agents/keel/internal/walls"
+	"github.com/keel-agents/keel/internal/protect"
 )
 
 func start(path string, c Command) (stop func(), wait func() Exit, err error) {
@@ -164,15 +164,15 @@ const ruleEvery = time.Second
 
 // located is a rule, and its places.
 type located struct {
-	rule  walls.Rule
-	walls *walls.Walls
+	rule    protect.Policy
+	checker *protect.Checker
 }
 
 // currentRule is the last that the supervisor was sent.
 type currentRule struct{ atomic.Pointer[located] }
 
 // sendRules follows an order that has walls, until the supervisor's pipe is closed.
-func (h *helper) sendRules(rule func() walls.Rule, stopped <-chan struct{}) {
+func (h *helper) sendRules(rule func() protect.Policy, stopped <-chan struct{}) {
 	for h.encoder.Encode(rule()) == nil {
 		select {
 		case <-stopped:
@@ -184,10 +184,10 @@ func (h *helper) sendRules(rule func() walls.Rule, stopped <-chan struct{}) {
 
 // receive waits for the next rule. It fails once the parent has closed its pipe, or died.
 func (c *currentRule) receive(o order, p parent) error {
-	var rule walls.Rule
+	var rule protect.Policy
 	if err := p.decoder.Decode(&rule); err != nil {
 		return err
 	}
-	c.Store(&located{rule: rule, walls: rule.In(o.Dir, o.Sandbox.Walls.Scratch)})
+	c.Store(&located{rule: rule, checker: rule.Checker(o.Dir, o.Sandbox.Walls.Scratch)})
 	return nil
 }

@@ -32,7 +32,7 @@ agents:
 
 const plainSkill = "---\nname: plain\ndescription: A skill.\n---\nBody."
 
-func needsWalls(t *testing.T) {
+func needsSandbox(t *testing.T) {
 	if err := shell.Sandbox(events.ExecSpec{Network: true}); err != nil {
 		t.Skip("needs the full sandbox: ", err)
 	}
@@ -44,7 +44,7 @@ func (r *rig) exec(command string) string {
 	return r.ask("default", "exec "+string(arguments)).Output
 }
 
-func TestLoadSkillAndTheGuideKeepToTheWalls(t *testing.T) {
+func TestLoadSkillAndTheGuideKeepToThePolicy(t *testing.T) {
 	r := newRig(t, obeying)
 	r.write("SKILL.md", plainSkill)
 	r.write("notes.md", "Notes.")
@@ -76,7 +76,7 @@ func TestAFileToolWritesASkillOnlyOnceAPersonApproves(t *testing.T) {
 }
 
 func TestACommandCannotAddASkillThroughALinkInTheSkills(t *testing.T) {
-	needsWalls(t)
+	needsSandbox(t)
 	r := newRig(t, obeying)
 	r.write("skills/plain/SKILL.md", plainSkill)
 	require.NoError(t, os.Symlink("../later", filepath.Join(r.dir, "skills/later")))
@@ -89,7 +89,7 @@ func TestACommandCannotAddASkillThroughALinkInTheSkills(t *testing.T) {
 }
 
 func TestACommandReachesNeitherKeelsPortsNorItsTokens(t *testing.T) {
-	needsWalls(t)
+	needsSandbox(t)
 	tokens, err := local.Dir()
 	require.NoError(t, err)
 	r := newRig(t, obeying)

@@ -4,7 +4,7 @@
 // The rule is about places, and is asked at each use, so it holds for a file that is yet to
 // be made, or that has just been replaced. Whatever touches files for a model asks it: the
 // file tools, load_skill, the reader of AGENTS.md, and the supervisor of a sandboxed command.
-package walls
+package protect
 
 import (
 	"errors"
@@ -17,9 +17,9 @@ import (
 	"sync"
 )
 
-// Rule is what one runtime keeps from its agents. Its paths are absolute, and need not
+// Policy is what one runtime keeps from its agents. Its paths are absolute, and need not
 // exist. The zero value still covers what is known by its name: .env files and stores.
-type Rule struct {
+type Policy struct {
 	// Config is secret, with the copies that editors make beside it.
 	Config string
 	// Store is the runtime's own.
@@ -32,22 +32,22 @@ type Rule struct {
 	Servers []netip.AddrPort
 }
 
-// Kind is how a place is protected. A greater one allows less.
-type Kind int
+// Level is how a place is protected. A greater one allows less.
+type Level int
 
 // The kinds.
 const (
-	// Open may be read and changed.
-	Open Kind = iota
+	// None may be read and changed.
+	None Level = iota
 	// Skill may be read. Only a file tool may change it, in a call that a person approved.
 	Skill
 	// Secret may be neither read nor changed.
 	Secret
 )
 
-// Walls is a [Rule] with its links followed, for one workspace. Its methods take absolute
+// Checker is a [Policy] with its links followed, for one workspace. Its methods take absolute
 // paths that pass through no link, though they may name one.
-type Walls struct {
+type Checker struct {
 	workspace, scratch string
 	// config is the config's own place, and the one that it leads to.
 	config  []string
@@ -57,10 +57,10 @@ type Walls struct {
 	skills func() *skillPlaces
 }
 
-// In follows the rule's links as they are now. Scratch is a command's temp folder, or "".
+// Checker follows the rule's links as they are now. Scratch is a command's temp folder, or "".
 // Nothing is loaded from there, so a name such as .env means nothing in it.
-func (r Rule) In(workspace, scratch string) *Walls {
-	w := &Walls{workspace: resolved(workspace), scratch: resolved(scratch)}
+func (r Policy) Checker(workspace, scratch string) *Checker {
+	w := &Checker{workspace: resolved(workspace), scratch: resolved(scratch)}
 	w.store.add(r.Store)
 	w.config = w.secrets.add(r.Config)
 	for _, path := range r.Secrets {
@@ -76,38 +76,38 @@ func (r Rule) In(workspace, scratch string) *Walls {
 	return w
 }
 
-// Of returns the kind of a place.
-func (w *Walls) Of(path string) Kind {
+// LevelOf returns the kind of a place.
+func (w *Checker) LevelOf(path string) Level {
 	switch {
 	case w.IsSecret(path):
 		return Secret
 	case w.skills().cover(path):
 		return Skill
 	}
-	return Open
+	return None
 }
 
-// OfEntry is for creating, removing or replacing the name itself. It also counts what is
+// LevelOfEntry is for creating, removing or replacing the name itself. It also counts what is
 // reached through it, which a link in its place would redirect.
-func (w *Walls) OfEntry(path string) Kind {
+func (w *Checker) LevelOfEntry(path string) Level {
 	switch {
 	case w.secrets.reachedThrough(path), w.store.reachedThrough(path):
 		return Secret
 	case w.skills().reachedThrough(path):
-		return max(Skill, w.Of(path))
+		return max(Skill, w.LevelOf(path))
 	}
-	return w.Of(path)
+	return w.LevelOf(path)
 }
 
-// OfMove is for moving from one name to another, with all that a folder holds.
+// LevelOfMove is for moving from one name to another, with all that a folder holds.
 // To remove a folder, give its name twice. It fails if it cannot list all of the folder.
-func (w *Walls) OfMove(from, to string) (Kind, error) {
+func (w *Checker) LevelOfMove(from, to string) (Level, error) {
 	source, target, err := w.ofTransfer(from, to)
 	return max(source, target), err
 }
 
-// OfCopy is like [Walls.OfMove], but the source is only read.
-func (w *Walls) OfCopy(from, to string) (Kind, error) {
+// LevelOfCopy is like [Checker.LevelOfMove], but the source is only read.
+func (w *Checker) LevelOfCopy(from, to string) (Level, error) {
 	source, target, err := w.ofTransfer(from, to)
 	if source == Secret {
 		return Secret, err
@@ -115,8 +115,8 @@ func (w *Walls) OfCopy(from, to string) (Kind, error) {
 	return target, err
 }
 
-func (w *Walls) ofTransfer(from, to string) (source, target Kind, err error) {
-	source, target = w.OfEntry(from), w.OfEntry(to)
+func (w *Checker) ofTransfer(from, to string) (source, target Level, err error) {
+	source, target = w.LevelOfEntry(from), w.LevelOfEntry(to)
 	err = filepath.WalkDir(from, func(path string, entry fs.DirEntry, err error) error {
 		switch {
 		case max(source, target) == Secret:
@@ -124,26 +124,26 @@ func (w *Walls) ofTransfer(from, to string) (source, target Kind, err error) {
 		case errors.Is(err, fs.ErrNotExist):
 			return nil
 		case err == nil && isTelling(entry.Name()):
-			source, target = max(source, w.Of(path)), max(target, w.Of(to+path[len(from):]))
+			source, target = max(source, w.LevelOf(path)), max(target, w.LevelOf(to+path[len(from):]))
 		}
 		return err
 	})
 	return source, target, err
 }
 
-// IsSecret is quicker than [Walls.Of], and is all that reading needs.
-func (w *Walls) IsSecret(path string) bool {
+// IsSecret is quicker than [Checker.LevelOf], and is all that reading needs.
+func (w *Checker) IsSecret(path string) bool {
 	for place := range upFrom(path) {
 		info, _ := os.Lstat(place) // One that is missing is judged by its name.
-		if w.Hides(place, info) {
+		if w.IsSecretChild(place, info) {
 			return true
 		}
 	}
 	return false
 }
 
-// Hides is [Walls.IsSecret] for what is found in a folder that is not secret. Info is nil if nothing is there.
-func (w *Walls) Hides(path string, info fs.FileInfo) bool {
+// IsSecretChild is [Checker.IsSecret] for what is found in a folder that is not secret. Info is nil if nothing is there.
+func (w *Checker) IsSecretChild(path string, info fs.FileInfo) bool {
 	if w.secrets.has(path, info) || slices.ContainsFunc(w.config, func(config string) bool { return isCopyOf(config, path) }) {
 		return true
 	}
@@ -165,13 +165,13 @@ func (w *Walls) Hides(path string, info fs.FileInfo) bool {
 	}
 }
 
-func (w *Walls) isStore(path string, info fs.FileInfo) bool {
+func (w *Checker) isStore(path string, info fs.FileInfo) bool {
 	return w.store.has(path, info) || (info == nil || info.IsDir()) && exists(filepath.Join(path, storeMark))
 }
 
 // isInstalled reports whether a place is among installed packages. Some ship
 // a .env, which holds nobody's secret, and must come and go with its package.
-func (w *Walls) isInstalled(path string) bool {
+func (w *Checker) isInstalled(path string) bool {
 	for folder := range upFrom(path) {
 		if slices.Contains(packageFolders, filepath.Base(folder)) && !Within(folder, w.workspace) {
 			return true
@@ -180,7 +180,7 @@ func (w *Walls) isInstalled(path string) bool {
 	return false
 }
 
-func (w *Walls) holdsOwnFolders(path string) bool {
+func (w *Checker) holdsOwnFolders(path string) bool {
 	return Within(path, w.workspace) || Within(path, w.scratch)
 }
 
@@ -264,7 +264,7 @@ func linkedFiles(folders []string) (files []fs.FileInfo) {
 
 // IsServer reports whether a TCP connection to an address would reach one of Keel's servers.
 // A server of this machine is kept under all of the machine's addresses. Its port on another machine is not.
-func (r Rule) IsServer(to netip.AddrPort) bool {
+func (r Policy) IsServer(to netip.AddrPort) bool {
 	return slices.ContainsFunc(r.Servers, func(server netip.AddrPort) bool {
 		a, b := plain(server.Addr()), plain(to.Addr())
 		return server.Port() == to.Port() && (a == b || isLocal(a) && isLocal(b))

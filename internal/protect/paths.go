@@ -1,4 +1,4 @@
-package walls
+package protect
 
 import (
 	"errors"
@@ -56,8 +56,8 @@ func (p *places) has(path string, info fs.FileInfo) bool {
 
 func (p *places) reachedThrough(path string) bool { return p.passed[fold(path)] }
 
-// Follow returns the place that an absolute path leads to, even if nothing is there.
-func Follow(path string) (string, error) { return follow(path, func(string) {}) }
+// Resolve returns the place that an absolute path leads to, even if nothing is there.
+func Resolve(path string) (string, error) { return follow(path, func(string) {}) }
 
 func follow(path string, visit func(step string)) (string, error) {
 	at, rest := split(path)
@@ -101,7 +101,7 @@ func longName(path string) string {
 
 // resolved leaves "", and a path that loops, as they are.
 func resolved(path string) string {
-	target, err := Follow(path)
+	target, err := Resolve(path)
 	if err != nil || path == "" {
 		return path
 	}
@@ -161,9 +161,9 @@ var (
 	templateEndings = []string{".example", ".sample", ".template"}
 )
 
-// DraftName returns the name for a file that is written beside its place and then renamed.
+// TempName returns the name for a file that is written beside its place and then renamed.
 // Such a name is secret, or a command could fill the draft of a config or a skill.
-func DraftName(id string) string { return draftPrefix + id + draftSuffix }
+func TempName(id string) string { return draftPrefix + id + draftSuffix }
 
 // JournalName is a secret name, like a draft's, for the list of a workspace's drafts.
 const JournalName = draftPrefix + "journal" + draftSuffix

@@ -1,6 +1,6 @@
 //go:build unix
 
-package walls
+package protect
 
 import (
 	"io/fs"

@@ -1,4 +1,4 @@
-package walls
+package protect
 
 import "io/fs"
 
