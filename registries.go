@@ -130,7 +130,7 @@ func (c *Client) RemoveMCP(ctx context.Context, name string) error {
 func (c *Client) Skills(ctx context.Context, query skills.Query) ([]skills.Skill, error) {
 	var all []skills.Skill
 	for {
-		request, err := json.Marshal(skills.PageRequest{Query: query, Offset: len(all)})
+		request, err := json.Marshal(skills.ListRequest{Query: query, Offset: len(all)})
 		if err != nil {
 			return nil, err
 		}
@@ -138,7 +138,7 @@ func (c *Client) Skills(ctx context.Context, query skills.Query) ([]skills.Skill
 		if err != nil {
 			return nil, err
 		}
-		var page skills.Page
+		var page skills.ListResponse
 		if err := json.Unmarshal(reply, &page); err != nil {
 			return nil, err
 		}

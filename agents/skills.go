@@ -77,7 +77,7 @@ func (s *state) takeUpSkills(plan *skillPlan, now time.Time) decision {
 // planSkills says which of the skills that exist the run may use, and which leads it.
 func (s *state) planSkills(all *skills.Index, agent *pinned, permitted Rule) *skillPlan {
 	plan := &skillPlan{}
-	enabled := all.Allowing(func(id string) bool {
+	enabled := all.Filter(func(id string) bool {
 		return permitted.Allows(id) && (s.started.Skills == nil || text.MatchesAny(s.started.Skills, id))
 	})
 	if len(all.IDs()) > 0 {
@@ -112,7 +112,7 @@ func (s *state) planSkills(all *skills.Index, agent *pinned, permitted Rule) *sk
 	}
 	plan.events = append(plan.events, events.SkillMatched{ID: id, By: by, Tools: narrowing(skill, agent), OutputSchema: skill.OutputSchema})
 	var brought []events.SkillLoaded
-	brought, plan.err = enabled.Bring(id, agent.MaxLoadBytes)
+	brought, plan.err = enabled.Instructions(id, agent.MaxLoadBytes)
 	for _, loaded := range brought {
 		plan.events = append(plan.events, loaded)
 	}
@@ -135,15 +135,15 @@ func narrowing(skill skills.Skill, agent *pinned) []string {
 
 // useSkillTool answers list_skills or load_skill from the skills that the run may use.
 func (s *state) useSkillTool(all *skills.Index, c events.ToolCall, maxBytes int) *skillUse {
-	enabled := all.Allowing(func(id string) bool {
+	enabled := all.Filter(func(id string) bool {
 		_, found := slices.BinarySearch(s.skills.indexed.Enabled, id)
 		return found
 	})
 	use := &skillUse{callID: c.CallID}
 	if c.Name == skills.ListToolName {
-		use.output, use.err = enabled.ListTool(c.Arguments, maxBytes)
+		use.output, use.err = enabled.CallListTool(c.Arguments, maxBytes)
 	} else {
-		use.skill, use.output, use.err = enabled.LoadTool(c.Arguments, maxBytes)
+		use.skill, use.output, use.err = enabled.CallLoadTool(c.Arguments, maxBytes)
 	}
 	return use
 }

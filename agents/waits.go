@@ -57,7 +57,7 @@ func awaiting(c events.ToolCall, waitOn []string, now time.Time) (events.ToolCal
 
 // checkWait says, in words for a model, why an agent cannot wait for such an event.
 func checkWait(subject, filter string, waitOn []string) error {
-	if _, err := skills.CompileWait(subject, filter); err != nil {
+	if _, err := skills.CompileWaitFilter(subject, filter); err != nil {
 		return err
 	}
 	if !slices.ContainsFunc(waitOn, func(pattern string) bool { return bus.Within(subject, pattern) }) {

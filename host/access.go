@@ -131,7 +131,7 @@ func (h *Host) basePolicy(ctx context.Context) protect.Policy {
 // policy returns what agents are kept from now. That includes the servers of the user's other runtimes.
 func (h *Host) policy() protect.Policy {
 	rule := *h.rule.Load()
-	rule.Skills, rule.Servers = h.skills.Places(), slices.Clone(rule.Servers)
+	rule.Skills, rule.Servers = h.skills.SourcePaths(), slices.Clone(rule.Servers)
 	servers := slices.Concat([]string{h.URL(), h.HTTPURL()}, h.nc.DiscoveredServers())
 	for _, runtime := range local.Running() {
 		servers = append(servers, runtime.NATS, runtime.HTTP)

@@ -47,7 +47,7 @@ func (h *Host) assemble(ctx context.Context) (err error) {
 			return err
 		}
 	}
-	h.skills = skills.NewRegistry(skills.Options{Logger: h.log, Policy: h.policy})
+	h.skills = skills.NewRegistry(skills.RegistryOptions{Logger: h.log, Policy: h.policy})
 	first := h.inForce
 	first.Conn, first.HTTP = h.nc, h.web
 	h.inForce.Skills = nil // None is in the registry yet.
@@ -319,7 +319,7 @@ func (h *Host) startTriggers(ctx context.Context) (err error) {
 	h.armed.Lock() // The runner may ask for a refresh before it is assigned.
 	h.triggers, err = triggers.Start(context.WithoutCancel(ctx), triggers.Options{
 		Bus: h.bus, Replicas: h.opts.Replicas, Logger: h.log, Deliver: h.worker.Deliver, CanRun: h.canRun,
-		Folders: h.skills.Folders, Refresh: func() { h.reload(); h.rearm() },
+		Folders: h.skills.WatchFolders, Refresh: func() { h.reload(); h.rearm() },
 	})
 	h.armed.Unlock()
 	h.rearm()

@@ -33,7 +33,7 @@ agents:
 const plainSkill = "---\nname: plain\ndescription: A skill.\n---\nBody."
 
 func needsSandbox(t *testing.T) {
-	if err := shell.Sandbox(events.ExecSpec{Network: true}); err != nil {
+	if err := shell.CheckSandbox(events.ExecSpec{Network: true}); err != nil {
 		t.Skip("needs the full sandbox: ", err)
 	}
 }

@@ -171,21 +171,21 @@ func serveSkills(b *bus.Bus, registry *skills.Registry) ([]*nats.Subscription, e
 }
 
 func listSkills(registry *skills.Registry, body []byte) ([]byte, error) {
-	request, err := bus.ReadFields[skills.PageRequest](body, `{"tag": "billing", "offset": 0}`)
+	request, err := bus.ReadFields[skills.ListRequest](body, `{"tag": "billing", "offset": 0}`)
 	if err != nil {
 		return nil, err
 	}
 	if request.Offset < 0 {
 		return nil, fmt.Errorf("%w: the offset counts from 0", bus.ErrBadControl)
 	}
-	if err := skills.CheckQuery(request.Query); err != nil {
+	if err := request.Query.Check(); err != nil {
 		return nil, fmt.Errorf("%w: %w", bus.ErrBadControl, err)
 	}
 	if request.Offset == 0 {
 		registry.Refresh()
 	}
 	found := registry.Snapshot().Find(request.Query)
-	page, size := skills.Page{Skills: []skills.Skill{}}, 0
+	page, size := skills.ListResponse{Skills: []skills.Skill{}}, 0
 	for _, skill := range found[min(request.Offset, len(found)):] {
 		skill.Body = ""
 		encoded, err := json.Marshal(skill)

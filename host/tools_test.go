@@ -238,7 +238,7 @@ mcp: {
 }
 
 func TestCommandsDoNotReadTheConfig(t *testing.T) {
-	if err := shell.Sandbox(events.ExecSpec{}); err != nil {
+	if err := shell.CheckSandbox(events.ExecSpec{}); err != nil {
 		t.Skip("needs the full sandbox: ", err)
 	}
 	r := newRig(t, obeying)

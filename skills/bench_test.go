@@ -51,7 +51,7 @@ func BenchmarkSkills(b *testing.B) {
 		}
 		measure("index", func() { open(dir) })
 		measure("refresh", r.Refresh)
-		measure("narrow", func() { ix.Allowing(except("skill-1")).Summary() })
+		measure("narrow", func() { ix.Filter(except("skill-1")).Summary() })
 		measure("match", func() { ix.Match(prompt) })
 		measure("search", func() { ix.Find(skills.Query{Text: "billing refund order"}) })
 	}

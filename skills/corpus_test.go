@@ -41,7 +41,7 @@ func TestCorpus(t *testing.T) {
 				link(t, dir, name, target)
 			}
 
-			found, problems := skills.Check(dir)
+			found, problems := skills.CheckPath(dir)
 			for _, part := range want.Error {
 				assert.Contains(t, filepath.ToSlash(fmt.Sprint(problems)), part)
 			}

@@ -38,7 +38,7 @@ func link(t testing.TB, dir, name, target string) {
 }
 
 func open(paths ...string) *skills.Registry {
-	r := skills.NewRegistry(skills.Options{})
+	r := skills.NewRegistry(skills.RegistryOptions{})
 	r.SetPaths(paths)
 	return r
 }

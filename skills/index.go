@@ -77,8 +77,8 @@ func (ix *Index) Read(id string) (Skill, error) {
 	return s, err
 }
 
-// Allowing returns the part of the index whose ids allow accepts.
-func (ix *Index) Allowing(allow func(id string) bool) *Index {
+// Filter returns the part of the index whose ids allow accepts.
+func (ix *Index) Filter(allow func(id string) bool) *Index {
 	allowed := slices.DeleteFunc(slices.Clone(ix.entries), func(e *entry) bool { return !allow(e.ID) })
 	if len(allowed) == len(ix.entries) {
 		return ix

@@ -36,7 +36,7 @@ func TestMatch(t *testing.T) {
 		assert.Equal(t, want, s.ID, prompt)
 		assert.Equal(t, want != "", ok, prompt)
 	}
-	s, _ := ix.Allowing(except("long")).Match("refund my order")
+	s, _ := ix.Filter(except("long")).Match("refund my order")
 	assert.Equal(t, "short", s.ID)
 }
 
@@ -73,7 +73,7 @@ func TestSummaryIsBounded(t *testing.T) {
 		ix := indexOf(t, all...)
 		assert.Contains(t, ix.Summary(), last)
 		assert.LessOrEqual(t, len(ix.Summary()), 8000)
-		assert.NotContains(t, ix.Allowing(except("s001")).Summary(), "s001")
+		assert.NotContains(t, ix.Filter(except("s001")).Summary(), "s001")
 	}
 }
 
@@ -86,7 +86,7 @@ func TestBring(t *testing.T) {
 		skills.Skill{ID: "hen", Dependencies: []string{"egg"}},
 		skills.Skill{ID: "egg", Dependencies: []string{"hen"}},
 	)
-	loaded, err := ix.Bring("top", 1000)
+	loaded, err := ix.Instructions("top", 1000)
 	require.NoError(t, err)
 	var order []string
 	for _, l := range loaded {
@@ -98,10 +98,10 @@ func TestBring(t *testing.T) {
 	assert.Contains(t, loaded[0].Text, `call load_skill with {"id":"base","path":"SKILL.md","offset":`)
 	assert.Equal(t, "# Skill: top\n\nLead.\n\n## Examples\n\nInput: Hi\nOutput: Hello", loaded[3].Text)
 
-	_, err = ix.Bring("hen", 1000)
+	_, err = ix.Instructions("hen", 1000)
 	assert.ErrorContains(t, err, "cycle: hen -> egg -> hen")
-	_, err = ix.Allowing(except("base")).Bring("top", 1000)
+	_, err = ix.Filter(except("base")).Instructions("top", 1000)
 	assert.ErrorContains(t, err, `"left" depends on "base"`)
-	_, err = ix.Bring("topp", 1000)
+	_, err = ix.Instructions("topp", 1000)
 	assert.ErrorContains(t, err, `did you mean "top"`)
 }

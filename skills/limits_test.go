@@ -19,7 +19,7 @@ func TestASkillOverALimitIsRefusedWhenItIsFound(t *testing.T) {
 		"the alias *p is inside":             skillMD("a", "permissions: &p [*p]", "Body"),
 		"Schema: it nests more than 64 deep": skillMD("a", "output_schema: '"+strings.Repeat(`{"not":`, 100)+"{}"+strings.Repeat("}", 100)+"'", "Body"),
 	} {
-		found, problems := skills.Check(tree{"a/SKILL.md": content}.write(t))
+		found, problems := skills.CheckPath(tree{"a/SKILL.md": content}.write(t))
 		assert.Empty(t, found, want)
 		require.Len(t, problems, 1, want)
 		assert.ErrorContains(t, problems[0], want)

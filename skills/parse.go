@@ -68,7 +68,7 @@ func checkSkill(s Skill) (key string, err error) {
 			return "output_schema", fmt.Errorf("output_schema: %w", err)
 		}
 	}
-	if _, key, err := Compile(s.Trigger); err != nil {
+	if _, key, err := CompileTrigger(s.Trigger); err != nil {
 		return "trigger." + key, fmt.Errorf("trigger.%s: %w", key, err)
 	}
 	return "", nil

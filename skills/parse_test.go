@@ -144,7 +144,7 @@ func TestMistakesNameTheirLine(t *testing.T) {
 		{event("\treply: a"), 7, "not tabs"},
 	} {
 		dir := tree{"a/SKILL.md": c.content}.write(t)
-		_, problems := skills.Check(dir)
+		_, problems := skills.CheckPath(dir)
 		if assert.Len(t, problems, 1, c.content) {
 			p := problems[0]
 			assert.Equal(t, skills.Problem{Path: filepath.Join(dir, "a", "SKILL.md"), Line: c.line, ID: "a", Err: p.Err}, p, c.content)
@@ -155,7 +155,7 @@ func TestMistakesNameTheirLine(t *testing.T) {
 
 func TestABrokenSkillIsKnownByItsName(t *testing.T) {
 	for _, content := range []string{skillMD("real", "a:\n b: c: d", ""), "---\nname: real\n\nNever closed."} {
-		_, problems := skills.Check(tree{"folder/SKILL.md": content}.write(t))
+		_, problems := skills.CheckPath(tree{"folder/SKILL.md": content}.write(t))
 		require.Len(t, problems, 1)
 		assert.Equal(t, "real", problems[0].ID)
 	}

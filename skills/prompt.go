@@ -56,9 +56,9 @@ func fill[T any](items []T, room int, show func(T) string) (string, int) {
 	return out.String(), len(items)
 }
 
-// Bring returns a skill's instructions for a system prompt, after those of the skills
+// Instructions returns a skill's instructions for a system prompt, after those of the skills
 // that it depends on, each once. One that exceeds maxBytes says how to read the rest.
-func (ix *Index) Bring(id string, maxBytes int) ([]events.SkillLoaded, error) {
+func (ix *Index) Instructions(id string, maxBytes int) ([]events.SkillLoaded, error) {
 	entries, err := ix.withDependencies(id)
 	if err != nil {
 		return nil, err

@@ -15,8 +15,8 @@ import (
 	"github.com/keel-agents/keel/internal/protect"
 )
 
-// Options configures a [Registry].
-type Options struct {
+// RegistryOptions configures a [Registry].
+type RegistryOptions struct {
 	// Logger hears of each problem once. Nil discards them.
 	Logger *slog.Logger
 	// Walls returns what load_skill must not read. Without it, that is what a name alone tells.
@@ -41,7 +41,7 @@ type Registry struct {
 }
 
 // NewRegistry returns a registry with no paths and no skills.
-func NewRegistry(opts Options) *Registry {
+func NewRegistry(opts RegistryOptions) *Registry {
 	r := &Registry{log: cmp.Or(opts.Logger, slog.New(slog.DiscardHandler)), added: map[string]*entry{}, changed: make(chan struct{})}
 	if r.walls = opts.Policy; r.walls == nil {
 		r.walls = func() protect.Policy { return protect.Policy{} }
@@ -54,9 +54,9 @@ func NewRegistry(opts Options) *Registry {
 // Snapshot returns the skills as last read. It is the same pointer until they change.
 func (r *Registry) Snapshot() *Index { return r.index.Load() }
 
-// Places returns the folders to search, and those that the last search reached by links. Whoever can
+// SourcePaths returns the folders to search, and those that the last search reached by links. Whoever can
 // write there can add or change a skill. The caller must not change the slice.
-func (r *Registry) Places() []string { return *r.places.Load() }
+func (r *Registry) SourcePaths() []string { return *r.places.Load() }
 
 // Changed returns a channel that is closed when the snapshot next changes.
 func (r *Registry) Changed() <-chan struct{} {
@@ -175,9 +175,9 @@ func (r *Registry) logNewProblems(before, now *Index) {
 	}
 }
 
-// Folders returns those in which a new or saved file may change the skills, outermost
+// WatchFolders returns those in which a new or saved file may change the skills, outermost
 // first. For a path that does not exist, that is the nearest folder above it.
-func (r *Registry) Folders() []string {
+func (r *Registry) WatchFolders() []string {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	var folders []string
@@ -199,14 +199,14 @@ func (r *Registry) Folders() []string {
 	return slices.Compact(folders)
 }
 
-// Check reads the skills under a folder, or in one file, as a runtime would at its
+// CheckPath reads the skills under a folder, or in one file, as a runtime would at its
 // start. To the problems that leave a skill out it adds those that would fail a run:
 // a missing dependency, and a cycle.
-func Check(dir string) (found []Skill, problems []Problem) {
+func CheckPath(dir string) (found []Skill, problems []Problem) {
 	if _, err := os.Stat(dir); err != nil {
 		return nil, []Problem{{Path: dir, Err: withoutPath(err)}}
 	}
-	r := NewRegistry(Options{})
+	r := NewRegistry(RegistryOptions{})
 	r.SetPaths([]string{dir})
 	ix := r.Snapshot()
 	problems = slices.Clone(ix.Problems())

@@ -91,7 +91,7 @@ func TestTheLastGoodVersionOutlastsABrokenEdit(t *testing.T) {
 		for _, broken := range []string{"---\nname: a\nBad.", "---\nname: renamed\n---\nBad."} {
 			var log strings.Builder
 			dir := tree{"a/SKILL.md": good}.write(t)
-			r := skills.NewRegistry(skills.Options{Logger: slog.New(slog.NewTextHandler(&log, nil))})
+			r := skills.NewRegistry(skills.RegistryOptions{Logger: slog.New(slog.NewTextHandler(&log, nil))})
 			r.SetPaths([]string{dir})
 
 			tree{"a/SKILL.md": broken}.writeTo(t, dir)

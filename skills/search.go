@@ -30,22 +30,22 @@ type Query struct {
 // maxQueryBytes bounds the work of one search.
 const maxQueryBytes = 500
 
-// CheckQuery says why no skill could ever meet a query.
-func CheckQuery(q Query) error {
+// Check says why no skill could ever meet a query.
+func (q Query) Check() error {
 	if q.Trigger != "" && !slices.Contains(TriggerTypes(), string(q.Trigger)) {
 		return fmt.Errorf("%q is not a type of trigger; choose from %s", q.Trigger, strings.Join(TriggerTypes(), ", "))
 	}
 	return nil
 }
 
-// PageRequest asks a runtime for the skills that meet a query, from an offset.
-type PageRequest struct {
+// ListRequest asks a runtime for the skills that meet a query, from an offset.
+type ListRequest struct {
 	Query
 	Offset int `json:"offset,omitempty"`
 }
 
-// Page answers it with as many skills as any NATS server takes in one message.
-type Page struct {
+// ListResponse answers it with as many skills as any NATS server takes in one message.
+type ListResponse struct {
 	Skills []Skill `json:"skills"`
 	More   bool    `json:"more,omitempty"`
 }

@@ -13,7 +13,7 @@ import (
 	"github.com/keel-agents/keel/internal/text"
 )
 
-// The names of the tools that [Index.ListTool] and [Index.LoadTool] carry out.
+// The names of the tools that [Index.CallListTool] and [Index.CallLoadTool] carry out.
 const (
 	ListToolName = "list_skills"
 	LoadToolName = "load_skill"
@@ -63,8 +63,8 @@ func decodeArguments[T listArguments | loadArguments](arguments json.RawMessage)
 	return args, nil
 }
 
-// ListTool carries out a call of list_skills.
-func (ix *Index) ListTool(arguments json.RawMessage, maxBytes int) (string, error) {
+// CallListTool carries out a call of list_skills.
+func (ix *Index) CallListTool(arguments json.RawMessage, maxBytes int) (string, error) {
 	const more = "\n\nThese are %d to %d of %d. For more, call again with offset %[2]d, or narrow the query."
 	args, err := decodeArguments[listArguments](arguments)
 	if err != nil {
@@ -112,8 +112,8 @@ func (args loadArguments) call() string {
 	return "call " + LoadToolName + " with " + string(encoded)
 }
 
-// LoadTool carries out a call of load_skill, and returns the id of the skill that it read.
-func (ix *Index) LoadTool(arguments json.RawMessage, maxBytes int) (id, output string, err error) {
+// CallLoadTool carries out a call of load_skill, and returns the id of the skill that it read.
+func (ix *Index) CallLoadTool(arguments json.RawMessage, maxBytes int) (id, output string, err error) {
 	args, err := decodeArguments[loadArguments](arguments)
 	if err != nil {
 		return "", "", err

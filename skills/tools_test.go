@@ -17,7 +17,7 @@ import (
 
 func load(t *testing.T, ix *skills.Index, arguments string, maxBytes int) string {
 	t.Helper()
-	_, output, err := ix.LoadTool(json.RawMessage(arguments), maxBytes)
+	_, output, err := ix.CallLoadTool(json.RawMessage(arguments), maxBytes)
 	require.NoError(t, err)
 	require.LessOrEqual(t, len(output), maxBytes)
 	require.True(t, utf8.ValidString(output))
@@ -98,7 +98,7 @@ func TestLoadStaysInsideTheSkill(t *testing.T) {
 	link(t, dir, "a/references/keys.md", "../.env")
 	link(t, dir, "a/references/in.md", "../notes.md")
 	link(t, dir, "a/up", "..")
-	ix := open(dir).Snapshot().Allowing(except("barred"))
+	ix := open(dir).Snapshot().Filter(except("barred"))
 
 	assert.NotRegexp(t, "SECRET|(?i)env|barred|out.md", load(t, ix, `{"id":"a"}`, 1000))
 	assert.Equal(t, "Notes.", load(t, ix, `{"id":"a","path":"references/in.md"}`, 1000))
@@ -121,7 +121,7 @@ func TestLoadStaysInsideTheSkill(t *testing.T) {
 		`{}`:                                       "id is required",
 		`[]`:                                       "JSON object",
 	} {
-		_, output, err := ix.LoadTool(json.RawMessage(arguments), 1000)
+		_, output, err := ix.CallLoadTool(json.RawMessage(arguments), 1000)
 		assert.Empty(t, output)
 		if assert.ErrorContains(t, err, says, arguments) {
 			assert.NotContains(t, err.Error(), dir)
@@ -136,7 +136,7 @@ func TestListSearchesAndPages(t *testing.T) {
 	}
 	ix := indexOf(t, all...)
 	list := func(arguments string, maxBytes int) string {
-		output, err := ix.ListTool(json.RawMessage(arguments), maxBytes)
+		output, err := ix.CallListTool(json.RawMessage(arguments), maxBytes)
 		require.NoError(t, err)
 		require.LessOrEqual(t, len(output), maxBytes)
 		return output
@@ -146,6 +146,6 @@ func TestListSearchesAndPages(t *testing.T) {
 	assert.Regexp(t, `(?s)^- s25.*26 to 30 of 60`, list(`{"offset":25}`, 210))
 	assert.NotContains(t, list(`{"offset":50}`, 24000), "For more")
 	assert.Contains(t, list(`{"query":"zebra"}`, 1000), "No skill matches")
-	_, err := ix.ListTool(json.RawMessage(`{"offset":60}`), 1000)
+	_, err := ix.CallListTool(json.RawMessage(`{"offset":60}`), 1000)
 	assert.ErrorContains(t, err, "from 0 to 59")
 }

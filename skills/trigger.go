@@ -76,8 +76,8 @@ type CompiledTrigger struct {
 	Since *time.Time
 }
 
-// Compile prepares a trigger, or says what is wrong with it, and under which of its keys.
-func Compile(t Trigger) (compiled *CompiledTrigger, key string, err error) {
+// CompileTrigger prepares a trigger, or says what is wrong with it, and under which of its keys.
+func CompileTrigger(t Trigger) (compiled *CompiledTrigger, key string, err error) {
 	if key, err := checkKeys(t); err != nil {
 		return nil, key, err
 	}
@@ -109,8 +109,8 @@ func Compile(t Trigger) (compiled *CompiledTrigger, key string, err error) {
 	return c, "", nil
 }
 
-// CompileWait checks the subject of a call of wait_for_event, and returns its filter, which is nil if it has none.
-func CompileWait(subject, filter string) (*expr.Expr, error) {
+// CompileWaitFilter checks the subject of a call of wait_for_event, and returns its filter, which is nil if it has none.
+func CompileWaitFilter(subject, filter string) (*expr.Expr, error) {
 	if err := bus.CheckPattern(subject); err != nil || filter == "" {
 		return nil, err
 	}

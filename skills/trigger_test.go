@@ -20,7 +20,7 @@ func TestALookalikeOfASubjectIsRefusedWithTheFix(t *testing.T) {
 			"event": {Type: TriggerEvent, Event: subject},
 			"reply": {Type: TriggerSchedule, Cron: "@daily", Reply: subject},
 		} {
-			_, at, err := Compile(trigger)
+			_, at, err := CompileTrigger(trigger)
 			if want == "" {
 				assert.NoError(t, err, subject)
 			} else if assert.ErrorContains(t, err, want, subject) {
@@ -28,13 +28,13 @@ func TestALookalikeOfASubjectIsRefusedWithTheFix(t *testing.T) {
 			}
 		}
 	}
-	_, _, err := Compile(Trigger{Type: TriggerEvent, Event: "a", Reply: "keel.prompt.other.x"})
+	_, _, err := CompileTrigger(Trigger{Type: TriggerEvent, Event: "a", Reply: "keel.prompt.other.x"})
 	assert.NoError(t, err)
 }
 
 func TestPerCauseHasBounds(t *testing.T) {
 	for _, n := range []int{-1, 10_001} {
-		_, key, err := Compile(Trigger{Type: TriggerEvent, Event: "a", PerCause: n})
+		_, key, err := CompileTrigger(Trigger{Type: TriggerEvent, Event: "a", PerCause: n})
 		assert.ErrorContains(t, err, "from 1 to 10000")
 		assert.Equal(t, "per_cause", key)
 	}
@@ -51,7 +51,7 @@ func TestTicks(t *testing.T) {
 		{"0 * * * *", "America/New_York", []string{"2026-11-01T04:30:00Z", "2026-11-01T05:00:00Z", "2026-11-01T06:00:00Z"}},
 		{"0 9 * * 6-7", "", []string{"2026-01-01T00:00:00Z", "2026-01-03T09:00:00Z", "2026-01-04T09:00:00Z", "2026-01-10T09:00:00Z"}},
 	} {
-		compiled, _, err := Compile(Trigger{Type: TriggerSchedule, Cron: c.cron, Timezone: c.zone})
+		compiled, _, err := CompileTrigger(Trigger{Type: TriggerSchedule, Cron: c.cron, Timezone: c.zone})
 		require.NoError(t, err)
 		at, err := time.Parse(time.RFC3339, c.ticks[0])
 		require.NoError(t, err)

@@ -36,7 +36,7 @@ func (a *app) skillsList() *cobra.Command {
 		Short:   "List the runtime's skills or, with words, search them",
 		Example: "  kctl skills list\n  kctl skills list failed payment\n  kctl skills list --trigger event --json",
 		PreRunE: func(*cobra.Command, []string) error {
-			if err := skills.CheckQuery(query); err != nil {
+			if err := query.Check(); err != nil {
 				return cli.Usage(err)
 			}
 			return nil
@@ -137,7 +137,7 @@ error, and exits with 1 if there is any.`,
 		Example: "  kctl skills check skills",
 		Args:    cobra.ExactArgs(1),
 		RunE: func(_ *cobra.Command, args []string) error {
-			found, problems := skills.Check(args[0])
+			found, problems := skills.CheckPath(args[0])
 			if err := a.printSkills(found, "No skills loaded."); err != nil {
 				return err
 			}

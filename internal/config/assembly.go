@@ -185,7 +185,7 @@ func (a Assembly) Resolve() (*agents.Catalog, *skills.Registry, error) {
 
 // ScanSkills returns a new registry of the skills on disk and those from Go.
 func (a Assembly) ScanSkills() (*skills.Registry, error) {
-	registry := skills.NewRegistry(skills.Options{})
+	registry := skills.NewRegistry(skills.RegistryOptions{})
 	for _, skill := range a.Skills {
 		if err := registry.Add(skill); err != nil {
 			return nil, err

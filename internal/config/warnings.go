@@ -78,7 +78,7 @@ func SandboxGaps(specs []events.AgentSpec) (warnings []string) {
 		if !slices.ContainsFunc(spec.Tools, func(t events.ToolSpec) bool { return t.OnHost && strings.HasPrefix(t.Name, "exec") }) {
 			continue
 		}
-		if err := shell.Sandbox(spec.Exec); err != nil {
+		if err := shell.CheckSandbox(spec.Exec); err != nil {
 			warnings = append(warnings, "no full sandbox: "+err.Error())
 		}
 	}

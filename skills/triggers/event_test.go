@@ -75,7 +75,7 @@ func TestCheckNamesTheKey(t *testing.T) {
 		"timezone":   {cron("@daily", "Mars/Olympus"), cron("@daily", "Local")},
 	} {
 		for _, trigger := range triggers {
-			_, key, err := skills.Compile(trigger)
+			_, key, err := skills.CompileTrigger(trigger)
 			assert.Equal(t, want, key, "%+v: %v", trigger, err)
 			assert.Equal(t, want == "", err == nil)
 		}

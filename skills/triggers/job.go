@@ -120,7 +120,7 @@ func (j *job) prepare(ctx context.Context) (run func(context.Context) error, err
 	if err != nil {
 		return nil, err
 	}
-	compiled, key, err := skills.Compile(trigger)
+	compiled, key, err := skills.CompileTrigger(trigger)
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", key, err)
 	}

@@ -18,9 +18,9 @@ import (
 func TestASaveIsNoticedWithoutPolling(t *testing.T) {
 	w := setUp(t)
 	root := filepath.Join(t.TempDir(), "not", "yet")
-	registry := skills.NewRegistry(skills.Options{})
+	registry := skills.NewRegistry(skills.RegistryOptions{})
 	registry.SetPaths([]string{root})
-	r, err := Start(w.ctx, Options{Bus: w.bus, Replicas: 1, Refresh: registry.Refresh, Folders: registry.Folders})
+	r, err := Start(w.ctx, Options{Bus: w.bus, Replicas: 1, Refresh: registry.Refresh, Folders: registry.WatchFolders})
 	require.NoError(t, err)
 	t.Cleanup(r.Stop)
 

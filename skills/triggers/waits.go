@@ -58,7 +58,7 @@ type waiter struct {
 }
 
 func compileWait(w Wait) (waiter, error) {
-	condition, err := skills.CompileWait(w.Subject, w.Filter)
+	condition, err := skills.CompileWaitFilter(w.Subject, w.Filter)
 	return waiter{Wait: w, condition: condition}, err
 }
 

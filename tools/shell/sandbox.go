@@ -215,8 +215,8 @@ func (guarded) ApprovalReason(_ context.Context, call tools.Call) string {
 	return approvalReason(call.Spec.Exec)
 }
 
-// Sandbox says what this machine's sandbox lacks for an agent's commands, or returns nil.
-func Sandbox(spec events.ExecSpec) error {
+// CheckSandbox says what this machine's sandbox lacks for an agent's commands, or returns nil.
+func CheckSandbox(spec events.ExecSpec) error {
 	if !wantsSandbox(spec) {
 		return nil
 	}
