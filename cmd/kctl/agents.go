@@ -247,8 +247,11 @@ func apply(source, agent string, settings []config.Setting) (string, error) {
 		var err error
 		if setting.Value != nil {
 			edited, err = yamledit.Set(source, path, setting.Value)
-		} else if edited, err = yamledit.Delete(source, path); errors.Is(err, yamledit.ErrNoKey) {
-			continue
+		} else {
+			edited, err = yamledit.Delete(source, path)
+			if errors.Is(err, yamledit.ErrNoKey) {
+				continue
+			}
 		}
 		if err != nil {
 			return "", err

@@ -114,10 +114,14 @@ func (a *app) verdict(did string, answer func(*keel.Client, context.Context, str
 	cmd.Args = cobra.RangeArgs(1, 2)
 	cmd.RunE = a.connected(func(ctx context.Context, client *keel.Client, args []string) (err error) {
 		run := args[0]
-		if len(args) == 2 && args[1] != "" {
+		if len(args) == 2 {
 			v.CallID = args[1]
-		} else if v.CallID, err = onlyWaitingCall(ctx, client, run); err != nil {
-			return err
+		}
+		if v.CallID == "" {
+			v.CallID, err = onlyWaitingCall(ctx, client, run)
+			if err != nil {
+				return err
+			}
 		}
 		if err := answer(client, ctx, run, v); err != nil {
 			return err

@@ -55,7 +55,7 @@ On a terminal it asks about each call that needs approval. Elsewhere it prints t
 			if err != nil {
 				return err
 			}
-			return a.attend(ctx, client, ref, detach)
+			return a.followOrDetach(ctx, client, ref, detach)
 		}),
 	}
 	flags := cmd.Flags()
@@ -68,11 +68,11 @@ On a terminal it asks about each call that needs approval. Elsewhere it prints t
 	return cmd
 }
 
-// attend shows a run that was just asked for, or only names it.
-func (a *app) attend(ctx context.Context, client *keel.Client, ref events.Ref, detach bool) error {
+// followOrDetach shows a run that was just submitted, or with detach only prints its id.
+func (a *app) followOrDetach(ctx context.Context, client *keel.Client, ref events.Ref, detach bool) error {
 	switch {
 	case !detach:
-		return a.dialog(client).Attend(ctx, ref.Run)
+		return a.dialog(client).Follow(ctx, ref.Run)
 	case a.json:
 		cli.PrintJSON(os.Stdout, ref)
 	default:

@@ -39,7 +39,8 @@ func (a *app) backup() *cobra.Command {
 				var written meter
 				stop := a.console.Progress(func() string { return "backing up: " + text.Size(written.Load()) })
 				sum, err := writeBackup(cmd.Context(), b, args[0], &written)
-				if stop(); err == nil {
+				stop()
+				if err == nil {
 					a.summarize("backed up", sum)
 				}
 				return err
@@ -57,7 +58,8 @@ func writeBackup(ctx context.Context, b *bus.Bus, path string, written *meter) (
 		return backup.Summary{}, fmt.Errorf("cannot write in %s: %w", filepath.Dir(path), errors.Unwrap(err))
 	}
 	sum, err := backup.Write(ctx, b, io.MultiWriter(file, written))
-	if err = cmp.Or(err, file.Sync(), file.Close()); err != nil {
+	err = cmp.Or(err, file.Sync(), file.Close())
+	if err != nil {
 		return sum, errors.Join(err, os.Remove(file.Name()))
 	}
 	return sum, os.Rename(file.Name(), path)
@@ -83,7 +85,8 @@ func (a *app) onStore(data string, work func(*bus.Bus) error) (err error) {
 	if data != "" {
 		stop := a.working("opening the store")
 		server, failure := embedded.Start(embedded.Options{Dir: data})
-		if stop(); errors.Is(failure, embedded.ErrLocked) {
+		stop()
+		if errors.Is(failure, embedded.ErrLocked) {
 			return fmt.Errorf("%w; stop its runtime first", failure)
 		}
 		if failure != nil {
@@ -140,7 +143,8 @@ Triggers come back paused. A call that was open and is not idempotent ends as un
 			metered := &meteredFile{file: file, size: info.Size()}
 			stop := a.console.Progress(metered.pass("checking the backup"))
 			archive, err := backup.Open(metered, info.Size())
-			if stop(); err != nil {
+			stop()
+			if err != nil {
 				return fmt.Errorf("%s is not restored: %w", args[0], err)
 			}
 			if dryRun {
@@ -150,7 +154,8 @@ Triggers come back paused. A call that was open and is not idempotent ends as un
 			return restoreFix(a.onStore(data, func(b *bus.Bus) error {
 				stop := a.console.Progress(metered.pass("restoring"))
 				sum, err := archive.Restore(cmd.Context(), b, replicas)
-				if stop(); err == nil {
+				stop()
+				if err == nil {
 					a.summarize("restored", sum)
 				}
 				return err
@@ -185,7 +190,8 @@ func (a *app) each(doing string, runs []string) iter.Seq[string] {
 		var at atomic.Int64
 		defer a.console.Progress(func() string { return fmt.Sprintf("%s %d of %d", doing, at.Load(), len(runs)) })()
 		for _, run := range runs {
-			if at.Add(1); !yield(run) {
+			at.Add(1)
+			if !yield(run) {
 				return
 			}
 		}

@@ -16,25 +16,25 @@ import (
 )
 
 const (
-	// completionPatience is how long Tab may hold up a shell.
-	completionPatience = 3 * time.Second
-	mostOffered        = 50
+	// completionTimeout is how long Tab may hold up a shell.
+	completionTimeout = 3 * time.Second
+	maxCompletions    = 50
 )
 
 // plainName needs no quoting in any shell. Others are not offered, since anyone who can prompt can name a session.
 var plainName = regexp.MustCompile(`^[\pL\pN_][\pL\pN_.:/-]*$`)
 
-// offer is a completion, and a few words about it.
-type offer struct{ name, about string }
+// candidate is a completion, and a few words about it.
+type candidate struct{ name, about string }
 
-// lookup finds offers on the server.
-type lookup func(ctx context.Context, client *keel.Client, cmd *cobra.Command) ([]offer, error)
+// lookup finds candidates on the server.
+type lookup func(ctx context.Context, client *keel.Client, cmd *cobra.Command) ([]candidate, error)
 
 // complete sets up completion for a tree of commands, by their flags' names and their first argument's.
 func (a *app) complete(cmd *cobra.Command) {
 	for name, complete := range map[string]cobra.CompletionFunc{
-		"agent":   a.fromServer(agentOffers),
-		"session": a.fromServer(sessionOffers),
+		"agent":   a.fromServer(agentCandidates),
+		"session": a.fromServer(sessionCandidates),
 		"status":  cli.Choices(statuses()...),
 		"trigger": cli.Choices(skills.TriggerTypes()...),
 	} {
@@ -57,19 +57,19 @@ func (a *app) completeArgs(cmd *cobra.Command) cobra.CompletionFunc {
 	case kind == "DIR":
 		return cobra.FixedCompletions(nil, cobra.ShellCompDirectiveFilterDirs)
 	case path == "kctl approve", path == "kctl deny":
-		complete = a.fromServer(approvalOffers)
+		complete = a.fromServer(approvalCandidates)
 	case kind == "RUN":
-		complete = a.fromServer(runOffers)
+		complete = a.fromServer(runCandidates)
 	case kind == "SESSION":
-		complete = a.fromServer(sessionOffers)
+		complete = a.fromServer(sessionCandidates)
 	case kind == "ID" && cmd.Parent().Name() == "triggers":
-		complete = a.fromServer(triggerOffers)
+		complete = a.fromServer(triggerCandidates)
 	case kind == "ID" && cmd.Parent().Name() == "skills":
-		complete = a.fromServer(skillOffers)
+		complete = a.fromServer(skillCandidates)
 	case path == "kctl mcp remove":
-		complete = a.fromServer(serverOffers)
+		complete = a.fromServer(serverCandidates)
 	case kind == "NAME" && cmd.Parent().Name() == "agents" && cmd.Name() != "add":
-		complete = writtenAgents
+		complete = configuredAgents
 	default:
 		return cobra.NoFileCompletions
 	}
@@ -85,10 +85,10 @@ func (a *app) completeArgs(cmd *cobra.Command) cobra.CompletionFunc {
 func (a *app) fromServer(find lookup) cobra.CompletionFunc {
 	return func(cmd *cobra.Command, args []string, typed string) (found []string, _ cobra.ShellCompDirective) {
 		_ = a.connected(func(ctx context.Context, client *keel.Client, _ []string) error {
-			ctx, cancel := context.WithTimeout(ctx, completionPatience)
+			ctx, cancel := context.WithTimeout(ctx, completionTimeout)
 			defer cancel()
-			offers, err := find(ctx, client, cmd)
-			for _, o := range offers {
+			candidates, err := find(ctx, client, cmd)
+			for _, o := range candidates {
 				if strings.HasPrefix(o.name, typed) && plainName.MatchString(o.name) && !slices.Contains(args, o.name) {
 					found = append(found, cobra.CompletionWithDesc(o.name, text.Line(o.about, 60)))
 				}
@@ -99,20 +99,20 @@ func (a *app) fromServer(find lookup) cobra.CompletionFunc {
 	}
 }
 
-func offersOf[T any](items []T, describe func(T) offer) (offers []offer) {
+func candidatesOf[T any](items []T, describe func(T) candidate) (candidates []candidate) {
 	for _, item := range items {
-		offers = append(offers, describe(item))
+		candidates = append(candidates, describe(item))
 	}
-	return offers
+	return candidates
 }
 
-func agentOffers(ctx context.Context, client *keel.Client, _ *cobra.Command) ([]offer, error) {
+func agentCandidates(ctx context.Context, client *keel.Client, _ *cobra.Command) ([]candidate, error) {
 	all, err := client.Agents(ctx)
-	return offersOf(all, func(a keel.Agent) offer { return offer{name: a.Name} }), err
+	return candidatesOf(all, func(a keel.Agent) candidate { return candidate{name: a.Name} }), err
 }
 
-// writtenAgents completes from the config, which is what kctl agents edits.
-func writtenAgents(cmd *cobra.Command, _ []string, _ string) (names []string, _ cobra.ShellCompDirective) {
+// configuredAgents completes from the config, which is what kctl agents edits.
+func configuredAgents(cmd *cobra.Command, _ []string, _ string) (names []string, _ cobra.ShellCompDirective) {
 	_, all, _ := (&agentsFile{path: cmd.Flag("config").Value.String()}).read() // A broken one offers what it can.
 	for _, agent := range all {
 		if plainName.MatchString(agent.Name) {
@@ -122,48 +122,48 @@ func writtenAgents(cmd *cobra.Command, _ []string, _ string) (names []string, _ 
 	return names, cobra.ShellCompDirectiveNoFileComp
 }
 
-func serverOffers(ctx context.Context, client *keel.Client, _ *cobra.Command) ([]offer, error) {
+func serverCandidates(ctx context.Context, client *keel.Client, _ *cobra.Command) ([]candidate, error) {
 	all, err := client.MCPServers(ctx)
-	return offersOf(all, func(s keel.MCPServer) offer { return offer{s.Name, string(s.State)} }), err
+	return candidatesOf(all, func(s keel.MCPServer) candidate { return candidate{s.Name, string(s.State)} }), err
 }
 
-func approvalOffers(ctx context.Context, client *keel.Client, _ *cobra.Command) (offers []offer, _ error) {
+func approvalCandidates(ctx context.Context, client *keel.Client, _ *cobra.Command) (candidates []candidate, _ error) {
 	for a, err := range client.Approvals(ctx, keel.ApprovalFilter{}) {
-		if err != nil || len(offers) == mostOffered {
-			return offers, err
+		if err != nil || len(candidates) == maxCompletions {
+			return candidates, err
 		}
-		offers = append(offers, offer{a.Run, a.Agent + " asks to run " + a.Name})
+		candidates = append(candidates, candidate{a.Run, a.Agent + " asks to run " + a.Name})
 	}
-	return offers, nil
+	return candidates, nil
 }
 
-func triggerOffers(ctx context.Context, client *keel.Client, _ *cobra.Command) ([]offer, error) {
+func triggerCandidates(ctx context.Context, client *keel.Client, _ *cobra.Command) ([]candidate, error) {
 	all, err := client.Triggers(ctx)
-	return offersOf(all, func(t keel.Trigger) offer { return offer{t.ID, t.Subject + t.Cron} }), err
+	return candidatesOf(all, func(t keel.Trigger) candidate { return candidate{t.ID, t.Subject + t.Cron} }), err
 }
 
-func skillOffers(ctx context.Context, client *keel.Client, _ *cobra.Command) ([]offer, error) {
+func skillCandidates(ctx context.Context, client *keel.Client, _ *cobra.Command) ([]candidate, error) {
 	all, err := client.Skills(ctx, skills.Query{})
-	return offersOf(all, func(s skills.Skill) offer { return offer{s.ID, s.Description} }), err
+	return candidatesOf(all, func(s skills.Skill) candidate { return candidate{s.ID, s.Description} }), err
 }
 
-func runOffers(ctx context.Context, client *keel.Client, _ *cobra.Command) (offers []offer, _ error) {
+func runCandidates(ctx context.Context, client *keel.Client, _ *cobra.Command) (candidates []candidate, _ error) {
 	for run, err := range client.Runs(ctx, keel.Filter{}) {
-		if err != nil || len(offers) == mostOffered {
-			return offers, err
+		if err != nil || len(candidates) == maxCompletions {
+			return candidates, err
 		}
-		offers = append(offers, offer{run.ID, string(run.Status) + ": " + run.Input})
+		candidates = append(candidates, candidate{run.ID, string(run.Status) + ": " + run.Input})
 	}
-	return offers, nil
+	return candidates, nil
 }
 
-func sessionOffers(ctx context.Context, client *keel.Client, cmd *cobra.Command) (offers []offer, _ error) {
+func sessionCandidates(ctx context.Context, client *keel.Client, cmd *cobra.Command) (candidates []candidate, _ error) {
 	agent, _ := cmd.Flags().GetString("agent") // Without the flag, it is any agent.
 	for session, err := range client.Sessions(ctx, agent) {
-		if err != nil || len(offers) == mostOffered {
-			return offers, err
+		if err != nil || len(candidates) == maxCompletions {
+			return candidates, err
 		}
-		offers = append(offers, offer{session.Name, session.Agent})
+		candidates = append(candidates, candidate{session.Name, session.Agent})
 	}
-	return offers, nil
+	return candidates, nil
 }

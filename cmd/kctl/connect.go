@@ -30,11 +30,11 @@ import (
 
 const howToStart = `Start one with "runtime" (in Keel's source: go run ./cmd/runtime), or name another with --server.`
 
-const anothersToken = `kctl finds the token of a runtime that you started on this machine. Any other keeps its own in the file "token" of its store.`
+const tokenHelp = `kctl finds the token of a runtime that you started on this machine. Any other keeps its own in the file "token" of its store.`
 
 var errNoServer = errors.New("no server answers")
 
-// connected makes a command of a function that needs a client.
+// connected adapts a function that needs a client to cobra's RunE, and adds the fix to common errors.
 func (a *app) connected(run func(ctx context.Context, client *keel.Client, args []string) error) func(*cobra.Command, []string) error {
 	return func(cmd *cobra.Command, args []string) error {
 		nc, err := a.connect()
@@ -66,7 +66,7 @@ func (a *app) namedServer() string {
 }
 
 func (a *app) connect() (*nats.Conn, error) {
-	if err := cli.FromEnv(a.twins, os.Getenv); err != nil {
+	if err := cli.FromEnv(a.envFlags, os.Getenv); err != nil {
 		return nil, err
 	}
 	options, err := a.credentials.Options()
@@ -89,7 +89,7 @@ func (a *app) connect() (*nats.Conn, error) {
 	case errors.Is(err, nats.ErrAuthorization) && url == os.Getenv("NATS_URL") && url != redact(url):
 		return nil, fmt.Errorf(`%s refused the credentials in NATS_URL; correct them, or for your own runtime run: eval "$(kctl env)"`, redact(url))
 	case errors.Is(err, nats.ErrAuthorization):
-		return nil, fmt.Errorf("%s refused the connection; set --token, --user or --creds.\n%s", redact(url), anothersToken)
+		return nil, fmt.Errorf("%s refused the connection; set --token, --user or --creds.\n%s", redact(url), tokenHelp)
 	case errors.Is(err, nats.ErrNoServers), unreachable:
 		return nil, fmt.Errorf("%w at %s.\n%s", errNoServer, redact(url), howToStart)
 	case err != nil:
@@ -118,8 +118,8 @@ func refuseNewerStore(cmd *cobra.Command, nc *nats.Conn) error {
 	return nil
 }
 
-// launchPatience is how long a runtime may take to open its port, so that `runtime &` can be the line before.
-const launchPatience = 5 * time.Second
+// launchTimeout is how long a runtime may take to open its port, so that `runtime &` can be the line before.
+const launchTimeout = 5 * time.Second
 
 // environment is what other programs need to reach a runtime.
 type environment struct {
@@ -156,10 +156,10 @@ have started on this machine. It waits for one that is starting. If you have sev
 func shellQuote(s string) string { return "'" + strings.ReplaceAll(s, "'", `'\''`) + "'" }
 
 func (a *app) awaitEnvironment(ctx context.Context) (environment, error) {
-	giveUp := time.Now().Add(launchPatience)
+	deadline := time.Now().Add(launchTimeout)
 	for {
 		runtimes, err := a.ownRuntimes(ctx)
-		if err != nil && time.Now().After(giveUp) {
+		if err != nil && time.Now().After(deadline) {
 			return environment{}, err
 		}
 		if slices.ContainsFunc(runtimes, func(r local.Runtime) bool { return r.Ready }) {
@@ -192,7 +192,7 @@ func (a *app) ownRuntimes(ctx context.Context) ([]local.Runtime, error) {
 	case len(chosen) > 0:
 		return chosen, nil
 	case len(running) == 0:
-		return nil, fmt.Errorf("you have no runtime running on this machine; start one with \"runtime\".\n%s", anothersToken)
+		return nil, fmt.Errorf("you have no runtime running on this machine; start one with \"runtime\".\n%s", tokenHelp)
 	case named != "":
 		return nil, fmt.Errorf("you have no runtime on %s; name one with --server: %s", redact(named), strings.Join(servers, ", "))
 	case len(servers) > 1 || len(servers) == 0 && len(running) > 1:
@@ -227,7 +227,8 @@ func (a *app) environmentOf(runtimes []local.Runtime) (env environment) {
 // resolve returns each IP:PORT that a list of NATS URLs names.
 func resolve(ctx context.Context, urls string) (addresses []string) {
 	for server := range strings.SplitSeq(urls, ",") {
-		if server = strings.TrimSpace(server); !strings.Contains(server, "://") {
+		server = strings.TrimSpace(server)
+		if !strings.Contains(server, "://") {
 			server = "nats://" + server
 		}
 		parsed, err := url.Parse(server)
@@ -332,7 +333,7 @@ func newLink(ctx context.Context, api environment) (link signInLink, err error) 
 	case http.StatusCreated:
 		return link, json.NewDecoder(io.LimitReader(resp.Body, 1<<10)).Decode(&link)
 	case http.StatusUnauthorized:
-		return link, fmt.Errorf("%s refused the token; set KEEL_HTTP_TOKEN.\n%s", redact(api.URL), anothersToken)
+		return link, fmt.Errorf("%s refused the token; set KEEL_HTTP_TOKEN.\n%s", redact(api.URL), tokenHelp)
 	default:
 		return link, fmt.Errorf("%s answered %s, so it is not Keel's HTTP API; name that with --url", redact(api.URL), resp.Status)
 	}

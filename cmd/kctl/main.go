@@ -1,4 +1,7 @@
 // The kctl command sends prompts to Keel, answers approvals, and follows, replays and cancels runs.
+//
+// Each command is a method of app that returns a cobra command, and main lists them all. Most
+// are a call of the client, package keel, wrapped by app.connected.
 package main
 
 import (
@@ -24,11 +27,11 @@ type app struct {
 	server      string
 	json        bool
 	credentials cli.Credentials
-	twins       *pflag.FlagSet // The flags that the environment can set.
+	envFlags    *pflag.FlagSet // The flags that the environment can set.
 }
 
 func main() {
-	a := &app{console: console.New(), twins: pflag.NewFlagSet("", pflag.ContinueOnError)}
+	a := &app{console: console.New(), envFlags: pflag.NewFlagSet("", pflag.ContinueOnError)}
 	root := &cobra.Command{
 		Use:   "kctl",
 		Short: "Send prompts to Keel, answer approvals, and follow, replay and cancel runs",
@@ -40,11 +43,11 @@ It exits with 0 on success, 1 if a run or a request failed, and 2 on a wrong cal
   kctl ask "What files are here?"    prompt a runtime that is up
   kctl runs                          list the runs, newest first`,
 	}
-	a.credentials.Register(a.twins)
+	a.credentials.Register(a.envFlags)
 	flags := root.PersistentFlags()
 	flags.StringVarP(&a.server, "server", "s", "", "NATS `url` (default $KEEL_NATS, $NATS_URL, or "+nats.DefaultURL+")")
 	flags.BoolVar(&a.json, "json", false, "print one JSON object a line")
-	flags.AddFlagSet(a.twins)
+	flags.AddFlagSet(a.envFlags)
 	addGroup(root, "Prompt", a.ask(), a.chat(), a.emit(), a.llm())
 	addGroup(root, "Run", a.runs(), a.watch(), a.cancel(), a.approvals(), a.approve(), a.deny())
 	addGroup(root, "History", a.replay(), a.fork(), a.retry(), a.test(), a.session())
@@ -71,7 +74,7 @@ func (a *app) dialog(client *keel.Client) *cli.Dialog {
 type list[T any] struct {
 	columns []string
 	row     func(T) []string
-	// none is said if there are no items.
+	// none is printed if there are no items.
 	none string
 }
 
@@ -109,17 +112,18 @@ type receipt struct {
 
 // confirm says that a request was carried out.
 func (a *app) confirm(did string, r receipt) {
-	if r.OK = true; a.json {
+	r.OK = true
+	if a.json {
 		cli.PrintJSON(a.console.Out, r)
 	} else {
 		fmt.Fprintln(a.console.Out, did, text.Line(r.Run+" "+r.CallID+" "+r.Name, 200))
 	}
 }
 
-// printer returns the one for people, unless --json is set.
-func (a *app) printer(forPeople cli.Printer) cli.Printer {
+// printer returns human, or with --json the printer of CloudEvents.
+func (a *app) printer(human cli.Printer) cli.Printer {
 	if a.json {
 		return cli.JSONLines(os.Stdout)
 	}
-	return forPeople
+	return human
 }

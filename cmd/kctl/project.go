@@ -74,7 +74,7 @@ func (a *app) writeStarter(dir string) error {
 			fmt.Println("kept ", text.Printable(file.Path))
 		}
 	}
-	if missing := unignored(dir); len(missing) > 0 {
+	if missing := missingFromGitignore(dir); len(missing) > 0 {
 		fmt.Fprintf(os.Stderr, "\nAdd %s to .gitignore, to keep keys and stored runs out of git.\n", strings.Join(missing, " and "))
 	}
 	if dir == "." {
@@ -103,14 +103,15 @@ func writeNew(path string, content []byte) (written bool, err error) {
 		return false, err
 	}
 	_, err = file.Write(content)
-	if err = errors.Join(err, file.Close()); err != nil {
+	err = errors.Join(err, file.Close())
+	if err != nil {
 		return false, errors.Join(err, os.Remove(path))
 	}
 	return true, nil
 }
 
-// unignored returns the private names that a folder's .gitignore has no line for.
-func unignored(dir string) []string {
+// missingFromGitignore returns the private names that a folder's .gitignore has no line for.
+func missingFromGitignore(dir string) []string {
 	source, _ := config.Source(filepath.Join(dir, ".gitignore")) // One that cannot be read ignores nothing.
 	return slices.DeleteFunc([]string{".env", ".keel"}, func(name string) bool {
 		return slices.ContainsFunc(strings.Split(source, "\n"), func(line string) bool { return strings.Trim(line, "/* \r") == name })
@@ -158,11 +159,13 @@ triggers, stuck runs, and what was set aside as damaged. It exits with 1 if a ch
 					return err
 				}
 			}
-			if opts.Config = configPath(opts.Config); opts.Config != "" && a.namedServer() == "" {
+			opts.Config = configPath(opts.Config)
+			if opts.Config != "" && a.namedServer() == "" {
 				opts.NotStarted = errNoServer // A project may be checked before it is run.
 			}
 			doctor.Examine(cmd.Context(), opts, func(f doctor.Finding) {
-				if a.printFinding(f); f.Status == doctor.Fail {
+				a.printFinding(f)
+				if f.Status == doctor.Fail {
 					verdict = cli.ErrReported
 				}
 			})

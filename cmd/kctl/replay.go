@@ -16,8 +16,8 @@ import (
 	"github.com/keel-agents/keel/events"
 )
 
-// longestPause keeps a run that waited a day for a person from taking a day to play.
-const longestPause = 10 * time.Second
+// maxPause keeps a run that waited a day for a person from taking a day to play.
+const maxPause = 10 * time.Second
 
 type replayFlags struct {
 	full, verify, request bool
@@ -86,14 +86,14 @@ func (a *app) play(ctx context.Context, run string, recording keel.Recording, f 
 		_, err := recording.Request(f.step) // Its error says how many steps there are.
 		return err
 	}
-	show := a.printer(cli.Story(os.Stdout, f.full))
+	show := a.printer(cli.Transcript(os.Stdout, f.full))
 	var shown time.Time
 	for _, e := range recording {
 		if f.step > 0 && e.Step != f.step && e.Type() != events.TypeRunStarted {
 			continue
 		}
 		if f.speed > 0 {
-			pause := min(float64(e.Time.Sub(cmp.Or(shown, e.Time)))/f.speed, float64(longestPause))
+			pause := min(float64(e.Time.Sub(cmp.Or(shown, e.Time)))/f.speed, float64(maxPause))
 			if err := bus.Pause(ctx, time.Duration(pause)); err != nil {
 				return err
 			}
@@ -120,7 +120,7 @@ func (a *app) watch() *cobra.Command {
 			if len(args) == 1 {
 				return a.dialog(client).Watch(ctx, args[0], full)
 			}
-			show := a.printer(cli.Ticker(os.Stdout))
+			show := a.printer(cli.EventLines(os.Stdout))
 			for e, err := range client.Watch(ctx) {
 				if ctx.Err() != nil {
 					break // A signal is how this ends.

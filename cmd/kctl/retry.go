@@ -45,13 +45,14 @@ It prints the new runs, and does not wait for them. Filters choose among the run
 				filter.Status = cmp.Or(filter.Status, events.StatusError)
 				stop := a.working("finding the runs")
 				runs, err = retriable(ctx, client, filter.Filter)
-				if stop(); err == nil && len(runs) == 0 {
+				stop()
+				if err == nil && len(runs) == 0 {
 					fmt.Fprintln(os.Stderr, "No runs to retry.")
 				}
 			}
 			for run := range a.each("retrying", runs) {
 				if failed := a.retryOne(ctx, client, run, dryRun); failed != nil {
-					// Not wrapped, so that it is told of this run and not of the first.
+					// Not wrapped, or connected would report an unknown run under the first argument.
 					err = errors.Join(err, fmt.Errorf("%s: %s", run, failed.Error()))
 				}
 			}
@@ -63,7 +64,7 @@ It prints the new runs, and does not wait for them. Filters choose among the run
 	return cmd
 }
 
-// retriable returns the oldest first, so that a session takes its runs up in their order.
+// retriable returns the oldest first, so that a session's runs are retried in their original order.
 func retriable(ctx context.Context, client *keel.Client, filter keel.Filter) ([]string, error) {
 	var runs []string
 	for run, err := range client.Runs(ctx, filter) {
@@ -86,7 +87,8 @@ func (a *app) retryOne(ctx context.Context, client *keel.Client, run string, dry
 	var ref events.Ref
 	if dryRun {
 		var can bool
-		if can, err = client.CanRetry(ctx, run); err == nil && !can {
+		can, err = client.CanRetry(ctx, run)
+		if err == nil && !can {
 			fmt.Fprintf(os.Stderr, "%s has been retried; only a retry that has failed too would be taken up.\n", run)
 			return nil
 		}
@@ -131,9 +133,10 @@ A call that is not idempotent waits for approval, which says whether the origina
 			f.Results = map[string]string{}
 			for _, result := range results {
 				call, output, ok := strings.Cut(result, "=")
-				if f.Results[call] = output; !ok {
+				if !ok {
 					return cli.Usage(fmt.Errorf("--result takes CALL=TEXT, and not %q", result))
 				}
+				f.Results[call] = output
 			}
 			return nil
 		},
@@ -142,7 +145,7 @@ A call that is not idempotent waits for approval, which says whether the origina
 			if err != nil {
 				return err
 			}
-			return a.attend(ctx, client, ref, detach)
+			return a.followOrDetach(ctx, client, ref, detach)
 		}),
 	}
 	flags := cmd.Flags()

@@ -59,18 +59,20 @@ func (a *app) listRuns(ctx context.Context, client *keel.Client, filter keel.Fil
 		if err != nil {
 			return err
 		}
-		if note = ""; listed == limit && limit > 0 {
+		note = ""
+		if listed == limit && limit > 0 {
 			note = "There are more; --limit 0 lists all, and --total adds them up."
 			break
 		}
-		if listed++; a.json {
+		listed++
+		if a.json {
 			cli.PrintJSON(os.Stdout, run)
 			continue
 		}
 		if listed == 1 {
 			fmt.Fprintln(table, "RUN\tAGENT\tSESSION\tSTATUS\tTIME\tTOOK\tCOST\tPROMPT OR ERROR")
 		}
-		fmt.Fprintln(table, row(run))
+		fmt.Fprintln(table, runRow(run))
 		sum.add(run)
 	}
 	err := table.Flush()
@@ -83,7 +85,7 @@ func (a *app) listRuns(ctx context.Context, client *keel.Client, filter keel.Fil
 	return err
 }
 
-func row(run keel.Run) string {
+func runRow(run keel.Run) string {
 	took, status, detail := "-", text.Line(string(run.Status), 20), run.Input
 	if !run.Ended.IsZero() {
 		took = cli.Duration(run.Ended.Sub(run.Time))
@@ -119,9 +121,11 @@ func (f *runFilter) register(flags *pflag.FlagSet) {
 func (f *runFilter) isSet() bool { return *f != runFilter{} }
 
 func (f *runFilter) parse() (err error) {
-	if f.Status, err = parseStatus(f.status); err == nil {
-		f.Since, err = parseSince(f.since)
+	f.Status, err = parseStatus(f.status)
+	if err != nil {
+		return err
 	}
+	f.Since, err = parseSince(f.since)
 	return err
 }
 
@@ -156,7 +160,8 @@ type totals struct {
 }
 
 func (t *totals) add(run keel.Run) {
-	if t.Runs++; t.byParent == nil {
+	t.Runs++
+	if t.byParent == nil {
 		t.byParent = map[string]events.Usage{}
 	}
 	delete(t.byParent, run.ID)
@@ -167,7 +172,7 @@ func (t *totals) add(run keel.Run) {
 	}
 }
 
-func (t *totals) settled() totals {
+func (t *totals) final() totals {
 	all := totals{Runs: t.Runs, Usage: t.Usage}
 	for _, usage := range t.byParent {
 		all.Usage = all.Usage.Plus(usage)
@@ -176,7 +181,7 @@ func (t *totals) settled() totals {
 }
 
 func (t *totals) String() string {
-	usage := t.settled().Usage
+	usage := t.final().Usage
 	line := fmt.Sprintf("%s, %d tokens in, %d out", text.Count(t.Runs, "run"), usage.Input, usage.Output)
 	if dollars := cli.Dollars(usage.Dollars); dollars != "" {
 		line += ", " + dollars
@@ -193,7 +198,7 @@ func (a *app) totalRuns(ctx context.Context, client *keel.Client, filter keel.Fi
 		sum.add(run)
 	}
 	if a.json {
-		cli.PrintJSON(os.Stdout, sum.settled())
+		cli.PrintJSON(os.Stdout, sum.final())
 	} else {
 		fmt.Println(sum.String())
 	}
@@ -224,11 +229,13 @@ func (a *app) cancel() *cobra.Command {
 			}
 			stop := a.working("finding the runs")
 			runs, err := unended(ctx, client, filter.Filter)
-			if stop(); err == nil && len(runs) == 0 {
+			stop()
+			if err == nil && len(runs) == 0 {
 				fmt.Fprintln(os.Stderr, "No runs to cancel.")
 			}
 			for run := range a.each("cancelling", runs) {
-				switch failed := a.cancelOne(ctx, client, run, why, dryRun); {
+				failed := a.cancelOne(ctx, client, run, why, dryRun)
+				switch {
 				case errors.Is(failed, keel.ErrNoRuntime), ctx.Err() != nil:
 					return failed
 				case !errors.Is(failed, keel.ErrEnded): // It ended by itself, or with its parent.

@@ -168,7 +168,7 @@ func (a *app) triggers() *cobra.Command {
 				row:     triggerRow, none: "No skill has a trigger of type event or schedule.",
 			}.print(triggers, a.json)
 			if !a.json {
-				printFaults(triggers)
+				printTriggerErrors(triggers)
 			}
 			return err
 		}),
@@ -216,8 +216,8 @@ func triggerRow(t keel.Trigger) []string {
 	}
 }
 
-// printFaults goes below the table, because a reason is too long for a column.
-func printFaults(triggers []keel.Trigger) {
+// printTriggerErrors goes below the table, because a reason is too long for a column.
+func printTriggerErrors(triggers []keel.Trigger) {
 	for _, t := range triggers {
 		id := text.Line(t.ID, 64)
 		if t.Problem != "" {
@@ -241,10 +241,12 @@ func (a *app) emit() *cobra.Command {
 		Args: cobra.MatchAll(cobra.RangeArgs(1, 2), func(_ *cobra.Command, args []string) error { return bus.CheckSubject(args[0]) }),
 		RunE: a.connected(func(ctx context.Context, client *keel.Client, args []string) (err error) {
 			if len(args) == 2 {
-				if e.Data = []byte(args[1]); args[1] == "-" {
-					if e.Data, err = io.ReadAll(os.Stdin); err != nil {
-						return fmt.Errorf("read standard input: %w", err)
-					}
+				e.Data = []byte(args[1])
+			}
+			if string(e.Data) == "-" {
+				e.Data, err = io.ReadAll(os.Stdin)
+				if err != nil {
+					return fmt.Errorf("read standard input: %w", err)
 				}
 			}
 			sent, err := client.Emit(ctx, args[0], e)

@@ -87,7 +87,8 @@ func (f *flags) options(set *pflag.FlagSet) (host.Options, error) {
 			_ = os.Setenv(name, value)
 		}
 	}
-	if f.once = set.Changed("prompt"); f.once && f.chat {
+	f.once = set.Changed("prompt")
+	if f.once && f.chat {
 		return host.Options{}, cli.Usage(errors.New("give --prompt or --chat, and not both"))
 	}
 
@@ -126,7 +127,8 @@ func (f *flags) setStorage(opts *host.Options) (err error) {
 		return errors.New("--replicas is from 1 to 5, and more than 1 needs a cluster at --nats")
 	}
 	if f.maxStore != "" {
-		if opts.MaxStore, err = text.ParseSize(f.maxStore); err != nil || opts.MaxStore < 1<<20 {
+		opts.MaxStore, err = text.ParseSize(f.maxStore)
+		if err != nil || opts.MaxStore < 1<<20 {
 			return fmt.Errorf("--max-store takes a size from 1MB, such as 500MB or 20GB, and not %q", f.maxStore)
 		}
 	}
@@ -142,7 +144,8 @@ func (f *flags) setStopGrace(opts *host.Options) (err error) {
 	if f.stopGrace == "" {
 		return nil
 	}
-	if opts.StopGrace, err = text.ParseDuration(f.stopGrace); err != nil || opts.StopGrace <= 0 {
+	opts.StopGrace, err = text.ParseDuration(f.stopGrace)
+	if err != nil || opts.StopGrace <= 0 {
 		return fmt.Errorf("--stop-grace takes a duration above 0, such as 30s, and not %q", f.stopGrace)
 	}
 	return nil
@@ -150,7 +153,8 @@ func (f *flags) setStopGrace(opts *host.Options) (err error) {
 
 func (f *flags) setRoles(opts *host.Options) error {
 	for _, role := range f.roles {
-		if role = strings.TrimSpace(role); !slices.Contains(allRoles(), role) {
+		role = strings.TrimSpace(role)
+		if !slices.Contains(allRoles(), role) {
 			return fmt.Errorf("--roles has no %q; %s", role, text.Hint(role, allRoles()))
 		}
 		opts.Roles = append(opts.Roles, host.Role(role))
@@ -170,12 +174,16 @@ func (f *flags) setLogger(opts *host.Options) error {
 	if !f.serves() {
 		level = slog.LevelWarn
 	}
-	if f.logLevel != "" && level.UnmarshalText([]byte(f.logLevel)) != nil {
-		return fmt.Errorf("--log-level takes debug, info, warn or error, and not %q", f.logLevel)
+	if f.logLevel != "" {
+		if err := level.UnmarshalText([]byte(f.logLevel)); err != nil {
+			return fmt.Errorf("--log-level takes debug, info, warn or error, and not %q", f.logLevel)
+		}
 	}
 	settings := &slog.HandlerOptions{Level: level}
-	if opts.Logger = slog.New(slog.NewTextHandler(f.console.Log, settings)); f.logJSON {
+	if f.logJSON {
 		opts.Logger = slog.New(slog.NewJSONHandler(f.console.Log, settings))
+	} else {
+		opts.Logger = slog.New(slog.NewTextHandler(f.console.Log, settings))
 	}
 	return nil
 }

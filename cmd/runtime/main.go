@@ -1,4 +1,7 @@
 // The runtime command runs Keel: a NATS server, and the agents and tools on it.
+//
+// It turns flags into host.Options and calls host.Start. Then it serves until it gets a
+// signal, or with --prompt or --chat works for its own terminal and exits.
 package main
 
 import (
@@ -53,7 +56,8 @@ func run(ctx context.Context, f *flags, opts host.Options) (err error) {
 	}
 	stop := f.console.Progress(func() string { return "starting" })
 	h, err := host.Start(ctx, opts)
-	if stop(); err != nil {
+	stop()
+	if err != nil {
 		return withFix(err)
 	}
 	defer func() { err = errors.Join(err, h.Close()) }()
@@ -70,13 +74,13 @@ func run(ctx context.Context, f *flags, opts host.Options) (err error) {
 	if f.serves() {
 		return serve(ctx, h, f, opts)
 	}
-	return talk(ctx, h, f, opts)
+	return runInTerminal(ctx, h, f, opts)
 }
 
 // failure ends the context of a runtime that was not told to stop.
 type failure struct{ error }
 
-// withFix names the flag that mends an error.
+// withFix adds to an error the flag that fixes it.
 func withFix(err error) error {
 	for cause, fix := range map[error]string{
 		embedded.ErrLocked:     "choose another store with --data, or use that process: kctl ask, or --nats with its URL",
@@ -107,8 +111,8 @@ func serve(ctx context.Context, h *host.Host, f *flags, opts host.Options) error
 	return nil
 }
 
-// talk does as kctl ask or kctl chat would.
-func talk(ctx context.Context, h *host.Host, f *flags, opts host.Options) error {
+// runInTerminal is --prompt and --chat, which work as kctl ask and kctl chat do.
+func runInTerminal(ctx context.Context, h *host.Host, f *flags, opts host.Options) error {
 	d := &cli.Dialog{
 		Client: h.Client(), Console: f.console, JSON: f.json,
 		Server: h.URL(), Private: opts.NATS == "", Workspaces: map[string]string{},
@@ -122,15 +126,15 @@ func talk(ctx context.Context, h *host.Host, f *flags, opts host.Options) error 
 	if !f.chat {
 		return d.Ask(ctx, f.agent, keel.Prompt{Text: f.prompt, Session: f.session})
 	}
-	if err := introduce(h, f, opts); err != nil {
+	if err := printChatHeader(h, f, opts); err != nil {
 		return err
 	}
 	return d.Chat(ctx, f.agent, f.session)
 }
 
-// introduce says what the chat's agent works with. On a shared server, that agent
+// printChatHeader says what the chat's agent works with. On a shared server, that agent
 // may be another runtime's.
-func introduce(h *host.Host, f *flags, opts host.Options) error {
+func printChatHeader(h *host.Host, f *flags, opts host.Options) error {
 	var others []string
 	for _, agent := range h.Specs() {
 		if agent.Name == f.agent {

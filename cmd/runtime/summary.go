@@ -13,8 +13,8 @@ import (
 )
 
 const (
-	labelWidth = 12
-	widestLine = 100
+	labelWidth   = 12
+	maxLineWidth = 100
 )
 
 // summary is labelled lines, wrapped to a width.
@@ -26,7 +26,7 @@ type summary struct {
 // printSummary says what the runtime serves. It is one write, so whoever waits
 // for the first line has the rest.
 func printSummary(h *host.Host, f *flags, opts host.Options) {
-	s := &summary{width: min(f.console.Width(), widestLine)}
+	s := &summary{width: min(f.console.Width(), maxLineWidth)}
 	s.WriteString("Keel is ready.\n")
 	s.add("nats", h.URL())
 	if opts.HTTP != "" {
@@ -54,7 +54,8 @@ func printSummary(h *host.Host, f *flags, opts host.Options) {
 func (s *summary) addAgent(agent events.AgentSpec, hostName string) {
 	var tools, waiting []string
 	for _, tool := range agent.Tools {
-		if tools = append(tools, tool.Name); tool.Approve != nil {
+		tools = append(tools, tool.Name)
+		if tool.Approve != nil {
 			waiting = append(waiting, tool.Name)
 		}
 	}

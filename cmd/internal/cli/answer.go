@@ -18,7 +18,7 @@ const (
 	commandTail = 5
 	// warningWidth lets what went wrong run over several lines.
 	warningWidth = 400
-	narrowest    = 40
+	minWidth     = 40
 )
 
 // Answer prints the model's text as it streams, and brief lines about the rest.
@@ -53,7 +53,7 @@ func (a *Answer) Print(e events.Event) {
 		a.asked[callRef{e.Run, d.CallID}] = d.Name
 		a.text.end()
 	case events.ApprovalResolved:
-		a.note(e, a.Palette.Dim, a.asked[callRef{e.Run, d.CallID}]+" "+verdictLine(d))
+		a.line(e, a.Palette.Dim, a.asked[callRef{e.Run, d.CallID}]+" "+verdictLine(d))
 	case events.ToolCall:
 		a.call(e, d)
 	case events.ToolResult:
@@ -65,24 +65,24 @@ func (a *Answer) Print(e events.Event) {
 	}
 }
 
-// printOwn shows what a sub-agent's result already tells.
+// printOwn shows the events that are left out for a sub-agent, whose result sums them up.
 func (a *Answer) printOwn(e events.Event) {
 	switch d := e.Data.(type) {
 	case events.RunStarted:
 		if a.NameRun {
-			a.note(e, a.Palette.Dim, "run "+e.Run+" "+d.Model)
+			a.line(e, a.Palette.Dim, "run "+e.Run+" "+d.Model)
 		}
 		if d.Origin != nil {
-			a.note(e, a.Palette.Dim, originLine(*d.Origin)+", in the session "+e.Session)
+			a.line(e, a.Palette.Dim, originLine(*d.Origin)+", in the session "+e.Session)
 		}
 	case events.ContextCompacted:
-		a.note(e, a.Palette.Dim, compactionLine(d))
+		a.line(e, a.Palette.Dim, compactionLine(d))
 	case events.LLMChunk:
 		a.text.add(d.Text)
 	case events.LLMResponse:
 		a.text.complete(d.Text)
 	case events.CancelRequested:
-		a.note(e, a.Palette.Dim, cancelLine(d))
+		a.line(e, a.Palette.Dim, cancelLine(d))
 	case events.RunEnded:
 		paint := a.Palette.Red
 		if d.Status == events.StatusCompleted || d.Status == events.StatusCancelled {
@@ -100,9 +100,9 @@ func (a *Answer) call(e events.Event, c events.ToolCall) {
 	switch {
 	case c.Name == "todo": // Its result is the plan.
 	case !c.Until.IsZero() || c.Awaits != "":
-		a.note(e, a.Palette.Bold, "→ "+pauseLine(e, c))
+		a.line(e, a.Palette.Bold, "→ "+pauseLine(e, c))
 	default:
-		a.note(e, a.Palette.Bold, "→ "+c.Name+" "+strings.ReplaceAll(gist(c.Arguments), "\n", " ↵ "))
+		a.line(e, a.Palette.Bold, "→ "+c.Name+" "+strings.ReplaceAll(keyArguments(c.Arguments), "\n", " ↵ "))
 	}
 }
 
@@ -116,14 +116,14 @@ func (a *Answer) result(e events.Event, r events.ToolResult) {
 		a.write(e, a.Palette.Red(text.Line(head+": "+lines[0], warningWidth)))
 		lines = lines[1:]
 	case len(lines) == 1:
-		a.note(e, a.Palette.Dim, strings.TrimSuffix(head+": "+lines[0], ": "))
+		a.line(e, a.Palette.Dim, strings.TrimSuffix(head+": "+lines[0], ": "))
 		return
 	default:
-		a.note(e, a.Palette.Dim, head+": "+text.Count(len(lines), "line"))
+		a.line(e, a.Palette.Dim, head+": "+text.Count(len(lines), "line"))
 	}
 	if r.Name == "exec" {
 		for _, line := range lines[max(len(lines)-commandTail, 0):] {
-			a.write(e, a.Palette.Dim("  "+clip(text.Printable(line), a.room(e)-2)))
+			a.write(e, a.Palette.Dim("  "+clip(text.Printable(line), a.available(e)-2)))
 		}
 	}
 }
@@ -133,22 +133,22 @@ func (a *Answer) showPlan(e events.Event, plan []events.PlanItem) {
 		return
 	}
 	a.plan = plan
-	a.note(e, a.Palette.Bold, "plan: "+text.Count(len(plan), "item"))
+	a.line(e, a.Palette.Bold, "plan: "+text.Count(len(plan), "item"))
 	for _, item := range plan {
 		switch item.Status {
 		case "completed":
-			a.note(e, a.Palette.Dim, "[x] "+item.Text)
+			a.line(e, a.Palette.Dim, "[x] "+item.Text)
 		case "in_progress":
-			a.note(e, a.Palette.Yellow, "[>] "+item.Text)
+			a.line(e, a.Palette.Yellow, "[>] "+item.Text)
 		default:
-			a.note(e, func(s string) string { return s }, "[ ] "+item.Text)
+			a.line(e, func(s string) string { return s }, "[ ] "+item.Text)
 		}
 	}
 }
 
-// note prints what fits on one line.
-func (a *Answer) note(e events.Event, paint func(string) string, line string) {
-	a.write(e, paint(text.Line(line, a.room(e))))
+// line prints what fits on one line.
+func (a *Answer) line(e events.Event, paint func(string) string, line string) {
+	a.write(e, paint(text.Line(line, a.available(e))))
 }
 
 func (a *Answer) write(e events.Event, line string) {
@@ -164,10 +164,11 @@ func (a *Answer) margin(e events.Event) string {
 	return ""
 }
 
-func (a *Answer) room(e events.Event) int { return max(a.Width-len(a.margin(e)), narrowest) }
+// available is the width that a line has left after its margin.
+func (a *Answer) available(e events.Event) int { return max(a.Width-len(a.margin(e)), minWidth) }
 
-// gist returns the arguments that tell most about a call, or else all of them.
-func gist(arguments json.RawMessage) string {
+// keyArguments returns the arguments that tell most about a call, or else all of them.
+func keyArguments(arguments json.RawMessage) string {
 	var args struct {
 		Command, Task, Pattern, Text, URL, Path, Destination string
 		Edits                                                []struct{ Path string }

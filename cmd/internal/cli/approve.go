@@ -22,9 +22,9 @@ const (
 // errUnanswered is input that ends where an answer should be.
 var errUnanswered = errors.New("a call still waits for approval")
 
-// permit is what "always" allows. It is one agent's, since each has its own rules, and
-// covers no call that has a warning, since nobody would read that.
-type permit struct{ agent, tool string }
+// agentTool is the scope of an "always" answer. It is per agent, since each has its own
+// rules. It never covers a call that has a warning, which would then go unread.
+type agentTool struct{ agent, tool string }
 
 // choice is a person's answer to a question.
 type choice struct {
@@ -34,7 +34,7 @@ type choice struct {
 
 func parseChoice(line string) (c choice, ok bool) {
 	word, reason, _ := strings.Cut(strings.TrimSpace(line), " ")
-	// A yes stands alone: "a shorter name, please" and "yes, but…" approve nothing.
+	// A yes must be the whole line: "a shorter name, please" and "yes, but…" approve nothing.
 	switch strings.ToLower(strings.TrimRight(word, ",:.")) {
 	case "y", "yes":
 		return choice{approve: true}, reason == ""
@@ -46,9 +46,9 @@ func parseChoice(line string) (c choice, ok bool) {
 	return choice{}, false
 }
 
-// ask settles an approval with the person at the console.
-func (v *visit) ask(ctx context.Context, a keel.Approval) error {
-	if v.allowed[permit{a.Agent, a.Name}] && len(a.Warnings) == 0 {
+// ask has the user at the console answer an approval.
+func (v *runView) ask(ctx context.Context, a keel.Approval) error {
+	if v.allowed[agentTool{a.Agent, a.Name}] && len(a.Warnings) == 0 {
 		return v.send(ctx, a, choice{approve: true, reason: "always allowed"})
 	}
 	lines := v.preview(a)
@@ -58,12 +58,14 @@ func (v *visit) ask(ctx context.Context, a keel.Approval) error {
 		if !answered {
 			return err
 		}
-		c, ok := parseChoice(line)
-		if !ok {
+		if c, ok := parseChoice(line); ok {
+			err = v.send(ctx, a, c)
+		} else {
 			err = fmt.Errorf("%q is no answer; %s", text.Line(line, 40), howToAnswer)
-		} else if err = v.send(ctx, a, c); err == nil {
+		}
+		if err == nil {
 			// Its outcome is shown before the next question.
-			return v.showUntil(ctx, func() bool { return !v.isOpen(a) })
+			return v.showUntil(ctx, func() bool { return !v.isPending(a) })
 		}
 		if !v.Console.Interactive() { // A script's next line is meant for something else.
 			return err
@@ -72,7 +74,7 @@ func (v *visit) ask(ctx context.Context, a keel.Approval) error {
 	}
 }
 
-func (v *visit) question(a keel.Approval, length int) string {
+func (v *runView) question(a keel.Approval, length int) string {
 	what := text.Line(a.Name, 80)
 	if length > screenful {
 		what += ", all " + text.Count(length, "line") + " above"
@@ -86,16 +88,16 @@ func (v *visit) question(a keel.Approval, length int) string {
 
 // read asks until there is a line, or the call needs no answer. It holds events
 // back meanwhile, so that none pushes the question off the screen.
-func (v *visit) read(ctx context.Context, a keel.Approval, lines, prompt string) (line string, answered bool, err error) {
+func (v *runView) read(ctx context.Context, a keel.Approval, lines, prompt string) (line string, answered bool, err error) {
 	var held []events.Event
-	err = v.during(ctx,
+	err = v.readConsole(ctx,
 		func(ctx context.Context) (err error) {
 			line, err = v.Console.Question(ctx, lines, prompt)
 			answered = err == nil
 			return err
 		},
 		func(e events.Event) { held = append(held, e) },
-		func() bool { return !v.isOpen(a) })
+		func() bool { return !v.isPending(a) })
 	for _, e := range held {
 		v.show(e)
 	}
@@ -105,8 +107,8 @@ func (v *visit) read(ctx context.Context, a keel.Approval, lines, prompt string)
 	return line, answered && err == nil, err
 }
 
-// refuse settles an approval that nobody could ever answer.
-func (v *visit) refuse(ctx context.Context, a keel.Approval) error {
+// deny refuses a call that nobody could ever approve, so that the run does not hang.
+func (v *runView) deny(ctx context.Context, a keel.Approval) error {
 	reason := nobodyToAsk + "list the tool under the agent's auto_approve and not under approve, or use runtime --chat"
 	if len(a.Warnings) > 0 {
 		reason = nobodyToAsk + "use runtime --chat, where a person can be told that " + text.Line(strings.Join(a.Warnings, "; "), 1000)
@@ -115,32 +117,33 @@ func (v *visit) refuse(ctx context.Context, a keel.Approval) error {
 	return v.send(ctx, a, choice{reason: reason})
 }
 
-// instruct leaves an approval to another command.
-func (v *visit) instruct(_ context.Context, a keel.Approval) error {
+// printCommands prints the kctl commands that answer an approval, and leaves it waiting.
+func (v *runView) printCommands(_ context.Context, a keel.Approval) error {
 	call := a.Run + " " + shellWord(a.CallID)
 	fmt.Fprintf(v.Console.Err, "%s%s\n  %s\n  %s\n",
 		v.preview(a), v.palette().Yellow("└ It waits for one of:"), v.kctl("approve "+call), v.kctl("deny "+call))
 	return nil
 }
 
-func (v *visit) preview(a keel.Approval) string {
+func (v *runView) preview(a keel.Approval) string {
 	return Preview(a, v.Workspaces[a.Agent], v.palette())
 }
 
-// send is content with a call that was answered elsewhere first: the run's events say how.
-func (v *visit) send(ctx context.Context, a keel.Approval, c choice) error {
+// send submits the user's answer. It is no error if the call was answered elsewhere first:
+// the run's events show how.
+func (v *runView) send(ctx context.Context, a keel.Approval, c choice) error {
 	answer := v.Client.Deny
 	if c.approve {
 		answer = v.Client.Approve
 	}
-	if err := answer(ctx, a.Run, keel.Verdict{CallID: a.CallID, By: UserName(), Reason: c.reason}); err != nil && !isOver(err) {
+	if err := answer(ctx, a.Run, keel.Verdict{CallID: a.CallID, By: UserName(), Reason: c.reason}); err != nil && !isTooLate(err) {
 		return err
 	}
 	if c.always {
 		if v.allowed == nil {
-			v.allowed = map[permit]bool{}
+			v.allowed = map[agentTool]bool{}
 		}
-		v.allowed[permit{a.Agent, a.Name}] = true
+		v.allowed[agentTool{a.Agent, a.Name}] = true
 	}
 	return nil
 }

@@ -17,8 +17,8 @@ import (
 )
 
 const (
-	// recalled is how many of a session's runs a chat looks back over.
-	recalled = 100
+	// historyRuns is how many of a session's runs a chat looks back over.
+	historyRuns = 100
 
 	chatHelp = `Enter sends the prompt. A \ at the end of a line, or a paste, makes one of several lines.
 Up and Down bring back earlier prompts.
@@ -46,21 +46,21 @@ func (d *Dialog) Chat(ctx context.Context, agent, session string) error {
 	if session == "" {
 		c.session = "chat-" + strings.ToLower(rand.Text()[:8])
 	}
-	unended, err := c.greet(ctx)
+	unended, err := c.start(ctx)
 	if err != nil {
 		return err
 	}
-	err = c.converse(ctx, unended)
+	err = c.loop(ctx, unended)
 	if ctx.Err() != nil {
 		err = context.Cause(ctx)
 	}
 	d.Console.EndLine()
-	c.say("To come back to this conversation, add: " + c.flags())
+	c.notice("To come back to this conversation, add: " + c.flags())
 
 	left := errors.Is(err, io.EOF) || errors.Is(err, ErrTerminated) || errors.Is(err, ErrInterrupted)
 	switch scripted := !d.Console.Interactive(); {
 	case errors.Is(err, errUnanswered) && !scripted:
-		c.say("A call still waits for approval there.")
+		c.notice("A call still waits for approval there.")
 	case !left:
 		return err
 	case c.failed && scripted:
@@ -69,37 +69,40 @@ func (d *Dialog) Chat(ctx context.Context, agent, session string) error {
 	return nil
 }
 
-// greet names the session, recalls its prompts, and returns its runs that have not ended.
-func (c *chat) greet(ctx context.Context) (unended []keel.Run, err error) {
+// start prints the session's name, loads its prompts into the line editor's history,
+// and returns its runs that have not ended.
+func (c *chat) start(ctx context.Context) (unended []keel.Run, err error) {
 	var runs []keel.Run
 	for run, err := range c.Client.Runs(ctx, keel.Filter{Agent: c.agent, Session: c.session}) {
 		if err != nil {
 			return nil, err
 		}
-		if runs = append(runs, run); len(runs) == recalled {
+		runs = append(runs, run)
+		if len(runs) == historyRuns {
 			break
 		}
 	}
-	c.say(fmt.Sprintf("Session %s, with the agent %s.", c.session, c.agent))
+	c.notice(fmt.Sprintf("Session %s, with the agent %s.", c.session, c.agent))
 	if len(runs) > 0 {
-		c.say("Its last prompt was: " + text.Line(runs[0].Input, 60))
+		c.notice("Its last prompt was: " + text.Line(runs[0].Input, 60))
 	}
 	if c.Console.Interactive() {
-		c.say("Ctrl-C cancels a run, Ctrl-D leaves, and /help says more.")
+		c.notice("Ctrl-C cancels a run, Ctrl-D leaves, and /help says more.")
 	}
 	for _, run := range slices.Backward(runs) {
-		if c.Console.Remember(run.Input); run.Ended.IsZero() {
+		c.Console.Remember(run.Input)
+		if run.Ended.IsZero() {
 			unended = append(unended, run)
 		}
 	}
 	return unended, nil
 }
 
-// converse returns why the conversation is over.
-func (c *chat) converse(ctx context.Context, unended []keel.Run) error {
+// loop follows the unended runs, and then reads prompts. It returns why the conversation is over.
+func (c *chat) loop(ctx context.Context, unended []keel.Run) error {
 	for _, run := range unended {
-		c.say("\nTaking up a run that has not ended: " + text.Line(run.Input, 60))
-		if err := c.outcome(ctx, c.attend(ctx, run.ID)); err != nil {
+		c.notice("\nTaking up a run that has not ended: " + text.Line(run.Input, 60))
+		if err := c.reportError(ctx, c.follow(ctx, run.ID)); err != nil {
 			return err
 		}
 	}
@@ -110,28 +113,29 @@ func (c *chat) converse(ctx context.Context, unended []keel.Run) error {
 		}
 		ref, err := c.Client.Prompt(ctx, c.agent, keel.Prompt{Text: prompt, Session: c.session})
 		if err == nil {
-			err = c.attend(ctx, ref.Run)
+			err = c.follow(ctx, ref.Run)
 		}
-		if err := c.outcome(ctx, err); err != nil {
+		if err := c.reportError(ctx, err); err != nil {
 			return err
 		}
 	}
 }
 
-func (c *chat) attend(ctx context.Context, run string) error {
+func (c *chat) follow(ctx context.Context, run string) error {
 	answer := c.answer()
-	v := c.visit(run, func(e events.Event) {
-		if answer.Print(e); e.Type() == events.TypeStepStart {
+	v := c.view(run, func(e events.Event) {
+		answer.Print(e)
+		if e.Type() == events.TypeStepStart {
 			c.status("thinking…")
 		}
 	})
-	v.settle = v.ask
+	v.onApproval = v.ask
 	c.status("waiting…")
-	return v.own(ctx)
+	return v.followOwn(ctx)
 }
 
-// outcome tells how a turn went wrong, and returns the error only if it ends the chat.
-func (c *chat) outcome(ctx context.Context, err error) error {
+// reportError prints or records a turn's error, and returns it only if it ends the chat.
+func (c *chat) reportError(ctx context.Context, err error) error {
 	switch {
 	case err == nil:
 	case errors.Is(err, ErrReported):
@@ -147,7 +151,8 @@ func (c *chat) outcome(ctx context.Context, err error) error {
 
 // readPrompt returns [io.EOF] when the person leaves.
 func (c *chat) readPrompt(ctx context.Context) (string, error) {
-	if c.Console.EndLine(); c.Console.Interactive() {
+	c.Console.EndLine()
+	if c.Console.Interactive() {
 		fmt.Fprintln(c.Console.Err)
 	}
 	for {
@@ -159,7 +164,7 @@ func (c *chat) readPrompt(ctx context.Context) (string, error) {
 		case command == "/exit", command == "/quit":
 			return "", io.EOF
 		case command == "/help":
-			c.say(chatHelp)
+			c.notice(chatHelp)
 		case command != "":
 			return prompt, nil
 		}
@@ -171,15 +176,17 @@ func (c *chat) readLines(ctx context.Context) (string, error) {
 	var lines []string
 	for mark := "> "; ; mark = "… " {
 		line, err := c.Console.ReadLine(ctx, c.palette().Bold(mark))
-		start, goesOn := strings.CutSuffix(line, `\`)
-		if err != nil || !goesOn || !c.Console.Interactive() {
+		start, continues := strings.CutSuffix(line, `\`)
+		if err != nil || !continues || !c.Console.Interactive() {
 			return strings.Join(append(lines, line), "\n"), err
 		}
 		lines = append(lines, start)
 	}
 }
 
-func (c *chat) say(lines string) { fmt.Fprintln(c.Console.Err, c.palette().Dim(text.Printable(lines))) }
+func (c *chat) notice(lines string) {
+	fmt.Fprintln(c.Console.Err, c.palette().Dim(text.Printable(lines)))
+}
 
 func (c *chat) status(words string) {
 	if c.Console.Interactive() && !c.JSON {

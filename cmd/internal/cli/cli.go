@@ -1,5 +1,11 @@
-// Package cli is what the runtime and kctl commands share: exit codes, flags,
-// and the printing of runs.
+// Package cli is what the runtime and kctl commands share.
+//
+// Begin at [Main], which runs a command and turns its error into an exit code. [Dialog] is the
+// interactive side of ask, chat and watch: it follows a run and asks about its approvals. It shows
+// events through a [Printer], of which there are four: [Answer.Print] streams the model's reply,
+// [Transcript] prints every step, [EventLines] one line an event, and [JSONLines] CloudEvents.
+//
+// Text from models, tools and the store is untrusted, so it is always escaped before it reaches a terminal.
 package cli
 
 import (
@@ -31,16 +37,16 @@ var (
 
 type usageError struct{ error }
 
-// Usage marks an error as a wrong call, which exits with 2.
+// Usage marks an error as a mistake in the command line, so that [Main] returns 2 for it.
 func Usage(err error) error { return usageError{err} }
 
-// Main runs a command and returns its exit code. The first SIGINT or SIGTERM ends
-// the command's context; the second ends the process.
+// Main runs a command and returns its exit code: 0, 1 for a failure, or 2 for a [Usage] error.
+// The first SIGINT or SIGTERM ends the command's context; the second ends the process.
 func Main(root *cobra.Command) int {
-	ctx, stop := notify()
+	ctx, stop := signalContext()
 	defer stop()
 	root.Version, root.SilenceErrors, root.SilenceUsage = keel.Version, true, true
-	addHelpers(root)
+	addHelpCommands(root)
 	eachCommand(root, explainArgs)
 	eachCommand(root, completeFlags)
 	// Cobra checks the command, its flags and its arguments before this hook.
@@ -54,7 +60,7 @@ func Main(root *cobra.Command) int {
 	if !errors.Is(err, ErrReported) {
 		fmt.Fprintf(os.Stderr, "%s: %s\n", root.Name(), text.Printable(err.Error()))
 	}
-	if _, wrongCall := errors.AsType[usageError](err); wrongCall || !parsed {
+	if _, usage := errors.AsType[usageError](err); usage || !parsed {
 		fmt.Fprintf(os.Stderr, "See '%s --help'.\n", cmd.CommandPath())
 		return 2
 	}
@@ -81,7 +87,7 @@ func eachCommand(cmd *cobra.Command, do func(*cobra.Command)) {
 	}
 }
 
-// UserName says who is at the terminal.
+// UserName returns the name of the operating system's user, or "" if that is unknown.
 func UserName() string {
 	if u, err := user.Current(); err == nil {
 		return u.Username
@@ -89,7 +95,7 @@ func UserName() string {
 	return ""
 }
 
-func notify() (context.Context, func()) {
+func signalContext() (context.Context, func()) {
 	ctx, cancel := context.WithCancelCause(context.Background())
 	signals := make(chan os.Signal, 1)
 	signal.Notify(signals, os.Interrupt, syscall.SIGTERM)
@@ -107,7 +113,7 @@ func notify() (context.Context, func()) {
 	return ctx, func() { cancel(nil) }
 }
 
-// FromEnv sets each flag that was not given from its twin: --data from KEEL_DATA.
+// FromEnv sets each flag that was not given from its environment variable: --data from KEEL_DATA.
 func FromEnv(flags *pflag.FlagSet, getenv func(string) string) error {
 	var errs []error
 	flags.VisitAll(func(f *pflag.Flag) {
@@ -121,7 +127,7 @@ func FromEnv(flags *pflag.FlagSet, getenv func(string) string) error {
 	return errors.Join(errs...)
 }
 
-// Credentials is how a command proves itself to NATS. The flags are those of the nats CLI.
+// Credentials holds the flags that authenticate a NATS connection. They are named as in the nats CLI.
 type Credentials struct {
 	Token string
 
@@ -173,8 +179,8 @@ func (c *Credentials) Options() ([]nats.Option, error) {
 	return options, nil
 }
 
-// addHelpers adds the commands completion and help. Cobra's own have no examples.
-func addHelpers(root *cobra.Command) {
+// addHelpCommands adds the commands completion and help. Cobra's own have no examples.
+func addHelpCommands(root *cobra.Command) {
 	root.AddCommand(&cobra.Command{
 		Use:   "completion SHELL",
 		Short: "Print a completion script for bash, zsh, fish or powershell",

@@ -13,57 +13,59 @@ import (
 	"github.com/keel-agents/keel/events"
 )
 
-// Dialog joins a console to Keel.
+// Dialog shows runs on a console, and passes the user's prompts, approvals and
+// cancellations to Keel. Client and Console are required.
 type Dialog struct {
 	Client  *keel.Client
 	Console *console.Console
-	// JSON says to print events in place of text for people.
+	// JSON prints each event as a CloudEvent instead of as text.
 	JSON bool
 	// Server is the --server that kctl needs to reach the client's NATS, if any.
 	Server string
-	// Private says that no other process can reach it.
+	// Private means that no other process can reach that server, so none can approve a call.
 	Private bool
 	// Workspaces holds, by agent, the folders that this process can read.
 	Workspaces map[string]string
 
-	allowed map[permit]bool
+	// allowed holds the tools for which the user has answered "always".
+	allowed map[agentTool]bool
 }
 
-// Ask sends a prompt, shows its run to the end, and fails unless it completes.
-// Ctrl-C cancels the run.
+// Ask sends a prompt and shows its run to the end. Ctrl-C cancels the run.
+// It returns [ErrReported] if the run ends with any status but completed.
 func (d *Dialog) Ask(ctx context.Context, agent string, p keel.Prompt) error {
 	ref, err := d.Client.Prompt(ctx, agent, p)
 	if err != nil {
 		return err
 	}
-	return d.Attend(ctx, ref.Run)
+	return d.Follow(ctx, ref.Run)
 }
 
-// Attend is [Dialog.Ask] for a run whose prompt has been sent.
-func (d *Dialog) Attend(ctx context.Context, run string) error {
+// Follow is [Dialog.Ask] for a run whose prompt has been sent.
+func (d *Dialog) Follow(ctx context.Context, run string) error {
 	answer := d.answer()
 	answer.NameRun = true
-	v := d.visit(run, answer.Print)
+	v := d.view(run, answer.Print)
 	switch {
 	case d.Console.Interactive():
-		v.settle = v.ask
+		v.onApproval = v.ask
 	case d.Private:
-		v.settle = v.refuse
+		v.onApproval = v.deny
 	default:
-		v.settle = v.instruct
+		v.onApproval = v.printCommands
 	}
-	return v.own(ctx)
+	return v.followOwn(ctx)
 }
 
 // Watch shows a run from its start, and fails unless it completes. It changes nothing.
 func (d *Dialog) Watch(ctx context.Context, run string, full bool) error {
-	v := d.visit(run, only(run, Story(d.Console.Out, full)))
-	v.settle = v.instruct
-	return v.attend(ctx)
+	v := d.view(run, only(run, Transcript(d.Console.Out, full)))
+	v.onApproval = v.printCommands
+	return v.follow(ctx)
 }
 
-func (d *Dialog) visit(run string, forPeople Printer) *visit {
-	v := &visit{Dialog: d, run: run, show: forPeople}
+func (d *Dialog) view(run string, human Printer) *runView {
+	v := &runView{Dialog: d, run: run, show: human}
 	if d.JSON {
 		v.show = only(run, JSONLines(d.Console.Out))
 	}
@@ -93,39 +95,39 @@ func only(run string, show Printer) Printer {
 	}
 }
 
-// isOver reports whether a request came too late to matter.
-func isOver(err error) bool {
+// isTooLate reports whether a request came too late to matter.
+func isTooLate(err error) bool {
 	return errors.Is(err, keel.ErrEnded) || errors.Is(err, keel.ErrNotWaiting)
 }
 
-// visit is a person's stay with one run.
-type visit struct {
+// runView shows one run and its sub-agents until it ends, and handles their approvals.
+type runView struct {
 	*Dialog
 	run  string
 	show Printer
-	// settle deals with a call that waits for approval.
-	settle func(context.Context, keel.Approval) error
+	// onApproval handles a call that waits for approval: it is ask, deny or printCommands.
+	onApproval func(context.Context, keel.Approval) error
 
 	updates    <-chan update
-	open       []keel.Approval // Those that settle has yet to see, oldest first.
+	pending    []keel.Approval // Those that onApproval has yet to handle, oldest first.
 	cancelling bool
 	ended      *events.RunEnded
 }
 
-// own attends a run that this person started, and so may cancel with SIGINT too.
-func (v *visit) own(ctx context.Context) error {
-	attending, stop := context.WithCancelCause(context.WithoutCancel(ctx))
+// followOwn is follow for a run that this user started, so SIGINT cancels the run too.
+func (v *runView) followOwn(ctx context.Context) error {
+	following, stop := context.WithCancelCause(context.WithoutCancel(ctx))
 	defer stop(nil)
 	defer context.AfterFunc(ctx, func() {
 		err := context.Cause(ctx)
 		if errors.Is(err, ErrInterrupted) {
-			err = v.cancel(attending)
+			err = v.cancel(following)
 		}
 		if err != nil {
 			stop(err)
 		}
 	})()
-	err := v.attend(attending)
+	err := v.follow(following)
 	if err == nil || v.ended != nil {
 		return err
 	}
@@ -136,9 +138,9 @@ func (v *visit) own(ctx context.Context) error {
 	return fmt.Errorf("%w; the run goes on: %s", err, v.kctl("watch "+v.run))
 }
 
-// attend shows the run to its end, and fails unless it completes.
-func (v *visit) attend(ctx context.Context) error {
-	f := &family{client: v.Client, updates: make(chan update)}
+// follow shows the run to its end, and fails unless it completes.
+func (v *runView) follow(ctx context.Context) error {
+	f := &treeFollower{client: v.Client, updates: make(chan update)}
 	_, stop := f.start(ctx, v.run, false)
 	defer f.followers.Wait()
 	defer stop()
@@ -147,7 +149,7 @@ func (v *visit) attend(ctx context.Context) error {
 	for v.ended == nil {
 		err := v.step(ctx)
 		if errors.Is(err, console.ErrInterrupt) && !v.cancelling {
-			v.cancelling, v.open = true, nil
+			v.cancelling, v.pending = true, nil
 			err = v.cancel(ctx)
 		}
 		if ctx.Err() != nil {
@@ -163,79 +165,80 @@ func (v *visit) attend(ctx context.Context) error {
 	return nil
 }
 
-// step settles the oldest open approval, or else shows events until there is one.
-func (v *visit) step(ctx context.Context) error {
-	if len(v.open) == 0 {
-		return v.showUntil(ctx, func() bool { return len(v.open) > 0 })
+// step handles the oldest pending approval, or else shows events until there is one.
+func (v *runView) step(ctx context.Context) error {
+	if len(v.pending) == 0 {
+		return v.showUntil(ctx, func() bool { return len(v.pending) > 0 })
 	}
-	approval := v.open[0]
-	err := v.settle(ctx, approval)
-	v.forget(approval.Run, approval.CallID)
+	approval := v.pending[0]
+	err := v.onApproval(ctx, approval)
+	v.dropPending(approval.Run, approval.CallID)
 	return err
 }
 
-func (v *visit) showUntil(ctx context.Context, over func() bool) error {
-	return v.during(ctx, v.Console.AwaitInterrupt, v.show, over)
+func (v *runView) showUntil(ctx context.Context, done func() bool) error {
+	return v.readConsole(ctx, v.Console.AwaitInterrupt, v.show, done)
 }
 
-// during reads the console while it takes events. If the run ends or over
-// holds, it calls the read off, which is no error.
-func (v *visit) during(ctx context.Context, read func(context.Context) error, show Printer, over func() bool) error {
+// readConsole calls read while it passes the run's events to show. It cancels the read,
+// without an error, once the run ends or done returns true.
+func (v *runView) readConsole(ctx context.Context, read func(context.Context) error, show Printer, done func() bool) error {
 	reading, stop := context.WithCancel(ctx)
-	var taker sync.WaitGroup
-	var lost error
-	taker.Go(func() {
+	var receiver sync.WaitGroup
+	var followErr error
+	receiver.Go(func() {
 		defer stop()
-		for v.ended == nil && !over() {
+		for v.ended == nil && !done() {
 			select {
 			case <-reading.Done():
 				return
 			case u := <-v.updates:
-				if lost = u.err; lost != nil {
+				if u.err != nil {
+					followErr = u.err
 					return
 				}
-				v.note(u)
+				v.track(u)
 				show(u.Event)
 			}
 		}
 	})
 	err := read(reading)
 	stop()
-	taker.Wait()
-	if lost != nil || errors.Is(err, context.Canceled) {
-		return lost
+	receiver.Wait()
+	if followErr != nil || errors.Is(err, context.Canceled) {
+		return followErr
 	}
 	return err
 }
 
-func (v *visit) note(u update) {
+func (v *runView) track(u update) {
 	if approval, _ := keel.ApprovalOf(u.Event); u.waits && !v.cancelling {
-		v.open = append(v.open, approval)
+		v.pending = append(v.pending, approval)
 	}
-	v.forget(u.Run, settledCall(u.Event))
+	v.dropPending(u.Run, resolvedCall(u.Event))
 	if ended, ok := u.Data.(events.RunEnded); ok && u.Run == v.run {
 		v.ended = &ended
 	}
 }
 
-func (v *visit) isOpen(a keel.Approval) bool {
-	return slices.ContainsFunc(v.open, func(open keel.Approval) bool { return open.Run == a.Run && open.CallID == a.CallID })
+func (v *runView) isPending(a keel.Approval) bool {
+	return slices.ContainsFunc(v.pending, func(open keel.Approval) bool { return open.Run == a.Run && open.CallID == a.CallID })
 }
 
-func (v *visit) forget(run, callID string) {
-	v.open = slices.DeleteFunc(v.open, func(a keel.Approval) bool { return a.Run == run && a.CallID == callID })
+func (v *runView) dropPending(run, callID string) {
+	v.pending = slices.DeleteFunc(v.pending, func(a keel.Approval) bool { return a.Run == run && a.CallID == callID })
 }
 
-func (v *visit) cancel(ctx context.Context) error {
+func (v *runView) cancel(ctx context.Context) error {
 	err := v.Client.Cancel(ctx, v.run, events.CancelRequested{By: UserName(), Reason: ErrInterrupted.Error()})
-	if isOver(err) {
+	if isTooLate(err) {
 		return nil
 	}
 	return err
 }
 
-// lastWords is how long a call's result waits for its sub-agent's last events.
-const lastWords = 2 * time.Second
+// childDrainTimeout bounds how long a call's result is held back for its sub-agent's last events.
+const childDrainTimeout = 2 * time.Second
 
 // update is an event of a run or of a sub-agent under it, or why there are no more.
 type update struct {
@@ -245,15 +248,15 @@ type update struct {
 	err   error
 }
 
-// family follows a run and its sub-agents, at any depth.
-type family struct {
+// treeFollower follows a run and its sub-agents, at any depth.
+type treeFollower struct {
 	client    *keel.Client
 	updates   chan update
 	followers sync.WaitGroup
 }
 
 // start follows a run in the background. The context that it returns ends with that.
-func (f *family) start(ctx context.Context, run string, isChild bool) (following context.Context, stop func()) {
+func (f *treeFollower) start(ctx context.Context, run string, isChild bool) (following context.Context, stop func()) {
 	following, stop = context.WithCancel(ctx)
 	f.followers.Go(func() {
 		defer stop()
@@ -269,7 +272,7 @@ func (f *family) start(ctx context.Context, run string, isChild bool) (following
 	return following, stop
 }
 
-func (f *family) follow(ctx context.Context, run string) error {
+func (f *treeFollower) follow(ctx context.Context, run string) error {
 	awaitChild := map[string]func(){}
 	var answered map[string]bool
 	for e, err := range f.client.Follow(ctx, run) {
@@ -294,7 +297,7 @@ func (f *family) follow(ctx context.Context, run string) error {
 		if call, _ := e.Data.(events.ToolCall); call.ChildRun != "" {
 			following, stop := f.start(ctx, call.ChildRun, true)
 			awaitChild[call.CallID] = func() {
-				defer time.AfterFunc(lastWords, stop).Stop()
+				defer time.AfterFunc(childDrainTimeout, stop).Stop()
 				<-following.Done()
 			}
 		}
@@ -303,22 +306,22 @@ func (f *family) follow(ctx context.Context, run string) error {
 }
 
 // answered reads ahead in a run, since one that is followed from its start may
-// hold requests that were settled long ago. It returns their calls.
-func (f *family) answered(ctx context.Context, run string) (map[string]bool, error) {
+// hold requests that were answered long ago. It returns their calls.
+func (f *treeFollower) answered(ctx context.Context, run string) (map[string]bool, error) {
 	calls := map[string]bool{}
 	for e, err := range f.client.Replay(ctx, run) {
 		if err != nil {
 			return nil, err
 		}
-		if call := settledCall(e); call != "" {
+		if call := resolvedCall(e); call != "" {
 			calls[call] = true
 		}
 	}
 	return calls, nil
 }
 
-// settledCall returns the call that needs no approval after an event, if there is one.
-func settledCall(e events.Event) string {
+// resolvedCall returns the call that needs no approval after an event, if there is one.
+func resolvedCall(e events.Event) string {
 	switch d := e.Data.(type) {
 	case events.ApprovalResolved:
 		return d.CallID
@@ -328,7 +331,7 @@ func settledCall(e events.Event) string {
 	return ""
 }
 
-func (f *family) send(ctx context.Context, u update) {
+func (f *treeFollower) send(ctx context.Context, u update) {
 	select {
 	case f.updates <- u:
 	case <-ctx.Done():

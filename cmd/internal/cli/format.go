@@ -14,7 +14,7 @@ import (
 // Printer shows a run's events as they come.
 type Printer func(events.Event)
 
-// PrintJSON writes a value as one line, which a terminal shows and does not obey.
+// PrintJSON writes a value as one line, with control characters escaped so that it is safe on a terminal.
 func PrintJSON[T any](w io.Writer, value T) { printJSON(w, value, "") }
 
 // PrintIndentedJSON is [PrintJSON] laid out for reading.
@@ -32,7 +32,7 @@ func printJSON[T any](w io.Writer, value T, indent string) {
 // JSONLines prints each event as a CloudEvent on a line of its own.
 func JSONLines(w io.Writer) Printer { return func(e events.Event) { PrintJSON(w, e) } }
 
-// Duration rounds to what a reader cares about.
+// Duration formats d with less precision the longer it is.
 func Duration(d time.Duration) string {
 	switch {
 	case d < time.Millisecond:
@@ -46,7 +46,7 @@ func Duration(d time.Duration) string {
 	}
 }
 
-// Dollars returns "" for a cost that is not known.
+// Dollars formats a cost. It returns "" for 0, which means that the cost is unknown.
 func Dollars(dollars float64) string {
 	switch {
 	case dollars == 0:
@@ -75,7 +75,7 @@ func EstimateMark(u events.Usage) string {
 	return ""
 }
 
-// ServerLine says how an MCP server stands.
+// ServerLine describes an MCP server's status in one line.
 func ServerLine(s events.ServerStatus) string {
 	line := s.Name + " is " + string(s.State)
 	switch {
@@ -154,7 +154,7 @@ func pauseLine(e events.Event, c events.ToolCall) string {
 	}
 }
 
-// skillLine tells of a skill.* event.
+// skillLine describes a skill.* event.
 func skillLine(data events.Data) string {
 	switch d := data.(type) {
 	case events.SkillIndexed:
@@ -219,8 +219,8 @@ func (p Palette) paint(code, s string) string {
 	return "\x1b[" + code + "m" + s + "\x1b[0m"
 }
 
-// Ticker prints one line for each logged event, so that many runs can share a screen.
-func Ticker(w io.Writer) Printer {
+// EventLines prints one line for each logged event, so that many runs can share a screen.
+func EventLines(w io.Writer) Printer {
 	return func(e events.Event) {
 		if e.Type() == events.TypeLLMChunk {
 			return

@@ -21,14 +21,15 @@ import (
 	"github.com/keel-agents/keel/internal/text"
 )
 
-// largestCompared bounds the file that write_file's content is compared with.
-const largestCompared = 4 << 20
+// maxDiffSize bounds the file that write_file's content is compared with.
+const maxDiffSize = 4 << 20
 
 // Preview shows all that a call will do if it is approved. The workspace is the
 // agent's folder, or "" if this process cannot read it.
 func Preview(a keel.Approval, workspace string, palette Palette) string {
 	p := &preview{listing: listing{palette: palette}, workspace: workspace}
-	if !p.builtIn(a.Name, a.Arguments) {
+	shown := p.builtIn(a.Name, a.Arguments)
+	if !shown {
 		p.listing = listing{palette: palette}
 		p.json(a.Arguments)
 	}
@@ -49,10 +50,11 @@ type preview struct {
 	workspace string
 }
 
-// builtIn reports false unless the arguments have the shape that a built-in tool gives them.
+// builtIn shows a call of a built-in tool in the form that suits it. It and the methods that
+// it calls report false if the arguments have another shape, and Preview then shows plain JSON.
 func (p *preview) builtIn(tool string, raw json.RawMessage) bool {
 	var args arguments
-	if json.Unmarshal(raw, &args) != nil {
+	if err := json.Unmarshal(raw, &args); err != nil {
 		return false
 	}
 	switch tool {
@@ -63,24 +65,41 @@ func (p *preview) builtIn(tool string, raw json.RawMessage) bool {
 	case "edit":
 		return p.edit(args)
 	case "batch_edit":
-		var edits []arguments
-		return take(args, "edits", &edits) && !slices.ContainsFunc(edits, func(edit arguments) bool { return !p.edit(edit) }) && p.rest(args)
+		return p.batchEdit(args)
 	}
 	return false
 }
 
 func (p *preview) command(args arguments) bool {
-	var command string
-	if !take(args, "command", &command) {
+	command, ok := field[string](args, "command")
+	if !ok {
 		return false
 	}
 	p.text("", command)
-	return p.rest(args)
+	p.rest(args, "command")
+	return true
+}
+
+func (p *preview) batchEdit(args arguments) bool {
+	edits, ok := field[[]arguments](args, "edits")
+	if !ok {
+		return false
+	}
+	for _, edit := range edits {
+		shown := p.edit(edit)
+		if !shown {
+			return false
+		}
+	}
+	p.rest(args, "edits")
+	return true
 }
 
 func (p *preview) edit(args arguments) bool {
-	var path, before, after string
-	if !take(args, "path", &path) || !take(args, "old_text", &before) || !take(args, "new_text", &after) {
+	path, hasPath := field[string](args, "path")
+	before, hasOld := field[string](args, "old_text")
+	after, hasNew := field[string](args, "new_text")
+	if !hasPath || !hasOld || !hasNew {
 		return false
 	}
 	p.heading(path, "")
@@ -88,26 +107,32 @@ func (p *preview) edit(args arguments) bool {
 	if !strings.HasSuffix(before, "\n") || !strings.HasSuffix(after, "\n") {
 		before, after = before+"\n", after+"\n"
 	}
-	return p.diff(before, after, false) && p.rest(args)
+	ok := p.diff(before, after, false)
+	p.rest(args, "path", "old_text", "new_text")
+	return ok
 }
 
 func (p *preview) write(args arguments) bool {
-	var path, content string
-	if !take(args, "path", &path) || !take(args, "content", &content) {
+	path, hasPath := field[string](args, "path")
+	content, hasContent := field[string](args, "content")
+	if !hasPath || !hasContent {
 		return false
 	}
 	before, err := p.read(path)
 	switch size := text.Count(len(content), "byte"); {
 	case err == nil:
 		p.heading(path, "replaces the file")
-		return p.diff(before, content, true) && p.rest(args)
+		ok := p.diff(before, content, true)
+		p.rest(args, "path", "content")
+		return ok
 	case errors.Is(err, fs.ErrNotExist):
 		p.heading(path, "a new file of "+size)
 	default:
 		p.heading(path, size+", in place of any file there")
 	}
 	p.text("+", content)
-	return p.rest(args)
+	p.rest(args, "path", "content")
+	return true
 }
 
 // read returns a text file from inside the workspace.
@@ -127,7 +152,7 @@ func (p *preview) read(path string) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	if !info.Mode().IsRegular() || info.Size() > largestCompared || strings.EqualFold(info.Name(), ".env") {
+	if !info.Mode().IsRegular() || info.Size() > maxDiffSize || strings.EqualFold(info.Name(), ".env") {
 		return "", errors.ErrUnsupported
 	}
 	data, err := root.ReadFile(path)
@@ -137,7 +162,7 @@ func (p *preview) read(path string) (string, error) {
 	return string(data), err
 }
 
-// diff shows the changes to a whole file with their places, and a piece of one entirely.
+// diff shows the changes to a whole file with their line numbers, and a piece of one entirely.
 func (p *preview) diff(before, after string, wholeFile bool) bool {
 	around := udiff.DefaultContextLines
 	if !wholeFile {
@@ -153,7 +178,8 @@ func (p *preview) diff(before, after string, wholeFile bool) bool {
 			p.remark(fmt.Sprint("at line ", hunk.FromLine))
 		}
 		for _, line := range hunk.Lines {
-			if p.text(marks[line.Kind], line.Content); !strings.HasSuffix(line.Content, "\n") && line.Kind != udiff.Equal {
+			p.text(marks[line.Kind], line.Content)
+			if !strings.HasSuffix(line.Content, "\n") && line.Kind != udiff.Equal {
 				p.remark("no newline at the end")
 			}
 		}
@@ -161,33 +187,34 @@ func (p *preview) diff(before, after string, wholeFile bool) bool {
 	return err == nil
 }
 
-// rest shows the arguments that have no better form, so that none goes unseen.
-func (p *preview) rest(args arguments) bool {
+// rest lists the arguments other than those already shown, so that none goes unseen.
+func (p *preview) rest(args arguments, shown ...string) {
 	for _, name := range slices.Sorted(maps.Keys(args)) {
-		p.heading(name+": "+string(args[name]), "")
+		if !slices.Contains(shown, name) {
+			p.heading(name+": "+string(args[name]), "")
+		}
 	}
-	return true
 }
 
 func (p *preview) json(raw json.RawMessage) {
 	var indented bytes.Buffer
-	if json.Indent(&indented, raw, "", "  ") == nil {
+	if err := json.Indent(&indented, raw, "", "  "); err == nil {
 		raw = indented.Bytes()
 	}
 	p.text("", string(raw))
 }
 
-// arguments holds those of a call that are yet to be shown.
+// arguments holds a call's arguments by name.
 type arguments map[string]json.RawMessage
 
-// take moves an argument into a variable, and reports whether it fitted.
-func take[T any](args arguments, name string, into *T) bool {
-	defer delete(args, name)
-	return json.Unmarshal(args[name], into) == nil
+// field decodes an argument, and reports whether it is present and of that type.
+func field[T any](args arguments, name string) (value T, ok bool) {
+	err := json.Unmarshal(args[name], &value)
+	return value, err == nil
 }
 
-// mostBlankLines is the longest run of blank lines that is shown as it is.
-const mostBlankLines = 2
+// maxBlankLines is the longest run of blank lines that is shown as it is.
+const maxBlankLines = 2
 
 // wideGap is enough white space to push what follows it out of sight.
 var wideGap = regexp.MustCompile(`[ \t]{65,}|(?: *\t){13,}`)
@@ -237,7 +264,7 @@ func (l *listing) String() string {
 }
 
 func (l *listing) flushBlanks() {
-	if len(l.blanks) > mostBlankLines {
+	if len(l.blanks) > maxBlankLines {
 		l.blanks = []string{fmt.Sprintf("⟨%d blank lines⟩", len(l.blanks))}
 	}
 	for _, line := range l.blanks {
@@ -247,7 +274,8 @@ func (l *listing) flushBlanks() {
 }
 
 func (l *listing) marked(mark, line string) {
-	switch line = mark + line; mark {
+	line = mark + line
+	switch mark {
 	case "+":
 		line = l.palette.Green(line)
 	case "-":

@@ -9,9 +9,9 @@ import (
 	"github.com/keel-agents/keel/events"
 )
 
-func TestStoriesAndTickersTellOfSkillsAndWaits(t *testing.T) {
-	var story, ticker strings.Builder
-	printers := []Printer{Story(&story, false), Ticker(&ticker)}
+func TestTranscriptsAndEventLinesShowSkillsAndWaits(t *testing.T) {
+	var transcript, lines strings.Builder
+	printers := []Printer{Transcript(&transcript, false), EventLines(&lines)}
 	for _, data := range []events.Data{
 		events.SkillIndexed{Available: []string{"a", "b"}, Enabled: []string{"a"}}, events.SkillMatched{ID: "a", By: "event"},
 		events.SkillLoaded{ID: "a", Bytes: 12}, events.ToolCall{Name: "wait_for_event", Awaits: "shop.\x1b[2J"},
@@ -20,7 +20,7 @@ func TestStoriesAndTickersTellOfSkillsAndWaits(t *testing.T) {
 			show(events.Event{Data: data})
 		}
 	}
-	for _, shown := range []string{story.String(), ticker.String()} {
+	for _, shown := range []string{transcript.String(), lines.String()} {
 		assert.Regexp(t, `(?s)1 of 2 skills.*a leads, by event.*loaded a: 12 bytes.*wait for an event on shop\.`, shown)
 		assert.NotContains(t, shown, "\x1b")
 	}

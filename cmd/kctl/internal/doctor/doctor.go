@@ -1,5 +1,5 @@
-// Package doctor looks at a project and at its runtime, and says what is wrong and
-// how to mend it. It changes nothing.
+// Package doctor is kctl doctor: it checks a project and its runtime, and says what is wrong
+// and how to fix it. It changes nothing. Begin at [Examine], which lists the checks in order.
 package doctor
 
 import (
@@ -44,11 +44,11 @@ type Options struct {
 	CallModels bool
 }
 
-// mostListed keeps one fault of many runs from filling the screen.
-const mostListed = 10
+// maxListed keeps one fault of many runs from filling the screen.
+const maxListed = 10
 
-// visit is one examination.
-type visit struct {
+// checker holds what earlier checks have learned, for later ones.
+type checker struct {
 	Options
 	report func(Finding)
 	// check names the one under way, and found says that it has reported something.
@@ -65,45 +65,46 @@ type visit struct {
 
 // Examine makes every check that it can, and reports each finding as it is made.
 func Examine(ctx context.Context, opts Options, report func(Finding)) {
-	v := &visit{Options: opts, report: report}
-	v.run(ctx, "config", v.checkConfig)
+	c := &checker{Options: opts, report: report}
+	c.run(ctx, "config", c.checkConfig)
 	nc, err := opts.Connect()
 	if err == nil {
 		defer nc.Close()
 	}
-	v.run(ctx, "server", func(ctx context.Context) error { return v.checkServer(ctx, nc, err) })
-	if v.bus != nil {
-		v.run(ctx, "runtimes", v.checkRuntimes)
-		v.run(ctx, "streams", v.checkStreams)
-		v.run(ctx, "flush", v.checkFlush)
-		v.run(ctx, "space", v.checkSpace)
+	c.run(ctx, "server", func(ctx context.Context) error { return c.checkServer(ctx, nc, err) })
+	if c.bus != nil {
+		c.run(ctx, "runtimes", c.checkRuntimes)
+		c.run(ctx, "streams", c.checkStreams)
+		c.run(ctx, "flush", c.checkFlush)
+		c.run(ctx, "space", c.checkSpace)
 	}
-	v.run(ctx, "providers", v.checkProviders)
-	v.run(ctx, "mcp", v.checkMCP)
-	if v.bus != nil {
-		v.run(ctx, "triggers", v.checkTriggers)
-		v.run(ctx, "runs", v.checkRuns)
-		v.run(ctx, "set aside", v.checkAsides)
+	c.run(ctx, "providers", c.checkProviders)
+	c.run(ctx, "mcp", c.checkMCP)
+	if c.bus != nil {
+		c.run(ctx, "triggers", c.checkTriggers)
+		c.run(ctx, "runs", c.checkRuns)
+		c.run(ctx, "set aside", c.checkDamage)
 	}
 }
 
-func (v *visit) run(ctx context.Context, name string, check func(context.Context) error) {
-	if v.check, v.found = name, false; ctx.Err() != nil {
+func (c *checker) run(ctx context.Context, name string, check func(context.Context) error) {
+	if ctx.Err() != nil {
 		return
 	}
+	c.check, c.found = name, false
 	if err := check(ctx); err != nil {
-		v.say(Fail, "the check could not be made: "+err.Error(), "check the server's log and this user's permissions, and try again")
+		c.add(Fail, "the check could not be made: "+err.Error(), "check the server's log and this user's permissions, and try again")
 	}
 }
 
-func (v *visit) say(status Status, detail, fix string) {
-	v.found = true
-	v.report(Finding{Check: v.check, Status: status, Detail: detail, Fix: fix})
+func (c *checker) add(status Status, detail, fix string) {
+	c.found = true
+	c.report(Finding{Check: c.check, Status: status, Detail: detail, Fix: fix})
 }
 
-// otherwise says that all is well, unless the check has found something.
-func (v *visit) otherwise(detail string) {
-	if !v.found {
-		v.say(OK, detail, "")
+// okIfNoFindings reports OK, unless the current check has already reported something.
+func (c *checker) okIfNoFindings(detail string) {
+	if !c.found {
+		c.add(OK, detail, "")
 	}
 }

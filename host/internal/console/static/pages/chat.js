@@ -8,7 +8,7 @@ import { redraw } from "../lib/frame.js";
 import { fields, pretty } from "../lib/json.js";
 import { href } from "../lib/router.js";
 import { failure } from "../run/alerts.js";
-import { liveStory, outcome, stepBody } from "../run/steps.js";
+import { liveTranscript, outcome, stepBody } from "../run/steps.js";
 import { Action } from "../ui/action.js";
 import { dialog } from "../ui/dialog.js";
 import { icon } from "../ui/icons.js";
@@ -97,14 +97,14 @@ export const chatPage = component("div.chat", (/** @type {{agent: string, sessio
 });
 
 const liveTurn = component("div", (/** @type {string} */ run, signal) => {
-  const { story } = liveStory(run, signal);
+  const { transcript } = liveTranscript(run, signal);
   return () => h(
     "div.stack",
     {},
-    story.prompt && userMessage("prompt", { text: story.prompt.input, attachments: story.prompt.attachments }),
-    conversation(story.prompt?.origin?.messages ?? [], 0),
-    story.steps.map((step) => stepBody(run, step)),
-    outcome(story),
-    failure(story),
+    transcript.prompt && userMessage("prompt", { text: transcript.prompt.input, attachments: transcript.prompt.attachments }),
+    conversation(transcript.prompt?.origin?.messages ?? [], 0),
+    transcript.steps.map((step) => stepBody(run, step)),
+    outcome(transcript),
+    failure(transcript),
   );
 });

@@ -7,7 +7,7 @@ import { line, plural } from "../lib/format.js";
 import { href } from "../lib/router.js";
 import { alerts } from "../run/alerts.js";
 import { figures } from "../run/figures.js";
-import { liveStory, outcome, stepCard } from "../run/steps.js";
+import { liveTranscript, outcome, stepCard } from "../run/steps.js";
 import { waterfall } from "../run/waterfall.js";
 import { badge, empty, facts, fold, heading, loaded, notice, runLink } from "../ui/parts.js";
 
@@ -29,23 +29,23 @@ export const comparePage = component("div.page.full", (/** @type {string} */ id,
 const sideBySide = component("div.stack", (/** @type {{id: string, origin: Origin}} */ { id, origin }, signal) => {
   // The new run counts its steps from 1, so the original's are that many ahead.
   const kept = origin.step - 1;
-  const original = { name: "Original", run: origin.run, ahead: kept, ...liveStory(origin.run, signal) };
-  const sides = [original, { name: `${origin.kind === "retry" ? "Retry" : "Fork"} at step ${origin.step}`, run: id, ahead: 0, ...liveStory(id, signal) }];
+  const original = { name: "Original", run: origin.run, ahead: kept, ...liveTranscript(origin.run, signal) };
+  const sides = [original, { name: `${origin.kind === "retry" ? "Retry" : "Fork"} at step ${origin.step}`, run: id, ahead: 0, ...liveTranscript(id, signal) }];
   /** @type {(key: string | number, view: (side: typeof original) => Child) => ReturnType<typeof h>} */
   const pair = (key, view) => h("div.pair", { key }, sides.map((side) => h("div.stack", { "data-side": side.name }, view(side))));
-  const keptSteps = () => original.story.steps.slice(0, kept).map((step) => stepCard(origin.run, step));
+  const keptSteps = () => original.transcript.steps.slice(0, kept).map((step) => stepCard(origin.run, step));
 
   return () => [
-    pair("head", ({ name, run, story, stream }) => [
-      h("h2.side", {}, name, badge(story.status), runLink(run)),
-      stream.problem?.status ? notice("bad", stream.problem.message) : facts(figures(story)),
-      ...alerts(run, story),
+    pair("head", ({ name, run, transcript, stream }) => [
+      h("h2.side", {}, name, badge(transcript.status), runLink(run)),
+      stream.problem?.status ? notice("bad", stream.problem.message) : facts(figures(transcript)),
+      ...alerts(run, transcript),
     ]),
-    pair("timeline", ({ run, story, ahead }) => waterfall(run, story, kept - ahead)),
+    pair("timeline", ({ run, transcript, ahead }) => waterfall(run, transcript, kept - ahead)),
     kept > 0 && fold("kept", { class: "kept", summary: `${plural(kept, "step")} kept from the original`, body: keptSteps }),
-    ...Array.from({ length: Math.max(...sides.map(({ story, ahead }) => story.steps.length - ahead)) }, (_, i) =>
-      pair(i, ({ run, story, ahead }) => story.steps.slice(ahead + i, ahead + i + 1).map((step) => stepCard(run, step, undefined, kept - ahead))),
+    ...Array.from({ length: Math.max(...sides.map(({ transcript, ahead }) => transcript.steps.length - ahead)) }, (_, i) =>
+      pair(i, ({ run, transcript, ahead }) => transcript.steps.slice(ahead + i, ahead + i + 1).map((step) => stepCard(run, step, undefined, kept - ahead))),
     ),
-    pair("outcome", ({ story }) => outcome(story)),
+    pair("outcome", ({ transcript }) => outcome(transcript)),
   ];
 });

@@ -9,7 +9,7 @@ import { forkDialog } from "../run/fork.js";
 import { eventLog } from "../run/log.js";
 import { requestDialog } from "../run/request.js";
 import { revealer } from "../run/reveal.js";
-import { liveStory, outcome, stepCard } from "../run/steps.js";
+import { liveTranscript, outcome, stepCard } from "../run/steps.js";
 import { waterfall } from "../run/waterfall.js";
 import { Action } from "../ui/action.js";
 import { icon } from "../ui/icons.js";
@@ -18,14 +18,14 @@ import { badge, empty, facts, fold, heading, loaded, notice, panel, runLink, ses
 import { attachments, prose } from "../ui/text.js";
 
 /** @import {Run} from "../api/keel.js" */
-/** @import {Story} from "../run/story.js" */
+/** @import {Transcript} from "../run/transcript.js" */
 
 /** @param {Run} run */
 const title = (run) => line(run.input, 120);
 
 export const runPage = component("div.page", (/** @type {{id: string, query: URLSearchParams}} */ { id }, signal) => {
   const summary = poll(() => keel.run(id), signal, (run) => run.status !== "queued");
-  const { story, stream } = liveStory(id, signal);
+  const { transcript, stream } = liveTranscript(id, signal);
   const action = new Action();
   const reveal = revealer(signal);
 
@@ -40,38 +40,38 @@ export const runPage = component("div.page", (/** @type {{id: string, query: URL
 
     return loaded({ ...summary, problem: summary.problem ?? stream.problem }, (run) => [
       h("p.crumbs", {}, h("a", { href: href(["runs"]) }, "Runs"), h("span.mono", {}, id)),
-      heading([h("bdi", {}, title(run) || "No prompt"), badge(story.prompt ? story.status : run.status)], controls(run, story, action)),
+      heading([h("bdi", {}, title(run) || "No prompt"), badge(transcript.prompt ? transcript.status : run.status)], controls(run, transcript, action)),
       action.view(),
       facts([
         ["Agent", h("a", { href: href(["runs"], { agent: run.agent }) }, run.agent)],
         ["Session", sessionLink(run)],
         ["Started", when(run.time)],
-        ...figures(story),
+        ...figures(transcript),
         ["Sub-agent of", run.parent_run && runLink(run.parent_run)],
         [run.origin?.kind === "retry" ? "Retry of" : "Fork of", run.origin && [runLink(run.origin.run), ` at step ${run.origin.step}`]],
       ]),
-      ...alerts(id, story),
-      waterfall(id, story),
+      ...alerts(id, transcript),
+      waterfall(id, transcript),
       h(
         "div.tabs",
         {},
         h("a", { href: href(["runs", id]), "aria-current": !showLog && "true" }, "Steps"),
         h("a", { href: href(["runs", id], { view: "events" }), "aria-current": showLog && "true" }, "Events"),
       ),
-      showLog ? eventLog(story) : told(run, story, call),
+      showLog ? eventLog(transcript) : transcriptView(run, transcript, call),
       dialog === "request" && requestDialog(`request ${step}`, { run: id, step: Number(step) }),
-      dialog === "fork" && forkDialog(`fork ${step}`, { run: id, step: Number(step), story }),
+      dialog === "fork" && forkDialog(`fork ${step}`, { run: id, step: Number(step), transcript }),
     ]);
   };
 });
 
 /**
  * @param {Run} run
- * @param {Story} story
+ * @param {Transcript} transcript
  * @param {string | undefined} call
  */
-function told(run, story, call) {
-  const { prompt } = story;
+function transcriptView(run, transcript, call) {
+  const { prompt } = transcript;
   const input = prompt?.input ?? run.input;
   const kept = prompt?.origin?.messages ?? [];
   return h(
@@ -80,22 +80,22 @@ function told(run, story, call) {
     (input !== title(run) || prompt?.attachments) && panel("Prompt", prose(input), attachments(prompt?.attachments)),
     !prompt && run.status === "queued" && notice("info", "The prompt is stored. It starts when its session and its agent are free."),
     kept.length > 0 && fold("kept", { class: "kept", summary: "What it kept of the original", body: () => conversation(kept, 0) }),
-    story.steps.map((step) => stepCard(run.run, step, call)),
-    outcome(story),
+    transcript.steps.map((step) => stepCard(run.run, step, call)),
+    outcome(transcript),
   );
 }
 
 /**
  * @param {Run} run
- * @param {Story} story
+ * @param {Transcript} transcript
  * @param {Action} action
  */
-function controls({ run, origin, parent_run: parent, ended }, story, action) {
+function controls({ run, origin, parent_run: parent, ended }, transcript, action) {
   const cancel = () => keel.control(run, "cancel");
   const retry = async () => go(["runs", (await keel.retry(run)).run]);
   return [
     origin && h("a.button", { href: href(["runs", run, "compare"]) }, icon("compare"), "Compare"),
-    !story.ending && !ended && action.button("button.danger", { acts: ["cancel", run], request: cancel, disabled: story.cancelling }, icon("stop"), "Cancel"),
-    story.ending && story.status !== "completed" && !parent && action.button("button", { acts: ["retry", run], request: retry }, icon("retry"), "Retry"),
+    !transcript.ending && !ended && action.button("button.danger", { acts: ["cancel", run], request: cancel, disabled: transcript.cancelling }, icon("stop"), "Cancel"),
+    transcript.ending && transcript.status !== "completed" && !parent && action.button("button", { acts: ["retry", run], request: retry }, icon("retry"), "Retry"),
   ];
 }

@@ -4,15 +4,15 @@ import { href } from "../lib/router.js";
 import { notice } from "../ui/parts.js";
 import { prose } from "../ui/text.js";
 
-/** @import {Call, Story} from "./story.js" */
+/** @import {Call, Transcript} from "./transcript.js" */
 
 /**
  * Tells what needs a person: a failure, calls whose outcome is unknown, and calls that wait for approval.
  * @param {string} run
- * @param {Story} story
+ * @param {Transcript} transcript
  */
-export function alerts(run, story) {
-  const calls = callsUnder(run, story);
+export function alerts(run, transcript) {
+  const calls = callsUnder(run, transcript);
   const links = (/** @type {typeof calls} */ some) =>
     some.flatMap(({ run: owner, call }) => [
       h("a.mono.spaced", { href: href(["runs", owner], { call: call.call_id }) }, call.name),
@@ -21,7 +21,7 @@ export function alerts(run, story) {
   const unknown = calls.filter(({ call }) => call.result?.status === "unknown");
   const waiting = calls.filter(({ call }) => call.approval && !call.verdict && !call.result);
   return [
-    failure(story),
+    failure(transcript),
     unknown.length > 0 &&
       notice("alarm", h("b", {}, `${plural(unknown.length, "call")} with an unknown outcome. `), "Check whether it took effect:", links(unknown)),
     waiting.length > 0 && notice("warn", h("b", {}, "Waiting for approval:"), links(waiting)),
@@ -30,14 +30,14 @@ export function alerts(run, story) {
 
 /**
  * @param {string} run
- * @param {Story} story
+ * @param {Transcript} transcript
  * @returns {{run: string, call: Call}[]} Its own calls, and those of its sub-agents at any depth.
  */
-function callsUnder(run, story) {
-  return story.calls.flatMap((call) => [{ run, call }, ...(call.child && call.childStory ? callsUnder(call.child, call.childStory) : [])]);
+function callsUnder(run, transcript) {
+  return transcript.calls.flatMap((call) => [{ run, call }, ...(call.child && call.childTranscript ? callsUnder(call.child, call.childTranscript) : [])]);
 }
 
-/** @param {Story} story */
+/** @param {Transcript} transcript */
 export function failure({ ending }) {
   if (ending?.error) return notice("bad", h("b", {}, `Error from the ${ending.error.source}`), prose(ending.error.message));
   if (ending?.status === "max_steps") return notice("bad", "The run reached its agent's max_steps.");

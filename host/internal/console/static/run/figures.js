@@ -1,11 +1,11 @@
 import { cost, duration, tokens } from "../lib/format.js";
 
 /** @import {Child} from "../lib/dom.js" */
-/** @import {Story} from "./story.js" */
+/** @import {Transcript} from "./transcript.js" */
 
 /**
  * What a run has taken so far.
- * @param {Story} story
+ * @param {Transcript} transcript
  * @returns {[string, Child][]}
  */
 export function figures({ prompt, steps, start, end, usage }) {

@@ -7,10 +7,10 @@ import { dialog } from "../ui/dialog.js";
 import { icon } from "../ui/icons.js";
 import { field, notice } from "../ui/parts.js";
 
-/** @import {Call, Story} from "./story.js" */
+/** @import {Call, Transcript} from "./transcript.js" */
 
 /** Asks what to change in a fork, makes it, and goes to the two runs side by side. */
-export const forkDialog = component("div.contents", (/** @type {{run: string, step: number, story: Story}} */ { run, step, story }) => {
+export const forkDialog = component("div.contents", (/** @type {{run: string, step: number, transcript: Transcript}} */ { run, step, transcript }) => {
   const action = new Action();
   /** @type {Map<string, string>} Only what was typed in counts, since a text area changes line endings. */
   const edited = new Map();
@@ -31,9 +31,9 @@ export const forkDialog = component("div.contents", (/** @type {{run: string, st
         "form.stack",
         { onsubmit },
         h("p.muted", {}, `A new run in a new session keeps ${step > 1 ? plural(step - 1, "step") : "the prompt"}, and goes on from there. The original does not change.`),
-        field("Model", h("input", { name: "model", placeholder: story.steps[step - 1]?.model, autocomplete: "off", autofocus: true })),
+        field("Model", h("input", { name: "model", placeholder: transcript.steps[step - 1]?.model, autocomplete: "off", autofocus: true })),
         field("System prompt", h("textarea", { name: "system", rows: 3, placeholder: "As in the original" })),
-        story.steps[step - 2]?.calls.map(result),
+        transcript.steps[step - 2]?.calls.map(result),
         notice("info", "The fork calls real tools from this step on. A call that is not idempotent waits for approval, which says whether the original made it."),
         h(
           "label.check",

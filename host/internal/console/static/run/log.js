@@ -5,14 +5,14 @@ import { fold } from "../ui/parts.js";
 import { code } from "../ui/text.js";
 
 /** @import {RunEvent} from "../api/events.js" */
-/** @import {Story} from "./story.js" */
+/** @import {Transcript} from "./transcript.js" */
 
 /** @type {WeakMap<RunEvent, string>} An event may hold megabytes, too much to encode for every frame. */
 const briefs = new WeakMap();
 
 /**
  * A run's events as they are stored.
- * @param {Story} story
+ * @param {Transcript} transcript
  */
 export function eventLog({ log, start }) {
   const row = (/** @type {RunEvent} */ event) => {

@@ -1,4 +1,4 @@
-/** @import {Span} from "./story.js" */
+/** @import {Span} from "./transcript.js" */
 
 /**
  * Places times between 0 and 1. A day's wait for a person would squeeze all work into a sliver, so a long

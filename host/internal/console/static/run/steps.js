@@ -1,4 +1,4 @@
-// A run told step by step: what the model said, and what its calls did.
+// A run shown step by step: what the model said, and what its calls did.
 
 import { follow } from "../api/follow.js";
 import { h } from "../lib/dom.js";
@@ -11,29 +11,29 @@ import { reasoning } from "../ui/messages.js";
 import { badge, fold, notice, panel, runLink } from "../ui/parts.js";
 import { argumentLine, argumentList, attachments, code, prose } from "../ui/text.js";
 import { failure } from "./alerts.js";
-import { Story } from "./story.js";
+import { Transcript } from "./transcript.js";
 import { lasted } from "./waterfall.js";
 
 /** @import {RunEvent} from "../api/events.js" */
 /** @import {Tag} from "../lib/dom.js" */
-/** @import {Call, Note, Step} from "./story.js" */
+/** @import {Call, Note, Step} from "./transcript.js" */
 
 /**
- * Returns a run's story, with its sub-agents', which grows until the run or the signal ends.
+ * Returns a run's transcript, with its sub-agents', which grows until the run or the signal ends.
  * @param {string} run
  * @param {AbortSignal} signal
- * @returns {{story: Story, stream: ReturnType<typeof follow>}}
+ * @returns {{transcript: Transcript, stream: ReturnType<typeof follow>}}
  */
-export function liveStory(run, signal) {
-  const story = new Story();
+export function liveTranscript(run, signal) {
+  const transcript = new Transcript();
   /** @param {RunEvent} event */
   const take = (event) => {
-    story.add(event);
+    transcript.add(event);
     const child = event.type === "tool.call" && event.data.child_run;
-    const call = child && story.calls.find((call) => call.child === child);
-    if (child && call) call.childStory ??= liveStory(child, signal).story;
+    const call = child && transcript.calls.find((call) => call.child === child);
+    if (child && call) call.childTranscript ??= liveTranscript(child, signal).transcript;
   };
-  return { story, stream: follow(run, take, signal) };
+  return { transcript, stream: follow(run, take, signal) };
 }
 
 /**
@@ -87,7 +87,7 @@ function notes(all) {
 
 /**
  * What follows a run's last step.
- * @param {Story} story
+ * @param {Transcript} transcript
  */
 export function outcome({ ending, notes: last }) {
   return [...notes(last), ending?.result !== undefined && panel("Result", code(pretty(ending.result)))];
@@ -100,7 +100,7 @@ export function outcome({ ending, notes: last }) {
  * @returns {Tag}
  */
 function callView(run, call, linked) {
-  const { result, approval, verdict, child, childStory } = call;
+  const { result, approval, verdict, child, childTranscript } = call;
   const place = { key: call.call_id, tabindex: -1, "data-place": `${run} call ${call.call_id}` };
   if (approval && !verdict && !result) return h("div", place, approvalCard("", { run, request: approval }));
 
@@ -113,7 +113,7 @@ function callView(run, call, linked) {
     argumentList(call),
     verdict && h("p.muted", {}, `${verdict.approved ? "Approved" : "Denied"}${verdict.by && ` by ${verdict.by}`}${verdict.reason && `: ${verdict.reason}`}`),
     child && h("h4", {}, "Sub-agent ", runLink(child)),
-    child && childStory && childRun(child, childStory),
+    child && childTranscript && childRun(child, childTranscript),
     result && h("h4", {}, "Result"),
     result && code(indented(result.output)),
     attachments(result?.attachments),
@@ -124,10 +124,10 @@ function callView(run, call, linked) {
 
 /**
  * @param {string} run
- * @param {Story} story
+ * @param {Transcript} transcript
  * @returns {Tag}
  */
-function childRun(run, story) {
-  const told = story.prompt ? [...story.steps.map((step) => stepCard(run, step)), ...outcome(story), failure(story)] : h("p.loading", {}, "Loading…");
-  return h("div.child.stack", { key: run }, told);
+function childRun(run, transcript) {
+  const content = transcript.prompt ? [...transcript.steps.map((step) => stepCard(run, step)), ...outcome(transcript), failure(transcript)] : h("p.loading", {}, "Loading…");
+  return h("div.child.stack", { key: run }, content);
 }

@@ -7,7 +7,7 @@ import { icon } from "../ui/icons.js";
 import { scale } from "./scale.js";
 
 /** @import {Query} from "../lib/router.js" */
-/** @import {Span, Story} from "./story.js" */
+/** @import {Span, Transcript} from "./transcript.js" */
 
 /** @typedef {{key: string, step?: number, label: string, spans: Span[], link: Query, unknown?: boolean}} Row */
 
@@ -26,11 +26,11 @@ export function lasted(spans) {
 
 /**
  * @param {string} run
- * @param {Story} story
+ * @param {Transcript} transcript
  * @param {number} kept The steps before its first, if it is shown beside its original.
  */
-export function waterfall(run, story, kept = 0) {
-  const rows = story.steps.flatMap(/** @returns {Row[]} */ ({ number, model, spans, calls }) => [
+export function waterfall(run, transcript, kept = 0) {
+  const rows = transcript.steps.flatMap(/** @returns {Row[]} */ ({ number, model, spans, calls }) => [
     { key: `step ${number}`, step: kept + number, label: model, spans, link: { step: number } },
     ...calls.map((call) => ({
       key: call.call_id, label: call.name, spans: call.spans, link: { call: call.call_id }, unknown: call.result?.status === "unknown",
@@ -38,8 +38,8 @@ export function waterfall(run, story, kept = 0) {
   ]);
   const spans = rows.flatMap((row) => row.spans);
   if (spans.length === 0) return false;
-  const start = spans.reduce((first, span) => Math.min(first, span.start), story.start);
-  const end = spans.reduce((last, span) => Math.max(last, span.end ?? span.start), story.end ?? Date.now());
+  const start = spans.reduce((first, span) => Math.min(first, span.start), transcript.start);
+  const end = spans.reduce((last, span) => Math.max(last, span.end ?? span.start), transcript.end ?? Date.now());
   const { place, timeAt, breaks } = scale(spans, start, end);
 
   const bar = (/** @type {Span} */ span, /** @type {Row} */ row) =>

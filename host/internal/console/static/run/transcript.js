@@ -8,7 +8,7 @@
  */
 /**
  * @typedef {ToolCall & {spans: Span[], approval?: ApprovalRequest, verdict?: Verdict, result?: ToolResult,
- *   child?: string, childStory?: Story, rewritten?: boolean}} Call
+ *   child?: string, childTranscript?: Transcript, rewritten?: boolean}} Call
  */
 /** @typedef {{tone: "info" | "warn", text: string, detail?: string}} Note */
 /**
@@ -16,7 +16,7 @@
  *   ended: boolean, usage?: Usage, spans: Span[], calls: Call[], before: Note[], notes: Note[]}} Step
  */
 
-export class Story {
+export class Transcript {
   /** @type {RunEvent[]} The logged events, which chunks are not. */
   log = [];
   /** @type {Step[]} */
