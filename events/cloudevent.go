@@ -1,6 +1,7 @@
 package events
 
 import (
+	"encoding/json"
 	"errors"
 	"fmt"
 	"strconv"
@@ -13,8 +14,55 @@ import (
 	"github.com/keel-agents/keel/internal/text"
 )
 
-// MarshalJSON encodes the event as a CloudEvent in structured JSON. It does so
-// by hand because every step pays for it; the tests read it with the SDK.
+// CloudEvent returns the event as the CloudEvents SDK has it, ready for any of the SDK's
+// transports. Its data is JSON, and the fields with no attribute of their own are
+// extensions, as in [Event.MarshalJSON]. It fails only where [Encode] does.
+func (e Event) CloudEvent() (event.Event, error) {
+	raw, err := Encode(e.Data)
+	if err != nil {
+		return event.Event{}, err
+	}
+	// The data goes around the SDK's parser, which refuses numbers that no float64 holds.
+	e.Data = Raw{Kind: raw.Kind}
+	var ce event.Event
+	attributes, err := e.MarshalJSON()
+	if err == nil {
+		err = ce.UnmarshalJSON(attributes)
+	}
+	if len(raw.JSON) > 0 {
+		ce.DataEncoded = raw.JSON
+	}
+	return ce, err
+}
+
+// FromCloudEvent is the inverse of [Event.CloudEvent], also for an event that has crossed a
+// transport which turns its extensions into strings. Time comes back in UTC, and extensions
+// that Keel does not write are dropped. It fails for a CloudEvent that is not valid, that is
+// not from a run, or whose data does not fit its type.
+func FromCloudEvent(ce event.Event) (Event, error) {
+	if err := ce.Validate(); err != nil {
+		return Event{}, fmt.Errorf("not a valid CloudEvent: %w", err)
+	}
+	if len(ce.Data()) > 0 && !json.Valid(ce.Data()) {
+		return Event{}, errors.New("not an event of a run: its data is not JSON")
+	}
+	ce.DataBase64 = false // The SDK sets it for any data that it is given as bytes.
+	body, err := ce.MarshalJSON()
+	if err != nil {
+		return Event{}, err
+	}
+	var e Event
+	if err := e.UnmarshalJSON(body); err != nil {
+		return Event{}, fmt.Errorf("not an event of a run: %w", err)
+	}
+	return e, nil
+}
+
+// MarshalJSON encodes the event as a CloudEvent 1.0 in structured JSON. Its source is
+// /keel/runs/<run>, and its id is <run>-<sequence>. Ref, Sequence, Step and the other
+// fields are extensions, named in lower case and left out when they are empty.
+//
+// It does not use the SDK, for speed: every event and chunk goes through here.
 func (e Event) MarshalJSON() ([]byte, error) {
 	raw, err := Encode(e.Data)
 	if err != nil {
@@ -57,8 +105,9 @@ func appendString(out []byte, s string) []byte {
 	return append(append(append(out, '"'), s...), '"')
 }
 
-// UnmarshalJSON decodes a CloudEvent that Keel wrote, also without the SDK. If its
-// data was stored apart, Data is an empty [Raw] and DataRef is set.
+// UnmarshalJSON decodes what [Event.MarshalJSON] wrote, in this or any other version.
+// If the data is in the object store, Data is an empty [Raw] and DataRef is set. It fails
+// if the type or the sequence is missing, or the time or the data is malformed.
 func (e *Event) UnmarshalJSON(body []byte) (err error) {
 	var raw Raw
 	var sequence, stamp string
@@ -100,14 +149,18 @@ func (e *Event) UnmarshalJSON(body []byte) (err error) {
 	if raw.Kind == "" {
 		return errors.New("not a CloudEvent: it has no type")
 	}
-	if e.Time, err = time.Parse(time.RFC3339Nano, stamp); err != nil && stamp != "" {
+	e.Time, err = time.Parse(time.RFC3339Nano, stamp)
+	if err != nil && stamp != "" {
 		return fmt.Errorf("not a CloudEvent: %w", err)
 	}
-	if e.Sequence, err = parseSequence(sequence); err != nil {
+	e.Sequence, err = parseSequence(sequence)
+	if err != nil {
 		return err
 	}
-	if e.Data = (Raw{Kind: raw.Kind}); e.DataRef == "" {
-		e.Data, err = raw.Decode()
+	if e.DataRef != "" {
+		e.Data = Raw{Kind: raw.Kind}
+		return nil
 	}
+	e.Data, err = raw.Decode()
 	return err
 }

@@ -97,19 +97,20 @@ func TestParsePrompt(t *testing.T) {
 
 func TestParsePromptNamesTheFault(t *testing.T) {
 	for body, want := range map[string]string{
-		"":                                    "empty",
-		"\r\n":                                "empty",
-		`{"text":""}`:                         "empty",
-		"\x89PNG\x00":                         "not UTF-8",
-		`{"text":"a\u0000"}`:                  "binary",
-		strings.Repeat("x", 512<<10+1):        "512 KiB",
-		`{"text":5}`:                          `"text" must be a string`,
-		`{"text":"a","tools":"ls"}`:           `"tools" must be a list`,
-		`{"text":"a","tools":["["]}`:          "glob",
-		`{"text":"a","state":[1]}`:            `"state" must be an object`,
-		`{"text":"a","attachments":[{}]}`:     "attachment 1 is empty",
-		`{"specversion":"9","data":"a"}`:      "not a valid CloudEvent",
-		`{"text":"a","attachments":["!!!!"]}`: "base64",
+		"":                                      "empty",
+		"\r\n":                                  "empty",
+		`{"text":""}`:                           "empty",
+		"\x89PNG\x00":                           "not UTF-8",
+		`{"text":"a\u0000"}`:                    "binary",
+		strings.Repeat("x", 512<<10+1):          "512 KiB",
+		`{"text":5}`:                            `"text" must be a string`,
+		`{"text":"a","tools":"ls"}`:             `"tools" must be a list`,
+		`{"text":"a","tools":["["]}`:            "glob",
+		`{"text":"a","state":[1]}`:              `"state" must be an object`,
+		`{"text":"a","attachments":[{}]}`:       "attachment 1 is empty",
+		`{"specversion":"9","data":"a"}`:        "not a valid CloudEvent",
+		`{"specversion":"1.0","data_base64":1}`: "not a valid CloudEvent",
+		`{"text":"a","attachments":["!!!!"]}`:   "base64",
 	} {
 		_, err := events.ParsePrompt([]byte(body))
 		assert.ErrorContains(t, err, want, body[:min(len(body), 50)])

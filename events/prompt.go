@@ -1,9 +1,24 @@
 package events
 
 import (
+	"bytes"
+	"cmp"
 	"encoding/json"
+	"errors"
+	"fmt"
+	"maps"
+	"net/http"
+	"path"
+	"regexp"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/cloudevents/sdk-go/v2/event"
+	"github.com/cloudevents/sdk-go/v2/types"
 
 	"github.com/keel-agents/keel/internal/naming"
+	"github.com/keel-agents/keel/internal/text"
 )
 
 // MaxPromptText bounds a prompt's text, in bytes.
@@ -22,6 +37,7 @@ type Prompt struct {
 	Session string `json:"session,omitempty"`
 	// Model replaces the agent's model with another that the config names.
 	Model string `json:"model,omitempty"`
+	// PromptOptions is all optional.
 	PromptOptions
 	// TraceParent is the W3C trace that the prompt belongs to. It travels as a
 	// header or a CloudEvents attribute.
@@ -37,16 +53,36 @@ type PromptOptions struct {
 	Skills []string `json:"skills,omitzero"`
 	Skill  string   `json:"skill,omitempty"`
 	// Trigger is set in a prompt that a skill's trigger made.
-	Trigger     *Cause       `json:"trigger,omitempty"`
+	Trigger *Cause `json:"trigger,omitempty"`
+	// Attachments is files for the model to read or see.
 	Attachments []Attachment `json:"attachments,omitempty"`
 	// OutputSchema is a JSON Schema for the answer. It replaces the agent's.
 	OutputSchema json.RawMessage `json:"output_schema,omitempty"`
-	// Sections sets named parts of the session's system prompt. Nil removes one.
+	// Sections sets named parts of the session's system prompt. A nil value removes one.
 	Sections map[string]*string `json:"sections,omitempty"`
 	// State is a JSON merge patch on the session's state, which tools see and
 	// the model does not.
 	State json.RawMessage `json:"state,omitempty"`
 }
+
+// Cause is the event, or the tick of a schedule, that a trigger made a prompt of.
+type Cause struct {
+	// EventID is the event's id, and the CausationID of the reply.
+	EventID string `json:"event_id"`
+	// Subject is where the event was published. A tick has none.
+	Subject string `json:"subject,omitempty"`
+	// Reply is the subject that gets the run's run.ended.
+	Reply string `json:"reply,omitempty"`
+	// Depth is 1 for an outside event, and one more than its run's for one of Keel's own.
+	Depth int `json:"depth"`
+	// Chain is the same in all the runs that follow from one outside event, tick or prompt.
+	Chain string `json:"chain,omitempty"`
+	// Time is when the event was stored. The run's wait_for_event matches the events after it.
+	Time time.Time `json:"time,omitzero"`
+}
+
+// MaxTriggerDepth is how many runs may trigger each other in a chain.
+const MaxTriggerDepth = 8
 
 // RefOf returns the run that a prompt with this id starts. Anyone can work it
 // out, and a repeated prompt leads to the same run.
@@ -56,3 +92,218 @@ func RefOf(agent, session, promptID string) Ref {
 	}
 	return Ref{Agent: agent, Session: session, Run: "r_" + naming.Digest(agent, session, promptID)}
 }
+
+// ParsePrompt reads a prompt's body: plain text, a JSON prompt, or a structured
+// CloudEvent with either as its data. JSON is a prompt if it has "text", "attachments",
+// or an object as "state" or "sections"; other JSON is text. Beside an error it returns
+// as much as it could read, so that the refusal reaches the right session.
+func ParsePrompt(body []byte) (Prompt, error) {
+	var p Prompt
+	if err := p.parse(body, true); err != nil {
+		return p, err
+	}
+	for i, a := range p.Attachments {
+		if a.MediaType == "" {
+			p.Attachments[i].MediaType = http.DetectContentType(a.Data)
+		}
+	}
+	return p, p.check()
+}
+
+// parse fills in the prompt from a body. An event inside an event is only text.
+func (p *Prompt) parse(body []byte, mayBeEvent bool) error {
+	decoded, err := text.Decode(body)
+	if err != nil {
+		return fmt.Errorf(`the prompt %w; send a file as {"text": "…", "attachments": [{"data": "<base64>"}]}`, err)
+	}
+	var fields map[string]json.RawMessage
+	notObject := json.Unmarshal([]byte(decoded), &fields)
+	switch {
+	case mayBeEvent && fields["specversion"] != nil:
+		return p.parseEvent([]byte(decoded))
+	case fields["text"] != nil, fields["attachments"] != nil, isObject(fields["state"]), isObject(fields["sections"]), isMiscased(fields):
+		return p.parseFields(fields)
+	case notObject != nil && beginsAsObject.MatchString(decoded) && holdsState.MatchString(decoded):
+		return fmt.Errorf(`the prompt seems to hold "state", which the model must not see, and is not one JSON object (%s); `+
+			`correct it, or send it as the "text" of one`, whyNotObject(notObject))
+	}
+	p.Text = decoded
+	return nil
+}
+
+// These find a JSON prompt that a typo has broken: a stray comma, a cut, or quotes
+// that a shell or a second encoding has changed, added or removed.
+var (
+	beginsAsObject = regexp.MustCompile(`^[\s'"‘“]*\{`)
+	holdsState     = regexp.MustCompile(`\bstate[\s\\'"’”]*(:|=>?)?\s*\{`)
+)
+
+func whyNotObject(err error) string {
+	if syntax, ok := errors.AsType[*json.SyntaxError](err); ok {
+		return fmt.Sprintf("%v, at byte %d", syntax, syntax.Offset)
+	}
+	return "it is a string"
+}
+
+// isMiscased finds a prompt with state whose keys have capitals, as Go and C# write them by default.
+func isMiscased(fields map[string]json.RawMessage) bool {
+	var hasText, hasState bool
+	for key, value := range fields {
+		hasText = hasText || strings.EqualFold(key, "text")
+		hasState = hasState || strings.EqualFold(key, "state") && isObject(value)
+	}
+	return hasText && hasState
+}
+
+func isObject(raw json.RawMessage) bool { return bytes.HasPrefix(raw, []byte("{")) }
+
+func (p *Prompt) parseEvent(body []byte) error {
+	ce, err := readCloudEvent(body)
+	if err != nil {
+		return fmt.Errorf("the prompt has a specversion but is not a valid CloudEvent: %w", err)
+	}
+	data := ce.Data()
+	var quoted string
+	notString := json.Unmarshal(data, &quoted)
+	isJSON := ce.DataMediaType() == "" || strings.HasSuffix(ce.DataMediaType(), "json")
+	if isJSON && notString == nil {
+		data = []byte(quoted)
+	}
+	err = p.parse(data, false)
+	p.ID = cmp.Or(p.ID, ce.ID())
+	p.TraceParent, _ = ce.Extensions()["traceparent"].(string)
+	// A trigger's reply may go straight to a prompt subject, and must not leave its chain that way.
+	if depth, _ := types.ToInteger(ce.Extensions()["triggerdepth"]); depth > 0 {
+		chain, _ := ce.Extensions()["triggerchain"].(string)
+		p.Trigger = &Cause{EventID: ce.ID(), Depth: int(depth), Chain: chain}
+	}
+	return err
+}
+
+// readCloudEvent decodes a structured CloudEvent from any sender, with any JSON as its data.
+func readCloudEvent(body []byte) (ce event.Event, err error) {
+	// The SDK panics on some malformed events, such as one whose data_base64 is a digit.
+	// The prompt is stored by now, so it would crash each worker that it was delivered to.
+	defer func() {
+		if recover() != nil {
+			err = errors.New("an attribute has the wrong type")
+		}
+	}()
+	sdkErr := ce.UnmarshalJSON(body)
+	if sdkErr == nil {
+		return ce, nil
+	}
+	// It also refuses data with a number that no float64 holds, such as 1e400, which a
+	// prompt or a model may write. So it gets the attributes alone.
+	var fields map[string]json.RawMessage
+	_ = json.Unmarshal(body, &fields) // The caller found it to be an object.
+	data := fields["data"]
+	if data == nil {
+		return ce, sdkErr
+	}
+	delete(fields, "data")
+	attributes, _ := json.Marshal(fields) // They were JSON a moment ago.
+	ce = event.Event{}
+	err = ce.UnmarshalJSON(attributes)
+	ce.DataEncoded = data
+	return ce, err
+}
+
+// parseFields reads each field by itself, so that one bad field spoils no other.
+func (p *Prompt) parseFields(fields map[string]json.RawMessage) error {
+	r := &fieldReader{fields: fields}
+	field(r, "text", &p.Text, "a string")
+	field(r, "id", (*name)(&p.ID), "a string")
+	field(r, "session", (*name)(&p.Session), "a string")
+	field(r, "model", &p.Model, "a string")
+	field(r, "tools", &p.Tools, "a list of tool names")
+	field(r, "skills", &p.Skills, "a list of skill ids")
+	field(r, "skill", &p.Skill, "a skill's id")
+	field(r, "attachments", (*attachments)(&p.Attachments), `a list of {"name", "media_type", "data"} with no other keys, and data in base64`)
+	field(r, "output_schema", &p.OutputSchema, "a JSON Schema")
+	field(r, "sections", &p.Sections, "an object of strings and nulls")
+	field(r, "state", &p.State, "an object")
+	for _, key := range slices.Sorted(maps.Keys(fields)) {
+		// An encoded Prompt may have "trigger", which counts only in a header.
+		if key != "trigger" && !slices.Contains(r.known, key) {
+			return errors.Join(r.err, fmt.Errorf("a prompt has no field %q; %s", text.Line(key, 80), text.Hint(key, r.known)))
+		}
+	}
+	return r.err
+}
+
+// fieldReader collects the keys that were asked for, and the errors in their values.
+type fieldReader struct {
+	fields map[string]json.RawMessage
+	known  []string
+	err    error
+}
+
+func field[T any](r *fieldReader, key string, into *T, want string) {
+	r.known = append(r.known, key)
+	raw := r.fields[key]
+	if raw == nil || string(raw) == "null" {
+		return
+	}
+	if err := json.Unmarshal(raw, into); err != nil {
+		r.err = errors.Join(r.err, fmt.Errorf("the prompt's %q must be %s", key, want))
+	}
+}
+
+// attachments takes no unknown keys, so that a misspelled one is not lost in silence.
+type attachments []Attachment
+
+func (a *attachments) UnmarshalJSON(raw []byte) error {
+	dec := json.NewDecoder(bytes.NewReader(raw))
+	dec.DisallowUnknownFields()
+	return dec.Decode((*[]Attachment)(a))
+}
+
+// name is a string that other systems often hold as a number.
+type name string
+
+func (n *name) UnmarshalJSON(raw []byte) error {
+	if raw[0] == '"' {
+		return json.Unmarshal(raw, (*string)(n))
+	}
+	return json.Unmarshal(raw, (*json.Number)(n))
+}
+
+// check refuses a prompt that no run could use, or that could not be stored and read back.
+func (p *Prompt) check() error {
+	switch {
+	case len(p.Text) > MaxPromptText:
+		return fmt.Errorf("the prompt's text has %d bytes and the limit is 512 KiB; shorten it, or put it in a file that a tool can read", len(p.Text))
+	case strings.ContainsRune(p.Text, 0):
+		return errors.New("the prompt holds binary data; send a file in attachments")
+	case strings.TrimSpace(p.Text) == "" && len(p.Attachments) == 0:
+		return errors.New(`the prompt is empty: "text" is missing; send some text, or an attachment`)
+	case p.State != nil && !isObject(p.State):
+		return errors.New(`the prompt's "state" must be an object`)
+	case len(p.State) > MaxPromptText || text.TooDeep(p.State) || text.TooDeep(p.OutputSchema):
+		return fmt.Errorf(`the prompt's "state" may have 512 KiB, and it and "output_schema" may nest %d deep`, text.MaxDepth)
+	}
+	for i, a := range p.Attachments {
+		if len(a.Data) == 0 {
+			return fmt.Errorf(`attachment %d is empty; put its bytes in "data", as base64`, i+1)
+		}
+	}
+	for _, pattern := range slices.Concat(p.Tools, p.Skills) {
+		if _, err := path.Match(pattern, ""); err != nil {
+			return fmt.Errorf(`%q in the prompt's "tools" or "skills" is not a name or a glob pattern`, text.Line(pattern, 80))
+		}
+	}
+	return nil
+}
+
+// SubagentPrefix begins the name of the tool that calls a sub-agent. The agent's name follows it.
+const SubagentPrefix = "agent__"
+
+// ChildOf returns the run that a call to a sub-agent starts, in a session of its own.
+// The same call always gives the same run.
+func ChildOf(run string, call ToolCall) Ref {
+	return RefOf(strings.TrimPrefix(call.Name, SubagentPrefix), "", ChildPromptID(run, call))
+}
+
+// ChildPromptID returns the prompt id of a sub-agent's run, which has no prompt of its own.
+func ChildPromptID(run string, call ToolCall) string { return run + ":" + call.CallID }

@@ -5,19 +5,24 @@ import (
 	"time"
 )
 
-// AgentSpec is an agent with every name resolved and every default filled in.
-// A run pins one by its hash, and all workers obey that one, whatever their own
+// AgentSpec is an agent with every name resolved and every default filled in. A run pins
+// one by its hash at its first step, and all workers obey that one, whatever their own
 // config says. It holds no secret.
 type AgentSpec struct {
-	Name    string `json:"name"`
+	Name string `json:"name"`
+	// System and Persona go in the system prompt.
 	System  string `json:"system,omitempty"`
 	Persona string `json:"persona,omitempty"`
 	// Models is the agent's model, then its fallbacks.
-	Models        []ModelSpec     `json:"models"`
-	Stream        bool            `json:"stream"`
-	OutputSchema  json.RawMessage `json:"output_schema,omitempty"`
-	MaxSteps      int             `json:"max_steps"`
-	MaxToolOutput int             `json:"max_tool_output"`
+	Models []ModelSpec `json:"models"`
+	// Stream says whether answers are published in chunks as they arrive.
+	Stream bool `json:"stream"`
+	// OutputSchema is the JSON Schema that the answer must fit, if any.
+	OutputSchema json.RawMessage `json:"output_schema,omitempty"`
+	// MaxSteps bounds the steps of a run.
+	MaxSteps int `json:"max_steps"`
+	// MaxToolOutput bounds the bytes of a tool's output that the model sees.
+	MaxToolOutput int `json:"max_tool_output"`
 	// MaxRunning bounds the agent's runs that are at work, over all processes. 0 is no limit.
 	MaxRunning int `json:"max_running,omitempty"`
 	// MaxLoadBytes bounds what a skill puts before the model at once.
@@ -27,10 +32,11 @@ type AgentSpec struct {
 	Budget Budget   `json:"budget,omitzero"`
 	Memory Memory   `json:"memory"`
 	// Workspace is an absolute path, perhaps with {{ … }} in it, or "" for none.
-	Workspace string       `json:"workspace"`
-	Host      string       `json:"host"`
-	Exec      ExecSpec     `json:"exec"`
-	Download  DownloadSpec `json:"download"`
+	Workspace string `json:"workspace"`
+	// Host names the machine whose disk has the workspace.
+	Host     string       `json:"host"`
+	Exec     ExecSpec     `json:"exec"`
+	Download DownloadSpec `json:"download"`
 	// ImageModel is what generate_image calls.
 	ImageModel *ModelSpec `json:"image_model,omitempty"`
 	// Tools is what the agent may use, sorted by name.
@@ -44,16 +50,21 @@ type AgentSpec struct {
 
 // ModelSpec is a model and the settings to call it with.
 type ModelSpec struct {
-	Provider      string `json:"provider"`
-	ID            string `json:"id"`
-	ContextWindow int    `json:"context_window"`
+	// Provider is the provider's name in the config, and ID what that provider calls the model.
+	Provider string `json:"provider"`
+	ID       string `json:"id"`
+	// ContextWindow is in tokens.
+	ContextWindow int `json:"context_window"`
 	// MaxOutputTokens is 0 where the provider's default applies.
 	MaxOutputTokens int `json:"max_output_tokens,omitempty"`
 	// Vision is nil where it is not known whether the model takes images.
-	Vision      *bool           `json:"vision,omitempty"`
-	Price       *Price          `json:"price,omitempty"`
-	Temperature *float64        `json:"temperature,omitempty"`
-	Options     json.RawMessage `json:"options,omitempty"`
+	Vision *bool `json:"vision,omitempty"`
+	// Price is nil where it is not known.
+	Price *Price `json:"price,omitempty"`
+	// Temperature is nil where the provider's default applies.
+	Temperature *float64 `json:"temperature,omitempty"`
+	// Options is a JSON object of the provider's own settings.
+	Options json.RawMessage `json:"options,omitempty"`
 	// RetryFor is how long one step keeps trying a model that is unavailable.
 	RetryFor time.Duration `json:"retry_for"`
 	// RequestsPerMinute is the provider's limit over all processes, or 0.
@@ -63,15 +74,48 @@ type ModelSpec struct {
 // Name returns "provider/id".
 func (m ModelSpec) Name() string { return m.Provider + "/" + m.ID }
 
+// Price is in dollars per million tokens.
+type Price struct {
+	Input  float64 `json:"input" yaml:"input"`
+	Output float64 `json:"output" yaml:"output"`
+	// Cached and CacheWrite are the same as Input if they are 0.
+	Cached     float64 `json:"cached,omitempty" yaml:"cached"`
+	CacheWrite float64 `json:"cache_write,omitempty" yaml:"cache_write"`
+}
+
+// Of returns the cost of u in dollars.
+func (p Price) Of(u Usage) float64 {
+	micros := float64(u.Input)*p.Input + float64(u.Output)*p.Output
+	if p.Cached > 0 {
+		micros += float64(u.Cached) * (p.Cached - p.Input)
+	}
+	if p.CacheWrite > 0 {
+		micros += float64(u.CacheWrite) * (p.CacheWrite - p.Input)
+	}
+	return micros / 1e6
+}
+
+// Budget bounds a run, its sub-agents included. A limit of 0 is off. The yaml
+// tags are its keys in keel.yaml.
+type Budget struct {
+	// Tokens counts input and output.
+	Tokens  int     `json:"tokens,omitempty" yaml:"tokens"`
+	Dollars float64 `json:"dollars,omitempty" yaml:"dollars"`
+	// Time counts model and tool calls, and no waiting.
+	Time time.Duration `json:"time,omitempty" yaml:"time"`
+}
+
 // ToolSpec describes a tool to the model and to the loop.
 type ToolSpec struct {
+	// Name and Description are what the model sees.
 	Name        string `json:"name"`
 	Description string `json:"description,omitempty"`
 	// Parameters is the JSON Schema of the arguments. Its root is an object.
 	Parameters json.RawMessage `json:"parameters"`
 	// Idempotent says that a call that was cut short may be made again.
-	Idempotent bool          `json:"idempotent,omitempty"`
-	Timeout    time.Duration `json:"timeout,omitempty"`
+	Idempotent bool `json:"idempotent,omitempty"`
+	// Timeout bounds each call.
+	Timeout time.Duration `json:"timeout,omitempty"`
 	// OnHost says that the tool needs the disk of the agent's host.
 	OnHost bool `json:"on_host,omitempty"`
 	// Sensitive says that a call waits for approval unless the agent says otherwise.
@@ -113,8 +157,11 @@ type Need string
 
 // The needs of tools.
 const (
-	NeedsVision     Need = "vision"
-	NeedsWaitOn     Need = "wait_on"
+	// NeedsVision is a model that takes images.
+	NeedsVision Need = "vision"
+	// NeedsWaitOn is at least one subject under wait_on.
+	NeedsWaitOn Need = "wait_on"
+	// NeedsImageModel is an image_model.
 	NeedsImageModel Need = "image_model"
 )
 
@@ -141,3 +188,38 @@ type DownloadSpec struct {
 	// Allow holds the private addresses and CIDR ranges that may be reached.
 	Allow []string `json:"allow,omitempty" yaml:"allow"`
 }
+
+// ServerStatus is the state of an MCP server in one process. It holds no secret.
+type ServerStatus struct {
+	// Name is its key in the config.
+	Name  string      `json:"name"`
+	State ServerState `json:"state"`
+	// Transport is stdio, http or sse.
+	Transport string `json:"transport"`
+	// Prefix begins the name of each of its tools, and of no other server's.
+	Prefix string `json:"prefix"`
+	// Tools is the sorted names of its tools, as of when it was last up.
+	Tools []string `json:"tools"`
+	// Error is why it was last down.
+	Error string `json:"error,omitempty"`
+	// Restarts counts the times that it was lost after being up.
+	Restarts int `json:"restarts"`
+}
+
+// Up reports whether the server's tools can be called.
+func (s ServerStatus) Up() bool { return s.State == ServerUp }
+
+// ServerState is whether an MCP server is connected.
+type ServerState string
+
+// The states of an MCP server.
+const (
+	// ServerStarting lasts until the first attempt to connect has succeeded or failed.
+	ServerStarting ServerState = "starting"
+	// ServerUp means that its tools can be called.
+	ServerUp ServerState = "up"
+	// ServerDown means that it failed. It is retried with a growing backoff.
+	ServerDown ServerState = "down"
+	// ServerDisabled means that the config lists it, and says not to start it.
+	ServerDisabled ServerState = "disabled"
+)

@@ -2,6 +2,7 @@ package compat
 
 import (
 	"encoding/json"
+	"fmt"
 	"go/constant"
 	"go/types"
 	"os"
@@ -72,6 +73,18 @@ func samples() []events.Data {
 	}
 }
 
+func eventWith(data events.Data) events.Event {
+	e := events.Event{
+		Ref: events.Ref{Agent: "support", Session: "order 7", Run: "r_1"}, Sequence: events.Sequence{Number: 4}, Step: 1,
+		Time: time.Date(2026, 12, 25, 9, 0, 1, 500, time.UTC), ParentRun: "r_0", TriggerDepth: 1, CausationID: "e1",
+		TraceParent: "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01", Data: data,
+	}
+	if data.Type() == events.TypeLLMChunk {
+		e.Sequence.Chunk = 2
+	}
+	return e
+}
+
 func TestEveryTypeOfEventHasASample(t *testing.T) {
 	var declared, sampled []string
 	scope := publicPackages(t, "./events")[0].Scope()
@@ -89,14 +102,7 @@ func TestEveryTypeOfEventHasASample(t *testing.T) {
 func TestEventsKeepTheirJSON(t *testing.T) {
 	for _, data := range samples() {
 		t.Run(string(data.Type()), func(t *testing.T) {
-			e := events.Event{
-				Ref: events.Ref{Agent: "support", Session: "order 7", Run: "r_1"}, Sequence: events.Sequence{Number: 4}, Step: 1,
-				Time: time.Date(2026, 12, 25, 9, 0, 1, 500, time.UTC), ParentRun: "r_0", TriggerDepth: 1, CausationID: "e1",
-				TraceParent: "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01", Data: data,
-			}
-			if data.Type() == events.TypeLLMChunk {
-				e.Sequence.Chunk = 2
-			}
+			e := eventWith(data)
 			written, err := e.MarshalJSON()
 			require.NoError(t, err)
 			path := filepath.Join("testdata", "events", string(data.Type())+".json")
@@ -115,6 +121,32 @@ func TestEventsKeepTheirJSON(t *testing.T) {
 			require.NoError(t, json.Unmarshal(golden, &ce))
 			require.NoError(t, ce.Validate())
 			assert.EqualValues(t, data.Type(), ce.Type())
+		})
+	}
+}
+
+func TestEveryTypeOfEventSurvivesTheSDK(t *testing.T) {
+	for _, data := range samples() {
+		t.Run(string(data.Type()), func(t *testing.T) {
+			e := eventWith(data)
+			ce, err := e.CloudEvent()
+			require.NoError(t, err)
+			own, err := e.MarshalJSON()
+			require.NoError(t, err)
+			sdks, err := ce.MarshalJSON()
+			require.NoError(t, err)
+			assert.JSONEq(t, string(own), string(sdks))
+
+			back, err := events.FromCloudEvent(ce)
+			require.NoError(t, err)
+			assert.Equal(t, e, back)
+
+			for name, value := range ce.Extensions() { // As a transport's binary mode delivers them.
+				ce.SetExtension(name, fmt.Sprint(value))
+			}
+			back, err = events.FromCloudEvent(ce)
+			require.NoError(t, err)
+			assert.Equal(t, e, back)
 		})
 	}
 }
