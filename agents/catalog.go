@@ -9,7 +9,6 @@ import (
 	"sync"
 
 	"github.com/keel-agents/keel/events"
-	"github.com/keel-agents/keel/internal/mergepatch"
 	"github.com/keel-agents/keel/internal/text"
 	"github.com/keel-agents/keel/kv"
 	"github.com/keel-agents/keel/providers"
@@ -236,7 +235,7 @@ func (c *Catalog) modelsOf(a Agent, chosen string) ([]events.ModelSpec, error) {
 func (c *Catalog) ownModel(a Agent) (events.ModelSpec, error) {
 	model, err := c.models.Resolve(a.Model)
 	model.Temperature = cmp.Or(a.Temperature, model.Temperature)
-	model.Options = mergepatch.Apply(model.Options, a.Options)
+	model.Options = text.ApplyPatch(model.Options, a.Options)
 	return model, err
 }
 

@@ -6,7 +6,6 @@ import (
 	"fmt"
 
 	"github.com/keel-agents/keel/events"
-	"github.com/keel-agents/keel/internal/mergepatch"
 	"github.com/keel-agents/keel/internal/text"
 	"github.com/keel-agents/keel/tools"
 )
@@ -60,7 +59,7 @@ func (s *state) admitState(past *events.View) decision {
 
 // checkPatch lets any state shrink, so that one over the limit can be mended.
 func checkPatch(state, patch json.RawMessage) error {
-	if size := len(mergepatch.Apply(state, patch)); size > events.MaxState && size > len(state) {
+	if size := len(text.ApplyPatch(state, patch)); size > events.MaxState && size > len(state) {
 		return fmt.Errorf("the session's state would have %d bytes and the limit is %d MiB, so it stays as it was; set keys to null to remove them",
 			size, events.MaxState>>20)
 	}

@@ -9,7 +9,6 @@ import (
 	"strings"
 
 	"github.com/keel-agents/keel/events"
-	"github.com/keel-agents/keel/internal/mergepatch"
 	"github.com/keel-agents/keel/internal/naming"
 	"github.com/keel-agents/keel/internal/text"
 	"github.com/keel-agents/keel/kv"
@@ -44,9 +43,9 @@ func (s *state) sections(past *events.View) map[string]string {
 }
 
 func (s *state) sessionState(past *events.View) json.RawMessage {
-	merged := mergepatch.Apply(past.State, s.started.State)
+	merged := text.ApplyPatch(past.State, s.started.State)
 	for _, patch := range s.patches {
-		merged = mergepatch.Apply(merged, patch)
+		merged = text.ApplyPatch(merged, patch)
 	}
 	return merged
 }

@@ -3,6 +3,7 @@
 // The type is a view: it need name only the keys that its user cares about, and a
 // change leaves all others as they are. The JSON is the State of a tool's call or
 // of a session, and a patch goes in the State of a tool's result or of a prompt.
+// Begin with [Read] and [Change].
 package state
 
 import (
@@ -10,11 +11,11 @@ import (
 	"encoding/json"
 	"fmt"
 
-	"github.com/keel-agents/keel/internal/mergepatch"
+	"github.com/keel-agents/keel/internal/text"
 )
 
-// Read returns a state as a T, which is zero if the session has none. Where T has
-// an interface, a number is a [json.Number].
+// Read returns a state as a T, which is zero if the session has none. Where T has an
+// interface, a number is a [json.Number]. It fails if a value does not fit its field.
 func Read[T any](state json.RawMessage) (view T, err error) {
 	if len(state) == 0 {
 		return view, nil
@@ -30,6 +31,7 @@ func Read[T any](state json.RawMessage) (view T, err error) {
 // Change lets a function edit a state as a T, and returns a merge patch of only
 // what it changed, or nil if it changed nothing. Parallel calls that change
 // different keys therefore lose nothing. A list is one value, and is replaced whole.
+// It fails as [Read] does, or if T does not encode as a JSON object.
 func Change[T any](state json.RawMessage, edit func(*T)) (json.RawMessage, error) {
 	view, err := Read[T](state)
 	if err != nil {
@@ -44,18 +46,18 @@ func Change[T any](state json.RawMessage, edit func(*T)) (json.RawMessage, error
 	if err != nil {
 		return nil, err
 	}
-	return mergepatch.Diff(before, after), nil
+	return text.MakePatch(before, after), nil
 }
 
 // Amend is [Change] on top of a patch that is not applied yet, such as the one in a
 // result that middleware is passing on. It returns one patch that does both.
 func Amend[T any](state, patch json.RawMessage, edit func(*T)) (json.RawMessage, error) {
-	patched := mergepatch.Apply(state, patch)
+	patched := text.ApplyPatch(state, patch)
 	more, err := Change(patched, edit)
 	if more == nil {
 		return patch, err
 	}
-	return mergepatch.Diff(state, mergepatch.Apply(patched, more)), nil
+	return text.MakePatch(state, text.ApplyPatch(patched, more)), nil
 }
 
 func encode[T any](view *T) (json.RawMessage, error) {

@@ -10,7 +10,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"pgregory.net/rapid"
 
-	"github.com/keel-agents/keel/internal/mergepatch"
+	"github.com/keel-agents/keel/internal/text"
 	"github.com/keel-agents/keel/state"
 )
 
@@ -44,7 +44,7 @@ func TestPatchesGiveTheEditedViewAndKeepOtherKeys(t *testing.T) {
 			require.NoError(t, err)
 			patch, err = state.Amend(stored, patch, func(v *view) { v.Tags, v.Inner.A = second.Tags, second.Inner.A })
 			require.NoError(t, err)
-			stored = mergepatch.Apply(stored, patch)
+			stored = text.ApplyPatch(stored, patch)
 
 			first.Tags, first.Inner.A = second.Tags, second.Inner.A
 			want, _ = json.Marshal(first)

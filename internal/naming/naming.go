@@ -1,4 +1,5 @@
-// Package naming makes and checks the names of runs, sessions and stored things.
+// Package naming derives and checks the ids of runs, sessions and stored things.
+// Begin with [Digest]. What it returns is stored, and must never change.
 package naming
 
 import (
@@ -14,7 +15,8 @@ const MaxName = 1024
 
 var digestEncoding = base32.NewEncoding("abcdefghijklmnopqrstuvwxyz234567")
 
-// Digest hashes its parts to 120 bits, written so as to fit any subject or key.
+// Digest hashes its parts to 120 bits, as 24 characters that are safe in any subject or key.
+// Each part is hashed with its length, so ("ab", "c") and ("a", "bc") differ.
 func Digest(parts ...string) string {
 	h := sha256.New()
 	for _, part := range parts {
@@ -33,7 +35,8 @@ func IsUnnamed(session string) bool {
 	return prefixed && err == nil && len(digest) == len(Digest())
 }
 
-// Check says why s cannot be a prompt's id or a session's name.
+// Check returns an error if s is too long or not UTF-8, and so cannot be a prompt's id or a
+// session's name. The error calls it what.
 func Check(what, s string) error {
 	switch {
 	case len(s) > MaxName:

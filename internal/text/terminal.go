@@ -44,10 +44,12 @@ func replaceControls(s string) string {
 	}, s)
 }
 
-// Line makes s printable on one line of at most n characters.
+// Line makes s [Printable] on one line of at most n characters, the last of which is … if
+// it was cut. n must be at least 1.
 func Line(s string, n int) string { return oneLine(s, n, Printable) }
 
-// Excerpt is [Line] for the engine's loop. What it returns must never change, or stored runs would not verify.
+// Excerpt is [Line] for text that goes into events. What it returns must never change,
+// or stored runs would not verify.
 func Excerpt(s string, n int) string { return oneLine(s, n, replaceControls) }
 
 func oneLine(s string, n int, clean func(string) string) string {

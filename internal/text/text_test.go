@@ -53,3 +53,23 @@ func TestParseDuration(t *testing.T) {
 		assert.Error(t, err, bad)
 	}
 }
+
+func TestSizes(t *testing.T) {
+	for written, want := range map[string]int64{"4096": 4096, "500MB": 500 << 20, " 1.5 GiB ": 3 << 29, "20Gi": 20 << 30, "2k": 2048} {
+		got, err := ParseSize(written)
+		require.NoError(t, err, written)
+		assert.Equal(t, want, got, written)
+	}
+	for _, bad := range []string{"", "0", "-1GB", "GB", "1,5GB", "1e30", "NaN", "lots"} {
+		_, err := ParseSize(bad)
+		assert.ErrorContains(t, err, "such as 500MB", bad)
+	}
+	assert.Equal(t, []string{"0 B", "1000 B", "8 MB", "1.5 GB"}, []string{Size(0), Size(1000), Size(8 << 20), Size(3 << 29)})
+}
+
+func TestAPatchGivesTheBytesThatStoredRunsHold(t *testing.T) {
+	before := []byte(`{"z":12345678901234567890,"gone":1,"a":{"y":1}}`)
+	after := ApplyPatch(before, []byte(`{"gone":null,"a":{"list":[{"kept":null}]}}`))
+	assert.Equal(t, `{"a":{"list":[{"kept":null}],"y":1},"z":12345678901234567890}`, string(after))
+	assert.Equal(t, `{"a":{"list":[{"kept":null}]},"gone":null}`, string(MakePatch(before, after)))
+}
