@@ -269,3 +269,28 @@ func TestAnAttachmentWithNoCaptionSendsNoBlankText(t *testing.T) {
 		}
 	})
 }
+
+// The digest is stored with each answer. If the same request gave another after an
+// upgrade, every open session would lose its thinking.
+func TestAnthropicPrefixDigestIsStable(t *testing.T) {
+	const awkward = "<a> & \"b\"\b\f\n\u2028é\xff"
+	s := serve(t, claude, true)
+	for want, req := range map[string]providers.Request{
+		"6bl7dr6kn2vwhfvbyjhd3prx": {Messages: []events.Message{user("Hi")}},
+		"tfrttstyqcrjlq6k5fhhyz64": {
+			System:  []string{"Rules.", awkward},
+			Tools:   []events.ToolSpec{{Name: "f"}, {Name: "g", Description: awkward, Parameters: json.RawMessage(`{"properties":{"z":{"title":"<"},"a":true}}`)}},
+			Options: json.RawMessage(`{"extra":{"top_k":1}}`),
+			Messages: slices.Concat(answered(s.answer(s.says(busyTurn))), []events.Message{
+				{Role: events.RoleUser, Text: awkward, Attachments: []events.Attachment{picture, {Data: []byte("%PDF-1.7")}}},
+				{Role: events.RoleAssistant, Text: awkward, ToolCalls: []events.ToolCall{events.NewToolCall("x", "g", `{"z":"<","a":1}`)}},
+				{Role: events.RoleTool, Text: awkward, Failed: true},
+			}),
+		},
+	} {
+		s.reply(s.says(busyTurn))
+		res, err := s.generate(req)
+		require.NoError(t, err)
+		assert.Equal(t, want, gjson.GetBytes(res.Opaque.Data, "state.prefix").Str)
+	}
+}
