@@ -7,15 +7,13 @@ import (
 	"regexp"
 	"strconv"
 
-	sdk "github.com/anthropics/anthropic-sdk-go/v2"
-
 	"github.com/keel-agents/keel/providers"
-	"github.com/keel-agents/keel/providers/internal/wire"
+	"github.com/keel-agents/keel/providers/internal/llm"
 )
 
 const (
-	adaptive     wire.Toggle = "adaptive"
-	betweenTools wire.Toggle = "between_tools"
+	adaptive     llm.Toggle = "adaptive"
+	betweenTools llm.Toggle = "between_tools"
 
 	leastBudget   = 1024
 	defaultBudget = 8192
@@ -43,23 +41,22 @@ func (g generation) takesSchema() bool   { return g == 0 || g >= 45 }
 func (g generation) bindsThinking() bool { return g == 0 || g >= 51 }
 
 type options struct {
-	maxTokens int64
-	thinking  sdk.ThinkingConfigParamUnion
-	effort    sdk.OutputConfigEffort
-	speed     sdk.MessageNewParamsSpeed
-	extra     wire.Object
+	maxTokens     int64
+	thinking      thinkingConfig
+	effort, speed string
+	extra         llm.Object
 }
 
 func (p *Provider) options(req providers.Request) (options, error) {
 	var o options
-	var thinking wire.Toggle
+	var thinking llm.Toggle
 	var budget *int32
-	err := wire.Options{
-		"thinking":        wire.Switch(&thinking, string(adaptive), string(betweenTools)),
-		"thinking_budget": wire.Count(&budget, leastBudget),
-		"effort":          wire.Choice(&o.effort, "low", "medium", "high", "xhigh", "max"),
-		"speed":           wire.Choice(&o.speed, "standard", "fast"),
-		"extra":           wire.Extra(&o.extra),
+	err := llm.Options{
+		"thinking":        llm.Switch(&thinking, string(adaptive), string(betweenTools)),
+		"thinking_budget": llm.Count(&budget, leastBudget),
+		"effort":          llm.Choice(&o.effort, "low", "medium", "high", "xhigh", "max"),
+		"speed":           llm.Choice(&o.speed, "standard", "fast"),
+		"extra":           llm.Extra(&o.extra),
 	}.Parse(req.Options)
 	if req.Temperature != nil {
 		err = errors.Join(err, errors.New("temperature is not part of Anthropic's API: remove it"))
@@ -69,8 +66,9 @@ func (p *Provider) options(req providers.Request) (options, error) {
 	}
 
 	o.maxTokens = cmp.Or(int64(req.MaxOutputTokens), defaultMaxTokens)
-	switch model := generationOf(req.Model); {
-	case budget != nil && thinking != "" && thinking != wire.On:
+	model := generationOf(req.Model)
+	switch {
+	case budget != nil && thinking != "" && thinking != llm.On:
 		return o, fmt.Errorf("option thinking_budget has no effect while thinking is %s", thinking)
 	case budget != nil && model.refusesBudget():
 		return o, fmt.Errorf("option thinking_budget: %s takes effort instead", req.Model)
@@ -81,14 +79,12 @@ func (p *Provider) options(req providers.Request) (options, error) {
 			o.maxTokens = max(o.maxTokens, int64(*budget)+defaultBudget)
 		}
 		return o.withBudget(int64(*budget))
-	case thinking == wire.On && model.needsBudget():
+	case thinking == llm.On && model.needsBudget():
 		return o.withBudget(max(min(defaultBudget, o.maxTokens/2), leastBudget))
-	case thinking == wire.Off:
-		o.thinking.OfDisabled = &sdk.ThinkingConfigDisabledParam{}
-	case thinking == betweenTools:
-		o.thinking.OfBetweenTools = &sdk.ThinkingConfigBetweenToolsParam{}
+	case thinking == llm.Off, thinking == betweenTools:
+		o.thinking = thinkingConfig{Type: thinking}
 	case thinking != "":
-		o.thinking.OfAdaptive = &sdk.ThinkingConfigAdaptiveParam{Display: sdk.ThinkingConfigAdaptiveDisplaySummarized}
+		o.thinking = thinkingConfig{Type: adaptive, Display: "summarized"}
 	}
 	return o, nil
 }
@@ -97,6 +93,6 @@ func (o options) withBudget(budget int64) (options, error) {
 	if budget >= o.maxTokens {
 		return o, fmt.Errorf("option thinking_budget: %d must be less than max_output_tokens, which is %d", budget, o.maxTokens)
 	}
-	o.thinking = sdk.ThinkingConfigParamOfEnabled(budget)
+	o.thinking = thinkingConfig{Type: llm.On, BudgetTokens: budget}
 	return o, nil
 }

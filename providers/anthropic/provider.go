@@ -1,45 +1,38 @@
-// Package anthropic calls Anthropic's Messages API.
+// Package anthropic calls Anthropic's Messages API, over plain HTTP.
+//
+// Begin with [New] and [Provider.Generate]. request.go builds a request, and
+// response.go assembles the answer.
 package anthropic
 
 import (
 	"context"
+	"net/http"
 	"slices"
-
-	sdk "github.com/anthropics/anthropic-sdk-go/v2"
-	"github.com/anthropics/anthropic-sdk-go/v2/option"
 
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/providers"
-	"github.com/keel-agents/keel/providers/internal/wire"
+	"github.com/keel-agents/keel/providers/internal/llm"
 )
 
 // DefaultModel is a sensible model for most agents.
 const DefaultModel = "claude-sonnet-5-5"
 
-// maxPauses bounds how often one answer is resumed after pause_turn.
-const maxPauses = 10
+const (
+	apiVersion   = "2026-10-21"
+	fastModeBeta = "fast-mode-2026-02-01"
+	// maxPauses bounds how often one answer is resumed after pause_turn.
+	maxPauses = 10
+)
 
 // Provider is a [providers.Provider] and a [providers.Checker].
 type Provider struct {
-	service *wire.Service
-	client  sdk.Client
+	service *llm.Service
 }
 
 // New returns a provider whose options are thinking, thinking_budget, effort,
 // speed and extra.
 func New(endpoint providers.Endpoint) *Provider {
-	service := wire.NewService("anthropic", "https://api.anthropic.com", endpoint)
-	opts := []option.RequestOption{
-		option.WithBaseURL(service.BaseURL),
-		option.WithHTTPClient(service.Client()),
-		option.WithMaxRetries(0),
-		option.WithoutOpenTelemetry(),
-	}
-	if service.Key != "" {
-		opts = append(opts, option.WithAPIKey(service.Key))
-	}
-	// NewClient would look for credentials in the environment and on disk.
-	return &Provider{service: service, client: sdk.Client{Options: opts}}
+	return &Provider{service: llm.NewService("anthropic", "https://api.anthropic.com", endpoint)}
 }
 
 // Check implements [providers.Checker].
@@ -51,7 +44,7 @@ func (p *Provider) Check(req providers.Request) error {
 // Generate implements [providers.Provider]. It resumes a turn that the service
 // pauses while it runs tools of its own.
 func (p *Provider) Generate(ctx context.Context, req providers.Request) (events.LLMResponse, error) {
-	return p.service.Forgetting(ctx, req, p.generate)
+	return p.service.RetryWithoutState(ctx, req, p.generate)
 }
 
 func (p *Provider) generate(ctx context.Context, req providers.Request) (events.LLMResponse, error) {
@@ -59,30 +52,26 @@ func (p *Provider) generate(ctx context.Context, req providers.Request) (events.
 	if err != nil {
 		return events.LLMResponse{}, err
 	}
-	params, prefix, err := p.params(req, opts)
+	body, prefix, err := p.request(req, opts)
 	if err != nil {
 		return events.LLMResponse{}, err
 	}
-	var sendOpts []option.RequestOption
-	if req.OnDelta != nil {
-		sendOpts = append(sendOpts, option.WithJSONSet("stream", true))
+	header := http.Header{"Anthropic-Version": {apiVersion}}
+	if opts.speed == "fast" {
+		header.Set("Anthropic-Beta", fastModeBeta)
 	}
-	if opts.speed == sdk.MessageNewParamsSpeedFast {
-		sendOpts = append(sendOpts, option.WithHeader("anthropic-beta", "fast-mode-2026-02-01"))
-	}
-	// Messages.New would refuse a high max_tokens, and print warnings.
-	send := func(ctx context.Context) error { return p.client.Post(ctx, "v1/messages", params, nil, sendOpts...) }
 
-	d := &decoder{answer: wire.Answer{OnDelta: req.OnDelta}}
-	history := params.Messages
+	d := &decoder{answer: llm.Answer{OnDelta: req.OnDelta}}
+	history := body.Messages
 	for range maxPauses + 1 {
-		if err := p.service.Do(ctx, wire.Call{Send: send, Extra: opts.extra, Decoder: d, Answer: &d.answer}); err != nil {
+		post := llm.Request{Path: "v1/messages", Header: header, Body: llm.Merge(llm.JSON(body), opts.extra)}
+		if err := p.service.Post(ctx, post, d, &d.answer); err != nil {
 			return d.answer.Partial(), err
 		}
 		if d.stop != "pause_turn" {
 			return d.response(p.service.Origin(req.Model), prefix), nil
 		}
-		params.Messages = append(slices.Clip(history), sdk.NewAssistantMessage(rawBlocks(d.resume())...))
+		body.Messages = append(slices.Clip(history), message{Role: "assistant", Content: storedBlocks(d.resume())})
 	}
-	return d.answer.Partial(), wire.Rejected("the service paused the turn more than %d times", maxPauses)
+	return d.answer.Partial(), llm.Rejected("the service paused the turn more than %d times", maxPauses)
 }

@@ -2,126 +2,209 @@ package anthropic
 
 import (
 	"encoding/base64"
+	"encoding/json"
 	"slices"
-
-	sdk "github.com/anthropics/anthropic-sdk-go/v2"
-	"github.com/anthropics/anthropic-sdk-go/v2/packages/param"
 
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/naming"
 	"github.com/keel-agents/keel/providers"
-	"github.com/keel-agents/keel/providers/internal/wire"
+	"github.com/keel-agents/keel/providers/internal/llm"
 )
 
-type contentBlock = sdk.ContentBlockParamUnion
-
-// params also returns the digest of all that comes before the answer.
-func (p *Provider) params(req providers.Request, opts options) (params sdk.MessageNewParams, prefix string, err error) {
-	params = sdk.MessageNewParams{
-		Model:        req.Model,
-		MaxTokens:    opts.maxTokens,
-		Thinking:     opts.thinking,
-		Speed:        opts.speed,
-		OutputConfig: sdk.OutputConfigParam{Effort: opts.effort},
-		CacheControl: sdk.NewCacheControlEphemeralParam(),
-	}
-	if generationOf(req.Model).takesSchema() {
-		params.OutputConfig.Format = outputFormat(req.OutputSchema)
-	}
-	for _, part := range p.service.System(req) {
-		params.System = append(params.System, sdk.TextBlockParam{Text: part})
-	}
-	if n := len(params.System); n > 0 {
-		// The request's own mark follows the conversation. Sessions share this one.
-		params.System[n-1].CacheControl = sdk.NewCacheControlEphemeralParam()
-	}
-	for _, tool := range req.Tools {
-		schema, err := wire.Parameters(tool)
-		if err != nil {
-			return params, "", err
-		}
-		params.Tools = append(params.Tools, sdk.ToolUnionParam{OfTool: &sdk.ToolParam{
-			Name:        tool.Name,
-			Description: sdk.String(tool.Description),
-			InputSchema: param.Override[sdk.ToolInputSchemaParam](wire.JSON(schema)),
-		}})
-	}
-
-	origin, binds := p.service.Origin(req.Model), generationOf(req.Model).bindsThinking()
-	history, err := wire.History(req.Messages, origin, wire.IsImageOrPDF)
-	prefix = naming.Digest(string(wire.JSON(params.System)), string(wire.JSON(params.Tools)), string(wire.JSON(opts.extra)))
-	for _, m := range history {
-		var blocks []contentBlock
-		switch m.Role {
-		case events.RoleUser:
-			blocks = userBlocks(m)
-		case events.RoleTool:
-			blocks = []contentBlock{sdk.NewToolResultBlock(m.CallID, m.Text, m.Failed)}
-		case events.RoleAssistant:
-			own, _ := wire.Unseal[state](origin, m)
-			if binds && own.Prefix != prefix {
-				own.Blocks = slices.DeleteFunc(own.Blocks, isThinking)
-			}
-			blocks = assistantBlocks(m, own.Blocks)
-		}
-		prefix = naming.Digest(prefix, string(wire.JSON(blocks)))
-		switch last := len(params.Messages) - 1; {
-		case m.Role == events.RoleAssistant:
-			params.Messages = append(params.Messages, sdk.NewAssistantMessage(blocks...))
-		case last >= 0 && params.Messages[last].OfUser != nil:
-			user := params.Messages[last].OfUser
-			user.Content = append(user.Content, blocks...)
-		default:
-			params.Messages = append(params.Messages, sdk.NewUserMessage(blocks...))
-		}
-	}
-	return params, prefix, err
+// request is the body of a call to the Messages API.
+type request struct {
+	Model        string         `json:"model"`
+	MaxTokens    int64          `json:"max_tokens"`
+	Stream       bool           `json:"stream,omitzero"`
+	Speed        string         `json:"speed,omitzero"`
+	Thinking     thinkingConfig `json:"thinking,omitzero"`
+	OutputConfig outputConfig   `json:"output_config,omitzero"`
+	CacheControl cacheControl   `json:"cache_control"`
+	System       []textBlock    `json:"system,omitzero"`
+	Tools        []tool         `json:"tools,omitzero"`
+	Messages     []message      `json:"messages,omitzero"`
 }
 
-func userBlocks(m events.Message) []contentBlock {
-	var blocks []contentBlock
-	for _, a := range m.Attachments {
-		if data := base64.StdEncoding.EncodeToString(a.Data); a.MediaType == wire.PDF {
-			blocks = append(blocks, sdk.NewDocumentBlock(sdk.Base64PDFSourceParam{Data: data}))
-		} else {
-			blocks = append(blocks, sdk.NewImageBlockBase64(a.MediaType, data))
+type thinkingConfig struct {
+	Type         llm.Toggle `json:"type"`
+	BudgetTokens int64      `json:"budget_tokens,omitzero"`
+	Display      string     `json:"display,omitzero"`
+}
+
+type outputConfig struct {
+	Effort string        `json:"effort,omitzero"`
+	Format *outputFormat `json:"format,omitzero"`
+}
+
+type outputFormat struct {
+	Type   string          `json:"type"`
+	Schema json.RawMessage `json:"schema"`
+}
+
+type message struct {
+	Role    string            `json:"role"`
+	Content []json.RawMessage `json:"content"`
+}
+
+// The JSON of these types goes into state.Prefix, which is stored. A change to
+// their fields, or to the order of them, would cost open sessions their thinking.
+type (
+	cacheControl struct {
+		Type string `json:"type"`
+	}
+	tool struct {
+		InputSchema llm.Object `json:"input_schema"`
+		Name        string     `json:"name"`
+		Description string     `json:"description"`
+	}
+	textBlock struct {
+		Text         string       `json:"text"`
+		CacheControl cacheControl `json:"cache_control,omitzero"`
+		Type         string       `json:"type"`
+	}
+	fileBlock struct {
+		Source fileSource `json:"source"`
+		Type   string     `json:"type"`
+	}
+	fileSource struct {
+		Data      string `json:"data"`
+		MediaType string `json:"media_type"`
+		Type      string `json:"type"`
+	}
+	toolUseBlock struct {
+		ID    string          `json:"id"`
+		Input json.RawMessage `json:"input"`
+		Name  string          `json:"name"`
+		Type  string          `json:"type"`
+	}
+	toolResultBlock struct {
+		ToolUseID string      `json:"tool_use_id"`
+		IsError   bool        `json:"is_error"`
+		Content   []textBlock `json:"content"`
+		Type      string      `json:"type"`
+	}
+)
+
+// cached asks the service to cache the prompt up to where it is set.
+var cached = cacheControl{Type: "ephemeral"}
+
+func text(s string) textBlock { return textBlock{Type: "text", Text: s} }
+
+// request also returns the digest of all that comes before the answer.
+func (p *Provider) request(req providers.Request, opts options) (body request, prefix string, err error) {
+	body = request{
+		Model:        req.Model,
+		MaxTokens:    opts.maxTokens,
+		Stream:       req.OnDelta != nil,
+		Speed:        opts.speed,
+		Thinking:     opts.thinking,
+		OutputConfig: outputConfig{Effort: opts.effort},
+		CacheControl: cached,
+	}
+	model := generationOf(req.Model)
+	schema := enforceable(req.OutputSchema)
+	if schema != nil && model.takesSchema() {
+		body.OutputConfig.Format = &outputFormat{Type: "json_schema", Schema: schema}
+	}
+	for _, part := range p.service.System(req) {
+		body.System = append(body.System, text(part))
+	}
+	if n := len(body.System); n > 0 {
+		// The request's own breakpoint follows the conversation. Sessions share this one.
+		body.System[n-1].CacheControl = cached
+	}
+	for _, spec := range req.Tools {
+		schema, err := llm.Parameters(spec)
+		if err != nil {
+			return body, "", err
 		}
+		body.Tools = append(body.Tools, tool{Name: spec.Name, Description: spec.Description, InputSchema: schema})
+	}
+
+	origin := p.service.Origin(req.Model)
+	history, err := llm.History(req.Messages, origin, llm.IsImageOrPDF)
+	if err != nil {
+		return body, "", err
+	}
+	prefix = naming.Digest(string(llm.JSON(body.System)), string(llm.JSON(body.Tools)), string(llm.JSON(opts.extra)))
+	for _, m := range history {
+		next := message{Role: "user"}
+		switch m.Role {
+		case events.RoleUser:
+			next.Content = userBlocks(m)
+		case events.RoleTool:
+			result := toolResultBlock{Type: "tool_result", ToolUseID: m.CallID, IsError: m.Failed, Content: []textBlock{text(m.Text)}}
+			next.Content = []json.RawMessage{llm.JSON(result)}
+		case events.RoleAssistant:
+			own, _ := llm.LoadState[state](origin, m)
+			if model.bindsThinking() && own.Prefix != prefix {
+				own.Blocks = slices.DeleteFunc(own.Blocks, isThinking)
+			}
+			next = message{Role: "assistant", Content: assistantBlocks(m, own.Blocks)}
+		}
+		prefix = naming.Digest(prefix, string(llm.JSON(next.Content)))
+		body.add(next)
+	}
+	return body, prefix, nil
+}
+
+// add appends a message. It joins user messages that follow one another, since
+// the results of a step's calls must all be in one.
+func (r *request) add(m message) {
+	last := len(r.Messages) - 1
+	if last >= 0 && m.Role == "user" && r.Messages[last].Role == "user" {
+		r.Messages[last].Content = append(r.Messages[last].Content, m.Content...)
+		return
+	}
+	r.Messages = append(r.Messages, m)
+}
+
+func userBlocks(m events.Message) []json.RawMessage {
+	var blocks []json.RawMessage
+	for _, a := range m.Attachments {
+		data := base64.StdEncoding.EncodeToString(a.Data)
+		file := fileBlock{Type: "image", Source: fileSource{Type: "base64", MediaType: a.MediaType, Data: data}}
+		if a.MediaType == llm.PDF {
+			file.Type = "document"
+		}
+		blocks = append(blocks, llm.JSON(file))
 	}
 	if m.Text != "" {
-		blocks = append(blocks, sdk.NewTextBlock(m.Text))
+		blocks = append(blocks, llm.JSON(text(m.Text)))
 	}
 	return blocks
 }
 
-// assistantBlocks replays the model's own blocks in order, with the message's
-// calls in the places of the ones that it made.
-func assistantBlocks(m events.Message, own []wire.Object) []contentBlock {
-	var blocks []contentBlock
-	if len(own) == 0 && !wire.Blank(m.Text) {
-		blocks = append(blocks, sdk.NewTextBlock(m.Text))
+// assistantBlocks replays the model's own blocks in order. Their calls take the
+// ids, names and arguments that the message has, which the loop may have changed.
+func assistantBlocks(m events.Message, own []llm.Object) []json.RawMessage {
+	var blocks []json.RawMessage
+	if len(own) == 0 && !llm.Blank(m.Text) {
+		blocks = append(blocks, llm.JSON(text(m.Text)))
 	}
 	calls := m.ToolCalls
 	for _, block := range own {
 		if block.String("type") == "tool_use" && len(calls) > 0 {
-			block["id"], block["name"], block["input"] = wire.JSON(calls[0].CallID), wire.JSON(calls[0].Name), calls[0].Arguments
+			block["id"], block["name"], block["input"] = llm.JSON(calls[0].CallID), llm.JSON(calls[0].Name), calls[0].Arguments
 			calls = calls[1:]
 		}
 	}
-	blocks = append(blocks, rawBlocks(own)...)
+	blocks = append(blocks, storedBlocks(own)...)
 	for _, call := range calls {
-		blocks = append(blocks, sdk.NewToolUseBlock(call.CallID, call.Arguments, call.Name))
+		blocks = append(blocks, llm.JSON(toolUseBlock{Type: "tool_use", ID: call.CallID, Name: call.Name, Input: call.Arguments}))
 	}
-	if wire.Silent(m) {
-		blocks = append(blocks, sdk.NewTextBlock(wire.NoAnswer))
+	if llm.Silent(m) {
+		blocks = append(blocks, llm.JSON(text(llm.NoAnswer)))
 	}
 	return blocks
 }
 
-func rawBlocks(objects []wire.Object) []contentBlock {
-	var blocks []contentBlock
+// storedBlocks encodes blocks that the service sent, less blank text, which it refuses.
+func storedBlocks(objects []llm.Object) []json.RawMessage {
+	var blocks []json.RawMessage
 	for _, block := range objects {
-		if block.String("type") != "text" || !wire.Blank(block.String("text")) {
-			blocks = append(blocks, param.Override[contentBlock](wire.JSON(block)))
+		if block.String("type") != "text" || !llm.Blank(block.String("text")) {
+			blocks = append(blocks, llm.JSON(block))
 		}
 	}
 	return blocks

@@ -9,18 +9,18 @@ import (
 	"slices"
 
 	"github.com/keel-agents/keel/events"
-	"github.com/keel-agents/keel/providers/internal/wire"
+	"github.com/keel-agents/keel/providers/internal/llm"
 )
 
 // state is what goes back to the service with an assistant message.
 type state struct {
 	// Prefix is the digest of the request that the blocks answer. Newer models
 	// refuse their own thinking after any other.
-	Prefix string        `json:"prefix"`
-	Blocks []wire.Object `json:"blocks"`
+	Prefix string       `json:"prefix"`
+	Blocks []llm.Object `json:"blocks"`
 }
 
-func isThinking(block wire.Object) bool {
+func isThinking(block llm.Object) bool {
 	kind := block.String("type")
 	return kind == "thinking" || kind == "redacted_thinking"
 }
@@ -29,7 +29,7 @@ func isThinking(block wire.Object) bool {
 type event struct {
 	Type  string
 	Index int
-	Block wire.Object `json:"content_block"`
+	Block llm.Object `json:"content_block"`
 	Delta struct {
 		Text, Thinking, Signature string
 		PartialJSON               string `json:"partial_json"`
@@ -37,7 +37,7 @@ type event struct {
 		StopReason                string `json:"stop_reason"`
 	}
 	Message    *event
-	Content    []wire.Object
+	Content    []llm.Object
 	StopReason string `json:"stop_reason"`
 	Usage      usage
 }
@@ -52,7 +52,7 @@ type usage struct {
 // block is a block of content, and the deltas to it.
 type block struct {
 	index                            int
-	start                            wire.Object
+	start                            llm.Object
 	text, thinking, signature, input []byte
 	citations                        []json.RawMessage
 }
@@ -64,7 +64,7 @@ func (b *block) call() events.ToolCall {
 }
 
 // whole returns the block as it would be in an answer that was not streamed.
-func (b *block) whole() wire.Object {
+func (b *block) whole() llm.Object {
 	whole := maps.Clone(b.start)
 	for field, deltas := range map[string][]byte{"text": b.text, "thinking": b.thinking, "signature": b.signature} {
 		if len(deltas) > 0 {
@@ -75,14 +75,14 @@ func (b *block) whole() wire.Object {
 		whole["input"] = b.call().Arguments
 	}
 	if len(b.citations) > 0 {
-		whole["citations"] = wire.JSON(b.citations)
+		whole["citations"] = llm.JSON(b.citations)
 	}
 	return whole
 }
 
 // decoder reads one turn, which takes several messages if the service pauses it.
 type decoder struct {
-	answer  wire.Answer
+	answer  llm.Answer
 	blocks  []*block
 	stop    string
 	usage   usage
@@ -91,9 +91,12 @@ type decoder struct {
 
 func (d *decoder) Complete() bool { return d.stop != "" }
 
-func (d *decoder) Decode(frame []byte) error {
+func (d *decoder) Decode(data []byte) error {
+	if string(data) == llm.Done { // a proxy may add it
+		return io.EOF
+	}
 	var e event
-	if err := json.Unmarshal(frame, &e); err != nil {
+	if err := json.Unmarshal(data, &e); err != nil {
 		return err
 	}
 	if e.Message != nil {
@@ -132,7 +135,7 @@ func (d *decoder) count(u usage) {
 	})
 }
 
-func (d *decoder) start(index int, content wire.Object) {
+func (d *decoder) start(index int, content llm.Object) {
 	if content != nil {
 		d.blocks = append(d.blocks, &block{index: index, start: content})
 		d.answer.Add(content.String("text"), content.String("thinking"))
@@ -157,21 +160,21 @@ func (d *decoder) extend(e event) error {
 	return errors.New("a delta is for a block that has not begun")
 }
 
-// resume readies the decoder for the turn's next message, and returns the turn so far.
-func (d *decoder) resume() []wire.Object {
+// resume resets the decoder for the turn's next message, and returns the turn so far.
+func (d *decoder) resume() []llm.Object {
 	d.stop, d.usage, d.earlier = "", usage{}, d.answer.Usage
 	return d.content()
 }
 
-func (d *decoder) content() []wire.Object {
-	content := make([]wire.Object, len(d.blocks))
+func (d *decoder) content() []llm.Object {
+	content := make([]llm.Object, len(d.blocks))
 	for i, b := range d.blocks {
 		content[i] = b.whole()
 	}
 	return content
 }
 
-func (d *decoder) response(origin wire.Origin, prefix string) events.LLMResponse {
+func (d *decoder) response(origin llm.Origin, prefix string) events.LLMResponse {
 	finish := events.FinishStop
 	switch d.stop {
 	case "refusal":
@@ -191,7 +194,7 @@ func (d *decoder) response(origin wire.Origin, prefix string) events.LLMResponse
 	content := d.content()
 	for _, last := range slices.Backward(content) {
 		signed := last.String("signature")+last.String("data") != ""
-		if !isThinking(last) || signed && wire.Silent(res.Message()) {
+		if !isThinking(last) || signed && llm.Silent(res.Message()) {
 			break
 		}
 		content = content[:len(content)-1] // it was cut short, or led to nothing
@@ -205,7 +208,7 @@ func (d *decoder) response(origin wire.Origin, prefix string) events.LLMResponse
 		}
 	}
 	if !plain {
-		res.Opaque = wire.Seal(origin, res, state{Prefix: prefix, Blocks: content})
+		res.Opaque = llm.SaveState(origin, res, state{Prefix: prefix, Blocks: content})
 	}
 	return res
 }
@@ -217,7 +220,7 @@ func (d *decoder) dropCutCall() {
 		return
 	}
 	last := d.blocks[len(d.blocks)-1]
-	if last.is("server_tool_use") || last.is("tool_use") && (len(last.input) == 0 || wire.Unfinished(last.call())) {
+	if last.is("server_tool_use") || last.is("tool_use") && (len(last.input) == 0 || llm.Unfinished(last.call())) {
 		d.blocks = d.blocks[:len(d.blocks)-1]
 	}
 }

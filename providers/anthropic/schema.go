@@ -5,9 +5,7 @@ import (
 	"maps"
 	"slices"
 
-	sdk "github.com/anthropics/anthropic-sdk-go/v2"
-
-	"github.com/keel-agents/keel/providers/internal/wire"
+	"github.com/keel-agents/keel/providers/internal/llm"
 )
 
 // The service compiles no schema with more of these.
@@ -16,14 +14,14 @@ const (
 	maxUnions   = 16
 )
 
-// outputFormat returns the part of a schema that the service can enforce, or
-// nothing if that would rule out answers that the schema is meant to allow. The
+// enforceable returns the part of a schema that the service can enforce, or
+// nil if that would rule out answers that the schema is meant to allow. The
 // caller checks the bounds and patterns that are left out.
-func outputFormat(schema json.RawMessage) sdk.JSONOutputFormatParam {
+func enforceable(schema json.RawMessage) json.RawMessage {
 	enforced := []string{"type", "title", "description", "properties", "required", "items", "enum", "const", "anyOf"}
 	structural := []string{"$ref", "oneOf", "allOf", "prefixItems", "patternProperties"}
 	var optional, unions int
-	narrowed, ok := wire.Rewrite(schema, func(node wire.Object) bool {
+	narrowed, ok := llm.Rewrite(schema, func(node llm.Object) bool {
 		if slices.ContainsFunc(structural, func(keyword string) bool { return node[keyword] != nil }) {
 			return false
 		}
@@ -33,19 +31,18 @@ func outputFormat(schema json.RawMessage) sdk.JSONOutputFormatParam {
 			unions++
 		}
 		switch {
-		case wire.HasType(node, "object"):
-			properties, required := wire.CountProperties(node)
+		case llm.HasType(node, "object"):
+			properties, required := llm.CountProperties(node)
 			optional += properties - required
-			node["additionalProperties"] = wire.JSON(false)
+			node["additionalProperties"] = llm.JSON(false)
 			return additional == "false" || additional == "" && properties > 0 && properties >= required
-		case wire.HasType(node, "array"):
+		case llm.HasType(node, "array"):
 			return node["items"] != nil
 		}
 		return node["type"] != nil || node["anyOf"] != nil || node["enum"] != nil || node["const"] != nil
 	})
-	var root wire.Object
-	if !ok || optional > maxOptional || unions > maxUnions || json.Unmarshal(narrowed, &root) != nil {
-		return sdk.JSONOutputFormatParam{}
+	if !ok || optional > maxOptional || unions > maxUnions {
+		return nil
 	}
-	return sdk.JSONOutputFormatParam{Schema: root.Fields()}
+	return narrowed
 }

@@ -11,14 +11,14 @@ import (
 	"google.golang.org/genai"
 
 	"github.com/keel-agents/keel/providers"
-	"github.com/keel-agents/keel/providers/internal/wire"
+	"github.com/keel-agents/keel/providers/internal/llm"
 )
 
 type options struct {
 	topK     *int32
 	safety   []*genai.SafetySetting
 	thinking genai.ThinkingConfig
-	extra    wire.Object
+	extra    llm.Object
 }
 
 // beforeGemini3 reports whether a model is known to lack thinking levels, and
@@ -29,12 +29,12 @@ func beforeGemini3(model string) bool {
 
 func (p *Provider) options(req providers.Request) (options, error) {
 	var o options
-	err := wire.Options{
-		"top_k":           wire.Count(&o.topK, 1),
+	err := llm.Options{
+		"top_k":           llm.Count(&o.topK, 1),
 		"safety_settings": o.parseSafety,
-		"thinking_budget": wire.Count(&o.thinking.ThinkingBudget, -1),
-		"thinking_level":  wire.Choice(&o.thinking.ThinkingLevel, "MINIMAL", "LOW", "MEDIUM", "HIGH", "XHIGH"),
-		"extra":           wire.Extra(&o.extra),
+		"thinking_budget": llm.Count(&o.thinking.ThinkingBudget, -1),
+		"thinking_level":  llm.Choice(&o.thinking.ThinkingLevel, "MINIMAL", "LOW", "MEDIUM", "HIGH", "XHIGH"),
+		"extra":           llm.Extra(&o.extra),
 	}.Parse(req.Options)
 	if err := errors.Join(p.service.Check(req), err); err != nil {
 		return o, err
@@ -52,24 +52,25 @@ func (p *Provider) options(req providers.Request) (options, error) {
 
 // parseSafety takes the API's list of {category, threshold}, or a map from one to the other.
 func (o *options) parseSafety(value json.RawMessage) error {
-	var list []wire.Object
-	var byCategory wire.Object
-	if json.Unmarshal(value, &list) != nil && json.Unmarshal(value, &byCategory) != nil {
+	var list []llm.Object
+	listErr := json.Unmarshal(value, &list)
+	byCategory, isMap := llm.AsObject(value)
+	if listErr != nil && !isMap {
 		return errors.New("must be a list of {category, threshold}, or a map from category to threshold")
 	}
 	for _, category := range slices.Sorted(maps.Keys(byCategory)) {
-		list = append(list, wire.Object{"category": wire.JSON(category), "threshold": byCategory[category]})
+		list = append(list, llm.Object{"category": llm.JSON(category), "threshold": byCategory[category]})
 	}
 	const prefix = "HARM_CATEGORY_"
 	for _, entry := range list {
 		if category := strings.ToUpper(entry.String("category")); category != "" {
-			entry["category"] = wire.JSON(strings.TrimPrefix(category, prefix))
+			entry["category"] = llm.JSON(strings.TrimPrefix(category, prefix))
 		}
 		var setting genai.SafetySetting
-		err := wire.Options{
-			"category":  wire.Choice(&setting.Category, "HARASSMENT", "HATE_SPEECH", "SEXUALLY_EXPLICIT", "DANGEROUS_CONTENT", "CIVIC_INTEGRITY", "JAILBREAK"),
-			"threshold": wire.Choice(&setting.Threshold, "BLOCK_LOW_AND_ABOVE", "BLOCK_MEDIUM_AND_ABOVE", "BLOCK_ONLY_HIGH", "BLOCK_NONE", "OFF"),
-		}.Parse(wire.JSON(entry))
+		err := llm.Options{
+			"category":  llm.Choice(&setting.Category, "HARASSMENT", "HATE_SPEECH", "SEXUALLY_EXPLICIT", "DANGEROUS_CONTENT", "CIVIC_INTEGRITY", "JAILBREAK"),
+			"threshold": llm.Choice(&setting.Threshold, "BLOCK_LOW_AND_ABOVE", "BLOCK_MEDIUM_AND_ABOVE", "BLOCK_ONLY_HIGH", "BLOCK_NONE", "OFF"),
+		}.Parse(llm.JSON(entry))
 		if err != nil {
 			return err
 		}

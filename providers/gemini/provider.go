@@ -1,16 +1,21 @@
-// Package gemini calls Google's Gemini API.
+// Package gemini calls Google's Gemini API with the genai SDK.
+//
+// Begin with [New] and [Provider.Generate]. request.go builds a request,
+// response.go assembles the answer, and transport.go is the SDK's HTTP client.
 package gemini
 
 import (
 	"cmp"
 	"context"
+	"iter"
+	"net/http"
 	"sync"
 
 	"google.golang.org/genai"
 
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/providers"
-	"github.com/keel-agents/keel/providers/internal/wire"
+	"github.com/keel-agents/keel/providers/internal/llm"
 )
 
 // DefaultModel is a sensible model for most agents.
@@ -22,20 +27,20 @@ const maxContinuations = 10
 // Provider is a [providers.Provider], a [providers.Checker] and a
 // [providers.ImageGenerator].
 type Provider struct {
-	service *wire.Service
+	service *llm.Service
 	client  func() (*genai.Client, error)
 }
 
 // New returns a provider whose options are top_k, safety_settings,
 // thinking_budget, thinking_level and extra.
 func New(endpoint providers.Endpoint) *Provider {
-	service := wire.NewService("gemini", "https://generativelanguage.googleapis.com", endpoint)
+	service := llm.NewService("gemini", "https://generativelanguage.googleapis.com", endpoint)
 	return &Provider{service: service, client: sync.OnceValues(func() (*genai.Client, error) {
 		// The SDK takes from the environment whatever is left empty here.
 		return genai.NewClient(context.Background(), &genai.ClientConfig{
 			Backend:     genai.BackendGeminiAPI,
 			APIKey:      cmp.Or(service.Key, "none"),
-			HTTPClient:  service.Client(),
+			HTTPClient:  &http.Client{Transport: transport{service}},
 			HTTPOptions: genai.HTTPOptions{BaseURL: service.BaseURL, APIVersion: "v1beta"},
 		})
 	})}
@@ -50,7 +55,7 @@ func (p *Provider) Check(req providers.Request) error {
 // Generate implements [providers.Provider]. It resumes an answer that the
 // service breaks off with a continuation token.
 func (p *Provider) Generate(ctx context.Context, req providers.Request) (events.LLMResponse, error) {
-	return p.service.Forgetting(ctx, req, p.generate)
+	return p.service.RetryWithoutState(ctx, req, p.generate)
 }
 
 func (p *Provider) generate(ctx context.Context, req providers.Request) (events.LLMResponse, error) {
@@ -62,24 +67,9 @@ func (p *Provider) generate(ctx context.Context, req providers.Request) (events.
 	if err != nil {
 		return events.LLMResponse{}, err
 	}
-	send := func(ctx context.Context) error {
-		client, err := p.client()
-		if err != nil {
-			return err
-		}
-		if req.OnDelta == nil {
-			_, err = client.Models.GenerateContent(ctx, req.Model, nil, config)
-			return err
-		}
-		for _, err = range client.Models.GenerateContentStream(ctx, req.Model, nil, config) {
-			break
-		}
-		return err
-	}
-
-	d := &decoder{answer: wire.Answer{OnDelta: req.OnDelta}}
+	d := &decoder{answer: llm.Answer{OnDelta: req.OnDelta}}
 	for range maxContinuations + 1 {
-		if err := p.service.Do(ctx, wire.Call{Send: send, Extra: opts.extra, Decoder: d, Answer: &d.answer}); err != nil {
+		if err := p.call(ctx, req.Model, nil, config, d); err != nil {
 			return d.answer.Partial(), err
 		}
 		if len(d.continuation) == 0 {
@@ -89,4 +79,35 @@ func (p *Provider) generate(ctx context.Context, req providers.Request) (events.
 	}
 	d.finish = events.FinishLength
 	return d.response(p.service.Origin(req.Model)), nil
+}
+
+// call makes one request, which is streamed if the answer has an OnDelta, and
+// decodes the response. It fails as [llm.Service.Result] does.
+func (p *Provider) call(ctx context.Context, model string, contents []*genai.Content, config *genai.GenerateContentConfig, d *decoder) error {
+	client, err := p.client()
+	if err != nil {
+		return p.service.Result(ctx, err, false)
+	}
+	// The SDK would continue without a bound, and send a broken stream again.
+	config.AutomaticContinuation = new(false)
+	ctx, body := withBodyStatus(ctx)
+	var responses iter.Seq2[*genai.GenerateContentResponse, error]
+	if d.answer.OnDelta != nil {
+		responses = client.Models.GenerateContentStream(ctx, model, contents, config)
+	} else {
+		responses = func(yield func(*genai.GenerateContentResponse, error) bool) {
+			yield(client.Models.GenerateContent(ctx, model, contents, config))
+		}
+	}
+	for res, err := range responses {
+		if err == nil {
+			err = d.answer.Receive(func() error { return d.decode(res) })
+		} else if body.received {
+			err = llm.Malformed(err)
+		}
+		if err != nil {
+			return p.service.Result(ctx, err, false)
+		}
+	}
+	return p.service.Result(ctx, body.err, d.finish != "")
 }

@@ -10,15 +10,15 @@ import (
 
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/providers"
-	"github.com/keel-agents/keel/providers/internal/wire"
+	"github.com/keel-agents/keel/providers/internal/llm"
 )
 
-// unsigned stands in for the signature of a call that another model made.
+// unsigned is the placeholder for the signature of a call that another model made.
 const unsigned = "skip_thought_signature_validator"
 
 type content struct {
-	Role  string        `json:"role"`
-	Parts []wire.Object `json:"parts"`
+	Role  string       `json:"role"`
+	Parts []llm.Object `json:"parts"`
 }
 
 type functionCall struct {
@@ -28,7 +28,7 @@ type functionCall struct {
 }
 
 func takes(mediaType string) bool {
-	return wire.IsImageOrPDF(mediaType) && mediaType != "image/gif" || mediaType == "image/heic" || mediaType == "image/heif" ||
+	return llm.IsImageOrPDF(mediaType) && mediaType != "image/gif" || mediaType == "image/heic" || mediaType == "image/heif" ||
 		strings.HasPrefix(mediaType, "audio/") || strings.HasPrefix(mediaType, "video/")
 }
 
@@ -36,7 +36,7 @@ func takes(mediaType string) bool {
 // body, where the SDK neither rounds their numbers nor sorts their keys.
 func (p *Provider) config(req providers.Request, opts options) (*genai.GenerateContentConfig, error) {
 	origin := p.service.Origin(req.Model)
-	history, err := wire.History(req.Messages, origin, takes)
+	history, err := llm.History(req.Messages, origin, takes)
 	if err != nil {
 		return nil, err
 	}
@@ -46,10 +46,16 @@ func (p *Provider) config(req providers.Request, opts options) (*genai.GenerateC
 		SafetySettings:  opts.safety,
 		HTTPOptions:     &genai.HTTPOptions{ExtraBody: verbatim},
 	}
+	if len(opts.extra) > 0 {
+		config.HTTPOptions.ExtrasRequestProvider = func(body map[string]any) map[string]any {
+			merged, _ := llm.AsObject(llm.Merge(llm.JSON(body), opts.extra))
+			return merged.Fields()
+		}
+	}
 	if len(req.Tools) > 0 {
 		var functions genai.Tool
 		for _, tool := range req.Tools {
-			schema, err := wire.Parameters(tool)
+			schema, err := llm.Parameters(tool)
 			if err != nil {
 				return nil, err
 			}
@@ -84,7 +90,7 @@ func outputSchema(req providers.Request) (json.RawMessage, bool) {
 	if len(req.Tools) > 0 && beforeGemini3(req.Model) {
 		return nil, false
 	}
-	return wire.Rewrite(req.OutputSchema, func(node wire.Object) bool {
+	return llm.Rewrite(req.OutputSchema, func(node llm.Object) bool {
 		if node["$ref"] != nil {
 			// The service allows only keywords such as $defs beside a reference.
 			maps.DeleteFunc(node, func(keyword string, _ json.RawMessage) bool {
@@ -95,7 +101,7 @@ func outputSchema(req providers.Request) (json.RawMessage, bool) {
 	})
 }
 
-func contents(history []events.Message, origin wire.Origin) []content {
+func contents(history []events.Message, origin llm.Origin) []content {
 	var contents []content
 	// A result names its call's id only if the service gave it one.
 	hasID := map[string]bool{}
@@ -116,12 +122,12 @@ func contents(history []events.Message, origin wire.Origin) []content {
 	return contents
 }
 
-func textPart(text string) wire.Object { return wire.Object{"text": wire.JSON(text)} }
+func textPart(text string) llm.Object { return llm.Object{"text": llm.JSON(text)} }
 
-func userParts(m events.Message) []wire.Object {
-	var parts []wire.Object
+func userParts(m events.Message) []llm.Object {
+	var parts []llm.Object
 	for _, a := range m.Attachments {
-		parts = append(parts, wire.Object{"inlineData": wire.JSON(genai.Blob{MIMEType: a.MediaType, Data: a.Data})})
+		parts = append(parts, llm.Object{"inlineData": llm.JSON(genai.Blob{MIMEType: a.MediaType, Data: a.Data})})
 	}
 	if m.Text != "" {
 		parts = append(parts, textPart(m.Text))
@@ -129,52 +135,52 @@ func userParts(m events.Message) []wire.Object {
 	return parts
 }
 
-func resultPart(m events.Message, withID bool) wire.Object {
+func resultPart(m events.Message, withID bool) llm.Object {
 	key := "output"
 	if m.Failed {
 		key = "error"
 	}
-	result := genai.FunctionResponse{Name: m.Name, Response: wire.Object{key: wire.JSON(m.Text)}.Fields()}
+	result := genai.FunctionResponse{Name: m.Name, Response: llm.Object{key: llm.JSON(m.Text)}.Fields()}
 	if withID {
 		result.ID = m.CallID
 	}
-	return wire.Object{"functionResponse": wire.JSON(result)}
+	return llm.Object{"functionResponse": llm.JSON(result)}
 }
 
-// modelParts replays the model's own parts in order, with the message's calls in
-// the places of the ones that it made.
-func modelParts(m events.Message, origin wire.Origin, hasID map[string]bool) []wire.Object {
-	parts, ok := wire.Unseal[[]wire.Object](origin, m)
+// modelParts replays the model's own parts in order. Their calls take the ids,
+// names and arguments that the message has, which the loop may have changed.
+func modelParts(m events.Message, origin llm.Origin, hasID map[string]bool) []llm.Object {
+	parts, ok := llm.LoadState[[]llm.Object](origin, m)
 	if !ok {
 		parts = foreignParts(m)
 	}
 	calls := m.ToolCalls
 	for _, part := range parts {
-		var made functionCall
-		if len(calls) == 0 || json.Unmarshal(part["functionCall"], &made) != nil {
+		made, isCall := llm.AsObject(part["functionCall"])
+		if !isCall || len(calls) == 0 {
 			continue
 		}
 		call := functionCall{Name: calls[0].Name, Args: calls[0].Arguments}
-		if made.ID != "" {
+		if made.String("id") != "" {
 			call.ID, hasID[calls[0].CallID] = calls[0].CallID, true
 		}
-		part["functionCall"], calls = wire.JSON(call), calls[1:]
+		part["functionCall"], calls = llm.JSON(call), calls[1:]
 	}
-	if wire.Silent(m) {
-		parts = append(parts, textPart(wire.NoAnswer))
+	if llm.Silent(m) {
+		parts = append(parts, textPart(llm.NoAnswer))
 	}
 	return parts
 }
 
-func foreignParts(m events.Message) []wire.Object {
-	var parts []wire.Object
-	if !wire.Blank(m.Text) {
+func foreignParts(m events.Message) []llm.Object {
+	var parts []llm.Object
+	if !llm.Blank(m.Text) {
 		parts = append(parts, textPart(m.Text))
 	}
 	for i := range m.ToolCalls {
-		part := wire.Object{"functionCall": wire.JSON(functionCall{})}
+		part := llm.Object{"functionCall": llm.JSON(functionCall{})}
 		if i == 0 {
-			part["thoughtSignature"] = wire.JSON(unsigned)
+			part["thoughtSignature"] = llm.JSON(unsigned)
 		}
 		parts = append(parts, part)
 	}

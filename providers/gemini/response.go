@@ -2,83 +2,65 @@ package gemini
 
 import (
 	"cmp"
-	"encoding/json"
 	"strings"
 
 	"google.golang.org/genai"
 
 	"github.com/keel-agents/keel/events"
-	"github.com/keel-agents/keel/providers/internal/wire"
+	"github.com/keel-agents/keel/providers/internal/llm"
 )
-
-// chunk is an event of a stream, or a whole answer.
-type chunk struct {
-	Candidates []struct {
-		Index             int
-		Content           content
-		FinishReason      genai.FinishReason
-		FinishMessage     string
-		ContinuationToken []byte
-	}
-	PromptFeedback struct{ BlockReason string }
-	UsageMetadata  struct {
-		PromptTokenCount, ToolUsePromptTokenCount, CachedContentTokenCount int
-		CandidatesTokenCount, ThoughtsTokenCount                           int
-	}
-}
 
 // decoder reads one answer, which takes several requests if it is continued.
 type decoder struct {
-	answer wire.Answer
+	answer llm.Answer
 	calls  []events.ToolCall
 	// parts is what must go back. It lacks the run of unsigned text in pending.
-	parts   []wire.Object
+	parts   []llm.Object
 	pending strings.Builder
-	finish  events.Finish
+	// image is the latest that the model made.
+	image *genai.Blob
+	// finish is empty until the answer is complete.
+	finish events.Finish
 	// why is the service's own words for finish.
 	why          string
 	continuation []byte
 	earlier      events.Usage
 }
 
-func (d *decoder) Complete() bool { return d.finish != "" }
-
-func (d *decoder) Decode(frame []byte) error {
-	var c chunk
-	if err := json.Unmarshal(frame, &c); err != nil {
-		return err
-	}
-	if u := c.UsageMetadata; u.PromptTokenCount+u.CandidatesTokenCount > 0 {
+// decode takes an event of a stream, or a whole answer.
+func (d *decoder) decode(res *genai.GenerateContentResponse) error {
+	if u := res.UsageMetadata; u != nil {
 		d.answer.Usage = d.earlier.Plus(events.Usage{
-			Input:  u.PromptTokenCount + u.ToolUsePromptTokenCount,
-			Output: u.CandidatesTokenCount + u.ThoughtsTokenCount,
-			Cached: u.CachedContentTokenCount,
+			Input:  int(u.PromptTokenCount) + int(u.ToolUsePromptTokenCount),
+			Output: int(u.CandidatesTokenCount) + int(u.ThoughtsTokenCount),
+			Cached: int(u.CachedContentTokenCount),
 		})
 	}
-	if c.PromptFeedback.BlockReason != "" {
-		d.finish, d.why = events.FinishFiltered, c.PromptFeedback.BlockReason
+	if res.PromptFeedback != nil {
+		d.finish, d.why = events.FinishFiltered, string(res.PromptFeedback.BlockReason)
 	}
-	for _, candidate := range c.Candidates {
+	for _, candidate := range res.Candidates {
 		if candidate.Index != 0 {
 			continue
 		}
-		for _, part := range candidate.Content.Parts {
-			if err := d.add(part); err != nil {
-				return err
+		if candidate.Content != nil {
+			for _, part := range candidate.Content.Parts {
+				d.add(part)
 			}
 		}
-		if candidate.FinishReason == genai.FinishReasonContinuation {
+		reason, why := finishReason(candidate)
+		if reason == genai.FinishReasonContinuation {
 			d.continuation = candidate.ContinuationToken
 		}
-		if err := d.stop(candidate.FinishReason, candidate.FinishMessage); err != nil {
+		d.why = cmp.Or(why, d.why)
+		if err := d.stop(reason); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-func (d *decoder) stop(reason genai.FinishReason, detail string) error {
-	d.why = cmp.Or(strings.TrimSuffix(string(reason)+": "+detail, ": "), d.why)
+func (d *decoder) stop(reason genai.FinishReason) error {
 	switch reason {
 	case "", genai.FinishReasonUnspecified:
 	case genai.FinishReasonMaxTokens, genai.FinishReasonContinuation:
@@ -89,45 +71,42 @@ func (d *decoder) stop(reason genai.FinishReason, detail string) error {
 		d.finish = events.FinishFiltered
 	case genai.FinishReasonMalformedFunctionCall, genai.FinishReasonMalformedResponse, genai.FinishReasonUnexpectedToolCall,
 		genai.FinishReasonOther:
-		return wire.Unavailable("the model gave no usable answer: %s", d.why) // another sample may do
+		return llm.Unavailable("the model gave no usable answer: %s", d.why) // another sample may do
 	case genai.FinishReasonMissingThoughtSignature, genai.FinishReasonTooManyToolCalls, genai.FinishReasonPupLimitedDisabled:
-		return wire.Rejected("the service stopped the model: %s", d.why)
+		return llm.Rejected("the service stopped the model: %s", d.why)
 	default:
 		d.finish = cmp.Or(d.finish, events.FinishStop)
 	}
 	return nil
 }
 
-func isThought(part wire.Object) bool { return string(part["thought"]) == "true" }
-
-func (d *decoder) add(part wire.Object) error {
-	text, thought := part.String("text"), isThought(part)
-	if thought {
-		d.answer.Add("", text)
+// add takes a part into the answer, and keeps it if it must go back.
+func (d *decoder) add(part *genai.Part) {
+	if part.Thought {
+		d.answer.Add("", part.Text)
 	} else {
-		d.answer.Add(text, "")
+		d.answer.Add(part.Text, "")
 	}
-	var call *functionCall
-	if made := part["functionCall"]; made != nil {
-		if err := json.Unmarshal(made, &call); err != nil {
-			return err
-		}
-		delete(part, "functionCall")
+	// An image among the thoughts is a draft.
+	if part.InlineData != nil && len(part.InlineData.Data) > 0 && !part.Thought {
+		d.image = part.InlineData
 	}
-	switch {
+	raw := rawPart(part)
+	rawCall, _ := llm.AsObject(raw["functionCall"])
+	delete(raw, "functionCall")
+	switch call := part.FunctionCall; {
 	case call != nil:
-		d.calls = append(d.calls, events.NewToolCall(call.ID, call.Name, string(call.Args)))
-		part["functionCall"] = wire.JSON(functionCall{ID: call.ID}) // the message holds the rest
-	case part.String("thoughtSignature") != "":
-	case thought || len(part) == 0:
-		return nil
-	case part["text"] != nil:
-		d.pending.WriteString(text)
-		return nil
+		d.calls = append(d.calls, events.NewToolCall(call.ID, call.Name, string(rawCall["args"])))
+		raw["functionCall"] = llm.JSON(functionCall{ID: call.ID}) // the message holds the rest
+	case raw.String("thoughtSignature") != "":
+	case part.Thought || len(raw) == 0:
+		return
+	case raw["text"] != nil:
+		d.pending.WriteString(part.Text)
+		return
 	}
 	d.flush()
-	d.parts = append(d.parts, part)
-	return nil
+	d.parts = append(d.parts, raw)
 }
 
 func (d *decoder) flush() {
@@ -137,18 +116,18 @@ func (d *decoder) flush() {
 	}
 }
 
-// resume readies the decoder for the rest of the answer, and returns the token for it.
+// resume resets the decoder for the rest of the answer, and returns the token for it.
 func (d *decoder) resume() []byte {
 	token := d.continuation
 	d.finish, d.continuation, d.earlier = "", nil, d.answer.Usage
 	return token
 }
 
-func (d *decoder) response(origin wire.Origin) events.LLMResponse {
+func (d *decoder) response(origin llm.Origin) events.LLMResponse {
 	res := d.answer.Response(d.finish, d.calls)
 	if len(d.parts) > 0 && d.finish != events.FinishFiltered {
 		d.flush()
-		res.Opaque = wire.Seal(origin, res, d.parts)
+		res.Opaque = llm.SaveState(origin, res, d.parts)
 	}
 	return res
 }

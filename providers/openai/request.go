@@ -9,17 +9,19 @@ import (
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/naming"
 	"github.com/keel-agents/keel/providers"
-	"github.com/keel-agents/keel/providers/internal/wire"
+	"github.com/keel-agents/keel/providers/internal/llm"
 )
 
 type inputItem = responses.ResponseInputItemUnionParam
 
 func (p *Provider) params(req providers.Request, opts options) (params responses.ResponseNewParams, err error) {
 	params.Model, params.Reasoning, params.Store = req.Model, opts.reasoning, param.NewOpt(false)
-	if params.Input.OfInputItemList, err = input(req.Messages, p.service.Origin(req.Model)); err != nil {
+	params.Input.OfInputItemList, err = input(req.Messages, p.service.Origin(req.Model))
+	if err != nil {
 		return params, err
 	}
-	if params.Tools, err = tools(req.Tools, opts); err != nil {
+	params.Tools, err = tools(req.Tools, opts)
+	if err != nil {
 		return params, err
 	}
 	if system := p.service.System(req); len(system) > 0 {
@@ -28,9 +30,9 @@ func (p *Provider) params(req providers.Request, opts options) (params responses
 	if !strings.HasPrefix(req.Model, "gpt-4") { // those have no reasoning, and may refuse to include it
 		params.Include = []responses.ResponseIncludable{responses.ResponseIncludableReasoningEncryptedContent}
 	}
-	if schema, ok := wire.ObjectSchema(req.OutputSchema); ok {
+	if schema, ok := llm.ObjectSchema(req.OutputSchema); ok {
 		params.Text.Format.OfJSONSchema = &responses.ResponseFormatTextJSONSchemaConfigParam{
-			Name: "answer", Schema: schema.Fields(), Strict: param.NewOpt(wire.Strict(req.OutputSchema)),
+			Name: "answer", Schema: schema.Fields(), Strict: param.NewOpt(llm.Strict(req.OutputSchema)),
 		}
 	}
 	if req.Temperature != nil {
@@ -48,7 +50,7 @@ func (p *Provider) params(req providers.Request, opts options) (params responses
 func tools(specs []events.ToolSpec, opts options) ([]responses.ToolUnionParam, error) {
 	var tools []responses.ToolUnionParam
 	for _, tool := range specs {
-		schema, err := wire.Parameters(tool)
+		schema, err := llm.Parameters(tool)
 		if err != nil {
 			return nil, err
 		}
@@ -59,14 +61,14 @@ func tools(specs []events.ToolSpec, opts options) ([]responses.ToolUnionParam, e
 			Strict:      param.NewOpt(false), // or every optional argument becomes required
 		}})
 	}
-	if opts.webSearch == wire.On {
+	if opts.webSearch == llm.On {
 		tools = append(tools, responses.ToolParamOfWebSearch(responses.WebSearchToolTypeWebSearch))
 	}
 	return tools, nil
 }
 
-func input(messages []events.Message, origin wire.Origin) ([]inputItem, error) {
-	history, err := wire.History(messages, origin, wire.IsImageOrPDF)
+func input(messages []events.Message, origin llm.Origin) ([]inputItem, error) {
+	history, err := llm.History(messages, origin, llm.IsImageOrPDF)
 	var items []inputItem
 	for _, m := range history {
 		switch m.Role {
@@ -75,15 +77,15 @@ func input(messages []events.Message, origin wire.Origin) ([]inputItem, error) {
 		case events.RoleAssistant:
 			items = append(items, assistantItems(m, origin)...)
 		case events.RoleTool:
-			items = append(items, rawItem(wire.Object{
-				"type": wire.JSON("function_call_output"), "call_id": wire.JSON(m.CallID), "output": wire.JSON(m.Text),
+			items = append(items, rawItem(llm.Object{
+				"type": llm.JSON("function_call_output"), "call_id": llm.JSON(m.CallID), "output": llm.JSON(m.Text),
 			}))
 		}
 	}
 	return items, err
 }
 
-func rawItem(item wire.Object) inputItem { return param.Override[inputItem](wire.JSON(item)) }
+func rawItem(item llm.Object) inputItem { return param.Override[inputItem](llm.JSON(item)) }
 
 func userItem(m events.Message) inputItem {
 	if len(m.Attachments) == 0 {
@@ -95,7 +97,8 @@ func userItem(m events.Message) inputItem {
 	}
 	for _, a := range m.Attachments {
 		var part responses.ResponseInputContentUnionParam
-		if data := param.NewOpt(wire.DataURL(a)); a.MediaType == wire.PDF {
+		data := param.NewOpt(llm.DataURL(a))
+		if a.MediaType == llm.PDF {
 			part.OfInputFile = &responses.ResponseInputFileParam{Filename: param.NewOpt(a.Name), FileData: data}
 		} else {
 			part.OfInputImage = &responses.ResponseInputImageParam{ImageURL: data, Detail: responses.ResponseInputImageDetailAuto}
@@ -105,19 +108,19 @@ func userItem(m events.Message) inputItem {
 	return responses.ResponseInputItemParamOfMessage(parts, responses.EasyInputMessageRoleUser)
 }
 
-// assistantItems replays the model's own output in order, with the message's
-// calls in the places of the ones that it made.
-func assistantItems(m events.Message, origin wire.Origin) []inputItem {
+// assistantItems replays the model's own output in order. Its calls take the ids,
+// names and arguments that the message has, which the loop may have changed.
+func assistantItems(m events.Message, origin llm.Origin) []inputItem {
 	var items []inputItem
-	own, ok := wire.Unseal[[]wire.Object](origin, m)
+	own, ok := llm.LoadState[[]llm.Object](origin, m)
 	if !ok && m.Text != "" {
 		items = append(items, assistantText(m.Text))
 	}
 	calls := m.ToolCalls
 	for _, item := range own {
 		if item.String("type") == "function_call" && len(calls) > 0 {
-			item["call_id"], item["name"] = wire.JSON(calls[0].CallID), wire.JSON(calls[0].Name)
-			item["arguments"] = wire.JSON(string(calls[0].Arguments))
+			item["call_id"], item["name"] = llm.JSON(calls[0].CallID), llm.JSON(calls[0].Name)
+			item["arguments"] = llm.JSON(string(calls[0].Arguments))
 			calls = calls[1:]
 		}
 		items = append(items, rawItem(item))
@@ -125,8 +128,8 @@ func assistantItems(m events.Message, origin wire.Origin) []inputItem {
 	for _, call := range calls {
 		items = append(items, responses.ResponseInputItemParamOfFunctionCall(string(call.Arguments), call.CallID, call.Name))
 	}
-	if wire.Silent(m) {
-		items = append(items, assistantText(wire.NoAnswer))
+	if llm.Silent(m) {
+		items = append(items, assistantText(llm.NoAnswer))
 	}
 	return items
 }

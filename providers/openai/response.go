@@ -1,31 +1,28 @@
 package openai
 
 import (
-	"bytes"
+	"bufio"
 	"cmp"
 	"encoding/json"
+	"errors"
 	"io"
 	"slices"
 	"strings"
 
+	"github.com/openai/openai-go/v3/responses"
+
 	"github.com/keel-agents/keel/events"
-	"github.com/keel-agents/keel/providers/internal/wire"
+	"github.com/keel-agents/keel/providers/internal/llm"
 )
 
 // event is an event of a stream. A whole response reads as one without a type.
-type event struct {
-	Type        string
-	Delta       wire.Text
-	Arguments   wire.Text
-	ItemID      string `json:"item_id"`
-	OutputIndex *int   `json:"output_index"`
-	Item        wire.Object
-	Response    json.RawMessage
-}
+type event = responses.ResponseStreamEventUnion
 
+// response is decoded from the raw JSON, because its items must go back to the
+// service exactly as they came.
 type response struct {
 	Status     string
-	Output     []wire.Object
+	Output     []llm.Object
 	Incomplete struct{ Reason string } `json:"incomplete_details"`
 	Usage      struct {
 		Input   int `json:"input_tokens"`
@@ -39,60 +36,85 @@ type response struct {
 
 // item is one item of output, which may still be arriving.
 type item struct {
-	fields    wire.Object
-	index     *int
+	fields llm.Object
+	// index is -1 if the server gave none.
+	index     int64
 	arguments []byte
 	done      bool
 }
 
 func (i *item) is(kind string) bool { return i.fields.String("type") == kind }
 
-func (i *item) text(field string) string {
-	var text wire.Text
-	_ = json.Unmarshal(i.fields[field], &text)
+func (i *item) text(field string) string { return textOf(string(i.fields[field])) }
+
+// textOf reads a string that a compatible server may send in another form.
+func textOf(value string) string {
+	var text llm.Text
+	_ = json.Unmarshal([]byte(value), &text)
 	return string(text)
 }
 
+func outputIndex(e *event) int64 {
+	if !e.JSON.OutputIndex.Valid() {
+		return -1
+	}
+	return e.OutputIndex
+}
+
+// decoder assembles an answer from its events.
 type decoder struct {
-	answer wire.Answer
+	answer llm.Answer
 	items  []*item
+	// finish is empty until the answer is complete.
 	finish events.Finish
 }
 
-func (d *decoder) Complete() bool { return d.finish != "" }
-
-func (d *decoder) Decode(frame []byte) error {
-	var e event
-	if err := json.Unmarshal(frame, &e); err != nil {
-		return err
+// read decodes a stream, and returns the error that ended it.
+func (d *decoder) read(stream *eventStream) error {
+	stream = stream.WithEventsMode() // or "error": null would end it
+	for stream.Next() {
+		e := stream.Current()
+		if err := d.answer.Receive(func() error { return d.decode(&e) }); err != nil {
+			return cmp.Or(llm.ReportedError([]byte(e.RawJSON())), err)
+		}
 	}
+	if errors.Is(stream.Err(), bufio.ErrTooLong) {
+		return llm.Rejected("an event of the answer is too large to read; set max_output_tokens")
+	}
+	return stream.Err()
+}
+
+// decode returns io.EOF after the last event.
+func (d *decoder) decode(e *event) error {
 	switch e.Type {
 	case "response.output_text.delta", "response.refusal.delta":
-		d.answer.Add(string(e.Delta), "")
+		d.answer.Add(textOf(e.JSON.Delta.Raw()), "")
 	case "response.reasoning_summary_text.delta", "response.reasoning_text.delta":
-		d.answer.Add("", string(e.Delta))
+		d.answer.Add("", textOf(e.JSON.Delta.Raw()))
 	case "response.output_item.added":
-		d.items = append(d.items, &item{fields: e.Item, index: e.OutputIndex})
+		fields, _ := llm.AsObject([]byte(e.JSON.Item.Raw()))
+		d.items = append(d.items, &item{fields: fields, index: outputIndex(e)})
 	case "response.function_call_arguments.delta":
 		if call := d.open("function_call", e); call != nil {
-			call.arguments = append(call.arguments, e.Delta...)
+			call.arguments = append(call.arguments, textOf(e.JSON.Delta.Raw())...)
 		}
 	case "response.function_call_arguments.done":
 		if call := d.open("function_call", e); call != nil {
-			call.arguments = []byte(e.Arguments)
+			call.arguments = []byte(textOf(e.JSON.Arguments.Raw()))
 		}
 	case "response.output_item.done":
-		done := d.open(e.Item.String("type"), e)
+		done := d.open(e.Item.Type, e)
 		if done == nil {
 			done = &item{}
 			d.items = append(d.items, done)
 		}
-		done.fields, done.done = e.Item, true
+		done.fields, _ = llm.AsObject([]byte(e.JSON.Item.Raw()))
+		done.done = true
 	case "response.completed", "response.incomplete", "response.failed":
-		return d.end(e.Response, strings.TrimPrefix(e.Type, "response."))
+		return d.end([]byte(e.JSON.Response.Raw()), strings.TrimPrefix(e.Type, "response."))
 	case "":
-		if bytes.Contains(frame, []byte(`"output"`)) {
-			return d.end(frame, "completed")
+		if strings.Contains(e.RawJSON(), `"output"`) {
+			return d.end([]byte(e.RawJSON()), "completed")
 		}
 	}
 	return nil
@@ -100,7 +122,7 @@ func (d *decoder) Decode(frame []byte) error {
 
 // open returns the unfinished item that an event most likely is about, or nil.
 // Servers omit and repeat both ids and indexes.
-func (d *decoder) open(kind string, e event) *item {
+func (d *decoder) open(kind string, e *event) *item {
 	var best *item
 	most := -1
 	for _, candidate := range d.items {
@@ -110,16 +132,16 @@ func (d *decoder) open(kind string, e event) *item {
 		id, callID := candidate.fields.String("id"), candidate.fields.String("call_id")
 		agreements := 0
 		for _, agrees := range []bool{
-			e.OutputIndex != nil && candidate.index != nil && *e.OutputIndex == *candidate.index,
-			id != "" && id == cmp.Or(e.ItemID, e.Item.String("id")),
-			callID != "" && callID == cmp.Or(e.ItemID, e.Item.String("call_id")),
+			candidate.index >= 0 && candidate.index == outputIndex(e),
+			id != "" && id == cmp.Or(e.ItemID, e.Item.ID),
+			callID != "" && callID == cmp.Or(e.ItemID, e.Item.CallID),
 		} {
 			if agrees {
 				agreements++
 			}
 		}
 		// Among equals, items finish in order, and a delta is for the newest.
-		if agreements > most || agreements == most && e.Item == nil {
+		if agreements > most || agreements == most && !e.JSON.Item.Valid() {
 			best, most = candidate, agreements
 		}
 	}
@@ -134,14 +156,15 @@ func (d *decoder) end(body []byte, impliedStatus string) error {
 	u := r.Usage
 	d.answer.Usage = events.Usage{Input: u.Input, Output: u.Output, Cached: u.Details.Cached, CacheWrite: u.Details.CacheWrite}
 	d.completeItems(r.Output)
-	if failure := wire.Failure(body); failure != nil {
-		return failure
+	if err := llm.ReportedError(body); err != nil {
+		return err
 	}
-	switch status := cmp.Or(r.Status, impliedStatus); {
+	status := cmp.Or(r.Status, impliedStatus)
+	switch {
 	case status == "completed":
 		d.finish = events.FinishStop
 	case status != "incomplete":
-		return wire.Unavailable("the service left the response %s", status)
+		return llm.Unavailable("the service left the response %s", status)
 	case r.Incomplete.Reason == "content_filter":
 		d.finish = events.FinishFiltered
 	default:
@@ -152,16 +175,19 @@ func (d *decoder) end(body []byte, impliedStatus string) error {
 
 // completeItems takes from the final output only what the stream left out: the
 // encrypted reasoning that can go back is the copy in output_item.done.
-func (d *decoder) completeItems(output []wire.Object) {
+func (d *decoder) completeItems(output []llm.Object) {
 	seen := 0
 	for _, fields := range output {
 		at := slices.IndexFunc(d.items[seen:], func(i *item) bool { return i.is(fields.String("type")) })
 		if at < 0 {
 			d.items = slices.Insert(d.items, seen, &item{fields: fields})
-		} else if seen += at; !d.items[seen].done {
-			d.items[seen].fields = fields
+			seen++
+			continue
 		}
-		seen++
+		if streamed := d.items[seen+at]; !streamed.done {
+			streamed.fields = fields
+		}
+		seen += at + 1
 	}
 	d.items = slices.DeleteFunc(d.items, func(i *item) bool { return i.fields == nil })
 	var text, reasoning strings.Builder
@@ -176,7 +202,7 @@ func (d *decoder) completeItems(output []wire.Object) {
 	d.answer.CatchUp(text.String(), reasoning.String())
 }
 
-func (d *decoder) response(origin wire.Origin) events.LLMResponse {
+func (d *decoder) response(origin llm.Origin) events.LLMResponse {
 	var calls []events.ToolCall
 	var kept []*item
 	var text strings.Builder
@@ -184,7 +210,7 @@ func (d *decoder) response(origin wire.Origin) events.LLMResponse {
 		switch {
 		case i.is("function_call"):
 			call := events.NewToolCall(i.fields.String("call_id"), i.fields.String("name"), cmp.Or(i.text("arguments"), string(i.arguments)))
-			cut := i.fields.String("status") == "incomplete" || call.RawArguments != "" || wire.Unfinished(call) && n == len(d.items)-1
+			cut := i.fields.String("status") == "incomplete" || call.RawArguments != "" || llm.Unfinished(call) && n == len(d.items)-1
 			if cut && d.finish == events.FinishLength {
 				continue
 			}
@@ -201,23 +227,24 @@ func (d *decoder) response(origin wire.Origin) events.LLMResponse {
 		kept = append(kept, i)
 	}
 	res := d.answer.Response(d.finish, calls)
-	for !wire.Silent(res.Message()) && len(kept) > 0 && kept[len(kept)-1].is("reasoning") {
+	for !llm.Silent(res.Message()) && len(kept) > 0 && kept[len(kept)-1].is("reasoning") {
 		kept = kept[:len(kept)-1] // it led to nothing
 	}
-	if replay := replayable(kept); len(replay) > 0 && len(res.ToolCalls) == len(calls) && res.Text == text.String() {
-		res.Opaque = wire.Seal(origin, res, replay)
+	replay := replayable(kept)
+	if len(replay) > 0 && len(res.ToolCalls) == len(calls) && res.Text == text.String() {
+		res.Opaque = llm.SaveState(origin, res, replay)
 	}
 	return res
 }
 
 // replayable returns the items that a service which stored nothing takes back.
-func replayable(items []*item) []wire.Object {
+func replayable(items []*item) []llm.Object {
 	isBare := func(i *item) bool {
 		return i.is("reasoning") && i.fields.String("encrypted_content") == "" && i.text("content") == ""
 	}
 	// An id would make the service look for the reasoning that went with it.
 	anonymous := slices.ContainsFunc(items, isBare)
-	var replay []wire.Object
+	var replay []llm.Object
 	for _, i := range items {
 		switch {
 		case !i.is("message") && !i.is("function_call") && anonymous:

@@ -7,19 +7,19 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/keel-agents/keel/providers/internal/wire"
+	"github.com/keel-agents/keel/providers/internal/llm"
 )
 
 // callFragment is a piece of a tool call. Servers omit, empty and repeat its
 // index, id and name, so no one of them says which call it belongs to.
 type callFragment struct {
 	Index    *int
-	ID       wire.Text
+	ID       llm.Text
 	Function struct {
 		Name      string
-		Arguments wire.Text
+		Arguments llm.Text
 	}
-	Extra wire.Object `json:"extra_content"`
+	Extra llm.Object `json:"extra_content"`
 }
 
 type call struct {
@@ -41,7 +41,7 @@ func (c *call) extend(f callFragment) {
 	}
 	c.arguments = append(c.arguments, f.Function.Arguments...)
 	if len(f.Extra) > 0 {
-		c.extra = wire.JSON(f.Extra)
+		c.extra = llm.JSON(f.Extra)
 	}
 }
 

@@ -1,17 +1,18 @@
 // Package openaichat calls services that speak OpenAI's Chat Completions
 // protocol: OpenAI, DeepSeek, Qwen, OpenRouter, Ollama, llama.cpp and vLLM.
+//
+// It uses plain HTTP, because most of these servers depart from the protocol in
+// ways that OpenAI's SDK drops or refuses. Begin with [New] and
+// [Provider.Generate]. request.go builds a request, and response.go assembles
+// the answer.
 package openaichat
 
 import (
 	"context"
 
-	sdk "github.com/openai/openai-go/v3"
-	"github.com/openai/openai-go/v3/option"
-
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/providers"
-	"github.com/keel-agents/keel/providers/internal/images"
-	"github.com/keel-agents/keel/providers/internal/wire"
+	"github.com/keel-agents/keel/providers/internal/llm"
 )
 
 // Sensible models for the presets.
@@ -29,9 +30,8 @@ type Provider struct{ chat }
 type Preset struct{ chat }
 
 type chat struct {
-	dialect     dialect
-	service     *wire.Service
-	completions sdk.ChatCompletionService
+	dialect dialect
+	service *llm.Service
 	// mergeUsers suits the chat templates that take one system message, since
 	// they also want the roles to alternate.
 	mergeUsers bool
@@ -56,24 +56,12 @@ func Qwen(endpoint providers.Endpoint) *Preset {
 }
 
 func newChat(d dialect, vendorURL string, endpoint providers.Endpoint) chat {
-	service := wire.NewService(string(d), vendorURL, endpoint)
-	return chat{
-		dialect:    d,
-		service:    service,
-		mergeUsers: endpoint.MergeSystem,
-		// Unlike a whole client, a lone service reads no environment.
-		completions: sdk.NewChatCompletionService(
-			option.WithBaseURL(service.BaseURL),
-			option.WithAPIKey(service.Key),
-			option.WithHTTPClient(service.Client()),
-			option.WithMaxRetries(0),
-		),
-	}
+	return chat{dialect: d, service: llm.NewService(string(d), vendorURL, endpoint), mergeUsers: endpoint.MergeSystem}
 }
 
 // GenerateImage implements [providers.ImageGenerator], with the Images API.
 func (p *Provider) GenerateImage(ctx context.Context, model, prompt string) (events.Attachment, error) {
-	return images.Generate(ctx, p.service, p.completions.Options, model, prompt)
+	return p.service.GenerateImage(ctx, model, prompt)
 }
 
 // Check implements [providers.Checker].
@@ -84,7 +72,7 @@ func (p *chat) Check(req providers.Request) error {
 
 // Generate implements [providers.Provider].
 func (p *chat) Generate(ctx context.Context, req providers.Request) (events.LLMResponse, error) {
-	return p.service.Forgetting(ctx, req, p.generate)
+	return p.service.RetryWithoutState(ctx, req, p.generate)
 }
 
 func (p *chat) generate(ctx context.Context, req providers.Request) (events.LLMResponse, error) {
@@ -92,19 +80,13 @@ func (p *chat) generate(ctx context.Context, req providers.Request) (events.LLMR
 	if err != nil {
 		return events.LLMResponse{}, err
 	}
-	params, err := p.params(req, opts)
+	body, err := p.request(req, opts)
 	if err != nil {
 		return events.LLMResponse{}, err
 	}
-	send := func(ctx context.Context) error {
-		if p.streams(req, opts) {
-			return p.completions.NewStreaming(ctx, params).Err()
-		}
-		_, err := p.completions.New(ctx, params)
-		return err
-	}
-	d := &decoder{answer: wire.Answer{OnDelta: req.OnDelta}}
-	if err := p.service.Do(ctx, wire.Call{Send: send, Extra: opts.extra, Decoder: d, Answer: &d.answer}); err != nil {
+	post := llm.Request{Path: "chat/completions", Body: llm.Merge(llm.JSON(body), opts.extra)}
+	d := &decoder{answer: llm.Answer{OnDelta: req.OnDelta}}
+	if err := p.service.Post(ctx, post, d, &d.answer); err != nil {
 		return d.answer.Partial(), err
 	}
 	return d.response(p.service.Origin(req.Model)), nil

@@ -1,18 +1,148 @@
 package openaichat
 
 import (
+	"encoding/json"
 	"regexp"
 	"slices"
 	"strings"
 
-	sdk "github.com/openai/openai-go/v3"
-	"github.com/openai/openai-go/v3/shared"
-
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/naming"
 	"github.com/keel-agents/keel/providers"
-	"github.com/keel-agents/keel/providers/internal/wire"
+	"github.com/keel-agents/keel/providers/internal/llm"
 )
+
+// request is the body of a call to Chat Completions.
+type request struct {
+	Model               string         `json:"model"`
+	Messages            []message      `json:"messages,omitzero"`
+	Tools               []tool         `json:"tools,omitzero"`
+	ResponseFormat      responseFormat `json:"response_format,omitzero"`
+	Temperature         *float64       `json:"temperature,omitzero"`
+	MaxTokens           int            `json:"max_tokens,omitzero"`
+	MaxCompletionTokens int            `json:"max_completion_tokens,omitzero"`
+	ReasoningEffort     string         `json:"reasoning_effort,omitzero"`
+	PromptCacheKey      string         `json:"prompt_cache_key,omitzero"`
+	Stream              bool           `json:"stream,omitzero"`
+	StreamOptions       struct {
+		IncludeUsage bool `json:"include_usage"`
+	} `json:"stream_options,omitzero"`
+
+	// DeepSeek's own.
+	Thinking struct {
+		Type llm.Toggle `json:"type"`
+	} `json:"thinking,omitzero"`
+
+	// Qwen's own.
+	EnableThinking *bool  `json:"enable_thinking,omitzero"`
+	ThinkingBudget *int32 `json:"thinking_budget,omitzero"`
+	EnableSearch   *bool  `json:"enable_search,omitzero"`
+}
+
+type message struct {
+	Role string `json:"role"`
+	// Content is a string, or a list of contentPart.
+	Content    json.RawMessage `json:"content,omitzero"`
+	ToolCalls  []toolCall      `json:"tool_calls,omitzero"`
+	ToolCallID string          `json:"tool_call_id,omitzero"`
+
+	// Reasoning goes back in the field that it came in.
+	Reasoning        *string      `json:"reasoning,omitzero"`
+	ReasoningContent *string      `json:"reasoning_content,omitzero"`
+	ReasoningDetails []llm.Object `json:"reasoning_details,omitempty"`
+}
+
+type contentPart struct {
+	Type     string `json:"type"`
+	Text     string `json:"text,omitzero"`
+	ImageURL struct {
+		URL string `json:"url"`
+	} `json:"image_url,omitzero"`
+	File struct {
+		Filename string `json:"filename"`
+		Data     string `json:"file_data"`
+	} `json:"file,omitzero"`
+}
+
+type toolCall struct {
+	Type     string `json:"type"`
+	ID       string `json:"id"`
+	Function struct {
+		Name      string `json:"name"`
+		Arguments string `json:"arguments"`
+	} `json:"function"`
+	ExtraContent json.RawMessage `json:"extra_content,omitzero"`
+}
+
+type tool struct {
+	Type     string   `json:"type"`
+	Function function `json:"function"`
+}
+
+type function struct {
+	Name        string     `json:"name"`
+	Description string     `json:"description"`
+	Parameters  llm.Object `json:"parameters"`
+}
+
+type responseFormat struct {
+	Type       string       `json:"type"`
+	JSONSchema *namedSchema `json:"json_schema,omitzero"`
+}
+
+type namedSchema struct {
+	Name   string     `json:"name"`
+	Strict bool       `json:"strict"`
+	Schema llm.Object `json:"schema"`
+}
+
+func (p *chat) request(req providers.Request, opts options) (request, error) {
+	messages, err := p.messages(req)
+	if err != nil {
+		return request{}, err
+	}
+	body := request{
+		Model:           req.Model,
+		Messages:        messages,
+		ResponseFormat:  p.responseFormat(req, opts),
+		Temperature:     req.Temperature,
+		ReasoningEffort: opts.effort,
+	}
+	for _, spec := range req.Tools {
+		schema, err := llm.Parameters(spec)
+		if err != nil {
+			return request{}, err
+		}
+		body.Tools = append(body.Tools, tool{"function", function{Name: spec.Name, Description: spec.Description, Parameters: schema}})
+	}
+	// Some of Qwen's models think only in a stream.
+	if req.OnDelta != nil || p.dialect == qwen && opts.thinking == llm.On {
+		body.Stream, body.StreamOptions.IncludeUsage = true, true
+	}
+	if p.reachesOpenAI(req.Model) {
+		body.MaxCompletionTokens = req.MaxOutputTokens
+		if req.CacheKey != "" {
+			body.PromptCacheKey = naming.Digest(req.CacheKey)
+		}
+	} else {
+		body.MaxTokens = req.MaxOutputTokens
+	}
+	switch p.dialect {
+	case deepSeek:
+		body.Thinking.Type = opts.thinking
+	case qwen:
+		body.EnableThinking, body.ThinkingBudget, body.EnableSearch = enabled(opts.thinking), opts.thinkingBudget, enabled(opts.search)
+	}
+	return body, nil
+}
+
+// enabled returns nil for a setting that is left to the service.
+func enabled(setting llm.Toggle) *bool {
+	if setting == "" {
+		return nil
+	}
+	return new(setting == llm.On)
+}
 
 var openAIModel = regexp.MustCompile(`^(gpt-|o)\d`)
 
@@ -22,81 +152,39 @@ func (p *chat) reachesOpenAI(model string) bool {
 	return p.dialect == standard && (p.service.AtOpenAI() || openAIModel.MatchString(model))
 }
 
-// streams reports whether to ask for a stream. Some of Qwen's models think in no other mode.
-func (p *chat) streams(req providers.Request, opts options) bool {
-	return req.OnDelta != nil || p.dialect == qwen && opts.thinking == wire.On
-}
-
-func (p *chat) params(req providers.Request, opts options) (params sdk.ChatCompletionNewParams, err error) {
-	params.Model, params.ReasoningEffort = req.Model, opts.effort
-	params.ResponseFormat = p.responseFormat(req, opts)
-	params.SetExtraFields(opts.vendorFields(p.dialect).Fields())
-	if params.Messages, err = p.messages(req); err != nil {
-		return params, err
-	}
-	for _, tool := range req.Tools {
-		schema, err := wire.Parameters(tool)
-		if err != nil {
-			return params, err
-		}
-		params.Tools = append(params.Tools, sdk.ChatCompletionFunctionTool(shared.FunctionDefinitionParam{
-			Name: tool.Name, Description: sdk.String(tool.Description), Parameters: schema.Fields(),
-		}))
-	}
-	if req.Temperature != nil {
-		params.Temperature = sdk.Float(*req.Temperature)
-	}
-	if p.streams(req, opts) {
-		params.StreamOptions.IncludeUsage = sdk.Bool(true)
-	}
-	limit := &params.MaxTokens
-	if p.reachesOpenAI(req.Model) {
-		limit = &params.MaxCompletionTokens
-		if req.CacheKey != "" {
-			params.PromptCacheKey = sdk.String(naming.Digest(req.CacheKey))
-		}
-	}
-	if req.MaxOutputTokens > 0 {
-		*limit = sdk.Int(int64(req.MaxOutputTokens))
-	}
-	return params, nil
-}
-
-func (p *chat) responseFormat(req providers.Request, opts options) (format sdk.ChatCompletionNewParamsResponseFormatUnion) {
-	schema, ok := wire.ObjectSchema(req.OutputSchema)
+func (p *chat) responseFormat(req providers.Request, opts options) responseFormat {
+	schema, ok := llm.ObjectSchema(req.OutputSchema)
 	mentionsJSON := func(part string) bool { return strings.Contains(strings.ToLower(part), "json") }
 	switch {
 	case !ok:
 	case len(req.Tools) > 0 && !p.reachesOpenAI(req.Model):
 		// Other servers enforce a format with a grammar that rules out tool calls.
 	case p.dialect == standard:
-		format.OfJSONSchema = &shared.ResponseFormatJSONSchemaParam{JSONSchema: shared.ResponseFormatJSONSchemaJSONSchemaParam{
-			Name: "answer", Schema: schema, Strict: sdk.Bool(wire.Strict(req.OutputSchema)),
-		}}
-	case p.dialect == qwen && opts.thinking == wire.On:
+		return responseFormat{Type: "json_schema", JSONSchema: &namedSchema{Name: "answer", Schema: schema, Strict: llm.Strict(req.OutputSchema)}}
+	case p.dialect == qwen && opts.thinking == llm.On:
 	case slices.ContainsFunc(req.System, mentionsJSON):
 		// DeepSeek and Qwen promise JSON but no schema, and only to a prompt that asks for it.
-		format.OfJSONObject = &shared.ResponseFormatJSONObjectParam{}
+		return responseFormat{Type: "json_object"}
 	}
-	return format
+	return responseFormat{}
 }
 
-func (p *chat) messages(req providers.Request) ([]sdk.ChatCompletionMessageParamUnion, error) {
-	takes := wire.IsImage
+func (p *chat) messages(req providers.Request) ([]message, error) {
+	takes := llm.IsImage
 	if p.reachesOpenAI(req.Model) || p.service.At("openrouter.ai") {
-		takes = wire.IsImageOrPDF
+		takes = llm.IsImageOrPDF
 	}
 	origin := p.service.Origin(req.Model)
-	history, err := wire.History(req.Messages, origin, takes)
+	history, err := llm.History(req.Messages, origin, takes)
 	if err != nil {
 		return nil, err
 	}
 	if p.mergeUsers {
 		history = mergeUsers(history)
 	}
-	var messages []sdk.ChatCompletionMessageParamUnion
+	var messages []message
 	for _, part := range p.service.System(req) {
-		messages = append(messages, sdk.SystemMessage(part))
+		messages = append(messages, message{Role: "system", Content: llm.JSON(part)})
 	}
 	for _, m := range history {
 		switch m.Role {
@@ -105,7 +193,7 @@ func (p *chat) messages(req providers.Request) ([]sdk.ChatCompletionMessageParam
 		case events.RoleAssistant:
 			messages = append(messages, p.assistantMessage(m, origin))
 		case events.RoleTool:
-			messages = append(messages, sdk.ToolMessage(m.Text, m.CallID))
+			messages = append(messages, message{Role: "tool", Content: llm.JSON(m.Text), ToolCallID: m.CallID})
 		}
 	}
 	return messages, nil
@@ -114,7 +202,8 @@ func (p *chat) messages(req providers.Request) ([]sdk.ChatCompletionMessageParam
 func mergeUsers(history []events.Message) []events.Message {
 	var merged []events.Message
 	for _, m := range history {
-		if last := len(merged) - 1; last >= 0 && m.Role == events.RoleUser && merged[last].Role == m.Role {
+		last := len(merged) - 1
+		if last >= 0 && m.Role == events.RoleUser && merged[last].Role == m.Role {
 			merged[last].Text += "\n\n" + m.Text
 			merged[last].Attachments = slices.Concat(merged[last].Attachments, m.Attachments)
 			continue
@@ -124,56 +213,48 @@ func mergeUsers(history []events.Message) []events.Message {
 	return merged
 }
 
-func userMessage(m events.Message) sdk.ChatCompletionMessageParamUnion {
+func userMessage(m events.Message) message {
 	if len(m.Attachments) == 0 {
-		return sdk.UserMessage(m.Text)
+		return message{Role: "user", Content: llm.JSON(m.Text)}
 	}
-	var parts []sdk.ChatCompletionContentPartUnionParam
+	var parts []contentPart
 	if m.Text != "" {
-		parts = append(parts, sdk.TextContentPart(m.Text))
+		parts = append(parts, contentPart{Type: "text", Text: m.Text})
 	}
 	for _, a := range m.Attachments {
-		if a.MediaType == wire.PDF {
-			parts = append(parts, sdk.FileContentPart(sdk.ChatCompletionContentPartFileFileParam{
-				Filename: sdk.String(a.Name), FileData: sdk.String(wire.DataURL(a)),
-			}))
+		var part contentPart
+		if a.MediaType == llm.PDF {
+			part.Type, part.File.Filename, part.File.Data = "file", a.Name, llm.DataURL(a)
 		} else {
-			parts = append(parts, sdk.ImageContentPart(sdk.ChatCompletionContentPartImageImageURLParam{URL: wire.DataURL(a)}))
+			part.Type, part.ImageURL.URL = "image_url", llm.DataURL(a)
 		}
+		parts = append(parts, part)
 	}
-	return sdk.UserMessage(parts)
+	return message{Role: "user", Content: llm.JSON(parts)}
 }
 
-func (p *chat) assistantMessage(m events.Message, origin wire.Origin) sdk.ChatCompletionMessageParamUnion {
-	own, _ := wire.Unseal[state](origin, m)
-	var message sdk.ChatCompletionAssistantMessageParam
-	if wire.Silent(m) {
-		m.Text = wire.NoAnswer
+func (p *chat) assistantMessage(m events.Message, origin llm.Origin) message {
+	own, _ := llm.LoadState[state](origin, m)
+	out := message{Role: "assistant", ReasoningDetails: own.Details}
+	if llm.Silent(m) {
+		m.Text = llm.NoAnswer
 	}
 	if m.Text != "" || p.dialect != standard {
-		message.Content.OfString = sdk.String(m.Text)
+		out.Content = llm.JSON(m.Text)
 	}
-	for i, call := range m.ToolCalls {
-		param := &sdk.ChatCompletionMessageFunctionToolCallParam{
-			ID:       call.CallID,
-			Function: sdk.ChatCompletionMessageFunctionToolCallFunctionParam{Name: call.Name, Arguments: string(call.Arguments)},
-		}
-		if extra := own.CallExtras[i]; extra != nil {
-			param.SetExtraFields(wire.Object{"extra_content": extra}.Fields())
-		}
-		message.ToolCalls = append(message.ToolCalls, sdk.ChatCompletionMessageToolCallUnionParam{OfFunction: param})
+	for i, made := range m.ToolCalls {
+		call := toolCall{Type: "function", ID: made.CallID, ExtraContent: own.CallExtras[i]}
+		call.Function.Name, call.Function.Arguments = made.Name, string(made.Arguments)
+		out.ToolCalls = append(out.ToolCalls, call)
 	}
-
-	reasoning := wire.Object{}
 	if p.dialect == deepSeek {
-		reasoning["reasoning_content"] = wire.JSON("") // demanded even of another vendor's turn
+		out.ReasoningContent = new("") // required even in another vendor's turn
 	}
-	if own.ReasoningField != "" {
-		reasoning[own.ReasoningField] = wire.JSON(m.Reasoning)
+	switch own.ReasoningField {
+	case "reasoning":
+		out.Reasoning = &m.Reasoning
+	case "reasoning_content":
+		out.ReasoningContent = &m.Reasoning
 	}
-	if len(own.Details) > 0 {
-		reasoning["reasoning_details"] = wire.JSON(own.Details)
-	}
-	message.SetExtraFields(reasoning.Fields())
-	return sdk.ChatCompletionMessageParamUnion{OfAssistant: &message}
+	return out
 }

@@ -8,7 +8,7 @@ import (
 	"slices"
 
 	"github.com/keel-agents/keel/events"
-	"github.com/keel-agents/keel/providers/internal/wire"
+	"github.com/keel-agents/keel/providers/internal/llm"
 )
 
 // state is what goes back to the service with an assistant message.
@@ -16,7 +16,7 @@ type state struct {
 	// ReasoningField is the name under which this server sends reasoning.
 	ReasoningField string `json:"reasoning_field,omitempty"`
 	// Details is OpenRouter's signed or encrypted reasoning.
-	Details []wire.Object `json:"details,omitempty"`
+	Details []llm.Object `json:"details,omitempty"`
 	// CallExtras holds Gemini's signatures, by the position of their call.
 	CallExtras map[int]json.RawMessage `json:"call_extras,omitempty"`
 }
@@ -25,7 +25,7 @@ type state struct {
 type chunk struct {
 	Choices []struct {
 		Index          int
-		Delta, Message *message
+		Delta, Message *delta
 		FinishReason   string `json:"finish_reason"`
 		Error          json.RawMessage
 	}
@@ -41,15 +41,16 @@ type chunk struct {
 	}
 }
 
-type message struct {
-	Content, Refusal, Reasoning wire.Text
-	ReasoningContent            wire.Text      `json:"reasoning_content"`
-	ReasoningDetails            []wire.Object  `json:"reasoning_details"`
+// delta is a piece of the answer, or all of it.
+type delta struct {
+	Content, Refusal, Reasoning llm.Text
+	ReasoningContent            llm.Text       `json:"reasoning_content"`
+	ReasoningDetails            []llm.Object   `json:"reasoning_details"`
 	ToolCalls                   []callFragment `json:"tool_calls"`
 }
 
 type decoder struct {
-	answer  wire.Answer
+	answer  llm.Answer
 	calls   calls
 	state   state
 	finish  events.Finish
@@ -58,8 +59,8 @@ type decoder struct {
 
 func (d *decoder) Complete() bool { return d.finish != "" }
 
-func (d *decoder) Decode(frame []byte) error {
-	if string(frame) == wire.Done {
+func (d *decoder) Decode(event []byte) error {
+	if string(event) == llm.Done {
 		// Some servers give no finish reason; others end a broken stream like this too.
 		if d.finish == "" && d.looksWhole() {
 			d.finish = events.FinishStop
@@ -67,7 +68,7 @@ func (d *decoder) Decode(frame []byte) error {
 		return io.EOF
 	}
 	var c chunk
-	if err := json.Unmarshal(frame, &c); err != nil {
+	if err := json.Unmarshal(event, &c); err != nil {
 		return err
 	}
 	if u := c.Usage; u.Prompt+u.Completion > 0 {
@@ -90,8 +91,8 @@ func (d *decoder) Decode(frame []byte) error {
 			d.finish = events.FinishStop
 		}
 		if choice.Error != nil {
-			if failure := wire.Failure(wire.JSON(wire.Object{"error": choice.Error})); failure != nil {
-				return failure
+			if err := llm.ReportedError(llm.JSON(llm.Object{"error": choice.Error})); err != nil {
+				return err
 			}
 		}
 		switch choice.FinishReason {
@@ -101,7 +102,7 @@ func (d *decoder) Decode(frame []byte) error {
 		case "content_filter":
 			d.finish = events.FinishFiltered
 		case "error", "abort", "insufficient_system_resource":
-			return wire.Unavailable("the service gave up on the answer: %s", choice.FinishReason)
+			return llm.Unavailable("the service gave up on the answer: %s", choice.FinishReason)
 		default:
 			d.finish = cmp.Or(d.finish, events.FinishStop)
 		}
@@ -116,7 +117,7 @@ func (d *decoder) looksWhole() bool {
 	return !slices.ContainsFunc(d.calls, func(c *call) bool { return !c.closed() })
 }
 
-func (d *decoder) add(m *message, addCall func(callFragment)) {
+func (d *decoder) add(m *delta, addCall func(callFragment)) {
 	switch {
 	case m.ReasoningContent != "":
 		d.state.ReasoningField = "reasoning_content"
@@ -135,11 +136,11 @@ func (d *decoder) add(m *message, addCall func(callFragment)) {
 }
 
 // addDetail joins the fragments of a block of reasoning, which its signature ends.
-func (d *decoder) addDetail(detail wire.Object) {
+func (d *decoder) addDetail(detail llm.Object) {
 	if detail == nil {
 		return
 	}
-	var last wire.Object
+	var last llm.Object
 	if n := len(d.state.Details); n > 0 {
 		last = d.state.Details[n-1]
 	}
@@ -157,7 +158,7 @@ func (d *decoder) addDetail(detail wire.Object) {
 	}
 }
 
-func (d *decoder) response(origin wire.Origin) events.LLMResponse {
+func (d *decoder) response(origin llm.Origin) events.LLMResponse {
 	if d.refused {
 		d.finish = events.FinishFiltered
 	}
@@ -165,7 +166,7 @@ func (d *decoder) response(origin wire.Origin) events.LLMResponse {
 	d.state.CallExtras = map[int]json.RawMessage{}
 	for i, c := range d.calls {
 		call := events.NewToolCall(c.id, c.name, string(c.arguments))
-		cut := wire.Unfinished(call) && i == len(d.calls)-1 || call.RawArguments != ""
+		cut := llm.Unfinished(call) && i == len(d.calls)-1 || call.RawArguments != ""
 		if cut && d.finish == events.FinishLength {
 			continue
 		}
@@ -175,8 +176,8 @@ func (d *decoder) response(origin wire.Origin) events.LLMResponse {
 		calls = append(calls, call)
 	}
 	res := d.answer.Response(d.finish, calls)
-	if d.state.ReasoningField != "" && !wire.Silent(res.Message()) || len(d.state.Details)+len(d.state.CallExtras) > 0 {
-		res.Opaque = wire.Seal(origin, res, d.state)
+	if d.state.ReasoningField != "" && !llm.Silent(res.Message()) || len(d.state.Details)+len(d.state.CallExtras) > 0 {
+		res.Opaque = llm.SaveState(origin, res, d.state)
 	}
 	return res
 }

@@ -1,13 +1,15 @@
-package wire
+package llm
 
 import (
+	"errors"
+	"io"
 	"strings"
 
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/providers"
 )
 
-// Answer gathers a model's words, and passes them on as they come.
+// Answer gathers a model's text and reasoning, and streams them to OnDelta.
 type Answer struct {
 	// OnDelta may be nil.
 	OnDelta func(providers.Delta)
@@ -38,14 +40,20 @@ func (a *Answer) CatchUp(text, reasoning string) {
 	}
 }
 
-// attend runs decode, and gives a sign of life if that added no words.
-func (a *Answer) attend(decode func() error) error {
+// Receive runs decode on one event. If that adds no words it sends an empty delta,
+// so that the stream is not taken to have stalled. Any error but io.EOF and a
+// [*providers.Error] means that the event is malformed.
+func (a *Answer) Receive(decode func() error) error {
 	before := a.text.Len() + a.reasoning.Len()
 	err := decode()
 	if a.OnDelta != nil && a.text.Len()+a.reasoning.Len() == before {
 		a.OnDelta(providers.Delta{})
 	}
-	return err
+	_, classified := errors.AsType[*providers.Error](err)
+	if err == nil || classified || errors.Is(err, io.EOF) {
+		return err
+	}
+	return Malformed(err)
 }
 
 // Partial returns what has come so far. It has no calls, so none can be run.
@@ -66,6 +74,6 @@ func (a *Answer) Response(finish events.Finish, calls []events.ToolCall) events.
 	return res
 }
 
-// Unfinished reports whether the last call before a cut may lack some of its
-// arguments. Empty ones count, since the cut can come before the first.
+// Unfinished reports whether the last call before the output limit may lack its
+// arguments. Empty ones count, since the limit can come before the first.
 func Unfinished(call events.ToolCall) bool { return string(call.Arguments) == "{}" }

@@ -1,4 +1,4 @@
-package wire
+package llm
 
 import (
 	"bytes"
@@ -11,6 +11,13 @@ import (
 // Object is a JSON object whose values stay as they were written, so that
 // unknown fields and long numbers survive.
 type Object map[string]json.RawMessage
+
+// AsObject decodes a JSON object. It reports false for any other value, null included.
+func AsObject(value json.RawMessage) (Object, bool) {
+	var o Object
+	err := json.Unmarshal(value, &o)
+	return o, err == nil && o != nil
+}
 
 // String returns the string at key, or "".
 func (o Object) String(key string) string {
@@ -32,10 +39,11 @@ func (o Object) Fields() map[string]any {
 }
 
 // JSON encodes a value that is made of plain data and of JSON known to be valid.
+// It panics on any other.
 func JSON[T any](value T) json.RawMessage {
 	data, err := json.Marshal(value)
 	if err != nil {
-		panic(fmt.Sprintf("wire: encode %T: %v", value, err))
+		panic(fmt.Sprintf("llm: encode %T: %v", value, err))
 	}
 	return data
 }
@@ -50,14 +58,16 @@ type member struct {
 // members returns those of an object, and none for any other value.
 func members(object json.RawMessage) []member {
 	tokens := json.NewDecoder(bytes.NewReader(object))
-	if open, _ := tokens.Token(); open != json.Delim('{') {
+	open, _ := tokens.Token()
+	if open != json.Delim('{') {
 		return nil
 	}
 	var list []member
 	for tokens.More() {
 		var m member
 		key, _ := tokens.Token()
-		if m.key, _ = key.(string); tokens.Decode(&m.value) != nil {
+		m.key, _ = key.(string)
+		if err := tokens.Decode(&m.value); err != nil {
 			return nil
 		}
 		list = append(list, m)
@@ -65,6 +75,16 @@ func members(object json.RawMessage) []member {
 	return list
 }
 
+// elements returns those of an array, and any other value as the only one.
+func elements(value json.RawMessage) []json.RawMessage {
+	var list []json.RawMessage
+	if err := json.Unmarshal(value, &list); err != nil {
+		return []json.RawMessage{value}
+	}
+	return list
+}
+
+// object is the inverse of members.
 func object(members []member) json.RawMessage {
 	pairs := make([][]byte, len(members))
 	for i, m := range members {
@@ -73,25 +93,25 @@ func object(members []member) json.RawMessage {
 	return slices.Concat([]byte("{"), bytes.Join(pairs, []byte(",")), []byte("}"))
 }
 
-// merge applies a JSON merge patch: objects combine, null removes, and anything
-// else replaces. Only a list of tools is added to, lest the agent lose its own.
-func merge(target json.RawMessage, patch Object) json.RawMessage {
+// Merge applies a JSON merge patch: objects combine, null removes, and anything
+// else replaces. Only a list of tools is appended to, so that the agent keeps its own.
+func Merge(target json.RawMessage, patch Object) json.RawMessage {
 	if len(patch) == 0 {
 		return target
 	}
-	var merged Object
-	if json.Unmarshal(target, &merged) != nil || merged == nil {
+	merged, ok := AsObject(target)
+	if !ok {
 		merged = Object{}
 	}
 	for key, value := range patch {
-		var nested Object
+		nested, isObject := AsObject(value)
 		switch {
 		case string(value) == "null":
 			delete(merged, key)
 		case key == "tools" && merged[key] != nil:
 			merged[key] = JSON(append(elements(merged[key]), elements(value)...))
-		case json.Unmarshal(value, &nested) == nil && (len(nested) > 0 || bytes.HasPrefix(merged[key], []byte("{"))):
-			merged[key] = merge(merged[key], nested)
+		case isObject && (len(nested) > 0 || bytes.HasPrefix(merged[key], []byte("{"))):
+			merged[key] = Merge(merged[key], nested)
 		default:
 			merged[key] = value
 		}
@@ -105,11 +125,12 @@ type Text string
 
 // UnmarshalJSON implements [json.Unmarshaler].
 func (t *Text) UnmarshalJSON(data []byte) error {
-	if json.Unmarshal(data, (*string)(t)) == nil {
+	if err := json.Unmarshal(data, (*string)(t)); err == nil {
 		return nil
 	}
 	var parts []struct{ Type, Text, Refusal string }
-	if json.Unmarshal(data, &parts) != nil || len(parts) > 0 && parts[0].Type == "" {
+	err := json.Unmarshal(data, &parts)
+	if err != nil || len(parts) > 0 && parts[0].Type == "" {
 		*t = Text(data)
 		return nil
 	}

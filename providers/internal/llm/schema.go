@@ -1,4 +1,4 @@
-package wire
+package llm
 
 import (
 	"bytes"
@@ -11,8 +11,8 @@ import (
 // Rewrite applies edit to a schema and to each one inside it, and drops $schema,
 // which Gemini refuses. It reports whether all were objects that edit approved.
 func Rewrite(schema json.RawMessage, edit func(Object) bool) (json.RawMessage, bool) {
-	var node Object
-	if json.Unmarshal(schema, &node) != nil || node == nil {
+	node, ok := AsObject(schema)
+	if !ok {
 		return schema, false
 	}
 	delete(node, "$schema")
@@ -51,8 +51,8 @@ func Rewrite(schema json.RawMessage, edit func(Object) bool) (json.RawMessage, b
 // answer that OpenAI's protocols can ask for.
 func ObjectSchema(schema json.RawMessage) (Object, bool) {
 	root, err := Parameters(events.ToolSpec{Parameters: schema})
-	var declared Object
-	return root, err == nil && json.Unmarshal(schema, &declared) == nil && declared.String("type") == "object"
+	declared, _ := AsObject(schema)
+	return root, err == nil && declared.String("type") == "object"
 }
 
 // Strict reports whether OpenAI's strict mode takes a schema as it is.

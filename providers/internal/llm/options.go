@@ -1,4 +1,4 @@
-package wire
+package llm
 
 import (
 	"encoding/json"
@@ -19,22 +19,32 @@ type Options map[string]Option
 
 // Parse stores the values in a JSON object, and reports every mistake in it.
 func (o Options) Parse(object json.RawMessage) error {
+	if len(object) == 0 {
+		return nil
+	}
 	var values Object
-	if len(object) > 0 && json.Unmarshal(object, &values) != nil {
+	if err := json.Unmarshal(object, &values); err != nil {
 		return errors.New("options must be an object")
 	}
 	var mistakes []error
 	for _, name := range slices.Sorted(maps.Keys(values)) {
-		option, known := o[name]
-		if !known {
-			mistakes = append(mistakes, fmt.Errorf("unknown option %q: %s", name, text.Hint(name, slices.Sorted(maps.Keys(o)))))
-		} else if string(values[name]) == "null" {
-			mistakes = append(mistakes, fmt.Errorf("option %s has no value", name))
-		} else if err := option(values[name]); err != nil {
-			mistakes = append(mistakes, fmt.Errorf("option %s: %w", name, err))
-		}
+		mistakes = append(mistakes, o.parse(name, values[name]))
 	}
 	return errors.Join(mistakes...)
+}
+
+func (o Options) parse(name string, value json.RawMessage) error {
+	option, known := o[name]
+	if !known {
+		return fmt.Errorf("unknown option %q: %s", name, text.Hint(name, slices.Sorted(maps.Keys(o))))
+	}
+	if string(value) == "null" {
+		return fmt.Errorf("option %s has no value", name)
+	}
+	if err := option(value); err != nil {
+		return fmt.Errorf("option %s: %w", name, err)
+	}
+	return nil
 }
 
 // Choice takes one of some words, in any letter case.
@@ -68,7 +78,7 @@ const (
 // Switch takes true or false, the vendors' words for them, or one of more.
 func Switch(into *Toggle, more ...string) Option {
 	return func(value json.RawMessage) error {
-		if on := string(value) == "true"; on || string(value) == "false" {
+		if string(value) == "true" || string(value) == "false" {
 			value = JSON(string(value))
 		}
 		err := Choice(into, append([]string{"true", "false", string(On), string(Off)}, more...)...)(value)
@@ -85,7 +95,8 @@ func Switch(into *Toggle, more ...string) Option {
 // Count takes a whole number of at least least.
 func Count(into **int32, least int32) Option {
 	return func(value json.RawMessage) error {
-		if json.Unmarshal(value, into) != nil || **into < least {
+		err := json.Unmarshal(value, into)
+		if err != nil || **into < least {
 			return fmt.Errorf("%s is not a whole number of at least %d", value, least)
 		}
 		return nil
@@ -95,7 +106,7 @@ func Count(into **int32, least int32) Option {
 // Extra takes any object.
 func Extra(into *Object) Option {
 	return func(value json.RawMessage) error {
-		if json.Unmarshal(value, into) != nil {
+		if err := json.Unmarshal(value, into); err != nil {
 			return errors.New("must be an object")
 		}
 		return nil

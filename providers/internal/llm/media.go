@@ -1,4 +1,4 @@
-package wire
+package llm
 
 import (
 	"encoding/base64"
@@ -34,7 +34,7 @@ func Image(label string, data []byte) events.Attachment {
 func mediaType(a events.Attachment) string {
 	declared, _, _ := mime.ParseMediaType(a.MediaType)
 	sniffed, _, _ := strings.Cut(http.DetectContentType(a.Data), ";")
-	// Services refuse an image whose bytes belie its label.
+	// Services refuse an image whose bytes do not match its media type.
 	if declared == "" || declared == "application/octet-stream" || IsImage(sniffed) && strings.HasPrefix(declared, "image/") {
 		return sniffed
 	}

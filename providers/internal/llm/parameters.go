@@ -1,4 +1,4 @@
-package wire
+package llm
 
 import (
 	"bytes"
@@ -11,30 +11,30 @@ import (
 	"github.com/keel-agents/keel/internal/cache"
 )
 
-// portable has what [Parameters] made of each schema, since every request sends them all.
-var portable = cache.New[string, Object](8 << 20)
+// parametersCache has what [Parameters] made of each schema, since every request sends them all.
+var parametersCache = cache.New[string, Object](8 << 20)
 
 // Parameters returns a tool's schema in a form that every service takes, since
 // one that is refused fails every request of its agent. It may allow more than
 // the tool's own does.
 func Parameters(tool events.ToolSpec) (Object, error) {
-	if schema, known := portable.Get(string(tool.Parameters)); known {
+	if schema, known := parametersCache.Get(string(tool.Parameters)); known {
 		return maps.Clone(schema), nil
 	}
 	schema := Object{}
 	if len(tool.Parameters) > 0 && string(tool.Parameters) != "null" {
 		normal, _ := Rewrite(tool.Parameters, normalize)
-		if json.Unmarshal(normal, &schema) != nil {
+		if err := json.Unmarshal(normal, &schema); err != nil {
 			return nil, Rejected("the parameters of the tool %s are not a JSON Schema object", tool.Name)
 		}
 	}
 	schema["type"] = JSON("object")
 	flatten(schema)
-	portable.Add(string(tool.Parameters), maps.Clone(schema))
+	parametersCache.Add(string(tool.Parameters), maps.Clone(schema))
 	return schema, nil
 }
 
-// normalize mends what Anthropic refuses as not of draft 2020-12, and the array
+// normalize fixes what Anthropic refuses as not of draft 2020-12, and the array
 // without items that OpenAI refuses.
 func normalize(node Object) bool {
 	maps.DeleteFunc(node, func(keyword string, value json.RawMessage) bool {
@@ -97,10 +97,10 @@ func withBranches(root Object, branches []json.RawMessage) []member {
 
 // resolve returns a schema, or the definition in root that it refers to.
 func resolve(root Object, schema json.RawMessage) Object {
-	var node, definitions, target Object
-	_ = json.Unmarshal(schema, &node)
+	node, _ := AsObject(schema)
 	section, name, _ := strings.Cut(strings.TrimPrefix(node.String("$ref"), "#/"), "/")
-	if json.Unmarshal(root[section], &definitions) == nil && json.Unmarshal(definitions[name], &target) == nil {
+	definitions, _ := AsObject(root[section])
+	if target, ok := AsObject(definitions[name]); ok {
 		return target
 	}
 	return node

@@ -1,4 +1,4 @@
-package wire
+package llm
 
 import (
 	"cmp"
@@ -40,12 +40,13 @@ func History(messages []events.Message, origin Origin, takes func(mediaType stri
 		switch m.Role {
 		case events.RoleUser:
 			var err error
-			if m, err = portablePrompt(m, takes, i == len(messages)-1); err != nil {
+			m, err = portablePrompt(m, takes, i == len(messages)-1)
+			if err != nil {
 				return nil, err
 			}
 		case events.RoleAssistant:
 			if Silent(m) {
-				if _, own := Unseal[json.RawMessage](origin, m); !own {
+				if _, own := LoadState[json.RawMessage](origin, m); !own {
 					continue
 				}
 			}

@@ -1,4 +1,4 @@
-package wire
+package llm
 
 import (
 	"bytes"
@@ -23,18 +23,22 @@ const (
 	maxMessage   = 2000
 )
 
-// Unavailable returns a failure that may pass.
+// Unavailable returns a transient failure, which is worth a retry.
 func Unavailable(format string, args ...any) *providers.Error {
 	return &providers.Error{Fault: providers.Unavailable, Message: fmt.Sprintf(format, args...)}
 }
 
-// Rejected returns a failure that trying again cannot mend.
+// Rejected returns a permanent failure.
 func Rejected(format string, args ...any) *providers.Error {
 	return &providers.Error{Fault: providers.Rejected, Message: fmt.Sprintf(format, args...)}
 }
 
-// Failure returns the error that an object reports after HTTP 200, or nil.
-func Failure(object []byte) *providers.Error {
+// Malformed returns the failure for an answer that cannot be decoded. It is
+// transient, since a proxy can garble an answer.
+func Malformed(err error) *providers.Error { return Unavailable("the answer is malformed: %v", err) }
+
+// ReportedError returns the [*providers.Error] that an object reports after HTTP 200, or nil.
+func ReportedError(object []byte) error {
 	if !bytes.Contains(object, []byte(`"error"`)) {
 		return nil
 	}
@@ -50,9 +54,10 @@ func Failure(object []byte) *providers.Error {
 	return classify(0, object)
 }
 
-// refusal returns the error in a response whose status is not a success.
-func refusal(res *http.Response) *providers.Error {
-	if to, err := res.Location(); err == nil && res.StatusCode < http.StatusBadRequest {
+// statusError returns the error in a response whose status is not a success.
+func statusError(res *http.Response) *providers.Error {
+	to, err := res.Location()
+	if err == nil && res.StatusCode < http.StatusBadRequest {
 		failure := Rejected("the server redirects to %s://%s%s (if you trust that, correct providers.<name>.base_url)",
 			to.Scheme, to.Host, to.Path)
 		failure.Status = res.StatusCode
@@ -88,7 +93,7 @@ type report struct {
 
 func parseReport(body []byte) report {
 	var outer, inner report
-	if list := elements(body); len(list) > 0 {
+	if list := elements(body); len(list) > 0 { // Gemini wraps some errors in an array
 		body = list[0]
 	}
 	// A field of an unexpected type is an error, but the others are still read.
@@ -108,9 +113,9 @@ func classify(status int, body []byte) *providers.Error {
 	failure := &providers.Error{Status: status, Message: string(r.Message)}
 	switch {
 	case r.Message == "" && status != 0:
-		failure.Message = strings.TrimSuffix(fmt.Sprintf("HTTP %d: %s", status, cmp.Or(plain(body), http.StatusText(status))), ": ")
+		failure.Message = strings.TrimSuffix(fmt.Sprintf("HTTP %d: %s", status, cmp.Or(plainText(body), http.StatusText(status))), ": ")
 	case r.Message == "":
-		failure.Message = "the service reported an error: " + plain(body)
+		failure.Message = "the service reported an error: " + plainText(body)
 	case r.Metadata.Raw != "":
 		failure.Message += ": " + string(r.Metadata.Raw) // OpenRouter's upstream
 	}
@@ -130,14 +135,15 @@ func classify(status int, body []byte) *providers.Error {
 			failure.RetryAfter = wait
 		}
 	}
-	if code, _ := strconv.Atoi(string(r.Code)); status == 0 && code >= 400 && code < 600 {
+	code, _ := strconv.Atoi(string(r.Code))
+	if status == 0 && code >= 400 && code < 600 {
 		status = code
 	}
 	failure.Fault = fault(status, strings.ToLower(strings.Join(evidence, "\n")))
 	return failure
 }
 
-// fault weighs an error's words before its status, which services use loosely.
+// fault goes by an error's words before its status, which services use loosely.
 func fault(status int, evidence string) providers.Fault {
 	says := func(markers ...string) bool {
 		return slices.ContainsFunc(markers, func(marker string) bool { return strings.Contains(evidence, marker) })
@@ -180,13 +186,13 @@ var (
 	maskedKey = regexp.MustCompile(`[\w-]*\*{3,}[\w-]*`)
 )
 
-// plain returns the words of a body that may be a web page.
-func plain(body []byte) string {
+// plainText returns the words of a body that may be a web page.
+func plainText(body []byte) string {
 	return strings.Join(strings.Fields(html.UnescapeString(markup.ReplaceAllString(string(body), " "))), " ")
 }
 
-// present makes a failure fit to show: without the key, short, and with what to fix.
-func (s *Service) present(failure *providers.Error) *providers.Error {
+// sanitize makes a failure safe to show: without the key, short, and with what to fix.
+func (s *Service) sanitize(failure *providers.Error) *providers.Error {
 	message := s.redact(failure.Message)
 	if failure.Fault == providers.Unauthorized {
 		message = maskedKey.ReplaceAllString(message, redacted)
@@ -211,7 +217,7 @@ func (s *Service) redact(message string) string {
 	case len(s.Key) >= shortestRealKey:
 		return strings.ReplaceAll(message, s.Key, redacted)
 	}
-	// A stand-in such as "x" would otherwise be cut out of every word.
+	// A placeholder such as "x" would otherwise be cut out of every word.
 	word := regexp.MustCompile(`(^|\W)` + regexp.QuoteMeta(strings.ToValidUTF8(s.Key, "")) + `($|\W)`)
 	return word.ReplaceAllString(message, "${1}"+redacted+"${2}")
 }
