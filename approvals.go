@@ -23,7 +23,7 @@ type Approval struct {
 	ParentRun string    `json:"parent_run,omitempty"`
 	Since     time.Time `json:"since"`
 	events.ApprovalRequested
-	// Cursor is its place in [Client.Approvals], for [ApprovalFilter.After].
+	// Cursor is its position in [Client.Approvals], for [ApprovalFilter.After].
 	Cursor string `json:"-"`
 }
 
@@ -37,17 +37,20 @@ func ApprovalOf(e events.Event) (Approval, bool) {
 type Verdict struct {
 	// CallID may be empty if the run has only one call waiting.
 	CallID string
-	By     string
+	// By names who answered, for the run's log. Keel does not check it.
+	By string
 	// Reason is told to the model if the call is denied.
 	Reason string
 }
 
-// Approve lets a waiting call run. A call takes one answer: any other gets [ErrNotWaiting].
+// Approve lets a waiting call run. A call takes only one answer: any later one gets
+// [ErrNotWaiting], as does a call that is not waiting. It may also return [ErrUnknownRun] or [ErrNoRuntime].
 func (c *Client) Approve(ctx context.Context, run string, v Verdict) error {
 	return c.control(ctx, bus.Control{Run: run, Verb: bus.Approve, CallID: v.CallID, By: v.By, Reason: v.Reason})
 }
 
 // Deny refuses a waiting call. The model is told, and the run goes on.
+// Its errors are those of [Client.Approve].
 func (c *Client) Deny(ctx context.Context, run string, v Verdict) error {
 	return c.control(ctx, bus.Control{Run: run, Verb: bus.Deny, CallID: v.CallID, By: v.By, Reason: v.Reason})
 }
@@ -67,7 +70,7 @@ func (c *Client) control(ctx context.Context, request bus.Control) error {
 // openCalls holds the latest event of each call that has no result.
 type openCalls map[string]events.Event
 
-func (open openCalls) note(e events.Event) {
+func (open openCalls) apply(e events.Event) {
 	switch d := e.Data.(type) {
 	case events.LLMResponse:
 		for _, call := range d.ToolCalls {
@@ -110,19 +113,23 @@ type ApprovalFilter struct {
 
 // Approvals yields the calls that wait for a person, sub-agents' too, those of the
 // oldest prompt first. It reads as the loop goes on, so stopping early is cheap.
+// It yields [ErrBadCursor] if f.After is malformed.
 func (c *Client) Approvals(ctx context.Context, f ApprovalFilter) iter.Seq2[Approval, error] {
 	return func(yield func(Approval, error) bool) {
-		for q, err := range c.mayWait(ctx, f) {
+		for q, err := range c.candidatePrompts(ctx, f) {
 			var waiting []Approval
 			if err == nil {
-				waiting, err = c.waitingUnder(ctx, q)
+				waiting, err = c.approvalsUnder(ctx, q)
 			}
 			if err != nil {
 				yield(Approval{}, err)
 				return
 			}
 			for _, a := range waiting {
-				if a.Cursor > f.After && (f.Agent == "" || a.Agent == f.Agent) && !yield(a, nil) {
+				if a.Cursor <= f.After || f.Agent != "" && a.Agent != f.Agent {
+					continue
+				}
+				if !yield(a, nil) {
 					return
 				}
 			}
@@ -130,19 +137,20 @@ func (c *Client) Approvals(ctx context.Context, f ApprovalFilter) iter.Seq2[Appr
 	}
 }
 
-// longInbox is the number of prompts from which a search of the whole log for its newest request pays.
+// longInbox is the number of prompts after which it is cheaper to find the newest approval
+// request in the whole log, and skip every prompt that came later.
 const longInbox = 256
 
-// mayWait yields the prompts whose runs may have a call waiting. A run that has
+// candidatePrompts yields the prompts whose runs may have a call waiting. A run that has
 // not ended still has its prompt in the inbox, or descends from one that has.
-func (c *Client) mayWait(ctx context.Context, f ApprovalFilter) iter.Seq2[bus.Queued, error] {
+func (c *Client) candidatePrompts(ctx context.Context, f ApprovalFilter) iter.Seq2[bus.Queued, error] {
 	return func(yield func(bus.Queued, error) bool) {
 		if f.Run != "" {
 			yield(bus.Queued{Ref: events.Ref{Run: f.Run}}, nil)
 			return
 		}
-		place, _, _ := strings.Cut(f.After, ".")
-		from, err := strconv.ParseUint(place, 16, 63)
+		seq, _, _ := strings.Cut(f.After, ".")
+		from, err := strconv.ParseUint(seq, 16, 63)
 		if f.After != "" && err != nil {
 			yield(bus.Queued{}, ErrBadCursor)
 			return
@@ -157,16 +165,22 @@ func (c *Client) mayWait(ctx context.Context, f ApprovalFilter) iter.Seq2[bus.Qu
 				yield(q, err)
 				return
 			}
-			if !until.IsZero() && q.Time.After(until) || !seen[q.Ref.Run] && !yield(q, nil) {
+			if !until.IsZero() && q.Time.After(until) {
 				return
 			}
+			if seen[q.Ref.Run] {
+				continue
+			}
 			seen[q.Ref.Run] = true
+			if !yield(q, nil) {
+				return
+			}
 		}
 	}
 }
 
-// waitingUnder returns the calls that wait in a prompt's run and its sub-agents', oldest first.
-func (c *Client) waitingUnder(ctx context.Context, q bus.Queued) ([]Approval, error) {
+// approvalsUnder returns the calls that wait in a prompt's run and its sub-agents', oldest first.
+func (c *Client) approvalsUnder(ctx context.Context, q bus.Queued) ([]Approval, error) {
 	var waiting []Approval
 	for runs := []string{q.Ref.Run}; len(runs) > 0; runs = runs[1:] {
 		open, err := c.openCallsOf(ctx, runs[0])
@@ -186,7 +200,7 @@ func (c *Client) waitingUnder(ctx context.Context, q bus.Queued) ([]Approval, er
 	return waiting, nil
 }
 
-// openCallsOf reads a run's log only if its last event leaves room for an open call.
+// openCallsOf reads a run's log only if a call can be open after its last event.
 func (c *Client) openCallsOf(ctx context.Context, run string) (openCalls, error) {
 	open := openCalls{}
 	last, err := c.bus.Runs.LastEvent(ctx, run)
@@ -204,7 +218,7 @@ func (c *Client) openCallsOf(ctx context.Context, run string) (openCalls, error)
 		if err != nil {
 			return nil, err
 		}
-		open.note(rec.Event)
+		open.apply(rec.Event)
 	}
 	return open, nil
 }

@@ -15,8 +15,8 @@ import (
 )
 
 const (
-	// stopPatience is how long a session's runs and tasks have to end before it is erased from under them.
-	stopPatience = 15 * time.Second
+	// stopTimeout is how long a session's runs and tasks have to end before it is erased from under them.
+	stopTimeout = 15 * time.Second
 	// deleteRounds is how often a delete begins again for prompts that came meanwhile.
 	deleteRounds = 25
 )
@@ -25,9 +25,11 @@ const (
 // erases its prompts, runs, sub-agents' runs, chunks, timers, turns, snapshots and
 // payloads. If it is cut short, call it again. It leaves the workspace, and forks.
 //
-// A prompt that comes meanwhile either ends before it is erased, or begins the session
-// anew. If they keep coming, the error is [ErrBusy]. With no runtime up, nothing can
-// end a run, so the session is erased as it is found.
+// A prompt that comes meanwhile either ends before it is erased, or begins the session anew.
+// With no runtime up, nothing can end a run, so the session is erased as it is found.
+//
+// It returns [ErrUnknownSession], or [ErrBusy] if prompts keep coming or the session is that of
+// a sub-agent whose parent has not ended.
 func (c *Client) DeleteSession(ctx context.Context, agent, name string) error {
 	ref, err := sessionRef(agent, name)
 	if err != nil {
@@ -49,10 +51,14 @@ func (c *Client) DeleteSession(ctx context.Context, agent, name string) error {
 		for _, w := range fresh {
 			stopped[w] = true
 		}
-		if len(fresh) > 0 && c.stop(ctx, ref.Agent, fresh) {
-			continue
+		if len(fresh) > 0 {
+			runtimeIsUp := c.stop(ctx, ref.Agent, fresh)
+			if runtimeIsUp {
+				continue // What they did as they ended must be erased too.
+			}
 		}
-		if err := c.erase(ctx, ref, found); !errors.Is(err, bus.ErrConflict) {
+		err = c.erase(ctx, ref, found)
+		if !errors.Is(err, bus.ErrConflict) {
 			return err
 		}
 	}
@@ -88,7 +94,9 @@ func (c *Client) contentsOf(ctx context.Context, ref events.Ref) (found contents
 			return found, err
 		}
 		run := start.Event.Run
-		if found.runs, found.parent = append(found.runs, run), cmp.Or(found.parent, start.Event.ParentRun); !c.hasEnded(ctx, run) {
+		found.runs = append(found.runs, run)
+		found.parent = cmp.Or(found.parent, start.Event.ParentRun)
+		if !c.hasEnded(ctx, run) {
 			found.open = append(found.open, work{run: run})
 		}
 	}
@@ -133,9 +141,13 @@ func (c *Client) stop(ctx context.Context, agent string, open []work) bool {
 		}
 	}
 	for _, w := range open {
-		// Each has its own patience, since a long backlog takes a while to pass.
-		for giveUp := time.Now().Add(stopPatience); c.isOpen(ctx, w); {
-			if time.Now().After(giveUp) || bus.Pause(ctx, 10*time.Millisecond) != nil {
+		// Each has its own timeout, since a long backlog takes a while to pass.
+		deadline := time.Now().Add(stopTimeout)
+		for c.isOpen(ctx, w) {
+			if time.Now().After(deadline) {
+				return true
+			}
+			if err := bus.Pause(ctx, 10*time.Millisecond); err != nil {
 				return true
 			}
 		}
@@ -157,11 +169,20 @@ func (c *Client) stopTasks(ctx context.Context, ref events.Ref) error {
 	if errors.Is(err, ErrNoStreams) {
 		return nil
 	}
-	ctx, cancel := context.WithTimeout(ctx, stopPatience)
+	ctx, cancel := context.WithTimeout(ctx, stopTimeout)
 	defer cancel()
 	// An owner answers until it has stored its task's end, which must come before the erasing.
 	for len(tasks) > 0 && ctx.Err() == nil {
-		tasks = slices.DeleteFunc(tasks, func(t bus.Task) bool { return t.End != "" || c.bus.Tasks.Ask(ctx, ref, t.ID, bus.TaskStop) != nil })
+		var running []bus.Task
+		for _, t := range tasks {
+			if t.End != "" {
+				continue
+			}
+			if err := c.bus.Tasks.Ask(ctx, ref, t.ID, bus.TaskStop); err == nil {
+				running = append(running, t)
+			}
+		}
+		tasks = running
 		_ = bus.Pause(ctx, 10*time.Millisecond)
 	}
 	return err
@@ -185,10 +206,11 @@ func (c *Client) erase(ctx context.Context, ref events.Ref, found contents) erro
 	}
 	head := found.head
 	blobs, err := c.bus.Blobs.OfSession(ctx, ref)
-	if head.Active, head.Tip = false, (kv.Tip{}); err == nil {
-		err = c.store().SaveHead(ctx, ref, &head)
-	}
 	if err != nil {
+		return err
+	}
+	head.Active, head.Tip = false, kv.Tip{}
+	if err := c.store().SaveHead(ctx, ref, &head); err != nil {
 		return err
 	}
 
@@ -233,28 +255,34 @@ const pruneBatch = 256
 func (c *Client) Prune(ctx context.Context, before time.Time) (erased int, err error) {
 	var batch []expired
 	for end, err := range c.bus.Runs.EndsBefore(ctx, before) {
-		var family []expired
-		if err == nil {
-			family, err = c.expired(ctx, end)
-		}
-		if batch = append(batch, family...); err == nil && len(batch) >= pruneBatch {
-			err, erased, batch = c.eraseExpired(ctx, batch), erased+len(batch), nil
-		}
 		if err != nil {
 			return erased, err
 		}
+		tree, err := c.expired(ctx, end)
+		if err != nil {
+			return erased, err
+		}
+		batch = append(batch, tree...)
+		if len(batch) < pruneBatch {
+			continue
+		}
+		erased += len(batch)
+		if err := c.eraseExpired(ctx, batch); err != nil {
+			return erased, err
+		}
+		batch = nil
 	}
 	return erased + len(batch), c.eraseExpired(ctx, batch)
 }
 
-// expired is a run to erase, as it stood. Whatever is written later stays, so a
+// expired is a run to erase, as it was when it was read. Whatever is written later stays, so a
 // prompt that comes meanwhile, even with the same id, is not lost.
 type expired struct {
 	events.Ref
 	end  uint64
 	head kv.Head
-	// alone says that its session goes with it.
-	alone bool
+	// withSession says that its session goes with it.
+	withSession bool
 }
 
 // expired returns an ended run after its descendants, or nothing if something may still need it.
@@ -269,24 +297,26 @@ func (c *Client) expired(ctx context.Context, end bus.Record) ([]expired, error)
 	if err != nil || head.Active && head.Run == ref.Run {
 		return nil, err
 	}
-	alone := naming.IsUnnamed(ref.Session) && head.Turns <= 1 && (head.Run == ref.Run || !head.Exists())
+	withSession := naming.IsUnnamed(ref.Session) && head.Turns <= 1 && (head.Run == ref.Run || !head.Exists())
 	for q, err := range c.bus.Inbox.OfSession(ctx, ref, head.PromptSeq) {
 		// Only its log keeps a run that was cancelled in the queue from starting.
-		if alone = false; err != nil || q.Ref.Run == ref.Run {
+		withSession = false
+		if err != nil || q.Ref.Run == ref.Run {
 			return nil, err
 		}
 	}
-	if alone {
+	if withSession {
 		snapshots, err := c.store().Snapshots(ctx, ref)
-		if alone = len(snapshots) == 0; err != nil {
+		if err != nil {
 			return nil, err
 		}
+		withSession = len(snapshots) == 0
 	}
-	family, err := c.descendants(ctx, ref.Run)
+	tree, err := c.descendants(ctx, ref.Run)
 	if err != nil {
 		return nil, err
 	}
-	return append(family, expired{Ref: ref, end: end.Seq, head: head, alone: alone}), nil
+	return append(tree, expired{Ref: ref, end: end.Seq, head: head, withSession: withSession}), nil
 }
 
 func (c *Client) descendants(ctx context.Context, run string) (all []expired, err error) {
@@ -319,7 +349,7 @@ func (c *Client) eraseExpired(ctx context.Context, runs []expired) error {
 	var owners []events.Ref
 	for _, run := range runs {
 		owner := run.Ref
-		if run.alone {
+		if run.withSession {
 			owner.Run = ""
 		}
 		owners = append(owners, owner)
@@ -328,7 +358,7 @@ func (c *Client) eraseExpired(ctx context.Context, runs []expired) error {
 		return err
 	}
 	for _, run := range runs {
-		if run.alone && run.head.Exists() {
+		if run.withSession && run.head.Exists() {
 			if err := c.store().EraseSessionAsOf(ctx, run.Ref, run.head); err != nil {
 				return err
 			}

@@ -19,10 +19,10 @@ import (
 	"github.com/keel-agents/keel/kv"
 )
 
-// ErrCannotTakeUp means that a run cannot be forked or retried as asked.
+// ErrCannotTakeUp means that a run cannot be forked or retried as asked. The wrapping error says why.
 var ErrCannotTakeUp = agents.ErrCannotTakeUp
 
-// Fork says where a fork leaves its run, and how it differs.
+// Fork says at which step a fork branches from its run, and how it differs. Only At is required.
 type Fork struct {
 	// At is the first step to take again, from 1.
 	At int `json:"at"`
@@ -41,10 +41,14 @@ type Fork struct {
 	ID string `json:"id,omitempty"`
 }
 
-// Fork starts a run in a new session that has the turns before a run, and that
-// run's steps before one. None of those runs again, and the original is untouched.
-// The new steps follow today's config, and unless the fork is live, each of their calls
-// that is not idempotent waits for approval. If Fork is cut short, call it again.
+// Fork starts a new run, in a new session, that branches from a run at the step f.At. It keeps the
+// session's earlier turns and the run's earlier steps, none of which runs again. The original is untouched.
+//
+// The new steps use the current config. Unless f.Live is set, each of their calls that is not
+// idempotent waits for approval. If Fork is interrupted, call it again.
+//
+// It returns [ErrUnknownRun], [ErrCannotTakeUp] if the run has no such step or call, or
+// [ErrSessionExists] if f.Session is in use.
 func (c *Client) Fork(ctx context.Context, run string, f Fork) (events.Ref, error) {
 	log, err := c.log(ctx, run)
 	if err != nil {
@@ -62,9 +66,9 @@ func (c *Client) Fork(ctx context.Context, run string, f Fork) (events.Ref, erro
 	if err != nil {
 		return events.Ref{}, err
 	}
-	err = c.foundFork(ctx, ref, turns)
+	err = c.createForkSession(ctx, ref, turns)
 	if errors.Is(err, bus.ErrConflict) {
-		err = c.foundFork(ctx, ref, turns) // The same request may have stored the same turns just then.
+		err = c.createForkSession(ctx, ref, turns) // The same request may have stored the same turns just then.
 	}
 	switch {
 	case errors.Is(err, bus.ErrConflict):
@@ -85,9 +89,9 @@ func (f Fork) promptID(run string) string {
 	return agents.OrderID(events.OriginFork, key)
 }
 
-// foundFork gives turns to a session that has had no prompt, or returns [bus.ErrConflict].
+// createForkSession gives turns to a session that has had no prompt, or returns [bus.ErrConflict].
 // One that has these very turns was left by a fork that was cut short, and will do.
-func (c *Client) foundFork(ctx context.Context, ref events.Ref, turns []kv.Turn) error {
+func (c *Client) createForkSession(ctx context.Context, ref events.Ref, turns []kv.Turn) error {
 	// The inbox first, since a prompt leaves it only once the head has taken it.
 	if _, err := c.bus.Inbox.Next(ctx, ref); !errors.Is(err, bus.ErrNotFound) {
 		return cmp.Or(err, bus.ErrConflict)
@@ -96,7 +100,8 @@ func (c *Client) foundFork(ctx context.Context, ref events.Ref, turns []kv.Turn)
 	if len(turns) > 0 {
 		last = turns[len(turns)-1].ID
 	}
-	switch head, err := c.store().Head(ctx, ref); {
+	head, err := c.store().Head(ctx, ref)
+	switch {
 	case err != nil, head.Run != "":
 		return cmp.Or(err, bus.ErrConflict)
 	case head.Exists() && head.Last == last:
@@ -120,7 +125,7 @@ func (c *Client) repeatedFork(ctx context.Context, ref events.Ref, wanted events
 
 // startOf returns how a fork starts, whether it is queued or has begun. It is empty if there is no such fork.
 func (c *Client) startOf(ctx context.Context, ref events.Ref) (events.RunStarted, error) {
-	// The order first, since it is removed only once the log has its place.
+	// The order first, since it is removed only once the log has run.started.
 	order, err := c.store().Order(ctx, ref)
 	if !errors.Is(err, bus.ErrNotFound) {
 		return order, err
@@ -157,11 +162,13 @@ func (c *Client) log(ctx context.Context, run string) ([]events.Event, error) {
 	return nil, err
 }
 
-// Retry takes up a run that did not complete: a new run in its session goes on
-// from its last stored step, under today's config, and repeats no stored tool call.
+// Retry continues a run that did not complete. A new run in the same session goes on from
+// the last stored step, under the current config, and repeats no stored tool call.
 //
-// A run has only one retry. If that has failed too, it is the one to be taken
-// up; otherwise it is returned, so Retry is safe to call again.
+// A run has only one retry. If that has failed too, Retry continues from it; otherwise it returns
+// the existing one, so Retry is safe to call again.
+//
+// It returns [ErrUnknownRun], or [ErrCannotTakeUp] if the run completed, has not ended, or is a sub-agent's.
 func (c *Client) Retry(ctx context.Context, run string) (events.Ref, error) {
 	return c.RetryWithID(ctx, run, "")
 }
@@ -191,8 +198,8 @@ func (c *Client) RetryWithID(ctx context.Context, run, id string) (events.Ref, e
 	return c.submitOrder(ctx, ref, agents.OrderID(events.OriginRetry, order.Origin.Run), order)
 }
 
-// CanRetry reports whether [Client.Retry] would start a run that takes up this
-// very one. It is false, with no error, for a run that has been retried.
+// CanRetry reports whether [Client.Retry] would start a run that continues from this very one.
+// It is false, with no error, for a run that has been retried. Its errors are those of Retry.
 func (c *Client) CanRetry(ctx context.Context, run string) (bool, error) {
 	_, order, err := c.planRetry(ctx, run)
 	return err == nil && order.Origin != nil && order.Origin.Run == run, err
@@ -208,7 +215,8 @@ func (c *Client) planRetry(ctx context.Context, run string) (ref events.Ref, ord
 		return ref, order, err
 	}
 	ref = agents.RetryOf(log[0].Ref)
-	switch next, err := c.Run(ctx, ref.Run); {
+	next, err := c.Run(ctx, ref.Run)
+	switch {
 	case errors.Is(err, ErrUnknownRun):
 		return ref, order, nil
 	case err != nil, next.Ended.IsZero(), next.Status == events.StatusCompleted:
@@ -221,11 +229,12 @@ func (c *Client) planRetry(ctx context.Context, run string) (ref events.Ref, ord
 // ErrNoStep means that a run has not taken a step, or sent no request in it.
 var ErrNoStep = agents.ErrNoStep
 
-// Recording is a run's events, standing alone: its run.started holds the session's
-// earlier view, and its first step.start the pinned agent.
+// Recording is a run's events with all that is needed to check them without a server: its
+// run.started holds the session's earlier messages, and its first step.start the agent's definition.
 type Recording []events.Event
 
 // Record returns what is stored of a run so far, which is nothing if it is queued.
+// It returns [ErrUnknownRun] if there is no such run.
 func (c *Client) Record(ctx context.Context, run string) (Recording, error) {
 	var r Recording
 	for e, err := range c.Replay(ctx, run) {
@@ -302,8 +311,8 @@ func (r Recording) WriteTo(w io.Writer) (int64, error) {
 	return lines.WriteTo(w)
 }
 
-// Verify folds the run again, and returns the first event that is not what the
-// loop decides there, or whose request is not the one that the log gives.
+// Verify replays the run through the agent loop, with no I/O. It returns nil if every decision and
+// model request follows from the events before it, and otherwise an error that names the first that does not.
 func (r Recording) Verify() error { return agents.Verify(r) }
 
 // Request is what a model was sent, before middleware and its provider's wire format.

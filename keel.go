@@ -1,8 +1,31 @@
-// Package keel is the client of Keel, a durable agent runtime on NATS JetStream:
-// it sends prompts, and follows, replays, lists and cancels runs.
+// Package keel is the client of Keel, a durable agent runtime on NATS JetStream.
 //
-// It needs only a NATS connection. To run agents in a Go program, see the
-// package [github.com/keel-agents/keel/host].
+// It needs only a NATS connection, and links no server and no model vendor's SDK. To run
+// the agents in your own program too, see [github.com/keel-agents/keel/host].
+//
+//	client, err := keel.New(nc)
+//	if err != nil {
+//		return err
+//	}
+//	answer, err := client.Ask(ctx, "support", keel.Prompt{Session: "order-7", Text: "Where is my parcel?"})
+//
+// # Prompts, runs and sessions
+//
+// A prompt to an agent starts one run, whose events are stored in a log. A session is a
+// conversation: its runs go one at a time, and each adds a turn to its history.
+//
+//   - Send a prompt with [Client.Ask], [Client.Stream] or [Client.Prompt].
+//   - Read runs with [Client.Follow], [Client.Run], [Client.Runs] and [Client.Record].
+//   - Steer them with [Client.Approve], [Client.Deny] and [Client.Cancel].
+//   - Continue an old run with [Client.Retry] or [Client.Fork].
+//   - Manage sessions with [Client.Session], [Client.Snapshot] and [Client.DeleteSession].
+//   - Publish an event for triggers with [Client.Emit].
+//
+// # Errors
+//
+// Test for this package's errors with [errors.Is], since they are usually wrapped. A method that uses
+// the store may return [ErrNoStreams], and one that needs a running process [ErrNoRuntime]. A run
+// that fails is not an error of the client: see its status. An iterator ends after it yields an error.
 package keel
 
 import (
@@ -19,6 +42,7 @@ import (
 	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/naming"
+	"github.com/keel-agents/keel/kv"
 )
 
 // DefaultAgent is the agent of a runtime that has no config.
@@ -42,7 +66,7 @@ var (
 	ErrNoStreams = bus.ErrNoStreams
 )
 
-// Prompt asks an agent for one run.
+// Prompt asks an agent for one run. See [events.Prompt] for its fields.
 type Prompt = events.Prompt
 
 // Client talks to Keel through NATS. It is safe for concurrent use.
@@ -59,9 +83,18 @@ func New(nc *nats.Conn) (*Client, error) {
 	return &Client{bus: b}, nil
 }
 
-// Prompt stores a prompt for an agent, and returns the run that it will start.
-// From then on the run will end, whatever is killed; no runtime need be up yet.
-// A prompt that cannot run, such as an empty one, ends as a run with an error.
+// store returns a new Store each time. One that lasted would cache turns, and go on
+// returning them after another process had erased their session.
+func (c *Client) store() *kv.Store { return kv.New(c.bus) }
+
+// Prompt stores a prompt for an agent, and returns the run that it will start. From then on
+// the run will end, whatever is killed; no runtime need be up yet.
+//
+// An empty agent means [DefaultAgent], an empty p.Session a new session, and an empty p.ID a
+// random one. Sending the same ID to the same session again returns the same run, so set it to
+// retry safely. A prompt that cannot run, such as an empty one, ends as a run with an error.
+//
+// It fails if a name is invalid or the text is not UTF-8, and with [ErrFull] if the store is full.
 func (c *Client) Prompt(ctx context.Context, agent string, p Prompt) (events.Ref, error) {
 	agent, p.ID = cmp.Or(agent, DefaultAgent), cmp.Or(p.ID, rand.Text())
 	err := errors.Join(bus.CheckAgent(agent), naming.Check("prompt's id", p.ID), naming.Check("session's name", p.Session))
@@ -86,7 +119,8 @@ func (c *Client) Stream(ctx context.Context, agent string, p Prompt) iter.Seq2[e
 			return
 		}
 		for e, err := range c.Follow(ctx, ref.Run) {
-			if e.Ref = ref; !yield(e, err) {
+			e.Ref = ref
+			if !yield(e, err) {
 				return
 			}
 		}
@@ -105,13 +139,15 @@ func (c *Client) Ask(ctx context.Context, agent string, p Prompt) (events.Answer
 	return events.Answer{Run: ref.Run, Session: ref.Session, RunEnded: ended}, err
 }
 
-// Follow yields a run's events from its start, and ends after run.ended or an
-// error. It misses and repeats none, through restarts of the server too.
+// Follow yields a run's events from its start, waiting for those to come, and ends after
+// run.ended or an error. It misses and repeats none, through restarts of the server too.
+// It yields [ErrUnknownRun] if the run is neither stored nor queued.
 func (c *Client) Follow(ctx context.Context, run string) iter.Seq2[events.Event, error] {
 	return c.bus.Runs.Follow(ctx, run)
 }
 
-// Replay yields what is stored of a run so far, which is nothing if it is queued.
+// Replay yields what is stored of a run so far, and does not wait for more. It yields
+// nothing if the run is queued, and [ErrUnknownRun] if there is no such run.
 func (c *Client) Replay(ctx context.Context, run string) iter.Seq2[events.Event, error] {
 	return c.bus.Runs.Replay(ctx, run)
 }
@@ -121,23 +157,28 @@ func (c *Client) Watch(ctx context.Context) iter.Seq2[events.Event, error] {
 	return c.bus.Runs.Watch(ctx)
 }
 
-// Cancel stops a run, or ends it unrun if it is still queued. It returns once
-// the request is stored.
+// Cancel stops a run, or ends it without starting if it is still queued. It returns once
+// the request is stored, which may be before the run has ended.
+//
+// It returns [ErrUnknownRun], [ErrEnded] if the run has already ended, or [ErrNoRuntime].
 func (c *Client) Cancel(ctx context.Context, run string, why events.CancelRequested) error {
 	return c.control(ctx, bus.Control{Run: run, Verb: bus.Cancel, By: why.By, Reason: why.Reason})
 }
 
 // ModelCall is one direct call to a model.
 type ModelCall struct {
+	// Text is the user's message, and is required.
 	Text string `json:"text"`
 	// Model is a model that the config names, or "provider/id". By default it is
 	// the default agent's.
-	Model  string `json:"model,omitempty"`
+	Model string `json:"model,omitempty"`
+	// System is an optional system prompt.
 	System string `json:"system,omitempty"`
 }
 
-// Generate has a runtime call a model once, with its keys and settings. There is
-// no run: nothing is stored or retried, so give ctx a deadline.
+// Generate has a runtime call a model once, with that runtime's keys and settings. There is no
+// run: nothing is stored or retried, so give ctx a deadline. It returns the model's error if the
+// call fails, and [ErrNoRuntime] if no process with the agents role is up.
 func (c *Client) Generate(ctx context.Context, call ModelCall) (response events.LLMResponse, err error) {
 	body, err := json.Marshal(call)
 	if err == nil {

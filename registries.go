@@ -10,7 +10,6 @@ import (
 
 	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/events"
-	"github.com/keel-agents/keel/kv"
 	"github.com/keel-agents/keel/skills"
 )
 
@@ -26,7 +25,7 @@ type Agent struct {
 
 // Agents returns the agents that the live processes run, sorted by name.
 func (c *Client) Agents(ctx context.Context) ([]Agent, error) {
-	ads, err := kv.New(c.bus).Advertisements(ctx)
+	ads, err := c.store().Advertisements(ctx)
 	byName := map[string]Agent{}
 	for _, ad := range ads {
 		for _, a := range ad.Agents {
@@ -55,7 +54,7 @@ type Tool struct {
 
 // Tools returns the tools that the live processes serve, sorted by name.
 func (c *Client) Tools(ctx context.Context) ([]Tool, error) {
-	ads, err := kv.New(c.bus).Advertisements(ctx)
+	ads, err := c.store().Advertisements(ctx)
 	byName, users := map[string]Tool{}, map[string][]string{}
 	for _, ad := range ads {
 		for _, spec := range ad.Tools {
@@ -93,7 +92,7 @@ type MCPServer struct {
 
 // MCPServers returns the MCP servers of the live processes, sorted by name.
 func (c *Client) MCPServers(ctx context.Context) ([]MCPServer, error) {
-	ads, err := kv.New(c.bus).Advertisements(ctx)
+	ads, err := c.store().Advertisements(ctx)
 	var all []MCPServer
 	for _, ad := range ads {
 		for _, status := range ad.Servers {
@@ -104,9 +103,12 @@ func (c *Client) MCPServers(ctx context.Context) ([]MCPServer, error) {
 	return all, err
 }
 
-// AddMCP has every process with the tools role connect to a server, in place of
-// any of its name. The request is stored, and holds through restarts. The config is a JSON object with the
-// keys of an entry under mcp in keel.yaml. It returns how the first process fared.
+// AddMCP has every process with the tools role connect to an MCP server, replacing any of the same
+// name. config is a JSON object with the keys of an entry under mcp in keel.yaml. The request is
+// stored, and applies after restarts too.
+//
+// It returns the server's status in the first process to answer; one that is down is not an error.
+// It fails if config is invalid, and with [ErrNoRuntime] if no process has the tools role.
 func (c *Client) AddMCP(ctx context.Context, name string, config json.RawMessage) (status events.ServerStatus, err error) {
 	reply, err := c.bus.Request(ctx, bus.MCPSubject("add", name), config)
 	if err == nil {
@@ -118,7 +120,8 @@ func (c *Client) AddMCP(ctx context.Context, name string, config json.RawMessage
 	return status, nil
 }
 
-// RemoveMCP has every process with the tools role disconnect from a server, through restarts too.
+// RemoveMCP has every process with the tools role disconnect from a server, after restarts too.
+// It fails if there is none of that name, and with [ErrNoRuntime] if no process has the tools role.
 func (c *Client) RemoveMCP(ctx context.Context, name string) error {
 	if _, err := c.bus.Request(ctx, bus.MCPSubject("remove", name), nil); err != nil {
 		return fmt.Errorf("remove the MCP server %s: %w", name, err)
@@ -126,7 +129,8 @@ func (c *Client) RemoveMCP(ctx context.Context, name string) error {
 	return nil
 }
 
-// Skills returns a runtime's skills that meet a query, without their bodies.
+// Skills returns a runtime's skills that match a query, without their bodies. The zero query
+// matches all. It returns [ErrNoRuntime] if no process with the agents role is up.
 func (c *Client) Skills(ctx context.Context, query skills.Query) ([]skills.Skill, error) {
 	var all []skills.Skill
 	for {
@@ -142,13 +146,15 @@ func (c *Client) Skills(ctx context.Context, query skills.Query) ([]skills.Skill
 		if err := json.Unmarshal(reply, &page); err != nil {
 			return nil, err
 		}
-		if all = append(all, page.Skills...); !page.More {
+		all = append(all, page.Skills...)
+		if !page.More {
 			return all, nil
 		}
 	}
 }
 
-// Skill returns one of a runtime's skills, with the first 128 KiB of its body.
+// Skill returns one of a runtime's skills, with the first 128 KiB of its body. It fails if the
+// skill is unknown or broken, and with [ErrNoRuntime] if no process with the agents role is up.
 func (c *Client) Skill(ctx context.Context, id string) (skill skills.Skill, err error) {
 	reply, err := c.bus.Request(ctx, bus.ShowSkillSubject, []byte(id))
 	if err == nil {

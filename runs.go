@@ -10,7 +10,7 @@ import (
 	"github.com/keel-agents/keel/events"
 )
 
-// Run is where a run stands.
+// Run is a summary of a run at one moment. Ended is zero until it has ended.
 type Run struct {
 	ID      string `json:"run"`
 	Agent   string `json:"agent"`
@@ -31,14 +31,15 @@ type Run struct {
 	UnknownCalls int `json:"unknown_calls,omitempty"`
 }
 
-// RunOrigin is the run and step that a fork or a retry took up.
+// RunOrigin is the run and step from which a fork or a retry continues.
 type RunOrigin struct {
 	Kind events.OriginKind `json:"kind"`
 	Run  string            `json:"run"`
 	Step int               `json:"step"`
 }
 
-// Run returns where a run stands, or [ErrUnknownRun].
+// Run returns the summary of a run, whether it is queued, under way or ended.
+// It returns [ErrUnknownRun] if there is no such run, or it has been erased.
 func (c *Client) Run(ctx context.Context, id string) (Run, error) {
 	for range 2 { // It may leave the inbox between the two looks.
 		for start, err := range c.bus.Runs.Log(ctx, id, bus.Record{}) {
@@ -47,7 +48,8 @@ func (c *Client) Run(ctx context.Context, id string) (Run, error) {
 			}
 			return c.describe(ctx, start)
 		}
-		if q, err := c.bus.Inbox.Find(ctx, "", id); !errors.Is(err, bus.ErrNotFound) {
+		q, err := c.bus.Inbox.Find(ctx, "", id)
+		if !errors.Is(err, bus.ErrNotFound) {
 			return newRun(q.Ref, events.StatusQueued, q.Prompt.Text, q.Time), err
 		}
 	}
@@ -69,7 +71,7 @@ type Filter struct {
 	Agent   string
 	Session string
 	Status  events.Status
-	// Since and Until bound a run's Time, and include themselves.
+	// Since and Until bound a run's Time, inclusively. A zero time is no bound.
 	Since, Until time.Time
 	// Unknown keeps the runs that have a tool call whose outcome is unknown.
 	Unknown bool
@@ -84,13 +86,19 @@ func (f Filter) matches(r Run) bool {
 // so stopping early is cheap.
 func (c *Client) Runs(ctx context.Context, f Filter) iter.Seq2[Run, error] {
 	return func(yield func(Run, error) bool) {
-		f := c.narrow(ctx, f)
+		f := c.boundSince(ctx, f)
 		for run, err := range c.allRuns(ctx, f) {
 			if err != nil {
 				yield(Run{}, err)
 				return
 			}
-			if run.Time.Before(f.Since) || f.matches(run) && !yield(run, nil) {
+			if run.Time.Before(f.Since) {
+				return
+			}
+			if !f.matches(run) {
+				continue
+			}
+			if !yield(run, nil) {
 				return
 			}
 		}
@@ -100,17 +108,18 @@ func (c *Client) Runs(ctx context.Context, f Filter) iter.Seq2[Run, error] {
 // storeLag is how long after its own time an event may be stored, with two machines' clocks.
 const storeLag = time.Second
 
-// narrow spares a search for runs that have not ended the history before them: each
-// still has its prompt in the inbox, or descends from one that has.
-func (c *Client) narrow(ctx context.Context, f Filter) Filter {
+// boundSince raises Since in a search for runs that have not ended, so that it skips the history:
+// each such run still has its prompt in the inbox, or descends from one that has.
+func (c *Client) boundSince(ctx context.Context, f Filter) Filter {
 	if f.Status != events.StatusQueued && f.Status != events.StatusRunning && f.Status != events.StatusWaiting {
 		return f
 	}
 	oldest := time.Now()
 	for q, err := range c.bus.Inbox.List(ctx, "") {
-		if oldest = q.Time; err != nil {
+		if err != nil {
 			return f
 		}
+		oldest = q.Time
 		break
 	}
 	if since := oldest.Add(-time.Minute); since.After(f.Since) {
@@ -119,50 +128,79 @@ func (c *Client) narrow(ctx context.Context, f Filter) Filter {
 	return f
 }
 
-// allRuns merges the queued runs into the started ones. It reads both from their
-// newest end, so a page costs the same however many runs are stored or waiting.
+// allRuns yields each run once, newest first, whether it is queued or has started.
 func (c *Client) allRuns(ctx context.Context, f Filter) iter.Seq2[Run, error] {
 	return func(yield func(Run, error) bool) {
 		began, listed := time.Now(), map[string]bool{}
-		list := func(run Run, err error) bool {
-			if errors.Is(err, ErrUnknownRun) || err == nil && (run.ID == "" || listed[run.ID]) {
-				return true
+		for entry, err := range c.promptsAndStarts(ctx, f) {
+			var run Run
+			switch {
+			case err != nil:
+			case entry.start != nil:
+				run, err = c.describe(ctx, *entry.start)
+			case !listed[entry.prompt.Ref.Run]:
+				run, err = c.ifQueued(ctx, entry.prompt, began)
+			}
+			if errors.Is(err, ErrUnknownRun) {
+				continue // It was erased just now.
+			}
+			if err != nil {
+				yield(Run{}, err)
+				return
+			}
+			if run.ID == "" || listed[run.ID] {
+				continue
 			}
 			listed[run.ID] = true
-			return yield(run, err) && err == nil
+			if !yield(run, nil) {
+				return
+			}
 		}
+	}
+}
+
+// promptOrStart is a run's first event or, if that is nil, a prompt in the inbox.
+type promptOrStart struct {
+	start  *bus.Record
+	prompt bus.Queued
+}
+
+// promptsAndStarts merges the inbox and the runs' first events by time. It reads both from
+// their newest end, so a page costs the same however many runs are stored or waiting.
+func (c *Client) promptsAndStarts(ctx context.Context, f Filter) iter.Seq2[promptOrStart, error] {
+	return func(yield func(promptOrStart, error) bool) {
 		var from time.Time
 		if !f.Until.IsZero() {
 			from = f.Until.Add(storeLag)
 		}
 		nextPrompt, stop := iter.Pull2(c.bus.Inbox.Newest(ctx, f.Agent, f.Session, from))
 		defer stop()
-		q, failed, more := nextPrompt()
-		listQueued := func(after time.Time) bool {
-			for ; more && (failed != nil || q.Time.After(after)); q, failed, more = nextPrompt() {
-				if failed != nil {
-					return list(Run{}, failed)
-				}
-				if !listed[q.Ref.Run] && !list(c.ifQueued(ctx, q, began)) {
-					return false
-				}
-			}
-			return true
-		}
+		prompt, promptErr, more := nextPrompt()
 		for start, err := range c.bus.Runs.StartsBefore(ctx, f.Agent, f.Session, from) {
 			if err != nil {
-				list(Run{}, err)
+				yield(promptOrStart{}, err)
 				return
 			}
-			if !listQueued(start.Event.Time) || !list(c.describe(ctx, start)) {
+			for more && (promptErr != nil || prompt.Time.After(start.Event.Time)) {
+				if !yield(promptOrStart{prompt: prompt}, promptErr) {
+					return
+				}
+				prompt, promptErr, more = nextPrompt()
+			}
+			if !yield(promptOrStart{start: &start}, nil) {
 				return
 			}
 		}
-		listQueued(time.Time{})
+		for more {
+			if !yield(promptOrStart{prompt: prompt}, promptErr) {
+				return
+			}
+			prompt, promptErr, more = nextPrompt()
+		}
 	}
 }
 
-// ifQueued returns a prompt's run if that had not started at some time, and otherwise none.
+// ifQueued returns a prompt's run if that had not started by the given time, and otherwise the zero Run.
 func (c *Client) ifQueued(ctx context.Context, q bus.Queued, at time.Time) (Run, error) {
 	for start, err := range c.bus.Runs.Log(ctx, q.Ref.Run, bus.Record{}) {
 		if err != nil || start.Event.Time.Before(at) {
@@ -177,7 +215,7 @@ func newRun(ref events.Ref, status events.Status, input string, at time.Time) Ru
 	return Run{ID: ref.Run, Agent: ref.Agent, Session: ref.Session, Status: status, Input: input, Time: at}
 }
 
-// describe needs only the last event of a run that has ended.
+// describe summarises a run that has started. Of one that has ended, it reads only the last event.
 func (c *Client) describe(ctx context.Context, start bus.Record) (Run, error) {
 	started, _ := start.Event.Data.(events.RunStarted)
 	run := newRun(start.Event.Ref, events.StatusRunning, started.Input, start.Event.Time)
@@ -193,51 +231,52 @@ func (c *Client) describe(ctx context.Context, start bus.Record) (Run, error) {
 		return Run{}, err
 	}
 	if last.Event.Type() == events.TypeRunEnded {
-		run.note(last.Event)
+		run.apply(last.Event)
 		return run, nil
 	}
-	open, unplaced := openCalls{}, false
+	open, needsSlot := openCalls{}, false
 	for rec, err := range c.bus.Runs.Log(ctx, run.ID, start) {
 		if err != nil {
 			return Run{}, err
 		}
-		run.note(rec.Event)
-		open.note(rec.Event)
-		// Under max_running, a run that has waited queues for a place again.
+		run.apply(rec.Event)
+		open.apply(rec.Event)
+		// Under max_running, a run that has waited queues for a slot again.
 		switch timer, set := rec.Event.Data.(events.TimerSet); {
 		case open.parked(), set && timer.SlotFor == "":
-			run.Status, unplaced = events.StatusWaiting, started.Ticket != 0
+			run.Status, needsSlot = events.StatusWaiting, started.Ticket != 0
 		case rec.Event.Type() == events.TypeRunResumed, !run.Ended.IsZero():
-			unplaced = false
-		case unplaced:
+			needsSlot = false
+		case needsSlot:
 			run.Status = events.StatusQueued
 		}
 	}
 	return run, nil
 }
 
-func (r *Run) noteFailure(f *events.Failure) {
+func (r *Run) addFailureUsage(f *events.Failure) {
 	if f != nil {
 		r.Usage = r.Usage.Plus(f.Usage)
 	}
 }
 
-func (r *Run) note(e events.Event) {
+func (r *Run) apply(e events.Event) {
 	r.Steps, r.Status = e.Step, events.StatusRunning
 	switch d := e.Data.(type) {
 	case events.TimerSet:
 		r.Status = events.StatusWaiting
-		r.noteFailure(d.Failure)
+		r.addFailureUsage(d.Failure)
 	case events.LLMRetry:
-		r.noteFailure(d.Failure)
+		r.addFailureUsage(d.Failure)
 	case events.StepEnd:
-		r.noteFailure(d.Failure)
+		r.addFailureUsage(d.Failure)
 	case events.LLMResponse:
 		r.Usage = r.Usage.Plus(d.Usage)
 	case events.ContextCompacted:
 		r.Usage = r.Usage.Plus(d.Usage)
 	case events.ToolResult:
-		if r.Usage = r.Usage.Plus(d.Usage); d.Status == events.ToolUnknown {
+		r.Usage = r.Usage.Plus(d.Usage)
+		if d.Status == events.ToolUnknown {
 			r.UnknownCalls++
 		}
 	case events.RunEnded:

@@ -34,7 +34,7 @@ var (
 // BeforeRestore is the snapshot that [Client.Restore] takes, so that it can be undone.
 const BeforeRestore = "before-restore"
 
-// SessionInfo is where a session stands.
+// SessionInfo is a summary of a session.
 type SessionInfo struct {
 	Agent string `json:"agent"`
 	Name  string `json:"session"`
@@ -77,7 +77,7 @@ type Snapshot struct {
 	TurnCount int       `json:"turn_count"`
 }
 
-// Sessions yields an agent's sessions, or for "" those of all agents, the last to change first.
+// Sessions yields an agent's sessions, most recently changed first. If agent is empty, it yields those of all agents.
 func (c *Client) Sessions(ctx context.Context, agent string) iter.Seq2[SessionInfo, error] {
 	return func(yield func(SessionInfo, error) bool) {
 		for s, err := range c.store().Sessions(ctx, agent) {
@@ -96,7 +96,8 @@ func infoOf(ref events.Ref, head kv.Head, updated time.Time) SessionInfo {
 	return info
 }
 
-// Session returns a session with all its turns, or [ErrUnknownSession].
+// Session returns a session with all its turns, or [ErrUnknownSession]. Here and in the
+// other methods that name a session, an empty agent means [DefaultAgent].
 func (c *Client) Session(ctx context.Context, agent, name string) (Session, error) {
 	ref, head, err := c.head(ctx, agent, name)
 	if err != nil {
@@ -119,7 +120,8 @@ func visible(turns []kv.Turn) []events.Message {
 	messages := []events.Message{}
 	for _, turn := range turns {
 		for _, m := range turn.Messages {
-			if m.Opaque = nil; !m.Internal {
+			if !m.Internal {
+				m.Opaque = nil
 				messages = append(messages, m)
 			}
 		}
@@ -139,10 +141,13 @@ func sessionRef(agent, name string) (events.Ref, error) {
 // whoever has seen that end must wait for it here.
 func (c *Client) head(ctx context.Context, agent, name string) (events.Ref, kv.Head, error) {
 	ref, err := sessionRef(agent, name)
-	for pause := time.Millisecond; err == nil; pause *= 2 {
-		var head kv.Head
-		if head, err = c.store().Head(ctx, ref); err != nil {
-			break
+	if err != nil {
+		return ref, kv.Head{}, err
+	}
+	for pause := time.Millisecond; ; pause *= 2 {
+		head, err := c.store().Head(ctx, ref)
+		if err != nil {
+			return ref, kv.Head{}, err
 		}
 		if !head.Exists() {
 			return ref, head, c.unknownUnlessQueued(ctx, ref)
@@ -150,9 +155,10 @@ func (c *Client) head(ctx context.Context, agent, name string) (events.Ref, kv.H
 		if !head.Active || pause > time.Second || !c.hasEnded(ctx, head.Run) {
 			return ref, head, nil
 		}
-		err = bus.Pause(ctx, pause)
+		if err := bus.Pause(ctx, pause); err != nil {
+			return ref, kv.Head{}, err
+		}
 	}
-	return ref, kv.Head{}, err
 }
 
 func (c *Client) unknownUnlessQueued(ctx context.Context, ref events.Ref) error {
@@ -171,8 +177,8 @@ func (c *Client) hasEnded(ctx context.Context, run string) bool {
 	return err == nil && last.Event.Type() == events.TypeRunEnded
 }
 
-// Snapshot names a session as it stands after its last finished turn, in place
-// of any snapshot of that name.
+// Snapshot gives a name to a session's state after its last finished turn, replacing any snapshot
+// of that name. The name must have 1 to 128 bytes. It returns [ErrUnknownSession] if there is no such session.
 func (c *Client) Snapshot(ctx context.Context, agent, session, name string) error {
 	const longest = 128
 	if name == "" || len(name) > longest {
@@ -185,8 +191,10 @@ func (c *Client) Snapshot(ctx context.Context, agent, session, name string) erro
 	return c.store().SaveSnapshot(ctx, ref, kv.Snapshot{Name: name, Time: time.Now().UTC(), Tip: head.Tip})
 }
 
-// Restore takes a session's history, state and plan back, or forward, to a
-// snapshot. It undoes nothing that tools did, and the runs stay as they are.
+// Restore takes a session's history, state and plan back, or forward, to a snapshot. It first
+// takes the snapshot [BeforeRestore]. It undoes nothing that tools did, and the runs stay as they are.
+//
+// It returns [ErrUnknownSession], [ErrUnknownSnapshot], or [ErrBusy] if a run is under way.
 func (c *Client) Restore(ctx context.Context, agent, session, name string) error {
 	ref, head, err := c.head(ctx, agent, session)
 	if err != nil {
@@ -212,13 +220,12 @@ func (c *Client) Restore(ctx context.Context, agent, session, name string) error
 		return err
 	}
 	head.Tip = snapshots[i].Tip
-	if err := c.store().SaveHead(ctx, ref, &head); !errors.Is(err, bus.ErrConflict) {
-		return err
+	err = c.store().SaveHead(ctx, ref, &head)
+	if errors.Is(err, bus.ErrConflict) {
+		return fmt.Errorf("%w; a prompt came just now", ErrBusy)
 	}
-	return fmt.Errorf("%w; a prompt came just now", ErrBusy)
+	return err
 }
-
-func (c *Client) store() *kv.Store { return kv.New(c.bus) }
 
 const (
 	exportFormat  = "keel.session"
@@ -239,8 +246,8 @@ type export struct {
 	Checksum   string            `json:"checksum"`
 }
 
-// ExportSession writes a session as versioned JSON, with no secret of the config's, and
-// no character that a terminal would obey.
+// ExportSession writes a session to w as versioned JSON, for [Client.ImportSession]. It has none of
+// the config's secrets, and control characters are escaped. It returns [ErrUnknownSession] if there is no such session.
 func (c *Client) ExportSession(ctx context.Context, w io.Writer, agent, name string) error {
 	ref, head, err := c.head(ctx, agent, name)
 	if err != nil {
@@ -254,7 +261,8 @@ func (c *Client) ExportSession(ctx context.Context, w io.Writer, agent, name str
 	if len(turns) > 0 {
 		last := turns[len(turns)-1]
 		spec, err := c.store().Spec(ctx, last.Spec)
-		if file.State = last.Standing.State; err == nil {
+		file.State = last.Standing.State
+		if err == nil {
 			file.Definition = &spec
 		} else if !errors.Is(err, bus.ErrNotFound) {
 			return err
@@ -282,8 +290,11 @@ func (e export) checksum() string {
 	return fmt.Sprintf("sha256:%x", sha256.Sum256(text.CanonicalJSON(encoded)))
 }
 
-// ImportSession stores an exported session, whole or not at all, and returns it.
-// An agent or a name that is empty is the file's. The session must have no turns yet.
+// ImportSession stores a session that [Client.ExportSession] wrote, whole or not at all. An empty
+// agent or name is taken from the file.
+//
+// It returns [ErrSessionExists] if the session already has turns, and an error that says what is
+// wrong if the file is damaged or was written by a newer version.
 func (c *Client) ImportSession(ctx context.Context, r io.Reader, agent, name string) (SessionInfo, error) {
 	data, err := io.ReadAll(r)
 	if err != nil {
@@ -299,7 +310,8 @@ func (c *Client) ImportSession(ctx context.Context, r io.Reader, agent, name str
 	}
 	if file.Definition != nil && len(turns) > 0 {
 		last := &turns[len(turns)-1]
-		if last.Spec, err = kv.HashSpec(*file.Definition); err == nil {
+		last.Spec, err = kv.HashSpec(*file.Definition)
+		if err == nil {
 			err = c.store().SaveSpec(ctx, last.Spec, *file.Definition)
 		}
 	}

@@ -22,7 +22,7 @@ import (
 // ErrUnknownTrigger means that no skill of that id has a trigger on events or on a schedule.
 var ErrUnknownTrigger = errors.New("no such trigger")
 
-// Trigger is how a skill's trigger, or a wait_on pattern, stands.
+// Trigger is the status of a skill's trigger, or of an agent's wait_on pattern.
 type Trigger struct {
 	// ID is the skill's, or wait_on: and the pattern.
 	ID string `json:"id"`
@@ -50,8 +50,7 @@ type Trigger struct {
 
 // Triggers returns the triggers, sorted by id. It needs only the server.
 func (c *Client) Triggers(ctx context.Context) ([]Trigger, error) {
-	store := kv.New(c.bus)
-	records, err := triggerRecords(ctx, store)
+	records, err := c.triggerRecords(ctx)
 	if err != nil {
 		return nil, err
 	}
@@ -62,7 +61,7 @@ func (c *Client) Triggers(ctx context.Context) ([]Trigger, error) {
 			Paused: r.Paused, Problem: r.Problem, Fired: r.Fired, Filtered: r.Filtered, Errors: r.Errors,
 			LastError: r.LastError, LastErrorAt: r.LastErrorAt.UTC(), NextTick: r.NextTick.UTC(),
 		}
-		if t.Running, err = store.Leased(ctx, kv.TriggerName(r.ID)); err != nil {
+		if t.Running, err = c.store().Leased(ctx, kv.TriggerName(r.ID)); err != nil {
 			return nil, err
 		}
 		if t.Stream != "" {
@@ -78,7 +77,8 @@ func (c *Client) Triggers(ctx context.Context) ([]Trigger, error) {
 // Watches reports whether some trigger, or some agent's wait_on, names a subject.
 // That includes one that was saved a moment ago.
 func (c *Client) Watches(ctx context.Context, subject string) (bool, error) {
-	if watched, err := c.watches(ctx, subject); watched || err != nil {
+	watched, err := c.watches(ctx, subject)
+	if watched || err != nil {
 		return watched, err
 	}
 	c.bus.Sources.Refresh(ctx)
@@ -86,32 +86,33 @@ func (c *Client) Watches(ctx context.Context, subject string) (bool, error) {
 }
 
 func (c *Client) watches(ctx context.Context, subject string) (bool, error) {
-	records, err := triggerRecords(ctx, kv.New(c.bus))
+	records, err := c.triggerRecords(ctx)
 	return slices.ContainsFunc(records, func(r kv.Trigger) bool { return r.Subject != "" && bus.Within(subject, r.Subject) }), err
 }
 
 // triggerRecords leaves out the triggers that no process has any more.
-func triggerRecords(ctx context.Context, store *kv.Store) ([]kv.Trigger, error) {
-	records, err := store.Triggers(ctx)
+func (c *Client) triggerRecords(ctx context.Context) ([]kv.Trigger, error) {
+	records, err := c.store().Triggers(ctx)
 	if errors.Is(err, ErrNoStreams) {
-		_, err = store.Advertisements(ctx) // If these are there, a runtime has started, but never with the triggers role.
+		_, err = c.store().Advertisements(ctx) // If these are there, a runtime has started, but never with the triggers role.
 	}
 	return slices.DeleteFunc(records, func(r kv.Trigger) bool { return !r.RetireAt.IsZero() }), err
 }
 
-// PauseTrigger has a trigger start no runs, through restarts too. Its events wait in their stream.
+// PauseTrigger stops a trigger from starting runs, after restarts too. Its events wait in their
+// stream. It returns [ErrUnknownTrigger] if there is none of that id.
 func (c *Client) PauseTrigger(ctx context.Context, id string) error {
 	return c.setPaused(ctx, id, true)
 }
 
 // ResumeTrigger has a trigger go on from where it was paused.
+// It returns [ErrUnknownTrigger] if there is none of that id.
 func (c *Client) ResumeTrigger(ctx context.Context, id string) error {
 	return c.setPaused(ctx, id, false)
 }
 
 func (c *Client) setPaused(ctx context.Context, id string, paused bool) error {
-	store := kv.New(c.bus)
-	records, err := triggerRecords(ctx, store)
+	records, err := c.triggerRecords(ctx)
 	if err != nil {
 		return err
 	}
@@ -122,7 +123,7 @@ func (c *Client) setPaused(ctx context.Context, id string, paused bool) error {
 	if !slices.Contains(ids, id) {
 		return fmt.Errorf("%w: %s; %s", ErrUnknownTrigger, id, text.Hint(id, ids))
 	}
-	_, err = store.UpdateTrigger(ctx, id, func(t *kv.Trigger) error { t.Paused = paused; return nil })
+	_, err = c.store().UpdateTrigger(ctx, id, func(t *kv.Trigger) error { t.Paused = paused; return nil })
 	return err
 }
 
@@ -151,15 +152,18 @@ type Emitted struct {
 	Stream string `json:"stream,omitempty"`
 }
 
-// Emit publishes a CloudEvent, for triggers and for runs that wait. If a stream
-// holds the subject, it returns once the event is stored.
+// Emit publishes a CloudEvent, for triggers and for runs that wait. If a stream holds the subject,
+// it returns once the event is stored. If none does, that is not an error, and Stream is empty in the result.
+//
+// It fails if the subject has a wildcard or is reserved for NATS or Keel, and may return [ErrUnconfirmed].
 func (c *Client) Emit(ctx context.Context, subject string, e Emission) (Emitted, error) {
 	ce := event.New()
 	ce.SetID(cmp.Or(e.ID, rand.Text()))
 	ce.SetSource(cmp.Or(e.Source, "/keel/emit"))
 	ce.SetType(cmp.Or(e.Type, subject))
 	ce.SetTime(time.Now())
-	switch ce.DataEncoded = e.Data; {
+	ce.DataEncoded = e.Data
+	switch {
 	case len(e.Data) == 0:
 		ce.DataEncoded = nil
 	case !utf8.Valid(e.Data):
@@ -179,7 +183,7 @@ func (c *Client) EmitEvent(ctx context.Context, subject string, ce event.Event, 
 		return Emitted{}, err
 	}
 	body, err := ce.MarshalJSON()
-	if err = cmp.Or(ce.Validate(), err); err != nil {
+	if err := cmp.Or(ce.Validate(), err); err != nil {
 		return Emitted{}, fmt.Errorf("not a valid CloudEvent: %w", err)
 	}
 	sent := Emitted{ID: ce.ID(), Subject: subject}
