@@ -26,9 +26,9 @@ import (
 	"github.com/keel-agents/keel/tools/shell"
 )
 
-func (o Options) parts() config.Parts {
-	return config.Parts{
-		Config: o.Config, Workspace: o.Workspace,
+func (o Options) sources() config.Sources {
+	return config.Sources{
+		Path: o.Config, Workspace: o.Workspace,
 		Providers: o.Providers, Models: o.Models, Tools: o.Tools, MCP: o.MCP, Agents: o.Agents, Skills: o.Skills,
 	}
 }
@@ -61,7 +61,7 @@ func (h *Host) assemble(ctx context.Context) (err error) {
 }
 
 // apply checks an assembly whole, and only then puts it in force.
-func (h *Host) apply(ctx context.Context, next config.Assembly) error {
+func (h *Host) apply(ctx context.Context, next config.Config) error {
 	catalog, err := next.Catalog(h.builtIn)
 	if err != nil {
 		return err
@@ -94,7 +94,7 @@ func (h *Host) apply(ctx context.Context, next config.Assembly) error {
 }
 
 // applySkills leaves the skills as they were if it fails.
-func (h *Host) applySkills(next config.Assembly) error {
+func (h *Host) applySkills(next config.Config) error {
 	added, removed := without(next.Skills, h.inForce.Skills), without(h.inForce.Skills, next.Skills)
 	if len(added)+len(removed) == 0 {
 		h.skills.SetPaths(next.SkillPaths())
@@ -132,11 +132,11 @@ func without(all, others []skills.Skill) []skills.Skill {
 }
 
 // warn says what the assembly before this one gave no cause for.
-func (h *Host) warn(a config.Assembly) {
+func (h *Host) warn(a config.Config) {
 	specs := h.catalog.Specs()
-	warnings := a.MissingNames(specs)
+	warnings := a.AgentWarnings(specs)
 	if h.opts.has(RoleTools) {
-		warnings = append(warnings, config.SandboxGaps(specs)...)
+		warnings = append(warnings, config.SandboxWarnings(specs)...)
 	}
 	for _, warning := range warnings {
 		if !slices.Contains(h.warned, warning) {
@@ -234,7 +234,7 @@ func (h *Host) reload() {
 	if h.opts.Config == "" && now[0] != before[0] {
 		h.log.Warn("there was no config at the start, so " + config.DefaultPath + " needs a restart")
 	}
-	next, err := h.inForce.Reread()
+	next, err := h.inForce.Reload()
 	if err == nil && len(next.File.Agents) == 0 && len(h.inForce.File.Agents) > 0 {
 		// As an editor leaves it for a moment. It would mean the default agent, which may use everything.
 		err = errors.New(h.opts.Config + " has no agents any more; restart if that is meant")
@@ -250,8 +250,8 @@ func (h *Host) reload() {
 	h.log.Info("reloaded the config")
 }
 
-// change applies an edit to the parts from Go.
-func (h *Host) change(edit func(*config.Parts) error) error {
+// change applies an edit to what the Go program adds.
+func (h *Host) change(edit func(*config.Sources) error) error {
 	h.reload() // It is judged with the files as they are now.
 	defer h.rearm()
 	h.reloading.Lock()
@@ -260,7 +260,7 @@ func (h *Host) change(edit func(*config.Parts) error) error {
 		return ErrClosed
 	}
 	next := h.inForce
-	if err := edit(&next.Parts); err != nil {
+	if err := edit(&next.Sources); err != nil {
 		return err
 	}
 	if err := h.reapply(next); err != nil {
@@ -271,7 +271,7 @@ func (h *Host) change(edit func(*config.Parts) error) error {
 }
 
 // reapply is apply for a host that is already at work.
-func (h *Host) reapply(next config.Assembly) error {
+func (h *Host) reapply(next config.Config) error {
 	ctx, cancel := context.WithTimeout(context.Background(), reloadPatience)
 	defer cancel()
 	if err := h.apply(ctx, next); err != nil {
@@ -284,7 +284,7 @@ func (h *Host) reapply(next config.Assembly) error {
 }
 
 // assembly returns the one in force.
-func (h *Host) assembly() config.Assembly {
+func (h *Host) assembly() config.Config {
 	h.reloading.Lock()
 	defer h.reloading.Unlock()
 	return h.inForce
@@ -328,7 +328,7 @@ func (h *Host) startTriggers(ctx context.Context) (err error) {
 
 // canRun says why a trigger's agent cannot run its skill. Of another process's agent, only the name is known.
 func (h *Host) canRun(ctx context.Context, agent, skill string) error {
-	for _, declared := range h.assembly().Declared() {
+	for _, declared := range h.assembly().DeclaredAgents() {
 		if declared.Name != agent {
 			continue
 		}
@@ -356,12 +356,12 @@ func (h *Host) rearm() {
 	}
 	inForce, index := h.assembly(), h.skills.Snapshot()
 	var waitOn []string
-	for _, agent := range inForce.Declared() {
+	for _, agent := range inForce.DeclaredAgents() {
 		waitOn = append(waitOn, agent.WaitOn...)
 	}
 	if index != h.armed.index || !slices.Equal(waitOn, h.armed.waitOn) {
 		h.armed.index, h.armed.waitOn = index, waitOn
-		inForce.WarnOfTriggers(h.log, index)
+		inForce.LogTriggerWarnings(h.log, index)
 		h.triggers.Set(index.Find(skills.Query{}), waitOn)
 	}
 	h.triggers.Checked(began)

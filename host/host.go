@@ -67,7 +67,7 @@ type Host struct {
 	// reloading guards the files' contents as last seen, and the last good assembly.
 	reloading sync.Mutex
 	seen      [2]string
-	inForce   config.Assembly
+	inForce   config.Config
 	// refusedWith is the skills at the time, if those contents were refused.
 	refusedWith *skills.Index
 	// retryFiles says that Go has changed something since, which they may have lacked.
@@ -115,7 +115,7 @@ func newHost(opts Options) *Host {
 
 func (h *Host) start(ctx context.Context) (err error) {
 	h.seen = contents(h.opts.configPath())
-	if h.inForce, err = config.Read(h.opts.parts()); err != nil {
+	if h.inForce, err = config.Load(h.opts.sources()); err != nil {
 		return err
 	}
 	for _, step := range []func(context.Context) error{

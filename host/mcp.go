@@ -70,7 +70,7 @@ func (h *Host) newServers(ctx context.Context) (*servers, error) {
 }
 
 // apply starts, replaces and ends servers as a config says. Those that it leaves as they were run on.
-func (s *servers) apply(ctx context.Context, a config.Assembly) error {
+func (s *servers) apply(ctx context.Context, a config.Config) error {
 	s.mu.Lock()
 	before := s.configured
 	s.configured = a.Servers()

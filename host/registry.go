@@ -32,7 +32,7 @@ type Registry[T any] struct {
 	kind string
 	name func(T) string
 	// fromGo is the field that holds those from Go.
-	fromGo func(*config.Parts) *[]T
+	fromGo func(*config.Sources) *[]T
 	list   func() []T
 }
 
@@ -40,7 +40,7 @@ type Registry[T any] struct {
 func (h *Host) Providers() Registry[providers.Service] {
 	return Registry[providers.Service]{
 		host: h, kind: "provider", name: func(s providers.Service) string { return s.Name },
-		fromGo: func(p *config.Parts) *[]providers.Service { return &p.Providers }, list: h.models.AllServices,
+		fromGo: func(p *config.Sources) *[]providers.Service { return &p.Providers }, list: h.models.AllServices,
 	}
 }
 
@@ -48,7 +48,7 @@ func (h *Host) Providers() Registry[providers.Service] {
 func (h *Host) Models() Registry[providers.Model] {
 	return Registry[providers.Model]{
 		host: h, kind: "model", name: func(m providers.Model) string { return m.Name },
-		fromGo: func(p *config.Parts) *[]providers.Model { return &p.Models }, list: h.models.Models,
+		fromGo: func(p *config.Sources) *[]providers.Model { return &p.Models }, list: h.models.Models,
 	}
 }
 
@@ -56,7 +56,7 @@ func (h *Host) Models() Registry[providers.Model] {
 func (h *Host) Tools() Registry[tools.Tool] {
 	return Registry[tools.Tool]{
 		host: h, kind: "tool", name: func(t tools.Tool) string { return t.Spec().Name },
-		fromGo: func(p *config.Parts) *[]tools.Tool { return &p.Tools }, list: h.toolbox.All,
+		fromGo: func(p *config.Sources) *[]tools.Tool { return &p.Tools }, list: h.toolbox.All,
 	}
 }
 
@@ -65,7 +65,7 @@ func (h *Host) Tools() Registry[tools.Tool] {
 func (h *Host) Skills() Registry[skills.Skill] {
 	return Registry[skills.Skill]{
 		host: h, kind: "skill", name: func(s skills.Skill) string { return s.ID },
-		fromGo: func(p *config.Parts) *[]skills.Skill { return &p.Skills },
+		fromGo: func(p *config.Sources) *[]skills.Skill { return &p.Skills },
 		list:   func() []skills.Skill { return h.skills.Snapshot().Find(skills.Query{}) },
 	}
 }
@@ -74,8 +74,8 @@ func (h *Host) Skills() Registry[skills.Skill] {
 func (h *Host) Agents() Registry[agents.Agent] {
 	return Registry[agents.Agent]{
 		host: h, kind: "agent", name: func(a agents.Agent) string { return a.Name },
-		fromGo: func(p *config.Parts) *[]agents.Agent { return &p.Agents },
-		list:   func() []agents.Agent { return h.assembly().Declared() },
+		fromGo: func(p *config.Sources) *[]agents.Agent { return &p.Agents },
+		list:   func() []agents.Agent { return h.assembly().DeclaredAgents() },
 	}
 }
 
@@ -138,8 +138,8 @@ func (r Registry[T]) named(name string) func(T) bool {
 
 // change gives edit a copy of those from Go, and applies what it returns.
 func (r Registry[T]) change(verb string, edit func([]T) ([]T, error)) error {
-	err := r.host.change(func(parts *config.Parts) (err error) {
-		own := r.fromGo(parts)
+	err := r.host.change(func(sources *config.Sources) (err error) {
+		own := r.fromGo(sources)
 		*own, err = edit(slices.Clone(*own))
 		return err
 	})

@@ -12,13 +12,11 @@ import (
 
 	"github.com/spf13/cobra"
 	"github.com/tidwall/gjson"
-	"go.yaml.in/yaml/v3"
 
 	"github.com/keel-agents/keel"
 	"github.com/keel-agents/keel/cmd/internal/cli"
 	"github.com/keel-agents/keel/internal/config"
 	"github.com/keel-agents/keel/internal/text"
-	"github.com/keel-agents/keel/internal/yamledit"
 )
 
 // agentsFile is the commands that read and edit the agents of a config.
@@ -52,7 +50,7 @@ func (a *app) agents() *cobra.Command {
 }
 
 func (f *agentsFile) read() (string, []config.WrittenAgent, error) {
-	source, err := config.Source(f.path)
+	source, err := config.ReadText(f.path)
 	if err != nil && (f.path != config.DefaultPath || !errors.Is(err, fs.ErrNotExist)) {
 		return "", nil, err
 	}
@@ -110,7 +108,7 @@ func (f *agentsFile) show(_ *cobra.Command, args []string) error {
 	if f.json {
 		return list[json.RawMessage]{}.print([]json.RawMessage{withName(agent)}, true)
 	}
-	written, err := yamledit.Excerpt(source, []string{"agents", agent.Name})
+	written, err := config.AgentExcerpt(source, agent.Name)
 	if err == nil {
 		fmt.Println(text.Printable(written))
 	}
@@ -162,7 +160,7 @@ func (f *agentsFile) add() *cobra.Command {
 			if _, err := f.find(all, name); err == nil {
 				return "", fmt.Errorf("%s already has the agent %q; kctl agents set changes it", f.path, name)
 			}
-			return yamledit.Set(source, []string{"agents", name}, &yaml.Node{Kind: yaml.ScalarNode, Tag: "!!null"})
+			return config.AddAgent(source, name)
 		}),
 	}
 }
@@ -195,7 +193,7 @@ func (f *agentsFile) remove() *cobra.Command {
 			if len(all) == 1 {
 				return "", fmt.Errorf("%s is the last agent, and a config with none has the default one, which may use every tool; add another first", name)
 			}
-			return yamledit.Delete(source, []string{"agents", name})
+			return config.RemoveAgent(source, name)
 		}),
 	}
 }
@@ -219,7 +217,7 @@ func (f *agentsFile) editing(did string, first edit) func(*cobra.Command, []stri
 				source, err = first(source, all, name)
 			}
 			if err == nil {
-				source, err = apply(source, name, settings)
+				source, err = config.SetAgent(source, name, settings)
 			}
 			if err == nil {
 				notes, err = f.check(source)
@@ -240,30 +238,9 @@ func (f *agentsFile) editing(did string, first edit) func(*cobra.Command, []stri
 	}
 }
 
-func apply(source, agent string, settings []config.Setting) (string, error) {
-	for _, setting := range settings {
-		path := slices.Concat([]string{"agents", agent}, setting.Path)
-		var edited string
-		var err error
-		if setting.Value != nil {
-			edited, err = yamledit.Set(source, path, setting.Value)
-		} else {
-			edited, err = yamledit.Delete(source, path)
-			if errors.Is(err, yamledit.ErrNoKey) {
-				continue
-			}
-		}
-		if err != nil {
-			return "", err
-		}
-		source = edited
-	}
-	return source, nil
-}
-
 // check returns what a runtime would warn of, or why it would refuse a source.
 func (f *agentsFile) check(source string) ([]string, error) {
-	draft, err := config.Draft(config.Parts{Config: f.path}, []byte(source))
+	draft, err := config.LoadDraft(config.Sources{Path: f.path}, []byte(source))
 	if err != nil {
 		return nil, refused(err)
 	}
@@ -271,7 +248,7 @@ func (f *agentsFile) check(source string) ([]string, error) {
 	if err != nil {
 		return nil, refused(err)
 	}
-	return draft.MissingNames(catalog.Specs()), nil
+	return draft.AgentWarnings(catalog.Specs()), nil
 }
 
 func refused(err error) error {

@@ -112,7 +112,7 @@ func writeNew(path string, content []byte) (written bool, err error) {
 
 // missingFromGitignore returns the private names that a folder's .gitignore has no line for.
 func missingFromGitignore(dir string) []string {
-	source, _ := config.Source(filepath.Join(dir, ".gitignore")) // One that cannot be read ignores nothing.
+	source, _ := config.ReadText(filepath.Join(dir, ".gitignore")) // One that cannot be read ignores nothing.
 	return slices.DeleteFunc([]string{".env", ".keel"}, func(name string) bool {
 		return slices.ContainsFunc(strings.Split(source, "\n"), func(line string) bool { return strings.Trim(line, "/* \r") == name })
 	})
@@ -204,11 +204,11 @@ key or model. It shows how each request would change, and which calls would now 
 		Example: "  kctl replay --json r_c3tmqeuzrkmy5s6bbbhvwfxo > tests/refund.jsonl\n  kctl test tests/*.jsonl\n  kctl test --update tests/refund.jsonl",
 		Args:    cobra.MinimumNArgs(1),
 		RunE: func(_ *cobra.Command, files []string) error {
-			parts := config.Parts{Config: configPath(path)}
-			if parts.Config == "" {
-				parts.Workspace = "." // As the runtime has it.
+			sources := config.Sources{Path: configPath(path)}
+			if sources.Path == "" {
+				sources.Workspace = "." // As the runtime has it.
 			}
-			today, err := config.Today(parts)
+			today, err := config.LoadForCompare(sources)
 			if err != nil {
 				return err
 			}

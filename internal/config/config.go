@@ -1,293 +1,210 @@
-// Package config reads keel.yaml and .env.
+// Package config turns keel.yaml, .env and what a Go program adds into the agents, models,
+// tools and skills that a host runs. It also edits keel.yaml in place, for kctl.
+//
+// Begin with [Load], which reads [Sources] into a [Config], and [Config.Catalog], which
+// builds from that. Errors about the file give its name, the line and the key.
+//
+//   - file.go has the keys of keel.yaml, decode.go reads them, and env.go reads .env.
+//   - catalog.go and vendors.go build the providers, models, tools and agents.
+//   - check.go has the remaining checks, and the warnings.
+//   - edit.go changes agents in the file, by way of yamledit.go.
 package config
 
 import (
 	"cmp"
-	_ "embed"
-	"encoding/json"
 	"errors"
-	"fmt"
-	"io"
+	"maps"
+	"net/http"
 	"os"
-	"reflect"
-	"slices"
-	"strconv"
+	"path/filepath"
 	"strings"
-	"time"
 
-	"go.yaml.in/yaml/v3"
+	"github.com/nats-io/nats.go"
 
 	"github.com/keel-agents/keel/agents"
-	"github.com/keel-agents/keel/internal/text"
-	"github.com/keel-agents/keel/internal/yamljson"
 	"github.com/keel-agents/keel/providers"
-	"github.com/keel-agents/keel/tools/httptool"
+	"github.com/keel-agents/keel/skills"
+	"github.com/keel-agents/keel/tools"
 	"github.com/keel-agents/keel/tools/mcp"
+	"github.com/keel-agents/keel/tools/shell"
 )
 
-// DefaultPath is the config that the runtime reads if it is there.
-const DefaultPath = "keel.yaml"
-
-// version is the newest version of keel.yaml that this build reads.
-const version = 1
-
-// File is keel.yaml. The zero value is no config at all.
-type File struct {
-	Version int `yaml:"version"`
-	// Retention is how long ended runs are kept. Without it, they all are.
-	Retention time.Duration              `yaml:"retention"`
-	Providers map[string]Provider        `yaml:"providers"`
-	Models    map[string]providers.Model `yaml:"models"`
-	Agents    map[string]agents.Agent    `yaml:"agents"`
-	Tools     map[string]Tool            `yaml:"tools"`
-	MCP       map[string]MCPServer       `yaml:"mcp"`
-	Skills    Skills                     `yaml:"skills"`
-	Webhooks  map[string]Webhook         `yaml:"webhooks"`
-
-	path  string
-	lines map[string]int
+// Sources is where a configuration comes from: a file, and what a Go program adds to it.
+// Every field is optional, and means what it does in the host's options.
+type Sources struct {
+	// Path is that of keel.yaml, or "" for none.
+	Path      string
+	Workspace string
+	Providers []providers.Service
+	Models    []providers.Model
+	Tools     []tools.Tool
+	MCP       map[string]mcp.Config
+	Agents    []agents.Agent
+	Skills    []skills.Skill
 }
 
-// Provider is an entry under providers.
-type Provider struct {
-	Type string `yaml:"type"`
-	// BaseURL is as the vendor's SDK takes it. By default it is the vendor's own.
-	BaseURL string `yaml:"base_url"`
-	APIKey  string `yaml:"api_key"`
-	// MergeSystem joins the parts of the system prompt into one message.
-	MergeSystem bool          `yaml:"merge_system"`
-	Timeout     time.Duration `yaml:"timeout"`
-	// StallTimeout bounds silence in a stream. It is 5 minutes by default.
-	StallTimeout time.Duration `yaml:"stall_timeout"`
-	// RetryFor is how long one step keeps trying. It is 5 minutes by default.
-	RetryFor *time.Duration `yaml:"retry_for"`
-	// RequestsPerMinute holds over all processes.
-	RequestsPerMinute int `yaml:"requests_per_minute"`
+// Config is [Sources] with their files read. Where names clash, what Go adds replaces
+// what the file has, and that replaces what is built in.
+type Config struct {
+	Sources
+	// File and Env are keel.yaml and .env as they were read. File is empty if there is no Path.
+	File *File
+	Env  Env
+	// Conn is what service tools call through, and HTTP what providers do. A host sets
+	// them before it calls [Config.Catalog].
+	Conn *nats.Conn
+	HTTP *http.Client
+	// WithDefault gives a file that has no agents the default one. It is decided
+	// at the start, so that removing an agent never adds one that may use everything.
+	WithDefault bool
+
+	// offline lets every vendor be named, whether its key is set or not.
+	offline bool
 }
 
-// Skills is the entry skills.
-type Skills struct {
-	Paths        []string `yaml:"paths"`
-	MaxLoadBytes int      `yaml:"max_load_bytes"`
+// Load reads keel.yaml and the .env beside it. It fails for a file that cannot be read, and
+// reports its unknown keys, malformed values and unset variables together. Whether the
+// names in it refer to anything is for [Config.Catalog] and [Config.Resolve] to say.
+func Load(sources Sources) (Config, error) {
+	return Config{Sources: sources, WithDefault: len(sources.Agents) == 0}.Reload()
 }
 
-// Webhook is an entry under webhooks.
-type Webhook struct {
-	Subject string `yaml:"subject"`
-	Scheme  string `yaml:"scheme"`
-	Secret  string `yaml:"secret"`
+// Reload returns a copy of c with the files as they are now. It fails as [Load] does.
+func (c Config) Reload() (_ Config, err error) {
+	c.File = &File{}
+	c.Env, err = LoadEnv(EnvFile(c.Path))
+	if err != nil || c.Path == "" {
+		return c, err
+	}
+	c.File, err = readFile(c.Path, c.Env)
+	return c, err
 }
 
-// Tool is an entry under tools. It has a subject or an HTTP endpoint.
-type Tool struct {
-	Subject     string           `yaml:"subject"`
-	HTTP        *httptool.Config `yaml:"http"`
-	Description string           `yaml:"description"`
-	Parameters  json.RawMessage  `yaml:"parameters"`
-	// Bind gives arguments that the model neither sees nor sets, as CEL over state and session.
-	Bind map[string]string `yaml:"bind"`
-	// Idempotent lets a call that was cut short be made again.
-	Idempotent bool          `yaml:"idempotent"`
-	Timeout    time.Duration `yaml:"timeout"`
-}
-
-// Load reads a config, and reports every mistake in it with its line.
-func Load(path string, env Env) (*File, error) {
-	data, err := os.ReadFile(path)
+// LoadDraft is [Load] as if the file held draft. The result is only for checking, so the
+// variables that hold keys and addresses may be unset.
+func LoadDraft(sources Sources, draft []byte) (c Config, err error) {
+	c = Config{Sources: sources, WithDefault: len(sources.Agents) == 0, offline: true}
+	c.Env, err = LoadEnv(EnvFile(c.Path))
 	if err != nil {
-		return nil, err
+		return c, err
 	}
-	return (&decoder{env: env}).load(path, data)
+	c.File, err = parseOffline(c.Path, draft, c.Env)
+	return c, err
 }
 
-// Inspect is [Load] for a config that will not be run, and that need not be saved
-// yet. The variables that hold its secrets and addresses may be unset.
-func Inspect(path string, data []byte, env Env) (*File, error) {
-	return (&decoder{env: env, inspecting: true}).load(path, data)
-}
-
-func (d *decoder) load(path string, data []byte) (*File, error) {
-	source, err := decodeText(path, data)
+// loadOffline is [LoadDraft] for the file as it is saved.
+func loadOffline(sources Sources) (Config, error) {
+	if sources.Path == "" {
+		return LoadDraft(sources, nil)
+	}
+	saved, err := os.ReadFile(sources.Path)
 	if err != nil {
-		return nil, err
+		return Config{}, err
 	}
-	root, err := parse(source)
-	if err != nil {
-		return nil, syntaxError(path, source, err)
-	}
-	f := &File{path: path, lines: map[string]int{}}
-	if root == nil {
-		return f, nil
-	}
-	d.file = f
-	steps := migrations()
-	if err := d.migrate(root, steps[:]); err != nil {
-		return nil, err
-	}
-	d.decode(root, reflect.ValueOf(f).Elem(), "")
-	return f, errors.Join(d.errs...)
+	return LoadDraft(sources, saved)
 }
 
-// At gives an error the file and line of a key, such as "agents.support.model",
-// or of the nearest key above it that the file has.
-func (f *File) At(key string, err error) error {
-	for path := key; err != nil; path = path[:max(strings.LastIndex(path, "."), 0)] {
-		if line, ok := f.lines[path]; ok {
-			return fmt.Errorf("%s:%d: %s: %w", f.path, line, key, err)
-		}
-		if path == "" {
-			return fmt.Errorf("%s: %w", key, err)
+// Check loads and resolves sources with no server, store or key. It returns what a host would
+// run, or why a host would refuse to. The catalog's models and tools are not for calling,
+// and it lacks the tools that only a running MCP server or another process can name.
+func Check(sources Sources) (*agents.Catalog, *skills.Registry, error) {
+	c, err := loadOffline(sources)
+	if err != nil {
+		return nil, nil, err
+	}
+	return c.Resolve()
+}
+
+// LoadForCompare is [Check] in the form that [agents.Compare] takes.
+func LoadForCompare(sources Sources) (agents.Today, error) {
+	c, err := loadOffline(sources)
+	if err != nil {
+		return agents.Today{}, err
+	}
+	catalog, registry, err := c.Resolve()
+	if err != nil {
+		return agents.Today{}, err
+	}
+	today := agents.Today{Catalog: catalog, Skills: registry.Snapshot()}
+	for _, agent := range c.DeclaredAgents() {
+		if agent.Model == "" {
+			today.NoModel = append(today.NoModel, agent.Name)
 		}
 	}
-	return nil
+	return today, nil
 }
 
-func readText(path string) (string, error) {
-	data, err := os.ReadFile(path)
+// Resolve makes every check that a host would, and returns the catalog and the skills. It starts nothing.
+func (c Config) Resolve() (*agents.Catalog, *skills.Registry, error) {
+	catalog, err := c.Catalog(BuiltIn(&shell.Shell{}, providers.NewRegistry(), nil))
 	if err != nil {
-		return "", err
+		return nil, nil, err
 	}
-	return decodeText(path, data)
-}
-
-func decodeText(path string, data []byte) (string, error) {
-	source, err := text.Decode(data)
+	registry, err := c.ScanSkills()
 	if err != nil {
-		return "", fmt.Errorf("%s %w; save it as UTF-8", path, err)
+		return nil, nil, err
 	}
-	return text.LF(source), nil
+	manager := mcp.NewManager(mcp.Options{Env: c.Env})
+	defer manager.Close()
+	if err := errors.Join(c.CheckSkills(registry.Snapshot()), c.CheckServers(manager), c.CheckWebhooks()); err != nil {
+		return nil, nil, err
+	}
+	return catalog, registry, nil
 }
 
-// parse returns the one document in source, or nil if it has none.
-func parse(source string) (*yaml.Node, error) {
-	var root *yaml.Node
-	for dec := yaml.NewDecoder(strings.NewReader(source)); ; {
-		var doc yaml.Node
-		switch err := dec.Decode(&doc); {
-		case errors.Is(err, io.EOF):
-			return root, nil
-		case err != nil:
+// SkillPaths returns the absolute folders to search for skills. By default that is skills,
+// beside the file or, if there is no file, in the workspace.
+func (c Config) SkillPaths() []string {
+	var paths []string
+	for _, path := range c.File.Skills.Paths {
+		paths = append(paths, c.fromConfigDir(path))
+	}
+	switch {
+	case c.File.Skills.Paths != nil:
+	case c.Path != "":
+		paths = append(paths, c.fromConfigDir("skills"))
+	case c.Workspace != "":
+		paths = append(paths, filepath.Join(Absolute(c.Workspace), "skills"))
+	}
+	return paths
+}
+
+// Servers returns the MCP servers by name.
+func (c Config) Servers() map[string]mcp.Config {
+	wanted := map[string]mcp.Config{}
+	for name, entry := range c.File.MCP {
+		wanted[name] = entry.Config()
+	}
+	maps.Copy(wanted, c.MCP)
+	return wanted
+}
+
+// ScanSkills returns a new registry of the skills on disk and those from Go.
+func (c Config) ScanSkills() (*skills.Registry, error) {
+	registry := skills.NewRegistry(skills.RegistryOptions{})
+	for _, skill := range c.Skills {
+		if err := registry.Add(skill); err != nil {
 			return nil, err
-		case yamljson.IsNull(doc.Content[0]):
-		case root != nil:
-			return nil, fmt.Errorf("line %d: a second document begins here; remove the --- before it", doc.Content[0].Line)
-		default:
-			root = doc.Content[0]
-			if line, err := yamljson.Check(root); err != nil {
-				return nil, fmt.Errorf("line %d: %w", line, err)
-			}
 		}
 	}
+	registry.SetPaths(c.SkillPaths())
+	return registry, nil
 }
 
-// syntaxError puts the YAML library's errors in the form of the others.
-func syntaxError(path, source string, err error) error {
-	message := strings.TrimPrefix(err.Error(), "yaml: ")
-	if !strings.HasPrefix(message, "line ") {
-		message = "line 1: " + message
-	}
-	switch before, _, pasted := strings.Cut(source, "\u00A0"); {
-	case pasted:
-		message += fmt.Sprintf("; line %d has a no-break space, as text from a web page does, and YAML needs a plain one", 1+strings.Count(before, "\n"))
-	case strings.HasPrefix(source, "```"):
-		message += "; remove the ``` lines around the YAML"
-	case strings.Contains(message, "cannot start any token"), strings.Contains(message, "tab character"):
-		message += "; indent with spaces, and quote a value that begins with @ or `"
-	case strings.Contains(message, "mapping values are not allowed"):
-		message += `; check the indentation, and quote a value that holds ": "`
-	case strings.Contains(message, "did not find expected ','"):
-		message += "; inside { } or [ ], quote a value that holds ${…}"
-	}
-	return fmt.Errorf("%s:%s", path, strings.TrimPrefix(message, "line "))
+// Absolute is [filepath.Abs], but returns the path as it is if the current folder is gone.
+func Absolute(path string) string {
+	abs, _ := filepath.Abs(path)
+	return cmp.Or(abs, path)
 }
 
-// MCPServer is an entry under mcp, in the words of any client's mcpServers.
-// As JSON it is the body of a request to add a server.
-type MCPServer struct {
-	// Type is stdio, http or sse. Without it, a command means stdio, and a URL is
-	// tried as streamable HTTP and then as SSE.
-	Type string `json:"type,omitempty" yaml:"type"`
-
-	Command string   `json:"command,omitempty" yaml:"command"`
-	Args    []string `json:"args,omitempty" yaml:"args"`
-	// Env is added to a clean environment.
-	Env map[string]string `json:"env,omitempty" yaml:"env"`
-	// Cwd is where the command starts. It is relative to the config's folder.
-	Cwd string `json:"cwd,omitempty" yaml:"cwd"`
-
-	URL     string            `json:"url,omitempty" yaml:"url"`
-	Headers map[string]string `json:"headers,omitempty" yaml:"headers"`
-
-	// Timeout bounds each call. It is a minute by default.
-	Timeout mcpTimeout `json:"timeout,omitempty" yaml:"timeout"`
-	// Disabled keeps the server listed, and does not start it.
-	Disabled bool `json:"disabled,omitempty" yaml:"disabled"`
-	// IncludeTools, if it is set, names the only tools to take from the server.
-	IncludeTools []string `json:"includeTools,omitempty" yaml:"includeTools"`
-	// ExcludeTools names tools to leave out.
-	ExcludeTools []string `json:"excludeTools,omitempty" yaml:"excludeTools"`
-
-	// Other clients' words for Type, URL, Disabled and ExcludeTools.
-	Transport     string   `json:"transport,omitempty" yaml:"transport"`
-	TransportType string   `json:"transportType,omitempty" yaml:"transportType"`
-	HTTPURL       string   `json:"httpUrl,omitempty" yaml:"httpUrl"`
-	ServerURL     string   `json:"serverUrl,omitempty" yaml:"serverUrl"`
-	Enabled       *bool    `json:"enabled,omitempty" yaml:"enabled"`
-	DisabledTools []string `json:"disabledTools,omitempty" yaml:"disabledTools"`
-
-	// These are accepted and have no effect: approval is each agent's setting.
-	Description string   `json:"description,omitempty" yaml:"description"`
-	AutoApprove []string `json:"autoApprove,omitempty" yaml:"autoApprove"`
-	AlwaysAllow []string `json:"alwaysAllow,omitempty" yaml:"alwaysAllow"`
-	Trust       bool     `json:"trust,omitempty" yaml:"trust"`
+// fromConfigDir makes a path in the file absolute: ~/ is the home folder, and any other
+// relative path starts at the file's folder.
+func (c Config) fromConfigDir(path string) string {
+	if rest, inHome := strings.CutPrefix(path, "~/"); inHome && c.Env["HOME"] != "" {
+		return filepath.Join(c.Env["HOME"], rest)
+	}
+	if filepath.IsAbs(path) {
+		return path
+	}
+	return filepath.Join(Absolute(filepath.Dir(c.Path)), path)
 }
-
-// Config returns the entry with one word for each thing.
-func (s MCPServer) Config() mcp.Config {
-	c := mcp.Config{
-		Type:    cmp.Or(s.Type, s.Transport, s.TransportType),
-		Command: s.Command, Args: s.Args, Env: s.Env, Cwd: s.Cwd,
-		URL: cmp.Or(s.HTTPURL, s.URL, s.ServerURL), Headers: s.Headers,
-		Timeout: time.Duration(s.Timeout), Disabled: s.Disabled || s.Enabled != nil && !*s.Enabled,
-		IncludeTools: s.IncludeTools, ExcludeTools: slices.Concat(s.ExcludeTools, s.DisabledTools),
-	}
-	if s.HTTPURL != "" {
-		c.Type = cmp.Or(c.Type, "http")
-	}
-	return c
-}
-
-// mcpTimeout is a duration such as "30s", or a bare number. Other clients disagree on
-// the unit, so a number is seconds below 1000, and milliseconds from there.
-type mcpTimeout time.Duration
-
-func (t *mcpTimeout) set(written string) error {
-	unit := ""
-	written = cmp.Or(strings.TrimSpace(written), "0")
-	if number, err := strconv.ParseFloat(written, 64); err == nil && number < 1000 {
-		unit = "s"
-	} else if err == nil {
-		unit = "ms"
-	}
-	d, err := text.ParseDuration(written + unit)
-	if err != nil {
-		return fmt.Errorf("the timeout %q is not a duration, such as 30s", text.Line(written, 40))
-	}
-	*t = mcpTimeout(d)
-	return nil
-}
-
-// UnmarshalJSON takes a number as well as a string.
-func (t *mcpTimeout) UnmarshalJSON(data []byte) error {
-	if string(data) == "null" {
-		return nil
-	}
-	return t.set(strings.Trim(string(data), `"`))
-}
-
-//go:generate go test -run TestTheSchemaFollowsTheTypes -update
-
-// Schema is the JSON Schema of keel.yaml, made from [File] and its doc comments.
-//
-//go:embed keel.schema.json
-var Schema string

@@ -1,141 +1,66 @@
-package config
+package config_test
 
 import (
 	"os"
 	"path/filepath"
-	"strings"
 	"testing"
-	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
-	"golang.org/x/text/encoding/unicode"
+
+	"github.com/keel-agents/keel/internal/config"
+	"github.com/keel-agents/keel/skills"
 )
 
-func write(t *testing.T, name, content string) string {
-	path := filepath.Join(t.TempDir(), name)
-	require.NoError(t, os.WriteFile(path, []byte(content), 0o600))
+func save(t *testing.T, source string) string {
+	path := filepath.Join(t.TempDir(), "keel.yaml")
+	require.NoError(t, os.WriteFile(path, []byte(source), 0o600))
 	return path
 }
 
-// savedAs returns a file as different editors save it.
-func savedAs(t *testing.T, clean string) map[string]string {
-	crlf := strings.ReplaceAll(clean, "\n", "\r\n")
-	utf16, err := unicode.UTF16(unicode.LittleEndian, unicode.UseBOM).NewEncoder().String(crlf)
-	require.NoError(t, err)
-	return map[string]string{"clean": clean, "CRLF": crlf, "BOM": "\uFEFF" + clean, "UTF-16": utf16, "no last newline": strings.TrimSpace(clean)}
-}
-
-func TestLoad(t *testing.T) {
-	const source = `---
+func TestOfflineNeedsNoKeyAndStartsNothing(t *testing.T) {
+	t.Setenv("ANTHROPIC_API_KEY", "")
+	path := save(t, `
 providers:
-  main: {type: openai-chat, api_key: "${KEY}", base_url: "${URL:-http://127.0.0.1:1/v1}", retry_for: 0s}
-agents:
-  base: &base
-    system: |
-      Отвечай кратко.
-      Keep $${THIS} and $5.
-    max_steps: ${STEPS}
-    stream: no
-  other:
-    <<: *base
-    max_steps: 1_000
-    permissions: {tools: {deny: []}}
+  main: {type: openai-chat, base_url: "${NO_SUCH_URL}/v1", api_key: "${NO_SUCH_KEY}"}
 tools:
-  find:
-    timeout: 2m
-    parameters: {type: object, properties: {z: {maximum: 12345678901234567890}, a: {const: "1", default: 0x10}}}
-`
-	for name, saved := range savedAs(t, source) {
-		f, err := Load(write(t, "keel.yaml", saved), Env{"KEY": "a: #b", "STEPS": "7"})
-		require.NoError(t, err, name)
-		assert.Equal(t, Provider{Type: "openai-chat", APIKey: "a: #b", BaseURL: "http://127.0.0.1:1/v1", RetryFor: new(time.Duration)}, f.Providers["main"])
-		assert.Equal(t, "Отвечай кратко.\nKeep ${THIS} and $5.\n", f.Agents["other"].System, name)
-		assert.Equal(t, []int{7, 1000}, []int{f.Agents["base"].MaxSteps, f.Agents["other"].MaxSteps})
-		assert.False(t, *f.Agents["other"].Stream)
-		assert.True(t, f.Agents["other"].Permissions.Tools.Allows("anything"))
-		assert.False(t, f.Agents["base"].Permissions.Tools.Allows("anything"))
-		assert.Equal(t, 2*time.Minute, f.Tools["find"].Timeout)
-		assert.Equal(t, `{"type":"object","properties":{"z":{"maximum":12345678901234567890},"a":{"const":"1","default":16}}}`,
-			string(f.Tools["find"].Parameters), "keys keep their order, and numbers their digits")
+  order: {subject: shop.orders.get}
+  page: {http: {url: "http://127.0.0.1:${NO_SUCH_PORT}/?key=${NO_SUCH_KEY}", headers: {Authorization: "Bearer ${NO_SUCH_KEY}"}}}
+mcp:
+  local: {command: touch, args: [started, "${NO_SUCH_KEY}"], env: {TOKEN: "${env:NO_SUCH_KEY}"}}
+  remote: {url: "${NO_SUCH_URL}"}
+webhooks:
+  shop: {subject: shop.events, scheme: standard, secret: "whsec_${NO_SUCH_KEY}"}
+agents:
+  support:
+    model: main/small
+    fallback: [anthropic/large]
+    permissions: {tools: {allow: [order, page, exec, read_file]}, skills: {allow: [tone]}}
+`)
+	catalog, found, err := config.Check(config.Sources{Path: path, Skills: []skills.Skill{{ID: "tone", Description: "Sets the tone.", Body: "Be brief."}}})
+	require.NoError(t, err)
+
+	spec := catalog.Specs()[0]
+	var names []string
+	for _, tool := range spec.Tools {
+		names = append(names, tool.Name)
 	}
+	assert.ElementsMatch(t, []string{"order", "page", "exec", "read_file", "list_skills", "load_skill"}, names)
+	assert.Equal(t, []string{"tone"}, found.Snapshot().IDs())
+	left, err := os.ReadDir(filepath.Dir(path))
+	require.NoError(t, err)
+	assert.Len(t, left, 1)
 }
 
-func TestAnEmptyFileIsNoConfig(t *testing.T) {
-	for _, source := range []string{"", "# nothing yet\n", "---\n", "agents:\n"} {
-		f, err := Load(write(t, "keel.yaml", source), nil)
-		require.NoError(t, err)
-		assert.Empty(t, f.Agents)
-	}
-}
-
-func TestMistakesNameTheirLine(t *testing.T) {
+func TestOfflineRefusesWhatAHostWould(t *testing.T) {
 	for source, want := range map[string]string{
-		"agents:\n  a:\n    max_step: 3":          `keel.yaml:3: agents.a: unknown key "max_step"; did you mean "max_steps"?`,
-		"agent: {}":                               `keel.yaml:1: unknown key "agent"; did you mean "agents"?`,
-		"agents:\n  a:\n    max_steps: many":      `keel.yaml:3: agents.a.max_steps: expected a whole number from 1, and not "many"`,
-		"agents:\n  a:\n    fallback: x":          "keel.yaml:3: agents.a.fallback: expected a list",
-		"agents:\n  a:\n    system: {{ x }}":      "keel.yaml:3: agents.a.system: expected a single value; quote",
-		"agents:\n  - a":                          "keel.yaml:2: agents: expected keys with values",
-		"agents:\n  a:\n  a:":                     `keel.yaml:3: agents: the key "a" is also on line 2`,
-		"tools:\n  a: {timeout: 30}":              "keel.yaml:2: tools.a.timeout: expected a duration",
-		"providers:\n  a:\n    api_key: ${NOPE}":  "keel.yaml:3: providers.a.api_key: NOPE is not set",
-		"agents:\n\ta:":                           "keel.yaml:2: found character that cannot start any token; indent with spaces",
-		"agents:\n  a:\n    system: Note: x":      "keel.yaml:3: mapping values are not allowed",
-		"\nversion: 2\nnew_key: 1":                "keel.yaml:2: version: this Keel reads version 1",
-		"version:\u00a01\nagents: {}":             "line 1 has a no-break space",
-		"version: 1\n---\nagents: {}":             "keel.yaml:3: a second document",
-		"agents:\n  a:\n    options: &x {a: *x}":  "keel.yaml:3: the alias *x is inside the value that it stands for",
-		"agents:\n  a: &x\n    <<: *x":            "keel.yaml:3: the alias *x is inside",
-		"agents:\n  a:\n    system: caf\xe9 here": "save it as UTF-8",
+		"agents: {a: {model: nowhere/x}}":                        `agents.a.model: the provider "nowhere"`,
+		"agents: {a: {system: '${NO_SUCH_TEXT}'}}":               "NO_SUCH_TEXT is not set",
+		"agents: {a: {permissions: {skills: {allow: [tone]}}}}":  `there is no skill "tone"`,
+		"webhooks: {a: {subject: b, scheme: gihtub, secret: c}}": `webhooks.a.scheme: there is no scheme`,
+		"mcp: {files: {}}": "either a command or a url",
 	} {
-		_, err := Load(write(t, "keel.yaml", source), nil)
+		_, _, err := config.Check(config.Sources{Path: save(t, source)})
 		assert.ErrorContains(t, err, want)
-	}
-}
-
-func TestLoadEnv(t *testing.T) {
-	t.Setenv("KEEL_TEST_WINS", "process")
-	for name, saved := range savedAs(t, "A=1\n# note\nexport B=\"two words\"\nC = 'a$b' # why\nKEEL_TEST_WINS=file\n") {
-		env, err := LoadEnv(write(t, ".env", saved))
-		require.NoError(t, err, name)
-		assert.Equal(t, []string{"1", "two words", "a$b", "process"}, []string{env["A"], env["B"], env["C"], env["KEEL_TEST_WINS"]}, name)
-	}
-
-	_, err := LoadEnv(write(t, ".env", "A=1\nB=\"sk-secret\nC=3\n"))
-	assert.ErrorContains(t, err, ".env:2: expected NAME=value")
-	assert.NotContains(t, err.Error(), "sk-secret")
-
-	for _, absent := range []string{filepath.Join(t.TempDir(), ".env"), t.TempDir()} {
-		_, err = LoadEnv(absent)
-		assert.NoError(t, err)
-	}
-}
-
-func TestEnvValues(t *testing.T) {
-	for written, want := range map[string]string{
-		` # put your key here`:  "",
-		`x # one # two`:         "x",
-		`a#b`:                   "a#b",
-		"\u00a0voilà\u00a0":     "voilà",
-		`pa$WORD1x$`:            "pa$WORD1x$",
-		`${OUTER}/$EARLIER`:     "process/file",
-		`"${UNSET:-x}${UNSET}"`: "x",
-		`\$OUTER`:               "$OUTER",
-		`'${OUTER} \n'`:         `${OUTER} \n`,
-		`"say \"hi\"" # why`:    `say "hi"`,
-		`"a\nb # c\\"`:          "a\nb # c\\",
-		"\"two\nlines\"":        "two\nlines",
-		`C:\new\\folder`:        `C:\new\\folder`,
-		`"C:\Users"`:            `C:\Users`,
-		`{"a": "it's"}`:         `{"a": "it's"}`,
-	} {
-		vars, badLine := parseEnv("EARLIER=file\nOUTER=file\n  KEY="+written+"\nLAST=1", Env{"OUTER": "process"})
-		assert.Zero(t, badLine, written)
-		assert.Equal(t, Env{"EARLIER": "file", "OUTER": "file", "KEY": want, "LAST": "1"}, vars, written)
-	}
-	for _, wrong := range []string{"sk-alone", "two words=1", `A="open`, `A='a'b`, "=1"} {
-		_, badLine := parseEnv("A='one\ntwo'\n\n"+wrong+"\nB=\"3\"", nil)
-		assert.Equal(t, 4, badLine, wrong)
 	}
 }

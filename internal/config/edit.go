@@ -20,11 +20,10 @@ import (
 
 	"github.com/keel-agents/keel/agents"
 	"github.com/keel-agents/keel/internal/text"
-	"github.com/keel-agents/keel/internal/yamledit"
 	"github.com/keel-agents/keel/internal/yamljson"
 )
 
-// Setting is a key of an agent, and its value or nil for none.
+// Setting is a change to one key of an agent. A nil Value removes the key.
 type Setting struct {
 	Path  []string
 	Value *yaml.Node
@@ -34,7 +33,8 @@ type Setting struct {
 // the value as it is, a list may be one,two, and any other value is YAML.
 func ParseSetting(written string) (s Setting, err error) {
 	key, value, ok := strings.Cut(written, "=")
-	if s.Path = strings.Split(key, "."); !ok || slices.Contains(s.Path, "") {
+	s.Path = strings.Split(key, ".")
+	if !ok || slices.Contains(s.Path, "") {
 		return s, fmt.Errorf("expected KEY=VALUE, such as max_steps=20, and not %q", text.Line(written, 40))
 	}
 	if !utf8.ValidString(written) {
@@ -44,16 +44,18 @@ func ParseSetting(written string) (s Setting, err error) {
 	if err != nil || value == "" {
 		return s, err
 	}
-	switch isList := holds.Kind() == reflect.Slice && holds != reflect.TypeFor[json.RawMessage](); {
+	isList := holds.Kind() == reflect.Slice && holds != reflect.TypeFor[json.RawMessage]()
+	switch {
 	case holds.Kind() == reflect.String:
-		s.Value = yamledit.Text(value)
+		s.Value = stringNode(value)
 	case isList && !strings.HasPrefix(value, "["):
 		s.Value = &yaml.Node{Kind: yaml.SequenceNode, Style: yaml.FlowStyle}
 		for item := range strings.SplitSeq(value, ",") {
-			s.Value.Content = append(s.Value.Content, yamledit.Text(strings.TrimSpace(item)))
+			s.Value.Content = append(s.Value.Content, stringNode(strings.TrimSpace(item)))
 		}
 	default:
-		if s.Value, err = parse(value); err != nil {
+		s.Value, err = parse(value)
+		if err != nil {
 			return s, fmt.Errorf("the value of %s is not YAML: %s", key, strings.TrimPrefix(err.Error(), "yaml: "))
 		}
 	}
@@ -98,11 +100,11 @@ func WrittenAgents(path, source string) ([]WrittenAgent, error) {
 			continue
 		}
 		for _, e := range d.entries(yamljson.Resolve(section.value), "agents") {
-			agent := WrittenAgent{Name: e.key.Value, JSON: json.RawMessage("{}")}
-			if value := yamljson.Resolve(e.value); !yamljson.IsNull(value) && d.expect(value, yaml.MappingNode, "agents."+agent.Name) {
-				if agent.JSON, err = yamljson.Encode(value, nil); err != nil {
-					d.fail(value, "agents."+agent.Name, err)
-				}
+			agent := WrittenAgent{Name: e.key.Value}
+			value := yamljson.Resolve(e.value)
+			agent.JSON, err = writtenKeys(value)
+			if err != nil {
+				d.fail(value, "agents."+agent.Name, err)
 			}
 			all = append(all, agent)
 		}
@@ -110,21 +112,64 @@ func WrittenAgents(path, source string) ([]WrittenAgent, error) {
 	return all, errors.Join(d.errs...)
 }
 
-// Source returns a config's text as it was saved, line ends included.
-func Source(path string) (string, error) {
+func writtenKeys(agent *yaml.Node) (json.RawMessage, error) {
+	switch {
+	case yamljson.IsNull(agent):
+		return json.RawMessage("{}"), nil
+	case agent.Kind != yaml.MappingNode:
+		return nil, errNotMapping
+	}
+	return yamljson.Encode(agent, nil)
+}
+
+// AgentExcerpt returns an agent's entry as it is written in a config's source, comments included.
+func AgentExcerpt(source, name string) (string, error) {
+	return excerpt(source, []string{"agents", name})
+}
+
+// AddAgent returns a config's source with an agent that has no keys. It replaces one of the same name.
+func AddAgent(source, name string) (string, error) {
+	return setKey(source, []string{"agents", name}, &yaml.Node{Kind: yaml.ScalarNode, Tag: "!!null"})
+}
+
+// RemoveAgent returns a config's source without an agent. It fails if there is no such
+// agent, or if its entry holds an anchor that is used elsewhere.
+func RemoveAgent(source, name string) (string, error) {
+	return deleteKey(source, []string{"agents", name})
+}
+
+// SetAgent returns a config's source with settings applied to an agent, and every other byte as
+// it was. Removing a key that is absent is no error. It fails for a key inside what comes from
+// an anchor. It does not check the values: [LoadDraft] does.
+func SetAgent(source, name string, settings []Setting) (string, error) {
+	for _, setting := range settings {
+		path := slices.Concat([]string{"agents", name}, setting.Path)
+		var edited string
+		var err error
+		if setting.Value != nil {
+			edited, err = setKey(source, path, setting.Value)
+		} else {
+			edited, err = deleteKey(source, path)
+		}
+		if errors.Is(err, errNoKey) {
+			continue
+		}
+		if err != nil {
+			return "", err
+		}
+		source = edited
+	}
+	return source, nil
+}
+
+// ReadText returns a file's text with its line ends as they were saved. It fails for
+// a file that is neither UTF-8 nor UTF-16.
+func ReadText(path string) (string, error) {
 	data, err := os.ReadFile(path)
 	if err != nil {
 		return "", err
 	}
-	return sourceOf(path, data)
-}
-
-func sourceOf(path string, data []byte) (string, error) {
-	source, err := text.Decode(data)
-	if err != nil {
-		return "", fmt.Errorf("%s %w; save it as UTF-8", path, err)
-	}
-	return source, nil
+	return decodeSaved(path, data)
 }
 
 // Rewrite replaces a config's text in one step, and keeps its encoding, mode, owner
@@ -132,7 +177,8 @@ func sourceOf(path string, data []byte) (string, error) {
 // edit is given what the last one saved.
 func Rewrite(ctx context.Context, path string, edit func(source string) (string, error)) error {
 	target, err := filepath.EvalSymlinks(path)
-	if _, linkErr := os.Readlink(path); errors.Is(err, fs.ErrNotExist) && linkErr != nil {
+	_, notLink := os.Readlink(path)
+	if errors.Is(err, fs.ErrNotExist) && notLink != nil { // A new file. A dangling link is an error.
 		target, err = path, nil
 	}
 	if err != nil {
@@ -148,7 +194,7 @@ func Rewrite(ctx context.Context, path string, edit func(source string) (string,
 	if err != nil {
 		return err
 	}
-	source, err := sourceOf(path, saved)
+	source, err := decodeSaved(path, saved)
 	if err == nil {
 		source, err = edit(source)
 	}
@@ -165,7 +211,8 @@ func Rewrite(ctx context.Context, path string, edit func(source string) (string,
 	if err := writeLike(draft, info, edited); err != nil {
 		return fmt.Errorf("save %s: %w", path, err)
 	}
-	if now, _ := os.ReadFile(target); !bytes.Equal(now, saved) { // An editor takes no lock.
+	now, _ := os.ReadFile(target) // One that is missing is empty.
+	if !bytes.Equal(now, saved) { // An editor takes no lock, and its save must not be lost.
 		return fmt.Errorf("another program saved %s meanwhile; try again", path)
 	}
 	return os.Rename(draft, target)
@@ -177,7 +224,8 @@ func readToWrite(path string) ([]byte, fs.FileInfo, error) {
 	file, err := os.OpenFile(path, os.O_RDWR, 0)
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil, nil, nil
-	} else if err != nil {
+	}
+	if err != nil {
 		return nil, nil, err
 	}
 	defer file.Close()
@@ -187,6 +235,7 @@ func readToWrite(path string) ([]byte, fs.FileInfo, error) {
 	return data.Bytes(), info, errors.Join(statErr, err)
 }
 
+// writeLike creates a file with the mode and owner of another, which may be nil.
 func writeLike(path string, like fs.FileInfo, data []byte) error {
 	mode := fs.FileMode(0o666)
 	if like != nil {

@@ -16,9 +16,13 @@ func lockFor(path string) *flock.Flock {
 	return flock.New(filepath.Dir(path), flock.SetFlag(os.O_RDONLY))
 }
 
-// keepOwner does as much as this user may.
+// keepOwner gives a file the owner and group of another, or only the group, as far as this user may.
 func keepOwner(file *os.File, like fs.FileInfo) {
-	if stat, ok := like.Sys().(*syscall.Stat_t); ok && file.Chown(int(stat.Uid), int(stat.Gid)) != nil {
+	stat, ok := like.Sys().(*syscall.Stat_t)
+	if !ok {
+		return
+	}
+	if err := file.Chown(int(stat.Uid), int(stat.Gid)); err != nil {
 		_ = file.Chown(-1, int(stat.Gid))
 	}
 }

@@ -9,6 +9,8 @@ import (
 	"path/filepath"
 	"regexp"
 	"strings"
+
+	"github.com/keel-agents/keel/internal/text"
 )
 
 // Env is the variables that a config can use.
@@ -22,7 +24,8 @@ func (e Env) expand(value string) (string, error) {
 	expanded := variable.ReplaceAllStringFunc(value, func(match string) string {
 		parts := variable.FindStringSubmatch(match)
 		escaped, name, hasDefault, fallback := parts[1] != "", parts[2], parts[3] != "", parts[4]
-		switch set, isSet := e[name]; {
+		set, isSet := e[name]
+		switch {
 		case escaped:
 			return match[1:]
 		case set == "" && hasDefault:
@@ -42,13 +45,14 @@ var (
 	bareVariable = regexp.MustCompile(`\$\{(?:env:)?(\w+)\}`)
 )
 
-// standIn gives each unset variable of a connection a value that passes for one.
-func (e Env) standIn(key, value string) string {
+// withPlaceholders gives each unset variable of a connection a placeholder that the checks accept.
+func (e Env) withPlaceholders(key, value string) string {
 	if !connectionKey.MatchString(key) {
 		return value
 	}
 	return bareVariable.ReplaceAllStringFunc(value, func(match string) string {
-		switch _, isSet := e[bareVariable.FindStringSubmatch(match)[1]]; {
+		_, isSet := e[bareVariable.FindStringSubmatch(match)[1]]
+		switch {
 		case isSet:
 			return match
 		case strings.HasPrefix(value, match) && strings.HasSuffix(strings.ToLower(key), "url"):
@@ -64,23 +68,25 @@ func (e Env) standIn(key, value string) string {
 // EnvFile returns the .env file that goes with a config, which may be "".
 func EnvFile(config string) string { return filepath.Join(filepath.Dir(config), ".env") }
 
-// LoadEnv returns the variables of a .env file, if there is one, and over them
-// the process's own. It leaves the process's environment as it is.
+// LoadEnv returns the variables of a .env file, if there is one, and of the process, which
+// win unless they are empty. It leaves the process's environment as it is. An error names
+// the line, and never quotes it.
 func LoadEnv(path string) (Env, error) {
 	env := Env{}
 	for _, pair := range os.Environ() {
 		name, value, _ := strings.Cut(pair, "=")
 		env[name] = value
 	}
+	info, err := os.Stat(path)
 	// A folder named .env is a Python environment.
-	if info, err := os.Stat(path); errors.Is(err, fs.ErrNotExist) || err == nil && info.IsDir() {
+	if errors.Is(err, fs.ErrNotExist) || err == nil && info.IsDir() {
 		return env, nil
 	}
-	source, err := readText(path)
+	source, err := ReadText(path)
 	if err != nil {
 		return nil, err
 	}
-	vars, badLine := parseEnv(source, env)
+	vars, badLine := parseEnv(text.LF(source), env)
 	if badLine > 0 {
 		return nil, fmt.Errorf("%s:%d: expected NAME=value, with any quote closed", path, badLine) // The line may hold a key.
 	}
@@ -101,9 +107,11 @@ var (
 	envEscapes = strings.NewReplacer(`\n`, "\n", `\r`, "\r", `\"`, `"`, `\\`, `\`, `\$`, "$")
 )
 
-// parseEnv returns a file's variables, or the first line that is none. It is not
-// godotenv, which takes the comment after an empty value for the value, drops
-// a $WORD from a password, and does not see the process's variables.
+// parseEnv returns a file's variables, or the number of its first malformed line.
+//
+// The dotenv libraries (godotenv, compose-go) would break documented behaviour: both take the
+// comment after an empty value for the value, drop an unset $WORD from a password, and quote
+// secrets in their errors.
 func parseEnv(source string, process Env) (vars Env, badLine int) {
 	vars = Env{}
 	lookup := func(name string) string { return cmp.Or(process[name], vars[name]) }

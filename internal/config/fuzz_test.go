@@ -27,8 +27,8 @@ func FuzzConfig(f *testing.F) {
 		if err != nil || strings.HasPrefix(clean, "\uFEFF") {
 			return
 		}
-		file, err := Inspect("keel.yaml", []byte(clean), env)
-		saved, savedErr := Inspect("keel.yaml", []byte("\uFEFF"+strings.ReplaceAll(clean, "\n", "\r\n")), env)
+		file, err := parseOffline("keel.yaml", []byte(clean), env)
+		saved, savedErr := parseOffline("keel.yaml", []byte("\uFEFF"+strings.ReplaceAll(clean, "\n", "\r\n")), env)
 		if err != nil {
 			require.EqualError(t, savedErr, err.Error())
 			require.Regexp(t, located, err.Error())

@@ -55,11 +55,11 @@ func (v vendor) key(env Env) string {
 }
 
 // implicitServices need no config: the offline model, and each vendor whose key is set.
-func (a Assembly) implicitServices() []providers.Service {
+func (c Config) implicitServices() []providers.Service {
 	services := []providers.Service{{Name: offlineProvider, Provider: scripted.Offline()}}
 	for _, v := range vendors() {
-		if key := v.key(a.Env); key != "" || a.offline {
-			services = append(services, providers.Service{Name: v.name, Provider: v.build(providers.Endpoint{APIKey: key, HTTPClient: a.HTTP})})
+		if key := v.key(c.Env); key != "" || c.offline {
+			services = append(services, providers.Service{Name: v.name, Provider: v.build(providers.Endpoint{APIKey: key, HTTPClient: c.HTTP})})
 		}
 	}
 	return services
@@ -80,17 +80,17 @@ func defaultModel(env Env) string {
 }
 
 // newService builds an entry under providers. Beside an error it returns the key at fault.
-func (a Assembly) newService(name string, entry Provider) (providers.Service, string, error) {
+func (c Config) newService(name string, entry Provider) (providers.Service, string, error) {
 	v, err := vendorOf(cmp.Or(entry.Type, name))
 	if err != nil {
 		return providers.Service{}, ".type", err
 	}
 	endpoint := providers.Endpoint{
-		BaseURL: strings.TrimSpace(entry.BaseURL), APIKey: strings.TrimSpace(entry.APIKey), MergeSystem: entry.MergeSystem, HTTPClient: a.HTTP,
+		BaseURL: strings.TrimSpace(entry.BaseURL), APIKey: strings.TrimSpace(entry.APIKey), MergeSystem: entry.MergeSystem, HTTPClient: c.HTTP,
 	}
 	if endpoint.BaseURL == "" {
 		// A vendor's key goes to that vendor's own server, and never to a base_url.
-		endpoint.APIKey = cmp.Or(endpoint.APIKey, v.key(a.Env))
+		endpoint.APIKey = cmp.Or(endpoint.APIKey, v.key(c.Env))
 	} else if u, err := url.Parse(endpoint.BaseURL); err != nil || u.Host == "" || u.Scheme != "http" && u.Scheme != "https" {
 		return providers.Service{}, ".base_url", errors.New("expected a URL, such as http://127.0.0.1:8080/v1")
 	}

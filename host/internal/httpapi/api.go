@@ -38,7 +38,7 @@ type Options struct {
 	// Token is the bearer token. Without one, the API answers only this machine,
 	// and of its browser's pages only its own.
 	Token string
-	// Webhooks returns the current webhooks by name. They must have passed [config.Assembly.CheckWebhooks].
+	// Webhooks returns the current webhooks by name. They must have passed [config.Config.CheckWebhooks].
 	Webhooks func() map[string]config.Webhook
 	// Healthy says why the process needs a restart, and Ready why it should be sent no requests.
 	Healthy, Ready func(context.Context) error

@@ -26,18 +26,18 @@ const (
 
 // project is the config as a runtime started here would have it.
 type project struct {
-	config.Assembly
+	config.Config
 	agents []events.AgentSpec
 	// envErr is why a config that is right cannot be used in this environment.
 	envErr error
 }
 
 func (c *checker) checkConfig(context.Context) error {
-	parts := config.Parts{Config: c.Config}
+	sources := config.Sources{Path: c.Config}
 	if c.Config == "" {
-		parts.Workspace = "."
+		sources.Workspace = "."
 	}
-	catalog, _, err := config.Offline(parts)
+	catalog, _, err := config.Check(sources)
 	if err != nil {
 		for line := range strings.Lines(err.Error()) {
 			c.add(Fail, strings.TrimSpace(line), "mend it there; a runtime that is up keeps its last good config")
@@ -45,7 +45,7 @@ func (c *checker) checkConfig(context.Context) error {
 		return nil
 	}
 	c.okIfNoFindings(fmt.Sprintf("%s; agents: %s", cmp.Or(c.Config, "none, so the defaults apply"), strings.Join(catalog.Names(), ", ")))
-	c.project.Assembly, err = config.Read(parts)
+	c.project.Config, err = config.Load(sources)
 	if err == nil {
 		catalog, _, err = c.project.Resolve()
 	}

@@ -1,4 +1,4 @@
-package yamledit_test
+package config
 
 import (
 	"strings"
@@ -8,16 +8,14 @@ import (
 	"github.com/stretchr/testify/require"
 	"go.yaml.in/yaml/v3"
 	"pgregory.net/rapid"
-
-	"github.com/keel-agents/keel/internal/yamledit"
 )
 
 func edit(document, change string) (string, error) {
 	path, value, sets := strings.Cut(change, "=")
 	if sets {
-		return yamledit.Set(document, strings.Split(path, "."), yamledit.Text(value))
+		return setKey(document, strings.Split(path, "."), stringNode(value))
 	}
-	return yamledit.Delete(document, strings.Split(path, "."))
+	return deleteKey(document, strings.Split(path, "."))
 }
 
 func TestOnlyTheEntryChanges(t *testing.T) {

@@ -1,0 +1,191 @@
+package config
+
+import (
+	"cmp"
+	_ "embed"
+	"encoding/json"
+	"fmt"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/keel-agents/keel/agents"
+	"github.com/keel-agents/keel/internal/text"
+	"github.com/keel-agents/keel/providers"
+	"github.com/keel-agents/keel/tools/httptool"
+	"github.com/keel-agents/keel/tools/mcp"
+)
+
+// DefaultPath is the config that the runtime reads if it is there.
+const DefaultPath = "keel.yaml"
+
+// version is the newest version of keel.yaml that this build reads.
+const version = 1
+
+// File is keel.yaml. The zero value is no config at all.
+type File struct {
+	Version int `yaml:"version"`
+	// Retention is how long ended runs are kept. Without it, they all are.
+	Retention time.Duration              `yaml:"retention"`
+	Providers map[string]Provider        `yaml:"providers"`
+	Models    map[string]providers.Model `yaml:"models"`
+	Agents    map[string]agents.Agent    `yaml:"agents"`
+	Tools     map[string]Tool            `yaml:"tools"`
+	MCP       map[string]MCPServer       `yaml:"mcp"`
+	Skills    Skills                     `yaml:"skills"`
+	Webhooks  map[string]Webhook         `yaml:"webhooks"`
+
+	// path and lines, which has the line of each dotted key, are for errors.
+	path  string
+	lines map[string]int
+}
+
+// At gives an error the file and line of a key, such as "agents.support.model",
+// or of the nearest key above it that the file has. It returns nil for a nil error.
+func (f *File) At(key string, err error) error {
+	for path := key; err != nil; path = path[:max(strings.LastIndex(path, "."), 0)] {
+		if line, ok := f.lines[path]; ok {
+			return fmt.Errorf("%s:%d: %s: %w", f.path, line, key, err)
+		}
+		if path == "" {
+			return fmt.Errorf("%s: %w", key, err)
+		}
+	}
+	return nil
+}
+
+// Provider is an entry under providers.
+type Provider struct {
+	Type string `yaml:"type"`
+	// BaseURL is as the vendor's SDK takes it. By default it is the vendor's own.
+	BaseURL string `yaml:"base_url"`
+	APIKey  string `yaml:"api_key"`
+	// MergeSystem joins the parts of the system prompt into one message.
+	MergeSystem bool          `yaml:"merge_system"`
+	Timeout     time.Duration `yaml:"timeout"`
+	// StallTimeout bounds silence in a stream. It is 5 minutes by default.
+	StallTimeout time.Duration `yaml:"stall_timeout"`
+	// RetryFor is how long one step keeps trying. It is 5 minutes by default.
+	RetryFor *time.Duration `yaml:"retry_for"`
+	// RequestsPerMinute holds over all processes.
+	RequestsPerMinute int `yaml:"requests_per_minute"`
+}
+
+// Skills is the entry skills.
+type Skills struct {
+	Paths        []string `yaml:"paths"`
+	MaxLoadBytes int      `yaml:"max_load_bytes"`
+}
+
+// Webhook is an entry under webhooks.
+type Webhook struct {
+	Subject string `yaml:"subject"`
+	Scheme  string `yaml:"scheme"`
+	Secret  string `yaml:"secret"`
+}
+
+// Tool is an entry under tools. It has a subject or an HTTP endpoint.
+type Tool struct {
+	Subject     string           `yaml:"subject"`
+	HTTP        *httptool.Config `yaml:"http"`
+	Description string           `yaml:"description"`
+	Parameters  json.RawMessage  `yaml:"parameters"`
+	// Bind gives arguments that the model neither sees nor sets, as CEL over state and session.
+	Bind map[string]string `yaml:"bind"`
+	// Idempotent lets a call that was cut short be made again.
+	Idempotent bool          `yaml:"idempotent"`
+	Timeout    time.Duration `yaml:"timeout"`
+}
+
+// MCPServer is an entry under mcp, in the words of any client's mcpServers.
+// As JSON it is the body of a request to add a server.
+type MCPServer struct {
+	// Type is stdio, http or sse. Without it, a command means stdio, and a URL is
+	// tried as streamable HTTP and then as SSE.
+	Type string `json:"type,omitempty" yaml:"type"`
+
+	Command string   `json:"command,omitempty" yaml:"command"`
+	Args    []string `json:"args,omitempty" yaml:"args"`
+	// Env is added to a clean environment.
+	Env map[string]string `json:"env,omitempty" yaml:"env"`
+	// Cwd is where the command starts. It is relative to the config's folder.
+	Cwd string `json:"cwd,omitempty" yaml:"cwd"`
+
+	URL     string            `json:"url,omitempty" yaml:"url"`
+	Headers map[string]string `json:"headers,omitempty" yaml:"headers"`
+
+	// Timeout bounds each call. It is a minute by default.
+	Timeout mcpTimeout `json:"timeout,omitempty" yaml:"timeout"`
+	// Disabled keeps the server listed, and does not start it.
+	Disabled bool `json:"disabled,omitempty" yaml:"disabled"`
+	// IncludeTools, if it is set, names the only tools to take from the server.
+	IncludeTools []string `json:"includeTools,omitempty" yaml:"includeTools"`
+	// ExcludeTools names tools to leave out.
+	ExcludeTools []string `json:"excludeTools,omitempty" yaml:"excludeTools"`
+
+	// Other clients' words for Type, URL, Disabled and ExcludeTools.
+	Transport     string   `json:"transport,omitempty" yaml:"transport"`
+	TransportType string   `json:"transportType,omitempty" yaml:"transportType"`
+	HTTPURL       string   `json:"httpUrl,omitempty" yaml:"httpUrl"`
+	ServerURL     string   `json:"serverUrl,omitempty" yaml:"serverUrl"`
+	Enabled       *bool    `json:"enabled,omitempty" yaml:"enabled"`
+	DisabledTools []string `json:"disabledTools,omitempty" yaml:"disabledTools"`
+
+	// These are accepted and have no effect: approval is each agent's setting.
+	Description string   `json:"description,omitempty" yaml:"description"`
+	AutoApprove []string `json:"autoApprove,omitempty" yaml:"autoApprove"`
+	AlwaysAllow []string `json:"alwaysAllow,omitempty" yaml:"alwaysAllow"`
+	Trust       bool     `json:"trust,omitempty" yaml:"trust"`
+}
+
+// Config returns the entry with other clients' names for its keys mapped to Keel's.
+func (s MCPServer) Config() mcp.Config {
+	c := mcp.Config{
+		Type:    cmp.Or(s.Type, s.Transport, s.TransportType),
+		Command: s.Command, Args: s.Args, Env: s.Env, Cwd: s.Cwd,
+		URL: cmp.Or(s.HTTPURL, s.URL, s.ServerURL), Headers: s.Headers,
+		Timeout: time.Duration(s.Timeout), Disabled: s.Disabled || s.Enabled != nil && !*s.Enabled,
+		IncludeTools: s.IncludeTools, ExcludeTools: slices.Concat(s.ExcludeTools, s.DisabledTools),
+	}
+	if s.HTTPURL != "" {
+		c.Type = cmp.Or(c.Type, "http")
+	}
+	return c
+}
+
+// mcpTimeout is a duration such as "30s", or a bare number. Other clients disagree on
+// the unit, so a number is seconds below 1000, and milliseconds from there.
+type mcpTimeout time.Duration
+
+func (t *mcpTimeout) set(written string) error {
+	unit := ""
+	written = cmp.Or(strings.TrimSpace(written), "0")
+	if number, err := strconv.ParseFloat(written, 64); err == nil {
+		unit = "ms"
+		if number < 1000 {
+			unit = "s"
+		}
+	}
+	d, err := text.ParseDuration(written + unit)
+	if err != nil {
+		return fmt.Errorf("the timeout %q is not a duration, such as 30s", text.Line(written, 40))
+	}
+	*t = mcpTimeout(d)
+	return nil
+}
+
+// UnmarshalJSON takes a number as well as a string.
+func (t *mcpTimeout) UnmarshalJSON(data []byte) error {
+	if string(data) == "null" {
+		return nil
+	}
+	return t.set(strings.Trim(string(data), `"`))
+}
+
+//go:generate go test -run TestTheSchemaFollowsTheTypes -update
+
+// Schema is the JSON Schema of keel.yaml, made from [File] and its doc comments.
+//
+//go:embed keel.schema.json
+var Schema string
