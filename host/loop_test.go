@@ -70,17 +70,26 @@ func TestParallelResultsMakeOneModelCall(t *testing.T) {
 				reply.Say("done")
 			}
 		})
-		var arrivals sync.Map
+		var mu sync.Mutex
+		arrived := map[string][]chan struct{}{}
+		// None returns until all of its step have begun, so they run in parallel and end together.
 		r.start(3, oneAgent, tool("meet", func(ctx context.Context, call tools.Call) (string, error) {
-			count, _ := arrivals.LoadOrStore(call.Run, &atomic.Int32{})
-			n := count.(*atomic.Int32).Add(1)
-			// None returns until all of its step have begun, so they run in parallel and end together.
-			for count.(*atomic.Int32).Load() < (n+width-1)/width*width && ctx.Err() == nil {
-				time.Sleep(time.Millisecond)
+			met := make(chan struct{})
+			mu.Lock()
+			arrived[call.Run] = append(arrived[call.Run], met)
+			if len(arrived[call.Run]) == width {
+				for _, waiting := range arrived[call.Run] {
+					close(waiting)
+				}
+				delete(arrived, call.Run)
+			}
+			mu.Unlock()
+			select {
+			case <-met:
+			case <-ctx.Done():
 			}
 			return "met", ctx.Err()
 		}))
-
 		runs := []string{r.prompt(keel.Prompt{Text: "a"}), r.prompt(keel.Prompt{Text: "b"}), r.prompt(keel.Prompt{Text: "c"}), r.prompt(keel.Prompt{Text: "d"})}
 		for _, run := range runs {
 			assert.Equal(t, "done", r.collect(run).Ended().Output)

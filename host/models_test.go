@@ -258,9 +258,9 @@ func handlers() int {
 	return strings.Count(stacks.String(), "bus.(*Consumer).deliver(")
 }
 
-func TestAThousandPromptsOutlastAnOutage(t *testing.T) {
-	keeltest.Heavy(t)
-	const prompts, perMinute = 1000, 9000
+func TestManyPromptsOutlastAnOutage(t *testing.T) {
+	// They are several pulls' worth, and their attempts take the rate limit more than seven seconds.
+	const prompts, perMinute = 100, 2400
 	var up atomic.Bool
 	var failures atomic.Int32
 	r := newRigOn(t, keeltest.Server(t), func(req keeltest.Request, reply *keeltest.Reply) {
@@ -268,15 +268,15 @@ func TestAThousandPromptsOutlastAnOutage(t *testing.T) {
 			echo(req, reply)
 			return
 		}
-		// Once the rate limit has been pressed, all runs rest. Quick retries alone can keep a slow machine busy.
-		if failures.Add(1) > prompts {
-			reply.Header().Set("Retry-After", "30")
+		switch failure := failures.Add(1); {
+		case failure == 1:
+			assert.Positive(t, handlers(), "a run that is at work is counted")
+		case failure > prompts+prompts/2:
+			// Quick retries have pressed the rate limit. From now on there are times when all runs wait.
+			reply.Header().Set("Retry-After", "4")
 		}
 		reply.Fail(http.StatusServiceUnavailable, "down")
 	})
-	var cancel context.CancelFunc
-	r.ctx, cancel = context.WithTimeout(t.Context(), 8*keeltest.Patience)
-	defer cancel()
 	config := strings.Replace(patientAgent, "5m", fmt.Sprint("5m, requests_per_minute: ", perMinute), 1)
 	for range 2 {
 		r.startWith(config, host.Options{Logger: slog.New(slog.DiscardHandler)})
@@ -289,7 +289,8 @@ func TestAThousandPromptsOutlastAnOutage(t *testing.T) {
 	for _, run := range runs {
 		keeltest.Await[events.TimerSet](t, r.follow(run))
 	}
-	require.Eventually(t, func() bool { return handlers() < prompts/20 }, 3*keeltest.Patience, time.Second/4, "the waiting runs keep their goroutines")
+	keeltest.Eventually(t, "two failures for each run", func() bool { return failures.Load() >= 2*prompts })
+	keeltest.Eventually(t, "the waiting runs to let go of their goroutines", func() bool { return handlers() < prompts/20 })
 	up.Store(true)
 
 	for i, run := range runs {

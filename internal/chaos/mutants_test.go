@@ -6,7 +6,6 @@ import (
 	"encoding/json"
 	"flag"
 	"os"
-	"os/exec"
 	"path/filepath"
 	"regexp"
 	"sync/atomic"
@@ -14,6 +13,8 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"github.com/keel-agents/keel/internal/keeltest"
 )
 
 var mutants = flag.Bool("mutants", false, "also check that the tests catch a runtime with a safeguard removed")
@@ -39,8 +40,7 @@ func (m mutant) build(t *testing.T) string {
 	require.NoError(t, err)
 	require.NoError(t, os.WriteFile(overlay, replace, 0o600))
 	require.NoError(t, os.WriteFile(edited, m.safeguard.ReplaceAll(source, []byte(m.replacement)), 0o600))
-	out, err := exec.Command("go", "build", "-overlay", overlay, "-o", runtime, "../../cmd/runtime").CombinedOutput()
-	require.NoError(t, err, "%s", out)
+	require.NoError(t, keeltest.Build("-overlay", overlay, "-o", runtime, "../../cmd/runtime"))
 	return runtime
 }
 

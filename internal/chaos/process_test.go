@@ -4,7 +4,6 @@ package chaos
 
 import (
 	"bytes"
-	"fmt"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -17,23 +16,10 @@ import (
 )
 
 // The programs that TestMain builds.
-var runtimeBinary, serverBinary string
+const runtimeBinary, serverBinary = "runtime", "nats-server"
 
-func TestMain(m *testing.M) { os.Exit(buildAndRun(m)) }
-
-func buildAndRun(m *testing.M) int {
-	keeltest.ForgetKeys()
-	bin, err := os.MkdirTemp("", "keel-bin")
-	if err != nil {
-		panic(err)
-	}
-	defer os.RemoveAll(bin)
-	runtimeBinary, serverBinary = filepath.Join(bin, "runtime"), filepath.Join(bin, "nats-server")
-	if out, err := exec.Command("go", "build", "-o", bin, "../../cmd/runtime", "github.com/nats-io/nats-server/v2").CombinedOutput(); err != nil {
-		fmt.Printf("%v\n%s", err, out)
-		return 1
-	}
-	return m.Run()
+func TestMain(m *testing.M) {
+	os.Exit(keeltest.RunWithPrograms(m, "../../cmd/runtime", "github.com/nats-io/nats-server/v2"))
 }
 
 // process is a program that can be killed and started again. One goroutine at a time may use it.

@@ -3,11 +3,11 @@
 package e2e
 
 import (
-	"context"
 	"fmt"
 	"os"
 	"path/filepath"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -22,17 +22,27 @@ import (
 )
 
 func TestABurstOfEventsThroughKillsGivesOneRunEach(t *testing.T) {
-	const burst, oneIn, maxRunning = 10_000, 4, 20
+	// The first wave is more than a trigger reads at once, and each has more runs than may go at once.
+	const firstWave, burst, oneIn, maxRunning = 1200, 2400, 8, 20
+	const probe = "are you there?"
+	var calls atomic.Int32
+	answered := make(chan struct{})
 	r := newRig(t, fmt.Sprintf(`
 providers:
   main: {type: openai-chat, base_url: "$MODEL"}
 agents:
   default: {model: main/m}
   triage: {model: main/m, max_running: %d, permissions: {skills: {allow: [triage]}}}
-`, maxRunning), func(_ keeltest.Request, reply *keeltest.Reply) { reply.Say("ok") })
-	var cancel context.CancelFunc
-	r.ctx, cancel = context.WithTimeout(t.Context(), 5*keeltest.Patience)
-	defer cancel()
+`, maxRunning), func(req keeltest.Request, reply *keeltest.Reply) {
+		// Most of the first wave is held up until the other agent has answered.
+		if req.Prompt() != probe && calls.Add(1) > 2*maxRunning {
+			select {
+			case <-answered:
+			case <-reply.Done():
+			}
+		}
+		reply.Say("ok")
+	})
 	require.NoError(t, os.MkdirAll(filepath.Join(r.dir, "skills", "triage"), 0o700))
 	r.write("skills/triage/SKILL.md", fmt.Sprintf(`---
 description: Looks at a failed payment.
@@ -62,24 +72,26 @@ Say ok.`, oneIn))
 	require.NoError(t, err)
 
 	workers := []*process{r.serve("--nats", r.url), r.serve("--nats", r.url)}
-	for n := range burst {
-		_, err := js.PublishAsync("shop.failed", fmt.Appendf(nil, `{"specversion":"1.0","id":"%d","source":"/shop","type":"failed","data":{"n":%[1]d}}`, n))
-		require.NoError(t, err)
-	}
-	for i, progress := range []int{1, 200, 600, 1200} {
-		keeltest.Eventually(t, "progress", func() bool { return replied() >= progress })
+	// Each kill follows a wave closely, so that it meets the trigger and the runs at work.
+	published := 0
+	for i, upTo := range []int{firstWave, 1600, 2000, burst} {
+		before := replied()
+		for ; published < upTo; published++ {
+			_, err := js.PublishAsync("shop.failed", fmt.Appendf(nil, `{"specversion":"1.0","id":"%d","source":"/shop","type":"failed","data":{"n":%[1]d}}`, published))
+			require.NoError(t, err)
+		}
+		keeltest.Eventually(t, "progress", func() bool { return replied() > before })
 		workers[i%2].kill()
 		workers[i%2] = r.serve("--nats", r.url)
 		if i == 0 {
 			asked := time.Now()
-			r.collect(r.prompt("are you there?"))
+			r.collect(r.prompt(probe))
 			assert.Less(t, time.Since(asked), promptly)
-			assert.Less(t, replied(), burst/oneIn/2, "another agent does not wait for the burst")
+			assert.Less(t, replied(), firstWave/oneIn/2, "another agent does not wait for the burst")
+			close(answered)
 		}
 	}
-	for _, progress := range []int{1800, burst / oneIn} {
-		keeltest.Eventually(t, "the replies", func() bool { return replied() >= progress })
-	}
+	keeltest.Eventually(t, "the replies", func() bool { return replied() >= burst/oneIn })
 
 	var runs []keel.Run
 	for run, err := range r.client.Runs(r.ctx, keel.Filter{Agent: "triage"}) {

@@ -5,6 +5,7 @@ package e2e
 import (
 	"encoding/json"
 	"fmt"
+	"path/filepath"
 	"strings"
 	"sync/atomic"
 	"syscall"
@@ -18,9 +19,9 @@ import (
 
 	"github.com/keel-agents/keel"
 	"github.com/keel-agents/keel/bus"
+	"github.com/keel-agents/keel/bus/embedded"
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/keeltest"
-	"github.com/keel-agents/keel/kv"
 )
 
 // restart kills the runtime and its server, starts them again, and returns the run once it has ended.
@@ -214,7 +215,7 @@ func TestALoneWorkerThatSleepsIsNotItsOwnSuccessor(t *testing.T) {
 	payment := keeltest.Receive(t, "the call", payments)
 
 	p.signal(syscall.SIGSTOP)
-	time.Sleep(bus.AckWait + time.Second) // The sleep is the fault: the delivery must expire.
+	time.Sleep(bus.AckWait + time.Second) // The freeze is the fault. The server shows no sign that a delivery has expired.
 	p.signal(syscall.SIGCONT)
 	js, err := jetstream.New(r.nc)
 	require.NoError(t, err)
@@ -256,10 +257,25 @@ func TestAnOutageOfTheServerFailsNoOtherWorkersRun(t *testing.T) {
 	owner.signal(syscall.SIGSTOP)
 	run := r.prompt("still here")
 	server.kill()
-	time.Sleep(3*kv.AdvertiseEvery + time.Second) // The sleep is the fault.
+	r.expireAdvertisements()
 
 	r.serve("--config", "other.yaml")
 	r.do(0, "kctl", "ask", "--agent", "other", "hi")
 	owner.signal(syscall.SIGCONT)
 	assert.Equal(t, "still here", r.collect(run).Ended().Output)
+}
+
+// expireAdvertisements leaves the store of a stopped runtime as a long outage would.
+func (r *rig) expireAdvertisements() {
+	server, err := embedded.Start(embedded.Options{Dir: filepath.Join(r.dir, ".keel")})
+	require.NoError(r.t, err)
+	defer func() { require.NoError(r.t, server.Close()) }()
+	nc, err := server.Connect()
+	require.NoError(r.t, err)
+	defer nc.Close()
+	js, err := jetstream.New(nc)
+	require.NoError(r.t, err)
+	registry, err := js.Stream(r.ctx, "KV_KEEL_REGISTRY")
+	require.NoError(r.t, err)
+	require.NoError(r.t, registry.Purge(r.ctx))
 }

@@ -29,21 +29,8 @@ import (
 // promptly is the promised 5 s to take up a run, with a wide margin for a busy machine.
 const promptly = 15 * time.Second
 
-func TestMain(m *testing.M) { os.Exit(buildAndRun(m)) }
-
-func buildAndRun(m *testing.M) int {
-	keeltest.ForgetKeys()
-	bin, err := os.MkdirTemp("", "keel-bin")
-	if err != nil {
-		panic(err)
-	}
-	defer os.RemoveAll(bin)
-	if out, err := exec.Command("go", "build", "-o", bin, "../../cmd/...").CombinedOutput(); err != nil {
-		fmt.Printf("%v\n%s", err, out)
-		return 1
-	}
-	_ = os.Setenv("PATH", bin+string(os.PathListSeparator)+os.Getenv("PATH"))
-	return m.Run()
+func TestMain(m *testing.M) {
+	os.Exit(keeltest.RunWithPrograms(m, "../../cmd/runtime", "../../cmd/kctl"))
 }
 
 const config = `

@@ -3,7 +3,6 @@
 package e2e
 
 import (
-	"context"
 	"encoding/json"
 	"fmt"
 	"net/http"
@@ -23,11 +22,11 @@ import (
 	"github.com/keel-agents/keel/internal/verified"
 )
 
-func TestAThousandTurnsFitASmallWindowThroughAKill(t *testing.T) {
-	const window = 8000
+func TestALongSessionFitsASmallWindowThroughAKill(t *testing.T) {
+	const window, turns = 2000, 120
 	var summaries atomic.Int32
 	compacting := make(chan struct{})
-	r := newRig(t, strings.Replace(config, "model: main/m", "model: small", 1)+"models:\n  small: {provider: main, id: m, context_window: 8000}\n",
+	r := newRig(t, strings.NewReplacer("main/m", "small", `"*"`, "look").Replace(config)+"models:\n  small: {provider: main, id: m, context_window: 2000}\n",
 		func(req keeltest.Request, reply *keeltest.Reply) {
 			assert.LessOrEqual(t, len(req.Body)/4, window, "a strict server would refuse it")
 			switch {
@@ -42,10 +41,9 @@ func TestAThousandTurnsFitASmallWindowThroughAKill(t *testing.T) {
 				reply.Say(req.Prompt())
 			}
 		})
-	r.ctx = t.Context()
 	process := r.serve("--sync", "1s")
-	r.service("shop.look", func(*nats.Msg) string { return strings.Repeat("found ", 40) })
-	runs := make([]string, 1000)
+	r.service("shop.look", func(*nats.Msg) string { return strings.Repeat("found ", 200) })
+	runs := make([]string, turns)
 	for i := range runs {
 		ref, err := r.client.Prompt(r.ctx, "", keel.Prompt{Session: "s", Text: fmt.Sprint("turn ", i)})
 		require.NoError(t, err)
@@ -57,9 +55,7 @@ func TestAThousandTurnsFitASmallWindowThroughAKill(t *testing.T) {
 
 	retries := 0
 	for i, run := range runs {
-		ctx, cancel := context.WithTimeout(r.ctx, keeltest.Patience)
-		log := keeltest.Collect(t, r.client.Follow(ctx, run))
-		cancel()
+		log := r.collect(run)
 		require.Equal(t, fmt.Sprint("turn ", i), log.Ended().Output)
 		retries += len(keeltest.All[events.LLMRetry](log))
 	}

@@ -7,9 +7,7 @@ import (
 	"io"
 	"net/http"
 	"net/http/httptest"
-	"os"
 	"slices"
-	"strings"
 	"sync"
 	"testing"
 	"time"
@@ -192,15 +190,4 @@ func (r *Reply) event(format string, value []byte) {
 	r.w.Header().Set("Content-Type", "text/event-stream")
 	fmt.Fprintf(r.w, "data: "+format+"\n\n", value)
 	_ = http.NewResponseController(r.w).Flush()
-}
-
-// ForgetKeys clears the variables by which a test could reach a hosted model, a collector, or another Keel.
-func ForgetKeys() {
-	for _, pair := range os.Environ() {
-		name, _, _ := strings.Cut(pair, "=")
-		setting := strings.HasPrefix(name, "KEEL_") && !strings.HasPrefix(name, "KEEL_TEST_") && name != "KEEL_CORPUS"
-		if setting || strings.HasSuffix(name, "_API_KEY") || strings.HasPrefix(name, "NATS_") || strings.HasPrefix(name, "OTEL_") {
-			_ = os.Unsetenv(name)
-		}
-	}
 }
