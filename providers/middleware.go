@@ -43,7 +43,8 @@ func Logging(log *slog.Logger) Middleware {
 				return res, nil
 			}
 			call := log.With("model", req.Model, "took", time.Since(began))
-			switch failure, classified := errors.AsType[*Error](err); {
+			failure, classified := errors.AsType[*Error](err)
+			switch {
 			case err == nil:
 				call.DebugContext(ctx, "model answered", "finish", res.Finish, "tool_calls", len(res.ToolCalls),
 					"input", res.Usage.Input, "cached", res.Usage.Cached, "output", res.Usage.Output)
@@ -99,9 +100,11 @@ func Timeout(total, stall time.Duration) Middleware {
 				return time.AfterFunc(d, func() { cancel(&Error{Fault: Unavailable, Message: fmt.Sprintf(format, d)}) })
 			}
 			if total > 0 {
-				defer limit(total, "timed out: the answer took longer than %v").Stop()
+				deadline := limit(total, "timed out: the answer took longer than %v")
+				defer deadline.Stop()
 			}
-			if onDelta := req.OnDelta; stall > 0 && onDelta != nil {
+			onDelta := req.OnDelta
+			if stall > 0 && onDelta != nil {
 				silence := limit(stall, "timed out: the stream stalled for %v")
 				defer silence.Stop()
 				req.OnDelta = func(delta Delta) {
@@ -117,4 +120,25 @@ func Timeout(total, stall time.Duration) Middleware {
 			return res, err
 		})
 	}
+}
+
+// The bounds of the pause between two attempts, unless the service asks for more.
+const (
+	firstPause   = 500 * time.Millisecond
+	longestPause = 30 * time.Second
+)
+
+// Backoff is Keel's one retry policy. It returns how long to wait after a call's nth
+// failure, or false if the call is not to be retried: err is not [Unavailable], or
+// the wait would outlast left, the time that remains for retries. The wait doubles
+// from half a second to 30 seconds, or is the error's RetryAfter if that is longer.
+// Jitter is a random number in [0, 1).
+func Backoff(err error, n int, left time.Duration, jitter float64) (time.Duration, bool) {
+	failure, ok := errors.AsType[*Error](err)
+	if !ok || failure.Fault != Unavailable || left <= 0 || failure.RetryAfter > left {
+		return 0, false
+	}
+	ceiling := min(firstPause<<min(max(n-1, 0), 10), longestPause)
+	spread := time.Duration(jitter * float64(ceiling/2))
+	return min(max(ceiling/2, failure.RetryAfter)+spread, left), true
 }

@@ -1,11 +1,17 @@
-// Package providers is the interface to language models. The implementations are
-// in its subpackages, and need no NATS server.
+// Package providers is the interface to language models. It needs no NATS server.
+//
+// Begin with [Provider], which makes one attempt at one [Request] and fails with an
+// [Error]. The subpackages anthropic, openai, openaichat, gemini and scripted
+// implement it. [Chain] wraps a provider in [Middleware], and [Stream] reads its
+// answer with a range loop. The runtime keeps its providers and models in a [Registry].
 package providers
 
 import (
 	"context"
 	"encoding/json"
+	"iter"
 	"net/http"
+	"time"
 
 	"github.com/keel-agents/keel/events"
 )
@@ -13,7 +19,7 @@ import (
 // Provider calls the models of one service. It must be safe for concurrent use.
 type Provider interface {
 	// Generate makes one attempt, and does not retry. It stops when ctx ends.
-	// A failure that may pass must be an [*Error]; any other error is final.
+	// A transient failure must be an [*Error] of [Unavailable], or it is not retried.
 	// Beside an error, the response may hold the text and usage that came first.
 	//
 	// The ids of the response's calls may be empty or repeated: the loop makes
@@ -31,8 +37,8 @@ func (f Func) Generate(ctx context.Context, req Request) (events.LLMResponse, er
 
 // Checker is implemented by a provider that takes options.
 type Checker interface {
-	// Check says, without calling the service, why it cannot take the request's
-	// Model, Temperature, MaxOutputTokens and Options.
+	// Check returns an error if the provider cannot take the request's Model,
+	// Temperature, MaxOutputTokens or Options. It does not call the service.
 	Check(req Request) error
 }
 
@@ -47,7 +53,8 @@ type Request struct {
 	// OutputSchema is a JSON Schema for the final answer. A provider passes it
 	// on where its service can enforce it; the caller validates the answer.
 	OutputSchema json.RawMessage
-	Temperature  *float64
+	// Temperature is from 0 to 2, or nil for the service's default.
+	Temperature *float64
 	// MaxOutputTokens is 0 for the provider's default.
 	MaxOutputTokens int
 	// Options is a JSON object of the provider's own settings.
@@ -56,7 +63,8 @@ type Request struct {
 	Compaction bool
 	// CacheKey is the same for requests that share a prefix.
 	CacheKey string
-	// Run and State, its session's, are for middleware. No provider sends them.
+	// Run is the run that makes the call, and State is its session's state. They are
+	// for middleware: no provider sends them.
 	Run   events.Ref      `json:"-"`
 	State json.RawMessage `json:"-"`
 	// OnDelta, if set, asks for a streamed answer. The provider calls it from
@@ -83,6 +91,89 @@ type Endpoint struct {
 	APIKey string
 	// MergeSystem joins the parts of the system prompt into one message.
 	MergeSystem bool
-	// HTTPClient is optional.
+	// HTTPClient makes the requests, but follows no redirect to another host. By
+	// default each provider has a copy of [http.DefaultTransport].
 	HTTPClient *http.Client
+}
+
+// Fault is the kind of a model call's failure.
+type Fault string
+
+// The kinds of failure.
+const (
+	// Unavailable is transient: no connection, a cut or stalled stream, overload, a rate limit.
+	Unavailable Fault = "unavailable"
+	// Unauthorized is a missing or wrong key.
+	Unauthorized Fault = "unauthorized"
+	// QuotaExhausted means that the account has no credit left.
+	QuotaExhausted Fault = "quota_exhausted"
+	// UnknownModel means that the service has no such model.
+	UnknownModel Fault = "unknown_model"
+	// Overflow means that the request does not fit the model's context window.
+	Overflow Fault = "overflow"
+	// Rejected is any other permanent failure.
+	Rejected Fault = "rejected"
+)
+
+// Error is a failed model call. It holds no secret.
+type Error struct {
+	Fault Fault
+	// Status is the HTTP status, or 0 if there was none.
+	Status int
+	// Message is the service's own words, where it gave any.
+	Message string
+	// RetryAfter is how long the service asked to wait before a retry, or 0.
+	RetryAfter time.Duration
+}
+
+func (e *Error) Error() string { return e.Message }
+
+// ImageGenerator is implemented by a provider whose service makes images.
+type ImageGenerator interface {
+	// GenerateImage makes one attempt at one image, with the service's own id for a model.
+	GenerateImage(ctx context.Context, model, prompt string) (events.Attachment, error)
+}
+
+// Update is one step of a streamed call: a delta or, at the end, the response.
+type Update struct {
+	Delta
+	// Response is set in the last update of a call that succeeds, and in no other.
+	Response *events.LLMResponse
+}
+
+// Stream makes a streamed call each time that it is ranged over. It yields the
+// deltas that are not empty, then either the response or an error. Leaving the
+// loop cancels the call. The request's own OnDelta is not used.
+func Stream(ctx context.Context, p Provider, req Request) iter.Seq2[Update, error] {
+	return func(yield func(Update, error) bool) {
+		ctx, cancel := context.WithCancel(ctx)
+		defer cancel()
+		// A provider may call OnDelta from any goroutine, but the loop's body
+		// belongs in the caller's.
+		deltas := make(chan Delta)
+		streamed := req
+		streamed.OnDelta = func(delta Delta) { deltas <- delta }
+		var res events.LLMResponse
+		var err error
+		go func() {
+			defer close(deltas)
+			res, err = p.Generate(ctx, streamed)
+		}()
+		defer func() {
+			cancel()
+			for range deltas { // lets the provider return
+			}
+		}()
+
+		for delta := range deltas {
+			if delta != (Delta{}) && !yield(Update{Delta: delta}, nil) {
+				return
+			}
+		}
+		if err != nil {
+			yield(Update{}, err)
+			return
+		}
+		yield(Update{Response: &res}, nil)
+	}
 }

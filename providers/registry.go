@@ -1,9 +1,9 @@
-// Package modelset is the registry of the providers and models that a process can call.
 package providers
 
 import (
 	"cmp"
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"maps"
@@ -15,6 +15,38 @@ import (
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/text"
 )
+
+// Service is a provider under the name that models use for it, with its limits.
+type Service struct {
+	Name     string
+	Provider Provider
+	// Timeout bounds one attempt. It is 10 minutes by default.
+	Timeout time.Duration
+	// StallTimeout bounds silence in a stream. It is 5 minutes by default, since
+	// a model may think that long without a word.
+	StallTimeout time.Duration
+	// RetryFor is how long one step keeps trying while the service is
+	// unavailable. It is 5 minutes by default; a negative value means one try.
+	RetryFor time.Duration
+	// RequestsPerMinute is a limit that all processes share. 0 is no limit.
+	RequestsPerMinute int
+}
+
+// Model gives a model of a [Service] a name and settings. ContextWindow, Vision and
+// Price default to the figures of [Known], and the window then to 128,000 tokens.
+// The tags are its keys in keel.yaml.
+type Model struct {
+	Name     string `yaml:"-"`
+	Provider string `yaml:"provider"`
+	// ID is the service's own id for the model. It is Name by default.
+	ID              string          `yaml:"id"`
+	ContextWindow   int             `yaml:"context_window"`
+	MaxOutputTokens int             `yaml:"max_output_tokens"`
+	Vision          *bool           `yaml:"vision"`
+	Price           *events.Price   `yaml:"price"`
+	Temperature     *float64        `yaml:"temperature"`
+	Options         json.RawMessage `yaml:"options"`
+}
 
 const (
 	defaultTimeout       = 10 * time.Minute
@@ -40,7 +72,8 @@ func NewRegistry(middleware ...Middleware) *Registry {
 	return &Registry{middleware: middleware, services: map[string]Service{}, models: map[string]Model{}, absent: map[string]error{}}
 }
 
-// AddService registers a service, in place of any other of its name.
+// AddService registers a service, replacing any of the same name. It fails if the
+// service has no Provider, or a name that is empty or has a slash.
 func (r *Registry) AddService(s Service) error {
 	if s.Name == "" || strings.Contains(s.Name, "/") || s.Provider == nil {
 		return fmt.Errorf("the provider %q needs an implementation, and a name without a slash", s.Name)
@@ -58,17 +91,18 @@ func (r *Registry) ExplainAbsent(name string, why error) {
 	r.absent[name] = why
 }
 
-// AddModel checks a model and registers it, in place of any other of its name.
+// AddModel registers a model, replacing any of the same name. It fails if its
+// service is not registered, or cannot take its settings.
 func (r *Registry) AddModel(m Model) error {
 	if m.Name == "" || m.Provider == "" {
 		return errors.New("a model needs a name and a provider")
 	}
 	m.ID = cmp.Or(m.ID, m.Name)
 	spec, err := r.spec(m)
-	if err == nil {
-		err = r.Check(spec)
-	}
 	if err != nil {
+		return err
+	}
+	if err := r.Check(spec); err != nil {
 		return err
 	}
 	r.mu.Lock()
@@ -109,7 +143,7 @@ func (r *Registry) Models() []Model {
 }
 
 // Resolve returns the model with a name: a registered one, or "provider/id" for
-// any id.
+// any id. It fails for any other name, and if the service is not registered.
 func (r *Registry) Resolve(name string) (events.ModelSpec, error) {
 	provider, id, _ := strings.Cut(name, "/")
 	model := Model{Provider: provider, ID: id}
@@ -118,7 +152,7 @@ func (r *Registry) Resolve(name string) (events.ModelSpec, error) {
 		if m.Name == name {
 			return r.spec(m)
 		}
-		// An entry's facts are the model's by any name. Its settings are the entry's alone.
+		// A registered model's figures apply under any name, but its settings only under its own.
 		if m.Provider == provider && m.ID == id {
 			model.ContextWindow, model.Vision, model.Price = m.ContextWindow, m.Vision, m.Price
 		}
@@ -156,24 +190,24 @@ func (r *Registry) spec(m Model) (events.ModelSpec, error) {
 func (r *Registry) service(name string) (Service, error) {
 	r.mu.RLock()
 	defer r.mu.RUnlock()
-	service, ok := r.services[name]
-	if why := r.absent[name]; !ok && why != nil {
+	if service, ok := r.services[name]; ok {
+		return service, nil
+	}
+	if why := r.absent[name]; why != nil {
 		return Service{}, why
 	}
-	if !ok {
-		return Service{}, fmt.Errorf("the provider %q is not under providers; %s", name, text.Hint(name, slices.Sorted(maps.Keys(r.services))))
-	}
-	return service, nil
+	return Service{}, fmt.Errorf("the provider %q is not under providers; %s", name, text.Hint(name, slices.Sorted(maps.Keys(r.services))))
 }
 
-// Check says why a model's provider cannot take its settings.
+// Check returns an error if a model's provider is not registered, or cannot take
+// its settings.
 func (r *Registry) Check(model events.ModelSpec) error {
 	service, err := r.service(model.Provider)
 	if err != nil {
 		return err
 	}
 	if checker, ok := service.Provider.(Checker); ok {
-		return checker.Check(addressed(Request{}, model))
+		return checker.Check(withModel(Request{}, model))
 	}
 	if len(model.Options) > 0 {
 		return fmt.Errorf("the provider %s takes no options", model.Provider)
@@ -182,24 +216,25 @@ func (r *Registry) Check(model events.ModelSpec) error {
 }
 
 // Generate makes one attempt at req with a model and its settings, through the
-// middleware and within the service's timeouts. It prices the usage if it can.
+// middleware and within the service's timeouts. It sets the usage's Dollars if the
+// model has a price. An answer that is too large to store is a [Rejected] error.
 func (r *Registry) Generate(ctx context.Context, model events.ModelSpec, req Request) (events.LLMResponse, error) {
 	service, err := r.service(model.Provider)
 	if err != nil {
 		return events.LLMResponse{}, err
 	}
 	timeout := Timeout(cmp.Or(service.Timeout, defaultTimeout), cmp.Or(service.StallTimeout, defaultStallTimeout))
-	response, err := Chain(timeout(service.Provider), r.middleware...).Generate(ctx, addressed(req, model))
+	response, err := Chain(timeout(service.Provider), r.middleware...).Generate(ctx, withModel(req, model))
 	if err == nil {
 		err = checkLimits(response)
 	}
 	if model.Price != nil {
 		response.Usage.Dollars = model.Price.Of(response.Usage)
 	}
-	return response, named(service, err)
+	return response, withServiceName(service, err)
 }
 
-// CheckImages says why a model's provider makes no images.
+// CheckImages returns an error unless a model's provider is an [ImageGenerator].
 func (r *Registry) CheckImages(model events.ModelSpec) error {
 	_, _, err := r.imageGenerator(model)
 	return err
@@ -214,7 +249,7 @@ func (r *Registry) GenerateImage(ctx context.Context, model events.ModelSpec, pr
 	ctx, cancel := context.WithTimeout(ctx, cmp.Or(service.Timeout, defaultTimeout))
 	defer cancel()
 	image, err := generator.GenerateImage(ctx, model.ID, prompt)
-	return image, named(service, err)
+	return image, withServiceName(service, err)
 }
 
 func (r *Registry) imageGenerator(model events.ModelSpec) (Service, ImageGenerator, error) {
@@ -226,19 +261,40 @@ func (r *Registry) imageGenerator(model events.ModelSpec) (Service, ImageGenerat
 	return service, generator, err
 }
 
-// named completes an error's advice: a provider knows which key of the config to
-// mend, but not its own name there.
-func named(s Service, err error) error {
+// withServiceName completes an error's advice: a provider knows which key of the
+// config to fix, but not its own name there.
+func withServiceName(s Service, err error) error {
 	failure, ok := err.(*Error) //nolint:errorlint // A wrapped one keeps its wrapper's words.
 	if !ok {
 		return err
 	}
-	mended := *failure
-	mended.Message = strings.ReplaceAll(mended.Message, "providers.<name>.", "providers."+s.Name+".")
-	return &mended
+	named := *failure
+	named.Message = strings.ReplaceAll(named.Message, "providers.<name>.", "providers."+s.Name+".")
+	return &named
 }
 
-func addressed(r Request, model events.ModelSpec) Request {
+func withModel(r Request, model events.ModelSpec) Request {
 	r.Model, r.Temperature, r.MaxOutputTokens, r.Options = model.ID, model.Temperature, model.MaxOutputTokens, model.Options
 	return r
+}
+
+// checkLimits refuses an answer that is too large to be a step, or that no event can hold.
+func checkLimits(response events.LLMResponse) error {
+	size := response.Message().Size()
+	if response.Opaque != nil {
+		size += len(response.Opaque.Data)
+	}
+	calls := len(response.ToolCalls)
+	switch {
+	case calls > events.MaxCalls:
+		return &Error{Fault: Rejected, Message: fmt.Sprintf(
+			"the answer has %d tool calls and the limit is %d in a step, so none ran; tell the model to work in batches", calls, events.MaxCalls)}
+	case size > events.MaxContent:
+		return &Error{Fault: Rejected, Message: fmt.Sprintf(
+			"the answer has %d bytes and the limit is %d MiB; set max_output_tokens", size, events.MaxContent>>20)}
+	case response.Opaque != nil && response.Opaque.Data != nil && (text.TooDeep(response.Opaque.Data) || !json.Valid(response.Opaque.Data)):
+		return &Error{Fault: Rejected, Message: fmt.Sprintf(
+			"the answer's Opaque.Data is not JSON of at most %d levels; the provider must encode it, as json.Marshal does", text.MaxDepth)}
+	}
+	return nil
 }

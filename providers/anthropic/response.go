@@ -201,9 +201,11 @@ func (d *decoder) response(origin llm.Origin, prefix string) events.LLMResponse 
 	}
 	plain := true
 	for _, block := range content {
-		if kind := block.String("type"); kind == "tool_use" {
+		switch block.String("type") {
+		case "text":
+		case "tool_use":
 			delete(block, "input") // the message holds it
-		} else if kind != "text" {
+		default:
 			plain = false
 		}
 	}

@@ -7,8 +7,10 @@ package gemini
 import (
 	"cmp"
 	"context"
+	"errors"
 	"iter"
 	"net/http"
+	"strings"
 	"sync"
 
 	"google.golang.org/genai"
@@ -16,10 +18,11 @@ import (
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/providers"
 	"github.com/keel-agents/keel/providers/internal/llm"
+	"github.com/keel-agents/keel/providers/settings"
 )
 
 // DefaultModel is a sensible model for most agents.
-const DefaultModel = "gemini-3.8-flash"
+const DefaultModel = settings.GeminiModel
 
 // maxContinuations bounds how often one answer is resumed.
 const maxContinuations = 10
@@ -34,7 +37,7 @@ type Provider struct {
 // New returns a provider whose options are top_k, safety_settings,
 // thinking_budget, thinking_level and extra.
 func New(endpoint providers.Endpoint) *Provider {
-	service := llm.NewService("gemini", "https://generativelanguage.googleapis.com", endpoint)
+	service := llm.NewService("gemini", settings.GeminiURL, endpoint)
 	return &Provider{service: service, client: sync.OnceValues(func() (*genai.Client, error) {
 		// The SDK takes from the environment whatever is left empty here.
 		return genai.NewClient(context.Background(), &genai.ClientConfig{
@@ -50,6 +53,11 @@ func New(endpoint providers.Endpoint) *Provider {
 func (p *Provider) Check(req providers.Request) error {
 	_, err := p.options(req)
 	return err
+}
+
+func (p *Provider) options(req providers.Request) (settings.Gemini, error) {
+	opts, err := settings.ParseGemini(req)
+	return opts, errors.Join(p.service.Check(req), err)
 }
 
 // Generate implements [providers.Provider]. It resumes an answer that the
@@ -110,4 +118,23 @@ func (p *Provider) call(ctx context.Context, model string, contents []*genai.Con
 		}
 	}
 	return p.service.Result(ctx, body.err, d.finish != "")
+}
+
+// GenerateImage implements [providers.ImageGenerator], with a Gemini model that
+// makes images. Imagen has another API.
+func (p *Provider) GenerateImage(ctx context.Context, model, prompt string) (events.Attachment, error) {
+	if err := p.service.Check(providers.Request{Model: model}); err != nil {
+		return events.Attachment{}, err
+	}
+	// With text allowed, a model that declines can say why.
+	config := &genai.GenerateContentConfig{ResponseModalities: []string{string(genai.ModalityText), string(genai.ModalityImage)}}
+	var d decoder
+	if err := p.call(ctx, model, genai.Text(prompt), config, &d); err != nil {
+		return events.Attachment{}, err
+	}
+	if d.image == nil || d.finish == events.FinishFiltered {
+		why := strings.TrimSuffix("the model made no image ("+d.why+"): "+d.answer.Partial().Text, ": ")
+		return events.Attachment{}, p.service.Result(ctx, llm.Rejected("%s", why), false)
+	}
+	return llm.Image(d.image.MIMEType, d.image.Data), nil
 }

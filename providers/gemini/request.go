@@ -11,6 +11,7 @@ import (
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/providers"
 	"github.com/keel-agents/keel/providers/internal/llm"
+	"github.com/keel-agents/keel/providers/settings"
 )
 
 // unsigned is the placeholder for the signature of a call that another model made.
@@ -34,7 +35,7 @@ func takes(mediaType string) bool {
 
 // config returns the whole request. The contents and schemas go in its extra
 // body, where the SDK neither rounds their numbers nor sorts their keys.
-func (p *Provider) config(req providers.Request, opts options) (*genai.GenerateContentConfig, error) {
+func (p *Provider) config(req providers.Request, opts settings.Gemini) (*genai.GenerateContentConfig, error) {
 	origin := p.service.Origin(req.Model)
 	history, err := llm.History(req.Messages, origin, takes)
 	if err != nil {
@@ -43,12 +44,12 @@ func (p *Provider) config(req providers.Request, opts options) (*genai.GenerateC
 	verbatim := map[string]any{"contents": contents(history, origin)}
 	config := &genai.GenerateContentConfig{
 		MaxOutputTokens: int32(min(req.MaxOutputTokens, math.MaxInt32)),
-		SafetySettings:  opts.safety,
+		ThinkingConfig:  thinking(opts),
 		HTTPOptions:     &genai.HTTPOptions{ExtraBody: verbatim},
 	}
-	if len(opts.extra) > 0 {
+	if len(opts.Extra) > 0 {
 		config.HTTPOptions.ExtrasRequestProvider = func(body map[string]any) map[string]any {
-			merged, _ := llm.AsObject(llm.Merge(llm.JSON(body), opts.extra))
+			merged, _ := llm.AsObject(llm.Merge(llm.JSON(body), opts.Extra))
 			return merged.Fields()
 		}
 	}
@@ -77,17 +78,29 @@ func (p *Provider) config(req providers.Request, opts options) (*genai.GenerateC
 	if req.Temperature != nil {
 		config.Temperature = new(float32(*req.Temperature))
 	}
-	if opts.topK != nil {
-		config.TopK = new(float32(*opts.topK))
+	if opts.TopK != nil {
+		config.TopK = new(float32(*opts.TopK))
 	}
-	if opts.thinking != (genai.ThinkingConfig{}) {
-		config.ThinkingConfig = &opts.thinking
+	for _, s := range opts.Safety {
+		config.SafetySettings = append(config.SafetySettings,
+			&genai.SafetySetting{Category: genai.HarmCategory(s.Category), Threshold: genai.HarmBlockThreshold(s.Threshold)})
 	}
 	return config, nil
 }
 
+// thinking returns nil if the options leave it to the service.
+func thinking(opts settings.Gemini) *genai.ThinkingConfig {
+	switch {
+	case opts.ThinkingLevel != "":
+		return &genai.ThinkingConfig{ThinkingLevel: genai.ThinkingLevel(opts.ThinkingLevel), IncludeThoughts: true}
+	case opts.ThinkingBudget != nil:
+		return &genai.ThinkingConfig{ThinkingBudget: opts.ThinkingBudget, IncludeThoughts: *opts.ThinkingBudget != 0}
+	}
+	return nil
+}
+
 func outputSchema(req providers.Request) (json.RawMessage, bool) {
-	if len(req.Tools) > 0 && beforeGemini3(req.Model) {
+	if len(req.Tools) > 0 && settings.BeforeGemini3(req.Model) {
 		return nil, false
 	}
 	return llm.Rewrite(req.OutputSchema, func(node llm.Object) bool {

@@ -29,7 +29,8 @@ type decoder struct {
 
 // decode takes an event of a stream, or a whole answer.
 func (d *decoder) decode(res *genai.GenerateContentResponse) error {
-	if u := res.UsageMetadata; u != nil {
+	u := res.UsageMetadata
+	if u != nil && u.PromptTokenCount+u.CandidatesTokenCount > 0 {
 		d.answer.Usage = d.earlier.Plus(events.Usage{
 			Input:  int(u.PromptTokenCount) + int(u.ToolUsePromptTokenCount),
 			Output: int(u.CandidatesTokenCount) + int(u.ThoughtsTokenCount),
@@ -94,7 +95,8 @@ func (d *decoder) add(part *genai.Part) {
 	raw := rawPart(part)
 	rawCall, _ := llm.AsObject(raw["functionCall"])
 	delete(raw, "functionCall")
-	switch call := part.FunctionCall; {
+	call := part.FunctionCall
+	switch {
 	case call != nil:
 		d.calls = append(d.calls, events.NewToolCall(call.ID, call.Name, string(rawCall["args"])))
 		raw["functionCall"] = llm.JSON(functionCall{ID: call.ID}) // the message holds the rest

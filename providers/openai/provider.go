@@ -16,15 +16,15 @@ import (
 	"github.com/openai/openai-go/v3/option"
 	"github.com/openai/openai-go/v3/packages/ssestream"
 	"github.com/openai/openai-go/v3/responses"
-	"github.com/openai/openai-go/v3/shared"
 
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/providers"
 	"github.com/keel-agents/keel/providers/internal/llm"
+	"github.com/keel-agents/keel/providers/settings"
 )
 
 // DefaultModel is a sensible model for most agents.
-const DefaultModel = "gpt-6.2-sol"
+const DefaultModel = settings.OpenAIModel
 
 // Provider is a [providers.Provider], a [providers.Checker] and a
 // [providers.ImageGenerator].
@@ -36,7 +36,7 @@ type Provider struct {
 // New returns a provider whose options are reasoning_effort, reasoning_summary,
 // web_search and extra.
 func New(endpoint providers.Endpoint) *Provider {
-	service := llm.NewService("openai", "https://api.openai.com/v1", endpoint)
+	service := llm.NewService("openai", settings.OpenAIURL, endpoint)
 	return &Provider{
 		service: service,
 		// Unlike openai.Client, one service reads no environment. It also keeps the
@@ -51,23 +51,6 @@ func New(endpoint providers.Endpoint) *Provider {
 	}
 }
 
-type options struct {
-	reasoning shared.ReasoningParam
-	webSearch llm.Toggle
-	extra     llm.Object
-}
-
-func (p *Provider) options(req providers.Request) (options, error) {
-	var o options
-	err := llm.Options{
-		"reasoning_effort":  llm.Effort(&o.reasoning.Effort),
-		"reasoning_summary": llm.Choice(&o.reasoning.Summary, "auto", "concise", "detailed"),
-		"web_search":        llm.Switch(&o.webSearch),
-		"extra":             llm.Extra(&o.extra),
-	}.Parse(req.Options)
-	return o, errors.Join(p.service.Check(req), err)
-}
-
 // GenerateImage implements [providers.ImageGenerator], with the Images API.
 func (p *Provider) GenerateImage(ctx context.Context, model, prompt string) (events.Attachment, error) {
 	return p.service.GenerateImage(ctx, model, prompt)
@@ -77,6 +60,11 @@ func (p *Provider) GenerateImage(ctx context.Context, model, prompt string) (eve
 func (p *Provider) Check(req providers.Request) error {
 	_, err := p.options(req)
 	return err
+}
+
+func (p *Provider) options(req providers.Request) (settings.OpenAI, error) {
+	opts, err := settings.ParseOpenAI(req)
+	return opts, errors.Join(p.service.Check(req), err)
 }
 
 // Generate implements [providers.Provider].
@@ -93,7 +81,7 @@ func (p *Provider) generate(ctx context.Context, req providers.Request) (events.
 	if err != nil {
 		return events.LLMResponse{}, err
 	}
-	stream := p.send(ctx, params, req.OnDelta != nil, option.WithMiddleware(withExtra(opts.extra)))
+	stream := p.send(ctx, params, req.OnDelta != nil, option.WithMiddleware(withExtra(opts.Extra)))
 	defer stream.Close()
 
 	d := &decoder{answer: llm.Answer{OnDelta: req.OnDelta}}

@@ -5,17 +5,21 @@ import (
 
 	"github.com/openai/openai-go/v3/packages/param"
 	"github.com/openai/openai-go/v3/responses"
+	"github.com/openai/openai-go/v3/shared"
 
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/naming"
 	"github.com/keel-agents/keel/providers"
 	"github.com/keel-agents/keel/providers/internal/llm"
+	"github.com/keel-agents/keel/providers/settings"
 )
 
 type inputItem = responses.ResponseInputItemUnionParam
 
-func (p *Provider) params(req providers.Request, opts options) (params responses.ResponseNewParams, err error) {
-	params.Model, params.Reasoning, params.Store = req.Model, opts.reasoning, param.NewOpt(false)
+func (p *Provider) params(req providers.Request, opts settings.OpenAI) (params responses.ResponseNewParams, err error) {
+	params.Model, params.Store = req.Model, param.NewOpt(false)
+	params.Reasoning.Effort = shared.ReasoningEffort(opts.ReasoningEffort)
+	params.Reasoning.Summary = shared.ReasoningSummary(opts.ReasoningSummary)
 	params.Input.OfInputItemList, err = input(req.Messages, p.service.Origin(req.Model))
 	if err != nil {
 		return params, err
@@ -47,7 +51,7 @@ func (p *Provider) params(req providers.Request, opts options) (params responses
 	return params, nil
 }
 
-func tools(specs []events.ToolSpec, opts options) ([]responses.ToolUnionParam, error) {
+func tools(specs []events.ToolSpec, opts settings.OpenAI) ([]responses.ToolUnionParam, error) {
 	var tools []responses.ToolUnionParam
 	for _, tool := range specs {
 		schema, err := llm.Parameters(tool)
@@ -61,7 +65,7 @@ func tools(specs []events.ToolSpec, opts options) ([]responses.ToolUnionParam, e
 			Strict:      param.NewOpt(false), // or every optional argument becomes required
 		}})
 	}
-	if opts.webSearch == llm.On {
+	if opts.WebSearch == llm.On {
 		tools = append(tools, responses.ToolParamOfWebSearch(responses.WebSearchToolTypeWebSearch))
 	}
 	return tools, nil

@@ -28,10 +28,12 @@ func offlineStep(turn Turn) Step {
 	if last := turn.Last(); last.Name != "" {
 		return Say("I called " + last.Name + ", and it said:\n\n" + text.Cut(last.Text, 2000) + "\n\n" + notice)
 	}
-	if call := spelledOut.FindStringSubmatch(turn.Prompt); call != nil && slices.Contains(turn.Tools, call[1]) {
+	call := spelledOut.FindStringSubmatch(turn.Prompt)
+	if call != nil && slices.Contains(turn.Tools, call[1]) {
 		return Call(call[1], call[2])
 	}
-	if file := fileName.FindString(turn.Prompt); file != "" && slices.Contains(turn.Tools, "read_file") {
+	file := fileName.FindString(turn.Prompt)
+	if file != "" && slices.Contains(turn.Tools, "read_file") {
 		return CallWith("read_file", map[string]string{"path": file})
 	}
 	if slices.Contains(turn.Tools, "ls") {

@@ -1,5 +1,7 @@
 // Package scripted has models that follow a script, for tests, examples and a
 // first run without a key. They use no network, and drive real tools.
+//
+// Begin with [New], which follows fixed steps, or [React], which chooses each one.
 package scripted
 
 import (
@@ -17,7 +19,8 @@ import (
 type Step func(req providers.Request) events.LLMResponse
 
 // New returns a model that answers each prompt with these steps in turn. It keeps
-// no state, so it serves any number of runs and survives a restart.
+// no state, so it serves any number of runs and survives a restart. A run that needs
+// more steps fails.
 func New(steps ...Step) providers.Provider {
 	return providers.Func(func(_ context.Context, req providers.Request) (events.LLMResponse, error) {
 		if req.Compaction {
@@ -122,4 +125,46 @@ func size(m events.Message) int {
 		n += len(call.Name) + len(call.Arguments)
 	}
 	return n
+}
+
+// Turn is the latest prompt, and what has come of it.
+type Turn struct {
+	Prompt string
+	// Tools is the names of those that the model is offered.
+	Tools []string
+	// Results is the tools' messages since the prompt, in order.
+	Results []events.Message
+}
+
+// Last returns the latest result. Its Name is "" if there is none yet.
+func (t Turn) Last() events.Message {
+	if len(t.Results) == 0 {
+		return events.Message{}
+	}
+	return t.Results[len(t.Results)-1]
+}
+
+// Result returns a tool's latest result. Its Name is "" if there is none yet.
+func (t Turn) Result(tool string) events.Message {
+	for _, m := range slices.Backward(t.Results) {
+		if m.Name == tool {
+			return m
+		}
+	}
+	return events.Message{}
+}
+
+func turnOf(req providers.Request) (turn Turn) {
+	for _, tool := range req.Tools {
+		turn.Tools = append(turn.Tools, tool.Name)
+	}
+	for _, m := range sincePrompt(req) {
+		switch {
+		case m.IsPrompt():
+			turn.Prompt = m.Text
+		case m.Role == events.RoleTool:
+			turn.Results = append(turn.Results, m)
+		}
+	}
+	return turn
 }

@@ -4,8 +4,10 @@ import (
 	"context"
 	"fmt"
 	"io"
+	"log"
 	"net/http"
 	"net/http/httptest"
+	"strings"
 	"testing"
 	"time"
 
@@ -16,7 +18,7 @@ import (
 	"github.com/keel-agents/keel/providers"
 )
 
-func TestAnswerThatEndsEarlyMayPassAndHasNoCalls(t *testing.T) {
+func TestAnswerThatEndsEarlyIsTransientAndHasNoCalls(t *testing.T) {
 	each(t, func(t *testing.T, s *service) {
 		frames := s.events(busyTurn)
 		for n := range len(frames) - s.trailing {
@@ -244,4 +246,58 @@ func TestDefaultEndpoints(t *testing.T) {
 		s.sent(providers.Request{})
 		require.Equal(t, urls[s.name], s.last().URL.String())
 	})
+}
+
+func TestKeepAlivesReachOnDelta(t *testing.T) {
+	each(t, func(t *testing.T, s *service) {
+		answer := sse(s.events(busyTurn)...)
+		s.answer(sends(http.StatusOK, answer))
+		without := len(s.deltas)
+		s.answer(sends(http.StatusOK, "\n: one\n\n: two\n\n"+answer))
+		assert.Len(t, s.deltas, without+3)
+	})
+}
+
+// The genai SDK panics on some of these.
+func TestFieldsOfTheWrongTypeAreMalformed(t *testing.T) {
+	for _, stream := range []bool{true, false} {
+		s := serve(t, google, stream)
+		for _, event := range []string{
+			`{"candidates":1}`, `{"candidates":[1]}`, `{"candidates":[{"content":{"parts":[{"inlineData":{"data":"%"}}]}}]}`,
+		} {
+			failure := s.failure(streams(event))
+			assert.Equal(t, providers.Unavailable, failure.Fault, event)
+			assert.Contains(t, failure.Message, "malformed")
+		}
+		unread := `{"candidates":[null,{"citationMetadata":1,"content":{"parts":[null,{"text":"Hi"}]},"finishReason":"STOP"}]}`
+		assert.Equal(t, "Hi", s.answer(streams(unread)).Text)
+	}
+}
+
+// The genai SDK prints a body's error to the standard log.
+func TestBrokenStreamLogsNothing(t *testing.T) {
+	var logged strings.Builder
+	before := log.Writer()
+	log.SetOutput(&logged)
+	t.Cleanup(func() { log.SetOutput(before) })
+	each(t, func(t *testing.T, s *service) {
+		failure := s.failure(sends(http.StatusOK, sse(s.events(busyTurn)[0]), "Content-Length", "99999"))
+		assert.Contains(t, failure.Message, "broke off")
+	})
+	assert.Empty(t, logged.String())
+}
+
+func TestAnAnswerThatIsNoObjectIsTransient(t *testing.T) {
+	eachMode(t, func(t *testing.T, s *service) {
+		for _, body := range []string{`[1]`, `["a"]`, `[null]`, `[[]]`} {
+			assert.Equal(t, providers.Unavailable, s.failure(sends(http.StatusOK, body)).Fault, body)
+		}
+	})
+}
+
+func TestAnEventTooLargeForOpenAIsSDKIsNotRetried(t *testing.T) {
+	huge := `{"type":"response.output_text.delta","delta":"` + strings.Repeat("x", 32<<20) + `"}`
+	failure := serve(t, responses, true).failure(streams(huge))
+	assert.Equal(t, providers.Rejected, failure.Fault)
+	assert.Contains(t, failure.Message, "max_output_tokens")
 }

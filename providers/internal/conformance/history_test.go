@@ -156,7 +156,7 @@ func TestEditedAnswerIsSentAsEdited(t *testing.T) {
 	})
 }
 
-func TestDisownedReasoningIsForgotten(t *testing.T) {
+func TestRejectedReasoningIsLeftOutOnRetry(t *testing.T) {
 	each(t, func(t *testing.T, s *service) {
 		messages := answered(s.answer(s.says(busyTurn)))
 		s.reply(sends(http.StatusBadRequest, `{"error":{"message":"The encrypted content could not be verified."}}`), s.says(busyTurn))
@@ -292,5 +292,17 @@ func TestAnthropicPrefixDigestIsStable(t *testing.T) {
 		res, err := s.generate(req)
 		require.NoError(t, err)
 		assert.Equal(t, want, gjson.GetBytes(res.Opaque.Data, "state.prefix").Str)
+	}
+}
+
+func TestGeminiKeepsWhatItsSDKDrops(t *testing.T) {
+	for _, stream := range []bool{true, false} {
+		s := serve(t, google, stream)
+		const part = `{"newField":{"n":12345678901234567891},"text":"","thoughtSignature":"url-safe_"}`
+		res := s.answer(streams(geminiEnd(turn{}, []string{`{"text":"Hi"}`, part})))
+		assert.Equal(t, part, s.sent(providers.Request{Messages: answered(stored(t, res))}).Get("contents.1.parts.1").Raw)
+
+		failure := s.failure(streams(`{"candidates":[{"finishReason":"MALFORMED_FUNCTION_CALL","finishMessage":"Bad: f("}]}`))
+		assert.Contains(t, failure.Message, "MALFORMED_FUNCTION_CALL: Bad: f(")
 	}
 }

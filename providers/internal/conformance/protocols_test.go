@@ -29,7 +29,7 @@ type protocol struct {
 	whole  func(turn) string
 	// trailing is how many events follow the one that completes an answer.
 	trailing int
-	// overloaded is an event that reports a passing failure.
+	// overloaded is an event that reports a transient failure.
 	overloaded string
 }
 

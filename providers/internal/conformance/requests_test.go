@@ -12,6 +12,7 @@ import (
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/naming"
 	"github.com/keel-agents/keel/providers"
+	"github.com/keel-agents/keel/providers/settings"
 )
 
 type fields map[string]string
@@ -234,5 +235,22 @@ func TestOutputSchema(t *testing.T) {
 			req.Tools = []events.ToolSpec{{Name: "f"}}
 		}
 		assertFields(t, c.want, serve(t, c.vendor, false).sent(req))
+	}
+}
+
+func TestOfflineProvidersCheckAsTheRealOnesDo(t *testing.T) {
+	for _, c := range []struct {
+		vendor
+		offline func(providers.Endpoint) *settings.Offline
+	}{{responses, settings.OfflineOpenAI}, {google, settings.OfflineGemini}} {
+		for _, endpoint := range []providers.Endpoint{{}, {BaseURL: "localhost:8080"}} {
+			for _, options := range []string{`{}`, `{"top_k":1}`, `{"web_search":true}`, `{"thinking_budget":1,"thinking_level":"low"}`} {
+				req := providers.Request{Model: c.model, Options: json.RawMessage(options)}
+				assert.Equal(t, c.new(endpoint).Check(req), c.offline(endpoint).Check(req), "%s %s", c.name, options)
+			}
+		}
+		assert.Implements(t, (*providers.ImageGenerator)(nil), c.offline(providers.Endpoint{}))
+		_, err := c.offline(providers.Endpoint{}).Generate(t.Context(), providers.Request{Model: c.model})
+		assert.ErrorContains(t, err, "calls no model")
 	}
 }

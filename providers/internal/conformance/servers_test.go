@@ -93,8 +93,12 @@ func TestAimock(t *testing.T) {
 
 	var url string
 	address := regexp.MustCompile(`http://127\.0\.0\.1:\d+`)
-	for lines := bufio.NewScanner(output); url == "" && lines.Scan(); {
+	lines := bufio.NewScanner(output)
+	for lines.Scan() {
 		url = address.FindString(lines.Text())
+		if url != "" {
+			break
+		}
 	}
 	require.NotEmpty(t, url, "llmock did not start")
 	go func() { _, _ = io.Copy(io.Discard, output) }()

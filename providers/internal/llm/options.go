@@ -62,7 +62,7 @@ func Choice[T ~string](into *T, choices ...string) Option {
 }
 
 // Effort takes one of OpenAI's levels of reasoning.
-func Effort[T ~string](into *T) Option {
+func Effort(into *string) Option {
 	return Choice(into, "none", "minimal", "low", "medium", "high", "xhigh", "max")
 }
 
