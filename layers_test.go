@@ -69,3 +69,13 @@ func TestTheClientLinksNoServerAndNoProviderSDK(t *testing.T) {
 		assert.NotContains(t, dep, "nats", "providers work with no bus")
 	}
 }
+
+func TestKctlLinksNoProviderSDK(t *testing.T) {
+	for _, dep := range goList(t, "-deps", "./cmd/kctl") {
+		assert.NotRegexp(t, "openai-go|genai", dep)
+	}
+}
+
+func TestOpenAIsRootPackageIsNotLinked(t *testing.T) {
+	assert.NotContains(t, goList(t, "-deps", "./cmd/runtime"), "github.com/openai/openai-go/v3", "it alone takes a minute to compile")
+}

@@ -19,6 +19,8 @@ import (
 	"github.com/keel-agents/keel/agents"
 	"github.com/keel-agents/keel/internal/config"
 	"github.com/keel-agents/keel/providers"
+	"github.com/keel-agents/keel/providers/gemini"
+	"github.com/keel-agents/keel/providers/openai"
 	"github.com/keel-agents/keel/skills"
 	"github.com/keel-agents/keel/skills/triggers"
 	"github.com/keel-agents/keel/tools"
@@ -50,6 +52,7 @@ func (h *Host) assemble(ctx context.Context) (err error) {
 	h.skills = skills.NewRegistry(skills.RegistryOptions{Logger: h.log, Policy: h.policy})
 	first := h.inForce
 	first.Conn, first.HTTP = h.nc, h.web
+	first.SDKs = config.SDKs{"openai": config.AsConstructor(openai.New), "gemini": config.AsConstructor(gemini.New)}
 	h.inForce.Skills = nil // None is in the registry yet.
 	if err := h.apply(ctx, first); err != nil {
 		return err

@@ -54,6 +54,8 @@ type Config struct {
 	// them before it calls [Config.Catalog].
 	Conn *nats.Conn
 	HTTP *http.Client
+	// SDKs is set by a host too. Without it, the models of those vendors can be checked but not called.
+	SDKs SDKs
 	// WithDefault gives a file that has no agents the default one. It is decided
 	// at the start, so that removing an agent never adds one that may use everything.
 	WithDefault bool

@@ -11,18 +11,30 @@ import (
 	"github.com/keel-agents/keel/internal/text"
 	"github.com/keel-agents/keel/providers"
 	"github.com/keel-agents/keel/providers/anthropic"
-	"github.com/keel-agents/keel/providers/gemini"
-	"github.com/keel-agents/keel/providers/openai"
 	"github.com/keel-agents/keel/providers/openaichat"
 	"github.com/keel-agents/keel/providers/scripted"
+	"github.com/keel-agents/keel/providers/settings"
 )
 
 const offlineProvider = "offline"
 
+// Constructor makes the provider for an endpoint.
+type Constructor func(providers.Endpoint) providers.Provider
+
+// AsConstructor adapts the New of a vendor's package.
+func AsConstructor[P providers.Provider](build func(providers.Endpoint) P) Constructor {
+	return func(e providers.Endpoint) providers.Provider { return build(e) }
+}
+
+// SDKs has the constructors of the providers that link a vendor's SDK, by type. This
+// package does not import them, so that kctl stays small.
+type SDKs map[string]Constructor
+
 // vendor is a provider type that keel.yaml can name.
 type vendor struct {
-	name  string
-	build func(providers.Endpoint) providers.Provider
+	name string
+	// build makes a provider that only checks settings, if the real one is among the [SDKs].
+	build Constructor
 	// keys are the variables that hold a key to the vendor's own service.
 	keys []string
 	// model is used when nothing names one.
@@ -32,17 +44,20 @@ type vendor struct {
 // vendors is in the order in which their keys pick the default model.
 func vendors() []vendor {
 	return []vendor{
-		{"anthropic", builder(anthropic.New), []string{"ANTHROPIC_API_KEY"}, anthropic.DefaultModel},
-		{"openai", builder(openai.New), []string{"OPENAI_API_KEY"}, openai.DefaultModel},
-		{"gemini", builder(gemini.New), []string{"GOOGLE_API_KEY", "GEMINI_API_KEY"}, gemini.DefaultModel},
-		{"deepseek", builder(openaichat.DeepSeek), []string{"DEEPSEEK_API_KEY"}, openaichat.DeepSeekModel},
-		{"qwen", builder(openaichat.Qwen), []string{"DASHSCOPE_API_KEY"}, openaichat.QwenModel},
-		{"openai-chat", builder(openaichat.New), []string{"OPENAI_API_KEY"}, openai.DefaultModel},
+		{"anthropic", AsConstructor(anthropic.New), []string{"ANTHROPIC_API_KEY"}, anthropic.DefaultModel},
+		{"openai", AsConstructor(settings.OfflineOpenAI), []string{"OPENAI_API_KEY"}, settings.OpenAIModel},
+		{"gemini", AsConstructor(settings.OfflineGemini), []string{"GOOGLE_API_KEY", "GEMINI_API_KEY"}, settings.GeminiModel},
+		{"deepseek", AsConstructor(openaichat.DeepSeek), []string{"DEEPSEEK_API_KEY"}, openaichat.DeepSeekModel},
+		{"qwen", AsConstructor(openaichat.Qwen), []string{"DASHSCOPE_API_KEY"}, openaichat.QwenModel},
+		{"openai-chat", AsConstructor(openaichat.New), []string{"OPENAI_API_KEY"}, settings.OpenAIModel},
 	}
 }
 
-func builder[P providers.Provider](build func(providers.Endpoint) P) func(providers.Endpoint) providers.Provider {
-	return func(e providers.Endpoint) providers.Provider { return build(e) }
+func (c Config) newProvider(v vendor, endpoint providers.Endpoint) providers.Provider {
+	if build, ok := c.SDKs[v.name]; ok {
+		return build(endpoint)
+	}
+	return v.build(endpoint)
 }
 
 func (v vendor) key(env Env) string {
@@ -58,14 +73,15 @@ func (v vendor) key(env Env) string {
 func (c Config) implicitServices() []providers.Service {
 	services := []providers.Service{{Name: offlineProvider, Provider: scripted.Offline()}}
 	for _, v := range vendors() {
-		if key := v.key(c.Env); key != "" || c.offline {
-			services = append(services, providers.Service{Name: v.name, Provider: v.build(providers.Endpoint{APIKey: key, HTTPClient: c.HTTP})})
+		key := v.key(c.Env)
+		if key != "" || c.offline {
+			services = append(services, providers.Service{Name: v.name, Provider: c.newProvider(v, providers.Endpoint{APIKey: key, HTTPClient: c.HTTP})})
 		}
 	}
 	return services
 }
 
-// noKey is why a vendor is no provider.
+// noKey is the error for naming a vendor whose key is not set.
 func (v vendor) noKey() error {
 	return fmt.Errorf("the provider %q has no key; put %s in the environment or in .env", v.name, strings.Join(v.keys, " or "))
 }
@@ -91,17 +107,22 @@ func (c Config) newService(name string, entry Provider) (providers.Service, stri
 	if endpoint.BaseURL == "" {
 		// A vendor's key goes to that vendor's own server, and never to a base_url.
 		endpoint.APIKey = cmp.Or(endpoint.APIKey, v.key(c.Env))
-	} else if u, err := url.Parse(endpoint.BaseURL); err != nil || u.Host == "" || u.Scheme != "http" && u.Scheme != "https" {
+	} else if !isHTTPURL(endpoint.BaseURL) {
 		return providers.Service{}, ".base_url", errors.New("expected a URL, such as http://127.0.0.1:8080/v1")
 	}
 	service := providers.Service{
-		Name: name, Provider: v.build(endpoint),
+		Name: name, Provider: c.newProvider(v, endpoint),
 		Timeout: entry.Timeout, StallTimeout: entry.StallTimeout, RequestsPerMinute: entry.RequestsPerMinute,
 	}
 	if entry.RetryFor != nil {
 		service.RetryFor = cmp.Or(*entry.RetryFor, -1)
 	}
 	return service, "", nil
+}
+
+func isHTTPURL(s string) bool {
+	u, err := url.Parse(s)
+	return err == nil && u.Host != "" && (u.Scheme == "http" || u.Scheme == "https")
 }
 
 func vendorOf(kind string) (vendor, error) {

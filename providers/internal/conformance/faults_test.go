@@ -287,9 +287,9 @@ func TestBrokenStreamLogsNothing(t *testing.T) {
 	assert.Empty(t, logged.String())
 }
 
-func TestAnAnswerThatIsNoObjectIsTransient(t *testing.T) {
+func TestJSONThatIsNoAnswerIsTransient(t *testing.T) {
 	eachMode(t, func(t *testing.T, s *service) {
-		for _, body := range []string{`[1]`, `["a"]`, `[null]`, `[[]]`} {
+		for _, body := range []string{`[1]`, `["a"]`, `[null]`, `[[]]`, `{"type":[],"item":1,"response":"a","delta":{}}`} {
 			assert.Equal(t, providers.Unavailable, s.failure(sends(http.StatusOK, body)).Fault, body)
 		}
 	})

@@ -87,7 +87,7 @@ func Unfinished(call events.ToolCall) bool { return string(call.Arguments) == "{
 const maxAnswer = 128 << 20
 
 const (
-	// Done is the event that ends a Chat Completions stream. All others are JSON.
+	// Done is the event that ends a Chat Completions stream. All others are objects.
 	Done = "[DONE]"
 	// keepAlive is the event that a comment or white space is read as. The SDKs
 	// skip or refuse those, and a slow model would then seem to have stalled.
@@ -158,7 +158,7 @@ func split(body io.Reader) iter.Seq2[[]byte, error] {
 // brokeOff does not wrap err, because io.EOF would then read as a clean end.
 func brokeOff(err error) error { return fmt.Errorf("%w: %s", errBrokeOff, err.Error()) }
 
-// splitJSON yields each JSON value, and each element of one that is an array.
+// splitJSON yields each JSON object, and each element of an array.
 func splitJSON(r io.Reader, yield func([]byte, error) bool) {
 	values := json.NewDecoder(r)
 	for {
@@ -170,6 +170,10 @@ func splitJSON(r io.Reader, yield func([]byte, error) bool) {
 			return
 		}
 		for _, element := range elements(value) {
+			if !bytes.HasPrefix(element, []byte("{")) {
+				yield(nil, Malformed(errors.New("an event is not an object")))
+				return
+			}
 			if !yield(element, nil) {
 				return
 			}
@@ -215,7 +219,7 @@ type sseParser struct {
 func (p *sseParser) parse(line []byte) ([]byte, error) {
 	if len(line) == 0 {
 		if len(p.data) > 0 {
-			return nil, Unavailable("the answer is malformed: an event is not JSON")
+			return nil, Malformed(errors.New("an event is not JSON"))
 		}
 		p.name = ""
 		return nil, nil
