@@ -42,7 +42,7 @@ func (h *Host) chooseTokens(context.Context) error {
 	made := ""
 	if !opts.Open && (opts.HTTPToken == "" || embeds && opts.Token == "") {
 		var err error
-		if made, err = h.ownToken(); err != nil {
+		if made, err = h.loadToken(); err != nil {
 			return err
 		}
 	}
@@ -53,8 +53,8 @@ func (h *Host) chooseTokens(context.Context) error {
 	return nil
 }
 
-// ownToken returns the token in the store, or with no store the user's, and makes one that is missing.
-func (h *Host) ownToken() (string, error) {
+// loadToken returns the token in the store, or with no store the user's, and makes one that is missing.
+func (h *Host) loadToken() (string, error) {
 	warn := func(err error) {
 		h.log.Warn("the token cannot be kept, and will change at the next start; give one of your own", "error", err)
 	}
@@ -84,13 +84,14 @@ func (h *Host) register(context.Context) error {
 		HTTP: strings.TrimPrefix(h.HTTPURL(), "http://"), HTTPToken: h.access.http, Ready: true,
 	}
 	if runtime.HTTP != "" || runtime.Embedded && runtime.NATS != "" {
-		h.list(runtime)
+		h.announce(runtime)
 	}
 	return nil
 }
 
-// list only warns if it fails, since the host still works for whoever is given the token.
-func (h *Host) list(runtime local.Runtime) {
+// announce records the runtime for kctl to find. It only warns if it fails,
+// since the host still works for whoever is given the token.
+func (h *Host) announce(runtime local.Runtime) {
 	h.access.save()
 	var err error
 	if h.access.registration == nil {
@@ -109,29 +110,29 @@ func (a *access) unregister() {
 	}
 }
 
-// basePolicy returns the part of the policy that changes only with the assembly. It has the config
+// basePolicy returns the part of the policy that changes only with the config. It has the config
 // and the store even if there are none, or an agent could write those of the next start.
 func (h *Host) basePolicy(ctx context.Context) protect.Policy {
-	rule := protect.Policy{
+	policy := protect.Policy{
 		Config:  config.Absolute(h.opts.configPath()),
 		Store:   config.Absolute(h.opts.Data),
 		Secrets: []string{config.Absolute(config.EnvFile(h.opts.Config))},
 	}
 	if tokens, err := local.Dir(); err == nil {
-		rule.Secrets = append(rule.Secrets, tokens)
+		policy.Secrets = append(policy.Secrets, tokens)
 	}
 	for _, server := range h.nc.Servers() {
 		if h.server == nil {
-			rule.Servers = append(rule.Servers, addressesOf(ctx, server)...)
+			policy.Servers = append(policy.Servers, addressesOf(ctx, server)...)
 		}
 	}
-	return rule
+	return policy
 }
 
 // policy returns what agents are kept from now. That includes the servers of the user's other runtimes.
 func (h *Host) policy() protect.Policy {
-	rule := *h.rule.Load()
-	rule.Skills, rule.Servers = h.skills.SourcePaths(), slices.Clone(rule.Servers)
+	policy := *h.base.Load()
+	policy.Skills, policy.Servers = h.skills.SourcePaths(), slices.Clone(policy.Servers)
 	servers := slices.Concat([]string{h.URL(), h.HTTPURL()}, h.nc.DiscoveredServers())
 	for _, runtime := range local.Running() {
 		servers = append(servers, runtime.NATS, runtime.HTTP)
@@ -142,10 +143,10 @@ func (h *Host) policy() protect.Policy {
 			server = bare
 		}
 		if address, err := netip.ParseAddrPort(server); err == nil { // A port that is not open has none.
-			rule.Servers = append(rule.Servers, address)
+			policy.Servers = append(policy.Servers, address)
 		}
 	}
-	return rule
+	return policy
 }
 
 // addressesOf returns none for a server whose name does not resolve, which no command can then reach by it.

@@ -35,25 +35,31 @@ func (o Options) sources() config.Sources {
 	}
 }
 
+func (h *Host) readConfig(context.Context) (err error) {
+	h.seen = readFiles(h.opts.configPath())
+	h.current, err = config.Load(h.opts.sources())
+	return err
+}
+
 // assemble makes the parts that last as long as the host, and fills them from the config.
 func (h *Host) assemble(ctx context.Context) (err error) {
-	if h.shell, err = shell.New(ctx, shell.Options{Bus: h.bus, Replicas: h.opts.Replicas, Env: h.inForce.Env, Policy: h.policy, Logger: h.log}); err != nil {
+	if h.shell, err = shell.New(ctx, shell.Options{Bus: h.bus, Replicas: h.opts.Replicas, Env: h.current.Env, Policy: h.policy, Logger: h.log}); err != nil {
 		return err
 	}
 	h.models = providers.NewRegistry(append([]providers.Middleware{providers.Logging(h.log)}, h.opts.ModelMiddleware...)...)
-	h.toolbox = &tools.Registry{}
+	h.tools = &tools.Registry{}
 	h.builtIn = config.BuiltIn(h.shell, h.models, h.policy)
-	h.catalog = agents.NewCatalog(h.models, h.toolbox)
+	h.catalog = agents.NewCatalog(h.models, h.tools)
 	if h.opts.has(RoleTools) {
-		if h.servers, err = h.newServers(ctx); err != nil {
+		if h.mcp, err = h.newMCPServers(ctx); err != nil {
 			return err
 		}
 	}
 	h.skills = skills.NewRegistry(skills.RegistryOptions{Logger: h.log, Policy: h.policy})
-	first := h.inForce
-	first.Conn, first.HTTP = h.nc, h.web
+	first := h.current
+	first.Conn, first.HTTP = h.nc, h.httpClient
 	first.SDKs = config.SDKs{"openai": config.AsConstructor(openai.New), "gemini": config.AsConstructor(gemini.New)}
-	h.inForce.Skills = nil // None is in the registry yet.
+	h.current.Skills = nil // None is in the registry yet.
 	if err := h.apply(ctx, first); err != nil {
 		return err
 	}
@@ -63,14 +69,14 @@ func (h *Host) assemble(ctx context.Context) (err error) {
 	return nil
 }
 
-// apply checks an assembly whole, and only then puts it in force.
+// apply checks a config whole, and only then makes it current.
 func (h *Host) apply(ctx context.Context, next config.Config) error {
 	catalog, err := next.Catalog(h.builtIn)
 	if err != nil {
 		return err
 	}
-	if h.servers != nil {
-		if err := next.CheckServers(h.servers.manager); err != nil {
+	if h.mcp != nil {
+		if err := next.CheckServers(h.mcp.manager); err != nil {
 			return err
 		}
 	}
@@ -81,34 +87,34 @@ func (h *Host) apply(ctx context.Context, next config.Config) error {
 		return err
 	}
 
-	h.inForce = next
+	h.current = next
 	h.http.webhooks.Store(&next.File.Webhooks)
-	h.rule.Store(new(h.basePolicy(ctx)))
-	replaced := h.toolbox.All()
+	h.base.Store(new(h.basePolicy(ctx)))
+	replaced := h.tools.All()
 	h.catalog.Replace(catalog)
-	hangUp(replaced)
-	if h.servers != nil {
-		if err := h.servers.apply(ctx, next); err != nil {
+	closeIdleConnections(replaced)
+	if h.mcp != nil {
+		if err := h.mcp.apply(ctx, next); err != nil {
 			return err
 		}
 	}
-	h.warn(next)
+	h.logWarnings(next)
 	return nil
 }
 
 // applySkills leaves the skills as they were if it fails.
 func (h *Host) applySkills(next config.Config) error {
-	added, removed := without(next.Skills, h.inForce.Skills), without(h.inForce.Skills, next.Skills)
+	added, removed := without(next.Skills, h.current.Skills), without(h.current.Skills, next.Skills)
 	if len(added)+len(removed) == 0 {
 		h.skills.SetPaths(next.SkillPaths())
 		h.skills.Refresh()
 		err := next.CheckSkills(h.skills.Snapshot())
 		if err != nil {
-			h.skills.SetPaths(h.inForce.SkillPaths())
+			h.skills.SetPaths(h.current.SkillPaths())
 		}
 		return err
 	}
-	// Tried apart, so that neither a run nor a trigger sees a change that is then refused.
+	// Checked in a separate registry first, so that neither a run nor a trigger sees a change that is then refused.
 	trial, err := next.ScanSkills()
 	if err == nil {
 		err = next.CheckSkills(trial.Snapshot())
@@ -134,8 +140,8 @@ func without(all, others []skills.Skill) []skills.Skill {
 	})
 }
 
-// warn says what the assembly before this one gave no cause for.
-func (h *Host) warn(a config.Config) {
+// logWarnings logs the warnings that the previous config did not have.
+func (h *Host) logWarnings(a config.Config) {
 	specs := h.catalog.Specs()
 	warnings := a.AgentWarnings(specs)
 	if h.opts.has(RoleTools) {
@@ -149,9 +155,9 @@ func (h *Host) warn(a config.Config) {
 	h.warned = warnings
 }
 
-// newWebClient is shared by the config's providers, so that a change to the
-// assembly costs them no connection, and Close can end them all.
-func newWebClient() *http.Client {
+// newHTTPClient is shared by the config's providers, so that a change to the
+// config costs them no connection, and Close can end them all.
+func newHTTPClient() *http.Client {
 	shared, ok := http.DefaultTransport.(*http.Transport)
 	if !ok {
 		return &http.Client{}
@@ -161,8 +167,8 @@ func newWebClient() *http.Client {
 	return &http.Client{Transport: own}
 }
 
-// hangUp ends the connections that tools keep for their next call.
-func hangUp(all []tools.Tool) {
+// closeIdleConnections ends the connections that tools keep for their next call.
+func closeIdleConnections(all []tools.Tool) {
 	for _, tool := range all {
 		if web, ok := tool.(interface{ CloseIdleConnections() }); ok {
 			web.CloseIdleConnections()
@@ -179,7 +185,7 @@ func (h *Host) repairWorkspaces() {
 		if agent.Workspace == "" || agent.Host != h.opts.HostName {
 			continue
 		}
-		for _, dir := range foldersOf(agent.Workspace) {
+		for _, dir := range workspaceDirs(agent.Workspace) {
 			if err := files.Repair(dir); err != nil {
 				h.log.Warn("cannot repair a workspace after a crash", "workspace", dir, "error", err)
 			}
@@ -187,8 +193,8 @@ func (h *Host) repairWorkspaces() {
 	}
 }
 
-// foldersOf returns the folders that a workspace may have given to sessions.
-func foldersOf(workspace string) []string {
+// workspaceDirs returns the folders that a workspace may have given to sessions.
+func workspaceDirs(workspace string) []string {
 	fixed, _, templated := strings.Cut(workspace, "{{")
 	if !templated {
 		return []string{workspace}
@@ -203,50 +209,53 @@ func foldersOf(workspace string) []string {
 }
 
 const (
-	// watchEvery is how soon an edit is noticed when no prompt comes to look.
-	watchEvery = time.Second
-	// reloadPatience is how long prompts wait for an MCP server that an edit added.
-	reloadPatience = 3 * time.Second
+	// watchInterval is how soon an edit is noticed when no prompt comes to look.
+	watchInterval = time.Second
+	// reloadTimeout is how long prompts wait for an MCP server that an edit added.
+	reloadTimeout = 3 * time.Second
 )
 
-// contents is what the two files hold. Their times would miss an edit within one tick of the clock.
-func contents(path string) [2]string {
+// configFiles is the contents of keel.yaml and .env. Edits are detected by comparing them,
+// since modification times would miss an edit within one tick of the clock.
+type configFiles struct{ config, env string }
+
+func readFiles(path string) configFiles {
 	file, _ := os.ReadFile(path) // One that cannot be read is empty here, and an error when it is loaded.
 	env, _ := os.ReadFile(config.EnvFile(path))
-	return [2]string{string(file), string(env)}
+	return configFiles{config: string(file), env: string(env)}
 }
 
-// reload takes up an edit to the config or .env. A broken one is reported once,
+// reload applies an edit to the config or .env. A broken one is reported once,
 // and changes nothing.
 func (h *Host) reload() {
 	// The worker's first handlers must not wait for the start, which waits for them if it fails.
 	if !h.started.Load() {
 		return
 	}
-	h.reloading.Lock()
-	defer h.reloading.Unlock()
-	before, now := h.seen, contents(h.opts.configPath())
-	if h.refusedWith != nil {
+	h.configMu.Lock()
+	defer h.configMu.Unlock()
+	before, now := h.seen, readFiles(h.opts.configPath())
+	if h.rejectedWith != nil {
 		h.skills.Refresh() // A skill that the config names may have come since.
 	}
-	retry := h.refusedWith != nil && (h.retryFiles || h.refusedWith != h.skills.Snapshot())
+	retry := h.rejectedWith != nil && (h.retryFiles || h.rejectedWith != h.skills.Snapshot())
 	if now == before && !retry || h.closed.Load() {
 		return
 	}
-	h.seen, h.refusedWith, h.retryFiles = now, nil, false
-	if h.opts.Config == "" && now[0] != before[0] {
+	h.seen, h.rejectedWith, h.retryFiles = now, nil, false
+	if h.opts.Config == "" && now.config != before.config {
 		h.log.Warn("there was no config at the start, so " + config.DefaultPath + " needs a restart")
 	}
-	next, err := h.inForce.Reload()
-	if err == nil && len(next.File.Agents) == 0 && len(h.inForce.File.Agents) > 0 {
-		// As an editor leaves it for a moment. It would mean the default agent, which may use everything.
+	next, err := h.current.Reload()
+	if err == nil && len(next.File.Agents) == 0 && len(h.current.File.Agents) > 0 {
+		// An editor may leave the file empty for a moment. That would mean the default agent, which may use everything.
 		err = errors.New(h.opts.Config + " has no agents any more; restart if that is meant")
 	}
 	if err == nil {
 		err = h.reapply(next)
 	}
 	if err != nil {
-		h.refusedWith = h.skills.Snapshot()
+		h.rejectedWith = h.skills.Snapshot()
 		h.log.Error("the config is not reloaded, and the last good one stays", "error", err)
 		return
 	}
@@ -255,27 +264,27 @@ func (h *Host) reload() {
 
 // change applies an edit to what the Go program adds.
 func (h *Host) change(edit func(*config.Sources) error) error {
-	h.reload() // It is judged with the files as they are now.
-	defer h.rearm()
-	h.reloading.Lock()
-	defer h.reloading.Unlock()
+	h.reload() // The edit is checked against the files as they are now.
+	defer h.syncTriggers()
+	h.configMu.Lock()
+	defer h.configMu.Unlock()
 	if h.closed.Load() {
 		return ErrClosed
 	}
-	next := h.inForce
+	next := h.current
 	if err := edit(&next.Sources); err != nil {
 		return err
 	}
 	if err := h.reapply(next); err != nil {
 		return err
 	}
-	h.retryFiles = h.refusedWith != nil
+	h.retryFiles = h.rejectedWith != nil
 	return nil
 }
 
 // reapply is apply for a host that is already at work.
 func (h *Host) reapply(next config.Config) error {
-	ctx, cancel := context.WithTimeout(context.Background(), reloadPatience)
+	ctx, cancel := context.WithTimeout(context.Background(), reloadTimeout)
 	defer cancel()
 	if err := h.apply(ctx, next); err != nil {
 		return err
@@ -286,11 +295,11 @@ func (h *Host) reapply(next config.Config) error {
 	return nil
 }
 
-// assembly returns the one in force.
-func (h *Host) assembly() config.Config {
-	h.reloading.Lock()
-	defer h.reloading.Unlock()
-	return h.inForce
+// currentConfig returns the last config that was accepted.
+func (h *Host) currentConfig() config.Config {
+	h.configMu.Lock()
+	defer h.configMu.Unlock()
+	return h.current
 }
 
 func (h *Host) startWatching(ctx context.Context) error {
@@ -307,11 +316,11 @@ func (h *Host) watch(ctx context.Context) {
 		case <-ctx.Done():
 			return
 		case <-changed:
-		case <-time.After(watchEvery):
+		case <-time.After(watchInterval):
 		}
 		h.reload()
 		changed = h.skills.Changed()
-		h.rearm()
+		h.syncTriggers()
 	}
 }
 
@@ -319,19 +328,19 @@ func (h *Host) startTriggers(ctx context.Context) (err error) {
 	if !h.opts.has(RoleTriggers) {
 		return nil
 	}
-	h.armed.Lock() // The runner may ask for a refresh before it is assigned.
+	h.triggerInputs.Lock() // The runner may ask for a refresh before it is assigned.
 	h.triggers, err = triggers.Start(context.WithoutCancel(ctx), triggers.Options{
 		Bus: h.bus, Replicas: h.opts.Replicas, Logger: h.log, Deliver: h.worker.Deliver, CanRun: h.canRun,
-		Folders: h.skills.WatchFolders, Refresh: func() { h.reload(); h.rearm() },
+		Folders: h.skills.WatchFolders, Refresh: func() { h.reload(); h.syncTriggers() },
 	})
-	h.armed.Unlock()
-	h.rearm()
+	h.triggerInputs.Unlock()
+	h.syncTriggers()
 	return err
 }
 
 // canRun says why a trigger's agent cannot run its skill. Of another process's agent, only the name is known.
 func (h *Host) canRun(ctx context.Context, agent, skill string) error {
-	for _, declared := range h.assembly().DeclaredAgents() {
+	for _, declared := range h.currentConfig().DeclaredAgents() {
 		if declared.Name != agent {
 			continue
 		}
@@ -347,24 +356,24 @@ func (h *Host) canRun(ctx context.Context, agent, skill string) error {
 	return err
 }
 
-// rearm reads the skills, and brings the triggers in step with them and with the config
-// in force. It holds no lock that a trigger needs to finish what it is delivering.
-func (h *Host) rearm() {
-	h.armed.Lock()
-	defer h.armed.Unlock()
+// syncTriggers reads the skills, and brings the triggers in step with them and with the current
+// config. It holds no lock that a trigger needs to finish what it is delivering.
+func (h *Host) syncTriggers() {
+	h.triggerInputs.Lock()
+	defer h.triggerInputs.Unlock()
 	began := time.Now()
 	h.skills.Refresh()
 	if h.triggers == nil {
 		return
 	}
-	inForce, index := h.assembly(), h.skills.Snapshot()
+	current, index := h.currentConfig(), h.skills.Snapshot()
 	var waitOn []string
-	for _, agent := range inForce.DeclaredAgents() {
+	for _, agent := range current.DeclaredAgents() {
 		waitOn = append(waitOn, agent.WaitOn...)
 	}
-	if index != h.armed.index || !slices.Equal(waitOn, h.armed.waitOn) {
-		h.armed.index, h.armed.waitOn = index, waitOn
-		inForce.LogTriggerWarnings(h.log, index)
+	if index != h.triggerInputs.index || !slices.Equal(waitOn, h.triggerInputs.waitOn) {
+		h.triggerInputs.index, h.triggerInputs.waitOn = index, waitOn
+		current.LogTriggerWarnings(h.log, index)
 		h.triggers.Set(index.Find(skills.Query{}), waitOn)
 	}
 	h.triggers.Checked(began)

@@ -1,6 +1,17 @@
-// Package host runs Keel in a process: a NATS server or a connection to one, the
-// agents and tools, and a client for them. The runtime command is a thin shell
-// around it, and any Go program can embed it. One process may hold several.
+// Package host runs Keel inside a Go program: an embedded NATS server or a connection to one, the
+// agents and tools, and a client for them. The runtime command is a thin wrapper around it.
+//
+// Begin at [Start] and [Options]:
+//
+//	h, err := host.Start(ctx, host.Options{Config: "keel.yaml"})
+//	if err != nil {
+//		return err
+//	}
+//	defer h.Close()
+//	answer, err := h.Client().Ask(ctx, "support", keel.Prompt{Text: "Where is my parcel?"})
+//
+// A running host takes new tools, agents, skills, models and providers through a [Registry]. One
+// process may hold several hosts, each with its own store. For tests, see package hosttest.
 package host
 
 import (
@@ -14,7 +25,6 @@ import (
 	"time"
 
 	"github.com/nats-io/nats.go"
-	sdktrace "go.opentelemetry.io/otel/sdk/trace"
 
 	"github.com/keel-agents/keel"
 	"github.com/keel-agents/keel/agents"
@@ -31,10 +41,8 @@ import (
 	"github.com/keel-agents/keel/tools/shell"
 )
 
-// drainLimit is how long Close waits for the requests that it has already heard.
-const drainLimit = 10 * time.Second
-
-// Host is a running Keel.
+// Host is a running Keel. Create one with [Start], and release it with [Host.Close].
+// Its methods are safe for concurrent use.
 type Host struct {
 	opts   Options
 	log    *slog.Logger
@@ -44,45 +52,46 @@ type Host struct {
 	client *keel.Client
 	access access
 
-	// rule is what the assembly in force keeps from agents.
-	rule    atomic.Pointer[protect.Policy]
-	builtIn []tools.Tool
-	web     *http.Client
-	models  *providers.Registry
-	toolbox *tools.Registry
-	catalog *agents.Catalog
-	skills  *skills.Registry
-	shell   *shell.Shell
-	servers *servers
+	// base is the part of the policy that changes only with the config.
+	base       atomic.Pointer[protect.Policy]
+	builtIn    []tools.Tool
+	httpClient *http.Client
+	models     *providers.Registry
+	tools      *tools.Registry
+	catalog    *agents.Catalog
+	skills     *skills.Registry
+	shell      *shell.Shell
+	mcp        *mcpServers // nil without the tools role
 
 	worker    *agents.Worker
 	triggers  *triggers.Runner
 	telemetry *telemetry.Telemetry
 	subs      []*nats.Subscription
 	micro     *microService
-	http      httpSide
+	http      httpServer
 
-	// started ends the time in which only start touches what reloading guards.
+	// started is false while start runs, which touches the fields below without configMu.
 	started atomic.Bool
-	// reloading guards the files' contents as last seen, and the last good assembly.
-	reloading sync.Mutex
-	seen      [2]string
-	inForce   config.Config
-	// refusedWith is the skills at the time, if those contents were refused.
-	refusedWith *skills.Index
-	// retryFiles says that Go has changed something since, which they may have lacked.
+	// configMu guards the fields from here to warned.
+	configMu sync.Mutex
+	seen     configFiles   // As last read, whether or not they were accepted.
+	current  config.Config // The last one that was accepted.
+	// rejectedWith is nil unless seen was rejected. It is then the skills of that moment:
+	// once they differ, the files are worth another try.
+	rejectedWith *skills.Index
+	// retryFiles means that a Registry has changed since, which may have supplied what the files lacked.
 	retryFiles bool
 	warned     []string
-	// armed is what the triggers were last given.
-	armed struct {
+	// triggerInputs is what the trigger runner was last given.
+	triggerInputs struct {
 		sync.Mutex
 		index  *skills.Index
 		waitOn []string
 	}
-	stopWatching context.CancelFunc
-	watching     sync.WaitGroup
-	stopUpkeep   func()
-	stopServer   func() error
+	stopWatching    context.CancelFunc
+	watching        sync.WaitGroup
+	stopMaintenance func()
+	stopServer      func() error
 
 	failed  chan error
 	failure atomic.Pointer[error]
@@ -90,42 +99,64 @@ type Host struct {
 	close   func() error
 }
 
-// Start returns once the host is taking prompts, and has begun to resume the
-// runs that were under way. The context bounds only the start.
+// Start starts a host. It returns once the host takes prompts, and has begun to resume the runs
+// that were under way. ctx bounds only the start: the host runs until [Host.Close].
+//
+// With [Options.NATS], Start waits until that server or cluster is ready, or ctx ends.
+//
+// It fails if the config is invalid, and with [embedded.ErrLocked] if another process has the store,
+// [embedded.ErrListen] or [ErrHTTPListen] if a port cannot be opened, and [embedded.ErrNeedsToken]
+// or [ErrHTTPNeedsToken] if a port would be open to other machines without a token.
+// After an error, nothing is left running.
 func Start(ctx context.Context, opts Options) (*Host, error) {
 	opts = opts.withDefaults()
-	return startPatiently(ctx, opts, func(ctx context.Context) (*Host, error) {
+	return retryUntilNATSReady(ctx, opts, func(ctx context.Context) (*Host, error) {
 		h := newHost(opts)
 		if err := h.start(ctx); err != nil {
-			return nil, errors.Join(h.denied(err), h.Close())
+			return nil, errors.Join(h.explainDenied(err), h.Close())
 		}
 		return h, nil
 	})
 }
 
-// newHost returns a host that can be closed however far its start gets.
-func newHost(opts Options) *Host {
-	h := &Host{
-		opts: opts, log: opts.Logger, web: newWebClient(), failed: make(chan error, 1), access: access{save: func() {}},
-		stopWatching: func() {}, stopUpkeep: func() {}, stopServer: func() error { return nil },
-	}
-	h.close = sync.OnceValue(h.shutDown)
-	return h
-}
-
-func (h *Host) start(ctx context.Context) (err error) {
-	h.seen = contents(h.opts.configPath())
-	if h.inForce, err = config.Load(h.opts.sources()); err != nil {
-		return err
-	}
+// start is what a process is made of, in order. shutdown takes it apart.
+func (h *Host) start(ctx context.Context) error {
 	for _, step := range []func(context.Context) error{
-		h.chooseTokens, h.connect, h.listenHTTP, h.provision, h.shareFlushes, h.assemble, h.startTelemetry,
-		h.startWorker, h.startTriggers, h.startUpkeep, h.startWatching, h.serveHTTP, h.serve, h.register,
+		h.readConfig,       // keel.yaml and .env
+		h.chooseTokens,     // what clients of NATS and HTTP must present
+		h.connect,          // the embedded server, or the user's
+		h.listenHTTP,       // the port only; it is served further down
+		h.provision,        // the streams and buckets
+		h.shareFlushes,     // group commit for the embedded server
+		h.assemble,         // the registries of models, tools, MCP servers, skills and agents
+		h.startTelemetry,   // metrics and spans
+		h.startWorker,      // the consumers that run agents and tools
+		h.startTriggers,    // what turns events and schedules into prompts
+		h.startMaintenance, // the store's space limit, and retention
+		h.startWatching,    // reloads of the config and skills
+		h.serveHTTP,        // the API, webhooks and console
+		h.serveNATS,        // requests on NATS; answering a ping means ready
+		h.register,         // the local record by which kctl finds this process
 	} {
 		if err := step(ctx); err != nil {
 			return err
 		}
 	}
+	return nil
+}
+
+// newHost returns a host that can be closed however far its start gets.
+func newHost(opts Options) *Host {
+	h := &Host{
+		opts: opts, log: opts.Logger, httpClient: newHTTPClient(), failed: make(chan error, 1), access: access{save: func() {}},
+		stopWatching: func() {}, stopMaintenance: func() {}, stopServer: func() error { return nil },
+	}
+	h.close = sync.OnceValue(h.shutdown)
+	return h
+}
+
+func (h *Host) startTelemetry(ctx context.Context) error {
+	h.telemetry = telemetry.New(ctx, telemetry.Options{Bus: h.bus, Client: h.client, TracerProvider: h.opts.TracerProvider, Logger: h.log})
 	return nil
 }
 
@@ -143,27 +174,7 @@ func (h *Host) startWorker(ctx context.Context) (err error) {
 	return err
 }
 
-// serve answers requests. It comes last, because answering $SRV.PING.keel says that the host is ready.
-func (h *Host) serve(ctx context.Context) (err error) {
-	if h.opts.has(RoleAgents) {
-		if h.subs, err = serveSkills(h.bus, h.skills); err != nil {
-			return err
-		}
-	}
-	if h.servers != nil {
-		subs, err := h.servers.serve(ctx, h.bus, h.worker)
-		h.subs = append(h.subs, subs...)
-		if err != nil {
-			return err
-		}
-	}
-	if h.micro, err = startMicro(h.bus, h.worker, h.opts, h.about()); err != nil {
-		return err
-	}
-	return h.bus.Flush(ctx)
-}
-
-// Client returns a client on the host's connection.
+// Client returns a client on the host's connection. It works until [Host.Close].
 func (h *Host) Client() *keel.Client { return h.client }
 
 // Conn returns the host's NATS connection, which it closes in [Host.Close].
@@ -178,11 +189,13 @@ func (h *Host) URL() string {
 	return "nats://" + h.nc.ConnectedAddr()
 }
 
-// Specs returns the host's agents, sorted by name, as a run would pin them.
+// Specs returns the host's agents, sorted by name, with their models, tools and defaults
+// resolved as a run that started now would have them.
 func (h *Host) Specs() []events.AgentSpec { return h.catalog.Specs() }
 
-// Failed delivers the reason if the host can do no more work, as after a write
-// error in the embedded store, other than that of a full disk. Close it, and start another.
+// Failed returns a channel that receives an error if the host can do no more work: NATS has
+// closed the connection, the HTTP server has failed, or the embedded store had a write error other
+// than a full disk. Close the host then, and start another. The channel is never closed.
 func (h *Host) Failed() <-chan error { return h.failed }
 
 func (h *Host) fail(err error) {
@@ -196,9 +209,11 @@ func (h *Host) fail(err error) {
 // Close stops the host, and ends its commands and MCP servers. It waits for each tool that is
 // not idempotent until that tool's timeout, or for [Options.StopGrace] if that is sooner; with
 // neither, for 10 minutes. Other work goes on at the next start, or in another process.
+//
+// Close may be called more than once, and returns the same result each time.
 func (h *Host) Close() error { return h.close() }
 
-func (h *Host) shutDown() error {
+func (h *Host) shutdown() error {
 	h.closed.Store(true)
 	grace := context.Background()
 	if h.opts.StopGrace > 0 {
@@ -218,17 +233,17 @@ func (h *Host) shutDown() error {
 	if h.worker != nil {
 		h.worker.Stop(grace)
 	}
-	h.stopUpkeep()        // Until now it has kept room for the tools' results.
+	h.stopMaintenance()   // Not before the worker: it keeps space free for the tools' results.
 	h.access.unregister() // Before its ports are free for another program to take.
-	h.http.close()        // Until now it has answered the probes, and stored what it was sent.
-	if h.servers != nil {
-		h.servers.close()
+	h.http.close()        // Late, so that probes are answered and events stored while tools finish.
+	if h.mcp != nil {
+		h.mcp.close()
 	}
 	if h.shell != nil {
 		h.shell.Close()
-		hangUp(h.toolbox.All())
+		closeIdleConnections(h.tools.All())
 	}
-	h.web.CloseIdleConnections()
+	h.httpClient.CloseIdleConnections()
 	if h.telemetry != nil {
 		h.telemetry.Close()
 	}
@@ -239,23 +254,4 @@ func (h *Host) shutDown() error {
 		h.nc.Close()
 	}
 	return h.stopServer()
-}
-
-func (h *Host) drainRequests() {
-	if len(h.subs) == 0 {
-		return
-	}
-	ctx, cancel := context.WithTimeout(context.Background(), drainLimit)
-	defer cancel()
-	h.bus.Drain(ctx, h.subs...)
-}
-
-// SpanIDs returns what an [Options.TracerProvider] must be made with, by
-// [sdktrace.WithIDGenerator]. A run's spans end in different processes, so Keel derives
-// their ids from its log. The program's other spans get random ones, as they would anyway.
-func SpanIDs() sdktrace.IDGenerator { return telemetry.IDs() }
-
-func (h *Host) startTelemetry(ctx context.Context) error {
-	h.telemetry = telemetry.New(ctx, telemetry.Options{Bus: h.bus, Client: h.client, TracerProvider: h.opts.TracerProvider, Logger: h.log})
-	return nil
 }

@@ -21,8 +21,8 @@ var (
 	ErrHTTPNeedsToken = httpapi.ErrNeedsToken
 )
 
-// httpSide is the host's side of HTTP.
-type httpSide struct {
+// httpServer is the HTTP API and, if the host opened a port for it, its listener.
+type httpServer struct {
 	api      *httpapi.API
 	listener net.Listener
 	stop     func()
@@ -67,22 +67,23 @@ func (h *Host) serveHTTP(context.Context) error {
 		Console:  console.Handler(),
 		Webhooks: func() map[string]config.Webhook { return *h.http.webhooks.Load() },
 	})
-	if h.http.stop = h.http.api.EndStreams; h.http.listener != nil {
+	h.http.stop = h.http.api.EndStreams
+	if h.http.listener != nil {
 		h.http.stop = h.http.api.Serve(h.http.listener, h.fail)
 	}
 	return nil
 }
 
-func (w *httpSide) close() {
-	if w.stop != nil {
-		w.stop()
+func (s *httpServer) close() {
+	if s.stop != nil {
+		s.stop()
 	}
-	if w.listener != nil {
-		_ = w.listener.Close() // It is still open only if the start failed.
+	if s.listener != nil {
+		_ = s.listener.Close() // It is still open only if the start failed.
 	}
 }
 
-// healthy overlooks an outage of NATS, which a restart of this process would not mend.
+// healthy ignores an outage of NATS, which a restart of this process would not fix.
 func (h *Host) healthy(context.Context) error {
 	if err := h.failure.Load(); err != nil {
 		return *err

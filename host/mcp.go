@@ -24,14 +24,14 @@ import (
 	"github.com/keel-agents/keel/tools/mcp"
 )
 
-// mcpPatience is how long a start or an add waits for a server. A slower one
+// mcpConnectTimeout is how long a start or an add waits for a server. A slower one
 // goes on connecting, and its tools appear when it has.
-const mcpPatience = 10 * time.Second
+const mcpConnectTimeout = 10 * time.Second
 
 var errNoToolsRole = errors.New("MCP servers run in processes with the tools role, and this has none")
 
-// servers is a host's MCP servers: the config's, as requests have changed them.
-type servers struct {
+// mcpServers is a host's MCP servers: the config's, as requests have changed them.
+type mcpServers struct {
 	manager *mcp.Manager
 	catalog *agents.Catalog
 	store   *kv.Store
@@ -39,10 +39,11 @@ type servers struct {
 	worker  atomic.Pointer[agents.Worker]
 
 	mu sync.Mutex
-	// configured is the servers that the config in force has.
+	// configured is the servers that the current config has.
 	configured map[string]mcp.Config
-	changes    map[string]kv.MCPChange
-	// recorded counts the requests that have changed changes.
+	// changes is the stored requests to add or remove a server, which override configured.
+	changes map[string]kv.MCPChange
+	// recorded counts local writes to changes, so that sync can tell that its read is stale.
 	recorded int
 	// started is what the manager was last given of both. It lacks what [Host.AddMCP] gave.
 	started map[string]mcp.Config
@@ -53,9 +54,9 @@ type servers struct {
 	publishing sync.Mutex
 }
 
-// newServers reads the stored changes, and starts nothing.
-func (h *Host) newServers(ctx context.Context) (*servers, error) {
-	s := &servers{catalog: h.catalog, store: kv.New(h.bus), log: h.log, started: map[string]mcp.Config{}, stopSyncing: func() {}}
+// newMCPServers reads the stored changes, and starts nothing.
+func (h *Host) newMCPServers(ctx context.Context) (*mcpServers, error) {
+	s := &mcpServers{catalog: h.catalog, store: kv.New(h.bus), log: h.log, started: map[string]mcp.Config{}, stopSyncing: func() {}}
 	err := s.store.ProvisionMCP(ctx, h.opts.Replicas)
 	if err == nil {
 		s.changes, err = s.store.MCPChanges(ctx)
@@ -64,13 +65,13 @@ func (h *Host) newServers(ctx context.Context) (*servers, error) {
 		return nil, err
 	}
 	s.manager = mcp.NewManager(mcp.Options{
-		Registry: h.toolbox, Dir: config.Absolute(filepath.Dir(h.opts.Config)), Env: h.inForce.Env, Logger: h.log, OnChange: s.publish,
+		Registry: h.tools, Dir: config.Absolute(filepath.Dir(h.opts.Config)), Env: h.current.Env, Logger: h.log, OnChange: s.publish,
 	})
 	return s, nil
 }
 
 // apply starts, replaces and ends servers as a config says. Those that it leaves as they were run on.
-func (s *servers) apply(ctx context.Context, a config.Config) error {
+func (s *mcpServers) apply(ctx context.Context, a config.Config) error {
 	s.mu.Lock()
 	before := s.configured
 	s.configured = a.Servers()
@@ -87,7 +88,7 @@ func (s *servers) apply(ctx context.Context, a config.Config) error {
 	startedAny, refused := s.reconcile()
 	s.mu.Unlock()
 	if startedAny {
-		s.settle(ctx)
+		s.awaitStart(ctx)
 	}
 	var err error
 	for _, name := range slices.Sorted(maps.Keys(refused)) {
@@ -98,7 +99,7 @@ func (s *servers) apply(ctx context.Context, a config.Config) error {
 
 // reconcile brings the manager in line with the config and the changes, and returns why it
 // refuses any of the config's. One from a request is only logged, so that it cannot stop a start.
-func (s *servers) reconcile() (startedAny bool, refused map[string]error) {
+func (s *mcpServers) reconcile() (startedAny bool, refused map[string]error) {
 	configured, requested := maps.Clone(s.configured), map[string]mcp.Config{}
 	for name, change := range s.changes {
 		if s.superseded(change) {
@@ -139,16 +140,16 @@ func (s *servers) reconcile() (startedAny bool, refused map[string]error) {
 	return startedAny, refused
 }
 
-// settle waits for the named servers to start, or for all.
-func (s *servers) settle(ctx context.Context, names ...string) {
-	ctx, cancel := context.WithTimeout(ctx, mcpPatience)
+// awaitStart waits for the named servers to start, or for all.
+func (s *mcpServers) awaitStart(ctx context.Context, names ...string) {
+	ctx, cancel := context.WithTimeout(ctx, mcpConnectTimeout)
 	defer cancel()
 	s.manager.Wait(ctx, names...)
 	s.publish()
 }
 
-// publish tells the catalog and the other workers how the servers stand.
-func (s *servers) publish() {
+// publish tells the catalog and the other workers the servers' status.
+func (s *mcpServers) publish() {
 	s.publishing.Lock()
 	defer s.publishing.Unlock()
 	s.catalog.SetServers(s.manager.Status())
@@ -157,66 +158,70 @@ func (s *servers) publish() {
 	}
 }
 
-func (s *servers) close() {
+func (s *mcpServers) close() {
 	s.stopSyncing()
 	s.syncing.Wait()
 	s.manager.Close()
 }
 
-// AddMCP connects this host to an MCP server, in place of any of its name, and
-// says how that went. A server that is down is no error: the host keeps trying it.
-// It lasts until the host closes; the client's AddMCP is stored, and for every host.
+// AddMCP connects this host to an MCP server, replacing any of the same name. It waits up to
+// 10 s for the server to start, and returns its status. A server that is down is not an error: the
+// host keeps trying it. AddMCP fails if the config is invalid, or the host lacks [RoleTools].
+//
+// The server lasts until the host closes. [keel.Client.AddMCP] adds one to every host, through restarts.
 func (h *Host) AddMCP(ctx context.Context, name string, config mcp.Config) (events.ServerStatus, error) {
-	if h.servers == nil {
+	if h.mcp == nil {
 		return events.ServerStatus{}, errNoToolsRole
 	}
-	if err := h.servers.manager.Add(name, config); err != nil {
+	if err := h.mcp.manager.Add(name, config); err != nil {
 		return events.ServerStatus{}, err
 	}
-	return h.servers.settledStatus(ctx, name)
+	return h.mcp.awaitStatus(ctx, name)
 }
 
 // RemoveMCP disconnects this host from an MCP server, and ends its processes.
+// It fails if there is none of that name, or the host lacks [RoleTools].
 func (h *Host) RemoveMCP(name string) error {
-	if h.servers == nil {
+	if h.mcp == nil {
 		return errNoToolsRole
 	}
-	defer h.servers.publish()
-	return h.servers.manager.Remove(name)
+	defer h.mcp.publish()
+	return h.mcp.manager.Remove(name)
 }
 
-// MCPServers says how this host's MCP servers stand, sorted by name.
+// MCPServers returns the status of this host's MCP servers, sorted by name.
+// It is nil without [RoleTools].
 func (h *Host) MCPServers() []events.ServerStatus {
-	if h.servers == nil {
+	if h.mcp == nil {
 		return nil
 	}
-	return h.servers.manager.Status()
+	return h.mcp.manager.Status()
 }
 
 const (
 	// maxMCPEntry is the most JSON in a request to add a server.
 	maxMCPEntry = 64 << 10
-	// syncServersEvery is how soon a process takes up a request that it did not hear.
-	syncServersEvery = 5 * time.Second
+	// mcpSyncInterval is how soon a process applies a request that it did not receive.
+	mcpSyncInterval = 5 * time.Second
 )
 
 // serve takes the requests of kctl mcp. Every process hears each, so all keep the same servers.
-func (s *servers) serve(ctx context.Context, b *bus.Bus, worker *agents.Worker) ([]*nats.Subscription, error) {
+func (s *mcpServers) serve(ctx context.Context, b *bus.Bus, worker *agents.Worker) ([]*nats.Subscription, error) {
 	s.worker.Store(worker)
 	ctx, s.stopSyncing = context.WithCancel(context.WithoutCancel(ctx))
-	s.syncing.Go(func() { s.keepSyncing(ctx) })
+	s.syncing.Go(func() { s.syncLoop(ctx) })
 	adds, addErr := b.Serve(bus.MCPSubject("add", ""), func(name string, body []byte) ([]byte, error) {
-		if err := s.addForGood(ctx, name, body); err != nil {
+		if err := s.addStored(ctx, name, body); err != nil {
 			return nil, err
 		}
-		status, err := s.settledStatus(ctx, name)
+		status, err := s.awaitStatus(ctx, name)
 		if err != nil {
 			return nil, err
 		}
 		return json.Marshal(status)
 	})
 	removes, removeErr := b.Serve(bus.MCPSubject("remove", ""), func(name string, _ []byte) ([]byte, error) {
-		return []byte("{}"), s.removeForGood(ctx, name)
+		return []byte("{}"), s.removeStored(ctx, name)
 	})
 	return []*nats.Subscription{adds, removes}, errors.Join(addErr, removeErr)
 }
@@ -229,8 +234,8 @@ func parseEntry(body []byte) (mcp.Config, error) {
 	return entry.Config(), err
 }
 
-// addForGood starts a server, and stores it for later starts. One that cannot be stored is ended again.
-func (s *servers) addForGood(ctx context.Context, name string, body []byte) error {
+// addStored starts a server, and stores it for later starts. One that cannot be stored is ended again.
+func (s *mcpServers) addStored(ctx context.Context, name string, body []byte) error {
 	entry, err := parseEntry(body)
 	if err != nil {
 		return err
@@ -250,8 +255,8 @@ func (s *servers) addForGood(ctx context.Context, name string, body []byte) erro
 	return nil
 }
 
-// removeForGood ends a server. If the config has it, the removal is stored too.
-func (s *servers) removeForGood(ctx context.Context, name string) error {
+// removeStored ends a server. If the config has it, the removal is stored too.
+func (s *mcpServers) removeStored(ctx context.Context, name string) error {
 	defer s.publish()
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -268,19 +273,20 @@ func (s *servers) removeForGood(ctx context.Context, name string) error {
 	}
 	s.record(change)
 	delete(s.started, name)
-	if err := s.manager.Remove(name); !wasStarted {
+	err = s.manager.Remove(name)
+	if !wasStarted {
 		return err
 	}
 	return nil // One that was refused at the start is not the manager's.
 }
 
-func (s *servers) record(change kv.MCPChange) {
+func (s *mcpServers) record(change kv.MCPChange) {
 	s.changes[change.Name] = change
 	s.recorded++
 }
 
 // configHash tells one version of the config's entry from another. It is "" if there is none.
-func (s *servers) configHash(name string) string {
+func (s *mcpServers) configHash(name string) string {
 	entry, ok := s.configured[name]
 	if !ok {
 		return ""
@@ -290,22 +296,23 @@ func (s *servers) configHash(name string) string {
 }
 
 // superseded reports whether the config's entry was written or edited after a change, and so wins.
-func (s *servers) superseded(change kv.MCPChange) bool {
+func (s *mcpServers) superseded(change kv.MCPChange) bool {
 	hash := s.configHash(change.Name)
 	return hash != "" && hash != change.Overrides
 }
 
-func (s *servers) keepSyncing(ctx context.Context) {
-	for bus.Pause(ctx, syncServersEvery) == nil {
-		if err := s.sync(ctx); err != nil && ctx.Err() == nil {
+func (s *mcpServers) syncLoop(ctx context.Context) {
+	for bus.Pause(ctx, mcpSyncInterval) == nil {
+		err := s.sync(ctx)
+		if err != nil && ctx.Err() == nil {
 			s.log.Debug("cannot read the added MCP servers, and will try again", "error", err)
 		}
 	}
 }
 
-// sync takes up the stored changes, and drops those that the config has superseded,
+// sync applies the stored changes, and drops those that the config has superseded,
 // which would otherwise come back when its entry goes.
-func (s *servers) sync(ctx context.Context) error {
+func (s *mcpServers) sync(ctx context.Context) error {
 	s.mu.Lock()
 	before := s.recorded
 	s.mu.Unlock()
@@ -328,9 +335,9 @@ func (s *servers) sync(ctx context.Context) error {
 	return err
 }
 
-// settledStatus waits for a server that was just added.
-func (s *servers) settledStatus(ctx context.Context, name string) (events.ServerStatus, error) {
-	s.settle(ctx, name)
+// awaitStatus waits for a server that was just added.
+func (s *mcpServers) awaitStatus(ctx context.Context, name string) (events.ServerStatus, error) {
+	s.awaitStart(ctx, name)
 	for _, status := range s.manager.Status() {
 		if status.Name == name {
 			return status, nil

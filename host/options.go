@@ -7,9 +7,11 @@ import (
 	"time"
 
 	"github.com/nats-io/nats.go"
+	sdktrace "go.opentelemetry.io/otel/sdk/trace"
 	"go.opentelemetry.io/otel/trace"
 
 	"github.com/keel-agents/keel/agents"
+	"github.com/keel-agents/keel/host/internal/telemetry"
 	"github.com/keel-agents/keel/internal/config"
 	"github.com/keel-agents/keel/providers"
 	"github.com/keel-agents/keel/skills"
@@ -42,7 +44,7 @@ type Options struct {
 	Skills []skills.Skill
 	// ModelMiddleware wraps each attempt of every model call, the first outermost.
 	ModelMiddleware []providers.Middleware
-	// ToolMiddleware is for every tool call, the first outermost.
+	// ToolMiddleware wraps every tool call, the first outermost.
 	ToolMiddleware []tools.Middleware
 	// Hooks are called before and after each run, the first outermost.
 	Hooks []agents.Hook
@@ -63,14 +65,16 @@ type Options struct {
 	// By default the host makes one, and keeps it in the store; see [Host.Token].
 	Token string
 	// Open has the host make no token, so that every program on the machine can use
-	// its ports, which must then be on loopback. A Token or HTTPToken still holds.
+	// its ports, which must then be on loopback. A Token or HTTPToken that is set still applies.
 	Open bool
 
 	// NATS is the URL of a server or cluster to use instead of an embedded one.
 	// [Start] waits for it to come up, unless NATSOptions has nats.RetryOnFailedConnect(false).
-	NATS        string
+	NATS string
+	// NATSOptions are applied to the connection after the host's own: credentials, TLS and the like.
 	NATSOptions []nats.Option
-	// Replicas is for the streams that do not exist yet. It is 1 by default.
+	// Replicas is the replica count of the streams that Start creates; those that exist keep
+	// theirs. It is 1 by default.
 	Replicas int
 
 	// HTTP is the HOST:PORT for the HTTP API and the console. If it is empty, no port
@@ -89,7 +93,8 @@ type Options struct {
 
 	// Roles chooses the consumers to run. By default, all run.
 	Roles []Role
-	// HostName is shared by processes that share a disk. It is "local" by default.
+	// HostName is the same for processes that share a disk, and so can run file and shell
+	// tools in each other's workspaces. It is "local" by default.
 	HostName string
 	// Logger is [slog.Default] by default.
 	Logger *slog.Logger
@@ -121,3 +126,8 @@ const (
 	// RoleTriggers turns outside events into prompts.
 	RoleTriggers Role = "triggers"
 )
+
+// SpanIDs returns what an [Options.TracerProvider] must be made with, by
+// [sdktrace.WithIDGenerator]. A run's spans end in different processes, so Keel derives
+// their ids from its log. The program's other spans get random ones, as they would anyway.
+func SpanIDs() sdktrace.IDGenerator { return telemetry.IDs() }

@@ -15,9 +15,9 @@ import (
 )
 
 var (
-	// ErrNotFound means that a registry has nothing of a name.
+	// ErrNotFound is returned by [Registry.Remove] for a name that the registry does not have.
 	ErrNotFound = errors.New("not found")
-	// ErrClosed means that the host has been closed.
+	// ErrClosed is returned by [Registry.Add] and [Registry.Remove] after [Host.Close].
 	ErrClosed = errors.New("the host is closed")
 )
 
@@ -25,7 +25,7 @@ var (
 // built in, the config's, and those from Go, which replace any of the same name.
 //
 // A change is checked with all the rest, as at the start, and does nothing if it is
-// refused. Otherwise it holds from the next prompt until the host closes, through
+// refused. Otherwise it applies from the next prompt until the host closes, through
 // reloads of the config. A Registry is safe for concurrent use, in a tool too.
 type Registry[T any] struct {
 	host *Host
@@ -56,7 +56,7 @@ func (h *Host) Models() Registry[providers.Model] {
 func (h *Host) Tools() Registry[tools.Tool] {
 	return Registry[tools.Tool]{
 		host: h, kind: "tool", name: func(t tools.Tool) string { return t.Spec().Name },
-		fromGo: func(p *config.Sources) *[]tools.Tool { return &p.Tools }, list: h.toolbox.All,
+		fromGo: func(p *config.Sources) *[]tools.Tool { return &p.Tools }, list: h.tools.All,
 	}
 }
 
@@ -75,7 +75,7 @@ func (h *Host) Agents() Registry[agents.Agent] {
 	return Registry[agents.Agent]{
 		host: h, kind: "agent", name: func(a agents.Agent) string { return a.Name },
 		fromGo: func(p *config.Sources) *[]agents.Agent { return &p.Agents },
-		list:   func() []agents.Agent { return h.assembly().DeclaredAgents() },
+		list:   func() []agents.Agent { return h.currentConfig().DeclaredAgents() },
 	}
 }
 
@@ -84,7 +84,7 @@ func (r Registry[T]) List() []T {
 	return slices.SortedFunc(slices.Values(r.list()), func(a, b T) int { return cmp.Compare(r.name(a), r.name(b)) })
 }
 
-// Get returns the one with a name.
+// Get returns the item of that name, and whether there is one.
 func (r Registry[T]) Get(name string) (item T, ok bool) {
 	all := r.list()
 	if i := slices.IndexFunc(all, r.named(name)); i >= 0 {
@@ -93,8 +93,9 @@ func (r Registry[T]) Get(name string) (item T, ok bool) {
 	return item, false
 }
 
-// Add registers all of some items or none, each in place of any of its name. Do not
-// change what they point to afterwards.
+// Add registers items, each replacing any of the same name. If one is invalid, or would make
+// an agent invalid, it adds none and returns why. It returns [ErrClosed] on a closed host.
+// Do not change what the items point to afterwards.
 func (r Registry[T]) Add(items ...T) error {
 	return r.change("add", func(own []T) ([]T, error) {
 		for _, item := range items {
@@ -107,8 +108,9 @@ func (r Registry[T]) Add(items ...T) error {
 	})
 }
 
-// Remove takes away all or none of some items that came from Go, by [Options] or by
-// Add. Whatever they replaced comes back.
+// Remove unregisters items that were given in [Options] or to Add. Whatever they replaced comes back.
+// It removes none, and returns an error, if a name is unknown ([ErrNotFound]), if it is built in or
+// comes from a file or an MCP server, if the rest would be invalid without it, or after Close ([ErrClosed]).
 func (r Registry[T]) Remove(names ...string) error {
 	all := r.List()
 	return r.change("remove", func(own []T) ([]T, error) {

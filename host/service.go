@@ -21,6 +21,39 @@ import (
 	"github.com/keel-agents/keel/skills"
 )
 
+// drainTimeout is how long Close waits for the requests that it has already received.
+const drainTimeout = 10 * time.Second
+
+// serveNATS answers requests on NATS. It comes after all the work has started,
+// because answering $SRV.PING.keel says that the host is ready.
+func (h *Host) serveNATS(ctx context.Context) (err error) {
+	if h.opts.has(RoleAgents) {
+		if h.subs, err = serveSkills(h.bus, h.skills); err != nil {
+			return err
+		}
+	}
+	if h.mcp != nil {
+		subs, err := h.mcp.serve(ctx, h.bus, h.worker)
+		h.subs = append(h.subs, subs...)
+		if err != nil {
+			return err
+		}
+	}
+	if h.micro, err = startMicro(h.bus, h.worker, h.opts, h.metadata()); err != nil {
+		return err
+	}
+	return h.bus.Flush(ctx)
+}
+
+func (h *Host) drainRequests() {
+	if len(h.subs) == 0 {
+		return
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), drainTimeout)
+	defer cancel()
+	h.bus.Drain(ctx, h.subs...)
+}
+
 // microService is the host as NATS discovers it, and its direct model calls. It speaks
 // micro's protocol through the bus, since micro.AddService answers on any reply subject.
 type microService struct {
@@ -31,8 +64,8 @@ type microService struct {
 	bus    *bus.Bus
 	worker *agents.Worker
 	subs   []*nats.Subscription
-	life   context.Context
-	end    context.CancelFunc
+	ctx    context.Context
+	cancel context.CancelFunc
 
 	mu    sync.Mutex
 	calls micro.EndpointStats
@@ -43,7 +76,7 @@ func startMicro(b *bus.Bus, worker *agents.Worker, opts Options, about map[strin
 		identity: micro.ServiceIdentity{Name: "keel", ID: rand.Text(), Version: keel.Version, Metadata: about},
 		started:  time.Now().UTC(), endpoints: []micro.EndpointInfo{}, bus: b, worker: worker,
 	}
-	s.life, s.end = context.WithCancel(context.Background())
+	s.ctx, s.cancel = context.WithCancel(context.Background())
 	if err := s.subscribe(opts.has(RoleAgents)); err != nil {
 		s.stop()
 		return nil, fmt.Errorf("start the keel service: %w", err)
@@ -119,7 +152,7 @@ func (s *microService) callModel(body []byte) ([]byte, error) {
 	if call.Text == "" {
 		return nil, fmt.Errorf(`%w: "text" is missing; the body is like %s`, bus.ErrBadControl, example)
 	}
-	response, err := s.worker.Generate(s.life, call.Model, call.System, call.Text)
+	response, err := s.worker.Generate(s.ctx, call.Model, call.System, call.Text)
 	if err != nil {
 		return nil, fmt.Errorf("%w: %w", bus.ErrModelCall, err)
 	}
@@ -128,12 +161,12 @@ func (s *microService) callModel(body []byte) ([]byte, error) {
 
 // stop fails the model calls that are under way, and waits for their answers.
 func (s *microService) stop() {
-	s.end()
+	s.cancel()
 	s.bus.Drain(context.Background(), s.subs...)
 }
 
-// about is what kctl doctor, or any NATS tool, learns of the host.
-func (h *Host) about() map[string]string {
+// metadata is what kctl doctor, or any NATS tool, learns of the host.
+func (h *Host) metadata() map[string]string {
 	var roles []string
 	for _, role := range []Role{RoleAgents, RoleTools, RoleTriggers} {
 		if h.opts.has(role) {
@@ -192,7 +225,8 @@ func listSkills(registry *skills.Registry, body []byte) ([]byte, error) {
 		if err != nil {
 			return nil, err
 		}
-		if size += len(encoded); size > skillsPageBytes && len(page.Skills) > 0 {
+		size += len(encoded)
+		if size > skillsPageBytes && len(page.Skills) > 0 {
 			page.More = true
 			break
 		}

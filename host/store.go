@@ -18,46 +18,53 @@ import (
 	"github.com/keel-agents/keel/kv"
 )
 
-// peerPatience is how long a cluster with too few servers for the replicas may be one that is still starting.
-const peerPatience = 15 * time.Second
+// peerTimeout is how long a cluster with too few servers for the replicas may be one that is still starting.
+const peerTimeout = 15 * time.Second
 
-// startPatiently starts again for as long as the user's NATS is not ready, since
+// retryUntilNATSReady calls start again for as long as the user's NATS is not ready, since
 // nobody can choose the order in which a machine or a cluster comes up.
-func startPatiently(ctx context.Context, opts Options, start func(context.Context) (*Host, error)) (*Host, error) {
-	// With a deadline, one request whose answer is lost would wait for all of it.
+func retryUntilNATSReady(ctx context.Context, opts Options, start func(context.Context) (*Host, error)) (*Host, error) {
+	// attempt ends with ctx but has no deadline, or one request whose answer is lost would wait for all of it.
 	attempt, cancel := context.WithCancel(context.WithoutCancel(ctx))
 	defer cancel()
 	defer context.AfterFunc(ctx, cancel)()
-	var told, short time.Time
+	var lastWarning, fewPeersSince time.Time
 	for {
 		h, err := start(attempt)
-		if err != nil && ctx.Err() != nil {
+		if err == nil {
+			return h, nil
+		}
+		if ctx.Err() != nil {
 			return nil, errors.Join(ctx.Err(), err)
 		}
 		unready, fewPeers := bus.Unready(err)
-		if !fewPeers || short.IsZero() {
-			short = time.Now()
+		if !fewPeers || fewPeersSince.IsZero() {
+			fewPeersSince = time.Now()
 		}
-		hopeless := errors.Is(err, nats.ErrPermissionViolation) || time.Since(short) > peerPatience
-		if err == nil || opts.NATS == "" || hopeless || !unready && (!unreachable(err) || !opts.waitsForNATS()) {
-			return h, bus.WithFix(err)
+		transient := unready || unreachable(err) && opts.waitsForNATS()
+		permanent := errors.Is(err, nats.ErrPermissionViolation) || time.Since(fewPeersSince) > peerTimeout
+		err = bus.WithFix(err)
+		if opts.NATS == "" || permanent || !transient {
+			return nil, err
 		}
-		if time.Since(told) > 10*time.Second {
-			told = time.Now()
-			opts.Logger.Warn("waiting for NATS", "error", bus.WithFix(err))
+		if time.Since(lastWarning) > 10*time.Second {
+			lastWarning = time.Now()
+			opts.Logger.Warn("waiting for NATS", "error", err)
 		}
-		if bus.Pause(ctx, 500*time.Millisecond) != nil {
-			return nil, errors.Join(ctx.Err(), bus.WithFix(err))
+		if cancelled := bus.Pause(ctx, 500*time.Millisecond); cancelled != nil {
+			return nil, errors.Join(ctx.Err(), err)
 		}
 	}
 }
 
-// connectError is a failure to connect, as apart from one on a connection.
+// connectError is a failure to connect, as opposed to an error on a connection.
 type connectError struct{ error }
 
 func (e connectError) Error() string { return "connect to NATS: " + e.error.Error() }
 func (e connectError) Unwrap() error { return e.error }
 
+// unreachable reports whether nothing answered at the address, as opposed to a refusal of
+// credentials, a TLS failure or a malformed address, which waiting would not fix.
 func unreachable(err error) bool {
 	failed, connecting := errors.AsType[connectError](err)
 	op, network := errors.AsType[*net.OpError](failed.error)
@@ -103,7 +110,7 @@ func (h *Host) connect(context.Context) (err error) {
 		h.server, err = embedded.Start(embedded.Options{
 			Dir: opts.Data, Listen: opts.Listen, Token: h.access.nats, Sync: opts.Sync, Logger: h.log, OnFailure: h.fail,
 			// Or a client that comes at once would find the port and no token.
-			OnListen: func(address string) { h.list(local.Runtime{NATS: address, Embedded: true, Token: h.access.nats}) },
+			OnListen: func(address string) { h.announce(local.Runtime{NATS: address, Embedded: true, Token: h.access.nats}) },
 		})
 		if err != nil {
 			return err
@@ -114,8 +121,8 @@ func (h *Host) connect(context.Context) (err error) {
 	return err
 }
 
-// denied names the permission whose lack made a start fail. NATS only lets such a request time out.
-func (h *Host) denied(err error) error {
+// explainDenied names the permission whose lack made a start fail. NATS only lets such a request time out.
+func (h *Host) explainDenied(err error) error {
 	if h.nc != nil && errors.Is(h.nc.LastError(), nats.ErrPermissionViolation) {
 		return fmt.Errorf("%w; give this NATS user a worker's permissions, which docs/cluster.md lists", h.nc.LastError())
 	}
@@ -161,28 +168,29 @@ func (h *Host) shareFlushes(ctx context.Context) error {
 	return kv.New(h.bus).ShareFlushes(ctx, h.server.PrepareBatches)
 }
 
-// startUpkeep begins the work that keeps the store in order.
-func (h *Host) startUpkeep(ctx context.Context) error {
+// startMaintenance begins the work that keeps the store in order.
+func (h *Host) startMaintenance(ctx context.Context) error {
 	ctx, stop := context.WithCancel(context.WithoutCancel(ctx))
-	var upkeep sync.WaitGroup
-	upkeep.Go(h.bus.Store.KeepRoom(ctx, h.log))
+	var maintenance sync.WaitGroup
+	maintenance.Go(h.bus.Store.KeepRoom(ctx, h.log))
 	if h.opts.has(RoleAgents) {
-		upkeep.Go(func() { h.keepPruning(ctx) })
+		maintenance.Go(func() { h.pruneLoop(ctx) })
 	}
-	h.stopUpkeep = func() { stop(); upkeep.Wait() }
+	h.stopMaintenance = func() { stop(); maintenance.Wait() }
 	return nil
 }
 
-// keepPruning applies the config's retention until ctx ends. With nothing to erase, a pass is two reads.
-func (h *Host) keepPruning(ctx context.Context) {
+// pruneLoop applies the config's retention until ctx ends. With nothing to erase, a pass is two reads.
+func (h *Host) pruneLoop(ctx context.Context) {
 	var pruned time.Time
-	for bus.Pause(ctx, watchEvery) == nil {
-		retention := h.assembly().File.Retention
+	for bus.Pause(ctx, watchInterval) == nil {
+		retention := h.currentConfig().File.Retention
 		if retention <= 0 || time.Since(pruned) < min(retention/10, time.Minute) {
 			continue
 		}
 		erased, err := h.client.Prune(ctx, time.Now().Add(-retention))
-		if pruned = time.Now(); err != nil && ctx.Err() == nil {
+		pruned = time.Now()
+		if err != nil && ctx.Err() == nil {
 			h.log.Warn("cannot erase old runs, and will try again", "error", err)
 		} else if erased > 0 {
 			h.log.Debug("erased the runs that are past their retention", "runs", erased)

@@ -71,7 +71,8 @@ func Check(t testing.TB, opts host.Options, pattern string) {
 		t.Fatal(err)
 	}
 	for _, file := range files {
-		if result := regress.Check(file, today, os.Getenv(UpdateEnv) != ""); !result.OK {
+		result := regress.Check(file, today, os.Getenv(UpdateEnv) != "")
+		if !result.OK {
 			t.Errorf("%s%s=1 accepts a change that is meant", result, UpdateEnv)
 		}
 	}

@@ -20,6 +20,7 @@ import (
 
 // Options configures a [Server].
 type Options struct {
+	// Tools are the tools to serve.
 	Tools []tools.Tool
 	// Middleware wraps their calls. Arguments are rewritten where the agents run, and not here.
 	Middleware []tools.Middleware
@@ -57,5 +58,5 @@ func Start(ctx context.Context, nc *nats.Conn, opts Options) (*Server, error) {
 	return &Server{worker: worker}, nil
 }
 
-// Stop takes the tools off offer. It lets calls that cannot be made again finish, until ctx ends.
+// Stop withdraws the tools. It waits for running calls that are not idempotent, until ctx ends.
 func (s *Server) Stop(ctx context.Context) { s.worker.Stop(ctx) }

@@ -26,9 +26,9 @@ const (
 	signed
 )
 
-// admit needs no look at Host or Origin when there is a token: a browser never
+// authorize need not check Host or Origin when there is a token: a browser never
 // sends one by itself, and no other site's page is allowed to.
-func (a *API) admit(r *http.Request, route access) error {
+func (a *API) authorize(r *http.Request, route access) error {
 	switch {
 	case route == signed:
 		return nil
@@ -136,7 +136,8 @@ func (a *API) signIn(w http.ResponseWriter, r *http.Request) error {
 	if err != nil {
 		return invalid(`the body must be like {"code": "…"}, and under 1 KiB`)
 	}
-	if !a.links.redeem(fields.Code, time.Now()) {
+	valid := a.links.redeem(fields.Code, time.Now())
+	if !valid {
 		return refuse(http.StatusUnauthorized, "this link has been used or has expired; kctl console prints a new one")
 	}
 	return writeJSON(w, http.StatusOK, map[string]string{"token": a.opts.Token})

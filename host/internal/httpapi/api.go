@@ -1,5 +1,9 @@
-// Package httpapi is Keel over HTTP: a translation of the routes in openapi.yaml
-// onto the client, with no run logic of its own.
+// Package httpapi is Keel over HTTP: it translates the routes in openapi.yaml into calls of
+// the client, and has no run logic of its own.
+//
+// Begin at API.routes, which names each route's handler. Every request passes through
+// API.dispatch, which checks its access and its query. A handler returns an error, which
+// writeProblem turns into a status and an RFC 9457 body.
 package httpapi
 
 import (
@@ -132,7 +136,7 @@ func probe(check func(context.Context) error) handler {
 	}
 }
 
-// Errors that a different option can mend.
+// Errors of [Listen].
 var (
 	ErrListen     = errors.New("cannot serve HTTP")
 	ErrNeedsToken = errors.New("HTTP on an address that is not loopback needs a token")
@@ -180,7 +184,7 @@ func (a *API) Serve(listener net.Listener, onFailure func(error)) (stop func()) 
 		a.EndStreams()
 		ctx, cancel := context.WithTimeout(context.Background(), shutdownGrace)
 		defer cancel()
-		if server.Shutdown(ctx) != nil {
+		if err := server.Shutdown(ctx); err != nil {
 			_ = server.Close()
 		}
 	}
@@ -211,7 +215,8 @@ func (a *API) newMux() *http.ServeMux {
 		if byPath[path] == nil {
 			byPath[path] = map[string]route{}
 		}
-		if byPath[path][method] = rt; method == http.MethodGet && !rt.streams {
+		byPath[path][method] = rt
+		if method == http.MethodGet && !rt.streams {
 			byPath[path][http.MethodHead] = rt
 		}
 	}
@@ -247,7 +252,7 @@ func (a *API) dispatch(w http.ResponseWriter, r *http.Request, methods map[strin
 		w.Header().Set("Allow", allowed)
 		return refuse(http.StatusMethodNotAllowed, "this path takes %s, and not %s", allowed, text.Line(r.Method, 20))
 	}
-	if err := a.admit(r, rt.access); err != nil {
+	if err := a.authorize(r, rt.access); err != nil {
 		return err
 	}
 	if err := rt.checkQuery(r.URL.RawQuery); err != nil {
@@ -293,27 +298,29 @@ func mounted(h http.Handler) handler {
 		if h == nil {
 			return noRoute(r)
 		}
-		guest := &guestWriter{ResponseWriter: w}
-		if h.ServeHTTP(guest, r); guest.missing {
+		inner := &notFoundWriter{ResponseWriter: w}
+		h.ServeHTTP(inner, r)
+		if inner.missing {
 			return noRoute(r)
 		}
 		return nil
 	}
 }
 
-// guestWriter holds back a mounted handler's 404, so that it can be a problem like any other.
-type guestWriter struct {
+// notFoundWriter holds back a mounted handler's 404, so that it can be a problem like any other.
+type notFoundWriter struct {
 	http.ResponseWriter
 	missing bool
 }
 
-func (w *guestWriter) WriteHeader(status int) {
-	if w.missing = status == http.StatusNotFound; !w.missing {
+func (w *notFoundWriter) WriteHeader(status int) {
+	w.missing = status == http.StatusNotFound
+	if !w.missing {
 		w.ResponseWriter.WriteHeader(status)
 	}
 }
 
-func (w *guestWriter) Write(p []byte) (int, error) {
+func (w *notFoundWriter) Write(p []byte) (int, error) {
 	if w.missing {
 		return len(p), nil
 	}

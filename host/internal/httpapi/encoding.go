@@ -184,7 +184,7 @@ func (a *API) writeProblem(w http.ResponseWriter, r *http.Request, err error) {
 
 const (
 	defaultPage = 50
-	largestPage = 1000
+	maxPage     = 1000
 	// clockSkew is how far the times in a list may stray from its order, which is the store's.
 	clockSkew = 10 * time.Second
 )
@@ -206,11 +206,16 @@ type paging struct {
 }
 
 func readPaging(query url.Values) (p paging, err error) {
-	if p.limit, err = strconv.Atoi(cmp.Or(query.Get("limit"), strconv.Itoa(defaultPage))); err != nil || p.limit < 1 || p.limit > largestPage {
-		return p, invalid("limit takes a number from 1 to %d; for more, send each page's next as cursor", largestPage)
+	p.limit, err = strconv.Atoi(cmp.Or(query.Get("limit"), strconv.Itoa(defaultPage)))
+	if err != nil || p.limit < 1 || p.limit > maxPage {
+		return p, invalid("limit takes a number from 1 to %d; for more, send each page's next as cursor", maxPage)
 	}
 	if given := query.Get("cursor"); given != "" {
-		if raw, err := base64.RawURLEncoding.DecodeString(given); err != nil || json.Unmarshal(raw, &p.after) != nil || p.after.ID == "" {
+		raw, err := base64.RawURLEncoding.DecodeString(given)
+		if err == nil {
+			err = json.Unmarshal(raw, &p.after)
+		}
+		if err != nil || p.after.ID == "" {
 			return p, invalid("the cursor is not one of this list's; send a page's next as it is")
 		}
 	}
@@ -219,13 +224,13 @@ func readPaging(query url.Values) (p paging, err error) {
 
 // pageOf returns the items that follow the cursor's, and the cursor for the rest, if any.
 // The cursor's time decides only if its item has moved, or left the list.
-func pageOf[T any](all iter.Seq2[T, error], p paging, placeOf func(T) cursor) (items []T, next string, err error) {
+func pageOf[T any](all iter.Seq2[T, error], p paging, cursorOf func(T) cursor) (items []T, next string, err error) {
 	passed := p.after.ID == ""
 	for item, err := range all {
 		if err != nil {
 			return nil, "", err
 		}
-		at := placeOf(item)
+		at := cursorOf(item)
 		if at.ID == p.after.ID && at.Time.Equal(p.after.Time) {
 			items, passed = nil, true
 		} else if (passed || at.Time.Before(p.after.Time)) && len(items) <= p.limit {
@@ -236,7 +241,7 @@ func pageOf[T any](all iter.Seq2[T, error], p paging, placeOf func(T) cursor) (i
 		}
 	}
 	if len(items) > p.limit {
-		items, next = items[:p.limit], placeOf(items[p.limit-1]).String()
+		items, next = items[:p.limit], cursorOf(items[p.limit-1]).String()
 	}
 	return orEmpty(items), next, nil
 }

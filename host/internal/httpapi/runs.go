@@ -45,7 +45,7 @@ func agentOf(r *http.Request) (string, error) {
 func readPrompt(w http.ResponseWriter, r *http.Request) (p keel.Prompt, err error) {
 	body, err := readBody(w, r)
 	if err == nil && len(body) > 0 && strings.HasSuffix(mediaType(r), "json") {
-		body, err = asJSON(body) // Or a slip in it would be the text of a prompt, in a session of its own.
+		body, err = asJSON(body) // Or malformed JSON would be taken as the text of a prompt, in a session of its own.
 	}
 	if err != nil {
 		return p, err
@@ -53,9 +53,11 @@ func readPrompt(w http.ResponseWriter, r *http.Request) (p keel.Prompt, err erro
 	if err := bus.CheckPromptHeaders(r.Header); err != nil {
 		return p, invalid("%v", err)
 	}
-	if p, err = events.ParsePrompt(body); len(p.Text) > events.MaxPromptText {
+	p, err = events.ParsePrompt(body)
+	if len(p.Text) > events.MaxPromptText {
 		return p, refuse(http.StatusRequestEntityTooLarge, "%v", err)
-	} else if err != nil {
+	}
+	if err != nil {
 		return p, invalid("%v", err)
 	}
 	key, err := idempotencyKey(r)
@@ -126,7 +128,8 @@ func (a *API) listRuns(w http.ResponseWriter, r *http.Request) error {
 	}
 	shortened := func(yield func(keel.Run, error) bool) {
 		for run, err := range a.client.Runs(r.Context(), filter) {
-			if run.Input = strings.Clone(text.Prefix(run.Input, listedInput)); !yield(run, err) {
+			run.Input = strings.Clone(text.Prefix(run.Input, listedInput))
+			if !yield(run, err) {
 				return
 			}
 		}

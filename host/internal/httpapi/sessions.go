@@ -51,7 +51,8 @@ func (a *API) deleteSession(w http.ResponseWriter, r *http.Request) error {
 
 func sessionOf(r *http.Request) (agent, name string, err error) {
 	agent, err = agentOf(r)
-	if name = cmp.Or(r.URL.Query().Get("name"), r.PathValue("session")); name == "" {
+	name = cmp.Or(r.URL.Query().Get("name"), r.PathValue("session"))
+	if name == "" {
 		return "", "", invalid("the session's name is missing from the end of the path")
 	}
 	return agent, name, cmp.Or(err, checkName("session's name", name))

@@ -19,10 +19,10 @@ import (
 	"github.com/keel-agents/keel/internal/text"
 )
 
-// sequenceFormat is an event's place in its run, written so that it sorts as text.
+// sequenceFormat is an event's position in its run, written so that it sorts as text.
 var sequenceFormat = regexp.MustCompile(`^\d{8}(\.\d{6})?$`)
 
-// followRun keeps nothing for a reader: the id of a message is a place in the log,
+// followRun keeps nothing for a reader: the id of a message is a position in the log,
 // which any process can go on from.
 func (a *API) followRun(w http.ResponseWriter, r *http.Request) error {
 	id := r.PathValue("run")
@@ -37,7 +37,8 @@ func (a *API) followRun(w http.ResponseWriter, r *http.Request) error {
 	}
 	ctx, cancel := context.WithTimeout(r.Context(), requestTimeout)
 	ended, err := a.client.Ended(ctx, id)
-	if cancel(); err != nil {
+	cancel()
+	if err != nil {
 		return err
 	}
 
@@ -110,9 +111,9 @@ type stream struct {
 	end    context.CancelFunc
 	detach func() bool
 	opened bool
-	// keeper is the goroutines that send keep-alives, and that watch for a stall.
-	keeper sync.WaitGroup
-	share  share
+	// background is the goroutines that send keep-alives, and that watch for a stall.
+	background sync.WaitGroup
+	share      share
 	// stalled fires once a piece has taken [stallGrace], and sending says that it is still not sent.
 	stalled *time.Timer
 	sending atomic.Bool
@@ -139,9 +140,9 @@ func (s *stream) open() {
 	s.w.Header().Set("Content-Type", "text/event-stream")
 	s.w.Header().Set("X-Accel-Buffering", "no") // For nginx.
 	s.stalled = time.NewTimer(stallGrace)
-	s.keeper.Go(s.dropIfStalled)
+	s.background.Go(s.dropIfStalled)
 	s.write()
-	s.keeper.Go(func() {
+	s.background.Go(func() {
 		for tick := time.Tick(s.api.opts.KeepAlive); ; {
 			select {
 			case <-tick:
@@ -243,7 +244,7 @@ func (s *stream) failed(err error) error {
 func (s *stream) close() {
 	s.detach()
 	s.end()
-	s.keeper.Wait()
+	s.background.Wait()
 	s.share.release()
 	_ = s.control.SetWriteDeadline(time.Now().Add(stallLimit)) // For the end of the body.
 }
@@ -267,9 +268,9 @@ type streamBudget struct {
 // share is what one stream has of the budget. Only its handler changes it.
 type share struct {
 	bytes atomic.Int64
-	// exceeds says that the stream holds an event for which the budget had no room.
+	// exceeds says that the stream holds an event for which the budget had no memory left.
 	exceeds atomic.Bool
-	// loaded says that the bytes are for an event whose data was stored apart.
+	// loaded says that the bytes are for an event whose data was stored as a blob.
 	loaded bool
 }
 
@@ -279,7 +280,8 @@ func cost(size int) int64 { return min(readAhead+2*int64(size), streamMemory) }
 // acquire waits until there is memory for an event that is not loaded yet.
 func (s *share) acquire(ctx context.Context, size int) error {
 	s.release()
-	if !budget.free.TryAcquire(cost(size)) {
+	acquired := budget.free.TryAcquire(cost(size))
+	if !acquired {
 		budget.waiting.Add(1)
 		defer budget.waiting.Add(-1)
 		if err := budget.free.Acquire(ctx, cost(size)); err != nil {
@@ -296,7 +298,8 @@ func (s *share) tryAcquire(size int) {
 	if s.loaded {
 		return
 	}
-	if budget.free.TryAcquire(cost(size)) {
+	acquired := budget.free.TryAcquire(cost(size))
+	if acquired {
 		s.bytes.Store(cost(size))
 	} else {
 		s.exceeds.Store(true)

@@ -41,14 +41,15 @@ func (a *API) deliver(w http.ResponseWriter, r *http.Request) error {
 	if err := checkName("delivery's id", e.ID); err != nil {
 		return err
 	}
-	e.Source, e.Header = "/keel/hooks/"+name, passedOn(r.Header)
+	e.Source, e.Header = "/keel/hooks/"+name, forwardedHeaders(r.Header)
 	var sent keel.Emitted
 	if hook.Scheme == config.SchemeGitHub { // It signs neither a delivery's id nor its time.
 		sent, err = a.emitOnce(r.Context(), hook.Subject, body, e)
 	} else {
 		sent, err = a.client.Emit(r.Context(), hook.Subject, e)
 	}
-	if err = writeEmitted(w, sent, err); err != nil {
+	err = writeEmitted(w, sent, err)
+	if err != nil {
 		a.opts.Logger.Warn("a webhook's delivery is not stored", "webhook", name, "id", e.ID, "error", err)
 	}
 	return err
@@ -114,7 +115,7 @@ func (a *API) emitOnce(ctx context.Context, subject string, body []byte, e keel.
 var withheld = regexp.MustCompile(`(?i)auth|cookie|token|secret|signature|password|credential|jwt|oidc|assertion|(api|access|functions|subscription)[-_]?key|` +
 	`nats-|^(ce|keel|content|proxy)-|^(connection|expect|keep-alive|te|upgrade|accept-encoding)$`)
 
-func passedOn(all http.Header) http.Header {
+func forwardedHeaders(all http.Header) http.Header {
 	kept := http.Header{}
 	for name, values := range all {
 		if !withheld.MatchString(name) {
