@@ -58,7 +58,7 @@ func intent(id string, patterns ...string) skills.Skill {
 	return skills.Skill{ID: id, Trigger: skills.Trigger{Type: skills.TriggerIntent, Patterns: patterns}}
 }
 
-func except(barred string) func(string) bool { return func(id string) bool { return id != barred } }
+func except(denied string) func(string) bool { return func(id string) bool { return id != denied } }
 
 func idsOf(found []skills.Skill) (ids []string) {
 	for _, s := range found {

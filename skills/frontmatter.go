@@ -15,48 +15,47 @@ import (
 	"go.yaml.in/yaml/v3"
 	"golang.org/x/text/encoding/unicode"
 
-	"github.com/keel-agents/keel/internal/protect"
 	"github.com/keel-agents/keel/internal/text"
 	"github.com/keel-agents/keel/internal/yamljson"
 )
 
 const (
 	// headBytes holds nearly any front matter.
-	headBytes     = 4 << 10
-	maxFrontBytes = 128 << 10
-	maxFileBytes  = 16 << 20
+	headBytes           = 4 << 10
+	maxFrontMatterBytes = 128 << 10
+	maxFileBytes        = 16 << 20
 )
 
 var (
-	errNoFront   = errors.New("no front matter: begin the file with a line of ---, a name and a description, and another line of ---")
-	errUnclosed  = errors.New("the front matter is not closed by a line of ---")
-	errLongFront = fmt.Errorf("the front matter is not closed within %d KiB, which is the limit", maxFrontBytes>>10)
-	errTooLarge  = fmt.Errorf("the file is larger than %d MiB", maxFileBytes>>20)
+	errNoFrontMatter   = errors.New("no front matter: begin the file with a line of ---, a name and a description, and another line of ---")
+	errUnclosed        = errors.New("the front matter is not closed by a line of ---")
+	errLongFrontMatter = fmt.Errorf("the front matter is not closed within %d KiB, which is the limit", maxFrontMatterBytes>>10)
+	errTooLarge        = fmt.Errorf("the file is larger than %d MiB", maxFileBytes>>20)
 )
 
 // document is the start of a SKILL.md, or all of it.
 type document struct {
-	// front is padded so that its lines have the numbers that they have in the file.
-	front string
+	// frontMatter is padded so that its lines have the numbers that they have in the file.
+	frontMatter string
 	// body is set only if the whole file was read.
 	body  string
 	whole bool
 }
 
-// readFront reads little more of a file than its front matter.
-func readFront(path string) (document, error) {
+// readFrontMatter reads little more of a file than its front matter.
+func readFrontMatter(path string) (document, error) {
 	doc, err := readDocument(path, headBytes)
 	if errors.Is(err, errUnclosed) && !doc.whole {
-		doc, err = readDocument(path, maxFrontBytes)
+		doc, err = readDocument(path, maxFrontMatterBytes)
 	}
 	if errors.Is(err, errUnclosed) && !doc.whole {
-		err = errLongFront
+		err = errLongFrontMatter
 	}
 	return doc, err
 }
 
 func readDocument(path string, limit int64) (document, error) {
-	data, whole, err := readStart(wholeDisk{}, path, limit)
+	data, whole, err := readHead(os.Stat, os.Open, path, limit)
 	if err != nil {
 		return document{}, err
 	}
@@ -64,38 +63,25 @@ func readDocument(path string, limit int64) (document, error) {
 	if !whole {
 		content = content[:strings.LastIndexByte(content, '\n')+1]
 	}
-	front, body, err := split(content)
+	frontMatter, body, err := split(content)
 	if !whole {
-		return document{front: front}, err
+		return document{frontMatter: frontMatter}, err
 	}
-	return document{front: front, body: strings.ToValidUTF8(body, "\uFFFD"), whole: true}, err
+	return document{frontMatter: frontMatter, body: strings.ToValidUTF8(body, "\uFFFD"), whole: true}, err
 }
 
-// disk is [rootDisk] or [wholeDisk].
-type disk interface {
-	Stat(name string) (os.FileInfo, error)
-	Open(name string) (*os.File, error)
-}
-
-type rootDisk struct{ protect.Root }
-
-func (d rootDisk) Stat(name string) (os.FileInfo, error) { return d.Lstat(name) }
-
-type wholeDisk struct{}
-
-func (wholeDisk) Stat(name string) (os.FileInfo, error) { return os.Stat(name) }
-func (wholeDisk) Open(name string) (*os.File, error)    { return os.Open(name) }
-
-// readStart reads up to limit bytes. It looks before it opens, since a pipe would block.
-func readStart(d disk, name string, limit int64) (data []byte, whole bool, err error) {
-	info, err := d.Stat(name)
+// readHead reads up to limit bytes of a regular file. It calls stat first, since opening a pipe would block.
+func readHead(
+	stat func(string) (os.FileInfo, error), open func(string) (*os.File, error), name string, limit int64,
+) (data []byte, whole bool, err error) {
+	info, err := stat(name)
 	if err != nil {
 		return nil, false, err
 	}
 	if !info.Mode().IsRegular() {
 		return nil, false, errors.New("not a regular file")
 	}
-	file, err := d.Open(name)
+	file, err := open(name)
 	if err != nil {
 		return nil, false, err
 	}
@@ -118,25 +104,27 @@ func decode(data []byte) string {
 	return text.LF(strings.TrimLeft(string(data), "\uFEFF"))
 }
 
-// split returns all of the content as front matter if that is not closed.
-func split(content string) (front, body string, err error) {
+// split separates front matter from the body. If the front matter is not closed, it returns all of the
+// content as front matter, with an error.
+func split(content string) (frontMatter, body string, err error) {
 	var number, opened, start, end int
 	for line := range strings.Lines(content) {
 		number++
 		end += len(line)
-		switch trimmed := strings.TrimRight(line, " \t\n"+noBreakSpace); {
+		trimmed := strings.TrimRight(line, " \t\n"+noBreakSpace)
+		switch {
 		case trimmed == "---" && opened > 0:
 			return strings.Repeat("\n", opened) + content[start:end-len(line)], content[end:], nil
 		case trimmed == "---":
 			opened, start = number, end
 		case trimmed != "" && opened == 0:
-			return "", "", lineError{number, errNoFront}
+			return "", "", lineError{number, errNoFrontMatter}
 		case !utf8.ValidString(line):
 			return "", "", errorAt(number, "not UTF-8 or UTF-16 text: save the file as UTF-8")
 		}
 	}
 	if opened == 0 {
-		return "", "", errNoFront
+		return "", "", errNoFrontMatter
 	}
 	return content, "", lineError{opened, errUnclosed}
 }
@@ -161,15 +149,15 @@ type field struct {
 // mapping is a YAML mapping, in the order in which it was written.
 type mapping []field
 
-func parseMapping(front string) (mapping, error) {
-	if strings.Contains(front, noBreakSpace) {
-		front = beforeValue.ReplaceAllStringFunc(front, strings.NewReplacer(noBreakSpace, " ").Replace)
+func parseMapping(frontMatter string) (mapping, error) {
+	if strings.Contains(frontMatter, noBreakSpace) {
+		frontMatter = beforeValue.ReplaceAllStringFunc(frontMatter, strings.NewReplacer(noBreakSpace, " ").Replace)
 	}
 	var doc yaml.Node
-	if yaml.Unmarshal([]byte(front), &doc) != nil {
-		front = repair(front)
-		if err := yaml.Unmarshal([]byte(front), &doc); err != nil {
-			return nil, explain(front, err)
+	if err := yaml.Unmarshal([]byte(frontMatter), &doc); err != nil {
+		frontMatter = quoteInvalidValues(frontMatter)
+		if err := yaml.Unmarshal([]byte(frontMatter), &doc); err != nil {
+			return nil, locateError(frontMatter, err)
 		}
 	}
 	if len(doc.Content) == 0 {
@@ -185,10 +173,10 @@ func parseMapping(front string) (mapping, error) {
 	return mappingOf(root), nil
 }
 
-// explain finds the first line that brings on the error, since the library names
-// the start of the enclosing block, or no line.
-func explain(front string, cause error) error {
-	lines := strings.SplitAfter(front, "\n")
+// locateError finds the first line that causes a YAML error. The library names the start of the enclosing
+// block, or no line at all.
+func locateError(frontMatter string, cause error) error {
+	lines := strings.SplitAfter(frontMatter, "\n")
 	at := sort.Search(len(lines)-1, func(i int) bool {
 		err := yaml.Unmarshal([]byte(strings.Join(lines[:i+1], "")), new(yaml.Node))
 		return err != nil && err.Error() == cause.Error()
@@ -202,20 +190,20 @@ func explain(front string, cause error) error {
 	return errorAt(at+1, "the front matter is not valid YAML: %s", reason)
 }
 
-// repair quotes each one-line top-level value that is not YAML, such as
+// quoteInvalidValues quotes each one-line top-level value that is not YAML, such as
 // "description: Use when: asked". Other clients read those as plain text.
-func repair(front string) string {
-	lines := strings.Split(front, "\n")
+func quoteInvalidValues(frontMatter string) string {
+	lines := strings.Split(frontMatter, "\n")
 	for i, line := range lines {
 		parts := topLevelValue.FindStringSubmatch(line)
 		if parts == nil || continues(lines[i+1:]) || yaml.Unmarshal([]byte(line), new(yaml.Node)) == nil {
 			continue
 		}
 		key, value := parts[1], strings.TrimSpace(parts[2])
-		isAlias := strings.HasPrefix(value, "*") && strings.Contains(front, " &"+value[1:])
+		isAlias := strings.HasPrefix(value, "*") && strings.Contains(frontMatter, " &"+value[1:])
 		// As text these would pass for another client's, and the mistake would go unseen.
-		isKeels := (key == "trigger" || key == "output_schema") && strings.HasPrefix(value, "{")
-		if !isAlias && !isKeels {
+		isKeelKey := (key == "trigger" || key == "output_schema") && strings.HasPrefix(value, "{")
+		if !isAlias && !isKeelKey {
 			lines[i] = key + ": " + strconv.Quote(value)
 		}
 	}
@@ -234,7 +222,8 @@ func continues(lines []string) bool {
 
 // mappingOf is empty for any other kind of node.
 func mappingOf(node *yaml.Node) (m mapping) {
-	if node = yamljson.Resolve(node); node.Kind != yaml.MappingNode {
+	node = yamljson.Resolve(node)
+	if node.Kind != yaml.MappingNode {
 		return nil
 	}
 	for i := 0; i < len(node.Content); i += 2 {
@@ -273,7 +262,8 @@ func (m mapping) checkUnique(keys []string) error {
 
 // textOf returns a scalar as it was written, so that 1.10 stays 1.10, and "" for all else.
 func textOf(node *yaml.Node) string {
-	if node = yamljson.Resolve(node); node.Kind != yaml.ScalarNode || yamljson.IsNull(node) {
+	node = yamljson.Resolve(node)
+	if node.Kind != yaml.ScalarNode || yamljson.IsNull(node) {
 		return ""
 	}
 	return strings.TrimSpace(node.Value)

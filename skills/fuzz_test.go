@@ -12,9 +12,9 @@ import (
 )
 
 func parseFile(data []byte) (s Skill, body string, err error) {
-	front, body, err := split(decode(data))
+	frontMatter, body, err := split(decode(data))
 	if err == nil {
-		s, _, err = parse(front, "folder")
+		s, _, err = parse(frontMatter, "folder")
 	}
 	return s, body, err
 }

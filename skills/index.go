@@ -12,8 +12,8 @@ import (
 	"github.com/keel-agents/keel/internal/text"
 )
 
-// Index is a set of skills that does not change. The slices that it returns, and
-// those in its skills, are shared: do not modify them.
+// Index is an immutable set of skills, from [Registry.Snapshot]. It is safe for concurrent use. The slices
+// that it returns, and those in its skills, are shared: do not modify them.
 type Index struct {
 	*catalog
 	// entries is in the order of ids.
@@ -22,18 +22,18 @@ type Index struct {
 	summary func() string
 }
 
-// catalog is what an index shares with those that are narrowed from it.
+// catalog is what an index shares with those that [Index.Filter] makes from it.
 type catalog struct {
 	all      []*entry
 	problems []Problem
 	intents  func() *trie
-	walls    func() protect.Policy
+	policy   func() protect.Policy
 }
 
-func newIndex(entries []*entry, problems []Problem, rule func() protect.Policy) *Index {
+func newIndex(entries []*entry, problems []Problem, policy func() protect.Policy) *Index {
 	slices.SortFunc(entries, func(a, b *entry) int { return cmp.Compare(a.ID, b.ID) })
 	sortProblems(problems)
-	c := &catalog{all: entries, problems: problems, walls: rule, intents: sync.OnceValue(func() *trie { return intentsOf(entries) })}
+	c := &catalog{all: entries, problems: problems, policy: policy, intents: sync.OnceValue(func() *trie { return intentsOf(entries) })}
 	return c.index(entries)
 }
 
@@ -57,7 +57,7 @@ func (ix *Index) IDs() []string { return ix.ids }
 // still in the index if it had a good version before.
 func (ix *Index) Problems() []Problem { return ix.problems }
 
-// Get returns the skill with an id.
+// Get returns the skill with an id, and whether there is one. A skill from disk comes without its Body.
 func (ix *Index) Get(id string) (Skill, bool) {
 	if e := ix.entry(id); e != nil {
 		return e.Skill, true
@@ -65,7 +65,8 @@ func (ix *Index) Get(id string) (Skill, bool) {
 	return Skill{}, false
 }
 
-// Read returns the skill with an id, and its Body with it.
+// Read is like [Index.Get], but also reads the Body. It fails if there is no such skill, or if its file
+// cannot be read and no earlier version is cached.
 func (ix *Index) Read(id string) (Skill, error) {
 	e := ix.entry(id)
 	if e == nil {
@@ -77,7 +78,7 @@ func (ix *Index) Read(id string) (Skill, error) {
 	return s, err
 }
 
-// Filter returns the part of the index whose ids allow accepts.
+// Filter returns an index of the skills whose ids allow accepts.
 func (ix *Index) Filter(allow func(id string) bool) *Index {
 	allowed := slices.DeleteFunc(slices.Clone(ix.entries), func(e *entry) bool { return !allow(e.ID) })
 	if len(allowed) == len(ix.entries) {
@@ -93,12 +94,14 @@ func (ix *Index) entry(id string) *entry {
 	return nil
 }
 
-// unknown says the same of a skill that is not allowed as of one that does not exist.
+// unknown returns the same error for a skill that was filtered out as for one that does not exist, so that a
+// model learns nothing of skills that it may not use.
 func (ix *Index) unknown(id string) error {
 	return fmt.Errorf("no skill %q is available%s", text.Prefix(id, maxIDBytes), suggest(id, ix.ids))
 }
 
-// suggest never lists the choices, of which there may be thousands.
+// suggest returns a hint with the nearest known word, or "". It never lists the choices, of which there may
+// be thousands.
 func suggest(word string, known []string) string {
 	if nearest := text.Nearest(word, known); nearest != "" {
 		return fmt.Sprintf(" (did you mean %q?)", nearest)
@@ -106,15 +109,15 @@ func suggest(word string, known []string) string {
 	return ""
 }
 
-// entry is one good version of a skill.
+// entry is one valid version of a skill.
 type entry struct {
 	Skill
 	// folder holds the skill's files, and has no link in its path. A skill from Go has none.
 	folder string
-	// front tells this version of the file from later ones.
-	front            string
+	// frontMatter tells this version of the file from later ones.
+	frontMatter      string
 	dependenciesLine int
-	// lastBody stands in once the file is broken or gone.
+	// lastBody is used once the file is broken or gone.
 	lastBody atomic.Pointer[string]
 	terms    func() terms
 }
@@ -132,7 +135,7 @@ func (e *entry) body() (string, error) {
 	if err == nil && !doc.whole {
 		err = errTooLarge
 	}
-	if err == nil && doc.front == e.front {
+	if err == nil && doc.frontMatter == e.frontMatter {
 		e.lastBody.Store(&doc.body)
 		return doc.body, nil
 	}

@@ -17,13 +17,13 @@ import (
 
 const maxIDBytes = 256
 
-// parse reads front matter. Other clients give some of Keel's keys other shapes,
-// and such a key is passed over. The id is set even with an error.
-func parse(front, folderName string) (Skill, mapping, error) {
-	m, err := parseMapping(front)
+// parse reads front matter. Other clients use some of Keel's keys with other shapes, and such a key is
+// ignored. The id is set even with an error.
+func parse(frontMatter, folderName string) (Skill, mapping, error) {
+	m, err := parseMapping(frontMatter)
 	s := Skill{
 		ID:           cmp.Or(m.text("id"), m.text("key"), m.text("name"), folderName),
-		Description:  descriptionOf(m.get("description"), front),
+		Description:  descriptionOf(m.get("description"), frontMatter),
 		Tags:         tagsOf(m.get("tags").value),
 		Category:     m.text("category"),
 		Tools:        namesOf(m.get("tools").value, "(), :/"),
@@ -31,18 +31,20 @@ func parse(front, folderName string) (Skill, mapping, error) {
 		Examples:     examplesOf(m.get("examples").value),
 	}
 	if err != nil {
-		s.ID = cmp.Or(guessID(front), s.ID)
+		s.ID = cmp.Or(guessID(frontMatter), s.ID)
 		return s, m, err
 	}
-	s.Permissions, _ = jsonOf(m.get("permissions").value) // They grant nothing, so none is a mistake.
+	s.Permissions, _ = jsonOf(m.get("permissions").value) // They grant nothing, so invalid ones are ignored.
 	if err := m.checkUnique([]string{"id", "key", "name", "description", "tools", "dependencies", "output_schema", "trigger"}); err != nil {
 		return s, m, err
 	}
-	if s.OutputSchema, err = schemaOf(m.get("output_schema")); err != nil {
+	s.OutputSchema, err = schemaOf(m.get("output_schema"))
+	if err != nil {
 		return s, m, err
 	}
 	trigger := m.get("trigger")
-	if s.Trigger, err = triggerOf(trigger); err != nil {
+	s.Trigger, err = triggerOf(trigger)
+	if err != nil {
 		return s, m, err
 	}
 	if key, err := checkSkill(s); err != nil {
@@ -55,7 +57,7 @@ func parse(front, folderName string) (Skill, mapping, error) {
 	return s, m, nil
 }
 
-// check says what is wrong with a skill, and under which key.
+// checkSkill returns what is wrong with a skill, and the front matter key that is at fault.
 func checkSkill(s Skill) (key string, err error) {
 	if strings.TrimSpace(s.ID) == "" || len(s.ID) > maxIDBytes || strings.ContainsFunc(s.ID, unicode.IsControl) {
 		return "name", fmt.Errorf("the id must be one line of 1 to %d bytes", maxIDBytes)
@@ -75,9 +77,9 @@ func checkSkill(s Skill) (key string, err error) {
 }
 
 // guessID looks for the id in front matter that is not YAML.
-func guessID(front string) string {
+func guessID(frontMatter string) string {
 	for _, key := range []string{"\nid:", "\nkey:", "\nname:"} {
-		if _, rest, found := strings.Cut(front, key); found {
+		if _, rest, found := strings.Cut(frontMatter, key); found {
 			line, _, _ := strings.Cut(rest, "\n")
 			return strings.Trim(line, " \t\"'")
 		}
@@ -86,11 +88,11 @@ func guessID(front string) string {
 }
 
 // descriptionOf takes "description: [Beta]" for the text that its author meant.
-func descriptionOf(f field, front string) string {
+func descriptionOf(f field, frontMatter string) string {
 	if f.value.Style != yaml.FlowStyle || len(f.value.Content) == 0 {
 		return textOf(f.value)
 	}
-	if lines := strings.Split(front, "\n"); f.line <= len(lines) {
+	if lines := strings.Split(frontMatter, "\n"); f.line <= len(lines) {
 		if parts := topLevelValue.FindStringSubmatch(lines[f.line-1]); parts != nil && !continues(lines[f.line:]) {
 			return strings.TrimSpace(parts[2])
 		}
@@ -108,7 +110,8 @@ func tagsOf(node *yaml.Node) []string {
 	}
 	tags := []string{}
 	for tag := range strings.SplitSeq(list, ",") {
-		if tag = strings.Trim(strings.TrimSpace(tag), `"'`); tag != "" {
+		tag = strings.Trim(strings.TrimSpace(tag), `"'`)
+		if tag != "" {
 			tags = append(tags, tag)
 		}
 	}
@@ -166,13 +169,13 @@ func triggerKeys() []string {
 	return []string{"type", "patterns", "event", "start", "filter", "cron", "timezone", "agent", "session", "state", "reply", "per_minute", "per_cause"}
 }
 
-// triggerOf is strict with a trigger that was written for Keel, since a misspelled
-// filter would let every event through. Any other is no trigger.
+// triggerOf parses a trigger. It is strict with one that was written for Keel, since a misspelled filter
+// would let every event through. Another client's trigger is ignored.
 func triggerOf(f field) (t Trigger, err error) {
-	if f.value.Kind == yaml.SequenceNode && slices.ContainsFunc(f.value.Content, meantForKeel) {
+	if f.value.Kind == yaml.SequenceNode && slices.ContainsFunc(f.value.Content, isKeelTrigger) {
 		return t, errorAt(f.line, "trigger: a skill has one trigger, not a list")
 	}
-	if !meantForKeel(f.value) {
+	if !isKeelTrigger(f.value) {
 		return t, nil
 	}
 	m := mappingOf(f.value)
@@ -187,9 +190,9 @@ func triggerOf(f field) (t Trigger, err error) {
 	return t, nil
 }
 
-// meantForKeel reports whether a trigger has one of Keel's types or, failing that,
-// shows by its other keys that the type is a slip.
-func meantForKeel(node *yaml.Node) bool {
+// isKeelTrigger reports whether a trigger has one of Keel's types, or shows by its other keys that its type
+// is a typo.
+func isKeelTrigger(node *yaml.Node) bool {
 	m := mappingOf(node)
 	kind := m.text("type")
 	switch {
@@ -220,18 +223,23 @@ func setKey(t *Trigger, key string, value *yaml.Node) (err error) {
 		}
 		*texts[key] = textOf(value)
 	case key == "patterns":
-		var ok bool
 		if one := textOf(value); one != "" {
 			t.Patterns = []string{one}
-		} else if t.Patterns, ok = textsOf(value); !ok {
+			return nil
+		}
+		patterns, ok := textsOf(value)
+		if !ok {
 			return errors.New("must be a list of phrases, none of them blank")
 		}
+		t.Patterns = patterns
 	case key == "state":
-		if t.State, err = jsonOf(value); err != nil {
+		t.State, err = jsonOf(value)
+		if err != nil {
 			return errors.New(`must be a mapping with no key twice, and its templates in quotes, as in {id: "{{ data.id }}"}`)
 		}
 	case numbers[key] != nil:
-		if value.ShortTag() != "!!int" || value.Decode(numbers[key]) != nil {
+		err = value.Decode(numbers[key])
+		if err != nil || value.ShortTag() != "!!int" {
 			return errors.New("must be a whole number")
 		}
 	default:

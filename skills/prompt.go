@@ -33,7 +33,7 @@ func summarize(entries []*entry) string {
 	var lines string
 	var shown int
 	for _, width := range []int{maxDescription, 400, 200, 100} {
-		lines, shown = fill(entries, room, func(e *entry) string { return e.line(width) })
+		lines, shown = joinFitting(entries, room, func(e *entry) string { return e.line(width) })
 		if shown == len(entries) {
 			return summaryHead + lines
 		}
@@ -43,8 +43,8 @@ func summarize(entries []*entry) string {
 
 func (e *entry) line(width int) string { return "\n- " + e.ID + ": " + text.Line(e.Description, width) }
 
-// fill joins as many of the first items as fit in room bytes, and counts them.
-func fill[T any](items []T, room int, show func(T) string) (string, int) {
+// joinFitting joins as many of the first items as fit in room bytes, and counts them.
+func joinFitting[T any](items []T, room int, show func(T) string) (string, int) {
 	var out strings.Builder
 	for i, item := range items {
 		shown := show(item)
@@ -56,8 +56,9 @@ func fill[T any](items []T, room int, show func(T) string) (string, int) {
 	return out.String(), len(items)
 }
 
-// Instructions returns a skill's instructions for a system prompt, after those of the skills
-// that it depends on, each once. One that exceeds maxBytes says how to read the rest.
+// Instructions returns a skill's instructions for a system prompt, after those of the skills that it depends
+// on, each once. A text over maxBytes is cut, and says how to read the rest. It fails if the skill or a
+// dependency is missing or unreadable, or if the dependencies form a cycle.
 func (ix *Index) Instructions(id string, maxBytes int) ([]events.SkillLoaded, error) {
 	entries, err := ix.withDependencies(id)
 	if err != nil {

@@ -17,19 +17,23 @@ import (
 
 // RegistryOptions configures a [Registry].
 type RegistryOptions struct {
-	// Logger hears of each problem once. Nil discards them.
+	// Logger gets a warning for each new problem. It is silent by default.
 	Logger *slog.Logger
-	// Walls returns what load_skill must not read. Without it, that is what a name alone tells.
+	// Policy returns what load_skill must not read. By default that is what is recognised by name alone, such
+	// as .env files.
 	Policy func() protect.Policy
 }
 
-// Registry holds the skills on disk and those from Go. It is safe for concurrent use.
+// Registry holds the skills found on disk and those added from Go. It is safe for concurrent use.
+//
+// It does not watch the disk: [Registry.Refresh] picks up changes. If an edit breaks a skill, its last good
+// version stays, and the mistake is among [Index.Problems].
 type Registry struct {
-	log    *slog.Logger
-	walls  func() protect.Policy
-	index  atomic.Pointer[Index]
-	places atomic.Pointer[[]string]
-	// scans counts those that have begun.
+	log         *slog.Logger
+	policy      func() protect.Policy
+	index       atomic.Pointer[Index]
+	sourcePaths atomic.Pointer[[]string]
+	// scans counts the scans that have begun.
 	scans atomic.Uint64
 
 	mu    sync.Mutex
@@ -43,20 +47,22 @@ type Registry struct {
 // NewRegistry returns a registry with no paths and no skills.
 func NewRegistry(opts RegistryOptions) *Registry {
 	r := &Registry{log: cmp.Or(opts.Logger, slog.New(slog.DiscardHandler)), added: map[string]*entry{}, changed: make(chan struct{})}
-	if r.walls = opts.Policy; r.walls == nil {
-		r.walls = func() protect.Policy { return protect.Policy{} }
+	r.policy = opts.Policy
+	if r.policy == nil {
+		r.policy = func() protect.Policy { return protect.Policy{} }
 	}
-	r.index.Store(newIndex(nil, nil, r.walls))
-	r.places.Store(new([]string))
+	r.index.Store(newIndex(nil, nil, r.policy))
+	r.sourcePaths.Store(new([]string))
 	return r
 }
 
 // Snapshot returns the skills as last read. It is the same pointer until they change.
 func (r *Registry) Snapshot() *Index { return r.index.Load() }
 
-// SourcePaths returns the folders to search, and those that the last search reached by links. Whoever can
-// write there can add or change a skill. The caller must not change the slice.
-func (r *Registry) SourcePaths() []string { return *r.places.Load() }
+// SourcePaths returns the search paths, and the paths that the last scan reached through links. Whoever can
+// write there can add or change a skill, so they must be protected from agents. The caller must not change
+// the slice.
+func (r *Registry) SourcePaths() []string { return *r.sourcePaths.Load() }
 
 // Changed returns a channel that is closed when the snapshot next changes.
 func (r *Registry) Changed() <-chan struct{} {
@@ -65,8 +71,8 @@ func (r *Registry) Changed() <-chan struct{} {
 	return r.changed
 }
 
-// SetPaths sets the folders to search, and searches them if they are new. One that
-// does not exist is empty.
+// SetPaths sets the folders to search, and scans them if they differ from before. A folder that does not
+// exist counts as empty.
 func (r *Registry) SetPaths(paths []string) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -87,8 +93,9 @@ func (r *Registry) Refresh() {
 	}
 }
 
-// Add registers a skill whose instructions are its Body, in place of any with its
-// id. The caller must not change the skill's slices afterwards.
+// Add registers a skill whose instructions are its Body, and replaces any other with its id, including one on
+// disk. It returns a [Problem] if the id, description, output schema or trigger is invalid. The caller must
+// not change the skill's slices afterwards.
 func (r *Registry) Add(s Skill) error {
 	if _, err := checkSkill(s); err != nil {
 		return Problem{ID: s.ID, Err: err}
@@ -101,7 +108,7 @@ func (r *Registry) Add(s Skill) error {
 	return nil
 }
 
-// Remove undoes [Registry.Add].
+// Remove undoes [Registry.Add]. It does nothing for an id that was not added.
 func (r *Registry) Remove(id string) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -114,12 +121,13 @@ func (r *Registry) Remove(id string) {
 func (r *Registry) scan() {
 	r.scans.Add(1)
 	changed := r.disk.scan(r.paths)
-	r.places.Store(new(slices.Concat(r.paths, r.disk.reached)))
+	r.sourcePaths.Store(new(slices.Concat(r.paths, r.disk.linked)))
 	if changed {
 		r.publish()
 	}
 }
 
+// publish builds a new index from the last scan and the added skills. The caller holds the lock.
 func (r *Registry) publish() {
 	before, problems := r.Snapshot(), slices.Clone(r.disk.unreadable)
 	claims := map[string][]*entry{}
@@ -127,34 +135,34 @@ func (r *Registry) publish() {
 		if s.problem != nil {
 			problems = append(problems, *s.problem)
 		}
-		if s.good != nil && r.added[s.good.ID] == nil {
-			claims[s.good.ID] = append(claims[s.good.ID], s.good)
+		if s.lastGood != nil && r.added[s.lastGood.ID] == nil {
+			claims[s.lastGood.ID] = append(claims[s.lastGood.ID], s.lastGood)
 		}
 	}
 	entries := slices.Collect(maps.Values(r.added))
-	for id, rivals := range claims {
-		if len(rivals) > 1 {
-			problems = append(problems, duplicate(rivals))
-			// A copy of a skill's folder is a broken edit: the skill that was there stays.
+	for id, candidates := range claims {
+		if len(candidates) > 1 {
+			problems = append(problems, duplicate(candidates))
+			// A duplicate, such as a copy of a skill's folder, counts as a broken edit: the earlier skill stays.
 			holder, _ := before.Get(id)
-			rivals = slices.DeleteFunc(rivals, func(e *entry) bool { return e.Path != holder.Path })
+			candidates = slices.DeleteFunc(candidates, func(e *entry) bool { return e.Path != holder.Path })
 		}
-		entries = append(entries, rivals...)
+		entries = append(entries, candidates...)
 	}
-	now := newIndex(entries, problems, r.walls)
+	now := newIndex(entries, problems, r.policy)
 	r.index.Store(now)
 	close(r.changed)
 	r.changed = make(chan struct{})
 	r.logNewProblems(before, now)
 }
 
-func duplicate(rivals []*entry) Problem {
+func duplicate(candidates []*entry) Problem {
 	var paths []string
-	for _, e := range rivals {
+	for _, e := range candidates {
 		paths = append(paths, e.Path)
 	}
 	slices.Sort(paths)
-	id := rivals[0].ID
+	id := candidates[0].ID
 	return Problem{Path: paths[0], ID: id, Err: fmt.Errorf("duplicate id %q: it is also that of %s", id, strings.Join(paths[1:], " and "))}
 }
 
@@ -167,7 +175,7 @@ func (r *Registry) logNewProblems(before, now *Index) {
 		if logged[p.Error()] {
 			continue
 		}
-		if _, stays := now.Get(p.ID); stays {
+		if _, kept := now.Get(p.ID); kept {
 			r.log.Warn("a skill has a problem; its last good version stays", "skill", p.ID, "error", p.Error())
 		} else {
 			r.log.Warn("a skill has a problem, and is left out", "skill", p.ID, "error", p.Error())
@@ -175,8 +183,8 @@ func (r *Registry) logNewProblems(before, now *Index) {
 	}
 }
 
-// WatchFolders returns those in which a new or saved file may change the skills, outermost
-// first. For a path that does not exist, that is the nearest folder above it.
+// WatchFolders returns the folders in which a new or saved file may change the skills, outermost first. For a
+// search path that does not exist, that is the nearest folder above it.
 func (r *Registry) WatchFolders() []string {
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -199,9 +207,8 @@ func (r *Registry) WatchFolders() []string {
 	return slices.Compact(folders)
 }
 
-// CheckPath reads the skills under a folder, or in one file, as a runtime would at its
-// start. To the problems that leave a skill out it adds those that would fail a run:
-// a missing dependency, and a cycle.
+// CheckPath reads the skills under a folder, or in one file, as a runtime would at its start. Besides the
+// problems that leave a skill out, it reports those that would fail a run: a missing dependency, and a cycle.
 func CheckPath(dir string) (found []Skill, problems []Problem) {
 	if _, err := os.Stat(dir); err != nil {
 		return nil, []Problem{{Path: dir, Err: withoutPath(err)}}

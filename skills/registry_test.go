@@ -87,10 +87,10 @@ func TestCallersThatShareAScanEachSeeTheirOwnWrite(t *testing.T) {
 
 func TestTheLastGoodVersionOutlastsABrokenEdit(t *testing.T) {
 	long := strings.Repeat("Good. ", 2000)
-	for _, good := range []string{skillMD("a", "", "Good."), skillMD("a", "trigger: {type: manual}", long)} {
+	for _, lastGood := range []string{skillMD("a", "", "Good."), skillMD("a", "trigger: {type: manual}", long)} {
 		for _, broken := range []string{"---\nname: a\nBad.", "---\nname: renamed\n---\nBad."} {
 			var log strings.Builder
-			dir := tree{"a/SKILL.md": good}.write(t)
+			dir := tree{"a/SKILL.md": lastGood}.write(t)
 			r := skills.NewRegistry(skills.RegistryOptions{Logger: slog.New(slog.NewTextHandler(&log, nil))})
 			r.SetPaths([]string{dir})
 

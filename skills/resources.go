@@ -22,14 +22,14 @@ var (
 	errPrivate = errors.New("it is private")
 )
 
-// folder is the files of a skill that a model may read.
-type folder struct {
+// resources is the files in a skill's folder that a model may read. It must be closed.
+type resources struct {
 	// dir is "" if the skill has no folder.
 	dir     string
 	root    protect.Root
 	checker *protect.Checker
-	// barred is the folders, inside this one, of skills that the run may not use.
-	barred []string
+	// denied is the folders, inside this one, of skills that the run may not use.
+	denied []string
 }
 
 type file struct {
@@ -39,7 +39,7 @@ type file struct {
 
 func (f file) String() string { return fmt.Sprintf("%s (%d bytes)", f.name, f.size) }
 
-func (ix *Index) folderOf(e *entry) (f folder) {
+func (ix *Index) resourcesOf(e *entry) (f resources) {
 	if e.folder == "" {
 		return f
 	}
@@ -47,25 +47,25 @@ func (ix *Index) folderOf(e *entry) (f folder) {
 	if err != nil {
 		return f // One that has gone has no files.
 	}
-	f = folder{dir: e.folder, root: root, checker: ix.walls().Checker(e.folder, "")}
+	f = resources{dir: e.folder, root: root, checker: ix.policy().Checker(e.folder, "")}
 	inside := e.folder + string(filepath.Separator)
 	for _, other := range ix.all {
 		if strings.HasPrefix(other.folder, inside) && ix.entry(other.ID) == nil {
-			f.barred = append(f.barred, other.folder)
+			f.denied = append(f.denied, other.folder)
 		}
 	}
 	return f
 }
 
-func (f folder) close() {
+func (f resources) close() {
 	if f.dir != "" {
 		f.root.Close()
 	}
 }
 
-// resolve follows a name's links, to judge the file by where it really is. It is the
-// root that keeps a link which changes meanwhile from leading elsewhere.
-func (f folder) resolve(name string) (string, fs.FileInfo, error) {
+// resolve follows a name's links, and checks the file at its real path. Files are then opened through root,
+// so a link that is swapped in afterwards leads nowhere.
+func (f resources) resolve(name string) (string, fs.FileInfo, error) {
 	switch {
 	case !filepath.IsLocal(name):
 		return "", nil, errOutside
@@ -83,7 +83,7 @@ func (f folder) resolve(name string) (string, fs.FileInfo, error) {
 	case err != nil || !filepath.IsLocal(name):
 		return "", nil, errOutside
 	case isPrivate(name), f.checker.IsSecret(target),
-		slices.ContainsFunc(f.barred, func(barred string) bool { return protect.Within(fold(barred), fold(target)) }):
+		slices.ContainsFunc(f.denied, func(denied string) bool { return protect.Within(normalize(denied), normalize(target)) }):
 		return "", nil, errPrivate
 	}
 	name = filepath.ToSlash(name)
@@ -91,7 +91,8 @@ func (f folder) resolve(name string) (string, fs.FileInfo, error) {
 	return name, info, err
 }
 
-// isPrivate covers what no skill is about, beyond the walls: .git, and files such as .envrc and prod.env.
+// isPrivate reports whether a name is one that no skill should expose, beyond what the policy protects: .git,
+// and files such as .envrc and prod.env.
 func isPrivate(name string) bool {
 	for part := range strings.SplitSeq(strings.ToLower(filepath.ToSlash(name)), "/") {
 		part, _, _ = strings.Cut(part, ":")
@@ -104,7 +105,7 @@ func isPrivate(name string) bool {
 }
 
 // read returns a file's text, or a folder's list of files.
-func (f folder) read(name string) (string, error) {
+func (f resources) read(name string) (string, error) {
 	content, err := f.content(name)
 	if errors.Is(err, fs.ErrNotExist) {
 		names := []string{skillFile}
@@ -119,7 +120,7 @@ func (f folder) read(name string) (string, error) {
 	return content, nil
 }
 
-func (f folder) content(name string) (string, error) {
+func (f resources) content(name string) (string, error) {
 	target, info, err := f.resolve(name)
 	if name == "." || err == nil && info.IsDir() {
 		var lines []string
@@ -134,7 +135,7 @@ func (f folder) content(name string) (string, error) {
 	if info.Size() > maxFileBytes {
 		return "", errTooLarge
 	}
-	data, _, err := readStart(rootDisk{f.root}, target, maxFileBytes)
+	data, _, err := readHead(f.root.Lstat, f.root.Open, target, maxFileBytes)
 	if err != nil {
 		return "", err
 	}
@@ -146,13 +147,14 @@ func (f folder) content(name string) (string, error) {
 }
 
 // list returns the files under a folder: references, templates and scripts, then the rest.
-func (f folder) list(under string) (files []file) {
+func (f resources) list(under string) (files []file) {
 	if f.dir == "" {
 		return nil
 	}
 	visited := 0
 	_ = fs.WalkDir(os.DirFS(f.dir), under, func(name string, child fs.DirEntry, err error) error {
-		if visited++; visited > maxVisited {
+		visited++
+		if visited > maxVisited {
 			return fs.SkipAll
 		}
 		if err != nil || name == under || isSkillFile(name) {
@@ -177,8 +179,8 @@ func (f file) kind() string {
 	return top
 }
 
-// remark is what follows a file's name in an overview.
-func (f folder) remark(file file) string {
+// fileSummary is what follows a file's name in an overview.
+func (f resources) fileSummary(file file) string {
 	switch file.kind() {
 	case "scripts":
 		return ": a script, which has not been run"
@@ -189,7 +191,7 @@ func (f folder) remark(file file) string {
 	if err != nil {
 		return ""
 	}
-	head, _, err := readStart(rootDisk{f.root}, target, headBytes)
+	head, _, err := readHead(f.root.Lstat, f.root.Open, target, headBytes)
 	if summary := summaryOf(decode(head)); err == nil && summary != "" {
 		return ": " + summary
 	}
@@ -203,14 +205,15 @@ func summaryOf(head string) string {
 	if strings.ContainsRune(head, 0) {
 		return ""
 	}
-	if front, body, err := split(head); err == nil {
-		m, _ := parseMapping(front) // The body serves if this is not YAML.
+	if frontMatter, body, err := split(head); err == nil {
+		m, _ := parseMapping(frontMatter) // The body serves if this is not YAML.
 		head = cmp.Or(m.text("description"), body)
 	}
 	var parts []string
 	for line := range strings.Lines(head) {
 		if words := strings.TrimSpace(strings.TrimLeft(line, "#")); words != "" {
-			if parts = append(parts, words); len(parts) == 2 || line[0] != '#' {
+			parts = append(parts, words)
+			if len(parts) == 2 || line[0] != '#' {
 				break
 			}
 		}

@@ -18,18 +18,18 @@ import (
 // source is what is known of one SKILL.md.
 type source struct {
 	stamp
-	place
-	front string
-	// good is the last version that had no problem, if there was one.
-	good    *entry
-	problem *Problem
+	location
+	frontMatter string
+	// lastGood is the last version that had no problem, if there was one.
+	lastGood *entry
+	problem  *Problem
 }
 
 // scanner reads skills from disk, and remembers enough to read only what changes.
 type scanner struct {
 	listings map[string]*listing
 	sources  map[string]*source
-	reached  []string
+	linked   []string
 	// unreadable is the problems of folders.
 	unreadable []Problem
 }
@@ -41,14 +41,15 @@ func (s *scanner) scan(roots []string) (changed bool) {
 		!slices.EqualFunc(w.problems, s.unreadable, func(a, b Problem) bool { return a.Error() == b.Error() })
 	sources := make(map[string]*source, len(w.found))
 	for _, now := range s.readAll(w.found) {
-		sources[now.path], changed = now, changed || now != s.sources[now.path]
+		sources[now.path] = now
+		changed = changed || now != s.sources[now.path]
 	}
-	s.listings, s.sources, s.reached, s.unreadable = w.listings, sources, w.reached, w.problems
+	s.listings, s.sources, s.linked, s.unreadable = w.listings, sources, w.linked, w.problems
 	return changed
 }
 
 // readAll shares a large collection among the processors.
-func (s *scanner) readAll(files []place) []*source {
+func (s *scanner) readAll(files []location) []*source {
 	const leastShare = 64
 	sources := make([]*source, len(files))
 	share := max(leastShare, len(files)/runtime.GOMAXPROCS(0)+1)
@@ -65,32 +66,34 @@ func (s *scanner) readAll(files []place) []*source {
 }
 
 // read returns before itself if the file is as it was.
-func read(file place, before *source) *source {
-	now := &source{place: file}
+func read(file location, before *source) *source {
+	now := &source{location: file}
 	info, err := os.Stat(file.real)
-	same := before != nil && before.place == file && (err != nil && before.info == nil || err == nil && before.matches(info))
-	if same && before.settled {
+	same := before != nil && before.location == file && (err != nil && before.info == nil || err == nil && before.matches(info))
+	if same && before.reliable {
 		return before
 	}
 	var doc document
 	if err == nil {
 		now.stamp = stampOf(info)
-		if doc, err = readFront(file.real); err == nil && info.Size() > maxFileBytes {
+		doc, err = readFrontMatter(file.real)
+		if err == nil && info.Size() > maxFileBytes {
 			doc, err = document{}, errTooLarge
 		}
 	}
 	if _, unreadable := errors.AsType[*os.PathError](err); unreadable {
-		now.settled = false // That may pass without a change to the file.
+		now.reliable = false // The error may be transient, so read the file again next time.
 	}
-	if same && doc.front == before.front && (err == nil || before.problem != nil) {
+	if same && doc.frontMatter == before.frontMatter && (err == nil || before.problem != nil) {
 		before.stamp = now.stamp
 		return before
 	}
 
-	now.front = doc.front
-	id := cmp.Or(guessID(doc.front), folderName(file.path))
+	now.frontMatter = doc.frontMatter
+	id := cmp.Or(guessID(doc.frontMatter), folderName(file.path))
 	if err == nil {
-		if id, err = now.load(doc); err == nil {
+		id, err = now.load(doc)
+		if err == nil {
 			return now
 		}
 	}
@@ -98,31 +101,31 @@ func read(file place, before *source) *source {
 	if located, ok := errors.AsType[lineError](err); ok {
 		now.problem.Line, now.problem.Err = located.line, located.error
 	}
-	if before != nil && before.good != nil {
-		now.good, now.problem.ID = before.good, before.good.ID
+	if before != nil && before.lastGood != nil {
+		now.lastGood, now.problem.ID = before.lastGood, before.lastGood.ID
 	}
 	return now
 }
 
 func (s *source) load(doc document) (id string, err error) {
-	skill, m, err := parse(doc.front, folderName(s.path))
+	skill, m, err := parse(doc.frontMatter, folderName(s.path))
 	if err != nil {
 		return skill.ID, err
 	}
 	skill.Path = s.path
 	e := newEntry(skill)
-	e.front, e.dependenciesLine, e.folder = doc.front, m.get("dependencies").line, s.folder()
+	e.frontMatter, e.dependenciesLine, e.folder = doc.frontMatter, m.get("dependencies").line, s.folder()
 	if doc.whole {
 		e.lastBody.Store(new(doc.body))
 	} else if skill.Trigger.Type != "" {
-		_, _ = e.body() // A skill that wakes unattended must outlast a broken edit, used before or not.
+		_, _ = e.body() // Cache the body now, so that a triggered skill survives a broken edit even if it has not run yet.
 	}
-	s.good = e
+	s.lastGood = e
 	return skill.ID, nil
 }
 
-// folder is that of the skill for which a link is an alias. A link to some other
-// file brings nothing of that file's folder with it.
+// folder returns the folder with the skill's files. If SKILL.md links to another SKILL.md, that is the
+// target's folder. A link to any other file does not expose that file's folder.
 func (s *source) folder() string {
 	if isSkillFile(filepath.Base(s.real)) {
 		return filepath.Dir(s.real)
@@ -140,19 +143,19 @@ func folderName(file string) string {
 
 const (
 	skillFile = "SKILL.md"
-	// clockTick is the coarsest step of a file system's clock, which is FAT's.
-	clockTick = 2 * time.Second
+	// mtimeResolution is the coarsest step of a file system's clock, which is FAT's.
+	mtimeResolution = 2 * time.Second
 )
 
 // stamp tells whether a file or a folder has changed since it was read.
 type stamp struct {
 	info fs.FileInfo
-	// settled is false if it was read so soon after one change that a second could have the same time.
-	settled bool
+	// reliable is false if the file was read so soon after one change that a second could have the same time.
+	reliable bool
 }
 
 func stampOf(info fs.FileInfo) stamp {
-	return stamp{info: info, settled: time.Since(info.ModTime()).Abs() > clockTick}
+	return stamp{info: info, reliable: time.Since(info.ModTime()).Abs() > mtimeResolution}
 }
 
 func (s stamp) matches(info fs.FileInfo) bool {
@@ -160,20 +163,20 @@ func (s stamp) matches(info fs.FileInfo) bool {
 		s.info.Mode() == info.Mode() && os.SameFile(s.info, info)
 }
 
-// place is a path as the user knows it, and the same with its links resolved.
-type place struct{ path, real string }
+// location is a path as the user knows it, and the same with its links resolved.
+type location struct{ path, real string }
 
-func (p place) join(name string) place {
-	return place{path: filepath.Join(p.path, name), real: filepath.Join(p.real, name)}
+func (p location) join(name string) location {
+	return location{path: filepath.Join(p.path, name), real: filepath.Join(p.real, name)}
 }
 
-func locate(path string) (place, error) {
+func locate(path string) (location, error) {
 	absolute, err := filepath.Abs(path)
 	if err != nil {
-		return place{}, err
+		return location{}, err
 	}
 	resolved, err := filepath.EvalSymlinks(absolute)
-	return place{path: path, real: resolved}, err
+	return location{path: path, real: resolved}, err
 }
 
 // listing is what discovery needs of a folder.
@@ -181,9 +184,9 @@ type listing struct {
 	stamp
 	real string
 	// skill is zero if the folder has no SKILL.md, or if that is a link.
-	skill   place
-	folders []place
-	links   []place
+	skill   location
+	folders []location
+	links   []location
 }
 
 // walk is one search for SKILL.md files. It lists only the folders that have
@@ -191,11 +194,11 @@ type listing struct {
 type walk struct {
 	before, listings map[string]*listing
 	visited          map[string]bool
-	links            []place
+	links            []location
 
-	// reached is the links, and the folders of the skills that were found by their file alone.
-	reached  []string
-	found    []place
+	// linked is the links, and the folders of the skills that were found by their file alone.
+	linked   []string
+	found    []location
 	problems []Problem
 }
 
@@ -203,12 +206,14 @@ type walk struct {
 func walkRoots(roots []string, before map[string]*listing) *walk {
 	w := &walk{before: before, listings: make(map[string]*listing, len(before)), visited: make(map[string]bool, 2*len(before))}
 	for _, path := range roots {
-		if root, err := locate(path); err != nil {
+		root, err := locate(path)
+		switch {
+		case err != nil:
 			w.report(path, err)
-		} else if isFolder(root.real) {
+		case isFolder(root.real):
 			w.enter(root)
-		} else {
-			w.addAlone(root)
+		default:
+			w.addFile(root)
 		}
 	}
 	for len(w.links) > 0 {
@@ -219,8 +224,8 @@ func walkRoots(roots []string, before map[string]*listing) *walk {
 	return w
 }
 
-func (w *walk) follow(link place) {
-	w.reached = append(w.reached, link.real)
+func (w *walk) follow(link location) {
+	w.linked = append(w.linked, link.real)
 	target, err := locate(link.path)
 	switch {
 	case err == nil && isFolder(target.real):
@@ -231,33 +236,29 @@ func (w *walk) follow(link place) {
 	case err != nil:
 		w.add(link) // Reading it will say what is wrong.
 	default:
-		w.addAlone(target)
+		w.addFile(target)
 	}
 }
 
-func (w *walk) firstVisit(p place) bool {
-	seen := w.visited[p.real]
-	w.visited[p.real] = true
-	return !seen
-}
-
-func (w *walk) add(file place) {
-	if w.firstVisit(file) {
+func (w *walk) add(file location) {
+	if !w.visited[file.real] {
+		w.visited[file.real] = true
 		w.found = append(w.found, file)
 	}
 }
 
-func (w *walk) addAlone(file place) {
+func (w *walk) addFile(file location) {
 	w.add(file)
 	if isSkillFile(filepath.Base(file.real)) {
-		w.reached = append(w.reached, filepath.Dir(file.real))
+		w.linked = append(w.linked, filepath.Dir(file.real))
 	}
 }
 
-func (w *walk) enter(folder place) {
-	if !w.firstVisit(folder) {
+func (w *walk) enter(folder location) {
+	if w.visited[folder.real] {
 		return
 	}
+	w.visited[folder.real] = true
 	l, err := list(folder, w.before[folder.path])
 	if err != nil {
 		w.report(folder.path, err)
@@ -279,12 +280,12 @@ func (w *walk) report(path string, err error) {
 	}
 }
 
-func list(folder place, before *listing) (*listing, error) {
+func list(folder location, before *listing) (*listing, error) {
 	info, err := os.Stat(folder.real)
 	if err != nil {
 		return nil, err
 	}
-	if before != nil && before.settled && before.real == folder.real && before.matches(info) {
+	if before != nil && before.reliable && before.real == folder.real && before.matches(info) {
 		return before, nil
 	}
 	l := &listing{stamp: stampOf(info), real: folder.real}

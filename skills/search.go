@@ -30,7 +30,7 @@ type Query struct {
 // maxQueryBytes bounds the work of one search.
 const maxQueryBytes = 500
 
-// Check says why no skill could ever meet a query.
+// Check returns an error if the query's Trigger is not a type of trigger.
 func (q Query) Check() error {
 	if q.Trigger != "" && !slices.Contains(TriggerTypes(), string(q.Trigger)) {
 		return fmt.Errorf("%q is not a type of trigger; choose from %s", q.Trigger, strings.Join(TriggerTypes(), ", "))
@@ -44,7 +44,8 @@ type ListRequest struct {
 	Offset int `json:"offset,omitempty"`
 }
 
-// ListResponse answers it with as many skills as any NATS server takes in one message.
+// ListResponse answers a [ListRequest] with as many skills as fit in one NATS message. If More is set, ask
+// again from a later offset.
 type ListResponse struct {
 	Skills []Skill `json:"skills"`
 	More   bool    `json:"more,omitempty"`
@@ -62,15 +63,15 @@ func (ix *Index) Find(q Query) []Skill {
 }
 
 func (ix *Index) find(q Query) (found []*entry) {
-	tag, category, intent := fold(q.Tag), fold(q.Category), fold(q.Intent)
-	isTag := func(t string) bool { return fold(t) == tag }
+	tag, category, intent := normalize(q.Tag), normalize(q.Category), normalize(q.Intent)
+	isTag := func(t string) bool { return normalize(t) == tag }
 	isIntent := func(pattern string) bool {
 		return strings.Contains(intent, pattern) || strings.Contains(pattern, intent)
 	}
 	for _, e := range ix.entries {
 		if (q.Trigger == "" || e.Trigger.Type == q.Trigger) &&
 			(tag == "" || slices.ContainsFunc(e.Tags, isTag)) &&
-			(category == "" || fold(e.Category) == category) &&
+			(category == "" || normalize(e.Category) == category) &&
 			(intent == "" || slices.ContainsFunc(e.patterns(), isIntent)) {
 			found = append(found, e)
 		}
@@ -102,8 +103,8 @@ func (t terms) weight(word, stem string) (weight float64) {
 	return weight
 }
 
-// rank keeps the entries that have any word of the query. A rare word counts for
-// more than a common one, and the very id for more than all.
+// rank keeps the entries that have any word of the query, best first. A rare word counts for more than a
+// common one, and an exact match of the id beats all.
 func rank(entries []*entry, query string) []*entry {
 	wanted := slices.Compact(slices.Sorted(slices.Values(words(query))))
 	if len(wanted) == 0 {
@@ -170,7 +171,8 @@ func (e *entry) patterns() (folded []string) {
 		return nil
 	}
 	for _, pattern := range e.Trigger.Patterns {
-		if pattern = fold(pattern); pattern != "" {
+		pattern = normalize(pattern)
+		if pattern != "" {
 			folded = append(folded, pattern)
 		}
 	}
@@ -196,18 +198,19 @@ func (t *trie) child(label byte) *trie {
 	return nil
 }
 
-// Match returns the skill with the longest intent pattern that occurs in the
-// prompt. Of two as long, the one with the lesser id wins.
+// Match returns the skill with the longest intent pattern that occurs in the prompt, and whether there is
+// one. A tie goes to the id that sorts first.
 func (ix *Index) Match(prompt string) (Skill, bool) {
 	root := ix.intents()
 	if len(root.children) == 0 {
 		return Skill{}, false
 	}
-	prompt = fold(prompt)
+	prompt = normalize(prompt)
 	found := map[*trie]bool{}
 	for start := range prompt {
 		for t, i := root, start; i < len(prompt); i++ {
-			if t = t.child(prompt[i]); t == nil {
+			t = t.child(prompt[i])
+			if t == nil {
 				break
 			}
 			if t.owners != nil {
@@ -227,15 +230,16 @@ func (ix *Index) Match(prompt string) (Skill, bool) {
 	return best, longest > 0
 }
 
-// fold gives one spelling to texts that differ only in letter case, Unicode form,
-// white space or the style of their apostrophes.
-func fold(s string) string {
+// normalize gives one spelling to texts that differ only in letter case, Unicode form, white space or the
+// style of their apostrophes.
+func normalize(s string) string {
 	const acute, dotAbove = '\u0301', '\u0307'
 	last := ' '
 	return strings.TrimSuffix(norm.NFC.String(strings.Map(func(r rune) rune {
 		switch {
 		case unicode.IsSpace(r):
-			if r = ' '; last == ' ' {
+			r = ' '
+			if last == ' ' {
 				return -1
 			}
 		case r <= unicode.MaxASCII:
@@ -257,7 +261,7 @@ func fold(s string) string {
 // give every pair of characters instead.
 func words(s string) (all []string) {
 	isBreak := func(r rune) bool { return !unicode.In(r, unicode.Letter, unicode.Number, unicode.Mark) }
-	for word := range strings.FieldsFuncSeq(fold(s), isBreak) {
+	for word := range strings.FieldsFuncSeq(normalize(s), isBreak) {
 		for rest := []rune(word); len(rest) > 0; {
 			n := 1
 			for n < len(rest) && isUnspaced(rest[n]) == isUnspaced(rest[0]) {

@@ -1,5 +1,12 @@
-// Package skills defines skills in Go, as a folder with a SKILL.md does on disk:
-// instructions that an agent takes up on demand, or when a trigger wakes it.
+// Package skills finds, parses and serves skills: instructions that an agent loads on demand, or when a
+// trigger fires. A skill is a folder with a SKILL.md, or a [Skill] value that Go code registers.
+//
+// To define a skill in Go, begin with [Skill] and [Trigger]. To follow how skills reach a model, begin with
+// [Registry]: it scans folders (scan.go), parses each SKILL.md (frontmatter.go, parse.go), and publishes an
+// immutable [Index]. The index answers searches (search.go), writes the skills' part of a system prompt
+// (prompt.go), and carries out list_skills and load_skill (tools.go, resources.go).
+//
+// Package triggers, beneath this one, turns events and schedules into prompts.
 package skills
 
 import (
@@ -17,12 +24,12 @@ type Skill struct {
 	Category    string   `json:"category,omitempty"`
 	// Tools narrows the agent's tools while the skill is matched. Nil leaves them all.
 	Tools []string `json:"tools,omitzero"`
-	// Dependencies is the ids of the skills that come with this one.
+	// Dependencies is the ids of the skills that are loaded with this one.
 	Dependencies []string  `json:"dependencies,omitempty"`
 	Examples     []Example `json:"examples,omitempty"`
 	// Permissions is what the skill declares that it needs. It grants nothing.
 	Permissions json.RawMessage `json:"permissions,omitempty"`
-	// OutputSchema is a JSON Schema for the answer of a run that the skill leads.
+	// OutputSchema is a JSON Schema for the answer of a run that this skill was matched or triggered for.
 	OutputSchema json.RawMessage `json:"output_schema,omitempty"`
 	Trigger      Trigger         `json:"trigger,omitzero"`
 

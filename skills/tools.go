@@ -57,13 +57,15 @@ func decodeArguments[T listArguments | loadArguments](arguments json.RawMessage)
 	err = json.Unmarshal(arguments, &args)
 	if wrong, ok := errors.AsType[*json.UnmarshalTypeError](err); ok && wrong.Field != "" {
 		return args, fmt.Errorf("%s must be of type %s, not %s", wrong.Field, wrong.Type, wrong.Value)
-	} else if err != nil {
+	}
+	if err != nil {
 		return args, errors.New("the arguments must be a JSON object")
 	}
 	return args, nil
 }
 
-// CallListTool carries out a call of list_skills.
+// CallListTool carries out a call of list_skills, with an output of about maxBytes at most. Its errors are
+// written for the model.
 func (ix *Index) CallListTool(arguments json.RawMessage, maxBytes int) (string, error) {
 	const more = "\n\nThese are %d to %d of %d. For more, call again with offset %[2]d, or narrow the query."
 	args, err := decodeArguments[listArguments](arguments)
@@ -79,7 +81,7 @@ func (ix *Index) CallListTool(arguments json.RawMessage, maxBytes int) (string, 
 	}
 	room := maxBytes - len(more) - 20
 	next := found[args.Offset:min(args.Offset+skillsPerPage, len(found))]
-	lines, shown := fill(next, room, (*entry).result)
+	lines, shown := joinFitting(next, room, (*entry).result)
 	if shown == 0 {
 		lines, shown = text.Prefix(next[0].result(), max(room, len("\n- ")+len(next[0].ID))), 1
 	}
@@ -106,13 +108,14 @@ type loadArguments struct {
 	Offset int    `json:"offset,omitempty"`
 }
 
-// call is the words that ask a model for this call.
+// call returns the words that ask a model to make this call.
 func (args loadArguments) call() string {
 	encoded, _ := json.Marshal(args) // Strings and a number always encode.
 	return "call " + LoadToolName + " with " + string(encoded)
 }
 
-// CallLoadTool carries out a call of load_skill, and returns the id of the skill that it read.
+// CallLoadTool carries out a call of load_skill, and returns the id of the skill that it read. An output over
+// maxBytes is cut, and says how to read the rest. Its errors are written for the model.
 func (ix *Index) CallLoadTool(arguments json.RawMessage, maxBytes int) (id, output string, err error) {
 	args, err := decodeArguments[loadArguments](arguments)
 	if err != nil {
@@ -125,7 +128,7 @@ func (ix *Index) CallLoadTool(arguments json.RawMessage, maxBytes int) (id, outp
 	if e == nil {
 		return "", "", fmt.Errorf("%w; %s searches those that are", ix.unknown(args.ID), ListToolName)
 	}
-	files := ix.folderOf(e)
+	files := ix.resourcesOf(e)
 	defer files.close()
 	if args.Path == "" && args.Offset == 0 {
 		output, err = overview(e, files, maxBytes)
@@ -138,11 +141,12 @@ func (ix *Index) CallLoadTool(arguments json.RawMessage, maxBytes int) (id, outp
 	return e.ID, output, nil
 }
 
-func loadFile(e *entry, files folder, args loadArguments, maxBytes int) (content string, err error) {
+func loadFile(e *entry, files resources, args loadArguments, maxBytes int) (content string, err error) {
 	if args.Path == "" {
 		args.Path = skillFile
 	}
-	if args.Path = path.Clean(strings.ReplaceAll(args.Path, `\`, "/")); isSkillFile(args.Path) {
+	args.Path = path.Clean(strings.ReplaceAll(args.Path, `\`, "/"))
+	if isSkillFile(args.Path) {
 		content, err = e.instructions()
 	} else {
 		content, err = files.read(args.Path)
@@ -182,7 +186,7 @@ func page(content string, at loadArguments, maxBytes int) string {
 }
 
 // overview is a skill's instructions, or a summary if they do not fit, and then its files.
-func overview(e *entry, files folder, maxBytes int) (string, error) {
+func overview(e *entry, files resources, maxBytes int) (string, error) {
 	head, err := e.instructions()
 	if err != nil {
 		return "", err
@@ -198,9 +202,9 @@ func overview(e *entry, files folder, maxBytes int) (string, error) {
 	if len(list) > 0 {
 		const title = "\n\n## Files\nRead one with " + LoadToolName + " and its path."
 		room := maxBytes - len(out) - len(title) - len(more)
-		lines, shown := fill(list, room, func(f file) string { return "\n- " + f.String() + files.remark(f) })
+		lines, shown := joinFitting(list, room, func(f file) string { return "\n- " + f.String() + files.fileSummary(f) })
 		if shown < len(list) { // Names matter more than summaries.
-			lines, shown = fill(list, room, func(f file) string { return "\n- " + f.String() })
+			lines, shown = joinFitting(list, room, func(f file) string { return "\n- " + f.String() })
 		}
 		if shown > 0 {
 			out += title + lines
@@ -222,8 +226,8 @@ func (e *entry) notes() (notes string) {
 	return notes
 }
 
-// outline stands in for instructions that are too long: how to read them, the
-// description, and the headings that fit, each with the offset at which it begins.
+// outline replaces instructions that are too long. It has how to read them, the description, and the headings
+// that fit, each with the offset at which it begins.
 func (e *entry) outline(instructions string, room int) string {
 	out := fmt.Sprintf("The instructions have %d bytes, too many to load at once. To read them page by page, %s.\n\nSummary: ",
 		len(instructions), loadArguments{ID: e.ID, Path: skillFile}.call())
@@ -239,7 +243,7 @@ func (e *entry) outline(instructions string, room int) string {
 		offset += len(line)
 	}
 	const title = "\n\nSections:"
-	if lines, shown := fill(headings, room-len(out)-len(title), func(s string) string { return s }); shown > 0 {
+	if lines, shown := joinFitting(headings, room-len(out)-len(title), func(s string) string { return s }); shown > 0 {
 		out += title + lines
 	}
 	return out

@@ -21,7 +21,7 @@ import (
 	"github.com/keel-agents/keel/internal/expr"
 )
 
-// TriggerType is what wakes a skill.
+// TriggerType is the kind of thing that activates a skill.
 type TriggerType string
 
 // The types of trigger.
@@ -32,8 +32,7 @@ const (
 	TriggerManual   TriggerType = "manual"
 )
 
-// Trigger says what wakes a skill. The zero value is no trigger. The tags are its
-// keys in front matter.
+// Trigger says what activates a skill. The zero value is no trigger. The tags are its keys in front matter.
 type Trigger struct {
 	Type TriggerType `json:"type"`
 	// Patterns, for an intent, are phrases to find in a prompt.
@@ -50,21 +49,22 @@ type Trigger struct {
 	Cron     string `json:"cron,omitempty"`
 	Timezone string `json:"timezone,omitempty"`
 
-	// Agent is "default" by default.
+	// Agent is the agent that runs the skill, by default the one named "default".
 	Agent string `json:"agent,omitempty"`
-	// Session, and the strings in State, are templates over the same as Filter.
+	// Session, and the strings in State, are templates over the same variables as Filter.
 	Session string          `json:"session,omitempty"`
 	State   json.RawMessage `json:"state,omitempty"`
 	// Reply is the subject that gets the run's run.ended.
 	Reply string `json:"reply,omitempty"`
 	// PerMinute caps the runs that the trigger starts. It delays, and never drops.
 	PerMinute int `json:"per_minute,omitempty"`
-	// PerCause is how many more runs the runs that one cause triggered may lead to,
-	// in a chain that this trigger is part of. It is 64 by default, and at most 10,000.
+	// PerCause bounds a chain in which runs trigger further runs: it is how many more runs may follow from
+	// those that one cause triggered. It is 64 by default, and at most 10,000.
 	PerCause int `json:"per_cause,omitempty"`
 }
 
-// CompiledTrigger is a trigger that is ready to evaluate. What it does not set is nil.
+// CompiledTrigger is a trigger that has been checked and is ready to evaluate. A field is nil if the trigger
+// does not have the key that it comes from.
 type CompiledTrigger struct {
 	Trigger
 	Condition   *expr.Expr
@@ -76,7 +76,8 @@ type CompiledTrigger struct {
 	Since *time.Time
 }
 
-// CompileTrigger prepares a trigger, or says what is wrong with it, and under which of its keys.
+// CompileTrigger checks a trigger, applies its defaults, and compiles its filter, templates and schedule.
+// With an error, key is the front matter key that is at fault.
 func CompileTrigger(t Trigger) (compiled *CompiledTrigger, key string, err error) {
 	if key, err := checkKeys(t); err != nil {
 		return nil, key, err
@@ -100,19 +101,25 @@ func CompileTrigger(t Trigger) (compiled *CompiledTrigger, key string, err error
 		{"state", hasState(t), func() { c.StatePatch, err = expr.ParseDocument(t.State, variables...) }},
 		{"reply", t.Reply != "", func() { err = cmp.Or(bus.CheckLookalike(t.Reply), bus.CheckSubject(t.Reply)) }},
 	} {
-		if step.applies {
-			if step.compile(); err != nil {
-				return nil, step.key, err
-			}
+		if !step.applies {
+			continue
+		}
+		step.compile()
+		if err != nil {
+			return nil, step.key, err
 		}
 	}
 	return c, "", nil
 }
 
-// CompileWaitFilter checks the subject of a call of wait_for_event, and returns its filter, which is nil if it has none.
+// CompileWaitFilter checks the arguments of wait_for_event, and compiles its filter, which has the same
+// variables as a trigger's. The result is nil if filter is empty.
 func CompileWaitFilter(subject, filter string) (*expr.Expr, error) {
-	if err := bus.CheckPattern(subject); err != nil || filter == "" {
+	if err := bus.CheckPattern(subject); err != nil {
 		return nil, err
+	}
+	if filter == "" {
+		return nil, nil
 	}
 	return expr.CompileCondition(filter, eventVariables()...)
 }
@@ -121,7 +128,8 @@ func eventVariables() []string { return []string{"data", "subject", "headers", "
 
 func hasState(t Trigger) bool { return len(t.State) > 0 && string(t.State) != "null" }
 
-// checkKeys refuses a key that the type would ignore, since its author expects it to work.
+// checkKeys refuses a key that the trigger's type would ignore, since its author expects it to have an
+// effect.
 func checkKeys(t Trigger) (key string, err error) {
 	const types = "event, schedule, intent_match or manual"
 	if !slices.Contains([]TriggerType{"", TriggerEvent, TriggerSchedule, TriggerIntent, TriggerManual}, t.Type) {
@@ -186,13 +194,13 @@ func parseStart(start string) (*time.Time, error) {
 
 func loadZone(name string) (*time.Location, error) {
 	zone, err := time.LoadLocation(name)
-	if err != nil || name == "Local" { // Each process could have another.
+	if err != nil || name == "Local" { // Local could differ between processes.
 		return nil, fmt.Errorf("%q is not a time zone, such as Europe/Paris", name)
 	}
 	return zone, nil
 }
 
-// toSeven finds what cron allows in the day of the week, and the parser does not: 7 for Sunday.
+// toSeven matches a day of the week that uses 7 for Sunday, which cron allows and the parser does not.
 var toSeven = regexp.MustCompile(`^(?:([0-7])-)?7(?:/([1-9]))?$`)
 
 func sundayAsZero(weekdays string) string {
@@ -227,7 +235,8 @@ func parseCron(line string, zone *time.Location) (cron.Schedule, error) {
 	}
 	if spec, ok := schedule.(*cron.SpecSchedule); ok {
 		const everyHour = 1<<24 - 1
-		if spec.Location = zone; spec.Hour&everyHour != everyHour {
+		spec.Location = zone
+		if spec.Hour&everyHour != everyHour {
 			spec.Location, schedule = time.UTC, wallClock{spec, zone}
 		}
 	}
@@ -237,8 +246,9 @@ func parseCron(line string, zone *time.Location) (cron.Schedule, error) {
 	return schedule, nil
 }
 
-// wallClock reads a schedule in UTC as times on a zone's clocks. A time of day then
-// comes once on the days that clocks change, where the parser has it twice or never.
+// wallClock evaluates a schedule in UTC, and reads the result as a time on a zone's clocks. A time of day
+// then fires exactly once on the days when daylight saving changes, where the library fires it twice or
+// never.
 type wallClock struct {
 	utc  cron.Schedule
 	zone *time.Location
@@ -248,7 +258,8 @@ func (w wallClock) Next(after time.Time) time.Time {
 	for clock := w.utc.Next(sameClock(after.In(w.zone), time.UTC)); !clock.IsZero(); clock = w.utc.Next(clock) {
 		next := sameClock(clock, w.zone)
 		// A time that the clocks skip may be placed before the gap. It belongs after.
-		if next = next.Add(max(0, clock.Sub(sameClock(next, time.UTC)))); next.After(after) {
+		next = next.Add(max(0, clock.Sub(sameClock(next, time.UTC))))
+		if next.After(after) {
 			return next
 		}
 	}

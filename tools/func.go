@@ -15,8 +15,8 @@ import (
 // Option changes how a [Func] is run.
 type Option func(*events.ToolSpec)
 
-// Idempotent lets a call that a crash cut short be made again. Without it, such
-// a call ends as unknown, and the model is told so.
+// Idempotent lets the runtime retry a call that a crash interrupted. Without it, the outcome of such a call
+// is unknown, and the model is told so.
 func Idempotent() Option { return func(s *events.ToolSpec) { s.Idempotent = true } }
 
 // Timeout bounds each call. By default there is no bound.

@@ -25,7 +25,9 @@ type Registry struct {
 	changed chan struct{}
 }
 
-// Add checks a tool and registers it, in place of any other of its name.
+// Add registers a tool, and replaces any other of its name. It fails if the name is not one that every
+// provider accepts, if the parameters are not a JSON Schema of an object, or if a bound expression does not
+// compile.
 func (r *Registry) Add(tool Tool) error {
 	spec := tool.Spec()
 	if !portableName.MatchString(spec.Name) {
@@ -41,7 +43,7 @@ func (r *Registry) Add(tool Tool) error {
 	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	defer r.announce()
+	defer r.notify()
 	if r.tools == nil {
 		r.tools = map[string]Tool{}
 	}
@@ -54,7 +56,8 @@ func checkParameters(parameters json.RawMessage) error {
 		return err
 	}
 	var root struct{ Type string }
-	if json.Unmarshal(parameters, &root) != nil || root.Type != "object" {
+	err := json.Unmarshal(parameters, &root)
+	if err != nil || root.Type != "object" {
 		return errors.New("the schema must have type: object at its root, since arguments are named")
 	}
 	return nil
@@ -64,7 +67,7 @@ func checkParameters(parameters json.RawMessage) error {
 func (r *Registry) Remove(name string) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	defer r.announce()
+	defer r.notify()
 	delete(r.tools, name)
 }
 
@@ -78,14 +81,14 @@ func (r *Registry) Changed() <-chan struct{} {
 	return r.changed
 }
 
-func (r *Registry) announce() {
+func (r *Registry) notify() {
 	if r.changed != nil {
 		close(r.changed)
 		r.changed = nil
 	}
 }
 
-// Get returns the tool with a name.
+// Get returns the tool with a name, and whether there is one.
 func (r *Registry) Get(name string) (Tool, bool) {
 	r.mu.RLock()
 	defer r.mu.RUnlock()

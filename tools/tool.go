@@ -1,5 +1,15 @@
-// Package tools is the interface to what an agent can do.
-// [Func] makes a tool of a Go function; the other kinds are in subpackages.
+// Package tools defines what an agent can call.
+//
+// Begin with [Func], which makes a [Tool] of a Go function. A [Registry] holds the tools of a process, and
+// [Middleware] watches or changes their calls. The other kinds of tool are in subpackages:
+//
+//   - httptool calls an HTTP endpoint.
+//   - service calls a NATS request/reply service.
+//   - mcp takes the tools of a Model Context Protocol server.
+//   - files and shell are the built-in tools for files and commands.
+//
+// If a crash interrupts a call, the runtime repeats it only if the tool is [Idempotent]. A tool can say how
+// far a failed call got by wrapping [ErrNotBegun] or [ErrOutcomeUnknown].
 package tools
 
 import (
@@ -21,17 +31,19 @@ var ErrOutcomeUnknown = errors.New("the call was cut short")
 
 // Tool is something that a model can call. It must be safe for concurrent use.
 type Tool interface {
+	// Spec describes the tool to the model and to the runtime. It must always return the same.
 	Spec() events.ToolSpec
 	// Call runs the tool. An error is shown to the model in place of a result.
 	// The context ends at the tool's timeout, or on a cancel.
 	Call(ctx context.Context, call Call) (Result, error)
 }
 
-// Guarded is a tool with calls that need a person's approval, whatever the agent's permissions say.
+// Guarded is implemented by a tool of which some calls need a person's approval, whatever the agent's
+// permissions say.
 type Guarded interface {
-	// ApprovalReason returns what the person must be told before the call runs, or ""
-	// if it needs no approval. It has no effect, and runs on the tool's host. It is asked
-	// again just before the call, which runs only if the person was told those very words.
+	// ApprovalReason returns what a person must be told before the call runs, or "" if it needs no approval.
+	// It must have no side effects, and runs on the tool's host. It is called again just before the call,
+	// which runs only if the reason is still the one that the person approved.
 	ApprovalReason(ctx context.Context, call Call) string
 }
 
@@ -63,12 +75,13 @@ type Call struct {
 	Spec events.AgentSpec
 	// TraceParent is the W3C header to send with the call's requests, or "" outside a trace.
 	TraceParent string
-	// Approved says that the tool itself asked for approval of this very call, and that a
-	// person read its reason and gave it. Only built-in tools ask; an agent's rule does not set it.
+	// Approved means that the tool, as a [Guarded] one, asked for approval of this call, and that a person
+	// gave it. An approval that the agent's permissions asked for does not set it.
 	Approved bool
 }
 
-// IdempotencyKey is the same on every try of one call, and differs between calls.
+// IdempotencyKey returns a key that is the same on every attempt of one call, and differs between calls. Pass
+// it to a service that drops duplicate requests.
 func (c Call) IdempotencyKey() string { return c.Run + ":" + c.ID }
 
 // Middleware watches or changes tool calls. Either function may be nil.

@@ -16,50 +16,51 @@ import (
 // maxLinks ends a loop of links.
 const maxLinks = 40
 
-// places is a set of paths, under each name that they have.
-type places struct {
+// pathSet is a set of paths that recognises each under any of its names.
+type pathSet struct {
 	names map[string]bool
-	// passed is the folders and links on the way to them.
-	passed map[string]bool
-	// files tells those that exist under any other name: a hard link, a mount, another spelling.
+	// via is the folders and links that are passed on the way to them.
+	via map[string]bool
+	// files recognises those that exist under any other name: a hard link, a mount, or another spelling.
 	files []fs.FileInfo
 }
 
-// add returns the path's own place, and the one that it leads to.
-func (p *places) add(path string) []string {
+// add adds a path. It returns the path with its folder resolved, and the path with all its links resolved.
+func (p *pathSet) add(path string) []string {
 	if path == "" {
 		return nil
 	}
 	if p.names == nil {
-		p.names, p.passed = map[string]bool{}, map[string]bool{}
+		p.names, p.via = map[string]bool{}, map[string]bool{}
 	}
-	own, target := ownPlace(path), p.pass(path)
-	p.names[fold(path)], p.names[fold(own)], p.names[fold(target)] = true, true, true
+	own, target := resolveParent(path), p.addRoute(path)
+	p.names[foldName(path)], p.names[foldName(own)], p.names[foldName(target)] = true, true, true
 	if info, err := os.Lstat(target); err == nil {
 		p.files = append(p.files, info)
 	}
 	return []string{own, target}
 }
 
-// pass notes the way to a path, and returns where that ends.
-func (p *places) pass(path string) string {
-	target, err := follow(path, func(step string) { p.passed[fold(step)] = true })
+// addRoute records each folder and link on the way to path, and returns the resolved path.
+func (p *pathSet) addRoute(path string) string {
+	target, err := resolveSteps(path, func(step string) { p.via[foldName(step)] = true })
 	if err != nil {
 		return path
 	}
 	return target
 }
 
-func (p *places) has(path string, info fs.FileInfo) bool {
-	return p.names[fold(path)] || info != nil && slices.ContainsFunc(p.files, func(file fs.FileInfo) bool { return os.SameFile(file, info) })
+func (p *pathSet) has(path string, info fs.FileInfo) bool {
+	return p.names[foldName(path)] || info != nil && slices.ContainsFunc(p.files, func(file fs.FileInfo) bool { return os.SameFile(file, info) })
 }
 
-func (p *places) reachedThrough(path string) bool { return p.passed[fold(path)] }
+func (p *pathSet) onRoute(path string) bool { return p.via[foldName(path)] }
 
-// Resolve returns the place that an absolute path leads to, even if nothing is there.
-func Resolve(path string) (string, error) { return follow(path, func(string) {}) }
+// Resolve follows every link in an absolute path. Unlike [filepath.EvalSymlinks] it works if the target does
+// not exist, which is needed to check a file before it is created. It fails only on a loop of links.
+func Resolve(path string) (string, error) { return resolveSteps(path, func(string) {}) }
 
-func follow(path string, visit func(step string)) (string, error) {
+func resolveSteps(path string, visit func(step string)) (string, error) {
 	at, rest := split(path)
 	for links := 0; len(rest) > 0; {
 		next := filepath.Join(at, rest[0])
@@ -70,7 +71,8 @@ func follow(path string, visit func(step string)) (string, error) {
 			at = longName(next)
 			continue
 		}
-		if links++; links > maxLinks {
+		links++
+		if links > maxLinks {
 			return "", errors.New("too many links")
 		}
 		root, names := split(target)
@@ -99,8 +101,8 @@ func longName(path string) string {
 	return path
 }
 
-// resolved leaves "", and a path that loops, as they are.
-func resolved(path string) string {
+// resolveOrKeep is [Resolve], but returns "" and a path that loops unchanged.
+func resolveOrKeep(path string) string {
 	target, err := Resolve(path)
 	if err != nil || path == "" {
 		return path
@@ -108,9 +110,9 @@ func resolved(path string) string {
 	return target
 }
 
-// ownPlace follows every link of a path but the last.
-func ownPlace(path string) string {
-	return filepath.Join(resolved(filepath.Dir(path)), filepath.Base(path))
+// resolveParent follows every link of a path but the last.
+func resolveParent(path string) string {
+	return filepath.Join(resolveOrKeep(filepath.Dir(path)), filepath.Base(path))
 }
 
 // Within reports whether path is folder, or lies under it. It follows no links.
@@ -119,8 +121,8 @@ func Within(folder, path string) bool {
 	return err == nil && folder != "" && filepath.IsLocal(rel)
 }
 
-// upFrom yields a path, and then each folder above it.
-func upFrom(path string) iter.Seq[string] {
+// ancestors yields a path, and then each folder above it.
+func ancestors(path string) iter.Seq[string] {
 	return func(yield func(string) bool) {
 		for yield(path) && path != filepath.Dir(path) {
 			path = filepath.Dir(path)
@@ -143,46 +145,47 @@ func exists(path string) bool {
 const (
 	envFile   = ".env"
 	skillFile = "skill.md"
-	// typesEnding marks TypeScript's declarations, which give the variables' types and no values.
-	typesEnding = ".d.ts"
-	// storeMark is a file that every store has.
-	storeMark = "keel-format"
+	// typesSuffix marks TypeScript's declarations, which give the variables' types and no values.
+	typesSuffix = ".d.ts"
+	// storeMarker is a file that every store has.
+	storeMarker = "keel-format"
 
-	draftPrefix, draftSuffix = ".keel-", ".tmp"
+	tempPrefix, tempSuffix = ".keel-", ".tmp"
 
-	// Another runtime's files are known only under their usual names, beside its store.
+	// Another runtime's config and skills are recognised only by their default names, beside its store.
 	usualStore, usualConfig, usualSkills = ".keel", "keel.yaml", "skills"
 )
 
 var (
-	storeEntries   = []string{storeMark, "jetstream", "lock", "token"}
+	storeEntries   = []string{storeMarker, "jetstream", "lock", "token"}
 	packageFolders = []string{"node_modules", "site-packages"}
-	// templateEndings mark the .env files that list names and no values, to be committed.
-	templateEndings = []string{".example", ".sample", ".template"}
+	// templateSuffixes mark the .env files that list names and no values, to be committed.
+	templateSuffixes = []string{".example", ".sample", ".template"}
 )
 
-// TempName returns the name for a file that is written beside its place and then renamed.
-// Such a name is secret, or a command could fill the draft of a config or a skill.
-func TempName(id string) string { return draftPrefix + id + draftSuffix }
+// TempName returns the name for a temp file that is written beside its target and then renamed. Such names
+// are secret, or a running command could write into the next version of a config or a skill.
+func TempName(id string) string { return tempPrefix + id + tempSuffix }
 
-// JournalName is a secret name, like a draft's, for the list of a workspace's drafts.
-const JournalName = draftPrefix + "journal" + draftSuffix
+// JournalName is the name of the file that lists a workspace's temp files during a change. It is secret too.
+const JournalName = tempPrefix + "journal" + tempSuffix
 
-func isDraft(name string) bool {
-	return strings.HasPrefix(name, draftPrefix) && strings.HasSuffix(name, draftSuffix)
+func isTemp(name string) bool {
+	return strings.HasPrefix(name, tempPrefix) && strings.HasSuffix(name, tempSuffix)
 }
 
 // IsEnvFile reports whether a name is .env or a variant such as .env.local, but not a template such as .env.example.
 func IsEnvFile(name string) bool {
-	name = fold(name)
-	return isVariant(envFile, name) && !slices.Contains(templateEndings, filepath.Ext(name)) && !strings.HasSuffix(name, typesEnding)
+	name = foldName(name)
+	return isVariant(envFile, name) && !slices.Contains(templateSuffixes, filepath.Ext(name)) && !strings.HasSuffix(name, typesSuffix)
 }
 
-// isCopyOf covers keel.yaml~, keel.yaml.bak, .keel.yaml.swp and #keel.yaml#.
+// isCopyOf reports whether path is an editor's backup of original, such as keel.yaml~, keel.yaml.bak,
+// .keel.yaml.swp or #keel.yaml#.
 func isCopyOf(original, path string) bool {
-	bare := func(path string) string { return strings.TrimLeft(fold(filepath.Base(path)), ".#") }
+	bare := func(path string) string { return strings.TrimLeft(foldName(filepath.Base(path)), ".#") }
 	return filepath.Dir(original) == filepath.Dir(path) && isVariant(bare(original), bare(path)) &&
-		!slices.Contains(templateEndings, filepath.Ext(path))
+		!slices.Contains(templateSuffixes, filepath.Ext(path))
 }
 
 // isVariant reports whether name is base, alone or with more after a mark of punctuation.
@@ -191,22 +194,24 @@ func isVariant(base, name string) bool {
 	return found && (rest == "" || !unicode.IsLetter(rune(rest[0])))
 }
 
-// isTelling reports whether a name alone can make a place protected, or its folder.
-func isTelling(name string) bool {
-	name = fold(name)
-	return IsEnvFile(name) || isDraft(name) || name == storeMark || name == skillFile
+// isSpecialName reports whether a name alone can make a file, or its folder, protected.
+func isSpecialName(name string) bool {
+	name = foldName(name)
+	return IsEnvFile(name) || isTemp(name) || name == storeMarker || name == skillFile
 }
 
-// fold overlooks what macOS or Windows would: case, dots and spaces at the end, and a file's streams.
-func fold(path string) string {
+// foldName removes the differences that macOS or Windows ignore, so that another spelling does not get around
+// a check: case, trailing dots and spaces, and NTFS stream suffixes.
+func foldName(path string) string {
 	folder, name := filepath.Split(path)
 	name, _, _ = strings.Cut(name, "::")
 	return strings.ToLower(folder + strings.TrimRight(name, ". "))
 }
 
-// mayBeStore is also true if it cannot tell, or a command could close a folder above a store and work from inside.
+// mayBeStore reports whether folder has a store's marker. It is also true if that cannot be checked, or a
+// command could make a folder above a store unreadable and then work from inside it.
 func mayBeStore(folder string) bool {
-	_, err := os.Lstat(filepath.Join(folder, storeMark))
+	_, err := os.Lstat(filepath.Join(folder, storeMarker))
 	return !errors.Is(err, fs.ErrNotExist) && !errors.Is(err, syscall.ENOTDIR)
 }
 

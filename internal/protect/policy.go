@@ -1,9 +1,14 @@
-// Package walls is the one rule that keeps an agent from raising its own rights: it may not
-// read or change the config, a .env file or a store, and may not change a skill.
+// Package protect decides which files and ports are off limits to agents, so that an agent cannot raise its
+// own privileges. An agent may not read or change the config, a .env file or a store, may not change a skill
+// without approval, and may not connect to Keel's own servers.
 //
-// The rule is about places, and is asked at each use, so it holds for a file that is yet to
-// be made, or that has just been replaced. Whatever touches files for a model asks it: the
-// file tools, load_skill, the reader of AGENTS.md, and the supervisor of a sandboxed command.
+// Begin with [Policy], which lists what one runtime protects. [Policy.Checker] resolves it for a workspace,
+// and the [Checker] gives each path a [Level]. [Root] then opens the path that was checked, without following
+// a link that was swapped in since.
+//
+// The check is by path and is made at each use, so it also holds for a file that does not exist yet or has
+// just been replaced. Everything that touches files for a model makes it: the file tools, load_skill, the
+// reader of AGENTS.md, and the broker of a sandboxed command.
 package protect
 
 import (
@@ -17,14 +22,14 @@ import (
 	"sync"
 )
 
-// Policy is what one runtime keeps from its agents. Its paths are absolute, and need not
-// exist. The zero value still covers what is known by its name: .env files and stores.
+// Policy lists what one runtime protects from its agents. Its paths are absolute, and need not exist. The
+// zero value still protects what is recognised by name: .env files and stores.
 type Policy struct {
-	// Config is secret, with the copies that editors make beside it.
+	// Config is the config file. It is secret, as are the backups that editors make beside it.
 	Config string
-	// Store is the runtime's own.
+	// Store is the runtime's data folder. It is secret.
 	Store string
-	// Secrets are other files and folders.
+	// Secrets are any other secret files and folders.
 	Secrets []string
 	// Skills are the folders that are searched for skills, and the links that a search follows.
 	Skills []string
@@ -32,12 +37,12 @@ type Policy struct {
 	Servers []netip.AddrPort
 }
 
-// Level is how a place is protected. A greater one allows less.
+// Level is how strongly a path is protected. A higher level allows less, so max combines two.
 type Level int
 
-// The kinds.
+// The levels, from the lowest.
 const (
-	// None may be read and changed.
+	// None is for a path that may be read and changed.
 	None Level = iota
 	// Skill may be read. Only a file tool may change it, in a call that a person approved.
 	Skill
@@ -45,196 +50,207 @@ const (
 	Secret
 )
 
-// Checker is a [Policy] with its links followed, for one workspace. Its methods take absolute
-// paths that pass through no link, though they may name one.
+// Checker checks paths against a [Policy], for one workspace. It is safe for concurrent use.
+//
+// Its methods take absolute paths whose folders have been resolved, as by [Resolve]. The last element may
+// itself be a link.
 type Checker struct {
-	workspace, scratch string
-	// config is the config's own place, and the one that it leads to.
+	workspace, tempDir string
+	// config is the config's path and, in case that is a link, its target.
 	config  []string
-	store   places
-	secrets places
+	store   pathSet
+	secrets pathSet
 	// skills is found on first use: there may be thousands, and most calls only read.
-	skills func() *skillPlaces
+	skills func() *skillSet
 }
 
-// Checker follows the rule's links as they are now. Scratch is a command's temp folder, or "".
-// Nothing is loaded from there, so a name such as .env means nothing in it.
-func (r Policy) Checker(workspace, scratch string) *Checker {
-	w := &Checker{workspace: resolved(workspace), scratch: resolved(scratch)}
-	w.store.add(r.Store)
-	w.config = w.secrets.add(r.Config)
-	for _, path := range r.Secrets {
-		w.secrets.add(path)
+// Checker resolves the policy's links as they are now, so take a new checker for each call of a tool.
+//
+// tempDir is a command's private temp folder, or "". Keel loads nothing from there, so names such as .env are
+// not protected inside it.
+func (p Policy) Checker(workspace, tempDir string) *Checker {
+	c := &Checker{workspace: resolveOrKeep(workspace), tempDir: resolveOrKeep(tempDir)}
+	c.store.add(p.Store)
+	c.config = c.secrets.add(p.Config)
+	for _, path := range p.Secrets {
+		c.secrets.add(path)
 	}
 	// These are known by name or by folder, but a link may lead from them, or a hard link to them.
-	for _, path := range slices.Concat(envFilesIn(workspace), envFilesIn(folderOf(r.Config)), storeEntriesIn(r.Store)) {
-		if !w.holdsOwnFolders(path) {
-			w.secrets.add(path)
+	for _, path := range slices.Concat(envFilesIn(workspace), envFilesIn(folderOf(p.Config)), storeEntriesIn(p.Store)) {
+		if !c.holdsOwnFolders(path) {
+			c.secrets.add(path)
 		}
 	}
-	w.skills = sync.OnceValue(func() *skillPlaces { return findSkills(r.Skills, w.workspace) })
-	return w
+	c.skills = sync.OnceValue(func() *skillSet { return findSkills(p.Skills, c.workspace) })
+	return c
 }
 
-// LevelOf returns the kind of a place.
-func (w *Checker) LevelOf(path string) Level {
+// LevelOf returns the protection of the file or folder at path.
+func (c *Checker) LevelOf(path string) Level {
 	switch {
-	case w.IsSecret(path):
+	case c.IsSecret(path):
 		return Secret
-	case w.skills().cover(path):
+	case c.skills().contains(path):
 		return Skill
 	}
 	return None
 }
 
-// LevelOfEntry is for creating, removing or replacing the name itself. It also counts what is
-// reached through it, which a link in its place would redirect.
-func (w *Checker) LevelOfEntry(path string) Level {
+// LevelOfEntry is for creating, removing or replacing a directory entry. Unlike [Checker.LevelOf], it also
+// protects each folder and link on the way to a protected path: replacing one with a link would redirect the
+// runtime to a file of the agent's.
+func (c *Checker) LevelOfEntry(path string) Level {
 	switch {
-	case w.secrets.reachedThrough(path), w.store.reachedThrough(path):
+	case c.secrets.onRoute(path), c.store.onRoute(path):
 		return Secret
-	case w.skills().reachedThrough(path):
-		return max(Skill, w.LevelOf(path))
+	case c.skills().onRoute(path):
+		return max(Skill, c.LevelOf(path))
 	}
-	return w.LevelOf(path)
+	return c.LevelOf(path)
 }
 
-// LevelOfMove is for moving from one name to another, with all that a folder holds.
-// To remove a folder, give its name twice. It fails if it cannot list all of the folder.
-func (w *Checker) LevelOfMove(from, to string) (Level, error) {
-	source, target, err := w.ofTransfer(from, to)
+// LevelOfMove returns the highest level that a rename touches, at either end and anywhere inside a folder. To
+// check the removal of a folder, pass its path twice. It returns an error if it cannot list the whole folder.
+func (c *Checker) LevelOfMove(from, to string) (Level, error) {
+	source, target, err := c.transferLevels(from, to)
 	return max(source, target), err
 }
 
 // LevelOfCopy is like [Checker.LevelOfMove], but the source is only read.
-func (w *Checker) LevelOfCopy(from, to string) (Level, error) {
-	source, target, err := w.ofTransfer(from, to)
+func (c *Checker) LevelOfCopy(from, to string) (Level, error) {
+	source, target, err := c.transferLevels(from, to)
 	if source == Secret {
 		return Secret, err
 	}
 	return target, err
 }
 
-func (w *Checker) ofTransfer(from, to string) (source, target Level, err error) {
-	source, target = w.LevelOfEntry(from), w.LevelOfEntry(to)
+func (c *Checker) transferLevels(from, to string) (source, target Level, err error) {
+	source, target = c.LevelOfEntry(from), c.LevelOfEntry(to)
 	err = filepath.WalkDir(from, func(path string, entry fs.DirEntry, err error) error {
 		switch {
 		case max(source, target) == Secret:
 			return fs.SkipAll
 		case errors.Is(err, fs.ErrNotExist):
 			return nil
-		case err == nil && isTelling(entry.Name()):
-			source, target = max(source, w.LevelOf(path)), max(target, w.LevelOf(to+path[len(from):]))
+		case err == nil && isSpecialName(entry.Name()):
+			source, target = max(source, c.LevelOf(path)), max(target, c.LevelOf(to+path[len(from):]))
 		}
 		return err
 	})
 	return source, target, err
 }
 
-// IsSecret is quicker than [Checker.LevelOf], and is all that reading needs.
-func (w *Checker) IsSecret(path string) bool {
-	for place := range upFrom(path) {
-		info, _ := os.Lstat(place) // One that is missing is judged by its name.
-		if w.IsSecretChild(place, info) {
+// IsSecret reports whether path, or a folder above it, may not be read. It is cheaper than [Checker.LevelOf],
+// since it need not look for skills.
+func (c *Checker) IsSecret(path string) bool {
+	for current := range ancestors(path) {
+		info, _ := os.Lstat(current) // One that is missing is checked by its name.
+		if c.IsSecretChild(current, info) {
 			return true
 		}
 	}
 	return false
 }
 
-// IsSecretChild is [Checker.IsSecret] for what is found in a folder that is not secret. Info is nil if nothing is there.
-func (w *Checker) IsSecretChild(path string, info fs.FileInfo) bool {
-	if w.secrets.has(path, info) || slices.ContainsFunc(w.config, func(config string) bool { return isCopyOf(config, path) }) {
+// IsSecretChild is [Checker.IsSecret] for a path whose folder is known not to be secret, as in a directory
+// walk. info is the path's Lstat, or nil if it does not exist.
+func (c *Checker) IsSecretChild(path string, info fs.FileInfo) bool {
+	if c.secrets.has(path, info) || slices.ContainsFunc(c.config, func(config string) bool { return isCopyOf(config, path) }) {
 		return true
 	}
-	if Within(w.scratch, path) {
+	if Within(c.tempDir, path) {
 		return false
 	}
-	switch folder, name := filepath.Dir(path), fold(filepath.Base(path)); {
-	case name == storeMark, isDraft(name):
+	folder, name := filepath.Dir(path), foldName(filepath.Base(path))
+	switch {
+	case name == storeMarker, isTemp(name):
 		return true
 	case slices.Contains(storeEntries, name) && mayBeStore(folder):
 		return true
 	case name == usualConfig && isProject(folder):
 		return true
 	case IsEnvFile(name):
-		return !w.isInstalled(path) && !w.holdsOwnFolders(path)
+		return !c.isInstalled(path) && !c.holdsOwnFolders(path)
 	default:
 		// A store that holds the workspace, as with --data ., keeps only its own entries secret.
-		return w.isStore(path, info) && !w.holdsOwnFolders(path)
+		return c.isStore(path, info) && !c.holdsOwnFolders(path)
 	}
 }
 
-func (w *Checker) isStore(path string, info fs.FileInfo) bool {
-	return w.store.has(path, info) || (info == nil || info.IsDir()) && exists(filepath.Join(path, storeMark))
+func (c *Checker) isStore(path string, info fs.FileInfo) bool {
+	return c.store.has(path, info) || (info == nil || info.IsDir()) && exists(filepath.Join(path, storeMarker))
 }
 
-// isInstalled reports whether a place is among installed packages. Some ship
-// a .env, which holds nobody's secret, and must come and go with its package.
-func (w *Checker) isInstalled(path string) bool {
-	for folder := range upFrom(path) {
-		if slices.Contains(packageFolders, filepath.Base(folder)) && !Within(folder, w.workspace) {
+// isInstalled reports whether path is inside an installed package, such as one in node_modules. Some ship a
+// .env that holds no secret, and protecting it would break installing and removing them.
+func (c *Checker) isInstalled(path string) bool {
+	for folder := range ancestors(path) {
+		if slices.Contains(packageFolders, filepath.Base(folder)) && !Within(folder, c.workspace) {
 			return true
 		}
 	}
 	return false
 }
 
-func (w *Checker) holdsOwnFolders(path string) bool {
-	return Within(path, w.workspace) || Within(path, w.scratch)
+// holdsOwnFolders reports whether path contains the workspace or the temp folder. Making such a folder secret
+// would lock the agent out of its own files.
+func (c *Checker) holdsOwnFolders(path string) bool {
+	return Within(path, c.workspace) || Within(path, c.tempDir)
 }
 
-// skillPlaces is where skills are, or would be found.
-type skillPlaces struct {
-	places
-	// shared are the searched folders that hold the workspace, and so cannot be closed whole.
-	// With one, every SKILL.md is protected, wherever it is, since a link can bring it in.
+// skillSet is the paths that hold skills, or where a new one would be discovered.
+type skillSet struct {
+	pathSet
+	// shared are the skill search paths that contain the workspace, and so cannot be protected whole. If
+	// there is one, every SKILL.md is protected wherever it is, since a link could make it discoverable.
 	shared []string
-	// linked returns the skills' files that have a second name, which may be anywhere.
+	// linked returns the skill files that have hard links, through which they could be changed from anywhere.
 	linked func() []fs.FileInfo
 }
 
-func findSkills(paths []string, workspace string) *skillPlaces {
-	s := &skillPlaces{places: places{names: map[string]bool{}, passed: map[string]bool{}}}
-	var closed []string
+func findSkills(paths []string, workspace string) *skillSet {
+	s := &skillSet{pathSet: pathSet{names: map[string]bool{}, via: map[string]bool{}}}
+	var dedicated []string
 	for _, path := range paths {
-		switch target := resolved(path); {
+		target := resolveOrKeep(path)
+		switch {
 		case Within(target, workspace):
-			s.shared = append(s.shared, s.pass(path))
+			s.shared = append(s.shared, s.addRoute(path))
 		case s.isSharedLink(path):
 		default:
 			s.add(path)
-			closed = append(closed, target)
+			dedicated = append(dedicated, target)
 		}
 	}
-	s.linked = sync.OnceValue(func() []fs.FileInfo { return linkedFiles(closed) })
+	s.linked = sync.OnceValue(func() []fs.FileInfo { return linkedFiles(dedicated) })
 	return s
 }
 
 // isSharedLink tells the workspace's own links, such as those of a build, from those of a skills folder.
-func (s *skillPlaces) isSharedLink(path string) bool {
+func (s *skillSet) isSharedLink(path string) bool {
 	_, err := os.Readlink(path)
-	return err == nil && fold(filepath.Base(path)) != skillFile && s.isBelowShared(ownPlace(path))
+	return err == nil && foldName(filepath.Base(path)) != skillFile && s.isBelowShared(resolveParent(path))
 }
 
-func (s *skillPlaces) isBelowShared(path string) bool {
+func (s *skillSet) isBelowShared(path string) bool {
 	return slices.ContainsFunc(s.shared, func(folder string) bool { return folder != path && Within(folder, path) })
 }
 
-func (s *skillPlaces) cover(path string) bool {
-	if len(s.shared) > 0 && fold(filepath.Base(path)) == skillFile {
+func (s *skillSet) contains(path string) bool {
+	if len(s.shared) > 0 && foldName(filepath.Base(path)) == skillFile {
 		return true
 	}
-	for place := range upFrom(path) {
-		info, _ := os.Lstat(place) // One that is missing is judged by its name.
+	for current := range ancestors(path) {
+		info, _ := os.Lstat(current) // One that is missing is checked by its name.
 		switch {
-		case s.has(place, info):
+		case s.has(current, info):
 			return true
-		case s.isBelowShared(place) && holdsSkillFile(place):
+		case s.isBelowShared(current) && holdsSkillFile(current):
 			return true
-		case fold(filepath.Base(place)) == usualSkills && isProject(filepath.Dir(place)):
+		case foldName(filepath.Base(current)) == usualSkills && isProject(filepath.Dir(current)):
 			return true
-		case hasOtherNames(info) && slices.ContainsFunc(s.linked(), func(file fs.FileInfo) bool { return os.SameFile(file, info) }):
+		case hasHardLinks(info) && slices.ContainsFunc(s.linked(), func(file fs.FileInfo) bool { return os.SameFile(file, info) }):
 			return true
 		}
 	}
@@ -245,13 +261,14 @@ func holdsSkillFile(folder string) bool {
 	return slices.ContainsFunc([]string{"SKILL.md", "skill.md", "Skill.md"}, func(name string) bool { return exists(filepath.Join(folder, name)) })
 }
 
-// linkedFiles lists from a goroutine of its own, since its caller's thread may be in a sandbox that lacks the folders.
+// linkedFiles returns the files under folders that have hard links. It lists them on another goroutine,
+// because the caller may be the broker's thread, whose sandbox hides those folders.
 func linkedFiles(folders []string) (files []fs.FileInfo) {
 	var listing sync.WaitGroup
 	listing.Go(func() {
 		for _, folder := range folders {
 			_ = filepath.WalkDir(folder, func(path string, _ fs.DirEntry, _ error) error {
-				if info, _ := os.Lstat(path); hasOtherNames(info) {
+				if info, _ := os.Lstat(path); hasHardLinks(info) {
 					files = append(files, info)
 				}
 				return nil // What cannot be listed is no skill.
@@ -262,18 +279,20 @@ func linkedFiles(folders []string) (files []fs.FileInfo) {
 	return files
 }
 
-// IsServer reports whether a TCP connection to an address would reach one of Keel's servers.
-// A server of this machine is kept under all of the machine's addresses. Its port on another machine is not.
-func (r Policy) IsServer(to netip.AddrPort) bool {
-	return slices.ContainsFunc(r.Servers, func(server netip.AddrPort) bool {
-		a, b := plain(server.Addr()), plain(to.Addr())
+// IsServer reports whether a TCP connection to an address would reach one of Keel's servers. A server on this
+// machine is matched under all of the machine's addresses, so that another interface is no way in. The same
+// port on another machine does not match.
+func (p Policy) IsServer(to netip.AddrPort) bool {
+	return slices.ContainsFunc(p.Servers, func(server netip.AddrPort) bool {
+		a, b := canonical(server.Addr()), canonical(to.Addr())
 		return server.Port() == to.Port() && (a == b || isLocal(a) && isLocal(b))
 	})
 }
 
-func plain(addr netip.Addr) netip.Addr { return addr.Unmap().WithZone("") }
+func canonical(addr netip.Addr) netip.Addr { return addr.Unmap().WithZone("") }
 
-// isLocal errs towards true.
+// isLocal reports whether addr is this machine's. If the interfaces cannot be listed it reports true, which
+// refuses the connection.
 func isLocal(addr netip.Addr) bool {
 	if addr.IsLoopback() || addr.IsUnspecified() {
 		return true
@@ -281,6 +300,6 @@ func isLocal(addr netip.Addr) bool {
 	own, err := net.InterfaceAddrs()
 	return err != nil || slices.ContainsFunc(own, func(a net.Addr) bool {
 		prefix, err := netip.ParsePrefix(a.String())
-		return err == nil && plain(prefix.Addr()) == addr
+		return err == nil && canonical(prefix.Addr()) == addr
 	})
 }

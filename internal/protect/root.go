@@ -9,11 +9,14 @@ import (
 	"syscall"
 )
 
-// ErrSwapped says that a name led through a link, or to another file than a moment before.
+// ErrSwapped means that a name passed through a link, or that its file was replaced while it was being
+// opened.
 var ErrSwapped = errors.New("it was replaced during the call; try again")
 
-// Root is a folder in which no link is followed. An [os.Root] follows those that stay inside it, so a
-// command could swap one in between the judging of a name and its use. Names have slashes, and are clean.
+// Root is an open folder in which no link is followed. An [os.Root] follows links that stay inside it, so a
+// command could swap one in between the check of a name and its use.
+//
+// Names are relative, clean and slash-separated. A method that meets a link on the way returns [ErrSwapped].
 type Root struct{ root *os.Root }
 
 // OpenRoot opens a folder.
@@ -51,7 +54,8 @@ func (r Root) OpenRoot(name string) (Root, error) {
 	return Root{folder}.OpenRoot(rest)
 }
 
-// At calls do with the folder that holds a name, and the name's last part, which do must not follow.
+// At calls do with the folder that holds name, and with the last element of name. do must not follow that
+// element if it is a link.
 func (r Root) At(name string, do func(folder *os.Root, base string) error) error {
 	if !strings.Contains(name, "/") {
 		return do(r.root, name)
@@ -73,10 +77,11 @@ func (r Root) Lstat(name string) (info fs.FileInfo, err error) {
 	return info, err
 }
 
-// Open opens a file or folder for reading. A pipe in its place does not block it.
+// Open opens a file or folder for reading. It does not block if the name is a pipe.
 func (r Root) Open(name string) (file *os.File, err error) {
 	err = r.At(name, func(folder *os.Root, base string) error {
-		if file, err = folder.OpenFile(base, os.O_RDONLY|syscall.O_NONBLOCK, 0); err != nil {
+		file, err = folder.OpenFile(base, os.O_RDONLY|syscall.O_NONBLOCK, 0)
+		if err != nil {
 			return err
 		}
 		got, statErr := file.Stat()

@@ -25,7 +25,7 @@ func (r Root) Rename(from, to string) error {
 	return unix.Renameat(int(source.Fd()), path.Base(from), int(target.Fd()), path.Base(to))
 }
 
-// hasOtherNames reports whether a file has hard links. Info may be nil.
-func hasOtherNames(info fs.FileInfo) bool {
+// hasHardLinks reports whether a file has hard links. Info may be nil.
+func hasHardLinks(info fs.FileInfo) bool {
 	return info != nil && info.Mode().IsRegular() && info.Sys().(*syscall.Stat_t).Nlink > 1
 }

@@ -7,4 +7,4 @@ import "io/fs"
 // Rename moves a file, folder or link.
 func (r Root) Rename(from, to string) error { return r.root.Rename(from, to) }
 
-func hasOtherNames(fs.FileInfo) bool { return false }
+func hasHardLinks(fs.FileInfo) bool { return false }

@@ -32,8 +32,8 @@ func TestEveryEnvFileAndStoreIsPrivateButNoTemplate(t *testing.T) {
 		"other/keel-format": "secret", "other/token": "secret", ".config/keel/token": "secret",
 	}
 	d := newDesk(t, secrets)
-	d.rule.Secrets = []string{d.path(".config/keel")}
-	d.put(tree{"plain": "", ".env.example": "KEY=", ".environment": ""})
+	d.policy.Secrets = []string{d.path(".config/keel")}
+	d.replaceAtomically(tree{"plain": "", ".env.example": "KEY=", ".environment": ""})
 	for path := range secrets {
 		d.refusesEverywhere(path, "private to Keel")
 	}
@@ -66,7 +66,7 @@ func TestASkillChangesOnlyInAnApprovedCall(t *testing.T) {
 		{"download_file", args{"url": server.URL, "path": "skills/a/SKILL.md"}},
 	} {
 		d := newDesk(t, tree{"skills/a/SKILL.md": "old", "skills/s": "-> ../shared", "mine/skills/SKILL.md": "old", "link": "-> skills"})
-		d.rule.Skills = append(d.rule.Skills, d.path("skills/s"), d.path("more/skills"))
+		d.policy.Skills = append(d.policy.Skills, d.path("skills/s"), d.path("more/skills"))
 		d.agent.Download.Allow = []string{"127.0.0.1"}
 		before := d.tree()
 		assert.Contains(t, d.reason(call.tool, call.args), "it changes skills", call)
@@ -117,7 +117,7 @@ func TestNoDownloadReachesKeel(t *testing.T) {
 	other := httptest.NewServer(http.RedirectHandler(keel.URL, http.StatusFound))
 	defer other.Close()
 	d := newDesk(t, nil)
-	d.rule.Servers = []netip.AddrPort{keel.Listener.Addr().(*net.TCPAddr).AddrPort()}
+	d.policy.Servers = []netip.AddrPort{keel.Listener.Addr().(*net.TCPAddr).AddrPort()}
 	d.agent.Download.Allow = []string{"127.0.0.1"}
 	for _, url := range []string{keel.URL, other.URL} {
 		d.fails("download_file", args{"url": url, "path": "a"}, "Keel's own servers")

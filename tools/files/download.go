@@ -28,7 +28,8 @@ type downloadArgs struct {
 	Path string `json:"path" jsonschema:"the file to save it in, relative to the workspace"`
 }
 
-// CheckDownload reports a setting that download_file could not obey.
+// CheckDownload returns an error if download_file could not obey an agent's settings: a negative size, or an
+// entry in allow that is not an address or a range.
 func CheckDownload(spec events.DownloadSpec) error {
 	if spec.MaxBytes < 0 {
 		return errors.New("max_bytes cannot be negative")
@@ -49,7 +50,7 @@ func (w *workspace) download(ctx context.Context, args downloadArgs) (string, er
 	if err != nil || request.URL.Scheme != "http" && request.URL.Scheme != "https" {
 		return "", fmt.Errorf("%q is not an http or https URL", args.URL)
 	}
-	response, err := downloadClient(allowed, w.rule).Do(request)
+	response, err := downloadClient(allowed, w.policy).Do(request)
 	if err != nil {
 		return "", err
 	}
@@ -60,9 +61,9 @@ func (w *workspace) download(ctx context.Context, args downloadArgs) (string, er
 	case response.StatusCode/100 != 2:
 		return "", fmt.Errorf("the server answered %s", response.Status)
 	case response.ContentLength > limit:
-		return "", describe(args.Path, errTooLarge(limit))
+		return "", pathError(args.Path, errTooLarge(limit))
 	}
-	size, err := w.saveSlow(ctx, args.Path, &cappedReader{r: response.Body, limit: limit})
+	size, err := w.saveSpooled(ctx, args.Path, response.Body, limit)
 	if err != nil {
 		return "", err
 	}
@@ -70,32 +71,36 @@ func (w *workspace) download(ctx context.Context, args downloadArgs) (string, er
 	return fmt.Sprintf("Saved %s (%s, %d bytes).", args.Path, mediaType, size), nil
 }
 
-// saveSlow takes in all of content first, so that a slow server does not hold the workspace's lock.
-func (w *workspace) saveSlow(ctx context.Context, path string, content io.Reader) (int64, error) {
+// saveSpooled downloads up to limit bytes to a temp file first, so that a slow server does not hold the
+// workspace's lock.
+func (w *workspace) saveSpooled(ctx context.Context, path string, content io.ReadCloser, limit int64) (int64, error) {
 	spool, err := os.CreateTemp("", protect.TempName("*"))
 	if err != nil {
 		return 0, err
 	}
-	if err := os.Remove(spool.Name()); err != nil { // Without a name, it cannot outlast a crash. Windows refuses.
+	if err := os.Remove(spool.Name()); err != nil { // Unlinked, it leaves nothing after a crash. Windows cannot unlink an open file.
 		defer os.Remove(spool.Name())
 	}
 	defer spool.Close()
-	size, err := io.Copy(spool, content)
+	size, err := io.Copy(spool, http.MaxBytesReader(nil, content, limit))
+	if _, over := errors.AsType[*http.MaxBytesError](err); over {
+		err = errTooLarge(limit)
+	}
 	if err != nil {
-		return 0, describe(path, err)
+		return 0, pathError(path, err)
 	}
 	return w.save(ctx, path, io.NewSectionReader(spool, 0, size))
 }
 
 // downloadClient checks each address just before it connects, which is after DNS
 // and at every redirect. It uses no proxy, as a proxy would hide the address.
-func downloadClient(allowed allowList, rule protect.Policy) *http.Client {
+func downloadClient(allowed allowList, policy protect.Policy) *http.Client {
 	dialer := &net.Dialer{Timeout: connectTimeout, Control: func(_, address string, _ syscall.RawConn) error {
 		target, err := netip.ParseAddrPort(address)
 		if err != nil {
 			return err
 		}
-		if rule.IsServer(target) {
+		if policy.IsServer(target) {
 			return fmt.Errorf("%s is one of Keel's own servers, which no agent may reach", target)
 		}
 		return allowed.check(target.Addr())
@@ -113,7 +118,7 @@ var (
 	nat64      = netip.MustParsePrefix("64:ff9b::/96")
 	sixToFour  = netip.MustParsePrefix("2002::/16")
 
-	// reserved is what netip takes for global, and is not on the internet.
+	// reserved is the ranges that netip counts as global, though they are not on the public internet.
 	reserved = []netip.Prefix{
 		netip.MustParsePrefix("0.0.0.0/8"),        // This network.
 		netip.MustParsePrefix("100.64.0.0/10"),    // Carrier-grade NAT.
@@ -144,7 +149,7 @@ func parseAllowed(entries []string) (allowList, error) {
 }
 
 func (allowed allowList) check(addr netip.Addr) error {
-	addr = innermost(addr.WithZone("")) // No prefix contains an address with a zone.
+	addr = embeddedIPv4(addr.WithZone("")) // No prefix contains an address with a zone.
 	if isPublic(addr) || inAny(allowed, addr) {
 		return nil
 	}
@@ -155,9 +160,11 @@ func isPublic(addr netip.Addr) bool {
 	return addr.IsGlobalUnicast() && !addr.IsPrivate() && !inAny(reserved, addr) && (addr.Is4() || globalIPv6.Contains(addr))
 }
 
-// innermost returns the IPv4 address that an IPv6 one stands for, if there is one.
-func innermost(addr netip.Addr) netip.Addr {
-	switch raw := addr.As16(); {
+// embeddedIPv4 returns the IPv4 address inside a NAT64, 6to4 or mapped IPv6 one, and any other address
+// unchanged. Without it, a private address could be reached in one of those forms.
+func embeddedIPv4(addr netip.Addr) netip.Addr {
+	raw := addr.As16()
+	switch {
 	case nat64.Contains(addr):
 		return netip.AddrFrom4([4]byte(raw[12:]))
 	case sixToFour.Contains(addr):

@@ -41,7 +41,7 @@ func (w *workspace) batchEdit(ctx context.Context, args batchArgs) (string, erro
 	}
 	defer unlock()
 
-	b := batch{w: w, room: maxEditBytes}
+	b := batch{w: w, remaining: maxEditBytes}
 	for i, edit := range args.Edits {
 		if err := b.apply(ctx, edit); err != nil {
 			if len(args.Edits) > 1 {
@@ -53,7 +53,7 @@ func (w *workspace) batchEdit(ctx context.Context, args batchArgs) (string, erro
 	if err := b.commit(ctx); err != nil {
 		return "", err
 	}
-	out := listing{room: w.room()}
+	out := listing{limit: w.outputLimit()}
 	for _, doc := range b.docs {
 		out.add(fmt.Sprintf("Made %s in %s.", text.Count(doc.replacements, "replacement"), doc.name))
 	}
@@ -62,9 +62,9 @@ func (w *workspace) batchEdit(ctx context.Context, args batchArgs) (string, erro
 
 // batch is edits that are made in memory, and then saved together.
 type batch struct {
-	w    *workspace
-	docs []*document
-	room int // How many more bytes it may hold.
+	w         *workspace
+	docs      []*document
+	remaining int // How many more bytes it may hold.
 }
 
 type document struct {
@@ -79,11 +79,11 @@ func (b *batch) apply(ctx context.Context, edit editArgs) error {
 	if err != nil {
 		return err
 	}
-	edited, n, err := replace(doc.text, edit, b.room)
+	edited, n, err := replace(doc.text, edit, b.remaining)
 	if err != nil {
 		return fmt.Errorf("%s: %w", edit.Path, err)
 	}
-	b.room -= len(edited) - len(doc.text)
+	b.remaining -= len(edited) - len(doc.text)
 	doc.text, doc.replacements = edited, doc.replacements+n
 	return ctx.Err()
 }
@@ -96,26 +96,26 @@ func (b *batch) load(ctx context.Context, path string) (*document, error) {
 	if i := slices.IndexFunc(b.docs, func(doc *document) bool { return doc.is(e) }); i >= 0 {
 		return b.docs[i], nil
 	}
-	if err := b.w.mayChange(e.name, b.w.checker.LevelOf(b.w.abs(e.name))); err != nil {
+	if err := b.w.checkChange(e.name, b.w.checker.LevelOf(b.w.abs(e.name))); err != nil {
 		return nil, err
 	}
-	original, err := e.readAll(ctx, max(b.room, 0))
+	original, err := e.readAll(ctx, max(b.remaining, 0))
 	if err != nil {
 		return nil, err
 	}
-	decoded, _ := text.EncodingOf(original).NewDecoder().Bytes(original) // The round trip shows any fault.
-	if err := e.mustBeText(decoded); err != nil {
+	decoded, _ := text.EncodingOf(original).NewDecoder().Bytes(original) // Encoding it again, below, reveals any error.
+	if err := e.checkText(decoded); err != nil {
 		return nil, err
 	}
 	doc := &document{entry: e, original: original, text: string(decoded)}
 	if !bytes.Equal(doc.encoded(), original) {
 		return nil, fmt.Errorf("%s is not valid in the encoding that its byte order mark names, and an edit would damage it", path)
 	}
-	b.docs, b.room = append(b.docs, doc), b.room-len(original)
+	b.docs, b.remaining = append(b.docs, doc), b.remaining-len(original)
 	return doc, nil
 }
 
-// is reports whether two entries are one, as they can be where case does not count.
+// is reports whether two entries are the same file. Their names can differ on a case-insensitive file system.
 func (e entry) is(other entry) bool {
 	return strings.EqualFold(e.name, other.name) && (e.name == other.name || os.SameFile(e.info, other.info))
 }
@@ -125,7 +125,7 @@ func (doc *document) encoded() []byte {
 	return data
 }
 
-// commit saves every file, or puts back those that it has.
+// commit saves every file. If that fails partway, it restores those that were saved.
 func (b *batch) commit(ctx context.Context) error {
 	saved, err := b.save(ctx, b.docs, (*document).encoded)
 	if err == nil || saved == 0 {
@@ -133,7 +133,7 @@ func (b *batch) commit(ctx context.Context) error {
 	}
 	for _, doc := range b.docs[:saved] {
 		if now, err := b.w.root.Lstat(doc.name); err == nil {
-			doc.info = now // The journal must know which version the undoing replaces.
+			doc.info = now // The journal must know which version the rollback replaces.
 		}
 	}
 	original := func(doc *document) []byte { return doc.original }
@@ -148,9 +148,9 @@ func (b *batch) save(ctx context.Context, docs []*document, content func(*docume
 	for _, doc := range docs {
 		targets = append(targets, doc.entry)
 	}
-	return b.w.put(targets, func(i int, temp string) error {
+	return b.w.replaceAtomically(targets, func(i int, temp string) error {
 		_, err := b.w.create(ctx, temp, docs[i].info, bytes.NewReader(content(docs[i])))
-		return describe(docs[i].name, err)
+		return pathError(docs[i].name, err)
 	})
 }
 
@@ -159,9 +159,9 @@ const (
 	maxQuote      = 2000
 )
 
-// replace makes an edit in content, which may grow by room bytes, and counts the
+// replace makes an edit in content, which may grow by remaining bytes, and counts the
 // replacements. CRLF and LF match each other, and each line keeps its own.
-func replace(content string, edit editArgs, room int) (string, int, error) {
+func replace(content string, edit editArgs, remaining int) (string, int, error) {
 	plain, before, after := withLF(content), withLF(edit.OldText), withLF(edit.NewText)
 	n := strings.Count(plain, before)
 	switch {
@@ -173,7 +173,7 @@ func replace(content string, edit editArgs, room int) (string, int, error) {
 		return "", 0, errNoMatch(plain, before)
 	case !edit.ReplaceAll && strings.Index(plain, before) != strings.LastIndex(plain, before):
 		return "", 0, errManyMatches(plain, before)
-	case len(after)-len(before) > room/n:
+	case len(after)-len(before) > remaining/n:
 		return "", 0, errTooLarge(maxEditBytes)
 	}
 
@@ -240,7 +240,8 @@ func (s *splicer) swap(n int, text string) {
 			return
 		}
 		model, rest, found := strings.Cut(old, "\n")
-		if old = rest; !found {
+		old = rest
+		if !found {
 			model, _, found = strings.Cut(s.rest, "\n")
 		}
 		switch {
@@ -272,7 +273,7 @@ func errManyMatches(content, wanted string) error {
 		n, strings.Join(lines, ", "))
 }
 
-// errNoMatch quotes the place that has most of the wanted lines, white space aside.
+// errNoMatch quotes the part of the file that has most of the wanted lines, ignoring white space.
 func errNoMatch(content, wanted string) error {
 	squeeze := func(line string) string { return strings.Join(strings.Fields(line), "") }
 	wantedLines := strings.Split(strings.TrimSuffix(wanted, "\n"), "\n")
@@ -288,7 +289,8 @@ func errNoMatch(content, wanted string) error {
 		line = squeeze(line)
 		if offset, ok := offsets[line]; ok {
 			start := max(i-offset, 0)
-			if scores[start] += len(line); scores[start] > scores[best] {
+			scores[start] += len(line)
+			if scores[start] > scores[best] {
 				best = start
 			}
 		}

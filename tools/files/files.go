@@ -1,5 +1,10 @@
-// Package files has the built-in tools that work on files. They cannot leave the
-// agent's workspace, by a path or by a link.
+// Package files provides the built-in tools that read, search and change files. They cannot leave the agent's
+// workspace, by a path or by a link, and cannot touch the runtime's config, secrets or store. A host sets
+// them up, and an agent gets them by naming them in its config.
+//
+// Begin with [Tools], which lists them. Each is a method of workspace, and workspace.go turns a model's path
+// into a checked name. Every write goes through the journal in journal.go, so a crash leaves all of a change
+// or none of it.
 package files
 
 import (
@@ -18,52 +23,54 @@ import (
 
 const downloadTimeout = 10 * time.Minute
 
-// Tools returns the file tools, download_file and view_image. Each call keeps to the rule as it is then.
-func Tools(rule func() protect.Policy) []tools.Tool {
-	// Of the tools that write, only mkdir may be made again. Any other could undo
-	// a change that came after its first try.
-	repeatable, sensitive := tools.Idempotent(), tools.Sensitive()
+// Tools returns the file tools, including download_file and view_image. policy must not be nil, and is called
+// at the start of each call. The tools that write are sensitive, and those that would change a skill are also
+// [tools.Guarded].
+func Tools(policy func() protect.Policy) []tools.Tool {
+	// Of the tools that write, only mkdir may be retried after a crash. Any other could undo
+	// a change that came after its first attempt.
+	idempotent, sensitive := tools.Idempotent(), tools.Sensitive()
 	return []tools.Tool{
-		define(rule, "cwd", "Gives the absolute path of the workspace. Other tools' paths start there.",
-			(*workspace).cwd, repeatable),
-		define(rule, "ls", "Lists a folder of the workspace. A folder's name ends in a slash.",
-			(*workspace).ls, repeatable),
-		define(rule, "exists", "Says whether a path exists, and what it is.",
-			(*workspace).exists, repeatable),
-		define(rule, "read_file", "Reads a text file of the workspace. A long file comes in pages.",
-			(*workspace).readFile, repeatable),
-		define(rule, "glob", "Finds files and folders by name. Skips what git ignores.",
-			(*workspace).glob, repeatable),
-		define(rule, "find_text", "Finds the lines that hold a text or match a pattern, as path:line:text. Skips binary files and what git ignores.",
-			(*workspace).findText, repeatable),
-		define(rule, "view_image", "Shows you a PNG, JPEG, GIF or WebP image of the workspace.",
-			(*workspace).viewImage, repeatable, needs(events.NeedsVision)),
-		guard(rule, (*workspace).skillsWritten, define(rule, "write_file", "Creates a file and its folders, or replaces a whole file. To change part of one, use edit.",
+		define(policy, "cwd", "Gives the absolute path of the workspace. Other tools' paths start there.",
+			(*workspace).cwd, idempotent),
+		define(policy, "ls", "Lists a folder of the workspace. A folder's name ends in a slash.",
+			(*workspace).ls, idempotent),
+		define(policy, "exists", "Says whether a path exists, and what it is.",
+			(*workspace).exists, idempotent),
+		define(policy, "read_file", "Reads a text file of the workspace. A long file comes in pages.",
+			(*workspace).readFile, idempotent),
+		define(policy, "glob", "Finds files and folders by name. Skips what git ignores.",
+			(*workspace).glob, idempotent),
+		define(policy, "find_text", "Finds the lines that hold a text or match a pattern, as path:line:text. Skips binary files and what git ignores.",
+			(*workspace).findText, idempotent),
+		define(policy, "view_image", "Shows you a PNG, JPEG, GIF or WebP image of the workspace.",
+			(*workspace).viewImage, idempotent, needs(events.NeedsVision)),
+		guard(policy, (*workspace).skillsWritten, define(policy, "write_file", "Creates a file and its folders, or replaces a whole file. To change part of one, use edit.",
 			(*workspace).writeFile, sensitive)),
-		guard(rule, (*workspace).skillsEdited, define(rule, "edit", "Replaces text in a file. old_text must match exactly once, unless replace_all is set. The file keeps its line endings.",
+		guard(policy, (*workspace).skillsEdited, define(policy, "edit", "Replaces text in a file. old_text must match exactly once, unless replace_all is set. The file keeps its line endings.",
 			(*workspace).edit, sensitive)),
-		guard(rule, (*workspace).skillsBatchEdited, define(rule, "batch_edit", "Makes several edits, in order, in one or more files. If any fails, none is made.",
+		guard(policy, (*workspace).skillsBatchEdited, define(policy, "batch_edit", "Makes several edits, in order, in one or more files. If any fails, none is made.",
 			(*workspace).batchEdit, sensitive)),
-		guard(rule, (*workspace).skillsMade, define(rule, "mkdir", "Creates a folder, and any that are missing above it.",
-			(*workspace).mkdir, sensitive, repeatable)),
-		guard(rule, (*workspace).skillsRemoved, define(rule, "rm", "Removes a file, a link or a folder.",
+		guard(policy, (*workspace).skillsCreated, define(policy, "mkdir", "Creates a folder, and any that are missing above it.",
+			(*workspace).mkdir, sensitive, idempotent)),
+		guard(policy, (*workspace).skillsRemoved, define(policy, "rm", "Removes a file, a link or a folder.",
 			(*workspace).rm, sensitive)),
-		guard(rule, (*workspace).skillsRenamed, define(rule, "rename", "Renames or moves a file or folder.",
+		guard(policy, (*workspace).skillsRenamed, define(policy, "rename", "Renames or moves a file or folder.",
 			(*workspace).rename, sensitive)),
-		guard(rule, (*workspace).skillsCopied, define(rule, "copy", "Copies a file, or a folder with all that it holds.",
+		guard(policy, (*workspace).skillsCopied, define(policy, "copy", "Copies a file, or a folder with all that it holds.",
 			(*workspace).copy, sensitive)),
-		guard(rule, (*workspace).skillsDownloaded, define(rule, "download_file", "Downloads an http or https URL to a file of the workspace.",
+		guard(policy, (*workspace).skillsDownloaded, define(policy, "download_file", "Downloads an http or https URL to a file of the workspace.",
 			(*workspace).download, sensitive, tools.Timeout(downloadTimeout))),
 	}
 }
 
 // define makes a tool that opens its call's workspace, and runs in it.
 func define[In, Out any](
-	rule func() protect.Policy, name, description string,
+	policy func() protect.Policy, name, description string,
 	run func(*workspace, context.Context, In) (Out, error), opts ...tools.Option,
 ) tools.Tool {
 	return tools.Func(name, description, func(ctx context.Context, call tools.Call, args In) (out Out, err error) {
-		w, err := openWorkspace(call, rule())
+		w, err := openWorkspace(call, policy())
 		if err != nil {
 			return out, err
 		}
@@ -86,36 +93,37 @@ const (
 
 func errPrivate(path string) error { return fmt.Errorf("%s is private to Keel", path) }
 
-// mayChange is asked as a change is made, since a link may lead elsewhere than when approval was asked for.
-func (w *workspace) mayChange(name string, kind protect.Level) error {
+// checkChange refuses a change to a secret, and one to a skill without approval. It is called as the change
+// is made, since a link may lead elsewhere now than when approval was requested.
+func (w *workspace) checkChange(name string, level protect.Level) error {
 	switch {
-	case kind == protect.Secret:
+	case level == protect.Secret:
 		return fmt.Errorf("%s is, holds or leads to something that is private to Keel", name)
-	case kind == protect.Skill && !w.approved:
+	case level == protect.Skill && !w.approved:
 		return fmt.Errorf("%w: %s belongs to the skills, which change only in a call that a person has approved", tools.ErrNotBegun, name)
 	}
 	return nil
 }
 
-// guarded is a tool that may change a skill.
+// guarded is a tool that needs a person's approval if a call would change a skill.
 type guarded[In any] struct {
 	tools.Tool
-	rule func() protect.Policy
+	policy func() protect.Policy
 	// skills returns the names of what a call would change among the skills.
 	skills func(*workspace, In) []string
 }
 
-func guard[In any](rule func() protect.Policy, skills func(*workspace, In) []string, tool tools.Tool) tools.Tool {
-	return guarded[In]{Tool: tool, rule: rule, skills: skills}
+func guard[In any](policy func() protect.Policy, skills func(*workspace, In) []string, tool tools.Tool) tools.Tool {
+	return guarded[In]{Tool: tool, policy: policy, skills: skills}
 }
 
-// ApprovalReason has none for a call that is bound to fail.
+// ApprovalReason names the skills that a call would change. It returns "" for a call that is bound to fail.
 func (g guarded[In]) ApprovalReason(_ context.Context, call tools.Call) string {
 	var args In
 	if err := json.Unmarshal(call.Arguments, &args); err != nil {
 		return ""
 	}
-	w, err := openWorkspace(call, g.rule())
+	w, err := openWorkspace(call, g.policy())
 	if err != nil {
 		return ""
 	}
@@ -144,9 +152,9 @@ func (w *workspace) skillAt(path string) []string {
 
 func (w *workspace) skillsWritten(args writeArgs) []string       { return w.skillAt(args.Path) }
 func (w *workspace) skillsEdited(args editArgs) []string         { return w.skillAt(args.Path) }
-func (w *workspace) skillsMade(args pathArgs) []string           { return w.skillAt(args.Path) }
+func (w *workspace) skillsCreated(args pathArgs) []string        { return w.skillAt(args.Path) }
 func (w *workspace) skillsDownloaded(args downloadArgs) []string { return w.skillAt(args.Path) }
-func (w *workspace) skillsDrawn(args generateArgs) []string      { return w.skillAt(args.Path) }
+func (w *workspace) skillsGenerated(args generateArgs) []string  { return w.skillAt(args.Path) }
 
 func (w *workspace) skillsBatchEdited(args batchArgs) (names []string) {
 	for _, edit := range args.Edits {
@@ -165,7 +173,7 @@ func (w *workspace) skillsRenamed(args transferArgs) []string {
 	if fromErr != nil || toErr != nil {
 		return nil
 	}
-	if kind, _ := w.checker.LevelOfMove(w.abs(from), w.abs(to)); kind != protect.Skill {
+	if level, _ := w.checker.LevelOfMove(w.abs(from), w.abs(to)); level != protect.Skill {
 		return nil
 	}
 	return []string{from, to}
@@ -177,7 +185,7 @@ func (w *workspace) skillsCopied(args transferArgs) []string {
 	if fromErr != nil || toErr != nil {
 		return nil
 	}
-	if kind, _ := w.checker.LevelOfCopy(w.abs(from), w.abs(to)); kind != protect.Skill {
+	if level, _ := w.checker.LevelOfCopy(w.abs(from), w.abs(to)); level != protect.Skill {
 		return nil
 	}
 	return []string{to}

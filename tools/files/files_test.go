@@ -32,24 +32,24 @@ type desk struct {
 	dir      string
 	tools    []tools.Tool
 	agent    events.AgentSpec
-	rule     protect.Policy
+	policy   protect.Policy
 	approved bool
 }
 
-func noRule() protect.Policy { return protect.Policy{} }
+func noPolicy() protect.Policy { return protect.Policy{} }
 
 func newDesk(t testing.TB, content tree) *desk {
 	d := &desk{TB: t, dir: filepath.Join(t.TempDir(), "work"), agent: events.AgentSpec{MaxToolOutput: 16000}}
 	require.NoError(t, os.Mkdir(d.dir, 0o755))
-	d.rule = protect.Policy{Config: d.path("keel.yaml"), Store: d.path("state/store"), Skills: []string{d.path("skills")}}
-	d.tools = files.Tools(func() protect.Policy { return d.rule })
-	d.put(content)
+	d.policy = protect.Policy{Config: d.path("keel.yaml"), Store: d.path("state/store"), Skills: []string{d.path("skills")}}
+	d.tools = files.Tools(func() protect.Policy { return d.policy })
+	d.replaceAtomically(content)
 	return d
 }
 
 func (d *desk) path(name string) string { return filepath.Join(d.dir, name) }
 
-func (d *desk) put(content tree) {
+func (d *desk) replaceAtomically(content tree) {
 	for name, data := range content {
 		require.NoError(d, os.MkdirAll(filepath.Dir(d.path(name)), 0o755))
 		if target, isLink := strings.CutPrefix(data, "-> "); isLink {
@@ -106,7 +106,7 @@ func (d *desk) fails(name string, a args, want string) {
 
 func TestSpecs(t *testing.T) {
 	var sensitive, idempotent []string
-	for _, tool := range append(files.Tools(noRule), files.GenerateImage(nil, noRule)) {
+	for _, tool := range append(files.Tools(noPolicy), files.GenerateImage(nil, noPolicy)) {
 		spec := tool.Spec()
 		assert.True(t, spec.OnHost, spec.Name)
 		assert.Equal(t, map[string]events.Need{"view_image": events.NeedsVision, "generate_image": events.NeedsImageModel}[spec.Name], spec.Needs)

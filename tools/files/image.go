@@ -34,7 +34,7 @@ func (w *workspace) viewImage(ctx context.Context, args pathArgs) (tools.Result,
 	}
 	mediaType, err := checkImage(data)
 	if err != nil {
-		return tools.Result{}, describe(args.Path, err)
+		return tools.Result{}, pathError(args.Path, err)
 	}
 	return tools.Result{
 		Output:      fmt.Sprintf("%s is attached (%s, %d bytes).", args.Path, mediaType, len(data)),
@@ -44,7 +44,8 @@ func (w *workspace) viewImage(ctx context.Context, args pathArgs) (tools.Result,
 
 func checkImage(data []byte) (mediaType string, err error) {
 	var header image.Config
-	switch mediaType = http.DetectContentType(data); mediaType {
+	mediaType = http.DetectContentType(data)
+	switch mediaType {
 	case "image/png":
 		header, err = png.DecodeConfig(bytes.NewReader(data))
 	case "image/jpeg":
@@ -69,11 +70,11 @@ type generateArgs struct {
 	Path   string `json:"path" jsonschema:"the file to save it in, relative to the workspace"`
 }
 
-// GenerateImage returns generate_image, which calls generate with the agent's image
-// model and saves what it gives. The rule is as for [Tools].
+// GenerateImage returns the generate_image tool, which calls generate with the agent's image model and saves
+// the result in the workspace. policy is as for [Tools].
 func GenerateImage(
 	generate func(ctx context.Context, model events.ModelSpec, prompt string) (events.Attachment, error),
-	rule func() protect.Policy,
+	policy func() protect.Policy,
 ) tools.Tool {
 	run := func(w *workspace, ctx context.Context, args generateArgs) (string, error) {
 		if w.agent.ImageModel == nil {
@@ -95,6 +96,6 @@ func GenerateImage(
 		}
 		return fmt.Sprintf("Saved %s (%s, %d bytes).", args.Path, http.DetectContentType(made.Data), size), nil
 	}
-	return guard(rule, (*workspace).skillsDrawn, define(rule, "generate_image", "Makes an image from a prompt, and saves it in the workspace.",
+	return guard(policy, (*workspace).skillsGenerated, define(policy, "generate_image", "Makes an image from a prompt, and saves it in the workspace.",
 		run, tools.Sensitive(), needs(events.NeedsImageModel)))
 }

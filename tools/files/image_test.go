@@ -38,7 +38,7 @@ func TestGenerateImage(t *testing.T) {
 	d.tools = append(d.tools, files.GenerateImage(func(_ context.Context, model events.ModelSpec, prompt string) (events.Attachment, error) {
 		paidFor = append(paidFor, model.ID+": "+prompt)
 		return events.Attachment{Data: []byte(pngOfWidth(t, 2))}, nil
-	}, func() protect.Policy { return d.rule }))
+	}, func() protect.Policy { return d.policy }))
 
 	d.fails("generate_image", args{"prompt": "a keel", "path": "a.png"}, "image_model")
 	d.agent.ImageModel = &events.ModelSpec{ID: "painter"}

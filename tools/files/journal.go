@@ -23,23 +23,24 @@ import (
 
 const (
 	maxJournalBytes = 16 << 20
-	// commitRecord follows a journal once every draft is whole. From then on a crash finishes the change.
+	// commitRecord is appended to the journal once every temp file is complete. After it, repair finishes the
+	// change, and before it, repair undoes the change.
 	commitRecord = `{"committed": true}`
 )
 
-// journal lists the drafts of one change. It is in the workspace only while the change's call holds the
-// lock, so whoever else finds it under the lock knows that a crash left it.
+// journal lists the temp files of one change. It exists in the workspace only while the change's call holds
+// the lock, so whoever else takes the lock and finds it knows that a crash left it.
 type journal struct {
-	ID        uint64  `json:"id"`
-	Files     []draft `json:"files"`
-	Committed bool    `json:"committed"`
+	ID        uint64       `json:"id"`
+	Files     []stagedFile `json:"files"`
+	Committed bool         `json:"committed"`
 }
 
-// draft is a file or folder that is built beside its place, and then takes its name in one step.
-type draft struct {
+// stagedFile is a file or folder that is built under a temp name beside its target, and then renamed onto it.
+type stagedFile struct {
 	// Name is bytes, since it need not be UTF-8.
 	Name []byte `json:"name"`
-	// Replaces is the version of the file that was there.
+	// Replaces is the version of the file that was there, so that repair does not overwrite a later edit.
 	Replaces string `json:"replaces"`
 }
 
@@ -56,18 +57,20 @@ func versionOf(info fs.FileInfo) string {
 	return fmt.Sprint(info.Size(), info.ModTime().UnixNano())
 }
 
-// put has build make each target's draft, and then renames them, so that a crash or a full disk leaves
-// all or none. It returns how many it renamed. The caller holds the lock.
-func (w *workspace) put(targets []entry, build func(i int, temp string) error) (renamed int, err error) {
+// replaceAtomically has build write each target under a temp name, and then renames them, so that a crash or
+// a full disk leaves all or none. It returns how many it renamed. The caller holds the lock.
+func (w *workspace) replaceAtomically(targets []entry, build func(i int, temp string) error) (renamed int, err error) {
 	j := journal{ID: rand.Uint64()}
 	for _, target := range targets {
-		j.Files = append(j.Files, draft{Name: []byte(target.name), Replaces: versionOf(target.info)})
+		j.Files = append(j.Files, stagedFile{Name: []byte(target.name), Replaces: versionOf(target.info)})
 	}
 	defer w.discard(j)
-	// One file is whole without a journal, which a full disk or a read-only top folder would refuse.
+	// A single rename is atomic anyway, so one file is still written if a full disk or a read-only top
+	// folder refuses the journal.
 	several := len(targets) > 1
-	record, _ := json.Marshal(j) // It always encodes.
-	if err := w.record(record, os.O_CREATE|os.O_EXCL, several); err != nil && several {
+	header, _ := json.Marshal(j) // It always encodes.
+	err = w.writeJournal(header, os.O_CREATE|os.O_EXCL, several)
+	if err != nil && several {
 		return 0, err
 	}
 	folders := map[string]bool{".": true}
@@ -84,7 +87,7 @@ func (w *workspace) put(targets []entry, build func(i int, temp string) error) (
 		for folder := range folders {
 			w.flush(folder)
 		}
-		if err := w.record([]byte(commitRecord), os.O_APPEND, true); err != nil {
+		if err := w.writeJournal([]byte(commitRecord), os.O_APPEND, true); err != nil {
 			return 0, err
 		}
 	}
@@ -96,20 +99,21 @@ func (w *workspace) put(targets []entry, build func(i int, temp string) error) (
 	return len(targets), nil
 }
 
-func (w *workspace) record(data []byte, flags int, flush bool) error {
-	return describe("the journal of the change", w.root.At(protect.JournalName, func(folder *os.Root, base string) error {
+func (w *workspace) writeJournal(data []byte, flags int, flush bool) error {
+	return pathError("the journal of the change", w.root.At(protect.JournalName, func(folder *os.Root, base string) error {
 		file, err := folder.OpenFile(base, os.O_WRONLY|flags, 0o600)
 		if err != nil {
 			return err
 		}
-		if _, err = file.Write(data); err == nil && flush {
+		_, err = file.Write(data)
+		if err == nil && flush {
 			err = file.Sync()
 		}
 		return errors.Join(err, file.Close())
 	}))
 }
 
-// discard removes the drafts that are left, and then their journal.
+// discard removes the temp files that are left, and then their journal.
 func (w *workspace) discard(j journal) {
 	for i := range j.Files {
 		_ = w.root.At(j.temp(i), (*os.Root).RemoveAll) // Its folder may never have been made.
@@ -117,18 +121,20 @@ func (w *workspace) discard(j journal) {
 	_ = w.root.At(protect.JournalName, (*os.Root).Remove)
 }
 
-// repair finishes a change that a crash cut short after its commit, and undoes any other. The caller holds the lock.
+// repair finishes a change that a crash interrupted after its commit record, and undoes any other. The caller
+// holds the lock.
 func (w *workspace) repair() error {
 	file, err := w.root.Open(protect.JournalName)
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil
-	} else if err != nil {
-		return describe(protect.JournalName, err)
+	}
+	if err != nil {
+		return pathError(protect.JournalName, err)
 	}
 	var j journal
 	records := json.NewDecoder(io.LimitReader(file, maxJournalBytes))
 	for {
-		if err := records.Decode(&j); err != nil { // Each record adds to j. A torn one was not acted on.
+		if err := records.Decode(&j); err != nil { // Each record adds to j. A torn one ends the log, and had no effect.
 			break
 		}
 	}
@@ -151,20 +157,23 @@ func (w *workspace) repair() error {
 	return nil
 }
 
-// repairIfIdle does not wait for the lock, whose holder has done the repair.
+// repairIfIdle repairs the workspace unless another call holds the lock, in which case that call has repaired
+// it.
 func (w *workspace) repairIfIdle() error {
 	if _, err := w.root.Lstat(protect.JournalName); err != nil {
 		return nil
 	}
 	lock := w.newLock()
 	defer lock.Close()
-	if held, err := lock.TryLock(); !held {
+	held, err := lock.TryLock()
+	if !held {
 		return err
 	}
 	return w.repair()
 }
 
-// Repair finishes or undoes the change that a crash left in a workspace, if there is one. So does any file tool.
+// Repair finishes or undoes the change that a crash interrupted in the workspace dir, and does nothing if
+// there is none. Every file tool does so too before it runs.
 func Repair(dir string) error {
 	if _, err := os.Lstat(path.Join(dir, protect.JournalName)); err != nil {
 		return nil
@@ -179,12 +188,12 @@ func Repair(dir string) error {
 
 const lockRetry = 2 * time.Millisecond
 
-// lock waits for the turn to change the workspace. The lock is the system's,
-// because the calls of one step may run in different processes of a host.
+// lock takes the workspace's write lock, and repairs what its last holder left. It is a file lock, because
+// the calls of one step may run in different processes of a host.
 func (w *workspace) lock(ctx context.Context) (unlock func(), err error) {
 	lock := w.newLock()
 	if _, err := lock.TryLockContext(ctx, lockRetry); err != nil {
-		return nil, fmt.Errorf("%w: %w", tools.ErrNotBegun, describe("locking the workspace", err))
+		return nil, fmt.Errorf("%w: %w", tools.ErrNotBegun, pathError("locking the workspace", err))
 	}
 	unlock = func() { _ = lock.Close() }
 	if err := w.repair(); err != nil { // The last holder may have been killed.

@@ -82,7 +82,7 @@ func TestAKillLeavesAllOfAChangeOrNone(t *testing.T) {
 	})
 	t.Run("a file that was edited since is kept", func(t *testing.T) {
 		d := killDuring(t, "batch_edit", (*desk).hasEditedTheFirst)
-		d.put(tree{"d/299": "a person's"})
+		d.replaceAtomically(tree{"d/299": "a person's"})
 		require.NoError(t, files.Repair(d.dir))
 		want := batchOf("new")
 		want["d/299"] = "a person's"

@@ -33,7 +33,7 @@ func (d *desk) refusesEverywhere(path, want string) {
 
 func TestNoToolLeavesTheWorkspace(t *testing.T) {
 	d := newDesk(t, tree{"plain": "", "../out/file": "secret", "up": "-> ../out", "link": "-> ../out/file", "dangling": "-> ../out/new"})
-	d.put(tree{"absolute": "-> " + d.path("../out")})
+	d.replaceAtomically(tree{"absolute": "-> " + d.path("../out")})
 	before := d.tree()
 	for _, path := range []string{"..", "../out/file", "a/../../out/new", d.path("../out/file"), "up", "up/file", "up/new/deep", "link", "dangling", "absolute/file"} {
 		d.refusesEverywhere(path, "outside the workspace")
@@ -50,7 +50,7 @@ func TestNoToolTouchesWhatIsPrivate(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			d := newDesk(t, content)
-			d.put(tree{"plain": "", "to-env": "-> app/.env", "to-config": "-> keel.yaml", "to-state": "-> state", "here": "-> ."})
+			d.replaceAtomically(tree{"plain": "", "to-env": "-> app/.env", "to-config": "-> keel.yaml", "to-state": "-> state", "here": "-> ."})
 			before := d.tree()
 			for _, path := range []string{
 				".env", ".ENV", ".env/x", "app/.env", "keel.yaml", "Keel.yaml", "keel.yaml/x", d.path("keel.yaml"), "state/store", "state/store/log",
@@ -101,8 +101,8 @@ func TestPrivatePathsThatAreLinks(t *testing.T) {
 
 func TestLinksInsideTheWorkspaceWork(t *testing.T) {
 	d := newDesk(t, tree{"real/deep/a": "old", "real/b": "b", "link": "-> real/deep/a", "deep": "-> real/deep", "back": "-> deep/../b", "loop": "-> loop"})
-	d.put(tree{"absolute": "-> " + d.path("real"), "../alias": "-> work"})
-	d.dir, d.tools = d.path("../alias"), files.Tools(noRule)
+	d.replaceAtomically(tree{"absolute": "-> " + d.path("real"), "../alias": "-> work"})
+	d.dir, d.tools = d.path("../alias"), files.Tools(noPolicy)
 
 	d.ok("edit", args{"path": "link", "old_text": "old", "new_text": "new"})
 	assert.Equal(t, "new", d.ok("read_file", args{"path": d.path("absolute/deep/a")}))

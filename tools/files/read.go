@@ -48,15 +48,17 @@ func (w *workspace) ls(ctx context.Context, args lsArgs) (string, error) {
 	if !folder.info.IsDir() {
 		return "", fmt.Errorf("%s is a file; read it with read_file", args.Path)
 	}
-	out := listing{room: w.room()}
+	out := listing{limit: w.outputLimit()}
 	for e, err := range folder.children(ctx) {
 		if err != nil {
 			return "", err
 		}
-		if w.hides(e) {
+		if w.isSecret(e) {
 			continue
 		}
-		if e.name = e.local; !out.add(e.String()) {
+		e.name = e.local
+		out.add(e.String())
+		if out.full {
 			break
 		}
 	}
@@ -84,12 +86,12 @@ func (w *workspace) readFile(ctx context.Context, args readArgs) (string, error)
 		return "", err
 	}
 	defer file.Close()
-	page, err := readPage(r, args, w.room())
-	return page, describe(args.Path, err)
+	page, err := readPage(r, args, w.outputLimit())
+	return page, pathError(args.Path, err)
 }
 
-// readPage returns as many of the lines asked for as fit whole in room bytes.
-func readPage(r *bufio.Reader, args readArgs, room int) (string, error) {
+// readPage returns as many of the lines asked for as fit whole in limit bytes.
+func readPage(r *bufio.Reader, args readArgs, limit int) (string, error) {
 	first := max(args.Offset, 1)
 	var page strings.Builder
 	for number := 1; ; number++ {
@@ -100,18 +102,18 @@ func readPage(r *bufio.Reader, args readArgs, room int) (string, error) {
 		if number == first {
 			skip = max(args.Skip, 0)
 		}
-		line, err := readLine(r, skip, room+1)
+		line, err := readLine(r, skip, limit+1)
 		switch {
 		case err != nil:
 			return "", err
 		case number < first:
-		case number == first && len(line) > room:
-			line = text.Prefix(line, room)
-			return fmt.Sprintf("%s\n[line %d is cut; read on with offset %d and skip %d]", masked(line), number, number, skip+len(line)), nil
-		case page.Len()+len(line) > room, args.Limit > 0 && number-first == args.Limit:
+		case number == first && len(line) > limit:
+			line = text.Prefix(line, limit)
+			return fmt.Sprintf("%s\n[line %d is cut; read on with offset %d and skip %d]", replaceInvalid(line), number, number, skip+len(line)), nil
+		case page.Len()+len(line) > limit, args.Limit > 0 && number-first == args.Limit:
 			return fmt.Sprintf("%s[there is more; read on with offset %d]", page.String(), number), nil
 		default:
-			page.WriteString(masked(line))
+			page.WriteString(replaceInvalid(line))
 		}
 	}
 }
@@ -126,8 +128,9 @@ func lastPage(page string, lines, first int) (string, error) {
 	return page, nil
 }
 
-// masked hides bytes that are not UTF-8. U+FFFD would make a full page overflow.
-func masked(line string) string { return strings.ToValidUTF8(line, "?") }
+// replaceInvalid replaces invalid UTF-8 with "?". U+FFFD has three bytes, and would make a full page
+// overflow.
+func replaceInvalid(line string) string { return strings.ToValidUTF8(line, "?") }
 
 // readLine reads a line with its ending. It drops the first skip bytes, and keeps
 // little more than keep of the rest.
@@ -135,7 +138,8 @@ func readLine(r *bufio.Reader, skip, keep int) (string, error) {
 	var line []byte
 	for {
 		part, err := r.ReadSlice('\n')
-		if dropped := min(skip, len(part)); len(line) < keep {
+		dropped := min(skip, len(part))
+		if len(line) < keep {
 			line, skip = append(line, part[dropped:]...), skip-dropped
 		}
 		if errors.Is(err, io.EOF) {
@@ -153,7 +157,7 @@ const (
 	sniffSize = 8000
 )
 
-func (e entry) mustBeText(decoded []byte) error {
+func (e entry) checkText(decoded []byte) error {
 	if bytes.IndexByte(decoded[:min(len(decoded), sniffSize)], 0) >= 0 {
 		return fmt.Errorf("%s is a binary file of %d bytes", e.name, e.info.Size())
 	}
@@ -173,7 +177,7 @@ func (e entry) openText(ctx context.Context, r *bufio.Reader) (io.Closer, error)
 		r.Reset(enc.NewDecoder().Reader(contextReader{ctx, io.NewSectionReader(file, 0, e.info.Size())}))
 		head, _ = r.Peek(sniffSize)
 	}
-	if err := e.mustBeText(head); err != nil {
+	if err := e.checkText(head); err != nil {
 		file.Close()
 		return nil, err
 	}
@@ -187,8 +191,11 @@ func (e entry) readAll(ctx context.Context, limit int) ([]byte, error) {
 		return nil, err
 	}
 	defer file.Close()
-	data, err := io.ReadAll(contextReader{ctx, &cappedReader{r: file, limit: int64(limit)}})
-	return data, describe(e.name, err)
+	data, err := io.ReadAll(contextReader{ctx, io.LimitReader(file, int64(limit)+1)})
+	if len(data) > limit {
+		return nil, pathError(e.name, errTooLarge(int64(limit)))
+	}
+	return data, pathError(e.name, err)
 }
 
 // contextReader fails once its context has ended.
@@ -204,52 +211,37 @@ func (c contextReader) Read(p []byte) (int, error) {
 	return c.r.Read(p)
 }
 
-// cappedReader fails past its limit, where an [io.LimitedReader] would seem to end.
-type cappedReader struct {
-	r           io.Reader
-	limit, read int64
-}
-
-func (c *cappedReader) Read(p []byte) (int, error) {
-	n, err := c.r.Read(p)
-	if c.read += int64(n); c.read > c.limit {
-		return 0, errTooLarge(c.limit)
-	}
-	return n, err
-}
-
 func errTooLarge(limit int64) error { return fmt.Errorf("it is over the limit of %d bytes", limit) }
 
 const (
 	defaultMaxOutput = 16000
-	// noteRoom is kept free in an output, for the note that says how to get the rest.
-	noteRoom = 100
+	// noteBytes is kept free in an output, for the note that says how to get the rest.
+	noteBytes = 100
 )
 
-// room is how many bytes an output may have before its note.
-func (w *workspace) room() int {
-	limit := cmp.Or(w.agent.MaxToolOutput, defaultMaxOutput)
-	return max(limit-noteRoom, limit/2, 4)
+// outputLimit is how many bytes an output may have before its closing note.
+func (w *workspace) outputLimit() int {
+	total := cmp.Or(w.agent.MaxToolOutput, defaultMaxOutput)
+	return max(total-noteBytes, total/2, 4)
 }
 
 // listing collects lines until there is no room for more.
 type listing struct {
-	room  int
+	limit int
 	lines strings.Builder
 	full  bool
 }
 
-// add reports whether the line fitted.
-func (l *listing) add(line string) bool {
+// add appends a line, or sets full if it does not fit. A first line that is too long is cut.
+func (l *listing) add(line string) {
 	line = strings.ToValidUTF8(line, "\uFFFD")
 	if l.lines.Len() > 0 {
 		line = "\n" + line
 	}
-	l.full = l.full || l.lines.Len()+len(line) > l.room
+	l.full = l.full || l.lines.Len()+len(line) > l.limit
 	if !l.full || l.lines.Len() == 0 {
-		l.lines.WriteString(text.Prefix(line, l.room))
+		l.lines.WriteString(text.Prefix(line, l.limit))
 	}
-	return !l.full
 }
 
 // result returns the lines, or ifEmpty. If some were left out, it ends with ifFull.

@@ -16,7 +16,7 @@ func TestAFailedRenameUndoesTheBatch(t *testing.T) {
 	w, err := openWorkspace(tools.Call{Workspace: t.TempDir()}, protect.Policy{})
 	require.NoError(t, err)
 	defer w.root.Close()
-	b := batch{w: w, room: maxEditBytes}
+	b := batch{w: w, remaining: maxEditBytes}
 	for _, name := range []string{"a", "b"} {
 		require.NoError(t, os.WriteFile(w.abs(name), []byte("old"), 0o644))
 		require.NoError(t, b.apply(t.Context(), editArgs{Path: name, OldText: "old", NewText: "new"}))

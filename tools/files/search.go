@@ -41,17 +41,21 @@ func (w *workspace) glob(ctx context.Context, args globArgs) (string, error) {
 	start, err := w.find(folder)
 	if errors.Is(err, fs.ErrNotExist) {
 		return fmt.Sprintf("(no matches: %v)", err), nil
-	} else if err != nil {
+	}
+	if err != nil {
 		return "", err
 	}
 
-	out := listing{room: w.room()}
+	out := listing{limit: w.outputLimit()}
 	err = w.search(ctx, start, args.IncludeIgnored, func(e entry) error {
 		if e.name == start.name {
 			return nil
 		}
 		below := e.below(start)
-		if (e.info.IsDir() || !foldersOnly) && doublestar.MatchUnvalidated(pattern, below) && !out.add(e.String()) {
+		if (e.info.IsDir() || !foldersOnly) && doublestar.MatchUnvalidated(pattern, below) {
+			out.add(e.String())
+		}
+		if out.full {
 			return fs.SkipAll
 		}
 		if !strings.Contains(pattern, "**") && strings.Count(below, "/") >= strings.Count(pattern, "/") {
@@ -76,7 +80,7 @@ func noMatches(includeIgnored bool) string {
 	return "(no matches outside what git ignores)"
 }
 
-// below returns the way to e from a folder that it is in.
+// below returns e's name relative to a folder that contains it.
 func (e entry) below(folder entry) string { return strings.TrimPrefix(e.name, folder.name+"/") }
 
 const (
@@ -130,13 +134,14 @@ func (w *workspace) findText(ctx context.Context, args findArgs) (string, error)
 	if err != nil {
 		return "", err
 	}
-	f := finder{matcher: m, buffer: bufio.NewReaderSize(nil, chunkSize), out: listing{room: w.room()}}
+	f := finder{matcher: m, buffer: bufio.NewReaderSize(nil, chunkSize), out: listing{limit: w.outputLimit()}}
 	err = w.search(ctx, start, args.IncludeIgnored, func(e entry) error {
 		if !e.info.Mode().IsRegular() || !args.selects(e, start) {
 			return nil
 		}
 		// One file that cannot be searched fails the call only if it was asked for.
-		if err := f.searchFile(ctx, e); e.name == start.name {
+		err := f.searchFile(ctx, e)
+		if e.name == start.name {
 			return err
 		}
 		if f.out.full {
@@ -165,7 +170,7 @@ func (f *finder) searchFile(ctx context.Context, e entry) error {
 		chunk, err := f.buffer.Peek(chunkSize)
 		atEnd, done := errors.Is(err, io.EOF), len(chunk)-pieceOverlap
 		if err != nil && !atEnd {
-			return describe(e.name, err)
+			return pathError(e.name, err)
 		}
 		if last := bytes.LastIndexByte(chunk, '\n'); last >= 0 && !atEnd {
 			chunk, done = chunk[:last+1], last+1
@@ -173,8 +178,11 @@ func (f *finder) searchFile(ctx context.Context, e entry) error {
 		counted := 0
 		for start, line := range f.matcher.lines(chunk) {
 			number += bytes.Count(chunk[counted:start], newline)
-			if number > reported && !f.out.add(fmt.Sprintf("%s:%d:%s", e.name, number, f.excerpt(line))) {
-				return nil
+			if number > reported {
+				f.out.add(fmt.Sprintf("%s:%d:%s", e.name, number, f.excerpt(line)))
+				if f.out.full {
+					return nil
+				}
 			}
 			counted, reported = start, number
 		}
@@ -205,22 +213,22 @@ func (f *finder) excerpt(line []byte) string {
 	return part
 }
 
-// maxClues is where looking for each clue in turn stops being a saving.
-const maxClues = 32
+// maxLiterals is the count beyond which searching for each literal is no faster than the regexp.
+const maxLiterals = 32
 
-// matcher finds the lines that match a pattern. Package regexp is many times
-// slower than [bytes.Index], so it sees only the lines that hold a clue.
+// matcher finds the lines that match a pattern. Package regexp is many times slower than [bytes.Index], so it
+// runs only on the lines that contain one of the pattern's required literals.
 type matcher struct {
-	pattern *regexp.Regexp
-	clues   clues
-	next    []int  // Where each clue next occurs in the chunk at hand.
-	lowered []byte // That chunk in lower case.
+	pattern  *regexp.Regexp
+	literals literals
+	next     []int  // Where each literal next occurs in the current chunk.
+	lowered  []byte // That chunk in lower case.
 }
 
-// clues are texts of which every match holds at least one.
-type clues struct {
+// literals are texts of which every match contains at least one.
+type literals struct {
 	texts []string
-	// caseless says that they are to be sought, in lower case, in lower-case text.
+	// caseless means that they are in lower case, and must be searched for in lower-cased text.
 	caseless bool
 }
 
@@ -233,13 +241,13 @@ func newMatcher(pattern string, ignoreCase bool) (*matcher, error) {
 		return nil, fmt.Errorf("%w; to find text as it is, give text and not pattern", err)
 	}
 	tree, _ := syntax.Parse(pattern, syntax.Perl) // It compiled.
-	m := &matcher{pattern: compiled, clues: cluesOf(tree)}
-	if m.clues.caseless {
-		for i, clue := range m.clues.texts {
-			m.clues.texts[i] = string(lowerASCII(nil, []byte(clue)))
+	m := &matcher{pattern: compiled, literals: literalsOf(tree)}
+	if m.literals.caseless {
+		for i, literal := range m.literals.texts {
+			m.literals.texts[i] = string(lowerASCII(nil, []byte(literal)))
 		}
 	}
-	m.next = make([]int, len(m.clues.texts))
+	m.next = make([]int, len(m.literals.texts))
 	return m, nil
 }
 
@@ -247,7 +255,7 @@ func newMatcher(pattern string, ignoreCase bool) (*matcher, error) {
 func (m *matcher) lines(chunk []byte) iter.Seq2[int, []byte] {
 	return func(yield func(int, []byte) bool) {
 		haystack := chunk
-		if m.clues.caseless {
+		if m.literals.caseless {
 			m.lowered = lowerASCII(m.lowered, chunk)
 			haystack = m.lowered
 		}
@@ -255,39 +263,44 @@ func (m *matcher) lines(chunk []byte) iter.Seq2[int, []byte] {
 			m.next[i] = -1
 		}
 		for from := 0; from < len(chunk); {
-			at := m.nextClue(haystack, from)
+			at := m.nextLiteral(haystack, from)
 			if at == len(chunk) {
 				return
 			}
 			start := bytes.LastIndexByte(chunk[:at], '\n') + 1
 			line, _, _ := bytes.Cut(chunk[start:], newline)
 			from = start + len(line) + 1
-			if line = bytes.TrimSuffix(line, []byte("\r")); m.pattern.Match(line) && !yield(start, line) {
+			line = bytes.TrimSuffix(line, []byte("\r"))
+			if !m.pattern.Match(line) {
+				continue
+			}
+			if !yield(start, line) {
 				return
 			}
 		}
 	}
 }
 
-// nextClue returns the first place at or after from that has a clue, or the end.
-func (m *matcher) nextClue(haystack []byte, from int) int {
-	for i, clue := range m.clues.texts {
+// nextLiteral returns the offset of the first literal at or after from, or the length of haystack.
+func (m *matcher) nextLiteral(haystack []byte, from int) int {
+	for i, literal := range m.literals.texts {
 		if m.next[i] >= from {
 			continue
 		}
 		m.next[i] = len(haystack)
-		if at := bytes.Index(haystack[from:], []byte(clue)); at >= 0 {
+		if at := bytes.Index(haystack[from:], []byte(literal)); at >= 0 {
 			m.next[i] = from + at
 		}
 	}
 	return slices.Min(m.next)
 }
 
-// cluesOf falls back on the empty text, which every line holds.
-func cluesOf(re *syntax.Regexp) clues {
-	best := clues{texts: []string{""}}
-	consider := func(c clues) {
-		if len(c.texts) <= maxClues && c.shortest() > best.shortest() {
+// literalsOf returns a pattern's required literals. If it has none, that is the empty text, which every line
+// contains.
+func literalsOf(re *syntax.Regexp) literals {
+	best := literals{texts: []string{""}}
+	consider := func(c literals) {
+		if len(c.texts) <= maxLiterals && c.shortest() > best.shortest() {
 			best = c
 		}
 	}
@@ -298,32 +311,32 @@ func cluesOf(re *syntax.Regexp) clues {
 		caseless := re.Flags&syntax.FoldCase != 0
 		unreliable := func(r rune) bool { return r == utf8.RuneError || caseless && r >= utf8.RuneSelf }
 		for part := range strings.FieldsFuncSeq(string(re.Rune), unreliable) {
-			consider(clues{texts: []string{part}, caseless: caseless})
+			consider(literals{texts: []string{part}, caseless: caseless})
 		}
 	case syntax.OpCapture, syntax.OpPlus, syntax.OpConcat, syntax.OpRepeat:
 		if re.Op == syntax.OpRepeat && re.Min == 0 {
 			break
 		}
 		for _, part := range re.Sub {
-			consider(cluesOf(part))
+			consider(literalsOf(part))
 		}
 	case syntax.OpAlternate:
-		var all clues
+		var all literals
 		for _, choice := range re.Sub {
-			c := cluesOf(choice)
-			all = clues{texts: append(all.texts, c.texts...), caseless: all.caseless || c.caseless}
+			c := literalsOf(choice)
+			all = literals{texts: append(all.texts, c.texts...), caseless: all.caseless || c.caseless}
 		}
 		consider(all)
 	}
 	return best
 }
 
-func (c clues) shortest() int {
+func (c literals) shortest() int {
 	return len(slices.MinFunc(c.texts, func(a, b string) int { return len(a) - len(b) }))
 }
 
-// lowerASCII copies src to buffer with A to Z in lower case, eight bytes at a time.
-// Unlike [bytes.ToLower], it moves nothing.
+// lowerASCII copies src to buffer with A to Z in lower case, eight bytes at a time. Unlike [bytes.ToLower],
+// it never changes a character's length, so offsets stay valid.
 func lowerASCII(buffer, src []byte) []byte {
 	const ones, tops = 0x0101010101010101, 0x8080808080808080
 	buffer = append(append(buffer[:0], src...), make([]byte, 7)...)

@@ -22,13 +22,13 @@ func (e entry) children(ctx context.Context) iter.Seq2[entry, error] {
 	return func(yield func(entry, error) bool) {
 		folder, err := e.parent.OpenRoot(e.local)
 		if err != nil {
-			yield(e, describe(e.name, err))
+			yield(e, pathError(e.name, err))
 			return
 		}
 		defer folder.Close()
 		names, err := sortedNames(folder)
 		if err != nil {
-			yield(e, describe(e.name, err))
+			yield(e, pathError(e.name, err))
 			return
 		}
 		for _, base := range names {
@@ -36,8 +36,9 @@ func (e entry) children(ctx context.Context) iter.Seq2[entry, error] {
 			if errors.Is(err, fs.ErrNotExist) {
 				continue // It was removed just now.
 			}
-			if err = cmp.Or(ctx.Err(), err); err != nil {
-				yield(e, describe(e.name, err))
+			err = cmp.Or(ctx.Err(), err)
+			if err != nil {
+				yield(e, pathError(e.name, err))
 				return
 			}
 			if !yield(entry{parent: folder, local: base, name: path.Join(e.name, base), info: info}, nil) {
@@ -64,9 +65,11 @@ func sortedNames(folder protect.Root) ([]string, error) {
 // walk visits e and all below it, and follows no link. As with [fs.WalkDir], visit
 // may return [fs.SkipDir], and is called again for a folder that cannot be read.
 func (e entry) walk(ctx context.Context, visit func(entry, error) error) error {
-	if err := visit(e, nil); errors.Is(err, fs.SkipDir) {
+	err := visit(e, nil)
+	if errors.Is(err, fs.SkipDir) {
 		return nil
-	} else if err != nil || !e.info.IsDir() {
+	}
+	if err != nil || !e.info.IsDir() {
 		return err
 	}
 	for child, err := range e.children(ctx) {
@@ -80,9 +83,8 @@ func (e entry) walk(ctx context.Context, visit func(entry, error) error) error {
 	return nil
 }
 
-// search is a walk that passes over what is private or cannot be read, .git, and,
-// unless includeIgnored is set, what git ignores. It always enters start, which was
-// asked for by name. To end it, visit returns [fs.SkipAll].
+// search is a walk that skips secrets, unreadable folders, .git and, unless includeIgnored is set, what git
+// ignores. It always enters start, which was asked for by name. visit can end it with [fs.SkipAll].
 func (w *workspace) search(ctx context.Context, start entry, includeIgnored bool, visit func(entry) error) error {
 	var rules ignoreRules
 	if !includeIgnored {
@@ -92,8 +94,8 @@ func (w *workspace) search(ctx context.Context, start entry, includeIgnored bool
 		if err != nil {
 			return ctx.Err()
 		}
-		rules = rules.inForceAt(e.name)
-		if e.name != start.name && (e.local == ".git" || w.hides(e) || rules.ignore(e)) {
+		rules = rules.applyingTo(e.name)
+		if e.name != start.name && (e.local == ".git" || w.isSecret(e) || rules.ignore(e)) {
 			return fs.SkipDir
 		}
 		if err := visit(e); err != nil {
@@ -117,7 +119,7 @@ const maxIgnoreFile = 1 << 20
 type ignoreRules []ignoreRule
 
 type ignoreRule struct {
-	folder      string // Where it holds: "", or a name and a slash.
+	folder      string // Where it applies: "", or a name and a slash.
 	pattern     string // As doublestar takes it.
 	anchored    bool   // It is for the path from folder, and not for the last part.
 	negated     bool
@@ -171,7 +173,7 @@ func (w *workspace) readRules(folder, source string) ignoreRules {
 	return rules
 }
 
-// toDoublestar mends where the two syntaxes differ: git has classes, and no braces.
+// toDoublestar translates git's glob syntax, which has character classes and no braces.
 var toDoublestar = strings.NewReplacer(
 	`\\`, `\\`, `\{`, `\{`, `\}`, `\}`, "{", `\{`, "}", `\}`,
 	"[:alnum:]", "a-zA-Z0-9", "[:alpha:]", "a-zA-Z", "[:digit:]", "0-9", "[:xdigit:]", "0-9a-fA-F",
@@ -197,8 +199,8 @@ func parseRule(folder, line string) (ignoreRule, bool) {
 	return rule, doublestar.ValidatePattern(rule.pattern)
 }
 
-// inForceAt drops the rules of folders that a walk has left by the time it is at name.
-func (rules ignoreRules) inForceAt(name string) ignoreRules {
+// applyingTo drops the rules of the folders that a walk has left by the time it reaches name.
+func (rules ignoreRules) applyingTo(name string) ignoreRules {
 	for len(rules) > 0 && !strings.HasPrefix(name, rules[len(rules)-1].folder) {
 		rules = rules[:len(rules)-1]
 	}

@@ -15,34 +15,33 @@ import (
 
 // workspace is an agent's folder, open for one call.
 //
-// A path is what the model wrote. A name is where that leads: it is relative to
-// the workspace, has slashes, passes through no link, and is not private. Links
-// are followed here to learn what a path means, but only root touches files, so
-// one that is swapped in afterwards leads nowhere.
+// In this package a path is what the model wrote, and a name is a path that has been resolved and checked: it
+// is relative to the workspace, slash-separated, free of links, and not secret. Files are opened only through
+// root, which follows no link, so one that is swapped in after the check leads nowhere.
 type workspace struct {
 	root    protect.Root
 	dir     string // Absolute, and through no link.
 	given   string // As the call has it.
-	rule    protect.Policy
+	policy  protect.Policy
 	checker *protect.Checker
 	agent   events.AgentSpec
 	// approved lets the call change skills.
 	approved bool
 }
 
-func openWorkspace(call tools.Call, rule protect.Policy) (*workspace, error) {
+func openWorkspace(call tools.Call, policy protect.Policy) (*workspace, error) {
 	if call.Workspace == "" {
 		return nil, errors.New("this agent has no folder to work in; set the agent's `workspace`")
 	}
 	dir, err := protect.Resolve(call.Workspace)
 	if err != nil {
-		return nil, describe("the workspace", err)
+		return nil, pathError("the workspace", err)
 	}
 	root, err := protect.OpenRoot(dir)
 	if err != nil {
-		return nil, describe("the workspace", err)
+		return nil, pathError("the workspace", err)
 	}
-	return &workspace{root: root, dir: dir, given: call.Workspace, rule: rule, checker: rule.Checker(dir, ""), agent: call.Spec, approved: call.Approved}, nil
+	return &workspace{root: root, dir: dir, given: call.Workspace, policy: policy, checker: policy.Checker(dir, ""), agent: call.Spec, approved: call.Approved}, nil
 }
 
 // resolve names the file that path leads to, which need not exist.
@@ -53,16 +52,17 @@ func (w *workspace) resolve(path string) (string, error) {
 	}
 	target, err := protect.Resolve(w.abs(name))
 	if err != nil {
-		return "", describe(path, err)
+		return "", pathError(path, err)
 	}
-	return w.admit(path, target)
+	return w.checkAccess(path, target)
 }
 
 // resolveEntry is like resolve, but if path is itself a link, it names the link.
 func (w *workspace) resolveEntry(path string) (string, error) {
 	local := filepath.Clean(path)
 	if filepath.IsAbs(local) {
-		if local, _ = filepath.Rel(w.given, path); !filepath.IsLocal(local) {
+		local, _ = filepath.Rel(w.given, path)
+		if !filepath.IsLocal(local) {
 			local, _ = filepath.Rel(w.dir, path)
 		}
 	}
@@ -71,13 +71,14 @@ func (w *workspace) resolveEntry(path string) (string, error) {
 	}
 	folder, err := protect.Resolve(w.abs(filepath.Dir(local)))
 	if err != nil {
-		return "", describe(path, err)
+		return "", pathError(path, err)
 	}
-	return w.admit(path, filepath.Join(folder, filepath.Base(local)))
+	return w.checkAccess(path, filepath.Join(folder, filepath.Base(local)))
 }
 
-// admit names target, the place on the disk that path leads to, if tools may go there.
-func (w *workspace) admit(path, target string) (string, error) {
+// checkAccess returns the name of target, the absolute path that path resolved to. It fails if that is
+// outside the workspace, or secret.
+func (w *workspace) checkAccess(path, target string) (string, error) {
 	local, _ := filepath.Rel(w.dir, target)
 	switch {
 	case !filepath.IsLocal(local):
@@ -90,8 +91,8 @@ func (w *workspace) admit(path, target string) (string, error) {
 
 func (w *workspace) abs(name string) string { return filepath.Join(w.dir, name) }
 
-// hides is for what is found in a folder that is not private.
-func (w *workspace) hides(e entry) bool { return w.checker.IsSecretChild(w.abs(e.name), e.info) }
+// isSecret reports whether an entry must be hidden. Its folder must be known not to be secret.
+func (w *workspace) isSecret(e entry) bool { return w.checker.IsSecretChild(w.abs(e.name), e.info) }
 
 // find returns the file or folder that path leads to.
 func (w *workspace) find(path string) (entry, error) {
@@ -113,12 +114,12 @@ func (w *workspace) findEntry(path string) (entry, error) {
 
 func (w *workspace) entry(name string) (entry, error) {
 	info, err := w.root.Lstat(name)
-	return entry{parent: w.root, local: name, name: name, info: info}, describe(name, err)
+	return entry{parent: w.root, local: name, name: name, info: info}, pathError(name, err)
 }
 
 // entry is a file, folder or link that exists.
 type entry struct {
-	// parent and local are a short way to it, which saves system calls in a walk.
+	// parent is an open folder, and local the entry's name from there. That saves system calls in a walk.
 	parent protect.Root
 	local  string
 	name   string
@@ -127,14 +128,14 @@ type entry struct {
 
 // open opens a regular file for reading.
 func (e entry) open() (*os.File, error) {
-	if err := e.mustBeFile(); err != nil {
+	if err := e.checkRegular(); err != nil {
 		return nil, err
 	}
 	file, err := e.parent.Open(e.local)
-	return file, describe(e.name, err)
+	return file, pathError(e.name, err)
 }
 
-func (e entry) mustBeFile() error {
+func (e entry) checkRegular() error {
 	switch {
 	case e.info.IsDir():
 		return fmt.Errorf("%s is a folder, and not a file", e.name)
@@ -152,8 +153,9 @@ func (e entry) String() string {
 	return e.name
 }
 
-// describe words an error without the workspace's place on the disk.
-func describe(path string, err error) error {
+// pathError prefixes an error with the path as the model knows it, and drops the absolute path from it. It
+// returns nil for nil.
+func pathError(path string, err error) error {
 	if err == nil {
 		return nil
 	}

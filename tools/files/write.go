@@ -35,12 +35,12 @@ func (w *workspace) writable(path string) (entry, error) {
 	case errors.Is(err, fs.ErrNotExist):
 		err = nil
 	case err == nil:
-		err = e.mustBeFile()
+		err = e.checkRegular()
 	}
 	if err != nil {
 		return e, err
 	}
-	return e, w.mayChange(e.name, w.checker.LevelOfEntry(w.abs(e.name)))
+	return e, w.checkChange(e.name, w.checker.LevelOfEntry(w.abs(e.name)))
 }
 
 // save creates or replaces a file, so that a reader or a crash sees all of content or none.
@@ -54,9 +54,9 @@ func (w *workspace) save(ctx context.Context, path string, content io.Reader) (s
 	if err != nil {
 		return 0, err
 	}
-	_, err = w.put([]entry{file}, func(_ int, temp string) (err error) {
+	_, err = w.replaceAtomically([]entry{file}, func(_ int, temp string) (err error) {
 		size, err = w.create(ctx, temp, file.info, content)
-		return describe(path, err)
+		return pathError(path, err)
 	})
 	return size, err
 }
@@ -85,17 +85,17 @@ func (w *workspace) create(ctx context.Context, name string, like fs.FileInfo, c
 	return size, errors.Join(err, file.Close())
 }
 
-func (w *workspace) makeFolder(name string) error { return describe(name, w.root.MkdirAll(name)) }
+func (w *workspace) makeFolder(name string) error { return pathError(name, w.root.MkdirAll(name)) }
 
 func (w *workspace) move(from, to string) error {
 	if err := w.root.Rename(from, to); err != nil {
-		return describe(to, err)
+		return pathError(to, err)
 	}
 	w.flush(path.Dir(to))
 	return nil
 }
 
-// flush makes a folder's names outlast a power cut, on the systems that can.
+// flush syncs a folder, so that its entries survive a power cut. It does nothing on systems that cannot.
 func (w *workspace) flush(name string) {
 	if folder, err := w.root.Open(name); err == nil {
 		_ = folder.Sync()
@@ -121,7 +121,7 @@ func (w *workspace) mkdir(_ context.Context, args pathArgs) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	if err := w.mayChange(name, w.checker.LevelOf(w.abs(name))); err != nil {
+	if err := w.checkChange(name, w.checker.LevelOf(w.abs(name))); err != nil {
 		return "", err
 	}
 	return fmt.Sprintf("The folder %s is there.", name), w.makeFolder(name)
@@ -141,14 +141,14 @@ func (w *workspace) rm(ctx context.Context, args rmArgs) (string, error) {
 	if args.Recursive {
 		remove = (*os.Root).RemoveAll
 	}
-	if err := w.mayTransfer(w.checker.LevelOfMove, e.name, e.name); err != nil {
+	if err := w.checkTransfer(w.checker.LevelOfMove, e.name, e.name); err != nil {
 		return "", err
 	}
 	err = w.root.At(e.name, remove)
 	if errors.Is(err, fs.ErrExist) {
 		return "", fmt.Errorf("%s is not empty; to remove all that it holds, set recursive", e)
 	}
-	return fmt.Sprintf("Removed %s.", e), describe(e.name, err)
+	return fmt.Sprintf("Removed %s.", e), pathError(e.name, err)
 }
 
 func (w *workspace) rename(ctx context.Context, args transferArgs) (string, error) {
@@ -185,12 +185,12 @@ func (w *workspace) copy(ctx context.Context, args transferArgs) (string, error)
 	if err != nil {
 		return "", err
 	}
-	_, err = w.put([]entry{{name: name}}, func(_ int, temp string) error {
+	_, err = w.replaceAtomically([]entry{{name: name}}, func(_ int, temp string) error {
 		return source.walk(ctx, func(e entry, err error) error {
 			if err != nil {
 				return err
 			}
-			if w.hides(e) { // A hard link can give a secret any name.
+			if w.isSecret(e) { // A hard link can give a secret any name.
 				return errPrivate(e.name)
 			}
 			return w.copyEntry(ctx, e, temp+strings.TrimPrefix(e.name, source.name))
@@ -202,9 +202,9 @@ func (w *workspace) copy(ctx context.Context, args transferArgs) (string, error)
 func (w *workspace) copyEntry(ctx context.Context, e entry, name string) error {
 	switch mode := e.info.Mode(); mode.Type() {
 	case fs.ModeDir:
-		return describe(e.name, w.root.At(name, func(folder *os.Root, base string) error { return folder.Mkdir(base, mode.Perm()|0o700) }))
+		return pathError(e.name, w.root.At(name, func(folder *os.Root, base string) error { return folder.Mkdir(base, mode.Perm()|0o700) }))
 	case fs.ModeSymlink: // It stays a link, since what it leads to may be off limits.
-		return describe(e.name, e.parent.At(e.local, func(from *os.Root, link string) error {
+		return pathError(e.name, e.parent.At(e.local, func(from *os.Root, link string) error {
 			target, err := from.Readlink(link)
 			if err != nil {
 				return err
@@ -218,16 +218,17 @@ func (w *workspace) copyEntry(ctx context.Context, e entry, name string) error {
 	}
 	defer file.Close()
 	_, err = w.create(ctx, name, e.info, file)
-	return describe(e.name, err)
+	return pathError(e.name, err)
 }
 
-// transferJudge is [protect.Checker.LevelOfMove] or [protect.Checker.LevelOfCopy].
-type transferJudge func(from, to string) (protect.Level, error)
+// transferLevel is [protect.Checker.LevelOfMove] or [protect.Checker.LevelOfCopy].
+type transferLevel func(from, to string) (protect.Level, error)
 
-// destination checks both ends of a rename or copy, and names the far one.
-func (w *workspace) destination(judge transferJudge, source entry, args transferArgs) (string, error) {
+// destination checks both ends of a rename or copy, and returns the destination's name.
+func (w *workspace) destination(levelOf transferLevel, source entry, args transferArgs) (string, error) {
 	existing, err := w.findEntry(args.Destination)
-	switch name := existing.name; {
+	name := existing.name
+	switch {
 	case source.name == ".":
 		return "", errWholeWorkspace
 	case err != nil && !errors.Is(err, fs.ErrNotExist):
@@ -240,10 +241,11 @@ func (w *workspace) destination(judge transferJudge, source entry, args transfer
 	case err == nil && !args.Overwrite && !existing.is(source):
 		return "", fmt.Errorf("%s exists; to replace it, set overwrite", name)
 	}
-	return existing.name, w.mayTransfer(judge, source.name, existing.name)
+	return existing.name, w.checkTransfer(levelOf, source.name, existing.name)
 }
 
-// isInside compares files, since a folder may have several spellings.
+// isInside reports whether name is under folder. It compares files and not names, since a folder may have
+// several spellings.
 func (w *workspace) isInside(name string, folder entry) bool {
 	for above := path.Dir(name); above != "."; above = path.Dir(above) {
 		if info, err := w.root.Lstat(above); err == nil && os.SameFile(info, folder.info) {
@@ -253,16 +255,16 @@ func (w *workspace) isInside(name string, folder entry) bool {
 	return false
 }
 
-func (w *workspace) mayTransfer(judge transferJudge, from, to string) error {
+func (w *workspace) checkTransfer(levelOf transferLevel, from, to string) error {
 	if from == "." {
 		return errWholeWorkspace
 	}
-	kind, err := judge(w.abs(from), w.abs(to))
+	level, err := levelOf(w.abs(from), w.abs(to))
 	if err != nil {
-		return describe(from, err)
+		return pathError(from, err)
 	}
 	if from != to {
 		from += " or " + to
 	}
-	return w.mayChange(from, kind)
+	return w.checkChange(from, level)
 }

@@ -125,7 +125,7 @@ func TestParallelEditsLoseNothing(t *testing.T) {
 	var group sync.WaitGroup
 	for range 16 {
 		other := *d
-		other.tools = files.Tools(noRule) // They share nothing, as in another process.
+		other.tools = files.Tools(noPolicy) // They share nothing, as in another process.
 		group.Go(func() {
 			_, err := other.call(t.Context(), "edit", edit("f", "end", "+end"))
 			assert.NoError(t, err)

@@ -43,7 +43,8 @@ func newEndpoint(config Config) (*endpoint, error) {
 		return nil, fmt.Errorf("%q is not a method; %s", config.Method, text.Hint(e.method, methods))
 	}
 	var err error
-	if e.url, err = parseTemplate("url", config.URL, escapeInURL); err != nil {
+	e.url, err = parseTemplate("url", config.URL, escapeInURL)
+	if err != nil {
 		return nil, err
 	}
 	sample, err := checkURL(config.URL)
@@ -55,7 +56,8 @@ func newEndpoint(config Config) (*endpoint, error) {
 	contentType := jsonType
 	for name, value := range config.Headers {
 		name = http.CanonicalHeaderKey(name)
-		if e.headers[name], err = parseHeader(name, value); err != nil {
+		e.headers[name], err = parseHeader(name, value)
+		if err != nil {
 			return nil, err
 		}
 		if name == "Content-Type" {
@@ -87,8 +89,8 @@ func checkURL(source string) (*url.URL, error) {
 	return sample, nil
 }
 
-// hasDotSegment finds what no escape can make safe, as servers decode %2E before
-// they resolve a path.
+// hasDotSegment reports whether a path has . or .. as a segment, which could reach another resource. Escaping
+// does not help, since servers decode %2E before they resolve a path.
 func hasDotSegment(u *url.URL) bool {
 	return slices.ContainsFunc(strings.Split(u.Path, "/"), func(s string) bool { return s == "." || s == ".." })
 }

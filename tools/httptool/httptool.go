@@ -1,4 +1,7 @@
-// Package httptool makes a tool of an HTTP endpoint.
+// Package httptool makes a tool of an HTTP endpoint. Begin with [New].
+//
+// endpoint.go builds a request from the templates of a [Config], and httptool.go sends it and keeps the
+// config's secrets out of its errors.
 package httptool
 
 import (
@@ -48,8 +51,14 @@ type Config struct {
 	Body string `yaml:"body"`
 }
 
-// New returns the tool that calls an endpoint, and takes the body of a 2xx answer
-// as its result. By default it has no parameters, and a timeout of 30 s.
+// New returns a tool that calls an endpoint, and takes the body of a 2xx response as its result. Any other
+// status is an error. By default the tool has no parameters, and a timeout of 30 s.
+//
+// A call retries while the server is unreachable, and at its timeout fails with [tools.ErrNotBegun]. If the
+// connection breaks later, it fails with [tools.ErrOutcomeUnknown]. Redirects are followed only within the
+// origin.
+//
+// New fails if the method, the URL, a header or a template is invalid.
 func New(spec events.ToolSpec, config Config) (tools.Tool, error) {
 	endpoint, err := newEndpoint(config)
 	if err != nil {
@@ -116,14 +125,19 @@ func (t *tool) Call(ctx context.Context, call tools.Call) (tools.Result, error) 
 			return result(response, cmp.Or(call.Spec.MaxToolOutput, defaultMaxOutput), secrets)
 		case connected.Load():
 			return tools.Result{}, fmt.Errorf("%w: %s", tools.ErrOutcomeUnknown, secrets.describe(err))
-		// With no connection nobody got the request, so any tool may try again.
-		case !isUnreachable(err) || bus.Pause(ctx, pause) != nil:
-			return tools.Result{}, fmt.Errorf("%w: no connection to the server: %s", tools.ErrNotBegun, secrets.describe(err))
 		}
+		// With no connection nobody got the request, so any tool may retry.
+		if isUnreachable(err) {
+			if err := bus.Pause(ctx, pause); err == nil {
+				continue
+			}
+		}
+		return tools.Result{}, fmt.Errorf("%w: no connection to the server: %s", tools.ErrNotBegun, secrets.describe(err))
 	}
 }
 
-// isUnreachable tells a server that may yet come up from, say, a bad certificate.
+// isUnreachable reports whether an error is transient, as from a server that is not up yet, and unlike a bad
+// certificate.
 func isUnreachable(err error) bool {
 	op, ok := errors.AsType[*net.OpError](err)
 	return ok && (op.Op == "dial" || op.Op == "proxyconnect" || op.Op == "read") || errors.Is(err, io.EOF)
@@ -147,7 +161,7 @@ func result(response *http.Response, limit int, secrets secrets) (tools.Result, 
 	return tools.Result{}, errors.New(cut(strings.TrimSpace(secrets.hide(status+"\n"+body)), limit))
 }
 
-// cut is for a text whose whole length is not known, which [text.Cut] would state.
+// cut shortens a text whose full length is not known. [text.Cut] would state a length.
 func cut(s string, limit int) string {
 	if len(s) <= limit {
 		return s
@@ -200,7 +214,7 @@ func (s secrets) hide(text string) string {
 	return text
 }
 
-// describe words an error of net/http without the URL or the address.
+// describe returns the text of a net/http error without the URL or the address.
 func (s secrets) describe(err error) string {
 	if urlErr, ok := errors.AsType[*url.Error](err); ok {
 		err = urlErr.Err

@@ -44,9 +44,9 @@ const defaultTimeout = time.Minute
 
 // The transports, as a status names them.
 const (
-	viaStdio = "stdio"
-	viaHTTP  = "http"
-	viaSSE   = "sse"
+	transportStdio = "stdio"
+	transportHTTP  = "http"
+	transportSSE   = "sse"
 )
 
 // settings is a [Config] that has been checked, with its variables expanded.
@@ -62,11 +62,12 @@ type settings struct {
 	include, exclude []string
 }
 
-func (s settings) takes(tool string) bool {
+func (s settings) includes(tool string) bool {
 	return (s.include == nil || slices.Contains(s.include, tool)) && !slices.Contains(s.exclude, tool)
 }
 
-// Errors quote no URL, header or argument, since any of them may be a secret.
+// settingsOf checks a config, and expands its variables from env. Its errors quote no URL, header or
+// argument, since any of them may be a secret.
 func settingsOf(c Config, env map[string]string) (settings, error) {
 	vars := variables{env: env}
 	s := settings{
@@ -85,10 +86,12 @@ func settingsOf(c Config, env map[string]string) (settings, error) {
 		return s, errors.New("the timeout is negative")
 	}
 	var err error
-	if s.transports, err = transportsOf(c); err != nil || c.Command != "" {
+	s.transports, err = transportsOf(c)
+	if err != nil || c.Command != "" {
 		return s, err
 	}
-	if s.url, err = url.Parse(address); err != nil || s.url.Host == "" || s.url.Scheme != "http" && s.url.Scheme != "https" {
+	s.url, err = url.Parse(address)
+	if err != nil || s.url.Host == "" || s.url.Scheme != "http" && s.url.Scheme != "https" {
 		return s, errors.New("the url must be one such as https://example.com/mcp")
 	}
 	return s, nil
@@ -99,17 +102,18 @@ func transportsOf(c Config) ([]string, error) {
 	if remote == (c.Command != "") {
 		return nil, errors.New("it needs either a command or a url")
 	}
-	switch kind := strings.NewReplacer("-", "", "_", "").Replace(strings.ToLower(c.Type)); {
-	case !remote && (kind == "" || kind == viaStdio || kind == "local"):
-		return []string{viaStdio}, nil
+	kind := strings.NewReplacer("-", "", "_", "").Replace(strings.ToLower(c.Type))
+	switch {
+	case !remote && (kind == "" || kind == transportStdio || kind == "local"):
+		return []string{transportStdio}, nil
 	case !remote:
 		return nil, fmt.Errorf("the type of a server with a command is stdio, and not %q", c.Type)
-	case kind == viaHTTP, kind == "streamablehttp":
-		return []string{viaHTTP}, nil
-	case kind == viaSSE:
-		return []string{viaSSE}, nil
+	case kind == transportHTTP, kind == "streamablehttp":
+		return []string{transportHTTP}, nil
+	case kind == transportSSE:
+		return []string{transportSSE}, nil
 	case kind == "", kind == "remote":
-		return []string{viaHTTP, viaSSE}, nil
+		return []string{transportHTTP, transportSSE}, nil
 	default:
 		return nil, fmt.Errorf("the type of a server with a url is http or sse, and not %q", c.Type)
 	}
@@ -152,13 +156,13 @@ func (v *variables) expandValues(values map[string]string) map[string]string {
 	return expanded
 }
 
-// shortestSecret keeps values such as "true" from being struck out of every message.
+// shortestSecret keeps values such as "true" from being redacted in every message.
 const shortestSecret = 6
 
 var secretName = regexp.MustCompile(`(?i)key|token|secret|pass|auth|credential|header`)
 
-// redactor strikes what may be a secret out of errors, which quote URLs, and out
-// of a server's own words, which may quote anything that it was given.
+// redactor returns a replacer that hides possible secrets. It is for errors, which quote URLs, and for a
+// server's output, which may quote anything that the server was given.
 func (s settings) redactor(env map[string]string) *strings.Replacer {
 	secrets := slices.AppendSeq(slices.Collect(maps.Values(s.env)), maps.Values(s.headers))
 	for _, value := range s.headers {

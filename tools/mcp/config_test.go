@@ -14,12 +14,12 @@ func TestTransports(t *testing.T) {
 		config Config
 		want   []string
 	}{
-		{Config{Command: "x"}, []string{viaStdio}},
-		{Config{Command: "x", Type: "stdio"}, []string{viaStdio}},
-		{Config{URL: url}, []string{viaHTTP, viaSSE}},
-		{Config{URL: url, Type: "streamable-http"}, []string{viaHTTP}},
-		{Config{URL: url, Type: "streamableHttp"}, []string{viaHTTP}},
-		{Config{URL: url, Type: "sse"}, []string{viaSSE}},
+		{Config{Command: "x"}, []string{transportStdio}},
+		{Config{Command: "x", Type: "stdio"}, []string{transportStdio}},
+		{Config{URL: url}, []string{transportHTTP, transportSSE}},
+		{Config{URL: url, Type: "streamable-http"}, []string{transportHTTP}},
+		{Config{URL: url, Type: "streamableHttp"}, []string{transportHTTP}},
+		{Config{URL: url, Type: "sse"}, []string{transportSSE}},
 	} {
 		s, err := settingsOf(c.config, nil)
 		require.NoError(t, err, c.config)

@@ -19,64 +19,65 @@ const (
 
 var errDisconnected = errors.New("it closed the connection")
 
-// patience is how long a server gets for each thing.
-type patience struct {
+// timeouts is how long a server gets for each stage.
+type timeouts struct {
 	// discover is the wait for an answer to server/discover, which some servers ignore.
 	discover time.Duration
-	// probe is the wait for a whole handshake that begins with it, since others hang on it.
+	// probe is the wait for a whole handshake that begins with server/discover, on which some servers hang.
 	probe time.Duration
 	// start is the wait for any other handshake, or for a list of tools.
 	start time.Duration
-	// comeback is how long a call waits for a server that is down.
-	comeback time.Duration
+	// reconnect is how long a call waits for a server that is down.
+	reconnect time.Duration
 }
 
-func usualPatience() patience {
-	return patience{discover: 3 * time.Second, probe: 15 * time.Second, start: time.Minute, comeback: 5 * time.Second}
+func defaultTimeouts() timeouts {
+	return timeouts{discover: 3 * time.Second, probe: 15 * time.Second, start: time.Minute, reconnect: 5 * time.Second}
 }
 
-// way is one manner of connecting.
-type way struct {
+// strategy is one way to connect. Servers differ in what they accept, so several are tried in turn.
+type strategy struct {
 	transport string
 	// version is empty for the newest, which begins with discovery.
 	version string
-	// patient waits for discovery, for a slow server that refuses the older handshake.
-	patient bool
-	// trimmed drops a slash from the end of the URL. Some servers need one, and others refuse it.
-	trimmed bool
+	// slowDiscovery gives discovery the long timeout, for a slow server that refuses the older handshake.
+	slowDiscovery bool
+	// trimSlash drops a slash from the end of the URL. Some servers need one, and others refuse it.
+	trimSlash bool
 }
 
-func (s *server) ways() []way {
-	var ways []way
+func (s *server) strategies() []strategy {
+	var strategies []strategy
 	for _, transport := range s.transports {
-		if legacy := (way{transport: transport, version: legacyVersion}); transport == viaSSE {
-			ways = append(ways, legacy)
+		legacy := (strategy{transport: transport, version: legacyVersion})
+		if transport == transportSSE {
+			strategies = append(strategies, legacy)
 		} else {
-			ways = append(ways, way{transport: transport}, legacy, way{transport: transport, patient: true})
+			strategies = append(strategies, strategy{transport: transport}, legacy, strategy{transport: transport, slowDiscovery: true})
 		}
 	}
 	if s.url != nil && s.url.Path != "/" && strings.HasSuffix(s.url.Path, "/") {
-		for _, w := range ways {
-			w.trimmed = true
-			ways = append(ways, w)
+		for _, how := range strategies {
+			how.trimSlash = true
+			strategies = append(strategies, how)
 		}
 	}
-	return ways
+	return strategies
 }
 
-// link is one connection to a server.
-type link struct {
+// connection is one session with a server, from its handshake until it is lost.
+type connection struct {
 	transport    string
 	session      *sdk.ClientSession
-	carrier      carrier
+	backend      backend
 	toolsChanged chan struct{}
-	// life ends, with the cause, when the connection is lost or no longer wanted.
-	life context.Context
+	// ctx ends, with the cause, when the connection is lost or no longer wanted.
+	ctx  context.Context
 	fail context.CancelCauseFunc
 }
 
-// carrier is the process or the HTTP client under a connection.
-type carrier interface {
+// backend is the process or the HTTP client under a connection.
+type backend interface {
 	transport() sdk.Transport
 	// explain returns what it knows of why a connection failed, or else err.
 	explain(err error) error
@@ -85,84 +86,87 @@ type carrier interface {
 	close(closeSession func())
 }
 
-// connect tries each way in turn, and moves the one that works to the front.
-func (s *server) connect(ways []way) (*link, error) {
+// connect tries each strategy in turn, and moves the one that works to the front for the next time.
+func (s *server) connect(strategies []strategy) (*connection, error) {
 	var failure error
-	for i, w := range ways {
-		if w.patient && i > 0 && refusal(failure) == nil {
+	for i, how := range strategies {
+		if how.slowDiscovery && i > 0 && rpcError(failure) == nil {
 			continue
 		}
-		l, err := s.dial(w)
+		conn, err := s.dial(how)
 		if err == nil {
-			copy(ways[1:], ways[:i])
-			ways[0] = w
-			return l, nil
+			copy(strategies[1:], strategies[:i])
+			strategies[0] = how
+			return conn, nil
 		}
-		// A guess at another transport or URL explains nothing by failing.
-		if w.transport == s.transports[0] && !w.trimmed {
+		// Report the failure of what was configured, and not that of a fallback transport or URL.
+		if how.transport == s.transports[0] && !how.trimSlash {
 			failure = err
 		}
 	}
 	return nil, failure
 }
 
-func (s *server) dial(w way) (*link, error) {
-	if err := s.life.Err(); err != nil {
+func (s *server) dial(how strategy) (*connection, error) {
+	if err := s.ctx.Err(); err != nil {
 		return nil, err
 	}
-	l := &link{transport: w.transport, toolsChanged: make(chan struct{}, 1)}
-	l.life, l.fail = context.WithCancelCause(s.life)
-	var err error
-	if w.transport != viaStdio {
-		l.carrier = s.newRemote(w, l.fail)
-	} else if l.carrier, err = s.startProcess(); err != nil {
-		l.fail(err)
-		return nil, err
+	conn := &connection{transport: how.transport, toolsChanged: make(chan struct{}, 1)}
+	conn.ctx, conn.fail = context.WithCancelCause(s.ctx)
+	if how.transport == transportStdio {
+		stdio, err := s.startProcess()
+		if err != nil {
+			conn.fail(err)
+			return nil, err
+		}
+		conn.backend = stdio
+	} else {
+		conn.backend = s.newHTTPBackend(how, conn.fail)
 	}
 
-	wait, discoverWait := s.manager.patience.start, s.manager.patience.start
-	if w.version == "" && !w.patient {
-		wait, discoverWait = s.manager.patience.probe, s.manager.patience.discover
+	wait, discoverWait := s.manager.timeouts.start, s.manager.timeouts.start
+	if how.version == "" && !how.slowDiscovery {
+		wait, discoverWait = s.manager.timeouts.probe, s.manager.timeouts.discover
 	}
 	// A deadline on the context would also end the stream of an SSE server.
-	deadline := time.AfterFunc(wait, func() { l.fail(fmt.Errorf("it did not answer within %s", wait)) })
+	deadline := time.AfterFunc(wait, func() { conn.fail(fmt.Errorf("it did not answer within %s", wait)) })
 	defer deadline.Stop()
 
-	// Parts of Connect heed no context, and return only once the carrier is closed.
-	client := l.newClient(discoverWait)
+	// Parts of Connect ignore the context, and return only once the backend is closed.
+	client := conn.newClient(discoverWait)
 	connected := make(chan *sdk.ClientSession)
 	go func() {
-		session, err := client.Connect(l.life, l.carrier.transport(), &sdk.ClientSessionOptions{ProtocolVersion: w.version})
+		session, err := client.Connect(conn.ctx, conn.backend.transport(), &sdk.ClientSessionOptions{ProtocolVersion: how.version})
 		if err == nil {
 			select {
 			case connected <- session:
 				err = session.Wait()
-			case <-l.life.Done():
+			case <-conn.ctx.Done():
 				session.Close()
 			}
 		}
 		if err == nil {
 			err = errDisconnected
 		}
-		l.fail(err)
+		conn.fail(err)
 	}()
 	select {
-	case l.session = <-connected:
-		return l, nil
-	case <-l.life.Done():
-		defer l.carrier.close(func() {})
-		return nil, l.reason()
+	case conn.session = <-connected:
+		return conn, nil
+	case <-conn.ctx.Done():
+		defer conn.backend.close(func() {})
+		return nil, conn.reason()
 	}
 }
 
-func (l *link) newClient(discoverWait time.Duration) *sdk.Client {
+func (conn *connection) newClient(discoverWait time.Duration) *sdk.Client {
 	client := sdk.NewClient(&sdk.Implementation{Name: "keel", Version: "1"}, &sdk.ClientOptions{
 		// By default it offers roots, which some servers take in place of their arguments.
 		Capabilities: &sdk.ClientCapabilities{},
 		// Listing from here would hold up the server's other notifications.
 		ToolListChangedHandler: func(context.Context, *sdk.ToolListChangedRequest) {
 			select {
-			case l.toolsChanged <- struct{}{}:
+			case conn.toolsChanged <- struct{}{}:
 			default:
 			}
 		},
@@ -182,19 +186,21 @@ func (l *link) newClient(discoverWait time.Duration) *sdk.Client {
 }
 
 // listTools stops at a cursor that repeats, which the SDK's iterator follows for ever.
-func (l *link) listTools(wait time.Duration) ([]*sdk.Tool, error) {
-	ctx, cancel := context.WithTimeout(l.life, wait)
+func (conn *connection) listTools(wait time.Duration) ([]*sdk.Tool, error) {
+	ctx, cancel := context.WithTimeout(conn.ctx, wait)
 	defer cancel()
 	var all []*sdk.Tool
 	for cursors := []string{""}; len(cursors) <= maxPages; {
-		page, err := l.session.ListTools(ctx, &sdk.ListToolsParams{Cursor: cursors[len(cursors)-1]})
-		if offers := l.session.InitializeResult().Capabilities; refusal(err) != nil && (offers == nil || offers.Tools == nil) {
+		page, err := conn.session.ListTools(ctx, &sdk.ListToolsParams{Cursor: cursors[len(cursors)-1]})
+		offers := conn.session.InitializeResult().Capabilities
+		if rpcError(err) != nil && (offers == nil || offers.Tools == nil) {
 			return nil, nil // It has only prompts or resources.
 		}
 		if err != nil {
 			return nil, err
 		}
-		if all = append(all, page.Tools...); slices.Contains(cursors, page.NextCursor) {
+		all = append(all, page.Tools...)
+		if slices.Contains(cursors, page.NextCursor) {
 			return all, nil
 		}
 		cursors = append(cursors, page.NextCursor)
@@ -202,9 +208,9 @@ func (l *link) listTools(wait time.Duration) ([]*sdk.Tool, error) {
 	return nil, fmt.Errorf("the list has over %d pages", maxPages)
 }
 
-// reason says why the link's life ended.
-func (l *link) reason() error { return l.carrier.explain(context.Cause(l.life)) }
+// reason returns why the connection ended.
+func (conn *connection) reason() error { return conn.backend.explain(context.Cause(conn.ctx)) }
 
-// close follows the end of the link's life, which has cancelled the calls that
-// the session would wait for.
-func (l *link) close() { l.carrier.close(func() { l.session.Close() }) }
+// close releases the connection. Its context must have ended, which cancels the calls that the session would
+// otherwise wait for.
+func (conn *connection) close() { conn.backend.close(func() { conn.session.Close() }) }

@@ -1,5 +1,10 @@
-// Package mcp keeps the tools of Model Context Protocol servers in a registry,
-// as the servers start, change their tools, crash and come back.
+// Package mcp connects to Model Context Protocol servers, and keeps their tools in a registry as the servers
+// start, change their tools, crash and come back.
+//
+// To give a host a server, describe it with a [Config]. The rest is what the host uses: begin with
+// [Manager.Add], which starts the reconnect loop in server.go. connection.go makes the handshake,
+// transport.go is the process or HTTP client beneath it, and tool.go translates names, schemas, calls and
+// results.
 package mcp
 
 import (
@@ -16,12 +21,12 @@ import (
 	"github.com/keel-agents/keel/tools"
 )
 
-// ErrUnknownServer means that no server has a name.
+// ErrUnknownServer is wrapped in the error of [Manager.Remove] if no server has the name.
 var ErrUnknownServer = errors.New("no such MCP server")
 
 // Options configures a [Manager].
 type Options struct {
-	// Registry gets the tools of each server that is up.
+	// Registry gets the tools of each server that is up. By default it is a private one.
 	Registry *tools.Registry
 	// Dir is where stdio servers start.
 	Dir string
@@ -37,9 +42,9 @@ type Options struct {
 // Manager keeps servers connected. It is safe for concurrent use.
 type Manager struct {
 	opts     Options
-	patience patience
-	life     context.Context
-	end      context.CancelFunc
+	timeouts timeouts
+	ctx      context.Context
+	cancel   context.CancelFunc
 	running  sync.WaitGroup
 
 	// mu also guards what changes in each server.
@@ -53,15 +58,17 @@ type Manager struct {
 func NewManager(opts Options) *Manager {
 	opts.Logger = cmp.Or(opts.Logger, slog.New(slog.DiscardHandler))
 	opts.Registry = cmp.Or(opts.Registry, &tools.Registry{})
-	m := &Manager{opts: opts, patience: usualPatience(), servers: map[string]*server{}, changed: make(chan struct{})}
-	m.life, m.end = context.WithCancel(context.Background())
-	if first := m.changed; opts.OnChange != nil {
+	m := &Manager{opts: opts, timeouts: defaultTimeouts(), servers: map[string]*server{}, changed: make(chan struct{})}
+	m.ctx, m.cancel = context.WithCancel(context.Background())
+	if opts.OnChange != nil {
+		first := m.changed
 		m.running.Go(func() { m.relayChanges(first) })
 	}
 	return m
 }
 
-// Check says why [Manager.Add] would refuse a config, and starts nothing.
+// Check returns the error for which [Manager.Add] would refuse a name or a config. It starts nothing, and
+// does not compare the name with those of other servers.
 func (m *Manager) Check(name string, config Config) error {
 	if _, err := newServer(m, name, config); err != nil {
 		return fmt.Errorf("the MCP server %q: %w", name, err)
@@ -69,8 +76,11 @@ func (m *Manager) Check(name string, config Config) error {
 	return nil
 }
 
-// Add checks a config and returns at once; the server connects in the background.
-// It replaces any server of that name.
+// Add adds a server, or replaces the one of that name, and returns at once. The server connects in the
+// background, and reconnects with backoff until it is removed. Its tools are named <server>__<tool>.
+//
+// Add fails if the config is invalid, if the tools would have another server's prefix, or if the manager is
+// closed. A failure to connect shows only in [Manager.Status].
 func (m *Manager) Add(name string, config Config) error {
 	s, err := newServer(m, name, config)
 	if err != nil {
@@ -78,7 +88,7 @@ func (m *Manager) Add(name string, config Config) error {
 	}
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	if m.life.Err() != nil {
+	if m.ctx.Err() != nil {
 		return errors.New("the MCP manager is closed")
 	}
 	for _, other := range m.servers {
@@ -88,10 +98,10 @@ func (m *Manager) Add(name string, config Config) error {
 	}
 	old := m.servers[name]
 	if old != nil {
-		old.retire()
+		old.remove()
 	}
 	m.servers[name] = s
-	s.life, s.end = context.WithCancel(m.life)
+	s.ctx, s.cancel = context.WithCancel(m.ctx)
 	m.running.Go(func() {
 		defer close(s.done)
 		if old != nil {
@@ -99,12 +109,12 @@ func (m *Manager) Add(name string, config Config) error {
 		}
 		s.run()
 	})
-	m.announce()
+	m.notify()
 	return nil
 }
 
-// Remove takes a server's tools away, and returns once its processes have gone.
-// The error wraps [ErrUnknownServer].
+// Remove unregisters a server's tools, and returns once its processes have gone. It fails only with
+// [ErrUnknownServer].
 func (m *Manager) Remove(name string) error {
 	m.mu.Lock()
 	s := m.servers[name]
@@ -112,14 +122,15 @@ func (m *Manager) Remove(name string) error {
 		m.mu.Unlock()
 		return fmt.Errorf("%w: %q", ErrUnknownServer, name)
 	}
-	s.retire()
-	m.announce()
+	s.remove()
+	m.notify()
 	m.mu.Unlock()
 	<-s.done
 	return nil
 }
 
-// Wait returns when none of the named servers is starting, or with no names none at all, or when ctx ends.
+// Wait blocks until each named server has finished its first attempt to connect, or until ctx ends. With no
+// names it waits for every server.
 func (m *Manager) Wait(ctx context.Context, names ...string) {
 	m.await(ctx, func() bool {
 		for _, s := range m.servers {
@@ -148,22 +159,22 @@ func (m *Manager) Status() []events.ServerStatus {
 // does not call OnChange.
 func (m *Manager) Close() {
 	m.mu.Lock()
-	m.end()
+	m.cancel()
 	for _, s := range m.servers {
-		s.retire()
+		s.remove()
 	}
-	m.announce()
+	m.notify()
 	m.mu.Unlock()
 	m.running.Wait()
 }
 
-// announce needs the lock.
-func (m *Manager) announce() {
+// notify wakes all who wait for a change. The caller holds the lock.
+func (m *Manager) notify() {
 	close(m.changed)
 	m.changed = make(chan struct{})
 }
 
-// await returns when done, which is called with the lock, is true, or when ctx ends.
+// await blocks until done reports true, or ctx ends. It calls done with the lock held.
 func (m *Manager) await(ctx context.Context, done func() bool) {
 	for {
 		m.mu.Lock()
@@ -185,7 +196,7 @@ func (m *Manager) relayChanges(changed <-chan struct{}) {
 		<-changed
 		m.mu.Lock()
 		changed = m.changed
-		closed := m.life.Err() != nil
+		closed := m.ctx.Err() != nil
 		m.mu.Unlock()
 		if closed {
 			return

@@ -69,7 +69,7 @@ func TestAChangedListIsFollowed(t *testing.T) {
 
 func TestAHeldToolOutlivesItsConnection(t *testing.T) {
 	r := newRig(t)
-	r.Hurry(patience, patience, patience, patience)
+	r.SetTimeouts(patience, patience, patience, patience)
 	r.up(program("sdk"))
 	echo, flood := r.tool("s__echo"), r.tool("s__flood")
 
@@ -97,7 +97,7 @@ func TestAHeldToolOutlivesItsConnection(t *testing.T) {
 
 func TestAServerThatStaysDown(t *testing.T) {
 	r := newRig(t)
-	r.Hurry(patience, patience, patience, 50*time.Millisecond)
+	r.SetTimeouts(patience, patience, patience, 50*time.Millisecond)
 	config := program("sdk")
 	config.Env["API_KEY"] = "hunter2"
 	r.up(config)
@@ -155,7 +155,7 @@ func TestBrokenServersHoldUpNoOther(t *testing.T) {
 
 func TestASilentServerIsGivenUpOn(t *testing.T) {
 	r := newRig(t)
-	r.Hurry(tick, tick, 10*tick, tick)
+	r.SetTimeouts(tick, tick, 10*tick, tick)
 	assert.Equal(t, "it did not answer within 50ms", r.start(program("silent")).Error)
 }
 
@@ -167,7 +167,7 @@ func TestServersThatMishandleDiscovery(t *testing.T) {
 		t.Run(fault, func(t *testing.T) {
 			t.Parallel()
 			r := newRig(t)
-			r.Hurry(50*time.Millisecond, probe, patience, patience)
+			r.SetTimeouts(50*time.Millisecond, probe, patience, patience)
 			r.up(program(fault))
 			assert.Equal(t, "fine", r.call(r.tool("s__bare"), "{}"))
 		})

@@ -74,7 +74,7 @@ func TestRemoteServers(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			site, r := newSite(t, c.handler), newRig(t)
-			r.Hurry(patience, patience, patience, 300*time.Millisecond)
+			r.SetTimeouts(patience, patience, patience, 300*time.Millisecond)
 			assert.Equal(t, c.transport, r.up(site.config()).Transport)
 			echo := r.tool("s__echo")
 			assert.False(t, echo.Spec().OnHost)
@@ -141,6 +141,6 @@ func TestAStreamThatNeverOpensIsGivenUpOn(t *testing.T) {
 		handler.ServeHTTP(w, req)
 	}))
 	r := newRig(t)
-	r.Hurry(patience, 100*time.Millisecond, 100*time.Millisecond, tick)
+	r.SetTimeouts(patience, 100*time.Millisecond, 100*time.Millisecond, tick)
 	assert.Contains(t, r.start(site.config()).Error, "did not answer")
 }

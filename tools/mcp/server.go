@@ -16,7 +16,7 @@ import (
 )
 
 const (
-	firstRetry, slowestRetry = 100 * time.Millisecond, 30 * time.Second
+	minBackoff, maxBackoff = 100 * time.Millisecond, 30 * time.Second
 	// relistPause spares a server that announces changes without end.
 	relistPause = 100 * time.Millisecond
 )
@@ -29,14 +29,14 @@ type server struct {
 	redactor     *strings.Replacer
 	log          *slog.Logger
 
-	life context.Context
-	end  context.CancelFunc
-	done chan struct{}
+	ctx    context.Context
+	cancel context.CancelFunc
+	done   chan struct{}
 
 	// The manager's lock guards the rest. Only run writes status, so it may read it without.
 	status events.ServerStatus
-	// link is nil unless the server is up.
-	link       *link
+	// connection is nil unless the server is up.
+	connection *connection
 	registered []*tool
 }
 
@@ -62,63 +62,63 @@ func newServer(m *Manager, name string, config Config) (*server, error) {
 
 // run keeps the server connected for as long as it is wanted.
 func (s *server) run() {
-	ways := s.ways()
-	for pause := firstRetry; !s.disabled && s.life.Err() == nil; pause = min(2*pause, slowestRetry) {
-		l, err := s.connect(ways)
+	strategies := s.strategies()
+	for pause := minBackoff; !s.disabled && s.ctx.Err() == nil; pause = min(2*pause, maxBackoff) {
+		conn, err := s.connect(strategies)
 		if err != nil {
-			s.wentDown(err)
+			s.markDown(err)
 		} else {
 			began := time.Now()
-			l.fail(s.serve(l))
-			s.wentDown(l.reason())
-			l.close()
+			conn.fail(s.serve(conn))
+			s.markDown(conn.reason())
+			conn.close()
 			// A server that crashes soon after each start keeps backing off.
-			if time.Since(began) > slowestRetry {
-				pause = firstRetry
+			if time.Since(began) > maxBackoff {
+				pause = minBackoff
 			}
 		}
-		_ = bus.Pause(s.life, pause) // The loop's condition sees its end.
+		_ = bus.Pause(s.ctx, pause) // The loop's condition sees a cancel.
 	}
 }
 
 // serve keeps the registry in step with a connection, until that is lost.
-func (s *server) serve(l *link) error {
+func (s *server) serve(conn *connection) error {
 	for listed := false; ; {
-		offered, err := l.listTools(s.manager.patience.start)
+		offered, err := conn.listTools(s.manager.timeouts.start)
 		switch {
 		case err == nil:
-			s.cameUp(l, offered)
+			s.markUp(conn, offered)
 			listed = true
 		case !listed:
 			return fmt.Errorf("list its tools: %w", err)
-		case l.life.Err() == nil:
+		case conn.ctx.Err() == nil:
 			s.log.Warn("keeping an MCP server's old tools, since it did not list the new ones", "error", s.describe(err))
 		}
 		select {
-		case <-l.toolsChanged:
-		case <-l.life.Done():
+		case <-conn.toolsChanged:
+		case <-conn.ctx.Done():
 		}
-		if err := bus.Pause(l.life, relistPause); err != nil {
+		if err := bus.Pause(conn.ctx, relistPause); err != nil {
 			return err
 		}
 	}
 }
 
-// update changes the server under the manager's lock, unless it has been retired.
+// update changes the server under the manager's lock, unless it has been removed.
 func (s *server) update(change func()) {
 	s.manager.mu.Lock()
 	defer s.manager.mu.Unlock()
-	if s.life.Err() == nil {
+	if s.ctx.Err() == nil {
 		change()
-		s.manager.announce()
+		s.manager.notify()
 	}
 }
 
-func (s *server) cameUp(l *link, offered []*sdk.Tool) {
-	next := s.adopt(offered)
+func (s *server) markUp(conn *connection, offered []*sdk.Tool) {
+	next := s.newTools(offered)
 	s.update(func() {
 		s.register(next)
-		s.link, s.status.State, s.status.Transport, s.status.Tools = l, events.ServerUp, l.transport, nil
+		s.connection, s.status.State, s.status.Transport, s.status.Tools = conn, events.ServerUp, conn.transport, nil
 		for _, t := range s.registered {
 			s.status.Tools = append(s.status.Tools, t.spec.Name)
 		}
@@ -126,7 +126,7 @@ func (s *server) cameUp(l *link, offered []*sdk.Tool) {
 	})
 }
 
-func (s *server) wentDown(err error) {
+func (s *server) markDown(err error) {
 	reason := s.describe(err)
 	if s.status.State == events.ServerDown && s.status.Error == reason {
 		return
@@ -137,19 +137,19 @@ func (s *server) wentDown(err error) {
 			s.status.Restarts++
 		}
 		s.register(nil)
-		s.link, s.status.State, s.status.Error = nil, events.ServerDown, reason
+		s.connection, s.status.State, s.status.Error = nil, events.ServerDown, reason
 	})
 }
 
-// retire needs the manager's lock.
-func (s *server) retire() {
-	s.end()
+// remove stops the server, and unregisters it and its tools. The caller holds the manager's lock.
+func (s *server) remove() {
+	s.cancel()
 	s.register(nil)
 	delete(s.manager.servers, s.name)
 }
 
-// register makes next the server's tools. One that stays is never missing in
-// between, and a tool from elsewhere is neither replaced nor removed.
+// register replaces the server's tools with next. A tool that stays is never missing in between, and one of
+// the same name from elsewhere is neither replaced nor removed. The caller holds the manager's lock.
 func (s *server) register(next []*tool) {
 	registry := s.manager.opts.Registry
 	foreign := func(name string) bool {
@@ -162,11 +162,13 @@ func (s *server) register(next []*tool) {
 	for _, t := range next {
 		if foreign(t.spec.Name) {
 			s.log.Warn("skipping an MCP tool, since another tool has its name", "tool", t.spec.Name)
-		} else if err := registry.Add(t); err != nil {
-			s.log.Warn("skipping an MCP tool", "error", s.describe(err))
-		} else {
-			added, kept[t.spec.Name] = append(added, t), true
+			continue
 		}
+		if err := registry.Add(t); err != nil {
+			s.log.Warn("skipping an MCP tool", "error", s.describe(err))
+			continue
+		}
+		added, kept[t.spec.Name] = append(added, t), true
 	}
 	for _, t := range s.registered {
 		if !kept[t.spec.Name] && !foreign(t.spec.Name) {
@@ -176,7 +178,7 @@ func (s *server) register(next []*tool) {
 	s.registered = added
 }
 
-// describe makes an error fit to show.
-func (s *server) describe(err error) string { return s.safe(err.Error()) }
+// describe returns an error's text on one line, with secrets redacted.
+func (s *server) describe(err error) string { return s.redact(err.Error()) }
 
-func (s *server) safe(words string) string { return text.Line(s.redactor.Replace(words), 500) }
+func (s *server) redact(words string) string { return text.Line(s.redactor.Replace(words), 500) }

@@ -34,89 +34,96 @@ type tool struct {
 	spec     events.ToolSpec
 }
 
-// adopt makes tools of those that a server offers.
-func (s *server) adopt(offered []*sdk.Tool) []*tool {
+// newTools wraps the tools that a server offers, except those that its config leaves out.
+func (s *server) newTools(offered []*sdk.Tool) []*tool {
 	byName := map[string]*sdk.Tool{}
 	for _, t := range offered {
-		if t != nil && t.Name != "" && s.takes(t.Name) {
+		if t != nil && t.Name != "" && s.includes(t.Name) {
 			byName[t.Name] = t
 		}
 	}
 	originals := slices.Sorted(maps.Keys(byName))
 	names := toolNames(s.prefix, originals)
-	var adopted []*tool
+	var all []*tool
 	for _, original := range originals {
 		t := byName[original]
 		hints := cmp.Or(t.Annotations, &sdk.ToolAnnotations{})
-		adopted = append(adopted, &tool{origin: s, original: original, spec: events.ToolSpec{
+		all = append(all, &tool{origin: s, original: original, spec: events.ToolSpec{
 			Name: names[original], Description: cmp.Or(t.Description, t.Title), Parameters: parameters(t.InputSchema),
 			Server: s.name, Timeout: s.timeout, OnHost: s.url == nil,
 			Sensitive: !hints.ReadOnlyHint, Idempotent: hints.ReadOnlyHint || hints.IdempotentHint,
 		}})
 	}
-	return adopted
+	return all
 }
 
 func (t *tool) Spec() events.ToolSpec { return t.spec }
 
+// Call calls the tool, waiting briefly if its server is down. The error wraps [tools.ErrNotBegun] if the
+// server cannot have got the call, and [tools.ErrOutcomeUnknown] if it may have and did not answer.
 func (t *tool) Call(ctx context.Context, call tools.Call) (tools.Result, error) {
 	m := t.origin.manager
-	waiting, cancel := context.WithTimeout(ctx, m.patience.comeback)
+	waiting, cancel := context.WithTimeout(ctx, m.timeouts.reconnect)
 	defer cancel()
 	for {
-		s, l, err := m.linkTo(waiting, t.spec.Server)
+		s, conn, err := m.connectionTo(waiting, t.spec.Server)
 		if err != nil {
 			return tools.Result{}, fmt.Errorf("%w: %w", tools.ErrNotBegun, err)
 		}
-		reply, delivered, err := l.call(ctx, t.original, call)
-		switch refused := refusal(err); {
+		reply, delivered, err := conn.call(ctx, t.original, call)
+		answered := rpcError(err)
+		switch {
 		case err == nil:
 			return result(reply)
-		case !delivered && waiting.Err() == nil && l.isLost():
-			// It is safe to try again on the next connection.
 		case !delivered:
+			if waiting.Err() == nil {
+				if lost := conn.awaitLoss(); lost {
+					continue // The server never got the call, so it is safe to retry on the next connection.
+				}
+			}
 			return tools.Result{}, fmt.Errorf("%w: the MCP server %s: %s", tools.ErrNotBegun, s.name, s.describe(err))
-		case refused != nil:
-			return tools.Result{}, errors.New(s.redactor.Replace(refused.Message))
+		case answered != nil:
+			return tools.Result{}, errors.New(s.redactor.Replace(answered.Message))
 		case ctx.Err() != nil:
 			return tools.Result{}, fmt.Errorf("%w: %w", tools.ErrOutcomeUnknown, context.Cause(ctx))
 		default:
-			if l.isLost() {
-				err = l.reason()
+			if lost := conn.awaitLoss(); lost {
+				err = conn.reason()
 			}
 			return tools.Result{}, fmt.Errorf("%w: the MCP server %s: %s", tools.ErrOutcomeUnknown, s.name, s.describe(err))
 		}
 	}
 }
 
-// linkTo waits until a server is up, or ctx ends.
-func (m *Manager) linkTo(ctx context.Context, name string) (s *server, l *link, err error) {
+// connectionTo waits until a server is up, or ctx ends.
+func (m *Manager) connectionTo(ctx context.Context, name string) (s *server, conn *connection, err error) {
 	m.await(ctx, func() bool {
-		switch s = m.servers[name]; {
+		s = m.servers[name]
+		switch {
 		case s == nil:
 			err = fmt.Errorf("the MCP server %s is down: it has been removed", name)
 		case s.disabled:
 			err = fmt.Errorf("the MCP server %s is down: it is disabled", name)
-		case s.link != nil && s.link.life.Err() == nil:
-			l, err = s.link, nil
+		case s.connection != nil && s.connection.ctx.Err() == nil:
+			conn, err = s.connection, nil
 		default:
 			err = fmt.Errorf("the MCP server %s is down: %s", name, cmp.Or(s.status.Error, "it is starting"))
 			return false
 		}
 		return true
 	})
-	return s, l, err
+	return s, conn, err
 }
 
 // call also reports whether the server may have acted on a call that failed.
-func (l *link) call(ctx context.Context, name string, call tools.Call) (reply *sdk.CallToolResult, delivered bool, err error) {
+func (conn *connection) call(ctx context.Context, name string, call tools.Call) (reply *sdk.CallToolResult, delivered bool, err error) {
 	if err := ctx.Err(); err != nil {
 		return nil, false, err
 	}
 	var overHTTP atomic.Bool
 	ctx, cancel := context.WithCancel(context.WithValue(ctx, deliveredKey{}, &overHTTP))
 	defer cancel()
-	defer context.AfterFunc(l.life, cancel)()
+	defer context.AfterFunc(conn.ctx, cancel)()
 
 	params := &sdk.CallToolParams{Name: name}
 	if len(call.Arguments) > 0 {
@@ -125,19 +132,24 @@ func (l *link) call(ctx context.Context, name string, call tools.Call) (reply *s
 	if call.TraceParent != "" {
 		params.Meta = sdk.Meta{"traceparent": call.TraceParent}
 	}
-	reply, err = l.session.CallTool(ctx, params)
-	if l.transport == viaStdio {
-		// A server's own error can look like ErrConnectionClosed, but leaves the link up.
-		return reply, !errors.Is(err, sdk.ErrConnectionClosed) || !l.isLost(), err
+	reply, err = conn.session.CallTool(ctx, params)
+	if conn.transport != transportStdio {
+		return reply, overHTTP.Load(), err
 	}
-	return reply, overHTTP.Load(), err
+	if errors.Is(err, sdk.ErrConnectionClosed) {
+		// A server's own error can look like this one, but leaves the connection up.
+		lost := conn.awaitLoss()
+		return reply, !lost, err
+	}
+	return reply, true, err
 }
 
-// isLost is for after a failed call, which can return just before the link ends.
-func (l *link) isLost() bool { return bus.Pause(l.life, 100*time.Millisecond) != nil }
+// awaitLoss waits briefly, and reports whether the connection has ended. A failed call can return just before
+// it does.
+func (conn *connection) awaitLoss() bool { return bus.Pause(conn.ctx, 100*time.Millisecond) != nil }
 
-// refusal returns the error that a server answered with, if err is one.
-func refusal(err error) *jsonrpc.Error {
+// rpcError returns the JSON-RPC error that the server answered with, or nil if err is of another kind.
+func rpcError(err error) *jsonrpc.Error {
 	const rejectedByTransport = -32005 // The SDK's own, for a request that got no answer.
 	if answer, ok := errors.AsType[*jsonrpc.Error](err); ok && answer.Code != rejectedByTransport {
 		return answer
@@ -152,14 +164,14 @@ const (
 )
 
 var (
-	unportable   = regexp.MustCompile(`[^a-zA-Z0-9_-]`)
-	doubleScores = regexp.MustCompile(`__+`)
+	unportable        = regexp.MustCompile(`[^a-zA-Z0-9_-]`)
+	doubleUnderscores = regexp.MustCompile(`__+`)
 )
 
 // toolPrefix returns "<server>__". Its only double underscore is the last, so
 // servers with different prefixes never give two tools one name.
 func toolPrefix(server string) (string, error) {
-	name := strings.Trim(doubleScores.ReplaceAllString(unportable.ReplaceAllString(server, "_"), "_"), "_")
+	name := strings.Trim(doubleUnderscores.ReplaceAllString(unportable.ReplaceAllString(server, "_"), "_"), "_")
 	switch {
 	case name == "":
 		return "", errors.New("its name needs an ASCII letter or a digit")
@@ -202,19 +214,19 @@ func withHash(name, original string, limit int) string {
 // object is a JSON object, as the SDK decodes one.
 type object = map[string]any
 
-// parameters mends the slips that servers commonly make in a schema. A mend only
-// ever loosens it, and the server still checks its own arguments.
+// parameters repairs the mistakes that servers commonly make in a schema, for which a provider would refuse
+// every request. A repair only loosens the schema, and the server still checks its own arguments.
 func parameters(inputSchema any) json.RawMessage {
 	root, _ := inputSchema.(object)
 	if root == nil {
 		root = object{}
 	}
-	mend(root)
+	repairSchema(root)
 	if _, several := root["type"].([]any); several || root["type"] == nil {
 		root["type"] = "object"
 	}
 	if root["properties"] == nil {
-		root["properties"] = object{} // Some providers insist on it.
+		root["properties"] = object{} // Some providers require it.
 	}
 	encoded, _ := json.Marshal(root) // It was decoded from JSON.
 	if _, err := expr.CompileSchema(encoded); err != nil {
@@ -224,11 +236,11 @@ func parameters(inputSchema any) json.RawMessage {
 	return encoded
 }
 
-func mend(node any) {
+func repairSchema(node any) {
 	switch node := node.(type) {
 	case []any:
 		for _, item := range node {
-			mend(item)
+			repairSchema(item)
 		}
 	case object:
 		for keyword, value := range node {
@@ -239,10 +251,10 @@ func mend(node any) {
 			case keyword == "properties", keyword == "$defs", keyword == "definitions":
 				named, _ := value.(object) // Its keys are names, and not keywords.
 				for _, child := range named {
-					mend(child)
+					repairSchema(child)
 				}
 			case keyword != "enum":
-				mend(value)
+				repairSchema(value)
 			}
 		}
 	}
@@ -297,7 +309,8 @@ func result(reply *sdk.CallToolResult) (tools.Result, error) {
 	if reply.StructuredContent != nil && !repeats(reply, parts) {
 		parts = append(parts, encode(reply.StructuredContent))
 	}
-	if r.Output = strings.Join(parts, "\n"); reply.IsError {
+	r.Output = strings.Join(parts, "\n")
+	if reply.IsError {
 		return tools.Result{}, errors.New(cmp.Or(r.Output, "the tool failed, and gave no reason"))
 	}
 	return r, nil

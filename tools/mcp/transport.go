@@ -32,8 +32,8 @@ const (
 	maxLogLine          = 16 << 10
 )
 
-// stdioBackend carries a connection over a command's standard input and output. The
-// SDK's own transport would end only the command, and not what it started.
+// stdioBackend carries a connection over a command's standard input and output. The SDK's own transport would
+// end only the command, and not the processes that it started.
 type stdioBackend struct {
 	tree     *process.Tree
 	stdin    *os.File
@@ -84,7 +84,9 @@ func (s *server) copyMessages(to io.Writer, from io.Reader) error {
 		line := bytes.TrimSpace(lines.Bytes())
 		if _, err := jsonrpc.DecodeMessage(line); err != nil {
 			s.logPrinted(string(line))
-		} else if _, err := fmt.Fprintf(to, "%s\n", line); err != nil {
+			continue
+		}
+		if _, err := fmt.Fprintf(to, "%s\n", line); err != nil {
 			return err
 		}
 	}
@@ -94,7 +96,9 @@ func (s *server) copyMessages(to io.Writer, from io.Reader) error {
 	return nil
 }
 
-func (s *server) logPrinted(line string) { s.log.Debug("an MCP server printed", "line", s.safe(line)) }
+func (s *server) logPrinted(line string) {
+	s.log.Debug("an MCP server printed", "line", s.redact(line))
+}
 
 func (p *stdioBackend) transport() sdk.Transport {
 	return &sdk.IOTransport{Reader: p.messages, Writer: p.stdin}
@@ -104,10 +108,12 @@ func (p *stdioBackend) explain(err error) error {
 	// After any other error the SDK closes the input, so an exit would be its effect.
 	_, brokenPipe := errors.AsType[*os.PathError](err)
 	hungUp := brokenPipe || errors.Is(err, io.EOF) || errors.Is(err, errDisconnected) || errors.Is(err, sdk.ErrConnectionClosed)
-	if hungUp && p.exits() {
-		err = fmt.Errorf("it ended (%s)", p.tree.Wait())
+	if hungUp {
+		if exited := p.awaitExit(); exited {
+			err = fmt.Errorf("it ended (%s)", p.tree.Wait())
+		}
 	}
-	if words := p.stderr.lastWords(); words != "" {
+	if words := p.stderr.lastError(); words != "" {
 		return fmt.Errorf("%w; it had printed: %s", err, words)
 	}
 	return err
@@ -116,15 +122,15 @@ func (p *stdioBackend) explain(err error) error {
 func (p *stdioBackend) close(closeSession func()) {
 	p.stdin.Close()
 	p.messages.Close()
-	if !p.exits() {
+	if exited := p.awaitExit(); !exited {
 		p.tree.Stop()
 		p.tree.Wait()
 	}
 	closeSession()
 }
 
-// exits reports whether the server leaves by itself, given a moment.
-func (p *stdioBackend) exits() bool {
+// awaitExit waits briefly, and reports whether the server has exited by itself.
+func (p *stdioBackend) awaitExit() bool {
 	select {
 	case <-p.tree.Done():
 		return true
@@ -162,25 +168,27 @@ func (e *stderr) Write(p []byte) (int, error) {
 	return len(p), nil
 }
 
-// lastWords prefers a line that names an error, since a stack trace often follows it.
-func (e *stderr) lastWords() string {
+// lastError returns the last line that names an error, since a stack trace often follows it, or else the last
+// line.
+func (e *stderr) lastError() string {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	var last, lastError string
 	for _, line := range append(e.recent, string(bytes.TrimSpace(e.partial))) {
-		if last = cmp.Or(line, last); mentionsError.MatchString(line) {
+		last = cmp.Or(line, last)
+		if mentionsError.MatchString(line) {
 			lastError = line
 		}
 	}
 	return cmp.Or(lastError, last)
 }
 
-// goodbyeWait is how long a server has to end its session.
-const goodbyeWait = time.Second
+// closeWait is how long a server has to end its session.
+const closeWait = time.Second
 
-// remote carries a connection over HTTP. It is its own round tripper, since the
-// SDK has no setting for headers.
-type remote struct {
+// httpBackend carries a connection over HTTP. It is its own round tripper, since the SDK has no setting for
+// headers.
+type httpBackend struct {
 	settings
 	sse  bool
 	base *http.Transport
@@ -190,11 +198,11 @@ type remote struct {
 	abort context.CancelFunc
 }
 
-func (s *server) newRemote(w way, lost func(error)) *remote {
-	r := &remote{settings: s.settings, sse: w.transport == viaSSE, lost: lost, base: &http.Transport{
+func (s *server) newHTTPBackend(how strategy, lost func(error)) *httpBackend {
+	r := &httpBackend{settings: s.settings, sse: how.transport == transportSSE, lost: lost, base: &http.Transport{
 		Proxy: http.ProxyFromEnvironment, ForceAttemptHTTP2: true, IdleConnTimeout: 30 * time.Second,
 	}}
-	if w.trimmed {
+	if how.trimSlash {
 		trimmed := *r.url
 		trimmed.Path, trimmed.RawPath = strings.TrimRight(trimmed.Path, "/"), strings.TrimRight(trimmed.RawPath, "/")
 		r.url = &trimmed
@@ -203,7 +211,7 @@ func (s *server) newRemote(w way, lost func(error)) *remote {
 	return r
 }
 
-func (r *remote) transport() sdk.Transport {
+func (r *httpBackend) transport() sdk.Transport {
 	client := &http.Client{Transport: r}
 	if r.sse {
 		return &sdk.SSEClientTransport{Endpoint: r.url.String(), HTTPClient: client}
@@ -215,7 +223,9 @@ func (r *remote) transport() sdk.Transport {
 // the server may have acted on the call.
 type deliveredKey struct{}
 
-func (r *remote) RoundTrip(req *http.Request) (*http.Response, error) {
+// RoundTrip adds the configured headers, and records whether a call was delivered. It refuses any other
+// origin, so that a redirect cannot send the headers elsewhere.
+func (r *httpBackend) RoundTrip(req *http.Request) (*http.Response, error) {
 	if req.URL.Scheme != r.url.Scheme || req.URL.Host != r.url.Host {
 		if req.Body != nil {
 			req.Body.Close()
@@ -233,12 +243,12 @@ func (r *remote) RoundTrip(req *http.Request) (*http.Response, error) {
 
 	opErr, _ := errors.AsType[*net.OpError](err)
 	unreachable := opErr != nil && opErr.Op == "dial" && ctx.Err() == nil
-	turnedAway := err == nil && resp.StatusCode >= 300 && resp.StatusCode < 500
-	if delivered, ok := ctx.Value(deliveredKey{}).(*atomic.Bool); ok && !unreachable && !turnedAway {
+	rejected := err == nil && resp.StatusCode >= 300 && resp.StatusCode < 500
+	if delivered, ok := ctx.Value(deliveredKey{}).(*atomic.Bool); ok && !unreachable && !rejected {
 		delivered.Store(true)
 	}
 	if unreachable {
-		r.lost(err) // The SDK takes this for a passing fault, and keeps the session.
+		r.lost(err) // The SDK treats this as transient, and keeps the session.
 	}
 	if err != nil {
 		release()
@@ -258,10 +268,10 @@ func (b releasingBody) Close() error {
 	return b.ReadCloser.Close()
 }
 
-func (r *remote) explain(err error) error { return err }
+func (r *httpBackend) explain(err error) error { return err }
 
-func (r *remote) close(closeSession func()) {
-	defer time.AfterFunc(goodbyeWait, r.abort).Stop()
+func (r *httpBackend) close(closeSession func()) {
+	defer time.AfterFunc(closeWait, r.abort).Stop()
 	closeSession()
 	r.abort()
 	r.base.CloseIdleConnections()

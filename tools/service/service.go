@@ -1,4 +1,4 @@
-// Package service makes a tool of any NATS request/reply service.
+// Package service makes a tool of any NATS request/reply service. Begin with [New].
 package service
 
 import (
@@ -20,9 +20,11 @@ import (
 
 var literalSubject = regexp.MustCompile(`^[^\s.*>]+(\.[^\s.*>]+)*$`)
 
-// New returns the tool that sends its arguments to a subject, and takes the reply
-// as its result. NATS micro's error headers make the result an error. While
-// nobody listens, it tries again until the spec's timeout.
+// New returns a tool that sends its arguments to a subject as JSON, and takes the reply as its result. A
+// reply with NATS micro's error headers is an error. While nobody listens, a call retries until the spec's
+// timeout, and then fails with [tools.ErrNotBegun].
+//
+// New fails if the subject has a wildcard or a space.
 func New(spec events.ToolSpec, nc *nats.Conn, subject string) (tools.Tool, error) {
 	if !literalSubject.MatchString(subject) {
 		return nil, fmt.Errorf("the tool %s needs a subject without wildcards or spaces, such as shop.orders.get", spec.Name)
@@ -61,7 +63,8 @@ func (t *tool) Call(ctx context.Context, call tools.Call) (tools.Result, error) 
 		if deadline, set := ctx.Deadline(); set && time.Until(deadline) < 2*pause {
 			<-ctx.Done() // A try that the timeout cut short would make the outcome unknown.
 		}
-		if ctx.Err() != nil || bus.Pause(ctx, pause) != nil {
+		_ = bus.Pause(ctx, pause) // It fails only if ctx has ended.
+		if ctx.Err() != nil {
 			return tools.Result{}, fmt.Errorf("%w: nobody is listening on %s", tools.ErrNotBegun, request.Subject)
 		}
 	}

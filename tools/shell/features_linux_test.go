@@ -49,7 +49,7 @@ func refuse(what string) {
 }
 
 func TestMachinesThatRefuseAPart(t *testing.T) {
-	needs(t, process.CanSandbox, process.CanWall, process.CanWallServers, process.CanLimitSockets)
+	needs(t, process.CanSandbox, process.CanProtectFiles, process.CanProtectServers, process.CanLimitSockets)
 	for what, tests := range map[string]string{
 		"namespaces": "|NoCommandReads|AnOperatorReplaces|Network", "memory": "|WithoutNetwork|KeepsToItsPaths", "landlock": "", "descriptors": "",
 	} {
@@ -63,11 +63,11 @@ func TestMachinesThatRefuseAPart(t *testing.T) {
 	}
 }
 
-func TestACommandWithoutWallsWaitsForAPerson(t *testing.T) {
+func TestAnUnprotectedCommandWaitsForAPerson(t *testing.T) {
 	refused := os.Getenv("KEEL_TEST_REFUSE")
 	switch refused {
 	case "":
-		needs(t, process.CanSandbox, process.CanWall, process.CanWallServers, process.CanLimitSockets)
+		needs(t, process.CanSandbox, process.CanProtectFiles, process.CanProtectServers, process.CanLimitSockets)
 	case "namespaces":
 		require.Error(t, process.CanIsolate())
 	}

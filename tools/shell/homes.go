@@ -55,7 +55,8 @@ func (h *homes) acquire(agent, session string) (dir string, release func(), err 
 	key := sessionKey{agent, session}
 	held := h.sessions[key]
 	if held == nil || !exists(held.dir) { // The system clears old temp files too.
-		if dir, err = h.create(); err != nil {
+		dir, err = h.create()
+		if err != nil {
 			return "", nil, err
 		}
 		held = &home{dir: dir}
@@ -136,7 +137,7 @@ func (h *homes) close() {
 // removeAll also removes read-only folders, such as those of Go's module cache.
 // What it cannot remove is left to the system.
 func removeAll(dir string) {
-	if os.RemoveAll(dir) == nil {
+	if err := os.RemoveAll(dir); err == nil {
 		return
 	}
 	if root, err := os.OpenRoot(dir); err == nil {

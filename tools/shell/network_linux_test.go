@@ -108,10 +108,10 @@ func TestWithoutNetworkNoSocketLeadsOut(t *testing.T) {
 }
 
 func TestWithNetworkOnlyKeelIsOutOfReach(t *testing.T) {
-	needs(t, process.CanSandbox, process.CanWall, process.CanWallServers)
+	needs(t, process.CanSandbox, process.CanProtectFiles, process.CanProtectServers)
 	r, keel, other := newRig(t, shell.Options{}), listen(t), listen(t)
 	// The second stands for a server elsewhere, whose port means nothing here.
-	r.rule.Store(&protect.Policy{Servers: []netip.AddrPort{keel, netip.AddrPortFrom(netip.MustParseAddr("192.0.2.1"), other.Port())}})
+	r.policy.Store(&protect.Policy{Servers: []netip.AddrPort{keel, netip.AddrPortFrom(netip.MustParseAddr("192.0.2.1"), other.Port())}})
 	r.call.Spec.Exec.Network = true
 	for _, way := range []string{"tcp", "blocking tcp"} {
 		assert.Equal(t, succeeded, r.attempt(way, other.String()))

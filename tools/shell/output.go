@@ -11,11 +11,10 @@ import (
 	"github.com/keel-agents/keel/tools"
 )
 
-// outputRoom is how much of a command's output fits in a result, beside what the
-// tool itself says.
-func outputRoom(call tools.Call) int {
-	const defaultLimit, ownWords, least = 16000, 200, 32
-	return max(cmp.Or(call.Spec.MaxToolOutput, defaultLimit)-ownWords, least)
+// outputLimit is how many bytes of a command's output fit in a result, beside the tool's own status text.
+func outputLimit(call tools.Call) int {
+	const defaultLimit, overhead, least = 16000, 200, 32
+	return max(cmp.Or(call.Spec.MaxToolOutput, defaultLimit)-overhead, least)
 }
 
 // output keeps the start and the end of what is written to it, in bounded memory.
@@ -36,7 +35,8 @@ func (o *output) Write(p []byte) (int, error) {
 	n := min(len(p), o.maxHead-len(o.head))
 	o.head = append(o.head, p[:n]...)
 	// The tail may grow to twice its size, so that each byte is moved at most once.
-	if o.tail = append(o.tail, last(p[n:], o.maxTail)...); len(o.tail) > 2*o.maxTail {
+	o.tail = append(o.tail, last(p[n:], o.maxTail)...)
+	if len(o.tail) > 2*o.maxTail {
 		o.tail = append(o.tail[:0], last(o.tail, o.maxTail)...)
 	}
 	return len(p), nil
@@ -55,7 +55,7 @@ func (o *output) kept() excerpt {
 	if int64(len(o.head)+len(tail)) == o.size {
 		return excerpt{size: o.size, head: slices.Concat(o.head, tail)}
 	}
-	return excerpt{size: o.size, head: slices.Clone(trimEnd(o.head)), tail: slices.Clone(trimStart(tail))}
+	return excerpt{size: o.size, head: slices.Clone(trimPartialEnd(o.head)), tail: slices.Clone(trimPartialStart(tail))}
 }
 
 // excerpt is the two ends of some output. If nothing is missing, head is all of it.
@@ -83,7 +83,7 @@ func (e excerpt) page(offset int64, n int, growing bool) (page string, next int6
 		page, rest, offset = gap(from-offset), e.tail[from-e.tailStart():], from
 	}
 	if len(rest) > n || growing && offset+int64(len(rest)) == e.size {
-		rest = trimEnd(rest[:min(len(rest), n)])
+		rest = trimPartialEnd(rest[:min(len(rest), n)])
 	}
 	return page + readable(rest), offset + int64(len(rest))
 }
@@ -95,13 +95,13 @@ func gap(n int64) string {
 	return fmt.Sprintf("\n[cut: %d bytes are left out here]\n", n)
 }
 
-// readable never makes text longer, as U+FFFD would.
+// readable replaces invalid UTF-8 with "?". U+FFFD has three bytes, and could push the text over its limit.
 func readable(b []byte) string { return strings.ToValidUTF8(string(b), "?") }
 
 func last(b []byte, n int) []byte { return b[max(0, len(b)-n):] }
 
-// trimEnd drops the start of a character whose rest is missing.
-func trimEnd(b []byte) []byte {
+// trimPartialEnd drops the start of a character whose rest is missing.
+func trimPartialEnd(b []byte) []byte {
 	for i := len(b) - 1; i >= 0 && i > len(b)-utf8.UTFMax; i-- {
 		if !utf8.FullRune(b[i:]) {
 			return b[:i]
@@ -110,8 +110,8 @@ func trimEnd(b []byte) []byte {
 	return b
 }
 
-// trimStart drops the rest of a character whose start is missing.
-func trimStart(b []byte) []byte {
+// trimPartialStart drops the rest of a character whose start is missing.
+func trimPartialStart(b []byte) []byte {
 	for i := 0; i < utf8.UTFMax-1 && len(b) > 0 && !utf8.RuneStart(b[0]); i++ {
 		b = b[1:]
 	}

@@ -22,10 +22,10 @@ const (
 
 // project returns a rig whose workspace is also the runtime's folder, with a secret in each of the files.
 func project(t *testing.T, files ...string) (r *rig, dir string) {
-	needs(t, process.CanSandbox, process.CanWall)
+	needs(t, process.CanSandbox, process.CanProtectFiles)
 	r = newRig(t, shell.Options{})
 	dir = r.call.Workspace
-	r.rule.Store(&protect.Policy{
+	r.policy.Store(&protect.Policy{
 		Config: dir + "/keel.yaml", Store: dir + "/.keel", Secrets: []string{dir + "/.config/keel"},
 		Skills: []string{dir + "/skills", dir + "/more/skills"},
 	})
@@ -139,7 +139,7 @@ func TestATaskIsHeldToANewSkillsFolder(t *testing.T) {
 	r, dir := project(t)
 	id := r.begin(`mkdir late; echo ready; while echo > late/file; do sleep 0.01; done`)
 	r.awaitOutput(id, "ready")
-	r.rule.Store(&protect.Policy{Skills: []string{dir + "/late"}})
+	r.policy.Store(&protect.Policy{Skills: []string{dir + "/late"}})
 	r.awaitOutput(id, readOnly)
 }
 
@@ -159,7 +159,7 @@ func TestTheTypesOfAnEnvFileAreOrdinary(t *testing.T) {
 
 func TestAWorkspaceInsideTheSkillsOrTheStoreStaysUseful(t *testing.T) {
 	r, dir := project(t, "a/SKILL.md", "keel-format", "token", "jetstream/log")
-	r.rule.Store(&protect.Policy{Store: dir, Skills: []string{dir}})
+	r.policy.Store(&protect.Policy{Store: dir, Skills: []string{dir}})
 	assert.Equal(t, "mine", r.run("mkdir b && echo -n mine > b/file && cat b/file token jetstream/log"))
 	for _, command := range []string{"touch b/SKILL.md", "touch ~/skill.md", "touch a/notes", "mv a c", "rm token"} {
 		r.refuses(command, readOnly)

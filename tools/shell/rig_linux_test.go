@@ -66,7 +66,7 @@ type rig struct {
 	shell    *shell.Shell
 	registry *tools.Registry
 	call     tools.Call
-	rule     *atomic.Pointer[protect.Policy]
+	policy   *atomic.Pointer[protect.Policy]
 }
 
 type args struct {
@@ -95,9 +95,9 @@ func join(url string, opts shell.Options) (r *rig, err error) {
 		Spec:     events.AgentSpec{MaxToolOutput: 16000},
 		Approved: true, // For a machine without the whole sandbox.
 	}}
-	r.rule = new(atomic.Pointer[protect.Policy])
-	r.rule.Store(&protect.Policy{})
-	opts.Policy = func() protect.Policy { return *r.rule.Load() }
+	r.policy = new(atomic.Pointer[protect.Policy])
+	r.policy.Store(&protect.Policy{})
+	opts.Policy = func() protect.Policy { return *r.policy.Load() }
 	if r.nc, err = nats.Connect(url); err != nil {
 		return nil, err
 	}

@@ -39,14 +39,14 @@ func systemSockets() []string {
 	return paths
 }
 
-// surroundings returns the environment of a call's command, and its sandbox if it has one.
-func (s *Shell) surroundings(call tools.Call, home string) (process.Env, *process.Sandbox) {
+// environment returns the environment of a call's command, and its sandbox if it has one.
+func (s *Shell) environment(call tools.Call, home string) (process.Env, *process.Sandbox) {
 	spec := call.Spec.Exec
 	env := process.CleanEnv(s.opts.Env)
 	maps.Copy(env, process.Env{"TMPDIR": tempIn(home), "PWD": call.Workspace, "TERM": "dumb"})
 
 	var sandbox *process.Sandbox
-	if wantsSandbox(spec) && machine().sandbox == nil {
+	if wantsSandbox(spec) && probeFeatures().sandbox == nil {
 		toolchains := s.toolchains(env["HOME"], spec.Network)
 		sandbox = s.sandbox(call, home, env, slices.Collect(maps.Values(toolchains)))
 		maps.Copy(env, toolchains)
@@ -57,45 +57,47 @@ func (s *Shell) surroundings(call tools.Call, home string) (process.Env, *proces
 			env[name] = value
 		}
 	}
-	if sandbox != nil && sandbox.Walls != nil {
+	if sandbox != nil && sandbox.Protection != nil {
 		process.WrapGit(env, home)
 	}
 	return env, sandbox
 }
 
+// sandbox lists what a call's command may read and write. user is the runtime's own environment.
 func (s *Shell) sandbox(call tools.Call, home string, user process.Env, toolchains []string) *process.Sandbox {
 	spec := call.Spec.Exec
 	write := append(absolute(spec.Write, call.Workspace, user["HOME"]), call.Workspace, home)
-	read := slices.Concat(systemPaths, programs(user), toolchains, absolute(spec.Read, call.Workspace, user["HOME"]))
+	read := slices.Concat(systemPaths, programPaths(user), toolchains, absolute(spec.Read, call.Workspace, user["HOME"]))
 	// An agent's config can grant a system secret or socket, by its exact path.
 	withheld := func(paths []string) []string {
 		return slices.DeleteFunc(slices.Clone(paths), func(path string) bool { return slices.Contains(read, path) || slices.Contains(write, path) })
 	}
 	sandbox := &process.Sandbox{
-		Read:    outside(write, read),
-		Write:   append(outside(write, write), devices...),
+		Read:    dropNested(write, read),
+		Write:   append(dropNested(write, write), devices...),
 		Network: spec.Network,
-		Isolate: machine().namespaces == nil,
+		Isolate: probeFeatures().namespaces == nil,
 		Sockets: withheld(systemSockets()),
 	}
-	if machine().walls != nil {
-		return sandbox // A person has been told so.
+	if probeFeatures().files != nil {
+		return sandbox // approvalReason has told a person that files are not protected.
 	}
-	rule := func() protect.Policy {
-		rule := s.opts.Policy()
-		rule.Secrets = slices.Concat(rule.Secrets, withheld(systemSecrets))
-		return rule
+	policy := func() protect.Policy {
+		policy := s.opts.Policy()
+		policy.Secrets = slices.Concat(policy.Secrets, withheld(systemSecrets))
+		return policy
 	}
-	sandbox.Walls = &process.Walls{Rule: rule, Scratch: home, Servers: spec.Network && machine().servers == nil}
-	ignoreSecrets(home, call.Workspace, rule())
+	sandbox.Protection = &process.Protection{Policy: policy, TempDir: home, Servers: spec.Network && probeFeatures().servers == nil}
+	ignoreSecrets(home, call.Workspace, policy())
 	return sandbox
 }
 
-// ignoreSecrets keeps the usual secrets from what reads git's config but does not run the git on PATH, such as libgit2.
-func ignoreSecrets(home, workspace string, rule protect.Policy) {
+// ignoreSecrets lists the usual secrets in the sandbox's global git ignore file. That keeps them out of
+// commits by programs that bypass the git wrapper, such as those that use libgit2.
+func ignoreSecrets(home, workspace string, policy protect.Policy) {
 	patterns := []string{".env", ".env.*", "!.env*.example", "!.env*.sample", "!.env*.template", "!.env*.d.ts"}
-	if protect.Within(workspace, rule.Config) {
-		patterns = append(patterns, filepath.Base(rule.Config))
+	if protect.Within(workspace, policy.Config) {
+		patterns = append(patterns, filepath.Base(policy.Config))
 	}
 	// A command may have left anything there, such as a link that leads out or a pipe. At worst git complains.
 	root, err := os.OpenRoot(home)
@@ -103,15 +105,19 @@ func ignoreSecrets(home, workspace string, rule protect.Policy) {
 		return
 	}
 	defer root.Close()
-	draft := "ignore-" + rand.Text()
-	if root.MkdirAll(".config/git", 0o700) == nil && root.WriteFile(draft, []byte(strings.Join(patterns, "\n")+"\n"), 0o600) == nil {
-		_ = root.Rename(draft, ".config/git/ignore")
+	temp := "ignore-" + rand.Text()
+	if err := root.MkdirAll(".config/git", 0o700); err != nil {
+		return
 	}
+	if err := root.WriteFile(temp, []byte(strings.Join(patterns, "\n")+"\n"), 0o600); err != nil {
+		return
+	}
+	_ = root.Rename(temp, ".config/git/ignore")
 }
 
-// outside drops the paths below a writable folder. They need no grant, and a
+// dropNested drops the paths below a writable folder. They need no grant, and a
 // command could swap one for a link, to have the next command granted its target.
-func outside(writable, paths []string) []string {
+func dropNested(writable, paths []string) []string {
 	return slices.DeleteFunc(slices.Clone(paths), func(path string) bool {
 		return slices.ContainsFunc(writable, func(root string) bool { return root != path && protect.Within(root, path) })
 	})
@@ -130,12 +136,13 @@ func absolute(paths []string, workspace, userHome string) []string {
 	return all
 }
 
-// programs returns the folders on PATH, and those that their programs load from.
-// It grants no parent blindly: that of ~/.cargo/bin holds credentials.
-func programs(user process.Env) []string {
+// programPaths returns the folders on PATH, and those from which their programs load libraries. It grants a
+// parent folder only if it recognises it, since that of ~/.cargo/bin, for one, holds credentials.
+func programPaths(user process.Env) []string {
 	var paths []string
 	for _, dir := range filepath.SplitList(user["PATH"]) {
-		if dir = filepath.Clean(dir); !filepath.IsAbs(dir) {
+		dir = filepath.Clean(dir)
+		if !filepath.IsAbs(dir) {
 			continue
 		}
 		paths = append(paths, dir)
@@ -169,26 +176,27 @@ func exists(path string) bool {
 	return err == nil
 }
 
-// support says why this machine lacks each part of the sandbox. A part that it has is nil.
-type support struct{ sandbox, walls, servers, namespaces, sockets error }
+// features holds, for each part of the sandbox, why this machine lacks it. A part that works is nil.
+type features struct{ sandbox, files, servers, namespaces, sockets error }
 
-var machine = sync.OnceValue(func() support {
+var probeFeatures = sync.OnceValue(func() features {
 	if err := process.CanSandbox(); err != nil {
-		return support{sandbox: err}
+		return features{sandbox: err}
 	}
-	return support{
-		walls: process.CanWall(), servers: process.CanWallServers(),
+	return features{
+		files: process.CanProtectFiles(), servers: process.CanProtectServers(),
 		namespaces: process.CanIsolate(), sockets: process.CanLimitSockets(),
 	}
 })
 
-// gap says how a command could raise its agent's rights here, and why. Both are empty if it could not.
-func (m support) gap(network bool) (risk string, cause error) {
+// risk describes how a command could raise its agent's privileges on this machine, and returns the cause.
+// Both are empty if it could not.
+func (m features) risk(network bool) (description string, cause error) {
 	switch {
 	case m.sandbox != nil:
 		return "this machine has no sandbox, so the command can do all that the runtime's user can, such as read .env and change the config", m.sandbox
-	case m.walls != nil:
-		return "this machine's sandbox cannot keep the command from reading and changing .env, the config, skills and the store, where those are in its folders", m.walls
+	case m.files != nil:
+		return "this machine's sandbox cannot keep the command from reading and changing .env, the config, skills and the store, where those are in its folders", m.files
 	case network && m.servers != nil:
 		return "this machine's sandbox cannot keep the command from Keel's own ports", m.servers
 	case m.namespaces != nil && m.sockets != nil && slices.ContainsFunc(systemSockets(), exists):
@@ -199,32 +207,35 @@ func (m support) gap(network bool) (risk string, cause error) {
 
 func wantsSandbox(spec events.ExecSpec) bool { return spec.Sandbox == nil || *spec.Sandbox }
 
-// approvalReason is "" if the command's walls hold, or its agent does without them.
+// approvalReason returns why a person must approve each command. It is "" if the whole sandbox works here, or
+// if the agent has turned the sandbox off.
 func approvalReason(spec events.ExecSpec) string {
 	if !wantsSandbox(spec) {
 		return ""
 	}
-	risk, _ := machine().gap(spec.Network)
+	risk, _ := probeFeatures().risk(spec.Network)
 	return risk
 }
 
-// guarded is a tool that starts commands.
+// guarded is a tool that starts commands. It implements [tools.Guarded], so that a machine with an incomplete
+// sandbox runs no command unattended.
 type guarded struct{ tools.Tool }
 
 func (guarded) ApprovalReason(_ context.Context, call tools.Call) string {
 	return approvalReason(call.Spec.Exec)
 }
 
-// CheckSandbox says what this machine's sandbox lacks for an agent's commands, or returns nil.
+// CheckSandbox returns nil if this machine has the whole sandbox that spec asks for, or if spec asks for
+// none. Otherwise the error says what is missing, and whether commands will wait for approval because of it.
 func CheckSandbox(spec events.ExecSpec) error {
 	if !wantsSandbox(spec) {
 		return nil
 	}
-	risk, cause := machine().gap(spec.Network)
+	risk, cause := probeFeatures().risk(spec.Network)
 	if cause != nil {
 		cause = fmt.Errorf("each command waits for a person's approval, unless its agent's exec says `sandbox: false`, because %s: %w", risk, cause)
 	}
-	if machine().sandbox != nil {
+	if probeFeatures().sandbox != nil {
 		return cause
 	}
 	return errors.Join(cause, process.CanLimitSignals())

@@ -1,9 +1,12 @@
-// Package shell is the tools that run commands: exec, and exec_async with
-// task_output and task_stop for those that run in the background.
+// Package shell provides the built-in tools that run commands: exec, and exec_async with task_output and
+// task_stop for background tasks. A host sets them up, and an agent gets them by naming them in its config.
 //
-// Commands run under a supervisor, which is the program's own executable started
-// again. It takes over during package initialisation, so main needs no call, but
-// the init functions of packages that do not import this one may run in it.
+// Begin with [New] and [Shell.Tools]. shell.go runs a command, sandbox.go decides its environment and what it
+// may reach, and task.go keeps background tasks on the bus.
+//
+// Commands run under a supervisor, which is the program's own executable started again. It takes over during
+// package initialisation, so main needs no call, but the init functions of packages that do not import this
+// one may run in it.
 package shell
 
 import (
@@ -30,13 +33,14 @@ var errClosed = errors.New("the runtime shut down")
 
 // Options configures a [Shell].
 type Options struct {
-	// Bus keeps the output and end of background tasks.
+	// Bus stores the output and the outcome of background tasks. It is required.
 	Bus *bus.Bus
 	// Replicas is for the stream of tasks, if it has to be created.
 	Replicas int
 	// Env is the variables that an agent's exec.env picks from.
 	Env map[string]string
-	// Walls returns what sandboxed commands are kept from, as it is now.
+	// Policy returns what sandboxed commands may not touch. It is required, and is called again every second
+	// while a command runs.
 	Policy func() protect.Policy
 	// Logger is silent by default.
 	Logger *slog.Logger
@@ -49,12 +53,13 @@ type Shell struct {
 
 	// mu keeps a command from beginning while Close waits for the rest.
 	mu      sync.Mutex
-	life    context.Context
-	end     context.CancelCauseFunc
+	ctx     context.Context
+	cancel  context.CancelCauseFunc
 	running sync.WaitGroup
 }
 
-// New creates the stream of tasks if it is missing. The context bounds only that.
+// New returns a shell, which must be closed. It creates the stream of tasks if that is missing, and ctx
+// bounds only that. It fails if opts has no Bus, or if the stream cannot be created.
 func New(ctx context.Context, opts Options) (*Shell, error) {
 	if opts.Bus == nil {
 		return nil, errors.New("the shell needs a bus, for its background tasks")
@@ -64,7 +69,7 @@ func New(ctx context.Context, opts Options) (*Shell, error) {
 	}
 	opts.Logger = cmp.Or(opts.Logger, slog.New(slog.DiscardHandler))
 	s := &Shell{opts: opts, homes: newHomes(process.CleanEnv(opts.Env)["HOME"])}
-	s.life, s.end = context.WithCancelCause(context.Background())
+	s.ctx, s.cancel = context.WithCancelCause(context.Background())
 	return s, nil
 }
 
@@ -82,17 +87,18 @@ func (s *Shell) Tools() []tools.Tool {
 // while the bus still works, so that the end of each task is stored.
 func (s *Shell) Close() {
 	s.mu.Lock()
-	s.end(errClosed)
+	s.cancel(errClosed)
 	s.mu.Unlock()
 	s.running.Wait()
 	s.homes.close()
 }
 
-// enter counts work that Close must wait for, until running.Done.
-func (s *Shell) enter() error {
+// beginWork counts a command that Close must wait for, until the caller calls running.Done. It fails once the
+// shell is closed.
+func (s *Shell) beginWork() error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.life.Err() != nil {
+	if s.ctx.Err() != nil {
 		return fmt.Errorf("%w: %w", tools.ErrNotBegun, errClosed)
 	}
 	s.running.Add(1)
@@ -101,7 +107,8 @@ func (s *Shell) enter() error {
 
 const (
 	defaultTimeout = 2 * time.Minute
-	// execGrace lets a program remove its lock files, and keeps a cancel prompt.
+	// execGrace is long enough for a program to remove its lock files, and short enough that a cancel feels
+	// immediate.
 	execGrace = 150 * time.Millisecond
 )
 
@@ -116,12 +123,12 @@ type commandArgs struct {
 }
 
 func (s *Shell) exec(ctx context.Context, call tools.Call, args commandArgs) (string, error) {
-	if err := s.enter(); err != nil {
+	if err := s.beginWork(); err != nil {
 		return "", err
 	}
 	defer s.running.Done()
 
-	room := outputRoom(call)
+	room := outputLimit(call)
 	out := newOutput(room/2, room/2)
 	p, err := s.start(ctx, call, args.Command, out, execGrace)
 	if err != nil {
@@ -131,10 +138,11 @@ func (s *Shell) exec(ctx context.Context, call tools.Call, args commandArgs) (st
 	ctx, cancel := context.WithTimeoutCause(ctx, timeout, fmt.Errorf("it timed out after %s", timeout))
 	defer cancel()
 
-	exit, cut := s.finish(ctx, p)
-	switch printed := cmp.Or(out.kept().ends(), "(no output)"); {
-	case cut != nil:
-		return "", fmt.Errorf("%w: %w. Its output so far:\n%s", tools.ErrOutcomeUnknown, cut, printed)
+	exit, stopped := s.finish(ctx, p)
+	printed := cmp.Or(out.kept().ends(), "(no output)")
+	switch {
+	case stopped != nil:
+		return "", fmt.Errorf("%w: %w. Its output so far:\n%s", tools.ErrOutcomeUnknown, stopped, printed)
 	case exit.Code != 0:
 		return "", fmt.Errorf("%s\n%s", exit, printed)
 	default:
@@ -142,13 +150,14 @@ func (s *Shell) exec(ctx context.Context, call tools.Call, args commandArgs) (st
 	}
 }
 
-// runningCommand is a running command, and its hold on its session's temp folder.
+// runningCommand is a command's process tree, and the function that releases its session's temp folder.
 type runningCommand struct {
 	tree    *process.Tree
 	release func()
 }
 
-// start runs a command as the call's agent allows. [Shell.finish] must follow.
+// start starts a command in the sandbox that the call's agent asks for. On success the caller must call
+// [Shell.finish]. Every error wraps [tools.ErrNotBegun].
 func (s *Shell) start(ctx context.Context, call tools.Call, command string, out io.Writer, grace time.Duration) (p runningCommand, err error) {
 	defer func() {
 		if err != nil {
@@ -170,7 +179,7 @@ func (s *Shell) start(ctx context.Context, call tools.Call, command string, out 
 	if err != nil {
 		return p, fmt.Errorf("make a temp folder: %w", err)
 	}
-	env, sandbox := s.surroundings(call, home)
+	env, sandbox := s.environment(call, home)
 	if link := chain.From(ctx); link.Depth > 0 {
 		env[chain.Variable] = link.String()
 	}
@@ -185,18 +194,18 @@ func (s *Shell) start(ctx context.Context, call tools.Call, command string, out 
 	return runningCommand{tree: tree, release: release}, nil
 }
 
-// finish returns once nothing is left of a command. If it had to be stopped, cut says why.
-func (s *Shell) finish(ctx context.Context, p runningCommand) (exit process.Exit, cut error) {
+// finish waits until all of a command's processes have gone. If it had to stop them, stopped says why.
+func (s *Shell) finish(ctx context.Context, p runningCommand) (exit process.Exit, stopped error) {
 	defer p.release()
 	select {
 	case <-p.tree.Done():
 	case <-ctx.Done():
-		cut = context.Cause(ctx)
-	case <-s.life.Done():
-		cut = errClosed
+		stopped = context.Cause(ctx)
+	case <-s.ctx.Done():
+		stopped = errClosed
 	}
 	p.tree.Stop()
-	return p.tree.Wait(), cut
+	return p.tree.Wait(), stopped
 }
 
 // interpreter prefers bash, since that is what models write.

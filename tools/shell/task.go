@@ -20,10 +20,11 @@ const (
 	// A task is one message, which must fit a NATS server's default limit of 1 MiB.
 	taskHead, taskTail = 64 << 10, 192 << 10
 	taskGrace          = time.Second
-	// storeEvery is how much output a crash can lose. Readers do not wait for it.
-	storeEvery = time.Second
-	// renewEvery keeps a silent task from ageing out of the stream.
-	renewEvery = time.Hour
+	// storeInterval is how often a task's output is stored, and so how much a crash can lose. A reader does
+	// not wait for it, since it asks the owner to store first.
+	storeInterval = time.Second
+	// renewInterval keeps a silent task from ageing out of the stream.
+	renewInterval = time.Hour
 )
 
 const execAsyncDescription = `Starts a shell command in the background, as exec runs one but with no time limit, ` +
@@ -48,7 +49,7 @@ type task struct {
 }
 
 func (s *Shell) execAsync(ctx context.Context, call tools.Call, args commandArgs) (string, error) {
-	if err := s.enter(); err != nil {
+	if err := s.beginWork(); err != nil {
 		return "", err
 	}
 	defer s.running.Done()
@@ -57,8 +58,8 @@ func (s *Shell) execAsync(ctx context.Context, call tools.Call, args commandArgs
 		shell: s, ref: call.Ref, id: "task-" + strings.ToLower(rand.Text()[:8]),
 		command: text.Line(args.Command, 200), out: newOutput(taskHead, taskTail),
 	}
-	life, stop := context.WithCancelCause(context.Background())
-	owning, err := s.opts.Bus.Tasks.Own(t.ref, t.id, func(request bus.TaskRequest) {
+	taskCtx, stop := context.WithCancelCause(context.Background())
+	subscription, err := s.opts.Bus.Tasks.Own(t.ref, t.id, func(request bus.TaskRequest) {
 		switch request {
 		case bus.TaskStop:
 			stop(errStopped)
@@ -70,21 +71,22 @@ func (s *Shell) execAsync(ctx context.Context, call tools.Call, args commandArgs
 		stop(nil)
 		return "", fmt.Errorf("%w: %w", tools.ErrNotBegun, err)
 	}
-	disown := func() {
+	release := func() {
 		stop(nil)
-		_ = owning.Unsubscribe() // It fails only once the connection has closed.
+		_ = subscription.Unsubscribe() // It fails only once the connection has closed.
 	}
 	p, err := s.start(ctx, call, args.Command, t.out, taskGrace)
 	if err != nil {
-		disown()
+		release()
 		return "", err
 	}
 	s.running.Go(func() {
-		defer disown()
-		t.run(life, p)
+		defer release()
+		t.run(taskCtx, p)
 	})
 	// A task whose id the model never learns could not be stopped.
-	if err := errors.Join(t.store(), context.Cause(ctx)); err != nil {
+	err = t.store()
+	if err := errors.Join(err, context.Cause(ctx)); err != nil {
 		stop(errStopped)
 		return "", fmt.Errorf("%w: the command started, and was stopped: %w", tools.ErrOutcomeUnknown, err)
 	}
@@ -95,21 +97,23 @@ func (s *Shell) execAsync(ctx context.Context, call tools.Call, args commandArgs
 func (t *task) run(ctx context.Context, p runningCommand) {
 	ended := make(chan string, 1)
 	go func() {
-		if exit, cut := t.shell.finish(ctx, p); cut != nil {
-			ended <- cut.Error()
+		exit, stopped := t.shell.finish(ctx, p)
+		if stopped != nil {
+			ended <- stopped.Error()
 		} else {
 			ended <- exit.String()
 		}
 	}()
 	for over := false; ; {
 		select {
-		case <-time.After(storeEvery):
+		case <-time.After(storeInterval):
 		case end := <-ended:
 			t.mu.Lock()
 			t.end, over = end, true
 			t.mu.Unlock()
 		}
-		if stored := t.storeOrLog(); over && (stored || t.shell.life.Err() != nil) {
+		stored := t.storeOrLog()
+		if over && (stored || t.shell.ctx.Err() != nil) {
 			return
 		}
 	}
@@ -127,7 +131,7 @@ func (t *task) storeOrLog() bool {
 func (t *task) store() error {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if t.stored.Size == t.out.written() && t.stored.End == t.end && time.Since(t.storedAt) < renewEvery {
+	if t.stored.Size == t.out.written() && t.stored.End == t.end && time.Since(t.storedAt) < renewInterval {
 		return nil
 	}
 	kept := t.out.kept()
@@ -139,7 +143,7 @@ func (t *task) store() error {
 	return nil
 }
 
-// These tools know a task only through the bus, so any process can run them.
+// task_output and task_stop know a task only through the bus, so any process can run them.
 
 const (
 	maxWait  = 10 * time.Minute
@@ -175,7 +179,7 @@ func (s *Shell) taskOutput(ctx context.Context, call tools.Call, args taskOutput
 	if offset < 0 {
 		offset = max(0, task.Size+offset)
 	}
-	page, next := excerpt{size: task.Size, head: task.Head, tail: task.Tail}.page(offset, outputRoom(call), task.End == "")
+	page, next := excerpt{size: task.Size, head: task.Head, tail: task.Tail}.page(offset, outputLimit(call), task.End == "")
 	return fmt.Sprintf("%s Next offset: %d, of %d bytes.\n%s", status(task), next, task.Size, cmp.Or(page, "(no output)")), nil
 }
 
@@ -204,17 +208,28 @@ func (s *Shell) await(ctx context.Context, ref events.Ref, id string, request bu
 		if err != nil || task.End != "" || !time.Now().Before(deadline) {
 			return task, err
 		}
-		// The owner stops answering once it has stored the end.
-		for pause := 5 * time.Millisecond; s.opts.Bus.Tasks.Ask(ctx, ref, id, request) == nil; pause = min(2*pause, ownerPause) {
-			if !time.Now().Before(deadline) || bus.Pause(ctx, min(pause, time.Until(deadline))) != nil {
-				break
-			}
+		s.pollOwner(ctx, ref, id, request, deadline)
+	}
+}
+
+// pollOwner repeats a request until the deadline, or until the task's owner stops answering, which it does
+// once it has stored the task's end.
+func (s *Shell) pollOwner(ctx context.Context, ref events.Ref, id string, request bus.TaskRequest, deadline time.Time) {
+	for pause := 5 * time.Millisecond; ; pause = min(2*pause, ownerPause) {
+		if err := s.opts.Bus.Tasks.Ask(ctx, ref, id, request); err != nil {
+			return
+		}
+		if !time.Now().Before(deadline) {
+			return
+		}
+		if err := bus.Pause(ctx, min(pause, time.Until(deadline))); err != nil {
+			return
 		}
 	}
 }
 
-// current returns a task with its latest output. It is running only if its owner
-// says so. A death is not stored, since an owner that was cut off may come back.
+// current returns a task with its latest output. The task counts as running only if its owner answers. An
+// owner's death is reported but not stored, since one that was only disconnected may come back.
 func (s *Shell) current(ctx context.Context, ref events.Ref, id string) (bus.Task, error) {
 	for try := 0; ; try++ {
 		task, err := s.opts.Bus.Tasks.Get(ctx, ref, id)
@@ -227,7 +242,8 @@ func (s *Shell) current(ctx context.Context, ref events.Ref, id string) (bus.Tas
 			task.End = ownerDied
 			return task, nil
 		}
-		if err = s.opts.Bus.Tasks.Ask(ctx, ref, id, bus.TaskSync); err == nil {
+		err = s.opts.Bus.Tasks.Ask(ctx, ref, id, bus.TaskSync)
+		if err == nil {
 			return s.opts.Bus.Tasks.Get(ctx, ref, id)
 		}
 		if errors.Is(err, bus.ErrNoOwner) {
@@ -243,7 +259,7 @@ func (s *Shell) current(ctx context.Context, ref events.Ref, id string) (bus.Tas
 func (s *Shell) noSuchTask(ctx context.Context, ref events.Ref, id string) error {
 	const most = 20
 	message := fmt.Sprintf("this session has no task %q", text.Line(id, 40))
-	tasks, _ := s.opts.Bus.Tasks.List(ctx, ref) // The message stands without them.
+	tasks, _ := s.opts.Bus.Tasks.List(ctx, ref) // The list is only a hint.
 	var known []string
 	for _, task := range tasks[max(0, len(tasks)-most):] {
 		known = append(known, task.ID+": "+task.Command)

@@ -14,8 +14,8 @@ import (
 	"github.com/keel-agents/keel/internal/protect"
 )
 
-// brokered returns the handlers of the broker's system calls, by number.
-func brokered() map[uint32]handler {
+// allHandlers returns the handlers of the broker's system calls, by number.
+func allHandlers() map[uint32]handler {
 	handlers := map[uint32]handler{
 		unix.SYS_OPENAT:       func(c *call) error { return c.open(c.pathAt(0), c.int(2), c.int(3)) },
 		unix.SYS_TRUNCATE:     func(c *call) error { return c.truncate(c.path(0), int64(c.args[1])) },
@@ -32,24 +32,24 @@ func brokered() map[uint32]handler {
 		unix.SYS_FCHOWNAT:     func(c *call) error { return c.onPath(c.pathAt(0), c.int(4), c.chownTo(2)) },
 		unix.SYS_STATX:        func(c *call) error { return c.statx(c.pathAt(0), c.int(2), c.int(3), c.args[4]) },
 		sysFstatat:            func(c *call) error { return c.stat(c.pathAt(0), c.int(3), c.args[2]) },
-		unix.SYS_RT_SIGACTION: func(c *call) error { return c.restartAfterChildren(c.args[1]) },
+		unix.SYS_RT_SIGACTION: func(c *call) error { return c.restartOnSIGCHLD(c.args[1]) },
 		unix.SYS_CONNECT:      (*call).connect,
 		unix.SYS_BIND:         (*call).bind,
 	}
-	maps.Copy(handlers, olderCalls())
+	maps.Copy(handlers, legacyHandlers())
 	return handlers
 }
 
 // chmodTo and chownTo take their values from argument n on.
-func (c *call) chmodTo(n int) func(place) error {
-	return func(p place) error { return c.chmod(p, c.int(n)) }
+func (c *call) chmodTo(n int) func(location) error {
+	return func(p location) error { return c.chmod(p, c.int(n)) }
 }
 
-func (c *call) chownTo(n int) func(place) error {
-	return func(p place) error { return c.chown(p, c.int(n), c.int(n+1)) }
+func (c *call) chownTo(n int) func(location) error {
+	return func(p location) error { return c.chown(p, c.int(n), c.int(n+1)) }
 }
 
-func (c *call) onPath(arg pathArg, flags int, do func(place) error) error {
+func (c *call) onPath(arg pathArg, flags int, do func(location) error) error {
 	p, err := c.lookup(arg, flags)
 	if err != nil {
 		return err
@@ -57,7 +57,7 @@ func (c *call) onPath(arg pathArg, flags int, do func(place) error) error {
 	return do(p)
 }
 
-func (c *call) onDescriptor(fd int, do func(place) error) error {
+func (c *call) onDescriptor(fd int, do func(location) error) error {
 	p, err := c.descriptor(fd)
 	if err != nil {
 		return err
@@ -65,13 +65,13 @@ func (c *call) onDescriptor(fd int, do func(place) error) error {
 	return do(p)
 }
 
-// mayCreate judges a new name, and prepares for its creation.
-func (c *call) mayCreate(p place) error {
+// mayCreate checks a new name against the policy, and sets the umask for creating it.
+func (c *call) mayCreate(p location) error {
 	switch {
-	case p.file != missing:
+	case p.file != noFD:
 		return unix.EEXIST
 	case c.checker.LevelOfEntry(p.path) != protect.None:
-		return errWalled
+		return errProtected
 	}
 	return c.adoptUmask()
 }
@@ -82,10 +82,10 @@ func (c *call) mkdir(arg pathArg, mode int) error {
 	switch {
 	case err != nil:
 		return err
-	case p.file != missing:
+	case p.file != noFD:
 		return unix.EEXIST
-	case c.kindOf(p) != protect.None:
-		return errWalled
+	case c.levelOf(p) != protect.None:
+		return errProtected
 	}
 	if err := c.adoptUmask(); err != nil {
 		return err
@@ -93,7 +93,7 @@ func (c *call) mkdir(arg pathArg, mode int) error {
 	return unix.Mkdirat(p.folder, p.name, uint32(mode))
 }
 
-func (c *call) newEntry(arg pathArg) (place, error) {
+func (c *call) newEntry(arg pathArg) (location, error) {
 	p, err := c.lookupEntry(arg)
 	if err != nil {
 		return p, err
@@ -129,16 +129,16 @@ func (c *call) link(from, to pathArg, flags int) error {
 	switch {
 	case err != nil:
 		return err
-	case source.file == missing:
+	case source.file == noFD:
 		return unix.ENOENT
-	case c.kindOf(source) != protect.None:
-		return errWalled
+	case c.levelOf(source) != protect.None:
+		return errProtected
 	}
 	p, err := c.newEntry(to)
 	if err != nil {
 		return err
 	}
-	return unix.Linkat(unix.AT_FDCWD, ownLink(source.file), p.folder, p.name, unix.AT_SYMLINK_FOLLOW)
+	return unix.Linkat(unix.AT_FDCWD, fdPath(source.file), p.folder, p.name, unix.AT_SYMLINK_FOLLOW)
 }
 
 func (c *call) unlink(arg pathArg, flags int) error {
@@ -146,10 +146,10 @@ func (c *call) unlink(arg pathArg, flags int) error {
 	switch {
 	case err != nil:
 		return err
-	case p.file == missing:
+	case p.file == noFD:
 		return unix.ENOENT
 	case c.checker.LevelOfEntry(p.path) != protect.None:
-		return errWalled
+		return errProtected
 	}
 	return unix.Unlinkat(p.folder, p.name, flags)
 }
@@ -163,7 +163,7 @@ func (c *call) rename(fromArg, toArg pathArg, flags int) error {
 	if err != nil {
 		return err
 	}
-	if from.file == missing {
+	if from.file == noFD {
 		return unix.ENOENT
 	}
 	if err := c.mayMove(from, to); err != nil {
@@ -177,76 +177,79 @@ func (c *call) rename(fromArg, toArg pathArg, flags int) error {
 	return unix.Renameat2(from.folder, from.name, to.folder, to.name, uint(flags))
 }
 
-func (c *call) mayMove(from, to place) error {
-	kind, err := c.checker.LevelOfMove(from.path, to.path)
-	if kind != protect.None {
-		return errWalled
+func (c *call) mayMove(from, to location) error {
+	level, err := c.checker.LevelOfMove(from.path, to.path)
+	if level != protect.None {
+		return errProtected
 	}
 	return err
 }
 
-// chmod keeps the way to what is protected open to its owner, or the runtime could not follow it.
-func (c *call) chmod(p place, mode int) error {
-	if err := c.maySetRights(p); err != nil {
+// chmod refuses to take the owner's access from a folder on the way to a protected path, since the runtime
+// could then not reach that path.
+func (c *call) chmod(p location, mode int) error {
+	if err := c.mayChangeAttributes(p); err != nil {
 		return err
 	}
 	if p.kind == unix.S_IFLNK {
 		return unix.EOPNOTSUPP
 	}
 	if p.kind == unix.S_IFDIR && mode&unix.S_IRWXU != unix.S_IRWXU && c.checker.LevelOfEntry(p.path) != protect.None {
-		return errWalled
+		return errProtected
 	}
-	return unix.Chmod(ownLink(p.file), uint32(mode))
+	return unix.Chmod(fdPath(p.file), uint32(mode))
 }
 
-func (c *call) chown(p place, user, group int) error {
-	if err := c.maySetRights(p); err != nil {
+func (c *call) chown(p location, user, group int) error {
+	if err := c.mayChangeAttributes(p); err != nil {
 		return err
 	}
 	return unix.Fchownat(p.file, "", user, group, unix.AT_EMPTY_PATH)
 }
 
-// maySetRights also checks the sandbox's paths, since Landlock has no say over modes and owners.
-func (c *call) maySetRights(p place) error {
-	switch isFile := filepath.IsAbs(p.path) && statOf(p.file).Nlink > 0; {
-	case p.file == missing:
+// mayChangeAttributes checks a chmod or chown. It also checks the sandbox's writable paths, since Landlock
+// does not control modes and owners.
+func (c *call) mayChangeAttributes(p location) error {
+	isFile := filepath.IsAbs(p.path) && statOf(p.file).Nlink > 0
+	switch {
+	case p.file == noFD:
 		return unix.ENOENT
 	case !isFile:
 		return nil
-	case c.kindOf(p) != protect.None:
-		return errWalled
+	case c.levelOf(p) != protect.None:
+		return errProtected
 	case !c.broker.mayWrite(p.path), p.kind == unix.S_IFCHR:
 		return unix.EACCES
 	}
 	return nil
 }
 
-// connect makes a TCP connection on the command's own socket, unless it is to one of Keel's servers.
-// Landlock refuses the command all of TCP, so any other call can proceed. Landlock alone knows only
-// ports, and would close a server's port on every other machine too.
+// connect makes a TCP connection on the command's own socket, unless it is to one of Keel's servers. Landlock
+// denies the command all TCP connections, so any other call can safely continue. Landlock is not enough
+// alone: it knows only ports, and would block a server's port on every other machine too.
 func (c *call) connect() error {
 	address, err := c.socketAddress()
 	if err != nil {
-		return errProceed
+		return errContinue
 	}
 	to, isInternet := internetAddress(address)
 	if !isInternet {
-		return errProceed
+		return errContinue
 	}
 	pid, err := c.pid()
 	if err != nil {
 		return err
 	}
-	socket, err := borrow(pid, c.int(0))
+	socket, err := duplicateFD(pid, c.int(0))
 	if err != nil {
 		return err
 	}
 	c.held = append(c.held, socket)
 	if protocol, _ := unix.GetsockoptInt(socket, unix.SOL_SOCKET, unix.SO_PROTOCOL); protocol != unix.IPPROTO_TCP {
-		return errProceed
+		return errContinue
 	}
-	return c.later(func() error {
-		if c.rule.IsServer(to) {
+	return c.respondLater(func() error {
+		if c.policy.IsServer(to) {
 			return unix.EACCES
 		}
 		_, _, errno := unix.Syscall(unix.SYS_CONNECT, uintptr(socket), uintptr(unsafe.Pointer(&address[0])), uintptr(len(address)))
@@ -262,14 +265,17 @@ func (c *call) connect() error {
 func (c *call) bind() error {
 	address, err := c.socketAddress()
 	if err != nil || binary.NativeEndian.Uint16(address) != unix.AF_UNIX {
-		return errProceed
+		return errContinue
 	}
 	path, _, _ := bytes.Cut(address[2:], []byte{0})
 	p, err := c.resolve(unix.AT_FDCWD, string(path), false)
-	if err == nil && errors.Is(c.mayCreate(p), errWalled) {
-		return errWalled
+	if err != nil {
+		return errContinue
 	}
-	return errProceed
+	if err := c.mayCreate(p); errors.Is(err, errProtected) {
+		return errProtected
+	}
+	return errContinue
 }
 
 // socketAddress copies the address of connect or bind. It has at least a family.
@@ -300,8 +306,8 @@ func internetAddress(raw []byte) (_ netip.AddrPort, ok bool) {
 	return netip.AddrPortFrom(addr, binary.BigEndian.Uint16(raw[2:])), true
 }
 
-// borrow duplicates a descriptor of a process.
-func borrow(pid, fd int) (int, error) {
+// duplicateFD copies a descriptor of another process into this one.
+func duplicateFD(pid, fd int) (int, error) {
 	process, err := unix.PidfdOpen(pid, 0)
 	if err != nil {
 		return 0, err
@@ -316,14 +322,14 @@ const (
 	saRestart   = 0x10000000
 )
 
-// restartAfterChildren adds SA_RESTART to a handler of SIGCHLD. A signal interrupts a call that waits for the broker,
+// restartOnSIGCHLD adds SA_RESTART to a handler of SIGCHLD. A signal interrupts a call that waits for the broker,
 // and no program expects that of stat: in dash, `[ -f file ]` would be false whenever a background job ended just then.
-func (c *call) restartAfterChildren(action uint64) error {
+func (c *call) restartOnSIGCHLD(action uint64) error {
 	data, err := c.read(action+flagsOffset, 8)
 	if err != nil || len(data) < 8 {
-		return errProceed // It only asks for the present handler, or the kernel will refuse it.
+		return errContinue // It only asks for the present handler, or the kernel will refuse it.
 	}
 	flags := binary.NativeEndian.Uint64(data) | saRestart
 	_ = writeValue(c, action+flagsOffset, &flags) // In memory that is read-only it stays as it is.
-	return errProceed
+	return errContinue
 }

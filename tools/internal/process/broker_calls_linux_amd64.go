@@ -10,8 +10,8 @@ const (
 // openFlags returns which argument has the flags, for each call that opens a file.
 func openFlags() map[uint32]uint32 { return map[uint32]uint32{unix.SYS_OPENAT: 2, unix.SYS_OPEN: 1} }
 
-// olderCalls are the forms that newer processors lack.
-func olderCalls() map[uint32]handler {
+// legacyHandlers are the forms that newer processors lack.
+func legacyHandlers() map[uint32]handler {
 	return map[uint32]handler{
 		unix.SYS_OPEN:     func(c *call) error { return c.open(c.path(0), c.int(1), c.int(2)) },
 		unix.SYS_CREAT:    func(c *call) error { return c.open(c.path(0), unix.O_CREAT|unix.O_WRONLY|unix.O_TRUNC, c.int(1)) },

@@ -7,5 +7,5 @@ const auditArch = 0
 
 const sysFstatat = 0
 
-func openFlags() map[uint32]uint32   { return nil }
-func olderCalls() map[uint32]handler { return nil }
+func openFlags() map[uint32]uint32       { return nil }
+func legacyHandlers() map[uint32]handler { return nil }

@@ -15,32 +15,32 @@ import (
 	"github.com/keel-agents/keel/internal/protect"
 )
 
-// broker makes a command's system calls on paths for it, if the walls allow them.
+// broker makes a command's system calls on paths for it, if the policy allows them.
 //
-// Landlock cannot take back a path inside one that it granted, and a mount can cover only a
-// file that exists, until someone replaces it. So seccomp stops each such call. The broker
-// copies its arguments, opens what they lead to, judges that, and acts on the same
-// descriptors: nothing that the command changes meanwhile can redirect it.
+// Landlock cannot deny a path inside one that it granted, and a mount hides only a file that exists, until
+// someone replaces it. So seccomp suspends each such call. The broker copies its arguments, opens what they
+// lead to, checks that, and acts on the same descriptors. Nothing that the command changes between the check
+// and the use can redirect it.
 type broker struct {
 	listener int
 	sandbox  *Sandbox
-	rules    *currentRule
+	policies *currentPolicy
 	handlers map[uint32]handler
 	// writable is the sandbox's Write, with links followed.
 	writable []string
-	// standIns are kept by path, so that stat and open find the same file.
-	standIns map[string]int
+	// placeholders are kept by path, so that stat and open find the same file.
+	placeholders map[string]int
 }
 
 // A handler carries out one call. An error that is no errno is EACCES to the command.
 type handler func(*call) error
 
 var (
-	// errWalled is what a command gets for a change that the walls forbid.
-	errWalled = unix.EROFS
-	// errProceed has the kernel make the call after all. The command can change the arguments
-	// first, so this is only for a call that is harmless whatever they are.
-	errProceed = errors.New("the kernel makes the call")
+	// errProtected is what a command gets for a change that the policy forbids.
+	errProtected = unix.EROFS
+	// errContinue lets the kernel make the call itself. The command can still change the arguments, so this
+	// is only for a call that is harmless whatever they are.
+	errContinue = errors.New("the kernel makes the call")
 	// errDeferred says that another goroutine will answer.
 	errDeferred = errors.New("the call is answered later")
 )
@@ -60,14 +60,14 @@ type (
 		errno  int32
 		flags  uint32
 	}
-	handover struct {
+	addFD struct {
 		id              uint64
 		_, fd, _, flags uint32
 	}
 )
 
-func newBroker(listener int, s *Sandbox, rules *currentRule) *broker {
-	b := &broker{listener: listener, sandbox: s, rules: rules, handlers: brokered(), standIns: map[string]int{}}
+func newBroker(listener int, s *Sandbox, policies *currentPolicy) *broker {
+	b := &broker{listener: listener, sandbox: s, policies: policies, handlers: allHandlers(), placeholders: map[string]int{}}
 	for _, path := range s.Write {
 		if target, err := protect.Resolve(path); err == nil {
 			b.writable = append(b.writable, target)
@@ -83,20 +83,20 @@ func (b *broker) serve() {
 	for {
 		c := &call{broker: b}
 		if _, err := ioctl(b.listener, unix.SECCOMP_IOCTL_NOTIF_RECV, &c.notification); err != nil {
-			if b.deserted() {
+			if b.allExited() {
 				return
 			}
 			continue // Its caller was killed or interrupted.
 		}
-		c.located = b.rules.Load()
+		c.resolvedPolicy = b.policies.Load()
 		err := b.handlers[c.number](c)
 		if !errors.Is(err, errDeferred) {
-			c.answer(err)
+			c.respond(err)
 		}
 	}
 }
 
-func (b *broker) deserted() bool {
+func (b *broker) allExited() bool {
 	state := []unix.PollFd{{Fd: int32(b.listener)}}
 	_, _ = unix.Poll(state, 0) // If it fails, the next call tries again.
 	return state[0].Revents&unix.POLLHUP != 0
@@ -106,12 +106,13 @@ func (b *broker) mayWrite(path string) bool {
 	return slices.ContainsFunc(b.writable, func(root string) bool { return protect.Within(root, path) })
 }
 
-// answer lets the command go on.
-func (c *call) answer(err error) {
+// respond sends the call's result, which resumes the command's thread.
+func (c *call) respond(err error) {
 	c.closeHeld()
 	r := response{id: c.id, result: int64(c.result)}
-	switch errno, isErrno := errors.AsType[unix.Errno](err); {
-	case errors.Is(err, errProceed):
+	errno, isErrno := errors.AsType[unix.Errno](err)
+	switch {
+	case errors.Is(err, errContinue):
 		r.flags = unix.SECCOMP_USER_NOTIF_FLAG_CONTINUE
 	case isErrno:
 		r.errno = -int32(errno)
@@ -121,21 +122,22 @@ func (c *call) answer(err error) {
 	_, _ = ioctl(c.broker.listener, unix.SECCOMP_IOCTL_NOTIF_SEND, &r) // A caller that was killed needs none.
 }
 
-// later finishes a call that may block. It runs outside the sandbox, so the call must have been judged whole.
-func (c *call) later(finish func() error) error {
-	go func() { c.answer(finish()) }()
+// respondLater finishes a call that may block on another goroutine, so that the broker keeps serving. That
+// goroutine is outside the sandbox, so Landlock does not check what finish does.
+func (c *call) respondLater(finish func() error) error {
+	go func() { c.respond(finish()) }()
 	return errDeferred
 }
 
-// give makes a descriptor the call's result. The broker's own is closed before the
-// command goes on, or a program that it had just written could be too busy to run.
-func (c *call) give(fd, openFlags int) (err error) {
+// returnFD installs fd in the command as the call's result. It closes the broker's copy before the command
+// resumes, or executing a file that was just written could fail with ETXTBSY.
+func (c *call) returnFD(fd, openFlags int) (err error) {
 	defer unix.Close(fd)
-	c.result, err = ioctl(c.broker.listener, unix.SECCOMP_IOCTL_NOTIF_ADDFD, &handover{id: c.id, fd: uint32(fd), flags: uint32(openFlags & unix.O_CLOEXEC)})
+	c.result, err = ioctl(c.broker.listener, unix.SECCOMP_IOCTL_NOTIF_ADDFD, &addFD{id: c.id, fd: uint32(fd), flags: uint32(openFlags & unix.O_CLOEXEC)})
 	return err
 }
 
-func ioctl[T notification | response | handover](fd int, request uintptr, arg *T) (int, error) {
+func ioctl[T notification | response | addFD](fd int, request uintptr, arg *T) (int, error) {
 	for {
 		result, _, errno := unix.Syscall(unix.SYS_IOCTL, uintptr(fd), request, uintptr(unsafe.Pointer(arg)))
 		switch errno {
@@ -151,7 +153,7 @@ func ioctl[T notification | response | handover](fd int, request uintptr, arg *T
 // call is a system call for which a thread of the command waits.
 type call struct {
 	notification
-	*located
+	*resolvedPolicy
 	broker *broker
 	result int
 	// held is closed when the call is answered.
@@ -170,7 +172,7 @@ func (c *call) int(n int) int { return int(int32(c.args[n])) }
 func (c *call) path(n int) pathArg   { return pathArg{unix.AT_FDCWD, c.args[n]} }
 func (c *call) pathAt(n int) pathArg { return pathArg{c.int(n), c.args[n+1]} }
 
-// read stops early where the command's memory does.
+// read copies from the command's memory. It returns fewer bytes if the mapping ends first.
 func (c *call) read(address uint64, size int) ([]byte, error) {
 	data := make([]byte, size)
 	local := []unix.Iovec{{Base: &data[0]}}
@@ -220,7 +222,8 @@ func (c *call) status(field string, base int) (int, error) {
 
 func (c *call) pid() (int, error) { return c.status("Tgid", 10) }
 
-// adoptUmask comes before the broker creates a file. Nothing else in the supervisor does.
+// adoptUmask takes on the command's umask before the broker creates a file for it. That is safe because
+// nothing else in the supervisor creates files.
 func (c *call) adoptUmask() error {
 	mask, err := c.status("Umask", 8)
 	if err == nil {
@@ -229,11 +232,12 @@ func (c *call) adoptUmask() error {
 	return err
 }
 
-// hold opens a place without any access to it, until the call is answered.
+// hold opens a path with O_PATH, which pins the file without giving access to it. The descriptor is closed
+// when the call is answered.
 func (c *call) hold(folder int, name string, flags int) (int, error) {
 	fd, err := unix.Openat(folder, name, unix.O_PATH|unix.O_CLOEXEC|flags, 0)
 	if err != nil {
-		return missing, err
+		return noFD, err
 	}
 	c.held = append(c.held, fd)
 	return fd, nil

@@ -14,20 +14,20 @@ import (
 )
 
 const (
-	// missing is no descriptor.
-	missing = -1
+	// noFD is the value of a descriptor that is absent.
+	noFD = -1
 	// maxLinks is the kernel's own limit.
 	maxLinks = 40
 	// procRootInode is that of /proc itself.
 	procRootInode = 1
 )
 
-// place is where one of the command's paths leads. Its descriptors are held by the call.
-type place struct {
-	// folder holds name. It is missing for a file that was reached by a descriptor.
+// location is where one of the command's paths leads. The call holds its descriptors.
+type location struct {
+	// folder contains name. It is noFD for a file that was reached through a descriptor.
 	folder int
 	name   string
-	// file is missing if nothing is there. Otherwise kind is its S_IFMT.
+	// file is noFD if nothing is there. Otherwise kind is its type, the S_IFMT bits.
 	file int
 	kind uint32
 	// path is absolute and passes through no link, or is a word such as "pipe:[7]".
@@ -36,11 +36,11 @@ type place struct {
 
 // lookup resolves a path as the kernel would for the command. With AT_SYMLINK_NOFOLLOW
 // it stops at a last link, and with AT_EMPTY_PATH an empty path means its folder.
-func (c *call) lookup(arg pathArg, flags int) (place, error) {
+func (c *call) lookup(arg pathArg, flags int) (location, error) {
 	path, err := c.readString(arg.address)
 	switch {
 	case err != nil:
-		return place{}, err
+		return location{}, err
 	case path == "" && flags&unix.AT_EMPTY_PATH != 0:
 		return c.descriptor(arg.from)
 	case strings.HasSuffix(path, "/"):
@@ -50,26 +50,26 @@ func (c *call) lookup(arg pathArg, flags int) (place, error) {
 }
 
 // lookupEntry is for a call on a name itself, which follows no last link, even before a slash.
-func (c *call) lookupEntry(arg pathArg) (place, error) {
+func (c *call) lookupEntry(arg pathArg) (location, error) {
 	path, err := c.readString(arg.address)
 	if err != nil {
-		return place{}, err
+		return location{}, err
 	}
 	if !strings.HasSuffix(path, "/") || strings.Trim(path, "/") == "" {
 		return c.resolve(arg.from, path, false)
 	}
 	p, err := c.resolve(arg.from, strings.TrimRight(path, "/"), false)
-	p.name += "/" // The kernel then insists on a folder.
+	p.name += "/" // The kernel then requires a folder.
 	return p, err
 }
 
 // descriptor returns what the command has open under a number, or its current folder.
-func (c *call) descriptor(fd int) (place, error) {
+func (c *call) descriptor(fd int) (location, error) {
 	file, err := c.holdDescriptor(fd)
 	if err != nil {
-		return place{}, err
+		return location{}, err
 	}
-	return named(place{folder: missing, file: file})
+	return withPath(location{folder: noFD, file: file})
 }
 
 func (c *call) holdDescriptor(fd int) (int, error) {
@@ -85,12 +85,13 @@ func (c *call) holdDescriptor(fd int) (int, error) {
 }
 
 // resolve follows links itself, since to the kernel /proc/self, and so /dev/stdin, would mean the broker.
-func (c *call) resolve(from int, path string, followLast bool) (p place, err error) {
+func (c *call) resolve(from int, path string, followLast bool) (p location, err error) {
 	if path == "" {
 		return p, unix.ENOENT
 	}
 	if !filepath.IsAbs(path) {
-		if p.file, err = c.holdDescriptor(from); err != nil {
+		p.file, err = c.holdDescriptor(from)
+		if err != nil {
 			return p, err
 		}
 	}
@@ -99,7 +100,8 @@ func (c *call) resolve(from int, path string, followLast bool) (p place, err err
 		p.file, err = c.hold(p.folder, p.name, unix.O_NOFOLLOW)
 		if errors.Is(err, unix.ENOENT) && len(names) == 0 {
 			break
-		} else if err != nil {
+		}
+		if err != nil {
 			return p, err
 		}
 		if kindOf(p.file) != unix.S_IFLNK || len(names) == 0 && !followLast {
@@ -108,7 +110,8 @@ func (c *call) resolve(from int, path string, followLast bool) (p place, err err
 		if link, secret := c.secretLink(p); secret && len(names) == 0 {
 			return link, nil
 		}
-		if links++; links > maxLinks {
+		links++
+		if links > maxLinks {
 			return p, unix.ELOOP
 		}
 		target, err := c.follow(&p)
@@ -117,15 +120,16 @@ func (c *call) resolve(from int, path string, followLast bool) (p place, err err
 		}
 		names = append(namesIn(target), names...)
 	}
-	return named(p)
+	return withPath(p)
 }
 
-// secretLink takes a link such as app/.env for the file itself, as the walls know only the name.
-func (c *call) secretLink(p place) (_ place, secret bool) {
+// secretLink treats a link such as app/.env as the secret itself. The policy knows it only by its name, and
+// would not protect its target.
+func (c *call) secretLink(p location) (_ location, secret bool) {
 	if !protect.IsEnvFile(p.name) {
 		return p, false
 	}
-	p, err := named(p)
+	p, err := withPath(p)
 	p.kind = unix.S_IFREG
 	return p, err == nil && c.checker.IsSecret(p.path)
 }
@@ -139,8 +143,8 @@ func namesIn(path string) []string {
 	return names
 }
 
-// follow moves p off the link where it stands, and returns the path that remains from there.
-func (c *call) follow(p *place) (target string, err error) {
+// follow moves p from a link to where the link's target starts, and returns the path that remains from there.
+func (c *call) follow(p *location) (target string, err error) {
 	inProc := isProc(p.folder)
 	if inProc && statOf(p.folder).Ino != procRootInode {
 		// A link such as /proc/7/fd/0 leads to the open file itself, whatever it reads as.
@@ -148,7 +152,7 @@ func (c *call) follow(p *place) (target string, err error) {
 			return "", err
 		}
 		p.file, err = c.hold(p.folder, p.name, 0)
-		p.folder = missing
+		p.folder = noFD
 		return "", err
 	}
 	link := p.file
@@ -164,9 +168,9 @@ func (c *call) follow(p *place) (target string, err error) {
 	return readLink(link, "")
 }
 
-// named fills in a place's path and kind.
-func named(p place) (_ place, err error) {
-	if p.file == missing {
+// withPath fills in a location's path and kind.
+func withPath(p location) (_ location, err error) {
+	if p.file == noFD {
 		p.path, err = pathOf(p.folder)
 		p.path = filepath.Join(p.path, p.name)
 		return p, err
@@ -182,7 +186,7 @@ func named(p place) (_ place, err error) {
 // pathOf refuses the supervisor's own entries in /proc. The kernel would let the
 // broker have them, and with them the runtime's environment and the broker's memory.
 func pathOf(fd int) (string, error) {
-	path, err := readLink(unix.AT_FDCWD, ownLink(fd))
+	path, err := readLink(unix.AT_FDCWD, fdPath(fd))
 	if err != nil || !isProc(fd) {
 		return path, err
 	}
@@ -198,8 +202,8 @@ func pathOf(fd int) (string, error) {
 	return path, nil
 }
 
-// ownLink is a path that leads to what the broker has open, wherever that has moved.
-func ownLink(fd int) string { return "/proc/self/fd/" + strconv.Itoa(fd) }
+// fdPath is a path that leads to what the broker has open, wherever that has moved.
+func fdPath(fd int) string { return "/proc/self/fd/" + strconv.Itoa(fd) }
 
 func readLink(folder int, name string) (string, error) {
 	var target [unix.PathMax]byte
@@ -219,5 +223,6 @@ func kindOf(fd int) uint32 { return statOf(fd).Mode & unix.S_IFMT }
 
 func isProc(fd int) bool {
 	var system unix.Statfs_t
-	return unix.Fstatfs(fd, &system) == nil && system.Type == unix.PROC_SUPER_MAGIC
+	err := unix.Fstatfs(fd, &system)
+	return err == nil && system.Type == unix.PROC_SUPER_MAGIC
 }

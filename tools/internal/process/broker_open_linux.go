@@ -29,11 +29,11 @@ func (c *call) open(arg pathArg, flags, mode int) error {
 	switch {
 	case err != nil:
 		return err
-	case p.file == missing && flags&unix.O_CREAT == 0:
+	case p.file == noFD && flags&unix.O_CREAT == 0:
 		return unix.ENOENT
-	case p.file == missing:
+	case p.file == noFD:
 		err := c.create(p, flags, mode)
-		if errors.Is(err, unix.EEXIST) && !exclusive { // Another process was first, and what it made is yet to be judged.
+		if errors.Is(err, unix.EEXIST) && !exclusive { // Another process was first, and its file has not been checked yet.
 			c.closeHeld()
 			return c.open(arg, flags, mode)
 		}
@@ -48,7 +48,7 @@ func (c *call) open(arg pathArg, flags, mode int) error {
 	return c.openExisting(p, flags, mode)
 }
 
-func (c *call) create(p place, flags, mode int) error {
+func (c *call) create(p location, flags, mode int) error {
 	if err := c.mayCreate(p); err != nil {
 		return err
 	}
@@ -56,24 +56,25 @@ func (c *call) create(p place, flags, mode int) error {
 	if err != nil {
 		return err
 	}
-	return c.give(fd, flags)
+	return c.returnFD(fd, flags)
 }
 
-func (c *call) openExisting(p place, flags, mode int) error {
+func (c *call) openExisting(p location, flags, mode int) error {
 	reopen := func() error {
-		fd, err := unix.Open(ownLink(p.file), flags&^unix.O_NOFOLLOW|ownFlags, uint32(mode))
+		fd, err := unix.Open(fdPath(p.file), flags&^unix.O_NOFOLLOW|ownFlags, uint32(mode))
 		if err != nil {
 			return err
 		}
-		return c.give(fd, flags)
+		return c.returnFD(fd, flags)
 	}
-	switch changes := flags&(unix.O_ACCMODE|unix.O_TRUNC) != 0; {
-	case changes && c.kindOf(p) != protect.None:
-		return errWalled
+	changes := flags&(unix.O_ACCMODE|unix.O_TRUNC) != 0
+	switch {
+	case changes && c.levelOf(p) != protect.None:
+		return errProtected
 	case !changes && c.isSecret(p):
 		return c.openSecret(p, flags)
 	case p.kind == unix.S_IFIFO && c.broker.mayWrite(p.path):
-		return c.later(reopen) // It waits for the other end, which the broker may have yet to open.
+		return c.respondLater(reopen) // It waits for the other end, which the broker may have yet to open.
 	case flags&tmpFile != 0:
 		if err := c.adoptUmask(); err != nil {
 			return err
@@ -88,12 +89,12 @@ func (c *call) truncate(arg pathArg, size int64) error {
 	switch {
 	case err != nil:
 		return err
-	case p.file == missing:
+	case p.file == noFD:
 		return unix.ENOENT
-	case c.kindOf(p) != protect.None:
-		return errWalled
+	case c.levelOf(p) != protect.None:
+		return errProtected
 	}
-	fd, err := unix.Open(ownLink(p.file), unix.O_WRONLY|unix.O_NONBLOCK|ownFlags, 0)
+	fd, err := unix.Open(fdPath(p.file), unix.O_WRONLY|unix.O_NONBLOCK|ownFlags, 0)
 	if err != nil {
 		return err
 	}
@@ -101,23 +102,25 @@ func (c *call) truncate(arg pathArg, size int64) error {
 	return unix.Ftruncate(fd, size)
 }
 
-// kindOf judges a place. A pipe has none.
-func (c *call) kindOf(p place) protect.Level {
+// levelOf returns the protection of a location. What has no path, such as a pipe, has none.
+func (c *call) levelOf(p location) protect.Level {
 	if !filepath.IsAbs(p.path) {
 		return protect.None
 	}
 	return c.checker.LevelOf(p.path)
 }
 
-// A secret has a stand-in, since an error would stop a search or a build that only comes across it.
-// It is empty. Stat and open both answer with it: cp, tar and rsync compare the two.
+// A command that reads a secret gets an empty placeholder, since an error would stop a search or a build that
+// merely comes across the file. Both stat and open answer with the placeholder, because cp, tar and rsync
+// compare the two.
 //
-// Git gets no stand-in for a file, or it would commit that. It has the real stat, and is refused the content.
+// Git gets no placeholder for a file, or it would commit the file as empty. It sees the real stat, and is
+// refused the content.
 
-// maxStandIns bounds the descriptors that a broker keeps.
-const maxStandIns = 256
+// maxPlaceholders bounds the descriptors that a broker keeps.
+const maxPlaceholders = 256
 
-func (c *call) isSecret(p place) bool { return filepath.IsAbs(p.path) && c.checker.IsSecret(p.path) }
+func (c *call) isSecret(p location) bool { return filepath.IsAbs(p.path) && c.checker.IsSecret(p.path) }
 
 // fromGit may be fooled: a command that takes git's name learns only a file's size.
 func (c *call) fromGit() bool {
@@ -126,45 +129,45 @@ func (c *call) fromGit() bool {
 }
 
 // openSecret answers a call that opens a secret for reading.
-func (c *call) openSecret(p place, flags int) error {
+func (c *call) openSecret(p location, flags int) error {
 	if p.kind != unix.S_IFDIR && c.fromGit() {
 		return unix.EACCES
 	}
-	standIn, err := c.standIn(p)
+	placeholder, err := c.placeholder(p)
 	if err != nil {
 		return err
 	}
-	fd, err := unix.Open(ownLink(standIn), unix.O_RDONLY|ownFlags, 0)
+	fd, err := unix.Open(fdPath(placeholder), unix.O_RDONLY|ownFlags, 0)
 	if err != nil {
 		return err
 	}
-	return c.give(fd, flags)
+	return c.returnFD(fd, flags)
 }
 
-// standIn returns a descriptor that the caller must not close.
-func (c *call) standIn(p place) (int, error) {
+// placeholder returns a descriptor that the caller must not close.
+func (c *call) placeholder(p location) (int, error) {
 	if p.kind == unix.S_IFDIR {
-		empty := filepath.Join(c.broker.sandbox.Walls.Scratch, ".empty")
+		empty := filepath.Join(c.broker.sandbox.Protection.TempDir, ".empty")
 		_ = os.Mkdir(empty, 0o700) // It exists, unless this is the first.
 		fd, err := c.hold(unix.AT_FDCWD, empty, unix.O_DIRECTORY|unix.O_NOFOLLOW)
 		if err != nil {
-			return missing, unix.EACCES
+			return noFD, unix.EACCES
 		}
 		return fd, nil
 	}
-	standIns := c.broker.standIns
-	if fd, found := standIns[p.path]; found {
+	placeholders := c.broker.placeholders
+	if fd, found := placeholders[p.path]; found {
 		return fd, nil
 	}
-	if len(standIns) == maxStandIns {
-		for _, fd := range standIns {
+	if len(placeholders) == maxPlaceholders {
+		for _, fd := range placeholders {
 			unix.Close(fd)
 		}
-		clear(standIns)
+		clear(placeholders)
 	}
 	fd, err := emptyFile(statOf(p.file))
 	if err == nil {
-		standIns[p.path] = fd
+		placeholders[p.path] = fd
 	}
 	return fd, err
 }
@@ -174,29 +177,29 @@ func (c *call) standIn(p place) (int, error) {
 func emptyFile(original unix.Stat_t) (int, error) {
 	fd, err := unix.MemfdCreate("hidden", unix.MFD_CLOEXEC|unix.MFD_ALLOW_SEALING)
 	if err != nil {
-		return missing, err
+		return noFD, err
 	}
 	if _, err := unix.FcntlInt(uintptr(fd), unix.F_ADD_SEALS, unix.F_SEAL_WRITE|unix.F_SEAL_GROW|unix.F_SEAL_SHRINK); err != nil {
 		unix.Close(fd)
-		return missing, err
+		return noFD, err
 	}
-	// Without these it is still a stand-in.
+	// The placeholder works without these too.
 	_ = unix.Fchmod(fd, original.Mode&0o777|unix.S_IRUSR)
-	_ = unix.UtimesNano(ownLink(fd), []unix.Timespec{original.Atim, original.Mtim})
+	_ = unix.UtimesNano(fdPath(fd), []unix.Timespec{original.Atim, original.Mtim})
 	return fd, nil
 }
 
-// statTarget returns the stand-in that a stat must describe, or errProceed. The kernel may answer
-// all other calls: a command that swaps the path meanwhile learns only a file's size.
+// statTarget returns the placeholder that a stat must describe, or errContinue. The kernel can answer all
+// other calls: a command that swaps the path meanwhile learns only a file's size.
 func (c *call) statTarget(arg pathArg, flags int) (int, error) {
 	if c.fromGit() {
-		return missing, errProceed
+		return noFD, errContinue
 	}
 	p, err := c.lookup(arg, flags)
-	if err != nil || p.file == missing || p.kind == unix.S_IFLNK || !c.isSecret(p) {
-		return missing, errProceed
+	if err != nil || p.file == noFD || p.kind == unix.S_IFLNK || !c.isSecret(p) {
+		return noFD, errContinue
 	}
-	return c.standIn(p)
+	return c.placeholder(p)
 }
 
 func (c *call) stat(arg pathArg, flags int, result uint64) error {

@@ -9,7 +9,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// newestCall is the last system call that was weighed for this filter. A later one could open a file, and so does not exist.
+// newestCall is the last system call that was reviewed for this filter. Later ones fail with ENOSYS, since
+// one of them could open a file.
 const newestCall = unix.SYS_RSEQ_SLICE_YIELD
 
 // A check is BPF for one system call. Every way through it returns.
@@ -40,11 +41,12 @@ func whenAny(field bpf.LoadAbsolute, values []uint32, then, otherwise check) che
 	return otherwise
 }
 
-// installFilter binds the calling thread, and all that it starts. With walls it returns the broker's listener.
+// installFilter applies the seccomp filter to the calling thread and all that it starts. Under [Protection]
+// it returns the descriptor on which the broker receives calls.
 func installFilter(s *Sandbox) (listener int, err error) {
 	checks, flags := socketChecks(s.Network), 0
-	if s.Walls != nil {
-		maps.Copy(checks, wallChecks(s.Walls))
+	if s.Protection != nil {
+		maps.Copy(checks, brokerChecks(s.Protection))
 		// A signal must not restart a call that the broker has begun to carry out.
 		flags = unix.SECCOMP_FILTER_FLAG_NEW_LISTENER | unix.SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV
 	}
@@ -89,10 +91,11 @@ func socketChecks(network bool) map[uint32]check {
 	}
 }
 
-// wallChecks send the broker its calls, and close the other ways to the same ends.
-func wallChecks(w *Walls) map[uint32]check {
+// brokerChecks divert system calls on paths to the broker, and refuse the others that could have the same
+// effect.
+func brokerChecks(w *Protection) map[uint32]check {
 	checks := map[uint32]check{}
-	for number := range brokered() {
+	for number := range allHandlers() {
 		checks[number] = notify
 	}
 	if !w.Servers {
@@ -103,7 +106,7 @@ func wallChecks(w *Walls) map[uint32]check {
 		checks[number] = when(argument(flags), bpf.JumpBitsSet, unix.O_PATH, allow, notify)
 	}
 	checks[unix.SYS_RT_SIGACTION] = when(argument(0), bpf.JumpEqual, uint32(unix.SIGCHLD), notify, allow)
-	// This is how libc asks about a descriptor, which is already a stand-in if it needs one.
+	// This is how libc asks about a descriptor, which is already a placeholder if it needs one.
 	for number, flags := range map[uint32]uint32{sysFstatat: 3, unix.SYS_STATX: 2} {
 		checks[number] = when(argument(flags), bpf.JumpBitsSet, unix.AT_EMPTY_PATH, allow, notify)
 	}
@@ -122,7 +125,7 @@ func wallChecks(w *Walls) map[uint32]check {
 			checks[number] = fail(errno)
 		}
 	}
-	// Once the broker had died, the command could become its own.
+	// After the broker died, a command with its own listener could approve its own calls.
 	checks[unix.SYS_SECCOMP] = when(argument(1), bpf.JumpBitsSet, unix.SECCOMP_FILTER_FLAG_NEW_LISTENER, fail(unix.EBUSY), allow)
 	// The broker could not read the paths of a process that is not dumpable, so this succeeds and does nothing.
 	checks[unix.SYS_PRCTL] = when(argument(0), bpf.JumpEqual, unix.PR_SET_DUMPABLE, fail(0), allow)

@@ -18,9 +18,9 @@ import (
 	"github.com/keel-agents/keel/internal/protect"
 )
 
-// Within walls, the git on PATH is a wrapper: this executable, through a link. It runs the real
-// git, told to pass over the files that it could not read or change, on which it would stop halfway.
-// The wrapper is inside the sandbox and guards nothing: git by another path fails on those files.
+// Under [Protection], the git on PATH is a wrapper: a link to this executable. It runs the real git, and
+// tells it to skip the protected files, on which git would otherwise fail halfway through. The wrapper is a
+// convenience inside the sandbox, and no guard: git run by another path just fails on those files.
 
 // wrapperFolder holds the link, in a command's scratch folder.
 const wrapperFolder = ".keel-bin"
@@ -72,9 +72,9 @@ func isSelf(path string) bool {
 	return os.SameFile(running, other)
 }
 
-// WrapGit puts the wrapper on the PATH of a command that has [Walls], with its link in their scratch folder.
-// Where it cannot, the command has the real git.
-func WrapGit(env Env, scratch string) {
+// WrapGit puts the git wrapper on the PATH of a command that has [Protection], by a link in its temp folder.
+// If that cannot be done, the command gets the real git.
+func WrapGit(env Env, tempDir string) {
 	if _, err := lookPath("git", "", env); err != nil {
 		return
 	}
@@ -82,41 +82,41 @@ func WrapGit(env Env, scratch string) {
 	if !isSelf(self) || filepath.Base(self) == "git" { // After an upgrade it is another file, which the sandbox may not run.
 		return
 	}
-	root, err := os.OpenRoot(scratch) // A command may have left a link there that leads out.
+	root, err := os.OpenRoot(tempDir) // A command may have left a link there that leads out.
 	if err != nil {
 		return
 	}
 	defer root.Close()
 	_ = root.Mkdir(wrapperFolder, 0o700) // Both exist, unless this is the first command.
 	_ = root.Symlink(self, wrapperFolder+"/git")
-	env["PATH"] = filepath.Join(scratch, wrapperFolder) + ":" + env["PATH"]
+	env["PATH"] = filepath.Join(tempDir, wrapperFolder) + ":" + env["PATH"]
 }
 
 // gitUse is what a subcommand does with the files of the working tree.
 type gitUse int
 
 const (
-	// gitRecords reads them into the index. An alias is taken for such a one.
-	gitRecords gitUse = iota
-	// gitViews only reads them.
-	gitViews
+	// gitStages reads them into the index. Aliases and unknown subcommands are assumed to.
+	gitStages gitUse = iota
+	// gitReads only reads them.
+	gitReads
 	// gitRewrites changes or removes them.
 	gitRewrites
-	// gitOverlooks has no use for them, or sets the index's flags itself.
-	gitOverlooks
+	// gitIgnoresTree does not use them, or sets the index's flags itself.
+	gitIgnoresTree
 )
 
 func useOf(subcommand string) gitUse {
 	switch subcommand {
 	case "status", "diff", "diff-files", "diff-index", "describe", "grep", "ls-files":
-		return gitViews
+		return gitReads
 	case "stash", "clean", "reset", "restore", "checkout", "switch", "merge", "rebase", "pull", "cherry-pick", "revert":
 		return gitRewrites
 	case "", "blame", "branch", "cat-file", "check-ignore", "clone", "config", "fetch", "for-each-ref", "gc", "init", "log", "ls-remote",
 		"ls-tree", "merge-base", "push", "remote", "rev-list", "rev-parse", "show", "sparse-checkout", "tag", "update-index", "version":
-		return gitOverlooks
+		return gitIgnoresTree
 	}
-	return gitRecords
+	return gitStages
 }
 
 // gitCommand is a command line of git. Options come before the subcommand, and args after it.
@@ -161,7 +161,7 @@ func (g gitCommand) stashesIgnored() bool {
 
 // run returns git's exit code. It keeps its own files under tempRoot.
 func (g gitCommand) run(tempRoot string) (int, error) {
-	if useOf(g.subcommand) == gitOverlooks {
+	if useOf(g.subcommand) == gitIgnoresTree {
 		return 0, g.replaceProcess()
 	}
 	tree, err := findWorktree(g)
@@ -264,8 +264,8 @@ func findWorktree(g gitCommand) (worktree, error) {
 
 // git runs the real git at the top of the tree.
 func (w worktree) git(args ...string) (string, error) {
-	place := []string{"-C", w.top, "--git-dir", w.gitDir, "--work-tree", w.top}
-	out, err := exec.Command(w.command.program, slices.Concat(w.command.options, place, args)...).Output()
+	where := []string{"-C", w.top, "--git-dir", w.gitDir, "--work-tree", w.top}
+	out, err := exec.Command(w.command.program, slices.Concat(w.command.options, where, args)...).Output()
 	if exit, failed := errors.AsType[*exec.ExitError](err); failed {
 		err = fmt.Errorf("%s: %s", args[0], strings.TrimSpace(string(exit.Stderr)))
 	}
@@ -291,19 +291,21 @@ func (w worktree) userExcludes() string {
 	return string(patterns)
 }
 
-// isWalled asks the broker whether a path, or anything below it, is protected. The kernel refuses
-// both renames, the first since the target exists and the second since it leaves /proc, but the broker judges first.
-func (w worktree) isWalled(path string) bool {
+// isProtected asks the broker whether a path, or anything below it, is protected, by trying a rename that
+// cannot succeed. The kernel refuses the first because the target exists and the second because it leaves
+// /proc, but the broker checks the policy before that.
+func (w worktree) isProtected(path string) bool {
 	path = filepath.Join(w.top, path)
 	err := unix.Renameat2(unix.AT_FDCWD, path, unix.AT_FDCWD, path, unix.RENAME_NOREPLACE)
 	if errors.Is(err, unix.ENOENT) {
 		err = unix.Renameat2(unix.AT_FDCWD, "/proc/version", unix.AT_FDCWD, path, unix.RENAME_NOREPLACE)
 	}
-	return errors.Is(err, errWalled)
+	return errors.Is(err, errProtected)
 }
 
-// isInTheWay reports whether the command would fail on a protected file. One that git can read, such as a skill, it may commit.
-func (w worktree) isInTheWay(path string) bool {
+// wouldFail reports whether the command would fail on a protected file. A file that git can read, such as a
+// skill, can still be committed.
+func (w worktree) wouldFail(path string) bool {
 	if useOf(w.command.subcommand) == gitRewrites {
 		return true
 	}
@@ -314,22 +316,22 @@ func (w worktree) isInTheWay(path string) bool {
 	return errors.Is(err, unix.EACCES)
 }
 
-// changedProtected returns the tracked files to pass over.
+// changedProtected returns the tracked files to skip.
 func (w worktree) changedProtected() []string {
 	paths := w.list("diff-files", "--name-only", "--ignore-submodules", "--diff-filter=MTD")
 	if w.command.subcommand == "grep" || w.command.subcommand == "diff" { // These also read files that have not changed.
-		paths = append(paths, slices.DeleteFunc(w.list("ls-files"), func(path string) bool { return !hasSecretsName(path) })...)
+		paths = append(paths, slices.DeleteFunc(w.list("ls-files"), func(path string) bool { return !mayBeSecret(path) })...)
 	}
-	paths = slices.DeleteFunc(paths, func(path string) bool { return !w.isInTheWay(path) || !w.isWalled(path) })
+	paths = slices.DeleteFunc(paths, func(path string) bool { return !w.wouldFail(path) || !w.isProtected(path) })
 	return append(paths, w.leftSkipped()...)
 }
 
-// hasSecretsName spares asking the broker about each file of a large repository.
-func hasSecretsName(path string) bool {
+// mayBeSecret spares asking the broker about each file of a large repository.
+func mayBeSecret(path string) bool {
 	return protect.IsEnvFile(filepath.Base(path)) || filepath.Ext(path) == ".yaml" || filepath.Ext(path) == ".yml"
 }
 
-// untrackedProtected returns the untracked files and folders to pass over.
+// untrackedProtected returns the untracked files and folders to skip.
 func (w worktree) untrackedProtected() (paths []string) {
 	query := []string{"ls-files", "--others", "--directory"}
 	if w.command.subcommand != "clean" && !w.command.stashesIgnored() {
@@ -338,16 +340,17 @@ func (w worktree) untrackedProtected() (paths []string) {
 	for _, path := range w.list(query...) {
 		paths = append(paths, w.protectedBelow(filepath.Clean(path))...)
 	}
-	return slices.DeleteFunc(paths, func(path string) bool { return !w.isInTheWay(path) })
+	return slices.DeleteFunc(paths, func(path string) bool { return !w.wouldFail(path) })
 }
 
-// protectedBelow names a folder only if nothing in it is the cause, so that its other files stay git's.
+// protectedBelow returns the protected paths at or under path. It returns a folder only if none of its
+// contents is the cause, so that git still sees the folder's other files.
 func (w worktree) protectedBelow(path string) (paths []string) {
-	if !w.isWalled(path) {
+	if !w.isProtected(path) {
 		return nil
 	}
 	if info, err := os.Lstat(filepath.Join(w.top, path)); err == nil && info.IsDir() {
-		entries, _ := os.ReadDir(filepath.Join(w.top, path)) // Then the folder is passed over whole.
+		entries, _ := os.ReadDir(filepath.Join(w.top, path)) // On an error the whole folder is skipped.
 		for _, entry := range entries {
 			paths = append(paths, w.protectedBelow(filepath.Join(path, entry.Name()))...)
 		}
@@ -377,7 +380,7 @@ func (w worktree) skip(paths []string, temp string) (restore func(), err error) 
 	switch {
 	case len(paths) == 0:
 		return restore, nil
-	case useOf(w.command.subcommand) == gitViews:
+	case useOf(w.command.subcommand) == gitReads:
 		err = w.useCopyOfIndex(filepath.Join(temp, "index"))
 	default:
 		err = os.WriteFile(w.journal(), []byte(strings.Join(paths, "\x00")), 0o600)

@@ -1,10 +1,18 @@
-// Package process runs a command so that nothing it starts outlives it, or the
-// process that ran it.
+// Package process runs a command so that nothing it starts outlives it, or the process that ran it. On Linux
+// it can also confine the command in a sandbox. Begin with [Start].
 //
-// On Unix the command's parent is a supervisor: this same executable, entered
-// from an init function, which ends the tree when a pipe from its own parent
-// closes. The system closes that pipe however the parent dies. On Windows a job
-// object does the same.
+// On Unix the command's parent is a supervisor: this same executable, entered from an init function. It
+// terminates the process tree when a pipe from its own parent closes, which the system does however the
+// parent dies. On Windows a job object does the same.
+//
+// The files, in the order in which a sandboxed command meets them:
+//
+//   - start_unix.go starts the supervisor, and sends it the command.
+//   - supervisor_*.go spawn the command, reap its processes and terminate them.
+//   - sandbox_linux.go applies namespaces and Landlock, and probes what the kernel supports.
+//   - filter_linux.go is the seccomp filter, which diverts system calls on paths to the broker.
+//   - broker_*.go check those calls against the [protect.Policy], and make them for the command.
+//   - git_linux.go wraps git, so that it skips protected files.
 package process
 
 import (
@@ -27,7 +35,7 @@ const drainTimeout = 2 * time.Second
 
 // Command is a program to run.
 type Command struct {
-	// Args begins with the program, which is looked for on the PATH of Env.
+	// Args must not be empty. It begins with the program, which is looked up on the PATH of Env.
 	Args []string
 	Dir  string
 	Env  Env
@@ -63,14 +71,18 @@ type Tree struct {
 	exit Exit
 }
 
-// Start returns once the program runs, or with the reason that it cannot.
+// Start starts a command, and returns once its program is running. It returns an error if the program or the
+// folder is missing, or if the sandbox cannot be built: a command never runs with less than the sandbox that
+// it asked for.
 func Start(cmd Command) (*Tree, error) {
 	path, err := lookPath(cmd.Args[0], cmd.Dir, cmd.Env)
 	if err != nil {
 		return nil, err
 	}
-	if _, err := os.Stat(cmd.Dir); cmd.Dir != "" && err != nil {
-		return nil, fmt.Errorf("the folder to run in: %w", err)
+	if cmd.Dir != "" {
+		if _, err := os.Stat(cmd.Dir); err != nil {
+			return nil, fmt.Errorf("the folder to run in: %w", err)
+		}
 	}
 	stop, wait, err := start(path, cmd)
 	if err != nil {
@@ -85,44 +97,47 @@ func Start(cmd Command) (*Tree, error) {
 	return t, nil
 }
 
-// Stop begins to end the tree. It may be called at any time, and again.
+// Stop sends SIGTERM to the tree, and SIGKILL after the command's Grace. On Windows it kills at once. It does
+// not wait, and may be called at any time, more than once.
 func (t *Tree) Stop() { t.stop() }
 
 // Done is closed once every process has gone and the output has been written.
 func (t *Tree) Done() <-chan struct{} { return t.done }
 
-// Wait waits until the tree is done.
+// Wait waits until the tree is done, and returns how the command ended.
 func (t *Tree) Wait() Exit {
 	<-t.done
 	return t.exit
 }
 
-// Sandbox is all that a confined command may reach. Its paths are absolute, and
-// those that do not exist are ignored.
+// Sandbox lists all that a confined command may reach. [CanSandbox] must have succeeded. Its paths are
+// absolute, and those that do not exist are ignored.
 type Sandbox struct {
 	// Read may be read and run. Write may also be changed.
 	Read, Write []string
 	// Network allows TCP and UDP.
 	Network bool
-	// Isolate gives the command namespaces of its own, which [CanIsolate] must allow.
+	// Isolate gives the command its own mount namespace and, without Network, its own network namespace. It
+	// needs [CanIsolate].
 	Isolate bool
-	// Sockets are covered up, with Isolate. Early versions of Landlock let a command connect to any.
+	// Sockets are hidden by mounts if Isolate is set. Early versions of Landlock let a command connect to any
+	// Unix socket, such as Docker's.
 	Sockets []string
-	// Walls, if it is not nil, holds even within Read and Write. [CanWall] must allow it.
-	Walls *Walls
+	// Protection, if it is not nil, applies even inside Read and Write. It needs [CanProtectFiles].
+	Protection *Protection
 }
 
-// Walls is the rule for a command, by which its supervisor judges each use of a file.
-type Walls struct {
-	// Rule is asked again every second, for as long as the command runs.
-	Rule func() protect.Policy
-	// Scratch is the command's own temp folder.
-	Scratch string
-	// Servers also keeps it from the rule's servers. [CanWallServers] must allow that.
+// Protection has the broker check each of a command's file operations against a policy.
+type Protection struct {
+	// Policy is called again every second while the command runs, so that changes reach long commands.
+	Policy func() protect.Policy
+	// TempDir is the command's own temp folder.
+	TempDir string
+	// Servers also blocks connections to the policy's servers. It needs [CanProtectServers].
 	Servers bool
 }
 
-func (s *Sandbox) hasWalls() bool { return s != nil && s.Walls != nil }
+func (s *Sandbox) hasProtection() bool { return s != nil && s.Protection != nil }
 
 // Env is the whole environment of a command.
 type Env map[string]string
@@ -144,7 +159,8 @@ func CleanEnv(source map[string]string) Env {
 	return env
 }
 
-// pairs is never nil, which would mean this process's environment.
+// pairs returns NAME=value strings. The result is never nil, which exec would take to mean this process's
+// environment.
 func (e Env) pairs() []string {
 	pairs := make([]string, 0, len(e))
 	for name, value := range e {

@@ -15,30 +15,31 @@ import (
 	"github.com/keel-agents/keel/internal/protect"
 )
 
-// A sandbox has two layers. One thread of the supervisor enters the outer, which has the paths of
-// the [Sandbox], and starts the confiner. That enters the inner, and becomes the command. The
-// thread stays as the command's broker: it can reach into the command, and the command not into it.
+// The sandbox has two Landlock layers. One thread of the supervisor enters the outer layer, which grants the
+// paths of the [Sandbox], and starts the launcher. The launcher enters the inner layer, installs the seccomp
+// filter, and executes the command. The thread stays on as the command's broker. Because the layers nest, the
+// broker can read the command's memory and the command cannot read the broker's.
 
 const (
-	confinerName = "keel-sandbox"
+	launcherName = "keel-sandbox"
 	// brokerFD is the confiner's socket to the broker.
 	brokerFD = 5
 )
 
-// Init functions run locked to one thread, and so what confine does to its thread
-// passes to the command.
-func init() { become(confinerName, confine) }
+// Init functions run locked to one thread, so the restrictions that launch puts on its thread pass to the
+// command.
+func init() { runAsHelper(launcherName, launch) }
 
-func spawnConfined(o order, attr *syscall.SysProcAttr, rules *currentRule) (int, error) {
+func spawnSandboxed(req request, attr *syscall.SysProcAttr, policies *currentPolicy) (int, error) {
 	var pid int
 	started := make(chan error)
 	go func() {
-		runtime.LockOSThread() // For good: no other goroutine may run in the sandbox.
-		child, listener, err := startConfiner(o, attr)
+		runtime.LockOSThread() // It is never unlocked: no other goroutine may run in the sandbox.
+		child, listener, err := startLauncher(req, attr)
 		pid = child
 		started <- err
-		if err == nil && o.Sandbox.hasWalls() {
-			newBroker(listener, o.Sandbox, rules).serve()
+		if err == nil && req.Sandbox.hasProtection() {
+			newBroker(listener, req.Sandbox, policies).serve()
 		}
 		select {} // The end of this thread would kill the command.
 	}()
@@ -48,9 +49,10 @@ func spawnConfined(o order, attr *syscall.SysProcAttr, rules *currentRule) (int,
 	return pid, nil
 }
 
-// startConfiner returns once the command runs. With walls, its system calls then wait at listener.
-func startConfiner(o order, attr *syscall.SysProcAttr) (pid, listener int, err error) {
-	if err := enterOuter(o.Sandbox); err != nil {
+// startLauncher returns once the command is running. Under [Protection], the command's system calls then wait
+// at listener.
+func startLauncher(req request, attr *syscall.SysProcAttr) (pid, listener int, err error) {
+	if err := enterOuterLayer(req.Sandbox); err != nil {
 		return 0, 0, err
 	}
 	pair, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
@@ -60,17 +62,17 @@ func startConfiner(o order, attr *syscall.SysProcAttr) (pid, listener int, err e
 	defer unix.Close(pair[0])
 	theirs := os.NewFile(uintptr(pair[1]), "broker")
 	cmd := &exec.Cmd{Stdin: os.Stdin, Stdout: os.Stdout, Stderr: os.Stderr, ExtraFiles: []*os.File{theirs}, SysProcAttr: attr}
-	confiner, err := startHelper(confinerName, cmd, o)
+	launcher, err := startHelper(launcherName, cmd, req)
 	theirs.Close()
 	if err != nil {
 		return 0, 0, err
 	}
-	defer closeAll(confiner.orders, confiner.reports)
-	// The pipe closes without a word when the confiner becomes the command.
-	if r, err := confiner.next(); err == nil {
+	defer closeAll(launcher.requests, launcher.reports)
+	// The pipe closes with no report when the launcher executes the command.
+	if r, err := launcher.next(); err == nil {
 		return 0, 0, errors.Join(errors.New(r.Failure), cmd.Wait())
 	}
-	if o.Sandbox.hasWalls() {
+	if req.Sandbox.hasProtection() {
 		listener, err = receiveFD(pair[0])
 	}
 	return cmd.Process.Pid, listener, err
@@ -84,7 +86,7 @@ func receiveFD(socket int) (int, error) {
 	}
 	messages, _ := unix.ParseSocketControlMessage(control[:size])
 	if len(messages) == 0 {
-		return 0, errors.New(confinerName + " ended before it started the command")
+		return 0, errors.New(launcherName + " ended before it started the command")
 	}
 	fds, err := unix.ParseUnixRights(&messages[0])
 	if err != nil {
@@ -93,9 +95,10 @@ func receiveFD(socket int) (int, error) {
 	return fds[0], nil
 }
 
-func enterOuter(s *Sandbox) error {
+// enterOuterLayer confines the calling thread, and all that it starts, to the sandbox's paths.
+func enterOuterLayer(s *Sandbox) error {
 	if s.Isolate {
-		if err := coverUp(s.Sockets); err != nil {
+		if err := maskPaths(s.Sockets); err != nil {
 			return fmt.Errorf("set up the sandbox's mounts: %w", err)
 		}
 	}
@@ -107,8 +110,8 @@ func enterOuter(s *Sandbox) error {
 		config.HandledAccessNet = 0
 	}
 	self, _ := executable() // It cannot fail on Linux.
-	readDirs, readFiles := byKind(s.Read)
-	writeDirs, writeFiles := byKind(s.Write)
+	readDirs, readFiles := splitDirsAndFiles(s.Read)
+	writeDirs, writeFiles := splitDirsAndFiles(s.Write)
 	return restrict(config,
 		landlock.RODirs(readDirs...),
 		landlock.ROFiles(append(readFiles, self)...),
@@ -117,42 +120,46 @@ func enterOuter(s *Sandbox) error {
 	)
 }
 
-func confine(o order, _ parent) error {
+// launch is the launcher's main function. It returns only if it could not execute the command.
+func launch(req request, _ parent) error {
 	syscall.CloseOnExec(brokerFD)
-	if err := os.Chdir(o.Dir); o.Dir != "" && err != nil {
+	if req.Dir != "" {
+		if err := os.Chdir(req.Dir); err != nil {
+			return err
+		}
+	}
+	if err := enterInnerLayer(req.Sandbox); err != nil {
 		return err
 	}
-	if err := enterInner(o.Sandbox); err != nil {
-		return err
-	}
-	listener, err := installFilter(o.Sandbox)
+	listener, err := installFilter(req.Sandbox)
 	if err != nil {
 		return fmt.Errorf("install the seccomp filter: %w", err)
 	}
-	if o.Sandbox.hasWalls() {
+	if req.Sandbox.hasProtection() {
 		if err := unix.Sendmsg(brokerFD, []byte{0}, unix.UnixRights(listener), nil, 0); err != nil {
 			return err
 		}
 	}
-	return fmt.Errorf("run %s: %w", o.Path, syscall.Exec(o.Path, o.Args, o.Env))
+	return fmt.Errorf("run %s: %w", req.Path, syscall.Exec(req.Path, req.Args, req.Env))
 }
 
-// enterInner takes away what the broker does for the command, so that a way around the broker leads nowhere.
-func enterInner(s *Sandbox) error {
+// enterInnerLayer denies the command the operations that the broker makes for it, so that a call which slips
+// past the seccomp filter still fails.
+func enterInnerLayer(s *Sandbox) error {
 	config := landlock.V9.BestEffort()
 	config.HandledAccessFS, config.HandledAccessNet = ll.AccessFSMakeBlock|ll.AccessFSRefer, 0
-	if s.Walls == nil {
+	if s.Protection == nil {
 		return restrict(config, landlock.PathAccess(ll.AccessFSRefer, "/"))
 	}
 	config.HandledAccessFS |= ll.AccessFSWriteFile | ll.AccessFSTruncate | ll.AccessFSRemoveDir | ll.AccessFSRemoveFile |
 		ll.AccessFSMakeChar | ll.AccessFSMakeDir | ll.AccessFSMakeReg | ll.AccessFSMakeFifo | ll.AccessFSMakeSym
-	if s.Walls.Servers {
+	if s.Protection.Servers {
 		config.HandledAccessNet = ll.AccessNetConnectTCP
 	}
 	return restrict(config)
 }
 
-// restrict binds the calling thread alone.
+// restrict applies Landlock to the calling thread only.
 func restrict(config landlock.Config, rules ...landlock.Rule) error {
 	ruleset, flags, err := config.NewRulesetFD(rules...)
 	if err == nil {
@@ -182,10 +189,11 @@ func dropPrivileges() error {
 	return unix.Prctl(unix.PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
 }
 
-// byKind leaves out the paths that cannot be reached.
-func byKind(paths []string) (dirs, files []string) {
+// splitDirsAndFiles leaves out the paths that cannot be reached.
+func splitDirsAndFiles(paths []string) (dirs, files []string) {
 	for _, path := range paths {
-		switch info, err := os.Stat(path); {
+		info, err := os.Stat(path)
+		switch {
 		case err != nil:
 		case info.IsDir():
 			dirs = append(dirs, path)
@@ -214,8 +222,8 @@ func isolate(attr *syscall.SysProcAttr, s *Sandbox) {
 	}
 }
 
-// coverUp mounts over sockets, and folders of them. Landlock then forbids the command to undo that.
-func coverUp(paths []string) error {
+// maskPaths mounts over sockets, and folders of them. Landlock then stops the command from unmounting those.
+func maskPaths(paths []string) error {
 	if err := unix.Mount("", "/", "", unix.MS_REC|unix.MS_PRIVATE, ""); err != nil {
 		return err
 	}
@@ -244,7 +252,8 @@ const (
 	abiSockets = 9
 )
 
-// CanSandbox says why no command can be given a [Sandbox] here.
+// CanSandbox returns nil if a command can be given a [Sandbox] on this machine, and otherwise the reason.
+// Each of the Can functions answers in this way, and most run a process to find out.
 func CanSandbox() error {
 	if err := needLandlock(abiRenames, "the sandbox needs Linux 5.19 or later, with Landlock enabled"); err != nil {
 		return err
@@ -252,35 +261,35 @@ func CanSandbox() error {
 	if auditArch == 0 {
 		return errors.New("the sandbox needs an amd64 or arm64 processor")
 	}
-	return try(Sandbox{})
+	return probe(Sandbox{})
 }
 
-// CanIsolate says why no command can be given namespaces here.
-func CanIsolate() error { return try(Sandbox{Isolate: true}) }
+// CanIsolate checks for the namespaces that [Sandbox.Isolate] needs.
+func CanIsolate() error { return probe(Sandbox{Isolate: true}) }
 
-// CanWall says why no command can be given [Walls] here.
-func CanWall() error {
-	return try(Sandbox{Walls: &Walls{Rule: func() protect.Policy { return protect.Policy{} }}})
+// CanProtectFiles checks that the broker works, which [Protection] needs.
+func CanProtectFiles() error {
+	return probe(Sandbox{Protection: &Protection{Policy: func() protect.Policy { return protect.Policy{} }}})
 }
 
-// CanWallServers says why no command with a network can be kept from Keel's servers here.
-func CanWallServers() error {
+// CanProtectServers checks for what [Protection.Servers] needs.
+func CanProtectServers() error {
 	if err := needLandlock(abiTCP, "this kernel's Landlock does not limit TCP (Linux 6.7 does)"); err != nil {
 		return err
 	}
-	borrowed, err := borrow(os.Getpid(), unix.Stderr)
+	duplicate, err := duplicateFD(os.Getpid(), unix.Stderr)
 	if err != nil {
 		return fmt.Errorf("the system call pidfd_getfd is refused: %w", err)
 	}
-	return unix.Close(borrowed)
+	return unix.Close(duplicate)
 }
 
-// CanLimitSignals says why a sandboxed command can signal other processes here.
+// CanLimitSignals checks that Landlock keeps a command from signalling processes outside its sandbox.
 func CanLimitSignals() error {
 	return needLandlock(abiSignals, "this kernel's Landlock does not limit signals (Linux 6.12 does)")
 }
 
-// CanLimitSockets says why, without namespaces, a sandboxed command can connect to any Unix socket here.
+// CanLimitSockets checks that Landlock keeps a command from connecting to Unix sockets outside its paths.
 func CanLimitSockets() error {
 	return needLandlock(abiSockets, "this kernel's Landlock does not limit Unix sockets")
 }
@@ -292,8 +301,9 @@ func needLandlock(version int, lack string) error {
 	return nil
 }
 
-// try runs a command that opens a file, since a container or a security module can refuse at any step.
-func try(s Sandbox) error {
+// probe runs a command that opens a file in the sandbox. Version numbers are not enough, since a container or
+// a security module can refuse any step.
+func probe(s Sandbox) error {
 	s.Read = []string{"/"}
 	tree, err := Start(Command{Args: []string{"/bin/sh", "-c", "exec < /dev/null"}, Dir: "/", Sandbox: &s})
 	if err != nil {

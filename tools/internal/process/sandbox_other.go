@@ -6,23 +6,23 @@ import "errors"
 
 var errNoSandbox = errors.New("the sandbox needs Linux")
 
-// CanSandbox says why no command can be given a [Sandbox] here.
+// CanSandbox always fails, since the sandbox needs Linux.
 func CanSandbox() error { return errNoSandbox }
 
-// CanIsolate says why no command can be given namespaces here.
+// CanIsolate always fails, since the sandbox needs Linux.
 func CanIsolate() error { return errNoSandbox }
 
-// CanWall says why no command can be given [Walls] here.
-func CanWall() error { return errNoSandbox }
+// CanProtectFiles always fails, since the sandbox needs Linux.
+func CanProtectFiles() error { return errNoSandbox }
 
-// CanWallServers says why no command with a network can be kept from Keel's servers here.
-func CanWallServers() error { return errNoSandbox }
+// CanProtectServers always fails, since the sandbox needs Linux.
+func CanProtectServers() error { return errNoSandbox }
 
-// CanLimitSignals says why a sandboxed command can signal other processes here.
+// CanLimitSignals always fails, since the sandbox needs Linux.
 func CanLimitSignals() error { return errNoSandbox }
 
-// CanLimitSockets says why, without namespaces, a sandboxed command can connect to any Unix socket here.
+// CanLimitSockets always fails, since the sandbox needs Linux.
 func CanLimitSockets() error { return errNoSandbox }
 
-// WrapGit does nothing, as no command has [Walls] here.
+// WrapGit does nothing, as no command has [Protection] here.
 func WrapGit(Env, string) {}

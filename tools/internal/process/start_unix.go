@@ -27,7 +27,7 @@ func start(path string, c Command) (stop func(), wait func() Exit, err error) {
 		cmd.Stdin = c.Stdin
 	}
 	isolate(cmd.SysProcAttr, c.Sandbox)
-	supervisor, err := startHelper(supervisorName, cmd, order{
+	supervisor, err := startHelper(supervisorName, cmd, request{
 		Path: path, Args: c.Args, Dir: c.Dir, Env: c.Env.pairs(), Grace: c.Grace, Sandbox: c.Sandbox,
 	})
 	if err != nil {
@@ -36,15 +36,15 @@ func start(path string, c Command) (stop func(), wait func() Exit, err error) {
 	stopped := make(chan struct{})
 	stop = func() {
 		close(stopped)
-		supervisor.orders.Close()
+		supervisor.requests.Close()
 	}
-	if c.Sandbox.hasWalls() {
-		go supervisor.sendRules(c.Sandbox.Walls.Rule, stopped)
+	if c.Sandbox.hasProtection() {
+		go supervisor.sendPolicies(c.Sandbox.Protection.Policy, stopped)
 	}
 	wait = func() Exit {
 		defer supervisor.reports.Close()
 		last, err := supervisor.next()
-		_ = cmd.Wait() // The state says it all.
+		_ = cmd.Wait() // ProcessState has the outcome.
 		if err != nil {
 			return exitOf(cmd.ProcessState.Sys().(syscall.WaitStatus))
 		}
@@ -55,7 +55,8 @@ func start(path string, c Command) (stop func(), wait func() Exit, err error) {
 		return stop, wait, nil
 	}
 	stop()
-	if exit := wait(); err != nil {
+	exit := wait()
+	if err != nil {
 		return nil, nil, fmt.Errorf("%s ended before it started the command (%s)", supervisorName, exit)
 	}
 	return nil, nil, errors.New(first.Failure)
@@ -68,17 +69,17 @@ func exitOf(status syscall.WaitStatus) Exit {
 	return Exit{Code: status.ExitStatus()}
 }
 
-// A helper is this executable, run again under a name that an init function
-// recognises. It gets an order on one pipe, and reports on another.
+// helper is a child process that is this executable, run under a name that an init function recognises: the
+// supervisor or the launcher. It reads a request from one pipe, and reports on another.
 type helper struct {
-	orders, reports *os.File
-	encoder         *gob.Encoder
-	decoder         *gob.Decoder
+	requests, reports *os.File
+	encoder           *gob.Encoder
+	decoder           *gob.Decoder
 }
 
-// order is the part of a [Command] that crosses to a helper. It travels as gob,
-// since paths and arguments need not be UTF-8. Gob leaves out the function in [Walls].
-type order struct {
+// request is the part of a [Command] that is sent to a helper. It is encoded with gob, since paths and
+// arguments need not be UTF-8. Gob leaves out the function in [Protection].
+type request struct {
 	Path, Dir string
 	Args, Env []string
 	Grace     time.Duration
@@ -92,29 +93,29 @@ type report struct {
 }
 
 // startHelper starts cmd, which lacks only its program, as the helper of a name.
-func startHelper(name string, cmd *exec.Cmd, o order) (*helper, error) {
+func startHelper(name string, cmd *exec.Cmd, req request) (*helper, error) {
 	self, err := executable()
 	if err != nil {
 		return nil, err
 	}
-	theirOrders, orders, err := os.Pipe()
+	theirRequests, requests, err := os.Pipe()
 	if err != nil {
 		return nil, err
 	}
 	reports, theirReports, err := os.Pipe()
 	if err != nil {
-		closeAll(theirOrders, orders)
+		closeAll(theirRequests, requests)
 		return nil, err
 	}
-	cmd.Path, cmd.Args, cmd.ExtraFiles = self, []string{name}, append([]*os.File{theirOrders, theirReports}, cmd.ExtraFiles...)
+	cmd.Path, cmd.Args, cmd.ExtraFiles = self, []string{name}, append([]*os.File{theirRequests, theirReports}, cmd.ExtraFiles...)
 	err = cmd.Start()
-	closeAll(theirOrders, theirReports)
+	closeAll(theirRequests, theirReports)
 	if err != nil {
-		closeAll(orders, reports)
+		closeAll(requests, reports)
 		return nil, fmt.Errorf("start %s: %w", name, err)
 	}
-	h := &helper{orders: orders, reports: reports, encoder: gob.NewEncoder(orders), decoder: gob.NewDecoder(reports)}
-	_ = h.encoder.Encode(o) // If the helper has died, its missing report shows it.
+	h := &helper{requests: requests, reports: reports, encoder: gob.NewEncoder(requests), decoder: gob.NewDecoder(reports)}
+	_ = h.encoder.Encode(req) // If the helper has died, its missing report shows it.
 	return h, nil
 }
 
@@ -136,58 +137,62 @@ type parent struct {
 	encoder *gob.Encoder
 }
 
-func (p parent) tell(r report) { _ = p.encoder.Encode(r) } // A parent that has died needs no report.
+func (p parent) send(r report) { _ = p.encoder.Encode(r) } // A parent that has died needs no report.
 
-// become turns this process into the helper of a name, and never returns, if
-// that is what it was started as.
-func become(name string, work func(order, parent) error) {
+// runAsHelper returns at once unless this process was started as the named helper. Otherwise it does the
+// helper's work and exits.
+func runAsHelper(name string, work func(request, parent) error) {
 	if len(os.Args) != 1 || os.Args[0] != name {
 		return
 	}
-	const ordersFD, reportsFD = 3, 4
-	syscall.CloseOnExec(ordersFD)
+	const requestsFD, reportsFD = 3, 4
+	syscall.CloseOnExec(requestsFD)
 	syscall.CloseOnExec(reportsFD)
-	p := parent{decoder: gob.NewDecoder(os.NewFile(ordersFD, "orders")), encoder: gob.NewEncoder(os.NewFile(reportsFD, "reports"))}
-	var o order
-	err := p.decoder.Decode(&o)
+	p := parent{decoder: gob.NewDecoder(os.NewFile(requestsFD, "orders")), encoder: gob.NewEncoder(os.NewFile(reportsFD, "reports"))}
+	var req request
+	err := p.decoder.Decode(&req)
 	if err == nil {
-		err = work(o, p)
+		err = work(req, p)
 	}
 	if err != nil {
-		p.tell(report{Failure: err.Error()})
+		p.send(report{Failure: err.Error()})
 	}
 	syscall.Exit(0) // os.Exit would run the hooks of the race detector and of coverage.
 }
 
-// ruleEvery is how soon a running command is held to a new skills folder, or to where a link leads now.
-const ruleEvery = time.Second
+// policyInterval is how soon a change of the policy, such as a new skills folder, reaches a running command.
+const policyInterval = time.Second
 
-// located is a rule, and its places.
-type located struct {
-	rule    protect.Policy
+// resolvedPolicy is a policy and its checker for the command's workspace.
+type resolvedPolicy struct {
+	policy  protect.Policy
 	checker *protect.Checker
 }
 
-// currentRule is the last that the supervisor was sent.
-type currentRule struct{ atomic.Pointer[located] }
+// currentPolicy is the last policy that the supervisor received.
+type currentPolicy struct{ atomic.Pointer[resolvedPolicy] }
 
-// sendRules follows an order that has walls, until the supervisor's pipe is closed.
-func (h *helper) sendRules(rule func() protect.Policy, stopped <-chan struct{}) {
-	for h.encoder.Encode(rule()) == nil {
+// sendPolicies sends the supervisor the current policy at once, and then at each interval until the command
+// is stopped.
+func (h *helper) sendPolicies(policy func() protect.Policy, stopped <-chan struct{}) {
+	for {
+		if err := h.encoder.Encode(policy()); err != nil {
+			return
+		}
 		select {
 		case <-stopped:
 			return
-		case <-time.After(ruleEvery):
+		case <-time.After(policyInterval):
 		}
 	}
 }
 
-// receive waits for the next rule. It fails once the parent has closed its pipe, or died.
-func (c *currentRule) receive(o order, p parent) error {
-	var rule protect.Policy
-	if err := p.decoder.Decode(&rule); err != nil {
+// receive waits for the next policy. It fails once the parent has closed its pipe, or died.
+func (c *currentPolicy) receive(req request, p parent) error {
+	var policy protect.Policy
+	if err := p.decoder.Decode(&policy); err != nil {
 		return err
 	}
-	c.Store(&located{rule: rule, checker: rule.Checker(o.Dir, o.Sandbox.Walls.Scratch)})
+	c.Store(&resolvedPolicy{policy: policy, checker: policy.Checker(req.Dir, req.Sandbox.Protection.TempDir)})
 	return nil
 }

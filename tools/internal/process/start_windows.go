@@ -38,7 +38,7 @@ func start(path string, c Command) (stop func(), wait func() Exit, err error) {
 		return nil, nil, errors.Join(fmt.Errorf("join a job object: %w", err), cmd.Process.Kill(), cmd.Wait())
 	}
 	return stop, func() Exit {
-		_ = cmd.Wait() // The state says it all.
+		_ = cmd.Wait() // ProcessState has the outcome.
 		return Exit{Code: cmd.ProcessState.ExitCode()}
 	}, nil
 }

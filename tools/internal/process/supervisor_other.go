@@ -13,13 +13,13 @@ func executable() (string, error) { return os.Executable() }
 
 func isolate(*syscall.SysProcAttr, *Sandbox) {}
 
-func spawn(o order, _ *currentRule) (pid int, err error) {
-	if o.Sandbox != nil {
+func spawn(req request, _ *currentPolicy) (pid int, err error) {
+	if req.Sandbox != nil {
 		return 0, errNoSandbox
 	}
-	return spawnPlain(o, &syscall.SysProcAttr{Setpgid: true})
+	return spawnPlain(req, &syscall.SysProcAttr{Setpgid: true})
 }
 
-func (s *supervisor) alive() bool { return s.reap() || syscall.Kill(-s.command, 0) == nil }
+func (s *supervisor) alive() bool { return s.hasChildren || syscall.Kill(-s.command, 0) == nil }
 
 func (s *supervisor) signal(sig syscall.Signal) { _ = syscall.Kill(-s.command, sig) }
