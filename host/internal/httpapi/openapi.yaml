@@ -287,16 +287,36 @@ paths:
       - {name: subject, in: path, required: true, schema: {type: string}, description: A literal subject that a trigger or wait_on names.}
     post:
       operationId: emit
-      summary: Store an event, for triggers and for runs that wait
+      summary: Store an event or a batch of them, for triggers and for runs that wait
+      description: >-
+        It takes CloudEvents in any mode of their HTTP binding: structured, batched, or binary, where the attributes are
+        ce- headers and the body, which may be empty, is the data. Other JSON becomes the data of a new CloudEvent.
       parameters:
         - {name: Idempotency-Key, in: header, schema: {type: string}, description: The id of an event that is not a CloudEvent.}
+        - {name: ce-specversion, in: header, schema: {type: string}, description: "Chooses binary mode, which also needs ce-id, ce-source and ce-type."}
       requestBody:
-        required: true
         content:
           application/json: {schema: {}}
           application/cloudevents+json: {schema: {type: object}}
+          application/cloudevents-batch+json:
+            schema:
+              description: Each may have 512 KiB. If any is not valid, none is stored.
+              type: array
+              maxItems: 100
+              items: {type: object}
+          "*/*": {schema: {description: The data of an event in binary mode.}}
       responses:
-        "202": {$ref: "#/components/responses/Emitted"}
+        "202":
+          description: The event is stored, or each event of the batch is, in order.
+          content:
+            application/json:
+              schema:
+                oneOf:
+                  - $ref: "#/components/schemas/Emitted"
+                  - type: object
+                    required: [events]
+                    properties:
+                      events: {type: array, items: {$ref: "#/components/schemas/Emitted"}}
         "400": {$ref: "#/components/responses/Problem"}
         "403": {$ref: "#/components/responses/Problem"}
         default: {$ref: "#/components/responses/Problem"}
@@ -558,14 +578,7 @@ components:
     Emitted:
       description: The event is stored.
       content:
-        application/json:
-          schema:
-            type: object
-            required: [id, subject, stream]
-            properties:
-              id: {type: string}
-              subject: {type: string}
-              stream: {type: string}
+        application/json: {schema: {$ref: "#/components/schemas/Emitted"}}
     Events:
       description: A stream of messages, each of whose data is an Event.
       content:
@@ -576,6 +589,13 @@ components:
         text/plain: {schema: {type: string}}
 
   schemas:
+    Emitted:
+      type: object
+      required: [id, subject, stream]
+      properties:
+        id: {type: string}
+        subject: {type: string}
+        stream: {type: string}
     Cursor: {type: string, description: "A page's next, which is absent on the last page. Send the same filters with it."}
     Time: {type: string, format: date-time}
     Strings: {type: array, items: {type: string}}
