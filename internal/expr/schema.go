@@ -13,8 +13,17 @@ import (
 	"golang.org/x/text/language"
 	"golang.org/x/text/message"
 
+	"github.com/keel-agents/keel/internal/cache"
 	"github.com/keel-agents/keel/internal/text"
 )
+
+// schemas holds compiled schemas by their source. Every pinned agent and every replayed run
+// has the same few tools, and compiling their schemas is half of what a replay costs.
+var schemas = cache.New[string, *Schema](8 << 20)
+
+// compiledGrowth is how many times larger than its source a compiled schema is taken to be.
+// It is generous, since each {} in the source becomes a large struct.
+const compiledGrowth = 256
 
 // Schema is a compiled JSON Schema.
 type Schema struct {
@@ -23,6 +32,18 @@ type Schema struct {
 
 // CompileSchema checks and compiles a schema. It follows no reference out of it.
 func CompileSchema(source json.RawMessage) (*Schema, error) {
+	if schema, ok := schemas.Get(string(source)); ok {
+		return schema, nil
+	}
+	schema, err := compileSchema(source)
+	if err != nil {
+		return nil, err
+	}
+	schemas.AddSized(string(source), schema, len(source)*compiledGrowth)
+	return schema, nil
+}
+
+func compileSchema(source json.RawMessage) (*Schema, error) {
 	const url = "keel:///schema.json"
 	if text.TooDeep(source) {
 		return nil, fmt.Errorf("not a valid JSON Schema: it nests more than %d deep", text.MaxDepth)
