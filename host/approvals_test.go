@@ -79,6 +79,7 @@ func TestWhichCallsWait(t *testing.T) {
 }
 
 func TestEachAnswerIsTiedToItsCall(t *testing.T) {
+	t.Parallel()
 	keeltest.OnBoth(t, func(t *testing.T, server keeltest.NATS) {
 		r := newRigOn(t, server, obeying)
 		r.start(3, oneAgent, mirror("refund", tools.Sensitive()), mirror("look"))

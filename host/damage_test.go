@@ -214,7 +214,7 @@ func TestAStoreThatLostTailsGoesOn(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			r := &rig{t: t, ctx: keeltest.Context(t), model: base.model, dir: t.TempDir()}
-			data := filepath.Join(t.TempDir(), "data")
+			data := filepath.Join(keeltest.StoreDir(t), "data")
 			require.NoError(t, os.CopyFS(data, os.DirFS(late)))
 			c.harm(t, data)
 			r.embed(data, all)

@@ -111,6 +111,7 @@ func (d *smallDisk) store(bytes uint64) (sessions []string) {
 		account, err := d.js.AccountInfo(d.ctx)
 		require.NoError(d.t, err)
 		if account.Store >= bytes {
+			d.awaitIdle()
 			return sessions
 		}
 		session := fmt.Sprint("s", len(sessions))
@@ -119,6 +120,15 @@ func (d *smallDisk) store(bytes uint64) (sessions []string) {
 		require.Equal(d.t, events.StatusCompleted, answer.Status)
 		sessions = append(sessions, session)
 	}
+}
+
+// awaitIdle waits for the sessions to store their turns, which they do after a run has ended. A write that
+// is under way when the disk fills stops its stream until there is room, and that has a test of its own.
+func (d *smallDisk) awaitIdle() {
+	keeltest.Eventually(d.t, "an empty inbox", func() bool {
+		inbox, err := d.js.Stream(d.ctx, "KEEL_PROMPTS")
+		return err == nil && inbox.CachedInfo().State.Msgs == 0
+	})
 }
 
 func (d *smallDisk) fillerPath() string { return filepath.Join(d.dir, "filler") }

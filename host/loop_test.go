@@ -61,6 +61,7 @@ func TestARunFromPromptToAnswer(t *testing.T) {
 
 // Each result is a hand-off. If each drove the run, each would call the model.
 func TestParallelResultsMakeOneModelCall(t *testing.T) {
+	t.Parallel()
 	keeltest.OnBoth(t, func(t *testing.T, server keeltest.NATS) {
 		const width, steps = 4, 10
 		r := newRigOn(t, server, func(req keeltest.Request, reply *keeltest.Reply) {

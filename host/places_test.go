@@ -19,6 +19,7 @@ import (
 )
 
 func TestMaxRunningHoldsAcrossProcesses(t *testing.T) {
+	t.Parallel()
 	keeltest.OnBoth(t, func(t *testing.T, server keeltest.NATS) {
 		const limit, prompts = 3, 24
 		r := newRigOn(t, server, calling("work", "{}"))

@@ -23,10 +23,7 @@ import (
 	"github.com/keel-agents/keel/tools"
 )
 
-func TestMain(m *testing.M) {
-	keeltest.ForgetKeys()
-	os.Exit(m.Run())
-}
+func TestMain(m *testing.M) { os.Exit(keeltest.Main(m)) }
 
 // oneAgent may use every tool, and gives up on its model at once.
 const oneAgent = `
@@ -61,7 +58,7 @@ type sharedServer struct {
 // newRig has the defaults of a runtime: the first host embeds the server, which flushes each write, and shares the flushes.
 func newRig(t *testing.T, handle func(keeltest.Request, *keeltest.Reply)) *rig {
 	t.Parallel()
-	server, err := embedded.Start(embedded.Options{Dir: t.TempDir(), Listen: "127.0.0.1:0"})
+	server, err := embedded.Start(embedded.Options{Dir: keeltest.StoreDir(t), Listen: "127.0.0.1:0"})
 	require.NoError(t, err)
 	t.Cleanup(func() { require.NoError(t, server.Close()) })
 	r := newRigOn(t, keeltest.NATS{URL: server.URL(), Replicas: 1}, handle)

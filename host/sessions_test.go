@@ -37,6 +37,7 @@ func (r *rig) awaitEmptyInbox() {
 // Prompts that name their session in the body, or spell it loosely, must be moved
 // to its subject. Moved in parallel, they would run out of order.
 func TestASessionRunsItsPromptsInOrder(t *testing.T) {
+	t.Parallel()
 	keeltest.OnBoth(t, func(t *testing.T, server keeltest.NATS) {
 		const count = 20
 		r := newRigOn(t, server, echo)
@@ -69,6 +70,7 @@ func TestASessionRunsItsPromptsInOrder(t *testing.T) {
 }
 
 func TestARepeatedPromptStartsNoSecondRun(t *testing.T) {
+	t.Parallel()
 	keeltest.OnBoth(t, func(t *testing.T, server keeltest.NATS) {
 		r := newRigOn(t, server, echo)
 		r.start(2, oneAgent)
@@ -89,6 +91,7 @@ func TestARepeatedPromptStartsNoSecondRun(t *testing.T) {
 
 // The store is set as a kill would leave it, at each point between a session's writes.
 func TestAKillBetweenWritesLeavesNoSessionStuck(t *testing.T) {
+	t.Parallel()
 	keeltest.OnBoth(t, func(t *testing.T, server keeltest.NATS) {
 		r := newRigOn(t, server, echo)
 		r.startWith(oneAgent, host.Options{Roles: []host.Role{host.RoleTools}})

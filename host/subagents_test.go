@@ -34,6 +34,7 @@ agents:
 `
 
 func TestASubagentHasAFreshSessionAndItsOwnPermissions(t *testing.T) {
+	t.Parallel()
 	keeltest.OnBoth(t, func(t *testing.T, server keeltest.NATS) {
 		r := newRigOn(t, server, obeying)
 		r.start(2, family, mirror("look"))

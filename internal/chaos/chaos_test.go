@@ -32,7 +32,7 @@ func newStorm(t *testing.T, every time.Duration) storm {
 
 func stormOnCluster(t *testing.T, runtime string) outcome {
 	s := newStorm(t, 4*time.Second)
-	c := newTrial(t, runtime, s.plan, callLatency).startCluster()
+	c := newTrialOnDisk(t, runtime, s.plan, callLatency).startCluster()
 	u := c.arrive(c.nats())
 	for _, worker := range c.workers {
 		worker.start()
@@ -68,7 +68,7 @@ func (tr *trial) startEmbeddedBy(newRuntime func(flags ...string) *process) (*pr
 func TestEmbeddedServerUnderKills(t *testing.T) {
 	t.Parallel()
 	s := newStorm(t, 2*time.Second)
-	runtime, u := newTrial(t, runtimeBinary, s.plan, callLatency).startEmbedded()
+	runtime, u := newTrialOnDisk(t, runtimeBinary, s.plan, callLatency).startEmbedded()
 	s.next = func() []fault {
 		// Some kills land while it is still recovering from the last.
 		time.Sleep(pick(s.rng, 0, time.Second, faultLasts))

@@ -19,7 +19,7 @@ import (
 const runtimeBinary, serverBinary = "runtime", "nats-server"
 
 func TestMain(m *testing.M) {
-	os.Exit(keeltest.RunWithPrograms(m, "../../cmd/runtime", "github.com/nats-io/nats-server/v2"))
+	os.Exit(keeltest.Main(m, "../../cmd/runtime", "github.com/nats-io/nats-server/v2"))
 }
 
 // process is a program that can be killed and started again. One goroutine at a time may use it.

@@ -17,6 +17,8 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/require"
+
+	"github.com/keel-agents/keel/internal/keeltest"
 )
 
 var keep = flag.Bool("keep", false, "keep the logs and stores of a test that passes, too")
@@ -54,9 +56,18 @@ type trial struct {
 	diary    []string
 }
 
-// newTrial prepares a folder for a build of the runtime. A test that fails leaves it behind.
+// newTrial prepares a folder in memory for a build of the runtime. A test that fails leaves it behind.
 func newTrial(t *testing.T, runtime string, plan plan, latency time.Duration) *trial {
-	dir, err := os.MkdirTemp("", "keel-chaos")
+	return newTrialIn(t, keeltest.MemoryRoot(), runtime, plan, latency)
+}
+
+// newTrialOnDisk is for a test that depends on the time that a real disk takes, as shared flushes do.
+func newTrialOnDisk(t *testing.T, runtime string, plan plan, latency time.Duration) *trial {
+	return newTrialIn(t, os.TempDir(), runtime, plan, latency)
+}
+
+func newTrialIn(t *testing.T, root, runtime string, plan plan, latency time.Duration) *trial {
+	dir, err := os.MkdirTemp(root, "keel-chaos")
 	require.NoError(t, err)
 	tr := &trial{t: t, ctx: t.Context(), dir: dir, runtime: runtime, began: time.Now(), findings: map[breach][]string{}}
 	t.Cleanup(func() {

@@ -16,6 +16,7 @@ import (
 
 func TestAKilledRuntimesStoreIsPlainFilesThatCanBeCopied(t *testing.T) {
 	r := newRig(t, config, echo)
+	r.moveToDisk()
 	runtime := r.serve()
 	run := r.prompt("hello")
 	runtime.kill()

@@ -42,6 +42,7 @@ func TestTheREADMEsCommandsWork(t *testing.T) {
 	if _, err := exec.LookPath("curl"); err != nil {
 		t.Skip("needs curl on PATH")
 	}
+	r.moveToDisk()
 	r.write(".env", "MODEL_URL="+r.model.URL)
 	readme, err := os.ReadFile("../../README.md")
 	require.NoError(t, err)

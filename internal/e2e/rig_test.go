@@ -30,7 +30,7 @@ import (
 const promptly = 15 * time.Second
 
 func TestMain(m *testing.M) {
-	os.Exit(keeltest.RunWithPrograms(m, "../../cmd/runtime", "../../cmd/kctl"))
+	os.Exit(keeltest.Main(m, "../../cmd/runtime", "../../cmd/kctl"))
 }
 
 const config = `
@@ -62,13 +62,20 @@ func newRig(t testing.TB, config string, handle func(keeltest.Request, *keeltest
 	if test, ok := t.(*testing.T); ok {
 		test.Parallel()
 	}
-	r := &rig{t: t, ctx: keeltest.Context(t), dir: filepath.Join(t.TempDir(), "my project"), model: keeltest.NewModel(t, handle)}
+	r := &rig{t: t, ctx: keeltest.Context(t), dir: filepath.Join(keeltest.StoreDir(t), "my project"), model: keeltest.NewModel(t, handle)}
 	r.url = fmt.Sprint("127.0.0.1:", keeltest.FreePort(t))
 	require.NoError(t, os.Mkdir(r.dir, 0o700))
 	if config != "" {
 		r.write("keel.yaml", strings.ReplaceAll(config, "$MODEL", r.model.URL))
 	}
 	return r
+}
+
+// moveToDisk takes the folder out of memory, where [keeltest.StoreDir] puts it.
+func (r *rig) moveToDisk() {
+	dir := filepath.Join(r.t.TempDir(), filepath.Base(r.dir))
+	require.NoError(r.t, os.CopyFS(dir, os.DirFS(r.dir)))
+	r.dir = dir
 }
 
 func (r *rig) write(name, content string) {

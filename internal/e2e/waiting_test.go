@@ -123,6 +123,7 @@ func TestAKillEndsBackgroundTasksAndCommandsSeeNoKey(t *testing.T) {
 		t.Skip("only Linux can follow a daemon")
 	}
 	r := newRig(t, refunds, followOrders)
+	r.moveToDisk() // The sandbox has rules of its own for /dev.
 	r.write(".env", "SOME_API_KEY=sk-from-the-file")
 	cmd := r.command("runtime")
 	cmd.Env = append(cmd.Env, "OTHER_API_KEY=sk-from-the-process")

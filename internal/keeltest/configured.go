@@ -15,7 +15,7 @@ import (
 // Configured starts a server as an operator would, from the text of a config file.
 // It listens on a loopback port, and $STORE in the text is a folder for JetStream.
 func Configured(t testing.TB, port int, config string) NATS {
-	dir := t.TempDir()
+	dir := StoreDir(t)
 	config = strings.ReplaceAll(config, "$STORE", strconv.Quote(dir))
 	path := filepath.Join(dir, "nats.conf")
 	require.NoError(t, os.WriteFile(path, fmt.Appendf(nil, "listen: \"127.0.0.1:%d\"\n%s", port, config), 0o600))

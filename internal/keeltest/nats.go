@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"net"
+	"os"
 	"strings"
 	"testing"
 	"time"
@@ -61,9 +62,21 @@ type NATS struct {
 	Replicas int
 }
 
+// StoreDir is [testing.TB.TempDir] for a store, in [MemoryRoot]. A new store creates and flushes hundreds
+// of files, which on a disk is half of a short test's CPU time. A benchmark gets a folder on the disk.
+func StoreDir(t testing.TB) string {
+	if _, measuring := t.(*testing.B); measuring {
+		return t.TempDir()
+	}
+	dir, err := os.MkdirTemp(MemoryRoot(), "keel-test")
+	require.NoError(t, err)
+	t.Cleanup(func() { require.NoError(t, os.RemoveAll(dir)) })
+	return dir
+}
+
 // Server starts one server.
 func Server(t testing.TB) NATS {
-	s, err := embedded.Start(embedded.Options{Dir: t.TempDir(), Listen: "127.0.0.1:0", Sync: time.Minute})
+	s, err := embedded.Start(embedded.Options{Dir: StoreDir(t), Listen: "127.0.0.1:0", Sync: time.Minute})
 	require.NoError(t, err)
 	t.Cleanup(func() { require.NoError(t, s.Close()) })
 	return NATS{URL: s.URL(), Replicas: 1}
@@ -77,7 +90,7 @@ func Cluster(t testing.TB) NATS {
 	var urls []string
 	for i, port := range ports {
 		s, err := server.NewServer(&server.Options{
-			ServerName: fmt.Sprint("n", i), Host: "127.0.0.1", Port: server.RANDOM_PORT, JetStream: true, StoreDir: t.TempDir(),
+			ServerName: fmt.Sprint("n", i), Host: "127.0.0.1", Port: server.RANDOM_PORT, JetStream: true, StoreDir: StoreDir(t),
 			Cluster: server.ClusterOpts{Name: "test", Host: "127.0.0.1", Port: port}, Routes: routes, NoSigs: true, NoLog: true,
 		})
 		require.NoError(t, err)

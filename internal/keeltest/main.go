@@ -1,24 +1,34 @@
 package keeltest
 
 import (
+	"flag"
 	"fmt"
 	"os"
 	"os/exec"
+	"runtime"
+	"strconv"
 	"strings"
 	"testing"
 )
 
-// RunWithPrograms is a TestMain's body. It builds main packages into a folder that it puts first
-// on PATH, runs the tests with no key in their environment, and returns the exit code.
-func RunWithPrograms(m *testing.M, packages ...string) int {
+// Main is the body of a TestMain, and returns the exit code. It runs the tests with no key in their
+// environment, after it has built any main packages into a folder that it puts first on PATH.
+//
+// Most tests spend their time waiting for a timer or a process, so unless -parallel
+// says otherwise, twice as many run at once as there are cores.
+func Main(m *testing.M, programs ...string) int {
 	ForgetKeys()
+	_ = flag.Set("test.parallel", strconv.Itoa(2*runtime.GOMAXPROCS(0))) // The command line is parsed later, and wins.
+	if len(programs) == 0 {
+		return m.Run()
+	}
 	bin, err := os.MkdirTemp("", "keel-bin")
 	if err != nil {
 		fmt.Println(err)
 		return 1
 	}
 	defer os.RemoveAll(bin)
-	if err := Build(append([]string{"-o", bin}, packages...)...); err != nil {
+	if err := Build(append([]string{"-o", bin}, programs...)...); err != nil {
 		fmt.Println(err)
 		return 1
 	}
