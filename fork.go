@@ -280,7 +280,8 @@ func ReadRecording(from io.Reader) (Recording, error) {
 
 func parseRecording(lines string) (Recording, error) {
 	var r Recording
-	for dec := json.NewDecoder(strings.NewReader(lines)); ; {
+	dec := json.NewDecoder(strings.NewReader(lines))
+	for {
 		var line json.RawMessage
 		var e events.Event
 		err := dec.Decode(&line)

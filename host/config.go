@@ -311,7 +311,8 @@ func (h *Host) startWatching(ctx context.Context) error {
 
 // watch keeps an idle host, and its triggers, in step with the files.
 func (h *Host) watch(ctx context.Context) {
-	for changed := h.skills.Changed(); ; {
+	changed := h.skills.Changed()
+	for {
 		select {
 		case <-ctx.Done():
 			return

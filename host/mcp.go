@@ -205,7 +205,7 @@ const (
 	mcpSyncInterval = 5 * time.Second
 )
 
-// serve takes the requests of kctl mcp. Every process hears each, so all keep the same servers.
+// serve takes the requests of kctl mcp. Every process receives each, so all keep the same servers.
 func (s *mcpServers) serve(ctx context.Context, b *bus.Bus, worker *agents.Worker) ([]*nats.Subscription, error) {
 	s.worker.Store(worker)
 	ctx, s.stopSyncing = context.WithCancel(context.WithoutCancel(ctx))
@@ -302,7 +302,10 @@ func (s *mcpServers) superseded(change kv.MCPChange) bool {
 }
 
 func (s *mcpServers) syncLoop(ctx context.Context) {
-	for bus.Pause(ctx, mcpSyncInterval) == nil {
+	for {
+		if err := bus.Pause(ctx, mcpSyncInterval); err != nil {
+			return
+		}
 		err := s.sync(ctx)
 		if err != nil && ctx.Err() == nil {
 			s.log.Debug("cannot read the added MCP servers, and will try again", "error", err)

@@ -183,7 +183,10 @@ func (h *Host) startMaintenance(ctx context.Context) error {
 // pruneLoop applies the config's retention until ctx ends. With nothing to erase, a pass is two reads.
 func (h *Host) pruneLoop(ctx context.Context) {
 	var pruned time.Time
-	for bus.Pause(ctx, watchInterval) == nil {
+	for {
+		if err := bus.Pause(ctx, watchInterval); err != nil {
+			return
+		}
 		retention := h.currentConfig().File.Retention
 		if retention <= 0 || time.Since(pruned) < min(retention/10, time.Minute) {
 			continue

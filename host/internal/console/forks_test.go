@@ -60,7 +60,7 @@ func TestAFailedRunIsRetried(t *testing.T) {
 	failed := r.run("a", askFlaky, events.TypeRunEnded)
 	b.open("runs/" + failed)
 	b.see(".notice.bad", "out of credit")
-	r.mended.Store(true)
+	r.fixed.Store(true)
 	b.click("button", "Retry")
 	b.see(".step", "The address is changed.")
 	b.see(".facts", "Retry of"+failed)

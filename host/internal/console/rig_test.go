@@ -35,9 +35,9 @@ type rig struct {
 	opts host.Options
 	host *host.Host
 	url  string
-	// goOn is closed to let askSlowly finish, and mended set to let askFlaky.
-	goOn   chan struct{}
-	mended atomic.Bool
+	// goOn is closed to let askSlowly finish, and fixed set to let askFlaky.
+	goOn  chan struct{}
+	fixed atomic.Bool
 }
 
 func newRig(t *testing.T, changes ...func(*host.Options)) *rig {
@@ -114,7 +114,8 @@ func (r *rig) await(run string, until events.Type) events.Event {
 	var last events.Event
 	for e, err := range r.host.Client().Follow(r.ctx(), run) {
 		require.NoError(r.t, err)
-		if last = e; e.Type() == until {
+		last = e
+		if e.Type() == until {
 			break
 		}
 	}

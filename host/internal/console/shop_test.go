@@ -105,7 +105,8 @@ var scripts = map[string][]events.LLMResponse{
 func (r *rig) generate(ctx context.Context, req providers.Request) (events.LLMResponse, error) {
 	prompt, taken, size := "", 0, 0
 	for _, m := range req.Messages {
-		if size += len(m.Text); m.Role == events.RoleUser && !m.Internal {
+		size += len(m.Text)
+		if m.Role == events.RoleUser && !m.Internal {
 			prompt, taken = m.Text, 0
 		} else if m.Role == events.RoleAssistant {
 			taken++
@@ -115,7 +116,7 @@ func (r *rig) generate(ctx context.Context, req providers.Request) (events.LLMRe
 	if steps := scripts[prompt]; taken < len(steps) {
 		response = steps[taken]
 	}
-	if prompt == askFlaky && taken == 1 && !r.mended.Load() {
+	if prompt == askFlaky && taken == 1 && !r.fixed.Load() {
 		return events.LLMResponse{}, errors.New("the account is out of credit")
 	}
 	response.Text = strings.ReplaceAll(response.Text, "{{result}}", req.Messages[len(req.Messages)-1].Text)

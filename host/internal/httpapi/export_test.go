@@ -1,6 +1,11 @@
 package httpapi
 
-import "strings"
+import (
+	"strings"
+	"testing"
+
+	"golang.org/x/sync/semaphore"
+)
 
 // Route is what openapi.yaml must say of a route.
 type Route struct {
@@ -15,4 +20,12 @@ func Routes() map[string]Route {
 		all[strings.Replace(rt.pattern, "...}", "}", 1)] = Route{Query: rt.query, Public: rt.access != private}
 	}
 	return all
+}
+
+// LimitStreamMemory lowers the process's budget for streams until the test ends.
+// No other test may have a stream open meanwhile.
+func LimitStreamMemory(t *testing.T, bytes int64) {
+	whole := budget.free
+	budget.free = semaphore.NewWeighted(bytes)
+	t.Cleanup(func() { budget.free = whole })
 }

@@ -196,7 +196,8 @@ func (s *reader) until(last events.Type) []message {
 			s.check([]byte(value))
 			require.NoError(s.t, m.event.UnmarshalJSON([]byte(value)))
 		case line == "\n" && m.event.Data != nil:
-			if all = append(all, m); m.event.Type() == last {
+			all = append(all, m)
+			if m.event.Type() == last {
 				return all
 			}
 			m = message{}

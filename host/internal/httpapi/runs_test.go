@@ -44,7 +44,8 @@ func (r *rig) pages(path, field string, between func(page []string)) (all []stri
 		for _, item := range answer.Get(field).Array() {
 			page = append(page, item.String())
 		}
-		if all, cursor = append(all, page...), answer.Get("next").String(); cursor == "" {
+		all, cursor = append(all, page...), answer.Get("next").String()
+		if cursor == "" {
 			return all
 		}
 		between(page)
@@ -56,7 +57,8 @@ func TestRunsArePagedWhileMoreArrive(t *testing.T) {
 	var runs, failed []string
 	for i := range 7 {
 		run := r.prompt(fmt.Sprintf(`{"text": %q, "session": "s%d"}`, []string{"fail", strings.Repeat("é", 2000)}[i%2], i%3))
-		if runs = slices.Insert(runs, 0, run); r.finish(run).Ended().Error != nil {
+		runs = slices.Insert(runs, 0, run)
+		if r.finish(run).Ended().Error != nil {
 			failed = slices.Insert(failed, 0, run)
 		}
 	}

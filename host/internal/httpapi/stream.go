@@ -143,7 +143,8 @@ func (s *stream) open() {
 	s.background.Go(s.dropIfStalled)
 	s.write()
 	s.background.Go(func() {
-		for tick := time.Tick(s.api.opts.KeepAlive); ; {
+		tick := time.Tick(s.api.opts.KeepAlive)
+		for {
 			select {
 			case <-tick:
 				s.write([]byte(": keep-alive\n\n"))

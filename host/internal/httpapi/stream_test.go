@@ -63,7 +63,8 @@ func TestAStreamResumesFromEveryMessage(t *testing.T) {
 func TestAStreamGoesOnAcrossARestartMidAnswer(t *testing.T) {
 	var calls atomic.Int32
 	r := newRig(t, host.Options{}, func(_ keeltest.Request, reply *keeltest.Reply) {
-		if reply.Text("Hel"); calls.Add(1) == 1 {
+		reply.Text("Hel")
+		if calls.Add(1) == 1 {
 			<-reply.Done()
 			return
 		}

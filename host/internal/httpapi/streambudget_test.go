@@ -1,7 +1,11 @@
 package httpapi_test
 
 import (
+	"context"
 	"io"
+	"net"
+	"net/http"
+	"net/http/httptest"
 	"strings"
 	"testing"
 
@@ -10,24 +14,24 @@ import (
 
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/host"
+	"github.com/keel-agents/keel/host/internal/httpapi"
 	"github.com/keel-agents/keel/internal/keeltest"
 )
 
 func TestStalledReadersAreDroppedWhenMemoryIsShort(t *testing.T) {
-	keeltest.Heavy(t)
-	// No socket's buffers hold an answer of this size, and the budget holds five.
-	const size, fit, stalled = 12 << 20, 5, 8
+	// The sockets' buffers cannot hold an answer of this size, and the budget holds five.
+	const size, fit, stalled = 1 << 20, 5, 8
+	httpapi.LimitStreamMemory(t, 16<<20)
 	// The budget is the process's, so this test must not run beside others that stall.
 	r := newRig(struct{ testing.TB }{t}, host.Options{}, func(_ keeltest.Request, reply *keeltest.Reply) {
-		for range size >> 20 {
-			reply.Text(strings.Repeat("x", 1<<20))
-		}
+		reply.Text(strings.Repeat("x", size))
 		reply.Finish("stop")
 	})
+	r.useSmallSocketBuffers()
 	run := r.prompt("go")
 	require.Len(t, r.stream(eventsOf(run)+"?types=step.end").rest(), 1)
 
-	// Each returns with the answer's first bytes, so the last ones had to make room.
+	// Each returns with the answer's first bytes, so the last ones had to wait for others to be dropped.
 	var readers []*reader
 	for range stalled {
 		readers = append(readers, r.stream(eventsOf(run)+"?types="+string(events.TypeLLMResponse)))
@@ -46,4 +50,27 @@ func TestStalledReadersAreDroppedWhenMemoryIsShort(t *testing.T) {
 		}
 	}
 	assert.LessOrEqual(t, held, fit)
+}
+
+// useSmallSocketBuffers moves the rig to connections that a few hundred KiB fill, where by default it takes megabytes.
+func (r *rig) useSmallSocketBuffers() {
+	const buffer = 64 << 10
+	server := httptest.NewUnstartedServer(r.host.Handler())
+	server.Config.ConnContext = func(ctx context.Context, conn net.Conn) context.Context {
+		assert.NoError(r.t, conn.(*net.TCPConn).SetWriteBuffer(buffer))
+		return ctx
+	}
+	server.Start()
+	r.t.Cleanup(func() { server.CloseClientConnections(); server.Close() })
+	r.url = server.URL
+	r.http.Transport = &http.Transport{
+		DisableKeepAlives: true,
+		DialContext: func(ctx context.Context, network, address string) (net.Conn, error) {
+			conn, err := new(net.Dialer).DialContext(ctx, network, address)
+			if err != nil {
+				return nil, err
+			}
+			return conn, conn.(*net.TCPConn).SetReadBuffer(buffer)
+		},
+	}
 }

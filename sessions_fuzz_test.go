@@ -27,7 +27,8 @@ func FuzzSessionExport(f *testing.F) {
 		}
 		open, ids := 0, map[string]bool{}
 		for _, m := range visible(turns) {
-			if open += len(m.ToolCalls); m.Role == events.RoleTool {
+			open += len(m.ToolCalls)
+			if m.Role == events.RoleTool {
 				open--
 			}
 			require.GreaterOrEqual(t, open, 0)
