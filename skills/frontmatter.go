@@ -196,7 +196,10 @@ func quoteInvalidValues(frontMatter string) string {
 	lines := strings.Split(frontMatter, "\n")
 	for i, line := range lines {
 		parts := topLevelValue.FindStringSubmatch(line)
-		if parts == nil || continues(lines[i+1:]) || yaml.Unmarshal([]byte(line), new(yaml.Node)) == nil {
+		if parts == nil || continues(lines[i+1:]) {
+			continue
+		}
+		if err := yaml.Unmarshal([]byte(line), new(yaml.Node)); err == nil {
 			continue
 		}
 		key, value := parts[1], strings.TrimSpace(parts[2])

@@ -77,7 +77,7 @@ func TestSummaryIsBounded(t *testing.T) {
 	}
 }
 
-func TestBring(t *testing.T) {
+func TestInstructions(t *testing.T) {
 	ix := indexOf(t,
 		skills.Skill{ID: "top", Body: "Lead.", Dependencies: []string{"left", "right"}, Examples: []skills.Example{{Input: "Hi", Output: "Hello"}}},
 		skills.Skill{ID: "left", Dependencies: []string{"base"}},

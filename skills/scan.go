@@ -65,7 +65,7 @@ func (s *scanner) readAll(files []location) []*source {
 	return sources
 }
 
-// read returns before itself if the file is as it was.
+// read parses a SKILL.md. It returns before itself if the file has not changed.
 func read(file location, before *source) *source {
 	now := &source{location: file}
 	info, err := os.Stat(file.real)
@@ -300,7 +300,8 @@ func list(folder location, before *listing) (*listing, error) {
 		}
 	}
 	for _, child := range children {
-		switch name := child.Name(); {
+		name := child.Name()
+		switch {
 		case isIgnored(name), main != "" && isResourceFolder(name):
 		case child.IsDir():
 			l.folders = append(l.folders, folder.join(name))

@@ -145,7 +145,7 @@ func stem(word string) string {
 	return word
 }
 
-// trie holds folded patterns byte by byte, so that the cost of a match does not
+// trie holds normalized patterns byte by byte, so that the cost of a match does not
 // grow with their number.
 type trie struct {
 	labels   []byte
@@ -165,18 +165,18 @@ func intentsOf(entries []*entry) *trie {
 	return root
 }
 
-// patterns returns the skill's intent patterns, folded.
-func (e *entry) patterns() (folded []string) {
+// patterns returns the skill's intent patterns, normalized.
+func (e *entry) patterns() (normalized []string) {
 	if e.Trigger.Type != TriggerIntent {
 		return nil
 	}
 	for _, pattern := range e.Trigger.Patterns {
 		pattern = normalize(pattern)
 		if pattern != "" {
-			folded = append(folded, pattern)
+			normalized = append(normalized, pattern)
 		}
 	}
-	return folded
+	return normalized
 }
 
 func (t *trie) insert(pattern string, owner *entry) {
@@ -257,7 +257,7 @@ func normalize(s string) string {
 	}, cases.Fold().String(norm.NFKD.String(s)))), " ")
 }
 
-// words splits text into folded words. Scripts that put no space between words
+// words splits text into normalized words. Scripts that put no space between words
 // give every pair of characters instead.
 func words(s string) (all []string) {
 	isBreak := func(r rune) bool { return !unicode.In(r, unicode.Letter, unicode.Number, unicode.Mark) }

@@ -9,14 +9,14 @@ import (
 	"syscall"
 )
 
-// ErrSwapped means that a name passed through a link, or that its file was replaced while it was being
+// errSwapped means that a name passed through a link, or that its file was replaced while it was being
 // opened.
-var ErrSwapped = errors.New("it was replaced during the call; try again")
+var errSwapped = errors.New("it was replaced during the call; try again")
 
 // Root is an open folder in which no link is followed. An [os.Root] follows links that stay inside it, so a
 // command could swap one in between the check of a name and its use.
 //
-// Names are relative, clean and slash-separated. A method that meets a link on the way returns [ErrSwapped].
+// Names are relative, clean and slash-separated. A method that meets a link on the way fails.
 type Root struct{ root *os.Root }
 
 // OpenRoot opens a folder.
@@ -36,7 +36,7 @@ func (r Root) OpenRoot(name string) (Root, error) {
 	case err != nil:
 		return Root{}, err
 	case want.Mode().Type() == fs.ModeSymlink:
-		return Root{}, ErrSwapped
+		return Root{}, errSwapped
 	case !want.IsDir():
 		return Root{}, syscall.ENOTDIR
 	}
@@ -44,8 +44,9 @@ func (r Root) OpenRoot(name string) (Root, error) {
 	if err != nil {
 		return Root{}, err
 	}
-	if got, err := folder.Stat("."); err != nil || !os.SameFile(want, got) {
-		return Root{}, errors.Join(ErrSwapped, folder.Close())
+	got, err := folder.Stat(".")
+	if err != nil || !os.SameFile(want, got) {
+		return Root{}, errors.Join(errSwapped, folder.Close())
 	}
 	if !deeper {
 		return Root{folder}, nil
@@ -87,7 +88,7 @@ func (r Root) Open(name string) (file *os.File, err error) {
 		got, statErr := file.Stat()
 		want, lstatErr := folder.Lstat(base)
 		if statErr != nil || lstatErr != nil || !os.SameFile(want, got) {
-			return errors.Join(ErrSwapped, file.Close())
+			return errors.Join(errSwapped, file.Close())
 		}
 		return nil
 	})
@@ -100,7 +101,8 @@ func (r Root) Open(name string) (file *os.File, err error) {
 // MkdirAll creates a folder, and any that are missing above it.
 func (r Root) MkdirAll(name string) error {
 	first, rest, deeper := strings.Cut(name, "/")
-	if err := r.root.Mkdir(first, 0o777); err != nil && !errors.Is(err, fs.ErrExist) {
+	err := r.root.Mkdir(first, 0o777)
+	if err != nil && !errors.Is(err, fs.ErrExist) {
 		return err
 	}
 	folder, err := r.OpenRoot(first)

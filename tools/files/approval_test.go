@@ -33,7 +33,7 @@ func TestEveryEnvFileAndStoreIsPrivateButNoTemplate(t *testing.T) {
 	}
 	d := newDesk(t, secrets)
 	d.policy.Secrets = []string{d.path(".config/keel")}
-	d.replaceAtomically(tree{"plain": "", ".env.example": "KEY=", ".environment": ""})
+	d.put(tree{"plain": "", ".env.example": "KEY=", ".environment": ""})
 	for path := range secrets {
 		d.refusesEverywhere(path, "private to Keel")
 	}

@@ -43,13 +43,13 @@ func newDesk(t testing.TB, content tree) *desk {
 	require.NoError(t, os.Mkdir(d.dir, 0o755))
 	d.policy = protect.Policy{Config: d.path("keel.yaml"), Store: d.path("state/store"), Skills: []string{d.path("skills")}}
 	d.tools = files.Tools(func() protect.Policy { return d.policy })
-	d.replaceAtomically(content)
+	d.put(content)
 	return d
 }
 
 func (d *desk) path(name string) string { return filepath.Join(d.dir, name) }
 
-func (d *desk) replaceAtomically(content tree) {
+func (d *desk) put(content tree) {
 	for name, data := range content {
 		require.NoError(d, os.MkdirAll(filepath.Dir(d.path(name)), 0o755))
 		if target, isLink := strings.CutPrefix(data, "-> "); isLink {

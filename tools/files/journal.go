@@ -147,7 +147,8 @@ func (w *workspace) repair() error {
 	for i, d := range j.Files {
 		// A file that has changed has been renamed already, or has been edited by someone since.
 		now, _ := w.root.Lstat(j.name(i))
-		if _, err := w.root.Lstat(j.temp(i)); err == nil && now != nil && versionOf(now) == d.Replaces {
+		_, err := w.root.Lstat(j.temp(i))
+		if err == nil && now != nil && versionOf(now) == d.Replaces {
 			errs = append(errs, w.move(j.temp(i), j.name(i)))
 		}
 	}

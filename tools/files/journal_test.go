@@ -55,7 +55,7 @@ func killDuring(t *testing.T, tool string, reached func(*desk) bool) *desk {
 		}
 		_ = cmd.Process.Kill()
 		<-ended
-		if reached(d) && d.hasDrafts() {
+		if reached(d) && d.hasTempFiles() {
 			return d
 		}
 	}
@@ -63,7 +63,7 @@ func killDuring(t *testing.T, tool string, reached func(*desk) bool) *desk {
 	return nil
 }
 
-func (d *desk) hasDrafts() bool {
+func (d *desk) hasTempFiles() bool {
 	inner, _ := filepath.Glob(d.path("d/.keel-*.tmp"))
 	copied, _ := filepath.Glob(d.path(".keel-*.tmp/*"))
 	return len(inner)+len(copied) > 0
@@ -82,17 +82,17 @@ func TestAKillLeavesAllOfAChangeOrNone(t *testing.T) {
 	})
 	t.Run("a file that was edited since is kept", func(t *testing.T) {
 		d := killDuring(t, "batch_edit", (*desk).hasEditedTheFirst)
-		d.replaceAtomically(tree{"d/299": "a person's"})
+		d.put(tree{"d/299": "a person's"})
 		require.NoError(t, files.Repair(d.dir))
 		want := batchOf("new")
 		want["d/299"] = "a person's"
 		assert.Equal(t, want, d.tree())
 	})
 	for _, tool := range []string{"batch_edit", "copy"} {
-		t.Run("among the drafts of "+tool+", it is undone", func(t *testing.T) {
+		t.Run("among the temp files of "+tool+", it is undone", func(t *testing.T) {
 			d := killDuring(t, tool, func(d *desk) bool {
 				last, _ := filepath.Glob(d.path("d/.keel-*-299.tmp"))
-				return d.hasDrafts() && len(last) == 0 && !d.hasEditedTheFirst()
+				return d.hasTempFiles() && len(last) == 0 && !d.hasEditedTheFirst()
 			})
 			require.NoError(t, files.Repair(d.dir))
 			assert.Equal(t, batchOf("old"), d.tree())

@@ -33,7 +33,7 @@ func (d *desk) refusesEverywhere(path, want string) {
 
 func TestNoToolLeavesTheWorkspace(t *testing.T) {
 	d := newDesk(t, tree{"plain": "", "../out/file": "secret", "up": "-> ../out", "link": "-> ../out/file", "dangling": "-> ../out/new"})
-	d.replaceAtomically(tree{"absolute": "-> " + d.path("../out")})
+	d.put(tree{"absolute": "-> " + d.path("../out")})
 	before := d.tree()
 	for _, path := range []string{"..", "../out/file", "a/../../out/new", d.path("../out/file"), "up", "up/file", "up/new/deep", "link", "dangling", "absolute/file"} {
 		d.refusesEverywhere(path, "outside the workspace")
@@ -50,7 +50,7 @@ func TestNoToolTouchesWhatIsPrivate(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			d := newDesk(t, content)
-			d.replaceAtomically(tree{"plain": "", "to-env": "-> app/.env", "to-config": "-> keel.yaml", "to-state": "-> state", "here": "-> ."})
+			d.put(tree{"plain": "", "to-env": "-> app/.env", "to-config": "-> keel.yaml", "to-state": "-> state", "here": "-> ."})
 			before := d.tree()
 			for _, path := range []string{
 				".env", ".ENV", ".env/x", "app/.env", "keel.yaml", "Keel.yaml", "keel.yaml/x", d.path("keel.yaml"), "state/store", "state/store/log",
@@ -76,7 +76,7 @@ func TestAFolderThatHoldsSomethingPrivateStaysPut(t *testing.T) {
 	assert.Equal(t, content, d.tree())
 }
 
-func TestAFolderCannotBringAPrivatePathIntoBeing(t *testing.T) {
+func TestAFolderCannotCreateAPrivatePath(t *testing.T) {
 	d := newDesk(t, tree{"mine/store/log": "forged", "link": "-> mine"})
 	d.fails("rename", args{"path": "mine", "destination": "state"}, "private")
 	d.fails("rename", args{"path": "link", "destination": "state"}, "private")
@@ -101,7 +101,7 @@ func TestPrivatePathsThatAreLinks(t *testing.T) {
 
 func TestLinksInsideTheWorkspaceWork(t *testing.T) {
 	d := newDesk(t, tree{"real/deep/a": "old", "real/b": "b", "link": "-> real/deep/a", "deep": "-> real/deep", "back": "-> deep/../b", "loop": "-> loop"})
-	d.replaceAtomically(tree{"absolute": "-> " + d.path("real"), "../alias": "-> work"})
+	d.put(tree{"absolute": "-> " + d.path("real"), "../alias": "-> work"})
 	d.dir, d.tools = d.path("../alias"), files.Tools(noPolicy)
 
 	d.ok("edit", args{"path": "link", "old_text": "old", "new_text": "new"})

@@ -26,7 +26,7 @@ func TestListsAreBounded(t *testing.T) {
 	d := newDesk(t, nil)
 	d.agent.MaxToolOutput = 300
 	for i := range 50 {
-		d.replaceAtomically(tree{fmt.Sprint("файл-", i): "строка"})
+		d.put(tree{fmt.Sprint("файл-", i): "строка"})
 	}
 	assert.Contains(t, d.ok("ls", nil), "[cut: ")
 	assert.Contains(t, d.ok("glob", args{"pattern": "*"}), "[cut: ")

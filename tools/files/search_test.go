@@ -92,7 +92,7 @@ func TestSearchIgnoresWhatGitDoes(t *testing.T) {
 		return string(out)
 	}
 	git("init")
-	d.replaceAtomically(tree{
+	d.put(tree{
 		".git/info/exclude": "local*\n",
 		".gitignore": "# note\n*.log\r\n!keep.log\n/top\nbuild/\n!build/kept\ndoc/*.txt\na/**/z\ncache/**\n!cache/kept\n" +
 			"{x,y}\n\\#hash\n\\!bang\nspace  \nv[[:digit:]]\nn[!a]\n!local-kept\n**/any/where\n[\n",
@@ -102,7 +102,7 @@ func TestSearchIgnoresWhatGitDoes(t *testing.T) {
 	for name := range strings.FieldsSeq(`a.log keep.log s/a.log sibling/a.log top s/top build/kept s/build/a t/build doc/a.txt doc/d/a.txt
 		s/doc/a.txt a/z a/b/c/z b/z cache/a cache/kept x {x,y} #hash !bang space v1 vx na nb local1 s/local2 local-kept s/any/where
 		any/where only s/only s/t/only s/t/deep w/a w/d/a.go w/d/b [`) {
-		d.replaceAtomically(tree{name: "needle"})
+		d.put(tree{name: "needle"})
 	}
 	for _, folder := range []string{".", "s", "s/t", "w/d"} {
 		var want []string

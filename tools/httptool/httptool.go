@@ -150,7 +150,8 @@ func result(response *http.Response, limit int, secrets secrets) (tools.Result, 
 		body = fmt.Sprintf("(the body is %s, and not text)", cmp.Or(response.Header.Get("Content-Type"), "binary"))
 	}
 	status := response.Status
-	switch class := response.StatusCode / 100; {
+	class := response.StatusCode / 100
+	switch {
 	case class == 2 && err != nil:
 		return tools.Result{}, fmt.Errorf("%w: after the status %d: %s", tools.ErrOutcomeUnknown, response.StatusCode, secrets.describe(err))
 	case class == 2:

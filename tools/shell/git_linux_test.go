@@ -68,7 +68,7 @@ func TestGitRefusesToStashAllBeforeItBegins(t *testing.T) {
 	assert.Empty(t, r.asUser("test -e new; git stash list"))
 }
 
-func TestGitPassesOverTrackedSecrets(t *testing.T) {
+func TestGitSkipsTrackedSecrets(t *testing.T) {
 	for name, c := range map[string]struct{ change, status string }{
 		"just committed": {"true", ""},
 		"touched":        {"touch -d tomorrow .env.test app/.env keel.yaml", ""},
@@ -106,7 +106,7 @@ func TestGitSearchesPastUnchangedSecrets(t *testing.T) {
 	assert.Equal(t, "code\n", r.run("git grep -l old"))
 }
 
-func TestGitNeverRecordsAStandIn(t *testing.T) {
+func TestGitNeverRecordsAPlaceholder(t *testing.T) {
 	r, dir := repository(t, ".env.test")
 	write(t, dir+"/.env.test", secret)
 	write(t, dir+"/.env", secret)

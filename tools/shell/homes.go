@@ -91,7 +91,8 @@ func (h *homes) createRoot() error {
 	locks, _ := filepath.Glob(filepath.Join(os.TempDir(), rootPattern, "lock"))
 	for _, path := range locks {
 		lock := flock.New(path)
-		if free, _ := lock.TryLock(); free {
+		free, _ := lock.TryLock()
+		if free {
 			lock.Close()
 			removeAll(filepath.Dir(path))
 		}

@@ -83,12 +83,10 @@ func TestNoCommandChangesWhatIsProtected(t *testing.T) {
 			'ln $f second' 'chmod 0 $f' 'chown $UID $f' 'ln -sf $PWD/$f ~/l; echo > ~/l'; do eval "$try" 2>/dev/null && echo "$try"; done; true`)
 		assert.Equal(t, "(no output)", out, name)
 	}
-	for _, command := range []string{
+	r.refusesEach(readOnly,
 		"mv more moved", "mv skills moved", "mv .config moved", "rm -r skills", "rmdir .keel", "chmod 0 more", "touch skills/new",
 		"exec 7< skills/a/SKILL.md; echo > /proc/self/fd/7", "chmod 0 /dev/fd/7 7< skills/a/SKILL.md",
-	} {
-		r.refuses(command, readOnly)
-	}
+	)
 	assert.Equal(t, before, snapshot(t, dir))
 	assert.Equal(t, secret, r.run("cat skills/a/SKILL.md"))
 }
@@ -98,14 +96,12 @@ func TestNoCommandCreatesWhatIsProtected(t *testing.T) {
 	r.run("mkdir -p mine/skills ~/outside && touch ~/outside/.env file")
 	before := snapshot(t, dir)
 	for _, name := range []string{"keel.yaml", ".env", ".env.local", "mine/.env", ".keel", "skills", "mine/keel-format"} {
-		for _, command := range []string{"echo >", "mkdir", "mkfifo", "ln -s .", "ln file", "mv -T mine/skills", "cp file"} {
-			r.refuses(command+" "+name, readOnly)
-		}
-		r.refuses("ln -sf $PWD/"+name+" ~/l && echo > ~/l", readOnly)
+		r.refusesEach(readOnly,
+			"echo > "+name, "mkdir "+name, "mkfifo "+name, "ln -s . "+name, "ln file "+name, "mv -T mine/skills "+name, "cp file "+name,
+			"ln -sf $PWD/"+name+" ~/l && echo > ~/l",
+		)
 	}
-	for _, command := range []string{"mv mine more", "ln -s mine more", "ln -s mine .config", "mv ~/outside ."} {
-		r.refuses(command, readOnly)
-	}
+	r.refusesEach(readOnly, "mv mine more", "ln -s mine more", "ln -s mine .config", "mv ~/outside .")
 	assert.Contains(t, r.attempt("bind", ".env"), "read-only")
 	assert.Equal(t, before, snapshot(t, dir))
 }
@@ -115,13 +111,11 @@ func TestLinksToWhatIsProtectedStay(t *testing.T) {
 	require.NoError(t, os.Symlink("conf/prod.yaml", dir+"/current"))
 	require.NoError(t, os.Symlink("current", dir+"/keel.yaml"))
 	require.NoError(t, os.Symlink("shared", dir+"/skills"))
-	for _, command := range []string{"rm keel.yaml", "rm current", "rm skills", "mv conf moved", "echo > conf/prod.yaml", "echo > shared/SKILL.md"} {
-		r.refuses(command, readOnly)
-	}
+	r.refusesEach(readOnly, "rm keel.yaml", "rm current", "rm skills", "mv conf moved", "echo > conf/prod.yaml", "echo > shared/SKILL.md")
 	assert.Equal(t, "(no output)", r.run("touch conf/other && cat keel.yaml conf/prod.yaml"))
 }
 
-func TestTheWallsHoldWhenAnOperatorReplacesAFile(t *testing.T) {
+func TestThePolicyHoldsWhenAnOperatorReplacesAFile(t *testing.T) {
 	r, dir := project(t, "keel.yaml", ".env")
 	id := r.begin(`echo ready; until [ -e replaced ]; do sleep 0.01; done
 		echo mine > new; cp new keel.yaml; cp new .env; cat keel.yaml .env .env.late; echo over`)
@@ -161,9 +155,7 @@ func TestAWorkspaceInsideTheSkillsOrTheStoreStaysUseful(t *testing.T) {
 	r, dir := project(t, "a/SKILL.md", "keel-format", "token", "jetstream/log")
 	r.policy.Store(&protect.Policy{Store: dir, Skills: []string{dir}})
 	assert.Equal(t, "mine", r.run("mkdir b && echo -n mine > b/file && cat b/file token jetstream/log"))
-	for _, command := range []string{"touch b/SKILL.md", "touch ~/skill.md", "touch a/notes", "mv a c", "rm token"} {
-		r.refuses(command, readOnly)
-	}
+	r.refusesEach(readOnly, "touch b/SKILL.md", "touch ~/skill.md", "touch a/notes", "mv a c", "rm token")
 }
 
 func TestAPackageMayShipAnEnvFile(t *testing.T) {
@@ -186,9 +178,7 @@ func TestAStoreInAReadPathIsHidden(t *testing.T) {
 
 func TestTheBrokerIsOutOfReach(t *testing.T) {
 	r, _ := project(t)
-	for _, command := range []string{"cat /proc/$PPID/environ", "cd /proc/$PPID && cat environ", "cat /proc/$PPID/task/$PPID/environ", "cat /proc/$PPID/fd/3"} {
-		r.refuses(command, denied)
-	}
+	r.refusesEach(denied, "cat /proc/$PPID/environ", "cd /proc/$PPID && cat environ", "cat /proc/$PPID/task/$PPID/environ", "cat /proc/$PPID/fd/3")
 	assert.Contains(t, r.attempt("clone a mount", "."), "not permitted")
 	assert.Contains(t, r.attempt("openat2", ".env"), "not implemented")
 }
@@ -208,10 +198,10 @@ func TestTheBrokerActsAsTheKernelDoes(t *testing.T) {
 		echo 12345 > f; truncate -s 2 f; cat f; echo; echo more >> f; cat f; exec 8< f; rm f g; cat /dev/fd/8
 		mv d/ moved/; cp -a moved copy; tar cf - . | tar xf - -C ..; chmod -R u+w ..; sed -i s/made/edited/ gone; cat gone
 		touch $'\xff'; ls -b . ..; cd ..; rm -r ./*; ls`
-	walled := r.run(script)
+	sandboxed := r.run(script)
 	r.call.Spec.Exec.Sandbox = new(false)
-	assert.Equal(t, r.run(script), walled)
-	assert.Contains(t, walled, "edited")
+	assert.Equal(t, r.run(script), sandboxed)
+	assert.Contains(t, sandboxed, "edited")
 }
 
 func TestGitWorksAmongSecrets(t *testing.T) {

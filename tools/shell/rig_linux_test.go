@@ -32,7 +32,10 @@ const (
 	daemon = `(setsid sh -c 'echo $$ > pid; exec sleep 600' &); until [ -s pid ]; do sleep 0.01; done; `
 )
 
-var taskID = regexp.MustCompile(`task-\w+`)
+var (
+	taskID  = regexp.MustCompile(`task-\w+`)
+	outcome = regexp.MustCompile(`(?s)(.*?)<exit (\d+)>\n`)
+)
 
 // TestMain is also a runtime for tests to kill, which starts one task, and a program for commands to run.
 func TestMain(m *testing.M) {
@@ -141,6 +144,21 @@ func (r *rig) refuses(command, why string) {
 	r.t.Helper()
 	_, err := r.try(command)
 	require.ErrorContains(r.t, err, why, command)
+}
+
+// refusesEach is refuses for many commands. They run in subshells of one, since a sandbox is slow to start.
+func (r *rig) refusesEach(why string, commands ...string) {
+	r.t.Helper()
+	var script strings.Builder
+	for _, command := range commands {
+		fmt.Fprintf(&script, "(%s) 2>&1; echo \"<exit $?>\"\n", command)
+	}
+	outcomes := outcome.FindAllStringSubmatch(r.run(script.String()), -1)
+	require.Len(r.t, outcomes, len(commands))
+	for i, command := range commands {
+		require.NotEqual(r.t, "0", outcomes[i][2], command)
+		require.Contains(r.t, outcomes[i][1], why, command)
+	}
 }
 
 func (r *rig) begin(command string) string {

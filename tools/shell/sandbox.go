@@ -146,7 +146,8 @@ func programPaths(user process.Env) []string {
 			continue
 		}
 		paths = append(paths, dir)
-		switch parent := filepath.Dir(dir); {
+		parent := filepath.Dir(dir)
+		switch {
 		case filepath.Base(dir) == "shims", exists(filepath.Join(parent, "pkg", "tool")):
 			paths = append(paths, parent) // A version manager's own folder, or Go's.
 		case filepath.Base(dir) == "bin" && parent != user["HOME"]:

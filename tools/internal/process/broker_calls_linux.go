@@ -295,7 +295,8 @@ func (c *call) socketAddress() ([]byte, error) {
 // internetAddress reads a struct sockaddr_in or sockaddr_in6.
 func internetAddress(raw []byte) (_ netip.AddrPort, ok bool) {
 	var addr netip.Addr
-	switch family := binary.NativeEndian.Uint16(raw); {
+	family := binary.NativeEndian.Uint16(raw)
+	switch {
 	case family == unix.AF_INET && len(raw) >= 8:
 		addr = netip.AddrFrom4([4]byte(raw[4:]))
 	case family == unix.AF_INET6 && len(raw) >= 24:

@@ -122,7 +122,7 @@ func (c *call) respond(err error) {
 	_, _ = ioctl(c.broker.listener, unix.SECCOMP_IOCTL_NOTIF_SEND, &r) // A caller that was killed needs none.
 }
 
-// respondLater finishes a call that may block on another goroutine, so that the broker keeps serving. That
+// respondLater runs finish on another goroutine, so that the broker keeps serving while it blocks. That
 // goroutine is outside the sandbox, so Landlock does not check what finish does.
 func (c *call) respondLater(finish func() error) error {
 	go func() { c.respond(finish()) }()

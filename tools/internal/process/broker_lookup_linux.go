@@ -84,7 +84,8 @@ func (c *call) holdDescriptor(fd int) (int, error) {
 	return held, err
 }
 
-// resolve follows links itself, since to the kernel /proc/self, and so /dev/stdin, would mean the broker.
+// resolve walks a path one name at a time. It follows links itself, because the kernel would take /proc/self,
+// and so /dev/stdin, to mean the broker.
 func (c *call) resolve(from int, path string, followLast bool) (p location, err error) {
 	if path == "" {
 		return p, unix.ENOENT
@@ -183,8 +184,8 @@ func withPath(p location) (_ location, err error) {
 	return p, err
 }
 
-// pathOf refuses the supervisor's own entries in /proc. The kernel would let the
-// broker have them, and with them the runtime's environment and the broker's memory.
+// pathOf returns the path of an open file. It refuses the supervisor's own entries in /proc, which the kernel
+// would let the broker open, and which expose the runtime's environment and the broker's memory.
 func pathOf(fd int) (string, error) {
 	path, err := readLink(unix.AT_FDCWD, fdPath(fd))
 	if err != nil || !isProc(fd) {

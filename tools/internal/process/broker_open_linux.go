@@ -122,7 +122,7 @@ const maxPlaceholders = 256
 
 func (c *call) isSecret(p location) bool { return filepath.IsAbs(p.path) && c.checker.IsSecret(p.path) }
 
-// fromGit may be fooled: a command that takes git's name learns only a file's size.
+// fromGit reports whether the calling process is named git. Faking that gains a command only a file's size.
 func (c *call) fromGit() bool {
 	name, _ := os.ReadFile(fmt.Sprintf("/proc/%d/comm", c.tid)) // A caller that has gone needs no answer.
 	return string(name) == "git\n" || strings.HasPrefix(string(name), "git-")
@@ -172,8 +172,8 @@ func (c *call) placeholder(p location) (int, error) {
 	return fd, err
 }
 
-// emptyFile returns a file in memory that nobody can write. It has the original's
-// mode and times, or make would rebuild all that depends on it at each command.
+// emptyFile returns a sealed, empty file in memory. It has the original's mode and times, or make would
+// rebuild all that depends on it at each command.
 func emptyFile(original unix.Stat_t) (int, error) {
 	fd, err := unix.MemfdCreate("hidden", unix.MFD_CLOEXEC|unix.MFD_ALLOW_SEALING)
 	if err != nil {

@@ -22,7 +22,7 @@ import (
 // tells it to skip the protected files, on which git would otherwise fail halfway through. The wrapper is a
 // convenience inside the sandbox, and no guard: git run by another path just fails on those files.
 
-// wrapperFolder holds the link, in a command's scratch folder.
+// wrapperFolder holds the link, in a command's temp folder.
 const wrapperFolder = ".keel-bin"
 
 // The wrapper is known by its name alone, since a program may run git with an environment of its own.

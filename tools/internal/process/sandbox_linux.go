@@ -309,7 +309,8 @@ func probe(s Sandbox) error {
 	if err != nil {
 		return err
 	}
-	if exit := tree.Wait(); exit.Code != 0 {
+	exit := tree.Wait()
+	if exit.Code != 0 {
 		return fmt.Errorf("a command in it cannot open a file (%s)", exit)
 	}
 	return nil
