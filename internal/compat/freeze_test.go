@@ -17,7 +17,6 @@ import (
 	"github.com/keel-agents/keel/bus/embedded"
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/host/hosttest"
-	"github.com/keel-agents/keel/internal/backup"
 	"github.com/keel-agents/keel/internal/keeltest"
 )
 
@@ -90,11 +89,9 @@ func stopWithAPromptQueued(t *testing.T, dir string) {
 	onStore(t, filepath.Join(dir, "store"), func(b *bus.Bus) {
 		_, err := b.Inbox.Submit(t.Context(), "default", keel.Prompt{Text: "later", ID: "queued", Session: "queued"})
 		require.NoError(t, err)
-		var file bytes.Buffer
-		_, err = backup.Write(t.Context(), b, &file)
-		require.NoError(t, err)
-		require.NoError(t, os.WriteFile(filepath.Join(dir, "keel.backup"), file.Bytes(), 0o600))
 	})
+	out, code := kctl(t, "backup", "--data", filepath.Join(dir, "store"), filepath.Join(dir, "keel.backup"))
+	require.Zero(t, code, out)
 }
 
 // onStore opens a store with no runtime on it.

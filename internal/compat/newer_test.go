@@ -20,7 +20,6 @@ import (
 	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/host"
 	"github.com/keel-agents/keel/host/hosttest"
-	"github.com/keel-agents/keel/internal/backup"
 	"github.com/keel-agents/keel/internal/keeltest"
 )
 
@@ -114,8 +113,11 @@ func TestNewerFilesAreRefused(t *testing.T) {
 		_, err = entry.Write([]byte(manifest))
 		require.NoError(t, err)
 		require.NoError(t, archive.Close())
-		_, err = backup.Open(bytes.NewReader(file.Bytes()), int64(file.Len()))
-		assert.ErrorIs(t, err, bus.ErrNewerFormat, manifest)
+		path := filepath.Join(t.TempDir(), "keel.backup")
+		require.NoError(t, os.WriteFile(path, file.Bytes(), 0o600))
+		out, code := kctl(t, "restore", "--dry-run", path)
+		assert.Equal(t, 1, code, manifest)
+		assert.Contains(t, out, bus.ErrNewerFormat.Error(), manifest)
 	}
 	export := strings.NewReader(`{"format": "keel.session", "version": 99}`)
 	_, err := hosttest.Start(t, shop("")).Client().ImportSession(t.Context(), export, "", "new")

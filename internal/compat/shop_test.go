@@ -18,7 +18,8 @@ import (
 
 func TestMain(m *testing.M) {
 	keeltest.ForgetKeys()
-	os.Exit(m.Run())
+	m.Run()
+	_ = os.RemoveAll(built.dir) // It is "" if no test needed the commands.
 }
 
 // shop is the program that writes the frozen stores, and opens them. Its agents

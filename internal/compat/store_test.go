@@ -12,10 +12,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/keel-agents/keel"
-	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/host/hosttest"
-	"github.com/keel-agents/keel/internal/backup"
 	"github.com/keel-agents/keel/internal/keeltest"
 	"github.com/keel-agents/keel/internal/verified"
 )
@@ -39,13 +37,10 @@ func TestWhatEachFormatStoredOpensWhole(t *testing.T) {
 				goOn(t, filepath.Join(dir, "store"))
 			})
 			t.Run("backup", func(t *testing.T) {
-				dir, file := t.TempDir(), read(t, "keel.backup")
-				saved, err := backup.Open(file, file.Size())
-				require.NoError(t, err)
-				onStore(t, dir, func(b *bus.Bus) {
-					_, err = saved.Restore(keeltest.Context(t), b, 0)
-					require.NoError(t, err)
-				})
+				dir, files := t.TempDir(), t.TempDir()
+				require.NoError(t, os.CopyFS(files, archive))
+				out, code := kctl(t, "restore", "--data", dir, filepath.Join(files, "keel.backup"))
+				require.Zero(t, code, out)
 				goOn(t, dir)
 			})
 			t.Run("saved run", func(t *testing.T) {

@@ -7,10 +7,14 @@ import (
 	"reflect"
 	"regexp"
 	"strings"
+	"sync"
 	"testing"
 
 	"github.com/stretchr/testify/require"
+
 	"go.yaml.in/yaml/v3"
+
+	"github.com/keel-agents/keel/internal/keeltest"
 
 	"github.com/keel-agents/keel/internal/config"
 )
@@ -55,12 +59,38 @@ func TestTheRoutesAreKept(t *testing.T) {
 	checkListing(t, "routes.txt", routes, routes)
 }
 
+// built is the folder with kctl and runtime, which all the tests share. TestMain removes it.
+var built struct {
+	once sync.Once
+	dir  string
+}
+
+// commands returns a folder with kctl and runtime, and builds them the first time.
+func commands(t *testing.T) string {
+	built.once.Do(func() {
+		var err error
+		built.dir, err = os.MkdirTemp("", "keel-compat-")
+		require.NoError(t, err)
+		for _, dir := range []string{"../../cmd/kctl", "../backup", "../../cmd/runtime", "../../cmd/internal/cli"} {
+			dependOn(t, dir)
+		}
+		goTool(t, "build", "-o", built.dir, "./cmd/kctl", "./cmd/runtime")
+	})
+	return built.dir
+}
+
+// kctl runs the command with an empty environment, and returns all that it printed.
+func kctl(t *testing.T, args ...string) (output string, exitCode int) {
+	path := filepath.Join(commands(t), "kctl")
+	cmd := exec.CommandContext(keeltest.Context(t), path, args...)
+	cmd.Dir, cmd.Env = t.TempDir(), []string{}
+	out, err := cmd.CombinedOutput()
+	require.NotNil(t, cmd.ProcessState, err)
+	return string(out), cmd.ProcessState.ExitCode()
+}
+
 func TestTheCommands(t *testing.T) {
-	bin := t.TempDir()
-	for _, dir := range []string{"../../cmd/kctl", "../../cmd/runtime", "../../cmd/internal/cli"} {
-		dependOn(t, dir)
-	}
-	goTool(t, "build", "-o", bin, "./cmd/kctl", "./cmd/runtime")
+	bin := commands(t)
 	t.Run("keep their flags", func(t *testing.T) {
 		inHelp := append(usage(t, bin, "kctl"), usage(t, bin, "runtime")...)
 		checkListing(t, "commands.txt", inHelp, inHelp)
