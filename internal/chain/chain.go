@@ -1,8 +1,9 @@
-// Package chain follows the runs that one cause leads to, so that they can be bounded.
+// Package chain tracks the runs that follow from one cause, so that triggers which feed
+// each other cannot loop for ever.
 //
-// A cause is an outside event, a tick of a schedule, or a prompt. Each run that a
-// trigger starts has a [Link] to it. The run's events and its reply carry the link as
-// attributes, and its tools pass it on in a context, a header or the environment.
+// A cause is an outside event, a tick of a schedule, or a prompt. Each run that a trigger
+// starts has a [Link] to it. The run's events and its reply carry the link as attributes,
+// and its tools pass it on in a context, a header or the environment.
 package chain
 
 import (
@@ -29,7 +30,7 @@ const (
 	MaxRuns = 10_000
 )
 
-// Link is a run's place in a chain.
+// Link is a run's position in a chain. The zero value is in none.
 type Link struct {
 	// ID is the same for all that follows from one cause.
 	ID string
@@ -39,7 +40,8 @@ type Link struct {
 
 var validID = regexp.MustCompile(`^[\w-]{0,64}$`)
 
-// NewLink makes a link of values from outside, so that it is safe in any header.
+// NewLink makes a link from untrusted values. It hashes an id that would not be safe in a
+// header, and clamps the depth.
 func NewLink(id string, depth int) Link {
 	const deepest = 1 << 16 // Far past any limit, and far from an overflow.
 	if !validID.MatchString(id) {
@@ -48,7 +50,7 @@ func NewLink(id string, depth int) Link {
 	return Link{ID: id, Depth: min(max(depth, 0), deepest)}
 }
 
-// Parse reads what [Link.String] wrote. Any other text is in no chain.
+// Parse reads what [Link.String] wrote. Any other text gives the zero Link.
 func Parse(s string) Link {
 	number, id, _ := strings.Cut(s, "/")
 	depth, err := strconv.Atoi(number)

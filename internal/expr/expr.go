@@ -1,5 +1,9 @@
-// Package expr evaluates the CEL in a config: conditions, values, and templates
-// with {{ … }}, all over JSON data.
+// Package expr compiles and evaluates what a config or a skill says about JSON data: CEL
+// conditions and values, templates with CEL in {{ … }}, and JSON Schemas.
+//
+// Begin with [Compile], [ParseTemplate] or [CompileSchema]. Each checks its source once, and
+// returns a value that is safe for concurrent use. The same input always gives the same
+// result and the same error, since both go into events.
 package expr
 
 import (
@@ -74,7 +78,8 @@ type Expr struct {
 	result  *cel.Type
 }
 
-// Compile checks an expression that may use the named variables.
+// Compile checks an expression that may use the named variables. It fails for a syntax
+// error, or an unknown variable or function.
 func Compile(source string, variables ...string) (*Expr, error) {
 	options := []cel.EnvOption{cel.CrossTypeNumericComparisons(true), cel.OptionalTypes(), ext.Strings()}
 	for _, name := range variables {
@@ -105,7 +110,7 @@ func CompileCondition(source string, variables ...string) (*Expr, error) {
 	return e, err
 }
 
-// Bool evaluates a condition.
+// Bool evaluates a condition. It fails as [Expr.JSON] does, or if the value is not true or false.
 func (e *Expr) Bool(vars Input) (bool, error) {
 	value, err := e.eval(vars)
 	if err != nil {
@@ -118,7 +123,8 @@ func (e *Expr) Bool(vars Input) (bool, error) {
 	return bool(b), nil
 }
 
-// JSON evaluates the expression to a JSON value.
+// JSON evaluates the expression to a JSON value. It fails for a missing key, a wrong type,
+// or an evaluation that passes the cost limit.
 func (e *Expr) JSON(vars Input) (json.RawMessage, error) {
 	value, err := e.eval(vars)
 	if err != nil {
@@ -174,10 +180,11 @@ func toCEL(value any) any {
 		if u, err := strconv.ParseUint(v.String(), 10, 64); err == nil {
 			return u
 		}
-		if f, _ := v.Float64(); !errors.Is(err, strconv.ErrRange) || strings.ContainsAny(v.String(), ".eE") {
-			return f
+		if errors.Is(err, strconv.ErrRange) && !strings.ContainsAny(v.String(), ".eE") {
+			return v.String()
 		}
-		return v.String()
+		f, _ := v.Float64() // Out of range, it is an infinity.
+		return f
 	}
 	return value
 }

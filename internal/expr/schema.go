@@ -69,7 +69,8 @@ func compileSchema(source json.RawMessage) (*Schema, error) {
 	return &Schema{compiled: compiled}, nil
 }
 
-// Validate says what is wrong with a JSON text, and where.
+// Validate returns nil if a JSON text fits the schema. Otherwise its error lists up to ten
+// violations, each with its location, in a fixed order.
 func (s *Schema) Validate(data []byte) error {
 	if text.TooDeep(data) {
 		return fmt.Errorf("it nests more than %d deep", text.MaxDepth)
@@ -87,26 +88,26 @@ func explain(err error) error {
 	if !ok {
 		return err
 	}
-	all := faults(invalid, message.NewPrinter(language.English))
+	all := violations(invalid, message.NewPrinter(language.English))
 	slices.Sort(all) // The library walks maps, and the same input must give the same event.
 	all = slices.Compact(all)
 	return errors.New(strings.Join(all[:min(len(all), most)], "; "))
 }
 
-func faults(err *jsonschema.ValidationError, printer *message.Printer) []string {
+func violations(err *jsonschema.ValidationError, printer *message.Printer) []string {
 	if len(err.Causes) == 0 {
 		if extra, ok := err.ErrorKind.(*kind.AdditionalProperties); ok {
 			slices.Sort(extra.Properties)
 		}
-		fault := text.Excerpt(err.ErrorKind.LocalizedString(printer), 300)
+		violation := text.Excerpt(err.ErrorKind.LocalizedString(printer), 300)
 		if len(err.InstanceLocation) > 0 {
-			fault = "at /" + strings.Join(err.InstanceLocation, "/") + ": " + fault
+			violation = "at /" + strings.Join(err.InstanceLocation, "/") + ": " + violation
 		}
-		return []string{fault}
+		return []string{violation}
 	}
 	var all []string
 	for _, cause := range err.Causes {
-		all = append(all, faults(cause, printer)...)
+		all = append(all, violations(cause, printer)...)
 	}
 	return all
 }

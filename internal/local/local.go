@@ -8,6 +8,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io/fs"
 	"os"
 	"path/filepath"
 	"strings"
@@ -64,7 +65,7 @@ func Register(runtime Runtime) (*Registration, error) {
 	if err := os.MkdirAll(dir, 0o700); err != nil {
 		return nil, err
 	}
-	Running() // It clears away what killed runtimes left.
+	Running() // For its side effect: it removes the files of runtimes that were killed.
 	r := registrationAt(filepath.Join(dir, rand.Text()+".json"))
 	if err := r.lock.Lock(); err != nil {
 		return nil, fmt.Errorf("lock %s: %w", r.lock.Path(), err)
@@ -96,7 +97,8 @@ func (r *Registration) Close() error {
 	return r.lock.Close()
 }
 
-// Running returns this user's runtimes that are alive, and unlists the others.
+// Running returns this user's live runtimes, and removes the registrations of dead ones.
+// It skips any that it cannot read.
 func Running() []Runtime {
 	dir, err := runningDir()
 	if err != nil {
@@ -117,7 +119,7 @@ func Running() []Runtime {
 
 func (r *Registration) read() (runtime Runtime, alive bool) {
 	abandoned, err := r.lock.TryRLock()
-	if abandoned {
+	if abandoned { // A live runtime would hold the lock.
 		_ = r.Close()
 	}
 	if abandoned || err != nil {
@@ -128,4 +130,54 @@ func (r *Registration) read() (runtime Runtime, alive bool) {
 		err = json.Unmarshal(data, &runtime)
 	}
 	return runtime, err == nil
+}
+
+// TokenFile is the name of the file that keeps a runtime's token across restarts.
+const TokenFile = "token"
+
+// LoadToken returns the token that is saved in a folder. If there is none, it returns a new
+// one and false, and the caller saves that with [SaveToken]. It writes no file.
+func LoadToken(dir string) (token string, saved bool, err error) {
+	path := filepath.Join(dir, TokenFile)
+	data, err := os.ReadFile(path)
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return "", false, fmt.Errorf("read the token: %w; run Keel as the file's owner, or remove it for a new token", err)
+	}
+	token = strings.TrimSpace(string(data))
+	if token == "" {
+		// It begins with a word, so that no shell, URL or NATS server reads it as anything but a token.
+		return "keel_" + rand.Text(), false, nil
+	}
+	_ = os.Chmod(path, 0o600) // A copy of the store may have opened it to others.
+	return token, true, nil
+}
+
+// SaveToken writes a token to a folder, which it creates if need be. Only this user can read it.
+func SaveToken(dir, token string) error {
+	if err := os.MkdirAll(dir, 0o700); err != nil {
+		return err
+	}
+	if err := writePrivate(filepath.Join(dir, TokenFile), []byte(token+"\n")); err != nil {
+		return err
+	}
+	folder, err := os.Open(dir)
+	if err != nil {
+		return err
+	}
+	_ = folder.Sync() // So that a power cut keeps the file's name. Windows cannot, and need not.
+	return folder.Close()
+}
+
+// writePrivate replaces a file in one step, with one that only this user can read.
+func writePrivate(path string, data []byte) error {
+	draft, err := os.CreateTemp(filepath.Dir(path), filepath.Base(path)+".*.tmp")
+	if err != nil {
+		return err
+	}
+	defer os.Remove(draft.Name())
+	_, err = draft.Write(data)
+	if err := errors.Join(err, draft.Sync(), draft.Close()); err != nil {
+		return err
+	}
+	return os.Rename(draft.Name(), path)
 }

@@ -1,14 +1,20 @@
 // Package console is a command's standard streams, and the terminal behind them
 // if there is one. It keeps streamed text, log lines and the line that is being
 // edited out of each other's way.
+//
+// Begin with [New]. This file has the output. input.go has [Console.ReadLine], whose editor is
+// [term.Terminal]. Around that it adds what a chat needs: reads that can be cancelled, pastes
+// of several lines, and questions that keys typed beforehand cannot answer.
 package console
 
 import (
 	"bytes"
 	"cmp"
+	"fmt"
 	"io"
 	"os"
 	"sync"
+	"time"
 
 	"golang.org/x/term"
 
@@ -34,28 +40,35 @@ type Console struct {
 	outColour, errColour bool
 	input
 
-	mu      sync.Mutex
-	editor  *term.Terminal // Set while a line is being edited.
-	midLine bool
-	busy    bool // The cursor's line holds only a status.
-	heldLog bytes.Buffer
+	mu          sync.Mutex
+	editor      *term.Terminal // Set while a line is being edited.
+	midLine     bool           // Streamed text has begun a line, and not ended it.
+	showsStatus bool           // The cursor's line holds only a status.
+	pendingLog  bytes.Buffer   // Log lines that wait for that line to end.
 }
 
-// New returns the console of this process. It leaves the terminal as it is.
+// New returns the console of this process. It does not take the keyboard: see [Console.Capture].
 func New() *Console {
 	c := &Console{Out: os.Stdout, Err: os.Stderr, Log: writerFunc(logToStderr), in: os.Stdin}
 	colour := os.Getenv("NO_COLOR") == "" && os.Getenv("TERM") != "dumb"
-	if isScreen(os.Stdout) {
+	outIsScreen, errIsScreen := setUpScreen(os.Stdout), setUpScreen(os.Stderr)
+	if outIsScreen {
 		c.screen, c.Out, c.outColour = os.Stdout, writerFunc(c.write), colour
 	}
-	if isScreen(os.Stderr) {
+	if errIsScreen {
 		c.screen, c.Err, c.Log = os.Stderr, writerFunc(c.write), writerFunc(c.log)
 		c.errColour = colour
 	}
 	return c
 }
 
-func isScreen(f *os.File) bool { return term.IsTerminal(int(f.Fd())) && obeyEscapes(f) }
+// setUpScreen turns on escape sequences if f is a terminal, and reports whether it now obeys them.
+func setUpScreen(f *os.File) bool {
+	if !term.IsTerminal(int(f.Fd())) {
+		return false
+	}
+	return enableEscapes(f)
+}
 
 // Interactive reports whether a person can be shown a question, and answer it.
 func (c *Console) Interactive() bool { return c.screen != nil && term.IsTerminal(int(c.in.Fd())) }
@@ -66,7 +79,7 @@ func (c *Console) Colour() bool { return c.errColour }
 // OutColour reports whether what goes to Out may be coloured.
 func (c *Console) OutColour() bool { return c.outColour }
 
-// Width returns how many characters fit on a line.
+// Width returns how many characters fit on a line, or 100 if that is not known.
 func (c *Console) Width() int {
 	if c.screen == nil {
 		return defaultWidth
@@ -75,14 +88,15 @@ func (c *Console) Width() int {
 	return cmp.Or(width, defaultWidth)
 }
 
-// Status shows a few words until anything else is written.
+// Status shows a few words until anything else is written. It does nothing without a
+// terminal, or while a line is being streamed or edited.
 func (c *Console) Status(words string) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.screen != nil && c.editor == nil && !c.midLine {
 		c.clearStatus()
 		_, _ = c.screen.WriteString(words)
-		c.busy = true
+		c.showsStatus = true
 	}
 }
 
@@ -90,7 +104,8 @@ func (c *Console) Status(words string) {
 func (c *Console) EndLine() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.clearStatus(); c.midLine {
+	c.clearStatus()
+	if c.midLine {
 		_, _ = c.put([]byte("\n"))
 	}
 }
@@ -104,8 +119,8 @@ func (c *Console) write(p []byte) (int, error) {
 func (c *Console) log(p []byte) (int, error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.heldLog.WriteString(text.EscapeControls(string(p)))
-	return len(p), c.releaseLog()
+	c.pendingLog.WriteString(text.EscapeControls(string(p)))
+	return len(p), c.flushLog()
 }
 
 // logToStderr escapes too, since a file of logs is read on a terminal later.
@@ -114,37 +129,70 @@ func logToStderr(p []byte) (int, error) {
 	return len(p), err
 }
 
+// put writes to the screen. The caller holds mu.
 func (c *Console) put(p []byte) (int, error) {
 	if len(p) == 0 {
 		return 0, nil
 	}
 	n, err := c.clearedScreen().Write(p)
 	c.midLine = p[len(p)-1] != '\n'
-	return n, cmp.Or(err, c.releaseLog())
+	return n, cmp.Or(err, c.flushLog())
 }
 
-func (c *Console) releaseLog() (err error) {
-	if !c.midLine && c.heldLog.Len() > 0 {
-		_, err = c.heldLog.WriteTo(c.clearedScreen())
+func (c *Console) flushLog() (err error) {
+	if !c.midLine && c.pendingLog.Len() > 0 {
+		_, err = c.pendingLog.WriteTo(c.clearedScreen())
 	}
 	return err
 }
 
 // clearedScreen returns a writer that writes over no status and no edited line.
 func (c *Console) clearedScreen() io.Writer {
-	if c.clearStatus(); c.editor != nil {
+	c.clearStatus()
+	if c.editor != nil {
 		return c.editor
 	}
 	return c.screen
 }
 
 func (c *Console) clearStatus() {
-	if c.busy {
+	if c.showsStatus {
 		_, _ = c.screen.WriteString(eraseLine)
-		c.busy = false
+		c.showsStatus = false
 	}
 }
 
 type writerFunc func([]byte) (int, error)
 
 func (f writerFunc) Write(p []byte) (int, error) { return f(p) }
+
+// progressTick is also how long work may take and show nothing.
+const progressTick = 300 * time.Millisecond
+
+// Progress keeps what describe says, and the time so far, on the terminal's last line
+// until stop is called. It shows nothing unless standard error is a terminal. Describe
+// is called from another goroutine, and stop may be called twice.
+func (c *Console) Progress(describe func() string) (stop func()) {
+	if c.screen != os.Stderr || os.Getenv("TERM") == "dumb" {
+		return func() {}
+	}
+	began, done := time.Now(), make(chan struct{})
+	var showing sync.WaitGroup
+	showing.Go(func() {
+		ticks := time.Tick(progressTick)
+		for {
+			select {
+			case <-ticks:
+				line := fmt.Sprintf("%s (%s)", describe(), time.Since(began).Truncate(time.Second))
+				c.Status(text.Line(line, max(c.Width()-1, 1))) // A line that wraps could not be erased.
+			case <-done:
+				return
+			}
+		}
+	})
+	return sync.OnceFunc(func() {
+		close(done)
+		showing.Wait()
+		c.EndLine()
+	})
+}

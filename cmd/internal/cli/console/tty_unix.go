@@ -35,10 +35,13 @@ func flushInput(f *os.File) error {
 	if err != nil {
 		return err
 	}
-	for err = unix.EINTR; errors.Is(err, unix.EINTR); {
-		err = unix.IoctlSetTermios(int(f.Fd()), flushAndSetMode, mode)
+	for {
+		err := unix.IoctlSetTermios(int(f.Fd()), flushAndSetMode, mode)
+		if !errors.Is(err, unix.EINTR) {
+			return err
+		}
 	}
-	return err
 }
 
-func obeyEscapes(*os.File) bool { return true }
+// enableEscapes has nothing to do: a terminal here obeys them already.
+func enableEscapes(*os.File) bool { return true }

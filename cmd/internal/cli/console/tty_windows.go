@@ -12,10 +12,13 @@ func makeRaw(f *os.File) (*term.State, error) { return term.MakeRaw(int(f.Fd()))
 // flushInput drops the keys that the system holds and nobody has read.
 func flushInput(f *os.File) error { return windows.FlushConsoleInputBuffer(windows.Handle(f.Fd())) }
 
-// obeyEscapes turns escape sequences on, and reports whether the console has them.
-func obeyEscapes(f *os.File) bool {
+// enableEscapes turns escape sequences on, and reports whether the console has them.
+func enableEscapes(f *os.File) bool {
 	var mode uint32
 	handle := windows.Handle(f.Fd())
-	return windows.GetConsoleMode(handle, &mode) == nil &&
-		windows.SetConsoleMode(handle, mode|windows.ENABLE_VIRTUAL_TERMINAL_PROCESSING) == nil
+	err := windows.GetConsoleMode(handle, &mode)
+	if err == nil {
+		err = windows.SetConsoleMode(handle, mode|windows.ENABLE_VIRTUAL_TERMINAL_PROCESSING)
+	}
+	return err == nil
 }
