@@ -23,37 +23,11 @@ import (
 	"github.com/keel-agents/keel/tools"
 )
 
-// obeying is a model that makes the calls in its prompt, a line each, then repeats their results.
-func obeying(req keeltest.Request, reply *keeltest.Reply) {
-	var calls []string
-	for line := range strings.Lines(req.Prompt()) {
-		name, arguments, _ := strings.Cut(strings.TrimSpace(line), " ")
-		calls = append(calls, name, arguments)
-	}
-	calling(calls...)(req, reply)
-}
-
-// mirror takes any arguments, and returns them.
-func mirror(name string, opts ...tools.Option) tools.Tool {
-	return tools.Func(name, "", func(_ context.Context, call tools.Call, _ map[string]any) (string, error) {
-		return string(call.Arguments), nil
-	}, opts...)
-}
-
-func (r *rig) awaitApprovals(n int) (open []keel.Approval) {
-	keeltest.Eventually(r.t, fmt.Sprint(n, " approvals"), func() bool {
-		var err error
-		open, err = keeltest.Items(r.client.Approvals(r.ctx, keel.ApprovalFilter{}))
-		return assert.NoError(r.t, err) && len(open) == n
-	})
-	return open
-}
-
 func TestWhichCallsWait(t *testing.T) {
-	r := newRig(t, obeying)
+	r := newRig(t, callsFromPrompt)
 	r.start(1, oneAgent+`    auto_approve: [mk*, write_file]
     approve: [ls, {tool: "ref*", when: "args.amount > 50 && !has(state.vip)"}, {tool: write_file, when: 'args.path.endsWith(".go")'}]
-`, mirror("refund"), mirror("launch", tools.Sensitive()))
+`, echoTool("refund"), echoTool("launch", tools.Sensitive()))
 
 	for prompt, reason := range map[string]string{
 		`ls {}`:                   "",
@@ -81,8 +55,8 @@ func TestWhichCallsWait(t *testing.T) {
 func TestEachAnswerIsTiedToItsCall(t *testing.T) {
 	t.Parallel()
 	keeltest.OnBoth(t, func(t *testing.T, server keeltest.NATS) {
-		r := newRigOn(t, server, obeying)
-		r.start(3, oneAgent, mirror("refund", tools.Sensitive()), mirror("look"))
+		r := newRigOn(t, server, callsFromPrompt)
+		r.start(3, oneAgent, echoTool("refund", tools.Sensitive()), echoTool("look"))
 		run := r.prompt(keel.Prompt{Text: "refund {\"n\":1}\nrefund {\"n\":2}\nlook {}"})
 		open := r.awaitApprovals(2)
 		assert.Equal(t, "look", keeltest.Await[events.ToolResult](t, r.follow(run)).Name, "a call that needs no approval does not wait")
@@ -124,7 +98,7 @@ func TestOneAnswerApprovesOneCall(t *testing.T) {
 			reply.Say("done")
 		}
 	})
-	r.start(3, oneAgent, mirror("refund", tools.Sensitive()))
+	r.start(3, oneAgent, echoTool("refund", tools.Sensitive()))
 	run, answers := r.prompt(keel.Prompt{Text: "go"}), 0
 	for e, err := range r.follow(run) {
 		require.NoError(t, err)
@@ -139,7 +113,7 @@ func TestOneAnswerApprovesOneCall(t *testing.T) {
 }
 
 func TestWaitsOutliveTheirWorkerAndEndOnTime(t *testing.T) {
-	r := newRig(t, obeying)
+	r := newRig(t, callsFromPrompt)
 	config := oneAgent + "    approve: [{tool: ls, timeout: 2s}]\n"
 	first := r.startWith(config, host.Options{})
 	run := r.prompt(keel.Prompt{Text: "ls {}\nsleep {\"ms\":2000}"})
@@ -161,7 +135,7 @@ func TestWaitsOutliveTheirWorkerAndEndOnTime(t *testing.T) {
 
 func TestWaitingHoldsNoGoroutineAndNoMessage(t *testing.T) {
 	const each = 30
-	r := newRigOn(t, keeltest.Server(t), obeying)
+	r := newRigOn(t, keeltest.Server(t), callsFromPrompt)
 	r.start(1, strings.Replace(oneAgent, "{tools:", `{subagents: {allow: ["*"]}, tools:`, 1))
 	for range each {
 		for _, prompt := range []string{`rm {"path":"x"}`, `sleep {"ms":3600000}`, `agent__default {"task":"rm {\"path\":\"x\"}"}`} {
@@ -177,7 +151,7 @@ func TestWaitingHoldsNoGoroutineAndNoMessage(t *testing.T) {
 }
 
 func TestArgumentsAreRewrittenAndBoundBeforeApproval(t *testing.T) {
-	r := newRig(t, obeying)
+	r := newRig(t, callsFromPrompt)
 	type refund struct {
 		Amount   int   `json:"amount"`
 		Customer int64 `json:"customer"`
@@ -214,7 +188,7 @@ func TestArgumentsAreRewrittenAndBoundBeforeApproval(t *testing.T) {
 }
 
 func TestEachSessionCanHaveItsOwnWorkspace(t *testing.T) {
-	r := newRig(t, obeying)
+	r := newRig(t, callsFromPrompt)
 	r.start(1, oneAgent+"    workspace: ./work/{{ session }}\n    auto_approve: [write_file, exec]\n")
 	for _, session := range []string{"ann", "../ann", "..", strings.Repeat("界", 300)} {
 		log := r.run(keel.Prompt{Text: `write_file {"path":"mine.txt","content":"x"}`, Session: session})
@@ -240,7 +214,7 @@ func TestAProgramsOwnFolderIsNoWorkspaceByAccident(t *testing.T) {
 }
 
 func TestTodoKeepsTheSessionsPlan(t *testing.T) {
-	r := newRig(t, obeying)
+	r := newRig(t, callsFromPrompt)
 	r.start(2, oneAgent)
 	const plan = "1. [completed] read\n2. [in_progress] write"
 	assert.Equal(t, plan, r.ask("default.s", `todo {"items":[{"text":"read","status":"completed"},{"text":"write","status":"in_progress"}]}`).Output)
@@ -249,4 +223,102 @@ func TestTodoKeepsTheSessionsPlan(t *testing.T) {
 	assert.Equal(t, "The plan is empty.", r.ask("default.other", "todo {}").Output)
 	r.ask("default.s", `todo {"items":[]}`)
 	assert.Equal(t, "The plan is empty.", r.ask("default.s", "todo {}").Output)
+}
+
+// guarded is a tool on the agent's host that asks for approval when reason gives one.
+type guarded struct {
+	reason func(tools.Call) string
+	calls  atomic.Int32
+}
+
+func (*guarded) Spec() events.ToolSpec {
+	return events.ToolSpec{Name: "risky", Parameters: []byte(`{"type":"object"}`), OnHost: true, Bind: map[string]string{"session": "session"}}
+}
+
+func (g *guarded) ApprovalReason(_ context.Context, call tools.Call) string { return g.reason(call) }
+
+func (g *guarded) Call(_ context.Context, call tools.Call) (tools.Result, error) {
+	g.calls.Add(1)
+	return tools.Result{Output: fmt.Sprint("approved: ", call.Approved)}, nil
+}
+
+// ifSkill has a reason for calls that mention a skill.
+func ifSkill(call tools.Call) string {
+	if !strings.Contains(string(call.Arguments), "skill") {
+		return ""
+	}
+	return "it changes " + string(call.Arguments[:min(len(call.Arguments), 60)])
+}
+
+func TestAGuardedCallIsAskedAboutOnceWhateverTheRulesSay(t *testing.T) {
+	r := newRig(t, callsFromPrompt)
+	risky := &guarded{reason: ifSkill}
+	r.start(2, oneAgent+"    auto_approve: ['*']\n    approve: [{tool: risky, when: has(args.ruled), timeout: 1h}]\n", risky)
+
+	assert.Equal(t, "approved: false", r.run(keel.Prompt{Text: `risky {}`}).Ended().Output)
+
+	run := r.prompt(keel.Prompt{Session: "s", Text: `risky {"skill":1}`})
+	request := r.answer(false)
+	assert.Equal(t, []string{`it changes {"skill":1,"session":"s"}`}, request.Warnings)
+	assert.Equal(t, request.Warnings[0], request.Reason)
+	assert.Equal(t, events.ToolDenied, statuses(r.collect(run))["risky"])
+	assert.EqualValues(t, 1, risky.calls.Load())
+
+	run = r.prompt(keel.Prompt{Text: `risky {"skill":1,"ruled":1}`})
+	request = r.answer(true)
+	assert.Equal(t, request.Warnings[0]+"; has(args.ruled)", request.Reason)
+	assert.NotZero(t, request.Expires)
+	log := r.collect(run)
+	assert.Equal(t, "approved: true", log.Ended().Output)
+	assert.Len(t, keeltest.All[events.ApprovalRequested](log), 1)
+
+	run = r.prompt(keel.Prompt{Text: `risky {"ruled":1}`})
+	assert.Empty(t, r.answer(true).Warnings)
+	assert.Equal(t, "approved: false", r.collect(run).Ended().Output, "a rule's approval is not the tool's")
+}
+
+func TestAGuardedCallDoesNotRunForAReasonThatNobodyWasTold(t *testing.T) {
+	r := newRig(t, callsFromPrompt)
+	var reason atomic.Value
+	risky := &guarded{reason: func(tools.Call) string { return reason.Load().(string) }}
+	r.start(1, oneAgent+"    approve: [risky]\n", risky)
+
+	for _, told := range []string{"", "it is a little risky"} {
+		reason.Store(told)
+		run := r.prompt(keel.Prompt{Text: `risky {}`})
+		r.awaitApprovals(1)
+		reason.Store("it is very risky")
+		r.answer(true)
+		log := r.collect(run)
+		assert.Equal(t, events.ToolError, statuses(log)["risky"])
+		assert.Contains(t, log.Ended().Output, "because it is very risky")
+	}
+	assert.Zero(t, risky.calls.Load())
+}
+
+func TestAGuardIsAskedOnTheToolsHostThroughRestarts(t *testing.T) {
+	// The arguments are more than a message can hold.
+	r := newRig(t, calling("risky", `{"skill":"`+strings.Repeat("x", 1<<20)+`"}`))
+	const config = oneAgent + "    host: far\n    approve: [risky]\n    memory: {strategy: trim}\n"
+	near, far := &guarded{reason: func(tools.Call) string { return "the wrong host answered" }}, &guarded{reason: ifSkill}
+	startLoop := func() *host.Host { return r.startWith(config, host.Options{Tools: []tools.Tool{near}}) }
+	startFar := func() *host.Host {
+		return r.startWith(config, host.Options{HostName: "far", Roles: []host.Role{host.RoleTools}, Tools: []tools.Tool{far}})
+	}
+
+	loop := startLoop()
+	run := r.prompt(keel.Prompt{Text: "go"})
+	keeltest.Await[events.LLMResponse](t, r.follow(run))
+	toolHost := startFar()
+	assert.Contains(t, r.awaitApprovals(1)[0].Reason, `it changes {"skill":"xxx`)
+
+	require.NoError(t, loop.Close())
+	require.NoError(t, toolHost.Close())
+	startLoop()
+	r.answer(true)
+	startFar()
+	log := r.collect(run)
+	assert.Equal(t, "approved: true", keeltest.All[events.ToolResult](log)[0].Output)
+	assert.Len(t, keeltest.All[events.ApprovalRequested](log), 1)
+	assert.Zero(t, near.calls.Load())
 }

@@ -85,8 +85,8 @@ func TestCloseLeavesNoGoroutineOrProcess(t *testing.T) {
 	page := httptest.NewServer(http.HandlerFunc(func(http.ResponseWriter, *http.Request) {}))
 	defer page.Close()
 	_, remote, _ := mcpServer(t)
-	r.skill("event", "trigger: {type: event, event: shop.opened}", "x")
-	r.skill("hourly", "trigger: {type: schedule, cron: '0 0 1 1 *'}", "x")
+	r.writeSkill("event", "trigger: {type: event, event: shop.opened}", "x")
+	r.writeSkill("hourly", "trigger: {type: schedule, cron: '0 0 1 1 *'}", "x")
 	stuck := tool("stuck", func(ctx context.Context, _ tools.Call) (string, error) { <-ctx.Done(); return "", ctx.Err() }, tools.Idempotent())
 	opts := r.options(fmt.Sprintf(busyConfig, page.URL, remote, os.Args[0], mark), host.Options{Tools: []tools.Tool{stuck}})
 	opts.Data, opts.Listen = t.TempDir(), "127.0.0.1:0"
@@ -108,7 +108,7 @@ func TestCloseLeavesNoGoroutineOrProcess(t *testing.T) {
 	for i, ends := range []string{"page {}", "remote__read {}", "local__read {}", `exec_async {"command": "sh -c 'sleep 999; :' task-` + mark + `"}`, "page {}"} {
 		result := keeltest.All[events.ToolResult](keeltest.Collect(t, stream(ends)))[0]
 		require.EqualValues(t, "ok", result.Status, result.Output)
-		require.NoError(t, h.Tools().Add(saying(fmt.Sprint("extra", i), "")))
+		require.NoError(t, h.Tools().Add(constantTool(fmt.Sprint("extra", i), "")))
 	}
 	keeltest.Eventually(t, "the processes", func() bool { return processesWith("task-"+mark) > 0 && processesWith("server-"+mark) > 0 })
 	following := make(chan error)

@@ -3,7 +3,9 @@ package host_test
 import (
 	"bytes"
 	"context"
+	"encoding/json"
 	"fmt"
+	"math"
 	"os"
 	"path/filepath"
 	"slices"
@@ -21,32 +23,11 @@ import (
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/host"
 	"github.com/keel-agents/keel/internal/keeltest"
+	"github.com/keel-agents/keel/providers"
 	"github.com/keel-agents/keel/tools"
 )
 
-// dutiful calls the tool that a prompt names, and otherwise repeats all the prompts that it was shown.
-func dutiful(req keeltest.Request, reply *keeltest.Reply) {
-	if name, arguments, _ := strings.Cut(req.Prompt(), " "); strings.HasPrefix(arguments, "{") && req.Results() == nil {
-		reply.Call(name, arguments)
-		return
-	}
-	var prompts []string
-	for _, m := range req.Messages {
-		if m.Role == events.RoleUser {
-			prompts = append(prompts, m.Text[:min(len(m.Text), 40)])
-		}
-	}
-	reply.Say(strings.Join(prompts, ","))
-}
-
-func (r *rig) say(session, text string) events.Answer {
-	r.t.Helper()
-	answer, err := r.client.Ask(r.ctx, "", keel.Prompt{Session: session, Text: text})
-	require.NoError(r.t, err)
-	return answer
-}
-
-func (r *rig) awaitAside(what string) {
+func (r *rig) awaitDamageReport(what string) {
 	r.t.Helper()
 	b, err := bus.New(r.nc)
 	require.NoError(r.t, err)
@@ -56,14 +37,10 @@ func (r *rig) awaitAside(what string) {
 	})
 }
 
-func tallied(name string, calls *atomic.Int32) []tools.Tool {
-	return []tools.Tool{tool(name, func(context.Context, tools.Call) (string, error) { calls.Add(1); return "done", nil })}
-}
-
 func TestAMessageThatCannotBeDecodedBlocksNothing(t *testing.T) {
-	r := newRig(t, dutiful)
+	r := newRig(t, callsOrListsPrompts)
 	var paid atomic.Int32
-	r.start(2, oneAgent+"    approve: [pay]\n    max_running: 1\n", tallied("pay", &paid)...)
+	r.start(2, oneAgent+"    approve: [pay]\n    max_running: 1\n", countingTool("pay", &paid)...)
 	r.say("talk", "one")
 	harmed, unharmed := r.prompt(keel.Prompt{Text: "pay {}", Session: "harmed"}), r.prompt(keel.Prompt{Text: "pay {}", Session: "s"})
 	for _, run := range []string{harmed, unharmed} {
@@ -109,7 +86,7 @@ func TestAMessageThatCannotBeDecodedBlocksNothing(t *testing.T) {
 	assert.EqualValues(t, 1, paid.Load())
 	keeltest.Eventually(t, "the watcher", func() bool { r.say("", "seen"); return watched.Load() == "seen<nil>" })
 	for _, subject := range reported {
-		r.awaitAside(subject)
+		r.awaitDamageReport(subject)
 	}
 	for _, name := range []string{"KEEL_RUNS", "KEEL_TIMERS", "KEEL_TICKETS"} {
 		keeltest.Eventually(t, "every queue to be empty", func() bool {
@@ -123,7 +100,7 @@ func TestAMessageThatCannotBeDecodedBlocksNothing(t *testing.T) {
 
 	_, err = r.jetStream().Publish(r.ctx, spec.Subject, []byte("nonsense"))
 	require.NoError(t, err)
-	r.start(1, oneAgent+"    approve: [pay]\n    max_running: 1\n", tallied("pay", &paid)...)
+	r.start(1, oneAgent+"    approve: [pay]\n    max_running: 1\n", countingTool("pay", &paid)...)
 	for range 6 {
 		assert.Equal(t, "pinned again", r.say("", "pinned again").Output)
 	}
@@ -144,8 +121,8 @@ func (r *rig) embed(data string, all []tools.Tool) *host.Host {
 func TestAStoreThatLostTailsGoesOn(t *testing.T) {
 	t.Parallel()
 	var paid atomic.Int32
-	all := append(tallied("pay", &paid), tallied("refund", new(atomic.Int32))...)
-	base := &rig{t: t, ctx: keeltest.Context(t), model: keeltest.NewModel(t, dutiful), dir: t.TempDir()}
+	all := append(countingTool("pay", &paid), countingTool("refund", new(atomic.Int32))...)
+	base := &rig{t: t, ctx: keeltest.Context(t), model: keeltest.NewModel(t, callsOrListsPrompts), dir: t.TempDir()}
 	early, late := filepath.Join(t.TempDir(), "early"), filepath.Join(t.TempDir(), "late")
 
 	h := base.embed(late, all)
@@ -219,7 +196,7 @@ func TestAStoreThatLostTailsGoesOn(t *testing.T) {
 			c.harm(t, data)
 			r.embed(data, all)
 			if c.report != "" {
-				r.awaitAside(c.report)
+				r.awaitDamageReport(c.report)
 			}
 			_ = r.client.Approve(r.ctx, refund, keel.Verdict{}) // Its answer may be what was lost.
 
@@ -242,8 +219,8 @@ func TestAStoreThatLostTailsGoesOn(t *testing.T) {
 }
 
 func TestALostTimerIsPutBackForASubagentThatLongSinceBeganToWait(t *testing.T) {
-	r := newRig(t, obeying)
-	config := strings.Replace(family, "look, rm, slow", "sleep", 1)
+	r := newRig(t, callsFromPrompt)
+	config := strings.Replace(helperAgents, "look, rm, slow", "sleep", 1)
 	h := r.startWith(config, host.Options{})
 	run := r.prompt(keel.Prompt{Text: `agent__helper {"task":"sleep {\"ms\":600000}"}`})
 	keeltest.Eventually(t, "the timer", func() bool { return r.stream("KEEL_TIMERS").CachedInfo().State.Msgs > 0 })
@@ -259,7 +236,71 @@ func TestALostTimerIsPutBackForASubagentThatLongSinceBeganToWait(t *testing.T) {
 	}
 
 	r.start(1, config)
-	r.awaitAside("had lost a timer")
+	r.awaitDamageReport("had lost a timer")
 	require.NoError(t, r.client.Cancel(r.ctx, run, events.CancelRequested{}))
 	assert.Equal(t, events.StatusCancelled, r.collect(run).Ended().Status)
+}
+
+func TestAnAnswerThatCannotBeStoredEndsItsRun(t *testing.T) {
+	r := newRig(t, echo)
+	answers := map[string]events.LLMResponse{
+		"Opaque.Data is not JSON": {Opaque: &events.Opaque{Data: json.RawMessage("not JSON")}},
+		"Opaque.Data":             {Opaque: &events.Opaque{Data: json.RawMessage(strings.Repeat("[", 9999) + strings.Repeat("]", 9999))}},
+		"NaN":                     {Usage: events.Usage{Input: 1, Output: 1, Dollars: math.NaN()}},
+		"fine":                    {Text: "fine"},
+	}
+	r.startWith("agents: {default: {model: go/m}}", host.Options{Providers: []providers.Service{{
+		Name: "go", Provider: providers.Func(func(_ context.Context, req providers.Request) (events.LLMResponse, error) {
+			return answers[req.Messages[len(req.Messages)-1].Text], nil
+		}),
+	}}})
+	for _, cause := range []string{"Opaque.Data is not JSON", "Opaque.Data", "NaN"} {
+		ended := r.run(keel.Prompt{Session: "s", Text: cause}).Ended()
+		require.Equal(t, events.StatusError, ended.Status)
+		assert.Contains(t, ended.Error.Message, cause)
+		assert.Equal(t, "fine", r.say("s", "fine").Output)
+	}
+}
+
+func (r *rig) limitMessages(stream string, bytes int32) {
+	config := r.stream(stream).CachedInfo().Config
+	config.MaxMsgSize = bytes
+	_, err := r.jetStream().UpdateStream(r.ctx, config)
+	require.NoError(r.t, err)
+}
+
+func TestWhatAStreamRefusesHoldsUpNoSession(t *testing.T) {
+	const limit, refusal = 8000, "message size exceeds maximum"
+	large := strings.Repeat("x", limit)
+	r := newRig(t, func(req keeltest.Request, reply *keeltest.Reply) {
+		switch req.Prompt() {
+		case "large answer":
+			reply.Say(large)
+		case "large result":
+			reply.Call("dump", "{}")
+		default:
+			reply.Say("fine")
+		}
+	})
+	r.start(1, oneAgent, tool("dump", func(context.Context, tools.Call) (string, error) { return large, nil }))
+
+	r.limitMessages("KEEL_RUNS", limit)
+	for _, prompt := range []string{"large answer", "large result", large} {
+		ended := r.run(keel.Prompt{Session: "s", Text: prompt}).Ended()
+		require.Equal(t, events.StatusError, ended.Status)
+		assert.Contains(t, ended.Error.Message, refusal)
+		assert.Equal(t, "fine", r.say("s", "next").Output)
+	}
+	r.limitMessages("KEEL_RUNS", -1)
+
+	r.limitMessages("KV_KEEL_SESSIONS", limit)
+	assert.Equal(t, large, r.say("turn", "large answer").Output)
+	assert.Equal(t, "fine", r.say("turn", "next").Output)
+
+	r.limitMessages("KEEL_PROMPTS", limit)
+	body := `{"id":"1","session":"routed","text":"` + large[:limit-50] + `"}`
+	_, err := r.jetStream().Publish(r.ctx, "keel.prompt.default", []byte(body))
+	require.NoError(t, err)
+	r.awaitEmptyInbox()
+	assert.Contains(t, r.collect(events.RefOf("default", "routed", "1").Run).Ended().Error.Message, refusal)
 }

@@ -54,7 +54,7 @@ func newRefundRig(t *testing.T) *refundRig {
 			name, arguments, _ := strings.Cut(req.Prompt(), " ")
 			reply.Call(name, arguments)
 		default:
-			obeying(req, reply)
+			callsFromPrompt(req, reply)
 		}
 	})
 	refund := tools.Func("refund", "", func(context.Context, tools.Call, struct {
@@ -63,7 +63,7 @@ func newRefundRig(t *testing.T) *refundRig {
 		r.refunds.Add(1)
 		return "refunded", nil
 	})
-	r.start(2, refundAgents, refund, mirror("look", tools.Idempotent()))
+	r.start(2, refundAgents, refund, echoTool("look", tools.Idempotent()))
 	return r
 }
 

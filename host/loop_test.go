@@ -16,16 +16,15 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/keel-agents/keel"
+	"github.com/keel-agents/keel/agents"
 	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/host"
 	"github.com/keel-agents/keel/internal/keeltest"
+	"github.com/keel-agents/keel/internal/verified"
+	"github.com/keel-agents/keel/providers"
 	"github.com/keel-agents/keel/tools"
 )
-
-func constant(output string) func(context.Context, tools.Call) (string, error) {
-	return func(context.Context, tools.Call) (string, error) { return output, nil }
-}
 
 func TestARunFromPromptToAnswer(t *testing.T) {
 	r := newRig(t, calling("add", `{"a": 1, "b": 2}`))
@@ -145,7 +144,7 @@ func TestFaultyCallsGoBackToTheModel(t *testing.T) {
 		tool("panics", func(context.Context, tools.Call) (string, error) { panic("boom") }),
 		tool("fails", func(context.Context, tools.Call) (string, error) { return "", errors.New("no stock") }),
 		tool("hangs", func(context.Context, tools.Call) (string, error) { <-stuck; return "", nil }, tools.Timeout(50*time.Millisecond)),
-		tool("chatty", constant(strings.Repeat("é", 1000))))
+		constantTool("chatty", strings.Repeat("é", 1000)))
 
 	log := r.run(keel.Prompt{Text: "go"})
 	assert.Equal(t, events.StatusCompleted, log.Ended().Status)
@@ -167,7 +166,7 @@ func TestFaultyCallsGoBackToTheModel(t *testing.T) {
 
 func TestAPromptOnlyNarrowsTools(t *testing.T) {
 	r := newRig(t, calling("read_file", `{"path":"x"}`))
-	r.start(1, strings.Replace(oneAgent, `["*"]`, "[ls, read_file]", 1), tool("secret", constant("")))
+	r.start(1, strings.Replace(oneAgent, `["*"]`, "[ls, read_file]", 1), constantTool("secret", ""))
 	log := r.run(keel.Prompt{Text: "go", PromptOptions: events.PromptOptions{Tools: []string{"ls", "secret"}}})
 	assert.Equal(t, []string{"ls"}, r.model.Requests()[0].Tools)
 	assert.Equal(t, events.ToolDenied, statuses(log)["read_file"])
@@ -215,7 +214,7 @@ func TestLargePayloadsSurviveTheLogAndTheSession(t *testing.T) {
 	keeltest.Heavy(t)
 	big := strings.Repeat("0123456789", 200_000)
 	r := newRig(t, calling("big", "{}"))
-	r.start(2, oneAgent+"    max_tool_output: 3000000\nmodels:\n  m: {provider: main, id: m, context_window: 2000000}\n", tool("big", constant(big)))
+	r.start(2, oneAgent+"    max_tool_output: 3000000\nmodels:\n  m: {provider: main, id: m, context_window: 2000000}\n", constantTool("big", big))
 	assert.True(t, r.ask("default.s", strings.Repeat("x", 500<<10)).Output == big)
 	assert.True(t, r.run(keel.Prompt{Text: "more", Session: "s"}).Ended().Output == big)
 	assert.True(t, r.model.Requests()[2].Messages[2].Text == big, "the next turn has it")
@@ -223,7 +222,7 @@ func TestLargePayloadsSurviveTheLogAndTheSession(t *testing.T) {
 
 func TestSplitRoles(t *testing.T) {
 	r := newRig(t, calling("where", "{}"))
-	at := func(name string) []tools.Tool { return []tools.Tool{tool("where", constant(name), tools.OnHost())} }
+	at := func(name string) []tools.Tool { return []tools.Tool{constantTool("where", name, tools.OnHost())} }
 	config := oneAgent + "    host: far\n"
 	r.startWith(config, host.Options{Roles: []host.Role{host.RoleAgents}, Tools: at("agents"), HostName: "far"})
 	r.startWith(config, host.Options{Roles: []host.Role{host.RoleTools}, Tools: at("near")})
@@ -237,7 +236,7 @@ func TestSplitRoles(t *testing.T) {
 func TestAWorkerLeavesAnAgentToOneThatHasIt(t *testing.T) {
 	r := newRig(t, echo)
 	r.start(1, oneAgent)
-	r.elsewhere().start(1, strings.Replace(oneAgent, "default:", "other:", 1))
+	r.inNewFolder().start(1, strings.Replace(oneAgent, "default:", "other:", 1))
 	for i := range 10 {
 		for _, agent := range []string{"default", "other"} {
 			assert.Equal(t, fmt.Sprint(i), r.ask(agent, fmt.Sprint(i)).Output)
@@ -252,9 +251,127 @@ func TestARunKeepsThePinnedAgentThroughANewConfig(t *testing.T) {
 	keeltest.Await[events.ToolCall](t, r.follow(run))
 	require.NoError(t, old.Close())
 
-	r.start(1, oneAgent+"    system: new\n", tool("wait", constant("ok")))
+	r.start(1, oneAgent+"    system: new\n", constantTool("wait", "ok"))
 	r.collect(run)
 	r.run(keel.Prompt{Text: "go"})
 	requests := r.model.Requests()
 	assert.Equal(t, [][]string{{"old"}, {"new"}}, [][]string{requests[1].System, requests[2].System})
+}
+
+// A lone worker on the embedded server begins a step before its hand-off is delivered.
+func TestEachStepCallsTheModelOnceWithOrWithoutAHeadStart(t *testing.T) {
+	const runs, steps, callsAtOnce = 12, 4, 3
+	for _, others := range []int{0, 1} {
+		t.Run(fmt.Sprint(others, " other workers"), func(t *testing.T) {
+			t.Parallel()
+			ctx := keeltest.Context(t)
+			var calls atomic.Int32
+			model := providers.Func(func(_ context.Context, req providers.Request) (response events.LLMResponse, _ error) {
+				calls.Add(1)
+				for len(req.Messages) < (steps-1)*(1+callsAtOnce) && len(response.ToolCalls) < callsAtOnce {
+					response.ToolCalls = append(response.ToolCalls, events.NewToolCall("", "note", "{}"))
+				}
+				return response, nil
+			})
+			start := func(opts host.Options) *host.Host {
+				opts.Providers = []providers.Service{{Name: "fake", Provider: model}}
+				opts.Tools = []tools.Tool{tools.Func("note", "Takes note.", func(context.Context, tools.Call, struct{}) (string, error) { return "ok", nil })}
+				opts.Agents = []agents.Agent{{Name: "a", Model: "fake/m", Permissions: agents.Permissions{Tools: agents.Rule{Allow: []string{"note"}}}}}
+				h, err := host.Start(ctx, opts)
+				require.NoError(t, err)
+				t.Cleanup(func() { require.NoError(t, h.Close()) })
+				return h
+			}
+			h := start(host.Options{Data: t.TempDir(), Listen: "127.0.0.1:0"})
+			for range others {
+				start(host.Options{NATS: h.URL()})
+			}
+
+			var askers sync.WaitGroup
+			for range runs {
+				askers.Go(func() {
+					for e, err := range h.Client().Stream(ctx, "a", keel.Prompt{Text: "go"}) {
+						if assert.NoError(t, err) {
+							assert.NotEqual(t, events.TypeLLMRetry, e.Type())
+						}
+					}
+				})
+			}
+			askers.Wait()
+			assert.EqualValues(t, runs*steps, calls.Load())
+			verified.AllRuns(t, h.Client())
+		})
+	}
+}
+
+func TestCancelStopsTheModelCallAndPassesOverAQueuedRun(t *testing.T) {
+	hungUp := make(chan struct{})
+	r := newRig(t, func(req keeltest.Request, reply *keeltest.Reply) {
+		if req.Prompt() != "long" {
+			echo(req, reply)
+			return
+		}
+		reply.Text("once upon")
+		<-reply.Done()
+		close(hungUp)
+	})
+	r.start(2, oneAgent)
+	running := r.prompt(keel.Prompt{Text: "long", Session: "s"})
+	queued := r.prompt(keel.Prompt{Text: "never", Session: "s"})
+	last := r.prompt(keel.Prompt{Text: "last", Session: "s"})
+	keeltest.Await[events.LLMChunk](t, r.follow(running))
+	assert.Equal(t, "free", r.ask("default.other", "free").Output, "a busy session holds up no other")
+
+	var listed []events.Status
+	for _, run := range r.runs(keel.Filter{Session: "s"}) {
+		listed = append(listed, run.Status)
+	}
+	assert.ElementsMatch(t, []events.Status{"queued", "queued", "running"}, listed)
+	for _, err := range r.client.Replay(r.ctx, queued) {
+		assert.Fail(t, "a queued run has no events, and is no error", err)
+	}
+
+	why := events.CancelRequested{By: "ann", Reason: "typo"}
+	require.NoError(t, r.client.Cancel(r.ctx, queued, why))
+	log := r.collect(queued)
+	assert.Equal(t, []string{"run.started", "cancel.requested", "run.ended"}, log.Types())
+	assert.Equal(t, why, log[1].Data)
+
+	reply, err := r.nc.Request("keel.control.other."+running+".cancel", nil, keeltest.Patience)
+	require.NoError(t, err)
+	assert.Contains(t, string(reply.Data), "no such run", "the subject's agent must be the run's")
+	reply, err = r.nc.Request("keel.control.default."+running+".cancel", nil, keeltest.Patience)
+	require.NoError(t, err)
+	assert.JSONEq(t, `{"run":"`+running+`","ok":true}`, string(reply.Data))
+	keeltest.Receive(t, "the HTTP request to end", hungUp)
+	assert.Equal(t, events.StatusCancelled, r.collect(running).Ended().Status)
+
+	r.collect(last)
+	assert.Equal(t, []string{"long", "last"}, texts(r.model.Requests()[2].Messages))
+	require.NoError(t, r.client.Cancel(r.ctx, running, why), "a second cancel agrees with the first")
+	require.ErrorIs(t, r.client.Cancel(r.ctx, last, why), keel.ErrEnded)
+	require.ErrorIs(t, r.client.Cancel(r.ctx, "r_nope", why), keel.ErrUnknownRun)
+	assert.Len(t, r.runs(keel.Filter{Status: events.StatusCancelled}), 2)
+	assert.Empty(t, r.runs(keel.Filter{Since: time.Now()}))
+}
+
+func TestCancelStopsToolsAndLeavesAValidHistory(t *testing.T) {
+	r := newRig(t, func(req keeltest.Request, reply *keeltest.Reply) {
+		if req.Prompt() == "go" {
+			reply.Call("pay", "{}", "look", "{}")
+		} else {
+			echo(req, reply)
+		}
+	})
+	told := make(chan string, 4)
+	r.start(2, oneAgent, blocking("pay", nil, told), blocking("look", nil, told, tools.Idempotent()))
+	run := r.prompt(keel.Prompt{Text: "go", Session: "s"})
+	for _, want := range []string{"began", "began", "stopped", "stopped"} {
+		if want == "stopped" {
+			require.NoError(t, r.client.Cancel(r.ctx, run, events.CancelRequested{}))
+		}
+		assert.Equal(t, want, keeltest.Receive(t, "a tool", told))
+	}
+	assert.Equal(t, map[string]events.ToolStatus{"pay": "unknown", "look": "error"}, statuses(r.collect(run)))
+	assert.Equal(t, "next", r.ask("default.s", "next").Output)
 }

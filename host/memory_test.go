@@ -40,8 +40,8 @@ func isSummary(req keeltest.Request) bool {
 	return strings.Contains(strings.Join(req.System, ""), "Fold in the earlier summary")
 }
 
-// summing makes a model sum up when it is asked to, and refuse what is over its window.
-func summing(t *testing.T, handle func(keeltest.Request, *keeltest.Reply)) func(keeltest.Request, *keeltest.Reply) {
+// summarizing makes a model sum up when it is asked to, and refuse what is over its window.
+func summarizing(t *testing.T, handle func(keeltest.Request, *keeltest.Reply)) func(keeltest.Request, *keeltest.Reply) {
 	var summaries atomic.Int32
 	return func(req keeltest.Request, reply *keeltest.Reply) {
 		assert.LessOrEqual(t, len(req.Body)/4, 2000, "a request is over the window")
@@ -52,8 +52,6 @@ func summing(t *testing.T, handle func(keeltest.Request, *keeltest.Reply)) func(
 		}
 	}
 }
-
-func ok(_ keeltest.Request, reply *keeltest.Reply) { reply.Say("ok") }
 
 func padded(i, size int) string { return fmt.Sprintf("%d %s", i, strings.Repeat("x", size)) }
 
@@ -69,7 +67,7 @@ func (r *rig) talkUntilCompacted() keeltest.Log {
 }
 
 func TestARequestIsAssembledInOrderAndOnlyGrows(t *testing.T) {
-	r := newRig(t, summing(t, func(req keeltest.Request, reply *keeltest.Reply) {
+	r := newRig(t, summarizing(t, func(req keeltest.Request, reply *keeltest.Reply) {
 		if req.Prompt() == "work" && req.Results() == nil {
 			reply.Call("read_file", `{"path":"./notes.txt"}`, "todo", `{"items":[{"text":"PLAN-ITEM","status":"pending"}]}`)
 		} else {
@@ -93,7 +91,7 @@ func TestARequestIsAssembledInOrderAndOnlyGrows(t *testing.T) {
 func TestALinkedGuideIsReadOnlyIfItIsMarkdownInTheWorkspace(t *testing.T) {
 	r := newRig(t, ok)
 	r.start(1, oneAgent)
-	for target, read := range map[string]bool{r.write("CLAUDE.md", "MARK"): true, r.write(".env", "KEY=MARK"): false, r.elsewhere().write("a.md", "MARK"): false} {
+	for target, read := range map[string]bool{r.write("CLAUDE.md", "MARK"): true, r.write(".env", "KEY=MARK"): false, r.inNewFolder().write("a.md", "MARK"): false} {
 		link := filepath.Join(r.dir, "AGENTS.md")
 		require.NoError(t, os.Symlink(target, link))
 		r.run(keel.Prompt{Text: "hi"})
@@ -117,7 +115,7 @@ func TestTheGuideComesFromTheAgentsHost(t *testing.T) {
 func TestEachStrategyKeepsWhatItSays(t *testing.T) {
 	for strategy, kept := range map[string]int{"summarize": 5, "handoff": 1, "trim": 9} {
 		t.Run(strategy, func(t *testing.T) {
-			r := newRig(t, summing(t, ok))
+			r := newRig(t, summarizing(t, ok))
 			var summaries atomic.Int32
 			r.startWith(smallWindow("memory: {strategy: "+strategy+"}"), host.Options{ModelMiddleware: []providers.Middleware{func(next providers.Provider) providers.Provider {
 				return providers.Func(func(ctx context.Context, req providers.Request) (events.LLMResponse, error) {
@@ -179,7 +177,7 @@ func counter(size int) tools.Tool {
 func TestALongRunCompactsAsItGoesAndKeepsItsTask(t *testing.T) {
 	for _, strategy := range []string{"summarize", "handoff", "trim"} {
 		t.Run(strategy, func(t *testing.T) {
-			r := newRig(t, summing(t, counting))
+			r := newRig(t, summarizing(t, counting))
 			r.start(2, smallWindow("memory: {strategy: "+strategy+"}"), counter(700))
 			log := r.run(keel.Prompt{Session: "s", Text: "the task"})
 			assert.Equal(t, "done", log.Ended().Output)
@@ -191,7 +189,7 @@ func TestALongRunCompactsAsItGoesAndKeepsItsTask(t *testing.T) {
 }
 
 func TestASummaryCanSpendTheBudget(t *testing.T) {
-	r := newRig(t, summing(t, ok))
+	r := newRig(t, summarizing(t, ok))
 	r.start(1, smallWindow("budget: {tokens: 110}"))
 	log := r.talkUntilCompacted()
 	assert.Equal(t, events.StatusOverBudget, log.Ended().Status)
@@ -224,7 +222,7 @@ func TestAnOverflowCompactsAndTriesOnceMore(t *testing.T) {
 }
 
 func TestAnOversizedMessageIsNamedAndSpoilsNoLaterTurn(t *testing.T) {
-	r := newRig(t, summing(t, func(req keeltest.Request, reply *keeltest.Reply) {
+	r := newRig(t, summarizing(t, func(req keeltest.Request, reply *keeltest.Reply) {
 		if req.Prompt() == "count" {
 			reply.Call("count", "{}")
 		} else {
@@ -254,7 +252,8 @@ func TestCompactionLeavesRoomForTheNextSteps(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			r := newRig(t, func(req keeltest.Request, reply *keeltest.Reply) {
-				if assert.LessOrEqual(t, len(req.Body)/4, 2000); isSummary(req) {
+				assert.LessOrEqual(t, len(req.Body)/4, 2000)
+				if isSummary(req) {
 					reply.Say(strings.Repeat("long ", 1000))
 				} else {
 					counting(req, reply)
@@ -269,7 +268,7 @@ func TestCompactionLeavesRoomForTheNextSteps(t *testing.T) {
 }
 
 func TestASummaryLeavesTheAnswerItsShareOfTheWindow(t *testing.T) {
-	r := newRig(t, summing(t, func(_ keeltest.Request, reply *keeltest.Reply) { reply.Say(padded(0, 6000)) }))
+	r := newRig(t, summarizing(t, func(_ keeltest.Request, reply *keeltest.Reply) { reply.Say(padded(0, 6000)) }))
 	r.start(1, strings.Replace(smallWindow(""), "2000", "2000, max_output_tokens: 1000", 1))
 	r.talkUntilCompacted()
 	for _, req := range r.model.Requests() {
@@ -292,7 +291,7 @@ func TestASummaryThatOverflowsIsAskedForMoreBriefly(t *testing.T) {
 }
 
 func TestACompactionNamesTheSkillsThatItHides(t *testing.T) {
-	r := newRig(t, summing(t, func(req keeltest.Request, reply *keeltest.Reply) {
+	r := newRig(t, summarizing(t, func(req keeltest.Request, reply *keeltest.Reply) {
 		if req.Prompt() == "load" && req.Results() == nil {
 			reply.Call("load_skill", `{"id":"tone"}`, "load_skill", `{"id":"absent"}`)
 		} else {
@@ -316,9 +315,9 @@ func TestARequestTooLargeForOneModelGoesToAnother(t *testing.T) {
 }
 
 func TestAFailedSummarySaysSoAndHidesNothing(t *testing.T) {
-	var mended atomic.Bool
+	var fixed atomic.Bool
 	r := newRig(t, func(req keeltest.Request, reply *keeltest.Reply) {
-		if isSummary(req) && !mended.Load() {
+		if isSummary(req) && !fixed.Load() {
 			reply.Fail(http.StatusBadRequest, "refused")
 		} else {
 			reply.Say(padded(0, 7000))
@@ -328,7 +327,7 @@ func TestAFailedSummarySaysSoAndHidesNothing(t *testing.T) {
 	r.run(keel.Prompt{Session: "s", Text: "FIRST"})
 	log := r.run(keel.Prompt{Session: "s", Text: "second"})
 	assert.Contains(t, log.Ended().Error.Message, "refused; that was the call for a summary")
-	mended.Store(true)
+	fixed.Store(true)
 	assert.Equal(t, events.StatusCompleted, r.retry(log[0].Run).Ended().Status)
 	assert.Contains(t, string(r.model.Requests()[2].Body), "FIRST")
 }

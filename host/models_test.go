@@ -1,14 +1,12 @@
 package host_test
 
 import (
-	"bytes"
 	"context"
 	"fmt"
 	"log/slog"
 	"net/http"
 	"runtime/pprof"
 	"strings"
-	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -23,7 +21,7 @@ import (
 	"github.com/keel-agents/keel/providers"
 )
 
-var patientAgent = strings.Replace(oneAgent, "retry_for: 0s", "retry_for: 5m", 1)
+var retryingAgent = strings.Replace(oneAgent, "retry_for: 0s", "retry_for: 5m", 1)
 
 func TestAnUnreachableModelEndsTheRunAndSpoilsNoSession(t *testing.T) {
 	r := newRig(t, echo)
@@ -60,7 +58,7 @@ func TestACutStreamIsRetriedAndItsChunksAreVoid(t *testing.T) {
 			reply.Say("whole")
 		}
 	})
-	r.start(2, strings.Replace(patientAgent, "5m", "5m, stall_timeout: 1s", 1))
+	r.start(2, strings.Replace(retryingAgent, "5m", "5m, stall_timeout: 1s", 1))
 	run := r.prompt(keel.Prompt{Text: "go"})
 	assert.Equal(t, "whole", r.collect(run).Ended().Output)
 
@@ -79,14 +77,14 @@ func TestAWaitForAProviderObeysRetryAfterAndOutlivesTheWorker(t *testing.T) {
 		reply.Header().Set("Retry-After", map[string]string{"go": "2", "give up": "200"}[req.Prompt()])
 		reply.Fail(http.StatusTooManyRequests, "slow down")
 	})
-	first := r.startWith(patientAgent, host.Options{})
+	first := r.startWith(retryingAgent, host.Options{})
 	run, abandoned := r.prompt(keel.Prompt{Text: "go"}), r.prompt(keel.Prompt{Text: "give up"})
 	assert.Contains(t, keeltest.Await[events.TimerSet](t, r.follow(run)).Reason, "slow down")
 	keeltest.Await[events.TimerSet](t, r.follow(abandoned))
 	require.NoError(t, first.Close())
 	assert.Len(t, r.runs(keel.Filter{Status: events.StatusWaiting}), 2)
 
-	r.start(1, patientAgent)
+	r.start(1, retryingAgent)
 	log := r.collect(run)
 	assert.Equal(t, "at last", log.Ended().Output)
 	assert.GreaterOrEqual(t, r.model.Requests()[2].Time.Sub(log[1].Time), 2*time.Second)
@@ -137,24 +135,13 @@ agents:
 	assert.NotContains(t, failed.Types(), "timer.set", "an unknown model fails at once")
 }
 
-type lockedBuffer struct {
-	sync.Mutex
-	bytes.Buffer
-}
-
-func (b *lockedBuffer) Write(p []byte) (int, error) {
-	b.Lock()
-	defer b.Unlock()
-	return b.Buffer.Write(p)
-}
-
 func TestABadKeyFailsAtOnceAndIsStoredNowhere(t *testing.T) {
 	const key, vendorKey = "sk-test-0123456789abcdef", "sk-vendor-0123456789"
 	r := newRig(t, func(req keeltest.Request, reply *keeltest.Reply) {
 		reply.Fail(http.StatusUnauthorized, "Incorrect API key: "+req.Header.Get("Authorization"))
 	})
 	r.write(".env", "MY_KEY="+key+"\nOPENAI_API_KEY="+vendorKey)
-	var logged lockedBuffer
+	var logged logBuffer
 	h := r.startWith(`
 providers:
   main: {type: openai-chat, base_url: "$MODEL", api_key: "${MY_KEY}"}
@@ -277,7 +264,7 @@ func TestManyPromptsOutlastAnOutage(t *testing.T) {
 		}
 		reply.Fail(http.StatusServiceUnavailable, "down")
 	})
-	config := strings.Replace(patientAgent, "5m", fmt.Sprint("5m, requests_per_minute: ", perMinute), 1)
+	config := strings.Replace(retryingAgent, "5m", fmt.Sprint("5m, requests_per_minute: ", perMinute), 1)
 	for range 2 {
 		r.startWith(config, host.Options{Logger: slog.New(slog.DiscardHandler)})
 	}
@@ -345,7 +332,7 @@ func TestARunStaysWithWorkersThatHaveItsProvider(t *testing.T) {
 		}
 	})
 	r.startWith(oneAgent, host.Options{})
-	r.elsewhere().start(1, strings.ReplaceAll(oneAgent, "main", "renamed"))
+	r.inNewFolder().start(1, strings.ReplaceAll(oneAgent, "main", "renamed"))
 	for range 6 {
 		assert.Equal(t, "done", r.ask("default", "go").Output)
 	}

@@ -19,8 +19,8 @@ import (
 	"github.com/keel-agents/keel/tools/shell"
 )
 
-// unattended asks nobody before a tool runs, and has every skill.
-const unattended = `
+// autoApprovingAgent asks nobody before a tool runs, and has every skill.
+const autoApprovingAgent = `
 providers:
   main: {type: openai-chat, base_url: "$MODEL", retry_for: 0s, api_key: sk-written-out}
 agents:
@@ -45,12 +45,12 @@ func (r *rig) exec(command string) string {
 }
 
 func TestLoadSkillAndTheGuideKeepToThePolicy(t *testing.T) {
-	r := newRig(t, obeying)
+	r := newRig(t, callsFromPrompt)
 	r.write("SKILL.md", plainSkill)
 	r.write("notes.md", "Notes.")
 	require.NoError(t, os.Symlink(".", filepath.Join(r.dir, "skills")))
 	r.write("data/token", "sk-token")
-	h := r.startWith(unattended, host.Options{Data: filepath.Join(r.dir, "data")})
+	h := r.startWith(autoApprovingAgent, host.Options{Data: filepath.Join(r.dir, "data")})
 	require.NoError(t, os.Link(filepath.Join(r.dir, "keel.yaml"), filepath.Join(r.dir, "AGENTS.md")))
 	require.Len(t, h.Skills().List(), 1)
 
@@ -64,8 +64,8 @@ func TestLoadSkillAndTheGuideKeepToThePolicy(t *testing.T) {
 }
 
 func TestAFileToolWritesASkillOnlyOnceAPersonApproves(t *testing.T) {
-	r := newRig(t, obeying)
-	r.start(1, unattended)
+	r := newRig(t, callsFromPrompt)
+	r.start(1, autoApprovingAgent)
 	path := filepath.Join(r.dir, "skills/plain/SKILL.md")
 	run := r.prompt(keel.Prompt{Text: fmt.Sprintf(`write_file {"path":%q,"content":%q}`, path, plainSkill)})
 	r.awaitApprovals(1)
@@ -77,13 +77,13 @@ func TestAFileToolWritesASkillOnlyOnceAPersonApproves(t *testing.T) {
 
 func TestACommandCannotAddASkillThroughALinkInTheSkills(t *testing.T) {
 	needsSandbox(t)
-	r := newRig(t, obeying)
+	r := newRig(t, callsFromPrompt)
 	r.write("skills/plain/SKILL.md", plainSkill)
 	require.NoError(t, os.Symlink("../later", filepath.Join(r.dir, "skills/later")))
 	r.write("real/SKILL.md", strings.Replace(plainSkill, "plain", "real", 1))
 	require.NoError(t, os.Mkdir(filepath.Join(r.dir, "skills/alias"), 0o700))
 	require.NoError(t, os.Symlink("../../real/SKILL.md", filepath.Join(r.dir, "skills/alias/SKILL.md")))
-	r.start(1, unattended)
+	r.start(1, autoApprovingAgent)
 	assert.Contains(t, r.exec("mkdir later"), "Read-only")
 	assert.Contains(t, r.exec("mkdir real/references"), "Read-only")
 }
@@ -92,8 +92,8 @@ func TestACommandReachesNeitherKeelsPortsNorItsTokens(t *testing.T) {
 	needsSandbox(t)
 	tokens, err := local.Dir()
 	require.NoError(t, err)
-	r := newRig(t, obeying)
-	h := r.startWith(unattended+fmt.Sprintf("    exec: {network: true, read: [%q]}\n", tokens), host.Options{HTTP: "127.0.0.1:0"})
+	r := newRig(t, callsFromPrompt)
+	h := r.startWith(autoApprovingAgent+fmt.Sprintf("    exec: {network: true, read: [%q]}\n", tokens), host.Options{HTTP: "127.0.0.1:0"})
 	connect := func(server string) string {
 		u, err := url.Parse(server)
 		require.NoError(t, err)
@@ -110,7 +110,7 @@ func TestACommandReachesNeitherKeelsPortsNorItsTokens(t *testing.T) {
 }
 
 func TestAStartClearsWhatAKillLeftInEachWorkspace(t *testing.T) {
-	r := newRig(t, obeying)
+	r := newRig(t, callsFromPrompt)
 	// The journal of a write to the file "a".
 	journal := r.write("work/s1/.keel-journal.tmp", `{"id": 1, "files": [{"name": "YQ=="}]}`)
 	draft := r.write("work/s1/.keel-1-0.tmp", "half")

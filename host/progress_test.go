@@ -20,42 +20,42 @@ import (
 	"github.com/keel-agents/keel/tools"
 )
 
-// announcements counts the After hooks of a rig's workers, and hears the replies to its asks.
-type announcements struct {
+// progressRig counts the After hooks of a rig's workers, and hears the replies to its asks.
+type progressRig struct {
 	*rig
 	hooks   atomic.Int64
 	replies *nats.Subscription
 }
 
-func newAnnouncements(t *testing.T) *announcements {
-	a := &announcements{rig: newRig(t, calling("noop", "{}"))}
+func newProgressRig(t *testing.T) *progressRig {
+	a := &progressRig{rig: newRig(t, calling("noop", "{}"))}
 	var err error
 	a.replies, err = a.nc.SubscribeSync("_INBOX.replies.*")
 	require.NoError(t, err)
 	return a
 }
 
-func (a *announcements) startWorker(after func(context.Context), opts host.Options) *host.Host {
+func (a *progressRig) startWorker(after func(context.Context), opts host.Options) *host.Host {
 	opts.Tools = []tools.Tool{tool("noop", func(context.Context, tools.Call) (string, error) { return "", nil })}
 	opts.Hooks = []agents.Hook{{After: func(ctx context.Context, _ events.Ref, _ events.RunEnded) { after(ctx) }}}
 	return a.startWith(oneAgent, opts)
 }
 
-func (a *announcements) count(context.Context) { a.hooks.Add(1) }
+func (a *progressRig) count(context.Context) { a.hooks.Add(1) }
 
-func (a *announcements) askAndWait() {
+func (a *progressRig) askAndWait() {
 	require.NoError(a.t, a.nc.PublishRequest("keel.ask.default", "_INBOX.replies."+rand.Text(), []byte("hi")))
 	_, err := a.replies.NextMsgWithContext(a.ctx)
 	require.NoError(a.t, err)
 }
 
-func (a *announcements) deleteConsumers() {
+func (a *progressRig) deleteConsumers() {
 	for _, name := range []string{"keel-agents", "keel-tool-noop"} {
 		require.NoError(a.t, a.jetStream().DeleteConsumer(a.ctx, "KEEL_RUNS", name))
 	}
 }
 
-func (a *announcements) awaitIdle() (info *jetstream.ConsumerInfo) {
+func (a *progressRig) awaitIdle() (info *jetstream.ConsumerInfo) {
 	keeltest.Eventually(a.t, "every hand-off to be acknowledged", func() bool {
 		consumer, err := a.jetStream().Consumer(a.ctx, "KEEL_RUNS", "keel-agents")
 		if err != nil {
@@ -67,7 +67,7 @@ func (a *announcements) awaitIdle() (info *jetstream.ConsumerInfo) {
 	return info
 }
 
-func (a *announcements) assertNoRepeats(hooks int) {
+func (a *progressRig) assertNoRepeats(hooks int) {
 	a.awaitIdle()
 	repeats, _, _ := a.replies.Pending()
 	assert.Zero(a.t, repeats)
@@ -75,7 +75,7 @@ func (a *announcements) assertNoRepeats(hooks int) {
 }
 
 func TestAConsumerThatIsMadeAgainResumes(t *testing.T) {
-	a := newAnnouncements(t)
+	a := newProgressRig(t)
 	h := a.startWorker(a.count, host.Options{})
 	for range 3 {
 		a.askAndWait()
@@ -91,7 +91,7 @@ func TestAConsumerThatIsMadeAgainResumes(t *testing.T) {
 }
 
 func TestAConsumerThatIsDeletedInUseRepeatsNothing(t *testing.T) {
-	a := newAnnouncements(t)
+	a := newProgressRig(t)
 	a.startWorker(a.count, host.Options{})
 	a.startWorker(a.count, host.Options{})
 	a.askAndWait()
@@ -102,7 +102,7 @@ func TestAConsumerThatIsDeletedInUseRepeatsNothing(t *testing.T) {
 }
 
 func TestRunsFromBeforeTheReceiptsAreNotAnnouncedAgain(t *testing.T) {
-	a := newAnnouncements(t)
+	a := newProgressRig(t)
 	h := a.startWorker(a.count, host.Options{})
 	a.askAndWait()
 	a.awaitIdle()
@@ -116,7 +116,7 @@ func TestRunsFromBeforeTheReceiptsAreNotAnnouncedAgain(t *testing.T) {
 }
 
 func TestAConsumerThatIsMadeAgainLosesNothingThatWasOwed(t *testing.T) {
-	a := newAnnouncements(t)
+	a := newProgressRig(t)
 	var first atomic.Bool
 	stuck := make(chan struct{})
 	h := a.startWorker(func(ctx context.Context) {

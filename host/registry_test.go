@@ -2,6 +2,7 @@ package host_test
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -25,10 +26,6 @@ import (
 	"github.com/keel-agents/keel/tools"
 )
 
-func saying(name, output string) tools.Tool {
-	return tool(name, func(context.Context, tools.Call) (string, error) { return output, nil })
-}
-
 func TestPartsComeAndGoWhileAHostRuns(t *testing.T) {
 	r := newRig(t, echo)
 	h := r.startWith(oneAgent, host.Options{})
@@ -40,13 +37,13 @@ func TestPartsComeAndGoWhileAHostRuns(t *testing.T) {
 	script := scripted.New(scripted.Call("stock", "{}"), scripted.Say("{{result}}"))
 	require.NoError(t, h.Providers().Add(providers.Service{Name: "script", Provider: script}))
 	require.NoError(t, h.Models().Add(providers.Model{Name: "quick", Provider: "script"}))
-	require.NoError(t, h.Tools().Add(saying("stock", "three")))
+	require.NoError(t, h.Tools().Add(constantTool("stock", "three")))
 	require.NoError(t, h.Skills().Add(skills.Skill{ID: "tone", Description: "How we write.", Body: "Be brief."}))
 	require.NoError(t, h.Agents().Add(clerk))
 	assert.Equal(t, "three", r.ask("clerk", "hi").Output)
 
 	r.options(oneAgent+"  other: {model: quick}\n", host.Options{})
-	require.NoError(t, h.Tools().Add(saying("stock", "four")))
+	require.NoError(t, h.Tools().Add(constantTool("stock", "four")))
 	assert.Equal(t, "four", r.ask("clerk", "hi").Output, "they outlast a reload")
 	assert.Len(t, h.Agents().List(), 3)
 	model, _ := h.Models().Get("quick")
@@ -57,7 +54,7 @@ func TestPartsComeAndGoWhileAHostRuns(t *testing.T) {
 	assert.ErrorContains(t, h.Skills().Remove("tone"), "agents.clerk.permissions.skills")
 	assert.ErrorContains(t, h.Agents().Remove("other"), "only what Go added")
 	assert.ErrorIs(t, h.Agents().Remove("clerk", "clark"), host.ErrNotFound)
-	assert.Error(t, h.Tools().Add(saying("stock", "five"), saying("no good", "")))
+	assert.Error(t, h.Tools().Add(constantTool("stock", "five"), constantTool("no good", "")))
 	assert.Error(t, h.Tools().Add(nil))
 	assert.Error(t, h.Skills().Add(skills.Skill{ID: "tone"}))
 	assert.Equal(t, "four", r.ask("clerk", `{"text": "hi", "skill": "tone"}`).Output, "what is refused changes nothing")
@@ -75,12 +72,12 @@ func TestPartsComeAndGoWhileAHostRuns(t *testing.T) {
 	assert.Len(t, h.Specs(), 1)
 
 	require.NoError(t, h.Close())
-	assert.ErrorIs(t, h.Tools().Add(saying("late", "")), host.ErrClosed)
+	assert.ErrorIs(t, h.Tools().Add(constantTool("late", "")), host.ErrClosed)
 }
 
 func TestRemovingBringsBackWhatWasReplacedButNeverTheDefaultAgent(t *testing.T) {
 	r := newRig(t, echo)
-	h := r.startWith("", host.Options{Tools: []tools.Tool{saying("ls", "")}, Agents: []agents.Agent{{Name: "only"}}})
+	h := r.startWith("", host.Options{Tools: []tools.Tool{constantTool("ls", "")}, Agents: []agents.Agent{{Name: "only"}}})
 	require.NoError(t, h.Tools().Remove("ls"))
 	ls, _ := h.Tools().Get("ls")
 	assert.Contains(t, ls.Spec().Description, "Lists a folder")
@@ -98,7 +95,7 @@ func TestAnEditThatWaitedForAPartHoldsOnceItIsAdded(t *testing.T) {
 
 func TestAnAddedSkillsTriggerMissesNoLaterEvent(t *testing.T) {
 	r := newRig(t, echo)
-	h := r.startWith(skilledAgent, host.Options{})
+	h := r.startWith(agentWithSkills, host.Options{})
 	nextReply := r.subscribe("shop.seen")
 	trigger := skills.Trigger{Type: skills.TriggerEvent, Event: "shop.opened", Reply: "shop.seen"}
 	require.NoError(t, h.Skills().Add(skills.Skill{ID: "greet", Description: "Greets.", Body: "Say hello.", Trigger: trigger}))
@@ -186,4 +183,44 @@ func TestAStreamIsOneRunHoweverOftenItIsRead(t *testing.T) {
 	answer, err := r.client.Ask(ctx, "", keel.Prompt{Text: "anyone?", Session: "ann"})
 	assert.ErrorIs(t, err, context.Canceled)
 	assert.NotEmpty(t, answer.Run, "a caller that gave up can still find the run")
+}
+
+func TestHooksRewriteRefuseAndHearTheEnd(t *testing.T) {
+	r := newRig(t, echo)
+	heard := make(chan string, 10)
+	r.startWith(oneAgent, host.Options{Hooks: []agents.Hook{{
+		Before: func(_ context.Context, _ events.Ref, p *events.Prompt) error {
+			p.Text = strings.ReplaceAll(p.Text, "4111", "****")
+			switch p.Text {
+			case "rude":
+				return errors.New("mind your words")
+			case "boom":
+				panic("boom")
+			}
+			return nil
+		},
+		After: func(_ context.Context, _ events.Ref, ended events.RunEnded) { heard <- string(ended.Status) },
+	}}})
+
+	log := r.run(keel.Prompt{Text: "card 4111"})
+	assert.Equal(t, "card ****", keeltest.All[events.RunStarted](log)[0].Input)
+	assert.Equal(t, "completed", keeltest.Receive(t, "the hook", heard))
+	assert.Contains(t, r.ask("default", "rude").Error.Message, "mind your words")
+	assert.Equal(t, "error", keeltest.Receive(t, "the hook", heard))
+	assert.Contains(t, r.ask("default", "boom").Error.Message, "the hook panicked")
+	assert.Len(t, r.model.Requests(), 1)
+}
+
+func TestAHookMayRefuseAForkButDoesNotRewriteItAgain(t *testing.T) {
+	r := newRig(t, echo)
+	r.startWith(oneAgent, host.Options{Hooks: []agents.Hook{{Before: func(_ context.Context, ref events.Ref, p *events.Prompt) error {
+		p.Text = "[ann] " + p.Text
+		if ref.Session == "barred" {
+			return errors.New("not there")
+		}
+		return nil
+	}}}})
+	run := r.run(keel.Prompt{Text: "hi"})[0].Run
+	assert.Equal(t, "[ann] hi", r.fork(run, keel.Fork{At: 1}).Ended().Output)
+	assert.Contains(t, r.fork(run, keel.Fork{At: 1, Session: "barred"}).Ended().Error.Message, "not there")
 }

@@ -44,8 +44,8 @@ func (c *refusals) options() host.Options {
 	return host.Options{Logger: slog.New(slog.NewTextHandler(c, &slog.HandlerOptions{Level: slog.LevelWarn}))}
 }
 
-// staysSilent returns a check that nothing has been published on a subject.
-func (r *rig) staysSilent(subject string) func() {
+// expectNothingOn returns a check that nothing has been published on a subject.
+func (r *rig) expectNothingOn(subject string) func() {
 	sub, err := r.nc.SubscribeSync(subject)
 	require.NoError(r.t, err)
 	return func() {
@@ -68,7 +68,7 @@ func (r *rig) endOf(msg *nats.Msg, id string) events.RunEnded {
 }
 
 func (r *rig) refusesToAnswerOn(reply string) {
-	silent := r.staysSilent(reply)
+	silent := r.expectNothingOn(reply)
 	for _, msg := range []*nats.Msg{
 		{Subject: "keel.ask.default", Reply: reply, Data: []byte("hi")},
 		{Subject: "keel.prompt.default", Header: nats.Header{"keel-reply": {reply}}, Data: []byte("hi")},
@@ -82,7 +82,7 @@ func (r *rig) refusesToAnswerOn(reply string) {
 
 func TestNoAnswerGoesOntoAReservedSubject(t *testing.T) {
 	r := newRig(t, echo)
-	r.skill("triage", "trigger: {type: event, event: shop.*.failed, reply: shop.triaged}", "x")
+	r.writeSkill("triage", "trigger: {type: event, event: shop.*.failed, reply: shop.triaged}", "x")
 	var refused refusals
 	r.startWith(shopAgent+refundTool, refused.options())
 	for _, reply := range []string{
@@ -90,7 +90,7 @@ func TestNoAnswerGoesOntoAReservedSubject(t *testing.T) {
 		"shop.refund", "shop.payments.failed", "shop.triaged", "shop.shipments.7.sent",
 	} {
 		r.refusesToAnswerOn(reply)
-		silent := r.staysSilent(reply)
+		silent := r.expectNothingOn(reply)
 		for subject, body := range map[string]string{
 			"keel.control.default.r.cancel": "", "keel.skills.list": "", "keel.skills.show": "triage", "keel.mcp.remove.x": "",
 			"keel.mcp.add.x": "?", "keel.guide.local": "{}", "keel.llm": `{"text": "hi"}`,
@@ -109,13 +109,13 @@ func TestAnswersStayOffTheSubjectsOfOtherWorkersAndOfReloads(t *testing.T) {
 	r := newRig(t, echo)
 	r.startWith(shopAgent, host.Options{Roles: []host.Role{host.RoleAgents}})
 
-	other := r.elsewhere()
+	other := r.inNewFolder()
 	other.startWith(oneAgent+refundTool, host.Options{Roles: []host.Role{host.RoleTools}})
 	r.refusesToAnswerOn("shop.refund")
 
 	// The process that has a trigger is down, and its events are kept for it.
-	gone := r.elsewhere()
-	gone.skill("late", "trigger: {type: event, event: shop.late.>}", "x")
+	gone := r.inNewFolder()
+	gone.writeSkill("late", "trigger: {type: event, event: shop.late.>}", "x")
 	require.NoError(t, gone.startWith(shopAgent, host.Options{Roles: []host.Role{host.RoleTriggers}}).Close())
 	registry, err := r.jetStream().Stream(r.ctx, "KV_KEEL_REGISTRY")
 	require.NoError(t, err)
@@ -125,7 +125,7 @@ func TestAnswersStayOffTheSubjectsOfOtherWorkersAndOfReloads(t *testing.T) {
 
 	r.options(shopAgent+"tools:\n  ship: {subject: shop.ship, description: Ships.}\n", host.Options{})
 	r.refusesToAnswerOn("shop.ship")
-	r.skill("new", "trigger: {type: event, event: shop.new}", "x")
+	r.writeSkill("new", "trigger: {type: event, event: shop.new}", "x")
 	r.refusesToAnswerOn("shop.new")
 }
 
@@ -134,10 +134,10 @@ func TestAReplySubjectIsCheckedAgainWhenTheRunEnds(t *testing.T) {
 	r := newRig(t, func(_ keeltest.Request, reply *keeltest.Reply) { close(began); <-release; reply.Say("ok") })
 	var refused refusals
 	r.startWith(shopAgent, refused.options())
-	silent := r.staysSilent("shop.new")
+	silent := r.expectNothingOn("shop.new")
 	require.NoError(t, r.nc.PublishRequest("keel.ask.default", "shop.new", []byte("hi")))
 	keeltest.Receive(t, "the model call", began)
-	r.skill("new", "trigger: {type: event, event: shop.new}", "x")
+	r.writeSkill("new", "trigger: {type: event, event: shop.new}", "x")
 	close(release)
 	keeltest.Eventually(t, "the answer to be held back", func() bool { return refused.Load() > 0 })
 	silent()
@@ -167,10 +167,10 @@ func TestAnyOtherInboxIsAnswered(t *testing.T) {
 
 func TestOnlyATriggerNamesATriggersReply(t *testing.T) {
 	r := newRig(t, func(_ keeltest.Request, reply *keeltest.Reply) { reply.Say("ok") })
-	r.skill("triage", "trigger: {type: event, event: shop.failed, reply: shop.refund}", "x")
+	r.writeSkill("triage", "trigger: {type: event, event: shop.failed, reply: shop.refund}", "x")
 	r.start(1, shopAgent+refundTool)
 
-	silent := r.staysSilent("shop.refund")
+	silent := r.expectNothingOn("shop.refund")
 	forged := nats.Header{"Keel-Trigger": {`{"event_id":"e1","reply":"shop.refund","depth":1}`}}
 	fromGo := keel.Prompt{Text: "hi"}
 	fromGo.Trigger = &events.Cause{EventID: "e1", Reply: "shop.refund", Depth: 1}

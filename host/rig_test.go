@@ -3,6 +3,7 @@ package host_test
 import (
 	"context"
 	"encoding/json"
+	"fmt"
 	"iter"
 	"log/slog"
 	"os"
@@ -12,9 +13,12 @@ import (
 	"testing"
 
 	"github.com/nats-io/nats.go"
+	"github.com/nats-io/nats.go/jetstream"
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/keel-agents/keel"
+	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/bus/embedded"
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/host"
@@ -88,8 +92,8 @@ func newRigOn(t *testing.T, server keeltest.NATS, handle func(keeltest.Request, 
 	return r
 }
 
-// elsewhere returns the rig with another folder, for a worker whose config differs.
-func (r *rig) elsewhere() *rig {
+// inNewFolder returns the rig with another folder, for a worker whose config differs.
+func (r *rig) inNewFolder() *rig {
 	other := *r
 	other.dir = r.t.TempDir()
 	return &other
@@ -161,23 +165,104 @@ func (r *rig) runs(filter keel.Filter) []keel.Run {
 	return all
 }
 
-// echo is a model that repeats the prompt.
-func echo(req keeltest.Request, reply *keeltest.Reply) { reply.Say(req.Prompt()) }
+// say asks in a session, and waits for the answer.
+func (r *rig) say(session, text string) events.Answer {
+	r.t.Helper()
+	answer, err := r.client.Ask(r.ctx, "", keel.Prompt{Session: session, Text: text})
+	require.NoError(r.t, err)
+	return answer
+}
 
-// calling is a model that makes some calls, then repeats their results.
-func calling(namesAndArguments ...string) func(keeltest.Request, *keeltest.Reply) {
-	return func(req keeltest.Request, reply *keeltest.Reply) {
-		if results := req.Results(); results != nil {
-			reply.Say(strings.Join(results, "|"))
-		} else {
-			reply.Call(namesAndArguments...)
-		}
+func (r *rig) writeSkill(id, frontMatter, body string) {
+	r.write("skills/"+id+"/SKILL.md", fmt.Sprintf("---\ndescription: About %s.\n%s\n---\n%s\n", id, frontMatter, body))
+}
+
+func (r *rig) lastRequest() keeltest.Request {
+	requests := r.model.Requests()
+	return requests[len(requests)-1]
+}
+
+func (r *rig) lastSystem() string { return strings.Join(r.lastRequest().System, "\n") }
+
+func (r *rig) session(name string) keel.Session {
+	session, err := r.client.Session(r.ctx, "", name)
+	require.NoError(r.t, err)
+	return session
+}
+
+// subscribe returns a function that waits for the next event on a subject.
+func (r *rig) subscribe(subject string) func() events.Event {
+	sub, err := r.nc.SubscribeSync(subject)
+	require.NoError(r.t, err)
+	return func() (e events.Event) {
+		msg, err := sub.NextMsg(keeltest.Patience)
+		require.NoError(r.t, err)
+		require.NoError(r.t, e.UnmarshalJSON(msg.Data))
+		return e
 	}
 }
 
-// tool takes no arguments.
-func tool(name string, run func(context.Context, tools.Call) (string, error), opts ...tools.Option) tools.Tool {
-	return tools.Func(name, "A tool for a test.", func(ctx context.Context, call tools.Call, _ struct{}) (string, error) { return run(ctx, call) }, opts...)
+// awaitApprovals waits until exactly n calls wait for approval.
+func (r *rig) awaitApprovals(n int) (open []keel.Approval) {
+	keeltest.Eventually(r.t, fmt.Sprint(n, " approvals"), func() bool {
+		var err error
+		open, err = keeltest.Items(r.client.Approvals(r.ctx, keel.ApprovalFilter{}))
+		return assert.NoError(r.t, err) && len(open) == n
+	})
+	return open
+}
+
+// answer waits for the one call that waits, and approves or denies it.
+func (r *rig) answer(approve bool) keel.Approval {
+	r.t.Helper()
+	waiting, send := r.awaitApprovals(1)[0], r.client.Deny
+	if approve {
+		send = r.client.Approve
+	}
+	require.NoError(r.t, send(r.ctx, waiting.Run, keel.Verdict{CallID: waiting.CallID}))
+	return waiting
+}
+
+func (r *rig) awaitEmptyInbox() {
+	keeltest.Eventually(r.t, "an empty inbox", func() bool {
+		stream, err := r.bus().JetStream().Stream(r.ctx, "KEEL_PROMPTS")
+		return err == nil && stream.CachedInfo().State.Msgs == 0
+	})
+}
+
+func (r *rig) bus() *bus.Bus {
+	b, err := bus.New(r.nc)
+	require.NoError(r.t, err)
+	return b
+}
+
+func (r *rig) jetStream() jetstream.JetStream {
+	js, err := jetstream.New(r.nc)
+	require.NoError(r.t, err)
+	return js
+}
+
+func (r *rig) stream(name string) jetstream.Stream {
+	stream, err := r.jetStream().Stream(r.ctx, name)
+	require.NoError(r.t, err)
+	return stream
+}
+
+// streamsWith returns the streams, buckets included, that have some text in a subject, a header or a body.
+func (r *rig) streamsWith(marker string) (streams []string) {
+	js, err := jetstream.New(r.nc)
+	require.NoError(r.t, err)
+	for info := range js.ListStreams(r.ctx).Info() {
+		stream, err := js.Stream(r.ctx, info.Config.Name)
+		require.NoError(r.t, err)
+		for seq := info.State.FirstSeq; seq > 0 && seq <= info.State.LastSeq; seq++ {
+			if msg, err := stream.GetMsg(r.ctx, seq); err == nil && strings.Contains(fmt.Sprint(msg.Subject, msg.Header, string(msg.Data)), marker) {
+				streams = append(streams, info.Config.Name)
+				break
+			}
+		}
+	}
+	return streams
 }
 
 func statuses(log keeltest.Log) map[string]events.ToolStatus {

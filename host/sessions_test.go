@@ -21,19 +21,6 @@ import (
 	"github.com/keel-agents/keel/tools"
 )
 
-func (r *rig) bus() *bus.Bus {
-	b, err := bus.New(r.nc)
-	require.NoError(r.t, err)
-	return b
-}
-
-func (r *rig) awaitEmptyInbox() {
-	keeltest.Eventually(r.t, "an empty inbox", func() bool {
-		stream, err := r.bus().JetStream().Stream(r.ctx, "KEEL_PROMPTS")
-		return err == nil && stream.CachedInfo().State.Msgs == 0
-	})
-}
-
 // Prompts that name their session in the body, or spell it loosely, must be moved
 // to its subject. Moved in parallel, they would run out of order.
 func TestASessionRunsItsPromptsInOrder(t *testing.T) {
@@ -191,4 +178,46 @@ func TestSectionsAndStateStayWithTheSession(t *testing.T) {
 	assert.Equal(t, []string{"Be kind.", "Terse.", "A", "B"}, requests[0].System)
 	assert.Equal(t, []string{"Be kind.", "Terse.", "B2"}, requests[2].System)
 	assert.NotContains(t, string(requests[0].Body), "cart")
+}
+
+func TestRejectTurnsAwayOnlyWhatFindsTheSessionBusy(t *testing.T) {
+	released := make(chan struct{})
+	r := newRig(t, holding(released))
+	r.start(2, oneAgent+"    when_busy: reject\n")
+	first := r.prompt(keel.Prompt{Session: "s", ID: "1", Text: "hold"})
+	second := r.prompt(keel.Prompt{Session: "s", Text: "two"})
+	r.prompt(keel.Prompt{Session: "s", ID: "1", Text: "hold"})
+
+	assert.Contains(t, r.collect(second).Ended().Error.Message, "busy with the run "+first)
+	assert.Equal(t, events.SourcePrompt, r.ask("default.s", "three").Error.Source)
+	assert.Equal(t, "other", r.ask("default.t", "other").Output)
+	close(released)
+	assert.Equal(t, "hold", r.collect(first).Ended().Output)
+	for range 20 {
+		assert.Equal(t, "free", r.ask("default.s", "free").Output, "a prompt that follows an answer is never turned away")
+	}
+	assert.NotContains(t, texts(r.lastRequest().Messages), "two")
+
+	ref, err := r.client.Retry(r.ctx, second)
+	assert.NoError(t, err)
+	assert.Equal(t, "two", r.collect(ref.Run).Ended().Output)
+}
+
+func TestInterruptCancelsTheRunUnderWay(t *testing.T) {
+	for _, limit := range []string{"", "    max_running: 1\n"} {
+		t.Run(strings.TrimSpace(limit), func(t *testing.T) {
+			r := newRig(t, holding(nil))
+			r.start(2, oneAgent+"    when_busy: interrupt\n"+limit)
+			r.run(keel.Prompt{Session: "s", ID: "old", Text: "old"})
+			first := r.prompt(keel.Prompt{Session: "s", Text: "hold"})
+			keeltest.Await[events.StepStart](t, r.follow(first))
+			r.prompt(keel.Prompt{Session: "s", ID: "old", Text: "old"})
+			second := r.prompt(keel.Prompt{Session: "s", Text: "hold"})
+			third := r.prompt(keel.Prompt{Session: "s", Text: "last"})
+
+			assert.Equal(t, "last", r.collect(third).Ended().Output)
+			assert.Contains(t, keeltest.All[events.CancelRequested](r.collect(first))[0].Reason, second, "a repeat interrupts nothing")
+			assert.Equal(t, events.StatusCancelled, r.collect(second).Ended().Status)
+		})
+	}
 }

@@ -1,7 +1,6 @@
 package host_test
 
 import (
-	"fmt"
 	"log/slog"
 	"slices"
 	"strings"
@@ -17,26 +16,15 @@ import (
 	"github.com/keel-agents/keel/skills"
 )
 
-var skilledAgent = strings.Replace(oneAgent, "{tools:", "{skills: {deny: [secret]}, tools:", 1)
-
-func (r *rig) skill(id, frontMatter, body string) {
-	r.write("skills/"+id+"/SKILL.md", fmt.Sprintf("---\ndescription: About %s.\n%s\n---\n%s\n", id, frontMatter, body))
-}
-
-func (r *rig) lastRequest() keeltest.Request {
-	requests := r.model.Requests()
-	return requests[len(requests)-1]
-}
-
-func (r *rig) lastSystem() string { return strings.Join(r.lastRequest().System, "\n") }
+var agentWithSkills = strings.Replace(oneAgent, "{tools:", "{skills: {deny: [secret]}, tools:", 1)
 
 func TestSkillsLoadOnDemand(t *testing.T) {
-	r := newRig(t, obeying)
+	r := newRig(t, callsFromPrompt)
 	body := strings.Repeat("A long lesson. ", 200)
-	r.skill("lesson", "permissions: {exec: all}", body)
-	r.skill("secret", "", "hidden words")
+	r.writeSkill("lesson", "permissions: {exec: all}", body)
+	r.writeSkill("secret", "", "hidden words")
 	r.write("skills/lesson/references/more.md", "Further reading.")
-	r.start(2, skilledAgent+"    max_tool_output: 200\n  plain: {model: main/m}\n")
+	r.start(2, agentWithSkills+"    max_tool_output: 200\n  plain: {model: main/m}\n")
 
 	log := r.run(keel.Prompt{Text: `load_skill {"id":"lesson"}
 		load_skill {"id":"lesson","path":"references/more.md"}
@@ -53,7 +41,7 @@ func TestSkillsLoadOnDemand(t *testing.T) {
 	assert.NotContains(t, r.lastSystem(), "A long lesson")
 	assert.Equal(t, events.SkillLoaded{ID: "lesson", Bytes: len(results[0]), CallID: "id0"}, keeltest.All[events.SkillLoaded](log)[0])
 
-	assert.Empty(t, r.offered("plain"))
+	assert.Empty(t, r.toolsOffered("plain"))
 	r.ask("default", `{"text":"cwd {}","skills":[]}`)
 	assert.NotContains(t, r.lastRequest().Tools, "load_skill")
 	assert.Empty(t, r.lastSystem())
@@ -61,20 +49,20 @@ func TestSkillsLoadOnDemand(t *testing.T) {
 
 func TestAMatchedSkillLeadsTheRun(t *testing.T) {
 	r := newRig(t, func(_ keeltest.Request, reply *keeltest.Reply) { reply.Say(`{"ok":true}`) })
-	r.skill("tone", "", "Be polite.")
-	r.skill("money", "trigger: {type: intent_match, patterns: [возврат]}", "About money.")
-	r.skill("refund", `trigger: {type: intent_match, patterns: [полный возврат]}
+	r.writeSkill("tone", "", "Be polite.")
+	r.writeSkill("money", "trigger: {type: intent_match, patterns: [возврат]}", "About money.")
+	r.writeSkill("refund", `trigger: {type: intent_match, patterns: [полный возврат]}
 tools: [ls, nonexistent]
 dependencies: [tone]
 examples: [{input: Money back, output: Done}]
 output_schema: {type: object}`, "Check the order.")
-	r.skill("foreign", "tools: Read, Bash(gh *)", "From another client.")
-	r.skill("absent", "tools: [billing__read]", "x")
-	r.skill("copilot", "tools: [Read, codebase]", "x")
-	r.skill("egg", "dependencies: [hen]", "x")
-	r.skill("hen", "dependencies: [egg]", "x")
-	r.skill("secret", "", "x")
-	r.start(1, skilledAgent)
+	r.writeSkill("foreign", "tools: Read, Bash(gh *)", "From another client.")
+	r.writeSkill("absent", "tools: [billing__read]", "x")
+	r.writeSkill("copilot", "tools: [Read, codebase]", "x")
+	r.writeSkill("egg", "dependencies: [hen]", "x")
+	r.writeSkill("hen", "dependencies: [egg]", "x")
+	r.writeSkill("secret", "", "x")
+	r.start(1, agentWithSkills)
 
 	log := r.run(keel.Prompt{Text: "Нужен ПОЛНЫЙ ВОЗВРАТ"})
 	assert.Equal(t, []string{"run.started", "skill.indexed", "skill.matched", "skill.loaded", "skill.loaded", "step.start"}, log.Types()[:6])
@@ -100,32 +88,30 @@ output_schema: {type: object}`, "Check the order.")
 
 func TestEditsTakeEffectFromTheNextPrompt(t *testing.T) {
 	r := newRig(t, echo)
-	var logged lockedBuffer
-	h := r.startWith(skilledAgent+"    system: one\n", host.Options{Logger: slog.New(slog.NewTextHandler(&logged, nil))})
+	var logged logBuffer
+	h := r.startWith(agentWithSkills+"    system: one\n", host.Options{Logger: slog.New(slog.NewTextHandler(&logged, nil))})
 	edit := func(config string) { r.write("keel.yaml", strings.ReplaceAll(config, "$MODEL", r.model.URL)) }
 	system := func() string { r.ask("default", `{"text":"hi","skill":"s"}`); return r.lastSystem() }
 
-	r.skill("s", "", "first")
+	r.writeSkill("s", "", "first")
 	assert.Regexp(t, "(?s)one.*first", system())
-	r.skill("s", "", "later")
-	edit(skilledAgent + "    system: two\n  fresh: {model: main/m, permissions: {tools: {allow: [added]}}}\ntools: {added: {subject: a}}")
+	r.writeSkill("s", "", "later")
+	edit(agentWithSkills + "    system: two\n  fresh: {model: main/m, permissions: {tools: {allow: [added]}}}\ntools: {added: {subject: a}}")
 	assert.Regexp(t, "(?s)two.*later", system())
-	assert.Equal(t, []string{"added"}, r.offered("fresh"))
+	assert.Equal(t, []string{"added"}, r.toolsOffered("fresh"))
 
 	r.write("skills/s/SKILL.md", "---\ndescription: never closed")
-	for _, broken := range []string{"", "# half written", skilledAgent + "    sytsem: three\n", strings.Replace(skilledAgent, "deny: [secret]", "allow: [gone]", 1)} {
+	for _, broken := range []string{"", "# half written", agentWithSkills + "    sytsem: three\n", strings.Replace(agentWithSkills, "deny: [secret]", "allow: [gone]", 1)} {
 		edit(broken)
 		assert.Regexp(t, "(?s)two.*later", system(), "the last good versions stay")
 	}
-	logged.Lock()
 	assert.Regexp(t, `(?s)SKILL.md.*keel.yaml:8: .*sytsem.*no skill \\"gone`, logged.String())
-	logged.Unlock()
 
-	r.skill("gone", "", "here after all")
+	r.writeSkill("gone", "", "here after all")
 	assert.Nil(t, r.ask("default", `{"text":"hi","skill":"gone"}`).Error)
 	assert.NotNil(t, r.ask("default", `{"text":"hi","skill":"s"}`).Error, "the edit that named it now holds")
 
-	edit(skilledAgent)
+	edit(agentWithSkills)
 	require.NoError(t, h.Skills().Add(skills.Skill{ID: "go", Description: "From Go.", Body: "in code"}))
 	assert.Nil(t, r.ask("default", `{"text":"hi","skill":"go"}`).Error)
 	require.NoError(t, h.Skills().Remove("go"))
@@ -135,14 +121,14 @@ func TestEditsTakeEffectFromTheNextPrompt(t *testing.T) {
 func TestABadSkillIsLeftOutUnlessAnAgentNamesIt(t *testing.T) {
 	r := newRig(t, echo)
 	r.write("skills/broken/SKILL.md", "no front matter")
-	r.skill("a", "id: twin", "x")
-	r.skill("b", "id: twin", "x")
-	r.skill("fine", "", "x")
+	r.writeSkill("a", "id: twin", "x")
+	r.writeSkill("b", "id: twin", "x")
+	r.writeSkill("fine", "", "x")
 	for id, want := range map[string]string{"broken": "broken/SKILL.md", "twin": "b/SKILL.md", "fin": `did you mean "fine"`} {
-		_, err := host.Start(r.ctx, r.options(strings.Replace(skilledAgent, "deny: [secret]", "allow: ["+id+"]", 1), host.Options{}))
+		_, err := host.Start(r.ctx, r.options(strings.Replace(agentWithSkills, "deny: [secret]", "allow: ["+id+"]", 1), host.Options{}))
 		assert.ErrorContains(t, err, "keel.yaml:7: agents.default.permissions.skills")
 		assert.ErrorContains(t, err, want)
 	}
-	r.start(1, skilledAgent)
+	r.start(1, agentWithSkills)
 	assert.True(t, slices.Equal([]string{"fine"}, keeltest.All[events.SkillIndexed](r.run(keel.Prompt{Text: "hi"}))[0].Available))
 }

@@ -90,3 +90,23 @@ func TestAStopRecordsTheToolThatItCannotWaitFor(t *testing.T) {
 		})
 	}
 }
+
+func TestCloseFinishesWhatCannotRunAgainAndHandsBackTheRest(t *testing.T) {
+	r := newRig(t, calling("pay", "{}", "look", "{}"))
+	told, release := make(chan string, 8), make(chan struct{})
+	both := []tools.Tool{blocking("pay", release, told), blocking("look", release, told, tools.Idempotent())}
+	first := r.startWith(oneAgent, host.Options{Tools: both})
+	run := r.prompt(keel.Prompt{Text: "go"})
+	keeltest.Receive(t, "one tool", told)
+	keeltest.Receive(t, "the other", told)
+
+	closed := make(chan error)
+	go func() { closed <- first.Close() }()
+	assert.Equal(t, "stopped", keeltest.Receive(t, "the idempotent tool", told))
+	close(release)
+	require.NoError(t, keeltest.Receive(t, "Close", closed))
+
+	r.start(1, oneAgent, both...)
+	assert.Equal(t, "released|released", r.collect(run).Ended().Output)
+	assert.Len(t, told, 1, "only the idempotent tool began again")
+}

@@ -17,7 +17,7 @@ import (
 	"github.com/keel-agents/keel/tools"
 )
 
-const family = `
+const helperAgents = `
 providers:
   main: {type: openai-chat, base_url: "$MODEL", retry_for: 0s}
 models:
@@ -36,8 +36,8 @@ agents:
 func TestASubagentHasAFreshSessionAndItsOwnPermissions(t *testing.T) {
 	t.Parallel()
 	keeltest.OnBoth(t, func(t *testing.T, server keeltest.NATS) {
-		r := newRigOn(t, server, obeying)
-		r.start(2, family, mirror("look"))
+		r := newRigOn(t, server, callsFromPrompt)
+		r.start(2, helperAgents, echoTool("look"))
 		log := r.run(keel.Prompt{Text: `agent__helper {"task":"look {\"n\":1}"}
 			agent__helper {"task":"look {\"n\":2}"}
 			look {}
@@ -60,15 +60,15 @@ func TestASubagentHasAFreshSessionAndItsOwnPermissions(t *testing.T) {
 
 func TestSubagentsStopAtADepthOfFour(t *testing.T) {
 	r := newRig(t, calling("agent__helper", `{"task":"deeper"}`))
-	r.start(2, family)
+	r.start(2, helperAgents)
 	assert.Contains(t, r.run(keel.Prompt{Text: "go"}).Ended().Output, "only to a depth of 4")
 	assert.Len(t, r.runs(keel.Filter{Agent: "helper", Status: events.StatusCompleted}), 4)
 	assert.NotContains(t, r.model.Requests()[4].Tools, "agent__helper")
 }
 
 func TestCancelCascades(t *testing.T) {
-	r := newRig(t, obeying)
-	r.start(2, family)
+	r := newRig(t, callsFromPrompt)
+	r.start(2, helperAgents)
 	run := r.prompt(keel.Prompt{Text: `agent__helper {"task":"agent__helper {\"task\":\"rm {\\\"path\\\":\\\"x\\\"}\"}"}`})
 	grandchild := r.awaitApprovals(1)[0].Run
 	require.NoError(t, r.client.Cancel(r.ctx, run, events.CancelRequested{By: "ann"}))
@@ -79,8 +79,8 @@ func TestCancelCascades(t *testing.T) {
 }
 
 func TestAChildThatFailsIsAnErrorForItsParentToHandle(t *testing.T) {
-	r := newRig(t, obeying)
-	r.start(1, family)
+	r := newRig(t, callsFromPrompt)
+	r.start(1, helperAgents)
 	run := r.prompt(keel.Prompt{Text: `agent__helper {"task":"rm {\"path\":\"x\"}"}`})
 	require.NoError(t, r.client.Cancel(r.ctx, r.awaitApprovals(1)[0].Run, events.CancelRequested{}))
 	ended := r.collect(run).Ended()
@@ -97,7 +97,7 @@ func TestABudgetCoversChildren(t *testing.T) {
 					reply.Call("look", "{}")
 				}
 			})
-			r.start(2, family+"    budget: "+budget, mirror("look"))
+			r.start(2, helperAgents+"    budget: "+budget, echoTool("look"))
 			ended := r.run(keel.Prompt{Text: "go"}).Ended()
 			assert.Equal(t, []any{events.StatusOverBudget, limit}, []any{ended.Status, ended.Spent})
 			assert.Len(t, r.model.Requests(), 1+3+3, "the children share what the parent left")
@@ -107,8 +107,8 @@ func TestABudgetCoversChildren(t *testing.T) {
 }
 
 func TestABudgetOfTimeCountsWorkAndNoWaiting(t *testing.T) {
-	r := newRig(t, obeying)
-	r.start(1, strings.Replace(family, "{subagents: {allow: [helper]}}", "{subagents: {allow: [helper]}, tools: {allow: [sleep]}}", 1)+"    budget: {time: 2s}",
+	r := newRig(t, callsFromPrompt)
+	r.start(1, strings.Replace(helperAgents, "{subagents: {allow: [helper]}}", "{subagents: {allow: [helper]}, tools: {allow: [sleep]}}", 1)+"    budget: {time: 2s}",
 		tool("slow", func(ctx context.Context, _ tools.Call) (string, error) { return "", bus.Pause(ctx, 2*time.Second) }))
 	waiting, working := r.prompt(keel.Prompt{Text: `sleep {"ms":2500}`}), r.prompt(keel.Prompt{Text: `agent__helper {"task":"slow {}"}`})
 	assert.Equal(t, events.StatusCompleted, r.collect(waiting).Ended().Status)
@@ -117,7 +117,7 @@ func TestABudgetOfTimeCountsWorkAndNoWaiting(t *testing.T) {
 
 func TestABudgetInDollarsNeedsEveryPrice(t *testing.T) {
 	r := newRig(t, func(_ keeltest.Request, reply *keeltest.Reply) { reply.Fail(500, "down") })
-	config := family + "    budget: {dollars: 1}\n"
+	config := helperAgents + "    budget: {dollars: 1}\n"
 	_, err := host.Start(r.ctx, r.options(strings.Replace(config, "model: m\n", "model: main/free\n", 1), host.Options{}))
 	require.ErrorContains(t, err, "keel.yaml:15: agents.default.budget: a budget in dollars needs the price of main/free")
 

@@ -51,7 +51,7 @@ func (r *rig) awaitSeries(series string, want float64, hosts ...*host.Host) map[
 	return sums
 }
 
-const meteredFamily = `
+const meteredAgents = `
 providers:
   main: {type: openai-chat, base_url: "$MODEL"}
 models:
@@ -62,7 +62,7 @@ agents:
   last: {model: m, permissions: {tools: {allow: [look]}}}
 `
 
-// delegating is a model that hands a task down through meteredFamily.
+// delegating is a model that hands a task down through meteredAgents.
 func delegating(req keeltest.Request, reply *keeltest.Reply) {
 	switch prompt := req.Prompt(); {
 	case req.Results() != nil:
@@ -85,8 +85,8 @@ func TestMetricsCountOnceOverAllHostsUnderBoundedLabels(t *testing.T) {
 			reply.Fail(http.StatusServiceUnavailable, "busy")
 		}
 	})
-	opts := host.Options{Tools: []tools.Tool{saying("look", "ok")}}
-	hosts := []*host.Host{r.startWith(meteredFamily, opts), r.startWith(meteredFamily, opts)}
+	opts := host.Options{Tools: []tools.Tool{constantTool("look", "ok")}}
+	hosts := []*host.Host{r.startWith(meteredAgents, opts), r.startWith(meteredAgents, opts)}
 	var runs []string
 	for i := range 4 {
 		runs = append(runs, r.prompt(keel.Prompt{Text: fmt.Sprint("private", i), Session: fmt.Sprint("private", i)}))
@@ -122,7 +122,7 @@ func TestMetricsCountOnceOverAllHostsUnderBoundedLabels(t *testing.T) {
 
 func TestMetricsShowTheBacklogAndATriggersLag(t *testing.T) {
 	r := newRig(t, calling("hold", "{}"))
-	r.skill("greet", "trigger: {type: event, event: shop.opened}", "x")
+	r.writeSkill("greet", "trigger: {type: event, event: shop.opened}", "x")
 	release := make(chan struct{})
 	hold := tool("hold", func(ctx context.Context, _ tools.Call) (string, error) {
 		select {
@@ -131,7 +131,7 @@ func TestMetricsShowTheBacklogAndATriggersLag(t *testing.T) {
 		}
 		return "", nil
 	}, tools.Idempotent())
-	h := r.startWith(skilledAgent, host.Options{Tools: []tools.Tool{hold}})
+	h := r.startWith(agentWithSkills, host.Options{Tools: []tools.Tool{hold}})
 	require.NoError(t, r.client.PauseTrigger(r.ctx, "greet"))
 	r.awaitSeries(`keel_trigger_running{trigger="greet"}`, 0, h)
 	for range 3 {
@@ -160,7 +160,7 @@ func TestAProgramsOwnProviderKeepsOrDropsWholeTraces(t *testing.T) {
 		return "ok", nil
 	})
 	opts := host.Options{Tools: []tools.Tool{look}, TracerProvider: provider}
-	hosts := []*host.Host{r.startWith(meteredFamily, opts), r.startWith(meteredFamily, opts)}
+	hosts := []*host.Host{r.startWith(meteredAgents, opts), r.startWith(meteredAgents, opts)}
 	var runs []string
 	for i := range 8 { // The ids fix the runs, and so which traces are kept.
 		runs = append(runs, r.prompt(keel.Prompt{Text: "hi", ID: fmt.Sprint(i)}))

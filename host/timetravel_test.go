@@ -45,12 +45,6 @@ func (r *rig) record(run string) keel.Recording {
 	return recording
 }
 
-func (r *rig) session(name string) keel.Session {
-	session, err := r.client.Session(r.ctx, "", name)
-	require.NoError(r.t, err)
-	return session
-}
-
 func (r *rig) fork(run string, f keel.Fork) keeltest.Log {
 	ref, err := r.client.Fork(r.ctx, run, f)
 	require.NoError(r.t, err)
@@ -138,7 +132,7 @@ func TestAForkKeepsTheStepsBeforeItAndNothingLater(t *testing.T) {
 }
 
 func TestAForkOfACompactedRunSeesWhatTheRunSaw(t *testing.T) {
-	r := newRig(t, summing(t, counting))
+	r := newRig(t, summarizing(t, counting))
 	r.start(1, smallWindow(""), counter(700))
 	log := r.run(keel.Prompt{Text: "the task"})
 	sent := r.lastRequest()
@@ -190,8 +184,8 @@ func TestARetryAfterLaterTurnsMovesItsTurnToTheEnd(t *testing.T) {
 func TestARetryAnswersItsTriggerAndAForkDoesNot(t *testing.T) {
 	var down atomic.Bool
 	r := newRig(t, paying(&down))
-	r.skill("pay", "trigger: {type: event, event: shop.due, reply: shop.done}", "x")
-	r.start(1, skilledAgent, payments(new(atomic.Int32)))
+	r.writeSkill("pay", "trigger: {type: event, event: shop.due, reply: shop.done}", "x")
+	r.start(1, agentWithSkills, payments(new(atomic.Int32)))
 	replies, err := r.nc.SubscribeSync("shop.done")
 	require.NoError(t, err)
 	next := func() (e events.Event) {

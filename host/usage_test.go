@@ -16,8 +16,8 @@ import (
 	"github.com/keel-agents/keel/tools"
 )
 
-// startOn starts a worker whose agents use the priced model "m", which generate plays, and have the tool "noop".
-func (r *rig) startOn(agents string, generate func(providers.Request) (events.LLMResponse, error)) {
+// startWithModel starts a worker whose agents use the priced model "m", which generate plays, and have the tool "noop".
+func (r *rig) startWithModel(agents string, generate func(providers.Request) (events.LLMResponse, error)) {
 	model := providers.Func(func(_ context.Context, req providers.Request) (events.LLMResponse, error) { return generate(req) })
 	r.startWith("agents:\n"+agents, host.Options{
 		Providers: []providers.Service{{Name: "go", Provider: model}},
@@ -44,7 +44,7 @@ func TestABudgetHoldsWhateverTheProviderReports(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			r := newRig(t, echo)
-			r.startOn(plainAgent+"    budget: {"+c.budget+"}\n", func(providers.Request) (events.LLMResponse, error) {
+			r.startWithModel(plainAgent+"    budget: {"+c.budget+"}\n", func(providers.Request) (events.LLMResponse, error) {
 				return events.LLMResponse{Text: thousandTokens, ToolCalls: []events.ToolCall{{Name: "noop"}}, Usage: c.reported}, nil
 			})
 			log := r.run(keel.Prompt{Text: "go"})
@@ -71,7 +71,7 @@ func TestReportedUsageIsLeftAsItIs(t *testing.T) {
 
 func TestAttemptsThatWereCutShortCount(t *testing.T) {
 	r := newRig(t, echo)
-	r.startOn(plainAgent+"    budget: {tokens: 1500}\n", func(req providers.Request) (events.LLMResponse, error) {
+	r.startWithModel(plainAgent+"    budget: {tokens: 1500}\n", func(req providers.Request) (events.LLMResponse, error) {
 		if req.Messages[0].Text == "refused" {
 			return events.LLMResponse{}, &providers.Error{Fault: providers.Rejected, Message: "no"}
 		}
@@ -95,7 +95,7 @@ func TestAttemptsThatWereCutShortCount(t *testing.T) {
 func TestSummariesAndSubagentsAreEstimatedToo(t *testing.T) {
 	r := newRig(t, echo)
 	const agents = "  default: {model: m, permissions: {subagents: {allow: [helper]}}}\n  helper: {model: m, memory: {max_messages: 2}}\n"
-	r.startOn(agents, func(req providers.Request) (events.LLMResponse, error) {
+	r.startWithModel(agents, func(req providers.Request) (events.LLMResponse, error) {
 		counted := events.Usage{Input: 1, Output: 1}
 		switch {
 		case req.Run.Agent == "helper":
@@ -124,7 +124,7 @@ func TestSummariesAndSubagentsAreEstimatedToo(t *testing.T) {
 
 func TestCompactionGoesOnlyByWhatTheProviderCounted(t *testing.T) {
 	r := newRig(t, echo)
-	r.startOn(plainAgent, func(req providers.Request) (events.LLMResponse, error) {
+	r.startWithModel(plainAgent, func(req providers.Request) (events.LLMResponse, error) {
 		if req.Run.Session == "counted" {
 			return events.LLMResponse{Text: "ok", Usage: events.Usage{Input: 5000}}, nil
 		}

@@ -6,10 +6,12 @@ import (
 	"flag"
 	"fmt"
 	"math/rand/v2"
+	"strings"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
 
 	"github.com/keel-agents/keel/internal/keeltest"
 )
@@ -33,12 +35,12 @@ func newStorm(t *testing.T, every time.Duration) storm {
 func stormOnCluster(t *testing.T, runtime string) outcome {
 	s := newStorm(t, 4*time.Second)
 	c := newTrialOnDisk(t, runtime, s.plan, callLatency).startCluster()
-	u := c.arrive(c.nats())
+	u := c.connectUsers(c.nats())
 	for _, worker := range c.workers {
 		worker.start()
 	}
 	s.next = c.rounds(s.rng, u)
-	return u.weather(s)
+	return u.runStorm(s)
 }
 
 func TestClusterUnderFaults(t *testing.T) {
@@ -58,7 +60,7 @@ func (tr *trial) startEmbeddedBy(newRuntime func(flags ...string) *process) (*pr
 	listen := tr.address()
 	first := newRuntime("--listen", listen, "--roles", "tools")
 	first.start()
-	u := tr.arrive(keeltest.NATS{URL: listen, Replicas: 1})
+	u := tr.connectUsers(keeltest.NATS{URL: listen, Replicas: 1})
 	first.kill()
 	runtime := newRuntime("--listen", listen)
 	runtime.start()
@@ -74,7 +76,7 @@ func TestEmbeddedServerUnderKills(t *testing.T) {
 		time.Sleep(pick(s.rng, 0, time.Second, faultLasts))
 		return []fault{{kind: "kill -9", target: runtime.name, strike: kill(runtime, 0), silences: true}}
 	}
-	o := u.weather(s)
+	o := u.runStorm(s)
 	t.Log("\n", o)
 	o.mustBeClean()
 }
@@ -83,7 +85,7 @@ func TestARollingRestartLeavesNothingUnknown(t *testing.T) {
 	for name, deploy := range map[string]func(*trial) ([]*process, *users){
 		"three workers": func(tr *trial) (workers []*process, u *users) {
 			server := keeltest.Server(tr.t)
-			u = tr.arrive(server)
+			u = tr.connectUsers(server)
 			for i := range 3 {
 				workers = append(workers, tr.worker(fmt.Sprint("worker-", i), "--nats", server.URL))
 				workers[i].start()
@@ -105,10 +107,31 @@ func TestARollingRestartLeavesNothingUnknown(t *testing.T) {
 				turn++
 				return []fault{restart(workers[turn%len(workers)])}
 			}
-			o := u.weather(s)
+			o := u.runStorm(s)
 			t.Log("\n", o)
 			o.mustBeClean()
 			assert.Zero(t, o.unknown(), "calls that ended as unknown")
 		})
 	}
+}
+
+// A machine that loses power closes no connection. With the pings that nats.go
+// sends by default, its workers would wait on it for up to six minutes.
+func TestAWorkerLeavesAServerThatGoesSilent(t *testing.T) {
+	t.Parallel()
+	p, server := mixedPlan(), keeltest.Server(t)
+	tr := newTrial(t, runtimeBinary, p, 0)
+	u := tr.connectUsers(server)
+	lost, other := tr.proxy(strings.TrimPrefix(server.URL, "nats://")), tr.proxy(strings.TrimPrefix(server.URL, "nats://"))
+	other.Stop()
+	tr.worker("worker", "--nats", lost.Listen+","+other.Listen).start()
+
+	require.NoError(t, other.Start())
+	for _, direction := range []string{"upstream", "downstream"} {
+		_, err := lost.Toxics.AddToxicJson(strings.NewReader(`{"type":"timeout","stream":"` + direction + `"}`))
+		require.NoError(t, err)
+	}
+	u.play(p, 0, func() {})
+	u.judge(p)
+	tr.mustBeClean()
 }

@@ -7,10 +7,13 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"sync"
 	"time"
 
 	"github.com/nats-io/nats.go/jetstream"
+	"github.com/stretchr/testify/require"
 
+	"github.com/keel-agents/keel"
 	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/keeltest"
@@ -66,7 +69,7 @@ func (u *users) awaitEmptyInbox() {
 	ctx, cancel := context.WithTimeout(u.ctx, max(keeltest.Patience-u.silence(), time.Second))
 	defer cancel()
 	var left string
-	if !u.insist(ctx, func(ctx context.Context) error {
+	empty := u.retry(ctx, func(ctx context.Context) error {
 		inbox, err := u.js.Stream(ctx, "KEEL_PROMPTS")
 		if err != nil {
 			return err
@@ -76,7 +79,8 @@ func (u *users) awaitEmptyInbox() {
 			left, err = fmt.Sprint(info.State.Subjects), bus.ErrBehind
 		}
 		return err
-	}) {
+	})
+	if !empty {
 		u.find(stuck, "prompts are still in the inbox: %.1000s", left)
 	}
 }
@@ -98,7 +102,8 @@ func (u *users) judgeSession(s session, runs map[string]*storedRun) {
 		case run.first < before.last || run.started().Turns != turns:
 			u.find(outOfOrder, "after %d turns, which end at %d, comes %s", turns, before.last, run)
 		}
-		if before = run; len(keeltest.All[events.StepStart](run.Log)) > 0 {
+		before = run
+		if len(keeltest.All[events.StepStart](run.Log)) > 0 {
 			turns++
 		}
 	}
@@ -118,12 +123,165 @@ func (u *users) judgeEnding(j *job, run *storedRun) {
 		allowed := []events.ToolStatus{events.ToolOK}
 		if result.Name == string(refund) && j.deny {
 			allowed = []events.ToolStatus{events.ToolDenied}
-		} else if once(result.Name) {
+		} else if notIdempotent(result.Name) {
 			allowed = append(allowed, events.ToolUnknown)
 		}
-		handsOn := result.Name == "wait_for_event" || result.Name == "agent__helper"
-		if !slices.Contains(allowed, result.Status) || handsOn && !strings.HasPrefix(jobName.FindString(result.Output), j.name) {
+		namesJob := result.Name == "wait_for_event" || result.Name == "agent__helper"
+		if !slices.Contains(allowed, result.Status) || namesJob && !strings.HasPrefix(jobName.FindString(result.Output), j.name) {
 			u.find(wrongEnd, "the result of %s in %s", result.CallID, run)
 		}
 	}
+}
+
+// notIdempotent reports whether a tool is not idempotent.
+func notIdempotent(tool string) bool { return tool == string(pay) || tool == string(refund) }
+
+// judgeCalls holds a run's log against the ledger, and takes its calls out of tries.
+func (tr *trial) judgeCalls(j *job, run *storedRun, tries map[string][]entry) {
+	claims := map[string]int{}
+	for _, e := range run.Log {
+		switch key := stepKey(j.name, e.Step); d := e.Data.(type) {
+		case events.StepStart, events.LLMRetry:
+			claims[key]++
+		case events.ContextCompacted:
+			summary, _, _ := strings.Cut(d.Summary, " ")
+			claims[summary] = claims[key]
+			if !gave(tries[summary], d.Summary) {
+				tr.find(disagrees, "the model never gave event %d of %s", e.Sequence.Number, run)
+			}
+		case events.LLMResponse:
+			if !gave(tries[key], d.Text) {
+				tr.find(disagrees, "the model never gave event %d of %s", e.Sequence.Number, run)
+			}
+		}
+	}
+	// No claim follows a response, so a call beyond the claims is one too many. Counting
+	// needs no clock, by which a thawed worker's one call could come after its successor's.
+	for key, claimed := range claims {
+		if made := len(tries[key]); made > claimed {
+			tr.find(askedAgain, "%s was called %d times for %d claims in %s", key, made, claimed, run)
+		}
+		delete(tries, key)
+	}
+	for _, call := range keeltest.All[events.ToolCall](run.Log) {
+		if key := run.Log[0].Run + ":" + call.CallID; notIdempotent(call.Name) || call.Name == string(look) {
+			tr.judgeTool(call, run, tries[key])
+			delete(tries, key)
+		}
+	}
+}
+
+func (tr *trial) judgeTool(call events.ToolCall, run *storedRun, made []entry) {
+	if notIdempotent(call.Name) && len(made) > 1 {
+		tr.find(paidTwice, "%s, by %s and %s, in %s", call.CallID, made[0].worker, made[1].worker, run)
+	}
+	for _, result := range keeltest.All[events.ToolResult](run.Log) {
+		switch {
+		case result.CallID != call.CallID, result.Status == events.ToolUnknown:
+		case result.Status == events.ToolOK && !gave(made, result.Output):
+			tr.find(disagrees, "the shop never gave the result of %s in %s", call.CallID, run)
+		case result.Status != events.ToolOK && notIdempotent(call.Name) && len(made) > 0:
+			tr.find(disagrees, "%s had its effect, and is said to have failed in %s", call.CallID, run)
+		}
+	}
+}
+
+// gave reports whether one of the tries was answered with the receipt in a text.
+func gave(tries []entry, text string) bool {
+	return slices.ContainsFunc(tries, func(e entry) bool { return !e.failed && e.receipt == receiptFormat.FindString(text) })
+}
+
+// storedRun is a run as the stream holds it, and where it begins and ends there.
+type storedRun struct {
+	keeltest.Log
+	first, last uint64
+}
+
+func (r *storedRun) String() string {
+	var out strings.Builder
+	fmt.Fprintf(&out, "%s in %s, at %d to %d", r.Log[0].Run, r.Log[0].Session, r.first, r.last)
+	for _, e := range r.Log {
+		raw, _ := events.Encode(e.Data) // It was decoded.
+		fmt.Fprintf(&out, "\n    %s %2d %-18s %.200s", e.Time.Local().Format(clock), e.Sequence.Number, e.Type(), raw.JSON)
+	}
+	return out.String()
+}
+
+func (r *storedRun) started() events.RunStarted {
+	started, _ := r.Log[0].Data.(events.RunStarted)
+	return started
+}
+
+// readLog reads KEEL_RUNS with none of Keel's own readers. Leaders may still be changing.
+func (u *users) readLog() map[string]*storedRun {
+	runs, read := map[string]*storedRun{}, uint64(0)
+	for giveUp := time.Now().Add(keeltest.Patience); ; time.Sleep(200 * time.Millisecond) {
+		err := u.readAfter(read, func(e events.Event, seq uint64) {
+			if runs[e.Run] == nil {
+				runs[e.Run] = &storedRun{first: seq}
+			}
+			runs[e.Run].Log, runs[e.Run].last = append(runs[e.Run].Log, e), seq
+			read, giveUp = seq, time.Now().Add(keeltest.Patience)
+		})
+		if err == nil {
+			return runs
+		}
+		require.True(u.t, time.Now().Before(giveUp), "the log cannot be read: %v", err)
+	}
+}
+
+func (u *users) readAfter(after uint64, take func(events.Event, uint64)) error {
+	stream, err := u.js.Stream(u.ctx, "KEEL_RUNS")
+	if err != nil {
+		return err
+	}
+	consumer, err := stream.OrderedConsumer(u.ctx, jetstream.OrderedConsumerConfig{DeliverPolicy: jetstream.DeliverByStartSequencePolicy, OptStartSeq: after + 1})
+	if err != nil {
+		return err
+	}
+	msgs, err := consumer.Messages()
+	if err != nil {
+		return err
+	}
+	defer msgs.Stop()
+	for after < stream.CachedInfo().State.LastSeq {
+		msg, err := msgs.Next(jetstream.NextMaxWait(faultLasts))
+		if err != nil {
+			return err
+		}
+		meta, err := msg.Metadata()
+		require.NoError(u.t, err)
+		var e events.Event
+		require.NoError(u.t, e.UnmarshalJSON(msg.Data()))
+		after = meta.Sequence.Stream
+		take(e, after)
+	}
+	return nil
+}
+
+// verify has the loop decide each run again, as kctl replay --verify does.
+func (u *users) verify(runs map[string]*storedRun) {
+	var verifying sync.WaitGroup
+	slots := make(chan struct{}, 16)
+	for id, run := range runs {
+		if run.Check() != nil {
+			continue // That has been found.
+		}
+		slots <- struct{}{}
+		verifying.Go(func() {
+			defer func() { <-slots }()
+			ctx, cancel := context.WithTimeout(u.ctx, keeltest.Patience)
+			defer cancel()
+			var recording keel.Recording
+			var err error
+			read := u.retry(ctx, func(context.Context) error { recording, err = u.client.Record(ctx, id); return err })
+			if read {
+				err = recording.Verify()
+			}
+			if err != nil {
+				u.find(unverified, "%v: %s", err, run)
+			}
+		})
+	}
+	verifying.Wait()
 }

@@ -21,10 +21,10 @@ var mutants = flag.Bool("mutants", false, "also check that the tests catch a run
 
 // mutant is the runtime with one safeguard taken out of its source.
 type mutant struct {
-	name, file   string
-	safeguard    *regexp.Regexp
-	replacement  string
-	shouldBreach breach
+	name, file  string
+	safeguard   *regexp.Regexp
+	replacement string
+	violates    violation
 }
 
 func (m mutant) build(t *testing.T) string {
@@ -50,12 +50,12 @@ func TestARemovedSafeguardIsCaught(t *testing.T) {
 		t.Skip("it builds two more runtimes and takes minutes; run it with -mutants")
 	}
 	for _, m := range []mutant{{
-		name: "the guard", file: "bus/append.go", shouldBreach: malformed,
+		name: "the guard", file: "bus/append.go", violates: malformed,
 		// Only appends lose it. The buckets' writes keep theirs.
 		safeguard:   regexp.MustCompile(`(?m)^func guard\(.*\{$`),
 		replacement: `$0; if msg.Subject[:9] == "keel.log." { return }`,
 	}, {
-		name: "tool.start", file: "agents/inputs.go", shouldBreach: paidTwice,
+		name: "tool.start", file: "agents/inputs.go", violates: paidTwice,
 		safeguard:   regexp.MustCompile(`write\{events\.ToolStart\{.*\}\}`),
 		replacement: `callTool{*c}`,
 	}} {
@@ -63,13 +63,13 @@ func TestARemovedSafeguardIsCaught(t *testing.T) {
 			runtime := m.build(t)
 			t.Run("by the fault harness", func(t *testing.T) {
 				o := stormOnCluster(t, runtime)
-				assert.True(t, o.found(m.shouldBreach), "found only: %s", o.report())
+				assert.True(t, o.found(m.violates), "found only: %s", o.report())
 				t.Log(o.counts())
 			})
 			t.Run("by a crash at every write", func(t *testing.T) {
 				var caught atomic.Bool
 				sweep(t, runtime, 1, func(tr *trial) bool {
-					if tr.found(m.shouldBreach) {
+					if tr.found(m.violates) {
 						caught.Store(true)
 						tr.t.Log(tr.counts())
 					}

@@ -96,19 +96,19 @@ func (j *job) call(a action) (tool, arguments string) {
 	}
 }
 
-// door is a way for a prompt to come in.
-type door int
+// entrance is a way for a prompt to come in.
+type entrance int
 
 const (
-	byClient  door = iota
-	byPublish      // With the session in the body, so that a worker must move it.
+	byClient  entrance = iota
+	byPublish          // With the session in the body, so that a worker must move it.
 	byTrigger
 )
 
 // session is jobs that are sent one after another, with no wait for their runs.
 type session struct {
 	name, agent string
-	door        door
+	entrance    entrance
 	jobs        []*job
 }
 
@@ -131,20 +131,20 @@ func pick[T any](rng *rand.Rand, from ...T) T { return from[rng.IntN(len(from))]
 func randomPlan(rng *rand.Rand, prompts int) plan {
 	var p plan
 	for n := 0; n < prompts; {
-		s := session{name: fmt.Sprint("session-", len(p)), agent: events.DefaultAgent, door: pick(rng, byClient, byClient, byPublish, byTrigger)}
-		if s.door != byTrigger && rng.IntN(8) == 0 {
+		s := session{name: fmt.Sprint("session-", len(p)), agent: events.DefaultAgent, entrance: pick(rng, byClient, byClient, byPublish, byTrigger)}
+		if s.entrance != byTrigger && rng.IntN(8) == 0 {
 			s.agent = "limited"
 		}
 		for range min(pick(rng, 1, 1, 1, 1, 1, 1, 2, 6), prompts-n) {
 			n++
-			s.jobs = append(s.jobs, randomJob(rng, fmt.Sprint("job-", n), s.door))
+			s.jobs = append(s.jobs, randomJob(rng, fmt.Sprint("job-", n), s.entrance))
 		}
 		p = append(p, s)
 	}
 	return p
 }
 
-func randomJob(rng *rand.Rand, name string, by door) *job {
+func randomJob(rng *rand.Rand, name string, by entrance) *job {
 	j := &job{name: name, deny: rng.IntN(4) == 0, shipAt: pick(rng, events.TypeStepStart, events.TypeLLMResponse, events.TypeToolCall)}
 	j.steps = pick(rng, [][][]action{
 		{}, {{look}}, {{pay}}, {{look, pay, pay}}, {{look}, {pay}}, {{refund}}, {{refund, pay}},

@@ -26,7 +26,7 @@ import (
 // readFlushed takes the place of Watch, which may give an event that a power cut then takes back. A read never does.
 func (u *users) readFlushed(ctx context.Context) {
 	var stream jetstream.Stream
-	u.insist(ctx, func(ctx context.Context) (err error) {
+	u.retry(ctx, func(ctx context.Context) (err error) {
 		stream, err = u.js.Stream(ctx, "KEEL_RUNS")
 		return err
 	})
@@ -74,14 +74,14 @@ func TestEmbeddedServerUnderPowerCuts(t *testing.T) {
 			fault{kind: "power cut", target: runtime.name, strike: func() { d.cutPower(runtime); runtime.start() }},
 		)}
 	}
-	o := u.weather(s)
+	o := u.runStorm(s)
 	t.Log("\n", o, u.batched.Load(), " events shared a flush")
 	o.mustBeClean()
 	assert.Positive(t, u.batched.Load(), "events that shared a flush")
 }
 
-// passedOver leaves out a missing config: that stream's creation was cut short, and is made again.
-var passedOver = regexp.MustCompile(`.*(Missing \w+ checksum|checksums do not match|Error re).*`)
+// notRecovered leaves out a missing config: that stream's creation was cut short, and is made again.
+var notRecovered = regexp.MustCompile(`.*(Missing \w+ checksum|checksums do not match|Error re).*`)
 
 // cutAtFlush cuts the power at a flush of a new store's first start, and then at one of the mixed plan.
 // With a negative number there is no cut. It returns how many flushes each took.
@@ -119,7 +119,7 @@ func cutAtFlush(t *testing.T, inStart, inPlan int) (start, plan int) {
 	runtime.start()
 	u.judge(p)
 	tr.mustBeClean()
-	assert.Empty(t, passedOver.FindAllString(string(runtime.log()), -1), "streams and consumers that the server did not recover")
+	assert.Empty(t, notRecovered.FindAllString(string(runtime.log()), -1), "streams and consumers that the server did not recover")
 	assert.Positive(t, u.batched.Load(), "events that shared a flush")
 	return start, plan
 }
@@ -135,11 +135,11 @@ func TestAPowerCutAtEveryFlush(t *testing.T) {
 	// A case has two cuts and four starts, so by default there are fewer than in the other crash test.
 	step := int(max(*stride**stride/2, 1))
 	var cases sync.WaitGroup
-	places := make(chan struct{}, crashesAtOnce/2)
+	slots := make(chan struct{}, crashesAtOnce/2)
 	for i := int(*seed % uint64(step)); i < max(start, plan); i += step {
-		places <- struct{}{}
+		slots <- struct{}{}
 		cases.Go(func() {
-			defer func() { <-places }()
+			defer func() { <-slots }()
 			t.Run(fmt.Sprint(i), func(t *testing.T) { cutAtFlush(t, i%start, i%plan) })
 		})
 	}
@@ -189,7 +189,7 @@ func cutAfterWrite(t *testing.T, binary string, write usersWrite) (before, after
 	d, listen := tr.newDisk(), tr.address()
 	runtime := d.runtime("--listen", listen, "--roles", "tools")
 	runtime.start()
-	js, ctx := tr.arrive(keeltest.NATS{URL: listen, Replicas: 1}).js, keeltest.Context(t)
+	js, ctx := tr.connectUsers(keeltest.NATS{URL: listen, Replicas: 1}).js, keeltest.Context(t)
 	require.NoError(t, errors.Join(createStream(ctx, js, "old"), publishBlock(ctx, js)))
 	old, err := js.Stream(ctx, "old")
 	require.NoError(t, err)

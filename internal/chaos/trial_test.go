@@ -23,22 +23,22 @@ import (
 
 var keep = flag.Bool("keep", false, "keep the logs and stores of a test that passes, too")
 
-// breach is a way to break a promise.
-type breach string
+// violation is a way to break a promise.
+type violation string
 
 const (
-	stuck      breach = "never ended"
-	notOnce    breach = "did not run exactly once"
-	outOfOrder breach = "out of session order"
-	malformed  breach = "malformed log"
-	wrongEnd   breach = "wrong ending"
-	paidTwice  breach = "a call that is not idempotent ran twice"
-	askedAgain breach = "a model call that the log does not claim"
-	disagrees  breach = "log and ledger disagree"
-	unverified breach = "does not verify"
-	misread    breach = "a reader saw something other than the log"
-	died       breach = "a process failed"
-	brokenRig  breach = "the harness failed"
+	stuck         violation = "never ended"
+	notOnce       violation = "did not run exactly once"
+	outOfOrder    violation = "out of session order"
+	malformed     violation = "malformed log"
+	wrongEnd      violation = "wrong ending"
+	paidTwice     violation = "a call that is not idempotent ran twice"
+	askedAgain    violation = "a model call that the log does not claim"
+	disagrees     violation = "log and ledger disagree"
+	unverified    violation = "does not verify"
+	misread       violation = "a reader saw something other than the log"
+	died          violation = "a process failed"
+	harnessFailed violation = "the harness failed"
 )
 
 // trial is one deployment of Keel, the world around it, and what was found wrong.
@@ -52,8 +52,8 @@ type trial struct {
 	began   time.Time
 
 	mu       sync.Mutex
-	findings map[breach][]string
-	diary    []string
+	findings map[violation][]string
+	faultLog []string
 }
 
 // newTrial prepares a folder in memory for a build of the runtime. A test that fails leaves it behind.
@@ -69,13 +69,13 @@ func newTrialOnDisk(t *testing.T, runtime string, plan plan, latency time.Durati
 func newTrialIn(t *testing.T, root, runtime string, plan plan, latency time.Duration) *trial {
 	dir, err := os.MkdirTemp(root, "keel-chaos")
 	require.NoError(t, err)
-	tr := &trial{t: t, ctx: t.Context(), dir: dir, runtime: runtime, began: time.Now(), findings: map[breach][]string{}}
+	tr := &trial{t: t, ctx: t.Context(), dir: dir, runtime: runtime, began: time.Now(), findings: map[violation][]string{}}
 	t.Cleanup(func() {
 		if !t.Failed() && !*keep {
 			require.NoError(t, os.RemoveAll(dir))
 			return
 		}
-		tr.write("faults.log", strings.Join(tr.diary, "\n")+"\n")
+		tr.write("faults.log", strings.Join(tr.faultLog, "\n")+"\n")
 		tr.write("ledger.log", tr.world.ledger.String())
 		t.Logf("the logs, the ledger and the stores are kept in %s", dir)
 	})
@@ -99,19 +99,19 @@ func (tr *trial) worker(name string, flags ...string) *process {
 func (tr *trial) note(line string) {
 	tr.mu.Lock()
 	defer tr.mu.Unlock()
-	tr.diary = append(tr.diary, time.Now().Format(clock)+" "+line)
+	tr.faultLog = append(tr.faultLog, time.Now().Format(clock)+" "+line)
 }
 
 const clock = "15:04:05.000"
 
-// find records a breach. It does not fail the test, since some tests expect one.
-func (tr *trial) find(kind breach, format string, args ...any) {
+// find records a violation. It does not fail the test, since some tests expect one.
+func (tr *trial) find(kind violation, format string, args ...any) {
 	tr.mu.Lock()
 	defer tr.mu.Unlock()
 	tr.findings[kind] = append(tr.findings[kind], fmt.Sprintf(format, args...))
 }
 
-func (tr *trial) found(kind breach) bool {
+func (tr *trial) found(kind violation) bool {
 	tr.mu.Lock()
 	defer tr.mu.Unlock()
 	return len(tr.findings[kind]) > 0

@@ -50,8 +50,8 @@ type users struct {
 	ended        map[string]chan struct{}
 }
 
-// arrive connects, and makes the shop's stream. Do it before any worker starts, or Keel takes those subjects.
-func (tr *trial) arrive(servers keeltest.NATS) *users {
+// connectUsers connects, and makes the shop's stream. Do it before any worker starts, or Keel takes those subjects.
+func (tr *trial) connectUsers(servers keeltest.NATS) *users {
 	// Frequent pings, to leave a frozen server.
 	nc, err := nats.Connect(servers.URL, nats.MaxReconnects(-1), nats.ReconnectWait(50*time.Millisecond), nats.PingInterval(time.Second),
 		nats.Timeout(keeltest.Patience/10), nats.ErrorHandler(func(*nats.Conn, *nats.Subscription, error) {}), local.Authenticate(servers.URL))
@@ -66,20 +66,24 @@ func (tr *trial) arrive(servers keeltest.NATS) *users {
 	require.NoError(tr.t, err)
 	u.client, err = keel.New(nc)
 	require.NoError(tr.t, err)
-	u.insist(keeltest.Context(tr.t), func(ctx context.Context) error {
+	u.retry(keeltest.Context(tr.t), func(ctx context.Context) error {
 		_, err := u.js.CreateStream(ctx, jetstream.StreamConfig{Name: "SHOP", Subjects: []string{"shop.>"}, Replicas: servers.Replicas})
 		return err
 	})
 	return u
 }
 
-// insist repeats a request until it succeeds, and reports whether it did before ctx ended.
-func (u *users) insist(ctx context.Context, request func(context.Context) error) bool {
+// retry repeats a request until it succeeds, and reports whether it did before ctx ended.
+func (u *users) retry(ctx context.Context, request func(context.Context) error) bool {
 	for {
 		try, cancel := context.WithTimeout(ctx, 3*time.Second)
 		err := request(try)
-		if cancel(); err == nil || bus.Pause(ctx, 200*time.Millisecond) != nil {
-			return err == nil
+		cancel()
+		if err == nil {
+			return true
+		}
+		if err := bus.Pause(ctx, 200*time.Millisecond); err != nil {
+			return false
 		}
 	}
 }
@@ -101,10 +105,11 @@ func (u *users) play(p plan, gap time.Duration, sent func()) {
 	var sessions sync.WaitGroup
 	open := make(chan struct{}, openSessions)
 	for _, s := range p {
-		if open <- struct{}{}; bus.Pause(ctx, gap) != nil {
+		open <- struct{}{}
+		if err := bus.Pause(ctx, gap); err != nil {
 			break
 		}
-		sessions.Go(func() { u.converse(ctx, s); <-open })
+		sessions.Go(func() { u.playSession(ctx, s); <-open })
 	}
 	sent()
 	sessions.Wait()
@@ -116,9 +121,10 @@ func (u *users) silence() time.Duration {
 	return time.Since(u.heard)
 }
 
-func (u *users) converse(ctx context.Context, s session) {
+func (u *users) playSession(ctx context.Context, s session) {
 	for _, j := range s.jobs {
-		if !u.insist(ctx, func(ctx context.Context) error { return u.send(ctx, s, j) }) {
+		sent := u.retry(ctx, func(ctx context.Context) error { return u.send(ctx, s, j) })
+		if !sent {
 			return
 		}
 		u.mu.Lock()
@@ -139,7 +145,7 @@ func (u *users) converse(ctx context.Context, s session) {
 func (u *users) send(ctx context.Context, s session, j *job) (err error) {
 	prompt := keel.Prompt{Text: j.name, ID: j.name, Session: s.name}
 	body, _ := json.Marshal(prompt) // Strings always encode.
-	switch s.door {
+	switch s.entrance {
 	case byClient:
 		_, err = u.client.Prompt(ctx, s.agent, prompt)
 	case byPublish:
@@ -150,7 +156,7 @@ func (u *users) send(ctx context.Context, s session, j *job) (err error) {
 	return err
 }
 
-// watch returns once Watch has found its place. It has by the time it subscribes.
+// watch returns once Watch knows where to begin. It has by the time it subscribes.
 func (u *users) watch(ctx context.Context) {
 	nc := u.js.Conn()
 	before := nc.NumSubscriptions()
@@ -170,7 +176,8 @@ func (u *users) react(ctx context.Context, e events.Event) {
 	u.mu.Lock()
 	defer u.mu.Unlock()
 	earlier := u.seen[e.Run]
-	if u.seen[e.Run] = append(earlier, e); len(earlier) < runaway {
+	u.seen[e.Run] = append(earlier, e)
+	if len(earlier) < runaway {
 		u.heard = time.Now()
 	}
 	j := u.world.jobOf(u.seen[e.Run])
@@ -200,19 +207,19 @@ func (u *users) answer(ctx context.Context, run, callID string, deny bool) {
 	if deny {
 		answer = u.client.Deny
 	}
-	u.insist(ctx, func(ctx context.Context) error {
+	u.retry(ctx, func(ctx context.Context) error {
 		return except(answer(ctx, run, keel.Verdict{CallID: callID}), keel.ErrNotWaiting)
 	})
 }
 
 func (u *users) cancel(ctx context.Context, run string) {
-	u.insist(ctx, func(ctx context.Context) error {
+	u.retry(ctx, func(ctx context.Context) error {
 		return except(u.client.Cancel(ctx, run, events.CancelRequested{}), keel.ErrEnded)
 	})
 }
 
 func (u *users) ship(ctx context.Context, j *job) {
-	u.insist(ctx, func(ctx context.Context) error {
+	u.retry(ctx, func(ctx context.Context) error {
 		_, err := u.js.Publish(ctx, "shop.shipped."+j.name, []byte("parcel of "+j.name))
 		return err
 	})

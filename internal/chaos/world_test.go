@@ -60,7 +60,7 @@ func (l *ledger) awaitPayment(worker string) {
 		defer l.mu.Unlock()
 		return l.entries[n:]
 	}
-	paid := func(e entry) bool { return e.worker == worker && once(e.tool) }
+	paid := func(e entry) bool { return e.worker == worker && notIdempotent(e.tool) }
 	for before, giveUp := len(since(0)), time.Now().Add(3*time.Second); time.Now().Before(giveUp) && !slices.ContainsFunc(since(before), paid); {
 		time.Sleep(5 * time.Millisecond)
 	}
@@ -98,13 +98,13 @@ type world struct {
 	failing atomic.Int32
 }
 
-// witness makes a finding of what the model server would fail the test for.
-type witness struct {
+// findingsTB makes a finding of what the model server would fail the test for.
+type findingsTB struct {
 	testing.TB
 	trial *trial
 }
 
-func (w witness) Errorf(format string, args ...any) { w.trial.find(malformed, format, args...) }
+func (w findingsTB) Errorf(format string, args ...any) { w.trial.find(malformed, format, args...) }
 
 func newWorld(tr *trial, p plan, latency time.Duration) *world {
 	w := &world{jobs: p.jobs(), latency: latency}
@@ -113,7 +113,7 @@ func newWorld(tr *trial, p plan, latency time.Duration) *world {
 	}
 	shop := httptest.NewServer(http.HandlerFunc(w.serveTool))
 	tr.t.Cleanup(shop.Close)
-	w.modelURL, w.shopURL = keeltest.NewModel(witness{tr.t, tr}, w.serveModel).URL, shop.URL
+	w.modelURL, w.shopURL = keeltest.NewModel(findingsTB{tr.t, tr}, w.serveModel).URL, shop.URL
 	return w
 }
 
@@ -135,11 +135,13 @@ func (w *world) serveModel(req keeltest.Request, reply *keeltest.Reply) {
 	key, actions, j := summaryKey+naming.Digest(req.Prompt()), []action(nil), (*job)(nil)
 	if len(req.Tools) > 0 { // Only the call for a summary has none.
 		var step int
-		if j, step = w.place(req.Messages); j == nil {
+		j, step = w.dueStep(req.Messages)
+		if j == nil {
 			reply.Fail(http.StatusBadRequest, "the conversation is at no step of any job")
 			return
 		}
-		if key = stepKey(j.name, step); step <= len(j.steps) {
+		key = stepKey(j.name, step)
+		if step <= len(j.steps) {
 			actions = j.steps[step-1]
 		}
 	}
@@ -149,10 +151,15 @@ func (w *world) serveModel(req keeltest.Request, reply *keeltest.Reply) {
 		reply.Fail(status, "try again")
 		return
 	}
-	if reply.Text(key + " "); fails || bus.Pause(reply, rand.N(w.latency+1)) != nil {
+	reply.Text(key + " ")
+	if fails {
 		return // The stream is cut.
 	}
-	if reply.Text(receipt); actions == nil {
+	if err := bus.Pause(reply, rand.N(w.latency+1)); err != nil {
+		return
+	}
+	reply.Text(receipt)
+	if actions == nil {
 		reply.Say()
 		return
 	}
@@ -164,8 +171,8 @@ func (w *world) serveModel(req keeltest.Request, reply *keeltest.Reply) {
 	reply.Call(calls...)
 }
 
-// place reads the job and the step that is due off the prompt, or the model's own last words.
-func (w *world) place(messages []events.Message) (j *job, step int) {
+// dueStep reads the job and the step that is due off the prompt, or the model's own last words.
+func (w *world) dueStep(messages []events.Message) (j *job, step int) {
 	for _, m := range slices.Backward(messages) {
 		if m.Role == events.RoleTool {
 			continue

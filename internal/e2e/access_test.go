@@ -36,7 +36,7 @@ func (a account) shell(line string) *exec.Cmd {
 
 func (a account) sh(code int, line string) string {
 	a.t.Helper()
-	p := a.begin(a.shell(line))
+	p := a.startCommand(a.shell(line))
 	require.Equal(a.t, code, a.exitCode(p), line)
 	return p.stdout.String() + p.stderr.String()
 }
@@ -44,7 +44,7 @@ func (a account) sh(code int, line string) string {
 func (a account) launch(flags string) *process {
 	cmd := a.shell("exec runtime " + flags)
 	cmd.Dir = a.dir
-	p := a.begin(cmd)
+	p := a.startCommand(cmd)
 	a.await(&p.stdout, "Keel is ready")
 	return p
 }

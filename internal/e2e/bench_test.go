@@ -45,7 +45,8 @@ func BenchmarkStart(b *testing.B) {
 func BenchmarkResume(b *testing.B) {
 	var calls atomic.Int32
 	r := newRig(b, config, func(_ keeltest.Request, reply *keeltest.Reply) {
-		if reply.Text("a"); calls.Add(1)%2 == 1 {
+		reply.Text("a")
+		if calls.Add(1)%2 == 1 {
 			<-reply.Done()
 		}
 		reply.Say("b")

@@ -37,8 +37,8 @@ agents:
 	ctrlD    = "\x04"
 )
 
-// obey calls the tools that a prompt lists, as in `ls {} && cwd {}`, and repeats their results.
-func obey(req keeltest.Request, reply *keeltest.Reply) {
+// callsFromPrompt calls the tools that a prompt lists, as in `ls {} && cwd {}`, and repeats their results.
+func callsFromPrompt(req keeltest.Request, reply *keeltest.Reply) {
 	var calls []string
 	for call := range strings.SplitSeq(req.Prompt(), " && ") {
 		if name, arguments, _ := strings.Cut(call, " "); strings.HasPrefix(arguments, "{") {
@@ -86,7 +86,7 @@ func (r *rig) onTerminal(name string, args ...string) *terminal {
 	cmd.Env = append(cmd.Env, "NO_COLOR=1")
 	cmd.Stdin, cmd.Stdout, cmd.Stderr = tty, tty, tty
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true, Setctty: true}
-	p := r.begin(cmd)
+	p := r.startCommand(cmd)
 	go func() { _, _ = io.Copy(&p.stdout, keyboard) }()
 	return &terminal{process: p, r: r, keyboard: keyboard, mode: mode}
 }
@@ -130,13 +130,8 @@ func (t *terminal) exitsCleanly() {
 	assert.Equal(t.r.t, t.mode, mode, "the terminal is as it was")
 }
 
-func (r *rig) contentOf(name string) string {
-	content, _ := os.ReadFile(filepath.Join(r.dir, name)) // A missing file has none.
-	return string(content)
-}
-
 func TestChatStreamsAndOutlivesCtrlC(t *testing.T) {
-	r := newRig(t, chatConfig, obey)
+	r := newRig(t, chatConfig, callsFromPrompt)
 	chat := r.onTerminal("runtime", "--chat")
 	chat.say("long")
 	chat.expect("Once upon")
@@ -159,7 +154,7 @@ func TestChatStreamsAndOutlivesCtrlC(t *testing.T) {
 }
 
 func TestChatAsksWithWhatWillRun(t *testing.T) {
-	r := newRig(t, chatConfig, obey)
+	r := newRig(t, chatConfig, callsFromPrompt)
 	r.write("a.txt", "one\ntwo\n")
 	chat := r.onTerminal("runtime", "--chat")
 	chat.say(`edit {"path":"a.txt","old_text":"one\ntwo","new_text":"one\n2"}`)
@@ -188,7 +183,7 @@ func TestChatAsksWithWhatWillRun(t *testing.T) {
 }
 
 func TestChatAsksForSubagentsAndAfterAKill(t *testing.T) {
-	r := newRig(t, chatConfig, obey)
+	r := newRig(t, chatConfig, callsFromPrompt)
 	chat := r.onTerminal("runtime", "--chat", "--session", "s")
 	chat.say(delegates(delegates(writes("a.txt") + " && " + writes("b.txt"))))
 	assert.Contains(t, chat.answer("n"), "the sub-agent helper asks to run write_file\n├ a.txt")
@@ -213,7 +208,7 @@ func TestChatDropsStaleKeysAndStaleQuestions(t *testing.T) {
 		reply.Text("Wait. ")
 		select {
 		case <-typed:
-			obey(req, reply)
+			callsFromPrompt(req, reply)
 		case <-reply.Done():
 		}
 	})
@@ -247,7 +242,8 @@ func TestChatDropsStaleKeysAndStaleQuestions(t *testing.T) {
 func TestChatShowsNoControlCharacterRaw(t *testing.T) {
 	const hostile = "\x1b]0;title\x07\x1b[2J\u009b\x7f\u202e"
 	r := newRig(t, chatConfig, func(req keeltest.Request, reply *keeltest.Reply) {
-		if reply.Text(hostile); req.Results() != nil {
+		reply.Text(hostile)
+		if req.Results() != nil {
 			reply.Say(req.Results()...)
 		} else {
 			reply.Call("read_file", `{"path":"a.txt"}`, "exec", `{"command":"rm x\r\u001b[2Jls`+strings.Repeat(`\n`, 100)+`true"}`)
@@ -266,11 +262,11 @@ func TestChatShowsNoControlCharacterRaw(t *testing.T) {
 }
 
 func TestChatTakesAScript(t *testing.T) {
-	r := newRig(t, chatConfig, obey)
+	r := newRig(t, chatConfig, callsFromPrompt)
 	chat := func(code int, lines ...string) (stdout, stderr string) {
 		cmd := r.command("runtime", "--chat", "--session", "s")
 		cmd.Stdin = strings.NewReader(strings.Join(lines, "\n"))
-		p := r.begin(cmd)
+		p := r.startCommand(cmd)
 		require.Equal(t, code, r.exitCode(p))
 		return p.stdout.String(), p.stderr.String()
 	}

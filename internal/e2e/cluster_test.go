@@ -27,8 +27,8 @@ import (
 
 const withJetStream = "jetstream {store_dir: $STORE}\n"
 
-// operate starts a NATS server on the rig's address.
-func (r *rig) operate(config string) keeltest.NATS {
+// startNATS starts a NATS server on the rig's address.
+func (r *rig) startNATS(config string) keeltest.NATS {
 	var port int
 	_, err := fmt.Sscanf(r.url, "127.0.0.1:%d", &port)
 	require.NoError(r.t, err)
@@ -42,10 +42,10 @@ func TestTheDocumentedPermissionsAreEnough(t *testing.T) {
 	block, _, _ = strings.Cut(block, "```")
 
 	r := newRig(t, strings.Replace(config, "    permissions: {",
-		"    max_running: 4\n    wait_on: [shop.shipped]\n    approve: [pay]\n    permissions: {skills: {allow: [\"*\"]}, ", 1), dutiful)
+		"    max_running: 4\n    wait_on: [shop.shipped]\n    approve: [pay]\n    permissions: {skills: {allow: [\"*\"]}, ", 1), callsOrCounts)
 	require.NoError(t, os.MkdirAll(filepath.Join(r.dir, "skills/orders"), 0o700))
 	r.write("skills/orders/SKILL.md", "---\nname: orders\ndescription: Sees to orders.\ntrigger: {type: event, event: shop.orders, reply: shop.seen}\n---\nSee to it.\n")
-	r.operate(withJetStream + block + `authorization {users: [
+	r.startNATS(withJetStream + block + `authorization {users: [
 		{user: worker, password: p, permissions: $WORKER}, {user: publisher, password: p, permissions: $PUBLISHER},
 		{user: viewer, password: p, permissions: $VIEWER}, {user: admin, password: p}]}`)
 	as := func(user string, args ...string) []string { return append(args, "--user", user, "--password", "p") }
@@ -110,7 +110,7 @@ func TestEachWayToProveOneself(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			r := newRig(t, config, echo)
 			server, flags := setUp(r)
-			r.operate(withJetStream + server)
+			r.startNATS(withJetStream + server)
 			_, complaint := r.do(1, "runtime", "--nats", r.url)
 			assert.Contains(t, complaint, "--"+name)
 			r.await(&r.spawn("runtime", append(flags, "--nats", r.url)...).stdout, "Keel is ready")
@@ -167,12 +167,12 @@ func (r *rig) writeCertificate() (server string, flags []string) {
 }
 
 func TestWorkersWaitForANATSThatIsNotUpYet(t *testing.T) {
-	r := newRig(t, config, dutiful)
+	r := newRig(t, config, callsOrCounts)
 	workers := []*process{r.spawn("runtime", "--nats", r.url, "--roles", "agents"), r.spawn("runtime", "--nats", r.url, "--roles", "tools,triggers")}
 	for _, worker := range workers {
 		r.await(&worker.stderr, "waiting for NATS")
 	}
-	r.nc = r.operate(withJetStream).Connect(t)
+	r.nc = r.startNATS(withJetStream).Connect(t)
 	r.service("shop.pay", func(*nats.Msg) string { return "paid" })
 	for _, worker := range workers {
 		r.await(&worker.stdout, "Keel is ready")

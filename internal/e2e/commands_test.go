@@ -5,6 +5,7 @@ package e2e
 import (
 	"context"
 	"encoding/json"
+	"fmt"
 	"net/http"
 	"net/http/httptest"
 	"regexp"
@@ -17,6 +18,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/keel-agents/keel"
+	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/keeltest"
 )
 
@@ -33,7 +35,7 @@ func listed[T any](r *rig, args ...string) (items []T) {
 }
 
 func TestKctlListsAndAnswersApprovals(t *testing.T) {
-	r := newRig(t, chatConfig, obey)
+	r := newRig(t, chatConfig, callsFromPrompt)
 	r.serve()
 	asking := r.spawn("kctl", "ask", writes("a.txt")+" && "+writes("b.txt"))
 	keeltest.Eventually(t, "both calls to be told", func() bool { return strings.Count(asking.stderr.String(), "kctl deny") == 2 })
@@ -73,7 +75,7 @@ func TestKctlListsAndAnswersApprovals(t *testing.T) {
 }
 
 func TestAPromptThatNobodyCanApproveIsDenied(t *testing.T) {
-	r := newRig(t, chatConfig, obey)
+	r := newRig(t, chatConfig, callsFromPrompt)
 	answer, _ := r.do(0, "runtime", "--prompt", delegates(writes("a.txt")))
 	assert.Regexp(t, "not approved.*auto_approve.*--chat", answer)
 	assert.Empty(t, r.contentOf("a.txt"))
@@ -91,7 +93,7 @@ func TestTheStoryTellsOfWaitsChildrenAndBudgets(t *testing.T) {
   frugal: {model: main/m, budget: {tokens: 1}, permissions: {tools: {allow: [cwd]}}}
 tools:
   look: {subject: shop.look, bind: {customer: session}}
-`, obey)
+`, callsFromPrompt)
 	r.serve()
 	r.service("shop.look", func(*nats.Msg) string { return "found" })
 	run := r.prompt(`sleep {"ms":20} && look {} && ` + delegates("hello"))
@@ -120,7 +122,7 @@ func TestKctlManagesMCPServersAndListsTools(t *testing.T) {
 		handler.ServeHTTP(w, req)
 	}))
 	t.Cleanup(notes.Close)
-	r := newRig(t, chatConfig, obey)
+	r := newRig(t, chatConfig, callsFromPrompt)
 	runtime := r.serve()
 
 	added, _ := r.do(0, "kctl", "mcp", "add", "notes", notes.URL, "--header", "X-Team: blue")
@@ -149,4 +151,71 @@ func TestKctlManagesMCPServersAndListsTools(t *testing.T) {
 	for _, wrong := range []string{"nope", "add x", "add x {", "add x cmd --env A", "add x cmd --header A:b"} {
 		r.do(2, "kctl", strings.Fields("mcp "+wrong)...)
 	}
+}
+
+func TestDoctor(t *testing.T) {
+	r := newRig(t, config, callsOrCounts)
+	said, _ := r.do(1, "kctl", "doctor")
+	assert.Regexp(t, `ok +config +keel.yaml; agents: default\nfail +server +no server answers.*\n +fix: Start one`, said)
+	r.write("bad.yaml", "agents:\n  a:\n    modl: x\n")
+	said, _ = r.do(1, "kctl", "doctor", "--config", "bad.yaml")
+	assert.Regexp(t, `fail +config +bad.yaml:3`, said)
+	r.write("down.yaml", strings.ReplaceAll(config, "$MODEL", fmt.Sprint("http://127.0.0.1:", keeltest.FreePort(t)))+"mcp: {gone: {command: no-such-program}}")
+	said, _ = r.do(1, "kctl", "doctor", "--config", "down.yaml")
+	assert.Regexp(t, `(?s)fail +providers +main/m: .*refused.*fail +mcp +gone`, said)
+
+	r.serve("--sync", "1s", "--roles", "agents")
+	said, _ = r.do(0, "kctl", "doctor")
+	assert.Regexp(t, `(?s)warn +runtimes +none has the role tools.*warn +flush .*every 1s.*ok +space`, said)
+	assert.Empty(t, r.model.Requests())
+	said, _ = r.do(0, "kctl", "doctor", "--call-models", "--json")
+	assert.Contains(t, said, `{"check":"providers","status":"ok","detail":"main/m answers"}`)
+	assert.Len(t, r.model.Requests(), 1)
+
+	stuck, waiting := r.prompt("pay {}"), r.prompt(`sleep {"ms":600000}`)
+	for _, run := range []string{stuck, waiting} {
+		keeltest.Await[events.ToolCall](t, r.follow(run))
+	}
+	said, _ = r.do(1, "kctl", "doctor", "--stuck-after", "1ms")
+	assert.Contains(t, said, "kctl cancel "+stuck)
+	assert.NotContains(t, said, waiting)
+
+	require.NoError(t, r.nc.Publish("keel.log.r_x.default.s.timer.fired", []byte("nonsense")))
+	keeltest.Eventually(t, "a report", func() bool {
+		p := r.spawn("kctl", "doctor")
+		return r.exitCode(p) == 1 && strings.Contains(p.stdout.String(), "keel.log.r_x")
+	})
+	r.do(0, "kctl", "doctor", "--clear")
+}
+
+func TestTotalsAndCancelByFilter(t *testing.T) {
+	r := newRig(t, strings.Replace(config, "model: main/m", "model: priced", 1)+"models: {priced: {provider: main, id: m, price: {input: 10000, output: 0}}}", callsOrCounts)
+	r.serve("--sync", "1s")
+	for range 3 {
+		r.say("done", "hello")
+	}
+	table, note := r.do(0, "kctl", "runs", "--session", "done")
+	assert.Len(t, strings.Split(strings.TrimSpace(table), "\n"), 4)
+	assert.Contains(t, note, "3 runs, 300 tokens in, 30 out, $3.0000")
+	total, _ := r.do(0, "kctl", "runs", "--session", "done", "--total", "--json")
+	assert.Contains(t, total, `"dollars":3`)
+
+	var runs []string
+	for _, session := range []string{"a", "a", "b"} {
+		ref, err := r.client.Prompt(r.ctx, "", keel.Prompt{Session: session, Text: `sleep {"ms":600000}`})
+		require.NoError(t, err)
+		runs = append(runs, ref.Run)
+	}
+	keeltest.Await[events.ToolCall](t, r.follow(runs[0]))
+	keeltest.Await[events.ToolCall](t, r.follow(runs[2]))
+	r.do(2, "kctl", "cancel")
+	said, _ := r.do(0, "kctl", "cancel", "--agent", "default", "--dry-run")
+	assert.Equal(t, 3, strings.Count(said, "would cancel"))
+	said, _ = r.do(0, "kctl", "cancel", "--session", "a")
+	assert.Equal(t, fmt.Sprintf("cancelled %s\ncancelled %s\n", runs[1], runs[0]), said)
+	assert.NotContains(t, r.collect(runs[1]).Types(), "step.start")
+	assert.Equal(t, events.StatusCancelled, r.collect(runs[0]).Ended().Status)
+	other, err := r.client.Run(r.ctx, runs[2])
+	require.NoError(t, err)
+	assert.Equal(t, events.StatusWaiting, other.Status)
 }

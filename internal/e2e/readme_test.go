@@ -47,7 +47,7 @@ func TestTheREADMEsCommandsWork(t *testing.T) {
 	readme, err := os.ReadFile("../../README.md")
 	require.NoError(t, err)
 	for _, block := range regexp.MustCompile("(?s)```(\\w*)\n(.*?)```").FindAllStringSubmatch(string(readme), -1) {
-		r.takeIn(block[1], block[2])
+		r.followBlock(block[1], block[2])
 	}
 
 	r.printed("runtime --prompt", "offline scripted model")
@@ -72,7 +72,7 @@ func hasNATSCLI() bool {
 	return err == nil
 }
 
-func (r *reader) takeIn(language, block string) {
+func (r *reader) followBlock(language, block string) {
 	switch language {
 	case "yaml":
 		r.write("keel.yaml", block)
@@ -110,7 +110,8 @@ func (r *reader) enter(command string) {
 	default:
 		line, background := strings.CutSuffix(strings.ReplaceAll(command, "RUN", r.run), "&")
 		p := r.spawn("sh", "-c", "exec 2>&1; "+r.prelude+"exec "+line)
-		if r.commands[command] = p; background {
+		r.commands[command] = p
+		if background {
 			keeltest.Eventually(r.t, command+" to listen", func() bool { return p.stdout.String() != "" })
 			return
 		}

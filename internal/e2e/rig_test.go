@@ -112,9 +112,11 @@ func (r *rig) command(name string, args ...string) *exec.Cmd {
 	return cmd
 }
 
-func (r *rig) spawn(name string, args ...string) *process { return r.begin(r.command(name, args...)) }
+func (r *rig) spawn(name string, args ...string) *process {
+	return r.startCommand(r.command(name, args...))
+}
 
-func (r *rig) begin(cmd *exec.Cmd) *process {
+func (r *rig) startCommand(cmd *exec.Cmd) *process {
 	p := &process{cmd: cmd, exited: make(chan struct{})}
 	if cmd.Stdout == nil {
 		cmd.Stdout, cmd.Stderr = &p.stdout, &p.stderr
@@ -122,7 +124,8 @@ func (r *rig) begin(cmd *exec.Cmd) *process {
 	require.NoError(r.t, cmd.Start())
 	go func() { _ = cmd.Wait(); close(p.exited) }()
 	r.t.Cleanup(func() {
-		if p.kill(); r.t.Failed() {
+		p.kill()
+		if r.t.Failed() {
 			r.t.Logf("%v printed:\n%s%s", cmd.Args, &p.stdout, &p.stderr)
 		}
 	})
@@ -220,3 +223,39 @@ func parseEvents(t testing.TB, lines string) keeltest.Log {
 }
 
 func echo(req keeltest.Request, reply *keeltest.Reply) { reply.Say(req.Prompt()) }
+
+func (r *rig) read(name string) string {
+	content, err := os.ReadFile(filepath.Join(r.dir, name))
+	require.NoError(r.t, err)
+	return string(content)
+}
+
+func (r *rig) contentOf(name string) string {
+	content, _ := os.ReadFile(filepath.Join(r.dir, name)) // A missing file has none.
+	return string(content)
+}
+
+func (r *rig) stop(p *process) {
+	p.signal(syscall.SIGTERM)
+	require.Zero(r.t, r.exitCode(p))
+}
+
+// callThenReport is a model that calls a tool, and repeats its result.
+func callThenReport(tool string) func(keeltest.Request, *keeltest.Reply) {
+	return func(req keeltest.Request, reply *keeltest.Reply) {
+		if results := req.Results(); results != nil {
+			reply.Say(results...)
+		} else {
+			reply.Call(tool, "{}")
+		}
+	}
+}
+
+// callsOrCounts calls the tool that a prompt names, and otherwise says how many messages it was shown.
+func callsOrCounts(req keeltest.Request, reply *keeltest.Reply) {
+	if name, arguments, _ := strings.Cut(req.Prompt(), " "); strings.HasPrefix(arguments, "{") && req.Results() == nil {
+		reply.Call(name, arguments)
+	} else {
+		reply.Say(fmt.Sprint(len(req.Messages)))
+	}
+}

@@ -16,19 +16,13 @@ import (
 	"github.com/keel-agents/keel/internal/keeltest"
 )
 
-func (r *rig) saved(name string) string {
-	content, err := os.ReadFile(filepath.Join(r.dir, name))
-	require.NoError(r.t, err)
-	return string(content)
-}
-
 func TestTheStarterRunsWithNoKey(t *testing.T) {
 	r := newRig(t, "", echo)
 	r.do(0, "kctl", "init", "новый проект")
 	r.dir = filepath.Join(r.dir, "новый проект")
 	printed, _ := r.do(0, "kctl", "schema")
-	assert.Equal(t, printed, r.saved("keel.schema.json"))
-	assert.Contains(t, r.saved(".gitignore"), ".env\n.keel/\n")
+	assert.Equal(t, printed, r.read("keel.schema.json"))
+	assert.Contains(t, r.read(".gitignore"), ".env\n.keel/\n")
 
 	r.serve()
 	answer, _ := r.do(0, "kctl", "ask", "--server", "nats://"+r.url+"/", "What files are here?")
@@ -52,9 +46,9 @@ func TestTheStartersCommentsWorkWhenTakenUp(t *testing.T) {
 	r := newRig(t, "", echo)
 	r.do(0, "kctl", "init")
 	setting := regexp.MustCompile(`(?m)^( *)# ( *[a-z_]+:( |$))`)
-	r.write("keel.yaml", setting.ReplaceAllString(r.saved("keel.yaml"), "$1$2"))
+	r.write("keel.yaml", setting.ReplaceAllString(r.read("keel.yaml"), "$1$2"))
 	r.do(0, "kctl", "agents", "set", "default", "max_steps=5") // It saves only what a runtime would take.
-	assert.Contains(t, r.saved("keel.yaml"), "\n    model: local/")
+	assert.Contains(t, r.read("keel.yaml"), "\n    model: local/")
 }
 
 func TestInitOverwritesNothing(t *testing.T) {
@@ -64,13 +58,13 @@ func TestInitOverwritesNothing(t *testing.T) {
 	did, advice := r.do(0, "kctl", "init")
 	assert.Contains(t, did, "kept  AGENTS.md")
 	assert.Contains(t, advice, "Add .keel to .gitignore")
-	assert.Equal(t, "Mine./.env\r\n", r.saved("AGENTS.md")+r.saved(".gitignore"))
+	assert.Equal(t, "Mine./.env\r\n", r.read("AGENTS.md")+r.read(".gitignore"))
 
 	r.write("keel.yaml", "version: 1")
 	require.NoError(t, os.RemoveAll(filepath.Join(r.dir, "skills")))
 	_, refusal := r.do(1, "kctl", "init")
 	assert.Contains(t, refusal, "keel.yaml exists")
-	assert.Equal(t, "version: 1", r.saved("keel.yaml"))
+	assert.Equal(t, "version: 1", r.read("keel.yaml"))
 	assert.NoDirExists(t, filepath.Join(r.dir, "skills"))
 }
 

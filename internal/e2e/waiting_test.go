@@ -8,6 +8,7 @@ import (
 	"runtime"
 	"strconv"
 	"strings"
+	"sync/atomic"
 	"syscall"
 	"testing"
 
@@ -38,8 +39,8 @@ tools:
   refund: {subject: shop.refund, parameters: {type: object, properties: {amount: {type: number}}}}
 `
 
-// followOrders is a model that makes the calls in its prompt, a line each, then repeats their results.
-func followOrders(req keeltest.Request, reply *keeltest.Reply) {
+// callsFromLines is a model that makes the calls in its prompt, a line each, then repeats their results.
+func callsFromLines(req keeltest.Request, reply *keeltest.Reply) {
 	if results := req.Results(); results != nil {
 		reply.Say(strings.Join(results, "|"))
 		return
@@ -52,7 +53,7 @@ func followOrders(req keeltest.Request, reply *keeltest.Reply) {
 	reply.Call(calls...)
 }
 
-func (r *rig) openApprovals(n int) (open []keel.Approval) {
+func (r *rig) awaitApprovals(n int) (open []keel.Approval) {
 	keeltest.Eventually(r.t, "approvals", func() bool {
 		open, _ = keeltest.Items(r.client.Approvals(r.ctx, keel.ApprovalFilter{}))
 		return len(open) == n
@@ -60,22 +61,22 @@ func (r *rig) openApprovals(n int) (open []keel.Approval) {
 	return open
 }
 
-func (r *rig) ledger() chan string {
+func (r *rig) serveRefunds() chan string {
 	paid := make(chan string, 10)
 	r.service("shop.refund", func(msg *nats.Msg) string { paid <- string(msg.Data); return "refunded" })
 	return paid
 }
 
 func TestTwoOpenApprovalsSurviveAKill(t *testing.T) {
-	r := newRig(t, refunds, followOrders)
+	r := newRig(t, refunds, callsFromLines)
 	p := r.serve()
-	paid := r.ledger()
+	paid := r.serveRefunds()
 	run := r.prompt("refund {\"amount\":60}\nrefund {\"amount\":70}")
-	before := r.openApprovals(2)
+	before := r.awaitApprovals(2)
 	p.kill()
 	r.serve()
 
-	open := r.openApprovals(2)
+	open := r.awaitApprovals(2)
 	assert.Equal(t, before, open)
 	require.NoError(t, r.client.Approve(r.ctx, run, keel.Verdict{CallID: open[1].CallID}))
 	require.NoError(t, r.client.Deny(r.ctx, run, keel.Verdict{CallID: open[0].CallID}))
@@ -86,15 +87,15 @@ func TestTwoOpenApprovalsSurviveAKill(t *testing.T) {
 }
 
 func TestAParentSurvivesAKillWhileItsChildWaits(t *testing.T) {
-	r := newRig(t, refunds, followOrders)
+	r := newRig(t, refunds, callsFromLines)
 	p := r.serve()
-	paid := r.ledger()
+	paid := r.serveRefunds()
 	run := r.prompt(`agent__clerk {"task":"refund {\"amount\":5}"}`)
-	r.openApprovals(1)
+	r.awaitApprovals(1)
 	p.kill()
 	r.serve()
 
-	waiting := r.openApprovals(1)[0]
+	waiting := r.awaitApprovals(1)[0]
 	assert.Equal(t, run, waiting.ParentRun)
 	require.NoError(t, r.client.Approve(r.ctx, waiting.Run, keel.Verdict{}))
 	ended := r.collect(run).Ended()
@@ -122,12 +123,12 @@ func TestAKillEndsBackgroundTasksAndCommandsSeeNoKey(t *testing.T) {
 	if runtime.GOOS != "linux" {
 		t.Skip("only Linux can follow a daemon")
 	}
-	r := newRig(t, refunds, followOrders)
+	r := newRig(t, refunds, callsFromLines)
 	r.moveToDisk() // The sandbox has rules of its own for /dev.
 	r.write(".env", "SOME_API_KEY=sk-from-the-file")
 	cmd := r.command("runtime")
 	cmd.Env = append(cmd.Env, "OTHER_API_KEY=sk-from-the-process")
-	p := r.begin(cmd)
+	p := r.startCommand(cmd)
 	r.await(&p.stdout, "Keel is ready")
 	inSession := func(call string) string {
 		answer, _ := r.do(0, "kctl", "ask", "--session", "s", call)
@@ -149,11 +150,11 @@ func TestAKillEndsBackgroundTasksAndCommandsSeeNoKey(t *testing.T) {
 }
 
 func TestAnAnswerThatWasRefusedStaysRefusedWhenAFrozenWorkerHearsIt(t *testing.T) {
-	r := newRig(t, refunds, followOrders)
+	r := newRig(t, refunds, callsFromLines)
 	frozen := r.worker()
 	r.worker()
 	run := r.prompt("refund {\"amount\":60}\nrefund {\"amount\":70}")
-	open := r.openApprovals(2)
+	open := r.awaitApprovals(2)
 	replies, err := r.nc.SubscribeSync(nats.NewInbox())
 	require.NoError(t, err)
 	refused := func() {
@@ -168,5 +169,67 @@ func TestAnAnswerThatWasRefusedStaysRefusedWhenAFrozenWorkerHearsIt(t *testing.T
 	require.NoError(t, r.client.Deny(r.ctx, run, keel.Verdict{CallID: open[0].CallID}))
 	frozen.signal(syscall.SIGCONT)
 	refused()
-	assert.Equal(t, open[1:], r.openApprovals(1))
+	assert.Equal(t, open[1:], r.awaitApprovals(1))
+}
+
+func TestAForksWarningIsShownAndOutlivesAKill(t *testing.T) {
+	r := newRig(t, strings.Replace(payConfig, "    approve: [pay]\n", "", 1), callsFromPrompt)
+	runtime := r.serve()
+	var paid atomic.Int32
+	r.service("shop.pay", func(*nats.Msg) string { paid.Add(1); return "paid" })
+	original := r.prompt(`pay {"n":1} && pay {"n":2}`)
+	r.collect(original)
+	warning := "needs approval because this is a fork, and the original already made this call (" + original
+
+	asking := r.spawn("kctl", "fork", original, "--at", "1", "--id", "once")
+	r.await(&asking.stderr, warning+" id1")
+	asking.kill()
+	runtime.kill()
+	r.serve()
+
+	fork, _ := r.do(0, "kctl", "fork", original, "--at", "1", "--id", "once", "--detach")
+	fork = strings.TrimSpace(fork)
+	for _, args := range [][]string{{"approvals"}, {"approvals", "--full"}, {"replay", fork}} {
+		shown, _ := r.do(0, "kctl", args...)
+		assert.Equal(t, 2, strings.Count(shown, warning), shown)
+	}
+	require.NoError(t, r.client.Approve(r.ctx, fork, keel.Verdict{CallID: "id0"}))
+	require.NoError(t, r.client.Deny(r.ctx, fork, keel.Verdict{CallID: "id1"}))
+	assert.Len(t, keeltest.All[events.ApprovalRequested](r.collect(fork)), 2)
+	assert.EqualValues(t, 3, paid.Load())
+
+	r.do(0, "kctl", "fork", original, "--at", "1", "--live")
+	assert.EqualValues(t, 5, paid.Load())
+}
+
+func TestAlwaysDoesNotAnswerAWarning(t *testing.T) {
+	r := newRig(t, strings.Replace(payConfig, "    approve: [pay]\n", "", 1), callsFromPrompt)
+	r.serve()
+	r.service("shop.pay", func(*nats.Msg) string { return "paid" })
+	original := r.prompt(`pay {"n":1} && pay {"n":2}`)
+	r.collect(original)
+
+	fork := r.onTerminal("kctl", "fork", original, "--at", "1")
+	for _, answer := range []string{"always", "n not again"} {
+		assert.Contains(t, fork.expect("[n]o [reason]: "), "├ It needs approval because this is a fork")
+		fork.press(answer + "\r")
+	}
+	fork.expect("Results: paid | The call was not approved, and did not run. The reason: not again")
+	fork.exitsCleanly()
+}
+
+func TestChatAsksOnceAboutEachWriteToASkill(t *testing.T) {
+	r := newRig(t, chatConfig, callsFromPrompt)
+	chat := r.onTerminal("runtime", "--chat")
+	// The first has the agent's own rule to answer too, and the second comes after "always".
+	for _, skill := range []string{"skills/first/SKILL.md", "skills/second/SKILL.md"} {
+		chat.say(writes(skill))
+		assert.Regexp(t, "├ It needs approval because .*"+skill, chat.expect("[n]o [reason]: "))
+		assert.Empty(t, r.contentOf(skill))
+		chat.press("always\r")
+		assert.NotContains(t, chat.expect("completed in"), "Allow")
+		assert.Equal(t, "text\n", r.contentOf(skill))
+	}
+	chat.say(writes("notes.txt"))
+	assert.Contains(t, chat.expect("completed in"), "always allowed")
 }

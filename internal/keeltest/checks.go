@@ -99,7 +99,8 @@ func (c *logChecker) next(e events.Event) string {
 	if e.Type() == events.TypeLLMChunk {
 		return unless(e.Sequence.Number == c.number && c.inStep && !c.responded, "a chunk outside a model call")
 	}
-	if c.number++; e.Sequence.Number != c.number || c.ended || (c.number == 1) != (e.Type() == events.TypeRunStarted) {
+	c.number++
+	if e.Sequence.Number != c.number || c.ended || (c.number == 1) != (e.Type() == events.TypeRunStarted) {
 		return "out of place"
 	}
 	switch d := e.Data.(type) {

@@ -1,13 +1,12 @@
-// Package keeltest has the real parts that Keel's tests share: NATS servers, a
-// model server, and checks of what every log and history must be.
 package keeltest
 
 import (
-	"context"
 	"fmt"
 	"math/rand/v2"
 	"net"
 	"os"
+	"path/filepath"
+	"strconv"
 	"strings"
 	"testing"
 	"time"
@@ -20,58 +19,10 @@ import (
 	"github.com/keel-agents/keel/internal/local"
 )
 
-// Patience is how long a test waits for something that should happen at once.
-const Patience = 60 * time.Second
-
-// Context ends with the test, or when patience does.
-func Context(t testing.TB) context.Context {
-	ctx, cancel := context.WithTimeout(t.Context(), Patience)
-	t.Cleanup(cancel)
-	return ctx
-}
-
-// Heavy marks a test of large volumes. -short skips it, as under the race detector, which is too slow for it.
-func Heavy(t testing.TB) {
-	if testing.Short() {
-		t.Skip("it moves large volumes, and runs without -short")
-	}
-}
-
-// Eventually waits for a condition.
-func Eventually(t testing.TB, what string, condition func() bool) {
-	t.Helper()
-	for deadline := time.Now().Add(Patience); !condition(); time.Sleep(10 * time.Millisecond) {
-		require.True(t, time.Now().Before(deadline), "still waiting for %s", what)
-	}
-}
-
-// Receive waits for a value.
-func Receive[T any](t testing.TB, what string, c <-chan T) (value T) {
-	t.Helper()
-	select {
-	case value = <-c:
-	case <-time.After(Patience):
-		require.FailNow(t, "still waiting for "+what)
-	}
-	return value
-}
-
 // NATS is a server or a cluster on loopback.
 type NATS struct {
 	URL      string
 	Replicas int
-}
-
-// StoreDir is [testing.TB.TempDir] for a store, in [MemoryRoot]. A new store creates and flushes hundreds
-// of files, which on a disk is half of a short test's CPU time. A benchmark gets a folder on the disk.
-func StoreDir(t testing.TB) string {
-	if _, measuring := t.(*testing.B); measuring {
-		return t.TempDir()
-	}
-	dir, err := os.MkdirTemp(MemoryRoot(), "keel-test")
-	require.NoError(t, err)
-	t.Cleanup(func() { require.NoError(t, os.RemoveAll(dir)) })
-	return dir
 }
 
 // Server starts one server.
@@ -102,7 +53,8 @@ func Cluster(t testing.TB) NATS {
 	Eventually(t, "a leader that knows its peers", func() bool {
 		known := 0
 		for _, s := range servers {
-			if known += len(s.JetStreamClusterPeers()); !s.JetStreamIsCurrent() {
+			known += len(s.JetStreamClusterPeers())
+			if !s.JetStreamIsCurrent() {
 				return false
 			}
 		}
@@ -138,4 +90,22 @@ func FreePort(t testing.TB) int {
 	}
 	require.FailNow(t, "no port is free")
 	return 0
+}
+
+// Configured starts a server as an operator would, from the text of a config file.
+// It listens on a loopback port, and $STORE in the text is a folder for JetStream.
+func Configured(t testing.TB, port int, config string) NATS {
+	dir := StoreDir(t)
+	config = strings.ReplaceAll(config, "$STORE", strconv.Quote(dir))
+	path := filepath.Join(dir, "nats.conf")
+	require.NoError(t, os.WriteFile(path, fmt.Appendf(nil, "listen: \"127.0.0.1:%d\"\n%s", port, config), 0o600))
+	opts, err := server.ProcessConfigFile(path)
+	require.NoError(t, err)
+	opts.NoSigs, opts.NoLog = true, true
+	s, err := server.NewServer(opts)
+	require.NoError(t, err)
+	s.Start()
+	t.Cleanup(func() { s.Shutdown(); s.WaitForShutdown() })
+	require.True(t, s.ReadyForConnections(Patience))
+	return NATS{URL: fmt.Sprint("nats://127.0.0.1:", port), Replicas: 1}
 }

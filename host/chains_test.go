@@ -21,17 +21,17 @@ import (
 	"github.com/keel-agents/keel/tools/service"
 )
 
-// waitingFamily gives the default agent a sub-agent. Both may wait on shop.>.
-var waitingFamily = strings.Replace(skilledAgent, "tools:", "subagents: {allow: [helper]}, tools:", 1) + `    wait_on: [shop.>]
+// waitingAgents gives the default agent a sub-agent. Both may wait on shop.>.
+var waitingAgents = strings.Replace(agentWithSkills, "tools:", "subagents: {allow: [helper]}, tools:", 1) + `    wait_on: [shop.>]
   helper:
     model: main/m
     permissions: {tools: {allow: ["*"]}}
     wait_on: [shop.>]
 `
 
-// ran returns how many runs reached a model, by depth, once nothing more can start.
+// runsByDepth returns how many runs reached a model, by depth, once nothing more can start.
 // It fails as soon as there are more than limit, since a loop would never come to rest.
-func (r *rig) ran(limit int) (byDepth map[int]int) {
+func (r *rig) runsByDepth(limit int) (byDepth map[int]int) {
 	r.t.Helper()
 	before := -1
 	keeltest.Eventually(r.t, "the chain to come to rest", func() bool {
@@ -47,7 +47,8 @@ func (r *rig) ran(limit int) (byDepth map[int]int) {
 			busy = true
 		}
 		atRest := !busy && len(runs) == before
-		if before = len(runs); busy {
+		before = len(runs)
+		if busy {
 			before = -1
 		}
 		return atRest
@@ -62,7 +63,7 @@ func (r *rig) ran(limit int) (byDepth map[int]int) {
 	return byDepth
 }
 
-func pastTheFirst(byDepth map[int]int) (n int) {
+func runsBeyondDepthOne(byDepth map[int]int) (n int) {
 	for depth, runs := range byDepth {
 		if depth > 1 {
 			n += runs
@@ -97,7 +98,7 @@ func TestOneCauseStartsABoundedNumberOfRuns(t *testing.T) {
 				}
 			})
 			for i, trigger := range c.triggers {
-				r.skill(fmt.Sprint("s", i), fmt.Sprintf("trigger: {type: event, per_cause: %d, %s}", limit, trigger), "x")
+				r.writeSkill(fmt.Sprint("s", i), fmt.Sprintf("trigger: {type: event, per_cause: %d, %s}", limit, trigger), "x")
 			}
 			emit := func(ctx context.Context) error {
 				_, err := r.client.Emit(ctx, "ping", keel.Emission{})
@@ -118,14 +119,14 @@ func TestOneCauseStartsABoundedNumberOfRuns(t *testing.T) {
 			if c.hook {
 				opts.Hooks = []agents.Hook{{After: func(ctx context.Context, _ events.Ref, _ events.RunEnded) { assert.NoError(t, emit(ctx)) }}}
 			}
-			r.startWith(waitingFamily, opts)
+			r.startWith(waitingAgents, opts)
 
 			if strings.Contains(c.triggers[0], "ping") {
 				require.NoError(t, emit(r.ctx))
 			} else {
 				r.prompt(keel.Prompt{Text: "go"})
 			}
-			assert.Equal(t, limit, pastTheFirst(r.ran(5*limit)))
+			assert.Equal(t, limit, runsBeyondDepthOne(r.runsByDepth(5*limit)))
 		})
 	}
 }
@@ -133,17 +134,17 @@ func TestOneCauseStartsABoundedNumberOfRuns(t *testing.T) {
 func TestTheDefaultBoundIsForEachCause(t *testing.T) {
 	keeltest.Heavy(t)
 	r := newRig(t, func(_ keeltest.Request, reply *keeltest.Reply) { reply.Say("done") })
-	r.skill("loop", "trigger: {type: event, event: keel.run.default.>}", "x")
-	r.skill("first", "trigger: {type: event, event: order, agent: other, reply: checked}", "x")
-	r.skill("second", "trigger: {type: event, event: checked, agent: other}", "x")
-	r.start(2, skilledAgent+"  other:\n    model: main/m\n    permissions: {skills: {allow: ['*']}}\n")
+	r.writeSkill("loop", "trigger: {type: event, event: keel.run.default.>}", "x")
+	r.writeSkill("first", "trigger: {type: event, event: order, agent: other, reply: checked}", "x")
+	r.writeSkill("second", "trigger: {type: event, event: checked, agent: other}", "x")
+	r.start(2, agentWithSkills+"  other:\n    model: main/m\n    permissions: {skills: {allow: ['*']}}\n")
 
 	const orders = chain.DefaultRuns + 1
 	for range orders {
 		require.NoError(t, errors.Join(r.nc.Publish("order", nil), r.nc.Flush()))
 	}
 	r.prompt(keel.Prompt{Text: "go"})
-	r.trigger("second", func(t keel.Trigger) bool { return t.Fired+t.Errors == orders })
-	assert.Equal(t, orders+chain.DefaultRuns, pastTheFirst(r.ran(4*orders)))
-	assert.Contains(t, r.trigger("loop", func(t keel.Trigger) bool { return t.Errors > 0 }).LastError, "per_cause")
+	r.awaitTrigger("second", func(t keel.Trigger) bool { return t.Fired+t.Errors == orders })
+	assert.Equal(t, orders+chain.DefaultRuns, runsBeyondDepthOne(r.runsByDepth(4*orders)))
+	assert.Contains(t, r.awaitTrigger("loop", func(t keel.Trigger) bool { return t.Errors > 0 }).LastError, "per_cause")
 }

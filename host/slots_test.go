@@ -34,7 +34,7 @@ func TestMaxRunningHoldsAcrossProcesses(t *testing.T) {
 		for range prompts {
 			runs = append(runs, r.prompt(keel.Prompt{Text: "go"}))
 		}
-		keeltest.Eventually(t, "the places to fill", func() bool { return working.Load() == limit })
+		keeltest.Eventually(t, "the slots to fill", func() bool { return working.Load() == limit })
 		assert.Equal(t, events.StatusCompleted, r.ask("other", "go").Status, "another agent is not held up")
 		queued := r.runs(keel.Filter{Status: events.StatusQueued})
 		require.Len(t, queued, prompts-limit)
@@ -50,28 +50,28 @@ func TestMaxRunningHoldsAcrossProcesses(t *testing.T) {
 	})
 }
 
-func TestWaitingRunsGiveUpTheirPlace(t *testing.T) {
-	r := newRig(t, obeying)
+func TestWaitingRunsGiveUpTheirSlot(t *testing.T) {
+	r := newRig(t, callsFromPrompt)
 	told, release := make(chan string, 4), make(chan struct{})
 	r.start(2, strings.Replace(oneAgent, "{tools:", `{subagents: {allow: ["*"]}, tools:`, 1)+"    max_running: 1\n",
-		mirror("refund", tools.Sensitive()), blocking("work", release, told))
+		echoTool("refund", tools.Sensitive()), blocking("work", release, told))
 	waiting := r.prompt(keel.Prompt{Text: "refund {}"})
 	r.awaitApprovals(1)
-	assert.Contains(t, r.ask("default", `agent__default {"task":"sleep {\"ms\":1}"}`).Output, "Slept", "a parent leaves the one place to its child")
+	assert.Contains(t, r.ask("default", `agent__default {"task":"sleep {\"ms\":1}"}`).Output, "Slept", "a parent leaves the one slot to its child")
 
 	busy := r.prompt(keel.Prompt{Text: "work {}"})
-	keeltest.Receive(t, "the place to be taken", told)
+	keeltest.Receive(t, "the slot to be taken", told)
 	require.NoError(t, r.client.Approve(r.ctx, waiting, keel.Verdict{}))
 	close(release)
 	ended := r.collect(busy)
 	for _, e := range r.collect(waiting) {
 		if e.Type() == events.TypeToolCall {
-			assert.True(t, e.Time.After(ended[len(ended)-1].Time), "an approved call waits for a place")
+			assert.True(t, e.Time.After(ended[len(ended)-1].Time), "an approved call waits for a slot")
 		}
 	}
 }
 
-func TestARepeatedPromptNeedsNoPlace(t *testing.T) {
+func TestARepeatedPromptNeedsNoSlot(t *testing.T) {
 	r := newRig(t, echo)
 	r.start(2, oneAgent+"    max_running: 1\n")
 	assert.Equal(t, r.ask("default.s", `{"text":"one","id":"1"}`), r.ask("default.s", `{"text":"two","id":"1"}`))
@@ -86,17 +86,17 @@ func TestThePromptsOfARemovedAgentEndInAnError(t *testing.T) {
 	assert.Contains(t, r.ask("default", "hi").Error.Message, "unknown agent")
 }
 
-func TestARunHoldsOnePlaceHoweverOftenItIsWoken(t *testing.T) {
-	r := newRig(t, obeying)
+func TestARunHoldsOneSlotHoweverOftenItIsWoken(t *testing.T) {
+	r := newRig(t, callsFromPrompt)
 	told, first, second := make(chan string, 8), make(chan struct{}), make(chan struct{})
 	defer close(second)
 	r.start(1, oneAgent+"    max_running: 2\n", blocking("fill", first, told), blocking("refund", second, told, tools.Sensitive()))
-	require.NoError(t, r.elsewhere().startWith(oneAgent, host.Options{Roles: []host.Role{host.RoleAgents}}).Close()) // It must not lift the limit.
+	require.NoError(t, r.inNewFolder().startWith(oneAgent, host.Options{Roles: []host.Role{host.RoleAgents}}).Close()) // It must not lift the limit.
 	run := r.prompt(keel.Prompt{Text: "refund {}\nrefund {}"})
 	open := r.awaitApprovals(2)
 	for range 2 {
 		r.prompt(keel.Prompt{Text: "fill {}"})
-		keeltest.Receive(t, "a place to fill", told)
+		keeltest.Receive(t, "a slot to fill", told)
 	}
 	for _, approval := range open {
 		require.NoError(t, r.client.Approve(r.ctx, run, keel.Verdict{CallID: approval.CallID}))
@@ -105,5 +105,5 @@ func TestARunHoldsOnePlaceHoweverOftenItIsWoken(t *testing.T) {
 
 	close(first)
 	keeltest.Receive(t, "the approved call", told)
-	assert.Equal(t, events.StatusCompleted, r.ask("default", "cwd {}").Status, "the second place is free")
+	assert.Equal(t, events.StatusCompleted, r.ask("default", "cwd {}").Status, "the second slot is free")
 }
