@@ -225,3 +225,8 @@ func decode[T Data](r Raw) (Data, error) {
 	}
 	return data, nil
 }
+
+// BeginsCall reports whether a model call, and so chunks, may follow the event.
+func (e Event) BeginsCall() bool {
+	return e.Type() == TypeStepStart || e.Type() == TypeLLMRetry || e.Type() == TypeContextCompacted
+}

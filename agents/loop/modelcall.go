@@ -1,0 +1,249 @@
+package loop
+
+import (
+	"errors"
+	"fmt"
+	"hash/crc32"
+	"regexp"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/text"
+	"github.com/keel-agents/keel/providers"
+)
+
+// decideModelCall decides for a step that has no response yet. Each attempt is claimed by an
+// event, step.start or llm.retry, before it is made. So a worker that finds a claim that is
+// not its own knows that the call was interrupted, and logs an attempt of its own.
+func decideModelCall(s *State, in Input) Decision {
+	out := in.Outcome
+	switch {
+	case !s.step.calling && exhaustedLimit(s, in.Agent) != "":
+		return endStep(s)
+	case !s.step.calling: // The timer for the next attempt has fired.
+		return retryOrFallBack(s, in, nil, s.timer.Reason)
+	case s.claim != in.Claim:
+		return retryOrFallBack(s, in, nil, "the worker that was calling the model stopped")
+	case in.History == nil:
+		return LoadHistory{}
+	case out == nil || out.Call.follows != s.Last.Sequence.Number:
+		return buildModelCall(s, in)
+	case out.Err != nil:
+		return afterFailure(s, in, *out)
+	case out.Call.compaction != nil:
+		return Append{summarized(out.Call, out.Response)}
+	default:
+		response := normalizeResponse(s, out.Response)
+		response.Request = requestHash(out.Call)
+		return Append{response}
+	}
+}
+
+// buildModelCall returns the step's model call, or first a compaction if the conversation does not fit the model.
+func buildModelCall(s *State, in Input) Decision {
+	models := modelsInOrder(s, in.Agent)
+	model := models[0]
+	if compacted, ok := s.Last.Data.(events.ContextCompacted); ok && compacted.Request != "" {
+		switch {
+		case exhaustedLimit(s, in.Agent) != "":
+			return endStep(s)
+		case model.RequestsPerMinute > 0: // The call for the summary used up the reservation.
+			return retryOrFallBack(s, in, nil, "the conversation was compacted")
+		}
+	}
+	builder := newRequestBuilder(s, in.Agent, model, in.History)
+	tooLarge := builder.checkSize()
+	switch {
+	case tooLarge != nil && len(models) > 1: // A fallback may have a larger window.
+		return retryOrFallBack(s, in, &events.Failure{Model: model.Name(), Fault: string(providers.Overflow), Message: tooLarge.Message}, tooLarge.Message)
+	case tooLarge != nil:
+		return Append{events.StepEnd{Usage: s.step.usage, Error: tooLarge}}
+	}
+	var next CallModel
+	switch compaction := builder.compaction(s.step.overflowed).(type) {
+	case Append:
+		return compaction
+	case CallModel:
+		next = compaction
+	default:
+		next = CallModel{Model: model, Request: builder.request()}
+	}
+	next.Attempt, next.Work, next.follows = s.step.attempt, Work{Attempt: s.step.callStart.number}, s.Last.Sequence.Number
+	return next
+}
+
+// afterFailure decides after a call that failed. An overflow is tried once more, on
+// the same model, if a compaction can make it shorter.
+func afterFailure(s *State, in Input, out ModelOutcome) Decision {
+	failed, model := describeFailure(s, in, out), out.Call.Model
+	again := func(f failure) bool { return f.Model == failed.Model && isOverflow(f.Failure) }
+	if !isOverflow(failed) || slices.ContainsFunc(s.step.failures, again) || !newRequestBuilder(s, in.Agent, model, in.History).canShrink() {
+		return retryOrFallBack(s, in, &failed, failed.Message)
+	}
+	failed.RetryAt = in.Now
+	return throttle(s, in, model, &failed, events.LLMRetry{
+		Attempt: s.step.attempt + 1, Error: failed.Message, Model: model.Name(), Failure: &failed, Claim: in.Claim,
+	})
+}
+
+func isOverflow(f events.Failure) bool { return f.Fault == string(providers.Overflow) }
+
+// describeFailure applies the retry policy to a call that just failed. RetryAt stays zero if
+// the model is not to be tried again in this step.
+func describeFailure(s *State, in Input, out ModelOutcome) events.Failure {
+	model := out.Call.Model
+	failed := events.Failure{Model: model.Name(), Message: model.Name() + ": " + text.Cut(out.Err.Error(), 4000), Request: requestHash(out.Call)}
+	failed.Usage = out.Response.Usage
+	if classified, ok := errors.AsType[*providers.Error](out.Err); ok {
+		failed.Fault, failed.RetryAfter = string(classified.Fault), classified.RetryAfter
+	}
+	count, since := s.step.failuresOf(model.Name(), in.Now)
+	// Jitter from the run's id spreads runs apart, and is the same on a replay.
+	jitter := float64(crc32.ChecksumIEEE(fmt.Append(nil, s.First.Run, s.Last.Sequence))) / (1 << 32)
+	if pause, again := providers.Backoff(out.Err, count+1, model.RetryFor-in.Now.Sub(since), jitter); again {
+		failed.RetryAt = in.Now.Add(pause)
+	}
+	return failed
+}
+
+// retryOrFallBack goes on to the model that can be called soonest: one that has not failed in
+// this step, or else the first whose backoff is over. With none left, the step fails.
+// failed is the failure that led here, if it is not yet in the log.
+func retryOrFallBack(s *State, in Input, failed *events.Failure, reason string) Decision {
+	latest := map[string]events.Failure{}
+	for _, f := range s.step.failures {
+		latest[f.Model] = f.Failure
+	}
+	if failed != nil {
+		latest[failed.Model] = *failed
+	}
+	models := slices.DeleteFunc(modelsInOrder(s, in.Agent), func(m events.ModelSpec) bool {
+		f, hasFailed := latest[m.Name()]
+		return hasFailed && f.RetryAt.IsZero()
+	})
+	if len(models) == 0 {
+		return failStep(s, in, latest, failed)
+	}
+	if exhaustedBy(s, failed, in.Agent) {
+		return Append{events.StepEnd{Usage: s.step.usageWith(failed), Failure: failed}}
+	}
+	model := slices.MinFunc(models, func(a, b events.ModelSpec) int {
+		return latest[a.Name()].RetryAt.Compare(latest[b.Name()].RetryAt)
+	})
+	// A timer that has fired is proof of the time, even if this worker's clock is behind.
+	if at := latest[model.Name()].RetryAt; at.After(in.Now) && at.After(s.timer.Until) {
+		return Append{events.TimerSet{Until: at, Reason: reason, Failure: failed}}
+	}
+	if n := len(s.step.failures); failed == nil && s.timer.SlotFor != "" && n > 0 {
+		reason = s.step.failures[n-1].Message
+	}
+	return throttle(s, in, model, failed, events.LLMRetry{
+		Attempt: s.step.attempt + 1, Error: reason, Model: model.Name(), Failure: failed, Claim: in.Claim,
+	})
+}
+
+// failStep ends a step in which every model has failed, with each one's latest failure.
+func failStep(s *State, in Input, latest map[string]events.Failure, last *events.Failure) Decision {
+	var messages []string
+	source := events.SourceMemory
+	for _, model := range in.Agent.Models {
+		f, tried := latest[model.Name()]
+		if !tried {
+			continue
+		}
+		count, since := s.step.failuresOf(f.Model, in.Now)
+		if last != nil && last.Model == f.Model {
+			count++
+		}
+		if count > 1 {
+			f.Message += fmt.Sprintf(" (tried %d times in %s)", count, in.Now.Sub(since).Round(time.Second))
+		}
+		messages = append(messages, f.Message)
+		if !isOverflow(f) {
+			source = events.SourceProvider
+		}
+	}
+	message := strings.Join(messages, "; ")
+	called := last != nil && last.Request != ""
+	switch {
+	case called && in.Outcome.Call.compaction != nil:
+		message += "; that was the call for a summary of the session, which memory.strategy: trim does without"
+	case called && source == events.SourceMemory:
+		message += "; compacting did not make it fit, so check the model's context_window, or send less"
+	}
+	return Append{events.StepEnd{Usage: s.step.usageWith(last), Error: &events.Error{Source: source, Message: message}, Failure: last}}
+}
+
+// modelsInOrder returns the agent's models in the order to try them. The latest one called
+// comes first, so a run stays with the fallback that answered it. Under a budget in dollars,
+// those with no price are left out.
+func modelsInOrder(s *State, agent *PinnedAgent) []events.ModelSpec {
+	i := latestModel(s, agent)
+	uncountable := func(m events.ModelSpec) bool { return m.Price == nil && budgetOf(s, agent).Dollars > 0 }
+	return slices.DeleteFunc(slices.Concat(agent.Models[i:], agent.Models[:i]), uncountable)
+}
+
+// latestModel is the index, among an agent's models, of the one that the run called last, or else 0.
+func latestModel(s *State, agent *PinnedAgent) int {
+	return max(slices.IndexFunc(agent.Models, func(m events.ModelSpec) bool { return m.Name() == s.step.model }), 0)
+}
+
+// reservationGrace is how late a reservation under a rate limit may be used. Without a bound,
+// timers that all fire at once after downtime would become a burst.
+const reservationGrace = time.Second
+
+// RateInterval is the time to leave between reservations so that no minute holds more than
+// perMinute calls, even if some are used late.
+func RateInterval(perMinute int) time.Duration {
+	return (time.Minute + reservationGrace) / time.Duration(perMinute)
+}
+
+// throttle appends claim, the event that claims a model call, once the provider's rate limit allows.
+func throttle(s *State, in Input, model events.ModelSpec, failed *events.Failure, claim events.Data) Decision {
+	waitedForIt := s.timer.SlotFor == model.Name() && in.Now.Sub(s.timer.Until) < reservationGrace
+	if model.RequestsPerMinute == 0 || waitedForIt {
+		return Append{claim}
+	}
+	r, last := in.Reservation, s.Last.Sequence.Number
+	if r == nil || r.For.follows != last || r.For.Model.Name() != model.Name() || in.Now.Sub(r.At) >= reservationGrace {
+		return ReserveRate{Model: model, follows: last}
+	}
+	if r.At.After(in.Now) {
+		reason := fmt.Sprintf("the provider %s takes %d requests a minute", model.Provider, model.RequestsPerMinute)
+		return Append{events.TimerSet{Until: r.At, Reason: reason, Failure: failed, SlotFor: model.Name(), PerMinute: model.RequestsPerMinute}}
+	}
+	return Append{claim}
+}
+
+// safeCallID matches a call id that is safe in a header and a terminal.
+var safeCallID = regexp.MustCompile(`^[\w.:|-]{1,128}$`)
+
+// normalizeResponse makes a response keep the log's promises, whatever the provider sent:
+// call ids are safe and unique in the run, and the finish reason agrees with the calls.
+func normalizeResponse(s *State, response events.LLMResponse) events.LLMResponse {
+	calls, taken := []events.ToolCall{}, map[string]bool{}
+	for _, c := range response.ToolCalls {
+		id := c.CallID
+		for n := len(s.transcript.callIDs) + len(calls) + 1; !safeCallID.MatchString(id) || slices.Contains(s.transcript.callIDs, id) || taken[id]; n++ {
+			id = fmt.Sprintf("call_%d", n)
+		}
+		arguments := c.RawArguments
+		if arguments == "" {
+			arguments = string(c.Arguments)
+		}
+		calls, taken[id] = append(calls, events.NewToolCall(id, c.Name, arguments)), true
+	}
+	switch {
+	case response.Finish == events.FinishFiltered && len(calls) > 0:
+		calls, response.Opaque = calls[:0], nil
+	case response.Finish == events.FinishFiltered, response.Finish == events.FinishLength:
+	case len(calls) > 0:
+		response.Finish = events.FinishToolCalls
+	default:
+		response.Finish = events.FinishStop
+	}
+	response.ToolCalls = calls
+	return response
+}

@@ -1,0 +1,241 @@
+package loop_test
+
+import (
+	"cmp"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/cockroachdb/datadriven"
+	"github.com/stretchr/testify/require"
+	"go.yaml.in/yaml/v3"
+
+	"github.com/keel-agents/keel/agents/loop"
+	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/providers"
+	"github.com/keel-agents/keel/skills"
+)
+
+// TestScenarios runs the files in testdata. Each alternates a command with what the loop makes
+// of it, below a line of ----. After a change that is meant, run with -rewrite and read the diff.
+//
+//	agent                      begins a new session; the input is YAML, as in agentConfig
+//	prompt [skill=ID]          begins the session's next run; the input is the text
+//	model [tokens=N] [finish=F] [delivery=N]
+//	                           answers the model call; an input line "call ID TOOL ARGUMENTS" is a tool call
+//	model-fails [fault=F] [retry-after=D]
+//	                           fails the model call; the input is the message
+//	result ID [status=S] [tokens=N] [delivery=N]
+//	                           ends a tool, a sub-agent or a wait; the input is the output
+//	approve [ID], deny [ID]    answers a request for approval; the input is the reason
+//	cancel                     cancels the run
+//	after DURATION             moves the clock, and fires the timers that fall due
+//	kill                       kills the workers, so that their messages are delivered again
+//	redeliver                  delivers those messages again while their workers live on
+//	ticket N                   delivers a ticket under max_running
+//	lose-events                marks a gap in the log
+//	request                    prints the request of the model call in flight
+//
+// The output has a numbered line for each event that is appended, and an arrow for each other
+// decision that matters. Every run that ends must also be well formed, and pass [loop.Verify].
+func TestScenarios(t *testing.T) {
+	datadriven.Walk(t, "testdata", func(t *testing.T, path string) {
+		var sim *simulator
+		datadriven.RunTest(t, path, func(t *testing.T, d *datadriven.TestData) string {
+			if d.Cmd == "agent" {
+				sim = newSimulator(t, d.Input)
+				return "ok"
+			}
+			require.NotNil(t, sim, "%s: a scenario begins with agent", d.Pos)
+			sim.t = t
+			sim.out.Reset()
+			sim.command(d)
+			sim.runUntilBlocked()
+			return cmp.Or(sim.out.String(), "nothing happens")
+		})
+	})
+}
+
+func (sim *simulator) command(d *datadriven.TestData) {
+	var first, skill, finish, fault, retryAfter string
+	var tokens, delivery int
+	status := string(events.ToolOK)
+	for key, value := range map[string]any{
+		"skill": &skill, "finish": &finish, "fault": &fault, "retry-after": &retryAfter, "status": &status, "tokens": &tokens, "delivery": &delivery,
+	} {
+		if d.HasArg(key) {
+			d.ScanArgs(sim.t, key, value)
+		}
+	}
+	if len(d.CmdArgs) > 0 && d.CmdArgs[0].Vals == nil {
+		first = d.CmdArgs[0].Key
+	}
+
+	switch d.Cmd {
+	case "prompt":
+		sim.prompt(events.RunStarted{Input: d.Input, PromptOptions: events.PromptOptions{Skill: skill}})
+	case "model":
+		response := parseResponse(d.Input)
+		response.Finish, response.Usage = events.Finish(finish), events.Usage{Input: tokens}
+		sim.endModelCall(delivery, response, nil)
+	case "model-fails":
+		err := errors.New(d.Input)
+		if fault != "" {
+			err = &providers.Error{Fault: providers.Fault(fault), Message: d.Input, RetryAfter: sim.duration(cmp.Or(retryAfter, "0s"))}
+		}
+		sim.endModelCall(delivery, events.LLMResponse{Usage: events.Usage{Input: tokens}}, err)
+	case "result":
+		sim.endCall(delivery, events.ToolResult{CallID: first, Status: events.ToolStatus(status), Output: d.Input, Usage: events.Usage{Input: tokens}})
+	case "approve", "deny":
+		answer := events.ApprovalResolved{CallID: first, Approved: d.Cmd == "approve", By: "ada", Reason: d.Input, Request: d.Pos}
+		sim.signal(func(s *loop.State) loop.Decision { return loop.DecideApproval(s, answer, sim.now) })
+	case "cancel":
+		sim.signal(func(s *loop.State) loop.Decision { return loop.DecideCancel(s, events.CancelRequested{By: "ada"}) })
+	case "after":
+		sim.pass(sim.duration(first))
+	case "kill", "redeliver":
+		sim.redeliver(d.Cmd == "kill")
+	case "ticket":
+		var ticket uint64
+		_, err := fmt.Sscan(first, &ticket)
+		require.NoError(sim.t, err)
+		sim.signal(func(s *loop.State) loop.Decision { return loop.DecideTicket(s, ticket) })
+	case "lose-events":
+		sim.append(events.LogDamaged{Reason: "an event is missing"})
+		sim.signal(loop.DecideDamage)
+	case "request":
+		sim.printRequest(sim.blocked("", delivery).pending.(loop.CallModel).Request)
+	default:
+		d.Fatalf(sim.t, "unknown command %q", d.Cmd)
+	}
+}
+
+func (sim *simulator) duration(written string) time.Duration {
+	d, err := time.ParseDuration(written)
+	require.NoError(sim.t, err)
+	return d
+}
+
+func parseResponse(input string) events.LLMResponse {
+	var response events.LLMResponse
+	var text []string
+	for line := range strings.SplitSeq(input, "\n") {
+		if words := strings.SplitN(line, " ", 4); len(words) == 4 && words[0] == "call" {
+			response.ToolCalls = append(response.ToolCalls, events.NewToolCall(words[1], words[2], words[3]))
+		} else {
+			text = append(text, line)
+		}
+	}
+	response.Text = strings.Join(text, "\n")
+	return response
+}
+
+// agentConfig is the input of the agent command. All of it may be left out.
+type agentConfig struct {
+	System string
+	// Models is by default only p/main. The others are its fallbacks.
+	Models []struct {
+		Name     string
+		Window   int
+		RetryFor time.Duration `yaml:"retry_for"`
+		// PerMinute is the provider's rate limit.
+		PerMinute int `yaml:"per_minute"`
+	}
+	// Tools are added to sleep, todo and wait_for_event. One named agent__NAME is a sub-agent.
+	Tools []struct {
+		Name       string
+		Idempotent bool
+		// Parameters is a JSON Schema, as JSON in a string. By default any object will do.
+		Parameters string
+		Approve    []struct {
+			When    string
+			Timeout time.Duration
+		}
+		Bind map[string]string
+		// Warning makes the tool guarded, and is what it says of every call.
+		Warning string
+	}
+	// Denied is the tools that exist, and that the agent may not use.
+	Denied []string
+	Skills []struct {
+		ID, Body string
+		Tools    []string
+		// Patterns are the phrases in a prompt that match the skill.
+		Patterns []string
+	}
+	OutputSchema  string   `yaml:"output_schema"`
+	MaxSteps      int      `yaml:"max_steps"`
+	MaxRunning    int      `yaml:"max_running"`
+	MaxToolOutput int      `yaml:"max_tool_output"`
+	WaitOn        []string `yaml:"wait_on"`
+	Budget        events.Budget
+	Memory        events.Memory
+	// Instructions is the workspace's AGENTS.md.
+	Instructions string
+}
+
+func newSimulator(t *testing.T, input string) *simulator {
+	config := agentConfig{MaxSteps: 100, MaxToolOutput: 1000, Memory: events.Memory{Strategy: events.Summarize, Threshold: 0.8, KeepMessages: 5}}
+	if input != "" {
+		decoder := yaml.NewDecoder(strings.NewReader(input))
+		decoder.KnownFields(true)
+		require.NoError(t, decoder.Decode(&config))
+	}
+	sim := &simulator{
+		now: epoch, history: &events.View{}, instructions: config.Instructions,
+		warnings: map[string]string{}, nextFree: map[string]time.Time{},
+	}
+	spec := events.AgentSpec{
+		Name: "main", System: config.System, Tools: loop.ToolSpecs(), Denied: config.Denied, WaitOn: config.WaitOn,
+		MaxSteps: config.MaxSteps, MaxRunning: config.MaxRunning, MaxToolOutput: config.MaxToolOutput, MaxLoadBytes: 1000,
+		Budget: config.Budget, Memory: config.Memory,
+	}
+	if config.OutputSchema != "" {
+		spec.OutputSchema = json.RawMessage(config.OutputSchema)
+	}
+	for _, m := range config.Models {
+		provider, id, _ := strings.Cut(m.Name, "/")
+		spec.Models = append(spec.Models, events.ModelSpec{
+			Provider: provider, ID: id, ContextWindow: cmp.Or(m.Window, 100_000), RetryFor: cmp.Or(m.RetryFor, time.Minute), RequestsPerMinute: m.PerMinute,
+		})
+	}
+	if spec.Models == nil {
+		spec.Models = []events.ModelSpec{{Provider: "p", ID: "main", ContextWindow: 100_000, RetryFor: time.Minute}}
+	}
+	for _, tool := range config.Tools {
+		if name, ok := strings.CutPrefix(tool.Name, events.SubagentPrefix); ok {
+			spec.Tools = append(spec.Tools, loop.SubagentSpec(name, ""))
+			continue
+		}
+		var rules []events.Approval
+		for _, rule := range tool.Approve {
+			rules = append(rules, events.Approval{Tool: tool.Name, When: rule.When, Timeout: rule.Timeout})
+		}
+		sim.warnings[tool.Name] = tool.Warning
+		spec.Tools = append(spec.Tools, events.ToolSpec{
+			Name: tool.Name, Idempotent: tool.Idempotent, Approve: rules, Bind: tool.Bind, Guarded: tool.Warning != "",
+			Parameters: json.RawMessage(cmp.Or(tool.Parameters, `{"type":"object"}`)),
+		})
+	}
+	spec.Tools = slices.DeleteFunc(spec.Tools, func(tool events.ToolSpec) bool { return tool.Needs == events.NeedsWaitOn && spec.WaitOn == nil })
+
+	registry := skills.NewRegistry(skills.RegistryOptions{})
+	for _, s := range config.Skills {
+		skill := skills.Skill{ID: s.ID, Description: "About " + s.ID + ".", Body: s.Body, Tools: s.Tools}
+		if s.Patterns != nil {
+			skill.Trigger = skills.Trigger{Type: skills.TriggerIntent, Patterns: s.Patterns}
+		}
+		require.NoError(t, registry.Add(skill))
+	}
+	sim.skills = registry.Snapshot()
+
+	hash, err := loop.HashSpec(spec)
+	require.NoError(t, err)
+	sim.agent, err = loop.Compile(hash, spec)
+	require.NoError(t, err)
+	return sim
+}

@@ -1,0 +1,166 @@
+package loop
+
+import (
+	"encoding/json"
+	"slices"
+	"time"
+
+	"github.com/keel-agents/keel/events"
+)
+
+// step is a run's latest step: a model call, which may take several attempts, and the tool
+// calls in its response.
+type step struct {
+	number int
+	began  time.Time
+	open   bool
+	// attempt and model are the latest model call's, calling says that it has no
+	// outcome yet, and callStart is where it began.
+	attempt   int
+	model     string
+	calling   bool
+	callStart mark
+	failures  []failure
+	// overflowed says that the provider found the request too long, and no compaction has followed.
+	overflowed bool
+	response   *events.LLMResponse
+	responded  time.Time
+	calls      []call
+	usage      events.Usage
+	err        *events.Error
+}
+
+// mark is an event's number and time.
+type mark struct {
+	number int
+	at     time.Time
+}
+
+func markOf(e events.Event) mark { return mark{e.Sequence.Number, e.Time} }
+
+// failure is a failed attempt, and when it was logged.
+type failure struct {
+	events.Failure
+	at time.Time
+}
+
+func (st *step) respond(response events.LLMResponse, at time.Time) {
+	st.response, st.responded, st.calling = &response, at, false
+	for _, c := range response.ToolCalls {
+		st.calls = append(st.calls, call{ToolCall: c})
+	}
+}
+
+// call returns the call with an id, or nil.
+func (st *step) call(id string) *call {
+	for i := range st.calls {
+		if st.calls[i].CallID == id {
+			return &st.calls[i]
+		}
+	}
+	return nil
+}
+
+// update changes a call, if the step has it. In a damaged log it may not.
+func (st *step) update(id string, change func(*call)) {
+	if c := st.call(id); c != nil {
+		change(c)
+	}
+}
+
+// failuresOf counts a model's logged failures, and says when they began: now if there are none.
+func (st *step) failuresOf(model string, now time.Time) (count int, since time.Time) {
+	since = now
+	for _, f := range slices.Backward(st.failures) {
+		if f.Model == model {
+			count, since = count+1, f.at
+		}
+	}
+	return count, since
+}
+
+// usageWith is the step's usage, plus that of a failure that is not yet in the log, if any.
+func (st *step) usageWith(failed *events.Failure) events.Usage {
+	if failed == nil {
+		return st.usage
+	}
+	return st.usage.Plus(failed.Usage)
+}
+
+// call is a tool call as the model made it, and its events so far. They come in this order,
+// and any but the result may be left out.
+type call struct {
+	events.ToolCall
+	rewritten *events.ToolRewritten
+	approval  *events.ApprovalRequested
+	answer    *events.ApprovalResolved
+	// released is its tool.call, which lets it run, and has its final arguments.
+	released *events.ToolCall
+	// claim is from its tool.start, which only a tool that is not idempotent has.
+	claim  *events.Claim
+	result *events.ToolResult
+
+	// event is the number of its approval.requested or tool.call, whichever came last. It names the call's timer.
+	event int
+	// since is the time of the oldest event that can end it, if it is a wait.
+	since time.Time
+	times CallTimes
+}
+
+func (c call) isOpen() bool { return c.result == nil }
+
+func (c call) isRunning() bool { return c.released != nil && c.result == nil }
+
+// isWorking reports whether an open call needs a worker now, and does not only wait.
+func (c call) isWorking() bool {
+	return c.isOpen() && !c.awaitsApproval() && (c.released == nil || !c.released.Waits())
+}
+
+func (c call) awaitsApproval() bool { return c.approval != nil && c.answer == nil && c.result == nil }
+
+func (c call) expiredBy(now time.Time) bool {
+	return !c.approval.Expires.IsZero() && now.After(c.approval.Expires)
+}
+
+// deadline is when a sleep or a wait ends, or an approval expires. It is zero if the call has none.
+func (c call) deadline() time.Time {
+	switch {
+	case c.awaitsApproval():
+		return c.approval.Expires
+	case c.released != nil && c.result == nil:
+		return c.released.Until
+	default:
+		return time.Time{}
+	}
+}
+
+// proposed is a call's arguments as the model, and then middleware, left them.
+func (c call) proposed() json.RawMessage {
+	if c.rewritten != nil {
+		return c.rewritten.Arguments
+	}
+	return c.Arguments
+}
+
+func (c call) newResult(status events.ToolStatus, output string) events.ToolResult {
+	return events.ToolResult{CallID: c.CallID, Name: c.Name, Status: status, Output: output}
+}
+
+// interrupted is the result of a call that nobody saw end. If the tool had begun, the model
+// is told that the outcome is unknown, so that it does not simply pay or send again.
+func (c call) interrupted(why string) events.ToolResult {
+	if c.claim == nil {
+		return c.newResult(events.ToolError, "The call did not finish: "+why)
+	}
+	return c.newResult(events.ToolUnknown, "The outcome is unknown. The call began, and may or may not have taken effect; "+
+		"check before you make it again. What happened: "+why)
+}
+
+// denied is the result of a call whose approval was refused or has expired.
+func (c call) denied() events.ToolResult {
+	output := "The call was not approved, and did not run."
+	if c.answer.Reason != "" {
+		output += " The reason: " + c.answer.Reason
+	}
+	return c.newResult(events.ToolDenied, output)
+}
