@@ -156,7 +156,7 @@ func (c *Client) candidatePrompts(ctx context.Context, f ApprovalFilter) iter.Se
 			return
 		}
 		seen, until := map[string]bool{}, time.Time{}
-		for q, err := range c.bus.Inbox.ListFrom(ctx, "", from) {
+		for q, err := range c.bus.Inbox.List(ctx, "", from) {
 			if err == nil && len(seen) == longInbox {
 				until, err = c.bus.Runs.LastLogged(ctx, events.TypeApprovalRequested)
 				until = until.Add(time.Minute) // The two streams may have different clocks.

@@ -89,7 +89,7 @@ func (c *Client) contentsOf(ctx context.Context, ref events.Ref) (found contents
 	if found.head.Active {
 		found.open = append(found.open, work{run: found.head.Run})
 	}
-	for start, err := range c.bus.Runs.Starts(ctx, ref.Agent, ref.Session) {
+	for start, err := range c.bus.Runs.Starts(ctx, ref.Agent, ref.Session, time.Time{}) {
 		if err != nil {
 			return found, err
 		}
@@ -101,7 +101,7 @@ func (c *Client) contentsOf(ctx context.Context, ref events.Ref) (found contents
 		}
 	}
 	// The whole inbox, since a prompt may not be on its session's subject yet.
-	for q, err := range c.bus.Inbox.List(ctx, ref.Agent) {
+	for q, err := range c.bus.Inbox.List(ctx, ref.Agent, 0) {
 		if err != nil {
 			return found, err
 		}
@@ -205,7 +205,7 @@ func (c *Client) erase(ctx context.Context, ref events.Ref, found contents) erro
 		return err
 	}
 	head := found.head
-	blobs, err := c.bus.Blobs.OfSession(ctx, ref)
+	blobs, err := c.bus.Blobs.List(ctx, ref)
 	if err != nil {
 		return err
 	}
@@ -226,7 +226,7 @@ func (c *Client) erase(ctx context.Context, ref events.Ref, found contents) erro
 }
 
 func (c *Client) eraseRun(ctx context.Context, ref events.Ref) error {
-	children, err := c.bus.Runs.Children(ctx, ref.Run)
+	children, err := c.children(ctx, ref.Run)
 	if err != nil {
 		return err
 	}
@@ -242,7 +242,7 @@ func (c *Client) eraseRun(ctx context.Context, ref events.Ref) error {
 	if err := errors.Join(c.store().RemoveWaits(ctx, ref.Run, ""), c.bus.Queues.EraseTickets(ctx, ref)); err != nil {
 		return err
 	}
-	return c.bus.Runs.Erase(ctx, ref.Run)
+	return c.bus.Runs.Erase(ctx, ref.Run, 0)
 }
 
 // pruneBatch is how many runs share one listing of the payloads.
@@ -320,7 +320,7 @@ func (c *Client) expired(ctx context.Context, end bus.Record) ([]expired, error)
 }
 
 func (c *Client) descendants(ctx context.Context, run string) (all []expired, err error) {
-	children, err := c.bus.Runs.Children(ctx, run)
+	children, err := c.children(ctx, run)
 	if err != nil {
 		return nil, err
 	}
@@ -354,18 +354,36 @@ func (c *Client) eraseExpired(ctx context.Context, runs []expired) error {
 		}
 		owners = append(owners, owner)
 	}
-	if err := c.bus.Blobs.Erase(ctx, owners...); err != nil {
+	blobs, err := c.bus.Blobs.List(ctx, owners...)
+	if err != nil {
+		return err
+	}
+	if err := c.bus.Blobs.Remove(ctx, blobs); err != nil {
 		return err
 	}
 	for _, run := range runs {
 		if run.withSession && run.head.Exists() {
-			if err := c.store().EraseSessionAsOf(ctx, run.Ref, run.head); err != nil {
+			if err := c.store().ExpireSession(ctx, run.Ref, run.head); err != nil {
 				return err
 			}
 		}
-		if err := c.bus.Runs.EraseBefore(ctx, run.Run, run.end+1); err != nil {
+		if err := c.bus.Runs.Erase(ctx, run.Run, run.end+1); err != nil {
 			return err
 		}
 	}
 	return nil
+}
+
+// children returns the sub-agents' runs that a run has called for.
+func (c *Client) children(ctx context.Context, run string) ([]events.Ref, error) {
+	var children []events.Ref
+	for rec, err := range c.bus.Runs.Log(ctx, run, bus.Record{}) {
+		if err != nil {
+			return nil, err
+		}
+		if call, _ := rec.Event.Data.(events.ToolCall); call.ChildRun != "" {
+			children = append(children, events.ChildOf(run, call))
+		}
+	}
+	return children, nil
 }

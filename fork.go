@@ -107,7 +107,7 @@ func (c *Client) createForkSession(ctx context.Context, ref events.Ref, turns []
 	case head.Exists() && head.Last == last:
 		return nil
 	default:
-		return c.store().Found(ctx, ref, turns)
+		return c.store().CreateSession(ctx, ref, turns)
 	}
 }
 
@@ -126,7 +126,7 @@ func (c *Client) repeatedFork(ctx context.Context, ref events.Ref, wanted events
 // startOf returns how a fork starts, whether it is queued or has begun. It is empty if there is no such fork.
 func (c *Client) startOf(ctx context.Context, ref events.Ref) (events.RunStarted, error) {
 	// The order first, since it is removed only once the log has run.started.
-	order, err := c.store().Order(ctx, ref)
+	order, err := c.store().PendingStart(ctx, ref)
 	if !errors.Is(err, bus.ErrNotFound) {
 		return order, err
 	}
@@ -138,7 +138,7 @@ func (c *Client) startOf(ctx context.Context, ref events.Ref) (events.RunStarted
 }
 
 func (c *Client) submitOrder(ctx context.Context, ref events.Ref, id string, order events.RunStarted) (events.Ref, error) {
-	if err := c.store().SaveOrder(ctx, ref, order); err != nil {
+	if err := c.store().SavePendingStart(ctx, ref, order); err != nil {
 		return events.Ref{}, err
 	}
 	// The text is only for listing it while it is queued.
@@ -184,7 +184,7 @@ func (c *Client) RetryWithID(ctx context.Context, run, id string) (events.Ref, e
 		return ref, err
 	}
 	if id != "" {
-		first, err := c.store().Agree(ctx, naming.Digest("retry", run, id), ref.Run)
+		first, err := c.store().SetOnce(ctx, naming.Digest("retry", run, id), ref.Run)
 		if err != nil {
 			return events.Ref{}, err
 		}

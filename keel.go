@@ -182,7 +182,7 @@ type ModelCall struct {
 func (c *Client) Generate(ctx context.Context, call ModelCall) (response events.LLMResponse, err error) {
 	body, err := json.Marshal(call)
 	if err == nil {
-		body, err = c.bus.Request(ctx, bus.ModelCallSubject, body)
+		body, err = c.bus.Requests.Send(ctx, bus.ModelCallSubject, body)
 	}
 	if err == nil {
 		err = json.Unmarshal(body, &response)

@@ -110,7 +110,7 @@ func (c *Client) MCPServers(ctx context.Context) ([]MCPServer, error) {
 // It returns the server's status in the first process to answer; one that is down is not an error.
 // It fails if config is invalid, and with [ErrNoRuntime] if no process has the tools role.
 func (c *Client) AddMCP(ctx context.Context, name string, config json.RawMessage) (status events.ServerStatus, err error) {
-	reply, err := c.bus.Request(ctx, bus.MCPSubject("add", name), config)
+	reply, err := c.bus.Requests.Send(ctx, bus.MCPSubject("add", name), config)
 	if err == nil {
 		err = json.Unmarshal(reply, &status)
 	}
@@ -123,7 +123,7 @@ func (c *Client) AddMCP(ctx context.Context, name string, config json.RawMessage
 // RemoveMCP has every process with the tools role disconnect from a server, after restarts too.
 // It fails if there is none of that name, and with [ErrNoRuntime] if no process has the tools role.
 func (c *Client) RemoveMCP(ctx context.Context, name string) error {
-	if _, err := c.bus.Request(ctx, bus.MCPSubject("remove", name), nil); err != nil {
+	if _, err := c.bus.Requests.Send(ctx, bus.MCPSubject("remove", name), nil); err != nil {
 		return fmt.Errorf("remove the MCP server %s: %w", name, err)
 	}
 	return nil
@@ -138,7 +138,7 @@ func (c *Client) Skills(ctx context.Context, query skills.Query) ([]skills.Skill
 		if err != nil {
 			return nil, err
 		}
-		reply, err := c.bus.Request(ctx, bus.ListSkillsSubject, request)
+		reply, err := c.bus.Requests.Send(ctx, bus.ListSkillsSubject, request)
 		if err != nil {
 			return nil, err
 		}
@@ -156,7 +156,7 @@ func (c *Client) Skills(ctx context.Context, query skills.Query) ([]skills.Skill
 // Skill returns one of a runtime's skills, with the first 128 KiB of its body. It fails if the
 // skill is unknown or broken, and with [ErrNoRuntime] if no process with the agents role is up.
 func (c *Client) Skill(ctx context.Context, id string) (skill skills.Skill, err error) {
-	reply, err := c.bus.Request(ctx, bus.ShowSkillSubject, []byte(id))
+	reply, err := c.bus.Requests.Send(ctx, bus.ShowSkillSubject, []byte(id))
 	if err == nil {
 		err = json.Unmarshal(reply, &skill)
 	}

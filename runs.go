@@ -115,7 +115,7 @@ func (c *Client) boundSince(ctx context.Context, f Filter) Filter {
 		return f
 	}
 	oldest := time.Now()
-	for q, err := range c.bus.Inbox.List(ctx, "") {
+	for q, err := range c.bus.Inbox.List(ctx, "", 0) {
 		if err != nil {
 			return f
 		}
@@ -176,7 +176,7 @@ func (c *Client) promptsAndStarts(ctx context.Context, f Filter) iter.Seq2[promp
 		nextPrompt, stop := iter.Pull2(c.bus.Inbox.Newest(ctx, f.Agent, f.Session, from))
 		defer stop()
 		prompt, promptErr, more := nextPrompt()
-		for start, err := range c.bus.Runs.StartsBefore(ctx, f.Agent, f.Session, from) {
+		for start, err := range c.bus.Runs.Starts(ctx, f.Agent, f.Session, from) {
 			if err != nil {
 				yield(promptOrStart{}, err)
 				return

@@ -316,7 +316,7 @@ func (c *Client) ImportSession(ctx context.Context, r io.Reader, agent, name str
 		}
 	}
 	if err == nil {
-		err = c.store().Found(ctx, ref, turns)
+		err = c.store().CreateSession(ctx, ref, turns)
 	}
 	if errors.Is(err, bus.ErrConflict) {
 		err = fmt.Errorf("%w: %q; import it under another name, or delete that one", ErrSessionExists, text.Line(ref.Session, 80))

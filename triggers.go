@@ -57,7 +57,7 @@ func (c *Client) Triggers(ctx context.Context) ([]Trigger, error) {
 	var all []Trigger
 	for _, r := range records {
 		t := Trigger{
-			ID: r.ID, Type: r.Type, Subject: r.Subject, Stream: r.Place.Stream, Cron: r.Cron, Agent: r.Agent,
+			ID: r.ID, Type: r.Type, Subject: r.Subject, Stream: r.Position.Stream, Cron: r.Cron, Agent: r.Agent,
 			Paused: r.Paused, Problem: r.Problem, Fired: r.Fired, Filtered: r.Filtered, Errors: r.Errors,
 			LastError: r.LastError, LastErrorAt: r.LastErrorAt.UTC(), NextTick: r.NextTick.UTC(),
 		}
@@ -65,7 +65,7 @@ func (c *Client) Triggers(ctx context.Context) ([]Trigger, error) {
 			return nil, err
 		}
 		if t.Stream != "" {
-			if t.Lag, err = c.bus.Sources.Lag(ctx, kv.TriggerName(r.ID), r.Place); err != nil {
+			if t.Lag, err = c.bus.Streams.Lag(ctx, r.Position.Stream, kv.TriggerName(r.ID)); err != nil {
 				t.Problem = cmp.Or(t.Problem, err.Error())
 			}
 		}
@@ -81,13 +81,13 @@ func (c *Client) Watches(ctx context.Context, subject string) (bool, error) {
 	if watched || err != nil {
 		return watched, err
 	}
-	c.bus.Sources.Refresh(ctx)
+	c.bus.RefreshTriggers(ctx)
 	return c.watches(ctx, subject)
 }
 
 func (c *Client) watches(ctx context.Context, subject string) (bool, error) {
 	records, err := c.triggerRecords(ctx)
-	return slices.ContainsFunc(records, func(r kv.Trigger) bool { return r.Subject != "" && bus.Within(subject, r.Subject) }), err
+	return slices.ContainsFunc(records, func(r kv.Trigger) bool { return r.Subject != "" && naming.Within(subject, r.Subject) }), err
 }
 
 // triggerRecords leaves out the triggers that no process has any more.

@@ -22,7 +22,7 @@ type headStart struct {
 
 // getsNextHandoff reports whether a head start pays, and no other worker would take it.
 func (w *Worker) getsNextHandoff() bool {
-	if !w.bus.SharesFlushes() || !w.config.Agents || w.taking.Err() != nil {
+	if !w.bus.Runs.GroupCommits() || !w.config.Agents || w.taking.Err() != nil {
 		return false
 	}
 	ads, err := w.peers(false)

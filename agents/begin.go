@@ -45,7 +45,7 @@ func (w *Worker) startOf(q bus.Queued) (events.RunStarted, error) {
 	p := q.Prompt
 	started := events.RunStarted{PromptID: p.ID, PromptSeq: q.Seq, PromptTime: q.Accepted, Reply: q.Reply, Refused: q.Refused}
 	if isOrdered(p) {
-		switch order, err := w.store.Order(w.life, q.Ref); {
+		switch order, err := w.store.PendingStart(w.life, q.Ref); {
 		case err == nil:
 			p.Text, p.Model, p.PromptOptions = order.Input, order.PromptModel, order.PromptOptions
 			started.Origin, started.Lineage, started.After, started.Replaces = order.Origin, order.Lineage, order.After, order.Replaces

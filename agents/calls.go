@@ -10,7 +10,6 @@ import (
 	"strings"
 	"time"
 
-	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/expr"
 	"github.com/keel-agents/keel/internal/text"
@@ -118,7 +117,7 @@ func (s *state) release(in input, tool events.ToolSpec, c call, arguments json.R
 	case isSubagent(tool) && s.spent(in.agent) != "":
 		return write{c.ends(events.ToolError, "The call did not run: the budget is spent.")}
 	case isSubagent(tool):
-		released.ChildRun, released.Budget = bus.ChildOf(s.first.Run, released).Run, s.share(in.agent)
+		released.ChildRun, released.Budget = events.ChildOf(s.first.Run, released).Run, s.share(in.agent)
 	}
 	return write{released}
 }

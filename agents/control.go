@@ -60,7 +60,7 @@ func (w *Worker) onlyCall(r *run, request string) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	return w.store.Agree(w.life, request, only)
+	return w.store.SetOnce(w.life, request, only)
 }
 
 // startCancelled starts a queued run out of turn, marked so that it takes no

@@ -20,7 +20,7 @@ func (w *Worker) Generate(ctx context.Context, name, system, prompt string) (res
 		return response, err
 	}
 	if model.RequestsPerMinute > 0 {
-		at, err := w.store.Reserve(ctx, model.Provider, slotGap(model.RequestsPerMinute))
+		at, err := w.store.ReserveSlot(ctx, model.Provider, slotGap(model.RequestsPerMinute))
 		if err == nil {
 			err = bus.Pause(ctx, time.Until(at))
 		}

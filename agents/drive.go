@@ -86,7 +86,7 @@ func (w *Worker) onHandoff(d bus.Delivery) error {
 func (w *Worker) park(run string, p park) error {
 	var errs []error
 	for _, t := range p.timers {
-		errs = append(errs, w.bus.Queues.Schedule(w.life, bus.Timer{Run: run, Number: t.number}, t.at))
+		errs = append(errs, w.bus.Queues.SetTimer(w.life, bus.Timer{Run: run, Number: t.number}, t.at))
 	}
 	for _, wait := range p.waits {
 		errs = append(errs, w.ensureWait(wait))
@@ -139,7 +139,7 @@ func (w *Worker) loadAgent(s *state, hash string) (agent *pinned, unresolved, er
 }
 
 func (w *Worker) reserve(s *state, model events.ModelSpec) (*slot, error) {
-	at, err := w.store.Reserve(w.life, model.Provider, slotGap(model.RequestsPerMinute))
+	at, err := w.store.ReserveSlot(w.life, model.Provider, slotGap(model.RequestsPerMinute))
 	if wait := time.Until(at); err == nil && wait > 0 && wait < shortWait {
 		err = bus.Pause(w.taking, wait)
 	}

@@ -94,16 +94,16 @@ func (w *Worker) forgetOrder(s *state) error {
 	if s.started.Origin == nil {
 		return nil
 	}
-	return w.store.RemoveOrder(w.life, s.first.Ref)
+	return w.store.RemovePendingStart(w.life, s.first.Ref)
 }
 
 func (w *Worker) reply(s *state) error {
 	err := w.bus.Inbox.Answer(w.life, s.started.Reply, s.first.Ref, *s.ended)
 	if cause := s.started.Trigger; cause != nil {
-		err = errors.Join(err, w.bus.Inbox.Reply(w.life, *cause, s.last))
+		err = errors.Join(err, w.bus.Reply(w.life, *cause, s.last))
 	}
 	if bus.Permanent(err) {
-		w.bus.Runs.ReportDamage(w.life, s.first.Ref, fmt.Errorf("its reply cannot be sent: %w", err))
+		w.bus.Damage.ReportRun(w.life, s.first.Ref, fmt.Errorf("its reply cannot be sent: %w", err))
 		return nil
 	}
 	return err
@@ -115,5 +115,5 @@ func (w *Worker) releaseTurn(s *state) error {
 		return nil
 	}
 	provider, _, _ := strings.Cut(s.timer.SlotFor, "/")
-	return w.store.Release(w.life, provider, slotGap(s.timer.PerMinute), s.timer.Until)
+	return w.store.ReleaseSlot(w.life, provider, slotGap(s.timer.PerMinute), s.timer.Until)
 }

@@ -39,7 +39,7 @@ func (w *Worker) guide(r *run, s *state, agent *pinned) (*string, error) {
 	ctx, cancel := context.WithTimeout(w.taking, 2*time.Second)
 	defer cancel()
 	request, _ := json.Marshal(guideRequest{Run: s.first.Run, Spec: agent.hash}) // Strings always encode.
-	reply, err := w.bus.Request(ctx, bus.GuideSubject(agent.Host), request)
+	reply, err := w.bus.Requests.Send(ctx, bus.InstructionsSubject(agent.Host), request)
 	if errors.Is(err, bus.ErrNoRuntime) {
 		err = errors.New("no process has that --host")
 	}

@@ -86,7 +86,7 @@ type floors struct {
 func (f *floors) passed(q bus.Queue, seq uint64) bool {
 	floor, known := f.byQueue[q.String()]
 	if !known && f.err == nil {
-		floor, f.err = f.worker.bus.Queues.Done(f.worker.taking, q)
+		floor, f.err = f.worker.bus.Queues.Watermark(f.worker.taking, q)
 		f.byQueue[q.String()] = floor
 	}
 	return seq <= floor
@@ -95,10 +95,10 @@ func (f *floors) passed(q bus.Queue, seq uint64) bool {
 // wakeAll wakes each session with a prompt that will not be delivered again, and returns the runs of all prompts.
 func (w *Worker) wakeAll() (runs []string, _ error) {
 	done, woken := floors{worker: w, byQueue: map[string]uint64{}}, map[string]bool{}
-	for q, err := range w.bus.Inbox.List(w.taking, "") {
+	for q, err := range w.bus.Inbox.List(w.taking, "", 0) {
 		switch runs = append(runs, q.Ref.Run); {
 		case err != nil, woken[q.Subject()], !done.passed(bus.Prompts(q.Ref.Agent), q.Seq):
-		case q.Misplaced():
+		case q.NeedsRouting():
 			err = w.bus.Inbox.Route(w.life, q)
 		default:
 			began := time.Now()
@@ -160,14 +160,14 @@ func (w *Worker) mendRun(r *run, done *floors, firstSeen map[string]uint64) (set
 	case park:
 		return settled, w.parkAgain(r, next)
 	case queue:
-		inLine, err := w.bus.Queues.InLine(w.taking, s.first.Ref)
+		inLine, err := w.bus.Queues.HasTicket(w.taking, s.first.Ref)
 		if !inLine && err == nil {
 			err = w.bus.Queues.TakeTicket(w.life, s.first.Ref, time.Now().Format(time.RFC3339))
 		}
 		return settled, err
 	case loadAgent:
 		// It has taken no step, which is right only for a sub-agent's run that is in line for a place.
-		if inLine, err := w.bus.Queues.InLine(w.taking, s.first.Ref); inLine || err != nil {
+		if inLine, err := w.bus.Queues.HasTicket(w.taking, s.first.Ref); inLine || err != nil {
 			return settled, err
 		}
 	}
@@ -189,7 +189,7 @@ func (w *Worker) giveUp(r *run, why error) (done bool, err error) {
 		return giveUpFor(why.Error())
 	})
 	if done = s.cancel != nil && s.cancel.Damaged; done {
-		w.bus.Runs.ReportDamage(w.life, s.first.Ref, why)
+		w.bus.Damage.ReportRun(w.life, s.first.Ref, why)
 	}
 	if errors.Is(err, bus.ErrUnknownRun) {
 		return true, nil
@@ -202,7 +202,7 @@ func (w *Worker) parkAgain(r *run, all park) error {
 	var errs []error
 	var lost park
 	for _, t := range all.timers {
-		has, err := w.bus.Queues.Scheduled(w.taking, bus.Timer{Run: r.id, Number: t.number})
+		has, err := w.bus.Queues.HasTimer(w.taking, bus.Timer{Run: r.id, Number: t.number})
 		if errs = append(errs, err); !has {
 			lost.timers = append(lost.timers, t)
 		}
@@ -230,6 +230,6 @@ func (w *Worker) parkAgain(r *run, all park) error {
 	if last, err := w.bus.Runs.LastEvent(w.taking, r.id); err != nil || last.Seq != r.last.Seq {
 		return err
 	}
-	w.bus.Runs.ReportDamage(w.life, r.state.first.Ref, errors.New("the store had lost a timer, a wait or a sub-agent of the run; it is put back"))
+	w.bus.Damage.ReportRun(w.life, r.state.first.Ref, errors.New("the store had lost a timer, a wait or a sub-agent of the run; it is put back"))
 	return w.park(r.id, lost)
 }

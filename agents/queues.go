@@ -95,7 +95,7 @@ func (w *Worker) wantedQueues() (queueSet, error) {
 // addOrphans adds the queues of tools and agents that no process has any more.
 // Their messages would wait for ever; this way they end in an error that says why.
 func (w *Worker) addOrphans(set queueSet) error {
-	tools, agents, err := w.bus.Queues.Awaited(w.taking)
+	tools, agents, err := w.bus.Queues.Pending(w.taking)
 	if err != nil {
 		return err
 	}
@@ -110,7 +110,7 @@ func (w *Worker) addOrphans(set queueSet) error {
 	for _, name := range agents {
 		if _, known := w.config.Catalog.agent(name); !known && w.advertisedElsewhere(name) == nil {
 			set.add(bus.Prompts(name), w.onPrompt)
-			set.add(bus.Tickets(name, 0).AsItIs(), w.onTicket)
+			set.add(bus.Tickets(name, 0).JoinOnly(), w.onTicket)
 		}
 	}
 	return nil

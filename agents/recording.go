@@ -4,7 +4,6 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/kv"
 	"github.com/keel-agents/keel/providers"
@@ -66,11 +65,11 @@ func (r recording) asksLast(i int) bool {
 		if later.Step != r.log[i].Step {
 			break
 		}
-		if bus.BeginsCall(later) {
+		if later.BeginsCall() {
 			return false
 		}
 	}
-	return bus.BeginsCall(r.log[i])
+	return r.log[i].BeginsCall()
 }
 
 // Request returns the last request that a step of a recorded run sent, other than for a summary, and the model that it went to.
@@ -82,7 +81,7 @@ func Request(all []events.Event, step int) (events.ModelSpec, providers.Request,
 	s := &state{}
 	var sent *callModel
 	for _, e := range r.log {
-		if s.apply(e); e.Step != step || !bus.BeginsCall(e) || r.agent == nil {
+		if s.apply(e); e.Step != step || !e.BeginsCall() || r.agent == nil {
 			continue
 		}
 		if call, ok := s.nextCall(input{now: e.Time, agent: r.agent, past: r.past}).(callModel); ok && call.compaction == nil {

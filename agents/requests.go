@@ -8,22 +8,23 @@ import (
 	"github.com/nats-io/nats.go"
 
 	"github.com/keel-agents/keel/bus"
+	"github.com/keel-agents/keel/internal/naming"
 	"github.com/keel-agents/keel/kv"
 	"github.com/keel-agents/keel/skills"
 )
 
 // serveRequests subscribes to the requests that every worker answers.
 func (w *Worker) serveRequests() ([]*nats.Subscription, error) {
-	w.bus.ReserveSubjects(w.isReserved)
+	w.bus.Requests.Reserve(w.isReserved)
 	asks, askErr := w.bus.Inbox.ServeAsks(w.life, func(err error) { w.log.Error("an ask was not stored", "error", err) })
 	control, controlErr := w.bus.Runs.ServeControl(w.onControl)
-	guides, guideErr := w.bus.Serve(bus.GuideSubject(w.config.Host), w.onGuide)
+	guides, guideErr := w.bus.Requests.Serve(bus.InstructionsSubject(w.config.Host), "", w.onGuide)
 	return slices.Concat(asks, control, []*nats.Subscription{guides}), errors.Join(askErr, controlErr, guideErr)
 }
 
 // isReserved reports whether a subject is a tool's or a trigger's, in this process or any other.
 func (w *Worker) isReserved(ctx context.Context, subject string) (bool, error) {
-	covers := func(pattern string) bool { return bus.Within(subject, pattern) }
+	covers := func(pattern string) bool { return naming.Within(subject, pattern) }
 	if w.config.Skills != nil {
 		w.config.Skills.Refresh() // A trigger takes events from when its skill was saved.
 	}
@@ -39,7 +40,7 @@ func (w *Worker) isReserved(ctx context.Context, subject string) (bool, error) {
 	}
 
 	// A stream keeps a trigger's events while no process that has the trigger is up.
-	captured, err := w.bus.Captured(ctx, subject)
+	captured, err := w.bus.Streams.Captures(ctx, subject)
 	if !captured {
 		return false, err
 	}

@@ -180,7 +180,7 @@ func (r *run) catchUp(ctx context.Context) (err error) {
 	// A replica may deliver one before the leader has stored it.
 	for pause := time.Millisecond; pause < time.Second; pause *= 2 {
 		for rec, err := range r.bus.Runs.Log(ctx, r.id, r.last) {
-			if errors.Is(err, bus.ErrBegunAgain) && r.last.Seq > 0 {
+			if errors.Is(err, bus.ErrLogRestarted) && r.last.Seq > 0 {
 				r.reset() // The run was erased, and its prompt sent again.
 				return r.catchUp(ctx)
 			}

@@ -27,7 +27,7 @@ func (w *Worker) onPrompt(d bus.Delivery) error {
 		return err
 	}
 	q := bus.ReadPrompt(d.Msg)
-	if q.Misplaced() {
+	if q.NeedsRouting() {
 		defer w.routes.lock(q.Subject())()
 		return w.bus.Inbox.Route(w.life, q)
 	}
@@ -149,7 +149,7 @@ func (w *Worker) recordTurn(head *kv.Head, r *run, s *state) error {
 	if !bus.Permanent(err) {
 		return err
 	}
-	w.bus.Runs.ReportDamage(w.life, s.first.Ref, fmt.Errorf("its session goes on without its turn: %w", err))
+	w.bus.Damage.ReportRun(w.life, s.first.Ref, fmt.Errorf("its session goes on without its turn: %w", err))
 	*head = without
 	return asTransient(w.store.SaveHead(w.life, s.first.Ref, head))
 }

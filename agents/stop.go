@@ -47,7 +47,7 @@ func (w *Worker) Stop(ctx context.Context) {
 		w.running.Wait()
 		stopAdvertising()
 		// Last, so that cancels reach the tools that were finishing, and asks already heard are stored.
-		w.bus.Drain(w.life, w.subs...)
+		w.bus.Requests.Drain(w.life, w.subs...)
 	}()
 	if w.shutdown.wait(ctx, drained) {
 		return

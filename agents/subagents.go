@@ -13,7 +13,7 @@ import (
 )
 
 const (
-	subagentPrefix = bus.SubagentPrefix
+	subagentPrefix = events.SubagentPrefix
 	// maxDepth is how many levels of sub-agents may stand under a prompt's run.
 	maxDepth = 4
 )
@@ -51,11 +51,11 @@ func (s *state) childStart(c events.ToolCall) events.Event {
 	var args struct{ Task string }
 	_ = json.Unmarshal(c.Arguments, &args) // They are valid against the schema.
 	first := events.Event{
-		Ref: bus.ChildOf(s.first.Run, c), ParentRun: s.first.Run, TraceParent: s.first.TraceParent,
+		Ref: events.ChildOf(s.first.Run, c), ParentRun: s.first.Run, TraceParent: s.first.TraceParent,
 		TriggerDepth: s.first.TriggerDepth, TriggerChain: cmp.Or(s.first.TriggerChain, s.root()),
 	}
 	first.Data = events.RunStarted{
-		Input: args.Task, PromptID: bus.ChildPromptID(s.first.Run, c), Cancelled: s.cancel, Lineage: s.started.Lineage,
+		Input: args.Task, PromptID: events.ChildPromptID(s.first.Run, c), Cancelled: s.cancel, Lineage: s.started.Lineage,
 		Parent: &events.Parent{CallID: c.CallID, Root: s.root(), Depth: s.depth() + 1, Budget: c.Budget, Since: s.call(c.CallID).since},
 	}
 	return first

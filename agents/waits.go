@@ -11,6 +11,7 @@ import (
 
 	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/naming"
 	"github.com/keel-agents/keel/internal/text"
 	"github.com/keel-agents/keel/kv"
 	"github.com/keel-agents/keel/skills"
@@ -60,7 +61,7 @@ func checkWait(subject, filter string, waitOn []string) error {
 	if _, err := skills.CompileWaitFilter(subject, filter); err != nil {
 		return err
 	}
-	if !slices.ContainsFunc(waitOn, func(pattern string) bool { return bus.Within(subject, pattern) }) {
+	if !slices.ContainsFunc(waitOn, func(pattern string) bool { return naming.Within(subject, pattern) }) {
 		return fmt.Errorf("you may not wait on %s; name a subject within %s", subject, strings.Join(waitOn, " or "))
 	}
 	return nil

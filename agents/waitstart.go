@@ -4,8 +4,8 @@ import (
 	"cmp"
 	"time"
 
-	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/naming"
 )
 
 // takenEvent is an event that ended one of a run's waits, or one of a sub-agent's.
@@ -29,7 +29,7 @@ func (taken takenEvents) with(c *call, result events.ToolResult) takenEvents {
 // latest returns the time of the newest one that a wait on a pattern could take again, or zero.
 func (taken takenEvents) latest(pattern string) (at time.Time) {
 	for _, e := range taken {
-		if e.at.After(at) && bus.Overlap(cmp.Or(e.pattern, ">"), cmp.Or(pattern, ">")) {
+		if e.at.After(at) && naming.Overlap(cmp.Or(e.pattern, ">"), cmp.Or(pattern, ">")) {
 			at = e.at
 		}
 	}

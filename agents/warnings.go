@@ -109,7 +109,7 @@ func (w *Worker) askGuard(ctx context.Context, s *state, in input, call findWarn
 	asking, cancel := context.WithTimeout(ctx, guardTimeout)
 	defer cancel()
 	request, _ := json.Marshal(guardRequest{Run: s.first.Run, CallID: call.CallID}) // Strings always encode.
-	reply, err := w.bus.Request(asking, bus.GuardSubject(in.agent.Host), request)
+	reply, err := w.bus.Requests.Send(asking, bus.ApprovalCheckSubject(in.agent.Host), request)
 	switch {
 	case err == nil:
 		return string(reply), nil
@@ -129,7 +129,7 @@ func (w *Worker) serveGuards() ([]*nats.Subscription, error) {
 	if !w.config.Tools {
 		return nil, nil
 	}
-	sub, err := w.bus.Serve(bus.GuardSubject(w.config.Host), w.onGuard)
+	sub, err := w.bus.Requests.Serve(bus.ApprovalCheckSubject(w.config.Host), "", w.onGuard)
 	return []*nats.Subscription{sub}, err
 }
 

@@ -100,7 +100,7 @@ func (w *Worker) start() error {
 	cancels, cancelErr := w.bus.Runs.OnCancel(w.onCancel)
 	ads, adErr := w.store.OnAdvertisement(func() { w.view.outdated.Store(true) })
 	guards, guardErr := w.serveGuards()
-	erasures, erasureErr := w.bus.Runs.OnErased(func(run string) { w.runs.Remove(run); w.store.Forget() })
+	erasures, erasureErr := w.bus.Runs.OnErased(func(run string) { w.runs.Remove(run); w.store.ClearCache() })
 	w.subs = slices.Concat(requests, guards, []*nats.Subscription{cancels, ads, erasures})
 	if err := errors.Join(requestErr, guardErr, cancelErr, adErr, erasureErr, w.bus.Flush(w.life)); err != nil {
 		return fmt.Errorf("subscribe: %w", err)

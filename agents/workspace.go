@@ -6,7 +6,6 @@ import (
 	"os"
 	"path/filepath"
 
-	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/expr"
 	"github.com/keel-agents/keel/internal/naming"
@@ -35,7 +34,7 @@ func (p *pinned) enter(call *tools.Call, tool events.ToolSpec) error {
 // folderName makes any text one name, which is no other text's and leads nowhere else.
 func folderName(_, value string) (string, error) {
 	const longest = 128
-	switch name := bus.Escape(value); {
+	switch name := naming.Escape(value); {
 	case name == "":
 		return "", errors.New("it is empty")
 	case len(name) > longest:

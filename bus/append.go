@@ -10,12 +10,13 @@ import (
 	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
 
+	"github.com/keel-agents/keel/bus/internal/inproc"
 	"github.com/keel-agents/keel/events"
 )
 
 const eventContentType = "application/cloudevents+json"
 
-// Entry is an event that is ready to be appended.
+// Entry is an event that [Runs.Prepare] has made ready to append.
 type Entry struct {
 	// Event is what a reader of the log will get, so that state that is folded from
 	// it equals state that is read back.
@@ -23,8 +24,9 @@ type Entry struct {
 	msg   *nats.Msg
 }
 
-// Prepare encodes an event, and stores its data apart if that is large.
-func (r Runs) Prepare(ctx context.Context, e events.Event) (Entry, error) {
+// Prepare encodes an event. Data over [MaxInline] is stored in [Blobs] at once, and the entry
+// refers to it. An event that cannot be encoded gives a [Permanent] error.
+func (r *Runs) Prepare(ctx context.Context, e events.Event) (Entry, error) {
 	raw, err := events.Encode(e.Data)
 	if err != nil {
 		return Entry{}, err
@@ -36,7 +38,7 @@ func (r Runs) Prepare(ctx context.Context, e events.Event) (Entry, error) {
 	}
 	if len(raw.JSON) > MaxInline {
 		stored.Data = events.Raw{Kind: raw.Kind}
-		if stored.DataRef, err = r.bus.Blobs.Put(ctx, e.Ref, raw.JSON); err != nil {
+		if stored.DataRef, err = r.blobs.Put(ctx, e.Ref, raw.JSON); err != nil {
 			return Entry{}, err
 		}
 	}
@@ -50,8 +52,8 @@ func eventMsg(subject string, e events.Event) (*nats.Msg, error) {
 	return &nats.Msg{Subject: subject, Header: header, Data: body}, err
 }
 
-// Append is [Runs.AppendAll] for one event.
-func (r Runs) Append(ctx context.Context, e events.Event, after uint64) (Record, error) {
+// Append prepares one event and appends it, as [Runs.AppendAll] does.
+func (r *Runs) Append(ctx context.Context, e events.Event, after uint64) (Record, error) {
 	entry, err := r.Prepare(ctx, e)
 	if err != nil {
 		return Record{}, err
@@ -63,16 +65,16 @@ func (r Runs) Append(ctx context.Context, e events.Event, after uint64) (Record,
 	return stored[0], nil
 }
 
-// AppendAll adds events to their run's log, if the run's last event is still the
-// one at sequence after (0 for a new run), and otherwise returns [ErrConflict].
-// Beside an error it returns those that were stored before it. After any other
-// error than that, more of them may be.
+// AppendAll adds one or more events of a run to its log, if the run's last event is still
+// the one at sequence after, which is 0 for a new run. Otherwise it returns [ErrConflict].
 //
-// Nothing else may write to the log: a replicated stream accepts a stale guard
-// that follows an unguarded write.
-func (r Runs) AppendAll(ctx context.Context, entries []Entry, after uint64) (stored []Record, err error) {
-	run := entries[0].Event.Run
-	w := &write{key: runFilter(run), alone: func() error {
+// With an error, it returns the events that were stored before it. After any error but
+// [ErrConflict], more of them may have been stored: read the log to find out.
+//
+// Nothing else may write to the log, because a replicated stream accepts a stale guard that
+// follows an unguarded write.
+func (r *Runs) AppendAll(ctx context.Context, entries []Entry, after uint64) (stored []Record, err error) {
+	w := inproc.Write{Key: runFilter(entries[0].Event.Run), Singly: func() error {
 		for _, entry := range entries {
 			seq, err := r.appendOne(ctx, entry, after)
 			if err != nil {
@@ -83,66 +85,89 @@ func (r Runs) AppendAll(ctx context.Context, entries []Entry, after uint64) (sto
 		return nil
 	}}
 	for _, entry := range entries {
-		w.msgs = append(w.msgs, entry.msg)
+		w.Msgs = append(w.Msgs, entry.msg)
 	}
-	guard(w.msgs[0], w.key, after) // In a batch, the others stand or fall with it.
-	if err := r.bus.store(runStream, w); err != nil {
+	guard(w.Msgs[0], w.Key, after) // A batch is atomic, so one guard covers all the entries.
+	last, err := r.streams.commit(RunStream, w)
+	if err != nil {
 		return stored, fmt.Errorf("append %s: %w", entries[len(stored)].Event.Type(), err)
 	}
-	for i := len(stored); i < len(entries); i++ {
-		stored = append(stored, Record{Event: entries[i].Event, Seq: w.last - uint64(len(entries)-1-i)})
+	for i := len(stored); i < len(entries); i++ { // They went in a batch, which ends at last.
+		stored = append(stored, Record{Event: entries[i].Event, Seq: last - uint64(len(entries)-1-i)})
 	}
 	return stored, nil
 }
 
-func (r Runs) appendOne(ctx context.Context, entry Entry, after uint64) (uint64, error) {
+func (r *Runs) appendOne(ctx context.Context, entry Entry, after uint64) (uint64, error) {
 	run := entry.Event.Run
-	seq, err := r.bus.PublishGuarded(ctx, entry.msg, runFilter(run), after)
+	seq, err := r.streams.PublishGuarded(ctx, entry.msg, runFilter(run), after)
 	if errors.Is(err, ErrConflict) {
-		if later := r.bus.pastStrays(ctx, run, after); later > after {
-			return r.bus.PublishGuarded(ctx, entry.msg, runFilter(run), later)
+		// Another program's message on the run's subjects would otherwise fail the guard for ever.
+		if later := r.skipForeign(ctx, run, after); later > after {
+			return r.streams.PublishGuarded(ctx, entry.msg, runFilter(run), later)
 		}
 	}
 	return seq, err
 }
 
-// Swap is [Bus.PublishGuarded] by the message's own subject, after some messages that need no guard.
-func (b *Bus) Swap(ctx context.Context, stream string, msg *nats.Msg, after uint64, before ...*nats.Msg) (seq uint64, err error) {
+// GroupCommits reports whether events that are appended together share one flush of the
+// disk, as they do after [Store.EnableGroupCommit].
+func (r *Runs) GroupCommits() bool { return r.streams.embedded.Committer(RunStream) != nil }
+
+// AwaitFlush returns once a logged event that was delivered is on disk. Call it before acting
+// on the event, since a power cut could otherwise take it back: the server delivers a
+// batch's messages before it has flushed them, but holds back any read until it has.
+func (r *Runs) AwaitFlush(ctx context.Context, msg Msg) error {
+	if msg.Header.Get(inproc.BatchIDHeader) == "" {
+		return nil
+	}
+	_, err := r.streams.get(ctx, RunStream, getRequest{Seq: msg.Seq})
+	return ignoreNotFound(err)
+}
+
+// Swap stores msg if the last message on its subject is at sequence after, and returns its
+// sequence, or [ErrConflict]. Unlike [Streams.PublishGuarded], it may share a group commit.
+// The messages in before are stored first with no guard, and may stay after a conflict.
+func (s *Streams) Swap(ctx context.Context, stream string, msg *nats.Msg, after uint64, before ...*nats.Msg) (uint64, error) {
 	guard(msg, msg.Subject, after)
-	w := &write{key: msg.Subject, msgs: append(before, msg), alone: func() (err error) {
+	var seq uint64
+	last, err := s.commit(stream, inproc.Write{Key: msg.Subject, Msgs: append(before, msg), Singly: func() (err error) {
 		for _, first := range before {
-			if _, err := b.publish(ctx, first); err != nil {
+			if _, err := s.publish(ctx, first); err != nil {
 				return err
 			}
 		}
-		seq, err = b.PublishGuarded(ctx, msg, msg.Subject, after)
+		seq, err = s.PublishGuarded(ctx, msg, msg.Subject, after)
 		return err
-	}}
-	err = b.store(stream, w)
-	return max(seq, w.last), err
+	}})
+	return max(seq, last), err
 }
 
-// guard has the server store msg only if the last message that matches filter is at sequence after.
-func guard(msg *nats.Msg, filter string, after uint64) {
-	if msg.Header == nil {
-		msg.Header = nats.Header{}
+// commit returns once a write is stored and flushed. If it went in a group commit, last is
+// the sequence of its last message, and otherwise 0.
+func (s *Streams) commit(stream string, w inproc.Write) (last uint64, err error) {
+	if stream == PromptStream && s.embedded != nil {
+		s.embedded.Admit(w.Size())
 	}
-	msg.Header.Set(jetstream.ExpectedLastSubjSeqHeader, strconv.FormatUint(after, 10))
-	msg.Header.Set(jetstream.ExpectedLastSubjSeqSubjHeader, filter)
+	if c := s.embedded.Committer(stream); c != nil {
+		return c.Commit(w)
+	}
+	return 0, w.Singly()
 }
 
-// PublishGuarded stores msg if the last message that matches filter is at
-// sequence after, and returns its own sequence, or [ErrConflict].
-func (b *Bus) PublishGuarded(ctx context.Context, msg *nats.Msg, filter string, after uint64) (uint64, error) {
+// PublishGuarded stores msg if the last message that matches filter is at sequence after,
+// which is 0 if there must be none. It returns the new sequence, or [ErrConflict]. It sets
+// the guard in msg's headers.
+func (s *Streams) PublishGuarded(ctx context.Context, msg *nats.Msg, filter string, after uint64) (uint64, error) {
 	guard(msg, filter, after)
 	for giveUp := time.Now().Add(requestTimeout); ; {
-		ack, err := b.publish(ctx, msg)
+		ack, err := s.publish(ctx, msg)
 		switch code := errorCode(err); {
 		case err == nil:
 			return ack.Sequence, nil
 		case code == jetstream.JSErrCodeStreamWrongLastSequence:
 			if after == 0 {
-				b.coverRot(ctx, msg, filter, err)
+				s.markCorruption(ctx, msg, filter, err)
 			}
 			return 0, ErrConflict
 		case code != jetstream.JSErrCodeStreamWrongLastSequenceConstant || time.Now().After(giveUp):
@@ -153,4 +178,13 @@ func (b *Bus) PublishGuarded(ctx context.Context, msg *nats.Msg, filter string, 
 			return 0, err
 		}
 	}
+}
+
+// guard has the server store msg only if the last message that matches filter is at sequence after.
+func guard(msg *nats.Msg, filter string, after uint64) {
+	if msg.Header == nil {
+		msg.Header = nats.Header{}
+	}
+	msg.Header.Set(jetstream.ExpectedLastSubjSeqHeader, strconv.FormatUint(after, 10))
+	msg.Header.Set(jetstream.ExpectedLastSubjSeqSubjHeader, filter)
 }

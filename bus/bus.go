@@ -1,112 +1,128 @@
-// Package bus is how Keel uses NATS: its subjects and streams, the guarded append
-// that keeps a run's log exactly-once, and the reading and consuming of that log.
+// Package bus is how Keel uses NATS and JetStream. Applications use the client in the root
+// package; this one is for those who extend the runtime, or read its streams directly.
+//
+// [New] returns a [Bus], whose fields are the parts of the package. Each part is in the
+// files that are named for it. A prompt passes through them in this order:
+//
+//  1. [Inbox] stores the prompt until its session is free.
+//  2. [Queues] delivers it, and every later piece of work, to one worker at a time.
+//  3. [Runs] holds the log that the run writes, and lets clients read and follow it.
+//
+// Begin with append.go. Every write to a log is a compare-and-set on the run's last
+// sequence, which is why a run survives a killed or frozen worker. Then read
+// queues_consumer.go, for how the work of such a worker reaches another.
+//
+// The parts stand on [Streams], which reads from a stream's leader and guards writes.
+// subjects.go has the subjects, and store.go the streams. All handling of a damaged store
+// is in damage.go, and can be left for last.
+//
+// Each round trip to the server times out after 5 seconds, or sooner if its context ends.
+// An iterator ends after the first error that it yields.
 package bus
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"log/slog"
-	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
+
+	"github.com/keel-agents/keel/bus/internal/inproc"
 )
 
 // requestTimeout bounds one round trip to the server.
 const requestTimeout = 5 * time.Second
 
-var (
-	// ErrNotFound means that no stored message matches.
-	ErrNotFound = errors.New("not found")
-	// ErrConflict means that a guarded write lost to another. Read, and decide again.
-	ErrConflict = errors.New("another write came first")
-	// ErrBehind means that a stream's leader has yet to store what a replica delivered.
-	ErrBehind = errors.New("the stream's leader is behind")
-	// ErrNoStreams means that no runtime has ever started on this NATS account.
-	ErrNoStreams = errors.New("this NATS server has no Keel streams")
-	// ErrUnknownRun means that a run is neither in the log nor queued.
-	ErrUnknownRun = errors.New("no such run")
-)
-
-// Bus is Keel's view of one NATS account. It is safe for concurrent use.
+// Bus is Keel's view of one NATS account. It and its parts are safe for concurrent use.
 type Bus struct {
-	Runs    Runs
-	Inbox   Inbox
-	Queues  Queues
-	Blobs   Blobs
-	Tasks   Tasks
-	Sources Sources
-	Store   Store
-
-	nc *nats.Conn
-	js jetstream.JetStream
-	// reports is nil unless the bus is a worker's.
-	reports *slog.Logger
-	// maxStore is 0 unless a limit is known that the account does not show.
-	maxStore int64
-
-	// local is nil unless the server is the embedded one, which has no replicas.
-	local *Local
-
-	queued inboxIndex
-	// reserved is nil until a worker has started on the bus.
-	reserved atomic.Pointer[Reserver]
-	// serving holds the dispatcher of each subscription that serves requests.
-	serving sync.Map
-	feeds   feeds
-
-	mu    sync.Mutex
-	blobs jetstream.ObjectStore
+	// Inbox holds the prompts that wait for their sessions.
+	Inbox *Inbox
+	// Queues gives workers their work.
+	Queues *Queues
+	// Runs holds the log of each run.
+	Runs *Runs
+	// Blobs holds the payloads that are too large for a message.
+	Blobs *Blobs
+	// Tasks holds the output of background commands.
+	Tasks *Tasks
+	// Requests sends and serves the requests that a runtime answers.
+	Requests *Requests
+	// Streams reads and writes any stream by name.
+	Streams *Streams
+	// Store creates Keel's streams, and watches their settings and capacity.
+	Store *Store
+	// Damage keeps the reports of what was found corrupt or lost.
+	Damage *Damage
 }
 
-// New returns the bus on a connection. It does no I/O.
-func New(nc *nats.Conn) (*Bus, error) {
+// Option configures a [Bus].
+type Option func(*Bus)
+
+// WithLogger makes the bus a worker's: it logs the requests that it drops, and logs and
+// stores a [DamageReport] for each corrupt message that it meets. By default a bus does
+// neither, since its NATS user may have no right to write.
+func WithLogger(log *slog.Logger) Option {
+	return func(b *Bus) { b.Damage.log, b.Requests.log = log, log }
+}
+
+// WithMaxStore sets a storage limit in bytes that the account does not show, such as the
+// server's own. The lower of the two applies. The default is 0, for none.
+func WithMaxStore(bytes int64) Option {
+	return func(b *Bus) { b.Store.maxStore = max(bytes, 0) }
+}
+
+// New returns the bus on a connection, which the caller still owns. It does no I/O: until
+// [Store.Provision] has run once on the account, reads return [ErrNoStreams].
+func New(nc *nats.Conn, opts ...Option) (*Bus, error) {
 	js, err := jetstream.New(nc, jetstream.WithDefaultTimeout(requestTimeout))
 	if err != nil {
 		return nil, fmt.Errorf("use JetStream: %w", err)
 	}
-	local, _ := nc.Opts.InProcessServer.(*Local)
-	b := &Bus{nc: nc, js: js, local: local}
-	b.Runs, b.Inbox, b.Queues, b.Blobs = Runs{b}, Inbox{b}, Queues{b}, Blobs{b}
-	b.Tasks, b.Sources, b.Store = Tasks{b}, Sources{b}, Store{b}
+	embedded, _ := nc.Opts.InProcessServer.(*inproc.Link)
+	streams := &Streams{nc: nc, js: js, embedded: embedded}
+	requests := &Requests{nc: nc, log: slog.New(slog.DiscardHandler)}
+	damage := &Damage{streams: streams}
+	blobs := &Blobs{streams: streams}
+	store := &Store{streams: streams, blobs: blobs, requests: requests}
+	inbox := &Inbox{streams: streams, blobs: blobs, requests: requests}
+	b := &Bus{
+		Inbox:    inbox,
+		Queues:   &Queues{streams: streams, damage: damage},
+		Runs:     &Runs{streams: streams, blobs: blobs, inbox: inbox, requests: requests, damage: damage},
+		Blobs:    blobs,
+		Tasks:    &Tasks{streams: streams, store: store, requests: requests, damage: damage},
+		Requests: requests,
+		Streams:  streams,
+		Store:    store,
+		Damage:   damage,
+	}
+	for _, opt := range opts {
+		opt(b)
+	}
 	return b, nil
 }
 
-// Runs is the logs of runs: their guarded append, and the ways to read and follow them.
-type Runs struct{ bus *Bus }
-
-// Inbox is the prompts that wait for their sessions.
-type Inbox struct{ bus *Bus }
-
-// Queues is the durable consumers that give workers their work.
-type Queues struct{ bus *Bus }
-
-// Blobs is the payloads that are too large for a message.
-type Blobs struct{ bus *Bus }
-
-// Tasks is the output of background commands.
-type Tasks struct{ bus *Bus }
-
-// Sources is the streams that triggers read.
-type Sources struct{ bus *Bus }
-
-// Store is Keel's streams as a whole: their creation, room and health.
-type Store struct{ bus *Bus }
-
 // JetStream returns the JetStream context that the bus uses.
-func (b *Bus) JetStream() jetstream.JetStream { return b.js }
+func (b *Bus) JetStream() jetstream.JetStream { return b.Streams.js }
 
 // Flush returns once the server has seen all that was sent, subscriptions included.
 func (b *Bus) Flush(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
 	defer cancel()
-	return b.nc.FlushWithContext(ctx)
+	return b.Streams.nc.FlushWithContext(ctx)
 }
 
-// Pause waits for d, or returns early with the reason that ctx ended.
+// StayConnected is a [nats.Option] that reconnects without limit, and leaves a server that
+// has been silent for 10 to 15 seconds. A machine that loses power closes no connection,
+// and by default nats.go would wait on it for up to six minutes.
+func StayConnected(o *nats.Options) error {
+	o.MaxReconnect, o.ReconnectWait, o.PingInterval = -1, 250*time.Millisecond, 5*time.Second
+	return nil
+}
+
+// Pause waits for d. If ctx ends first, it returns the cause.
 func Pause(ctx context.Context, d time.Duration) error {
 	timer := time.NewTimer(d)
 	defer timer.Stop()
@@ -116,29 +132,4 @@ func Pause(ctx context.Context, d time.Duration) error {
 	case <-ctx.Done():
 		return context.Cause(ctx)
 	}
-}
-
-func (b *Bus) publish(ctx context.Context, msg *nats.Msg, opts ...jetstream.PublishOpt) (*jetstream.PubAck, error) {
-	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
-	defer cancel()
-	return b.js.PublishMsg(ctx, msg, opts...)
-}
-
-func errorCode(err error) jetstream.ErrorCode {
-	if apiErr, ok := errors.AsType[*jetstream.APIError](err); ok {
-		return apiErr.ErrorCode
-	}
-	return 0
-}
-
-// errDuplicateInFlight is a replicated stream's answer while it stores another message with the same id.
-const errDuplicateInFlight jetstream.ErrorCode = 10158
-
-// passing reports whether err is what a restart, a change of leader or a rival's write causes.
-func passing(err error) bool {
-	if apiErr, ok := errors.AsType[*jetstream.APIError](err); ok {
-		return apiErr.Code == 503 || apiErr.ErrorCode == errDuplicateInFlight
-	}
-	return errors.Is(err, context.DeadlineExceeded) || errors.Is(err, nats.ErrTimeout) ||
-		errors.Is(err, nats.ErrNoResponders) || errors.Is(err, jetstream.ErrNoStreamResponse)
 }

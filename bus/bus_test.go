@@ -74,16 +74,16 @@ func summaries(t *testing.T, run iter.Seq2[events.Event, error]) []string {
 func TestRacingAppendsHaveOneWinner(t *testing.T) {
 	keeltest.OnBoth(t, func(t *testing.T, server keeltest.NATS) {
 		const rounds = 40
-		rivals := []events.Data{events.StepStart{}, events.CancelRequested{}, events.ToolResult{Name: "a"}, events.ToolResult{Name: "b"}}
+		contenders := []events.Data{events.StepStart{}, events.CancelRequested{}, events.ToolResult{Name: "a"}, events.ToolResult{Name: "b"}}
 		var buses []*bus.Bus
-		for range rivals {
+		for range contenders {
 			buses = append(buses, provisioned(t, server))
 		}
 		var last bus.Record
 		for range rounds {
 			var racers sync.WaitGroup
-			winners := make(chan bus.Record, len(rivals))
-			for i, data := range rivals {
+			winners := make(chan bus.Record, len(contenders))
+			for i, data := range contenders {
 				racers.Go(func() {
 					if rec, err := buses[i].Runs.Append(t.Context(), following(last, "r", data), last.Seq); err == nil {
 						winners <- rec
@@ -127,7 +127,7 @@ func TestLargeDataIsStoredApartAndPutBack(t *testing.T) {
 		result := events.ToolResult{Name: "big", Output: strings.Repeat("x", 9<<20)}
 		w.append(result)
 
-		stored, err := w.bus.Last(t.Context(), "KEEL_RUNS", "keel.log.r.a.*.tool.result.big")
+		stored, err := w.bus.Streams.Last(t.Context(), "KEEL_RUNS", "keel.log.r.a.*.tool.result.big")
 		require.NoError(t, err)
 		assert.Contains(t, string(stored.Data), `"dataref":"nats-object://KEEL_BLOBS/a/`)
 		assert.Less(t, len(stored.Data), 1000)
@@ -240,13 +240,13 @@ func TestStartsComeNewestFirst(t *testing.T) {
 		w.append(events.RunStarted{}, events.StepStart{}, events.StepEnd{}, events.RunEnded{})
 	}
 	due := runs
-	for rec, err := range b.Runs.Starts(t.Context(), "a", "s 1") {
+	for rec, err := range b.Runs.Starts(t.Context(), "a", "s 1", time.Time{}) {
 		require.NoError(t, err)
 		due--
 		require.Equal(t, fmt.Sprint(due), rec.Event.Run)
 	}
 	assert.Zero(t, due)
-	for _, err := range b.Runs.Starts(t.Context(), "other", "") {
+	for _, err := range b.Runs.Starts(t.Context(), "other", "", time.Time{}) {
 		assert.Fail(t, "the agent has no runs", err)
 	}
 }
@@ -259,11 +259,11 @@ func TestReadPrompt(t *testing.T) {
 	q := read("a.Zo=C3=AB", "hi", nats.Header{"Ce-Id": {"a%20b"}, "Traceparent": {trace}})
 	assert.Equal(t, events.RefOf("a", "Zoë", "a b"), q.Ref)
 	assert.Equal(t, trace, q.Prompt.TraceParent)
-	assert.False(t, q.Misplaced())
+	assert.False(t, q.NeedsRouting())
 
 	for _, subject := range []string{"a.Zoë", "a.Zo=c3=ab", "a"} {
 		q := read(subject, `{"text":"hi","session":"Zoë"}`, nil)
-		assert.Equal(t, []any{"Zoë", "", true}, []any{q.Ref.Session, q.Refused, q.Misplaced()}, subject)
+		assert.Equal(t, []any{"Zoë", "", true}, []any{q.Ref.Session, q.Refused, q.NeedsRouting()}, subject)
 	}
 	assert.Contains(t, read("a.one", `{"text":"hi","session":"two"}`, nil).Refused, "name only one")
 	assert.Contains(t, read("a.=FF", "hi", nil).Refused, "not UTF-8")

@@ -11,19 +11,22 @@ import (
 	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
 
+	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/chain"
 )
 
 // ErrUnconfirmed means that an event was published to a stream that cannot say whether it stored it.
 var ErrUnconfirmed = errors.New("the event was sent, and may not be stored")
 
-// Emit publishes a structured CloudEvent, and returns once the stream that holds the
-// subject has stored it. If there is no such stream, its name is empty.
+// Emit publishes a structured CloudEvent on any subject, and returns once the stream that
+// holds the subject has stored it. It returns that stream's name, or "" if there is none.
+// A stream that acknowledges writes drops a repeat of msgID within its duplicate window.
+// One that neither acknowledges nor keeps messages gives [ErrUnconfirmed].
 func (b *Bus) Emit(ctx context.Context, subject, msgID string, header nats.Header, cloudEvent []byte) (stream string, err error) {
-	streams, err := b.Sources.overlapping(ctx, subject)
+	streams, err := b.Streams.Overlapping(ctx, subject)
 	if err == nil && len(streams) == 0 {
-		b.Sources.Refresh(ctx) // A trigger on the subject may have been saved a moment ago.
-		streams, err = b.Sources.overlapping(ctx, subject)
+		b.RefreshTriggers(ctx) // A trigger on the subject may have been saved a moment ago.
+		streams, err = b.Streams.Overlapping(ctx, subject)
 	}
 	if err != nil {
 		return "", err
@@ -31,7 +34,7 @@ func (b *Bus) Emit(ctx context.Context, subject, msgID string, header nats.Heade
 	msg := &nats.Msg{Subject: subject, Data: cloudEvent, Header: nats.Header{}}
 	maps.Copy(msg.Header, header)
 	chain.Inject(ctx, msg.Header)
-	msg.Header.Set("Content-Type", "application/cloudevents+json")
+	msg.Header.Set("Content-Type", eventContentType)
 	msg.Header.Set(jetstream.MsgIDHeader, msgID)
 	var holder jetstream.StreamConfig
 	if len(streams) > 0 {
@@ -39,11 +42,12 @@ func (b *Bus) Emit(ctx context.Context, subject, msgID string, header nats.Heade
 	}
 	switch {
 	case holder.Name != "" && !holder.NoAck:
-		_, err = b.publish(ctx, msg)
-	case holder.Name != "" && holder.Retention == jetstream.LimitsPolicy: // Any other may be done with it before it is read back.
-		err = b.publishUnacked(ctx, streams[0], msg)
+		_, err = b.Streams.publish(ctx, msg)
+	case holder.Name != "" && holder.Retention == jetstream.LimitsPolicy: // Any other may drop it before it is read back.
+		err = b.Streams.publishUnacked(ctx, streams[0], msg)
 	default:
-		if err = b.nc.PublishMsg(msg); err == nil {
+		err = b.Streams.nc.PublishMsg(msg)
+		if err == nil {
 			err = b.Flush(ctx)
 		}
 		if err == nil && holder.Name != "" {
@@ -56,23 +60,23 @@ func (b *Bus) Emit(ctx context.Context, subject, msgID string, header nats.Heade
 	return holder.Name, nil
 }
 
-// publishUnacked reads a message back from a stream that acknowledges nothing.
-func (b *Bus) publishUnacked(ctx context.Context, stream *jetstream.StreamInfo, msg *nats.Msg) error {
-	mark := rand.Text() // A repeat that the stream dropped could not be told from one that was lost.
+// publishUnacked confirms a write to a stream that acknowledges nothing, by reading it back.
+func (s *Streams) publishUnacked(ctx context.Context, stream *jetstream.StreamInfo, msg *nats.Msg) error {
+	mark := rand.Text() // Not the caller's id, since a dropped duplicate would look like a lost message.
 	msg.Header.Set(jetstream.MsgIDHeader, mark)
-	if err := b.nc.PublishMsg(msg); err != nil {
+	if err := s.nc.PublishMsg(msg); err != nil {
 		return err
 	}
 	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
 	defer cancel()
 	for seen, pause := stream.State.LastSeq, time.Millisecond; ; {
-		stored, err := b.next(ctx, stream.Config.Name, msg.Subject, seen+1)
+		stored, err := s.Next(ctx, stream.Config.Name, msg.Subject, seen+1)
 		switch {
 		case err == nil && stored.Header.Get(jetstream.MsgIDHeader) == mark:
 			return nil
 		case err == nil:
 			seen = stored.Seq
-		case errors.Is(err, ErrNotFound), passing(err):
+		case errors.Is(err, ErrNotFound), transient(err):
 			if err := Pause(ctx, pause); err != nil {
 				return fmt.Errorf("the stream %s has not stored it, and may be full: %w", stream.Config.Name, err)
 			}
@@ -81,4 +85,41 @@ func (b *Bus) publishUnacked(ctx context.Context, stream *jetstream.StreamInfo, 
 			return err
 		}
 	}
+}
+
+// RefreshTriggers returns once a runtime has armed every trigger that was saved before the
+// call. If none answers within 3 seconds, the triggers stay as they are.
+func (b *Bus) RefreshTriggers(ctx context.Context) {
+	ctx, cancel := context.WithTimeout(ctx, 3*time.Second)
+	defer cancel()
+	_, _ = b.Requests.Send(ctx, RefreshTriggersSubject, nil)
+}
+
+// Reply emits a run's run.ended on the subject that its trigger named, if it named one. That
+// may be a reserved subject, so the run's prompt must have passed [Inbox.Authenticate].
+func (b *Bus) Reply(ctx context.Context, cause events.Cause, ended events.Event) error {
+	const otherFields = 16 << 10
+	if cause.Reply == "" {
+		return nil
+	}
+	raw, err := events.Encode(ended.Data)
+	if err != nil {
+		return err
+	}
+	ended.CausationID, ended.Data = cause.EventID, raw
+	if len(raw.JSON)+otherFields > int(b.Streams.nc.MaxPayload()) {
+		ended.Data = events.Raw{Kind: raw.Kind}
+		if ended.DataRef, err = b.Blobs.Put(ctx, ended.Ref, raw.JSON); err != nil {
+			return err
+		}
+	}
+	body, err := ended.MarshalJSON()
+	if err != nil {
+		return err
+	}
+	_, err = b.Emit(ctx, cause.Reply, ended.Run, nil, body)
+	if errors.Is(err, ErrUnconfirmed) {
+		return nil // Sending it again would confirm no more.
+	}
+	return err
 }

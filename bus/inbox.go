@@ -1,39 +1,58 @@
 package bus
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"iter"
+	"strings"
 	"time"
 
 	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
 
+	"github.com/keel-agents/keel/bus/internal/inproc"
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/chain"
 	"github.com/keel-agents/keel/internal/naming"
 )
 
-// Submit stores a prompt, which must have an id, in its session's inbox.
-func (in Inbox) Submit(ctx context.Context, agent string, p events.Prompt) (events.Ref, error) {
+// Inbox holds the prompts that wait for their sessions, in [PromptStream]. Each session has
+// one subject, whose messages are its prompts in order. A prompt stays until its run has ended.
+//
+// A publisher may leave the session out of the subject, or spell it differently. A worker then
+// moves the prompt to its session's subject with [Inbox.Route].
+type Inbox struct {
+	streams  *Streams
+	blobs    *Blobs
+	requests *Requests
+
+	index inboxIndex
+}
+
+// Submit stores a prompt, which must have an id, and returns the run that it will become.
+// It is safe to repeat, since a session runs each id once, and it retries transient errors
+// for 10 seconds. It may return [ErrFull] or [ErrNoStreams].
+func (in *Inbox) Submit(ctx context.Context, agent string, p events.Prompt) (events.Ref, error) {
 	return in.submit(ctx, agent, p, nil)
 }
 
-// SubmitTriggered is [Inbox.Submit] for a trigger, whose prompt alone may name a reply subject.
-func (in Inbox) SubmitTriggered(ctx context.Context, agent string, p events.Prompt) (events.Ref, error) {
+// SubmitTriggered is [Inbox.Submit] for a trigger. It signs a prompt that names a reply
+// subject, which takes a worker's permissions.
+func (in *Inbox) SubmitTriggered(ctx context.Context, agent string, p events.Prompt) (events.Ref, error) {
 	if !namesReply(p) {
 		return in.submit(ctx, agent, p, nil)
 	}
-	key, err := in.bus.signingKey(ctx)
+	key, err := in.signingKey(ctx)
 	if err != nil {
 		return events.Ref{}, err
 	}
 	return in.submit(ctx, agent, p, key.Data)
 }
 
-func (in Inbox) submit(ctx context.Context, agent string, p events.Prompt, signingKey []byte) (events.Ref, error) {
+func (in *Inbox) submit(ctx context.Context, agent string, p events.Prompt, signingKey []byte) (events.Ref, error) {
 	body, err := json.Marshal(p)
 	if err != nil {
 		return events.Ref{}, fmt.Errorf("encode the prompt: %w", err)
@@ -48,42 +67,53 @@ func (in Inbox) submit(ctx context.Context, agent string, p events.Prompt, signi
 	return ref, in.enqueue(ctx, Queued{Prompt: p, Ref: ref, body: body, signingKey: signingKey}, msgID)
 }
 
-// enqueue stores a prompt on its session's subject. It tries again through a
-// change of leader, which is safe because a session runs each id once.
-func (in Inbox) enqueue(ctx context.Context, q Queued, msgID string) error {
-	msg := q.inboxMsg(int(in.bus.nc.MaxPayload()))
+// enqueue stores a prompt on its session's subject, and retries through an election.
+func (in *Inbox) enqueue(ctx context.Context, q Queued, msgID string) error {
+	msg := q.inboxMsg(int(in.streams.nc.MaxPayload()))
 	if msgID != "" {
 		msg.Header.Set(jetstream.MsgIDHeader, msgID)
 	}
-	alone := func() error {
-		_, err := in.bus.publish(ctx, msg)
+	w := inproc.Write{Key: q.Ref.Run, Msgs: []*nats.Msg{msg}, Singly: func() error {
+		_, err := in.streams.publish(ctx, msg)
 		return err
-	}
+	}}
 	for pause, giveUp := time.Millisecond, time.Now().Add(2*requestTimeout); ; pause = min(2*pause, time.Second/4) {
-		err := in.bus.store(promptStream, &write{key: q.Ref.Run, msgs: []*nats.Msg{msg}, alone: alone})
+		_, err := in.streams.commit(PromptStream, w)
 		if err == nil {
 			return nil
 		}
-		if in.bus.isFull(ctx, err) {
+		if in.isFull(ctx, err) {
 			return ErrFull
 		}
 		if errors.Is(err, jetstream.ErrNoStreamResponse) {
-			if _, err := in.bus.Last(ctx, promptStream, msg.Subject); errors.Is(err, ErrNoStreams) {
+			if _, err := in.streams.Last(ctx, PromptStream, msg.Subject); errors.Is(err, ErrNoStreams) {
 				return err
 			}
 		}
-		if !passing(err) || time.Now().After(giveUp) || Pause(ctx, pause) != nil {
+		if !transient(err) || time.Now().After(giveUp) {
+			return fmt.Errorf("store the prompt: %w", err)
+		}
+		if ended := Pause(ctx, pause); ended != nil {
 			return fmt.Errorf("store the prompt: %w", err)
 		}
 	}
 }
 
-// Route moves a misplaced prompt to its session's subject, and first those that
-// came before it on its own. Any number of workers may do so at once: none moves
+// isFull reports whether a prompt was not stored for lack of capacity.
+func (in *Inbox) isFull(ctx context.Context, err error) bool {
+	if errors.Is(err, jetstream.ErrNoStreamResponse) {
+		return inboxClosed(ctx, in.streams)
+	}
+	code := errorCode(err)
+	return code == errServerFull || code == errAccountFull
+}
+
+// Route moves a prompt that [Queued.NeedsRouting] to its session's subject, after those that
+// came before it on its present subject. Any number of workers may do so at once: none moves
 // a prompt until the one before it is stored, so the order holds.
-func (in Inbox) Route(ctx context.Context, upTo Queued) error {
+func (in *Inbox) Route(ctx context.Context, upTo Queued) error {
 	for from := uint64(1); from <= upTo.Seq; {
-		msg, err := in.bus.next(ctx, promptStream, upTo.subject, from)
+		msg, err := in.streams.Next(ctx, PromptStream, upTo.subject, from)
 		if errors.Is(err, ErrNotFound) || msg.Seq > upTo.Seq {
 			return nil
 		}
@@ -96,11 +126,11 @@ func (in Inbox) Route(ctx context.Context, upTo Queued) error {
 		}
 		q := ReadPrompt(msg)
 		msgID := fmt.Sprintf("routed-%d-%d", msg.Seq, msg.Time.UnixNano())
-		err = in.bus.requeue(ctx, q, msgID)
+		err = in.requeue(ctx, q, msgID)
 		if Permanent(err) {
 			// It goes without its body. Otherwise it would block its subject for ever.
 			q.Refused = "the prompt cannot be moved to its session: " + err.Error()
-			err = in.bus.requeue(ctx, q, msgID+"-refused")
+			err = in.requeue(ctx, q, msgID+"-refused")
 		}
 		if err != nil {
 			return err
@@ -112,18 +142,40 @@ func (in Inbox) Route(ctx context.Context, upTo Queued) error {
 	return nil
 }
 
-// Await returns once the inbox's leader has stored a delivered prompt. Until
+// requeue is enqueue for a prompt that was accepted before, which even a full store must keep.
+func (in *Inbox) requeue(ctx context.Context, q Queued, msgID string) error {
+	if err := in.enqueue(ctx, q, msgID); !errors.Is(err, ErrFull) {
+		return err
+	}
+	msg := q.inboxMsg(int(in.streams.nc.MaxPayload()))
+	msg.Subject = bypassPrefix + strings.TrimPrefix(msg.Subject, promptPrefix)
+	if _, err := in.streams.publish(ctx, msg, jetstream.WithMsgID(msgID)); err != nil {
+		return ErrFull
+	}
+	return nil
+}
+
+// Await returns once the inbox's leader has stored a delivered prompt, or [ErrBehind]. Until
 // then, a read would find the inbox empty.
-func (in Inbox) Await(ctx context.Context, seq uint64) error {
-	if in.bus.local != nil {
+func (in *Inbox) Await(ctx context.Context, seq uint64) error {
+	if in.streams.embedded != nil {
 		return nil
 	}
-	return in.bus.awaitLeader(ctx, promptStream, seq)
+	return in.streams.AwaitLeader(ctx, PromptStream, seq)
 }
 
 // Next returns the oldest prompt in the inbox of ref's session, or [ErrNotFound].
-func (in Inbox) Next(ctx context.Context, ref events.Ref) (Queued, error) {
-	msg, err := in.bus.next(ctx, promptStream, inboxSubject(ref), 1)
+func (in *Inbox) Next(ctx context.Context, ref events.Ref) (Queued, error) {
+	msg, err := in.streams.Next(ctx, PromptStream, inboxSubject(ref), 1)
+	if err != nil {
+		return Queued{}, err
+	}
+	return ReadPrompt(msg), nil
+}
+
+// At returns the prompt at a sequence, or [ErrNotFound].
+func (in *Inbox) At(ctx context.Context, seq uint64) (Queued, error) {
+	msg, err := in.streams.get(ctx, PromptStream, getRequest{Seq: seq})
 	if err != nil {
 		return Queued{}, err
 	}
@@ -131,9 +183,9 @@ func (in Inbox) Next(ctx context.Context, ref events.Ref) (Queued, error) {
 }
 
 // OfSession yields the prompts in the inbox of ref's session after a sequence, oldest first.
-func (in Inbox) OfSession(ctx context.Context, ref events.Ref, after uint64) iter.Seq2[Queued, error] {
+func (in *Inbox) OfSession(ctx context.Context, ref events.Ref, after uint64) iter.Seq2[Queued, error] {
 	return func(yield func(Queued, error) bool) {
-		for msg, err := range in.bus.Walk(ctx, promptStream, inboxSubject(ref), after) {
+		for msg, err := range in.streams.Walk(ctx, PromptStream, inboxSubject(ref), after) {
 			if !yield(ReadPrompt(msg), err) {
 				return
 			}
@@ -141,15 +193,81 @@ func (in Inbox) OfSession(ctx context.Context, ref events.Ref, after uint64) ite
 	}
 }
 
+// List yields the prompts of an agent, or of all agents if that is "", from the sequence
+// first on. They come oldest first, and include those whose run is under way.
+func (in *Inbox) List(ctx context.Context, agent string, first uint64) iter.Seq2[Queued, error] {
+	return iterate(func(emit func(Queued) error) error {
+		// Not Walk, which fixes its end first: a prompt that is routed meanwhile moves past that.
+		for from := max(first, 1); ; {
+			msg, err := in.streams.Next(ctx, PromptStream, promptPrefix+">", from)
+			if err != nil {
+				return ignoreNotFound(err)
+			}
+			from = msg.Seq + 1
+			q := ReadPrompt(msg)
+			if agent != "" && q.Ref.Agent != agent {
+				continue
+			}
+			if err := emit(q); err != nil {
+				return err
+			}
+		}
+	})
+}
+
+// Newest yields the prompts of an agent's session, newest first. An empty name matches all.
+// It begins at about the time from, or with the newest if that is zero.
+func (in *Inbox) Newest(ctx context.Context, agent, session string, from time.Time) iter.Seq2[Queued, error] {
+	filter := promptPrefix + ">"
+	if session != "" {
+		filter = promptPrefix + naming.Token(agent) + "." + naming.Token(session)
+	}
+	return func(yield func(Queued, error) bool) {
+		for msg, err := range in.streams.WalkBack(ctx, PromptStream, filter, from) {
+			q := ReadPrompt(msg)
+			if err == nil && agent != "" && q.Ref.Agent != agent {
+				continue
+			}
+			if !yield(q, err) {
+				return
+			}
+		}
+	}
+}
+
+// Overflows reports whether a stored prompt may have limit or more prompts before it in its session.
+func (in *Inbox) Overflows(ctx context.Context, q Queued, limit uint64) (bool, error) {
+	oldest, err := in.streams.Next(ctx, PromptStream, q.subject, 1)
+	if err != nil {
+		return false, ignoreNotFound(err)
+	}
+	if q.Seq < oldest.Seq+limit {
+		return false, nil // Too few sequences lie between, so there is no need to count.
+	}
+	info, err := in.streams.call(ctx, "STREAM.INFO."+PromptStream, fmt.Appendf(nil, `{"subjects_filter":%q}`, q.subject))
+	return info.State.Subjects[q.subject] > limit, err
+}
+
+// LastSequence returns the sequence of the latest prompt that was ever stored, or [ErrNoStreams].
+func (in *Inbox) LastSequence(ctx context.Context) (uint64, error) {
+	inbox, err := in.streams.Info(ctx, PromptStream)
+	if errors.Is(err, jetstream.ErrStreamNotFound) {
+		return 0, ErrNoStreams
+	}
+	if err != nil {
+		return 0, err
+	}
+	return inbox.State.LastSeq, nil
+}
+
 // Remove deletes a prompt, if it is still there. The server takes that as the
 // acknowledgement of its delivery, so what follows from it must be stored first.
-func (in Inbox) Remove(ctx context.Context, seq uint64) error {
-	resp, err := in.bus.call(ctx, "STREAM.MSG.DELETE."+promptStream, fmt.Appendf(nil, `{"seq":%d,"no_erase":true}`, seq))
-	if err == nil && resp.Error != nil {
-		// The server has several ways to say that another worker came first.
-		if _, err = in.bus.get(ctx, promptStream, getRequest{Seq: seq}); err == nil {
-			err = resp.Error
-		}
+func (in *Inbox) Remove(ctx context.Context, seq uint64) error {
+	_, err := in.streams.call(ctx, "STREAM.MSG.DELETE."+PromptStream, fmt.Appendf(nil, `{"seq":%d,"no_erase":true}`, seq))
+	if hasType[*jetstream.APIError](err) {
+		// The server has several ways to say that another worker came first, so look.
+		_, readErr := in.streams.get(ctx, PromptStream, getRequest{Seq: seq})
+		err = cmp.Or(readErr, err)
 	}
 	if err != nil && !errors.Is(err, ErrNotFound) {
 		return fmt.Errorf("remove prompt %d: %w", seq, err)
@@ -157,45 +275,10 @@ func (in Inbox) Remove(ctx context.Context, seq uint64) error {
 	return nil
 }
 
-// List yields the stored prompts of an agent, or of all agents, oldest first.
-// They include those whose run is under way.
-func (in Inbox) List(ctx context.Context, agent string) iter.Seq2[Queued, error] {
-	return in.ListFrom(ctx, agent, 1)
-}
-
-// ListFrom is [Inbox.List] from a sequence on.
-func (in Inbox) ListFrom(ctx context.Context, agent string, first uint64) iter.Seq2[Queued, error] {
-	filter := promptPrefix + ">"
-	return func(yield func(Queued, error) bool) {
-		// Not Walk: a prompt that is routed meanwhile must be met at its new place.
-		for from := max(first, 1); ; {
-			msg, err := in.bus.next(ctx, promptStream, filter, from)
-			if err != nil {
-				if !errors.Is(err, ErrNotFound) {
-					yield(Queued{}, err)
-				}
-				return
-			}
-			from = msg.Seq + 1
-			if q := ReadPrompt(msg); (agent == "" || q.Ref.Agent == agent) && !yield(q, nil) {
-				return
-			}
-		}
+// EraseUpTo removes the prompts of ref's session up to and including a sequence.
+func (in *Inbox) EraseUpTo(ctx context.Context, ref events.Ref, seq uint64) error {
+	if _, err := in.streams.Last(ctx, PromptStream, inboxSubject(ref)); errors.Is(err, ErrNotFound) {
+		return nil // A read is cheaper than a purge, and there is seldom anything to remove.
 	}
-}
-
-// Newest yields the stored prompts of an agent's session, newest first.
-// Empty names match all, and a zero time is now.
-func (in Inbox) Newest(ctx context.Context, agent, session string, from time.Time) iter.Seq2[Queued, error] {
-	filter := promptPrefix + ">"
-	if session != "" {
-		filter = promptPrefix + Token(agent) + "." + Token(session)
-	}
-	return func(yield func(Queued, error) bool) {
-		for msg, err := range in.bus.walkBackFrom(ctx, promptStream, filter, from) {
-			if q := ReadPrompt(msg); (err != nil || agent == "" || q.Ref.Agent == agent) && !yield(q, err) {
-				return
-			}
-		}
-	}
+	return in.streams.Purge(ctx, PromptStream, inboxSubject(ref), seq+1)
 }

@@ -6,20 +6,27 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strconv"
 	"strings"
+	"time"
 
+	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/naming"
 )
 
-const (
-	toolQueuePrefix   = "keel-tool-"
-	promptQueuePrefix = "keel-prompts-"
-	ticketQueuePrefix = "keel-tickets-"
-)
+// Queues gives workers their work. Each [Queue] is a durable consumer that all workers share,
+// so a message goes to one worker at a time, and to another if that one dies.
+//
+// There are five kinds: [Prompts], [Handoffs], [ToolCalls], [Timers] and [Tickets].
+type Queues struct {
+	streams *Streams
+	damage  *Damage
+}
 
-// Queue is a durable consumer that all workers share.
+// Queue describes a durable consumer. [Queues.Consumer] joins it.
 type Queue struct {
 	stream  string
 	name    string
@@ -28,11 +35,63 @@ type Queue struct {
 	limit int
 	// maxPending, unless it is 0, is how many all processes do.
 	maxPending int
-	// asItIs joins the queue without changing it.
-	asItIs bool
-	// readable, if set, tells the queue's own messages from others.
+	// joinOnly leaves an existing consumer's settings as they are.
+	joinOnly bool
+	// readable, if set, is false for a message that Keel did not write.
 	readable func(Msg) bool
 }
+
+const (
+	toolQueuePrefix   = "keel-tool-"
+	promptQueuePrefix = "keel-prompts-"
+	ticketQueuePrefix = "keel-tickets-"
+)
+
+// Prompts returns the queue of an agent's prompts, which [ReadPrompt] interprets. Each agent
+// has its own, so that one's backlog holds up no other.
+func Prompts(agent string) Queue {
+	subject := promptPrefix + naming.Escape(agent)
+	return Queue{stream: PromptStream, name: promptQueuePrefix + safeToken(agent), filters: []string{subject, subject + ".>"}, limit: 32}
+}
+
+// AllPrompts returns the queue of every prompt, so that those for unknown agents are seen too.
+func AllPrompts() Queue {
+	return Queue{stream: PromptStream, name: "keel-prompts", filters: []string{promptPrefix + ">"}, limit: 64}
+}
+
+// AgentOf returns the agent in the subject of a prompt's message, still escaped.
+func AgentOf(msg Msg) string {
+	agent, _, _ := strings.Cut(strings.TrimPrefix(msg.Subject, promptPrefix), ".")
+	return agent
+}
+
+// Handoffs returns the queue of the events that give a run to the agent loop.
+func Handoffs() Queue {
+	const anyRun = logPrefix + "*.*.*."
+	return Queue{stream: RunStream, name: "keel-agents", limit: 2048, filters: []string{
+		anyRun + string(events.TypeRunStarted),
+		anyRun + string(events.TypeRunResumed),
+		anyRun + string(events.TypeToolResult) + ".*",
+		anyRun + string(events.TypeApprovalResolved),
+		anyRun + string(events.TypeTimerFired),
+		anyRun + string(events.TypeCancelRequested),
+	}}
+}
+
+// ToolCalls returns the queue of one tool's tool.call events.
+func ToolCalls(tool string) Queue {
+	filter := typeFilter(events.TypeToolCall) + "." + safeToken(tool)
+	return Queue{stream: RunStream, name: toolQueuePrefix + tool, filters: []string{filter}, limit: 1024}
+}
+
+// JoinOnly returns the queue for a worker that does not know its limit, and so must not change it.
+func (q Queue) JoinOnly() Queue {
+	q.joinOnly = true
+	return q
+}
+
+// String names the queue and its limit. Two queues with the same string are the same.
+func (q Queue) String() string { return fmt.Sprint(q.name, "/", q.maxPending, "/", q.joinOnly) }
 
 func (q Queue) config() jetstream.ConsumerConfig {
 	return jetstream.ConsumerConfig{
@@ -44,9 +103,10 @@ func (q Queue) config() jetstream.ConsumerConfig {
 	}
 }
 
-// adapt changes only what Keel decides: the subjects, and max_running. The rest is the operator's.
+// adapt changes only what Keel decides, which is the subjects and max_running. The other
+// settings of an existing consumer are the operator's.
 func (q Queue) adapt(found jetstream.ConsumerConfig) (config jetstream.ConsumerConfig, changed bool) {
-	if q.asItIs {
+	if q.joinOnly {
 		return found, false
 	}
 	config = found
@@ -59,71 +119,26 @@ func (q Queue) adapt(found jetstream.ConsumerConfig) (config jetstream.ConsumerC
 	return config, changed || config.MaxAckPending != found.MaxAckPending
 }
 
-// String names the queue and its limit.
-func (q Queue) String() string { return fmt.Sprint(q.name, "/", q.maxPending, "/", q.asItIs) }
-
-// AsItIs returns the queue for a worker that has no say in its limit.
-func (q Queue) AsItIs() Queue {
-	q.asItIs = true
-	return q
-}
-
 // Exists reports whether any worker has joined a queue.
-func (qs Queues) Exists(ctx context.Context, q Queue) (bool, error) {
-	_, err := qs.bus.js.Consumer(ctx, q.stream, q.name)
+func (qs *Queues) Exists(ctx context.Context, q Queue) (bool, error) {
+	_, err := qs.streams.js.Consumer(ctx, q.stream, q.name)
 	if errors.Is(err, jetstream.ErrConsumerNotFound) {
 		return false, nil
 	}
 	return err == nil, err
 }
 
-// Prompts delivers each stored prompt of an agent. Each has its own, so that one's
-// backlog holds up no other.
-func Prompts(agent string) Queue {
-	subject := promptPrefix + Escape(agent)
-	return Queue{stream: promptStream, name: promptQueuePrefix + safeToken(agent), filters: []string{subject, subject + ".>"}, limit: 32}
-}
-
-// AllPrompts delivers every stored prompt, so that those for no agent are seen too.
-func AllPrompts() Queue {
-	return Queue{stream: promptStream, name: "keel-prompts", filters: []string{promptPrefix + ">"}, limit: 64}
-}
-
-// AgentOf returns the agent whose [Prompts] also delivers a message from [AllPrompts], if it has one.
-func AgentOf(msg Msg) string {
-	agent, _, _ := strings.Cut(strings.TrimPrefix(msg.Subject, promptPrefix), ".")
-	return agent
-}
-
-// Handoffs delivers each event that gives a run to the agent loop.
-func Handoffs() Queue {
-	const anyRun = "keel.log.*.*.*."
-	return Queue{stream: runStream, name: "keel-agents", limit: 2048, filters: []string{
-		anyRun + string(events.TypeRunStarted),
-		anyRun + string(events.TypeRunResumed),
-		anyRun + string(events.TypeToolResult) + ".*",
-		anyRun + string(events.TypeApprovalResolved),
-		anyRun + string(events.TypeTimerFired),
-		anyRun + string(events.TypeCancelRequested),
-	}}
-}
-
-// ToolCalls delivers each tool.call of one tool.
-func ToolCalls(tool string) Queue {
-	filter := "keel.log.*.*.*." + string(events.TypeToolCall) + "." + safeToken(tool)
-	return Queue{stream: runStream, name: toolQueuePrefix + tool, filters: []string{filter}, limit: 1024}
-}
-
-// Awaited returns the tools and the agents whose queues have a message that nobody has acknowledged.
-func (qs Queues) Awaited(ctx context.Context) (tools, agents []string, err error) {
-	tools, toolErr := qs.awaited(ctx, runStream, toolQueuePrefix)
-	prompted, promptErr := qs.awaited(ctx, promptStream, promptQueuePrefix)
-	ticketed, ticketErr := qs.awaited(ctx, ticketStream, ticketQueuePrefix)
+// Pending returns the tools and the agents whose queues have an unacknowledged message.
+// An agent may be named twice.
+func (qs *Queues) Pending(ctx context.Context) (tools, agents []string, err error) {
+	tools, toolErr := qs.pending(ctx, RunStream, toolQueuePrefix)
+	prompted, promptErr := qs.pending(ctx, PromptStream, promptQueuePrefix)
+	ticketed, ticketErr := qs.pending(ctx, ticketStream, ticketQueuePrefix)
 	return tools, append(prompted, ticketed...), cmp.Or(toolErr, promptErr, ticketErr)
 }
 
-func (qs Queues) awaited(ctx context.Context, streamName, prefix string) ([]string, error) {
-	stream, err := qs.bus.js.Stream(ctx, streamName)
+func (qs *Queues) pending(ctx context.Context, streamName, prefix string) ([]string, error) {
+	stream, err := qs.streams.js.Stream(ctx, streamName)
 	if err != nil {
 		return nil, err
 	}
@@ -137,7 +152,113 @@ func (qs Queues) awaited(ctx context.Context, streamName, prefix string) ([]stri
 	return names, consumers.Err()
 }
 
-// Timers delivers each timer when it is due.
+// Backlog counts the work that is stored and not done, whether it waits or is under way.
+type Backlog struct {
+	// Prompts is by agent. Those for agents that no worker has had are under "".
+	Prompts map[string]uint64
+	// ToolCalls is by tool.
+	ToolCalls map[string]uint64
+	// Handoffs counts the events that wait for the agent loop.
+	Handoffs uint64
+}
+
+// Backlog counts the work of all workers.
+func (qs *Queues) Backlog(ctx context.Context) (Backlog, error) {
+	backlog := Backlog{Prompts: map[string]uint64{"": 0}, ToolCalls: map[string]uint64{}}
+	runs, runErr := qs.streams.js.Stream(ctx, RunStream)
+	prompts, promptErr := qs.streams.js.Stream(ctx, PromptStream)
+	if err := errors.Join(runErr, promptErr); err != nil {
+		return backlog, err
+	}
+
+	queues := runs.ListConsumers(ctx)
+	for queue := range queues.Info() {
+		pending := queue.NumPending + uint64(queue.NumAckPending)
+		if tool, ok := strings.CutPrefix(queue.Name, toolQueuePrefix); ok {
+			backlog.ToolCalls[tool] = pending
+		} else if queue.Name == Handoffs().name {
+			backlog.Handoffs = pending
+		}
+	}
+	names := prompts.ConsumerNames(ctx)
+	for name := range names.Name() {
+		if agent, ok := strings.CutPrefix(name, promptQueuePrefix); ok {
+			backlog.Prompts[agent] = 0
+		}
+	}
+	// A queue acknowledges a prompt that must wait its turn, so only the stream can count those.
+	info, err := prompts.Info(ctx, jetstream.WithSubjectFilter(promptPrefix+">"))
+	if err := errors.Join(queues.Err(), names.Err(), err); err != nil {
+		return backlog, err
+	}
+	for subject, count := range info.State.Subjects {
+		agent := AgentOf(Msg{Subject: subject})
+		if _, known := backlog.Prompts[agent]; !known {
+			agent = ""
+		}
+		backlog.Prompts[agent] += count
+	}
+	return backlog, nil
+}
+
+const ticketPrefix = "keel.ticket."
+
+// Tickets returns the queue that enforces an agent's max_running. It delivers tickets in order,
+// with at most limit unacknowledged over all workers, or any number if limit is 0. A worker
+// holds a ticket while its run works, so the server keeps the count, and a crash leaks no slot.
+func Tickets(agent string, limit int) Queue {
+	return Queue{
+		stream: ticketStream, name: ticketQueuePrefix + agent, filters: []string{ticketPrefix + naming.Escape(agent) + ".>"},
+		limit: max(limit, 1024), maxPending: limit,
+		readable: func(msg Msg) bool { return ReadTicket(msg).Run != "" },
+	}
+}
+
+// TakeTicket queues a run for one of its agent's slots. A repeat with the same occasion,
+// within the stream's duplicate window, adds no ticket.
+func (qs *Queues) TakeTicket(ctx context.Context, ref events.Ref, occasion string) error {
+	msg := &nats.Msg{Subject: ticketSubject(ref)}
+	_, err := qs.streams.publish(ctx, msg, jetstream.WithMsgID(ref.Run+"-"+occasion))
+	if err != nil {
+		return fmt.Errorf("queue for a place: %w", err)
+	}
+	return nil
+}
+
+// HasTicket reports whether a run holds a slot or waits for one.
+func (qs *Queues) HasTicket(ctx context.Context, ref events.Ref) (bool, error) {
+	return qs.streams.has(ctx, ticketStream, ticketSubject(ref))
+}
+
+// EraseTickets removes a run's tickets.
+func (qs *Queues) EraseTickets(ctx context.Context, ref events.Ref) error {
+	ref.Run = safeToken(ref.Run) // A wildcard would erase those of other runs.
+	return qs.streams.Purge(ctx, ticketStream, ticketSubject(ref), 0)
+}
+
+// ReadTicket returns the run of a message from [Tickets].
+func ReadTicket(msg Msg) events.Ref {
+	agent, rest, _ := strings.Cut(strings.TrimPrefix(msg.Subject, ticketPrefix), ".")
+	session, run, _ := strings.Cut(rest, ".")
+	return events.Ref{Agent: naming.Unescape(agent), Session: naming.Unescape(session), Run: run}
+}
+
+func ticketSubject(ref events.Ref) string {
+	return ticketPrefix + naming.Escape(ref.Agent) + "." + naming.Escape(ref.Session) + "." + ref.Run
+}
+
+const (
+	timerSetPrefix = "keel.timer.set."
+	timerDuePrefix = "keel.timer.due."
+)
+
+// Timer names the logged event that a run waits on, by its number in the run's log.
+type Timer struct {
+	Run    string
+	Number int
+}
+
+// Timers returns the queue of the timers that are due.
 func Timers() Queue {
 	return Queue{
 		stream: timerStream, name: "keel-timers", filters: []string{timerDuePrefix + ">"}, limit: 64,
@@ -145,9 +266,27 @@ func Timers() Queue {
 	}
 }
 
-// Delivery is a message from a [Queue].
-type Delivery struct {
-	Msg
-	// Count is how often the message has been delivered, this time included.
-	Count uint64
+// SetTimer has the server deliver t to [Timers] at a time, through any restarts. Setting it
+// again replaces it.
+func (qs *Queues) SetTimer(ctx context.Context, t Timer, at time.Time) error {
+	name := t.Run + "." + strconv.Itoa(t.Number)
+	// By hand, because nats.go rounds the time down to a second.
+	header := nats.Header{jetstream.ScheduleHeader: {"@at " + at.UTC().Format(time.RFC3339Nano)}}
+	msg := &nats.Msg{Subject: timerSetPrefix + name, Header: header}
+	if _, err := qs.streams.publish(ctx, msg, jetstream.WithScheduleTarget(timerDuePrefix+name)); err != nil {
+		return fmt.Errorf("set a timer: %w", err)
+	}
+	return nil
+}
+
+// HasTimer reports whether a timer is set, or is due and not yet acknowledged.
+func (qs *Queues) HasTimer(ctx context.Context, t Timer) (bool, error) {
+	return qs.streams.has(ctx, timerStream, fmt.Sprintf("keel.timer.*.%s.%d", t.Run, t.Number))
+}
+
+// ReadTimer returns the timer of a message from [Timers].
+func ReadTimer(msg Msg) Timer {
+	run, number, _ := strings.Cut(strings.TrimPrefix(msg.Subject, timerDuePrefix), ".")
+	n, _ := strconv.Atoi(number) // No event has the number 0.
+	return Timer{Run: run, Number: n}
 }

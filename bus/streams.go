@@ -1,138 +1,430 @@
 package bus
 
 import (
-	"cmp"
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
+	"iter"
+	"slices"
 	"strconv"
+	"strings"
 	"time"
 
+	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
+
+	"github.com/keel-agents/keel/bus/internal/inproc"
+	"github.com/keel-agents/keel/internal/naming"
 )
 
-const (
-	promptStream = "KEEL_PROMPTS"
-	runStream    = "KEEL_RUNS"
-	chunkStream  = "KEEL_CHUNKS"
-	timerStream  = "KEEL_TIMERS"
-	ticketStream = "KEEL_TICKETS"
-	blobBucket   = "KEEL_BLOBS"
-)
-
-func streamConfigs(replicas int) []jetstream.StreamConfig {
-	chunks := jetstream.StreamConfig{
-		Name:        chunkStream,
-		Description: "Streamed pieces of model answers, for an hour",
-		Subjects:    []string{"keel.chunk.>"},
-		AllowDirect: true,
-		MaxAge:      time.Hour,
-		MaxBytes:    128 << 20,
-		Replicas:    replicas,
-		RePublish: &jetstream.RePublish{
-			Source:      "keel.chunk.*.*.*.*",
-			Destination: "keel.run.{{wildcard(2)}}.{{wildcard(3)}}.{{wildcard(1)}}.llm.chunk",
-		},
-	}
-	// Chunks are not worth a flush each. Only a lone stream can opt out of it.
-	if replicas > 1 {
-		chunks.Storage = jetstream.MemoryStorage
-	} else {
-		chunks.PersistMode = jetstream.AsyncPersistMode
-	}
-	return []jetstream.StreamConfig{chunks, asideConfig(replicas), {
-		Name:        promptStream,
-		Description: "Each session's inbox",
-		Subjects:    []string{promptPrefix + ">"},
-		AllowDirect: true,
-		Discard:     jetstream.DiscardNew,
-		Replicas:    replicas,
-	}, {
-		Name:        runStream,
-		Description: "The log of every run",
-		Metadata:    map[string]string{FormatKey: strconv.Itoa(Format)},
-		Subjects:    []string{"keel.log.>"},
-		AllowDirect: true,
-		Discard:     jetstream.DiscardNew,
-		Replicas:    replicas,
-		// A subscriber to the stored subjects would also see rejected appends.
-		RePublish: &jetstream.RePublish{
-			Source:      "keel.log.*.*.*.>",
-			Destination: "keel.run.{{wildcard(2)}}.{{wildcard(3)}}.{{wildcard(1)}}.>",
-		},
-	}, {
-		Name:        ticketStream,
-		Description: "Runs in line for one of their agent's max_running places",
-		Subjects:    []string{ticketPrefix + ">"},
-		Retention:   jetstream.WorkQueuePolicy,
-		Replicas:    replicas,
-	}, {
-		Name:              timerStream,
-		Description:       "Timers of waiting runs",
-		Subjects:          []string{"keel.timer.>"},
-		Retention:         jetstream.WorkQueuePolicy,
-		AllowMsgSchedules: true,
-		AllowRollup:       true,
-		Replicas:          replicas,
-	}}
+// Streams reads and writes any stream by name, with two guarantees that nats.go does not
+// give. A read goes to the stream's leader, so it sees every write that was acknowledged.
+// And a guarded write, in append.go, returns [ErrConflict] only if it lost to another.
+//
+// A read of a stream that does not exist returns [ErrNoStreams]. No read creates a consumer.
+type Streams struct {
+	nc *nats.Conn
+	js jetstream.JetStream
+	// embedded is nil unless the server runs in this process, where it has no replicas.
+	embedded *inproc.Link
 }
 
-// EnsureStream creates a stream if it is missing. One that exists keeps its settings.
-func (st Store) EnsureStream(ctx context.Context, config jetstream.StreamConfig) error {
-	_, err := st.bus.js.Stream(ctx, config.Name)
-	if errors.Is(err, jetstream.ErrStreamNotFound) {
-		err = st.createStream(ctx, config)
-	}
-	if err != nil {
-		return fmt.Errorf("create the stream %s: %w", config.Name, err)
-	}
-	return nil
+// Msg is a message as a stream holds it.
+type Msg struct {
+	Subject string
+	Seq     uint64
+	Time    time.Time
+	Header  nats.Header
+	Data    []byte
 }
 
-func (st Store) createStream(ctx context.Context, config jetstream.StreamConfig) error {
-	defer st.LiftLimit()()
-	if config.MaxBytes > 0 {
-		// The server sets a stream's limit aside at once, which a small store cannot spare.
-		room, err := st.usage(ctx, config.Replicas)
+// Last returns the newest message that matches filter, or [ErrNotFound].
+func (s *Streams) Last(ctx context.Context, stream, filter string) (Msg, error) {
+	return s.get(ctx, stream, getRequest{Last: filter})
+}
+
+// Next returns the first message at or after the sequence from that matches filter, or [ErrNotFound].
+func (s *Streams) Next(ctx context.Context, stream, filter string, from uint64) (Msg, error) {
+	return s.get(ctx, stream, getRequest{Seq: from, Next: filter})
+}
+
+// NextSince returns the first message stored at or after a time that matches filter, or [ErrNotFound].
+func (s *Streams) NextSince(ctx context.Context, stream, filter string, since time.Time) (Msg, error) {
+	if epoch := time.Unix(0, 0); since.Before(epoch) {
+		since = epoch // The server counts nanoseconds in 64 bits, and an earlier time may overflow.
+	}
+	return s.get(ctx, stream, getRequest{Since: since, Next: filter})
+}
+
+// Walk yields the messages that match filter, from after a sequence up to the last that was
+// stored when it began.
+func (s *Streams) Walk(ctx context.Context, stream, filter string, after uint64) iter.Seq2[Msg, error] {
+	return iterate(func(emit func(Msg) error) error {
+		// The end comes first, because a read past the last match of a wildcard scans the rest of the stream.
+		last, err := s.end(ctx, stream, filter)
 		if err != nil {
-			return err
+			return ignoreNotFound(err)
 		}
-		config.MaxBytes = LowestLimit(config.MaxBytes, room.Limit/int64(16*max(config.Replicas, 1)))
-	}
-	_, err := st.bus.js.CreateStream(ctx, config)
-	return err
+		for seq := after; seq < last.Seq; {
+			msg := last
+			if seq+1 < last.Seq || last.Subject == "" {
+				if msg, err = s.Next(ctx, stream, filter, seq+1); err != nil {
+					return ignoreNotFound(err)
+				}
+			}
+			if err := emit(msg); err != nil {
+				return err
+			}
+			seq = msg.Seq
+		}
+		return nil
+	})
 }
 
-func (st Store) updateStream(ctx context.Context, config jetstream.StreamConfig) error {
-	defer st.LiftLimit()()
-	_, err := st.bus.js.UpdateStream(ctx, config)
-	return err
+// WalkBack yields the messages that match filter, newest first. It begins at about the time
+// from, or at the stream's end if that is zero.
+func (s *Streams) WalkBack(ctx context.Context, stream, filter string, from time.Time) iter.Seq2[Msg, error] {
+	return iterate(func(emit func(Msg) error) error {
+		last, err := Msg{}, ErrNotFound
+		if !from.IsZero() {
+			last, err = s.get(ctx, stream, getRequest{Since: from})
+		}
+		if errors.Is(err, ErrNotFound) {
+			last, err = s.end(ctx, stream, ">")
+		}
+		if err != nil {
+			return ignoreNotFound(err)
+		}
+		// A stream reads only forwards, so this reads ranges that lie ever further back.
+		for end, length := last.Seq, uint64(64); end > 0; {
+			start := end - min(end, length)
+			msgs, err := s.Between(ctx, stream, filter, start, end)
+			if err != nil {
+				return err
+			}
+			for _, msg := range slices.Backward(msgs) {
+				if err := emit(msg); err != nil {
+					return err
+				}
+			}
+			end = start
+			if len(msgs) < 16 {
+				length *= 2
+			}
+		}
+		return nil
+	})
 }
 
-// Provision creates the streams that are missing. Those that exist keep their settings.
-func (st Store) Provision(ctx context.Context, replicas int) error {
-	if err := st.CheckServer(ctx, replicas); err != nil {
-		return err
+// Between returns the messages with sequences in (start, end] that match filter, oldest first.
+func (s *Streams) Between(ctx context.Context, stream, filter string, start, end uint64) ([]Msg, error) {
+	var msgs []Msg
+	for {
+		msg, err := s.Next(ctx, stream, filter, start+1)
+		if errors.Is(err, ErrNotFound) || msg.Seq > end {
+			return msgs, nil
+		}
+		if err != nil {
+			return nil, err
+		}
+		msgs, start = append(msgs, msg), msg.Seq
 	}
-	if unfinished, err := st.Restoring(ctx); unfinished || err != nil {
-		return cmp.Or(err, ErrRestoring)
-	}
-	if err := st.bus.provisionKey(ctx, replicas); err != nil {
-		return err
-	}
-	for _, config := range append(streamConfigs(replicas), progressConfig(replicas)) {
-		if err := st.EnsureStream(ctx, config); err != nil {
+}
+
+// AwaitLeader returns once a stream's leader has stored the message at seq. A consumer on
+// another replica can deliver a message sooner, and a read would then not find it.
+// It returns [ErrBehind] after about 2 seconds, or if ctx ends during a pause.
+func (s *Streams) AwaitLeader(ctx context.Context, name string, seq uint64) error {
+	for pause := time.Millisecond; ; pause *= 2 {
+		_, err := s.get(ctx, name, getRequest{Seq: seq})
+		if !errors.Is(err, ErrNotFound) {
 			return err
 		}
+		info, err := s.Info(ctx, name)
+		if err != nil || info.State.LastSeq >= seq {
+			return err // It is there now, or has been deleted.
+		}
+		if pause > time.Second {
+			return ErrBehind
+		}
+		if err := Pause(ctx, pause); err != nil {
+			return ErrBehind
+		}
 	}
-	_, err := st.bus.blobStore(ctx)
-	if errors.Is(err, jetstream.ErrBucketNotFound) {
-		_, err = st.bus.js.CreateObjectStore(ctx, jetstream.ObjectStoreConfig{
-			Bucket: blobBucket, Description: "Payloads too large for a message", Replicas: replicas,
-		})
-	}
-	if err != nil {
-		return fmt.Errorf("create the object store %s: %w", blobBucket, err)
+}
+
+// Purge removes the messages that match filter and come before a sequence, or all that match
+// if before is 0. A missing stream is no error.
+func (s *Streams) Purge(ctx context.Context, stream, filter string, before uint64) error {
+	_, err := s.call(ctx, "STREAM.PURGE."+stream, fmt.Appendf(nil, `{"filter":%q,"seq":%d}`, filter, before))
+	if err != nil && errorCode(err) != jetstream.JSErrCodeStreamNotFound {
+		return fmt.Errorf("purge %s: %w", stream, err)
 	}
 	return nil
+}
+
+// Info returns a stream's settings and state, or [jetstream.ErrStreamNotFound].
+func (s *Streams) Info(ctx context.Context, name string) (*jetstream.StreamInfo, error) {
+	stream, err := s.js.Stream(ctx, name)
+	if err != nil {
+		return nil, err
+	}
+	return stream.CachedInfo(), nil
+}
+
+// Names returns the names of Keel's streams, those of its buckets included, sorted.
+func (s *Streams) Names(ctx context.Context) ([]string, error) {
+	var names []string
+	lister := s.js.StreamNames(ctx)
+	for name := range lister.Name() {
+		if IsKeelStream(name) {
+			names = append(names, name)
+		}
+	}
+	slices.Sort(names)
+	return names, lister.Err()
+}
+
+// IsKeelStream reports whether a stream's name is one that Keel keeps for itself.
+func IsKeelStream(stream string) bool {
+	return strings.HasPrefix(strings.TrimPrefix(strings.TrimPrefix(stream, "KV_"), "OBJ_"), "KEEL_")
+}
+
+// Captures reports whether some stream stores what is published on subject.
+func (s *Streams) Captures(ctx context.Context, subject string) (bool, error) {
+	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
+	defer cancel()
+	_, err := s.js.StreamNameBySubject(ctx, subject)
+	if errors.Is(err, jetstream.ErrStreamNotFound) {
+		return false, nil
+	}
+	return err == nil, err
+}
+
+// Overlapping returns the streams that store any of a pattern's subjects.
+func (s *Streams) Overlapping(ctx context.Context, pattern string) ([]*jetstream.StreamInfo, error) {
+	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
+	defer cancel()
+	// Not ListStreams, which leaves out a stream that is between leaders.
+	lister := s.js.StreamNames(ctx, jetstream.WithStreamListSubject(pattern))
+	var names []string
+	for name := range lister.Name() {
+		names = append(names, name)
+	}
+	if err := lister.Err(); err != nil {
+		return nil, fmt.Errorf("find the stream of %s: %w", pattern, err)
+	}
+	var streams []*jetstream.StreamInfo
+	for _, name := range names {
+		info, err := s.Info(ctx, name)
+		if err != nil {
+			return nil, fmt.Errorf("look at the stream %s: %w", name, err)
+		}
+		if slices.ContainsFunc(info.Config.Subjects, func(subject string) bool { return naming.Overlap(subject, pattern) }) {
+			streams = append(streams, info)
+		}
+	}
+	return streams, nil
+}
+
+// Consumers returns all of a stream's consumers, or an error. ListConsumers alone silently
+// leaves out one that is between leaders.
+func (s *Streams) Consumers(ctx context.Context, name string) ([]*jetstream.ConsumerInfo, error) {
+	stream, err := s.js.Stream(ctx, name)
+	if err != nil {
+		return nil, err
+	}
+	var consumers []*jetstream.ConsumerInfo
+	lister := stream.ListConsumers(ctx)
+	for info := range lister.Info() {
+		consumers = append(consumers, info)
+	}
+	var failed error
+	names := stream.ConsumerNames(ctx)
+	for name := range names.Name() {
+		if slices.ContainsFunc(consumers, func(c *jetstream.ConsumerInfo) bool { return c.Name == name }) {
+			continue
+		}
+		if c, err := stream.Consumer(ctx, name); err == nil {
+			consumers = append(consumers, c.CachedInfo())
+		} else if !errors.Is(err, jetstream.ErrConsumerNotFound) {
+			failed = err
+		}
+	}
+	return consumers, errors.Join(lister.Err(), names.Err(), failed)
+}
+
+// Lag returns how many messages a stream's consumer has yet to acknowledge.
+func (s *Streams) Lag(ctx context.Context, stream, consumer string) (uint64, error) {
+	c, err := s.js.Consumer(ctx, stream, consumer)
+	if err != nil {
+		return 0, fmt.Errorf("look at the stream %s: %w", stream, err)
+	}
+	return c.CachedInfo().NumPending + uint64(max(c.CachedInfo().NumAckPending, 0)), nil
+}
+
+// end is [Streams.Last], except that for a whole stream whose last message was deleted, it
+// returns a message with only that sequence.
+func (s *Streams) end(ctx context.Context, name, filter string) (Msg, error) {
+	last, err := s.Last(ctx, name, filter)
+	if filter != ">" || !errors.Is(err, ErrNotFound) {
+		return last, err
+	}
+	info, err := s.Info(ctx, name)
+	if err != nil {
+		return Msg{}, fmt.Errorf("read %s: %w", name, err)
+	}
+	return Msg{Seq: info.State.LastSeq}, nil
+}
+
+// has reports whether any message matches filter.
+func (s *Streams) has(ctx context.Context, stream, filter string) (bool, error) {
+	_, err := s.Last(ctx, stream, filter)
+	if errors.Is(err, ErrNotFound) {
+		return false, nil
+	}
+	return err == nil, err
+}
+
+type getRequest struct {
+	Seq  uint64 `json:"seq,omitempty"`
+	Last string `json:"last_by_subj,omitempty"`
+	Next string `json:"next_by_subj,omitempty"`
+	// Since is used in place of Seq.
+	Since time.Time `json:"start_time,omitzero"`
+}
+
+// get asks the stream's leader. nats.go asks any replica where the stream allows
+// it, and a replica can be behind a write that was already acknowledged.
+func (s *Streams) get(ctx context.Context, stream string, req getRequest) (Msg, error) {
+	body, err := json.Marshal(req)
+	if err != nil {
+		return Msg{}, err
+	}
+	if s.embedded != nil {
+		msg, answered, err := s.getDirect(ctx, stream, body)
+		if answered {
+			return msg, err
+		}
+	}
+	resp, err := s.call(ctx, "STREAM.MSG.GET."+stream, body)
+	switch code := errorCode(err); {
+	case code == jetstream.JSErrCodeMessageNotFound:
+		return Msg{}, ErrNotFound
+	case code == jetstream.JSErrCodeStreamNotFound:
+		return Msg{}, ErrNoStreams
+	case err != nil:
+		return Msg{}, fmt.Errorf("read %s: %w", stream, err)
+	}
+	m := resp.Message
+	msg := Msg{Subject: m.Subject, Seq: m.Seq, Time: m.Time, Data: m.Data}
+	if len(m.Header) > 0 {
+		msg.Header, _ = nats.DecodeHeadersMsg(m.Header) // A publisher's broken header counts as none.
+	}
+	return msg, nil
+}
+
+// getDirect is [Streams.get] at a fraction of the cost, for a server with no replicas that
+// could be behind. A stream that does not allow direct gets gives no answer.
+func (s *Streams) getDirect(ctx context.Context, stream string, request []byte) (msg Msg, answered bool, err error) {
+	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
+	defer cancel()
+	nc := s.nc
+	if c := s.embedded.Committer(stream); c != nil {
+		nc = c.Conn
+	}
+	reply, err := nc.RequestWithContext(ctx, jetstream.DefaultAPIPrefix+"DIRECT.GET."+stream, request)
+	if err != nil {
+		return Msg{}, !errors.Is(err, nats.ErrNoResponders), fmt.Errorf("read %s: %w", stream, err)
+	}
+	// The server's headers follow the message's own, which may have the same names.
+	take := func(name string) string {
+		values := reply.Header[name]
+		if len(values) == 0 {
+			return ""
+		}
+		reply.Header[name] = values[:len(values)-1]
+		if len(values) == 1 {
+			delete(reply.Header, name)
+		}
+		return values[len(values)-1]
+	}
+	if take(jetstream.StreamHeader) != stream {
+		return Msg{}, len(reply.Data) == 0 && reply.Header.Get("Status") == "404", ErrNotFound
+	}
+	msg = Msg{Subject: take(jetstream.SubjectHeader), Header: reply.Header, Data: reply.Data}
+	seq, seqErr := strconv.ParseUint(take(jetstream.SequenceHeader), 10, 64)
+	stored, timeErr := time.Parse(time.RFC3339Nano, take(jetstream.TimeStampHeaer))
+	msg.Seq, msg.Time = seq, stored
+	return msg, seqErr == nil && timeErr == nil, nil
+}
+
+// apiResponse has the fields that Keel reads of the JetStream API's answers.
+type apiResponse struct {
+	Error   *jetstream.APIError `json:"error"`
+	Message struct {
+		Subject string    `json:"subject"`
+		Seq     uint64    `json:"seq"`
+		Time    time.Time `json:"time"`
+		Header  []byte    `json:"hdrs"`
+		Data    []byte    `json:"data"`
+	} `json:"message"`
+	State struct {
+		Subjects map[string]uint64 `json:"subjects"`
+		// Lost is missing from nats.go's StreamState.
+		Lost struct {
+			Msgs []uint64 `json:"msgs"`
+		} `json:"lost"`
+	} `json:"state"`
+}
+
+// call makes one request to the JetStream API. A refusal is a [*jetstream.APIError].
+func (s *Streams) call(ctx context.Context, endpoint string, body []byte) (resp apiResponse, err error) {
+	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
+	defer cancel()
+	reply, err := s.nc.RequestWithContext(ctx, jetstream.DefaultAPIPrefix+endpoint, body)
+	if err != nil {
+		return resp, err
+	}
+	if err := json.Unmarshal(reply.Data, &resp); err != nil {
+		return resp, err
+	}
+	if resp.Error != nil {
+		return resp, resp.Error
+	}
+	return resp, nil
+}
+
+// publish stores a message with no guard.
+func (s *Streams) publish(ctx context.Context, msg *nats.Msg, opts ...jetstream.PublishOpt) (*jetstream.PubAck, error) {
+	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
+	defer cancel()
+	return s.js.PublishMsg(ctx, msg, opts...)
+}
+
+// errStopped ends a read that has all it wants, or whose caller has left the loop.
+var errStopped = errors.New("the reader stopped")
+
+// iterate makes an iterator of a function that emits values. The function must return any
+// error that emit gives it.
+func iterate[T any](read func(emit func(T) error) error) iter.Seq2[T, error] {
+	return func(yield func(T, error) bool) {
+		err := read(func(value T) error {
+			if !yield(value, nil) {
+				return errStopped
+			}
+			return nil
+		})
+		if err != nil && !errors.Is(err, errStopped) {
+			yield(*new(T), err)
+		}
+	}
+}
+
+func ignoreNotFound(err error) error {
+	if errors.Is(err, ErrNotFound) {
+		return nil
+	}
+	return err
 }

@@ -1,127 +1,137 @@
 package bus
 
 import (
-	"encoding/hex"
 	"fmt"
+	"slices"
 	"strings"
 
 	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/naming"
 )
 
-// ModelCallSubject takes requests for one direct model call.
-const ModelCallSubject = "keel.llm"
-
-// MCPSubject takes requests to add or remove an MCP server. An empty name matches all.
-func MCPSubject(verb, name string) string { return "keel.mcp." + verb + "." + Token(name) }
-
-// GuideSubject takes requests for the AGENTS.md of a workspace on a host.
-func GuideSubject(host string) string { return "keel.guide." + Escape(host) }
-
-// GuardSubject takes requests for the reason that a call needs approval on a host.
-func GuardSubject(host string) string { return "keel.guard." + Escape(host) }
-
+// The subjects of requests that a client sends with [Requests.Send] and a runtime serves.
 const (
-	promptPrefix  = "keel.prompt."
-	askPrefix     = "keel.ask."
-	controlPrefix = "keel.control."
+	// ModelCallSubject takes requests for one direct model call.
+	ModelCallSubject = "keel.llm"
+	// ListSkillsSubject takes a skills.PageRequest, and gives a skills.Page.
+	ListSkillsSubject = "keel.skills.list"
+	// ShowSkillSubject takes a skill's id as plain text, and gives a skills.Skill.
+	ShowSkillSubject = "keel.skills.show"
+	// RefreshTriggersSubject takes the requests of [Bus.RefreshTriggers].
+	RefreshTriggersSubject = "keel.triggers.refresh"
+)
+
+// The keys of the metadata in a runtime's answer to $SRV.PING.keel.
+const (
+	// MetadataRoles holds its roles, separated by commas.
+	MetadataRoles = "roles"
+	// MetadataSync holds "always" or a duration, and is set only if it embeds the server.
+	MetadataSync = "sync"
+	// MetadataMaxStore holds the bytes that it lets the store use, or 0 for no limit.
+	MetadataMaxStore = "max_store"
+)
+
+// MCPSubject returns the subject of requests to "add" or "remove" an MCP server. An empty
+// name gives the pattern for all servers.
+func MCPSubject(verb, name string) string { return "keel.mcp." + verb + "." + naming.Token(name) }
+
+// InstructionsSubject returns the subject on which a host serves the AGENTS.md of a workspace.
+func InstructionsSubject(host string) string { return "keel.guide." + naming.Escape(host) }
+
+// ApprovalCheckSubject returns the subject on which a host says why a tool call needs approval there.
+func ApprovalCheckSubject(host string) string { return "keel.guard." + naming.Escape(host) }
+
+// Each prefix is followed by the tokens in its comment.
+const (
+	promptPrefix  = "keel.prompt."  // agent, session
+	askPrefix     = "keel.ask."     // agent, session
+	controlPrefix = "keel.control." // agent, run, verb
+	erasedPrefix  = "keel.erased."  // run
+	// logPrefix is where an event is stored. The run comes first, so that its id alone finds its log.
+	logPrefix = "keel.log." // run, agent, session, type
+	// publicPrefix is where the server republishes an event once it is stored.
+	publicPrefix = "keel.run." // agent, session, run, type
 )
 
 // maxShortName bounds the names of agents and tools.
 const maxShortName = 64
 
-// CheckAgent says why a name cannot be an agent's.
-func CheckAgent(name string) error {
-	if name == "" || len(name) > maxShortName || Escape(name) != name {
-		return fmt.Errorf("the agent name %q must have 1 to %d letters, digits, _ or -", name, maxShortName)
-	}
-	return nil
-}
-
-// Escape writes any text as one subject token or key: each byte outside
-// [A-Za-z0-9_-] becomes =XX.
-func Escape(name string) string {
-	if !strings.ContainsFunc(name, needsEscape) {
-		return name
-	}
-	var token strings.Builder
-	for _, c := range []byte(name) {
-		if needsEscape(rune(c)) {
-			fmt.Fprintf(&token, "=%02X", c)
-		} else {
-			token.WriteByte(c)
-		}
-	}
-	return token.String()
-}
-
-func needsEscape(c rune) bool {
-	return (c < 'a' || c > 'z') && (c < 'A' || c > 'Z') && (c < '0' || c > '9') && c != '_' && c != '-'
-}
-
-// Unescape undoes [Escape]. What a publisher left unescaped stands for itself.
-func Unescape(token string) string {
-	var name strings.Builder
-	for i := 0; i < len(token); i++ {
-		if token[i] == '=' && i+2 < len(token) {
-			if b, err := hex.DecodeString(token[i+1 : i+3]); err == nil {
-				name.Write(b)
-				i += 2
-				continue
-			}
-		}
-		name.WriteByte(token[i])
-	}
-	return name.String()
-}
-
-// Token is a name as a filter: an empty name matches all.
-func Token(name string) string {
-	if name == "" {
-		return "*"
-	}
-	return Escape(name)
-}
-
 func inboxSubject(ref events.Ref) string {
-	return promptPrefix + Escape(ref.Agent) + "." + Escape(ref.Session)
+	return promptPrefix + naming.Escape(ref.Agent) + "." + naming.Escape(ref.Session)
 }
 
-// The run comes first, so that its id alone finds its log.
 func logSubject(e events.Event) string {
-	subject := "keel.log." + e.Run + "." + Escape(e.Agent) + "." + Escape(e.Session) + "." + string(e.Type())
+	subject := logPrefix + e.Run + "." + naming.Escape(e.Agent) + "." + naming.Escape(e.Session) + "." + string(e.Type())
 	if strings.HasPrefix(string(e.Type()), "tool.") {
 		subject += "." + safeToken(e.Tool())
 	}
 	return subject
 }
 
-// safeToken suits any name that a model may invent, or a user type. No real tool
-// or run has a name that it changes.
+// safeToken makes one token of any name that a model may invent or a user may type. It
+// changes the name of no real tool or run.
 func safeToken(name string) string {
 	if name == "" || len(name) > maxShortName {
 		return "_invalid"
 	}
-	return Escape(name)
+	return naming.Escape(name)
 }
 
-// runFilter is also the guard of every append. A replicated stream compares
-// guards as strings, so there must be only this one spelling.
-func runFilter(run string) string { return "keel.log." + safeToken(run) + ".>" }
+// runFilter matches a run's log, and is the subject in the guard of every append. A
+// replicated stream compares guards as strings, so there must be only this one spelling.
+func runFilter(run string) string { return logPrefix + safeToken(run) + ".>" }
 
+// typeFilter matches the logged events of one type, in all runs.
+func typeFilter(kind events.Type) string { return logPrefix + "*.*.*." + string(kind) }
+
+// chunkSubject holds the chunks that follow the event with a number.
 func chunkSubject(ref events.Ref, follows int) string {
-	return fmt.Sprintf("keel.chunk.%s.%s.%s.%d", ref.Run, Escape(ref.Agent), Escape(ref.Session), follows)
+	return fmt.Sprintf("keel.chunk.%s.%s.%s.%d", ref.Run, naming.Escape(ref.Agent), naming.Escape(ref.Session), follows)
 }
 
-// liveFilter matches the public copies of a run's events.
-func liveFilter(run, rest string) string { return "keel.run.*.*." + run + "." + rest }
+// liveFilter matches the republished copies of a run's events.
+func liveFilter(run, rest string) string { return publicPrefix + "*.*." + run + "." + rest }
 
-// liveSubject is where the public copy of an event goes, unless that is about a tool.
+// liveSubject is where an event that is not about a tool is republished.
 func liveSubject(ref events.Ref, kind events.Type) string {
-	return "keel.run." + Escape(ref.Agent) + "." + Escape(ref.Session) + "." + ref.Run + "." + string(kind)
+	return publicPrefix + naming.Escape(ref.Agent) + "." + naming.Escape(ref.Session) + "." + ref.Run + "." + string(kind)
 }
 
-// runOf returns the run of a subject in KEEL_RUNS.
+// runOf returns the run of a subject in [RunStream].
 func runOf(subject string) string {
-	run, _, _ := strings.Cut(strings.TrimPrefix(subject, "keel.log."), ".")
+	run, _, _ := strings.Cut(strings.TrimPrefix(subject, logPrefix), ".")
 	return run
+}
+
+// RefOfLogged returns the run that a message of [RunStream] is stored under. It reads only
+// the subject, so it works on a corrupt message too.
+func RefOfLogged(msg Msg) events.Ref {
+	run, rest, _ := strings.Cut(strings.TrimPrefix(msg.Subject, logPrefix), ".")
+	agent, rest, _ := strings.Cut(rest, ".")
+	session, _, _ := strings.Cut(rest, ".")
+	return events.Ref{Agent: naming.Unescape(agent), Session: naming.Unescape(session), Run: run}
+}
+
+// StoredPattern returns the filter that finds, in its stream, what a subscriber to pattern
+// receives. That is pattern itself unless it is under keel.run., which is stored in
+// [RunStream] with its tokens in another order. The pattern must pass [CheckPattern].
+func StoredPattern(pattern string) string {
+	rest, public := strings.CutPrefix(pattern, publicPrefix)
+	if !public {
+		return pattern
+	}
+	t := strings.Split(rest, ".")
+	for len(t) < 4 { // It ends in >, which must not stand for the tokens that move.
+		t = slices.Insert(t, len(t)-1, "*")
+	}
+	return logPrefix + strings.Join(append([]string{t[2], t[0], t[1]}, t[3:]...), ".")
+}
+
+// publicSubject is where [RunStream] republishes a subject.
+func publicSubject(stored string) string {
+	t := strings.SplitN(strings.TrimPrefix(stored, logPrefix), ".", 4)
+	if len(t) < 4 {
+		return stored
+	}
+	return publicPrefix + strings.Join([]string{t[1], t[2], t[0], t[3]}, ".")
 }

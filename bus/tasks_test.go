@@ -37,7 +37,7 @@ func TestTasksAreKeptBySessionOverARestart(t *testing.T) {
 	tasks, err := b.Tasks.List(t.Context(), ref)
 	require.NoError(t, err)
 	assert.Equal(t, []bus.Task{{ID: "two"}, ended}, tasks)
-	_, err = b.Last(t.Context(), "KEEL_TASKS", "keel.task.coder.a=2Eb.one")
+	_, err = b.Streams.Last(t.Context(), "KEEL_TASKS", "keel.task.coder.a=2Eb.one")
 	assert.NoError(t, err)
 	_, err = b.Tasks.Get(t.Context(), events.Ref{Agent: "coder", Session: "*"}, "one")
 	assert.ErrorIs(t, err, bus.ErrNotFound)

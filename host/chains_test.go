@@ -42,7 +42,7 @@ func (r *rig) runsByDepth(limit int) (byDepth map[int]int) {
 		for _, t := range triggers {
 			busy = busy || t.Lag > 0
 		}
-		for _, err := range r.bus().Inbox.List(r.ctx, "") {
+		for _, err := range r.bus().Inbox.List(r.ctx, "", 0) {
 			require.NoError(r.t, err)
 			busy = true
 		}

@@ -360,10 +360,10 @@ func (h *Host) canRun(ctx context.Context, agent, skill string) error {
 // syncTriggers reads the skills, and brings the triggers in step with them and with the current
 // config. It holds no lock that a trigger needs to finish what it is delivering.
 func (h *Host) syncTriggers() {
+	began := time.Now()
+	h.skills.Refresh() // Outside the lock, so that concurrent callers share one scan.
 	h.triggerInputs.Lock()
 	defer h.triggerInputs.Unlock()
-	began := time.Now()
-	h.skills.Refresh()
 	if h.triggers == nil {
 		return
 	}

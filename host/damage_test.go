@@ -32,7 +32,7 @@ func (r *rig) awaitDamageReport(what string) {
 	b, err := bus.New(r.nc)
 	require.NoError(r.t, err)
 	keeltest.Eventually(r.t, "a report of "+what, func() bool {
-		asides, _ := b.Store.Asides(r.ctx)
+		asides, _ := b.Damage.List(r.ctx)
 		return strings.Contains(fmt.Sprint(asides), what)
 	})
 }

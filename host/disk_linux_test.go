@@ -322,7 +322,7 @@ func (d *smallDisk) awaitRuns(accepted <-chan events.Ref) (runs int) {
 	b, err := bus.New(d.host.Conn())
 	require.NoError(d.t, err)
 	keeltest.Eventually(d.t, "the inbox to open, or the store to be full", func() bool {
-		room, err := b.Store.Room(d.ctx)
+		room, err := b.Store.Usage(d.ctx)
 		return err == nil && (!room.Refusing || room.Used > room.Limit/2)
 	})
 	return runs

@@ -210,7 +210,7 @@ func (s *mcpServers) serve(ctx context.Context, b *bus.Bus, worker *agents.Worke
 	s.worker.Store(worker)
 	ctx, s.stopSyncing = context.WithCancel(context.WithoutCancel(ctx))
 	s.syncing.Go(func() { s.syncLoop(ctx) })
-	adds, addErr := b.Serve(bus.MCPSubject("add", ""), func(name string, body []byte) ([]byte, error) {
+	adds, addErr := b.Requests.Serve(bus.MCPSubject("add", ""), "", func(name string, body []byte) ([]byte, error) {
 		if err := s.addStored(ctx, name, body); err != nil {
 			return nil, err
 		}
@@ -220,7 +220,7 @@ func (s *mcpServers) serve(ctx context.Context, b *bus.Bus, worker *agents.Worke
 		}
 		return json.Marshal(status)
 	})
-	removes, removeErr := b.Serve(bus.MCPSubject("remove", ""), func(name string, _ []byte) ([]byte, error) {
+	removes, removeErr := b.Requests.Serve(bus.MCPSubject("remove", ""), "", func(name string, _ []byte) ([]byte, error) {
 		return []byte("{}"), s.removeStored(ctx, name)
 	})
 	return []*nats.Subscription{adds, removes}, errors.Join(addErr, removeErr)

@@ -160,7 +160,7 @@ agents:
 	assert.NotContains(t, logged.String(), key)
 	searched := 0
 	for stream := range r.bus().JetStream().StreamNames(r.ctx).Name() {
-		for msg, err := range r.bus().Walk(r.ctx, stream, ">", 0) {
+		for msg, err := range r.bus().Streams.Walk(r.ctx, stream, ">", 0) {
 			require.NoError(t, err)
 			assert.NotRegexp(t, key+"|"+vendorKey, string(msg.Data), msg.Subject)
 			searched++

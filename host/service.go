@@ -51,7 +51,7 @@ func (h *Host) drainRequests() {
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), drainTimeout)
 	defer cancel()
-	h.bus.Drain(ctx, h.subs...)
+	h.bus.Requests.Drain(ctx, h.subs...)
 }
 
 // microService is the host as NATS discovers it, and its direct model calls. It speaks
@@ -88,7 +88,7 @@ func (s *microService) subscribe(callsModels bool) error {
 	if callsModels {
 		endpoint := micro.EndpointInfo{Name: "default", Subject: bus.ModelCallSubject, QueueGroup: micro.DefaultQueueGroup}
 		s.endpoints = append(s.endpoints, endpoint)
-		sub, err := s.bus.ServeShared(endpoint.Subject, endpoint.QueueGroup, s.onModelCall)
+		sub, err := s.bus.Requests.Serve(endpoint.Subject, endpoint.QueueGroup, s.onModelCall)
 		if err != nil {
 			return err
 		}
@@ -97,7 +97,7 @@ func (s *microService) subscribe(callsModels bool) error {
 	// Ping comes last, because its answer says that the host is ready.
 	for _, verb := range []micro.Verb{micro.InfoVerb, micro.StatsVerb, micro.PingVerb} {
 		for _, scope := range []string{"", "." + s.identity.Name, "." + s.identity.Name + "." + s.identity.ID} {
-			sub, err := s.bus.Serve(micro.APIPrefix+"."+verb.String()+scope, func(string, []byte) ([]byte, error) { return s.describe(verb) })
+			sub, err := s.bus.Requests.Serve(micro.APIPrefix+"."+verb.String()+scope, "", func(string, []byte) ([]byte, error) { return s.describe(verb) })
 			if err != nil {
 				return err
 			}
@@ -162,7 +162,7 @@ func (s *microService) callModel(body []byte) ([]byte, error) {
 // stop fails the model calls that are under way, and waits for their answers.
 func (s *microService) stop() {
 	s.cancel()
-	s.bus.Drain(context.Background(), s.subs...)
+	s.bus.Requests.Drain(context.Background(), s.subs...)
 }
 
 // metadata is what kctl doctor, or any NATS tool, learns of the host.
@@ -173,13 +173,13 @@ func (h *Host) metadata() map[string]string {
 			roles = append(roles, string(role))
 		}
 	}
-	about := map[string]string{bus.AboutRoles: strings.Join(roles, ","), bus.AboutMaxStore: strconv.FormatInt(h.opts.MaxStore, 10)}
+	about := map[string]string{bus.MetadataRoles: strings.Join(roles, ","), bus.MetadataMaxStore: strconv.FormatInt(h.opts.MaxStore, 10)}
 	switch {
 	case h.server == nil:
 	case h.opts.Sync == 0:
-		about[bus.AboutSync] = "always"
+		about[bus.MetadataSync] = "always"
 	default:
-		about[bus.AboutSync] = h.opts.Sync.String()
+		about[bus.MetadataSync] = h.opts.Sync.String()
 	}
 	return about
 }
@@ -192,11 +192,11 @@ const (
 
 // serveSkills takes the requests of kctl skills.
 func serveSkills(b *bus.Bus, registry *skills.Registry) ([]*nats.Subscription, error) {
-	lists, err := b.Serve(bus.ListSkillsSubject, func(_ string, body []byte) ([]byte, error) { return listSkills(registry, body) })
+	lists, err := b.Requests.Serve(bus.ListSkillsSubject, "", func(_ string, body []byte) ([]byte, error) { return listSkills(registry, body) })
 	if err != nil {
 		return nil, err
 	}
-	shows, err := b.Serve(bus.ShowSkillSubject, func(_ string, id []byte) ([]byte, error) { return showSkill(registry, string(id)) })
+	shows, err := b.Requests.Serve(bus.ShowSkillSubject, "", func(_ string, id []byte) ([]byte, error) { return showSkill(registry, string(id)) })
 	if err != nil {
 		return nil, errors.Join(err, lists.Unsubscribe())
 	}

@@ -134,11 +134,9 @@ func (h *Host) provision(ctx context.Context) (err error) {
 	if h.client, err = keel.New(h.nc); err != nil {
 		return err
 	}
-	if h.bus, err = bus.New(h.nc); err != nil {
+	if h.bus, err = bus.New(h.nc, bus.WithLogger(h.log), bus.WithMaxStore(h.opts.MaxStore)); err != nil {
 		return err
 	}
-	h.bus.Store.ReportTo(h.log)
-	h.bus.Store.Limit(h.opts.MaxStore)
 	defer h.bus.Store.LiftLimit()()
 	if h.server != nil {
 		defer func() { err = h.server.ExplainFull(err) }()
@@ -165,14 +163,14 @@ func (h *Host) shareFlushes(ctx context.Context) error {
 	if h.server == nil || h.opts.Sync > 0 {
 		return nil
 	}
-	return kv.New(h.bus).ShareFlushes(ctx, h.server.PrepareBatches)
+	return h.bus.Store.EnableGroupCommit(ctx)
 }
 
 // startMaintenance begins the work that keeps the store in order.
 func (h *Host) startMaintenance(ctx context.Context) error {
 	ctx, stop := context.WithCancel(context.WithoutCancel(ctx))
 	var maintenance sync.WaitGroup
-	maintenance.Go(h.bus.Store.KeepRoom(ctx, h.log))
+	maintenance.Go(h.bus.Store.WatchCapacity(ctx, h.log))
 	if h.opts.has(RoleAgents) {
 		maintenance.Go(func() { h.pruneLoop(ctx) })
 	}

@@ -5,21 +5,27 @@ import (
 	"errors"
 	"fmt"
 	"strings"
+	"time"
 
 	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/events"
 )
 
-// unreadable is a value that is damaged. To most readers it is as good as missing, and the next write replaces it.
+// This file handles values that are corrupt or lost. None of it changes what happens on a
+// healthy store.
+
+// unreadable is the error for a corrupt value. It is [bus.ErrNotFound] too, so most readers
+// treat the value as missing, and the next write replaces it.
 type unreadable struct{ error }
 
 func (unreadable) Is(target error) bool {
 	return target == bus.ErrUnreadable || target == bus.ErrNotFound
 }
 
-func (s *Store) setAside(ctx context.Context, msg bus.Msg, why error) error {
+// reportCorrupt reports a value that cannot be decoded, and returns the error for its reader.
+func (s *Store) reportCorrupt(ctx context.Context, msg bus.Msg, why error) error {
 	name, _, _ := strings.Cut(strings.TrimPrefix(msg.Subject, "$KV."), ".")
-	s.bus.Store.SetAside(ctx, bucket(name).stream(), msg, why)
+	s.bus.Damage.Report(ctx, bucket(name).stream(), msg, why)
 	return unreadable{fmt.Errorf("%s is unreadable: %w", msg.Subject, why)}
 }
 
@@ -33,7 +39,7 @@ func needed(err error) error {
 
 // turnBefore returns the newest stored turn that comes before any which follows id, or an empty one.
 func (s *Store) turnBefore(ctx context.Context, ref events.Ref, id string) (before Turn, err error) {
-	for msg, err := range s.bus.Walk(ctx, sessions.stream(), sessions.subject(sessionKey(ref, "turn.*").name), 0) {
+	for msg, err := range s.bus.Streams.Walk(ctx, sessions.stream(), sessionKey(ref, "turn.*").subject(), 0) {
 		var turn Turn
 		if err == nil {
 			turn, err = decode[Turn](ctx, s, msg)
@@ -49,8 +55,9 @@ func (s *Store) turnBefore(ctx context.Context, ref events.Ref, id string) (befo
 	return before, nil
 }
 
-// standIn is an empty turn in the place of one that is lost, so that its session goes on from the one before.
-func (s *Store) standIn(ctx context.Context, ref events.Ref, id string, lost error) (Turn, error) {
+// placeholderTurn returns an empty turn for one that is lost, so that its session goes on from
+// the turn before.
+func (s *Store) placeholderTurn(ctx context.Context, ref events.Ref, id string, lost error) (Turn, error) {
 	head, err := s.Head(ctx, ref)
 	if err != nil {
 		return Turn{}, err
@@ -62,43 +69,41 @@ func (s *Store) standIn(ctx context.Context, ref events.Ref, id string, lost err
 	if err != nil {
 		return Turn{}, err
 	}
-	s.bus.Store.SetAside(ctx, sessions.stream(), bus.Msg{Subject: sessions.subject(turnKey(ref, id).name)}, errors.New("the turn is lost; its session goes on without it"))
+	s.bus.Damage.Report(ctx, sessions.stream(), bus.Msg{Subject: turnKey(ref, id).subject()}, errors.New("the turn is lost; its session goes on without it"))
 	return Turn{ID: id, After: before.ID, InView: before.InView, Standing: before.Standing}, nil
 }
 
-// HasWait reports whether a wait is stored.
-func (s *Store) HasWait(ctx context.Context, run, callID string) (bool, error) {
-	_, _, err := load[Wait](ctx, s, waitKey(run, callID))
-	if errors.Is(err, bus.ErrNotFound) || errors.Is(err, bus.ErrNoStreams) {
-		return false, nil
-	}
-	return err == nil, err
-}
-
-// ReportLosses sets aside a report for each stream that the server found cut short,
-// and if the newest run names a prompt or a head that is newer than what is stored.
+// ReportLosses makes a [bus.DamageReport] of each loss that shows at a start: a stream that the
+// server found cut short, and an inbox or a session that is older than the newest run says.
 func (s *Store) ReportLosses(ctx context.Context) error {
-	if err := s.bus.Store.ReportCuts(ctx); err != nil {
+	if err := s.bus.Damage.ReportLostMessages(ctx); err != nil {
 		return err
 	}
-	first, err := s.bus.Runs.LastStart(ctx)
-	started, _ := first.Event.Data.(events.RunStarted)
-	if errors.Is(err, bus.ErrNotFound) {
-		return nil
+	for newest, err := range s.bus.Runs.Starts(ctx, "", "", time.Time{}) {
+		if err != nil {
+			return err
+		}
+		return s.reportLossesBefore(ctx, newest)
 	}
-	ref := first.Event.Ref
+	return nil
+}
+
+// reportLossesBefore checks that the writes which led to a run.started are still there.
+func (s *Store) reportLossesBefore(ctx context.Context, start bus.Record) error {
+	started, _ := start.Event.Data.(events.RunStarted)
+	ref := start.Event.Ref
 	lastPrompt, promptErr := s.bus.Inbox.LastSequence(ctx)
-	handled, queueErr := s.bus.Queues.Done(ctx, bus.Handoffs())
+	handled, queueErr := s.bus.Queues.Watermark(ctx, bus.Handoffs())
 	head, headErr := s.Head(ctx, ref)
-	if err := errors.Join(err, promptErr, queueErr, headErr); err != nil {
+	if err := errors.Join(promptErr, queueErr, headErr); err != nil {
 		return err
 	}
 	if lastPrompt < started.PromptSeq {
-		s.bus.Store.SetAside(ctx, bus.PromptStream, bus.Msg{Seq: started.PromptSeq},
+		s.bus.Damage.Report(ctx, bus.PromptStream, bus.Msg{Seq: started.PromptSeq},
 			fmt.Errorf("the inbox has lost its prompts after number %d; any that had not started will not run", lastPrompt))
 	}
-	if handled >= first.Seq && started.Cancelled == nil && head.Exists() && head.PromptSeq < started.PromptSeq {
-		s.bus.Store.SetAside(ctx, sessions.stream(), bus.Msg{Subject: sessions.subject(sessionKey(ref, "head").name), Seq: head.revision},
+	if handled >= start.Seq && started.Cancelled == nil && head.Exists() && head.PromptSeq < started.PromptSeq {
+		s.bus.Damage.Report(ctx, sessions.stream(), bus.Msg{Subject: sessionKey(ref, "head").subject(), Seq: head.revision},
 			errors.New("the sessions have lost their latest writes, so a conversation may lack a turn"))
 	}
 	return nil

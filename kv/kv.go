@@ -1,9 +1,21 @@
-// Package kv holds what Keel keeps in JetStream key-value buckets: sessions,
-// pinned agents, advertisements and rate limits. Values are msgpack, with a
-// format version.
+// Package kv holds what Keel keeps in JetStream key-value buckets. Applications use the client
+// in the root package; this one is for those who extend the runtime.
+//
+// [New] returns a [Store], whose methods are in one file for each kind of value:
+//
+//   - sessions.go and turns.go: each session's head, and the turns that it points to. Begin here.
+//   - registry.go: what workers can run, and the agents that runs have pinned.
+//   - triggers.go: each trigger's record and lease, and the events that runs wait for.
+//   - rates.go: the rate limits that all workers share.
+//   - dedup.go: records that make a repeated request count once.
+//
+// A value is msgpack in an envelope with a format version. One over [bus.MaxInline] is stored
+// in [bus.Blobs]. Any read may return [bus.ErrNewerFormat], or [bus.ErrNoStreams] if its bucket
+// is missing. A corrupt value is reported, and then reads as missing: see damage.go.
 package kv
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"fmt"
@@ -21,18 +33,24 @@ import (
 type bucket string
 
 const (
-	sessions bucket = "KEEL_SESSIONS"
-	specs    bucket = "KEEL_SPECS"
-	registry bucket = "KEEL_REGISTRY"
-	agreed   bucket = "KEEL_AGREED"
-	rates    bucket = "KEEL_RATES"
+	sessions   bucket = "KEEL_SESSIONS"
+	specs      bucket = "KEEL_SPECS"
+	registry   bucket = "KEEL_REGISTRY"
+	agreed     bucket = "KEEL_AGREED"
+	rates      bucket = "KEEL_RATES"
+	triggers   bucket = "KEEL_TRIGGERS"
+	waits      bucket = "KEEL_WAITS"
+	leases     bucket = "KEEL_LEASES"
+	deliveries bucket = "KEEL_DELIVERIES"
+	// mcpChanges is a bucket of its own because its values may hold secrets, which clients must not read.
+	mcpChanges bucket = "KEEL_MCP"
 )
 
 func (b bucket) stream() string            { return "KV_" + string(b) }
 func (b bucket) subject(key string) string { return "$KV." + string(b) + "." + key }
 
-// Store reads and writes the buckets. All its reads go to a bucket's leader,
-// which nats.go's KeyValue cannot promise.
+// Store reads and writes the buckets. It is safe for concurrent use. All its reads go to a
+// bucket's leader, which nats.go's KeyValue cannot promise, so they see every acknowledged write.
 type Store struct {
 	bus       *bus.Bus
 	reserving rateLocks
@@ -44,7 +62,8 @@ func New(b *bus.Bus) *Store {
 	return &Store{bus: b, turns: cache.New[string, Turn](turnCacheBytes)}
 }
 
-// Provision creates the buckets that are missing. Those that exist keep their settings.
+// Provision creates the buckets that every runtime needs, if they are missing. Those that exist
+// keep their settings.
 func (s *Store) Provision(ctx context.Context, replicas int) error {
 	for _, config := range []jetstream.KeyValueConfig{
 		{Bucket: string(sessions), Description: "Each session's head, turns and snapshots"},
@@ -62,11 +81,6 @@ func (s *Store) Provision(ctx context.Context, replicas int) error {
 	return nil
 }
 
-// ShareFlushes is [bus.Bus.ShareFlushes] for all that each run writes to.
-func (s *Store) ShareFlushes(ctx context.Context, prepare bus.Preparer) error {
-	return s.bus.ShareFlushes(ctx, prepare, sessions.stream())
-}
-
 func (s *Store) ensureBucket(ctx context.Context, config jetstream.KeyValueConfig) error {
 	_, err := s.bus.JetStream().KeyValue(ctx, config.Bucket)
 	if errors.Is(err, jetstream.ErrBucketNotFound) {
@@ -79,6 +93,15 @@ func (s *Store) ensureBucket(ctx context.Context, config jetstream.KeyValueConfi
 	return nil
 }
 
+// replicas is how many the sessions have, and so how many a bucket that is created late gets.
+func (s *Store) replicas(ctx context.Context) (int, error) {
+	model, err := s.bus.JetStream().Stream(ctx, sessions.stream())
+	if err != nil {
+		return 0, err
+	}
+	return model.CachedInfo().Config.Replicas, nil
+}
+
 // envelope is every stored value: the value itself, or a reference if it is large.
 type envelope struct {
 	Format int                `json:"format"`
@@ -86,17 +109,19 @@ type envelope struct {
 	Ref    string             `json:"ref,omitempty"`
 }
 
-// key is a place in a bucket, and the session that any large value there belongs to.
+// key names a value in a bucket, and the session that owns its blob if it is large.
 type key struct {
 	bucket bucket
 	name   string
 	owner  events.Ref
 }
 
-// load returns a value and its revision, or [bus.ErrNotFound] with the revision
-// that a new value must follow.
+func (k key) subject() string { return k.bucket.subject(k.name) }
+
+// load returns a value and its revision. With [bus.ErrNotFound] it returns the revision that a
+// new value must follow, which is not 0 if the key was deleted.
 func load[T any](ctx context.Context, s *Store, k key) (value T, revision uint64, err error) {
-	msg, err := s.bus.Last(ctx, k.bucket.stream(), k.bucket.subject(k.name))
+	msg, err := s.bus.Streams.Last(ctx, k.bucket.stream(), k.subject())
 	if err != nil {
 		return value, 0, err
 	}
@@ -104,27 +129,23 @@ func load[T any](ctx context.Context, s *Store, k key) (value T, revision uint64
 	return value, msg.Seq, err
 }
 
-func decode[T any](ctx context.Context, s *Store, msg bus.Msg) (value T, err error) {
-	if len(msg.Data) == 0 {
-		return value, bus.ErrNotFound // The marker that deleting a key leaves.
-	}
-	var env envelope
-	err = unmarshal(msg.Data, &env)
-	if err == nil && env.Format > bus.Format {
-		return value, fmt.Errorf("read %s: format %d was %w", msg.Subject, env.Format, bus.ErrNewerFormat)
-	}
-	if err == nil && env.Ref != "" {
-		if env.Value, err = s.bus.Blobs.Get(ctx, env.Ref); err != nil && !errors.Is(err, bus.ErrUnreadable) {
-			return value, fmt.Errorf("read %s: %w", msg.Subject, err)
+// loadAll returns the values whose keys match a pattern, in the order of their last writes.
+func loadAll[T any](ctx context.Context, s *Store, pattern key) ([]T, error) {
+	var all []T
+	for msg, err := range s.bus.Streams.Walk(ctx, pattern.bucket.stream(), pattern.subject(), 0) {
+		if err != nil {
+			return nil, err
 		}
+		value, err := decode[T](ctx, s, msg)
+		if errors.Is(err, bus.ErrNotFound) {
+			continue
+		}
+		if err != nil {
+			return nil, err
+		}
+		all = append(all, value)
 	}
-	if err == nil {
-		err = unmarshal(env.Value, &value)
-	}
-	if err != nil {
-		return *new(T), s.setAside(ctx, msg, err)
-	}
-	return value, nil
+	return all, nil
 }
 
 // swap stores a value if the key is still at revision, and otherwise returns [bus.ErrConflict].
@@ -134,10 +155,10 @@ func swap[T any](ctx context.Context, s *Store, k key, value T, revision uint64,
 	if err != nil {
 		return 0, err
 	}
-	return s.bus.Swap(ctx, k.bucket.stream(), msg, revision, before...)
+	return s.bus.Streams.Swap(ctx, k.bucket.stream(), msg, revision, before...)
 }
 
-// put stores a value that is the same whoever writes it.
+// put stores a value with no guard, so the last write wins.
 func put[T any](ctx context.Context, s *Store, k key, value T) error {
 	msg, err := encode(ctx, s, k, value)
 	if err != nil {
@@ -161,5 +182,60 @@ func encode[T any](ctx context.Context, s *Store, k key, value T) (*nats.Msg, er
 		return nil, err
 	}
 	data, err := marshal(env)
-	return &nats.Msg{Subject: k.bucket.subject(k.name), Data: data}, err
+	return &nats.Msg{Subject: k.subject(), Data: data}, err
+}
+
+func decode[T any](ctx context.Context, s *Store, msg bus.Msg) (value T, err error) {
+	if len(msg.Data) == 0 {
+		return value, bus.ErrNotFound // The marker that deleting a key leaves.
+	}
+	var env envelope
+	err = unmarshal(msg.Data, &env)
+	if err == nil && env.Format > bus.Format {
+		return value, fmt.Errorf("read %s: format %d was %w", msg.Subject, env.Format, bus.ErrNewerFormat)
+	}
+	if err == nil && env.Ref != "" {
+		env.Value, err = s.bus.Blobs.Get(ctx, env.Ref)
+		if err != nil && !errors.Is(err, bus.ErrUnreadable) {
+			return value, fmt.Errorf("read %s: %w", msg.Subject, err)
+		}
+	}
+	if err == nil {
+		err = unmarshal(env.Value, &value)
+	}
+	if err != nil {
+		return *new(T), s.reportCorrupt(ctx, msg, err)
+	}
+	return value, nil
+}
+
+// Fields have the names that they have in events.
+const fieldTag = "json"
+
+func marshal[T any](value T) ([]byte, error) {
+	var buf bytes.Buffer
+	enc := msgpack.NewEncoder(&buf)
+	enc.SetCustomStructTag(fieldTag)
+	enc.SetSortMapKeys(true)
+	enc.UseCompactInts(true)
+	err := enc.Encode(value)
+	return buf.Bytes(), err
+}
+
+// unmarshal turns corrupt bytes into an error. The library alone allocates a list as long as
+// its header says, whatever follows, and panics on a null where a time belongs.
+func unmarshal[T any](data []byte, into *T) (err error) {
+	defer func() {
+		if p := recover(); p != nil {
+			err = fmt.Errorf("msgpack: %v", p)
+		}
+	}()
+	source := bytes.NewReader(data)
+	dec := msgpack.NewDecoder(source)
+	if err := dec.Skip(); err != nil {
+		return err
+	}
+	source.Reset(data)
+	dec.SetCustomStructTag(fieldTag)
+	return dec.Decode(into)
 }

@@ -2,18 +2,24 @@ package kv
 
 import (
 	"context"
+	"crypto/sha256"
+	"encoding/hex"
+	"encoding/json"
 	"errors"
+	"fmt"
 	"slices"
 	"time"
 
 	"github.com/nats-io/nats.go"
+	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/naming"
 )
 
-// AdvertiseEvery is how often a worker must repeat its advertisement. One that
-// misses three is gone.
+// AdvertiseEvery is how often a worker must repeat its advertisement, which expires after three
+// such intervals.
 const AdvertiseEvery = 5 * time.Second
 
 // advertised is where the server tells of each advertisement, once it is stored.
@@ -43,29 +49,90 @@ type AdvertisedAgent struct {
 	MaxRunning int      `json:"max_running"`
 }
 
-// Advertise stores a worker's advertisement until it expires.
+// Advertise stores a worker's advertisement in place of its last, for 15 seconds.
 func (s *Store) Advertise(ctx context.Context, ad Advertisement) error {
-	return put(ctx, s, key{bucket: registry, name: bus.Escape(ad.Worker)}, ad)
+	return put(ctx, s, key{bucket: registry, name: naming.Escape(ad.Worker)}, ad)
 }
 
-// OnAdvertisement calls f whenever one has been stored.
+// OnAdvertisement calls f whenever one has been stored. The caller ends the subscription.
 func (s *Store) OnAdvertisement(f func()) (*nats.Subscription, error) {
 	return s.bus.JetStream().Conn().Subscribe(advertised, func(*nats.Msg) { f() })
 }
 
 // Advertisements returns those that have not expired.
 func (s *Store) Advertisements(ctx context.Context) ([]Advertisement, error) {
-	var ads []Advertisement
-	for msg, err := range s.bus.Walk(ctx, registry.stream(), registry.subject("*"), 0) {
-		if err != nil {
-			return nil, err
-		}
-		ad, err := decode[Advertisement](ctx, s, msg)
-		if err == nil {
-			ads = append(ads, ad)
-		} else if !errors.Is(err, bus.ErrNotFound) {
-			return nil, err
-		}
+	return loadAll[Advertisement](ctx, s, key{bucket: registry, name: "*"})
+}
+
+// HashSpec returns the name that a run pins an agent by.
+func HashSpec(spec events.AgentSpec) (string, error) {
+	encoded, err := json.Marshal(spec)
+	if err != nil {
+		return "", fmt.Errorf("encode the agent %s: %w", spec.Name, err)
 	}
-	return ads, nil
+	sum := sha256.Sum256(encoded)
+	return hex.EncodeToString(sum[:16]), nil
+}
+
+// SaveSpec stores an agent under its hash, unless it is there already.
+func (s *Store) SaveSpec(ctx context.Context, hash string, spec events.AgentSpec) error {
+	k := key{bucket: specs, name: hash, owner: events.Ref{Agent: spec.Name}}
+	_, revision, err := load[events.AgentSpec](ctx, s, k)
+	if errors.Is(err, bus.ErrNotFound) {
+		_, err = swap(ctx, s, k, spec, revision)
+	}
+	if err != nil && !errors.Is(err, bus.ErrConflict) {
+		return fmt.Errorf("pin the agent %s: %w", spec.Name, err)
+	}
+	return nil
+}
+
+// Spec returns the agent with a hash. A run refers to it, so a missing one is [bus.ErrUnreadable].
+func (s *Store) Spec(ctx context.Context, hash string) (events.AgentSpec, error) {
+	spec, _, err := load[events.AgentSpec](ctx, s, key{bucket: specs, name: hash})
+	if err != nil {
+		return spec, fmt.Errorf("the pinned agent %s: %w", hash, needed(err))
+	}
+	return spec, nil
+}
+
+// MCPChange is the last request to add or remove the MCP server of a name.
+type MCPChange struct {
+	Name string `json:"name"`
+	// Entry is the request's JSON, with its variables not filled in. It is empty for a removal.
+	Entry []byte `json:"entry,omitempty"`
+	// Overrides is a hash of the config's entry of that name at the time, or "" if it had none.
+	Overrides string `json:"overrides,omitempty"`
+}
+
+func mcpKey(name string) key { return key{bucket: mcpChanges, name: naming.Escape(name)} }
+
+// ProvisionMCP creates the bucket of changes to MCP servers, if it is missing.
+func (s *Store) ProvisionMCP(ctx context.Context, replicas int) error {
+	return s.ensureBucket(ctx, jetstream.KeyValueConfig{
+		Bucket: string(mcpChanges), Description: "The MCP servers that requests have added or removed", Replicas: replicas,
+	})
+}
+
+// SaveMCPChange stores a change in place of any other to its server.
+func (s *Store) SaveMCPChange(ctx context.Context, change MCPChange) error {
+	return put(ctx, s, mcpKey(change.Name), change)
+}
+
+// RemoveMCPChange removes the change to a server, so that the config decides about it again.
+func (s *Store) RemoveMCPChange(ctx context.Context, name string) error {
+	return s.bus.Streams.Purge(ctx, mcpChanges.stream(), mcpKey(name).subject(), 0)
+}
+
+// MCPChanges returns the changes by their servers' names.
+func (s *Store) MCPChanges(ctx context.Context) (map[string]MCPChange, error) {
+	all, err := loadAll[MCPChange](ctx, s, key{bucket: mcpChanges, name: "*"})
+	if err != nil {
+		return nil, fmt.Errorf("read the added MCP servers: %w", err)
+	}
+	byName := map[string]MCPChange{}
+	for _, change := range all {
+		byName[change.Name] = change
+	}
+	return byName, nil
 }

@@ -4,9 +4,12 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"iter"
 	"maps"
 	"slices"
+	"strings"
+	"sync"
 	"time"
 
 	"github.com/nats-io/nats.go"
@@ -17,15 +20,10 @@ import (
 	"github.com/keel-agents/keel/internal/text"
 )
 
-const (
-	triggers bucket = "KEEL_TRIGGERS"
-	waits    bucket = "KEEL_WAITS"
-)
-
 // markerTTL is how long a reader has to learn that a key was removed.
 const markerTTL = 10 * time.Minute
 
-// Trigger is a skill's trigger, or a wait_on pattern, as all processes share it.
+// Trigger is the record of a skill's trigger, or of a wait_on pattern, that all processes share.
 type Trigger struct {
 	ID string `json:"id"`
 	Definition
@@ -34,15 +32,15 @@ type Trigger struct {
 	// SavedAt is when its definition was saved, if a running process saw that happen.
 	// A new subject or schedule begins there, and not when the process came to arm it.
 	SavedAt time.Time `json:"saved_at"`
-	// Former is its place on the subject that an edit took away while events waited there.
-	// An edit before FormerUntil that brings that subject back goes on from it.
-	Former      bus.Place `json:"former"`
+	// Former is its position on the subject that an edit took away while events waited there.
+	// An edit before FormerUntil that brings that subject back resumes from it.
+	Former      Position  `json:"former"`
 	FormerUntil time.Time `json:"former_until"`
 	// Problem is why it is not running.
 	Problem string `json:"problem"`
 	// StreamLost is when the user's stream that it read was found to be gone.
 	StreamLost time.Time `json:"stream_lost"`
-	// RetireAt is set while no process has it. It is then forgotten.
+	// RetireAt is set while no process has it. After that time it is removed.
 	RetireAt time.Time `json:"retire_at"`
 }
 
@@ -56,10 +54,10 @@ type Definition struct {
 	Source string `json:"source"`
 }
 
-// Progress is what a trigger has done. Its place and its counts are stored
-// together, so a crash counts no event twice.
+// Progress is what a trigger has done. Its position and its counts are stored together, so a
+// crash counts no event twice.
 type Progress struct {
-	Place       bus.Place `json:"place"`
+	Position    Position  `json:"place"`
 	NextTick    time.Time `json:"next_tick"`
 	Fired       uint64    `json:"fired"`
 	Filtered    uint64    `json:"filtered"`
@@ -70,14 +68,31 @@ type Progress struct {
 	RateSpent time.Time `json:"rate_spent"`
 }
 
-// TriggerName is the name of a trigger's key, lease and consumer.
+// Position is how far a pattern has been read in a stream.
+type Position struct {
+	Pattern string `json:"pattern"`
+	Stream  string `json:"stream"`
+	// Created tells the stream from an earlier one of its name.
+	Created time.Time `json:"created"`
+	// Seq is the last message that has been handled.
+	Seq uint64 `json:"seq"`
+	// Time, by the server's clock, finds the position again in another stream.
+	Time time.Time `json:"time"`
+}
+
+// SameStream reports whether the sequences of two positions can be compared.
+func (p Position) SameStream(other Position) bool {
+	return p.Stream == other.Stream && p.Created.Equal(other.Created)
+}
+
+// TriggerName returns the name of a trigger's key, lease and consumer.
 func TriggerName(id string) string {
-	return "keel-trigger-" + text.Prefix(bus.Escape(id), 48) + "-" + naming.Digest(id)[:10]
+	return "keel-trigger-" + text.Prefix(naming.Escape(id), 48) + "-" + naming.Digest(id)[:10]
 }
 
 func triggerKey(id string) key { return key{bucket: triggers, name: TriggerName(id)} }
 
-// ProvisionTriggers creates the buckets of triggers and waits, if they are missing.
+// ProvisionTriggers creates the buckets of triggers, leases and waits, if they are missing.
 func (s *Store) ProvisionTriggers(ctx context.Context, replicas int) error {
 	for _, config := range []jetstream.KeyValueConfig{
 		{Bucket: string(triggers), Description: "Each trigger's place and counts"},
@@ -97,7 +112,7 @@ func (s *Store) Trigger(ctx context.Context, id string) (Trigger, error) {
 	return t, err
 }
 
-// Triggers returns them all.
+// Triggers returns all triggers, sorted by id.
 func (s *Store) Triggers(ctx context.Context) ([]Trigger, error) {
 	byKey := map[string]Trigger{}
 	// One that is written meanwhile moves past the end of a walk, so walk until nothing has moved.
@@ -107,7 +122,8 @@ func (s *Store) Triggers(ctx context.Context) ([]Trigger, error) {
 			if err != nil {
 				return nil, err
 			}
-			if byKey[c.Key] = c.Value; c.Removed {
+			byKey[c.Key] = c.Value
+			if c.Removed {
 				delete(byKey, c.Key)
 			}
 			revision, moved = c.Revision, true
@@ -116,9 +132,11 @@ func (s *Store) Triggers(ctx context.Context) ([]Trigger, error) {
 	return slices.SortedFunc(maps.Values(byKey), func(a, b Trigger) int { return cmp.Compare(a.ID, b.ID) }), nil
 }
 
-// UpdateTrigger applies a change, again if another write came first, and returns
-// the result. A new trigger is given as the zero value, and one left so is removed.
-// One that is unreadable is given as new but paused, since it may have been.
+// UpdateTrigger applies change to a trigger, stores the result and returns it. It calls change
+// again if another write came first, and stores nothing if change fails or changes nothing.
+//
+// A trigger that does not exist is passed as the zero value, and one that is left with no ID
+// is removed. One that is corrupt is passed as new but paused, since it may have been paused.
 func (s *Store) UpdateTrigger(ctx context.Context, id string, change func(*Trigger) error) (Trigger, error) {
 	k := triggerKey(id)
 	for {
@@ -131,11 +149,12 @@ func (s *Store) UpdateTrigger(ctx context.Context, id string, change func(*Trigg
 			before.LastError = "its record was unreadable, so it was paused and counts from 0 again; kctl triggers resume has it go on"
 		}
 		after := before
-		if err := change(&after); err != nil || after == before {
+		err = change(&after)
+		if err != nil || after == before {
 			return before, err
 		}
 		if after.ID == "" {
-			_, err = s.bus.PublishGuarded(ctx, removal(k), k.bucket.subject(k.name), revision)
+			_, err = s.bus.Streams.PublishGuarded(ctx, removal(k), k.subject(), revision)
 		} else {
 			_, err = swap(ctx, s, k, after, revision)
 		}
@@ -147,12 +166,12 @@ func (s *Store) UpdateTrigger(ctx context.Context, id string, change func(*Trigg
 
 // removal is the marker that removes a key, and later itself.
 func removal(k key) *nats.Msg {
-	return &nats.Msg{Subject: k.bucket.subject(k.name), Header: nats.Header{
+	return &nats.Msg{Subject: k.subject(), Header: nats.Header{
 		"KV-Operation": {"PURGE"}, jetstream.MsgTTLHeader: {markerTTL.String()},
 	}}
 }
 
-// Change is the newest write to a key.
+// Change is the newest write to a key. Value is zero if the key was Removed.
 type Change[T any] struct {
 	Key      string
 	Revision uint64
@@ -163,17 +182,154 @@ type Change[T any] struct {
 // changes yields the writes after a revision.
 func changes[T any](ctx context.Context, s *Store, b bucket, after uint64) iter.Seq2[Change[T], error] {
 	return func(yield func(Change[T], error) bool) {
-		for msg, err := range s.bus.Walk(ctx, b.stream(), b.subject(">"), after) {
+		for msg, err := range s.bus.Streams.Walk(ctx, b.stream(), b.subject(">"), after) {
 			c := Change[T]{Key: msg.Subject, Revision: msg.Seq}
 			if err == nil {
 				c.Value, err = decode[T](ctx, s, msg)
 			}
-			if c.Removed = errors.Is(err, bus.ErrNotFound); c.Removed {
-				err = nil
+			if errors.Is(err, bus.ErrNotFound) {
+				c.Removed, err = true, nil
 			}
 			if !yield(c, err) || err != nil {
 				return
 			}
 		}
 	}
+}
+
+// leaseTTL is how long a silent process keeps a lease, by the server's clock.
+const leaseTTL = bus.AckWait
+
+// WithLease takes a lease, calls work, and gives the lease back. It returns [bus.ErrConflict]
+// at once if another process has the lease. The context of work ends if the lease is lost.
+//
+// A frozen process learns of a loss late, so a lease only saves effort: work must be safe to
+// do in two processes at once. The lease of a dead process expires after 2 seconds.
+func (s *Store) WithLease(ctx context.Context, name string, work func(context.Context)) error {
+	k := key{bucket: leases, name: name}
+	taken, revision, err := load[bool](ctx, s, k)
+	if taken || err != nil && !errors.Is(err, bus.ErrNotFound) {
+		return cmp.Or(err, bus.ErrConflict)
+	}
+	revision, err = s.writeLease(ctx, k, true, revision)
+	if err != nil {
+		return err
+	}
+	held, end := context.WithCancel(ctx)
+	var working sync.WaitGroup
+	working.Go(func() { defer end(); work(held) })
+	for err == nil {
+		if ended := bus.Pause(held, leaseTTL/4); ended != nil {
+			break
+		}
+		revision, err = s.writeLease(ctx, k, true, revision)
+	}
+	end()
+	working.Wait()
+	if err == nil {
+		_, err = s.writeLease(ctx, k, false, revision)
+	}
+	return err
+}
+
+// Leased reports whether some process holds a lease.
+func (s *Store) Leased(ctx context.Context, name string) (bool, error) {
+	held, _, err := load[bool](ctx, s, key{bucket: leases, name: name})
+	if errors.Is(err, bus.ErrNotFound) {
+		return false, nil
+	}
+	return held, err
+}
+
+// writeLease outlasts ctx, so that a process that stops knows its revision and can give the lease back.
+func (s *Store) writeLease(ctx context.Context, k key, held bool, revision uint64) (uint64, error) {
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), leaseTTL/2)
+	defer cancel()
+	return swap(ctx, s, k, held, revision)
+}
+
+// provisionLeases makes the bucket as a stream, which alone can opt out of a flush for each renewal.
+func (s *Store) provisionLeases(ctx context.Context, replicas int) error {
+	config := jetstream.StreamConfig{
+		Name: leases.stream(), Description: "Which process runs each trigger", Subjects: []string{leases.subject(">")},
+		MaxMsgsPerSubject: 1, MaxAge: leaseTTL, Replicas: replicas,
+	}
+	if replicas > 1 {
+		config.Storage = jetstream.MemoryStorage
+	} else {
+		config.PersistMode = jetstream.AsyncPersistMode
+	}
+	return s.bus.Store.EnsureStream(ctx, config)
+}
+
+// Wait is a call of wait_for_event that has no result yet.
+type Wait struct {
+	Run     string `json:"run"`
+	CallID  string `json:"call_id"`
+	Subject string `json:"subject"`
+	Filter  string `json:"filter"`
+	// Since is the time of the oldest event that can end the wait.
+	Since time.Time `json:"since"`
+	// Until, unless it is zero, is that of the newest.
+	Until time.Time `json:"until"`
+}
+
+// Match is the event that ends a wait.
+type Match struct {
+	// Output is the event as the model is shown it.
+	Output string
+	// Time is when it was stored.
+	Time time.Time
+}
+
+func waitKey(run, callID string) key {
+	return key{bucket: waits, name: naming.Escape(run) + "." + naming.Digest(callID)}
+}
+
+// SaveWait stores a wait. It creates the buckets if no process has had the triggers role yet.
+func (s *Store) SaveWait(ctx context.Context, w Wait) error {
+	k := waitKey(w.Run, w.CallID)
+	err := put(ctx, s, k, w)
+	if !errors.Is(err, jetstream.ErrNoStreamResponse) {
+		return err
+	}
+	replicas, err := s.replicas(ctx)
+	if err != nil {
+		return fmt.Errorf("store a wait: %w", err)
+	}
+	if err := s.ProvisionTriggers(ctx, replicas); err != nil {
+		return err
+	}
+	return put(ctx, s, k, w)
+}
+
+// HasWait reports whether the wait of a run's call is stored.
+func (s *Store) HasWait(ctx context.Context, run, callID string) (bool, error) {
+	_, _, err := load[Wait](ctx, s, waitKey(run, callID))
+	if errors.Is(err, bus.ErrNotFound) || errors.Is(err, bus.ErrNoStreams) {
+		return false, nil
+	}
+	return err == nil, err
+}
+
+// WaitChanges yields the waits that were saved or removed after a revision, or all after 0.
+func (s *Store) WaitChanges(ctx context.Context, after uint64) iter.Seq2[Change[Wait], error] {
+	return changes[Wait](ctx, s, waits, after)
+}
+
+// RemoveWaits removes the wait of a run's call, if it is there. An empty id matches all its calls.
+func (s *Store) RemoveWaits(ctx context.Context, run, callID string) error {
+	filter := waitKey(run, callID).name
+	if callID == "" {
+		filter = naming.Escape(run) + ".*"
+	}
+	for msg, err := range s.bus.Streams.Walk(ctx, waits.stream(), waits.subject(filter), 0) {
+		if err == nil && len(msg.Data) > 0 {
+			_, err = s.bus.JetStream().PublishMsg(ctx, removal(key{bucket: waits, name: strings.TrimPrefix(msg.Subject, waits.subject(""))}))
+		}
+		if err != nil && !errors.Is(err, bus.ErrNoStreams) {
+			return fmt.Errorf("remove a wait: %w", err)
+		}
+	}
+	return nil
 }

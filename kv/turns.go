@@ -9,6 +9,7 @@ import (
 
 	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/naming"
 )
 
 const turnCacheBytes = 32 << 20
@@ -38,15 +39,19 @@ type Turn struct {
 	Standing events.Standing `json:"standing"`
 }
 
-func turnKey(ref events.Ref, id string) key { return sessionKey(ref, "turn."+bus.Escape(id)) }
+// tip returns the point in its session just after the turn.
+func (t Turn) tip() Tip { return Tip{Last: t.ID, Turns: t.Standing.Turns} }
 
-// SaveTurn stores a turn. Saving it again changes nothing.
+func turnKey(ref events.Ref, id string) key { return sessionKey(ref, "turn."+naming.Escape(id)) }
+
+// SaveTurn stores a turn without moving the session's head. It is safe to repeat.
 func (s *Store) SaveTurn(ctx context.Context, ref events.Ref, turn Turn) error {
 	return put(ctx, s, turnKey(ref, turn.ID), turn)
 }
 
-// Turn returns a turn of ref's session, or an empty one for the id "". The caller
-// must not change what it refers to.
+// Turn returns a turn of ref's session, or an empty one for the id "". Turns are cached, so the
+// caller must not change its slices and maps. A turn that is lost is reported, and reads as
+// an empty one. If the whole session is gone, the error is [bus.ErrUnreadable].
 func (s *Store) Turn(ctx context.Context, ref events.Ref, id string) (Turn, error) {
 	if id == "" {
 		return Turn{}, nil
@@ -57,7 +62,7 @@ func (s *Store) Turn(ctx context.Context, ref events.Ref, id string) (Turn, erro
 	}
 	turn, _, err := load[Turn](ctx, s, k)
 	if errors.Is(err, bus.ErrNotFound) {
-		return s.standIn(ctx, ref, id, fmt.Errorf("the session's turn %s: %w", id, err))
+		return s.placeholderTurn(ctx, ref, id, fmt.Errorf("the session's turn %s: %w", id, err))
 	}
 	if err != nil {
 		return Turn{}, fmt.Errorf("the session's turn %s: %w", id, err)
@@ -66,40 +71,29 @@ func (s *Store) Turn(ctx context.Context, ref events.Ref, id string) (Turn, erro
 	return turn, nil
 }
 
-// Forget drops what the store has cached.
-func (s *Store) Forget() { s.turns.Purge() }
+// ClearCache drops the cached turns, as a process must when another has erased a session.
+func (s *Store) ClearCache() { s.turns.Purge() }
 
-// back calls visit with a turn and those before it, but for any that a later one
-// replaces, until it returns false.
-func (s *Store) back(ctx context.Context, ref events.Ref, id string, visit func(Turn) bool) error {
-	for replaced := map[string]bool{}; id != ""; {
-		turn, err := s.Turn(ctx, ref, id)
-		if err != nil || !replaced[id] && !visit(turn) {
-			return err
-		}
-		id, replaced[turn.Replaces] = turn.After, true
-	}
-	return nil
-}
-
-// Turns returns the session up to a turn, oldest first, each naming the one before it.
+// Turns returns a session's turns up to the one with the id last, oldest first. It leaves out
+// those that a retry has replaced, and sets each After to the turn before it in the result.
 func (s *Store) Turns(ctx context.Context, ref events.Ref, last string) ([]Turn, error) {
 	var turns []Turn
-	err := s.back(ctx, ref, last, func(turn Turn) bool {
+	err := s.walkBack(ctx, ref, last, func(turn Turn) bool {
 		turns = append(turns, turn)
 		return true
 	})
 	slices.Reverse(turns)
 	for i := range turns {
-		if turns[i].After = ""; i > 0 {
+		turns[i].After = ""
+		if i > 0 {
 			turns[i].After = turns[i-1].ID
 		}
 	}
 	return turns, err
 }
 
-// View returns the session as a run that started so finds it. It reads only the
-// turns that are in view, so its cost does not grow with the session.
+// View returns the session as the run with this run.started sees it. It reads only the turns
+// that no compaction has hidden, so its cost does not grow with the session.
 func (s *Store) View(ctx context.Context, ref events.Ref, started events.RunStarted) (*events.View, error) {
 	last, err := s.Turn(ctx, ref, started.After)
 	if err != nil {
@@ -107,8 +101,9 @@ func (s *Store) View(ctx context.Context, ref events.Ref, started events.RunStar
 	}
 	view, due := &events.View{Standing: last.Standing}, last.InView
 	var parts [][]events.Message
-	err = s.back(ctx, ref, started.After, func(turn Turn) bool {
-		if due -= len(turn.Messages); turn.ID != started.Replaces {
+	err = s.walkBack(ctx, ref, started.After, func(turn Turn) bool {
+		due -= len(turn.Messages)
+		if turn.ID != started.Replaces {
 			parts, view.Hidden = append(parts, turn.Messages), max(-due, 0)
 		}
 		return due > 0
@@ -118,24 +113,21 @@ func (s *Store) View(ctx context.Context, ref events.Ref, started events.RunStar
 	return view, err
 }
 
-// Found stores turns as a session that has none, or returns [bus.ErrConflict].
-// The session has them all or none, since its head comes last.
-func (s *Store) Found(ctx context.Context, ref events.Ref, turns []Turn) error {
-	head, err := s.Head(ctx, ref)
-	if err != nil {
-		return err
-	}
-	if head.Active || head.Last != "" {
-		return bus.ErrConflict
-	}
-	for _, turn := range turns {
-		if err := s.SaveTurn(ctx, ref, turn); err != nil {
+// walkBack calls visit with a turn and those before it, until it returns false. It skips any
+// that a later one replaces.
+func (s *Store) walkBack(ctx context.Context, ref events.Ref, id string, visit func(Turn) bool) error {
+	for replaced := map[string]bool{}; id != ""; {
+		turn, err := s.Turn(ctx, ref, id)
+		if err != nil {
 			return err
 		}
-		head.Tip = turn.Tip()
+		if !replaced[id] {
+			more := visit(turn)
+			if !more {
+				return nil
+			}
+		}
+		id, replaced[turn.Replaces] = turn.After, true
 	}
-	return s.SaveHead(ctx, ref, &head)
+	return nil
 }
-
-// Tip returns the point in its session just after the turn.
-func (t Turn) Tip() Tip { return Tip{Last: t.ID, Turns: t.Standing.Turns} }

@@ -2,8 +2,10 @@ package embedded
 
 import (
 	"bytes"
+	"crypto/sha256"
 	"os"
 	"path/filepath"
+	"slices"
 	"sync"
 	"time"
 
@@ -59,7 +61,7 @@ func openDisk(dir string, account func() *server.Account) *disk {
 
 func (d *disk) reservePath() string { return filepath.Join(d.dir, reserveFile) }
 
-// Spare implements [bus.Disk].
+// Spare implements [inproc.Disk].
 func (d *disk) Spare() int64 {
 	d.mu.Lock()
 	defer d.mu.Unlock()
@@ -69,7 +71,7 @@ func (d *disk) Spare() int64 {
 
 func (d *disk) spare(free int64) int64 { return free + d.held - d.target - headroom }
 
-// LiftLimit implements [bus.Disk].
+// LiftLimit implements [inproc.Disk].
 func (d *disk) LiftLimit() (restore func()) {
 	add := func(n int) {
 		d.mu.Lock()
@@ -165,20 +167,21 @@ func (d *disk) makeRoom() bool {
 	defer d.mu.Unlock()
 	d.recoverUntil = time.Now().Add(recoveryTime)
 	d.fitReserve()
-	if !d.takesWrite() {
+	if err := d.tryWrite(); err != nil {
 		d.resize(0) // A quota does not show in the free space.
 	}
-	return d.takesWrite() && d.free >= min(compactionRoom, d.target/2)
+	err := d.tryWrite()
+	return err == nil && d.free >= min(compactionRoom, d.target/2)
 }
 
-func (d *disk) takesWrite() bool {
+func (d *disk) tryWrite() error {
 	probe := filepath.Join(d.dir, probeFile)
 	defer os.Remove(probe)
-	return os.WriteFile(probe, make([]byte, headroom/2), 0o600) == nil
+	return os.WriteFile(probe, make([]byte, headroom/2), 0o600)
 }
 
 // prepareStart finds room for the server to open the store. With no reserve
-// left, it removes what can be spared: the streams' indexes, which the server
+// left, it removes what can be done without: the streams' indexes, which the server
 // builds again, and the pieces of answers that the log has whole.
 func (d *disk) prepareStart() {
 	d.makeRoom()
@@ -189,7 +192,7 @@ func (d *disk) prepareStart() {
 	for _, stream := range subdirs(streams) {
 		_ = os.Remove(filepath.Join(stream, blocksDir, "index.db")) // After a kill there may be none.
 	}
-	_ = os.RemoveAll(filepath.Join(streams, bus.DisposableStream, blocksDir))
+	_ = os.RemoveAll(filepath.Join(streams, bus.ChunkStream, blocksDir))
 }
 
 // close takes the reserve back for the next start.
@@ -199,4 +202,59 @@ func (d *disk) close() error {
 	free, _ := diskSpace(d.dir)
 	d.resize(min(d.held+free, d.target))
 	return nil
+}
+
+// What it costs the server to stage a batch in a file store of its own, and so how many
+// flushes a batch must save: the work, the flush of that store, and that of the stream.
+const (
+	stagingWork  = time.Millisecond
+	batchFlushes = 2
+)
+
+const probeFile = "flush-probe"
+
+// MinBatch implements [inproc.Disk].
+func (d *disk) MinBatch() int {
+	return 1 + batchFlushes + int(stagingWork/d.flushTime())
+}
+
+// Stage implements [inproc.Disk]. The server spends four flushes on the config of each staging store,
+// which it never reads, unless it finds one there. Only speed depends on this.
+func (d *disk) Stage(stream, batch string) (discard func()) {
+	dir := filepath.Join(d.dir, streamsDir, stream, batchesDir, stagingName(batch))
+	if err := os.MkdirAll(dir, 0o700); err == nil {
+		_ = os.WriteFile(filepath.Join(dir, server.JetStreamMetaFile), []byte("{}"), 0o600)
+	}
+	return func() { _ = os.RemoveAll(dir) } // Or the next start does.
+}
+
+// stagingName is what the server calls the folder of a batch.
+func stagingName(batch string) string {
+	const digits = "0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz"
+	sum := sha256.Sum256([]byte(batch))
+	name := sum[:8]
+	for i, b := range name {
+		name[i] = digits[int(b)%len(digits)]
+	}
+	return string(name)
+}
+
+// flushTime returns the median time of a few flushes. It ignores errors, which the first real write reports.
+func (d *disk) flushTime() time.Duration {
+	const least = 100 * time.Microsecond
+	file, err := os.Create(filepath.Join(d.dir, probeFile))
+	if err != nil {
+		return least
+	}
+	defer os.Remove(file.Name())
+	defer file.Close()
+	var took [5]time.Duration
+	for i := range took {
+		_, _ = file.WriteString("probe")
+		began := time.Now()
+		_ = file.Sync()
+		took[i] = time.Since(began)
+	}
+	slices.Sort(took[:])
+	return max(took[len(took)/2], least)
 }

@@ -1,4 +1,15 @@
-// Package embedded runs a NATS server with JetStream inside the process.
+// Package embedded runs a NATS server with JetStream inside the process, and makes its store
+// safe against a second server, a kill, a power cut and a full disk. Begin with [Start].
+//
+// The server has no hooks around its writes to disk. So it opens no port of its own: every client
+// comes through a connection of this package's (conn.go), which acts before a write goes in and
+// before an acknowledgement comes out. The other files each make up for one thing:
+//
+//   - store.go locks the store, since two servers on one lose writes.
+//   - flush.go and folders.go flush the folders, which the server does not.
+//   - disk.go keeps the server's writes from finding the disk full.
+//   - repair.go finishes the writes that a kill has cut short.
+//   - health.go notices a server that has stopped storing.
 package embedded
 
 import (
@@ -8,24 +19,27 @@ import (
 	"log/slog"
 	"math"
 	"net"
-	"path/filepath"
+	"os"
+	"runtime"
 	"slices"
 	"strconv"
 	"sync"
 	"sync/atomic"
 	"time"
 
-	"github.com/gofrs/flock"
 	"github.com/nats-io/nats-server/v2/server"
 	"github.com/nats-io/nats.go"
 
-	"github.com/keel-agents/keel/bus"
+	"github.com/keel-agents/keel/bus/internal/inproc"
 )
 
-// Errors that a different option can mend.
+// Errors of [Start] that a different option can avoid.
 var (
-	ErrLocked     = errors.New("the store is in use by another process")
-	ErrListen     = errors.New("cannot listen")
+	// ErrLocked means that another server has the store in Dir.
+	ErrLocked = errors.New("the store is in use by another process")
+	// ErrListen means that Listen is malformed, or cannot be opened.
+	ErrListen = errors.New("cannot listen")
+	// ErrNeedsToken means that other machines could reach Listen, and Token is empty.
 	ErrNeedsToken = errors.New("an address that is not loopback needs a token")
 )
 
@@ -42,15 +56,17 @@ type Options struct {
 	// Listen is the HOST:PORT for clients. Port 0 picks a free one. If it is
 	// empty, the server opens no port.
 	Listen string
-	// Token is what clients must present.
+	// Token is what clients must present. It may be empty unless other machines can reach Listen.
 	Token string
 	// Sync is how often the store is flushed, and so what a power cut may lose.
 	// If it is 0, each write is flushed before it is acknowledged.
-	Sync   time.Duration
+	Sync time.Duration
+	// Logger takes the server's log. By default that is discarded.
 	Logger *slog.Logger
-	// OnListen is told the HOST:PORT once it is open, before any client is let in.
+	// OnListen, if set, is told the HOST:PORT once it is open, before any client is let in.
 	OnListen func(address string)
-	// OnFailure is told the reason if the server can no longer store anything.
+	// OnFailure is told the reason if the server can no longer store anything. If it is nil,
+	// nothing watches the server's health, or restarts it after a full disk.
 	OnFailure func(error)
 }
 
@@ -59,7 +75,7 @@ type Server struct {
 	opts Options
 	// nats is replaced by a restart.
 	nats     atomic.Pointer[server.Server]
-	local    *bus.Local
+	link     *inproc.Link
 	disk     *disk
 	folders  *folders
 	listener *listener
@@ -71,7 +87,8 @@ type Server struct {
 	cleanups []func() error
 }
 
-// Start returns once the server takes connections.
+// Start opens the store, and returns once the server takes connections. Besides the errors of
+// this package, it returns bus.ErrNewerFormat for a store that a later Keel wrote.
 func Start(opts Options) (*Server, error) {
 	if err := opts.checkListen(); err != nil {
 		return nil, err
@@ -83,7 +100,7 @@ func Start(opts Options) (*Server, error) {
 	opts.Logger = cmp.Or(opts.Logger, slog.New(slog.DiscardHandler))
 	s := &Server{opts: opts, failed: make(chan error, 1), stop: make(chan struct{}), cleanups: []func() error{lock.Unlock}}
 	s.disk = openDisk(accountPath(opts.Dir), s.account)
-	s.local = &bus.Local{InProcessConnProvider: connector{s}, Disk: s.disk}
+	s.link = &inproc.Link{InProcessConnProvider: connector{s}, Disk: s.disk}
 	s.cleanups = append(s.cleanups, s.disk.close)
 	for _, step := range []func() error{s.startNATS, s.startFlushing, s.listen} {
 		if err := step(); err != nil {
@@ -106,37 +123,14 @@ func (o Options) checkListen() error {
 	if err != nil || portErr != nil {
 		return fmt.Errorf("%w on %q, which is not HOST:PORT", ErrListen, o.Listen)
 	}
-	if o.Token == "" && !IsLoopback(host) {
+	if o.Token == "" && !isLoopback(host) {
 		return fmt.Errorf("listen on %s: %w", o.Listen, ErrNeedsToken)
 	}
 	return nil
 }
 
-// IsLoopback reports whether only this machine can reach a listener on host.
-func IsLoopback(host string) bool { return host == "localhost" || net.ParseIP(host).IsLoopback() }
-
-// lockStore takes the lock that the server lacks: two servers on one store
-// silently lose writes. The system frees it however the process ends.
-func lockStore(dir string) (*flock.Flock, error) {
-	if _, err := checkFormat(dir); err != nil {
-		return nil, err
-	}
-	if err := makePrivate(dir); err != nil {
-		return nil, err
-	}
-	lock := flock.New(filepath.Join(dir, lockFile))
-	locked, err := lock.TryLock()
-	if err != nil {
-		return nil, fmt.Errorf("lock the store: %w", err)
-	}
-	if !locked {
-		return nil, fmt.Errorf("%s: %w", dir, ErrLocked)
-	}
-	if err := markFormat(dir); err != nil {
-		return nil, errors.Join(err, lock.Unlock())
-	}
-	return lock, nil
-}
+// isLoopback reports whether only this machine can reach a listener on host.
+func isLoopback(host string) bool { return host == "localhost" || net.ParseIP(host).IsLoopback() }
 
 // startNATS opens the store.
 func (s *Server) startNATS() error {
@@ -209,7 +203,8 @@ func (s *Server) every(interval time.Duration, f func()) {
 
 func (s *Server) account() *server.Account { return s.nats.Load().GlobalAccount() }
 
-// ExplainFull adds the cause and the fix to an error from a store that has no room at all, which the server's does not give.
+// ExplainFull adds the cause and the fix to an error if the store's disk is completely full,
+// which the server's own errors do not say. Otherwise it returns err unchanged.
 func (s *Server) ExplainFull(err error) error {
 	if free, _ := diskSpace(s.opts.Dir); err == nil || free >= headroom {
 		return err
@@ -225,16 +220,16 @@ func (s *Server) URL() string {
 	return "nats://" + s.listener.Addr().String()
 }
 
-// Connect connects from inside the process, without a port.
+// Connect connects from inside the process, without a port, and presents the token.
 func (s *Server) Connect(opts ...nats.Option) (*nats.Conn, error) {
-	return nats.Connect("", append(opts, nats.InProcessServer(s.local), nats.Token(s.opts.Token))...)
+	return nats.Connect("", append(opts, nats.InProcessServer(s.link), nats.Token(s.opts.Token))...)
 }
 
-// Close flushes the store, stops the server and frees the lock.
+// Close flushes the store, stops the server and frees the lock. Call it only once.
 func (s *Server) Close() (err error) {
 	close(s.stop)
 	s.upkeep.Wait()
-	s.local.Close()
+	s.link.Close()
 	if s.listener != nil {
 		err = s.listener.Close()
 	}
@@ -243,4 +238,16 @@ func (s *Server) Close() (err error) {
 		err = errors.Join(err, cleanup())
 	}
 	return err
+}
+
+// flushers is how many streams may be waiting for the disk at once: the inbox, the log and the sessions.
+const flushers = 3
+
+// SpareProcs raises GOMAXPROCS, unless the user has set it, for a server that flushes each
+// write. Go seldom notices a wait as short as a flush, and leaves that core idle.
+// It changes the whole process, so only a main package calls it.
+func SpareProcs() {
+	if os.Getenv("GOMAXPROCS") == "" {
+		runtime.GOMAXPROCS(runtime.GOMAXPROCS(0) + flushers)
+	}
 }

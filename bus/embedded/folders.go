@@ -19,7 +19,7 @@ type folders struct {
 	notifier *notifier
 	// polled has the folders that the notifier cannot watch, and when each was last looked at.
 	polled map[string]time.Time
-	// err stays, since a flush that has failed cannot be trusted to work the next time.
+	// err is sticky, since a flush that has failed cannot be trusted to work the next time.
 	err error
 }
 
@@ -64,7 +64,8 @@ func (f *folders) flushFolder(dir string) error {
 		return unlessGone(err)
 	}
 	for _, sub := range f.subfolders(dir) {
-		if !f.watch(sub) {
+		isNew := f.watch(sub)
+		if !isNew {
 			continue
 		}
 		if err := flushTree(sub, time.Time{}); err != nil {

@@ -1,7 +1,9 @@
 package embedded
 
 import (
+	"context"
 	"fmt"
+	"log/slog"
 	"strings"
 	"time"
 )
@@ -24,7 +26,8 @@ func (s *Server) watchHealth(onFailure func(error)) {
 		switch {
 		case strings.HasPrefix(reason, "failed to be ready"): // It allows itself a millisecond, which a busy machine misses.
 		case isDiskFull(reason):
-			if s.disk.makeRoom() {
+			canOpen := s.disk.makeRoom()
+			if canOpen {
 				s.restart(reason)
 			} else if reason != previous {
 				s.opts.Logger.Error("the disk is full, and the store has no reserve left; free 5 MB of it, and the store goes on by itself")
@@ -60,4 +63,24 @@ func (s *Server) fail(err error) {
 	case s.failed <- err:
 	default:
 	}
+}
+
+// logger passes the server's log to slog. Its notices are routine, so they are debug lines.
+type logger struct {
+	log   *slog.Logger
+	fatal func(error)
+}
+
+func (l logger) Tracef(string, ...any)           {}
+func (l logger) Debugf(string, ...any)           {}
+func (l logger) Noticef(format string, v ...any) { l.print(slog.LevelDebug, format, v) }
+func (l logger) Warnf(format string, v ...any)   { l.print(slog.LevelWarn, format, v) }
+func (l logger) Errorf(format string, v ...any)  { l.print(slog.LevelError, format, v) }
+func (l logger) Fatalf(format string, v ...any)  { l.fatal(fmt.Errorf(format, v...)) }
+
+func (l logger) print(level slog.Level, format string, v []any) {
+	if strings.Contains(format, "restoring partial batch") {
+		level = slog.LevelDebug // None of it was acknowledged, and every prefix of a batch is valid.
+	}
+	l.log.Log(context.Background(), level, fmt.Sprintf(format, v...), "from", "nats")
 }

@@ -13,7 +13,7 @@ import (
 	"github.com/nats-io/nats-server/v2/server"
 )
 
-// repair mends what a kill or a power cut can leave, and the server does not. It is for the holder of the lock.
+// repair cleans up after a kill or a power cut, where the server does not. The caller must hold the lock.
 func repair(dir string) error {
 	removeSharedMemory(dir)
 	var errs []error
@@ -36,7 +36,7 @@ func repair(dir string) error {
 }
 
 // repairChecksum finishes a write of a stream's or consumer's config. The server replaces the config
-// and then its checksum, and after a stop between the two it would pass over that stream for good.
+// and then its checksum, and after a stop between the two it would skip that stream for good.
 func repairChecksum(dir, name string) error {
 	configPath, sumPath := filepath.Join(dir, server.JetStreamMetaFile), filepath.Join(dir, server.JetStreamMetaFileSum)
 	config, err := os.ReadFile(configPath)
@@ -57,7 +57,8 @@ func repairChecksum(dir, name string) error {
 		return nil
 	}
 	// A checksum that was written after its config shows damage, which must not be hidden.
-	if sum, err := os.Stat(sumPath); err == nil && sum.Size() > 0 && !modifiedSince(configPath, sum.ModTime()) {
+	sum, err := os.Stat(sumPath)
+	if err == nil && sum.Size() > 0 && !modifiedSince(configPath, sum.ModTime()) {
 		return nil
 	}
 	return os.WriteFile(sumPath, []byte(want), 0o600)

@@ -155,7 +155,7 @@ triggers, stuck runs, and what was set aside as damaged. It exits with 1 if a ch
 		Args:    cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) (verdict error) {
 			if forget {
-				if err := a.onStore("", func(b *bus.Bus) error { return b.Store.ClearAsides(cmd.Context()) }); err != nil {
+				if err := a.onStore("", func(b *bus.Bus) error { return b.Damage.Clear(cmd.Context()) }); err != nil {
 					return err
 				}
 			}

@@ -1,10 +1,10 @@
-// Package backup copies all that Keel stores into one archive while runs go on, and
-// makes a working store of such an archive.
+// Package backup copies all that Keel stores into one archive while runs go on, and makes a
+// working store of such an archive. Begin with [Write], and then [Archive.Restore].
 //
-// JetStream takes a snapshot of one stream at a time, so no archive shows one moment.
-// It need not: the consumers' places are read first, and each stream before those
-// that its messages lead to. That is a store whose workers were killed before they
-// could acknowledge, which they recover from as always.
+// JetStream takes a snapshot of one stream at a time, so no archive shows one moment. It need
+// not: the consumers' watermarks are read first, and each stream before those that its messages
+// lead to. That is a store whose workers were killed before they could acknowledge, which they
+// recover from as always.
 package backup
 
 import (
@@ -12,14 +12,17 @@ import (
 	"cmp"
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"io"
 	"slices"
 	"time"
 
+	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/keel-agents/keel/bus"
+	"github.com/keel-agents/keel/internal/naming"
 )
 
 // archiveFormat is the version of the archives that this build writes, and the newest that it reads.
@@ -35,16 +38,22 @@ const (
 const (
 	triggerStream = "KV_KEEL_TRIGGERS"
 	sessionStream = "KV_KEEL_SESSIONS"
-	runStream     = "KEEL_RUNS"
-	chunkStream   = "KEEL_CHUNKS"
 	anyOther      = ""
+)
+
+const (
+	snapshotChunk = 128 << 10
+	// startTimeout is for the request that begins a snapshot or a restore.
+	startTimeout = 10 * time.Second
+	// chunkTimeout is for one chunk of a restore. The server may store all of a stream after the last.
+	chunkTimeout = 10 * time.Minute
 )
 
 // order has each stream before those that hold what follows from it, or what it refers to.
 func order() []string {
 	return []string{
-		"KV_KEEL_DELIVERIES", triggerStream, bus.EventStream, "KEEL_TIMERS", "KEEL_TICKETS", "KV_KEEL_WAITS", "KEEL_PROMPTS",
-		sessionStream, anyOther, runStream, chunkStream, "KV_KEEL_SPECS", "OBJ_KEEL_BLOBS",
+		"KV_KEEL_DELIVERIES", triggerStream, bus.EventStream, "KEEL_TIMERS", "KEEL_TICKETS", "KV_KEEL_WAITS", bus.PromptStream,
+		sessionStream, anyOther, bus.RunStream, bus.ChunkStream, "KV_KEEL_SPECS", "OBJ_KEEL_BLOBS",
 	}
 }
 
@@ -55,9 +64,9 @@ func rank(stream string) int {
 	return slices.Index(order(), anyOther)
 }
 
-// fleeting reports whether a stream says only which processes are alive, or where
-// the consumers stand, which the manifest has.
-func fleeting(stream string) bool {
+// ephemeral reports whether a stream is left out of archives. It says only which processes are
+// alive, or how far the consumers have got, which the manifest has.
+func ephemeral(stream string) bool {
 	return stream == "KV_KEEL_REGISTRY" || stream == "KV_KEEL_LEASES" || stream == bus.ProgressStream
 }
 
@@ -70,14 +79,20 @@ type manifest struct {
 }
 
 type stream struct {
-	bus.Snapshot
+	snapshot
 	Consumers []consumer `json:"consumers,omitempty"`
+}
+
+// snapshot is a stream's settings and state when its snapshot began.
+type snapshot struct {
+	Config jetstream.StreamConfig `json:"config"`
+	State  jetstream.StreamState  `json:"state"`
 }
 
 type consumer struct {
 	Config jetstream.ConsumerConfig `json:"config"`
-	// Floor is the sequence up to which it had acknowledged everything.
-	Floor uint64 `json:"floor"`
+	// Watermark is the sequence up to which it had acknowledged everything.
+	Watermark uint64 `json:"floor"`
 }
 
 // Summary says what an archive holds, and what restoring it did.
@@ -100,7 +115,8 @@ func (m manifest) summary() Summary {
 	return sum
 }
 
-// Write writes an archive. It holds every prompt that was acknowledged before it began.
+// Write writes an archive to w. It holds every prompt that was acknowledged before the call.
+// It returns [bus.ErrRestoring] for a store that is half restored.
 func Write(ctx context.Context, b *bus.Bus, w io.Writer) (Summary, error) {
 	m := manifest{Format: archiveFormat, Taken: time.Now().UTC()}
 	var err error
@@ -111,10 +127,11 @@ func Write(ctx context.Context, b *bus.Bus, w io.Writer) (Summary, error) {
 	var sessionsAt uint64
 	for i := range m.Streams {
 		name := m.Streams[i].Config.Name
-		if m.Streams[i].Snapshot, err = copyStream(ctx, b, archive, name); name == sessionStream {
+		m.Streams[i].snapshot, err = copyStream(ctx, b, archive, name)
+		if name == sessionStream {
 			sessionsAt = m.Streams[i].State.LastSeq
 		}
-		if name == runStream && err == nil {
+		if name == bus.RunStream && err == nil {
 			err = copyTurns(ctx, b, archive, sessionsAt)
 		}
 		if err != nil {
@@ -131,33 +148,33 @@ func Write(ctx context.Context, b *bus.Bus, w io.Writer) (Summary, error) {
 	return m.summary(), cmp.Or(err, archive.Close())
 }
 
-// survey returns the streams to copy, in order, with their consumers' places.
+// survey returns the streams to copy, in order, with their consumers' watermarks.
 func survey(ctx context.Context, b *bus.Bus) ([]stream, error) {
-	names, err := b.Store.Streams(ctx)
+	names, err := b.Streams.Names(ctx)
 	switch {
 	case err != nil:
 		return nil, err
-	case slices.Contains(names, bus.RestoreMark):
+	case slices.Contains(names, bus.RestoreStream):
 		return nil, bus.ErrRestoring
 	}
 	slices.SortStableFunc(names, func(a, b string) int { return rank(a) - rank(b) })
 	var streams []stream
-	for _, name := range slices.DeleteFunc(names, fleeting) {
+	for _, name := range slices.DeleteFunc(names, ephemeral) {
 		found, err := b.JetStream().Stream(ctx, name)
 		if err != nil {
 			return nil, fmt.Errorf("look at %s: %w", name, err)
 		}
-		s := stream{Snapshot: bus.Snapshot{Config: found.CachedInfo().Config}}
-		if name == chunkStream && s.Config.Storage == jetstream.MemoryStorage {
+		s := stream{snapshot: snapshot{Config: found.CachedInfo().Config}}
+		if name == bus.ChunkStream && s.Config.Storage == jetstream.MemoryStorage {
 			continue // A cluster does not store them either.
 		}
-		consumers, err := b.Queues.Consumers(ctx, name)
+		consumers, err := b.Streams.Consumers(ctx, name)
 		if err != nil {
 			return nil, fmt.Errorf("list the consumers of %s: %w", name, err)
 		}
 		for _, c := range consumers {
 			if c.Config.Durable != "" {
-				s.Consumers = append(s.Consumers, consumer{Config: c.Config, Floor: bus.Floor(c)})
+				s.Consumers = append(s.Consumers, consumer{Config: c.Config, Watermark: bus.Watermark(c)})
 			}
 		}
 		streams = append(streams, s)
@@ -165,20 +182,20 @@ func survey(ctx context.Context, b *bus.Bus) ([]stream, error) {
 	return streams, nil
 }
 
-func copyStream(ctx context.Context, b *bus.Bus, archive *zip.Writer, name string) (bus.Snapshot, error) {
+func copyStream(ctx context.Context, b *bus.Bus, archive *zip.Writer, name string) (snapshot, error) {
 	entry, err := archive.CreateHeader(&zip.FileHeader{Name: name + snapshotEntry, Modified: time.Now()}) // It is compressed already.
 	if err != nil {
-		return bus.Snapshot{}, err
+		return snapshot{}, err
 	}
-	snapshot, err := b.Store.WriteSnapshot(ctx, name, entry)
-	if err != nil || !replacesValues(snapshot.Config) {
-		return snapshot, err
+	snap, err := writeSnapshot(ctx, b, name, entry)
+	if err != nil || !replacesValues(snap.Config) {
+		return snap, err
 	}
 	if entry, err = archive.Create(name + laterEntry); err != nil {
-		return snapshot, err
+		return snap, err
 	}
 	lines := json.NewEncoder(entry)
-	return snapshot, b.Store.Since(ctx, name, snapshot.State.LastSeq, func(msg bus.Msg) error { return lines.Encode(msg) })
+	return snap, readSince(ctx, b, name, snap.State.LastSeq, func(msg bus.Msg) error { return lines.Encode(msg) })
 }
 
 // copyTurns adds the turns that were stored since the sessions were copied, which the log's
@@ -189,8 +206,8 @@ func copyTurns(ctx context.Context, b *bus.Bus, archive *zip.Writer, after uint6
 		return err
 	}
 	lines := json.NewEncoder(entry)
-	return b.Store.Since(ctx, sessionStream, after, func(msg bus.Msg) error {
-		if !bus.Within(msg.Subject, "$KV.KEEL_SESSIONS.*.*.turn.*") {
+	return readSince(ctx, b, sessionStream, after, func(msg bus.Msg) error {
+		if !naming.Within(msg.Subject, "$KV.KEEL_SESSIONS.*.*.turn.*") {
 			return nil
 		}
 		return lines.Encode(msg)
@@ -200,3 +217,111 @@ func copyTurns(ctx context.Context, b *bus.Bus, archive *zip.Writer, after uint6
 // replacesValues reports whether a write removes an older one. A key that is written
 // during such a stream's snapshot is in it with neither value, so the later writes are copied too.
 func replacesValues(config jetstream.StreamConfig) bool { return config.MaxMsgsPerSubject > 0 }
+
+// writeSnapshot writes a stream, without its consumers, in the server's own format. nats.go has
+// no call for it.
+func writeSnapshot(ctx context.Context, b *bus.Bus, stream string, w io.Writer) (snapshot, error) {
+	nc := b.JetStream().Conn()
+	chunks, err := nc.SubscribeSync(nc.NewInbox())
+	if err != nil {
+		return snapshot{}, err
+	}
+	defer func() { _ = chunks.Unsubscribe() }()
+	body := fmt.Appendf(nil, `{"deliver_subject":%q,"no_consumers":true,"chunk_size":%d}`, chunks.Subject, snapshotChunk)
+	snap, err := request[snapshot](ctx, nc, jetstream.DefaultAPIPrefix+"STREAM.SNAPSHOT."+stream, body, startTimeout)
+	if err != nil {
+		return snapshot{}, err
+	}
+	return snap, copyChunks(ctx, chunks, w)
+}
+
+// copyChunks writes the chunks of a snapshot, up to the empty one that ends it.
+func copyChunks(ctx context.Context, chunks *nats.Subscription, w io.Writer) error {
+	for {
+		waiting, cancel := context.WithTimeout(ctx, time.Minute)
+		chunk, err := chunks.NextMsgWithContext(waiting)
+		cancel()
+		if err != nil {
+			return err
+		}
+		if len(chunk.Data) == 0 {
+			if status := chunk.Header.Get("Status"); status != "" && status != "204" {
+				return fmt.Errorf("the server gave up: %s", chunk.Header.Get("Description"))
+			}
+			return nil
+		}
+		if _, err := w.Write(chunk.Data); err != nil {
+			return err
+		}
+		if chunk.Reply != "" { // Flow control: the server sends more once it has an answer.
+			if err := chunk.Respond(nil); err != nil {
+				return err
+			}
+		}
+	}
+}
+
+// readSince passes on a stream's messages after a sequence, until it has caught up with the
+// writers. It uses a consumer, since [bus.Streams.Walk] is too slow to catch up.
+func readSince(ctx context.Context, b *bus.Bus, stream string, after uint64, take func(bus.Msg) error) error {
+	const batchSize = 128
+	consumer, err := b.JetStream().CreateConsumer(ctx, stream, jetstream.ConsumerConfig{
+		DeliverPolicy: jetstream.DeliverByStartSequencePolicy, OptStartSeq: after + 1,
+		AckPolicy: jetstream.AckNonePolicy, InactiveThreshold: time.Minute, MemoryStorage: true,
+	})
+	if err != nil {
+		return err
+	}
+	defer func() { _ = b.JetStream().DeleteConsumer(ctx, stream, consumer.CachedInfo().Name) }() // Or it expires.
+	for pending, taken := consumer.CachedInfo().NumPending, uint64(0); pending > 0; {
+		batch, err := consumer.Fetch(int(min(pending, batchSize)), jetstream.FetchMaxWait(time.Second))
+		if err != nil {
+			return err
+		}
+		pending = 0
+		for msg := range batch.Messages() {
+			meta, err := msg.Metadata()
+			if err != nil {
+				return err
+			}
+			taken++
+			if meta.Sequence.Consumer != taken {
+				return errors.New("a message went missing on its way")
+			}
+			if err := take(bus.Msg{Subject: msg.Subject(), Header: msg.Headers(), Data: msg.Data()}); err != nil {
+				return err
+			}
+			pending = meta.NumPending
+		}
+		if err := batch.Error(); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// request makes a request whose answer is empty, a T, or an error of JetStream's.
+func request[T any](ctx context.Context, nc *nats.Conn, subject string, body []byte, timeout time.Duration) (answer T, err error) {
+	ctx, cancel := context.WithTimeout(ctx, timeout)
+	defer cancel()
+	reply, err := nc.RequestWithContext(ctx, subject, body)
+	// The subject that a restore has just opened takes a moment to spread through a cluster.
+	for pause := 10 * time.Millisecond; errors.Is(err, nats.ErrNoResponders) && pause < 2*time.Second; pause *= 2 {
+		if ended := bus.Pause(ctx, pause); ended != nil {
+			break
+		}
+		reply, err = nc.RequestWithContext(ctx, subject, body)
+	}
+	if err != nil || len(reply.Data) == 0 {
+		return answer, err
+	}
+	var verdict struct{ Error *jetstream.APIError }
+	if err := json.Unmarshal(reply.Data, &verdict); err != nil {
+		return answer, fmt.Errorf("the server answered %s", reply.Data)
+	}
+	if verdict.Error != nil {
+		return answer, verdict.Error
+	}
+	err = json.Unmarshal(reply.Data, &answer)
+	return answer, err
+}

@@ -13,6 +13,9 @@ import (
 	"github.com/keel-agents/keel/kv"
 )
 
+// A restored store is behind the world: events have been handled and tools have run since the
+// backup. This file keeps it from doing those things again.
+
 // pauseTriggers keeps the events since the backup from starting their runs again. Waits go on.
 func pauseTriggers(ctx context.Context, b *bus.Bus) (paused []string, err error) {
 	store := kv.New(b)
@@ -62,7 +65,8 @@ type openCalls struct {
 }
 
 func (o *openCalls) note(rec bus.Record) {
-	switch o.last = rec; d := rec.Event.Data.(type) {
+	o.last = rec
+	switch d := rec.Event.Data.(type) {
 	case events.StepStart:
 		o.spec = d.Spec
 	case events.ApprovalRequested:
@@ -99,7 +103,8 @@ func claimCallsOf(ctx context.Context, b *bus.Bus, run string) (open bool, err e
 		if harmless || !c.approved && !c.released {
 			continue
 		}
-		if open = true; !c.released {
+		open = true
+		if !c.released {
 			err = calls.append(ctx, b, c.ToolCall)
 		}
 		if err == nil && !c.started {

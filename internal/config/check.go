@@ -14,6 +14,7 @@ import (
 	"github.com/keel-agents/keel/agents"
 	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/naming"
 	"github.com/keel-agents/keel/internal/text"
 	"github.com/keel-agents/keel/skills"
 	"github.com/keel-agents/keel/tools/mcp"
@@ -67,7 +68,7 @@ func (c Config) CheckWebhooks() error {
 
 // check returns the entry's first fault, and the key that has it.
 func (w Webhook) check(name string) (key string, err error) {
-	if name == "" || bus.Escape(name) != name {
+	if name == "" || naming.Escape(name) != name {
 		return "", errors.New("a webhook's name is in its URL, so it must be letters, digits, _ or -")
 	}
 	if err := cmp.Or(bus.CheckLookalike(w.Subject), CheckInboundSubject(w.Subject)); err != nil {
@@ -105,7 +106,7 @@ func (c Config) LogTriggerWarnings(log *slog.Logger, index *skills.Index) {
 	for _, kind := range []skills.TriggerType{skills.TriggerEvent, skills.TriggerSchedule} {
 		for _, skill := range index.Find(skills.Query{Trigger: kind}) {
 			for name, tool := range sorted(c.File.Tools) {
-				if kind == skills.TriggerEvent && tool.Subject != "" && bus.Within(tool.Subject, skill.Trigger.Event) {
+				if kind == skills.TriggerEvent && tool.Subject != "" && naming.Within(tool.Subject, skill.Trigger.Event) {
 					log.Warn("a trigger watches a tool's subject, so a call that nobody serves times out and is not tried again", "skill", skill.ID, "tool", name)
 				}
 			}

@@ -1,6 +1,7 @@
 package naming
 
 import (
+	"encoding/hex"
 	"fmt"
 	"strings"
 )
@@ -55,4 +56,28 @@ func Overlap(a, b string) bool {
 		}
 	}
 	return len(as) == len(bs)
+}
+
+// Unescape undoes [Escape]. What a publisher left unescaped stands for itself.
+func Unescape(token string) string {
+	var name strings.Builder
+	for i := 0; i < len(token); i++ {
+		if token[i] == '=' && i+2 < len(token) {
+			if b, err := hex.DecodeString(token[i+1 : i+3]); err == nil {
+				name.Write(b)
+				i += 2
+				continue
+			}
+		}
+		name.WriteByte(token[i])
+	}
+	return name.String()
+}
+
+// Token is [Escape] for a filter, in which an empty name matches all.
+func Token(name string) string {
+	if name == "" {
+		return "*"
+	}
+	return Escape(name)
 }

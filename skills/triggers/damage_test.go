@@ -11,7 +11,7 @@ import (
 	"github.com/keel-agents/keel/skills"
 )
 
-func TestAnUnreadableRecordComesBackPausedAndInItsPlace(t *testing.T) {
+func TestAnUnreadableRecordComesBackPausedAndAtItsPosition(t *testing.T) {
 	w := setUp(t)
 	w.shop()
 	w.publish("shop.a", "0")
@@ -24,7 +24,7 @@ func TestAnUnreadableRecordComesBackPausedAndInItsPlace(t *testing.T) {
 	w.publish("shop.a", "2")
 	w.publish("shop.b", "2")
 	for _, skill := range all {
-		_, err := w.js.Publish(w.ctx, "$KV.KEEL_TRIGGERS."+kv.TriggerName(skill.ID), []byte("rot"))
+		_, err := w.js.Publish(w.ctx, "$KV.KEEL_TRIGGERS."+kv.TriggerName(skill.ID), []byte("corrupt"))
 		require.NoError(t, err)
 	}
 

@@ -8,6 +8,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/keel-agents/keel/bus"
+	"github.com/keel-agents/keel/kv"
 	"github.com/keel-agents/keel/skills"
 )
 
@@ -33,7 +34,7 @@ func TestEveryFormOfEvent(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			e := readEvent("S", bus.Msg{Subject: "a.b", Seq: 3, Header: c.header, Data: []byte(c.body)})
-			w, err := compileWait(Wait{Subject: "a.*", Filter: c.filter})
+			w, err := compileWait(kv.Wait{Subject: "a.*", Filter: c.filter})
 			require.NoError(t, err)
 			passes, err := w.endedBy(e)
 			require.NoError(t, err)

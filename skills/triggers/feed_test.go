@@ -105,7 +105,7 @@ func TestOverlappingSubjectsWithNoStream(t *testing.T) {
 	})
 }
 
-func TestAnEditKeepsThePlaceAndTheLastWins(t *testing.T) {
+func TestAnEditKeepsThePositionAndTheLastWins(t *testing.T) {
 	w := setUp(t)
 	w.shop()
 	older := on("s", "shop.a", skills.Trigger{Filter: "data == 1"})
@@ -144,11 +144,11 @@ func TestRemovalLeavesNothingUnlessAProcessHasIt(t *testing.T) {
 	w.await("shared", func(t keel.Trigger) bool { return t.Running })
 
 	now := time.Now().Add(time.Hour)
-	require.NoError(t, p.tidy(w.ctx, now))
-	require.NoError(t, p.tidy(w.ctx, now.Add(time.Hour)))
+	require.NoError(t, p.cleanUp(w.ctx, now))
+	require.NoError(t, p.cleanUp(w.ctx, now.Add(time.Hour)))
 	assert.Equal(t, 2, w.info("SHOP").State.Consumers)
 	w.stream(jetstream.StreamConfig{Name: "MINE", Subjects: []string{"a"}})
-	require.NoError(t, p.tidy(w.ctx, now.Add(keepUnclaimed+time.Hour)))
+	require.NoError(t, p.cleanUp(w.ctx, now.Add(keepUnclaimed+time.Hour)))
 	assert.Equal(t, 1, w.info("SHOP").State.Consumers)
 	w.publish("shop.a", "1")
 	w.seen("shared", 1)
@@ -166,9 +166,9 @@ func TestTrimmingSparesAPausedTrigger(t *testing.T) {
 	}
 	w.seen("beside", 4)
 	w.seen("apart", 3)
-	require.NoError(t, p.tidy(w.ctx, time.Now()))
+	require.NoError(t, p.cleanUp(w.ctx, time.Now()))
 	assert.EqualValues(t, 7, w.info(bus.EventStream).State.Msgs)
-	require.NoError(t, p.tidy(w.ctx, time.Now().Add(2*keepEvents)))
+	require.NoError(t, p.cleanUp(w.ctx, time.Now().Add(2*keepEvents)))
 	assert.EqualValues(t, 3, w.info(bus.EventStream).State.Msgs)
 	p.Stop()
 	require.NoError(t, w.client.ResumeTrigger(w.ctx, "paused"))
@@ -196,7 +196,7 @@ func TestAServerThatRestarts(t *testing.T) {
 	assert.Equal(t, []string{"1", "2", "3", "4"}, w.data("s"))
 }
 
-func TestAConsumerThatIsDeletedGoesOnFromItsPlace(t *testing.T) {
+func TestAConsumerThatIsDeletedGoesOnFromItsPosition(t *testing.T) {
 	w := setUp(t)
 	w.shop()
 	skill := on("s", "shop.a", skills.Trigger{})

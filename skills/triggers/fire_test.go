@@ -108,7 +108,7 @@ func TestOrderAndExactlyOnceThroughKills(t *testing.T) {
 	})
 }
 
-func TestRivalsKeepTheOrder(t *testing.T) {
+func TestTwoReadersAtOnceKeepTheOrder(t *testing.T) {
 	t.Parallel()
 	keeltest.OnBoth(t, func(t *testing.T, n keeltest.NATS) {
 		w := newWorld(t, n)

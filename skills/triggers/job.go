@@ -1,6 +1,7 @@
 package triggers
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -9,8 +10,10 @@ import (
 	"time"
 
 	"github.com/keel-agents/keel/bus"
+	"github.com/keel-agents/keel/internal/naming"
 	"github.com/keel-agents/keel/kv"
 	"github.com/keel-agents/keel/skills"
+	"github.com/keel-agents/keel/skills/triggers/internal/source"
 )
 
 const (
@@ -23,8 +26,8 @@ const (
 // errChanged means that someone else edited or advanced a trigger, so its job must begin again.
 var errChanged = errors.New("the trigger has changed")
 
-// job is one trigger in one process. It runs the definition in the record, which
-// is the last that any process set, so processes that differ do not take turns.
+// job is one trigger in one process. It runs the definition in the record, which is the last that
+// any process declared, so processes whose skills differ do not keep overwriting each other.
 type job struct {
 	Options
 	store      *kv.Store
@@ -55,10 +58,11 @@ func (r *Runner) startJob(id string, definition kv.Definition, saved time.Time) 
 			if !j.declared {
 				j.report(ctx, j.declare(ctx))
 			}
-			if err := j.store.Hold(ctx, kv.TriggerName(id), j.lead); err != nil && !errors.Is(err, bus.ErrConflict) {
+			err := j.store.WithLease(ctx, kv.TriggerName(id), j.lead)
+			if err != nil && !errors.Is(err, bus.ErrConflict) {
 				j.log.Debug("no lease", "error", err)
 			}
-			if bus.Pause(ctx, poll) != nil {
+			if err := bus.Pause(ctx, poll); err != nil {
 				return
 			}
 		}
@@ -103,7 +107,8 @@ func (j *job) declare(ctx context.Context) error {
 func (j *job) prepare(ctx context.Context) (run func(context.Context) error, err error) {
 	t, err := j.store.Trigger(ctx, j.id)
 	if !j.declared || errors.Is(err, bus.ErrNotFound) {
-		if err = j.declare(ctx); err == nil {
+		err = j.declare(ctx)
+		if err == nil {
 			t, err = j.store.Trigger(ctx, j.id)
 		}
 	}
@@ -151,10 +156,11 @@ func (j *job) update(ctx context.Context, d kv.Definition, change func(*kv.Trigg
 // it now is. With none made it only reads.
 func (j *job) advance(ctx context.Context, from kv.Trigger, to kv.Progress) (kv.Trigger, error) {
 	return j.update(ctx, from.Definition, func(t *kv.Trigger) error {
-		if t.Place.Seq != from.Place.Seq || !t.Place.SameStream(from.Place) || !t.NextTick.Equal(from.NextTick) {
+		if t.Position.Seq != from.Position.Seq || !t.Position.SameStream(from.Position) || !t.NextTick.Equal(from.NextTick) {
 			return errChanged
 		}
-		if t.Problem = ""; to != from.Progress {
+		t.Problem = ""
+		if to != from.Progress {
 			t.Progress, j.reported = to, ""
 		}
 		return nil
@@ -177,4 +183,242 @@ func (j *job) report(ctx context.Context, problem error) {
 		}
 		return nil
 	})
+}
+
+// schedule sets the trigger's first tick, unless it has one.
+func (j *job) schedule(ctx context.Context, d kv.Definition, f *firer) (run func(context.Context) error, err error) {
+	t, err := j.update(ctx, d, func(t *kv.Trigger) error {
+		if t.NextTick.IsZero() {
+			t.NextTick = f.trigger.Schedule.Next(cmp.Or(t.SavedAt, time.Now()))
+		}
+		old := t.Position // It may have been a trigger on events.
+		t.Position, t.Problem = kv.Position{}, ""
+		return source.Detach(ctx, j.Bus, kv.TriggerName(j.id), old)
+	})
+	return func(ctx context.Context) error { return j.tick(ctx, t, f) }, err
+}
+
+// tick fires each tick that is due. The next is counted from the present, so that
+// all the ticks of a downtime or a pause are one.
+func (j *job) tick(ctx context.Context, t kv.Trigger, f *firer) (err error) {
+	for {
+		wait := retry
+		if t, err = j.advance(ctx, t, t.Progress); err != nil {
+			return err
+		}
+		if !t.Paused {
+			wait = time.Until(t.NextTick)
+		}
+		if wait <= 0 {
+			progress := t.Progress
+			if wait, err = f.take(ctx, tickEvent(j.id, t.NextTick, f.trigger.Zone), &progress); err != nil {
+				return err
+			}
+			if wait == 0 {
+				progress.NextTick = f.trigger.Schedule.Next(time.Now())
+			}
+			if progress != t.Progress {
+				if t, err = j.advance(ctx, t, progress); err != nil {
+					return err
+				}
+			}
+		}
+		if err := bus.Pause(ctx, min(wait, retry)); err != nil {
+			return err
+		}
+	}
+}
+
+// sameSchedule reports whether an edit leaves the next tick as it is.
+func sameSchedule(a, b kv.Definition) bool {
+	before, _ := parse(a) // What cannot be read has no schedule.
+	after, _ := parse(b)
+	return before.Cron == after.Cron && before.Timezone == after.Timezone
+}
+
+// streamGrace is how long a user's stream may be gone before Keel stores its
+// subjects itself, which would keep the user from creating it again.
+const streamGrace = time.Minute
+
+// attach finds the trigger's position and makes sure of its consumer.
+func (j *job) attach(ctx context.Context, d kv.Definition, to sink) (run func(context.Context) error, err error) {
+	t, err := j.update(ctx, d, func(t *kv.Trigger) error { return j.locate(ctx, t, to) })
+	if err != nil {
+		return nil, err
+	}
+	if !t.StreamLost.IsZero() {
+		return nil, fmt.Errorf("the stream %s no longer holds %s; unless a stream does within a minute, Keel stores it in %s",
+			t.Position.Stream, t.Subject, bus.EventStream)
+	}
+	reader, err := source.Attach(ctx, j.Bus, kv.TriggerName(j.id), t.Position)
+	if err != nil {
+		return nil, err
+	}
+	if t.Type == waitOnType && source.InUserStream(t.Position) {
+		// A stream may allow no more consumers, and the waits under way must still end.
+		if err := source.Retain(ctx, j.Bus, kv.TriggerName(j.id), t.Position); err != nil {
+			j.log.Warn("the stream may drop an event before a run comes to wait for it", "error", err)
+		}
+	}
+	_, err = j.update(ctx, d, func(t *kv.Trigger) error { t.Problem = ""; return nil })
+	return func(ctx context.Context) error { return j.feed(ctx, t, reader, to) }, err
+}
+
+// feed passes events to a sink until the trigger changes or something fails.
+func (j *job) feed(ctx context.Context, t kv.Trigger, reader *source.Reader, to sink) (err error) {
+	ctx, endPull := context.WithCancel(ctx)
+	defer endPull()
+	var backlog []bus.Msg
+	for {
+		if len(backlog) == 0 {
+			if backlog, err = reader.Next(ctx); err != nil {
+				return err
+			}
+		}
+		// Read after the events, so that an edit or a pause applies to all that were published after it.
+		if t, err = j.advance(ctx, t, t.Progress); err != nil {
+			return err
+		}
+		if err := to.refresh(ctx); err != nil {
+			return err
+		}
+		progress, delay := t.Progress, poll
+		var failed error
+		if !t.Paused {
+			backlog, delay, failed = pass(ctx, backlog, to, &progress)
+		}
+		if progress != t.Progress {
+			if t, err = j.advance(ctx, t, progress); err != nil {
+				return err
+			}
+		}
+		reader.Ack(t.Position)
+		ended := bus.Pause(ctx, min(delay, poll))
+		if err := cmp.Or(failed, ended); err != nil {
+			return err
+		}
+	}
+}
+
+// pass gives a sink as many events as it takes in a short while, and returns the rest.
+func pass(ctx context.Context, msgs []bus.Msg, to sink, p *kv.Progress) (rest []bus.Msg, delay time.Duration, err error) {
+	for began := time.Now(); len(msgs) > 0 && time.Since(began) < poll; msgs = msgs[1:] {
+		msg := msgs[0]
+		delay, err = to.take(ctx, readEvent(p.Position.Stream, msg), p)
+		if delay > 0 || err != nil {
+			break
+		}
+		p.Position.Seq, p.Position.Time = msg.Seq, msg.Time
+	}
+	return msgs, delay, err
+}
+
+// locate keeps a trigger's position true to its subject, and to the stream that now holds that.
+func (j *job) locate(ctx context.Context, t *kv.Trigger, to sink) error {
+	old := t.Position
+	src, err := source.Find(ctx, j.Bus, t.Subject)
+	if errors.Is(err, bus.ErrNotFound) {
+		if source.InUserStream(old) && old.Pattern == t.Subject {
+			if t.StreamLost.IsZero() {
+				t.StreamLost = time.Now()
+			}
+			if time.Since(t.StreamLost) < streamGrace {
+				return nil
+			}
+		}
+		src, err = source.InEventStream(ctx, j.Bus, t.Subject, j.Replicas)
+	}
+	if err != nil {
+		return err
+	}
+	t.StreamLost = time.Time{}
+
+	if old.Stream != "" && old.Pattern != t.Subject {
+		undone, err := j.switchSubject(ctx, t, src)
+		if undone || err != nil {
+			return err
+		}
+	}
+	holds, err := src.Holds(ctx, old)
+	switch {
+	case err != nil:
+		return err
+	case !holds:
+		return j.locateInNewStream(ctx, t, src, to)
+	case old.Pattern != t.Subject:
+		return j.locateAfterEdit(ctx, t, src)
+	}
+	return nil
+}
+
+// locateAfterEdit positions a trigger whose new subject is in the same stream as its old one. The
+// past of the new subject is not wanted, unless it takes over the old one's backlog.
+func (j *job) locateAfterEdit(ctx context.Context, t *kv.Trigger, src source.Source) (err error) {
+	old := t.Position
+	overlaps := naming.Overlap(old.Pattern, t.Subject)
+	if overlaps {
+		for _, err := range source.Unread(ctx, j.Bus, old) {
+			t.Position.Pattern = t.Subject
+			return err
+		}
+	}
+	if t.SavedAt.IsZero() {
+		t.Position = src.End
+		return nil
+	}
+	t.Position, err = src.Seek(ctx, t.SavedAt)
+	if overlaps && t.Position.Seq < old.Seq { // An event that both subjects match would count twice.
+		t.Position.Seq, t.Position.Time = old.Seq, old.Time
+	}
+	return err
+}
+
+// locateInNewStream positions a trigger that is new, has moved to another stream, or whose stream
+// was replaced or restored.
+func (j *job) locateInNewStream(ctx context.Context, t *kv.Trigger, src source.Source, to sink) (err error) {
+	old, name := t.Position, kv.TriggerName(j.id)
+	if old.Stream == "" { // It is new, unless its record was lost and its consumer is still there.
+		t.Position, err = source.Acknowledged(ctx, j.Bus, name, src)
+		if !errors.Is(err, bus.ErrNotFound) {
+			return err
+		}
+	}
+	if err := source.Detach(ctx, j.Bus, name, old); err != nil {
+		return err
+	}
+	since := new(old.Time.Add(time.Nanosecond))
+	if old.Pattern != t.Subject {
+		if since, err = to.start(ctx, *t); err != nil {
+			return err
+		}
+	}
+	if since == nil {
+		t.Position = src.End
+		return nil
+	}
+	t.Position, err = src.Seek(ctx, *since)
+	return err
+}
+
+// switchSubject lets a mistaken edit of a trigger's subject be undone. It returns to the former
+// position if this edit brings that subject back, and otherwise notes a backlog that it leaves.
+func (j *job) switchSubject(ctx context.Context, t *kv.Trigger, src source.Source) (undone bool, err error) {
+	old := t.Position
+	if t.Former.Pattern == t.Subject && t.Former.SameStream(src.End) && time.Now().Before(t.FormerUntil) {
+		t.Position, t.Former = t.Former, kv.Position{}
+		return true, source.Detach(ctx, j.Bus, kv.TriggerName(j.id), old)
+	}
+	if !naming.Overlap(old.Pattern, t.Subject) && hasBacklog(ctx, j.Bus, old) {
+		t.Former, t.FormerUntil = old, time.Now().Add(keepRemoved)
+		j.log.Warn("the trigger's subject was changed with events waiting; to keep them, change it back within 5 minutes", "was", old.Pattern)
+	}
+	return false, nil
+}
+
+// hasBacklog is false for a stream that cannot be read, as it may be gone.
+func hasBacklog(ctx context.Context, b *bus.Bus, at kv.Position) bool {
+	for _, err := range source.Unread(ctx, b, at) {
+		return err == nil
+	}
+	return false
 }

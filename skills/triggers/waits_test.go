@@ -17,7 +17,7 @@ import (
 )
 
 func (w *world) wait(run, subject, filter string, since time.Time) string {
-	match, found, err := AddWait(w.ctx, w.bus, Wait{Run: run, CallID: "c 1", Subject: subject, Filter: filter, Since: since})
+	match, found, err := AddWait(w.ctx, w.bus, kv.Wait{Run: run, CallID: "c 1", Subject: subject, Filter: filter, Since: since})
 	require.NoError(w, err)
 	require.Equal(w, match.Output != "", found)
 	return match.Output
@@ -75,9 +75,9 @@ func TestTrimmingSparesWhatAQueuedRunMayWaitFor(t *testing.T) {
 			w.publish("mail.a", "after")
 			w.seen("wait_on:mail.*", 2)
 
-			require.NoError(t, p.tidy(w.ctx, time.Now().Add(2*keepEvents)))
+			require.NoError(t, p.cleanUp(w.ctx, time.Now().Add(2*keepEvents)))
 			assert.Contains(t, w.wait("late", "mail.a", "", time.Time{}), "after")
-			require.NoError(t, p.tidy(w.ctx, time.Now().Add(keepAwaitable+time.Minute)))
+			require.NoError(t, p.cleanUp(w.ctx, time.Now().Add(keepAwaitable+time.Minute)))
 			assert.Zero(t, w.info(bus.EventStream).State.Msgs)
 		})
 	}
@@ -93,7 +93,7 @@ func TestTrimmingSparesWhatAPromptFromABacklogMayWaitFor(t *testing.T) {
 		_, err := w.client.Prompt(w.ctx, "", keel.Prompt{Text: "wait", PromptOptions: events.PromptOptions{Trigger: cause}})
 		require.NoError(t, err)
 	}
-	require.NoError(t, p.tidy(w.ctx, time.Now().Add(2*keepEvents)))
+	require.NoError(t, p.cleanUp(w.ctx, time.Now().Add(2*keepEvents)))
 	assert.EqualValues(t, 1, w.info(bus.EventStream).State.Msgs)
 }
 
@@ -107,17 +107,17 @@ func TestAStreamWithInterestRetentionKeepsWhatAQueuedRunMayWaitFor(t *testing.T)
 	w.publish("shop.a", "after")
 	w.seen("wait_on:shop.>", 2)
 
-	tidyUntil := func(now time.Time, left uint64) {
+	cleanUpUntil := func(now time.Time, left uint64) {
 		keeltest.Eventually(t, "the events to go", func() bool {
-			require.NoError(t, p.tidy(w.ctx, now))
+			require.NoError(t, p.cleanUp(w.ctx, now))
 			return w.info("SHOP").State.Msgs == left
 		})
 	}
-	tidyUntil(time.Now().Add(time.Hour), 1)
+	cleanUpUntil(time.Now().Add(time.Hour), 1)
 	assert.Contains(t, w.wait("late", "shop.a", "", time.Time{}), "after")
-	tidyUntil(time.Now().Add(keepAwaitable+time.Minute), 0)
+	cleanUpUntil(time.Now().Add(keepAwaitable+time.Minute), 0)
 
 	p.Set(nil, nil)
-	require.NoError(t, p.tidy(w.ctx, time.Now().Add(time.Hour)))
+	require.NoError(t, p.cleanUp(w.ctx, time.Now().Add(time.Hour)))
 	assert.Zero(t, w.info("SHOP").State.Consumers)
 }

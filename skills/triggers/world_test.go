@@ -66,7 +66,7 @@ func (w *world) startWith(all []skills.Skill, waitOn []string) process {
 	require.NoError(w, err)
 	r, err := Start(w.ctx, Options{
 		Bus: b, Replicas: w.nats.Replicas, Logger: slog.New(slog.NewTextHandler(w.Output(), nil)),
-		Deliver: func(_ context.Context, wait Wait, match Match) error {
+		Deliver: func(_ context.Context, wait kv.Wait, match kv.Match) error {
 			w.delivered <- delivery{wait.Run, match.Output}
 			return nil
 		},
@@ -78,7 +78,7 @@ func (w *world) startWith(all []skills.Skill, waitOn []string) process {
 	return process{r, nc}
 }
 
-// kill leaves the process's lease, place and deliveries as they are.
+// kill leaves the process's lease, position and deliveries as they are.
 func (p process) kill() {
 	p.nc.Close()
 	p.Stop()
@@ -144,7 +144,7 @@ func (w *world) seen(id string, n uint64) keel.Trigger {
 }
 
 func (w *world) inbox(skill string) (prompts []bus.Queued) {
-	for q, err := range w.bus.Inbox.List(w.ctx, "") {
+	for q, err := range w.bus.Inbox.List(w.ctx, "", 0) {
 		require.NoError(w, err)
 		if q.Prompt.Skill == skill {
 			prompts = append(prompts, q)

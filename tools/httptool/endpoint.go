@@ -17,9 +17,9 @@ import (
 
 	"golang.org/x/net/http/httpguts"
 
-	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/internal/chain"
 	"github.com/keel-agents/keel/internal/expr"
+	"github.com/keel-agents/keel/internal/naming"
 	"github.com/keel-agents/keel/internal/text"
 	"github.com/keel-agents/keel/tools"
 )
@@ -123,7 +123,7 @@ func (e *endpoint) request(ctx context.Context, call tools.Call) (*http.Request,
 	}
 	request.Header = http.Header{
 		"Keel-Run":        {call.Run},
-		"Keel-Session":    {bus.Escape(call.Session)},
+		"Keel-Session":    {naming.Escape(call.Session)},
 		"Idempotency-Key": {call.IdempotencyKey()},
 	}
 	if call.TraceParent != "" {

@@ -15,6 +15,7 @@ import (
 	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/chain"
+	"github.com/keel-agents/keel/internal/naming"
 	"github.com/keel-agents/keel/tools"
 )
 
@@ -44,7 +45,7 @@ func (t *tool) Call(ctx context.Context, call tools.Call) (tools.Result, error) 
 	request := &nats.Msg{Subject: t.spec.Subject, Data: call.Arguments, Header: nats.Header{
 		"Content-Type":    {"application/json"},
 		"Keel-Run":        {call.Run},
-		"Keel-Session":    {bus.Escape(call.Session)},
+		"Keel-Session":    {naming.Escape(call.Session)},
 		"Idempotency-Key": {call.IdempotencyKey()},
 	}}
 	if call.TraceParent != "" {

@@ -46,7 +46,7 @@ func (c *checker) checkServer(ctx context.Context, nc *nats.Conn, connectErr err
 	if err == nil && !restoring {
 		_, err = b.Inbox.LastSequence(ctx)
 	}
-	switch flaw, flawed := errors.AsType[bus.Flaw](err); {
+	switch flaw, flawed := errors.AsType[bus.Misconfiguration](err); {
 	case flawed:
 		c.add(Fail, flaw.What, flaw.Fix)
 	case errors.Is(err, bus.ErrNewerFormat):
@@ -82,7 +82,7 @@ func (c *checker) checkRuntimes(context.Context) error {
 		var ping micro.Ping
 		if err := json.Unmarshal(reply.Data, &ping); err == nil {
 			c.runtimes, versions = append(c.runtimes, ping.Metadata), append(versions, ping.Version)
-			roles = append(roles, strings.Split(ping.Metadata[bus.AboutRoles], ",")...)
+			roles = append(roles, strings.Split(ping.Metadata[bus.MetadataRoles], ",")...)
 		}
 	}
 	if len(c.runtimes) == 0 {
@@ -107,7 +107,7 @@ func (c *checker) checkStreams(ctx context.Context) error {
 	for _, flaw := range flaws {
 		c.add(Fail, flaw.What, flaw.Fix)
 	}
-	log, err := c.bus.Runs.Info(ctx)
+	log, err := c.bus.Streams.Info(ctx, bus.RunStream)
 	if err != nil {
 		return err
 	}
@@ -127,7 +127,7 @@ func (c *checker) checkStreams(ctx context.Context) error {
 
 func (c *checker) checkFlush(context.Context) error {
 	for _, about := range c.runtimes {
-		if sync := about[bus.AboutSync]; sync == "always" {
+		if sync := about[bus.MetadataSync]; sync == "always" {
 			c.add(OK, "each write is flushed before it is acknowledged", "")
 		} else if sync != "" {
 			c.add(Warn, "the store is flushed every "+sync+", so a power cut may lose that much, and repeat a call", "leave out --sync, unless that is acceptable")
@@ -141,16 +141,16 @@ func (c *checker) checkFlush(context.Context) error {
 }
 
 func (c *checker) checkSpace(ctx context.Context) error {
-	room, err := c.bus.Store.Room(ctx)
+	room, err := c.bus.Store.Usage(ctx)
 	if err != nil {
 		return err
 	}
 	ofAccount := room.Limit
 	for _, about := range c.runtimes {
-		limit, _ := strconv.ParseInt(about[bus.AboutMaxStore], 10, 64) // None is 0.
+		limit, _ := strconv.ParseInt(about[bus.MetadataMaxStore], 10, 64) // None is 0.
 		room.Limit = bus.LowestLimit(room.Limit, limit)
 		// The account's limit on an embedded server is all that its disk can spare.
-		if embedded := about[bus.AboutSync] != ""; embedded && ofAccount > 0 {
+		if embedded := about[bus.MetadataSync] != ""; embedded && ofAccount > 0 {
 			room.Limit = min(room.Limit, bus.DiskLimit(room.Used, ofAccount-room.Used))
 		}
 	}
@@ -218,7 +218,7 @@ func (c *checker) checkRuns(ctx context.Context) error {
 }
 
 func (c *checker) checkDamage(ctx context.Context) error {
-	asides, err := c.bus.Store.Asides(ctx)
+	asides, err := c.bus.Damage.List(ctx)
 	if err != nil && !errors.Is(err, bus.ErrNoStreams) {
 		return err
 	}

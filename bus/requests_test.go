@@ -1,0 +1,152 @@
+package bus_test
+
+import (
+	"context"
+	"fmt"
+	"strconv"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/nats-io/nats.go"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/keel-agents/keel/bus"
+	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/keeltest"
+)
+
+func TestASlowControlRequestHoldsUpOnlyItsOwnRun(t *testing.T) {
+	b, ctx := provisioned(t, keeltest.Server(t)), keeltest.Context(t)
+	nc, release := b.JetStream().Conn(), make(chan struct{})
+	var order []string
+	subs, err := b.Runs.ServeControl(func(c bus.Control) error {
+		if c.Run == "slow" {
+			<-release
+			order = append(order, c.By)
+		}
+		return nil
+	})
+	require.NoError(t, err)
+	for _, by := range []string{"1", "2", "3"} {
+		require.NoError(t, nc.PublishRequest("keel.control.a.slow.approve", nats.NewInbox(), fmt.Appendf(nil, `{"by":%q}`, by)))
+	}
+	require.NoError(t, b.Runs.Control(ctx, bus.Control{Agent: "a", Run: "other", Verb: bus.Cancel}))
+	close(release)
+	b.Requests.Drain(ctx, subs...)
+	assert.Equal(t, []string{"1", "2", "3"}, order)
+}
+
+// frozen is a context that stops the first call which asks for its deadline, as every write does.
+type frozen struct {
+	context.Context
+	asked       atomic.Bool
+	began, thaw chan struct{}
+}
+
+func (f *frozen) Deadline() (time.Time, bool) {
+	if !f.asked.Swap(true) {
+		close(f.began)
+		<-f.thaw
+	}
+	return f.Context.Deadline()
+}
+
+func TestASlowAskHoldsUpOnlyItsOwnSession(t *testing.T) {
+	b, ctx := provisioned(t, keeltest.Server(t)), keeltest.Context(t)
+	slow := &frozen{Context: ctx, began: make(chan struct{}), thaw: make(chan struct{})}
+	subs, err := b.Inbox.ServeAsks(slow, func(err error) { assert.NoError(t, err) })
+	require.NoError(t, err)
+	ask := func(session, text string) {
+		require.NoError(t, b.JetStream().Conn().PublishRequest("keel.ask.a."+session, nats.NewInbox(), []byte(text)))
+	}
+	stored := func(session string) (texts []string) {
+		for q, err := range b.Inbox.OfSession(ctx, events.Ref{Agent: "a", Session: session}, 0) {
+			require.NoError(t, err)
+			texts = append(texts, q.Prompt.Text)
+		}
+		return texts
+	}
+
+	var want []string
+	for i := range 50 {
+		want = append(want, strconv.Itoa(i))
+		ask("slow", want[i])
+	}
+	keeltest.Receive(t, "the slow write", slow.began)
+	ask("other", "hi")
+	keeltest.Eventually(t, "the other session's prompt", func() bool { return len(stored("other")) == 1 })
+	assert.Empty(t, stored("slow"))
+	close(slow.thaw)
+	b.Requests.Drain(ctx, subs...)
+	assert.Equal(t, want, stored("slow"))
+}
+
+func TestRequestsRunConcurrentlyUpToALimit(t *testing.T) {
+	const limit = 1024
+	b, ctx := provisioned(t, keeltest.Server(t)), keeltest.Context(t)
+	release := make(chan struct{})
+	var running, handled atomic.Int32
+	sub, err := b.Requests.Serve("keel.test", "", func(string, []byte) ([]byte, error) {
+		assert.LessOrEqual(t, running.Add(1), int32(limit))
+		<-release
+		running.Add(-1)
+		handled.Add(1)
+		return nil, nil
+	})
+	require.NoError(t, err)
+	for range 2 * limit {
+		require.NoError(t, b.JetStream().Conn().Publish("keel.test", nil))
+	}
+	keeltest.Eventually(t, "every request to be taken", func() bool {
+		taken, _ := sub.Delivered()
+		return taken == 2*limit && running.Load() >= limit
+	})
+	close(release)
+	b.Requests.Drain(ctx, sub)
+	assert.EqualValues(t, 2*limit, handled.Load())
+}
+
+func TestATasksOwnerAnswersOnNoReservedSubject(t *testing.T) {
+	b, ctx := provisioned(t, keeltest.Server(t)), keeltest.Context(t)
+	nc, ref := b.JetStream().Conn(), events.Ref{Agent: "a", Session: "s"}
+	_, err := b.Tasks.Own(ref, "one", func(bus.TaskRequest) {})
+	require.NoError(t, err)
+	reserved, err := nc.SubscribeSync("keel.ask.other")
+	require.NoError(t, err)
+	require.NoError(t, nc.PublishRequest("keel.task.a.s.one.owner", reserved.Subject, []byte("ping")))
+	require.NoError(t, b.Tasks.Ask(ctx, ref, "one", bus.TaskPing))
+	pending, _, _ := reserved.Pending()
+	assert.Zero(t, pending)
+}
+
+func TestASignatureFitsOnlyItsOwnPrompt(t *testing.T) {
+	b, ctx := provisioned(t, keeltest.Server(t)), keeltest.Context(t)
+	p := events.Prompt{ID: "1", Session: "s", Text: "hi"}
+	p.Trigger = &events.Cause{EventID: "e1", Reply: "keel.prompt.other", Depth: 1}
+	_, err := b.Inbox.SubmitTriggered(ctx, "a", p)
+	require.NoError(t, err)
+	for name, c := range map[string]struct {
+		edit    func(*bus.Msg)
+		trusted bool
+	}{
+		"as it was":     {func(*bus.Msg) {}, true},
+		"another agent": {func(m *bus.Msg) { m.Subject = "keel.prompt.b.s" }, false},
+		"another text":  {func(m *bus.Msg) { m.Data = []byte("bye") }, false},
+		"another reply": {func(m *bus.Msg) { m.Header.Set("Keel-Trigger", `{"reply":"shop.refund"}`) }, false},
+		"unsigned":      {func(m *bus.Msg) { m.Header.Del("Keel-Signature") }, false},
+		"older than the key": {func(m *bus.Msg) {
+			m.Header.Del("Keel-Signature")
+			m.Time = m.Time.Add(-time.Hour)
+		}, true},
+	} {
+		msg, err := b.Streams.Last(ctx, "KEEL_PROMPTS", "keel.prompt.a.s")
+		require.NoError(t, err)
+		c.edit(&msg)
+		q, err := b.Inbox.Authenticate(ctx, bus.ReadPrompt(msg))
+		require.NoError(t, err)
+		assert.Equal(t, c.trusted, q.Refused == "", name)
+		assert.Equal(t, c.trusted, q.Prompt.Trigger != nil, name)
+	}
+}

@@ -1,0 +1,135 @@
+package bus
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"iter"
+	"maps"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/nats-io/nats.go"
+	"github.com/nats-io/nats.go/jetstream"
+
+	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/naming"
+)
+
+// Starts yields the run.started events of an agent's session, newest first. An empty name
+// matches all. It begins at about the time from, or with the newest if that is zero.
+func (r *Runs) Starts(ctx context.Context, agent, session string, from time.Time) iter.Seq2[Record, error] {
+	filter := logPrefix + "*." + naming.Token(agent) + "." + naming.Token(session) + "." + string(events.TypeRunStarted)
+	return r.records(ctx, RunStream, r.streams.WalkBack(ctx, RunStream, filter, from))
+}
+
+// EndsBefore yields each run.ended that was stored before a time, oldest first. It loads
+// nothing from [Blobs], so an event's data may be missing.
+func (r *Runs) EndsBefore(ctx context.Context, before time.Time) iter.Seq2[Record, error] {
+	return iterate(func(emit func(Record) error) error {
+		for msg, err := range r.streams.Walk(ctx, RunStream, typeFilter(events.TypeRunEnded), 0) {
+			if err != nil || !msg.Time.Before(before) {
+				return err
+			}
+			rec := Record{Seq: msg.Seq}
+			err := rec.Event.UnmarshalJSON(msg.Data)
+			if err != nil || rec.Event.Run != runOf(msg.Subject) {
+				continue // A corrupt message is no proof that the run has ended.
+			}
+			if err := emit(rec); err != nil {
+				return err
+			}
+		}
+		return nil
+	})
+}
+
+// LastLogged returns when an event of a type was last stored in any run, or the zero time.
+func (r *Runs) LastLogged(ctx context.Context, kind events.Type) (time.Time, error) {
+	msg, err := r.streams.Last(ctx, RunStream, typeFilter(kind))
+	if errors.Is(err, ErrNotFound) {
+		return time.Time{}, nil
+	}
+	return msg.Time, err
+}
+
+// Unended returns the ids of the runs whose log has a start and no end, sorted. It lists the
+// subjects of every run, which holds up writes, so it is only for a command that a person runs.
+func (r *Runs) Unended(ctx context.Context) ([]string, error) {
+	started, err := r.runsWith(ctx, events.TypeRunStarted)
+	if err != nil {
+		return nil, err
+	}
+	ended, err := r.runsWith(ctx, events.TypeRunEnded)
+	if err != nil {
+		return nil, err
+	}
+	maps.DeleteFunc(started, func(run string, _ bool) bool { return ended[run] })
+	return slices.Sorted(maps.Keys(started)), nil
+}
+
+// runsWith returns the set of runs that have an event of a type.
+func (r *Runs) runsWith(ctx context.Context, kind events.Type) (map[string]bool, error) {
+	stream, err := r.streams.js.Stream(ctx, RunStream)
+	if errors.Is(err, jetstream.ErrStreamNotFound) {
+		return nil, ErrNoStreams
+	}
+	if err != nil {
+		return nil, fmt.Errorf("list the runs: %w", err)
+	}
+	ctx, cancel := context.WithTimeout(ctx, time.Minute)
+	defer cancel()
+	info, err := stream.Info(ctx, jetstream.WithSubjectFilter(typeFilter(kind)))
+	if err != nil {
+		return nil, fmt.Errorf("list the runs: %w", err)
+	}
+	runs := map[string]bool{}
+	for subject := range info.State.Subjects {
+		runs[runOf(subject)] = true
+	}
+	return runs, nil
+}
+
+// recentEvents is how far back [Runs.Recent] looks.
+const recentEvents = 1000
+
+// Recent returns the runs that have not ended, and have one of the latest 1,000 logged events.
+func (r *Runs) Recent(ctx context.Context) (runs []string, _ error) {
+	met, read := map[string]bool{}, 0
+	for msg, err := range r.streams.WalkBack(ctx, RunStream, ">", time.Time{}) {
+		read++
+		if err != nil || read > recentEvents {
+			return runs, err
+		}
+		run := runOf(msg.Subject)
+		if !met[run] && !strings.HasSuffix(msg.Subject, "."+string(events.TypeRunEnded)) {
+			runs = append(runs, run)
+		}
+		met[run] = true
+	}
+	return runs, nil
+}
+
+// Erase removes a run's timers, its chunks, and its events before a sequence, or all of them
+// if before is 0. The log goes last, so that an erasure which fails can be repeated.
+func (r *Runs) Erase(ctx context.Context, run string, before uint64) error {
+	run = safeToken(run)
+	err := errors.Join(
+		r.streams.Purge(ctx, timerStream, "keel.timer.*."+run+".*", 0),
+		r.streams.Purge(ctx, ChunkStream, "keel.chunk."+run+".>", 0),
+	)
+	if err == nil {
+		err = r.streams.Purge(ctx, RunStream, runFilter(run), before)
+	}
+	if err != nil {
+		return err
+	}
+	return r.streams.nc.Publish(erasedPrefix+run, nil)
+}
+
+// OnErased calls f with the id of each run that is erased from now on, so that a worker can
+// drop what it has cached. The caller ends the subscription.
+func (r *Runs) OnErased(f func(run string)) (*nats.Subscription, error) {
+	return r.streams.nc.Subscribe(erasedPrefix+"*", func(msg *nats.Msg) { f(strings.TrimPrefix(msg.Subject, erasedPrefix)) })
+}

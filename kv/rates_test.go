@@ -1,0 +1,54 @@
+package kv_test
+
+import (
+	"context"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/keel-agents/keel/bus"
+	"github.com/keel-agents/keel/internal/keeltest"
+	"github.com/keel-agents/keel/kv"
+)
+
+// frozen is a context that stops the first call which asks for its deadline, as every read does.
+type frozen struct {
+	context.Context
+	asked       atomic.Bool
+	began, thaw chan struct{}
+}
+
+func (f *frozen) Deadline() (time.Time, bool) {
+	if !f.asked.Swap(true) {
+		close(f.began)
+		<-f.thaw
+	}
+	return f.Context.Deadline()
+}
+
+func TestASlowReservationHoldsUpNoOther(t *testing.T) {
+	ctx := keeltest.Context(t)
+	b, err := bus.New(keeltest.Server(t).Connect(t))
+	require.NoError(t, err)
+	store := kv.New(b)
+	require.NoError(t, store.Provision(ctx, 1))
+	turns := make(chan time.Time, 3)
+	reserve := func(ctx context.Context, provider string) {
+		turn, err := store.ReserveSlot(ctx, provider, time.Hour)
+		assert.NoError(t, err)
+		turns <- turn
+	}
+
+	slow := &frozen{Context: ctx, began: make(chan struct{}), thaw: make(chan struct{})}
+	go reserve(slow, "main")
+	keeltest.Receive(t, "the slow reservation", slow.began)
+	go reserve(ctx, "other")
+	keeltest.Receive(t, "another provider's turn", turns)
+	go reserve(ctx, "main")
+	first := keeltest.Receive(t, "the same provider's turn", turns)
+	close(slow.thaw)
+	require.Equal(t, first.Add(time.Hour), keeltest.Receive(t, "the slow turn", turns))
+}
