@@ -11,7 +11,7 @@ import (
 	"io"
 	"strings"
 
-	"github.com/keel-agents/keel/agents"
+	"github.com/keel-agents/keel/agents/loop"
 	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/naming"
@@ -20,7 +20,7 @@ import (
 )
 
 // ErrCannotTakeUp means that a run cannot be forked or retried as asked. The wrapping error says why.
-var ErrCannotTakeUp = agents.ErrCannotTakeUp
+var ErrCannotTakeUp = loop.ErrCannotTakeUp
 
 // Fork says at which step a fork branches from its run, and how it differs. Only At is required.
 type Fork struct {
@@ -54,7 +54,7 @@ func (c *Client) Fork(ctx context.Context, run string, f Fork) (events.Ref, erro
 	if err != nil {
 		return events.Ref{}, err
 	}
-	order, err := agents.ForkOrder(log, f.At, f.Results)
+	order, err := loop.PlanFork(log, f.At, f.Results)
 	if err := cmp.Or(err, naming.Check("session's name", f.Session), naming.Check("fork's id", f.ID)); err != nil {
 		return events.Ref{}, err
 	}
@@ -86,7 +86,7 @@ func (f Fork) promptID(run string) string {
 	if f.Session == "" {
 		key = naming.Digest(run, cmp.Or(f.ID, rand.Text()))
 	}
-	return agents.OrderID(events.OriginFork, key)
+	return loop.OriginPromptID(events.OriginFork, key)
 }
 
 // createForkSession gives turns to a session that has had no prompt, or returns [bus.ErrConflict].
@@ -195,7 +195,7 @@ func (c *Client) RetryWithID(ctx context.Context, run, id string) (events.Ref, e
 	if order.Origin == nil {
 		return ref, nil
 	}
-	return c.submitOrder(ctx, ref, agents.OrderID(events.OriginRetry, order.Origin.Run), order)
+	return c.submitOrder(ctx, ref, loop.OriginPromptID(events.OriginRetry, order.Origin.Run), order)
 }
 
 // CanRetry reports whether [Client.Retry] would start a run that continues from this very one.
@@ -209,12 +209,12 @@ func (c *Client) CanRetry(ctx context.Context, run string) (bool, error) {
 func (c *Client) planRetry(ctx context.Context, run string) (ref events.Ref, order events.RunStarted, err error) {
 	log, err := c.log(ctx, run)
 	if err == nil {
-		order, err = agents.RetryOrder(log)
+		order, err = loop.PlanRetry(log)
 	}
 	if err != nil {
 		return ref, order, err
 	}
-	ref = agents.RetryOf(log[0].Ref)
+	ref = loop.RetryOf(log[0].Ref)
 	next, err := c.Run(ctx, ref.Run)
 	switch {
 	case errors.Is(err, ErrUnknownRun):
@@ -227,7 +227,7 @@ func (c *Client) planRetry(ctx context.Context, run string) (ref events.Ref, ord
 }
 
 // ErrNoStep means that a run has not taken a step, or sent no request in it.
-var ErrNoStep = agents.ErrNoStep
+var ErrNoStep = loop.ErrNoStep
 
 // Recording is a run's events with all that is needed to check them without a server: its
 // run.started holds the session's earlier messages, and its first step.start the agent's definition.
@@ -314,7 +314,7 @@ func (r Recording) WriteTo(w io.Writer) (int64, error) {
 
 // Verify replays the run through the agent loop, with no I/O. It returns nil if every decision and
 // model request follows from the events before it, and otherwise an error that names the first that does not.
-func (r Recording) Verify() error { return agents.Verify(r) }
+func (r Recording) Verify() error { return loop.Verify(r) }
 
 // Request is what a model was sent, before middleware and its provider's wire format.
 type Request struct {
@@ -338,7 +338,7 @@ type RequestTool struct {
 
 // Request returns the last request of a step, or [ErrNoStep].
 func (r Recording) Request(step int) (Request, error) {
-	model, sent, err := agents.Request(r, step)
+	model, sent, err := loop.Request(r, step)
 	if err != nil {
 		return Request{}, err
 	}

@@ -13,6 +13,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/keel-agents/keel/agents/loop"
 	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/naming"
@@ -310,7 +311,7 @@ func (c *Client) ImportSession(ctx context.Context, r io.Reader, agent, name str
 	}
 	if file.Definition != nil && len(turns) > 0 {
 		last := &turns[len(turns)-1]
-		last.Spec, err = kv.HashSpec(*file.Definition)
+		last.Spec, err = loop.HashSpec(*file.Definition)
 		if err == nil {
 			err = c.store().SaveSpec(ctx, last.Spec, *file.Definition)
 		}

@@ -1,13 +1,34 @@
+// Package agents defines agents, and runs them.
+//
+// A program describes an agent with [Agent], and may watch its runs with a [Hook]. It gives both
+// to package host, which uses the rest of this package: a [Catalog] of the agents, and a [Worker].
+//
+// What a run does next is decided in package loop, from the run's log alone. The worker does the
+// I/O that those decisions ask for. Every append is a compare-and-set, and a message is
+// acknowledged only once what follows from it is stored. So a worker holds nothing that a crash
+// could lose, and any other can go on from the log.
+//
+// Begin with onHandoff in handoff.go. In the order of a prompt's way:
+//
+//	worker.go      the worker, and the queues that it consumes
+//	session.go     a session takes its next prompt; prompts.go makes that a run.started
+//	handoff.go     the loop is driven, and an ended run is answered
+//	run.go         a run's cached state, and the guarded append
+//	model.go       a model is called
+//	toolcalls.go   a tool is called
+//	signals.go     approvals, cancels, timers, awaited events, sub-agents and tickets
+//	stop.go        a worker drains; repair.go recovers from a store that lost writes
 package agents
 
 import (
+	"context"
 	"encoding/json"
 
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/text"
 )
 
-// Agent defines an agent. The tags are its keys in keel.yaml.
+// Agent defines an agent. The tags are its keys in keel.yaml. Only Name and Model are required.
 type Agent struct {
 	// Name has 1 to 64 letters, digits, _ or -.
 	Name string `yaml:"-"`
@@ -31,14 +52,14 @@ type Agent struct {
 	Exec events.ExecSpec `yaml:"exec"`
 	// Download limits download_file.
 	Download events.DownloadSpec `yaml:"download"`
-	// Stream is true by default.
+	// Stream has answers published in chunks as they are written. It is true by default.
 	Stream *bool `yaml:"stream"`
 	// Temperature and Options apply to Model, and not to its fallbacks.
 	Temperature *float64        `yaml:"temperature"`
 	Options     json.RawMessage `yaml:"options"`
 	// OutputSchema is a JSON Schema that the final answer must be valid against.
 	OutputSchema json.RawMessage `yaml:"output_schema"`
-	// MaxSteps is 100 by default.
+	// MaxSteps bounds the steps of a run, each of which is one answer from the model. It is 100 by default.
 	MaxSteps int `yaml:"max_steps"`
 	// MaxToolOutput is how many bytes of a tool's output are kept. It is 16,000 by default.
 	MaxToolOutput int `yaml:"max_tool_output"`
@@ -104,4 +125,18 @@ func (r Rule) Allows(name string) bool {
 		return !text.MatchesAny(r.Deny, name)
 	}
 	return text.MatchesAny(r.Allow, name)
+}
+
+// Hook is called around each run that a prompt starts. A run moves between
+// processes and outlives them, so either function may be called more than once,
+// and not in the same process as the other. Either may be nil.
+//
+// A sub-agent's run is a tool call, and passes through tool middleware instead.
+type Hook struct {
+	// Before may change the prompt, but for its id and session, before anything of
+	// it is in the run's log. An error refuses it: the run ends with that error.
+	// A fork or a retry keeps the prompt that its run had, so there only an error counts.
+	Before func(ctx context.Context, run events.Ref, prompt *events.Prompt) error
+	// After is called once the run has ended, however it did.
+	After func(ctx context.Context, run events.Ref, ended events.RunEnded)
 }

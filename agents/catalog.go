@@ -1,14 +1,18 @@
 package agents
 
 import (
-	"cmp"
+	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"maps"
 	"slices"
 	"sync"
 
+	"github.com/keel-agents/keel/agents/loop"
+	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/cache"
 	"github.com/keel-agents/keel/internal/text"
 	"github.com/keel-agents/keel/kv"
 	"github.com/keel-agents/keel/providers"
@@ -17,12 +21,6 @@ import (
 
 // DefaultHost is the host of an agent or a process that names none.
 const DefaultHost = "local"
-
-const (
-	defaultMaxSteps      = 100
-	defaultMaxLoadBytes  = 24_000
-	defaultMaxToolOutput = 16_000
-)
 
 // Catalog is the agents of one process, and the models and tools that they are
 // made of. It is safe for concurrent use.
@@ -36,9 +34,9 @@ type Catalog struct {
 	mu      sync.RWMutex
 	agents  map[string]Agent
 	servers []events.ServerStatus
-	// peers is what the other workers advertise.
-	peers []kv.Advertisement
-	// changes counts the changes to those three, and to the models.
+	// otherWorkers is what the other workers advertise.
+	otherWorkers []kv.Advertisement
+	// changes counts the changes to agents, servers, otherWorkers and the models.
 	changes int
 }
 
@@ -88,7 +86,7 @@ func (c *Catalog) Replace(other *Catalog) {
 	c.changes++
 }
 
-// SetServers says how this process's MCP servers stand.
+// SetServers records which of this process's MCP servers are up. A model that calls a tool of one that is down is told so.
 func (c *Catalog) SetServers(servers []events.ServerStatus) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -96,16 +94,11 @@ func (c *Catalog) SetServers(servers []events.ServerStatus) {
 	c.changes++
 }
 
-// edition is the same for as long as the catalog resolves every agent the same.
-type edition struct {
-	changes int
-	tools   <-chan struct{}
-}
-
-func (c *Catalog) edition() edition {
-	c.mu.RLock()
-	defer c.mu.RUnlock()
-	return edition{c.changes, c.tools.Changed()}
+func (c *Catalog) setOtherWorkers(ads []kv.Advertisement) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.otherWorkers = ads
+	c.changes++
 }
 
 // Names returns the agents' names, sorted.
@@ -135,110 +128,109 @@ func (c *Catalog) agent(name string) (Agent, bool) {
 	return a, ok
 }
 
-// resolveFor returns an agent as a run would pin it now. A prompt may choose
-// among the models that the config names, and a fork among all.
-func (c *Catalog) resolveFor(agent string, started events.RunStarted) (events.AgentSpec, error) {
-	c.replacing.RLock()
-	defer c.replacing.RUnlock()
-	a, ok := c.agent(agent)
-	if !ok {
-		return events.AgentSpec{}, fmt.Errorf("unknown agent %q; %s", agent, text.Hint(agent, c.Names()))
-	}
-	model := chosenModel(started)
-	if model != "" && model == started.PromptModel {
-		if named := c.namedModels(); !slices.Contains(named, model) {
-			return events.AgentSpec{}, fmt.Errorf("the config does not name the model %q; %s", text.Line(model, 80), text.Hint(model, named))
-		}
-	}
-	return c.resolve(a, model)
+// catalogVersion is the same for as long as the catalog resolves every agent the same.
+type catalogVersion struct {
+	changes int
+	tools   <-chan struct{}
 }
 
-// chosenModel returns "" if the run is to have its agent's own.
-func chosenModel(started events.RunStarted) string {
-	return cmp.Or(cmp.Or(started.Origin, &events.Origin{}).Model, started.PromptModel)
-}
-
-func (c *Catalog) namedModels() []string {
-	var names []string
-	for _, m := range c.models.Models() {
-		names = append(names, m.Name, m.Provider+"/"+m.ID)
-	}
+func (c *Catalog) version() catalogVersion {
 	c.mu.RLock()
 	defer c.mu.RUnlock()
-	for _, a := range c.agents {
-		names = append(append(names, a.Model), a.Fallback...)
-	}
-	slices.Sort(names)
-	return slices.Compact(names)
+	return catalogVersion{c.changes, c.tools.Changed()}
 }
 
-func (c *Catalog) resolve(a Agent, model string) (events.AgentSpec, error) {
-	models, err := c.modelsOf(a, model)
-	if err != nil {
-		return events.AgentSpec{}, err
-	}
-	spec := events.AgentSpec{
-		Name:          a.Name,
-		System:        a.System,
-		Persona:       a.Persona,
-		Models:        models,
-		Stream:        a.Stream == nil || *a.Stream,
-		OutputSchema:  a.OutputSchema,
-		MaxSteps:      cmp.Or(max(a.MaxSteps, 0), defaultMaxSteps),
-		MaxToolOutput: cmp.Or(max(a.MaxToolOutput, 0), defaultMaxToolOutput),
-		MaxRunning:    max(a.MaxRunning, 0),
-		WaitOn:        a.WaitOn,
-		MaxLoadBytes:  cmp.Or(max(a.MaxLoadBytes, 0), defaultMaxLoadBytes),
-		Budget:        a.Budget,
-		Memory:        withDefaults(a.Memory),
-		Workspace:     a.Workspace,
-		Host:          hostOf(a),
-		Exec:          a.Exec,
-		Download:      a.Download,
-	}
-	if a.ImageModel != "" {
-		image, err := c.models.Resolve(a.ImageModel)
-		if err != nil {
-			return spec, err
+// pinStore stores and loads pinned agents. They never change, so they are cached.
+type pinStore struct {
+	store *kv.Store
+	cache *cache.Cache[string, *loop.PinnedAgent]
+	// resolved has the hash that each resolution gave.
+	resolved *cache.Cache[resolution, string]
+}
+
+const (
+	pinCacheBytes        = 32 << 20
+	resolutionCacheBytes = 1 << 20
+)
+
+// resolution is all that decides which agent a new run pins.
+type resolution struct {
+	catalogVersion
+	agent, model, promptModel string
+}
+
+func newPinStore(store *kv.Store) pinStore {
+	return pinStore{store, cache.New[string, *loop.PinnedAgent](pinCacheBytes), cache.New[resolution, string](resolutionCacheBytes)}
+}
+
+// resolve pins an agent as the catalog has it now. If that can never succeed, unresolved says
+// why, and the run ends with it. err is a failure that is worth a retry.
+func (p pinStore) resolve(ctx context.Context, catalog *Catalog, name string, started events.RunStarted) (agent *loop.PinnedAgent, unresolved, err error) {
+	key := resolution{catalog.version(), name, chosenModel(started), started.PromptModel}
+	if hash, ok := p.resolved.Get(key); ok {
+		if agent, ok := p.cache.Get(hash); ok {
+			return agent, nil, nil
 		}
-		spec.ImageModel = &image
 	}
-	c.equip(&spec, a)
-	return spec, nil
+	spec, unresolved := catalog.resolveFor(name, started)
+	if unresolved != nil {
+		return nil, unresolved, nil
+	}
+	agent, err = p.save(ctx, spec)
+	if bus.Permanent(err) {
+		return nil, err, nil
+	}
+	if err == nil {
+		p.resolved.Add(key, agent.Hash)
+	}
+	return agent, nil, err
 }
 
-func hostOf(a Agent) string { return cmp.Or(a.Host, DefaultHost) }
-
-// modelsOf returns the agent's model, or the chosen one, and then the fallbacks.
-func (c *Catalog) modelsOf(a Agent, chosen string) ([]events.ModelSpec, error) {
-	first, err := c.ownModel(a)
-	if chosen != "" && chosen != a.Model {
-		first, err = c.models.Resolve(chosen)
-	}
+// save stores an agent, so that a step may name it.
+func (p pinStore) save(ctx context.Context, spec events.AgentSpec) (*loop.PinnedAgent, error) {
+	hash, err := loop.HashSpec(spec)
 	if err != nil {
 		return nil, err
 	}
-	models := []events.ModelSpec{first}
-	for _, name := range a.Fallback {
-		model, err := c.models.Resolve(name)
+	if _, stored := p.cache.Get(hash); !stored {
+		spec, err = roundTripJSON(spec)
 		if err != nil {
 			return nil, err
 		}
-		if !slices.ContainsFunc(models, named(model.Name())) {
-			models = append(models, model)
+		if err := p.store.SaveSpec(ctx, hash, spec); err != nil {
+			return nil, err
 		}
 	}
-	return models, nil
+	return p.load(ctx, hash)
 }
 
-// ownModel is the agent's model, with the agent's settings over the model's.
-func (c *Catalog) ownModel(a Agent) (events.ModelSpec, error) {
-	model, err := c.models.Resolve(a.Model)
-	model.Temperature = cmp.Or(a.Temperature, model.Temperature)
-	model.Options = text.ApplyPatch(model.Options, a.Options)
-	return model, err
+func (p pinStore) load(ctx context.Context, hash string) (*loop.PinnedAgent, error) {
+	if agent, ok := p.cache.Get(hash); ok {
+		return agent, nil
+	}
+	spec, err := p.store.Spec(ctx, hash)
+	if err != nil {
+		return nil, err
+	}
+	agent, err := loop.Compile(hash, spec)
+	if err != nil {
+		return nil, fmt.Errorf("the pinned agent %s is %w: %w", spec.Name, bus.ErrUnreadable, err)
+	}
+	p.cache.AddSized(hash, agent, sizeOfAgent(agent))
+	return agent, nil
 }
 
-func named(name string) func(events.ModelSpec) bool {
-	return func(m events.ModelSpec) bool { return m.Name() == name }
+// sizeOfAgent estimates an agent's memory. A compiled schema or expression is several times its source.
+func sizeOfAgent(p *loop.PinnedAgent) int {
+	const growth, perTool = 8, 4 << 10
+	return cache.SizeOf(&p.AgentSpec) + growth*cache.SizeOf(&p.Tools) + perTool*len(p.Tools)
+}
+
+// roundTripJSON returns a spec as a recording will hold it, so that both make the same requests.
+func roundTripJSON(spec events.AgentSpec) (decoded events.AgentSpec, err error) {
+	encoded, err := text.JSON(spec)
+	if err == nil {
+		err = json.Unmarshal(encoded, &decoded)
+	}
+	return decoded, err
 }

@@ -8,13 +8,14 @@ import (
 	"path"
 	"slices"
 
+	"github.com/keel-agents/keel/agents/loop"
 	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/expr"
 	"github.com/keel-agents/keel/internal/text"
 )
 
-// Error is a mistake in an [Agent].
+// Error is a mistake in an [Agent], as [Catalog.Add] reports it.
 type Error struct {
 	Agent string
 	// Field is the field's path in keel.yaml, such as "permissions.tools". It is
@@ -24,15 +25,15 @@ type Error struct {
 }
 
 func (e *Error) Error() string { return fmt.Sprintf("the agent %s: %s: %v", e.Agent, e.Field, e.Err) }
+
 func (e *Error) Unwrap() error { return e.Err }
 
 // check returns the mistakes in an agent that is one of all.
 func (c *Catalog) check(a Agent, all map[string]Agent) (errs []error) {
-	field := func(name string, err error) bool {
+	field := func(name string, err error) {
 		if err != nil {
 			errs = append(errs, &Error{Agent: a.Name, Field: name, Err: err})
 		}
-		return err == nil
 	}
 	field("", bus.CheckAgent(a.Name))
 	field("permissions.tools", checkRule(a.Permissions.Tools))
@@ -54,8 +55,7 @@ func (c *Catalog) check(a Agent, all map[string]Agent) (errs []error) {
 	for _, subject := range a.WaitOn {
 		field("wait_on", cmp.Or(bus.CheckLookalike(subject), bus.CheckPattern(subject)))
 	}
-	_, err := workspaceTemplate(a.Workspace)
-	field("workspace", err)
+	field("workspace", loop.CheckWorkspace(a.Workspace))
 	if a.OutputSchema != nil {
 		_, err := expr.CompileSchema(a.OutputSchema)
 		field("output_schema", err)
@@ -65,14 +65,26 @@ func (c *Catalog) check(a Agent, all map[string]Agent) (errs []error) {
 		field("image_model", cmp.Or(err, c.models.CheckImages(model)))
 	}
 
-	// Each of these means nothing unless those before it hold.
-	_, modelErr := c.models.Resolve(a.Model)
-	_, fallbackErr := c.modelsOf(a, "")
-	_ = field("model", modelErr) && field("fallback", fallbackErr) &&
-		field("options", c.checkSettings(Agent{Model: a.Model, Options: a.Options})) &&
-		field("temperature", c.checkSettings(a)) &&
-		field("budget", c.checkPrices(a, all))
+	field(c.checkModels(a, all))
 	return errs
+}
+
+// checkModels returns the first mistake in an agent's models, and its field. Each check
+// would only repeat the failure of one before it.
+func (c *Catalog) checkModels(a Agent, all map[string]Agent) (field string, err error) {
+	if _, err := c.models.Resolve(a.Model); err != nil {
+		return "model", err
+	}
+	if _, err := c.modelsOf(a, ""); err != nil {
+		return "fallback", err
+	}
+	if err := c.checkSettings(Agent{Model: a.Model, Options: a.Options}); err != nil {
+		return "options", err
+	}
+	if err := c.checkSettings(a); err != nil {
+		return "temperature", err
+	}
+	return "budget", c.checkPrices(a, all)
 }
 
 func (c *Catalog) checkSettings(a Agent) error {
@@ -80,26 +92,8 @@ func (c *Catalog) checkSettings(a Agent) error {
 	return cmp.Or(err, c.models.Check(model))
 }
 
-func checkApproval(rule events.Approval) error {
-	if rule.Tool == "" {
-		return errors.New("each entry needs a tool")
-	}
-	_, err := condition(rule)
-	return cmp.Or(checkPatterns(rule.Tool), err)
-}
-
-func checkSubagents(a Agent, all map[string]Agent) error {
-	const longest = 64 - len(subagentPrefix)
-	for name := range all {
-		if len(name) > longest && a.Permissions.Subagents.Allows(name) {
-			return fmt.Errorf("%s is too long to be a tool's name; a sub-agent's has at most %d characters", name, longest)
-		}
-	}
-	return nil
-}
-
-// checkPrices makes sure that a budget in dollars can count the agent's model, and
-// its sub-agents'. A fallback with no price is only passed over.
+// checkPrices makes sure that a budget in dollars can count the agent's model, and those of all
+// its sub-agents. A fallback may lack a price, since the loop then skips it.
 func (c *Catalog) checkPrices(a Agent, all map[string]Agent) error {
 	if a.Budget.Dollars == 0 {
 		return nil
@@ -108,8 +102,10 @@ func (c *Catalog) checkPrices(a Agent, all map[string]Agent) error {
 	for i := 0; i < len(covered); i++ {
 		agent := all[covered[i]]
 		models, _ := c.modelsOf(agent, "") // Its own check reports a model that does not resolve.
-		if err := unpriced(models[:min(len(models), 1)]); err != nil {
-			return err
+		if len(models) > 0 {
+			if err := loop.CheckPrice(models[0]); err != nil {
+				return err
+			}
 		}
 		for _, name := range slices.Sorted(maps.Keys(all)) {
 			if agent.Permissions.Subagents.Allows(name) && !slices.Contains(covered, name) {
@@ -120,10 +116,18 @@ func (c *Catalog) checkPrices(a Agent, all map[string]Agent) error {
 	return nil
 }
 
-func unpriced(models []events.ModelSpec) error {
-	for _, model := range models {
-		if model.Price == nil {
-			return fmt.Errorf("a budget in dollars needs the price of %s; give it one under models", model.Name())
+func checkApproval(rule events.Approval) error {
+	if rule.Tool == "" {
+		return errors.New("each entry needs a tool")
+	}
+	return cmp.Or(checkPatterns(rule.Tool), loop.CheckCondition(rule))
+}
+
+func checkSubagents(a Agent, all map[string]Agent) error {
+	const longest = 64 - len(events.SubagentPrefix)
+	for name := range all {
+		if len(name) > longest && a.Permissions.Subagents.Allows(name) {
+			return fmt.Errorf("%s is too long to be a tool's name; a sub-agent's has at most %d characters", name, longest)
 		}
 	}
 	return nil
@@ -145,11 +149,12 @@ func checkPatterns(patterns ...string) error {
 	return nil
 }
 
-// oneOf takes an empty value for the default.
+// oneOf also accepts an empty value, which means the default.
 func oneOf[T ~string](value T, choices ...T) error {
 	var names []string
 	for _, choice := range choices {
-		if names = append(names, string(choice)); value == choice || value == "" {
+		names = append(names, string(choice))
+		if value == choice || value == "" {
 			return nil
 		}
 	}

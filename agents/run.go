@@ -8,99 +8,62 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/keel-agents/keel/agents/loop"
 	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/cache"
 )
 
-// run is one process's copy of a run's state. It is only a cache: every append
-// is guarded, so a copy that is old or lost costs a read and changes nothing.
+// run is one process's copy of a run's state. It is only a cache: every append is a
+// compare-and-set, so a copy that is stale or lost costs a read and changes nothing.
 type run struct {
 	id  string
 	bus *bus.Bus
-	// watch is nil unless the worker has an observer.
-	watch *watch
+	// observer is nil unless the worker has one.
+	observer *runObserver
 	// changed, if set, is called under the lock when the state may have grown.
 	changed func()
 
 	mu    sync.Mutex
-	state state
+	state loop.State
 	last  bus.Record
-	// due is a sequence that the log is known to have reached.
-	due uint64
-	// unsure says that the log may have gone further than that.
-	unsure atomic.Bool
-	// own is the latest events that this process appended, which it need not decode when they are delivered.
-	own []bus.Record
-	// drafted is the state once the transition in hand is stored. It is here to save allocating it each time.
-	drafted state
+	// knownSeq is a stream sequence that the log is known to have reached.
+	knownSeq uint64
+	// appended is the latest events that this process wrote, which it need not decode when they are delivered.
+	appended []bus.Record
+	// drafted is the state once the transition in hand is stored. It is a field only to save an allocation.
+	drafted loop.State
 
-	past  atomic.Pointer[events.View]
-	ahead atomic.Pointer[headStart]
+	// stale says that the log may have gone further than knownSeq.
+	stale      atomic.Bool
+	history    atomic.Pointer[events.View]
+	earlyClaim atomic.Pointer[earlyClaim]
 }
 
-// saw takes note of an event that is in the log.
-func (r *run) saw(rec bus.Record) {
+// decideFunc is one of the loop's Decide functions, with its input bound.
+type decideFunc func(s *loop.State, now time.Time) loop.Decision
+
+// advance appends events for as long as decide asks for them, and returns the first other
+// decision with the state that it was made in. If another worker appends first, it reads that and
+// decides again. The state shares its calls with the cached one: to read those, use [run.snapshot].
+func (r *run) advance(ctx context.Context, decide decideFunc) (loop.Decision, loop.State, error) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if rec.Event.Sequence.Number == r.last.Event.Sequence.Number+1 {
-		r.apply(rec)
-	}
-	r.due = max(r.due, rec.Seq)
-}
-
-// distrust makes the next decision read the log first. Appends need no such
-// care, but a decision to act without one does.
-func (r *run) distrust() { r.unsure.Store(true) }
-
-// wrote returns the event at a sequence, if this process has just appended it. It
-// waits for an append that is under way, so that event has been flushed.
-func (r *run) wrote(seq uint64) (bus.Record, bool) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	i := slices.IndexFunc(r.own, func(rec bus.Record) bool { return rec.Seq == seq })
-	if i < 0 {
-		return bus.Record{}, false
-	}
-	return r.own[i], true
-}
-
-func (r *run) tellChanged() {
-	if r.changed != nil {
-		r.changed()
-	}
-}
-
-func (r *run) reset() {
-	r.state, r.last, r.own = state{}, bus.Record{}, nil
-	r.past.Store(nil)
-}
-
-func (r *run) apply(rec bus.Record) {
-	r.state.apply(rec.Event)
-	r.last = rec
-}
-
-// advance appends events for as long as decide asks for them. It returns the
-// first other decision, and the state that it was made in. That copy shares its
-// calls with the live state, so callers leave those alone.
-func (r *run) advance(ctx context.Context, decide func(s *state, now time.Time) decision) (decision, state, error) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	defer r.tellChanged()
+	defer r.notifyChanged()
 	for {
 		if err := r.catchUp(ctx); err != nil {
-			return nil, state{}, err
+			return nil, loop.State{}, err
 		}
 		t, err := r.draft(ctx, decide)
 		if err != nil || len(t.entries) == 0 {
 			return t.next, r.state, err
 		}
 		stored, err := r.bus.Runs.AppendAll(ctx, t.entries, r.last.Seq)
-		if r.watch != nil {
-			r.watch.tell(t.progress[:len(stored)]...)
+		if r.observer != nil {
+			r.observer.report(t.progress[:len(stored)]...)
 		}
 		if err == nil {
-			r.state, r.last, r.own = r.drafted, stored[len(stored)-1], stored
+			r.state, r.last, r.appended = r.drafted, stored[len(stored)-1], stored
 			if t.next != nil {
 				return t.next, r.state, nil
 			}
@@ -110,10 +73,10 @@ func (r *run) advance(ctx context.Context, decide func(s *state, now time.Time) 
 			r.apply(rec)
 		}
 		if !errors.Is(err, bus.ErrConflict) {
-			r.distrust()
-			return nil, state{}, err
+			r.invalidate()
+			return nil, loop.State{}, err
 		}
-		r.due = r.last.Seq + 1
+		r.knownSeq = r.last.Seq + 1
 	}
 }
 
@@ -124,56 +87,86 @@ const longestTransition = 64
 type transition struct {
 	entries []bus.Entry
 	// progress has one for each entry, if the run is watched.
-	progress []Progress
+	progress []loop.Progress
 	// next is what to do once they are stored, if that is known.
-	next decision
+	next loop.Decision
 }
 
 // draft decides ahead, on a copy of the state, so that a transition can be stored at once.
-func (r *run) draft(ctx context.Context, decide func(s *state, now time.Time) decision) (t transition, err error) {
+func (r *run) draft(ctx context.Context, decide decideFunc) (t transition, err error) {
 	s := &r.drafted
 	*s = r.state
 	for len(t.entries) < longestTransition {
 		now := time.Now().UTC()
-		d := s.decideDamage()
+		d := loop.DecideDamage(s)
 		if d == nil {
 			d = decide(s, now)
 		}
-		w, isWrite := d.(write)
+		w, isWrite := d.(loop.Append)
 		if !isWrite {
 			t.next = d
 			break
 		}
-		entry, err := r.bus.Runs.Prepare(ctx, s.next(w.data, now))
+		entry, err := r.bus.Runs.Prepare(ctx, s.Next(w.Data, now))
 		if err != nil {
 			return transition{}, err
 		}
 		if len(t.entries) == 0 {
-			s.step.calls = slices.Clone(s.step.calls) // All else is only ever appended to.
+			*s = s.Clone() // The cached state must not change unless the append succeeds.
 		}
 		t.entries = append(t.entries, entry)
-		if r.watch != nil {
-			t.progress = append(t.progress, r.watch.progress(s, entry.Event))
+		if r.observer != nil {
+			t.progress = append(t.progress, r.observer.progress(s, entry.Event))
 		}
-		s.apply(entry.Event)
+		s.Apply(entry.Event)
 	}
 	return t, nil
 }
 
-// read returns the state as of the last event that this process knows of.
-func (r *run) read(ctx context.Context) (state, error) {
-	_, s, err := r.advance(ctx, func(*state, time.Time) decision { return rest{} })
+// start appends the run's first event, or returns [bus.ErrConflict] if it has one.
+func (r *run) start(ctx context.Context, first events.Event) error {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	defer r.notifyChanged()
+	first.Sequence, first.Time = events.Sequence{Number: 1}, time.Now().UTC()
+	rec, err := r.bus.Runs.Append(ctx, first, 0)
+	if err == nil {
+		r.reset()
+		r.apply(rec)
+		r.appended = []bus.Record{rec}
+		if r.observer != nil {
+			r.observer.report(r.observer.progress(&r.state, rec.Event))
+		}
+	}
+	return err
+}
+
+// read returns the state as of the last event that this process knows of, or [bus.ErrUnknownRun].
+func (r *run) read(ctx context.Context) (loop.State, error) {
+	_, s, err := r.advance(ctx, func(*loop.State, time.Time) loop.Decision { return loop.Ack{} })
 	return s, err
 }
 
+// snapshot is read with a state of the caller's own, which later events leave as it is.
+func (r *run) snapshot(ctx context.Context) (loop.State, error) {
+	var own loop.State
+	_, _, err := r.advance(ctx, func(s *loop.State, _ time.Time) loop.Decision {
+		own = s.Clone()
+		return loop.Ack{}
+	})
+	return own, err
+}
+
+// catchUp reads the events that the copy lacks, if it may lack any.
 func (r *run) catchUp(ctx context.Context) (err error) {
-	current := func() bool { return r.last.Seq >= max(r.due, 1) }
-	if unsure := r.unsure.Swap(false); current() && (!unsure || r.state.ended != nil) {
+	current := func() bool { return r.last.Seq >= max(r.knownSeq, 1) }
+	stale := r.stale.Swap(false)
+	if current() && (!stale || r.state.Ended != nil) {
 		return nil
 	}
 	defer func() {
 		if err != nil {
-			r.distrust()
+			r.invalidate()
 		}
 	}()
 	// Never decide from a read that ends before an event that is known to be there.
@@ -192,7 +185,7 @@ func (r *run) catchUp(ctx context.Context) (err error) {
 		if current() {
 			return nil
 		}
-		if r.due == 0 {
+		if r.knownSeq == 0 {
 			return bus.ErrUnknownRun
 		}
 		if err := bus.Pause(ctx, pause); err != nil {
@@ -203,26 +196,123 @@ func (r *run) catchUp(ctx context.Context) (err error) {
 	_, err = r.bus.Runs.LastEvent(ctx, r.id)
 	r.reset()
 	if errors.Is(err, bus.ErrNotFound) {
-		r.due = 0
+		r.knownSeq = 0
 		return bus.ErrUnknownRun
 	}
 	return errors.Join(bus.ErrBehind, err)
 }
 
-// start appends the run's first event, or returns [bus.ErrConflict] if it has one.
-func (r *run) start(ctx context.Context, first events.Event) error {
+// invalidate makes the next decision read the log first. An append needs no such care, since a
+// stale one is refused, but a decision to act without one does.
+func (r *run) invalidate() { r.stale.Store(true) }
+
+// noteDelivered takes in an event that a consumer has delivered.
+func (r *run) noteDelivered(rec bus.Record) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	defer r.tellChanged()
-	first.Sequence, first.Time = events.Sequence{Number: 1}, time.Now().UTC()
-	rec, err := r.bus.Runs.Append(ctx, first, 0)
-	if err == nil {
-		r.reset()
+	if rec.Event.Sequence.Number == r.last.Event.Sequence.Number+1 {
 		r.apply(rec)
-		r.own = []bus.Record{rec}
-		if r.watch != nil {
-			r.watch.tell(r.watch.progress(&r.state, rec.Event))
-		}
 	}
-	return err
+	r.knownSeq = max(r.knownSeq, rec.Seq)
+}
+
+// appendedAt returns the event at a sequence, if this process has just appended it. It waits for
+// an append that is under way, so the event has been flushed.
+func (r *run) appendedAt(seq uint64) (bus.Record, bool) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	i := slices.IndexFunc(r.appended, func(rec bus.Record) bool { return rec.Seq == seq })
+	if i < 0 {
+		return bus.Record{}, false
+	}
+	return r.appended[i], true
+}
+
+func (r *run) apply(rec bus.Record) {
+	r.state.Apply(rec.Event)
+	r.last = rec
+}
+
+func (r *run) reset() {
+	r.state, r.last, r.appended = loop.State{}, bus.Record{}, nil
+	r.history.Store(nil)
+}
+
+func (r *run) notifyChanged() {
+	if r.changed != nil {
+		r.changed()
+	}
+}
+
+const (
+	runCacheBytes = 128 << 20
+	// emptyRunBytes is the least that a run counts as.
+	emptyRunBytes = 32 << 10
+)
+
+// runCache holds a worker's copies of runs, by id.
+type runCache struct{ *cache.Cache[string, *run] }
+
+func newRunCache(limit int) runCache { return runCache{cache.New[string, *run](limit)} }
+
+// run returns the worker's copy of a run, which may be empty.
+func (w *Worker) run(id string) *run {
+	if r, ok := w.runs.Get(id); ok {
+		return r
+	}
+	r := &run{id: id, bus: w.bus, observer: w.observer}
+	r.changed = w.runs.resizer(r)
+	return w.runs.GetOrAdd(id, r, emptyRunBytes)
+}
+
+// resizer returns the function that keeps the cache told of a run's size. It needs the run's lock.
+func (c runCache) resizer(r *run) func() {
+	var measured uint64
+	var history *events.View
+	var stateBytes, pastBytes int
+	return func() {
+		current := r.history.Load()
+		if current == history && r.last.Seq == measured {
+			return
+		}
+		if current != history {
+			history, pastBytes = current, cache.SizeOf(current)
+		}
+		measured, stateBytes = r.last.Seq, cache.SizeOf(&r.state)+cache.SizeOf(&r.appended)
+		c.Resize(r.id, max(stateBytes+pastBytes, emptyRunBytes))
+	}
+}
+
+// runObserver tells an [Observer] of a worker's appends.
+type runObserver struct {
+	observer Observer
+	catalog  *Catalog
+	pins     *pinStore
+}
+
+// progress describes an event, given the state that it follows.
+func (o *runObserver) progress(s *loop.State, e events.Event) loop.Progress {
+	var agent *loop.PinnedAgent
+	if e.Type() == events.TypeStepEnd {
+		agent, _ = o.pins.cache.Get(s.Spec)
+	}
+	p := loop.NewProgress(s, e, agent)
+	if !p.Known {
+		_, p.Known = o.catalog.agent(e.Agent)
+	}
+	return p
+}
+
+func (o *runObserver) report(stored ...loop.Progress) {
+	for _, p := range stored {
+		o.observer.Stored(p)
+	}
+}
+
+// startSpan returns the context for a model or tool call, and the traceparent to pass on.
+func (w *Worker) startSpan(ctx context.Context, first events.Event, work loop.Work) (context.Context, string) {
+	if w.config.Observer == nil {
+		return ctx, first.TraceParent
+	}
+	return w.config.Observer.Enter(ctx, first, work)
 }

@@ -7,6 +7,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/keel-agents/keel/agents/loop"
 	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/kv"
@@ -32,13 +33,16 @@ var errCutOff = errors.New("the worker was stopping, and could wait for it no lo
 // Every wait is bounded, even if ctx never ends.
 func (w *Worker) Stop(ctx context.Context) {
 	defer w.abandon()
-	w.stop()
+	w.stopAccepting()
 	// The advertisement would expire, and other workers take this one's agents for removed.
 	w.withdraw()
-	advertising, stopAdvertising := context.WithCancel(w.life)
+	advertising, stopAdvertising := context.WithCancel(w.lifetime)
 	drained := make(chan struct{})
 	go func() {
-		for bus.Pause(advertising, kv.AdvertiseEvery) == nil {
+		for {
+			if err := bus.Pause(advertising, kv.AdvertiseEvery); err != nil {
+				return
+			}
 			w.withdraw()
 		}
 	}()
@@ -47,9 +51,10 @@ func (w *Worker) Stop(ctx context.Context) {
 		w.running.Wait()
 		stopAdvertising()
 		// Last, so that cancels reach the tools that were finishing, and asks already heard are stored.
-		w.bus.Requests.Drain(w.life, w.subs...)
+		w.bus.Requests.Drain(w.lifetime, w.subs...)
 	}()
-	if w.shutdown.wait(ctx, drained) {
+	inTime := w.shutdown.wait(ctx, drained)
+	if inTime {
 		return
 	}
 	w.abandon()
@@ -57,17 +62,17 @@ func (w *Worker) Stop(ctx context.Context) {
 	closedWithin(drained, abandonLimit)
 }
 
-// withdraw takes the worker's tools off offer. If it cannot, they expire.
+// withdraw advertises the worker without its tools. If it cannot, the advertisement expires.
 func (w *Worker) withdraw() {
 	w.refreshing.Lock()
 	defer w.refreshing.Unlock()
-	ctx, cancel := context.WithTimeout(w.life, time.Second)
+	ctx, cancel := context.WithTimeout(w.lifetime, time.Second)
 	defer cancel()
 	_ = w.advertise(ctx, true)
 }
 
 // callToolThroughStop is [Worker.callTool] for a call that a stop may have to wait for.
-func (w *Worker) callToolThroughStop(ctx context.Context, job *toolJob, c call) (*events.ToolResult, error) {
+func (w *Worker) callToolThroughStop(ctx context.Context, job *toolJob, c loop.CallTool) (*events.ToolResult, error) {
 	if job.spec.Idempotent {
 		return w.callTool(ctx, job, c)
 	}
@@ -109,7 +114,7 @@ func (s *shutdown) protect(parent context.Context, limit time.Duration) (ctx con
 		if limit == 0 {
 			return
 		}
-		if bus.Pause(ctx, limit) == nil {
+		if err := bus.Pause(ctx, limit); err == nil {
 			cutOff(fmt.Errorf("%w, since the tool has no timeout", errCutOff))
 		}
 	})

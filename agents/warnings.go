@@ -11,6 +11,7 @@ import (
 
 	"github.com/nats-io/nats.go"
 
+	"github.com/keel-agents/keel/agents/loop"
 	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/text"
@@ -18,7 +19,7 @@ import (
 )
 
 // A warning is a reason to ask a person that the agent's rules cannot give: only the tool's
-// host, or another run's log, knows it. The loop finds them before it releases a call, so a
+// host, or another run's log, knows it. The loop asks for them before it releases a call, so a
 // call has at most one request for approval, wherever its tool runs.
 
 const (
@@ -28,36 +29,35 @@ const (
 )
 
 // findWarnings returns what a person must be told before a call may run.
-func (w *Worker) findWarnings(ctx context.Context, s *state, in input, call findWarnings) (*callWarnings, error) {
-	tool, _ := in.agent.tool(call.Name)
+func (w *Worker) findWarnings(ctx context.Context, s *loop.State, in loop.Input, call loop.FindWarnings) (*loop.Warnings, error) {
 	var warnings []string
-	if s.heldByFork(tool) {
-		earlier, err := w.readEarlierCalls(ctx, call.Name, s.lineage().ForkOf)
+	if call.ForkOf != "" {
+		earlier, err := w.readEarlierCalls(ctx, call.Name, call.ForkOf)
 		if err != nil {
 			return nil, err
 		}
-		warnings = append(warnings, earlier.forkWarning(call))
+		warnings = append(warnings, earlier.ForkWarning(call))
 	}
-	if s.mayRepeatUnfinished(tool) {
-		earlier, err := w.readEarlierCalls(ctx, call.Name, s.lineage().Unfinished...)
+	if len(call.Unfinished) > 0 {
+		earlier, err := w.readEarlierCalls(ctx, call.Name, call.Unfinished...)
 		if err != nil {
 			return nil, err
 		}
-		warnings = append(warnings, earlier.retryWarning(call))
+		warnings = append(warnings, earlier.RetryWarning(call))
 	}
-	if tool.Guarded {
+	if call.Guarded {
 		warning, err := w.askGuard(ctx, s, in, call)
 		if err != nil {
 			return nil, err
 		}
 		warnings = append(warnings, warning)
 	}
-	return &callWarnings{callID: call.CallID, all: slices.DeleteFunc(warnings, func(warning string) bool { return warning == "" })}, nil
+	return &loop.Warnings{CallID: call.CallID, Texts: slices.DeleteFunc(warnings, func(warning string) bool { return warning == "" })}, nil
 }
 
-// readEarlierCalls gathers the calls to a tool from some runs, their sub-agents, their retries and the runs that they take up.
-func (w *Worker) readEarlierCalls(ctx context.Context, tool string, runs ...string) (*earlierCalls, error) {
-	earlier := &earlierCalls{tool: tool}
+// readEarlierCalls gathers the calls to a tool from some runs, their sub-agents, their retries, and their own originals.
+func (w *Worker) readEarlierCalls(ctx context.Context, tool string, runs ...string) (*loop.EarlierCalls, error) {
+	earlier := &loop.EarlierCalls{Tool: tool}
 	queue, seen, retries := slices.Clone(runs), map[string]bool{}, map[string]bool{}
 	for ; len(queue) > 0; queue = queue[1:] {
 		run := queue[0]
@@ -73,12 +73,12 @@ func (w *Worker) readEarlierCalls(ctx context.Context, tool string, runs ...stri
 			return nil, err
 		}
 		if err != nil || len(log) == 0 {
-			earlier.missing = earlier.missing || err != nil || !retries[run] // Most runs have no retry.
+			earlier.Missing = earlier.Missing || err != nil || !retries[run] // Most runs have no retry.
 			continue
 		}
-		retry := RetryOf(log[0].Ref).Run
+		retry := loop.RetryOf(log[0].Ref).Run
 		retries[retry] = true
-		queue = append(append(queue, earlier.add(log)...), retry)
+		queue = append(append(queue, earlier.Add(log)...), retry)
 	}
 	return earlier, nil
 }
@@ -99,27 +99,27 @@ func (w *Worker) readLog(ctx context.Context, run string) ([]events.Event, error
 type guardRequest struct{ Run, CallID string }
 
 // askGuard returns a guarded tool's warning, or "". It asks the agent's host if that is another.
-// If that stays away the call goes on without one, which is safe: see [toolJob.checkGuard].
-func (w *Worker) askGuard(ctx context.Context, s *state, in input, call findWarnings) (string, error) {
-	if w.config.Tools && in.agent.Host == w.config.Host {
-		final := events.ToolCall{CallID: call.CallID, Name: call.Name, Arguments: call.arguments}
-		warning := w.localWarning(ctx, in.agent, s.toolCall(in.agent, in.past, final))
+// If the host does not answer, the call goes on with no warning, which is safe: see [toolJob.checkGuard].
+func (w *Worker) askGuard(ctx context.Context, s *loop.State, in loop.Input, call loop.FindWarnings) (string, error) {
+	if w.config.Tools && in.Agent.Host == w.config.Host {
+		final := events.ToolCall{CallID: call.CallID, Name: call.Name, Arguments: call.Final}
+		warning := w.localWarning(ctx, in.Agent, newToolCall(s, in.Agent, in.History, final))
 		return warning, context.Cause(ctx)
 	}
 	asking, cancel := context.WithTimeout(ctx, guardTimeout)
 	defer cancel()
-	request, _ := json.Marshal(guardRequest{Run: s.first.Run, CallID: call.CallID}) // Strings always encode.
-	reply, err := w.bus.Requests.Send(asking, bus.ApprovalCheckSubject(in.agent.Host), request)
+	request, _ := json.Marshal(guardRequest{Run: s.First.Run, CallID: call.CallID}) // Strings always encode.
+	reply, err := w.bus.Requests.Send(asking, bus.ApprovalCheckSubject(in.Agent.Host), request)
 	switch {
 	case err == nil:
 		return string(reply), nil
 	case ctx.Err() != nil:
 		return "", context.Cause(ctx)
-	case time.Since(s.step.responded) < hostGrace, !w.link.settled():
+	case time.Since(call.Since) < hostGrace, !w.connection.isStable():
 		return "", bus.ErrElsewhere
 	default:
 		w.log.Warn("the agent's host did not say whether a call needs approval; if it does, it will fail",
-			"run", s.first.Run, "call", call.CallID, "host", in.agent.Host, "error", err)
+			"run", s.First.Run, "call", call.CallID, "host", in.Agent.Host, "error", err)
 		return "", nil
 	}
 }
@@ -139,44 +139,30 @@ func (w *Worker) onGuard(_ string, body []byte) ([]byte, error) {
 		return nil, err
 	}
 	r := w.run(request.Run)
-	r.distrust()
-	var asked *call
-	_, s, err := r.advance(w.life, func(s *state, _ time.Time) decision {
-		if c := s.call(request.CallID); c != nil {
-			asked = new(*c)
-		}
-		return rest{}
-	})
+	r.invalidate()
+	s, err := r.snapshot(w.lifetime)
 	if err != nil {
 		return nil, err
 	}
-	if asked == nil {
-		return nil, fmt.Errorf("the run's latest step has no call %s", text.Line(request.CallID, 80))
-	}
-	agent, pinErr := w.pins.load(w.life, s.spec)
-	past, pastErr := w.standing(r, &s)
+	agent, pinErr := w.pins.load(w.lifetime, s.Spec)
+	history, pastErr := w.sessionSummary(r, &s)
 	if err := errors.Join(pinErr, pastErr); err != nil {
 		return nil, err
 	}
-	tool, exists := agent.tool(asked.Name)
-	if !exists {
-		return nil, fmt.Errorf("the run's agent has no tool %s", text.Line(asked.Name, 80))
-	}
-	arguments, err := agent.finalArguments(tool, asked.proposed(), s.callVars(past))
+	final, err := loop.FinalCall(&s, agent, history, request.CallID)
 	if err != nil {
 		return nil, err
 	}
-	final := events.ToolCall{CallID: asked.CallID, Name: asked.Name, Arguments: arguments}
-	return []byte(w.localWarning(w.life, agent, s.toolCall(agent, past, final))), nil
+	return []byte(w.localWarning(w.lifetime, agent, newToolCall(&s, agent, history, final))), nil
 }
 
 // localWarning asks this process's tool. What keeps it from answering also fails the call later, with the cause.
-func (w *Worker) localWarning(ctx context.Context, agent *pinned, call tools.Call) string {
+func (w *Worker) localWarning(ctx context.Context, agent *loop.PinnedAgent, call tools.Call) string {
 	ctx, cancel := context.WithTimeout(ctx, guardTimeout)
 	defer cancel()
-	defer w.survive("tool", new(error))
-	spec, _ := agent.tool(call.Name)
-	if err := agent.enter(&call, spec); err != nil {
+	defer w.recoverPanic("tool", new(error))
+	spec, _ := agent.Tool(call.Name)
+	if err := enterWorkspace(agent, &call, spec); err != nil {
 		return ""
 	}
 	tool, _ := w.config.Catalog.tools.Get(call.Name)

@@ -5,20 +5,23 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"runtime/debug"
 	"slices"
 	"sync"
 	"time"
 
 	"github.com/nats-io/nats.go"
 
+	"github.com/keel-agents/keel/agents/loop"
 	"github.com/keel-agents/keel/bus"
+	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/protect"
 	"github.com/keel-agents/keel/kv"
 	"github.com/keel-agents/keel/skills"
 	"github.com/keel-agents/keel/tools"
 )
 
-// WorkerConfig configures a [Worker].
+// WorkerConfig configures a [Worker]. Bus, Catalog, Logger, ID and Host are required.
 type WorkerConfig struct {
 	Bus     *bus.Bus
 	Catalog *Catalog
@@ -37,6 +40,7 @@ type WorkerConfig struct {
 	Middleware []tools.Middleware
 	Hooks      []Hook
 	// AddWait stores a call of wait_for_event, and returns its event if that has come already.
+	// A worker that runs agents needs it.
 	AddWait func(context.Context, *bus.Bus, kv.Wait) (match kv.Match, found bool, err error)
 	// Observer is optional.
 	Observer Observer
@@ -44,47 +48,63 @@ type WorkerConfig struct {
 	Reload func()
 }
 
-// Worker runs one process's share of the runs. It keeps nothing that matters, so
-// any number may run, and any may be killed.
+// Observer measures a worker's runs. It must be quick, and safe for concurrent use.
+type Observer interface {
+	// Stored is told of each event that this worker appended. Appends are guarded,
+	// so no other worker's observer is told of the same one.
+	Stored(loop.Progress)
+	// Enter returns the context for a model or tool call of the run that began with
+	// first, and the traceparent to pass on.
+	Enter(ctx context.Context, first events.Event, work loop.Work) (context.Context, string)
+}
+
+// Worker runs one process's share of the runs. It keeps nothing that the store does not, so any
+// number may run, and any may be killed. It is safe for concurrent use.
 type Worker struct {
 	config WorkerConfig
 	bus    *bus.Bus
 	store  *kv.Store
 	log    *slog.Logger
-	runs   runCache
-	pins   pins
-	calls  callsInFlight
-	routes subjectLocks
-	view   peerView
-	link   *link
-	watch  *watch
+	// observer is nil unless the config has one.
+	observer *runObserver
 
+	// These are caches.
+	runs      runCache
+	pins      pinStore
+	directory workerDirectory
+
+	calls      callsInFlight
+	routeLocks subjectLocks
+	connection *connection
+
+	// queues has the function that leaves each queue, by name. refreshing guards it, and keeps advertisements in order.
 	refreshing sync.Mutex
 	queues     map[string]context.CancelFunc
 
-	// taking ends when the worker takes no more work, and life when it gives up
-	// on work that it has begun.
-	taking, life  context.Context
-	stop, abandon context.CancelFunc
-	shutdown      *shutdown
-	subs          []*nats.Subscription
-	running       sync.WaitGroup
+	// accepting ends when the worker takes no new work, which interrupts all that another worker
+	// can simply do again. lifetime ends when it also abandons the work that it has begun.
+	accepting, lifetime    context.Context
+	stopAccepting, abandon context.CancelFunc
+	shutdown               *shutdown
+	subs                   []*nats.Subscription
+	running                sync.WaitGroup
 }
 
 // StartWorker returns once the worker is taking work. The streams and buckets must exist.
+// ctx bounds only the start: the worker runs until [Worker.Stop].
 func StartWorker(ctx context.Context, config WorkerConfig) (*Worker, error) {
 	if config.Reload == nil {
 		config.Reload = func() {}
 	}
 	store := kv.New(config.Bus)
-	w := &Worker{config: config, bus: config.Bus, store: store, log: config.Logger, runs: newRunCache(runCacheBytes), pins: newPins(store)}
+	w := &Worker{config: config, bus: config.Bus, store: store, log: config.Logger, runs: newRunCache(runCacheBytes), pins: newPinStore(store)}
 	if config.Observer != nil {
-		w.watch = &watch{observer: config.Observer, catalog: config.Catalog, pins: &w.pins}
+		w.observer = &runObserver{observer: config.Observer, catalog: config.Catalog, pins: &w.pins}
 	}
-	w.life, w.abandon = context.WithCancel(context.WithoutCancel(ctx))
-	w.taking, w.stop = context.WithCancel(w.life)
+	w.lifetime, w.abandon = context.WithCancel(context.WithoutCancel(ctx))
+	w.accepting, w.stopAccepting = context.WithCancel(w.lifetime)
 	w.shutdown = newShutdown()
-	w.link = &link{nc: w.bus.JetStream().Conn(), made: time.Now()}
+	w.connection = &connection{nc: w.bus.JetStream().Conn(), established: time.Now()}
 	w.queues = map[string]context.CancelFunc{}
 
 	defer context.AfterFunc(ctx, w.abandon)()
@@ -98,11 +118,11 @@ func StartWorker(ctx context.Context, config WorkerConfig) (*Worker, error) {
 func (w *Worker) start() error {
 	requests, requestErr := w.serveRequests()
 	cancels, cancelErr := w.bus.Runs.OnCancel(w.onCancel)
-	ads, adErr := w.store.OnAdvertisement(func() { w.view.outdated.Store(true) })
+	ads, adErr := w.store.OnAdvertisement(func() { w.directory.outdated.Store(true) })
 	guards, guardErr := w.serveGuards()
 	erasures, erasureErr := w.bus.Runs.OnErased(func(run string) { w.runs.Remove(run); w.store.ClearCache() })
 	w.subs = slices.Concat(requests, guards, []*nats.Subscription{cancels, ads, erasures})
-	if err := errors.Join(requestErr, guardErr, cancelErr, adErr, erasureErr, w.bus.Flush(w.life)); err != nil {
+	if err := errors.Join(requestErr, guardErr, cancelErr, adErr, erasureErr, w.bus.Flush(w.lifetime)); err != nil {
 		return fmt.Errorf("subscribe: %w", err)
 	}
 
@@ -114,10 +134,155 @@ func (w *Worker) start() error {
 	if !w.config.Agents {
 		return nil
 	}
-	w.running.Go(w.keepMending)
+	w.running.Go(repairer{w}.run)
 	return errors.Join(
-		w.consume(w.taking, bus.AllPrompts(), w.onAnyPrompt),
-		w.consume(w.taking, bus.Handoffs(), w.orGiveUp(w.onHandoff)),
-		w.consume(w.taking, bus.Timers(), w.onTimer),
+		w.consume(w.accepting, bus.AllPrompts(), w.onAnyPrompt),
+		w.consume(w.accepting, bus.Handoffs(), w.abortOnPermanent(w.onHandoff)),
+		w.consume(w.accepting, bus.Timers(), w.onTimer),
 	)
+}
+
+// consume joins a queue, and handles its messages until ctx ends.
+func (w *Worker) consume(ctx context.Context, queue bus.Queue, handle bus.Handler) error {
+	consumer, err := w.bus.Queues.Consumer(ctx, queue, w.log, handle)
+	if err == nil {
+		w.running.Go(func() { consumer.Run(ctx) })
+	}
+	return err
+}
+
+// Refresh brings the worker's queues and its advertisement up to date with its catalog now.
+// The worker also does that by itself, shortly after any change. It fails once the worker is stopping.
+func (w *Worker) Refresh() error {
+	w.refreshing.Lock()
+	defer w.refreshing.Unlock()
+	if err := w.accepting.Err(); err != nil {
+		return err
+	}
+	// Queues first, since an advertisement promises that they exist. One that
+	// cannot be joined must not make the whole worker look dead.
+	return errors.Join(w.joinQueues(), w.advertise(w.accepting, false))
+}
+
+func (w *Worker) keepRefreshing(changed <-chan struct{}) {
+	for {
+		select {
+		case <-w.accepting.Done():
+			return
+		case <-changed:
+		case <-time.After(kv.AdvertiseEvery):
+		}
+		changed = w.config.Catalog.tools.Changed()
+		err := w.Refresh()
+		if err != nil && w.accepting.Err() == nil {
+			w.log.Warn("cannot advertise this worker", "error", err)
+		}
+	}
+}
+
+func (w *Worker) joinQueues() error {
+	wanted, err := w.wantedQueues()
+	if err != nil {
+		return err
+	}
+	for name, leave := range w.queues {
+		if _, ok := wanted[name]; !ok {
+			leave()
+			delete(w.queues, name)
+		}
+	}
+	for name, q := range wanted {
+		if w.queues[name] != nil {
+			continue
+		}
+		ctx, leave := context.WithCancel(w.accepting)
+		if err := w.consume(ctx, q.queue, q.handle); err != nil {
+			leave()
+			return err
+		}
+		w.queues[name] = leave
+	}
+	return nil
+}
+
+// queueSet is queues and their handlers, by the queue's name.
+type queueSet map[string]handledQueue
+
+type handledQueue struct {
+	queue  bus.Queue
+	handle bus.Handler
+}
+
+func (set queueSet) add(queue bus.Queue, handle bus.Handler) {
+	set[queue.String()] = handledQueue{queue, handle}
+}
+
+// wantedQueues returns the queues that depend on the catalog: one for each tool, and two for each agent.
+func (w *Worker) wantedQueues() (queueSet, error) {
+	set := queueSet{}
+	if w.config.Tools {
+		for _, tool := range w.config.Catalog.tools.All() {
+			set.add(bus.ToolCalls(tool.Spec().Name), w.abortOnPermanent(w.onToolCall))
+		}
+	}
+	if !w.config.Agents {
+		return set, nil
+	}
+	ads, err := w.otherWorkers(false)
+	if err != nil {
+		return nil, err
+	}
+	for _, name := range w.config.Catalog.Names() {
+		set.add(bus.Prompts(name), w.withinBacklog(w.onPrompt))
+		set.add(bus.Tickets(name, w.maxRunning(name, ads)), w.onTicket)
+	}
+	if !w.connection.isStable() {
+		return set, nil
+	}
+	return set, w.addOrphans(set)
+}
+
+// addOrphans adds the queues of tools and agents that no process has any more.
+// Their messages would wait for ever; this way they end in an error that says why.
+func (w *Worker) addOrphans(set queueSet) error {
+	tools, agents, err := w.bus.Queues.Pending(w.accepting)
+	if err != nil {
+		return err
+	}
+	for _, name := range tools {
+		if _, known := w.config.Catalog.tools.Get(name); known {
+			continue // Even without the role, a process with this config will come for it.
+		}
+		served := w.mayBeServed(name, "")
+		if !served {
+			set.add(bus.ToolCalls(name), w.abortOnPermanent(w.onToolCall))
+		}
+	}
+	for _, name := range agents {
+		if _, known := w.config.Catalog.agent(name); known {
+			continue
+		}
+		if err := w.advertisedElsewhere(name); err == nil {
+			set.add(bus.Prompts(name), w.onPrompt)
+			set.add(bus.Tickets(name, 0).JoinOnly(), w.onTicket)
+		}
+	}
+	return nil
+}
+
+// serveRequests subscribes to the requests that every worker answers.
+func (w *Worker) serveRequests() ([]*nats.Subscription, error) {
+	w.bus.Requests.Reserve(w.isReserved)
+	asks, askErr := w.bus.Inbox.ServeAsks(w.lifetime, func(err error) { w.log.Error("an ask was not stored", "error", err) })
+	control, controlErr := w.bus.Runs.ServeControl(w.onControl)
+	guides, guideErr := w.bus.Requests.Serve(bus.InstructionsSubject(w.config.Host), "", w.onInstructions)
+	return slices.Concat(asks, control, []*nats.Subscription{guides}), errors.Join(askErr, controlErr, guideErr)
+}
+
+// recoverPanic, when deferred, turns a panic in a user's code into an error, so that it stops no other run.
+func (w *Worker) recoverPanic(what string, err *error) {
+	if p := recover(); p != nil {
+		*err = fmt.Errorf("the %s panicked: %v", what, p)
+		w.log.Error((*err).Error(), "stack", string(debug.Stack()))
+	}
 }

@@ -1,24 +1,28 @@
 package agents
 
 import (
+	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
+	"io"
 	"os"
 	"path/filepath"
+	"strings"
+	"time"
 
+	"github.com/keel-agents/keel/agents/loop"
+	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/events"
-	"github.com/keel-agents/keel/internal/expr"
-	"github.com/keel-agents/keel/internal/naming"
+	"github.com/keel-agents/keel/internal/protect"
+	"github.com/keel-agents/keel/internal/text"
 	"github.com/keel-agents/keel/tools"
 )
 
-func workspaceTemplate(source string) (*expr.Template, error) {
-	return expr.ParseTemplate(source, "session", "agent", "state")
-}
-
-// enter gives a call its session's folder, and creates that if the tool is to work in it.
-func (p *pinned) enter(call *tools.Call, tool events.ToolSpec) error {
-	dir, err := p.workspace.Render(expr.Vars{"session": expr.String(call.Session), "agent": expr.String(call.Agent), "state": call.State}, folderName)
+// enterWorkspace gives a call its session's folder, and creates that if the tool is to work in
+// it. Only for such a tool is it an error that the session has none.
+func enterWorkspace(agent *loop.PinnedAgent, call *tools.Call, tool events.ToolSpec) error {
+	dir, err := agent.Folder(call.Ref, call.State)
 	if dir != "" {
 		call.Workspace = filepath.Clean(dir)
 	}
@@ -31,15 +35,105 @@ func (p *pinned) enter(call *tools.Call, tool events.ToolSpec) error {
 	return nil
 }
 
-// folderName makes any text one name, which is no other text's and leads nowhere else.
-func folderName(_, value string) (string, error) {
-	const longest = 128
-	switch name := naming.Escape(value); {
-	case name == "":
-		return "", errors.New("it is empty")
-	case len(name) > longest:
-		return name[:longest] + "~" + naming.Digest(value), nil
-	default:
-		return name, nil
+// workspaceOf returns the session's folder, or "" if it has none.
+func workspaceOf(s *loop.State, agent *loop.PinnedAgent, history *events.View) string {
+	call := newToolCall(s, agent, history, events.ToolCall{})
+	_ = enterWorkspace(agent, &call, events.ToolSpec{}) // Only a tool that works there needs the folder.
+	return call.Workspace
+}
+
+const (
+	instructionsFile = "AGENTS.md"
+	maxInstructions  = 32 << 10
+)
+
+// instructionsRequest asks a process on an agent's host for the AGENTS.md of a run's workspace.
+type instructionsRequest struct{ Run, Spec string }
+
+// readInstructions returns the AGENTS.md of a run's workspace, or "". It asks the agent's host if that is another.
+func (w *Worker) readInstructions(r *run, s *loop.State, agent *loop.PinnedAgent) (*string, error) {
+	if agent.Workspace == "" {
+		return new(""), nil
 	}
+	if agent.Host == w.config.Host {
+		history, err := w.sessionSummary(r, s)
+		if err != nil {
+			return nil, err
+		}
+		return new(readInstructionsIn(workspaceOf(s, agent, history), w.policy())), nil
+	}
+	ctx, cancel := context.WithTimeout(w.accepting, 2*time.Second)
+	defer cancel()
+	request, _ := json.Marshal(instructionsRequest{Run: s.First.Run, Spec: agent.Hash}) // Strings always encode.
+	reply, err := w.bus.Requests.Send(ctx, bus.InstructionsSubject(agent.Host), request)
+	if errors.Is(err, bus.ErrNoRuntime) {
+		err = errors.New("no process has that --host")
+	}
+	if err != nil && w.accepting.Err() == nil {
+		w.log.Warn("the run goes without "+instructionsFile+": the agent's host did not send it", "run", s.First.Run, "host", agent.Host, "error", err)
+	}
+	return new(string(reply)), w.accepting.Err()
+}
+
+// onInstructions answers for this process's host.
+func (w *Worker) onInstructions(_ string, body []byte) ([]byte, error) {
+	var request instructionsRequest
+	if err := json.Unmarshal(body, &request); err != nil {
+		return nil, err
+	}
+	r := w.run(request.Run)
+	s, readErr := r.read(w.lifetime)
+	agent, pinErr := w.pins.load(w.lifetime, request.Spec)
+	if err := errors.Join(readErr, pinErr); err != nil {
+		return nil, err
+	}
+	history, err := w.sessionSummary(r, &s)
+	return []byte(readInstructionsIn(workspaceOf(&s, agent, history), w.policy())), err
+}
+
+func (w *Worker) policy() protect.Policy {
+	if w.config.Policy == nil {
+		return protect.Policy{}
+	}
+	return w.config.Policy()
+}
+
+// readInstructionsIn returns a folder's AGENTS.md, or "". It follows a link only to Markdown within
+// the folder, and to no secret: an agent that can make links must not have the keys in .env read to it.
+func readInstructionsIn(dir string, rule protect.Policy) string {
+	if dir == "" {
+		return ""
+	}
+	if _, err := os.Lstat(filepath.Join(dir, instructionsFile)); err != nil {
+		return ""
+	}
+	dir, _ = filepath.EvalSymlinks(dir)
+	target, _ := filepath.EvalSymlinks(filepath.Join(dir, instructionsFile))
+	name, _ := filepath.Rel(dir, target)
+	if info, err := os.Stat(target); err != nil || !info.Mode().IsRegular() || !strings.EqualFold(filepath.Ext(name), ".md") {
+		return ""
+	}
+	if !filepath.IsLocal(name) || rule.Checker(dir, "").IsSecret(target) {
+		return ""
+	}
+	root, err := protect.OpenRoot(dir)
+	if err != nil {
+		return ""
+	}
+	defer root.Close()
+	file, err := root.Open(filepath.ToSlash(name))
+	if err != nil {
+		return ""
+	}
+	defer file.Close()
+	data, _ := io.ReadAll(io.LimitReader(file, 4*maxInstructions)) // What was read is better than nothing.
+	instructions, err := text.Decode(data)
+	if err != nil {
+		instructions = text.Printable(strings.ToValidUTF8(string(data), "\uFFFD")) // A legacy encoding is still mostly readable.
+	}
+	instructions = strings.TrimSpace(strings.NewReplacer("\r\n", "\n", "\r", "\n").Replace(instructions))
+	if len(instructions) > maxInstructions {
+		return text.Prefix(instructions, maxInstructions) + "\n[Only the first 32 KiB are shown here.]"
+	}
+	return instructions
 }

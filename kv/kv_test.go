@@ -69,8 +69,7 @@ func TestValuesComeBackWhole(t *testing.T) {
 	}
 
 	spec := events.AgentSpec{Name: "a", Models: []events.ModelSpec{{Vision: new(false), Temperature: new(0.0), RetryFor: -1}}}
-	hash, err := kv.HashSpec(spec)
-	require.NoError(t, err)
+	const hash = "0123456789abcdef"
 	require.NoError(t, store.SaveSpec(t.Context(), hash, spec))
 	require.NoError(t, store.SaveSpec(t.Context(), hash, spec))
 	back, err := store.Spec(t.Context(), hash)

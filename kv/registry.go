@@ -2,9 +2,6 @@ package kv
 
 import (
 	"context"
-	"crypto/sha256"
-	"encoding/hex"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"slices"
@@ -62,16 +59,6 @@ func (s *Store) OnAdvertisement(f func()) (*nats.Subscription, error) {
 // Advertisements returns those that have not expired.
 func (s *Store) Advertisements(ctx context.Context) ([]Advertisement, error) {
 	return loadAll[Advertisement](ctx, s, key{bucket: registry, name: "*"})
-}
-
-// HashSpec returns the name that a run pins an agent by.
-func HashSpec(spec events.AgentSpec) (string, error) {
-	encoded, err := json.Marshal(spec)
-	if err != nil {
-		return "", fmt.Errorf("encode the agent %s: %w", spec.Name, err)
-	}
-	sum := sha256.Sum256(encoded)
-	return hex.EncodeToString(sum[:16]), nil
 }
 
 // SaveSpec stores an agent under its hash, unless it is there already.

@@ -55,9 +55,9 @@ func TestARemovedSafeguardIsCaught(t *testing.T) {
 		safeguard:   regexp.MustCompile(`(?m)^func guard\(.*\{$`),
 		replacement: `$0; if msg.Subject[:9] == "keel.log." { return }`,
 	}, {
-		name: "tool.start", file: "agents/inputs.go", violates: paidTwice,
-		safeguard:   regexp.MustCompile(`write\{events\.ToolStart\{.*\}\}`),
-		replacement: `callTool{*c}`,
+		name: "tool.start", file: "agents/loop/toolcalls.go", violates: paidTwice,
+		safeguard:   regexp.MustCompile(`Append\{events\.ToolStart\{.*\}\}`),
+		replacement: `CallTool{*c}`,
 	}} {
 		t.Run(m.name, func(t *testing.T) {
 			runtime := m.build(t)

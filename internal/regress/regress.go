@@ -12,6 +12,7 @@ import (
 
 	"github.com/keel-agents/keel"
 	"github.com/keel-agents/keel/agents"
+	"github.com/keel-agents/keel/agents/loop"
 	"github.com/keel-agents/keel/internal/text"
 )
 
@@ -19,10 +20,10 @@ import (
 type Result struct {
 	File string `json:"file"`
 	// OK is true if nothing differs, or what does was accepted.
-	OK      bool            `json:"ok"`
-	Updated bool            `json:"updated,omitempty"`
-	Changes []agents.Change `json:"changes,omitempty"`
-	Error   string          `json:"error,omitempty"`
+	OK      bool          `json:"ok"`
+	Updated bool          `json:"updated,omitempty"`
+	Changes []loop.Change `json:"changes,omitempty"`
+	Error   string        `json:"error,omitempty"`
 }
 
 // Check compares the run in a file with what it would be today. With update, it accepts any change.

@@ -8,7 +8,7 @@ import (
 	sdktrace "go.opentelemetry.io/otel/sdk/trace"
 	"go.opentelemetry.io/otel/trace"
 
-	"github.com/keel-agents/keel/agents"
+	"github.com/keel-agents/keel/agents/loop"
 	"github.com/keel-agents/keel/events"
 )
 
@@ -19,8 +19,8 @@ func BenchmarkRun(b *testing.B) {
 	event := func(data events.Data) events.Event {
 		return events.Event{Ref: events.RefOf("support", "ann", "1"), Time: now, Data: data}
 	}
-	first, attempt := event(events.RunStarted{PromptTime: now}), &agents.Attempt{Model: "main/m", Began: now}
-	run := []agents.Progress{
+	first, attempt := event(events.RunStarted{PromptTime: now}), &loop.Attempt{Model: "main/m", Began: now}
+	run := []loop.Progress{
 		{Event: first}, {Event: event(events.StepStart{})}, {Event: event(events.LLMResponse{}), Attempt: attempt},
 		{Event: event(events.StepEnd{}), StepBegan: now}, {Event: event(events.RunEnded{Status: events.StatusCompleted})},
 	}

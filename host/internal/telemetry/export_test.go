@@ -11,7 +11,7 @@ import (
 	collector "go.opentelemetry.io/proto/otlp/collector/trace/v1"
 	"google.golang.org/grpc"
 
-	"github.com/keel-agents/keel/agents"
+	"github.com/keel-agents/keel/agents/loop"
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/keeltest"
 )
@@ -41,7 +41,7 @@ func TestSpansGoOverGRPCWhateverBytesTheyHold(t *testing.T) {
 	telemetry := New(t.Context(), Options{Logger: slog.New(slog.NewTextHandler(t.Output(), nil))})
 	defer telemetry.Close()
 	ended := events.Event{Ref: events.RefOf("support", "caf\xe9", "1"), Data: events.RunEnded{Status: events.StatusCompleted}}
-	telemetry.Stored(agents.Progress{Event: ended, First: ended, Known: true})
+	telemetry.Stored(loop.Progress{Event: ended, First: ended, Known: true})
 
 	request := keeltest.Receive(t, "a span", r.requests)
 	assert.Equal(t, "invoke_agent support", request.GetResourceSpans()[0].GetScopeSpans()[0].GetSpans()[0].GetName())

@@ -8,7 +8,7 @@ import (
 	"go.opentelemetry.io/otel/attribute"
 	"go.opentelemetry.io/otel/trace"
 
-	"github.com/keel-agents/keel/agents"
+	"github.com/keel-agents/keel/agents/loop"
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/text"
 )
@@ -27,7 +27,7 @@ func operation(name string) attribute.KeyValue {
 	return attribute.String("gen_ai.operation.name", name)
 }
 
-func (s *spans) agent(p agents.Progress, ended events.RunEnded) span {
+func (s *spans) agent(p loop.Progress, ended events.RunEnded) span {
 	out := span{
 		id: runID(p.Event.Run), name: "invoke_agent " + label(p.Event.Agent, p.Known), kind: trace.SpanKindInternal, from: p.First.Time, to: p.Event.Time,
 		// Tokens are left to the model calls, or a backend that sums them would count each twice.
@@ -47,7 +47,7 @@ func (s *spans) agent(p agents.Progress, ended events.RunEnded) span {
 	return out
 }
 
-func (s *spans) chat(p agents.Progress) span {
+func (s *spans) chat(p loop.Progress) span {
 	provider, model, _ := strings.Cut(strings.ToValidUTF8(p.Attempt.Model, "\uFFFD"), "/")
 	out := span{
 		id: workID(p.Event.Run, p.Attempt.Work), name: "chat " + text.Prefix(model, maxModelName), kind: trace.SpanKindClient, from: p.Attempt.Began, to: p.Event.Time,
@@ -82,10 +82,10 @@ func (s *spans) chat(p agents.Progress) span {
 	return out
 }
 
-func (s *spans) tool(p agents.Progress, call agents.SettledCall) span {
+func (s *spans) tool(p loop.Progress, call loop.SettledCall) span {
 	name := label(call.Name, call.Known)
 	out := span{
-		id: workID(p.Event.Run, agents.Work{Call: call.CallID}), name: "execute_tool " + name, kind: trace.SpanKindInternal,
+		id: workID(p.Event.Run, loop.Work{Call: call.CallID}), name: "execute_tool " + name, kind: trace.SpanKindInternal,
 		from: cmp.Or(call.Released, call.Ended), to: call.Ended,
 		attrs: []attribute.KeyValue{
 			operation("execute_tool"), textAttr("gen_ai.tool.name", name), textAttr("gen_ai.tool.call.id", call.CallID),
@@ -103,7 +103,7 @@ func (s *spans) tool(p agents.Progress, call agents.SettledCall) span {
 }
 
 // approval is the wait for a person, for which the conventions have no span.
-func approval(p agents.Progress, call agents.SettledCall) span {
+func approval(p loop.Progress, call loop.SettledCall) span {
 	return span{
 		id: approvalID(p.Event.Run, call.CallID), name: "await_approval " + call.Name, kind: trace.SpanKindInternal,
 		from: call.Asked, to: cmp.Or(call.Answered, call.Ended),

@@ -12,7 +12,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus/promauto"
 
 	"github.com/keel-agents/keel"
-	"github.com/keel-agents/keel/agents"
+	"github.com/keel-agents/keel/agents/loop"
 	"github.com/keel-agents/keel/events"
 )
 
@@ -64,7 +64,7 @@ func newMetrics(registry prometheus.Registerer) *metrics {
 	}
 }
 
-func (m *metrics) count(p agents.Progress) {
+func (m *metrics) count(p loop.Progress) {
 	agent, now := label(p.Event.Agent, p.Known), p.Event.Time
 	if p.Attempt != nil {
 		m.countAttempt(agent, p)
@@ -92,7 +92,7 @@ func (m *metrics) count(p agents.Progress) {
 }
 
 // countAttempt counts usage call by call, since a run's own sum has its sub-agents' in it.
-func (m *metrics) countAttempt(agent string, p agents.Progress) {
+func (m *metrics) countAttempt(agent string, p loop.Progress) {
 	model := m.model(p.Attempt.Model)
 	m.modelCalls.WithLabelValues(agent, model, cmp.Or(p.Attempt.Fault, "ok")).Inc()
 	usage := p.Attempt.Usage

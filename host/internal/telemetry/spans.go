@@ -19,7 +19,7 @@ import (
 	"go.opentelemetry.io/otel/trace"
 
 	"github.com/keel-agents/keel"
-	"github.com/keel-agents/keel/agents"
+	"github.com/keel-agents/keel/agents/loop"
 	"github.com/keel-agents/keel/events"
 )
 
@@ -70,7 +70,7 @@ func (s *spans) runContext(first events.Event) runContext {
 		p.own = p.own.WithTraceID(ids.trace)
 	}
 	if started.Parent != nil {
-		p.parent = p.of(workID(first.ParentRun, agents.Work{Call: started.Parent.CallID}))
+		p.parent = p.of(workID(first.ParentRun, loop.Work{Call: started.Parent.CallID}))
 	}
 	return p
 }
@@ -87,7 +87,7 @@ type span struct {
 	fault, message string
 }
 
-func (s *spans) emit(p agents.Progress) {
+func (s *spans) emit(p loop.Progress) {
 	ended, isEnd := p.Event.Data.(events.RunEnded)
 	if !isEnd && p.Attempt == nil && len(p.Calls) == 0 {
 		return
@@ -110,7 +110,7 @@ func (s *spans) emit(p agents.Progress) {
 	}
 }
 
-func (s *spans) send(p agents.Progress, parent trace.SpanContext, out span) {
+func (s *spans) send(p loop.Progress, parent trace.SpanContext, out span) {
 	ctx := wantedIDs{parent.TraceID(), out.id}.in(context.Background())
 	if parent.IsValid() {
 		ctx = trace.ContextWithSpanContext(ctx, parent)
@@ -145,7 +145,7 @@ func runID(run string) trace.SpanID { return trace.SpanID(digest("run", run, "")
 
 func approvalID(run, call string) trace.SpanID { return trace.SpanID(digest("approval", run, call)) }
 
-func workID(run string, work agents.Work) trace.SpanID {
+func workID(run string, work loop.Work) trace.SpanID {
 	return trace.SpanID(digest("work", run, fmt.Sprint(work.Attempt, " ", work.Call)))
 }
 

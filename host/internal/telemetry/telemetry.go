@@ -18,7 +18,7 @@ import (
 	"go.opentelemetry.io/otel/trace"
 
 	"github.com/keel-agents/keel"
-	"github.com/keel-agents/keel/agents"
+	"github.com/keel-agents/keel/agents/loop"
 	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/events"
 )
@@ -75,7 +75,7 @@ func (t *Telemetry) Handler() http.Handler {
 }
 
 // Stored counts an event, and emits the spans that it ends.
-func (t *Telemetry) Stored(p agents.Progress) {
+func (t *Telemetry) Stored(p loop.Progress) {
 	t.metrics.count(p)
 	if t.spans != nil {
 		t.spans.emit(p)
@@ -84,7 +84,7 @@ func (t *Telemetry) Stored(p agents.Progress) {
 
 // Enter puts the span that a call will have in its context. With tracing off, the
 // publisher's traceparent passes through.
-func (t *Telemetry) Enter(ctx context.Context, first events.Event, work agents.Work) (context.Context, string) {
+func (t *Telemetry) Enter(ctx context.Context, first events.Event, work loop.Work) (context.Context, string) {
 	if t.spans == nil {
 		return ctx, first.TraceParent
 	}

@@ -16,15 +16,15 @@ func TestRunsLeaveTheCacheAsTheyGrow(t *testing.T) {
 	large := strings.Repeat("x", 1<<20)
 	for name, grow := range map[string]func(*run){
 		"by their log": func(r *run) {
-			r.saw(bus.Record{Seq: 2, Event: events.Event{Sequence: events.Sequence{Number: 2}, Data: events.LLMResponse{Text: large}}})
+			r.noteDelivered(bus.Record{Seq: 2, Event: events.Event{Sequence: events.Sequence{Number: 2}, Data: events.LLMResponse{Text: large}}})
 		},
-		"by their session": func(r *run) { r.past.Store(&events.View{Messages: []events.Message{{Text: large}}}) },
+		"by their session": func(r *run) { r.history.Store(&events.View{Messages: []events.Message{{Text: large}}}) },
 	} {
 		t.Run(name, func(t *testing.T) {
 			w := &Worker{runs: newRunCache(8 << 20)}
 			for i := range 20 {
 				r := w.run(fmt.Sprint(i))
-				r.saw(bus.Record{Seq: 1, Event: events.Event{Sequence: events.Sequence{Number: 1}, Data: events.RunStarted{}}})
+				r.noteDelivered(bus.Record{Seq: 1, Event: events.Event{Sequence: events.Sequence{Number: 1}, Data: events.RunStarted{}}})
 				grow(r)
 				_, err := r.read(t.Context())
 				require.NoError(t, err)

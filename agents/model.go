@@ -1,0 +1,109 @@
+package agents
+
+import (
+	"context"
+	"fmt"
+	"strings"
+	"time"
+
+	"github.com/keel-agents/keel/agents/loop"
+	"github.com/keel-agents/keel/bus"
+	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/providers"
+)
+
+// callModel makes one attempt, and publishes its chunks. Its error is the worker's; the model's is in the outcome.
+func (w *Worker) callModel(ctx context.Context, s *loop.State, in loop.Input, call loop.CallModel) (*loop.ModelOutcome, error) {
+	ctx, _ = w.startSpan(ctx, s.First, call.Work)
+	req, agent := call.Request, in.Agent
+	req.Run, req.State = s.First.Ref, s.SessionState(in.History)
+	if agent.Stream && req.Compaction {
+		req.OnDelta = func(providers.Delta) {} // It is no part of the answer.
+	} else if agent.Stream {
+		chunks := w.bus.Runs.Chunks(ctx, s.Last)
+		defer chunks.Close()
+		attempt, restarted := call.Attempt, false
+		req.OnDelta = func(d providers.Delta) {
+			// Only llm.retry can void chunks, so a retry inside middleware goes on without them.
+			restarted = restarted || d.Restart
+			if !restarted {
+				chunks.Write(events.LLMChunk{Attempt: attempt, Text: d.Text, Reasoning: d.Reasoning})
+			}
+		}
+	}
+	out := &loop.ModelOutcome{Call: call}
+	out.Response, out.Err = w.generate(ctx, call.Model, req)
+	if out.Err != nil && ctx.Err() != nil {
+		return nil, context.Cause(ctx)
+	}
+	return out, nil
+}
+
+// generate calls a provider, and estimates any usage that it does not report.
+func (w *Worker) generate(ctx context.Context, model events.ModelSpec, req providers.Request) (response events.LLMResponse, err error) {
+	defer w.recoverPanic("provider", &err)
+	var stream loop.UsageMeter
+	if onDelta := req.OnDelta; onDelta != nil {
+		req.OnDelta = func(d providers.Delta) {
+			stream.Add(d)
+			onDelta(d)
+		}
+	}
+	response, err = w.config.Catalog.models.Generate(ctx, model, req)
+	response.Usage = stream.Usage(model, req, response, err != nil)
+	return response, err
+}
+
+// Generate makes one attempt at a model call outside any run, within the provider's rate limit.
+// An empty name means the default agent's model, or else the first agent's. Nothing is stored.
+// A provider's error is wrapped, with the model's name.
+func (w *Worker) Generate(ctx context.Context, name, system, prompt string) (response events.LLMResponse, err error) {
+	model, err := w.config.Catalog.model(name)
+	if err != nil {
+		return response, err
+	}
+	if model.RequestsPerMinute > 0 {
+		at, err := w.store.ReserveSlot(ctx, model.Provider, loop.RateInterval(model.RequestsPerMinute))
+		if err == nil {
+			err = bus.Pause(ctx, time.Until(at))
+		}
+		if err != nil {
+			return response, err
+		}
+	}
+	req := providers.Request{
+		Messages: []events.Message{{Role: events.RoleUser, Text: prompt}},
+		OnDelta:  func(providers.Delta) {}, // Streamed as a run is, so that it tests the same path.
+	}
+	if system != "" {
+		req.System = []string{system}
+	}
+	response, err = w.generate(ctx, model, req)
+	if err != nil {
+		return response, fmt.Errorf("%s: %w", model.Name(), err)
+	}
+	response.Opaque = nil
+	return response, nil
+}
+
+// shortWait is the longest wait for a rate limit that is not worth a timer.
+const shortWait = 250 * time.Millisecond
+
+// reserveRate takes the next free time under a provider's rate limit, which all workers share.
+func (w *Worker) reserveRate(next loop.ReserveRate) (*loop.Reservation, error) {
+	model := next.Model
+	at, err := w.store.ReserveSlot(w.lifetime, model.Provider, loop.RateInterval(model.RequestsPerMinute))
+	if wait := time.Until(at); err == nil && wait > 0 && wait < shortWait {
+		err = bus.Pause(w.accepting, wait)
+	}
+	return &loop.Reservation{For: next, At: at}, err
+}
+
+// releaseReservation gives back the time under a rate limit that a cancelled run was waiting for.
+func (w *Worker) releaseReservation(timer events.TimerSet) error {
+	if timer.SlotFor == "" || !timer.Until.After(time.Now()) {
+		return nil
+	}
+	provider, _, _ := strings.Cut(timer.SlotFor, "/")
+	return w.store.ReleaseSlot(w.lifetime, provider, loop.RateInterval(timer.PerMinute), timer.Until)
+}
