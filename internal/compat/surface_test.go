@@ -11,12 +11,10 @@ import (
 	"testing"
 
 	"github.com/stretchr/testify/require"
-
 	"go.yaml.in/yaml/v3"
 
-	"github.com/keel-agents/keel/internal/keeltest"
-
 	"github.com/keel-agents/keel/internal/config"
+	"github.com/keel-agents/keel/internal/keeltest"
 )
 
 func TestTheConfigKeysAreKept(t *testing.T) {
