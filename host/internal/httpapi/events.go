@@ -8,6 +8,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"mime"
 	"net/http"
 	"net/url"
 	"regexp"
@@ -19,6 +20,7 @@ import (
 	"github.com/cloudevents/sdk-go/v2/event"
 	cehttp "github.com/cloudevents/sdk-go/v2/protocol/http"
 	"github.com/tidwall/gjson"
+	"github.com/tidwall/sjson"
 
 	"github.com/keel-agents/keel"
 	"github.com/keel-agents/keel/internal/config"
@@ -180,6 +182,11 @@ func readBatch(body json.RawMessage) ([]*event.Event, error) {
 
 // readStructured reads an event that is all in one JSON object. Its errors call it what.
 func readStructured(what string, body []byte) (*event.Event, error) {
+	// The format says that data of any +json type is JSON. The SDK expects a string there.
+	media, _, _ := mime.ParseMediaType(gjson.GetBytes(body, "datacontenttype").Str)
+	if strings.HasSuffix(media, "+json") {
+		body, _ = sjson.SetBytes(body, "datacontenttype", event.ApplicationJSON) // The path is fixed, and body is an object.
+	}
 	return readMessage(what, http.Header{"Content-Type": {event.ApplicationCloudEventsJSON}}, body)
 }
 

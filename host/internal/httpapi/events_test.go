@@ -52,6 +52,14 @@ func TestAStructuredEventIsStoredAsItCame(t *testing.T) {
 	assert.JSONEq(t, cloudEvent("body", ""), r.lastEvent(), "the Content-Type decides the mode")
 }
 
+func TestStructuredDataMayBeOfAnyJSONType(t *testing.T) {
+	r := newRig(t, host.Options{}, obey)
+	for _, media := range []string{"application/ld+json", "application/vnd.shop+JSON; v=2"} {
+		r.do(202, postEvent, cloudEvent(media, `,"datacontenttype":"`+media+`","data":{"n":1}`), "Content-Type", structured)
+		assert.JSONEq(t, cloudEvent(media, `,"datacontenttype":"application/json","data":{"n":1}`), r.lastEvent())
+	}
+}
+
 func TestBinaryModeTakesAnyData(t *testing.T) {
 	r := newRig(t, host.Options{}, obey)
 	for name, c := range map[string]struct{ contentType, body, stored string }{
