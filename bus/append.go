@@ -173,7 +173,7 @@ func (s *Streams) PublishGuarded(ctx context.Context, msg *nats.Msg, filter stri
 		case code != jetstream.JSErrCodeStreamWrongLastSequenceConstant || time.Now().After(giveUp):
 			return 0, err
 		}
-		// A replicated stream has another write in flight, which is no verdict on this one.
+		// A replicated stream has another write in flight, so this one was neither stored nor beaten.
 		if err := Pause(ctx, time.Millisecond); err != nil {
 			return 0, err
 		}

@@ -12,7 +12,7 @@
 // sequence, which is why a run survives a killed or frozen worker. Then read
 // queues_consumer.go, for how the work of such a worker reaches another.
 //
-// The parts stand on [Streams], which reads from a stream's leader and guards writes.
+// The parts are built on [Streams], which reads from a stream's leader and guards writes.
 // subjects.go has the subjects, and store.go the streams. All handling of a damaged store
 // is in damage.go, and can be left for last.
 //

@@ -151,6 +151,7 @@ func (r *Runs) checkNext(ctx context.Context, last Record, msg Msg, resumed bool
 	return []Record{damaged(last.Event, due, msg.Seq, err)}, nil
 }
 
+// damaged returns the record that takes the place of the events up to a number.
 func damaged(like events.Event, number int, seq uint64, why error) Record {
 	like.Sequence, like.Data = events.Sequence{Number: number}, events.LogDamaged{Reason: why.Error()}
 	return Record{Event: like, Seq: seq}
@@ -168,7 +169,11 @@ func (r *Runs) lastReadable(ctx context.Context, run string) (Record, error) {
 // isForeign reports whether a message on a run's subjects is another program's, and no event.
 // It is no part of the log, and does the run no harm.
 func isForeign(msg Msg) bool {
-	return msg.Header.Get("Content-Type") != eventContentType && new(events.Event).UnmarshalJSON(msg.Data) != nil
+	if msg.Header.Get("Content-Type") == eventContentType {
+		return false
+	}
+	var e events.Event
+	return e.UnmarshalJSON(msg.Data) != nil
 }
 
 // skipForeign returns the guard for an append after a sequence. That is a later sequence if

@@ -80,7 +80,7 @@ func (x *inboxIndex) search(ctx context.Context, in *Inbox, run string) (seq uin
 	x.mu.Lock()
 	defer x.mu.Unlock()
 	if reconnects := in.streams.nc.Stats().Reconnects; time.Now().After(x.expires) || reconnects != x.reconnects {
-		// It begins at the end, since most who look have only just sent the prompt.
+		// It begins at the end, since most callers have only just sent the prompt.
 		last, err := in.streams.end(ctx, PromptStream, ">")
 		if err != nil {
 			return 0, false, err

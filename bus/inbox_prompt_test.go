@@ -33,7 +33,8 @@ func FuzzSessionSubject(f *testing.F) {
 		require.False(t, again.NeedsRouting())
 		require.Equal(t, q.Ref, again.Ref)
 		require.Equal(t, q.Refused, again.Refused)
-		if q.Prompt.Session = q.Ref.Session; q.Refused == "" { // One that named none now has its own.
+		q.Prompt.Session = q.Ref.Session // One that named none now has its own.
+		if q.Refused == "" {
 			again.Prompt.Session = again.Ref.Session
 			require.Equal(t, q.Prompt, again.Prompt)
 		}

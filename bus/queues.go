@@ -220,7 +220,7 @@ func (qs *Queues) TakeTicket(ctx context.Context, ref events.Ref, occasion strin
 	msg := &nats.Msg{Subject: ticketSubject(ref)}
 	_, err := qs.streams.publish(ctx, msg, jetstream.WithMsgID(ref.Run+"-"+occasion))
 	if err != nil {
-		return fmt.Errorf("queue for a place: %w", err)
+		return fmt.Errorf("queue for a slot: %w", err)
 	}
 	return nil
 }

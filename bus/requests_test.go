@@ -18,6 +18,7 @@ import (
 )
 
 func TestASlowControlRequestHoldsUpOnlyItsOwnRun(t *testing.T) {
+	t.Parallel()
 	b, ctx := provisioned(t, keeltest.Server(t)), keeltest.Context(t)
 	nc, release := b.JetStream().Conn(), make(chan struct{})
 	var order []string
@@ -54,6 +55,7 @@ func (f *frozen) Deadline() (time.Time, bool) {
 }
 
 func TestASlowAskHoldsUpOnlyItsOwnSession(t *testing.T) {
+	t.Parallel()
 	b, ctx := provisioned(t, keeltest.Server(t)), keeltest.Context(t)
 	slow := &frozen{Context: ctx, began: make(chan struct{}), thaw: make(chan struct{})}
 	subs, err := b.Inbox.ServeAsks(slow, func(err error) { assert.NoError(t, err) })
@@ -84,6 +86,7 @@ func TestASlowAskHoldsUpOnlyItsOwnSession(t *testing.T) {
 }
 
 func TestRequestsRunConcurrentlyUpToALimit(t *testing.T) {
+	t.Parallel()
 	const limit = 1024
 	b, ctx := provisioned(t, keeltest.Server(t)), keeltest.Context(t)
 	release := make(chan struct{})
@@ -109,6 +112,7 @@ func TestRequestsRunConcurrentlyUpToALimit(t *testing.T) {
 }
 
 func TestATasksOwnerAnswersOnNoReservedSubject(t *testing.T) {
+	t.Parallel()
 	b, ctx := provisioned(t, keeltest.Server(t)), keeltest.Context(t)
 	nc, ref := b.JetStream().Conn(), events.Ref{Agent: "a", Session: "s"}
 	_, err := b.Tasks.Own(ref, "one", func(bus.TaskRequest) {})
@@ -119,34 +123,4 @@ func TestATasksOwnerAnswersOnNoReservedSubject(t *testing.T) {
 	require.NoError(t, b.Tasks.Ask(ctx, ref, "one", bus.TaskPing))
 	pending, _, _ := reserved.Pending()
 	assert.Zero(t, pending)
-}
-
-func TestASignatureFitsOnlyItsOwnPrompt(t *testing.T) {
-	b, ctx := provisioned(t, keeltest.Server(t)), keeltest.Context(t)
-	p := events.Prompt{ID: "1", Session: "s", Text: "hi"}
-	p.Trigger = &events.Cause{EventID: "e1", Reply: "keel.prompt.other", Depth: 1}
-	_, err := b.Inbox.SubmitTriggered(ctx, "a", p)
-	require.NoError(t, err)
-	for name, c := range map[string]struct {
-		edit    func(*bus.Msg)
-		trusted bool
-	}{
-		"as it was":     {func(*bus.Msg) {}, true},
-		"another agent": {func(m *bus.Msg) { m.Subject = "keel.prompt.b.s" }, false},
-		"another text":  {func(m *bus.Msg) { m.Data = []byte("bye") }, false},
-		"another reply": {func(m *bus.Msg) { m.Header.Set("Keel-Trigger", `{"reply":"shop.refund"}`) }, false},
-		"unsigned":      {func(m *bus.Msg) { m.Header.Del("Keel-Signature") }, false},
-		"older than the key": {func(m *bus.Msg) {
-			m.Header.Del("Keel-Signature")
-			m.Time = m.Time.Add(-time.Hour)
-		}, true},
-	} {
-		msg, err := b.Streams.Last(ctx, "KEEL_PROMPTS", "keel.prompt.a.s")
-		require.NoError(t, err)
-		c.edit(&msg)
-		q, err := b.Inbox.Authenticate(ctx, bus.ReadPrompt(msg))
-		require.NoError(t, err)
-		assert.Equal(t, c.trusted, q.Refused == "", name)
-		assert.Equal(t, c.trusted, q.Prompt.Trigger != nil, name)
-	}
 }

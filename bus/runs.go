@@ -76,17 +76,16 @@ func (r *Runs) LastEvent(ctx context.Context, run string) (Record, error) {
 // Locate returns the agent and session of a run that is queued or in the log, or [ErrUnknownRun].
 func (r *Runs) Locate(ctx context.Context, run string) (events.Ref, error) {
 	rec, err := r.LastEvent(ctx, run)
-	if errors.Is(err, ErrNotFound) {
-		var q Queued
-		if q, err = r.inbox.Find(ctx, "", run); err == nil {
-			return q.Ref, nil
-		}
+	if !errors.Is(err, ErrNotFound) {
+		return rec.Event.Ref, err
 	}
-	if errors.Is(err, ErrNotFound) {
-		rec, err = r.LastEvent(ctx, run) // It may have left the inbox since the first look.
+	q, err := r.inbox.Find(ctx, "", run)
+	if !errors.Is(err, ErrNotFound) {
+		return q.Ref, err
 	}
+	rec, err = r.LastEvent(ctx, run) // It may have left the inbox since the first read.
 	if errors.Is(err, ErrNotFound) {
-		err = ErrUnknownRun
+		return events.Ref{}, ErrUnknownRun
 	}
 	return rec.Event.Ref, err
 }

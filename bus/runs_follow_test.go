@@ -3,6 +3,7 @@ package bus_test
 import (
 	"bytes"
 	"context"
+	"fmt"
 	"iter"
 	"net"
 	"strings"
@@ -39,6 +40,7 @@ func (f *flaky) Write(p []byte) (int, error) {
 }
 
 func TestAFollowerRecoversFromAnErrorWhileEventsKeepComing(t *testing.T) {
+	t.Parallel()
 	for name, follow := range map[string]func(context.Context, *bus.Bus) iter.Seq2[events.Event, error]{
 		"one run":  func(ctx context.Context, b *bus.Bus) iter.Seq2[events.Event, error] { return b.Runs.Follow(ctx, "r") },
 		"all runs": func(ctx context.Context, b *bus.Bus) iter.Seq2[events.Event, error] { return b.Runs.Watch(ctx) },
@@ -83,7 +85,7 @@ func TestAFollowerRecoversFromAnErrorWhileEventsKeepComing(t *testing.T) {
 
 func TestStalledFollowersHoldLittleAndMissNothing(t *testing.T) {
 	keeltest.Heavy(t)
-	const followers, results = 40, 16
+	const followers, results = 20, 16 // Enough to pass the limit for one follower, and for all.
 	w := &writer{t: t, bus: provisioned(t, keeltest.Server(t)), run: "r"}
 	ctx, resume := keeltest.Context(t), make(chan struct{})
 	w.append(events.RunStarted{})
@@ -115,4 +117,82 @@ func TestStalledFollowersHoldLittleAndMissNothing(t *testing.T) {
 	close(resume)
 	done.Wait()
 	assert.Zero(t, w.bus.Feeds())
+}
+
+func TestReadersJoinChunksAndDropVoidOnes(t *testing.T) {
+	t.Parallel()
+	w := &writer{t: t, bus: provisioned(t, keeltest.Server(t)), run: "r"}
+	w.append(events.RunStarted{}, events.StepStart{})
+	first := w.last
+	w.stream(first, "void")
+
+	next, stop := iter.Pull2(w.bus.Runs.Follow(keeltest.Context(t), "r"))
+	defer stop()
+	expect := func(all ...string) {
+		for _, want := range all {
+			e, err, _ := next()
+			require.NoError(t, err)
+			require.Equal(t, want, summary(e))
+		}
+	}
+	expect("run.started", "step.start", "void")
+	w.append(events.LLMRetry{})
+	w.stream(first, "from a thawed worker")
+	w.stream(w.last, "kept")
+	w.append(events.LLMResponse{}, events.RunEnded{})
+	expect("llm.retry", "kept", "llm.response", "run.ended")
+	_, _, more := next()
+	assert.False(t, more)
+
+	assert.Equal(t, []string{"run.started", "step.start", "llm.retry", "kept", "llm.response", "run.ended"},
+		summaries(t, w.bus.Runs.Replay(t.Context(), "r")))
+}
+
+func TestSlowReadersMissNothing(t *testing.T) {
+	t.Parallel()
+	const count = 1500 // More than a reader's subscription holds.
+	w := &writer{t: t, bus: provisioned(t, keeltest.Server(t)), run: "r"}
+	for name, read := range map[string]iter.Seq2[events.Event, error]{
+		"follow": w.bus.Runs.Follow(keeltest.Context(t), "r"), "watch": w.bus.Runs.Watch(keeltest.Context(t)),
+	} {
+		var reading atomic.Bool
+		written, numbers := make(chan struct{}), make(chan int, 3*count)
+		go func() {
+			for e, err := range read {
+				reading.Store(true)
+				if err != nil {
+					return
+				}
+				<-written
+				numbers <- e.Sequence.Number
+			}
+		}()
+		keeltest.Eventually(t, "the reader", func() bool { w.append(events.StepEnd{}); return reading.Load() })
+		for range count {
+			w.append(events.StepEnd{})
+		}
+		close(written)
+		for n := keeltest.Receive(t, "the first event", numbers); n < w.last.Event.Sequence.Number; n++ {
+			require.Equal(t, n+1, keeltest.Receive(t, "the next event", numbers), name)
+		}
+	}
+}
+
+func TestChunksKeepTheirOrderAndKind(t *testing.T) {
+	t.Parallel()
+	w := &writer{t: t, bus: provisioned(t, keeltest.Server(t)), run: "r"}
+	w.append(events.RunStarted{}, events.StepStart{})
+	chunks, want := w.bus.Runs.Chunks(t.Context(), w.last.Event), strings.Repeat("界", 200_000)
+	chunks.Write(events.LLMChunk{Reasoning: "hm"})
+	chunks.Write(events.LLMChunk{Text: want})
+	for i := range 1000 {
+		want += fmt.Sprint(i)
+		chunks.Write(events.LLMChunk{Text: fmt.Sprint(i)})
+	}
+	chunks.Close()
+
+	got := summaries(t, w.bus.Runs.Replay(t.Context(), "r"))[2:]
+	assert.Empty(t, got[0], "reasoning has a chunk of its own")
+	assert.True(t, want == strings.Join(got, ""))
+	assert.Less(t, len(got), 1000, "deltas merge while a publish is in flight")
 }

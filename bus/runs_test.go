@@ -1,8 +1,10 @@
 package bus_test
 
 import (
+	"fmt"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/nats-io/nats.go"
 	"github.com/stretchr/testify/assert"
@@ -14,6 +16,7 @@ import (
 )
 
 func TestALogIsReadWithNoSearchBetweenItsEvents(t *testing.T) {
+	t.Parallel()
 	const transitions, each = 3, 20 // Enough for a batch on any disk.
 	for name, b := range map[string]*bus.Bus{
 		"in batches":   sharing(t),
@@ -65,5 +68,48 @@ func TestALogIsReadWithNoSearchBetweenItsEvents(t *testing.T) {
 			}
 			assert.Len(t, searches, 1, "only the first event is searched for")
 		})
+	}
+}
+
+func TestAGapInALogIsShown(t *testing.T) {
+	t.Parallel()
+	w := &writer{t: t, bus: provisioned(t, keeltest.Server(t)), run: "r"}
+	w.append(events.RunStarted{}, events.StepStart{}, events.StepEnd{})
+	stream, err := w.bus.JetStream().Stream(t.Context(), "KEEL_RUNS")
+	require.NoError(t, err)
+	require.NoError(t, stream.DeleteMsg(t.Context(), 2))
+	assert.Equal(t, []string{"run.started", "log.damaged", "step.end"}, summaries(t, w.bus.Runs.Replay(t.Context(), "r")))
+}
+
+func TestUnknownRuns(t *testing.T) {
+	t.Parallel()
+	w := &writer{t: t, bus: provisioned(t, keeltest.Server(t)), run: "r"}
+	w.append(events.RunStarted{})
+	for _, run := range []string{"nope", "", "*", ">", "a b", strings.Repeat("x", 5000)} {
+		_, err := w.bus.Runs.Locate(t.Context(), run)
+		assert.ErrorIs(t, err, bus.ErrUnknownRun)
+	}
+	for _, err := range w.bus.Runs.Follow(keeltest.Context(t), "nope") {
+		assert.ErrorIs(t, err, bus.ErrUnknownRun)
+	}
+}
+
+func TestStartsComeNewestFirst(t *testing.T) {
+	t.Parallel()
+	b := provisioned(t, keeltest.Server(t))
+	const runs = 400
+	for i := range runs {
+		w := &writer{t: t, bus: b, run: fmt.Sprint(i)}
+		w.append(events.RunStarted{}, events.StepStart{}, events.StepEnd{}, events.RunEnded{})
+	}
+	due := runs
+	for rec, err := range b.Runs.Starts(t.Context(), "a", "s 1", time.Time{}) {
+		require.NoError(t, err)
+		due--
+		require.Equal(t, fmt.Sprint(due), rec.Event.Run)
+	}
+	assert.Zero(t, due)
+	for _, err := range b.Runs.Starts(t.Context(), "other", "", time.Time{}) {
+		assert.Fail(t, "the agent has no runs", err)
 	}
 }

@@ -38,8 +38,8 @@ type Usage struct {
 	Used int64 `json:"used"`
 	// Limit is 0 if none is known.
 	Limit int64 `json:"limit"`
-	// Refusing says that new prompts are turned away.
-	Refusing bool `json:"isClosed"`
+	// Refusing says that new prompts are refused with [ErrFull].
+	Refusing bool `json:"refusing"`
 }
 
 // full closes the inbox at 90%, which leaves a tenth to the runs under way. It opens again only
@@ -205,15 +205,17 @@ func (w *capacityWatcher) check(first bool) time.Duration {
 // or cannot see the disk, decides only at its first check. Otherwise it would keep opening an
 // inbox that another process has closed.
 func (w *capacityWatcher) openOrClose(usage Usage, inbox *jetstream.StreamInfo, first bool) (closed bool, err error) {
-	closed, knows := usage.full(), usage.Limit > 0 && inbox.Config.Metadata[closedForDisk] == ""
+	closed = usage.full()
+	informed := usage.Limit > 0 && inbox.Config.Metadata[closedForDisk] == ""
 	if w.embedded != nil {
 		need := w.forecast.setStored(inbox.State, time.Now())
 		if usage.Refusing {
-			need += need / 4
+			need += need / 4 // A margin, so that the inbox does not flap.
 		}
-		closed, knows = closed || need > w.embedded.Disk.Spare(), true
+		closed = closed || need > w.embedded.Disk.Spare()
+		informed = true
 	}
-	if closed == usage.Refusing || !first && !knows {
+	if closed == usage.Refusing || !first && !informed {
 		return usage.Refusing, nil
 	}
 	config := setClosed(inbox.Config, closed)

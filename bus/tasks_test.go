@@ -24,6 +24,7 @@ func startTaskBus(t *testing.T, dir string) (b *bus.Bus, stop func()) {
 }
 
 func TestTasksAreKeptBySessionOverARestart(t *testing.T) {
+	t.Parallel()
 	dir, ref := t.TempDir(), events.Ref{Agent: "coder", Session: "a.b"}
 	b, stop := startTaskBus(t, dir)
 	ended := bus.Task{ID: "one", Size: 9, Head: []byte{0xff}, Tail: []byte("z"), End: "exit code 0"}
@@ -44,6 +45,7 @@ func TestTasksAreKeptBySessionOverARestart(t *testing.T) {
 }
 
 func TestOnlyATasksOwnerAnswersForIt(t *testing.T) {
+	t.Parallel()
 	b, stop := startTaskBus(t, t.TempDir())
 	defer stop()
 	ref := events.Ref{Agent: "coder", Session: "s"}

@@ -29,6 +29,7 @@ func open(t *testing.T, server keeltest.NATS) (*kv.Store, *bus.Bus) {
 }
 
 func TestAHeadLosesNoUpdate(t *testing.T) {
+	t.Parallel()
 	keeltest.OnBoth(t, func(t *testing.T, server keeltest.NATS) {
 		const writers, each = 3, 30
 		var all sync.WaitGroup
@@ -56,6 +57,7 @@ func TestAHeadLosesNoUpdate(t *testing.T) {
 }
 
 func TestValuesComeBackWhole(t *testing.T) {
+	t.Parallel()
 	store, _ := open(t, keeltest.Server(t))
 	for id, text := range map[string]string{"a": "short", "b": strings.Repeat("long ", 2<<20)} {
 		messages := []events.Message{{
@@ -78,6 +80,7 @@ func TestValuesComeBackWhole(t *testing.T) {
 }
 
 func TestValuesAreMsgpackWithAFormat(t *testing.T) {
+	t.Parallel()
 	store, b := open(t, keeltest.Server(t))
 	require.NoError(t, store.SaveHead(t.Context(), ref, &kv.Head{Run: "r"}))
 	bucket, err := b.JetStream().KeyValue(t.Context(), "KEEL_SESSIONS")
@@ -105,6 +108,7 @@ func TestValuesAreMsgpackWithAFormat(t *testing.T) {
 }
 
 func TestTurnsUnderARateLimitAreApartAcrossProcesses(t *testing.T) {
+	t.Parallel()
 	server := keeltest.Server(t)
 	var mu sync.Mutex
 	var turns []time.Time

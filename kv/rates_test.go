@@ -30,6 +30,7 @@ func (f *frozen) Deadline() (time.Time, bool) {
 }
 
 func TestASlowReservationHoldsUpNoOther(t *testing.T) {
+	t.Parallel()
 	ctx := keeltest.Context(t)
 	b, err := bus.New(keeltest.Server(t).Connect(t))
 	require.NoError(t, err)

@@ -315,12 +315,12 @@ func request[T any](ctx context.Context, nc *nats.Conn, subject string, body []b
 	if err != nil || len(reply.Data) == 0 {
 		return answer, err
 	}
-	var verdict struct{ Error *jetstream.APIError }
-	if err := json.Unmarshal(reply.Data, &verdict); err != nil {
+	var failure struct{ Error *jetstream.APIError }
+	if err := json.Unmarshal(reply.Data, &failure); err != nil {
 		return answer, fmt.Errorf("the server answered %s", reply.Data)
 	}
-	if verdict.Error != nil {
-		return answer, verdict.Error
+	if failure.Error != nil {
+		return answer, failure.Error
 	}
 	err = json.Unmarshal(reply.Data, &answer)
 	return answer, err

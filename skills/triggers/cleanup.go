@@ -51,7 +51,7 @@ func (r *Runner) keepCleaningUp(ctx context.Context) {
 		}
 		err := r.cleanUp(ctx, time.Now())
 		if err != nil && ctx.Err() == nil {
-			r.options.Logger.Warn("could not tidy the triggers, and will try again", "error", err)
+			r.options.Logger.Warn("could not clean up the triggers, and will try again", "error", err)
 		}
 	}
 }

@@ -35,7 +35,11 @@ type event struct {
 
 func readEvent(stream string, msg bus.Msg) *event {
 	e := &event{Msg: msg, stream: stream}
-	if !e.readBinary() && !e.readStructured() {
+	isCloudEvent := e.readBinary()
+	if !isCloudEvent {
+		isCloudEvent = e.readStructured()
+	}
+	if !isCloudEvent {
 		e.setData(msg.Data, e.header("content-type"))
 	}
 	e.scope = expr.NewScope(e.variable)
@@ -72,9 +76,12 @@ func (e *event) readBinary() bool {
 
 // readStructured reads a CloudEvent in JSON. Many publishers send one without a content type.
 func (e *event) readStructured() bool {
+	if !bytes.Contains(e.Data, []byte(`"specversion"`)) || !utf8.Valid(e.Data) {
+		return false
+	}
 	var fields map[string]json.RawMessage
-	if !bytes.Contains(e.Data, []byte(`"specversion"`)) || !utf8.Valid(e.Data) ||
-		json.Unmarshal(e.Data, &fields) != nil || fields["specversion"] == nil || fields["id"] == nil {
+	err := json.Unmarshal(e.Data, &fields)
+	if err != nil || fields["specversion"] == nil || fields["id"] == nil {
 		return false
 	}
 	e.attributes, e.data = fields, fields["data"]
@@ -115,8 +122,12 @@ func (e *event) header(name string) string {
 
 // attribute returns a string as it is, null as "", and any other value as JSON.
 func (e *event) attribute(name string) string {
+	raw := e.attributes[name]
+	if raw == nil {
+		return ""
+	}
 	var value string
-	if raw := e.attributes[name]; raw != nil && json.Unmarshal(raw, &value) != nil {
+	if err := json.Unmarshal(raw, &value); err != nil {
 		return string(raw)
 	}
 	return value
@@ -166,8 +177,8 @@ func (e *event) identity() string {
 	return fmt.Sprintf("%s:%d", e.id(), e.Time.UnixNano())
 }
 
-// link is the place of the run that the event came from. An event from outside is at
-// depth 0 of a chain of its own, and all the events of a prompt's run share one.
+// link returns the chain and the depth of the run that the event came from. An event from outside
+// is at depth 0 of a chain of its own, and all the events of a prompt's run share one.
 func (e *event) link() chain.Link {
 	depth, _ := strconv.Atoi(e.attribute("triggerdepth")) // An event from outside has none.
 	id := e.attribute("triggerchain")

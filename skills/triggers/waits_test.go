@@ -26,6 +26,7 @@ func (w *world) wait(run, subject, filter string, since time.Time) string {
 func TestWaits(t *testing.T) {
 	t.Parallel()
 	keeltest.OnBoth(t, func(t *testing.T, n keeltest.NATS) {
+		t.Parallel()
 		w := newWorld(t, n)
 		w.shop()
 		w.publish("shop.a", `{"id":1,"old":true}`)

@@ -81,6 +81,7 @@ func TestKeelsOwnEventsAndTheirDepth(t *testing.T) {
 func TestOrderAndExactlyOnceThroughKills(t *testing.T) {
 	t.Parallel()
 	keeltest.OnBoth(t, func(t *testing.T, n keeltest.NATS) {
+		t.Parallel()
 		w := newWorld(t, n)
 		w.shop()
 		// The cap keeps a backlog in the hands of each process that is killed.
@@ -88,7 +89,8 @@ func TestOrderAndExactlyOnceThroughKills(t *testing.T) {
 		alive := w.start(skill)
 		var want []string
 		for i := range 1500 {
-			if w.publish("shop.a", fmt.Sprint(i)); i%3 != 0 {
+			w.publish("shop.a", fmt.Sprint(i))
+			if i%3 != 0 {
 				want = append(want, fmt.Sprint(i))
 			}
 			if i%7 == 0 {
@@ -111,6 +113,7 @@ func TestOrderAndExactlyOnceThroughKills(t *testing.T) {
 func TestTwoReadersAtOnceKeepTheOrder(t *testing.T) {
 	t.Parallel()
 	keeltest.OnBoth(t, func(t *testing.T, n keeltest.NATS) {
+		t.Parallel()
 		w := newWorld(t, n)
 		w.shop()
 		skill := on("s", "shop.a", skills.Trigger{Session: "one"})

@@ -89,6 +89,7 @@ func TestAServiceKeepsItsReplies(t *testing.T) {
 func TestOverlappingSubjectsWithNoStream(t *testing.T) {
 	t.Parallel()
 	keeltest.OnBoth(t, func(t *testing.T, n keeltest.NATS) {
+		t.Parallel()
 		w := newWorld(t, n)
 		left, right := on("left", "a.*.c", skills.Trigger{}), on("right", "a.b.*", skills.Trigger{})
 		p := w.start(left, right)
