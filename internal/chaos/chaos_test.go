@@ -3,9 +3,11 @@
 package chaos
 
 import (
+	"cmp"
 	"flag"
 	"fmt"
 	"math/rand/v2"
+	"os"
 	"strings"
 	"testing"
 	"time"
@@ -18,9 +20,18 @@ import (
 
 var (
 	seed    = flag.Uint64("seed", 1, "chooses the workload and the faults; 0 takes a new one")
-	prompts = flag.Int("prompts", 250, "how many prompts to send")
-	faults  = flag.Int("faults", 18, "the fewest faults to strike")
+	prompts = flag.Int("prompts", 0, "how many prompts to send (default 120, or 250 in a long pass)")
+	faults  = flag.Int("faults", 0, "the fewest faults to strike (default 9, or 18 in a long pass)")
 )
+
+// forPass returns one of two defaults. The long pass strikes every kind of fault on the
+// cluster. .ci/run asks for it, and a mutant needs it to be sure of being caught.
+func forPass[T any](short, long T) T {
+	if *mutants || os.Getenv("KEEL_TEST_LONG") != "" {
+		return long
+	}
+	return short
+}
 
 // newStorm draws a plan from the seed. The processes' timing is not the seed's to choose.
 func newStorm(t *testing.T, every time.Duration) storm {
@@ -28,8 +39,9 @@ func newStorm(t *testing.T, every time.Duration) storm {
 	if chosen == 0 {
 		chosen = rand.Uint64()
 	}
-	t.Logf("-seed %d -prompts %d -faults %d", chosen, *prompts, *faults)
-	return storm{plan: randomPlan(rand.New(rand.NewPCG(chosen, 0)), *prompts), rng: rand.New(rand.NewPCG(chosen, 1)), faults: *faults, every: every}
+	prompts, faults := cmp.Or(*prompts, forPass(120, 250)), cmp.Or(*faults, forPass(9, 18))
+	t.Logf("-seed %d -prompts %d -faults %d", chosen, prompts, faults)
+	return storm{plan: randomPlan(rand.New(rand.NewPCG(chosen, 0)), prompts), rng: rand.New(rand.NewPCG(chosen, 1)), faults: faults, every: every}
 }
 
 func stormOnCluster(t *testing.T, runtime string) outcome {

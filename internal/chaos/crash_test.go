@@ -5,6 +5,7 @@ package chaos
 import (
 	"bufio"
 	"bytes"
+	"cmp"
 	"flag"
 	"fmt"
 	"io"
@@ -25,7 +26,9 @@ import (
 	"github.com/keel-agents/keel/internal/keeltest"
 )
 
-var stride = flag.Uint64("stride", 8, "crash at one write in so many, from one that the seed chooses; 1 is every write")
+var stride = flag.Uint64("stride", 0, "crash at one write in so many, from one that the seed chooses; 1 is every write (default 16, or 8 in a long pass)")
+
+func chosenStride() uint64 { return cmp.Or(*stride, forPass[uint64](16, 8)) }
 
 // crashesAtOnce is many, since a case mostly waits for its delivery to expire.
 const crashesAtOnce = 12
@@ -120,7 +123,7 @@ func sweep(t *testing.T, runtime string, stride uint64, check func(*trial) bool)
 
 func TestACrashAtEveryWrite(t *testing.T) {
 	t.Parallel()
-	points, missed := sweep(t, runtimeBinary, max(*stride, 1), func(tr *trial) bool { tr.mustBeClean(); return true })
+	points, missed := sweep(t, runtimeBinary, chosenStride(), func(tr *trial) bool { tr.mustBeClean(); return true })
 	t.Logf("crashed at %d points; not reached: %q", points-len(missed), missed)
 	// A write that lost a race in one play, and so was made twice, need not be in the next.
 	assert.LessOrEqual(t, len(missed), 6+points/20)

@@ -133,7 +133,7 @@ func TestAPowerCutAtEveryFlush(t *testing.T) {
 	t.Logf("the first start has %d flushes, and the plan %d", start, plan)
 
 	// A case has two cuts and four starts, so by default there are fewer than in the other crash test.
-	step := int(max(*stride**stride/2, 1))
+	step := int(max(chosenStride()*chosenStride()/2, 1))
 	var cases sync.WaitGroup
 	slots := make(chan struct{}, crashesAtOnce/2)
 	for i := int(*seed % uint64(step)); i < max(start, plan); i += step {
