@@ -213,18 +213,6 @@ func TestAProgramsOwnFolderIsNoWorkspaceByAccident(t *testing.T) {
 	assert.NotContains(t, answer.Output, "host.go")
 }
 
-func TestTodoKeepsTheSessionsPlan(t *testing.T) {
-	r := newRig(t, callsFromPrompt)
-	r.start(2, oneAgent)
-	const plan = "1. [completed] read\n2. [in_progress] write"
-	assert.Equal(t, plan, r.ask("default.s", `todo {"items":[{"text":"read","status":"completed"},{"text":"write","status":"in_progress"}]}`).Output)
-	assert.Contains(t, r.ask("default.s", `todo {"items":[{"text":"a","status":"in_progress"},{"text":"b","status":"in_progress"}]}`).Output, "at most one")
-	assert.Equal(t, plan, r.ask("default.s", "todo {}").Output)
-	assert.Equal(t, "The plan is empty.", r.ask("default.other", "todo {}").Output)
-	r.ask("default.s", `todo {"items":[]}`)
-	assert.Equal(t, "The plan is empty.", r.ask("default.s", "todo {}").Output)
-}
-
 // guarded is a tool on the agent's host that asks for approval when reason gives one.
 type guarded struct {
 	reason func(tools.Call) string

@@ -122,15 +122,23 @@ func TestCallsFarLongerThanTheAckWaitRunOnce(t *testing.T) {
 	assert.Len(t, r.model.Requests(), 3)
 }
 
-func TestMaxSteps(t *testing.T) {
-	r := newRig(t, func(_ keeltest.Request, reply *keeltest.Reply) { reply.Call("ls", "{}") })
-	r.start(1, oneAgent+"    max_steps: 3\n")
-	for range 2 { // The second prompt shows that the history was left valid.
-		log := r.run(keel.Prompt{Text: "go", Session: "s"})
+// What the loop makes of these settings is in the scenarios of agents/loop.
+func TestSettingsAndTheSessionsPlanReachTheLoop(t *testing.T) {
+	r := newRig(t, callsFromPrompt)
+	r.start(2, oneAgent+"    max_steps: 1\n")
+	result := func(p keel.Prompt) events.ToolResult {
+		log := r.run(p)
 		assert.Equal(t, events.StatusMaxSteps, log.Ended().Status)
-		assert.Len(t, keeltest.All[events.ToolResult](log), 3)
+		return keeltest.All[events.ToolResult](log)[0]
 	}
-	assert.Len(t, r.model.Requests(), 6)
+
+	const plan = "1. [pending] read"
+	assert.Equal(t, plan, result(keel.Prompt{Session: "s", Text: `todo {"items":[{"text":"read","status":"pending"}]}`}).Output)
+	assert.Equal(t, plan, result(keel.Prompt{Session: "s", Text: "todo {}"}).Output)
+	assert.Equal(t, "The plan is empty.", result(keel.Prompt{Session: "other", Text: "todo {}"}).Output)
+
+	assert.Equal(t, events.ToolDenied, result(keel.Prompt{Text: "cwd {}", PromptOptions: events.PromptOptions{Tools: []string{"ls"}}}).Status)
+	assert.Equal(t, []string{"ls"}, r.lastRequest().Tools)
 }
 
 func TestFaultyCallsGoBackToTheModel(t *testing.T) {
@@ -162,14 +170,6 @@ func TestFaultyCallsGoBackToTheModel(t *testing.T) {
 		assert.Contains(t, requests[1].Results()[i], want)
 	}
 	assert.Len(t, r.runs(keel.Filter{Unknown: true}), 1)
-}
-
-func TestAPromptOnlyNarrowsTools(t *testing.T) {
-	r := newRig(t, calling("read_file", `{"path":"x"}`))
-	r.start(1, strings.Replace(oneAgent, `["*"]`, "[ls, read_file]", 1), constantTool("secret", ""))
-	log := r.run(keel.Prompt{Text: "go", PromptOptions: events.PromptOptions{Tools: []string{"ls", "secret"}}})
-	assert.Equal(t, []string{"ls"}, r.model.Requests()[0].Tools)
-	assert.Equal(t, events.ToolDenied, statuses(log)["read_file"])
 }
 
 func TestServiceTools(t *testing.T) {

@@ -6,7 +6,6 @@ import (
 	"net/http"
 	"os"
 	"path/filepath"
-	"strconv"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -151,15 +150,6 @@ func TestEachStrategyKeepsWhatItSays(t *testing.T) {
 	}
 }
 
-func TestMaxMessagesDropsWholeTurns(t *testing.T) {
-	r := newRig(t, ok)
-	r.start(1, smallWindow("memory: {strategy: trim, max_messages: 4}"))
-	for i := range 5 {
-		r.run(keel.Prompt{Session: "s", Text: strconv.Itoa(i)})
-	}
-	assert.Equal(t, []string{"3", "ok", "4"}, texts(r.lastRequest().Messages))
-}
-
 // counting is a model that calls count until the number in its result is 30.
 func counting(req keeltest.Request, reply *keeltest.Reply) {
 	if results := req.Results(); results != nil && strings.HasPrefix(results[len(results)-1], "30 ") {
@@ -185,57 +175,6 @@ func TestALongRunCompactsAsItGoesAndKeepsItsTask(t *testing.T) {
 			assert.Equal(t, "the task", r.lastRequest().Messages[0].Text)
 			assert.Len(t, keeltest.All[events.StepStart](log), 31, "a compaction is no step")
 		})
-	}
-}
-
-func TestASummaryCanSpendTheBudget(t *testing.T) {
-	r := newRig(t, summarizing(t, ok))
-	r.start(1, smallWindow("budget: {tokens: 110}"))
-	log := r.talkUntilCompacted()
-	assert.Equal(t, events.StatusOverBudget, log.Ended().Status)
-	assert.Empty(t, keeltest.All[events.LLMResponse](log))
-}
-
-func TestAnOverflowCompactsAndTriesOnceMore(t *testing.T) {
-	var room atomic.Int32
-	room.Store(100)
-	r := newRig(t, func(req keeltest.Request, reply *keeltest.Reply) {
-		if len(req.Messages) > int(room.Load()) && !isSummary(req) {
-			reply.Fail(http.StatusBadRequest, "This model's maximum context length is 1000 tokens.")
-		} else {
-			reply.Say("ok")
-		}
-	})
-	r.start(1, oneAgent)
-	for i := range 6 {
-		r.run(keel.Prompt{Session: "s", Text: padded(i, 500)})
-	}
-	room.Store(6)
-	log := r.run(keel.Prompt{Session: "s", Text: "more"})
-	assert.Equal(t, []string{"run.started", "step.start", "llm.retry", "context.compacted", "llm.response", "step.end", "run.ended"}, log.Types())
-
-	room.Store(0)
-	log = r.run(keel.Prompt{Session: "s", Text: "more"})
-	assert.Len(t, keeltest.All[events.LLMRetry](log), 1)
-	assert.Equal(t, events.SourceMemory, log.Ended().Error.Source)
-	assert.Contains(t, log.Ended().Error.Message, "maximum context length")
-}
-
-func TestAnOversizedMessageIsNamedAndSpoilsNoLaterTurn(t *testing.T) {
-	r := newRig(t, summarizing(t, func(req keeltest.Request, reply *keeltest.Reply) {
-		if req.Prompt() == "count" {
-			reply.Call("count", "{}")
-		} else {
-			reply.Say("ok")
-		}
-	}))
-	r.start(1, smallWindow(""), counter(15_000))
-	for prompt, named := range map[string]string{"count": "the result of count", padded(7, 15_000): `the user's prompt "7 xxx`} {
-		failure := r.run(keel.Prompt{Session: "s", Text: prompt}).Ended().Error
-		require.NotNil(t, failure)
-		assert.Equal(t, events.SourceMemory, failure.Source)
-		assert.Contains(t, failure.Message, named)
-		assert.Equal(t, "ok", r.run(keel.Prompt{Session: "s", Text: "and now?"}).Ended().Output)
 	}
 }
 
@@ -288,30 +227,6 @@ func TestASummaryThatOverflowsIsAskedForMoreBriefly(t *testing.T) {
 	log := r.talkUntilCompacted()
 	assert.Equal(t, events.StatusCompleted, log.Ended().Status)
 	assert.Len(t, keeltest.All[events.LLMRetry](log), 1)
-}
-
-func TestACompactionNamesTheSkillsThatItHides(t *testing.T) {
-	r := newRig(t, summarizing(t, func(req keeltest.Request, reply *keeltest.Reply) {
-		if req.Prompt() == "load" && req.Results() == nil {
-			reply.Call("load_skill", `{"id":"tone"}`, "load_skill", `{"id":"absent"}`)
-		} else {
-			reply.Say("ok")
-		}
-	}))
-	r.write("skills/tone/SKILL.md", "---\nname: tone\ndescription: How to write.\n---\nBe kind.")
-	r.start(1, strings.Replace(smallWindow("memory: {strategy: handoff}"), "permissions: {", `permissions: {skills: {allow: ["*"]}, `, 1))
-	r.run(keel.Prompt{Session: "s", Text: "load"})
-	for range 2 {
-		r.talkUntilCompacted()
-		assert.Regexp(t, `load again any that you still need:\ntone$`, strings.Join(r.lastRequest().System, "|"))
-	}
-}
-
-func TestARequestTooLargeForOneModelGoesToAnother(t *testing.T) {
-	r := newRig(t, func(req keeltest.Request, reply *keeltest.Reply) { reply.Say(req.Model) })
-	r.start(1, smallWindow("fallback: [main/large]"))
-	assert.Equal(t, "large", r.run(keel.Prompt{Text: padded(0, 15_000)}).Ended().Output)
-	assert.Len(t, r.model.Requests(), 1)
 }
 
 func TestAFailedSummarySaysSoAndHidesNothing(t *testing.T) {

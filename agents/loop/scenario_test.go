@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"regexp"
 	"slices"
 	"strings"
 	"testing"
@@ -24,7 +25,8 @@ import (
 // of it, below a line of ----. After a change that is meant, run with -rewrite and read the diff.
 //
 //	agent                      begins a new session; the input is YAML, as in agentConfig
-//	prompt [skill=ID]          begins the session's next run; the input is the text
+//	prompt [skill=ID] [tools=A+B]
+//	                           begins the session's next run; the input is the text
 //	model [tokens=N] [finish=F] [delivery=N]
 //	                           answers the model call; an input line "call ID TOOL ARGUMENTS" is a tool call
 //	model-fails [fault=F] [retry-after=D]
@@ -39,6 +41,9 @@ import (
 //	ticket N                   delivers a ticket under max_running
 //	lose-events                marks a gap in the log
 //	request                    prints the request of the model call in flight
+//	error                      prints the source and the whole message of the error that ended the run
+//
+// With pad=N, a command's input is followed by N more bytes, so that it fills a context window.
 //
 // The output has a numbered line for each event that is appended, and an arrow for each other
 // decision that matters. Every run that ends must also be well formed, and pass [loop.Verify].
@@ -55,43 +60,48 @@ func TestScenarios(t *testing.T) {
 			sim.out.Reset()
 			sim.command(d)
 			sim.runUntilBlocked()
-			return cmp.Or(sim.out.String(), "nothing happens")
+			return cmp.Or(padding.ReplaceAllString(sim.out.String(), "xxx…"), "nothing happens")
 		})
 	})
 }
 
+// padding matches what pad=N adds, which the output shortens.
+var padding = regexp.MustCompile(`x{10,}…?`)
+
 func (sim *simulator) command(d *datadriven.TestData) {
-	var first, skill, finish, fault, retryAfter string
-	var tokens, delivery int
+	var first, skill, finish, fault, retryAfter, tools string
+	var tokens, delivery, pad int
 	status := string(events.ToolOK)
 	for key, value := range map[string]any{
 		"skill": &skill, "finish": &finish, "fault": &fault, "retry-after": &retryAfter, "status": &status, "tokens": &tokens, "delivery": &delivery,
+		"pad": &pad, "tools": &tools,
 	} {
 		if d.HasArg(key) {
 			d.ScanArgs(sim.t, key, value)
 		}
 	}
+	input := d.Input + strings.Repeat("x", pad)
 	if len(d.CmdArgs) > 0 && d.CmdArgs[0].Vals == nil {
 		first = d.CmdArgs[0].Key
 	}
 
 	switch d.Cmd {
 	case "prompt":
-		sim.prompt(events.RunStarted{Input: d.Input, PromptOptions: events.PromptOptions{Skill: skill}})
+		sim.prompt(events.RunStarted{Input: input, PromptOptions: events.PromptOptions{Skill: skill, Tools: splitList(tools)}})
 	case "model":
-		response := parseResponse(d.Input)
+		response := parseResponse(input)
 		response.Finish, response.Usage = events.Finish(finish), events.Usage{Input: tokens}
 		sim.endModelCall(delivery, response, nil)
 	case "model-fails":
-		err := errors.New(d.Input)
+		err := errors.New(input)
 		if fault != "" {
-			err = &providers.Error{Fault: providers.Fault(fault), Message: d.Input, RetryAfter: sim.duration(cmp.Or(retryAfter, "0s"))}
+			err = &providers.Error{Fault: providers.Fault(fault), Message: input, RetryAfter: sim.duration(cmp.Or(retryAfter, "0s"))}
 		}
 		sim.endModelCall(delivery, events.LLMResponse{Usage: events.Usage{Input: tokens}}, err)
 	case "result":
-		sim.endCall(delivery, events.ToolResult{CallID: first, Status: events.ToolStatus(status), Output: d.Input, Usage: events.Usage{Input: tokens}})
+		sim.endCall(delivery, events.ToolResult{CallID: first, Status: events.ToolStatus(status), Output: input, Usage: events.Usage{Input: tokens}})
 	case "approve", "deny":
-		answer := events.ApprovalResolved{CallID: first, Approved: d.Cmd == "approve", By: "ada", Reason: d.Input, Request: d.Pos}
+		answer := events.ApprovalResolved{CallID: first, Approved: d.Cmd == "approve", By: "ada", Reason: input, Request: d.Pos}
 		sim.signal(func(s *loop.State) loop.Decision { return loop.DecideApproval(s, answer, sim.now) })
 	case "cancel":
 		sim.signal(func(s *loop.State) loop.Decision { return loop.DecideCancel(s, events.CancelRequested{By: "ada"}) })
@@ -109,6 +119,9 @@ func (sim *simulator) command(d *datadriven.TestData) {
 		sim.signal(loop.DecideDamage)
 	case "request":
 		sim.printRequest(sim.blocked("", delivery).pending.(loop.CallModel).Request)
+	case "error":
+		failure := sim.log.Ended().Error
+		sim.println(string(failure.Source)+":", failure.Message)
 	default:
 		d.Fatalf(sim.t, "unknown command %q", d.Cmd)
 	}
@@ -118,6 +131,14 @@ func (sim *simulator) duration(written string) time.Duration {
 	d, err := time.ParseDuration(written)
 	require.NoError(sim.t, err)
 	return d
+}
+
+// splitList returns nil for "", as for a prompt that has no such option.
+func splitList(list string) []string {
+	if list == "" {
+		return nil
+	}
+	return strings.Split(list, "+")
 }
 
 func parseResponse(input string) events.LLMResponse {

@@ -1,4 +1,5 @@
-// Package verified holds every run that a test has made to kctl replay --verify.
+// Package verified checks every run that a test has made, as kctl replay --verify would. It is apart
+// from keeltest because it imports the client, which the tests of the packages below it cannot.
 package verified
 
 import (
