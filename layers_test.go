@@ -18,7 +18,7 @@ var layers = [][]string{
 	{"host"},
 	{"internal/config", "internal/regress", "internal/verified"},
 	{""},
-	{"agents", "internal/backup"},
+	{"agents"},
 	{"providers", "tools", "skills", "internal/keeltest"},
 	{"kv"},
 	{"bus"},

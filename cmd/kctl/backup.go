@@ -17,7 +17,7 @@ import (
 	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/bus/embedded"
 	"github.com/keel-agents/keel/cmd/internal/cli"
-	"github.com/keel-agents/keel/internal/backup"
+	"github.com/keel-agents/keel/cmd/kctl/internal/backup"
 	"github.com/keel-agents/keel/internal/text"
 )
 

@@ -69,7 +69,7 @@ func commands(t *testing.T) string {
 		var err error
 		built.dir, err = os.MkdirTemp("", "keel-compat-")
 		require.NoError(t, err)
-		for _, dir := range []string{"../../cmd/kctl", "../backup", "../../cmd/runtime", "../../cmd/internal/cli"} {
+		for _, dir := range []string{"../../cmd/kctl", "../../cmd/kctl/internal/backup", "../../cmd/runtime", "../../cmd/internal/cli"} {
 			dependOn(t, dir)
 		}
 		goTool(t, "build", "-o", built.dir, "./cmd/kctl", "./cmd/runtime")
