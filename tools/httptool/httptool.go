@@ -11,6 +11,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"math/rand/v2"
 	"net"
 	"net/http"
 	"net/http/httptrace"
@@ -31,7 +32,9 @@ const (
 	defaultMaxOutput = 16000
 	noParameters     = `{"type":"object","properties":{}}`
 	maxRedirects     = 10
-	cutMarker        = "\n[cut: the answer is longer]"
+	// An idempotent tool sends a call at most maxTries times, with pauses that double from firstBackoff.
+	maxTries, firstBackoff = 5, 200 * time.Millisecond
+	cutMarker              = "\n[cut: the answer is longer]"
 	// secretRoom is read past the limit, so that a secret which straddles it is still seen whole.
 	secretRoom = 4 << 10
 )
@@ -55,8 +58,9 @@ type Config struct {
 // status is an error. By default the tool has no parameters, and a timeout of 30 s.
 //
 // A call retries while the server is unreachable, and at its timeout fails with [tools.ErrNotBegun]. If the
-// connection breaks later, it fails with [tools.ErrOutcomeUnknown]. Redirects are followed only within the
-// origin.
+// connection breaks later, it fails with [tools.ErrOutcomeUnknown]. An idempotent tool retries that too,
+// and a transient status such as 429 or 503: up to five tries, as Retry-After and its timeout allow. Redirects
+// are followed only within the origin.
 //
 // New fails if the method, the URL, a header or a template is invalid.
 func New(spec events.ToolSpec, config Config) (tools.Tool, error) {
@@ -108,6 +112,37 @@ func (t *tool) CloseIdleConnections() { t.client.CloseIdleConnections() }
 func (t *tool) Spec() events.ToolSpec { return t.spec }
 
 func (t *tool) Call(ctx context.Context, call tools.Call) (tools.Result, error) {
+	var answer reply
+	for try := 1; ; try++ {
+		previous := answer
+		answer = t.send(ctx, call)
+		if try > 1 && errors.Is(answer.err, tools.ErrNotBegun) {
+			return tools.Result{}, previous.err // The call did begin, and the server's last answer says more.
+		}
+		if !t.spec.Idempotent || !answer.transient || try == maxTries {
+			return answer.result, answer.err
+		}
+		pause := max(answer.retryAfter, backoff(try))
+		if deadline, set := ctx.Deadline(); set && time.Until(deadline) <= pause {
+			return tools.Result{}, answer.err
+		}
+		if err := bus.Pause(ctx, pause); err != nil {
+			return tools.Result{}, answer.err
+		}
+	}
+}
+
+// reply is the outcome of one request.
+type reply struct {
+	result tools.Result
+	err    error
+	// transient means that the same request may succeed later.
+	transient  bool
+	retryAfter time.Duration
+}
+
+// send makes one request. It waits for a server that is unreachable, which cannot have got it.
+func (t *tool) send(ctx context.Context, call tools.Call) reply {
 	var connected atomic.Bool
 	traced := httptrace.WithClientTrace(ctx, &httptrace.ClientTrace{
 		GotConn: func(httptrace.GotConnInfo) { connected.Store(true) },
@@ -115,25 +150,50 @@ func (t *tool) Call(ctx context.Context, call tools.Call) (tools.Result, error) 
 	for pause := 25 * time.Millisecond; ; pause = min(2*pause, 500*time.Millisecond) {
 		request, err := t.endpoint.request(traced, call)
 		if err != nil {
-			return tools.Result{}, err
+			return reply{err: err}
 		}
 		secrets := t.endpoint.secretsOf(request)
 		response, err := t.client.Do(request)
 		switch {
 		case err == nil:
 			defer response.Body.Close()
-			return result(response, cmp.Or(call.Spec.MaxToolOutput, defaultMaxOutput), secrets)
+			result, err := result(response, cmp.Or(call.Spec.MaxToolOutput, defaultMaxOutput), secrets)
+			transient := slices.Contains(transientStatuses, response.StatusCode) || errors.Is(err, tools.ErrOutcomeUnknown)
+			return reply{result: result, err: err, transient: transient, retryAfter: retryAfter(response.Header)}
 		case connected.Load():
-			return tools.Result{}, fmt.Errorf("%w: %s", tools.ErrOutcomeUnknown, secrets.describe(err))
+			return reply{err: fmt.Errorf("%w: %s", tools.ErrOutcomeUnknown, secrets.describe(err)), transient: true}
 		}
-		// With no connection nobody got the request, so any tool may retry.
 		if isUnreachable(err) {
 			if err := bus.Pause(ctx, pause); err == nil {
 				continue
 			}
 		}
-		return tools.Result{}, fmt.Errorf("%w: no connection to the server: %s", tools.ErrNotBegun, secrets.describe(err))
+		return reply{err: fmt.Errorf("%w: no connection to the server: %s", tools.ErrNotBegun, secrets.describe(err))}
 	}
+}
+
+// statusOverloaded is not in the standard, but several APIs send it.
+const statusOverloaded = 529
+
+var transientStatuses = []int{
+	http.StatusRequestTimeout, http.StatusTooEarly, http.StatusTooManyRequests, http.StatusInternalServerError,
+	http.StatusBadGateway, http.StatusServiceUnavailable, http.StatusGatewayTimeout, statusOverloaded,
+}
+
+// backoff is the pause after a try. It has jitter, so that parallel calls do not all come back together.
+func backoff(try int) time.Duration {
+	pause := firstBackoff << (try - 1)
+	return pause + rand.N(pause/2)
+}
+
+// retryAfter returns the wait that a response asks for, in seconds or as a date, or 0.
+func retryAfter(header http.Header) time.Duration {
+	value := header.Get("Retry-After")
+	if at, err := http.ParseTime(value); err == nil {
+		return time.Until(at)
+	}
+	wait, _ := time.ParseDuration(value + "s")
+	return wait
 }
 
 // isUnreachable reports whether an error is transient, as from a server that is not up yet, and unlike a bad
@@ -158,6 +218,9 @@ func result(response *http.Response, limit int, secrets secrets) (tools.Result, 
 		return tools.Result{Output: cut(cmp.Or(body, status), limit)}, nil
 	case class == 3:
 		body = "The redirect was not followed." // Its body would repeat the URL.
+	}
+	if wait := retryAfter(response.Header); wait > 0 {
+		status += fmt.Sprintf(" (retry after %s)", wait.Round(time.Second))
 	}
 	return tools.Result{}, errors.New(cut(strings.TrimSpace(secrets.hide(status+"\n"+body)), limit))
 }

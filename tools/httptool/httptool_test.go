@@ -263,3 +263,55 @@ func TestABadCertificateIsNotTriedAgain(t *testing.T) {
 	require.ErrorIs(t, err, tools.ErrNotBegun)
 	assert.ErrorContains(t, err, "certificate")
 }
+
+func TestOnlyAnIdempotentToolRetries(t *testing.T) {
+	const hangUp = 0
+	for name, c := range map[string]struct {
+		idempotent bool
+		failures   []int
+		retryAfter string
+		requests   int
+		takes      time.Duration
+		wantErr    string
+	}{
+		"transient statuses":  {idempotent: true, failures: []int{503, 429, 502}, requests: 4},
+		"a broken connection": {idempotent: true, failures: []int{hangUp}, requests: 2},
+		"Retry-After":         {idempotent: true, failures: []int{429}, retryAfter: "1", requests: 2, takes: time.Second},
+		"past the timeout":    {idempotent: true, failures: []int{429}, retryAfter: "120", requests: 1, wantErr: "429 Too Many Requests (retry after 2m0s)"},
+		"a date past it":      {idempotent: true, failures: []int{503}, retryAfter: time.Now().Add(time.Hour).UTC().Format(http.TimeFormat), requests: 1, wantErr: "503"},
+		"no end to it":        {idempotent: true, failures: []int{503, 503, 503, 503, 504, 503}, requests: 5, wantErr: "504"},
+		"a lasting failure":   {idempotent: true, failures: []int{404}, requests: 1, wantErr: "404"},
+		"not idempotent":      {failures: []int{503}, requests: 1, wantErr: "503"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			var requests atomic.Int32
+			base := serve(t, func(w http.ResponseWriter, r *http.Request) {
+				body, _ := io.ReadAll(r.Body)
+				assert.Equal(t, `r1:c1 {"id":1234567890123456789}`, r.Header.Get("Idempotency-Key")+" "+string(body))
+				n := int(requests.Add(1))
+				if n > len(c.failures) {
+					return
+				}
+				if c.failures[n-1] == hangUp {
+					panic(http.ErrAbortHandler)
+				}
+				w.Header().Set("Retry-After", c.retryAfter)
+				w.WriteHeader(c.failures[n-1])
+			})
+			tool, err := httptool.New(events.ToolSpec{Name: "orders", Idempotent: c.idempotent}, httptool.Config{Method: "PUT", URL: base})
+			require.NoError(t, err)
+			ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
+			defer cancel()
+			began := time.Now()
+			_, err = call(ctx, tool, `{"id":1234567890123456789}`)
+			if c.wantErr == "" {
+				assert.NoError(t, err)
+			} else {
+				assert.ErrorContains(t, err, c.wantErr)
+			}
+			assert.EqualValues(t, c.requests, requests.Load())
+			assert.GreaterOrEqual(t, time.Since(began), c.takes)
+		})
+	}
+}
