@@ -128,3 +128,34 @@ func TestATempFolderThatVanishesIsMadeAgain(t *testing.T) {
 	r.run(`mktemp && rm -r "$TMPDIR"`)
 	r.run("mktemp")
 }
+
+func TestALongCommand(t *testing.T) {
+	r := newRig(t, shell.Options{})
+	const surroundings = `echo "$0 $# [$(cat)]"; readlink /proc/self/fd/0`
+	for _, sandbox := range []bool{true, false} {
+		r.call.Spec.Exec.Sandbox = &sandbox
+		want := r.run(surroundings)
+		for _, lines := range []int{14_000, 400_000} {
+			content := strings.Repeat("$a 'é' \\\n", lines)
+			command := "cat > f <<'EOF'\n" + content + "EOF\n" + surroundings
+			assert.Equal(t, want, r.run(command))
+			assert.True(t, content == string(must(os.ReadFile(r.call.Workspace+"/f"))))
+			r.refuses(command+"; exit 3", "exit code 3")
+			r.awaitOutput(r.begin(command), "exit code 0")
+		}
+		assert.Equal(t, "0\n", r.run(`ls "$TMPDIR/.." | grep -c ^command- || true`))
+	}
+	r.refuses(": "+strings.Repeat("x", 4<<20), "the limit is 4 MiB")
+}
+
+func TestACallsOwnTimeout(t *testing.T) {
+	r := newRig(t, shell.Options{})
+	r.call.Spec.Exec.Timeout = 500 * time.Millisecond
+	for timeout, want := range map[any]string{
+		0.1: "after 100ms.", "0.2": "after 200ms.", "50ms": "after 50ms.", 0: "after 500ms.",
+		1e30: "after 500ms, the most that", -1: "cannot be negative", "soon": "a number of seconds",
+	} {
+		_, err := r.use(t.Context(), "exec", args{Command: "sleep 600", Timeout: timeout})
+		assert.ErrorContains(t, err, want)
+	}
+}

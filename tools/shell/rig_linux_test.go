@@ -74,6 +74,7 @@ type rig struct {
 
 type args struct {
 	Command string `json:"command,omitempty"`
+	Timeout any    `json:"timeout,omitempty"`
 	TaskID  string `json:"task_id,omitempty"`
 	Offset  int    `json:"offset,omitempty"`
 	WaitMS  int    `json:"wait_ms,omitempty"`

@@ -1,8 +1,9 @@
 // Package shell provides the built-in tools that run commands: exec, and exec_async with task_output and
 // task_stop for background tasks. A host sets them up, and an agent gets them by naming them in its config.
 //
-// Begin with [New] and [Shell.Tools]. shell.go runs a command, sandbox.go decides its environment and what it
-// may reach, and task.go keeps background tasks on the bus.
+// Begin with [New] and [Shell.Tools]. shell.go runs a command, command.go reads its arguments and hands it to
+// an interpreter, sandbox.go decides its environment and what it may reach, and task.go keeps background
+// tasks on the bus.
 //
 // Commands run under a supervisor, which is the program's own executable started again. It takes over during
 // package initialisation, so main needs no call, but the init functions of packages that do not import this
@@ -16,9 +17,6 @@ import (
 	"fmt"
 	"io"
 	"log/slog"
-	"os/exec"
-	"runtime"
-	"strings"
 	"sync"
 	"time"
 
@@ -76,7 +74,7 @@ func New(ctx context.Context, opts Options) (*Shell, error) {
 // Tools returns exec, exec_async, task_output and task_stop.
 func (s *Shell) Tools() []tools.Tool {
 	return []tools.Tool{
-		guarded{tools.Func("exec", execDescription, s.exec, tools.Sensitive(), tools.OnHost())},
+		guarded{tools.Func("exec", execDescription, s.exec, execParameters, tools.Sensitive(), tools.OnHost())},
 		guarded{tools.Func("exec_async", execAsyncDescription, s.execAsync, tools.Sensitive(), tools.OnHost())},
 		tools.Func("task_output", taskOutputDescription, s.taskOutput, tools.Idempotent()),
 		tools.Func("task_stop", taskStopDescription, s.taskStop, tools.Idempotent()),
@@ -118,11 +116,7 @@ const execDescription = `Runs a shell command in the workspace, and returns its 
 	`A sandbox may keep it from the network and from files outside the workspace, so put temporary files in $TMPDIR. ` +
 	`The runtime's own files, such as .env, may look empty: never commit them.`
 
-type commandArgs struct {
-	Command string `json:"command" jsonschema:"The shell command."`
-}
-
-func (s *Shell) exec(ctx context.Context, call tools.Call, args commandArgs) (string, error) {
+func (s *Shell) exec(ctx context.Context, call tools.Call, args execArgs) (string, error) {
 	if err := s.beginWork(); err != nil {
 		return "", err
 	}
@@ -134,8 +128,8 @@ func (s *Shell) exec(ctx context.Context, call tools.Call, args commandArgs) (st
 	if err != nil {
 		return "", err
 	}
-	timeout := cmp.Or(call.Spec.Exec.Timeout, defaultTimeout)
-	ctx, cancel := context.WithTimeoutCause(ctx, timeout, fmt.Errorf("it timed out after %s", timeout))
+	timeout, timedOut := args.Timeout.within(cmp.Or(call.Spec.Exec.Timeout, defaultTimeout))
+	ctx, cancel := context.WithTimeoutCause(ctx, timeout, timedOut)
 	defer cancel()
 
 	exit, stopped := s.finish(ctx, p)
@@ -167,24 +161,34 @@ func (s *Shell) start(ctx context.Context, call tools.Call, command string, out 
 	switch {
 	case call.Workspace == "":
 		return p, errors.New("this agent has no folder to run commands in; set its `workspace`")
-	case strings.TrimSpace(command) == "":
-		return p, errors.New("the command is empty")
 	case ctx.Err() != nil:
 		return p, context.Cause(ctx)
+	}
+	if err := checkCommand(command); err != nil {
+		return p, err
 	}
 	if reason := approvalReason(call.Spec.Exec); reason != "" && !call.Approved {
 		return p, fmt.Errorf("a person must approve each command, because %s", reason)
 	}
-	home, release, err := s.homes.acquire(call.Agent, call.Session)
+	home, releaseHome, err := s.homes.acquire(call.Agent, call.Session)
 	if err != nil {
 		return p, fmt.Errorf("make a temp folder: %w", err)
+	}
+	args, removeScript, err := commandLine(command, home)
+	if err != nil {
+		releaseHome()
+		return p, err
+	}
+	release := func() {
+		removeScript()
+		releaseHome()
 	}
 	env, sandbox := s.environment(call, home)
 	if link := chain.From(ctx); link.Depth > 0 {
 		env[chain.Variable] = link.String()
 	}
 	tree, err := process.Start(process.Command{
-		Args: interpreter(command), Dir: call.Workspace, Env: env, Sandbox: sandbox,
+		Args: args, Dir: call.Workspace, Env: env, Sandbox: sandbox,
 		Stdout: out, Stderr: out, Grace: grace,
 	})
 	if err != nil {
@@ -206,17 +210,4 @@ func (s *Shell) finish(ctx context.Context, p runningCommand) (exit process.Exit
 	}
 	p.tree.Stop()
 	return p.tree.Wait(), stopped
-}
-
-// interpreter prefers bash, since that is what models write.
-func interpreter(command string) []string {
-	if runtime.GOOS == "windows" {
-		return []string{"powershell", "-NoProfile", "-NonInteractive", "-Command", command}
-	}
-	for _, name := range []string{"/bin/bash", "bash"} {
-		if bash, err := exec.LookPath(name); err == nil {
-			return []string{bash, "-c", "--", command}
-		}
-	}
-	return []string{"/bin/sh", "-c", "--", command}
 }

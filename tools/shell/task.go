@@ -48,7 +48,11 @@ type task struct {
 	storedAt time.Time
 }
 
-func (s *Shell) execAsync(ctx context.Context, call tools.Call, args commandArgs) (string, error) {
+type execAsyncArgs struct {
+	Command string `json:"command" jsonschema:"The shell command."`
+}
+
+func (s *Shell) execAsync(ctx context.Context, call tools.Call, args execAsyncArgs) (string, error) {
 	if err := s.beginWork(); err != nil {
 		return "", err
 	}
