@@ -4,20 +4,21 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
 	"strings"
+	"sync"
+	"sync/atomic"
 	"time"
 
 	sdk "github.com/modelcontextprotocol/go-sdk/mcp"
 )
 
-const (
-	// legacyVersion is the last that begins with initialize, and not server/discover.
-	legacyVersion = "2025-11-25"
-	maxPages      = 100
-)
+// legacyVersion is the last that begins with initialize, and not server/discover.
+const legacyVersion = "2025-11-25"
 
-var errDisconnected = errors.New("it closed the connection")
+var (
+	errDisconnected = errors.New("it closed the connection")
+	errSessionLost  = errors.New("it no longer accepts its session")
+)
 
 // timeouts is how long a server gets for each stage.
 type timeouts struct {
@@ -74,6 +75,13 @@ type connection struct {
 	// ctx ends, with the cause, when the connection is lost or no longer wanted.
 	ctx  context.Context
 	fail context.CancelCauseFunc
+	// calls ends the calls that are under way. Over HTTP it outlasts ctx: each call has its own response,
+	// which tells whether it ran, and cutting it off would make that unknown.
+	calls context.Context
+	// inUse is read-locked by each call, and locked for good when the connection closes.
+	inUse sync.RWMutex
+	// worked says that some call got a result, and failing that the latest did not.
+	worked, failing atomic.Bool
 }
 
 // backend is the process or the HTTP client under a connection.
@@ -119,9 +127,9 @@ func (s *server) dial(how strategy) (*connection, error) {
 			conn.fail(err)
 			return nil, err
 		}
-		conn.backend = stdio
+		conn.backend, conn.calls = stdio, conn.ctx
 	} else {
-		conn.backend = s.newHTTPBackend(how, conn.fail)
+		conn.backend, conn.calls = s.newHTTPBackend(how, conn), s.ctx
 	}
 
 	wait, discoverWait := s.manager.timeouts.start, s.manager.timeouts.start
@@ -147,6 +155,8 @@ func (s *server) dial(how strategy) (*connection, error) {
 		}
 		if err == nil {
 			err = errDisconnected
+		} else if errors.Is(err, sdk.ErrSessionMissing) { // The stream of notifications found it out.
+			err = errSessionLost
 		}
 		conn.fail(err)
 	}()
@@ -164,13 +174,11 @@ func (conn *connection) newClient(discoverWait time.Duration) *sdk.Client {
 		// By default it offers roots, which some servers take in place of their arguments.
 		Capabilities: &sdk.ClientCapabilities{},
 		// Listing from here would hold up the server's other notifications.
-		ToolListChangedHandler: func(context.Context, *sdk.ToolListChangedRequest) {
-			select {
-			case conn.toolsChanged <- struct{}{}:
-			default:
-			}
-		},
+		ToolListChangedHandler: func(context.Context, *sdk.ToolListChangedRequest) { conn.relist() },
+		// Its own rounds take input_required with only a state for a finished call.
+		MultiRoundTrip: &sdk.MultiRoundTripOptions{Disabled: true},
 	})
+	client.AddSendingMiddleware(conn.keepListFresh)
 	// When discovery fails, the SDK goes on to initialize on the same connection.
 	client.AddSendingMiddleware(func(next sdk.MethodHandler) sdk.MethodHandler {
 		return func(ctx context.Context, method string, req sdk.Request) (sdk.Result, error) {
@@ -185,32 +193,23 @@ func (conn *connection) newClient(discoverWait time.Duration) *sdk.Client {
 	return client
 }
 
-// listTools stops at a cursor that repeats, which the SDK's iterator follows for ever.
-func (conn *connection) listTools(wait time.Duration) ([]*sdk.Tool, error) {
-	ctx, cancel := context.WithTimeout(conn.ctx, wait)
-	defer cancel()
-	var all []*sdk.Tool
-	for cursors := []string{""}; len(cursors) <= maxPages; {
-		page, err := conn.session.ListTools(ctx, &sdk.ListToolsParams{Cursor: cursors[len(cursors)-1]})
-		offers := conn.session.InitializeResult().Capabilities
-		if rpcError(err) != nil && (offers == nil || offers.Tools == nil) {
-			return nil, nil // It has only prompts or resources.
-		}
-		if err != nil {
-			return nil, err
-		}
-		all = append(all, page.Tools...)
-		if slices.Contains(cursors, page.NextCursor) {
-			return all, nil
-		}
-		cursors = append(cursors, page.NextCursor)
-	}
-	return nil, fmt.Errorf("the list has over %d pages", maxPages)
-}
-
 // reason returns why the connection ended.
 func (conn *connection) reason() error { return conn.backend.explain(context.Cause(conn.ctx)) }
 
-// close releases the connection. Its context must have ended, which cancels the calls that the session would
-// otherwise wait for.
-func (conn *connection) close() { conn.backend.close(func() { conn.session.Close() }) }
+// failIfIdle ends the connection unless a call is under way, which may be why the server answers nothing else.
+func (conn *connection) failIfIdle(cause error) {
+	idle := conn.inUse.TryLock()
+	if idle {
+		conn.fail(cause)
+		conn.inUse.Unlock()
+	}
+}
+
+// close releases a connection whose context has ended. It first waits for the calls to a remote server. Those
+// to a process may be stuck on its input, and end as that closes.
+func (conn *connection) close() {
+	if conn.transport != transportStdio {
+		conn.inUse.Lock()
+	}
+	conn.backend.close(func() { conn.session.Close() })
+}

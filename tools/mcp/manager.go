@@ -2,9 +2,9 @@
 // start, change their tools, crash and come back.
 //
 // To give a host a server, describe it with a [Config]. The rest is what the host uses: begin with
-// [Manager.Add], which starts the reconnect loop in server.go. connection.go makes the handshake,
-// transport.go is the process or HTTP client beneath it, and tool.go translates names, schemas, calls and
-// results.
+// [Manager.Add], which starts the reconnect loop in server.go. connection.go makes the handshake, over the
+// process in stdio.go or the client in http.go. list.go keeps the list of tools fresh, call.go makes a call,
+// and tool.go translates names, schemas and results. exchange.go sees what the SDK hides about a request.
 package mcp
 
 import (

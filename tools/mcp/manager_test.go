@@ -26,7 +26,7 @@ func TestToolsFollowTheirHints(t *testing.T) {
 	config.Timeout, config.ExcludeTools = 45*time.Second, []string{"flood"}
 	assert.Equal(t, events.ServerStatus{
 		Name: "s", State: events.ServerUp, Transport: "stdio", Prefix: "s__",
-		Tools: []string{"s__change", "s__crash", "s__daemon", "s__echo", "s__hang", "s__surroundings"},
+		Tools: []string{"s__change", "s__crash", "s__daemon", "s__echo", "s__exact", "s__hang", "s__surroundings"},
 	}, r.up(config))
 
 	for name, want := range map[string]events.ToolSpec{

@@ -2,7 +2,7 @@ package mcp
 
 import (
 	"context"
-	"fmt"
+	"errors"
 	"log/slog"
 	"slices"
 	"strings"
@@ -15,11 +15,7 @@ import (
 	"github.com/keel-agents/keel/internal/text"
 )
 
-const (
-	minBackoff, maxBackoff = 100 * time.Millisecond, 30 * time.Second
-	// relistPause spares a server that announces changes without end.
-	relistPause = 100 * time.Millisecond
-)
+const minBackoff, maxBackoff = 100 * time.Millisecond, 30 * time.Second
 
 // server is one configured server, over all its connections.
 type server struct {
@@ -63,45 +59,41 @@ func newServer(m *Manager, name string, config Config) (*server, error) {
 // run keeps the server connected for as long as it is wanted.
 func (s *server) run() {
 	strategies := s.strategies()
-	for pause := minBackoff; !s.disabled && s.ctx.Err() == nil; pause = min(2*pause, maxBackoff) {
+	pause, renewed := minBackoff, false
+	for !s.disabled && s.ctx.Err() == nil {
 		conn, err := s.connect(strategies)
 		if err != nil {
 			s.markDown(err)
 		} else {
 			began := time.Now()
 			conn.fail(s.serve(conn))
+			lasted := time.Since(began) > maxBackoff
+			// A forgotten session is routine, so its tools stay on offer, unless the last new one did not help.
+			if errors.Is(context.Cause(conn.ctx), errSessionLost) && (!renewed || lasted || conn.worked.Load()) {
+				s.markRenewing(conn.reason())
+				s.release(conn)
+				pause, renewed = minBackoff, true
+				continue
+			}
 			s.markDown(conn.reason())
-			conn.close()
+			s.release(conn)
 			// A server that crashes soon after each start keeps backing off.
-			if time.Since(began) > maxBackoff {
+			if lasted {
 				pause = minBackoff
 			}
 		}
 		_ = bus.Pause(s.ctx, pause) // The loop's condition sees a cancel.
+		pause = min(2*pause, maxBackoff)
 	}
 }
 
-// serve keeps the registry in step with a connection, until that is lost.
-func (s *server) serve(conn *connection) error {
-	for listed := false; ; {
-		offered, err := conn.listTools(s.manager.timeouts.start)
-		switch {
-		case err == nil:
-			s.markUp(conn, offered)
-			listed = true
-		case !listed:
-			return fmt.Errorf("list its tools: %w", err)
-		case conn.ctx.Err() == nil:
-			s.log.Warn("keeping an MCP server's old tools, since it did not list the new ones", "error", s.describe(err))
-		}
-		select {
-		case <-conn.toolsChanged:
-		case <-conn.ctx.Done():
-		}
-		if err := bus.Pause(conn.ctx, relistPause); err != nil {
-			return err
-		}
+// release closes a connection that has ended. The next one does not wait for a remote server's open calls.
+func (s *server) release(conn *connection) {
+	if conn.transport == transportStdio || s.ctx.Err() != nil {
+		conn.close()
+		return
 	}
+	s.manager.running.Go(conn.close)
 }
 
 // update changes the server under the manager's lock, unless it has been removed.
@@ -126,6 +118,16 @@ func (s *server) markUp(conn *connection, offered []*sdk.Tool) {
 	})
 }
 
+func (s *server) markRenewing(err error) {
+	s.update(func() {
+		s.log.Info("beginning a new session with an MCP server", "reason", s.describe(err))
+		if s.connection != nil {
+			s.status.Restarts++
+		}
+		s.connection = nil
+	})
+}
+
 func (s *server) markDown(err error) {
 	reason := s.describe(err)
 	if s.status.State == events.ServerDown && s.status.Error == reason {
@@ -133,7 +135,7 @@ func (s *server) markDown(err error) {
 	}
 	s.update(func() {
 		s.log.Warn("an MCP server is down", "error", reason)
-		if s.status.State == events.ServerUp {
+		if s.connection != nil {
 			s.status.Restarts++
 		}
 		s.register(nil)

@@ -60,6 +60,8 @@ func program(role string) mcp.Config {
 	return mcp.Config{Command: must(os.Executable()), Env: map[string]string{roleVariable: role, "GORACE": "atexit_sleep_ms=0"}}
 }
 
+const exactSchema = `{"properties":{"id":{"const":1234567890123456789}},"type":"object"}`
+
 func sdkServer() *sdk.Server {
 	server := sdk.NewServer(&sdk.Implementation{Name: "test"}, &sdk.ServerOptions{PageSize: 3})
 	add := func(name string, hints *sdk.ToolAnnotations, answer func(context.Context, *sdk.CallToolRequest) string) {
@@ -79,6 +81,9 @@ func sdkServer() *sdk.Server {
 		return ""
 	})
 	simple("surroundings", func() string { return must(os.Getwd()) + "\n" + strings.Join(os.Environ(), "\n") })
+	server.AddTool(&sdk.Tool{Name: "exact", InputSchema: json.RawMessage(exactSchema)}, func(_ context.Context, req *sdk.CallToolRequest) (*sdk.CallToolResult, error) {
+		return &sdk.CallToolResult{StructuredContent: req.Params.Arguments}, nil
+	})
 	simple("crash", func() string { os.Exit(9); return "" })
 	simple("flood", func() string { return strings.Repeat("x", 17<<20) })
 	simple("change", func() string {

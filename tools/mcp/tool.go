@@ -2,7 +2,6 @@ package mcp
 
 import (
 	"cmp"
-	"context"
 	"crypto/sha256"
 	"encoding/json"
 	"errors"
@@ -12,13 +11,9 @@ import (
 	"regexp"
 	"slices"
 	"strings"
-	"sync/atomic"
-	"time"
 
-	"github.com/modelcontextprotocol/go-sdk/jsonrpc"
 	sdk "github.com/modelcontextprotocol/go-sdk/mcp"
 
-	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/expr"
 	"github.com/keel-agents/keel/internal/text"
@@ -48,8 +43,9 @@ func (s *server) newTools(offered []*sdk.Tool) []*tool {
 	for _, original := range originals {
 		t := byName[original]
 		hints := cmp.Or(t.Annotations, &sdk.ToolAnnotations{})
+		schema, _ := t.InputSchema.(json.RawMessage) // As listPage left it.
 		all = append(all, &tool{origin: s, original: original, spec: events.ToolSpec{
-			Name: names[original], Description: cmp.Or(t.Description, t.Title), Parameters: parameters(t.InputSchema),
+			Name: names[original], Description: cmp.Or(t.Description, t.Title), Parameters: schema,
 			Server: s.name, Timeout: s.timeout, OnHost: s.url == nil,
 			Sensitive: !hints.ReadOnlyHint, Idempotent: hints.ReadOnlyHint || hints.IdempotentHint,
 		}})
@@ -58,104 +54,6 @@ func (s *server) newTools(offered []*sdk.Tool) []*tool {
 }
 
 func (t *tool) Spec() events.ToolSpec { return t.spec }
-
-// Call calls the tool, waiting briefly if its server is down. The error wraps [tools.ErrNotBegun] if the
-// server cannot have got the call, and [tools.ErrOutcomeUnknown] if it may have and did not answer.
-func (t *tool) Call(ctx context.Context, call tools.Call) (tools.Result, error) {
-	m := t.origin.manager
-	waiting, cancel := context.WithTimeout(ctx, m.timeouts.reconnect)
-	defer cancel()
-	for {
-		s, conn, err := m.connectionTo(waiting, t.spec.Server)
-		if err != nil {
-			return tools.Result{}, fmt.Errorf("%w: %w", tools.ErrNotBegun, err)
-		}
-		reply, delivered, err := conn.call(ctx, t.original, call)
-		answered := rpcError(err)
-		switch {
-		case err == nil:
-			return result(reply)
-		case !delivered:
-			if waiting.Err() == nil {
-				if lost := conn.awaitLoss(); lost {
-					continue // The server never got the call, so it is safe to retry on the next connection.
-				}
-			}
-			return tools.Result{}, fmt.Errorf("%w: the MCP server %s: %s", tools.ErrNotBegun, s.name, s.describe(err))
-		case answered != nil:
-			return tools.Result{}, errors.New(s.redactor.Replace(answered.Message))
-		case ctx.Err() != nil:
-			return tools.Result{}, fmt.Errorf("%w: %w", tools.ErrOutcomeUnknown, context.Cause(ctx))
-		default:
-			if lost := conn.awaitLoss(); lost {
-				err = conn.reason()
-			}
-			return tools.Result{}, fmt.Errorf("%w: the MCP server %s: %s", tools.ErrOutcomeUnknown, s.name, s.describe(err))
-		}
-	}
-}
-
-// connectionTo waits until a server is up, or ctx ends.
-func (m *Manager) connectionTo(ctx context.Context, name string) (s *server, conn *connection, err error) {
-	m.await(ctx, func() bool {
-		s = m.servers[name]
-		switch {
-		case s == nil:
-			err = fmt.Errorf("the MCP server %s is down: it has been removed", name)
-		case s.disabled:
-			err = fmt.Errorf("the MCP server %s is down: it is disabled", name)
-		case s.connection != nil && s.connection.ctx.Err() == nil:
-			conn, err = s.connection, nil
-		default:
-			err = fmt.Errorf("the MCP server %s is down: %s", name, cmp.Or(s.status.Error, "it is starting"))
-			return false
-		}
-		return true
-	})
-	return s, conn, err
-}
-
-// call also reports whether the server may have acted on a call that failed.
-func (conn *connection) call(ctx context.Context, name string, call tools.Call) (reply *sdk.CallToolResult, delivered bool, err error) {
-	if err := ctx.Err(); err != nil {
-		return nil, false, err
-	}
-	var overHTTP atomic.Bool
-	ctx, cancel := context.WithCancel(context.WithValue(ctx, deliveredKey{}, &overHTTP))
-	defer cancel()
-	defer context.AfterFunc(conn.ctx, cancel)()
-
-	params := &sdk.CallToolParams{Name: name}
-	if len(call.Arguments) > 0 {
-		params.Arguments = call.Arguments
-	}
-	if call.TraceParent != "" {
-		params.Meta = sdk.Meta{"traceparent": call.TraceParent}
-	}
-	reply, err = conn.session.CallTool(ctx, params)
-	if conn.transport != transportStdio {
-		return reply, overHTTP.Load(), err
-	}
-	if errors.Is(err, sdk.ErrConnectionClosed) {
-		// A server's own error can look like this one, but leaves the connection up.
-		lost := conn.awaitLoss()
-		return reply, !lost, err
-	}
-	return reply, true, err
-}
-
-// awaitLoss waits briefly, and reports whether the connection has ended. A failed call can return just before
-// it does.
-func (conn *connection) awaitLoss() bool { return bus.Pause(conn.ctx, 100*time.Millisecond) != nil }
-
-// rpcError returns the JSON-RPC error that the server answered with, or nil if err is of another kind.
-func rpcError(err error) *jsonrpc.Error {
-	const rejectedByTransport = -32005 // The SDK's own, for a request that got no answer.
-	if answer, ok := errors.AsType[*jsonrpc.Error](err); ok && answer.Code != rejectedByTransport {
-		return answer
-	}
-	return nil
-}
 
 // Providers refuse a whole request if one tool's name is longer, or has other characters.
 const (
@@ -327,7 +225,10 @@ func repeats(reply *sdk.CallToolResult, parts []string) bool {
 	}
 	for _, part := range slices.Concat(parts, []string{encode(reply.Content)}) {
 		var decoded any
-		isJSON := json.Unmarshal([]byte(part), &decoded) == nil
+		isJSON := json.Valid([]byte(part))
+		if isJSON {
+			_ = decodeExactly([]byte(part), &decoded)
+		}
 		if slices.ContainsFunc(forms, func(form any) bool { return form == part || isJSON && reflect.DeepEqual(form, decoded) }) {
 			return true
 		}

@@ -1,7 +1,6 @@
 package mcp
 
 import (
-	"encoding/json"
 	"maps"
 	"slices"
 	"strings"
@@ -17,7 +16,10 @@ import (
 )
 
 func decode[T any](t *testing.T, source string) (value T) {
-	require.NoError(t, json.Unmarshal([]byte(source), &value))
+	require.NoError(t, decodeExactly([]byte(source), &value))
+	if reply, ok := any(value).(*sdk.CallToolResult); ok { // As a call does.
+		reply.StructuredContent = decode[object](t, source)["structuredContent"]
+	}
 	return value
 }
 

@@ -4,19 +4,14 @@ import (
 	"bufio"
 	"bytes"
 	"cmp"
-	"context"
 	"errors"
 	"fmt"
 	"io"
 	"maps"
-	"net"
-	"net/http"
 	"os"
 	"path/filepath"
 	"regexp"
-	"strings"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/modelcontextprotocol/go-sdk/jsonrpc"
@@ -31,6 +26,8 @@ const (
 	maxMessage          = 16 << 20
 	maxLogLine          = 16 << 10
 )
+
+var errMessageTooLarge = fmt.Errorf("it sent a message of over %d MiB", maxMessage>>20)
 
 // stdioBackend carries a connection over a command's standard input and output. The SDK's own transport would
 // end only the command, and not the processes that it started.
@@ -91,7 +88,7 @@ func (s *server) copyMessages(to io.Writer, from io.Reader) error {
 		}
 	}
 	if lines.Err() != nil {
-		return fmt.Errorf("it sent a message of over %d MiB", maxMessage>>20)
+		return errMessageTooLarge
 	}
 	return nil
 }
@@ -101,7 +98,7 @@ func (s *server) logPrinted(line string) {
 }
 
 func (p *stdioBackend) transport() sdk.Transport {
-	return &sdk.IOTransport{Reader: p.messages, Writer: p.stdin}
+	return watchedTransport{&sdk.IOTransport{Reader: p.messages, Writer: p.stdin}}
 }
 
 func (p *stdioBackend) explain(err error) error {
@@ -181,98 +178,4 @@ func (e *stderr) lastError() string {
 		}
 	}
 	return cmp.Or(lastError, last)
-}
-
-// closeWait is how long a server has to end its session.
-const closeWait = time.Second
-
-// httpBackend carries a connection over HTTP. It is its own round tripper, since the SDK has no setting for
-// headers.
-type httpBackend struct {
-	settings
-	sse  bool
-	base *http.Transport
-	lost func(error)
-	// open bounds every request. The SDK detaches some from the context that it is given.
-	open  context.Context
-	abort context.CancelFunc
-}
-
-func (s *server) newHTTPBackend(how strategy, lost func(error)) *httpBackend {
-	r := &httpBackend{settings: s.settings, sse: how.transport == transportSSE, lost: lost, base: &http.Transport{
-		Proxy: http.ProxyFromEnvironment, ForceAttemptHTTP2: true, IdleConnTimeout: 30 * time.Second,
-	}}
-	if how.trimSlash {
-		trimmed := *r.url
-		trimmed.Path, trimmed.RawPath = strings.TrimRight(trimmed.Path, "/"), strings.TrimRight(trimmed.RawPath, "/")
-		r.url = &trimmed
-	}
-	r.open, r.abort = context.WithCancel(context.Background())
-	return r
-}
-
-func (r *httpBackend) transport() sdk.Transport {
-	client := &http.Client{Transport: r}
-	if r.sse {
-		return &sdk.SSEClientTransport{Endpoint: r.url.String(), HTTPClient: client}
-	}
-	return &sdk.StreamableClientTransport{Endpoint: r.url.String(), HTTPClient: client}
-}
-
-// deliveredKey is the key of an *atomic.Bool in a call's context. It is set once
-// the server may have acted on the call.
-type deliveredKey struct{}
-
-// RoundTrip adds the configured headers, and records whether a call was delivered. It refuses any other
-// origin, so that a redirect cannot send the headers elsewhere.
-func (r *httpBackend) RoundTrip(req *http.Request) (*http.Response, error) {
-	if req.URL.Scheme != r.url.Scheme || req.URL.Host != r.url.Host {
-		if req.Body != nil {
-			req.Body.Close()
-		}
-		return nil, fmt.Errorf("it points to %s://%s, and its headers are only for the address in its config", req.URL.Scheme, req.URL.Host)
-	}
-	ctx, cancel := context.WithCancel(req.Context())
-	unhook := context.AfterFunc(r.open, cancel)
-	release := func() { unhook(); cancel() }
-	req = req.Clone(ctx)
-	for name, value := range r.headers {
-		req.Header.Set(name, value)
-	}
-	resp, err := r.base.RoundTrip(req)
-
-	opErr, _ := errors.AsType[*net.OpError](err)
-	unreachable := opErr != nil && opErr.Op == "dial" && ctx.Err() == nil
-	rejected := err == nil && resp.StatusCode >= 300 && resp.StatusCode < 500
-	if delivered, ok := ctx.Value(deliveredKey{}).(*atomic.Bool); ok && !unreachable && !rejected {
-		delivered.Store(true)
-	}
-	if unreachable {
-		r.lost(err) // The SDK treats this as transient, and keeps the session.
-	}
-	if err != nil {
-		release()
-		return nil, err
-	}
-	resp.Body = releasingBody{resp.Body, release}
-	return resp, nil
-}
-
-type releasingBody struct {
-	io.ReadCloser
-	release func()
-}
-
-func (b releasingBody) Close() error {
-	defer b.release()
-	return b.ReadCloser.Close()
-}
-
-func (r *httpBackend) explain(err error) error { return err }
-
-func (r *httpBackend) close(closeSession func()) {
-	defer time.AfterFunc(closeWait, r.abort).Stop()
-	closeSession()
-	r.abort()
-	r.base.CloseIdleConnections()
 }
