@@ -1,7 +1,6 @@
 package loop
 
 import (
-	"bytes"
 	"cmp"
 	"encoding/json"
 	"errors"
@@ -245,7 +244,7 @@ func (h *EarlierCalls) RetryWarning(call FindWarnings) string {
 func (h *EarlierCalls) describeSame(call FindWarnings) string {
 	byStatus := map[events.ToolStatus]string{}
 	for _, made := range h.made {
-		if sameJSON(made.given, call.Final) || sameJSON(made.asked, call.Arguments) {
+		if text.SameJSON(made.given, call.Final) || text.SameJSON(made.asked, call.Arguments) {
 			byStatus[made.status] = made.run + " " + made.id
 		}
 	}
@@ -259,8 +258,4 @@ func (h *EarlierCalls) describeSame(call FindWarnings) string {
 	default:
 		return ""
 	}
-}
-
-func sameJSON(a, b json.RawMessage) bool {
-	return bytes.Equal(text.CanonicalJSON(a), text.CanonicalJSON(b))
 }

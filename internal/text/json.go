@@ -3,7 +3,10 @@ package text
 import (
 	"bytes"
 	"encoding/json"
+	"maps"
 	"reflect"
+	"slices"
+	"strings"
 )
 
 // JSON encodes a value compactly, and leaves <, > and & as they are.
@@ -24,6 +27,28 @@ func CanonicalJSON(encoded []byte) []byte {
 	}
 	canonical, _ := JSON(value) // It was JSON a moment ago.
 	return canonical
+}
+
+// SameJSON reports whether two texts hold the same values. Unlike a comparison of [CanonicalJSON], it tells
+// apart whole numbers that round to one float64, as long ids do.
+func SameJSON(a, b []byte) bool {
+	return bytes.Equal(CanonicalJSON(a), CanonicalJSON(b)) && sameIntegers(decodeExactly(a), decodeExactly(b))
+}
+
+// sameIntegers compares the whole numbers in two values of one shape, digit by digit.
+func sameIntegers(a, b any) bool {
+	switch a := a.(type) {
+	case map[string]any:
+		b, _ := b.(map[string]any)
+		return maps.EqualFunc(a, b, sameIntegers)
+	case []any:
+		b, _ := b.([]any)
+		return slices.EqualFunc(a, b, sameIntegers)
+	case json.Number:
+		b, _ := b.(json.Number)
+		return a == b || strings.ContainsAny(string(a+b), ".eE")
+	}
+	return true
 }
 
 // MaxDepth bounds the nesting of JSON that goes inside an event. Decoders have a

@@ -73,3 +73,8 @@ func TestAPatchGivesTheBytesThatStoredRunsHold(t *testing.T) {
 	assert.Equal(t, `{"a":{"list":[{"kept":null}],"y":1},"z":12345678901234567890}`, string(after))
 	assert.Equal(t, `{"a":{"list":[{"kept":null}]},"gone":null}`, string(MakePatch(before, after)))
 }
+
+func TestSameJSON(t *testing.T) {
+	assert.True(t, SameJSON([]byte(`{"a":1.0,"b":[1234567890123456789]}`), []byte(`{"b": [1234567890123456789], "a": 1}`)))
+	assert.False(t, SameJSON([]byte(`{"b":[1234567890123456789]}`), []byte(`{"b":[1234567890123456788]}`)))
+}

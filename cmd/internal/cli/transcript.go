@@ -1,7 +1,6 @@
 package cli
 
 import (
-	"bytes"
 	"fmt"
 	"io"
 	"strings"
@@ -127,7 +126,7 @@ func (t *transcript) toolCall(e events.Event, c events.ToolCall) {
 
 // printRewrite prints the arguments that the tool gets, if they differ from those already shown.
 func (t *transcript) printRewrite(e events.Event, c events.ToolCall) {
-	if shown := t.calls[c.CallID]; !bytes.Equal(text.CanonicalJSON(shown.Arguments), text.CanonicalJSON(c.Arguments)) {
+	if shown := t.calls[c.CallID]; !text.SameJSON(shown.Arguments, c.Arguments) {
 		t.line(e, "    changed by binding or middleware to: "+t.callLine(c))
 		t.calls[c.CallID] = shownCall{c, shown.since}
 	}
