@@ -198,7 +198,7 @@ func (w *Worker) joinChain(run string, started events.RunStarted) (refused strin
 	case started.Trigger.Subject != "":
 		return "", nil // Its trigger has counted it.
 	}
-	err = w.store.JoinChain(w.lifetime, link, run, 0)
+	err = w.store.JoinChain(w.lifetime, link.ID, link.Depth, run, 0)
 	if errors.Is(err, kv.ErrChainFull) {
 		return err.Error(), nil
 	}

@@ -38,18 +38,19 @@ type chainRuns struct {
 	Runs []string `json:"runs"`
 }
 
-// JoinChain counts a run against its cause, or returns [ErrChainFull]. perCause is that
+// JoinChain counts a run, at a depth in a chain of triggers, against the cause of that chain.
+// It returns [ErrChainFull] if the cause has led to too many. perCause is the limit
 // of the run's trigger, or 0. A run is counted once, so it is safe to repeat. The count
 // lasts for a day after the last run joined.
 //
 // Runs at the first depth are not counted. The cause alone bounds them, and an
 // outside event then costs no write.
-func (s *Store) JoinChain(ctx context.Context, link chain.Link, run string, perCause int) error {
-	counts := link.Depth > 1
+func (s *Store) JoinChain(ctx context.Context, chainID string, depth int, run string, perCause int) error {
+	counts := depth > 1
 	if !counts && perCause == 0 {
 		return nil
 	}
-	k := key{bucket: agreed, name: "chain." + naming.Digest(link.ID)}
+	k := key{bucket: agreed, name: "chain." + naming.Digest(chainID)}
 	member := naming.Digest(run)[:12]
 	for {
 		c, revision, err := load[chainRuns](ctx, s, k)

@@ -71,7 +71,7 @@ func (f *firer) take(ctx context.Context, e *event, p *kv.Progress) (time.Durati
 	}
 	// Before the rate, so that the events of a loop that was stopped hold up no others.
 	link, run := chain.NewLink(prompt.Trigger.Chain, prompt.Trigger.Depth), events.RefOf(f.trigger.Agent, prompt.Session, prompt.ID).Run
-	err = f.store.JoinChain(ctx, link, run, f.trigger.PerCause)
+	err = f.store.JoinChain(ctx, link.ID, link.Depth, run, f.trigger.PerCause)
 	switch {
 	case errors.Is(err, kv.ErrChainFull):
 		countError(p, e, err)
