@@ -59,6 +59,11 @@ type ModelSpec struct {
 	MaxOutputTokens int `json:"max_output_tokens,omitempty"`
 	// Vision is nil where it is not known whether the model takes images.
 	Vision *bool `json:"vision,omitempty"`
+	// TryImages sends tools' images to a model whose Vision is not known. Older runs lack it,
+	// and leave such images out.
+	TryImages bool `json:"try_images,omitempty"`
+	// PDF says whether the model takes PDFs. It is nil where that is left to the provider.
+	PDF *bool `json:"pdf,omitempty"`
 	// Price is nil where it is not known.
 	Price *Price `json:"price,omitempty"`
 	// Temperature is nil where the provider's default applies.

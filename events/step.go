@@ -41,10 +41,25 @@ type LLMChunk struct {
 	// Text and Reasoning continue those of the chunks before it.
 	Text      string `json:"text,omitempty"`
 	Reasoning string `json:"reasoning,omitempty"`
+	// ToolCall continues a tool call that the model is writing.
+	ToolCall *ToolCallChunk `json:"tool_call,omitempty"`
 }
 
 // Type implements [Data].
 func (LLMChunk) Type() Type { return TypeLLMChunk }
+
+// ToolCallChunk is a piece of a tool call, as the model writes it. It is only for showing
+// progress: the calls that run are those of the [LLMResponse], which may drop a call that was
+// cut short, give one another id, or restore the name of a parameter.
+type ToolCallChunk struct {
+	// Index tells the calls of one attempt apart. It counts from 0.
+	Index int `json:"index"`
+	// CallID and Name are in every piece, as far as the provider has sent them.
+	CallID string `json:"call_id,omitempty"`
+	Name   string `json:"name"`
+	// Arguments continues the JSON text of the earlier pieces with this Index.
+	Arguments string `json:"arguments"`
+}
 
 // LLMRetry is written before another attempt at the step's model call, after a failure
 // or a worker's crash. Discard the step's earlier chunks.
@@ -88,9 +103,14 @@ type LLMResponse struct {
 	Text string `json:"text"`
 	// Reasoning is as much of the model's thinking as the provider shows.
 	Reasoning string `json:"reasoning"`
+	// Notes is the part of Reasoning that the model wrote for the user, to introduce its
+	// calls. Newer Claude models write there what others write in Text.
+	Notes string `json:"notes,omitempty"`
 	// ToolCalls is the calls that it asks for, with the arguments as it wrote them.
 	ToolCalls []ToolCall `json:"tool_calls"`
 	Finish    Finish     `json:"finish"`
+	// StopDetails says why an answer is [FinishFiltered], if the provider does.
+	StopDetails *StopDetails `json:"stop_details,omitempty"`
 	// Usage is that of the attempt which succeeded.
 	Usage Usage `json:"usage"`
 	// Opaque goes back to the same provider in later requests.
@@ -121,6 +141,28 @@ const (
 	// FinishFiltered means that it refused, or that the provider withheld its answer.
 	FinishFiltered Finish = "filtered"
 )
+
+// StopDetails is a provider's reason for refusing or withholding an answer. Either field may be empty.
+type StopDetails struct {
+	// Category is the provider's name for the policy, such as "cyber" or "SAFETY".
+	Category string `json:"category,omitempty"`
+	// Explanation is for people to read.
+	Explanation string `json:"explanation,omitempty"`
+}
+
+// Explain returns a message followed by the details. With nil details it returns the message.
+func (d *StopDetails) Explain(message string) string {
+	if d == nil {
+		return message
+	}
+	if d.Category != "" {
+		message += " (" + d.Category + ")"
+	}
+	if d.Explanation != "" {
+		message += ": " + d.Explanation
+	}
+	return message
+}
 
 // StepEnd is written once every call of the step has its result, or the step has failed
 // or been cancelled. Every [StepStart] has one.

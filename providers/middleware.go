@@ -128,14 +128,18 @@ const (
 	longestPause = 30 * time.Second
 )
 
+// maxIncomplete is the number of failures after which an [Incomplete] one is final.
+const maxIncomplete = 4
+
 // Backoff is Keel's one retry policy. It returns how long to wait after a call's nth
-// failure, or false if the call is not to be retried: err is not [Unavailable], or
-// the wait would outlast left, the time that remains for retries. The wait doubles
-// from half a second to 30 seconds, or is the error's RetryAfter if that is longer.
-// Jitter is a random number in [0, 1).
+// failure, or false if the call is not to be retried: err is neither [Unavailable] nor
+// an [Incomplete] among the first three failures, or the wait would outlast left, the
+// time that remains for retries. The wait doubles from half a second to 30 seconds, or
+// is the error's RetryAfter if that is longer. Jitter is a random number in [0, 1).
 func Backoff(err error, n int, left time.Duration, jitter float64) (time.Duration, bool) {
 	failure, ok := errors.AsType[*Error](err)
-	if !ok || failure.Fault != Unavailable || left <= 0 || failure.RetryAfter > left {
+	transient := ok && (failure.Fault == Unavailable || failure.Fault == Incomplete && n < maxIncomplete)
+	if !transient || left <= 0 || failure.RetryAfter > left {
 		return 0, false
 	}
 	ceiling := min(firstPause<<min(max(n-1, 0), 10), longestPause)

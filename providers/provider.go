@@ -57,6 +57,8 @@ type Request struct {
 	Temperature *float64
 	// MaxOutputTokens is 0 for the provider's default.
 	MaxOutputTokens int
+	// PDF says whether the model takes PDFs. If it is nil, the provider goes by its service.
+	PDF *bool
 	// Options is a JSON object of the provider's own settings.
 	Options json.RawMessage
 	// Compaction marks a call that asks for a summary of the conversation, and not for its next step.
@@ -70,13 +72,31 @@ type Request struct {
 	// OnDelta, if set, asks for a streamed answer. The provider calls it from
 	// one goroutine at a time, and not after Generate returns.
 	OnDelta func(Delta)
+	// OnResponse, if set, gets each HTTP response of the call as the service sent it,
+	// failures included, once it has been read and before Generate returns. A call
+	// that is resumed or adjusted has several. Middleware that sets it should also
+	// call the one that it replaces.
+	OnResponse func(RawResponse) `json:"-"`
+}
+
+// RawResponse is a service's HTTP response, for what Keel does not read: request ids, rate
+// limits, citations. Keel neither stores nor logs it, and removes no secret from it.
+type RawResponse struct {
+	Status int
+	Header http.Header
+	// Body is the bytes that were read, with a stream's framing.
+	Body []byte
+	// Events is the JSON objects in Body: the events of a stream, or one whole answer or error.
+	Events []json.RawMessage
 }
 
 // Delta is the next piece of a streamed answer. An empty one says only that the
-// stream is alive, as it is while the model writes a tool call.
+// stream is alive.
 type Delta struct {
 	Text      string
 	Reasoning string
+	// ToolCall is set while the model writes a tool call.
+	ToolCall *events.ToolCallChunk
 	// Restart says that the answer begins again, and earlier deltas are void.
 	// Only [Retry] sets it.
 	Restart bool
@@ -86,10 +106,16 @@ type Delta struct {
 type Endpoint struct {
 	// BaseURL is as the vendor's SDK takes it. Empty means the vendor's own.
 	BaseURL string
-	// APIKey is the only credential that is sent. Providers read nothing from
-	// the environment.
+	// APIKey is the key that is sent. Providers read nothing from the environment.
 	APIKey string
-	// MergeSystem joins the parts of the system prompt into one message.
+	// APIKeyFile is a file that holds the key, in place of APIKey. It is read for each
+	// request, so the key can rotate. No agent of this process may read or change it.
+	APIKeyFile string
+	// Headers go with every request, and replace the provider's own of the same name.
+	// Like the key, their values are removed from errors.
+	Headers map[string]string
+	// MergeSystem joins the parts of the system prompt into one block for Anthropic
+	// and Gemini. The other protocols always send one.
 	MergeSystem bool
 	// HTTPClient makes the requests, but follows no redirect to another host. By
 	// default each provider has a copy of [http.DefaultTransport].
@@ -109,8 +135,12 @@ const (
 	QuotaExhausted Fault = "quota_exhausted"
 	// UnknownModel means that the service has no such model.
 	UnknownModel Fault = "unknown_model"
-	// Overflow means that the request does not fit the model's context window.
+	// Overflow means that the request is too large: for the model's context window,
+	// for the server, or for a rate limit that no wait would bring it under.
 	Overflow Fault = "overflow"
+	// Incomplete means that the model stopped with no answer, or for a reason that is not
+	// known to mean a finished one. Each attempt is paid for, so it gets only a few retries.
+	Incomplete Fault = "incomplete"
 	// Rejected is any other permanent failure.
 	Rejected Fault = "rejected"
 )
@@ -124,6 +154,12 @@ type Error struct {
 	Message string
 	// RetryAfter is how long the service asked to wait before a retry, or 0.
 	RetryAfter time.Duration
+	// MaxTokens and MaxBytes are the limit that an [Overflow] names, and Tokens is the
+	// service's count of the request. Each is 0 if the service did not give it.
+	MaxTokens, MaxBytes, Tokens int
+	// Repairable is set on a [Rejected] that may be due to the request's messages, so a
+	// shorter or plainer history is worth trying. No history helps with any other.
+	Repairable bool
 }
 
 func (e *Error) Error() string { return e.Message }

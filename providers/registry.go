@@ -14,6 +14,7 @@ import (
 
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/text"
+	"github.com/keel-agents/keel/providers/internal/catalog"
 )
 
 // Service is a provider under the name that models use for it, with its limits.
@@ -39,13 +40,15 @@ type Model struct {
 	Name     string `yaml:"-"`
 	Provider string `yaml:"provider"`
 	// ID is the service's own id for the model. It is Name by default.
-	ID              string          `yaml:"id"`
-	ContextWindow   int             `yaml:"context_window"`
-	MaxOutputTokens int             `yaml:"max_output_tokens"`
-	Vision          *bool           `yaml:"vision"`
-	Price           *events.Price   `yaml:"price"`
-	Temperature     *float64        `yaml:"temperature"`
-	Options         json.RawMessage `yaml:"options"`
+	ID              string `yaml:"id"`
+	ContextWindow   int    `yaml:"context_window"`
+	MaxOutputTokens int    `yaml:"max_output_tokens"`
+	Vision          *bool  `yaml:"vision"`
+	// PDF says whether the model takes PDFs. By default the provider goes by its service.
+	PDF         *bool           `yaml:"pdf"`
+	Price       *events.Price   `yaml:"price"`
+	Temperature *float64        `yaml:"temperature"`
+	Options     json.RawMessage `yaml:"options"`
 }
 
 const (
@@ -154,7 +157,7 @@ func (r *Registry) Resolve(name string) (events.ModelSpec, error) {
 		}
 		// A registered model's figures apply under any name, but its settings only under its own.
 		if m.Provider == provider && m.ID == id {
-			model.ContextWindow, model.Vision, model.Price = m.ContextWindow, m.Vision, m.Price
+			model.ContextWindow, model.Vision, model.PDF, model.Price = m.ContextWindow, m.Vision, m.PDF, m.Price
 		}
 		names = append(names, m.Name)
 	}
@@ -173,12 +176,18 @@ func (r *Registry) spec(m Model) (events.ModelSpec, error) {
 		return events.ModelSpec{}, err
 	}
 	known, _ := Known(m.ID)
+	vision := cmp.Or(m.Vision, known.Vision)
+	if vision == nil && catalog.FamilySees(m.ID) {
+		vision = new(true)
+	}
 	return events.ModelSpec{
 		Provider:          m.Provider,
 		ID:                m.ID,
 		ContextWindow:     cmp.Or(m.ContextWindow, known.ContextWindow, defaultContextWindow),
 		MaxOutputTokens:   m.MaxOutputTokens,
-		Vision:            cmp.Or(m.Vision, known.Vision),
+		Vision:            vision,
+		TryImages:         vision == nil,
+		PDF:               m.PDF,
 		Price:             cmp.Or(m.Price, known.Price),
 		Temperature:       m.Temperature,
 		Options:           m.Options,
@@ -275,6 +284,7 @@ func withServiceName(s Service, err error) error {
 
 func withModel(r Request, model events.ModelSpec) Request {
 	r.Model, r.Temperature, r.MaxOutputTokens, r.Options = model.ID, model.Temperature, model.MaxOutputTokens, model.Options
+	r.PDF = model.PDF
 	return r
 }
 

@@ -13,9 +13,11 @@ import (
 	"regexp"
 	"slices"
 	"strconv"
+	"strings"
 
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/providers"
+	"github.com/keel-agents/keel/providers/internal/catalog"
 	"github.com/keel-agents/keel/providers/internal/llm"
 )
 
@@ -25,6 +27,8 @@ const DefaultModel = "claude-sonnet-5-5"
 const (
 	apiVersion   = "2026-10-21"
 	fastModeBeta = "fast-mode-2026-02-01"
+	// eagerBeta streams a long argument as it is written. Without it, the service holds it back to the end.
+	eagerBeta = "fine-grained-tool-streaming-2025-05-14"
 	// maxPauses bounds how often one answer is resumed after pause_turn.
 	maxPauses = 10
 )
@@ -49,7 +53,7 @@ func (p *Provider) Check(req providers.Request) error {
 // Generate implements [providers.Provider]. It resumes a turn that the service
 // pauses while it runs tools of its own.
 func (p *Provider) Generate(ctx context.Context, req providers.Request) (events.LLMResponse, error) {
-	return p.service.RetryWithoutState(ctx, req, p.generate)
+	return p.service.Call(ctx, req, p.generate)
 }
 
 func (p *Provider) generate(ctx context.Context, req providers.Request) (events.LLMResponse, error) {
@@ -61,12 +65,9 @@ func (p *Provider) generate(ctx context.Context, req providers.Request) (events.
 	if err != nil {
 		return events.LLMResponse{}, err
 	}
-	header := http.Header{"Anthropic-Version": {apiVersion}}
-	if opts.speed == "fast" {
-		header.Set("Anthropic-Beta", fastModeBeta)
-	}
+	header := p.header(req, opts)
 
-	d := &decoder{answer: llm.Answer{OnDelta: req.OnDelta}}
+	d := &decoder{answer: llm.Answer{OnDelta: req.OnDelta}, hasNotes: opts.hasNotes}
 	history := body.Messages
 	for range maxPauses + 1 {
 		post := llm.Request{Path: "v1/messages", Header: header, Body: llm.Merge(llm.JSON(body), opts.extra)}
@@ -74,11 +75,28 @@ func (p *Provider) generate(ctx context.Context, req providers.Request) (events.
 			return d.answer.Partial(), err
 		}
 		if d.stop != "pause_turn" {
-			return d.response(p.service.Origin(req.Model), prefix), nil
+			res, err := d.response(p.service.Origin(req.Model), prefix)
+			return res, p.service.Result(ctx, err, true)
 		}
 		body.Messages = append(slices.Clip(history), message{Role: "assistant", Content: storedBlocks(d.resume())})
 	}
 	return d.answer.Partial(), llm.Rejected("the service paused the turn more than %d times", maxPauses)
+}
+
+func (p *Provider) header(req providers.Request, opts options) http.Header {
+	header := http.Header{"Anthropic-Version": {apiVersion}}
+	var betas []string
+	if opts.speed == "fast" {
+		betas = append(betas, fastModeBeta)
+	}
+	// A gateway may refuse a beta that it does not know.
+	if req.OnDelta != nil && len(req.Tools) > 0 && p.service.At("anthropic.com") {
+		betas = append(betas, eagerBeta)
+	}
+	if len(betas) > 0 {
+		header.Set("Anthropic-Beta", strings.Join(betas, ","))
+	}
+	return header
 }
 
 const (
@@ -110,11 +128,15 @@ func (g generation) refusesBudget() bool { return g >= 47 }
 func (g generation) takesSchema() bool   { return g == 0 || g >= 45 }
 func (g generation) bindsThinking() bool { return g == 0 || g >= 51 }
 
+// notesInThinking matches the models that write their notes between tool calls as thinking blocks.
+var notesInThinking = regexp.MustCompile(`claude-((fable|mythos)-\d|(opus|sonnet)-(5[-.][5-9]\b|[6-9]))`)
+
 type options struct {
 	maxTokens     int64
 	thinking      thinkingConfig
 	effort, speed string
 	extra         llm.Object
+	hasNotes      bool
 }
 
 func (p *Provider) options(req providers.Request) (options, error) {
@@ -135,7 +157,12 @@ func (p *Provider) options(req providers.Request) (options, error) {
 		return o, err
 	}
 
+	if err := checkThinking(req.Model, thinking, o.effort); err != nil {
+		return o, err
+	}
+
 	o.maxTokens = cmp.Or(int64(req.MaxOutputTokens), defaultMaxTokens)
+	o.hasNotes = notesInThinking.MatchString(req.Model)
 	model := generationOf(req.Model)
 	switch {
 	case budget != nil && thinking != "" && thinking != llm.On:
@@ -153,10 +180,29 @@ func (p *Provider) options(req providers.Request) (options, error) {
 		return o.withBudget(max(min(defaultBudget, o.maxTokens/2), leastBudget))
 	case thinking == llm.Off, thinking == betweenTools:
 		o.thinking = thinkingConfig{Type: thinking}
-	case thinking != "":
+	case thinking != "", o.hasNotes: // These think unasked, and would leave their notes empty.
 		o.thinking = thinkingConfig{Type: adaptive, Display: "summarized"}
 	}
 	return o, nil
+}
+
+// checkThinking reports a setting that the model table says is refused.
+func checkThinking(id string, thinking llm.Toggle, effort string) error {
+	model, known := catalog.Lookup(id)
+	lowest := thinking == llm.Off || thinking == betweenTools
+	switch {
+	case !known:
+		return nil
+	case lowest && model.ThinkingOff == catalog.Never:
+		return fmt.Errorf("option thinking: %s always thinks; remove it, and set effort to low for the least thinking", id)
+	case thinking == llm.Off && model.ThinkingOff == catalog.BetweenTools:
+		return fmt.Errorf("option thinking: %s does not take false; its lowest setting is between_tools", id)
+	case thinking == betweenTools && model.ThinkingOff != catalog.BetweenTools:
+		return fmt.Errorf("option thinking: %s takes false, not between_tools", id)
+	case lowest && model.ThinkingOff != "" && (effort == "xhigh" || effort == "max"):
+		return fmt.Errorf("option effort: %s takes %s only with full thinking; lower it to high, or remove the option thinking", id, effort)
+	}
+	return model.CheckEffort("effort", effort)
 }
 
 func (o options) withBudget(budget int64) (options, error) {

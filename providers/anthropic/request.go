@@ -123,7 +123,7 @@ func (p *Provider) request(req providers.Request, opts options) (body request, p
 	}
 
 	origin := p.service.Origin(req.Model)
-	history, err := llm.History(req.Messages, origin, llm.IsImageOrPDF)
+	history, err := llm.History(req.Messages, origin, llm.ClaudeMedia.For(req))
 	if err != nil {
 		return body, "", err
 	}
@@ -227,6 +227,12 @@ func enforceable(schema json.RawMessage) json.RawMessage {
 	narrowed, ok := llm.Rewrite(schema, func(node llm.Object) bool {
 		if slices.ContainsFunc(structural, func(keyword string) bool { return node[keyword] != nil }) {
 			return false
+		}
+		properties, _ := llm.AsObject(node["properties"])
+		for name := range properties {
+			if !llm.PortableParameter(name) {
+				return false
+			}
 		}
 		additional := string(node["additionalProperties"])
 		maps.DeleteFunc(node, func(keyword string, _ json.RawMessage) bool { return !slices.Contains(enforced, keyword) })

@@ -7,6 +7,7 @@ import (
 	"io"
 	"maps"
 	"slices"
+	"strings"
 
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/providers/internal/llm"
@@ -34,12 +35,14 @@ type event struct {
 		Text, Thinking, Signature string
 		PartialJSON               string `json:"partial_json"`
 		Citation                  json.RawMessage
-		StopReason                string `json:"stop_reason"`
+		StopReason                string     `json:"stop_reason"`
+		StopDetails               llm.Object `json:"stop_details"`
 	}
-	Message    *event
-	Content    []llm.Object
-	StopReason string `json:"stop_reason"`
-	Usage      usage
+	Message     *event
+	Content     []llm.Object
+	StopReason  string     `json:"stop_reason"`
+	StopDetails llm.Object `json:"stop_details"`
+	Usage       usage
 }
 
 type usage struct {
@@ -55,6 +58,7 @@ type block struct {
 	start                            llm.Object
 	text, thinking, signature, input []byte
 	citations                        []json.RawMessage
+	progress                         llm.CallProgress
 }
 
 func (b *block) is(kind string) bool { return b.start.String("type") == kind }
@@ -85,8 +89,11 @@ type decoder struct {
 	answer  llm.Answer
 	blocks  []*block
 	stop    string
+	details *events.StopDetails
 	usage   usage
 	earlier events.Usage
+	// hasNotes is set if the model introduces a call in a thinking block.
+	hasNotes bool
 }
 
 func (d *decoder) Complete() bool { return d.stop != "" }
@@ -107,6 +114,11 @@ func (d *decoder) Decode(data []byte) error {
 		d.start(i, content)
 	}
 	d.stop = cmp.Or(e.Delta.StopReason, e.StopReason, d.stop)
+	for _, details := range []llm.Object{e.StopDetails, e.Delta.StopDetails} {
+		if details != nil {
+			d.details = &events.StopDetails{Category: details.String("category"), Explanation: details.String("explanation")}
+		}
+	}
 	switch e.Type {
 	case "content_block_start":
 		d.start(e.Index, e.Block)
@@ -136,9 +148,25 @@ func (d *decoder) count(u usage) {
 }
 
 func (d *decoder) start(index int, content llm.Object) {
-	if content != nil {
-		d.blocks = append(d.blocks, &block{index: index, start: content})
-		d.answer.Add(content.String("text"), content.String("thinking"))
+	if content == nil {
+		return
+	}
+	b := &block{index: index, start: content}
+	if last := len(d.blocks) - 1; last >= 0 && b.is("thinking") && d.blocks[last].whole().String("thinking") != "" {
+		d.answer.Add("", "\n\n") // or a note would run on from the reasoning before it
+	}
+	d.blocks = append(d.blocks, b)
+	d.answer.Add(content.String("text"), content.String("thinking"))
+	if input := content["input"]; string(input) == "{}" { // A stream begins each call so.
+		d.streamCall(b, nil)
+	} else {
+		d.streamCall(b, input)
+	}
+}
+
+func (d *decoder) streamCall(b *block, input []byte) {
+	if b.is("tool_use") {
+		d.answer.StreamCall(&b.progress, b.start.String("id"), b.start.String("name"), input)
 	}
 }
 
@@ -155,6 +183,9 @@ func (d *decoder) extend(e event) error {
 			b.citations = append(b.citations, e.Delta.Citation)
 		}
 		d.answer.Add(e.Delta.Text, e.Delta.Thinking)
+		if e.Delta.PartialJSON != "" {
+			d.streamCall(b, b.input)
+		}
 		return nil
 	}
 	return errors.New("a delta is for a block that has not begun")
@@ -174,13 +205,30 @@ func (d *decoder) content() []llm.Object {
 	return content
 }
 
-func (d *decoder) response(origin llm.Origin, prefix string) events.LLMResponse {
-	finish := events.FinishStop
-	switch d.stop {
-	case "refusal":
-		return d.answer.Response(events.FinishFiltered, nil)
-	case "max_tokens", "model_context_window_exceeded":
-		finish = events.FinishLength
+// notes returns the text of the thinking blocks that directly precede a call.
+func (d *decoder) notes() string {
+	var notes []string
+	for i := 1; d.hasNotes && i < len(d.blocks); i++ {
+		if !d.blocks[i].is("tool_use") && !d.blocks[i].is("server_tool_use") {
+			continue
+		}
+		if note := d.blocks[i-1].whole().String("thinking"); !llm.Blank(note) {
+			notes = append(notes, note)
+		}
+	}
+	return strings.Join(notes, "\n\n")
+}
+
+func (d *decoder) response(origin llm.Origin, prefix string) (events.LLMResponse, error) {
+	finish, err := llm.Finish(d.stop, slices.ContainsFunc(d.blocks, func(b *block) bool { return b.is("tool_use") }))
+	switch {
+	case err != nil:
+		return d.answer.Partial(), err
+	case finish == events.FinishFiltered:
+		res := d.answer.Response(finish, nil)
+		res.StopDetails = d.details
+		return res, nil
+	case finish == events.FinishLength:
 		d.dropCutCall()
 	}
 	var calls []events.ToolCall
@@ -190,6 +238,7 @@ func (d *decoder) response(origin llm.Origin, prefix string) events.LLMResponse 
 		}
 	}
 	res := d.answer.Response(finish, calls)
+	res.Notes = d.notes()
 
 	content := d.content()
 	for _, last := range slices.Backward(content) {
@@ -212,7 +261,7 @@ func (d *decoder) response(origin llm.Origin, prefix string) events.LLMResponse 
 	if !plain {
 		res.Opaque = llm.SaveState(origin, res, state{Prefix: prefix, Blocks: content})
 	}
-	return res
+	return res, nil
 }
 
 // dropCutCall drops a last block that is a call, unless its streamed input is

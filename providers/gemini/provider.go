@@ -5,7 +5,6 @@
 package gemini
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"iter"
@@ -42,7 +41,7 @@ func New(endpoint providers.Endpoint) *Provider {
 		// The SDK takes from the environment whatever is left empty here.
 		return genai.NewClient(context.Background(), &genai.ClientConfig{
 			Backend:     genai.BackendGeminiAPI,
-			APIKey:      cmp.Or(service.Key, "none"),
+			APIKey:      "none", // The service replaces it.
 			HTTPClient:  &http.Client{Transport: transport{service}},
 			HTTPOptions: genai.HTTPOptions{BaseURL: service.BaseURL, APIVersion: "v1beta"},
 		})
@@ -63,7 +62,7 @@ func (p *Provider) options(req providers.Request) (settings.Gemini, error) {
 // Generate implements [providers.Provider]. It resumes an answer that the
 // service breaks off with a continuation token.
 func (p *Provider) Generate(ctx context.Context, req providers.Request) (events.LLMResponse, error) {
-	return p.service.RetryWithoutState(ctx, req, p.generate)
+	return p.service.Call(ctx, req, p.generate)
 }
 
 func (p *Provider) generate(ctx context.Context, req providers.Request) (events.LLMResponse, error) {

@@ -28,16 +28,11 @@ type functionCall struct {
 	Args json.RawMessage `json:"args,omitempty"`
 }
 
-func takes(mediaType string) bool {
-	return llm.IsImageOrPDF(mediaType) && mediaType != "image/gif" || mediaType == "image/heic" || mediaType == "image/heif" ||
-		strings.HasPrefix(mediaType, "audio/") || strings.HasPrefix(mediaType, "video/")
-}
-
 // config returns the whole request. The contents and schemas go in its extra
 // body, where the SDK neither rounds their numbers nor sorts their keys.
 func (p *Provider) config(req providers.Request, opts settings.Gemini) (*genai.GenerateContentConfig, error) {
 	origin := p.service.Origin(req.Model)
-	history, err := llm.History(req.Messages, origin, takes)
+	history, err := llm.History(req.Messages, origin, llm.GeminiMedia.For(req))
 	if err != nil {
 		return nil, err
 	}

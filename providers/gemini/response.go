@@ -68,15 +68,20 @@ func (d *decoder) stop(reason genai.FinishReason) error {
 		d.finish = events.FinishLength
 	case genai.FinishReasonSafety, genai.FinishReasonRecitation, genai.FinishReasonLanguage, genai.FinishReasonBlocklist,
 		genai.FinishReasonProhibitedContent, genai.FinishReasonSPII, genai.FinishReasonEscalation, genai.FinishReasonModelArmor,
-		genai.FinishReasonImageSafety, genai.FinishReasonImageProhibitedContent, genai.FinishReasonImageRecitation:
+		genai.FinishReasonImageSafety, genai.FinishReasonImageProhibitedContent, genai.FinishReasonImageRecitation,
+		genai.FinishReasonImageOther, genai.FinishReasonNoImage:
 		d.finish = events.FinishFiltered
 	case genai.FinishReasonMalformedFunctionCall, genai.FinishReasonMalformedResponse, genai.FinishReasonUnexpectedToolCall,
 		genai.FinishReasonOther:
 		return llm.Unavailable("the model gave no usable answer: %s", d.why) // another sample may do
 	case genai.FinishReasonMissingThoughtSignature, genai.FinishReasonTooManyToolCalls, genai.FinishReasonPupLimitedDisabled:
 		return llm.Rejected("the service stopped the model: %s", d.why)
-	default:
+	case genai.FinishReasonStop:
 		d.finish = cmp.Or(d.finish, events.FinishStop)
+	default:
+		finish, err := llm.Finish(string(reason), len(d.calls) > 0)
+		d.finish = finish
+		return err
 	}
 	return nil
 }
@@ -99,6 +104,8 @@ func (d *decoder) add(part *genai.Part) {
 	switch {
 	case call != nil:
 		d.calls = append(d.calls, events.NewToolCall(call.ID, call.Name, string(rawCall["args"])))
+		// The Gemini API sends a call only when it is whole.
+		d.answer.StreamCall(&llm.CallProgress{}, call.ID, call.Name, d.calls[len(d.calls)-1].Arguments)
 		raw["functionCall"] = llm.JSON(functionCall{ID: call.ID}) // the message holds the rest
 	case raw.String("thoughtSignature") != "":
 	case part.Thought || len(raw) == 0:
@@ -127,7 +134,10 @@ func (d *decoder) resume() []byte {
 
 func (d *decoder) response(origin llm.Origin) events.LLMResponse {
 	res := d.answer.Response(d.finish, d.calls)
-	if len(d.parts) > 0 && d.finish != events.FinishFiltered {
+	if d.finish == events.FinishFiltered {
+		category, explanation, _ := strings.Cut(d.why, ": ")
+		res.StopDetails = &events.StopDetails{Category: category, Explanation: explanation}
+	} else if len(d.parts) > 0 {
 		d.flush()
 		res.Opaque = llm.SaveState(origin, res, d.parts)
 	}

@@ -23,10 +23,6 @@ import (
 type transport struct{ service *llm.Service }
 
 func (t transport) RoundTrip(req *http.Request) (*http.Response, error) {
-	if t.service.Key == "" {
-		req = req.Clone(req.Context())
-		req.Header.Del("X-Goog-Api-Key") // the SDK demands a key even for a server that wants none
-	}
 	res, err := t.service.Do(req)
 	if err != nil {
 		return nil, err

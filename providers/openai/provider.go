@@ -43,7 +43,6 @@ func New(endpoint providers.Endpoint) *Provider {
 		// SDK's root package, which is three times as large, out of the build.
 		responses: responses.NewResponseService(
 			option.WithBaseURL(service.BaseURL),
-			option.WithAPIKey(service.Key),
 			option.WithHTTPClient(service),
 			option.WithMiddleware(asEventStream),
 			option.WithMaxRetries(0),
@@ -69,7 +68,7 @@ func (p *Provider) options(req providers.Request) (settings.OpenAI, error) {
 
 // Generate implements [providers.Provider].
 func (p *Provider) Generate(ctx context.Context, req providers.Request) (events.LLMResponse, error) {
-	return p.service.RetryWithoutState(ctx, req, p.generate)
+	return p.service.Call(ctx, req, p.generate)
 }
 
 func (p *Provider) generate(ctx context.Context, req providers.Request) (events.LLMResponse, error) {

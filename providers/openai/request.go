@@ -20,7 +20,7 @@ func (p *Provider) params(req providers.Request, opts settings.OpenAI) (params r
 	params.Model, params.Store = req.Model, param.NewOpt(false)
 	params.Reasoning.Effort = shared.ReasoningEffort(opts.ReasoningEffort)
 	params.Reasoning.Summary = shared.ReasoningSummary(opts.ReasoningSummary)
-	params.Input.OfInputItemList, err = input(req.Messages, p.service.Origin(req.Model))
+	params.Input.OfInputItemList, err = input(req, p.service.Origin(req.Model))
 	if err != nil {
 		return params, err
 	}
@@ -65,14 +65,14 @@ func tools(specs []events.ToolSpec, opts settings.OpenAI) ([]responses.ToolUnion
 			Strict:      param.NewOpt(false), // or every optional argument becomes required
 		}})
 	}
-	if opts.WebSearch == llm.On {
+	if opts.WebSearch {
 		tools = append(tools, responses.ToolParamOfWebSearch(responses.WebSearchToolTypeWebSearch))
 	}
 	return tools, nil
 }
 
-func input(messages []events.Message, origin llm.Origin) ([]inputItem, error) {
-	history, err := llm.History(messages, origin, llm.IsImageOrPDF)
+func input(req providers.Request, origin llm.Origin) ([]inputItem, error) {
+	history, err := llm.History(req.Messages, origin, llm.OpenAIMedia.For(req))
 	var items []inputItem
 	for _, m := range history {
 		switch m.Role {

@@ -41,6 +41,7 @@ type item struct {
 	index     int64
 	arguments []byte
 	done      bool
+	progress  llm.CallProgress
 }
 
 func (i *item) is(kind string) bool { return i.fields.String("type") == kind }
@@ -93,14 +94,18 @@ func (d *decoder) decode(e *event) error {
 		d.answer.Add("", textOf(e.JSON.Delta.Raw()))
 	case "response.output_item.added":
 		fields, _ := llm.AsObject([]byte(e.JSON.Item.Raw()))
-		d.items = append(d.items, &item{fields: fields, index: outputIndex(e)})
+		added := &item{fields: fields, index: outputIndex(e)}
+		d.items = append(d.items, added)
+		d.streamCall(added, nil)
 	case "response.function_call_arguments.delta":
 		if call := d.open("function_call", e); call != nil {
 			call.arguments = append(call.arguments, textOf(e.JSON.Delta.Raw())...)
+			d.streamCall(call, call.arguments)
 		}
 	case "response.function_call_arguments.done":
 		if call := d.open("function_call", e); call != nil {
 			call.arguments = []byte(textOf(e.JSON.Arguments.Raw()))
+			d.streamCall(call, call.arguments)
 		}
 	case "response.output_item.done":
 		done := d.open(e.Item.Type, e)
@@ -110,6 +115,7 @@ func (d *decoder) decode(e *event) error {
 		}
 		done.fields, _ = llm.AsObject([]byte(e.JSON.Item.Raw()))
 		done.done = true
+		d.streamCall(done, []byte(done.text("arguments")))
 	case "response.completed", "response.incomplete", "response.failed":
 		return d.end([]byte(e.JSON.Response.Raw()), strings.TrimPrefix(e.Type, "response."))
 	case "":
@@ -118,6 +124,13 @@ func (d *decoder) decode(e *event) error {
 		}
 	}
 	return nil
+}
+
+// streamCall streams what is new in an item's arguments, if it is a call.
+func (d *decoder) streamCall(i *item, arguments []byte) {
+	if i.is("function_call") {
+		d.answer.StreamCall(&i.progress, i.fields.String("call_id"), i.fields.String("name"), arguments)
+	}
 }
 
 // open returns the unfinished item that an event most likely is about, or nil.
@@ -167,8 +180,10 @@ func (d *decoder) end(body []byte, impliedStatus string) error {
 		return llm.Unavailable("the service left the response %s", status)
 	case r.Incomplete.Reason == "content_filter":
 		d.finish = events.FinishFiltered
-	default:
+	case r.Incomplete.Reason == "" || strings.HasPrefix(r.Incomplete.Reason, "max_") && strings.HasSuffix(r.Incomplete.Reason, "tokens"):
 		d.finish = events.FinishLength
+	default:
+		return llm.Incomplete("the service left the response incomplete: %s", r.Incomplete.Reason)
 	}
 	return io.EOF
 }
@@ -197,6 +212,8 @@ func (d *decoder) completeItems(output []llm.Object) {
 			text.WriteString(i.text("content"))
 		case i.is("reasoning"):
 			reasoning.WriteString(cmp.Or(i.text("summary"), i.text("content")))
+		default:
+			d.streamCall(i, []byte(i.text("arguments")))
 		}
 	}
 	d.answer.CatchUp(text.String(), reasoning.String())

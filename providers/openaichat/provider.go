@@ -13,6 +13,7 @@ import (
 
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/providers"
+	"github.com/keel-agents/keel/providers/internal/catalog"
 	"github.com/keel-agents/keel/providers/internal/llm"
 )
 
@@ -33,9 +34,6 @@ type Preset struct{ chat }
 type chat struct {
 	dialect dialect
 	service *llm.Service
-	// mergeUsers suits the chat templates that take one system message, since
-	// they also want the roles to alternate.
-	mergeUsers bool
 }
 
 // New returns a provider for OpenAI, or for the compatible server at the
@@ -57,7 +55,7 @@ func Qwen(endpoint providers.Endpoint) *Preset {
 }
 
 func newChat(d dialect, vendorURL string, endpoint providers.Endpoint) chat {
-	return chat{dialect: d, service: llm.NewService(string(d), vendorURL, endpoint), mergeUsers: endpoint.MergeSystem}
+	return chat{dialect: d, service: llm.NewService(string(d), vendorURL, endpoint)}
 }
 
 // GenerateImage implements [providers.ImageGenerator], with the Images API.
@@ -73,7 +71,7 @@ func (p *chat) Check(req providers.Request) error {
 
 // Generate implements [providers.Provider].
 func (p *chat) Generate(ctx context.Context, req providers.Request) (events.LLMResponse, error) {
-	return p.service.RetryWithoutState(ctx, req, p.generate)
+	return p.service.Call(ctx, req, p.generate)
 }
 
 func (p *chat) generate(ctx context.Context, req providers.Request) (events.LLMResponse, error) {
@@ -90,7 +88,7 @@ func (p *chat) generate(ctx context.Context, req providers.Request) (events.LLMR
 	if err := p.service.Post(ctx, post, d, &d.answer); err != nil {
 		return d.answer.Partial(), err
 	}
-	return d.response(p.service.Origin(req.Model)), nil
+	return d.response(p.service.Origin(req.Model))
 }
 
 // dialect is a vendor's variant of the protocol.
@@ -124,6 +122,10 @@ func (p *chat) options(req providers.Request) (options, error) {
 		known["search"] = llm.Switch(&o.search)
 	}
 	if err := errors.Join(p.service.Check(req), known.Parse(req.Options)); err != nil {
+		return o, err
+	}
+	model, _ := catalog.Lookup(req.Model)
+	if err := model.CheckReasoning(o.effort, req.Temperature); err != nil && p.reachesOpenAI(req.Model) {
 		return o, err
 	}
 	switch {

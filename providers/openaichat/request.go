@@ -169,24 +169,34 @@ func (p *chat) responseFormat(req providers.Request, opts options) responseForma
 	return responseFormat{}
 }
 
-func (p *chat) messages(req providers.Request) ([]message, error) {
-	takes := llm.IsImage
-	if p.reachesOpenAI(req.Model) || p.service.At("openrouter.ai") {
-		takes = llm.IsImageOrPDF
+// maxMistralImages is how many images go to one of Mistral's models, which take few.
+const maxMistralImages = 8
+
+// media returns the attachments that the model is known to take.
+func (p *chat) media(req providers.Request) llm.Media {
+	media := llm.CommonMedia
+	switch {
+	case p.reachesOpenAI(req.Model):
+		media = llm.OpenAIMedia
+	case p.service.IsMistral(req.Model):
+		media.MaxImages = maxMistralImages
 	}
+	media.PDF = media.PDF || p.service.At("openrouter.ai")
+	return media.For(req)
+}
+
+func (p *chat) messages(req providers.Request) ([]message, error) {
 	origin := p.service.Origin(req.Model)
-	history, err := llm.History(req.Messages, origin, takes)
+	history, err := llm.History(req.Messages, origin, p.media(req))
 	if err != nil {
 		return nil, err
 	}
-	if p.mergeUsers {
-		history = mergeUsers(history)
-	}
 	var messages []message
-	for _, part := range p.service.System(req) {
-		messages = append(messages, message{Role: "system", Content: llm.JSON(part)})
+	// Many chat templates take only one system message.
+	if system := p.service.System(req); len(system) > 0 {
+		messages = append(messages, message{Role: "system", Content: llm.JSON(strings.Join(system, "\n\n"))})
 	}
-	for _, m := range history {
+	for _, m := range llm.Alternate(history) {
 		switch m.Role {
 		case events.RoleUser:
 			messages = append(messages, userMessage(m))
@@ -197,20 +207,6 @@ func (p *chat) messages(req providers.Request) ([]message, error) {
 		}
 	}
 	return messages, nil
-}
-
-func mergeUsers(history []events.Message) []events.Message {
-	var merged []events.Message
-	for _, m := range history {
-		last := len(merged) - 1
-		if last >= 0 && m.Role == events.RoleUser && merged[last].Role == m.Role {
-			merged[last].Text += "\n\n" + m.Text
-			merged[last].Attachments = slices.Concat(merged[last].Attachments, m.Attachments)
-			continue
-		}
-		merged = append(merged, m)
-	}
-	return merged
 }
 
 func userMessage(m events.Message) message {

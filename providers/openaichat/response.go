@@ -51,20 +51,21 @@ type delta struct {
 }
 
 type decoder struct {
-	answer  llm.Answer
-	calls   calls
-	state   state
-	finish  events.Finish
+	answer llm.Answer
+	calls  calls
+	state  state
+	// reason is the service's finish reason, and is empty until the answer is complete.
+	reason  string
 	refused bool
 }
 
-func (d *decoder) Complete() bool { return d.finish != "" }
+func (d *decoder) Complete() bool { return d.reason != "" }
 
 func (d *decoder) Decode(event []byte) error {
 	if string(event) == llm.Done {
 		// Some servers give no finish reason; others end a broken stream like this too.
-		if d.finish == "" && d.looksWhole() {
-			d.finish = events.FinishStop
+		if d.reason == "" && d.looksWhole() {
+			d.reason = "stop"
 		}
 		return io.EOF
 	}
@@ -89,26 +90,30 @@ func (d *decoder) Decode(event []byte) error {
 			d.add(choice.Delta, d.calls.add)
 		case choice.Message != nil:
 			d.add(choice.Message, d.calls.start)
-			d.finish = events.FinishStop
+			d.reason = cmp.Or(d.reason, "stop")
 		}
 		if choice.Error != nil {
 			if err := llm.ReportedError(llm.JSON(llm.Object{"error": choice.Error})); err != nil {
 				return err
 			}
 		}
-		switch choice.FinishReason {
-		case "":
-		case "length", "model_length":
-			d.finish = events.FinishLength
-		case "content_filter":
-			d.finish = events.FinishFiltered
-		case "error", "abort", "insufficient_system_resource":
-			return llm.Unavailable("the service gave up on the answer: %s", choice.FinishReason)
-		default:
-			d.finish = cmp.Or(d.finish, events.FinishStop)
+		if err := d.stop(choice.FinishReason); err != nil {
+			return err
 		}
 	}
 	return nil
+}
+
+// stop takes a finish reason. A later plain stop does not undo one that cut the answer short.
+func (d *decoder) stop(reason string) error {
+	if reason == "" || reason == "null" {
+		return nil
+	}
+	finish, err := llm.Finish(reason, true) // The calls may still come.
+	if finish != events.FinishStop || d.reason == "" {
+		d.reason = reason
+	}
+	return err
 }
 
 func (d *decoder) looksWhole() bool {
@@ -133,6 +138,13 @@ func (d *decoder) add(m *delta, addCall func(callFragment)) {
 	}
 	for _, fragment := range m.ToolCalls {
 		addCall(fragment)
+	}
+	for _, c := range d.calls {
+		arguments := c.arguments
+		if string(arguments) == "{}" { // It may be a placeholder for what follows.
+			arguments = nil
+		}
+		d.answer.StreamCall(&c.progress, c.id, c.name, arguments)
 	}
 }
 
@@ -159,16 +171,20 @@ func (d *decoder) addDetail(detail llm.Object) {
 	}
 }
 
-func (d *decoder) response(origin llm.Origin) events.LLMResponse {
+func (d *decoder) response(origin llm.Origin) (events.LLMResponse, error) {
+	finish, err := llm.Finish(d.reason, len(d.calls) > 0)
+	if err != nil {
+		return d.answer.Partial(), err
+	}
 	if d.refused {
-		d.finish = events.FinishFiltered
+		finish = events.FinishFiltered
 	}
 	var calls []events.ToolCall
 	d.state.CallExtras = map[int]json.RawMessage{}
 	for i, c := range d.calls {
 		call := events.NewToolCall(c.id, c.name, string(c.arguments))
 		cut := llm.Unfinished(call) && i == len(d.calls)-1 || call.RawArguments != ""
-		if cut && d.finish == events.FinishLength {
+		if cut && finish == events.FinishLength {
 			continue
 		}
 		if c.extra != nil {
@@ -176,11 +192,11 @@ func (d *decoder) response(origin llm.Origin) events.LLMResponse {
 		}
 		calls = append(calls, call)
 	}
-	res := d.answer.Response(d.finish, calls)
+	res := d.answer.Response(finish, calls)
 	if d.state.ReasoningField != "" && !llm.Silent(res.Message()) || len(d.state.Details)+len(d.state.CallExtras) > 0 {
 		res.Opaque = llm.SaveState(origin, res, d.state)
 	}
-	return res
+	return res, nil
 }
 
 // callFragment is a piece of a tool call. Servers omit, empty and repeat its
@@ -200,6 +216,7 @@ type call struct {
 	id, name  string
 	arguments []byte
 	extra     json.RawMessage
+	progress  llm.CallProgress
 }
 
 // closed reports whether the arguments are a whole object.

@@ -16,6 +16,7 @@ import (
 
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/providers"
+	"github.com/keel-agents/keel/providers/internal/catalog"
 	"github.com/keel-agents/keel/providers/internal/llm"
 )
 
@@ -72,21 +73,33 @@ func (*Offline) GenerateImage(context.Context, string, string) (events.Attachmen
 // OpenAI is the options of the openai provider. A zero field is left to the service.
 type OpenAI struct {
 	ReasoningEffort, ReasoningSummary string
-	WebSearch                         llm.Toggle
-	Extra                             llm.Object
+	WebSearch                         bool
+	Extra                             map[string]json.RawMessage
 }
 
-// ParseOpenAI reads a request's Options, and reports every mistake in them.
+// ParseOpenAI reads a request's Options, and reports every mistake in them. It
+// also refuses the settings that the request's Model is known not to take.
 func ParseOpenAI(req providers.Request) (OpenAI, error) {
 	var o OpenAI
+	var webSearch llm.Toggle
 	err := llm.Options{
 		"reasoning_effort":  llm.Effort(&o.ReasoningEffort),
 		"reasoning_summary": llm.Choice(&o.ReasoningSummary, "auto", "concise", "detailed"),
-		"web_search":        llm.Switch(&o.WebSearch),
+		"web_search":        llm.Switch(&webSearch),
 		"extra":             llm.Extra(&o.Extra),
 	}.Parse(req.Options)
-	return o, err
+	if err != nil {
+		return o, err
+	}
+	o.WebSearch = webSearch == llm.On
+	if req.MaxOutputTokens > 0 && req.MaxOutputTokens < leastOpenAIOutput {
+		return o, fmt.Errorf("max_output_tokens is %d, and OpenAI takes at least %d", req.MaxOutputTokens, leastOpenAIOutput)
+	}
+	model, _ := catalog.Lookup(req.Model)
+	return o, model.CheckReasoning(o.ReasoningEffort, req.Temperature)
 }
+
+const leastOpenAIOutput = 16
 
 // Gemini is the options of the gemini provider. A zero field is left to the service.
 type Gemini struct {
@@ -94,7 +107,7 @@ type Gemini struct {
 	Safety         []SafetySetting
 	ThinkingBudget *int32
 	ThinkingLevel  string
-	Extra          llm.Object
+	Extra          map[string]json.RawMessage
 }
 
 // SafetySetting is a harm category and its threshold, spelt as in Gemini's API.
@@ -127,7 +140,8 @@ func ParseGemini(req providers.Request) (Gemini, error) {
 	case hasLevel && BeforeGemini3(req.Model):
 		return o, fmt.Errorf("option thinking_level: %s takes thinking_budget instead", req.Model)
 	}
-	return o, nil
+	model, _ := catalog.Lookup(req.Model)
+	return o, model.CheckEffort("thinking_level", o.ThinkingLevel)
 }
 
 // parseSafety takes the API's list of {category, threshold}, or a map from one to the other.

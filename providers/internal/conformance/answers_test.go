@@ -58,6 +58,36 @@ func TestReasoningAndParallelCalls(t *testing.T) {
 	})
 }
 
+func TestArgumentsStream(t *testing.T) {
+	each(t, func(t *testing.T, s *service) {
+		for _, reply := range []http.HandlerFunc{s.says(busyTurn), sends(http.StatusOK, s.whole(busyTurn))} {
+			s.answer(reply)
+			require.Len(t, s.streamedCalls(), 3)
+			assert.Equal(t, busyCalls[:2], s.streamedCalls()[:2])
+		}
+	})
+	responsesFrames := []string{
+		`{"type":"response.output_item.added","item":{"type":"function_call","call_id":"a","name":"weather","arguments":""}}`,
+		`{"type":"response.function_call_arguments.delta","item_id":"a","delta":"{\"city\""}`,
+	}
+	for _, c := range []struct {
+		vendor
+		frames []string
+	}{{chat, chat.events(busyTurn)}, {claude, claude.events(busyTurn)}, {responses, responsesFrames}} {
+		s := serve(t, c.vendor, true)
+		s.reply(streams(c.frames...))
+		_, _ = s.generate(providers.Request{})
+		assert.Contains(t, s.deltas, providers.Delta{ToolCall: &events.ToolCallChunk{CallID: "a", Name: "weather", Arguments: `{"city"`}}, c.name)
+	}
+}
+
+func TestAnthropicIsAskedNotToHoldArgumentsBack(t *testing.T) {
+	s := serve(t, claude, true)
+	s.provider = s.new(providers.Endpoint{HTTPClient: offline(s), Headers: map[string]string{"anthropic-beta": "mine"}})
+	s.sent(providers.Request{Tools: []events.ToolSpec{{Name: "f"}}})
+	assert.Equal(t, "fine-grained-tool-streaming-2025-05-14,mine", s.last().Header.Get("Anthropic-Beta"))
+}
+
 func TestBodyIsReadByWhatItHolds(t *testing.T) {
 	eachMode(t, func(t *testing.T, s *service) {
 		assertBusy(t, s.answer(sends(http.StatusOK, s.whole(busyTurn), "Content-Type", "text/event-stream")))

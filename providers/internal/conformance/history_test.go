@@ -1,7 +1,6 @@
 package conformance_test
 
 import (
-	"bytes"
 	"encoding/base64"
 	"encoding/json"
 	"net/http"
@@ -231,7 +230,7 @@ func TestResponsesReplaysOnlyReasoningThatStandsAlone(t *testing.T) {
 }
 
 func TestAttachments(t *testing.T) {
-	png := append([]byte("\x89PNG\r\n\x1a\n"), bytes.Repeat([]byte{0}, 20)...)
+	png := picture.Data
 	pdf := []byte("%PDF-1.7 and so on")
 	with := func(files ...events.Attachment) []events.Message {
 		return []events.Message{{Role: events.RoleUser, Text: "Look", Attachments: files}}
@@ -259,12 +258,12 @@ func TestAttachments(t *testing.T) {
 }
 
 func TestAnAttachmentWithNoCaptionSendsNoBlankText(t *testing.T) {
-	image := events.Message{Role: events.RoleUser, Attachments: []events.Attachment{{Data: []byte("\x89PNG\r\n\x1a\n")}}}
+	image := events.Message{Role: events.RoleUser, Attachments: []events.Attachment{{Data: picture.Data}}}
 	each(t, func(t *testing.T, s *service) {
 		// The second is a session whose first run had no answer.
 		for _, messages := range [][]events.Message{{image}, {image, image}} {
 			body := s.sent(providers.Request{Messages: messages})
-			assert.Equal(t, len(messages), strings.Count(body.Raw, "iVBORw0KGgo="))
+			assert.Equal(t, len(messages), strings.Count(body.Raw, encodedPicture))
 			assert.NotRegexp(t, `"text": ?"(\\n)*"`, body.Raw)
 		}
 	})
@@ -277,7 +276,7 @@ func TestAnthropicPrefixDigestIsStable(t *testing.T) {
 	s := serve(t, claude, true)
 	for want, req := range map[string]providers.Request{
 		"6bl7dr6kn2vwhfvbyjhd3prx": {Messages: []events.Message{user("Hi")}},
-		"tfrttstyqcrjlq6k5fhhyz64": {
+		"s2s4a6astjmpfbc5tmrujszl": {
 			System:  []string{"Rules.", awkward},
 			Tools:   []events.ToolSpec{{Name: "f"}, {Name: "g", Description: awkward, Parameters: json.RawMessage(`{"properties":{"z":{"title":"<"},"a":true}}`)}},
 			Options: json.RawMessage(`{"extra":{"top_k":1}}`),

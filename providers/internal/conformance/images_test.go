@@ -14,8 +14,9 @@ import (
 )
 
 var (
-	picture        = events.Attachment{MediaType: "image/png", Data: []byte("\x89PNG\r\n\x1a\n\xfb\xff picture")}
-	encodedPicture = base64.StdEncoding.EncodeToString(picture.Data)
+	picture        = events.Attachment{MediaType: "image/png", Data: onePixel}
+	onePixel, _    = base64.StdEncoding.DecodeString(encodedPicture)
+	encodedPicture = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAIAAACQd1PeAAAADElEQVR4nGP4z8AAAAMBAQDJ/pLvAAAAAElFTkSuQmCC"
 	imagesAnswer   = `{"created":1,"data":[{"b64_json":"` + encodedPicture + `"}]}`
 	picturePart    = `{"inlineData":{"mimeType":"image/png","data":"` + encodedPicture + `"},"thoughtSignature":"c2ln"}`
 	draftPart      = `{"inlineData":{"mimeType":"image/png","data":"ZHJhZnQ="},"thought":true,"thoughtSignature":"c2ln"}`

@@ -42,6 +42,9 @@ func TestOptions(t *testing.T) {
 		{qwen, `{"thinking_budget":50}`, fields{"enable_thinking": "true", "thinking_budget": "50"}},
 		{responses, `{"reasoning_effort":"high","reasoning_summary":"auto","web_search":true}`, fields{"reasoning": `{"effort":"high","summary":"auto"}`, "tools": `[{"type":"web_search"}]`}},
 		{claude, `{"thinking":true,"effort":"max","speed":"fast"}`, fields{"thinking.type": `"adaptive"`, "output_config": `{"effort":"max"}`, "speed": `"fast"`}},
+		{claude, `{}`, fields{"thinking": `{"type":"adaptive","display":"summarized"}`}},
+		{claude.with("claude-opus-4-8"), `{}`, fields{"thinking": ""}},
+		{claude.with("claude-haiku-5-5"), `{"thinking":false,"effort":"high"}`, fields{"thinking": `{"type":"disabled"}`}},
 		{claude, `{"thinking":"between_tools"}`, fields{"thinking": `{"type":"between_tools"}`}},
 		{claude.with("claude-sonnet-5"), `{"thinking":false}`, fields{"thinking": `{"type":"disabled"}`, "output_config": ""}},
 		{claude.with("claude-haiku-4-5"), `{"thinking":true}`, fields{"thinking": `{"type":"enabled","budget_tokens":8192}`}},
@@ -102,6 +105,23 @@ func TestSettingsThatCannotBeTaken(t *testing.T) {
 		{claude.with("claude-haiku-4-5"), options(`{"thinking":"adaptive"}`), "not adaptive"},
 		{claude.with("claude-haiku-4-5"), options(`{"thinking_budget":1.5}`), "at least 1024"},
 		{claude.with("claude-haiku-4-5"), providers.Request{MaxOutputTokens: 2000, Options: json.RawMessage(`{"thinking_budget":2000}`)}, "less than max_output_tokens"},
+		{claude, options(`{"thinking":false}`), "its lowest setting is between_tools"},
+		{claude, options(`{"thinking":"between_tools","effort":"max"}`), "lower it to high"},
+		{claude, providers.Request{MaxOutputTokens: 128_001}, "takes at most 128000"},
+		{claude.with("claude-opus-5-5"), options(`{"thinking":false}`), "always thinks"},
+		{claude.with("claude-fable-5-2"), options(`{"thinking":"between_tools"}`), "always thinks"},
+		{claude.with("claude-opus-5"), options(`{"thinking":false,"effort":"xhigh"}`), "lower it to high"},
+		{claude.with("claude-haiku-5-5"), options(`{"thinking":"between_tools"}`), "takes false"},
+		{claude.with("claude-haiku-4-5-20251001"), options(`{"effort":"low"}`), "does not take it"},
+		{claude.with("claude-opus-4-6"), options(`{"effort":"xhigh"}`), "choose from low, medium, high, max"},
+		{claude.with("claude-opus-4-7"), options(`{"speed":"fast"}`), "does not take fast"},
+		{responses, options(`{"reasoning_effort":"none"}`), "does not take none; choose from low"},
+		{responses, providers.Request{Temperature: new(0.2)}, "always reasons"},
+		{responses, providers.Request{MaxOutputTokens: 5}, "at least 16"},
+		{responses.with("gpt-6-luna"), providers.Request{Temperature: new(0.2)}, "set the option reasoning_effort to none"},
+		{responses.with("gpt-4.1"), options(`{"reasoning_effort":"low"}`), "does not take it"},
+		{chat.with("gpt-6.2-sol"), options(`{"reasoning_effort":"minimal"}`), "does not take minimal"},
+		{google, options(`{"thinking_level":"minimal"}`), "choose from low, medium, high"},
 		{google, options(`{"thinking_budget":1,"thinking_level":"low"}`), "cannot both"},
 		{google.with("gemini-2.5-flash"), options(`{"thinking_level":"low"}`), "takes thinking_budget"},
 		{google, options(`{"safety_settings":{"rudeness":"off"}}`), "HARASSMENT"},
@@ -134,9 +154,9 @@ func TestLimitsAndCaching(t *testing.T) {
 		want fields
 	}{
 		{chat, fields{"max_tokens": "99", "max_completion_tokens": "", "prompt_cache_key": "", "temperature": "0", "stream_options.include_usage": "true"}},
-		{chat.with("gpt-5"), fields{"max_tokens": "", "max_completion_tokens": "99", "prompt_cache_key": cacheKey}},
+		{chat.with("gpt-4.1"), fields{"max_tokens": "", "max_completion_tokens": "99", "prompt_cache_key": cacheKey}},
 		{deepSeek, fields{"max_tokens": "99", "prompt_cache_key": ""}},
-		{responses, fields{"max_output_tokens": "99", "prompt_cache_key": cacheKey, "temperature": "0", "store": "false", "include": `["reasoning.encrypted_content"]`}},
+		{responses.with("gpt-5.4"), fields{"max_output_tokens": "99", "prompt_cache_key": cacheKey, "temperature": "0", "store": "false", "include": `["reasoning.encrypted_content"]`}},
 		{claude, fields{"max_tokens": "99", "cache_control": mark, "system.0.cache_control": "", "system.1.cache_control": mark}},
 		{google, fields{"generationConfig": `{"maxOutputTokens":99,"temperature":0}`}},
 	} {
@@ -151,7 +171,7 @@ func TestLimitsAndCaching(t *testing.T) {
 func TestMergeSystem(t *testing.T) {
 	req := providers.Request{System: []string{"Rules.", "", "Persona."}, Messages: []events.Message{user("One"), user("Two")}}
 	each(t, func(t *testing.T, s *service) {
-		if s.name != responses.name {
+		if s.name == claude.name || s.name == google.name {
 			assert.Subset(t, stringsIn(s.sent(req)), []string{"Rules.", "Persona."})
 		}
 		s.provider = s.new(providers.Endpoint{BaseURL: s.url, MergeSystem: true})
@@ -170,7 +190,11 @@ func TestMCPStyleSchema(t *testing.T) {
 	each(t, func(t *testing.T, s *service) {
 		body := s.sent(providers.Request{Tools: []events.ToolSpec{{Name: "f", Parameters: json.RawMessage(schema)}, {Name: "g"}}})
 		assert.NotContains(t, body.Raw, "draft-07")
-		assert.Contains(t, body.Raw, `"properties":{"zebra":{"maximum":9223372036854775807,"type":"integer"},"$schema":{"$ref":"#/$defs/name"},"apple":true}`)
+		property := `"$schema":{"$ref":"#/$defs/name"}`
+		if s.name == claude.name || s.name == google.name {
+			property = `"_schema":{"$ref":"#/$defs/name","description":"This is the parameter $schema."}`
+		}
+		assert.Contains(t, body.Raw, `"properties":{"zebra":{"maximum":9223372036854775807,"type":"integer"},`+property+`,"apple":true}`)
 		assert.Contains(t, body.Raw, `"properties":{}`)
 		if s.name == google.name {
 			assertFields(t, fields{"parameters": "", "parametersJsonSchema.additionalProperties": "false"}, body.Get("tools.0.functionDeclarations.0"))
@@ -188,6 +212,15 @@ func TestToolSchemasThatServicesRefuse(t *testing.T) {
 		},
 		`{"properties":{"a":{"type":"array","items":[{"type":"array"},true],"additionalItems":false}}}`: {
 			"properties.a": `{"type":"array","prefixItems":[{"type":"array","items":{}},true],"items":{}}`,
+		},
+		`{"$ref":"#/definitions/in","definitions":{"in":{"properties":{"a":{"$ref":"other.json"},"b":{"$ref":"#/nothing"}}}}}`: {
+			"properties": `{"a":{},"b":{}}`, "$ref": "",
+		},
+		`{"type":"object","required":["a","a","b"],"properties":{"a":{"type":"Int","required":true,"minimum":1,"exclusiveMinimum":true}}}`: {
+			"required": `["a","b"]`, "properties": `{"a":{"type":"integer","exclusiveMinimum":1},"b":{}}`,
+		},
+		`{"properties":{"a":{"type":"any","enum":[],"description":5},"b":{"pattern":"^(?!x)"},"c":{"pattern":"^x$"}}}`: {
+			"properties": `{"a":{},"b":{"description":"It must match the pattern ^(?!x)"},"c":{"pattern":"^x$"}}`,
 		},
 		`{"description":"A pet.","properties":{"name":{"type":"string"}},` + union + "," + definitions + "}": {
 			"oneOf":       "",

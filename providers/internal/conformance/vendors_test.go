@@ -185,6 +185,22 @@ func (s *service) streamed() (text, reasoning string) {
 	return text, reasoning
 }
 
+// streamedCalls returns the calls that the deltas add up to, as name(arguments).
+func (s *service) streamedCalls() []string {
+	var calls []events.ToolCall
+	for _, d := range s.deltas {
+		if d.ToolCall == nil {
+			continue
+		}
+		if d.ToolCall.Index == len(calls) {
+			calls = append(calls, events.ToolCall{})
+		}
+		call := &calls[d.ToolCall.Index]
+		call.Name, call.Arguments = d.ToolCall.Name, append(call.Arguments, d.ToolCall.Arguments...)
+	}
+	return written(calls)
+}
+
 func sends(status int, body string, header ...string) http.HandlerFunc {
 	return func(w http.ResponseWriter, _ *http.Request) {
 		w.Header().Set("Content-Type", "application/json")

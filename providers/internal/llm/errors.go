@@ -33,6 +33,11 @@ func Rejected(format string, args ...any) *providers.Error {
 	return &providers.Error{Fault: providers.Rejected, Message: fmt.Sprintf(format, args...)}
 }
 
+// Incomplete returns the failure for an answer that ended, and is not a finished one.
+func Incomplete(format string, args ...any) *providers.Error {
+	return &providers.Error{Fault: providers.Incomplete, Message: fmt.Sprintf(format, args...)}
+}
+
 // Malformed returns the failure for an answer that cannot be decoded. It is
 // transient, since a proxy can garble an answer.
 func Malformed(err error) *providers.Error { return Unavailable("the answer is malformed: %v", err) }
@@ -51,11 +56,12 @@ func ReportedError(object []byte) error {
 	if empty && envelope.Type != "error" && envelope.Object != "error" {
 		return nil
 	}
-	return classify(0, object)
+	return classify(0, object, 0)
 }
 
-// statusError returns the error in a response whose status is not a success.
-func statusError(res *http.Response) *providers.Error {
+// statusError returns the error in a response whose status is not a success. size is
+// that of the request's body.
+func statusError(res *http.Response, size int64) *providers.Error {
 	to, err := res.Location()
 	if err == nil && res.StatusCode < http.StatusBadRequest {
 		failure := Rejected("the server redirects to %s://%s%s (if you trust that, correct providers.<name>.base_url)",
@@ -64,7 +70,7 @@ func statusError(res *http.Response) *providers.Error {
 		return failure
 	}
 	body, _ := io.ReadAll(io.LimitReader(res.Body, maxErrorBody))
-	failure := classify(res.StatusCode, body)
+	failure := classify(res.StatusCode, body, size)
 	failure.RetryAfter = max(failure.RetryAfter, retryAfter(res.Header))
 	return failure
 }
@@ -89,6 +95,9 @@ type report struct {
 	Metadata                            struct{ Raw Text }
 	// Details is a list at Gemini, and an object at Anthropic.
 	Details json.RawMessage
+	// Window and PromptTokens are llama.cpp's.
+	Window       json.RawMessage `json:"n_ctx"`
+	PromptTokens json.RawMessage `json:"n_prompt_tokens"`
 }
 
 func parseReport(body []byte) report {
@@ -107,8 +116,9 @@ func parseReport(body []byte) report {
 	return outer
 }
 
-// classify gives the meaning of an error's body. Status is 0 after HTTP 200.
-func classify(status int, body []byte) *providers.Error {
+// classify gives the meaning of an error's body. Status is 0 after HTTP 200, and so is
+// the request's size.
+func classify(status int, body []byte, size int64) *providers.Error {
 	r := parseReport(body)
 	failure := &providers.Error{Status: status, Message: string(r.Message)}
 	switch {
@@ -139,12 +149,35 @@ func classify(status int, body []byte) *providers.Error {
 	if status == 0 && code >= 400 && code < 600 {
 		status = code
 	}
-	failure.Fault = fault(status, strings.ToLower(strings.Join(evidence, "\n")))
+	all := strings.ToLower(strings.Join(evidence, "\n"))
+	failure.Fault = fault(status, all, size)
+	switch failure.Fault {
+	case providers.Overflow:
+		noteLimit(failure, r)
+	case providers.Rejected:
+		failure.Repairable = isRepairable(status, all)
+	}
 	return failure
 }
 
+var (
+	// templateError matches a chat template's refusal of a history, which local servers send as a 500.
+	templateError = regexp.MustCompile(`jinja|chat.template|prompt template|template ?error|raise_exception|roles must alternate|` +
+		`system (message|role).*(beginning|not supported)|unexpected role|tool call ids? (should|must)|failed to (load|decode|process) (the )?image`)
+	// badSetting matches a refusal of the model's settings or the server's flags.
+	badSetting = regexp.MustCompile(`--jinja|--enable-auto-tool-choice|unsupported.parameter|unrecognized request argument|` +
+		`\b(temperature|top_p|top_k|reasoning.effort|thinking\.type)\b`)
+)
+
+// isRepairable reports whether a refusal may be due to the messages. In doubt, it may.
+func isRepairable(status int, evidence string) bool {
+	content := []int{0, http.StatusBadRequest, http.StatusUnsupportedMediaType, http.StatusUnprocessableEntity}
+	return (slices.Contains(content, status) || status >= http.StatusInternalServerError) &&
+		!badSetting.MatchString(evidence) && !isAboutOutputLimit(evidence)
+}
+
 // fault goes by an error's words before its status, which services use loosely.
-func fault(status int, evidence string) providers.Fault {
+func fault(status int, evidence string, size int64) providers.Fault {
 	says := func(markers ...string) bool {
 		return slices.ContainsFunc(markers, func(marker string) bool { return strings.Contains(evidence, marker) })
 	}
@@ -156,12 +189,10 @@ func fault(status int, evidence string) providers.Fault {
 		says("insufficient_quota", "billing_error", "billing_hard_limit", "credit balance is too low", "arrearage",
 			"spend_limit_reached", "you have reached your specified"):
 		return providers.QuotaExhausted
-	case status == http.StatusTooManyRequests:
-		return providers.Unavailable
-	case status == http.StatusRequestEntityTooLarge,
-		says("context_length_exceeded", "exceed_context_size", "maximum context length", "exceeds the context window",
-			"prompt is too long", "prompt too long", "exceed context limit", "exceeds the maximum number of tokens", "range of input length"):
+	case isOverflow(status, evidence, size):
 		return providers.Overflow
+	case status == http.StatusTooManyRequests, says("throttlingexception", "too many tokens, please wait"):
+		return providers.Unavailable
 	case says("model_not_found", "model not exist", "not a valid model", "supported api model names"),
 		status == http.StatusNotFound && says("model") && !says("http 404"),
 		status == 0 && says("not_found_error"):
@@ -173,6 +204,8 @@ func fault(status int, evidence string) providers.Fault {
 		return providers.Unauthorized
 	case says("--jinja", "mmproj"):
 		return providers.Rejected // llama.cpp answers 500 until it is restarted with these
+	case templateError.MatchString(evidence):
+		return providers.Rejected
 	case status == http.StatusRequestTimeout, status == http.StatusConflict, status >= http.StatusInternalServerError,
 		status == 0 && says("rate_limit"),
 		status == 0 && !says("invalid_", "image_", "_policy", "content_filter", "data_inspection_failed", "data_residency"):
@@ -191,9 +224,9 @@ func plainText(body []byte) string {
 	return strings.Join(strings.Fields(html.UnescapeString(markup.ReplaceAllString(string(body), " "))), " ")
 }
 
-// sanitize makes a failure safe to show: without the key, short, and with what to fix.
+// sanitize makes a failure safe to show: without credentials, short, and with what to fix.
 func (s *Service) sanitize(failure *providers.Error) *providers.Error {
-	message := s.redact(failure.Message)
+	message := s.credentials.redact(failure.Message)
 	if failure.Fault == providers.Unauthorized {
 		message = maskedKey.ReplaceAllString(message, redacted)
 	}
@@ -207,27 +240,10 @@ func (s *Service) sanitize(failure *providers.Error) *providers.Error {
 	return failure
 }
 
-const redacted = "[redacted]"
-
-func (s *Service) redact(message string) string {
-	const shortestRealKey = 8
-	switch {
-	case s.Key == "":
-		return message
-	case len(s.Key) >= shortestRealKey:
-		return strings.ReplaceAll(message, s.Key, redacted)
-	}
-	// A placeholder such as "x" would otherwise be cut out of every word.
-	word := regexp.MustCompile(`(^|\W)` + regexp.QuoteMeta(strings.ToValidUTF8(s.Key, "")) + `($|\W)`)
-	return word.ReplaceAllString(message, "${1}"+redacted+"${2}")
-}
-
 func (s *Service) advice(failure *providers.Error) string {
 	switch {
-	case failure.Fault == providers.Unauthorized && s.Key == "":
-		return "no API key was sent: set providers.<name>.api_key"
 	case failure.Fault == providers.Unauthorized:
-		return "check the API key in providers.<name>.api_key"
+		return s.credentials.advice()
 	case failure.Fault == providers.QuotaExhausted:
 		return "add credit or quota to the account, or change providers.<name>.api_key"
 	case failure.Fault == providers.UnknownModel:

@@ -2,20 +2,15 @@ package llm
 
 import (
 	"cmp"
-	"context"
 	"encoding/json"
-	"errors"
 	"fmt"
-	"net/http"
 	"regexp"
 	"slices"
 	"strconv"
-	"strings"
 
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/naming"
 	"github.com/keel-agents/keel/internal/text"
-	"github.com/keel-agents/keel/providers"
 )
 
 // NoAnswer follows the reasoning of a silent message, since no service takes
@@ -25,55 +20,103 @@ const NoAnswer = "(no answer)"
 // Silent reports whether an assistant message has neither text nor calls.
 func Silent(m events.Message) bool { return Blank(m.Text) && len(m.ToolCalls) == 0 }
 
-// The forms that suit every vendor.
-var (
-	portableID   = regexp.MustCompile(`^[\w-]{1,40}$`)
-	portableName = regexp.MustCompile(`^[a-zA-Z_][\w-]{0,63}$`)
-	unportable   = regexp.MustCompile(`[^\w-]`)
+// portableID is the form of a call's id that suits every vendor but Mistral.
+var portableID = regexp.MustCompile(`^[\w-]{1,40}$`)
+
+// What a history gets where a service demands a message that it lacks.
+const (
+	noResult     = "(no result: the call was interrupted)"
+	goOn         = "(continue)"
+	resultsNoted = "(results received)"
 )
 
-// History returns a copy of messages that any service accepts, whichever made
-// them. Ids are unique, names and arguments are valid, the only silent messages
-// left hold origin's own reasoning, and the only attachments left are of the
-// media types that the service takes. Later messages do not change earlier ones,
-// which keeps the prefix cached.
-func History(messages []events.Message, origin Origin, takes func(mediaType string) bool) ([]events.Message, error) {
-	history := make([]events.Message, 0, len(messages))
+// History returns a copy of messages that any service accepts, whichever made them.
+//
+// It begins and ends on the user's side, and no two assistant messages are neighbours. Each
+// call has a unique id, a valid name and arguments, and one result directly after its turn.
+// The only silent messages left hold origin's own reasoning, and the only attachments are
+// within media. Later messages do not change earlier ones, which keeps the prefix cached,
+// unless they bring more images than the service takes.
+func History(messages []events.Message, origin Origin, media Media) ([]events.Message, error) {
+	var history []events.Message
 	usedIDs := map[string]bool{}
-	var unanswered []events.ToolCall
-	for i, m := range messages {
+	for i := 0; i < len(messages); i++ {
+		m := messages[i]
 		switch m.Role {
 		case events.RoleUser:
-			var err error
-			m, err = portablePrompt(m, takes, i == len(messages)-1)
+			prompt, err := portablePrompt(m, media, m.IsPrompt() && i == len(messages)-1)
 			if err != nil {
 				return nil, err
 			}
+			history = append(history, prompt)
 		case events.RoleAssistant:
 			if Silent(m) {
 				if _, own := LoadState[json.RawMessage](origin, m); !own {
 					continue
 				}
 			}
-			m.ToolCalls = slices.Clone(m.ToolCalls)
-			for j, call := range m.ToolCalls {
-				m.ToolCalls[j] = portableCall(call, usedIDs)
-			}
-			unanswered = m.ToolCalls
+			results := leadingResults(messages[i+1:])
+			history = append(endWithUser(history), portableTurn(m, results, usedIDs)...)
+			i += len(results)
 		case events.RoleTool:
-			if len(unanswered) == 0 {
-				return nil, Rejected("message %d is the result of no tool call", i)
-			}
-			m.CallID, m.Name, unanswered = unanswered[0].CallID, unanswered[0].Name, unanswered[1:]
-			if Blank(m.Text) {
-				m.Text = "(no output)"
-			}
+			history = append(history, strayResult(m))
 		default:
 			return nil, Rejected("message %d has the role %q, not user, assistant or tool", i, m.Role)
 		}
-		history = append(history, m)
 	}
-	return history, nil
+	media.fitImages(history)
+	return endWithUser(history), nil
+}
+
+// endWithUser adds a user message unless it is the assistant's turn.
+func endWithUser(history []events.Message) []events.Message {
+	if len(history) > 0 && history[len(history)-1].Role != events.RoleAssistant {
+		return history
+	}
+	return append(history, events.Message{Role: events.RoleUser, Text: goOn})
+}
+
+func leadingResults(messages []events.Message) []events.Message {
+	if end := slices.IndexFunc(messages, func(m events.Message) bool { return m.Role != events.RoleTool }); end >= 0 {
+		return messages[:end]
+	}
+	return messages
+}
+
+// portableTurn returns an assistant message, and then a result for each of its calls.
+func portableTurn(m events.Message, results []events.Message, usedIDs map[string]bool) []events.Message {
+	made, left := m.ToolCalls, slices.Clone(results)
+	m.ToolCalls = slices.Clone(made)
+	turn := []events.Message{m}
+	for i, call := range made {
+		// Ids may be missing or repeated, and then the order decides.
+		at := slices.IndexFunc(left, func(r events.Message) bool { return r.CallID == call.CallID })
+		if at < 0 {
+			at = slices.IndexFunc(left, func(r events.Message) bool {
+				return len(results) == len(made) || !slices.ContainsFunc(made, func(c events.ToolCall) bool { return c.CallID == r.CallID })
+			})
+		}
+		result := events.Message{Role: events.RoleTool, Text: noResult}
+		if at >= 0 {
+			result = left[at]
+			left = slices.Delete(left, at, at+1)
+		}
+		if Blank(result.Text) {
+			result.Text = "(no output)"
+		}
+		m.ToolCalls[i] = portableCall(call, usedIDs)
+		result.CallID, result.Name = m.ToolCalls[i].CallID, m.ToolCalls[i].Name
+		turn = append(turn, result)
+	}
+	for _, result := range left {
+		turn = append(turn, strayResult(result))
+	}
+	return turn
+}
+
+// strayResult keeps, as text, a result whose call is not in the turn before it.
+func strayResult(m events.Message) events.Message {
+	return events.Message{Role: events.RoleUser, Text: fmt.Sprintf("<tool_result name=%q>\n%s\n</tool_result>", m.Name, m.Text)}
 }
 
 func portableCall(call events.ToolCall, usedIDs map[string]bool) events.ToolCall {
@@ -89,35 +132,53 @@ func portableCall(call events.ToolCall, usedIDs map[string]bool) events.ToolCall
 }
 
 // portablePrompt moves text attachments into the text. A file that the service
-// cannot take fails a new prompt; in an old one it leaves a note, so that the
-// session can go on.
-func portablePrompt(m events.Message, takes func(string) bool, isNew bool) (events.Message, error) {
-	var paragraphs []string
-	if !Blank(m.Text) {
-		paragraphs = append(paragraphs, m.Text)
-	}
+// cannot take fails a new prompt; in any other message it leaves a note, so that
+// the session can go on.
+func portablePrompt(m events.Message, media Media, isNew bool) (events.Message, error) {
+	texts := []string{m.Text}
 	var files []events.Attachment
 	for _, a := range m.Attachments {
 		a.MediaType, a.Name = mediaType(a), cmp.Or(a.Name, "attachment")
-		if takes(a.MediaType) {
+		if media.takes(a.MediaType) {
 			files = append(files, a)
 			continue
 		}
 		content, err := text.Decode(a.Data)
 		switch {
-		case err == nil && !IsImageOrPDF(a.MediaType):
-			paragraphs = append(paragraphs, fmt.Sprintf("<attachment name=%q>\n%s\n</attachment>", a.Name, content))
+		case err == nil && a.MediaType != PDF:
+			texts = append(texts, fmt.Sprintf("<attachment name=%q>\n%s\n</attachment>", a.Name, content))
+		case isNew && a.MediaType == PDF:
+			return m, Rejected("the attachment %q is %s, which this model is not known to take (if it does, give it pdf: true under models)", a.Name, PDF)
 		case isNew:
-			return m, Rejected("the attachment %q is %s, which this provider does not take", a.Name, a.MediaType)
+			return m, Rejected("the attachment %q is %s, which this provider does not take (send it as text, PNG or JPEG)", a.Name, a.MediaType)
 		default:
-			paragraphs = append(paragraphs, fmt.Sprintf("[The attachment %q is %s, which you cannot read.]", a.Name, a.MediaType))
+			texts = append(texts, fmt.Sprintf("[The attachment %q is %s, which you cannot read.]", a.Name, a.MediaType))
 		}
 	}
-	m.Text, m.Attachments = strings.Join(paragraphs, "\n\n"), files
+	m.Text, m.Attachments = paragraphs(texts...), files
 	if m.Text == "" && len(files) == 0 {
 		m.Text = "(empty)"
 	}
 	return m, nil
+}
+
+// Alternate returns a [History] whose roles alternate, as many chat templates demand. It joins
+// neighbouring user messages, and puts an assistant message between a tool's and a user's.
+func Alternate(history []events.Message) []events.Message {
+	var alternating []events.Message
+	for i, m := range history {
+		switch {
+		case i == 0 || m.Role != events.RoleUser:
+		case history[i-1].Role == events.RoleUser:
+			last := &alternating[len(alternating)-1]
+			last.Text, last.Attachments = paragraphs(last.Text, m.Text), slices.Concat(last.Attachments, m.Attachments)
+			continue
+		case history[i-1].Role == events.RoleTool:
+			alternating = append(alternating, events.Message{Role: events.RoleAssistant, Text: resultsNoted})
+		}
+		alternating = append(alternating, m)
+	}
+	return alternating
 }
 
 // Origin identifies one model of one service. Signed or encrypted reasoning goes
@@ -158,27 +219,4 @@ func LoadState[T any](origin Origin, m events.Message) (state T, ok bool) {
 		return state, false
 	}
 	return data.State, true
-}
-
-var staleState = regexp.MustCompile(`(?i)encrypted.content|thought.signature|signature.*thinking|thinking.*signature|item .*reasoning.* without its required`)
-
-// RetryWithoutState calls generate. If the service rejects the model's opaque
-// state, as it does after a change of account, it calls generate once more without
-// that state. The session could never go on otherwise.
-func (s *Service) RetryWithoutState(ctx context.Context, req providers.Request, generate providers.Func) (events.LLMResponse, error) {
-	res, err := generate(ctx, req)
-	failure, ok := errors.AsType[*providers.Error](err)
-	hasOwnState := func(m events.Message) bool {
-		_, own := LoadState[json.RawMessage](s.Origin(req.Model), m)
-		return own
-	}
-	if !ok || failure.Status != http.StatusBadRequest || !staleState.MatchString(failure.Message) ||
-		!slices.ContainsFunc(req.Messages, hasOwnState) {
-		return res, err
-	}
-	req.Messages = slices.Clone(req.Messages)
-	for i := range req.Messages {
-		req.Messages[i].Opaque = nil
-	}
-	return generate(ctx, req)
 }

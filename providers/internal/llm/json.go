@@ -93,6 +93,18 @@ func object(members []member) json.RawMessage {
 	return slices.Concat([]byte("{"), bytes.Join(pairs, []byte(",")), []byte("}"))
 }
 
+// array is the inverse of elements. Unlike [JSON], it leaves them as they were written.
+func array(elements []json.RawMessage) json.RawMessage {
+	list := json.RawMessage("[")
+	for i, element := range elements {
+		if i > 0 {
+			list = append(list, ',')
+		}
+		list = append(list, element...)
+	}
+	return append(list, ']')
+}
+
 // Merge applies a JSON merge patch: objects combine, null removes, and anything
 // else replaces. Only a list of tools is appended to, so that the agent keeps its own.
 func Merge(target json.RawMessage, patch Object) json.RawMessage {
@@ -144,3 +156,8 @@ func (t *Text) UnmarshalJSON(data []byte) error {
 
 // Blank reports whether s is only white space, which some services refuse.
 func Blank(s string) bool { return strings.TrimSpace(s) == "" }
+
+// paragraphs joins the texts that are not blank, with empty lines between.
+func paragraphs(texts ...string) string {
+	return strings.Join(slices.DeleteFunc(texts, Blank), "\n\n")
+}

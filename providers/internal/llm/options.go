@@ -104,7 +104,7 @@ func Count(into **int32, least int32) Option {
 }
 
 // Extra takes any object.
-func Extra(into *Object) Option {
+func Extra[T ~map[string]json.RawMessage](into *T) Option {
 	return func(value json.RawMessage) error {
 		if err := json.Unmarshal(value, into); err != nil {
 			return errors.New("must be an object")

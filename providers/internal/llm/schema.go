@@ -23,32 +23,35 @@ func Parameters(tool events.ToolSpec) (Object, error) {
 	}
 	schema := Object{}
 	if len(tool.Parameters) > 0 && string(tool.Parameters) != "null" {
-		normal, _ := Rewrite(tool.Parameters, normalize)
+		normal, _ := Rewrite(tool.Parameters, func(node Object) bool {
+			if node["$ref"] != nil && lookUp(tool.Parameters, node.String("$ref")) == nil {
+				delete(node, "$ref") // No service fetches a schema, or takes a reference to nothing.
+			}
+			return normalize(node)
+		})
 		if err := json.Unmarshal(normal, &schema); err != nil {
 			return nil, Rejected("the parameters of the tool %s are not a JSON Schema object", tool.Name)
 		}
 	}
+	inlineRoot(schema)
 	schema["type"] = JSON("object")
 	flatten(schema)
 	parametersCache.Add(string(tool.Parameters), maps.Clone(schema))
 	return schema, nil
 }
 
-// normalize fixes what Anthropic refuses as not of draft 2020-12, and the array
-// without items that OpenAI refuses.
-func normalize(node Object) bool {
-	maps.DeleteFunc(node, func(keyword string, value json.RawMessage) bool {
-		return string(value) == "null" && keyword != "const" && keyword != "default"
-	})
-	if bytes.HasPrefix(node["items"], []byte("[")) {
-		node["prefixItems"] = node["items"]
-		delete(node, "items")
-		delete(node, "additionalItems")
+// inlineRoot replaces a reference at the root, where services look for the properties, with its target.
+func inlineRoot(root Object) {
+	target, ok := AsObject(lookUp(JSON(root), root.String("$ref")))
+	if !ok {
+		return
 	}
-	if HasType(node, "array") && node["items"] == nil {
-		node["items"] = JSON(Object{})
+	delete(root, "$ref")
+	for keyword, value := range target {
+		if root[keyword] == nil {
+			root[keyword] = value
+		}
 	}
-	return true
 }
 
 // flatten moves the keywords that OpenAI and Anthropic refuse at the root into
@@ -66,7 +69,7 @@ func flatten(root Object) {
 		}
 	}
 	if len(moved) > 0 {
-		root["description"] = JSON(strings.TrimSpace(root.String("description") + "\n\nIt must also match this JSON Schema: " + string(JSON(moved))))
+		describe(root, "It must also match this JSON Schema: "+string(JSON(moved)))
 	}
 	root["properties"] = object(withBranches(root, branches))
 }
@@ -98,9 +101,7 @@ func withBranches(root Object, branches []json.RawMessage) []member {
 // resolve returns a schema, or the definition in root that it refers to.
 func resolve(root Object, schema json.RawMessage) Object {
 	node, _ := AsObject(schema)
-	section, name, _ := strings.Cut(strings.TrimPrefix(node.String("$ref"), "#/"), "/")
-	definitions, _ := AsObject(root[section])
-	if target, ok := AsObject(definitions[name]); ok {
+	if target, ok := AsObject(lookUp(JSON(root), node.String("$ref"))); ok {
 		return target
 	}
 	return node
@@ -122,7 +123,7 @@ func Rewrite(schema json.RawMessage, edit func(Object) bool) (json.RawMessage, b
 	}
 	for keyword, value := range node {
 		switch keyword {
-		case "items":
+		case "items", "contains", "not", "if", "then", "else", "propertyNames":
 			node[keyword] = rewrite(value)
 		case "anyOf", "oneOf", "allOf", "prefixItems":
 			list := elements(value)
@@ -130,7 +131,7 @@ func Rewrite(schema json.RawMessage, edit func(Object) bool) (json.RawMessage, b
 				list[i] = rewrite(list[i])
 			}
 			node[keyword] = JSON(list)
-		case "properties", "$defs", "definitions":
+		case "properties", "patternProperties", "dependentSchemas", "dependencies", "$defs", "definitions":
 			named := members(value)
 			for i := range named {
 				named[i].value = rewrite(named[i].value)

@@ -2,9 +2,10 @@
 // of answers, the classification of errors, and the forms of history, options
 // and schemas that services accept.
 //
-// Begin with [Service]. A provider with no SDK calls [Service.Post]. A provider
-// with an SDK gives it the service as its HTTP client, has it read the body that
-// [EventStream] makes, and passes the outcome to [Service.Result].
+// Begin with [Service.Call], which wraps each provider's Generate, and [History].
+// A provider with no SDK then calls [Service.Post]. A provider with an SDK
+// gives it the service as its HTTP client, has it read the body that [EventStream]
+// makes, and passes the outcome to [Service.Result].
 package llm
 
 import (
@@ -23,9 +24,10 @@ import (
 	"strings"
 	"sync/atomic"
 	"time"
-	"unicode"
 
+	"github.com/keel-agents/keel/internal/cache"
 	"github.com/keel-agents/keel/providers"
+	"github.com/keel-agents/keel/providers/internal/catalog"
 )
 
 const (
@@ -40,13 +42,14 @@ const (
 type Service struct {
 	// BaseURL ends in a slash.
 	BaseURL string
-	// Key is empty for a server that wants none.
-	Key string
 
 	protocol    string
 	base        url.URL
+	credentials *credentials
 	mergeSystem bool
 	client      http.Client
+	// quirks has what each model was found to need.
+	quirks *cache.Cache[string, quirk]
 	// closesEarly is set once the server is seen to be llama.cpp, which closes
 	// a connection after a stream although it promised to keep it.
 	closesEarly atomic.Bool
@@ -57,7 +60,8 @@ type Service struct {
 func NewService(protocol, vendorURL string, endpoint providers.Endpoint) *Service {
 	s := &Service{
 		BaseURL:     strings.TrimRight(cmp.Or(endpoint.BaseURL, vendorURL), "/") + "/",
-		Key:         strings.TrimSpace(endpoint.APIKey),
+		credentials: newCredentials(endpoint),
+		quirks:      cache.New[string, quirk](64 << 10),
 		protocol:    protocol,
 		mergeSystem: endpoint.MergeSystem,
 	}
@@ -98,14 +102,27 @@ func (s *Service) Check(req providers.Request) error {
 	switch {
 	case s.base.Host == "" || s.base.Scheme != "http" && s.base.Scheme != "https":
 		return errors.New("base_url must be a URL that starts with http:// or https://")
-	case strings.ContainsFunc(s.Key, unicode.IsControl):
-		return errors.New("api_key holds a line break or another control character")
 	case req.Model == "":
 		return errors.New("no model is named")
 	case req.MaxOutputTokens < 0:
 		return fmt.Errorf("max_output_tokens is %d, and cannot be negative", req.MaxOutputTokens)
 	case req.Temperature != nil && !(*req.Temperature >= 0 && *req.Temperature <= 2):
 		return fmt.Errorf("temperature is %v, and must be from 0 to 2", *req.Temperature)
+	}
+	return cmp.Or(s.credentials.check(), checkKnown(req))
+}
+
+// checkKnown reports a setting that the model table says is refused, in any protocol.
+func checkKnown(req providers.Request) error {
+	model, known := catalog.Lookup(req.Model)
+	if known && req.MaxOutputTokens > model.Output {
+		return fmt.Errorf("max_output_tokens is %d, and %s takes at most %d", req.MaxOutputTokens, model.ID, model.Output)
+	}
+	options, _ := AsObject(req.Options)
+	for name, refused := range model.Refuses {
+		if strings.EqualFold(strings.Trim(string(options[name]), `"`), refused) {
+			return fmt.Errorf("option %s: %s does not take %s; remove it", name, model.ID, refused)
+		}
 	}
 	return nil
 }
@@ -124,7 +141,7 @@ func (s *Service) System(req providers.Request) []string {
 type Request struct {
 	// Path is relative to the service's BaseURL.
 	Path string
-	// Header is optional, and is sent beside the key and the content type.
+	// Header is optional, and is sent beside the credentials and the content type.
 	Header http.Header
 	Body   json.RawMessage
 }
@@ -138,8 +155,8 @@ type Decoder interface {
 	Complete() bool
 }
 
-// Post sends a request with the key as its bearer token, and decodes the events
-// of the response into answer. It fails as [Service.Result] does.
+// Post sends a request, and decodes the events of the response into answer.
+// It fails as [Service.Result] does.
 func (s *Service) Post(ctx context.Context, req Request, decoder Decoder, answer *Answer) error {
 	err := s.post(ctx, req, decoder, answer)
 	return s.Result(ctx, err, decoder.Complete())
@@ -156,9 +173,6 @@ func (s *Service) post(ctx context.Context, r Request, decoder Decoder, answer *
 	req.Header.Set("Content-Type", "application/json")
 	req.Header.Set("Accept", "application/json")
 	req.Header.Set("User-Agent", "keel")
-	if s.Key != "" {
-		req.Header.Set("Authorization", "Bearer "+s.Key)
-	}
 	res, err := s.Do(req)
 	if err != nil {
 		return err
@@ -176,12 +190,17 @@ func (s *Service) post(ctx context.Context, r Request, decoder Decoder, answer *
 	return nil
 }
 
-// Do sends a request once. It returns a response only for a status of 2xx, and
-// otherwise a [*providers.Error]. It reads the errors for the SDKs too, since
+// Do sends a request once, with the credentials. It returns a response only for a status
+// of 2xx, and otherwise a [*providers.Error]. It reads the errors for the SDKs too, since
 // theirs lose Retry-After or any body that is not in the vendor's own form.
 func (s *Service) Do(req *http.Request) (*http.Response, error) {
+	key, err := s.credentials.key()
+	if err != nil {
+		return nil, err
+	}
 	ctx, cancel := context.WithCancel(req.Context())
 	req = req.Clone(ctx)
+	s.credentials.authorize(req.Header, s.protocol, key)
 	if s.closesEarly.Load() {
 		req.Header["Idempotency-Key"] = nil // not sent; lets net/http replace a dead idle connection
 	}
@@ -192,11 +211,18 @@ func (s *Service) Do(req *http.Request) (*http.Response, error) {
 	}
 	s.closesEarly.Store(res.Header.Get("Server") == "llama.cpp")
 	res.Body = drainedBody{res.Body, cancel}
-	if res.StatusCode >= http.StatusMultipleChoices {
-		defer res.Body.Close()
-		return nil, statusError(res)
+	record(ctx, res)
+	if res.StatusCode < http.StatusMultipleChoices {
+		return res, nil
 	}
-	return res, nil
+	defer res.Body.Close()
+	failure := statusError(res, req.ContentLength)
+	if failure.Fault == providers.Unauthorized {
+		if now, _ := s.credentials.key(); now != key {
+			failure.Fault = providers.Unavailable // The key rotated meanwhile, so a retry has the new one.
+		}
+	}
+	return nil, failure
 }
 
 func (s *Service) unreachable(err error) *providers.Error {

@@ -1,0 +1,142 @@
+// Package catalog is the table of well-known models: their limits, their prices and the
+// settings that they refuse. The data is models.json, which the command in update refreshes.
+//
+// Begin with [Lookup].
+package catalog
+
+import (
+	"bytes"
+	_ "embed"
+	"encoding/json"
+	"fmt"
+	"regexp"
+	"slices"
+	"strings"
+	"sync"
+
+	"github.com/keel-agents/keel/events"
+)
+
+// Table is the content of models.json.
+type Table struct {
+	// Checked is the date, as 2006-01-02, on which the table was last compared with its sources.
+	Checked string  `json:"checked"`
+	Models  []Model `json:"models"`
+}
+
+// Model is a row of the table. The zero value, that of an unknown model, refuses nothing.
+type Model struct {
+	ID string `json:"id"`
+	// Window and Output are the limits on a request and on an answer, in tokens.
+	Window int          `json:"window"`
+	Output int          `json:"output"`
+	Vision bool         `json:"vision"`
+	Price  events.Price `json:"price"`
+	// Efforts is the levels of reasoning that it takes. It is empty for a model that
+	// takes none, and nil where they are not known.
+	Efforts []string `json:"efforts,omitzero"`
+
+	// The public catalogue lacks the rest, which are kept by editing models.json.
+
+	// ReasonsByDefault marks an OpenAI model that reasons unless its effort is none.
+	ReasonsByDefault bool `json:"reasons_by_default,omitzero"`
+	// ThinkingOff is how a Claude model limits turning thinking off, if it does.
+	ThinkingOff ThinkingOff `json:"thinking_off,omitzero"`
+	// Refuses has, by an option's name, a value of it that the model refuses.
+	Refuses map[string]string `json:"refuses,omitzero"`
+	// Retires is the date that the vendor has announced for its shutdown, if any.
+	Retires string `json:"retires,omitzero"`
+}
+
+// ThinkingOff is a limit on turning a model's thinking off.
+type ThinkingOff string
+
+// The limits on turning thinking off.
+const (
+	// Never is for a model that always thinks.
+	Never ThinkingOff = "never"
+	// BetweenTools is for one whose lowest setting is between_tools, at an effort of high or less.
+	BetweenTools ThinkingOff = "between_tools"
+	// UpToHigh is for one that can stop thinking only at an effort of high or less.
+	UpToHigh ThinkingOff = "up_to_high"
+)
+
+//go:embed models.json
+var source []byte
+
+// Embedded returns the table that was compiled in. The caller must not change it.
+var Embedded = sync.OnceValue(func() Table {
+	var table Table
+	if err := json.Unmarshal(source, &table); err != nil {
+		panic(fmt.Sprintf("catalog: models.json: %v", err))
+	}
+	return table
+})
+
+// Encode returns a table as models.json holds it, with one model on each line.
+func (t Table) Encode() ([]byte, error) {
+	var lines [][]byte
+	for _, m := range t.Models {
+		line, err := json.Marshal(m)
+		if err != nil {
+			return nil, err
+		}
+		lines = append(lines, line)
+	}
+	return fmt.Appendf(nil, "{\"checked\":%q,\"models\":[\n%s\n]}\n", t.Checked, bytes.Join(lines, []byte(",\n"))), nil
+}
+
+var (
+	// snapshotDate ends the id of a model's dated version.
+	snapshotDate = regexp.MustCompile(`-\d{4}-?\d{2}-?\d{2}$`)
+	// ownFigures matches the dated versions that may differ from their model.
+	ownFigures = regexp.MustCompile(`^(qwen|gpt-4o-2024-05-13)`)
+	// seeing matches the families whose chat models all take images, under any gateway's prefix.
+	seeing = regexp.MustCompile(`(?i)(^|[/.])(claude-(fable|mythos|opus|sonnet|haiku)-|gemini-\d|gpt-[5-9])`)
+)
+
+// Lookup returns the model with an id, or of which the id is a dated version.
+func Lookup(id string) (Model, bool) {
+	if !ownFigures.MatchString(id) {
+		id = snapshotDate.ReplaceAllString(id, "")
+	}
+	models := Embedded().Models
+	i := slices.IndexFunc(models, func(m Model) bool { return m.ID == id })
+	if i < 0 {
+		return Model{}, false
+	}
+	return models[i], true
+}
+
+// FamilySees reports whether an id is of a family whose models take images, so that a
+// model which is newer than the table is not taken to be blind.
+func FamilySees(id string) bool { return seeing.MatchString(id) }
+
+// CheckEffort returns an error if the model refuses a level of reasoning, which the named
+// option sets. An empty level is left to the service.
+func (m Model) CheckEffort(option, level string) error {
+	level = strings.ToLower(level)
+	switch {
+	case level == "" || m.Efforts == nil || slices.Contains(m.Efforts, level):
+		return nil
+	case len(m.Efforts) == 0:
+		return fmt.Errorf("option %s: %s does not take it; remove it", option, m.ID)
+	}
+	return fmt.Errorf("option %s: %s does not take %s; choose from %s", option, m.ID, level, strings.Join(m.Efforts, ", "))
+}
+
+// CheckReasoning returns an error if an OpenAI model refuses a reasoning_effort, or a
+// temperature at that effort.
+func (m Model) CheckReasoning(effort string, temperature *float64) error {
+	if err := m.CheckEffort("reasoning_effort", effort); err != nil {
+		return err
+	}
+	reasons := effort == "" && m.ReasonsByDefault || effort != "" && effort != "none"
+	switch {
+	case temperature == nil || !reasons || !strings.HasPrefix(m.ID, "gpt-"):
+		return nil
+	case slices.Contains(m.Efforts, "none"):
+		return fmt.Errorf("temperature: %s refuses it while reasoning; remove it, or set the option reasoning_effort to none", m.ID)
+	}
+	return fmt.Errorf("temperature: %s always reasons, and refuses it; remove it", m.ID)
+}

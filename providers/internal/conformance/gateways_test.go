@@ -1,0 +1,86 @@
+package conformance_test
+
+import (
+	"net/http"
+	"os"
+	"path/filepath"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/providers"
+)
+
+func TestHeaders(t *testing.T) {
+	eachMode(t, func(t *testing.T, s *service) {
+		headers := map[string]string{"x-team": "the-secret-team", "Authorization": "Basic the-secret-token"}
+		s.provider = s.new(providers.Endpoint{BaseURL: s.url, APIKey: key, Headers: headers})
+		failure := s.failure(sends(http.StatusForbidden, refusal("No the-secret-team with the-secret-token.")))
+		assert.Contains(t, failure.Message, "No [redacted] with [redacted].")
+		assert.Equal(t, "the-secret-team", s.last().Header.Get("X-Team"))
+		assert.Equal(t, []string{"Basic the-secret-token"}, s.last().Header.Values("Authorization"))
+
+		for _, bad := range []map[string]string{{"a b": "secret"}, {"X-A": "secret\nX-B: 1"}, {"host": "secret"}, {"x-a": "secret", "X-A": "secret"}} {
+			err := s.new(providers.Endpoint{Headers: bad}).Check(providers.Request{Model: s.model})
+			require.ErrorContains(t, err, "headers: ")
+			assert.NotContains(t, err.Error(), "secret")
+		}
+	})
+}
+
+func TestKeyFileRotates(t *testing.T) {
+	eachMode(t, func(t *testing.T, s *service) {
+		path := filepath.Join(t.TempDir(), "key")
+		write := func(content string) { assert.NoError(t, os.WriteFile(path, []byte(content), 0o600)) }
+		s.provider = s.new(providers.Endpoint{BaseURL: s.url, APIKeyFile: path})
+		for content, want := range map[string]string{"first-key\n": "first-key", "\ufeffsecond-key\r\n": "second-key", "\xff\xfek\x00e\x00y\x00": "key"} {
+			write(content)
+			s.sent(providers.Request{})
+			assert.Regexp(t, "^(Bearer )?"+want+"$", s.last().Header.Get("Authorization")+s.last().Header.Get("X-Goog-Api-Key"))
+		}
+
+		write("expired-key")
+		expired := sends(http.StatusUnauthorized, refusal("expired-key has expired"))
+		failure := s.failure(expired)
+		assert.Equal(t, providers.Unauthorized, failure.Fault)
+		assert.Regexp(t, `^\[redacted\] has expired.*api_key_file`, failure.Message)
+		failure = s.failure(func(w http.ResponseWriter, r *http.Request) { write("fresh-key"); expired(w, r) })
+		assert.Equal(t, providers.Unavailable, failure.Fault, "a retry would send the new key")
+		assert.NotContains(t, failure.Message, "expired-key")
+
+		write("")
+		_, err := s.generate(providers.Request{})
+		require.ErrorAs(t, err, &failure)
+		assert.Equal(t, providers.Unavailable, failure.Fault)
+		assert.Contains(t, failure.Message, "api_key_file")
+	})
+}
+
+func TestAModelSaysWhetherItTakesPDFs(t *testing.T) {
+	prompt := []events.Message{{Role: events.RoleUser, Attachments: []events.Attachment{{Data: []byte("%PDF-1.7")}}}}
+	each(t, func(t *testing.T, s *service) {
+		assert.Contains(t, s.sent(providers.Request{Messages: prompt, PDF: new(true)}).Raw, "JVBERi0xLjc=")
+		_, err := s.generate(providers.Request{Messages: prompt, PDF: new(false)})
+		assert.ErrorContains(t, err, "pdf: true")
+	})
+}
+
+func TestRawResponse(t *testing.T) {
+	eachMode(t, func(t *testing.T, s *service) {
+		var got []providers.RawResponse
+		req := providers.Request{OnResponse: func(raw providers.RawResponse) { got = append(got, raw) }}
+		frames := s.events(busyTurn)
+		s.reply(sends(http.StatusOK, sse(frames...), "X-Request-Id", "r1"), sends(http.StatusOK, s.whole(busyTurn)), sends(http.StatusTeapot, refusal("No.")))
+		for n := range 3 {
+			_, _ = s.generate(req)
+			require.Len(t, got, n+1)
+		}
+		assert.Equal(t, "r1", got[0].Header.Get("X-Request-Id"))
+		assert.Equal(t, sse(frames...), string(got[0].Body))
+		assert.Equal(t, frames[1], string(got[0].Events[1]))
+		assert.JSONEq(t, s.whole(busyTurn), string(got[1].Events[0]))
+		assert.Equal(t, []any{http.StatusTeapot, refusal("No.")}, []any{got[2].Status, string(got[2].Body)})
+	})
+}
