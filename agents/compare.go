@@ -8,7 +8,6 @@ import (
 
 	"github.com/keel-agents/keel/agents/loop"
 	"github.com/keel-agents/keel/events"
-	"github.com/keel-agents/keel/internal/protect"
 	"github.com/keel-agents/keel/kv"
 	"github.com/keel-agents/keel/skills"
 )
@@ -54,7 +53,7 @@ func (t Today) setup(r loop.Recording, was loop.Setup) (loop.Setup, error) {
 	}
 	instructions := was.Instructions // A session's own folder is not on this machine.
 	if dir := workspaceOf(s, agent, r.History); dir == "" || isFolder(dir) {
-		instructions = readInstructionsIn(dir, protect.Policy{})
+		instructions = readInstructionsIn(dir, hasSecretName)
 	}
 	now, calls, err := r.NewSetup(agent, instructions, planSkills(s, t.Skills, agent, definition))
 	for _, call := range calls {

@@ -154,7 +154,8 @@ func (w *Worker) firstModel(agent, chosen string) string {
 // attachToSession says which turn a run that is about to start follows, given the session's last.
 // A retry also takes the place of the turn that failed.
 func (w *Worker) attachToSession(ref events.Ref, started *events.RunStarted, last string) error {
-	switch origin := started.Origin; {
+	origin := started.Origin
+	switch {
 	case origin == nil, origin.Kind == events.OriginFork:
 		started.After = last
 	case origin.Turn != "" && origin.Turn == last:

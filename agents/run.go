@@ -76,7 +76,7 @@ func (r *run) advance(ctx context.Context, decide decideFunc) (loop.Decision, lo
 			r.invalidate()
 			return nil, loop.State{}, err
 		}
-		r.knownSeq = r.last.Seq + 1
+		r.knownSeq = r.last.Seq + 1 // Another worker has appended.
 	}
 }
 
@@ -86,13 +86,13 @@ const longestTransition = 64
 // transition is events that follow each other with no I/O between them.
 type transition struct {
 	entries []bus.Entry
-	// progress has one for each entry, if the run is watched.
+	// progress has one for each entry, if the worker has an observer.
 	progress []loop.Progress
 	// next is what to do once they are stored, if that is known.
 	next loop.Decision
 }
 
-// draft decides ahead, on a copy of the state, so that a transition can be stored at once.
+// draft makes a whole transition's decisions on a copy of the state, so that its events can be stored at once.
 func (r *run) draft(ctx context.Context, decide decideFunc) (t transition, err error) {
 	s := &r.drafted
 	*s = r.state
@@ -102,12 +102,12 @@ func (r *run) draft(ctx context.Context, decide decideFunc) (t transition, err e
 		if d == nil {
 			d = decide(s, now)
 		}
-		w, isWrite := d.(loop.Append)
-		if !isWrite {
+		toAppend, isAppend := d.(loop.Append)
+		if !isAppend {
 			t.next = d
 			break
 		}
-		entry, err := r.bus.Runs.Prepare(ctx, s.Next(w.Data, now))
+		entry, err := r.bus.Runs.Prepare(ctx, s.Next(toAppend.Data, now))
 		if err != nil {
 			return transition{}, err
 		}
@@ -269,17 +269,17 @@ func (w *Worker) run(id string) *run {
 func (c runCache) resizer(r *run) func() {
 	var measured uint64
 	var history *events.View
-	var stateBytes, pastBytes int
+	var stateBytes, historyBytes int
 	return func() {
 		current := r.history.Load()
 		if current == history && r.last.Seq == measured {
 			return
 		}
 		if current != history {
-			history, pastBytes = current, cache.SizeOf(current)
+			history, historyBytes = current, cache.SizeOf(current)
 		}
 		measured, stateBytes = r.last.Seq, cache.SizeOf(&r.state)+cache.SizeOf(&r.appended)
-		c.Resize(r.id, max(stateBytes+pastBytes, emptyRunBytes))
+		c.Resize(r.id, max(stateBytes+historyBytes, emptyRunBytes))
 	}
 }
 

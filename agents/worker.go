@@ -15,7 +15,6 @@ import (
 	"github.com/keel-agents/keel/agents/loop"
 	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/events"
-	"github.com/keel-agents/keel/internal/protect"
 	"github.com/keel-agents/keel/kv"
 	"github.com/keel-agents/keel/skills"
 	"github.com/keel-agents/keel/tools"
@@ -27,9 +26,10 @@ type WorkerConfig struct {
 	Catalog *Catalog
 	// Skills is needed by a worker that runs agents.
 	Skills *skills.Registry
-	// Policy returns what no agent may be shown. It is optional.
-	Policy func() protect.Policy
-	Logger *slog.Logger
+	// IsSecret reports whether no agent with a workspace may be shown a file. By default the
+	// file's name alone tells.
+	IsSecret func(workspace, path string) bool
+	Logger   *slog.Logger
 	// ID tells this worker's advertisement from others.
 	ID string
 	// Host names the disk that this process has.
@@ -95,6 +95,9 @@ type Worker struct {
 func StartWorker(ctx context.Context, config WorkerConfig) (*Worker, error) {
 	if config.Reload == nil {
 		config.Reload = func() {}
+	}
+	if config.IsSecret == nil {
+		config.IsSecret = hasSecretName
 	}
 	store := kv.New(config.Bus)
 	w := &Worker{config: config, bus: config.Bus, store: store, log: config.Logger, runs: newRunCache(runCacheBytes), pins: newPinStore(store)}
@@ -275,8 +278,8 @@ func (w *Worker) serveRequests() ([]*nats.Subscription, error) {
 	w.bus.Requests.Reserve(w.isReserved)
 	asks, askErr := w.bus.Inbox.ServeAsks(w.lifetime, func(err error) { w.log.Error("an ask was not stored", "error", err) })
 	control, controlErr := w.bus.Runs.ServeControl(w.onControl)
-	guides, guideErr := w.bus.Requests.Serve(bus.InstructionsSubject(w.config.Host), "", w.onInstructions)
-	return slices.Concat(asks, control, []*nats.Subscription{guides}), errors.Join(askErr, controlErr, guideErr)
+	instructions, instructionsErr := w.bus.Requests.Serve(bus.InstructionsSubject(w.config.Host), "", w.onInstructions)
+	return slices.Concat(asks, control, []*nats.Subscription{instructions}), errors.Join(askErr, controlErr, instructionsErr)
 }
 
 // recoverPanic, when deferred, turns a panic in a user's code into an error, so that it stops no other run.

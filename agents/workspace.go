@@ -60,7 +60,7 @@ func (w *Worker) readInstructions(r *run, s *loop.State, agent *loop.PinnedAgent
 		if err != nil {
 			return nil, err
 		}
-		return new(readInstructionsIn(workspaceOf(s, agent, history), w.policy())), nil
+		return new(readInstructionsIn(workspaceOf(s, agent, history), w.config.IsSecret)), nil
 	}
 	ctx, cancel := context.WithTimeout(w.accepting, 2*time.Second)
 	defer cancel()
@@ -88,19 +88,17 @@ func (w *Worker) onInstructions(_ string, body []byte) ([]byte, error) {
 		return nil, err
 	}
 	history, err := w.sessionSummary(r, &s)
-	return []byte(readInstructionsIn(workspaceOf(&s, agent, history), w.policy())), err
+	return []byte(readInstructionsIn(workspaceOf(&s, agent, history), w.config.IsSecret)), err
 }
 
-func (w *Worker) policy() protect.Policy {
-	if w.config.Policy == nil {
-		return protect.Policy{}
-	}
-	return w.config.Policy()
+// hasSecretName is the default for [WorkerConfig.IsSecret].
+func hasSecretName(workspace, path string) bool {
+	return protect.Policy{}.Checker(workspace, "").IsSecret(path)
 }
 
 // readInstructionsIn returns a folder's AGENTS.md, or "". It follows a link only to Markdown within
 // the folder, and to no secret: an agent that can make links must not have the keys in .env read to it.
-func readInstructionsIn(dir string, rule protect.Policy) string {
+func readInstructionsIn(dir string, isSecret func(workspace, path string) bool) string {
 	if dir == "" {
 		return ""
 	}
@@ -113,7 +111,7 @@ func readInstructionsIn(dir string, rule protect.Policy) string {
 	if info, err := os.Stat(target); err != nil || !info.Mode().IsRegular() || !strings.EqualFold(filepath.Ext(name), ".md") {
 		return ""
 	}
-	if !filepath.IsLocal(name) || rule.Checker(dir, "").IsSecret(target) {
+	if !filepath.IsLocal(name) || isSecret(dir, target) {
 		return ""
 	}
 	root, err := protect.OpenRoot(dir)

@@ -29,59 +29,64 @@ const (
 // compaction returns what makes the request fit: an [Append] that trims it, or a [CallModel] for
 // a summary. It returns nil if the request fits, or nothing can be hidden. overflowed says that
 // the provider has refused the request as too long.
-func (f requestBuilder) compaction(overflowed bool) Decision {
-	now, fixed := f.current(), tokensBefore(f.fixed)
-	guessed := fixed + tokensInRecap(f.session.Recap) + now.tokens
-	size, floor := max(guessed, f.session.Tokens), fixed+tokensOf(f.promptBefore(len(f.messages)-1)...)
-	// What the provider counted shows how low the guesses are.
-	low := min(float64(size)/float64(guessed), 2)
-	limit := f.threshold(int(low * float64(floor)))
-	if !overflowed && size <= limit && !f.hasTooManyMessages(now) {
+func (b requestBuilder) compaction(overflowed bool) Decision {
+	now, fixed := b.current(), tokensBefore(b.fixed)
+	estimate := fixed + tokensInRecap(b.session.Recap) + now.tokens
+	size := max(estimate, b.session.Tokens)
+	// The provider's own count shows by what factor the estimates are too low.
+	undercount := min(float64(size)/float64(estimate), 2)
+	// No compaction removes the system prompt, the tools or the latest prompt.
+	minimum := fixed + tokensOf(b.promptBefore(len(b.messages)-1)...)
+	limit := b.threshold(int(undercount * float64(minimum)))
+	if !overflowed && size <= limit && !b.hasTooManyMessages(now) {
 		return nil
 	}
-	cuts := f.cuts()
+	cuts := b.cuts()
 	if len(cuts) == 0 {
 		return nil
 	}
 
-	readable := int(float64(min(f.model.ContextWindow*2/3, f.maxRequestTokens()*5/6)) / low)
-	limit = int(float64(limit) / low)
-	if overflowed { // The window is smaller than it was said to be, or the guess was low.
-		limit = min(limit, guessed/2)
+	// From here on, sizes are in estimated tokens. readable bounds the request for a summary.
+	readable := int(float64(min(b.model.ContextWindow*2/3, b.maxRequestTokens()*5/6)) / undercount)
+	limit = int(float64(limit) / undercount)
+	if overflowed { // The window is smaller than it was said to be, or the estimate was low.
+		limit = min(limit, estimate/2)
 		readable = min(readable/2, limit)
 	}
-	free, recap := max(limit-floor, 0), f.compacted(cuts[len(cuts)-1]).Recap
-	summary := min(max(free/4, shortestSummary), f.model.ContextWindow/6, longestSummary)
-	if f.memory.Strategy != events.Trim {
+
+	// Leave room for the recap, with its new summary, and choose a cut that fits the rest.
+	free, recap := max(limit-minimum, 0), b.compacted(cuts[len(cuts)-1]).Recap
+	summary := min(max(free/4, shortestSummary), b.model.ContextWindow/6, longestSummary)
+	if b.memory.Strategy != events.Trim {
 		recap.Summary, fixed = "", fixed+summary
 	}
 	fixed += tokensInRecap(recap)
-	chosen := f.chooseCut(cuts, func(c cut) bool {
-		return fixed+c.tokens <= limit-int(headroom*float64(free)) && !f.hasTooManyMessages(c)
+	chosen := b.chooseCut(cuts, func(c cut) bool {
+		return fixed+c.tokens <= limit-int(headroom*float64(free)) && !b.hasTooManyMessages(c)
 	})
-	if f.memory.Strategy == events.Trim {
-		return Append{f.compacted(cuts[chosen])}
+	if b.memory.Strategy == events.Trim {
+		return Append{b.compacted(cuts[chosen])}
 	}
-	return f.summaryCall(cuts[:chosen+1], readable, summary)
+	return b.summaryCall(cuts[:chosen+1], readable, summary)
 }
 
 // maxRequestTokens is the most that a request may take, and still leave the answer its share of the window.
-func (f requestBuilder) maxRequestTokens() int {
-	return max(f.model.ContextWindow-f.model.MaxOutputTokens, f.model.ContextWindow/2)
+func (b requestBuilder) maxRequestTokens() int {
+	return max(b.model.ContextWindow-b.model.MaxOutputTokens, b.model.ContextWindow/2)
 }
 
-// threshold is the size at which to compact, given the floor that no compaction goes below.
-// A high floor raises it above memory.threshold, or each step would need a summary.
-func (f requestBuilder) threshold(floor int) int {
-	room := f.maxRequestTokens()
-	return min(max(int(f.memory.Threshold*float64(f.model.ContextWindow)), floor+min(floor, room-floor)/2), room)
+// threshold is the size at which to compact, given the minimum that no compaction goes below.
+// A high minimum raises it above memory.threshold, or each step would need a summary.
+func (b requestBuilder) threshold(minimum int) int {
+	room := b.maxRequestTokens()
+	return min(max(int(b.memory.Threshold*float64(b.model.ContextWindow)), minimum+min(minimum, room-minimum)/2), room)
 }
 
-func (f requestBuilder) hasTooManyMessages(c cut) bool {
-	return f.memory.MaxMessages > 0 && c.messages > f.memory.MaxMessages
+func (b requestBuilder) hasTooManyMessages(c cut) bool {
+	return b.memory.MaxMessages > 0 && c.messages > b.memory.MaxMessages
 }
 
-func (f requestBuilder) canShrink() bool { return len(f.cuts()) > 0 }
+func (b requestBuilder) canShrink() bool { return len(b.cuts()) > 0 }
 
 func tokensInRecap(recap events.Recap) int {
 	return tokensBefore(providers.Request{System: recapParts(recap)})
@@ -93,9 +98,9 @@ type cut struct {
 }
 
 // current is the cut at which the view begins now.
-func (f requestBuilder) current() cut {
-	lead, rest := f.promptBefore(f.from), f.messages[f.from:]
-	return cut{from: f.from, messages: len(lead) + len(rest), tokens: tokensOf(lead...) + tokensOf(rest...)}
+func (b requestBuilder) current() cut {
+	prompt, rest := b.promptBefore(b.from), b.messages[b.from:]
+	return cut{from: b.from, messages: len(prompt) + len(rest), tokens: tokensOf(prompt...) + tokensOf(rest...)}
 }
 
 // cuts returns those that would shorten the view, earliest first. None separates a call from
@@ -119,23 +124,23 @@ func (c conversation) cuts() []cut {
 }
 
 // chooseCut returns the index of the strategy's cut, or of the first after it that fits.
-func (f requestBuilder) chooseCut(cuts []cut, fits func(cut) bool) int {
+func (b requestBuilder) chooseCut(cuts []cut, fits func(cut) bool) int {
 	first, last := 0, len(cuts)-1
-	switch f.memory.Strategy {
+	switch b.memory.Strategy {
 	case events.Handoff:
 		return last
 	case events.Summarize:
-		keep := min(f.memory.KeepMessages, cmp.Or(f.memory.MaxMessages/2, f.memory.KeepMessages))
-		for first < last && len(f.messages)-cuts[first+1].from >= keep {
+		keep := min(b.memory.KeepMessages, cmp.Or(b.memory.MaxMessages/2, b.memory.KeepMessages))
+		for first < last && len(b.messages)-cuts[first+1].from >= keep {
 			first++
 		}
 	case events.Trim:
 		// Whole turns go before any step of the run under way does.
-		if i := slices.IndexFunc(cuts, func(c cut) bool { return f.messages[c.from].IsPrompt() && fits(c) }); i >= 0 {
+		if i := slices.IndexFunc(cuts, func(c cut) bool { return b.messages[c.from].IsPrompt() && fits(c) }); i >= 0 {
 			return i
 		}
 		for i, c := range cuts {
-			if f.messages[c.from].IsPrompt() {
+			if b.messages[c.from].IsPrompt() {
 				first = i
 			}
 		}
@@ -147,15 +152,15 @@ func (f requestBuilder) chooseCut(cuts []cut, fits func(cut) bool) int {
 }
 
 // compacted is the event for a cut, with the summary as it was.
-func (f requestBuilder) compacted(c cut) events.ContextCompacted {
-	recap := events.Recap{Summary: f.session.Recap.Summary, Files: f.session.Files, Plan: f.session.Plan, Skills: f.skillsBefore(c)}
-	return events.ContextCompacted{Strategy: f.memory.Strategy, Recap: recap, Kept: len(f.messages) - c.from}
+func (b requestBuilder) compacted(c cut) events.ContextCompacted {
+	recap := events.Recap{Summary: b.session.Recap.Summary, Files: b.session.Files, Plan: b.session.Plan, Skills: b.skillsBefore(c)}
+	return events.ContextCompacted{Strategy: b.memory.Strategy, Recap: recap, Kept: len(b.messages) - c.from}
 }
 
 // skillsBefore returns the latest skills that the model has loaded before a cut.
-func (f requestBuilder) skillsBefore(c cut) []string {
-	ids, asked := slices.Clone(f.session.Recap.Skills), map[string]string{}
-	for _, m := range f.messages[f.from:c.from] {
+func (b requestBuilder) skillsBefore(c cut) []string {
+	ids, asked := slices.Clone(b.session.Recap.Skills), map[string]string{}
+	for _, m := range b.messages[b.from:c.from] {
 		for _, call := range m.ToolCalls {
 			if call.Name != skills.LoadToolName {
 				continue
@@ -173,18 +178,18 @@ func (f requestBuilder) skillsBefore(c cut) []string {
 }
 
 // checkSize returns an error, which names the largest part, for a request that is far too large whatever is compacted.
-func (f requestBuilder) checkSize() *events.Error {
-	bound, fixed, least := int(oversizeFactor*float64(f.model.ContextWindow)), tokensBefore(f.fixed), f.current()
+func (b requestBuilder) checkSize() *events.Error {
+	bound, fixed, least := int(oversizeFactor*float64(b.model.ContextWindow)), tokensBefore(b.fixed), b.current()
 	if fixed+least.tokens <= bound {
 		return nil
 	}
-	if cuts := f.cuts(); len(cuts) > 0 {
+	if cuts := b.cuts(); len(cuts) > 0 {
 		least = cuts[len(cuts)-1]
 	}
 	if fixed+least.tokens <= bound {
 		return nil
 	}
-	largest := slices.MaxFunc(f.inView(least.from), func(a, b events.Message) int { return tokensOf(a) - tokensOf(b) })
+	largest := slices.MaxFunc(b.inView(least.from), func(a, b events.Message) int { return tokensOf(a) - tokensOf(b) })
 	what, size, fix := "the model's own last message", tokensOf(largest), "lower its max_output_tokens"
 	switch {
 	case fixed > size:
@@ -200,7 +205,7 @@ func (f requestBuilder) checkSize() *events.Error {
 	}
 	return &events.Error{Source: events.SourceMemory, Message: fmt.Sprintf(
 		"%s is too large, at about %d tokens: with nothing left to compact the request has about %d, and the window of %s is %d; %s, or use a model with a larger context_window",
-		what, size, fixed+least.tokens, f.model.Name(), f.model.ContextWindow, fix)}
+		what, size, fixed+least.tokens, b.model.Name(), b.model.ContextWindow, fix)}
 }
 
 const (
@@ -221,24 +226,24 @@ const (
 // summaryCall asks for a summary of what the last of some cuts hides, or of as much as one call can take.
 // The conversation goes as one text, so the call has no tools, images or signed reasoning to be refused for.
 // The request may have readable tokens, and the summary length.
-func (f requestBuilder) summaryCall(cuts []cut, readable, length int) CallModel {
+func (b requestBuilder) summaryCall(cuts []cut, readable, length int) CallModel {
 	task := summarizeTask
-	if f.memory.Strategy == events.Handoff {
+	if b.memory.Strategy == events.Handoff {
 		task = handoffTask
 	}
 	task += fmt.Sprintf(summaryRules, length/2)
-	earlier := withHeading("The earlier summary:", abridge(f.session.Recap.Summary, bytesIn(max(readable/2, length))))
+	earlier := withHeading("The earlier summary:", abridge(b.session.Recap.Summary, bytesIn(max(readable/2, length))))
 	room := bytesIn(max(readable-tokensIn(len(task)+len(earlier)), shortestSummary))
 
-	now := f.current()
+	now := b.current()
 	for len(cuts) > 1 && bytesIn(now.tokens-cuts[len(cuts)-1].tokens) > maxShrink*room {
 		cuts = cuts[:len(cuts)-1]
 	}
 	chosen := cuts[len(cuts)-1]
-	hidden := f.inView(f.from)
-	hidden = hidden[:len(hidden)-(len(f.messages)-chosen.from)]
+	hidden := b.inView(b.from)
+	hidden = hidden[:len(hidden)-(len(b.messages)-chosen.from)]
 	body := strings.TrimSpace(earlier + "\n\n" + withHeading("The conversation:", excerptOf(hidden, room)))
-	return CallModel{Model: f.model, compaction: new(f.compacted(chosen)), summaryTokens: length, Request: providers.Request{
+	return CallModel{Model: b.model, compaction: new(b.compacted(chosen)), summaryTokens: length, Request: providers.Request{
 		System: []string{task}, Messages: []events.Message{{Role: events.RoleUser, Text: body}}, Compaction: true,
 	}}
 }

@@ -173,11 +173,11 @@ func (r Recording) describeRequest(s *State, agent *PinnedAgent) []part {
 	if s.step.model == r.agent.Models[0].Name() {
 		model = agent.Models[0]
 	}
-	f := newRequestBuilder(s, agent, model, r.History)
-	req := f.request()
+	b := newRequestBuilder(s, agent, model, r.History)
+	req := b.request()
 
 	course := "the model is called"
-	err := f.checkSize()
+	err := b.checkSize()
 	switch {
 	case s.step.number > agent.MaxSteps:
 		course = "the run ends at max_steps"
@@ -185,7 +185,7 @@ func (r Recording) describeRequest(s *State, agent *PinnedAgent) []part {
 		course = "the run ends over its budget of " + exhaustedLimit(s, agent)
 	case err != nil:
 		course = "the run ends with an error: " + err.Error()
-	case f.compaction(false) != nil:
+	case b.compaction(false) != nil:
 		course = "the conversation is compacted first"
 	}
 	var tools []string

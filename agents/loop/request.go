@@ -28,32 +28,32 @@ type requestBuilder struct {
 // newRequestBuilder is the one place that assembles a request. Between compactions a
 // session's requests only grow at the end, so that providers' prompt caches hit.
 func newRequestBuilder(s *State, agent *PinnedAgent, model events.ModelSpec, history *events.View) requestBuilder {
-	f := requestBuilder{model: model, memory: agent.Memory, conversation: conversationOf(s, history), session: sessionAfter(s, history), fixed: providers.Request{
+	b := requestBuilder{model: model, memory: agent.Memory, conversation: conversationOf(s, history), session: sessionAfter(s, history), fixed: providers.Request{
 		System:       []string{agent.System, agent.Persona},
 		Tools:        offeredTools(s, agent),
 		OutputSchema: outputSchema(s, agent),
 		CacheKey:     naming.Digest(s.First.Agent, s.First.Session),
 	}}
-	add := func(parts ...string) { f.fixed.System = append(f.fixed.System, parts...) }
+	add := func(parts ...string) { b.fixed.System = append(b.fixed.System, parts...) }
 	if origin := s.Started.Origin; origin != nil && origin.System != nil {
-		f.fixed.System[0] = *origin.System
+		b.fixed.System[0] = *origin.System
 	}
-	for _, name := range slices.Sorted(maps.Keys(f.session.Sections)) {
-		add(f.session.Sections[name])
+	for _, name := range slices.Sorted(maps.Keys(b.session.Sections)) {
+		add(b.session.Sections[name])
 	}
 	add(withHeading("The workspace's AGENTS.md says:", s.instructions))
 	add(s.skills.system()...)
-	add(withHeading("Give your final answer as one JSON value and nothing else. It must be valid against this JSON Schema:", string(f.fixed.OutputSchema)))
-	return f
+	add(withHeading("Give your final answer as one JSON value and nothing else. It must be valid against this JSON Schema:", string(b.fixed.OutputSchema)))
+	return b
 }
 
-func (f requestBuilder) request() providers.Request {
-	req := f.fixed
-	req.System = slices.DeleteFunc(slices.Concat(req.System, recapParts(f.session.Recap)), func(part string) bool { return strings.TrimSpace(part) == "" })
-	req.Messages = f.inView(f.from)
+func (b requestBuilder) request() providers.Request {
+	req := b.fixed
+	req.System = slices.DeleteFunc(slices.Concat(req.System, recapParts(b.session.Recap)), func(part string) bool { return strings.TrimSpace(part) == "" })
+	req.Messages = b.inView(b.from)
 	for i, m := range req.Messages {
 		// A user's image goes to any model that might take it. A tool's is not worth a refusal.
-		if lacksVision(f.model) || m.Internal && !hasVision(f.model) {
+		if lacksVision(b.model) || m.Internal && !hasVision(b.model) {
 			req.Messages[i] = withoutImages(m)
 		}
 	}
