@@ -135,6 +135,9 @@ type ToolSpec struct {
 	// Bind gives arguments that the model neither sees nor sets, each as CEL over
 	// state and session.
 	Bind map[string]string `json:"bind,omitempty"`
+	// ActsAs maps an argument to another tool whose work a call does when it has that argument. Such
+	// a call also needs that tool's permission, and waits by its rules for approval.
+	ActsAs map[string]string `json:"acts_as,omitempty"`
 
 	// Approve is when a call waits for a person. An agent's spec sets it.
 	Approve []Approval `json:"approve,omitempty"`

@@ -12,6 +12,7 @@ import (
 	"net/http/httptest"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -93,6 +94,46 @@ models:
 	assert.Equal(t, "I see it.", r.ask("artist", `view_image {"path":"cat.png"}`).Output)
 	requests := r.model.Requests()
 	assert.Contains(t, requests[len(requests)-1].Prompt(), base64.StdEncoding.EncodeToString(picture.Bytes()))
+}
+
+func TestAnImageAtAURLIsADownload(t *testing.T) {
+	var picture bytes.Buffer
+	require.NoError(t, png.Encode(&picture, image.NewGray(image.Rect(0, 0, 2, 2))))
+	var requests atomic.Int32
+	web := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
+		requests.Add(1)
+		_, _ = w.Write(picture.Bytes())
+	}))
+	defer web.Close()
+	r := newRig(t, func(req keeltest.Request, reply *keeltest.Reply) {
+		if strings.Contains(req.Prompt(), "image_url") {
+			reply.Say("I see it.")
+		} else {
+			callsFromPrompt(req, reply)
+		}
+	})
+	const sees = "model: eyes, download: {allow: [127.0.0.1]}"
+	r.start(1, oneAgent+`
+  asks: {`+sees+`, permissions: {tools: {allow: ["*"]}}, auto_approve: [view_image]}
+  free: {`+sees+`, permissions: {tools: {allow: ["*"]}}, auto_approve: [download_file]}
+  local: {`+sees+`, permissions: {tools: {allow: [view_image]}}, auto_approve: ["*"]}
+models:
+  eyes: {provider: main, vision: true}
+`)
+	view := fmt.Sprintf(`view_image {"url":%q}`, web.URL)
+
+	assert.Contains(t, r.ask("local", view).Output, "not permitted to use the tool download_file")
+	narrowed := fmt.Sprintf(`{"text":%q,"tools":["view_image"]}`, view)
+	assert.Contains(t, r.ask("free", narrowed).Output, "not permitted to use the tool download_file")
+	ref, err := r.client.Prompt(r.ctx, "asks", keel.Prompt{Text: view})
+	require.NoError(t, err)
+	assert.Equal(t, "it does the work of download_file", r.awaitApprovals(1)[0].Reason)
+	assert.Zero(t, requests.Load())
+
+	r.answer(true)
+	assert.Equal(t, "I see it.", r.collect(ref.Run).Ended().Output)
+	assert.Equal(t, "I see it.", r.ask("free", view).Output)
+	assert.EqualValues(t, 2, requests.Load())
 }
 
 func TestToolsOfAnotherProcessAppearAndDisappear(t *testing.T) {

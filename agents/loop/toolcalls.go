@@ -80,6 +80,13 @@ func admitCall(s *State, in Input, tool events.ToolSpec, c call) Decision {
 	if err != nil {
 		return appendResult(in.Agent, c.newResult(events.ToolError, "The call did not run: "+err.Error()))
 	}
+	others, forbidden := toolsActedAs(s, in.Agent, tool, arguments)
+	if forbidden != "" {
+		return appendResult(in.Agent, c.newResult(events.ToolDenied, forbidden))
+	}
+	for _, other := range others {
+		tool.Idempotent = tool.Idempotent && other.Idempotent // So that a fork holds this call as it would the other's.
+	}
 	var warnings []string
 	if find := warningsToFind(s, tool, c, arguments); find != nil {
 		if in.Warnings == nil || in.Warnings.CallID != c.CallID {
@@ -88,7 +95,14 @@ func admitCall(s *State, in Input, tool events.ToolSpec, c call) Decision {
 		warnings = in.Warnings.Texts
 	}
 	vars["args"] = arguments
-	request, byRule := in.Agent.approvalFor(tool, events.ToolCall{CallID: c.CallID, Name: c.Name, Arguments: arguments}, vars, in.Now)
+	final := events.ToolCall{CallID: c.CallID, Name: c.Name, Arguments: arguments}
+	request, byRule := in.Agent.approvalFor(tool, final, vars, in.Now)
+	for _, other := range others {
+		if byOthers, waits := in.Agent.approvalFor(other, final, vars, in.Now); waits && !byRule {
+			request, byRule = byOthers, true
+			request.Reason = strings.TrimSuffix("it does the work of "+other.Name+"; "+request.Reason, "; ")
+		}
+	}
 	if byRule || len(warnings) > 0 || heldByFork(s, tool) {
 		return Append{withWarnings(request, warnings)}
 	}
@@ -115,6 +129,29 @@ func refusal(s *State, agent *PinnedAgent, c events.ToolCall) (events.ToolStatus
 		return events.ToolError, "The call did not run: its arguments are not a JSON object. You wrote: " + text.Excerpt(c.RawArguments, 500)
 	}
 	return "", ""
+}
+
+// toolsActedAs returns the other tools whose work a call does, by [events.ToolSpec.ActsAs]. If the run may not
+// use one of them, forbidden says so.
+func toolsActedAs(s *State, agent *PinnedAgent, tool events.ToolSpec, arguments json.RawMessage) (others []events.ToolSpec, forbidden string) {
+	if len(tool.ActsAs) == 0 {
+		return nil, ""
+	}
+	var given map[string]any
+	_ = json.Unmarshal(arguments, &given) // They have been validated.
+	for _, argument := range slices.Sorted(maps.Keys(tool.ActsAs)) {
+		if value := given[argument]; value == nil || value == "" {
+			continue
+		}
+		name := tool.ActsAs[argument]
+		other, _ := agent.Tool(name)
+		// A configured tool that shadows a built-in one has rules of its own, which grant nothing here.
+		if !slices.Contains(toolNames(offeredTools(s, agent)), name) || other.OnHost != tool.OnHost {
+			return nil, fmt.Sprintf("You are not permitted to use the tool %s, and so not %s with %s either.", name, tool.Name, argument)
+		}
+		others = append(others, other)
+	}
+	return others, ""
 }
 
 // offeredTools is the agent's tools, less those that the prompt, the matched skill or the depth rules out.

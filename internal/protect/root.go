@@ -79,9 +79,13 @@ func (r Root) Lstat(name string) (info fs.FileInfo, err error) {
 }
 
 // Open opens a file or folder for reading. It does not block if the name is a pipe.
-func (r Root) Open(name string) (file *os.File, err error) {
+func (r Root) Open(name string) (*os.File, error) { return r.OpenFile(name, os.O_RDONLY) }
+
+// OpenFile is like [Root.Open], with another access mode. flag must neither create nor truncate, which would
+// take effect before a link is noticed.
+func (r Root) OpenFile(name string, flag int) (file *os.File, err error) {
 	err = r.At(name, func(folder *os.Root, base string) error {
-		file, err = folder.OpenFile(base, os.O_RDONLY|syscall.O_NONBLOCK, 0)
+		file, err = folder.OpenFile(base, flag|syscall.O_NONBLOCK, 0)
 		if err != nil {
 			return err
 		}

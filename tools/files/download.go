@@ -39,31 +39,15 @@ func CheckDownload(spec events.DownloadSpec) error {
 }
 
 func (w *workspace) download(ctx context.Context, args downloadArgs) (string, error) {
-	allowed, err := parseAllowed(w.agent.Download.Allow)
-	if err != nil {
-		return "", err
-	}
 	if _, err := w.writable(args.Path); err != nil {
 		return "", err
 	}
-	request, err := http.NewRequestWithContext(ctx, http.MethodGet, args.URL, nil)
-	if err != nil || request.URL.Scheme != "http" && request.URL.Scheme != "https" {
-		return "", fmt.Errorf("%q is not an http or https URL", args.URL)
-	}
-	response, err := downloadClient(allowed, w.policy).Do(request)
+	response, err := w.get(ctx, args.URL, w.maxDownload())
 	if err != nil {
 		return "", err
 	}
 	defer response.Body.Close()
-
-	limit := int64(cmp.Or(w.agent.Download.MaxBytes, defaultMaxDownload))
-	switch {
-	case response.StatusCode/100 != 2:
-		return "", fmt.Errorf("the server answered %s", response.Status)
-	case response.ContentLength > limit:
-		return "", pathError(args.Path, errTooLarge(limit))
-	}
-	size, err := w.saveSpooled(ctx, args.Path, response.Body, limit)
+	size, err := w.saveSpooled(ctx, args.Path, response.Body)
 	if err != nil {
 		return "", err
 	}
@@ -71,9 +55,51 @@ func (w *workspace) download(ctx context.Context, args downloadArgs) (string, er
 	return fmt.Sprintf("Saved %s (%s, %d bytes).", args.Path, mediaType, size), nil
 }
 
-// saveSpooled downloads up to limit bytes to a temp file first, so that a slow server does not hold the
+func (w *workspace) maxDownload() int64 {
+	return int64(cmp.Or(w.agent.Download.MaxBytes, defaultMaxDownload))
+}
+
+// get requests a URL from an address that the agent may reach. The response's status is a success, and its
+// body fails past limit bytes.
+func (w *workspace) get(ctx context.Context, url string, limit int64) (*http.Response, error) {
+	allowed, err := parseAllowed(w.agent.Download.Allow)
+	if err != nil {
+		return nil, err
+	}
+	request, err := http.NewRequestWithContext(ctx, http.MethodGet, url, nil)
+	if err != nil || request.URL.Scheme != "http" && request.URL.Scheme != "https" {
+		return nil, fmt.Errorf("%q is not an http or https URL", url)
+	}
+	response, err := downloadClient(allowed, w.policy).Do(request)
+	if err != nil {
+		return nil, err
+	}
+	switch {
+	case response.StatusCode/100 != 2:
+		response.Body.Close()
+		return nil, fmt.Errorf("the server answered %s", response.Status)
+	case response.ContentLength > limit:
+		response.Body.Close()
+		return nil, errTooLarge(limit)
+	}
+	response.Body = limitedBody{http.MaxBytesReader(nil, response.Body, limit)}
+	return response, nil
+}
+
+// limitedBody rewords the error of an [http.MaxBytesReader], which speaks of a request.
+type limitedBody struct{ io.ReadCloser }
+
+func (b limitedBody) Read(p []byte) (int, error) {
+	n, err := b.ReadCloser.Read(p)
+	if over, ok := errors.AsType[*http.MaxBytesError](err); ok {
+		err = errTooLarge(over.Limit)
+	}
+	return n, err
+}
+
+// saveSpooled downloads to a temp file first, so that a slow server does not hold the
 // workspace's lock.
-func (w *workspace) saveSpooled(ctx context.Context, path string, content io.ReadCloser, limit int64) (int64, error) {
+func (w *workspace) saveSpooled(ctx context.Context, path string, content io.Reader) (int64, error) {
 	spool, err := os.CreateTemp("", protect.TempName("*"))
 	if err != nil {
 		return 0, err
@@ -82,10 +108,7 @@ func (w *workspace) saveSpooled(ctx context.Context, path string, content io.Rea
 		defer os.Remove(spool.Name())
 	}
 	defer spool.Close()
-	size, err := io.Copy(spool, http.MaxBytesReader(nil, content, limit))
-	if _, over := errors.AsType[*http.MaxBytesError](err); over {
-		err = errTooLarge(limit)
-	}
+	size, err := io.Copy(spool, content)
 	if err != nil {
 		return 0, pathError(path, err)
 	}

@@ -10,6 +10,8 @@ import (
 	"strconv"
 	"strings"
 
+	"golang.org/x/text/encoding"
+
 	"github.com/keel-agents/keel/internal/text"
 )
 
@@ -79,7 +81,13 @@ func (b *batch) apply(ctx context.Context, edit editArgs) error {
 	if err != nil {
 		return err
 	}
+	if hasOnlyCR(doc.text) {
+		edit.OldText, edit.NewText = withCR(edit.OldText), withCR(edit.NewText)
+	}
 	edited, n, err := replace(doc.text, edit, b.remaining)
+	if err == nil && text.EncodingOf(doc.original) == encoding.Nop && isLegacy(doc.text, edited) {
+		err = checkLegacyEdit(doc.text, edit)
+	}
 	if err != nil {
 		return fmt.Errorf("%s: %w", edit.Path, err)
 	}
@@ -93,11 +101,12 @@ func (b *batch) load(ctx context.Context, path string) (*document, error) {
 	if err != nil {
 		return nil, err
 	}
-	if i := slices.IndexFunc(b.docs, func(doc *document) bool { return doc.is(e) }); i >= 0 {
-		return b.docs[i], nil
-	}
 	if err := b.w.checkChange(e.name, b.w.checker.LevelOf(b.w.abs(e.name))); err != nil {
 		return nil, err
+	}
+	// A file has several names if it has hard links, or if the file system ignores case.
+	if i := slices.IndexFunc(b.docs, func(doc *document) bool { return os.SameFile(doc.info, e.info) }); i >= 0 {
+		return b.docs[i], nil
 	}
 	original, err := e.readAll(ctx, max(b.remaining, 0))
 	if err != nil {
@@ -113,11 +122,6 @@ func (b *batch) load(ctx context.Context, path string) (*document, error) {
 	}
 	b.docs, b.remaining = append(b.docs, doc), b.remaining-len(original)
 	return doc, nil
-}
-
-// is reports whether two entries are the same file. Their names can differ on a case-insensitive file system.
-func (e entry) is(other entry) bool {
-	return strings.EqualFold(e.name, other.name) && (e.name == other.name || os.SameFile(e.info, other.info))
 }
 
 func (doc *document) encoded() []byte {
@@ -149,7 +153,7 @@ func (b *batch) save(ctx context.Context, docs []*document, content func(*docume
 		targets = append(targets, doc.entry)
 	}
 	return b.w.replaceAtomically(targets, func(i int, temp string) error {
-		_, err := b.w.create(ctx, temp, docs[i].info, bytes.NewReader(content(docs[i])))
+		_, err := b.w.writeDraft(ctx, temp, docs[i].entry, bytes.NewReader(content(docs[i])))
 		return pathError(docs[i].name, err)
 	})
 }

@@ -4,7 +4,8 @@
 //
 // Begin with [Tools], which lists them. Each is a method of workspace, and workspace.go turns a model's path
 // into a checked name. Every write goes through the journal in journal.go, so a crash leaves all of a change
-// or none of it.
+// or none of it. draft.go keeps a file's owner, links and attributes, and encoding.go its encoding and line
+// endings.
 package files
 
 import (
@@ -43,9 +44,9 @@ func Tools(policy func() protect.Policy) []tools.Tool {
 			(*workspace).glob, idempotent),
 		define(policy, "find_text", "Finds the lines that hold a text or match a pattern, as path:line:text. Skips binary files and what git ignores.",
 			(*workspace).findText, idempotent),
-		define(policy, "view_image", "Shows you a PNG, JPEG, GIF or WebP image of the workspace.",
-			(*workspace).viewImage, idempotent, needs(events.NeedsVision)),
-		guard(policy, (*workspace).skillsWritten, define(policy, "write_file", "Creates a file and its folders, or replaces a whole file. To change part of one, use edit.",
+		define(policy, "view_image", "Shows you a PNG, JPEG, GIF or WebP image, from a path of the workspace or from a url.",
+			(*workspace).viewImage, idempotent, needs(events.NeedsVision), tools.Timeout(downloadTimeout), downloadsBy("url")),
+		guard(policy, (*workspace).skillsWritten, define(policy, "write_file", "Creates a file and its folders, or replaces a whole file. To change part of one, use edit. A file keeps its encoding and line endings.",
 			(*workspace).writeFile, sensitive)),
 		guard(policy, (*workspace).skillsEdited, define(policy, "edit", "Replaces text in a file. old_text must match exactly once, unless replace_all is set. The file keeps its line endings.",
 			(*workspace).edit, sensitive)),
@@ -84,6 +85,11 @@ func define[In, Out any](
 
 func needs(need events.Need) tools.Option {
 	return func(s *events.ToolSpec) { s.Needs = need }
+}
+
+// downloadsBy puts the calls that have an argument under the agent's permission and approvals for download_file.
+func downloadsBy(argument string) tools.Option {
+	return func(s *events.ToolSpec) { s.ActsAs = map[string]string{argument: "download_file"} }
 }
 
 const (

@@ -2,6 +2,7 @@ package files
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -9,10 +10,15 @@ import (
 	"image/gif"
 	"image/jpeg"
 	"image/png"
+	"io"
 	"net/http"
+	"path"
+	"slices"
+	"strings"
 
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/protect"
+	"github.com/keel-agents/keel/internal/text"
 	"github.com/keel-agents/keel/tools"
 )
 
@@ -23,23 +29,60 @@ const (
 	maxImageSide  = 8000
 )
 
-func (w *workspace) viewImage(ctx context.Context, args pathArgs) (tools.Result, error) {
-	e, err := w.find(args.Path)
+type viewArgs struct {
+	Path string `json:"path,omitempty" jsonschema:"the file, relative to the workspace"`
+	URL  string `json:"url,omitempty" jsonschema:"an http or https URL, in place of path; it needs the permission to use download_file"`
+}
+
+func (w *workspace) viewImage(ctx context.Context, args viewArgs) (tools.Result, error) {
+	load := w.readImage
+	switch {
+	case (args.Path == "") == (args.URL == ""):
+		return tools.Result{}, errors.New("give either path or url")
+	case args.URL != "" && slices.ContainsFunc(w.agent.Tools, predatesURLs):
+		return tools.Result{}, errors.New("a worker of an older version began this run, and cannot apply the rules for downloads to url; use download_file")
+	case args.URL != "":
+		load = w.downloadImage
+	case strings.HasPrefix(args.Path, "http://"), strings.HasPrefix(args.Path, "https://"):
+		return tools.Result{}, errors.New("path is for a file of the workspace; give a URL as url")
+	}
+	source := cmp.Or(args.Path, args.URL)
+	picture, err := load(ctx, source)
 	if err != nil {
 		return tools.Result{}, err
 	}
-	data, err := e.readAll(ctx, maxImageBytes)
+	picture.MediaType, err = checkImage(picture.Data)
 	if err != nil {
-		return tools.Result{}, err
-	}
-	mediaType, err := checkImage(data)
-	if err != nil {
-		return tools.Result{}, pathError(args.Path, err)
+		return tools.Result{}, pathError(source, err)
 	}
 	return tools.Result{
-		Output:      fmt.Sprintf("%s is attached (%s, %d bytes).", args.Path, mediaType, len(data)),
-		Attachments: []events.Attachment{{Name: e.info.Name(), MediaType: mediaType, Data: data}},
+		Output:      fmt.Sprintf("%s is attached (%s, %d bytes).", source, picture.MediaType, len(picture.Data)),
+		Attachments: []events.Attachment{picture},
 	}, nil
+}
+
+// predatesURLs reports whether a pinned spec is view_image's, without its tie to download_file. During an
+// upgrade, an older worker offers a newer one's parameters and drops the fields that it does not know.
+func predatesURLs(tool events.ToolSpec) bool { return tool.Name == "view_image" && tool.ActsAs == nil }
+
+func (w *workspace) readImage(ctx context.Context, path string) (events.Attachment, error) {
+	e, err := w.find(path)
+	if err != nil {
+		return events.Attachment{}, err
+	}
+	data, err := e.readAll(ctx, maxImageBytes)
+	return events.Attachment{Name: e.info.Name(), Data: data}, err
+}
+
+func (w *workspace) downloadImage(ctx context.Context, url string) (events.Attachment, error) {
+	response, err := w.get(ctx, url, min(w.maxDownload(), maxImageBytes))
+	if err != nil {
+		return events.Attachment{}, err
+	}
+	defer response.Body.Close()
+	data, err := io.ReadAll(response.Body)
+	_, name := path.Split(response.Request.URL.Path)
+	return events.Attachment{Name: text.Line(name, maxNameShown), Data: data}, err
 }
 
 func checkImage(data []byte) (mediaType string, err error) {

@@ -2,8 +2,12 @@ package files_test
 
 import (
 	"context"
+	"fmt"
 	"image"
 	"image/png"
+	"net/http"
+	"net/http/httptest"
+	"net/netip"
 	"strings"
 	"testing"
 
@@ -30,6 +34,34 @@ func TestViewImage(t *testing.T) {
 	for path, want := range map[string]string{"text": "not a PNG", "damaged": "is damaged", "wide": "8001 by 1", "heavy": "over the limit"} {
 		d.fails("view_image", args{"path": path}, want)
 	}
+}
+
+func TestViewImageAtAURL(t *testing.T) {
+	picture := pngOfWidth(t, 2)
+	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		fmt.Fprint(w, map[string]string{"/in/a.png": picture, "/page": "<p>", "/heavy": picture + strings.Repeat("0", 4<<20)}[r.URL.Path])
+	}))
+	defer server.Close()
+	url := server.URL + "/in/a.png"
+	d := newDesk(t, nil)
+	d.fails("view_image", args{"url": url}, "not a public address")
+
+	d.agent.Download.Allow = []string{"127.0.0.1"}
+	result, err := d.call(t.Context(), "view_image", args{"url": url})
+	require.NoError(t, err)
+	assert.Equal(t, []events.Attachment{{Name: "a.png", MediaType: "image/png", Data: []byte(picture)}}, result.Attachments)
+	assert.Empty(t, d.tree())
+	d.fails("view_image", args{"url": server.URL + "/page"}, "not a PNG")
+	d.fails("view_image", args{"url": server.URL + "/heavy"}, "over the limit")
+	d.fails("view_image", args{"url": "file://" + d.path("a.png")}, "not an http")
+	d.fails("view_image", args{"path": url}, "give a URL as url")
+	d.fails("view_image", args{"path": "a.png", "url": url}, "either path or url")
+	d.agent.Download.MaxBytes = 10
+	d.fails("view_image", args{"url": url}, "limit of 10 bytes")
+	d.policy.Servers = []netip.AddrPort{netip.MustParseAddrPort(server.Listener.Addr().String())}
+	d.fails("view_image", args{"url": url}, "Keel's own servers")
+	d.agent.Tools = []events.ToolSpec{{Name: "view_image"}}
+	d.fails("view_image", args{"url": url}, "an older version")
 }
 
 func TestGenerateImage(t *testing.T) {

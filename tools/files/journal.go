@@ -36,7 +36,7 @@ type journal struct {
 	Committed bool         `json:"committed"`
 }
 
-// stagedFile is a file or folder that is built under a temp name beside its target, and then renamed onto it.
+// stagedFile is a file or folder that is built under a temp name beside its target, and then installed.
 type stagedFile struct {
 	// Name is bytes, since it need not be UTF-8.
 	Name []byte `json:"name"`
@@ -57,21 +57,19 @@ func versionOf(info fs.FileInfo) string {
 	return fmt.Sprint(info.Size(), info.ModTime().UnixNano())
 }
 
-// replaceAtomically has build write each target under a temp name, and then renames them, so that a crash or
-// a full disk leaves all or none. It returns how many it renamed. The caller holds the lock.
-func (w *workspace) replaceAtomically(targets []entry, build func(i int, temp string) error) (renamed int, err error) {
+// replaceAtomically has build write each target under a temp name, and then installs them, so that a crash or
+// a full disk leaves all or none. It returns how many it installed. The caller holds the lock.
+func (w *workspace) replaceAtomically(targets []entry, build func(i int, temp string) error) (installed int, err error) {
 	j := journal{ID: rand.Uint64()}
 	for _, target := range targets {
 		j.Files = append(j.Files, stagedFile{Name: []byte(target.name), Replaces: versionOf(target.info)})
 	}
 	defer w.discard(j)
-	// A single rename is atomic anyway, so one file is still written if a full disk or a read-only top
-	// folder refuses the journal.
 	several := len(targets) > 1
 	header, _ := json.Marshal(j) // It always encodes.
-	err = w.writeJournal(header, os.O_CREATE|os.O_EXCL, several)
-	if err != nil && several {
-		return 0, err
+	journalErr := w.writeJournal(header, os.O_CREATE|os.O_EXCL, several)
+	if journalErr != nil && several {
+		return 0, journalErr
 	}
 	folders := map[string]bool{".": true}
 	for i, target := range targets {
@@ -83,7 +81,12 @@ func (w *workspace) replaceAtomically(targets []entry, build func(i int, temp st
 			return 0, err
 		}
 	}
-	if several {
+	// A single rename is atomic anyway, so it is still made if a full disk or a read-only top folder refuses
+	// the journal.
+	if several || w.hasBackup(j.temp(0)) {
+		if journalErr != nil {
+			return 0, journalErr
+		}
 		for folder := range folders {
 			w.flush(folder)
 		}
@@ -91,8 +94,8 @@ func (w *workspace) replaceAtomically(targets []entry, build func(i int, temp st
 			return 0, err
 		}
 	}
-	for i := range targets {
-		if err := w.move(j.temp(i), j.name(i)); err != nil {
+	for i, target := range targets {
+		if err := w.install(j.temp(i), j.name(i), target.info); err != nil {
 			return i, err
 		}
 	}
@@ -116,7 +119,8 @@ func (w *workspace) writeJournal(data []byte, flags int, flush bool) error {
 // discard removes the temp files that are left, and then their journal.
 func (w *workspace) discard(j journal) {
 	for i := range j.Files {
-		_ = w.root.At(j.temp(i), (*os.Root).RemoveAll) // Its folder may never have been made.
+		_ = w.root.At(j.temp(i), (*os.Root).RemoveAll)        // Its folder may never have been made.
+		_ = w.root.At(backupOf(j.temp(i)), (*os.Root).Remove) // It goes second: a draft with no backup would be renamed.
 	}
 	_ = w.root.At(protect.JournalName, (*os.Root).Remove)
 }
@@ -145,11 +149,14 @@ func (w *workspace) repair() error {
 	}
 	var errs []error
 	for i, d := range j.Files {
-		// A file that has changed has been renamed already, or has been edited by someone since.
 		now, _ := w.root.Lstat(j.name(i))
 		_, err := w.root.Lstat(j.temp(i))
-		if err == nil && now != nil && versionOf(now) == d.Replaces {
-			errs = append(errs, w.move(j.temp(i), j.name(i)))
+		if err != nil || now == nil {
+			continue // It has been installed already, or removed since.
+		}
+		// Any other change is someone's later edit.
+		if versionOf(now) == d.Replaces || w.isPartlyOverwritten(j.name(i), j.temp(i)) {
+			errs = append(errs, w.install(j.temp(i), j.name(i), now))
 		}
 	}
 	if err := errors.Join(errs...); err != nil {

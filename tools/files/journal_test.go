@@ -36,6 +36,12 @@ func TestCallToKill(t *testing.T) {
 	for i := range batchSize {
 		edits = append(edits, args{"path": fmt.Sprintf("d/%03d", i), "old_text": "old", "new_text": "new"})
 	}
+	if tool == "linked" {
+		tool = "batch_edit"
+		for i := range batchSize {
+			require.NoError(t, os.Link(d.path(fmt.Sprintf("d/%03d", i)), d.path(fmt.Sprintf("d/%03d.link", i))))
+		}
+	}
 	d.ok(tool, map[string]args{"batch_edit": {"edits": edits}, "copy": {"path": "d", "destination": "e"}}[tool])
 }
 
@@ -79,6 +85,15 @@ func TestAKillLeavesAllOfAChangeOrNone(t *testing.T) {
 		d := killDuring(t, "batch_edit", (*desk).hasEditedTheFirst)
 		assert.Equal(t, "new", d.ok("read_file", args{"path": "d/299"}))
 		assert.Equal(t, batchOf("new"), d.tree())
+	})
+	t.Run("among overwrites in place, the next call finishes it", func(t *testing.T) {
+		d := killDuring(t, "linked", (*desk).hasEditedTheFirst)
+		assert.Equal(t, "new", d.ok("read_file", args{"path": "d/299.link"}))
+		want := batchOf("new")
+		for name := range batchOf("new") {
+			want[name+".link"] = "new"
+		}
+		assert.Equal(t, want, d.tree())
 	})
 	t.Run("a file that was edited since is kept", func(t *testing.T) {
 		d := killDuring(t, "batch_edit", (*desk).hasEditedTheFirst)

@@ -157,8 +157,12 @@ const (
 	sniffSize = 8000
 )
 
+func isBinary(decoded []byte) bool {
+	return bytes.IndexByte(decoded[:min(len(decoded), sniffSize)], 0) >= 0
+}
+
 func (e entry) checkText(decoded []byte) error {
-	if bytes.IndexByte(decoded[:min(len(decoded), sniffSize)], 0) >= 0 {
+	if isBinary(decoded) {
 		return fmt.Errorf("%s is a binary file of %d bytes", e.name, e.info.Size())
 	}
 	return nil
@@ -186,15 +190,21 @@ func (e entry) openText(ctx context.Context, r *bufio.Reader) (io.Closer, error)
 
 // readAll reads a whole file, if it has at most limit bytes.
 func (e entry) readAll(ctx context.Context, limit int) ([]byte, error) {
+	data, err := e.readStart(ctx, limit+1)
+	if len(data) > limit {
+		return nil, pathError(e.name, errTooLarge(int64(limit)))
+	}
+	return data, err
+}
+
+// readStart reads up to n bytes of a file.
+func (e entry) readStart(ctx context.Context, n int) ([]byte, error) {
 	file, err := e.open()
 	if err != nil {
 		return nil, err
 	}
 	defer file.Close()
-	data, err := io.ReadAll(contextReader{ctx, io.LimitReader(file, int64(limit)+1)})
-	if len(data) > limit {
-		return nil, pathError(e.name, errTooLarge(int64(limit)))
-	}
+	data, err := io.ReadAll(contextReader{ctx, io.LimitReader(file, int64(n))})
 	return data, pathError(e.name, err)
 }
 

@@ -1,6 +1,7 @@
 package files
 
 import (
+	"encoding/json"
 	"os"
 	"path/filepath"
 	"testing"
@@ -31,4 +32,31 @@ func TestAFailedRenameUndoesTheBatch(t *testing.T) {
 	names, err := sortedNames(w.root)
 	require.NoError(t, err)
 	assert.Equal(t, []string{"a", "b"}, names)
+}
+
+func TestACrashInAnOverwriteIsRepaired(t *testing.T) {
+	const old, next = "the old text", "a newer, longer text"
+	for left, want := range map[string]string{
+		old: next, "a newer text": next, "a newer, longer": next, "a newer text\x00\x00": next, next: next,
+		"a person's own text": "a person's own text", "a new": "a new",
+	} {
+		w, err := openWorkspace(tools.Call{Workspace: t.TempDir()}, protect.Policy{})
+		require.NoError(t, err)
+		j := journal{Files: []stagedFile{{Name: []byte("a"), Replaces: "another version"}}, Committed: true}
+		header, err := json.Marshal(j)
+		require.NoError(t, err)
+		for name, content := range map[string]string{"a": left, j.temp(0): next, backupOf(j.temp(0)): old, protect.JournalName: string(header)} {
+			require.NoError(t, os.WriteFile(w.abs(name), []byte(content), 0o644))
+		}
+		require.NoError(t, os.Link(w.abs("a"), w.abs("b")))
+
+		require.NoError(t, Repair(w.dir))
+		b, err := os.ReadFile(w.abs("b"))
+		require.NoError(t, err)
+		assert.Equal(t, want, string(b), left)
+		names, err := sortedNames(w.root)
+		require.NoError(t, err)
+		assert.Equal(t, []string{"a", "b"}, names)
+		w.root.Close()
+	}
 }

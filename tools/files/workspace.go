@@ -7,6 +7,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"strings"
 
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/protect"
@@ -143,6 +144,11 @@ func (e entry) checkRegular() error {
 		return fmt.Errorf("%s is not a regular file", e.name)
 	}
 	return nil
+}
+
+// is reports whether two entries are the same file. Their names can differ on a case-insensitive file system.
+func (e entry) is(other entry) bool {
+	return strings.EqualFold(e.name, other.name) && (e.name == other.name || os.SameFile(e.info, other.info))
 }
 
 // String is the entry's name, with a slash after a folder's.

@@ -1,6 +1,7 @@
 package files
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"fmt"
@@ -9,8 +10,10 @@ import (
 	"os"
 	"path"
 	"strings"
+	"unicode/utf8"
 
 	"github.com/keel-agents/keel/internal/protect"
+	"github.com/keel-agents/keel/internal/text"
 )
 
 type writeArgs struct {
@@ -19,7 +22,20 @@ type writeArgs struct {
 }
 
 func (w *workspace) writeFile(ctx context.Context, args writeArgs) (string, error) {
-	size, err := w.save(ctx, args.Path, strings.NewReader(args.Content))
+	size, err := w.saveFrom(ctx, args.Path, func(file entry) (io.Reader, error) {
+		if file.info == nil {
+			return strings.NewReader(args.Content), nil
+		}
+		original, err := file.readStart(ctx, maxEditBytes)
+		if err != nil {
+			return nil, err
+		}
+		if len(original) == maxEditBytes { // A character that is cut in two would seem not to be UTF-8.
+			original = []byte(text.Prefix(string(original), maxEditBytes-utf8.UTFMax))
+		}
+		content, err := inFormatOf(original, args.Content)
+		return bytes.NewReader(content), pathError(args.Path, err)
+	})
 	if err != nil {
 		return "", err
 	}
@@ -43,8 +59,13 @@ func (w *workspace) writable(path string) (entry, error) {
 	return e, w.checkChange(e.name, w.checker.LevelOfEntry(w.abs(e.name)))
 }
 
-// save creates or replaces a file, so that a reader or a crash sees all of content or none.
-func (w *workspace) save(ctx context.Context, path string, content io.Reader) (size int64, err error) {
+// save creates or replaces a file with bytes that are not text, so that a crash leaves all of them or none.
+func (w *workspace) save(ctx context.Context, path string, content io.Reader) (int64, error) {
+	return w.saveFrom(ctx, path, func(entry) (io.Reader, error) { return content, nil })
+}
+
+// saveFrom is like save, for content that depends on the file that it replaces.
+func (w *workspace) saveFrom(ctx context.Context, path string, contentFor func(entry) (io.Reader, error)) (size int64, err error) {
 	unlock, err := w.lock(ctx)
 	if err != nil {
 		return 0, err
@@ -54,35 +75,15 @@ func (w *workspace) save(ctx context.Context, path string, content io.Reader) (s
 	if err != nil {
 		return 0, err
 	}
-	_, err = w.replaceAtomically([]entry{file}, func(_ int, temp string) (err error) {
-		size, err = w.create(ctx, temp, file.info, content)
-		return pathError(path, err)
-	})
-	return size, err
-}
-
-// create writes and flushes a new file, with the mode of like unless that is nil.
-func (w *workspace) create(ctx context.Context, name string, like fs.FileInfo, content io.Reader) (int64, error) {
-	mode := fs.FileMode(0o666)
-	if like != nil {
-		mode = like.Mode().Perm()
-	}
-	var file *os.File
-	err := w.root.At(name, func(folder *os.Root, base string) (err error) {
-		file, err = folder.OpenFile(base, os.O_WRONLY|os.O_CREATE|os.O_EXCL, mode)
-		return err
-	})
+	content, err := contentFor(file)
 	if err != nil {
 		return 0, err
 	}
-	size, err := io.Copy(file, contextReader{ctx, content})
-	if err == nil && like != nil {
-		err = file.Chmod(mode) // The umask may have narrowed it.
-	}
-	if err == nil {
-		err = file.Sync()
-	}
-	return size, errors.Join(err, file.Close())
+	_, err = w.replaceAtomically([]entry{file}, func(_ int, temp string) (err error) {
+		size, err = w.writeDraft(ctx, temp, file, content)
+		return pathError(path, err)
+	})
+	return size, err
 }
 
 func (w *workspace) makeFolder(name string) error { return pathError(name, w.root.MkdirAll(name)) }
@@ -185,6 +186,9 @@ func (w *workspace) copy(ctx context.Context, args transferArgs) (string, error)
 	if err != nil {
 		return "", err
 	}
+	if target, err := w.entry(name); err == nil && target.info.Mode().IsRegular() && source.info.Mode().IsRegular() {
+		return fmt.Sprintf("Copied %s to %s.", source.name, name), w.copyOnto(ctx, source, target)
+	}
 	_, err = w.replaceAtomically([]entry{{name: name}}, func(_ int, temp string) error {
 		return source.walk(ctx, func(e entry, err error) error {
 			if err != nil {
@@ -197,6 +201,20 @@ func (w *workspace) copy(ctx context.Context, args transferArgs) (string, error)
 		})
 	})
 	return fmt.Sprintf("Copied %s to %s.", source.name, name), err
+}
+
+// copyOnto replaces only the content of target, as cp does.
+func (w *workspace) copyOnto(ctx context.Context, source, target entry) error {
+	file, err := source.open()
+	if err != nil {
+		return err
+	}
+	defer file.Close()
+	_, err = w.replaceAtomically([]entry{target}, func(_ int, temp string) error {
+		_, err := w.writeDraft(ctx, temp, target, file)
+		return pathError(target.name, err)
+	})
+	return err
 }
 
 func (w *workspace) copyEntry(ctx context.Context, e entry, name string) error {
@@ -217,7 +235,10 @@ func (w *workspace) copyEntry(ctx context.Context, e entry, name string) error {
 		return err
 	}
 	defer file.Close()
-	_, err = w.create(ctx, name, e.info, file)
+	mode := e.info.Mode().Perm()
+	_, err = w.create(ctx, name, mode, file, func(made *os.File) error {
+		return made.Chmod(mode) // The umask may have narrowed it.
+	})
 	return pathError(e.name, err)
 }
 

@@ -76,6 +76,7 @@ func TestEditKeepsWhatItDoesNotChange(t *testing.T) {
 		"mixed":              {"a\r\nb\nc\r\nd\n", "a\nb\nc\nd", "w\nx\ny\nz", "w\r\nx\ny\r\nz\n"},
 		"mixed, line added":  {"a\nb\r\nc\n", "a\nb\nc", "a\nb1\nb2\nc", "a\nb1\r\nb2\r\nc\n"},
 		"lone CR":            {"a\rb\r\r\nc", "c", "d", "a\rb\r\r\nd"},
+		"only CR":            {"a\rb\r", "a\nb", "x\ny\nz", "x\ry\rz\r"},
 		"shared bytes":       {"é", "é", "è", "è"},
 		"BOM":                {"\uFEFFa", "a", "é", "\uFEFFé"},
 		"UTF-16LE":           {"\xFF\xFEa\x00\r\x00\n\x00", "a\n", "é\n", "\xFF\xFE\xE9\x00\r\x00\n\x00"},
