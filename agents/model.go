@@ -27,7 +27,7 @@ func (w *Worker) callModel(ctx context.Context, s *loop.State, in loop.Input, ca
 			// Only llm.retry can void chunks, so a retry inside middleware goes on without them.
 			restarted = restarted || d.Restart
 			if !restarted {
-				chunks.Write(events.LLMChunk{Attempt: attempt, Text: d.Text, Reasoning: d.Reasoning})
+				chunks.Write(events.LLMChunk{Attempt: attempt, Text: d.Text, Reasoning: d.Reasoning, ToolCall: d.ToolCall})
 			}
 		}
 	}

@@ -51,6 +51,9 @@ func (w *ChunkWriter) Write(chunk events.LLMChunk) {
 	defer w.mu.Unlock()
 	w.queue(chunk.Attempt, chunk.Reasoning, func(c *events.LLMChunk) *string { return &c.Reasoning })
 	w.queue(chunk.Attempt, chunk.Text, func(c *events.LLMChunk) *string { return &c.Text })
+	if chunk.ToolCall != nil {
+		w.queueCall(chunk.Attempt, *chunk.ToolCall)
+	}
 	select {
 	case w.wake <- struct{}{}:
 	default:
@@ -68,6 +71,30 @@ func (w *ChunkWriter) queue(attempt int, s string, kind func(*events.LLMChunk) *
 			last++
 		}
 		*kind(&w.pending[last]) += piece
+	}
+}
+
+// maxCallName bounds the id and the name that each chunk of a call repeats, which a model chooses.
+const maxCallName = 128
+
+// queueCall adds a call's arguments to the last pending chunk while that is of the same call
+// and has room. A piece with no arguments is queued too, since it names the call.
+func (w *ChunkWriter) queueCall(attempt int, call events.ToolCallChunk) {
+	call.CallID, call.Name = text.Prefix(call.CallID, maxCallName), text.Prefix(call.Name, maxCallName)
+	for rest, more := call.Arguments, true; more; more = rest != "" {
+		piece := call
+		piece.Arguments = text.Prefix(rest, maxChunk)
+		rest = rest[len(piece.Arguments):]
+		var last *events.ToolCallChunk
+		if n := len(w.pending); n > 0 {
+			last = w.pending[n-1].ToolCall
+		}
+		if last == nil || last.Index != call.Index || len(last.Arguments)+len(piece.Arguments) > maxChunk {
+			w.pending = append(w.pending, events.LLMChunk{Attempt: attempt, ToolCall: &piece})
+			continue
+		}
+		piece.Arguments = last.Arguments + piece.Arguments
+		*last = piece
 	}
 }
 

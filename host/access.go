@@ -13,6 +13,7 @@ import (
 	"sync"
 
 	"github.com/keel-agents/keel/internal/config"
+	"github.com/keel-agents/keel/internal/keyfile"
 	"github.com/keel-agents/keel/internal/local"
 	"github.com/keel-agents/keel/internal/protect"
 )
@@ -133,6 +134,7 @@ func (h *Host) basePolicy(ctx context.Context) protect.Policy {
 func (h *Host) policy() protect.Policy {
 	policy := *h.base.Load()
 	policy.Skills, policy.Servers = h.skills.SourcePaths(), slices.Clone(policy.Servers)
+	policy.Secrets = slices.Concat(policy.Secrets, keyfile.Paths())
 	servers := slices.Concat([]string{h.URL(), h.HTTPURL()}, h.nc.DiscoveredServers())
 	for _, runtime := range local.Running() {
 		servers = append(servers, runtime.NATS, runtime.HTTP)

@@ -347,7 +347,7 @@ func TestCancelStopsTheModelCallAndPassesOverAQueuedRun(t *testing.T) {
 	assert.Equal(t, events.StatusCancelled, r.collect(running).Ended().Status)
 
 	r.collect(last)
-	assert.Equal(t, []string{"long", "last"}, texts(r.model.Requests()[2].Messages))
+	assert.Equal(t, []string{"long", "(no answer)", "last"}, texts(r.model.Requests()[2].Messages))
 	require.NoError(t, r.client.Cancel(r.ctx, running, why), "a second cancel agrees with the first")
 	require.ErrorIs(t, r.client.Cancel(r.ctx, last, why), keel.ErrEnded)
 	require.ErrorIs(t, r.client.Cancel(r.ctx, "r_nope", why), keel.ErrUnknownRun)

@@ -200,12 +200,13 @@ func TestOutputSchema(t *testing.T) {
 func TestImagesReachOnlyModelsThatSee(t *testing.T) {
 	r := newRig(t, func(_ keeltest.Request, reply *keeltest.Reply) { reply.Say("ok") })
 	r.start(1, oneAgent+"models:\n  blind: {provider: main, vision: false}\n")
-	const image = `"attachments":[{"data":"R0lGODlh"}]`
+	const pixel = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAIAAACQd1PeAAAADElEQVR4nGP4z8AAAAMBAQDJ/pLvAAAAAElFTkSuQmCC"
+	const image = `"attachments":[{"data":"` + pixel + `"}]`
 	r.ask("default.s", `{"text":"look",`+image+`}`)
 	r.ask("default.s", `{"text":"and now?","model":"blind"}`)
 	requests := r.model.Requests()
-	assert.Contains(t, string(requests[0].Body), "data:image/gif;base64,R0lGODlh")
-	assert.NotContains(t, string(requests[1].Body), "R0lGODlh")
+	assert.Contains(t, string(requests[0].Body), "data:image/png;base64,"+pixel)
+	assert.NotContains(t, string(requests[1].Body), pixel)
 	assert.Contains(t, r.ask("default", `{"text":"look","model":"blind",`+image+`}`).Error.Message, "takes no images")
 }
 

@@ -175,8 +175,8 @@ func TestSectionsAndStateStayWithTheSession(t *testing.T) {
 	answer := r.ask("default.s", `{"text":"2","sections":{"a":null,"b":"B2"},"state":{"cart":{"x":null}}}`)
 	assert.Equal(t, `{"cart":{"y":2},"id":12345678901234567890}`, answer.Output)
 	requests := r.model.Requests()
-	assert.Equal(t, []string{"Be kind.", "Terse.", "A", "B"}, requests[0].System)
-	assert.Equal(t, []string{"Be kind.", "Terse.", "B2"}, requests[2].System)
+	assert.Equal(t, []string{"Be kind.\n\nTerse.\n\nA\n\nB"}, requests[0].System)
+	assert.Equal(t, []string{"Be kind.\n\nTerse.\n\nB2"}, requests[2].System)
 	assert.NotContains(t, string(requests[0].Body), "cart")
 }
 

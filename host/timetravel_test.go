@@ -110,7 +110,7 @@ func TestAForkKeepsTheStepsBeforeItAndNothingLater(t *testing.T) {
 	assert.EqualValues(t, 2, paid.Load())
 	require.Len(t, r.model.Requests(), calls+1)
 	assert.Equal(t, "unnamed", r.lastRequest().Model)
-	assert.Equal(t, []string{"Second.", "Kind."}, r.lastRequest().System)
+	assert.Equal(t, []string{"Second.\n\nKind."}, r.lastRequest().System)
 	assert.Equal(t, []string{"earlier", "earlier", "pay", "", "refused", "", "paid <2>"}, texts(r.lastRequest().Messages))
 	assert.JSONEq(t, `{"a":1}`, string(r.session("f").State))
 

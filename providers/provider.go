@@ -115,7 +115,8 @@ type Endpoint struct {
 	// Like the key, their values are removed from errors.
 	Headers map[string]string
 	// MergeSystem joins the parts of the system prompt into one block for Anthropic
-	// and Gemini. The other protocols always send one.
+	// and Gemini; the other protocols always send one. Over Chat Completions it joins
+	// neighbouring prompts.
 	MergeSystem bool
 	// HTTPClient makes the requests, but follows no redirect to another host. By
 	// default each provider has a copy of [http.DefaultTransport].

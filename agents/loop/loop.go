@@ -227,7 +227,7 @@ func judgeAnswer(s *State, agent *PinnedAgent) (ended events.RunEnded, fault err
 	case response.Finish == events.FinishLength:
 		return failed("the answer was cut off at the model's output limit; raise max_output_tokens, or ask for less"), nil
 	case response.Finish == events.FinishFiltered:
-		return failed("the provider filtered or refused the answer"), nil
+		return failed(response.StopDetails.Explain("the provider filtered or refused the answer")), nil
 	case source == nil:
 		return events.RunEnded{Status: events.StatusCompleted}, nil
 	}

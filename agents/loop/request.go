@@ -52,8 +52,8 @@ func (b requestBuilder) request() providers.Request {
 	req.System = slices.DeleteFunc(slices.Concat(req.System, recapParts(b.session.Recap)), func(part string) bool { return strings.TrimSpace(part) == "" })
 	req.Messages = b.inView(b.from)
 	for i, m := range req.Messages {
-		// A user's image goes to any model that might take it. A tool's is not worth a refusal.
-		if lacksVision(b.model) || m.Internal && !hasVision(b.model) {
+		// An image goes to any model that might take it. Runs from before TryImages left out tools' images.
+		if lacksVision(b.model) || m.Internal && !hasVision(b.model) && !b.model.TryImages {
 			req.Messages[i] = withoutImages(m)
 		}
 	}

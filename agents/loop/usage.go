@@ -87,7 +87,7 @@ func CheckPrice(model events.ModelSpec) error {
 // UsageMeter measures what one model call has streamed. The zero value is ready.
 type UsageMeter struct {
 	bytes int
-	// empty counts the deltas with no text, which a tool call is written in.
+	// empty counts the deltas with nothing in them, in which a provider may hide reasoning or a tool call.
 	empty int
 }
 
@@ -97,6 +97,9 @@ const framesWithNoAnswer = 3
 // Add counts a delta.
 func (s *UsageMeter) Add(d providers.Delta) {
 	s.bytes += len(d.Text) + len(d.Reasoning)
+	if d.ToolCall != nil {
+		s.bytes += len(d.ToolCall.Arguments)
+	}
 	if d == (providers.Delta{}) {
 		s.empty++
 	}

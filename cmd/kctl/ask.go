@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"os"
@@ -146,7 +147,7 @@ func (a *app) llm() *cobra.Command {
 				fmt.Fprintln(os.Stderr, cli.Tokens(response.Usage))
 			}
 			if response.Finish == events.FinishLength || response.Finish == events.FinishFiltered {
-				return fmt.Errorf("the answer is not whole: the model stopped for %s", response.Finish)
+				return errors.New(response.StopDetails.Explain("the answer is not whole: the model stopped for " + string(response.Finish)))
 			}
 			return nil
 		}),

@@ -61,7 +61,11 @@ type Provider struct {
 	// BaseURL is as the vendor's SDK takes it. By default it is the vendor's own.
 	BaseURL string `yaml:"base_url"`
 	APIKey  string `yaml:"api_key"`
-	// MergeSystem joins the parts of the system prompt into one message.
+	// APIKeyFile holds the key, in place of api_key. It is read for each request, so the key can rotate.
+	APIKeyFile string `yaml:"api_key_file"`
+	// Headers go with every request. Write a secret as ${NAME}.
+	Headers map[string]string `yaml:"headers"`
+	// MergeSystem joins the parts of the system prompt for anthropic and gemini, and neighbouring prompts over Chat Completions. No server needs it.
 	MergeSystem bool          `yaml:"merge_system"`
 	Timeout     time.Duration `yaml:"timeout"`
 	// StallTimeout bounds silence in a stream. It is 5 minutes by default.

@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/keel-agents/keel/internal/keyfile"
 	"github.com/keel-agents/keel/internal/text"
 	"github.com/keel-agents/keel/providers"
 	"github.com/keel-agents/keel/providers/anthropic"
@@ -101,23 +102,47 @@ func (c Config) newService(name string, entry Provider) (providers.Service, stri
 	if err != nil {
 		return providers.Service{}, ".type", err
 	}
-	endpoint := providers.Endpoint{
-		BaseURL: strings.TrimSpace(entry.BaseURL), APIKey: strings.TrimSpace(entry.APIKey), MergeSystem: entry.MergeSystem, HTTPClient: c.HTTP,
-	}
-	if endpoint.BaseURL == "" {
-		// A vendor's key goes to that vendor's own server, and never to a base_url.
-		endpoint.APIKey = cmp.Or(endpoint.APIKey, v.key(c.Env))
-	} else if !isHTTPURL(endpoint.BaseURL) {
-		return providers.Service{}, ".base_url", errors.New("expected a URL, such as http://127.0.0.1:8080/v1")
+	endpoint, key, err := c.endpoint(v, entry)
+	if err != nil {
+		return providers.Service{}, key, err
 	}
 	service := providers.Service{
 		Name: name, Provider: c.newProvider(v, endpoint),
 		Timeout: entry.Timeout, StallTimeout: entry.StallTimeout, RequestsPerMinute: entry.RequestsPerMinute,
 	}
+	// A mistake in the headers is reported here, and not at each agent that uses the provider.
+	if checker, ok := service.Provider.(providers.Checker); ok && len(entry.Headers) > 0 {
+		if err := checker.Check(providers.Request{Model: v.model}); err != nil {
+			return providers.Service{}, "", err
+		}
+	}
 	if entry.RetryFor != nil {
 		service.RetryFor = cmp.Or(*entry.RetryFor, -1)
 	}
 	return service, "", nil
+}
+
+// endpoint returns how to reach an entry's service. Beside an error it returns the key at fault.
+func (c Config) endpoint(v vendor, entry Provider) (providers.Endpoint, string, error) {
+	endpoint := providers.Endpoint{
+		BaseURL: strings.TrimSpace(entry.BaseURL), APIKey: strings.TrimSpace(entry.APIKey),
+		Headers: entry.Headers, MergeSystem: entry.MergeSystem, HTTPClient: c.HTTP,
+	}
+	file := strings.TrimSpace(entry.APIKeyFile)
+	switch {
+	case endpoint.BaseURL != "" && !isHTTPURL(endpoint.BaseURL):
+		return endpoint, ".base_url", errors.New("expected a URL, such as http://127.0.0.1:8080/v1")
+	case file != "" && endpoint.APIKey != "":
+		return endpoint, ".api_key_file", errors.New("api_key is set too; keep one of them")
+	case file != "" && !c.offline: // A config that is only checked needs no key.
+		endpoint.APIKeyFile = c.fromConfigDir(file)
+		_, err := keyfile.File(endpoint.APIKeyFile).Read()
+		return endpoint, ".api_key_file", err
+	case endpoint.BaseURL == "":
+		// A vendor's key goes to that vendor's own server, and never to a base_url.
+		endpoint.APIKey = cmp.Or(endpoint.APIKey, v.key(c.Env))
+	}
+	return endpoint, "", nil
 }
 
 func isHTTPURL(s string) bool {

@@ -34,6 +34,8 @@ type Preset struct{ chat }
 type chat struct {
 	dialect dialect
 	service *llm.Service
+	// mergeUsers joins neighbouring prompts, where a note would otherwise go between.
+	mergeUsers bool
 }
 
 // New returns a provider for OpenAI, or for the compatible server at the
@@ -55,7 +57,7 @@ func Qwen(endpoint providers.Endpoint) *Preset {
 }
 
 func newChat(d dialect, vendorURL string, endpoint providers.Endpoint) chat {
-	return chat{dialect: d, service: llm.NewService(string(d), vendorURL, endpoint)}
+	return chat{dialect: d, service: llm.NewService(string(d), vendorURL, endpoint), mergeUsers: endpoint.MergeSystem}
 }
 
 // GenerateImage implements [providers.ImageGenerator], with the Images API.

@@ -196,7 +196,7 @@ func (p *chat) messages(req providers.Request) ([]message, error) {
 	if system := p.service.System(req); len(system) > 0 {
 		messages = append(messages, message{Role: "system", Content: llm.JSON(strings.Join(system, "\n\n"))})
 	}
-	for _, m := range llm.Alternate(history) {
+	for _, m := range llm.Alternate(history, p.mergeUsers) {
 		switch m.Role {
 		case events.RoleUser:
 			messages = append(messages, userMessage(m))

@@ -31,7 +31,10 @@ type Answer struct {
 	// NameRun says to begin with the run's id and model.
 	NameRun bool
 
-	text    answerText
+	text   answerText
+	drafts drafts
+	// status is set while a line of progress is on show, to be overwritten.
+	status  bool
 	started time.Time
 	depths  map[string]int     // Of each run, under the first.
 	asked   map[callRef]string // The tool of each call that needed approval.
@@ -45,6 +48,7 @@ func (a *Answer) Print(e events.Event) {
 	if a.depths == nil {
 		a.depths, a.asked, a.started, a.text.w = map[string]int{}, map[callRef]string{}, e.Time, a.Out
 	}
+	a.showDrafts(e)
 	if a.depths[e.Run] == 0 {
 		a.printOwn(e)
 	}
@@ -65,6 +69,26 @@ func (a *Answer) Print(e events.Event) {
 	}
 }
 
+// showDrafts shows the progress of a call that the model is writing. A terminal gets one line,
+// which each event overwrites or removes. A log gets a line now and then, for a long call.
+func (a *Answer) showDrafts(e events.Event) {
+	if a.status {
+		fmt.Fprint(a.Progress, eraseLine)
+		a.status = false
+	}
+	call := a.drafts.add(e)
+	switch {
+	case call == nil:
+	case bool(a.Palette):
+		a.text.end()
+		// The line must not wrap, and no character is wider than its bytes.
+		fmt.Fprint(a.Progress, a.Palette.Dim(text.Prefix(a.margin(e)+call.line(a.available(e)-1), max(a.Width, minWidth)-1)))
+		a.status = true
+	case call.grown:
+		a.write(e, call.line(a.available(e)))
+	}
+}
+
 // printOwn shows the events that are left out for a sub-agent, whose result sums them up.
 func (a *Answer) printOwn(e events.Event) {
 	switch d := e.Data.(type) {
@@ -81,6 +105,9 @@ func (a *Answer) printOwn(e events.Event) {
 		a.text.add(d.Text)
 	case events.LLMResponse:
 		a.text.complete(d.Text)
+		if d.Notes != "" {
+			a.write(e, a.Palette.Dim(text.Printable(d.Notes)))
+		}
 	case events.CancelRequested:
 		a.line(e, a.Palette.Dim, cancelLine(d))
 	case events.RunEnded:

@@ -27,6 +27,7 @@ type transcript struct {
 	w      io.Writer
 	full   bool
 	answer answerText
+	drafts drafts
 	// When the run and the latest model call began.
 	started, asked time.Time
 	calls          map[string]shownCall
@@ -39,6 +40,9 @@ type shownCall struct {
 }
 
 func (t *transcript) print(e events.Event) {
+	if call := t.drafts.add(e); call != nil && call.grown {
+		t.line(e, "  "+call.line(excerptWidth/2))
+	}
 	switch d := e.Data.(type) {
 	case events.RunStarted:
 		t.started = e.Time
@@ -102,7 +106,7 @@ func (t *transcript) response(e events.Event, r events.LLMResponse) {
 	t.answer.complete(r.Text)
 	line := fmt.Sprintf("  model took %s: %s", Duration(e.Time.Sub(t.asked)), Tokens(r.Usage))
 	if r.Finish != events.FinishStop && r.Finish != events.FinishToolCalls {
-		line += "; stopped for " + string(r.Finish)
+		line += r.StopDetails.Explain("; stopped for " + string(r.Finish))
 	}
 	t.line(e, line)
 	if r.Reasoning != "" {

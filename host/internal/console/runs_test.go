@@ -165,6 +165,17 @@ func TestAHiddenTabLetsGoOfItsStream(t *testing.T) {
 	assert.Equal(t, "They are light, and they last.", b.text(".step .prose"))
 }
 
+func TestACallIsShownAsItIsWritten(t *testing.T) {
+	r := newRig(t)
+	b := r.newTab()
+	b.open("runs/" + r.run("a", askDraft, events.TypeLLMChunk))
+	b.see(".draft summary", "lookup_order")
+	b.until(`document.querySelector(".draft pre")?.textContent === '{"id":"<b>Dear\nAnn'`)
+	close(r.goOn)
+	b.see("h1 .badge", "completed")
+	b.until(`!document.querySelector(".draft")`)
+}
+
 func TestEstimatedUsageIsMarked(t *testing.T) {
 	r := newRig(t)
 	b := r.newTab()

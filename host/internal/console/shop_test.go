@@ -47,6 +47,7 @@ const (
 	askRefund = "Order 4821 arrived with a torn tent. Can I get my money back?"
 	askParcel = "Where is my parcel? It was due on Tuesday."
 	askEmail  = "Send me the invoice for order 5107, please."
+	askDraft  = "Write to the customer."
 	askSizes  = "Do the Ridgeline boots run small?"
 	askFlaky  = "Change the delivery address of order 5230."
 	askPolicy = "Is a tent that arrived torn refundable without a return?"
@@ -92,6 +93,7 @@ var scripts = map[string][]events.LLMResponse{
 	askEmail:       {answer("", "", "send_email", `{"id":"5107"}`), answer("", "I can't tell whether the invoice went out. Please check your inbox, and tell me if it isn't there.")},
 	askSizes:       {answer("", "By about half a size. If you wear thick socks, go one size up.")},
 	askFlaky:       {answer("", "", "lookup_order", `{"id":"5230"}`), answer("", "The address is changed.")},
+	askDraft:       {answer("", "", "lookup_order", `{"id":"1"}`), answer("", "Sent.")},
 	askSlowly:      {answer("", "They are light, and they last.")},
 	askMany:        {answer("", "", slices.Repeat([]string{"agent__policy", `{"task":"` + askSlowly + `"}`}, 8)...), answer("", "All agree.")},
 	askHelper:      {answer("", "", "agent__policy", `{"task":"`+askEmail+`"}`), answer("", "", "agent__policy", `{"task":"`+askHidden+`"}`), answer("", "Done.")},
@@ -125,6 +127,15 @@ func (r *rig) generate(ctx context.Context, req providers.Request) (events.LLMRe
 	r.dawdle(6 * response.Usage.Output)
 	if prompt == askUnmetered {
 		response.Usage = events.Usage{}
+	}
+	if prompt == askDraft && taken == 0 {
+		for _, piece := range []string{`{"id":"<b>Dear\n`, `Ann`} {
+			req.OnDelta(providers.Delta{ToolCall: &events.ToolCallChunk{Name: "lookup_order", Arguments: piece}})
+		}
+		select {
+		case <-r.goOn:
+		case <-ctx.Done():
+		}
 	}
 	if first, second, ok := strings.Cut(response.Text, " and "); ok && prompt == askSlowly && req.OnDelta != nil {
 		req.OnDelta(providers.Delta{Text: first})

@@ -109,7 +109,7 @@ func TestBrokenHistoryIsMended(t *testing.T) {
 		assert.Regexp(t, `(?s)result of a.*no result.*result of c.*Two.*result of stray`, body.Raw)
 		if s.path == chatProtocol.path {
 			assertFields(t, fields{
-				"messages.#.role":    `["system","user","assistant","user","assistant","user","assistant","tool","tool","tool","assistant","user","assistant","user"]`,
+				"messages.#.role":    `["system","user","assistant","user","assistant","user","assistant","tool","tool","tool","assistant","user","assistant","user","assistant","user"]`,
 				"messages.0.content": quote("Rules.\n\nA skill."),
 			}, body)
 		}

@@ -181,8 +181,11 @@ func (c *call) once(ctx context.Context, req providers.Request) (events.LLMRespo
 		dropImages(expendable(req.Messages), keptImages)
 	}
 	if c.adjusted&withoutSystem != 0 && len(req.System) > 0 {
-		system := events.Message{Role: events.RoleUser, Internal: true, Text: strings.Join(req.System, "\n\n")}
-		req.System, req.Messages = nil, slices.Insert(req.Messages, 0, system)
+		if len(req.Messages) == 0 || req.Messages[0].Role != events.RoleUser {
+			req.Messages = slices.Insert(req.Messages, 0, events.Message{Role: events.RoleUser})
+		}
+		req.Messages[0].Text = paragraphs(strings.Join(req.System, "\n\n"), req.Messages[0].Text)
+		req.System = nil
 	}
 	names := renameTools(req.Tools, c.adjusted&plainParameters != 0)
 	res, err := c.send(ctx, names.apply(req))

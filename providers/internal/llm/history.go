@@ -116,7 +116,7 @@ func portableTurn(m events.Message, results []events.Message, usedIDs map[string
 
 // strayResult keeps, as text, a result whose call is not in the turn before it.
 func strayResult(m events.Message) events.Message {
-	return events.Message{Role: events.RoleUser, Text: fmt.Sprintf("<tool_result name=%q>\n%s\n</tool_result>", m.Name, m.Text)}
+	return events.Message{Role: events.RoleUser, Internal: true, Text: fmt.Sprintf("<tool_result name=%q>\n%s\n</tool_result>", m.Name, m.Text)}
 }
 
 func portableCall(call events.ToolCall, usedIDs map[string]bool) events.ToolCall {
@@ -162,19 +162,22 @@ func portablePrompt(m events.Message, media Media, isNew bool) (events.Message, 
 	return m, nil
 }
 
-// Alternate returns a [History] whose roles alternate, as many chat templates demand. It joins
-// neighbouring user messages, and puts an assistant message between a tool's and a user's.
-func Alternate(history []events.Message) []events.Message {
+// Alternate returns a [History] whose roles alternate, as many chat templates demand. It puts an
+// assistant message before a user's that follows a tool's result or an unanswered prompt. It
+// joins two user messages instead if the second is Keel's own, or if join is set.
+func Alternate(history []events.Message, join bool) []events.Message {
 	var alternating []events.Message
 	for i, m := range history {
 		switch {
-		case i == 0 || m.Role != events.RoleUser:
-		case history[i-1].Role == events.RoleUser:
+		case i == 0 || m.Role != events.RoleUser || history[i-1].Role == events.RoleAssistant:
+		case history[i-1].Role == events.RoleTool:
+			alternating = append(alternating, events.Message{Role: events.RoleAssistant, Text: resultsNoted})
+		case m.Internal || join:
 			last := &alternating[len(alternating)-1]
 			last.Text, last.Attachments = paragraphs(last.Text, m.Text), slices.Concat(last.Attachments, m.Attachments)
 			continue
-		case history[i-1].Role == events.RoleTool:
-			alternating = append(alternating, events.Message{Role: events.RoleAssistant, Text: resultsNoted})
+		default:
+			alternating = append(alternating, events.Message{Role: events.RoleAssistant, Text: NoAnswer})
 		}
 		alternating = append(alternating, m)
 	}

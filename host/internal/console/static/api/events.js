@@ -7,6 +7,7 @@
 /** @typedef {{name?: string, media_type?: string, data: string}} Attachment */
 /** @typedef {{call_id: string, name: string, arguments: unknown, raw_arguments?: string}} ToolCall */
 /** @typedef {{call_id: string, name: string, arguments: unknown, reason?: string, warnings?: string[], expires?: string}} ApprovalRequest */
+/** @typedef {{index: number, name: string, arguments: string}} CallDraft A call, or a piece of one, as the model writes it. */
 /** @typedef {{call_id: string, approved: boolean, by: string, reason: string}} Verdict */
 /** @typedef {{call_id: string, status: string, output: string, attachments?: Attachment[], usage?: Usage}} ToolResult */
 /** @typedef {{status: string, output: string, result?: unknown, usage: Usage, error?: Failure, spent?: string}} Ending */
@@ -17,9 +18,10 @@
  *   "skill.matched": {id: string, by: string},
  *   "skill.loaded": {id: string, bytes: number},
  *   "step.start": {model: string, repair?: string},
- *   "llm.chunk": {attempt: number, text?: string, reasoning?: string},
+ *   "llm.chunk": {attempt: number, text?: string, reasoning?: string, tool_call?: CallDraft},
  *   "llm.retry": {attempt: number, error: string, model: string},
- *   "llm.response": {text: string, reasoning: string, tool_calls: ToolCall[] | null, finish: string, usage: Usage},
+ *   "llm.response": {text: string, reasoning: string, notes?: string, tool_calls: ToolCall[] | null, finish: string,
+ *     stop_details?: {category?: string, explanation?: string}, usage: Usage},
  *   "timer.set": {until: string, reason: string},
  *   "timer.fired": {},
  *   "approval.requested": ApprovalRequest,

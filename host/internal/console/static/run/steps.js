@@ -9,12 +9,12 @@ import { approvalCard } from "../ui/approval.js";
 import { icon } from "../ui/icons.js";
 import { reasoning } from "../ui/messages.js";
 import { badge, fold, notice, panel, runLink } from "../ui/parts.js";
-import { argumentLine, argumentList, attachments, code, prose } from "../ui/text.js";
+import { argumentLine, argumentList, attachments, code, prose, spelled } from "../ui/text.js";
 import { failure } from "./alerts.js";
 import { Transcript } from "./transcript.js";
 import { lasted } from "./waterfall.js";
 
-/** @import {RunEvent} from "../api/events.js" */
+/** @import {CallDraft, RunEvent} from "../api/events.js" */
 /** @import {Tag} from "../lib/dom.js" */
 /** @import {Call, Note, Step} from "./transcript.js" */
 
@@ -67,17 +67,30 @@ export function stepCard(run, step, openCall, kept = 0) {
  */
 export function stepBody(run, step, openCall) {
   const streaming = !step.answered && !step.ended && step.spans.at(-1)?.kind === "model";
-  const thinking = streaming && !step.text && step.reasoning !== "";
+  const drafts = streaming ? [...step.drafts.values()] : [];
+  const thinking = streaming && drafts.length === 0 && !step.text && step.reasoning !== "";
   return h(
     "div.reply",
     { key: step.number },
     notes(step.before),
     reasoning(step.reasoning, thinking),
-    prose(step.text, streaming && !thinking),
+    prose(step.text, streaming && !thinking && drafts.length === 0),
+    prose(step.remark),
+    drafts.length > 0 && h("div.calls", {}, drafts.map(draftView)),
     step.ended && !step.text && step.calls.length === 0 && h("p.muted", {}, "No answer"),
     step.calls.length > 0 && h("div.calls", {}, step.calls.map((call) => callView(run, call, call.call_id === openCall))),
     notes(step.notes),
   );
+}
+
+/**
+ * Shows the end of a call that the model is still writing, with its line breaks.
+ * @param {CallDraft} draft
+ */
+function draftView({ index, name, arguments: written }) {
+  const lines = written.replace(/\\(.)/g, (escape, char) => (char === "n" ? "\n" : char === '"' ? char : escape)).split("\n");
+  const summary = [icon("tool"), h("b.mono", {}, spelled(name)), h("span.brief", {}, "being written")];
+  return h("div.draft", { key: `draft ${index}` }, fold("", { class: "call", summary, body: () => h("pre.code", {}, spelled(lines.slice(-12).join("\n"))), open: true }));
 }
 
 /** @param {Note[]} all */

@@ -1,6 +1,6 @@
 // A run is its log: this folds the events into what the console shows of it.
 
-/** @import {ApprovalRequest, Data, Ending, RunEvent, ToolCall, ToolResult, Usage, Verdict} from "../api/events.js" */
+/** @import {ApprovalRequest, CallDraft, Data, Ending, RunEvent, ToolCall, ToolResult, Usage, Verdict} from "../api/events.js" */
 
 /**
  * A stretch of time on the timeline. It has no end while it lasts.
@@ -13,8 +13,12 @@
 /** @typedef {{tone: "info" | "warn", text: string, detail?: string}} Note */
 /**
  * @typedef {{number: number, model: string, attempt: number, text: string, reasoning: string, answered: boolean,
- *   ended: boolean, usage?: Usage, spans: Span[], calls: Call[], before: Note[], notes: Note[]}} Step
+ *   ended: boolean, usage?: Usage, spans: Span[], calls: Call[], drafts: Map<number, CallDraft>, remark?: string,
+ *   before: Note[], notes: Note[]}} Step
  */
+
+/** How many of a draft's last characters are kept, so that a long call stays cheap to draw. */
+const draftTail = 2000;
 
 export class Transcript {
   /** @type {RunEvent[]} The logged events, which chunks are not. */
@@ -59,7 +63,7 @@ export class Transcript {
       case "step.start":
         this.steps.push({
           number: event.step ?? 0, model: event.data.model, attempt: 1, text: "", reasoning: "", answered: false, ended: false,
-          spans: [{ kind: "model", label: event.data.model, start: at }], calls: [], before: this.notes, notes: [],
+          spans: [{ kind: "model", label: event.data.model, start: at }], calls: [], drafts: new Map(), before: this.notes, notes: [],
         });
         this.notes = [];
         break;
@@ -101,9 +105,13 @@ function addToStep(step, { type, data }, at) {
       if (step.answered || data.attempt !== step.attempt) break;
       step.text += data.text ?? "";
       step.reasoning += data.reasoning ?? "";
+      if (data.tool_call) {
+        const { index, name, arguments: piece } = data.tool_call;
+        step.drafts.set(index, { index, name, arguments: ((step.drafts.get(index)?.arguments ?? "") + piece).slice(-draftTail) });
+      }
       break;
     case "llm.retry":
-      Object.assign(step, { attempt: data.attempt, model: data.model, text: "", reasoning: "" });
+      Object.assign(step, { attempt: data.attempt, model: data.model, text: "", reasoning: "", drafts: new Map() });
       close(step, at, "failure" in data).push({ kind: "model", label: `${data.model}, attempt ${data.attempt}`, start: at });
       break;
     case "context.compacted": {
@@ -121,7 +129,7 @@ function addToStep(step, { type, data }, at) {
       close(step, at);
       break;
     case "llm.response":
-      Object.assign(step, { text: data.text, reasoning: data.reasoning, usage: data.usage, answered: true });
+      Object.assign(step, { text: data.text, reasoning: data.reasoning, remark: data.notes, usage: data.usage, answered: true });
       step.calls = (data.tool_calls ?? []).map((call) => ({ ...call, spans: [] }));
       close(step, at);
       break;
@@ -187,8 +195,11 @@ function noteOf({ type, data }) {
       return { tone: "warn", text: `Attempt ${data.attempt}, with ${data.model}${data.error && `, after: ${data.error}`}` };
     case "timer.set":
       return { tone: "warn", text: `Waiting until ${new Date(data.until).toLocaleTimeString()}: ${data.reason}` };
-    case "llm.response":
-      return ["length", "filtered"].includes(data.finish) ? { tone: "warn", text: `The answer was cut short (${data.finish})` } : undefined;
+    case "llm.response": {
+      if (!["length", "filtered"].includes(data.finish)) return undefined;
+      const { category, explanation } = data.stop_details ?? {};
+      return { tone: "warn", text: `The answer was cut short (${data.finish}${category ? `, ${category}` : ""})${explanation ? `: ${explanation}` : ""}` };
+    }
     case "cancel.requested":
       return { tone: "warn", text: `Cancelled${data.by && ` by ${data.by}`}${data.reason && `: ${data.reason}`}` };
   }
