@@ -180,7 +180,12 @@ func (w *world) dueStep(messages []events.Message) (j *job, step int) {
 		if said := stepFormat.FindStringSubmatch(m.Text); said != nil && m.Role == events.RoleAssistant {
 			step, _ = strconv.Atoi(said[1]) // They are digits.
 		}
-		return w.jobs[jobName.FindString(m.Text)], step + 1
+		// The prompt of a run that was cancelled before any answer is joined to the next one.
+		names := jobName.FindAllString(m.Text, -1)
+		if names == nil {
+			return nil, 0
+		}
+		return w.jobs[names[len(names)-1]], step + 1
 	}
 	return nil, 0
 }
