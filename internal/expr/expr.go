@@ -1,9 +1,10 @@
 // Package expr compiles and evaluates what a config or a skill says about JSON data: CEL
 // conditions and values, templates with CEL in {{ … }}, and JSON Schemas.
 //
-// Begin with [Compile], [ParseTemplate] or [CompileSchema]. Each checks its source once, and
-// returns a value that is safe for concurrent use. The same input always gives the same
-// result and the same error, since both go into events.
+// Begin with [Compile], [ParseTemplate], [ParsePrompt] or [CompileSchema]. Each checks its source
+// once, and returns a value that is safe for concurrent use. The same input always gives the same
+// result and the same error, since both go into events. [Schema.Coerce] corrects a model's slips
+// in the arguments of a tool.
 package expr
 
 import (
@@ -81,19 +82,36 @@ type Expr struct {
 // Compile checks an expression that may use the named variables. It fails for a syntax
 // error, or an unknown variable or function.
 func Compile(source string, variables ...string) (*Expr, error) {
-	options := []cel.EnvOption{cel.CrossTypeNumericComparisons(true), cel.OptionalTypes(), ext.Strings()}
+	declared := map[string]*cel.Type{}
 	for _, name := range variables {
-		options = append(options, cel.Variable(name, cel.DynType))
+		declared[name] = cel.DynType
+	}
+	ast, env, err := check(source, declared)
+	if err != nil {
+		return nil, fmt.Errorf("%q is not valid CEL over %s: %w", source, strings.Join(variables, ", "), err)
+	}
+	return newExpr(source, ast, env)
+}
+
+// check parses an expression and checks its types.
+func check(source string, variables map[string]*cel.Type) (*cel.Ast, *cel.Env, error) {
+	options := []cel.EnvOption{cel.CrossTypeNumericComparisons(true), cel.OptionalTypes(), ext.Strings()}
+	for name, kind := range variables {
+		options = append(options, cel.Variable(name, kind))
 	}
 	env, err := cel.NewEnv(options...)
 	if err != nil {
-		return nil, err
+		return nil, nil, err
 	}
 	ast, issues := env.Compile(source)
 	if issues.Err() != nil {
 		message, _, _ := strings.Cut(issues.Errors()[0].Message, " (in container")
-		return nil, fmt.Errorf("%q is not valid CEL over %s: %s", source, strings.Join(variables, ", "), message)
+		return nil, nil, errors.New(message)
 	}
+	return ast, env, nil
+}
+
+func newExpr(source string, ast *cel.Ast, env *cel.Env) (*Expr, error) {
 	program, err := env.Program(ast, cel.CostLimit(costLimit))
 	if err != nil {
 		return nil, fmt.Errorf("%q: %w", source, err)
