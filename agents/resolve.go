@@ -83,6 +83,9 @@ func (c *Catalog) resolve(a Agent, model string) (events.AgentSpec, error) {
 		Host:          hostOf(a),
 		Exec:          a.Exec,
 		Download:      a.Download,
+
+		PromptTemplates: true,
+		CoerceArguments: true,
 	}
 	if a.ImageModel != "" {
 		image, err := c.models.Resolve(a.ImageModel)

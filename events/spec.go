@@ -13,6 +13,11 @@ type AgentSpec struct {
 	// System and Persona go in the system prompt.
 	System  string `json:"system,omitempty"`
 	Persona string `json:"persona,omitempty"`
+	// PromptTemplates says that their {{ … }} are filled in. Older runs lack it, and sent them as written.
+	PromptTemplates bool `json:"prompt_templates,omitempty"`
+	// CoerceArguments says that a model's slips in a tool's arguments are corrected where the schema
+	// leaves one reading. Older runs lack it, and refused them.
+	CoerceArguments bool `json:"coerce_arguments,omitempty"`
 	// Models is the agent's model, then its fallbacks.
 	Models []ModelSpec `json:"models"`
 	// Stream says whether answers are published in chunks as they arrive.

@@ -15,8 +15,8 @@ type ToolCall struct {
 	CallID string `json:"call_id"`
 	// Name is the tool's.
 	Name string `json:"name"`
-	// Arguments is always a JSON object: an empty one if RawArguments is set. In the
-	// event, it is what the tool gets.
+	// Arguments is always a JSON object: if RawArguments is set, the one that it holds in a
+	// code fence or a string, or else an empty one. In the event, it is what the tool gets.
 	Arguments json.RawMessage `json:"arguments"`
 	// RawArguments is what the model wrote, if that was not a JSON object.
 	RawArguments string `json:"raw_arguments,omitempty"`

@@ -15,6 +15,7 @@ import (
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/expr"
 	"github.com/keel-agents/keel/internal/naming"
+	"github.com/keel-agents/keel/internal/text"
 )
 
 // PinnedAgent is an agent as a run's first step fixed it, with its schemas and expressions
@@ -24,7 +25,9 @@ type PinnedAgent struct {
 	// Hash is the [HashSpec] that steps name it by.
 	Hash      string
 	workspace *expr.Template
-	compiled  map[string]compiledTool
+	// prompts is System and Persona.
+	prompts  [2]*expr.Prompt
+	compiled map[string]compiledTool
 }
 
 type compiledTool struct {
@@ -51,6 +54,7 @@ func Compile(hash string, spec events.AgentSpec) (*PinnedAgent, error) {
 		return nil, err
 	}
 	agent := &PinnedAgent{AgentSpec: spec, Hash: hash, workspace: workspace, compiled: map[string]compiledTool{}}
+	agent.prompts = [2]*expr.Prompt{expr.ParsePrompt(spec.System), expr.ParsePrompt(spec.Persona)}
 	for _, tool := range spec.Tools {
 		agent.compiled[tool.Name], err = compileTool(tool)
 		if err != nil {
@@ -152,6 +156,42 @@ func (p *PinnedAgent) approvalFor(tool events.ToolSpec, c events.ToolCall, vars 
 		return request, true
 	}
 	return plain, false
+}
+
+// unwrap returns the object in arguments that a model wrote in a code fence or a string, and whether there is one.
+func (p *PinnedAgent) unwrap(raw string) (json.RawMessage, bool) {
+	if !p.CoerceArguments {
+		return nil, false
+	}
+	return expr.UnwrapObject(raw)
+}
+
+// coerce corrects a model's slips in a call's arguments. That comes before middleware, so that a
+// check there cannot be passed with "500" where it would have refused 500.
+func (p *PinnedAgent) coerce(tool events.ToolSpec, arguments json.RawMessage) json.RawMessage {
+	if !p.CoerceArguments {
+		return arguments
+	}
+	if len(tool.Bind) > 0 {
+		arguments = withoutKeys(arguments, tool.Bind)
+	}
+	return p.compiled[tool.Name].schema.Coerce(arguments)
+}
+
+// systemPrompt returns the agent's system prompt, or a fork's in its place, and its persona. Their
+// templates read the state as the run began with it: if a tool's change altered the start of every
+// later request, the provider's prompt cache would miss.
+func (p *PinnedAgent) systemPrompt(s *State, history *events.View) []string {
+	parts, templates := []string{p.System, p.Persona}, p.prompts
+	if origin := s.Started.Origin; origin != nil && origin.System != nil {
+		parts[0], templates[0] = *origin.System, expr.ParsePrompt(*origin.System)
+	}
+	for i, part := range parts {
+		if p.PromptTemplates && strings.Contains(part, "{{") {
+			parts[i] = templates[i].Render(text.ApplyPatch(history.State, s.Started.State), s.First.Session, s.First.Time)
+		}
+	}
+	return parts
 }
 
 // finalArguments checks what the model or middleware wrote, and adds the bound arguments.

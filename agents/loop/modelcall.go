@@ -35,7 +35,7 @@ func decideModelCall(s *State, in Input) Decision {
 	case out.Call.compaction != nil:
 		return Append{summarized(out.Call, out.Response)}
 	default:
-		response := normalizeResponse(s, out.Response)
+		response := normalizeResponse(s, in.Agent, out.Response)
 		response.Request = requestHash(out.Call)
 		return Append{response}
 	}
@@ -222,7 +222,7 @@ var safeCallID = regexp.MustCompile(`^[\w.:|-]{1,128}$`)
 
 // normalizeResponse makes a response keep the log's promises, whatever the provider sent:
 // call ids are safe and unique in the run, and the finish reason agrees with the calls.
-func normalizeResponse(s *State, response events.LLMResponse) events.LLMResponse {
+func normalizeResponse(s *State, agent *PinnedAgent, response events.LLMResponse) events.LLMResponse {
 	calls, taken := []events.ToolCall{}, map[string]bool{}
 	for _, c := range response.ToolCalls {
 		id := c.CallID
@@ -233,7 +233,11 @@ func normalizeResponse(s *State, response events.LLMResponse) events.LLMResponse
 		if arguments == "" {
 			arguments = string(c.Arguments)
 		}
-		calls, taken[id] = append(calls, events.NewToolCall(id, c.Name, arguments)), true
+		call := events.NewToolCall(id, c.Name, arguments)
+		if object, ok := agent.unwrap(call.RawArguments); ok {
+			call.Arguments = object // Later requests then show the model the call that ran.
+		}
+		calls, taken[id] = append(calls, call), true
 	}
 	switch {
 	case response.Finish == events.FinishFiltered && len(calls) > 0:

@@ -59,12 +59,13 @@ func appendResult(agent *PinnedAgent, result events.ToolResult) Decision {
 	return Append{result}
 }
 
-// admitCall takes a new call through permissions, middleware, its schema, its
+// admitCall takes a new call through permissions, coercion, middleware, its schema, its
 // bound arguments, its warnings and the rules for approval, in that order.
 func admitCall(s *State, in Input, tool events.ToolSpec, c call) Decision {
 	if status, why := refusal(s, in.Agent, c.ToolCall); why != "" {
 		return appendResult(in.Agent, c.newResult(status, why))
 	}
+	c.Arguments = in.Agent.coerce(tool, c.Arguments)
 	r := in.Rewritten
 	switch {
 	case c.rewritten != nil && c.rewritten.Refused != "":
@@ -113,6 +114,7 @@ func admitCall(s *State, in Input, tool events.ToolSpec, c call) Decision {
 func refusal(s *State, agent *PinnedAgent, c events.ToolCall) (events.ToolStatus, string) {
 	offered := toolNames(offeredTools(s, agent))
 	tool, exists := agent.Tool(c.Name)
+	_, isWrapped := agent.unwrap(c.RawArguments)
 	switch {
 	case !exists && !slices.Contains(agent.Denied, c.Name):
 		for _, prefix := range slices.Sorted(maps.Keys(agent.DownServers)) {
@@ -125,7 +127,7 @@ func refusal(s *State, agent *PinnedAgent, c events.ToolCall) (events.ToolStatus
 		return events.ToolDenied, fmt.Sprintf("Sub-agents go only to a depth of %d. Do the task yourself.", maxDepth)
 	case !slices.Contains(offered, c.Name):
 		return events.ToolDenied, fmt.Sprintf("You are not permitted to use the tool %s.", c.Name)
-	case c.RawArguments != "":
+	case c.RawArguments != "" && !isWrapped:
 		return events.ToolError, "The call did not run: its arguments are not a JSON object. You wrote: " + text.Excerpt(c.RawArguments, 500)
 	}
 	return "", ""
@@ -215,7 +217,9 @@ func FinalCall(s *State, agent *PinnedAgent, history *events.View, callID string
 	if !exists {
 		return events.ToolCall{}, fmt.Errorf("the run's agent has no tool %s", text.Line(c.Name, 80))
 	}
-	arguments, err := agent.finalArguments(tool, c.proposed(), callVars(s, history))
+	coerced := *c
+	coerced.Arguments = agent.coerce(tool, c.Arguments)
+	arguments, err := agent.finalArguments(tool, coerced.proposed(), callVars(s, history))
 	return events.ToolCall{CallID: c.CallID, Name: c.Name, Arguments: arguments}, err
 }
 
