@@ -201,7 +201,7 @@ func useSkillTool(all *skills.Index, use loop.UseSkillTool) *loop.SkillResult {
 	if use.Call.Name == skills.ListToolName {
 		result.Output, result.Err = enabled.CallListTool(use.Call.Arguments, use.MaxBytes)
 	} else {
-		result.Skill, result.Output, result.Err = enabled.CallLoadTool(use.Call.Arguments, use.MaxBytes)
+		result.Skill, result.Output, result.Err = enabled.CallLoadTool(use.Call.Arguments, use.Access, use.MaxBytes)
 	}
 	return result
 }

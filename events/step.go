@@ -215,7 +215,8 @@ func (u Usage) Plus(v Usage) Usage {
 type SkillIndexed struct {
 	// Available is the ids of all the skills that exist.
 	Available []string `json:"available"`
-	// Enabled is those that the run may use.
+	// Enabled is those that the run may use. One that is hidden from the model is among them only
+	// if it leads the run, or comes with the one that does.
 	Enabled []string `json:"enabled"`
 	// Summary is what the system prompt says of them.
 	Summary string `json:"summary,omitempty"`

@@ -157,7 +157,8 @@ func parseMapping(frontMatter string) (mapping, error) {
 	if err := yaml.Unmarshal([]byte(frontMatter), &doc); err != nil {
 		frontMatter = quoteInvalidValues(frontMatter)
 		if err := yaml.Unmarshal([]byte(frontMatter), &doc); err != nil {
-			return nil, locateError(frontMatter, err)
+			line, reason := locateError(frontMatter, err)
+			return nil, errorAt(line, "the front matter is not valid YAML: %s", reason)
 		}
 	}
 	if len(doc.Content) == 0 {
@@ -175,19 +176,19 @@ func parseMapping(frontMatter string) (mapping, error) {
 
 // locateError finds the first line that causes a YAML error. The library names the start of the enclosing
 // block, or no line at all.
-func locateError(frontMatter string, cause error) error {
-	lines := strings.SplitAfter(frontMatter, "\n")
+func locateError(source string, cause error) (line int, reason string) {
+	lines := strings.SplitAfter(source, "\n")
 	at := sort.Search(len(lines)-1, func(i int) bool {
 		err := yaml.Unmarshal([]byte(strings.Join(lines[:i+1], "")), new(yaml.Node))
 		return err != nil && err.Error() == cause.Error()
 	})
-	reason := errorPrefix.ReplaceAllString(cause.Error(), "")
+	reason = errorPrefix.ReplaceAllString(cause.Error(), "")
 	if strings.HasPrefix(strings.TrimLeft(lines[at], " "), "\t") {
 		reason += "; indent with spaces, not tabs"
 	} else if wantsQuotes.MatchString(lines[at]) {
 		reason += "; put the value in quotes"
 	}
-	return errorAt(at+1, "the front matter is not valid YAML: %s", reason)
+	return at + 1, reason
 }
 
 // quoteInvalidValues quotes each one-line top-level value that is not YAML, such as
@@ -205,7 +206,8 @@ func quoteInvalidValues(frontMatter string) string {
 		key, value := parts[1], strings.TrimSpace(parts[2])
 		isAlias := strings.HasPrefix(value, "*") && strings.Contains(frontMatter, " &"+value[1:])
 		// As text these would pass for another client's, and the mistake would go unseen.
-		isKeelKey := (key == "trigger" || key == "output_schema") && strings.HasPrefix(value, "{")
+		isKeelKey := (key == "trigger" || key == "output_schema" || key == "metadata" && strings.Contains(value, "trigger")) &&
+			strings.HasPrefix(value, "{")
 		if !isAlias && !isKeelKey {
 			lines[i] = key + ": " + strconv.Quote(value)
 		}

@@ -26,6 +26,7 @@ func FuzzFrontMatter(f *testing.F) {
 	f.Add("---\ndescription: d\ntrigger: {type: event, event: a.*, filter: data.n > 1, session: '{{ data.id }}', state: {a: '{{ 1 }}'}}\n---")
 	f.Add("---\ndescription: d\ntrigger:\n  type: schedule\n  cron: 0 9 * * 1-5\n  timezone: UTC\noutput_schema: {type: object}\n---")
 	f.Add("---\ndescription: d\ntrigger: {type: intent_match, patterns: [refund, 'a|b']}\noutput_schema: '{\"type\": \"string\"}'\n---")
+	f.Add("---\ndescription: d\nmetadata:\n  tools: '[a]'\n  trigger: |\n    type: schedule\n    cron: 0~9 22-2 */2 * FRI-SUN\n---")
 	f.Add("\xff\xfe-\x00-\x00-\x00\n")
 	f.Fuzz(func(t *testing.T, content string) {
 		s, body, err := parseFile([]byte(content))

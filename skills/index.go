@@ -87,6 +87,20 @@ func (ix *Index) Filter(allow func(id string) bool) *Index {
 	return ix.index(allowed)
 }
 
+// ForModel returns an index of the skills that a model may list and load: those without
+// DisableModelInvocation, and the one that leads its run with its dependencies, whose files it may need.
+// leading is "" if none does.
+func (ix *Index) ForModel(leading string) *Index {
+	if !slices.ContainsFunc(ix.entries, func(e *entry) bool { return e.DisableModelInvocation }) {
+		return ix
+	}
+	inUse, _ := ix.withDependencies(leading) // Instructions reports the error.
+	return ix.Filter(func(id string) bool {
+		e := ix.entry(id)
+		return !e.DisableModelInvocation || slices.Contains(inUse, e)
+	})
+}
+
 func (ix *Index) entry(id string) *entry {
 	if i, found := slices.BinarySearch(ix.ids, id); found {
 		return ix.entries[i]

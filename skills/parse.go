@@ -15,19 +15,28 @@ import (
 	"github.com/keel-agents/keel/internal/text"
 )
 
-const maxIDBytes = 256
+const (
+	maxIDBytes = 256
+	disableKey = "disable-model-invocation"
+)
 
 // parse reads front matter. Other clients use some of Keel's keys with other shapes, and such a key is
 // ignored. The id is set even with an error.
 func parse(frontMatter, folderName string) (Skill, mapping, error) {
 	m, err := parseMapping(frontMatter)
+	if err == nil {
+		err = m.checkUnique([]string{"id", "key", "name", "description", "tools", "dependencies", "output_schema", "trigger", disableKey})
+	}
+	if err == nil {
+		m, err = withMetadata(m)
+	}
 	s := Skill{
 		ID:           cmp.Or(m.text("id"), m.text("key"), m.text("name"), folderName),
 		Description:  descriptionOf(m.get("description"), frontMatter),
 		Tags:         tagsOf(m.get("tags").value),
 		Category:     m.text("category"),
-		Tools:        namesOf(m.get("tools").value, "(), :/"),
-		Dependencies: namesOf(m.get("dependencies").value, "<>=@^~"),
+		Tools:        toolsOf(m.get("tools").value),
+		Dependencies: dependenciesOf(m.get("dependencies").value),
 		Examples:     examplesOf(m.get("examples").value),
 	}
 	if err != nil {
@@ -35,7 +44,8 @@ func parse(frontMatter, folderName string) (Skill, mapping, error) {
 		return s, m, err
 	}
 	s.Permissions, _ = jsonOf(m.get("permissions").value) // They grant nothing, so invalid ones are ignored.
-	if err := m.checkUnique([]string{"id", "key", "name", "description", "tools", "dependencies", "output_schema", "trigger"}); err != nil {
+	s.DisableModelInvocation, err = flagOf(m.get(disableKey))
+	if err != nil {
 		return s, m, err
 	}
 	s.OutputSchema, err = schemaOf(m.get("output_schema"))
@@ -70,7 +80,7 @@ func checkSkill(s Skill) (key string, err error) {
 			return "output_schema", fmt.Errorf("output_schema: %w", err)
 		}
 	}
-	if _, key, err := CompileTrigger(s.Trigger); err != nil {
+	if key, err := s.Trigger.check(); err != nil {
 		return "trigger." + key, fmt.Errorf("trigger.%s: %w", key, err)
 	}
 	return "", nil
@@ -117,6 +127,22 @@ func tagsOf(node *yaml.Node) []string {
 	}
 	return tags
 }
+
+// flagOf refuses what is neither true nor false, since to guess false would show the model a hidden skill.
+func flagOf(f field) (bool, error) {
+	switch written := strings.ToLower(textOf(f.value)); {
+	case slices.Contains([]string{"true", "yes", "on", "1"}, written):
+		return true, nil
+	case slices.Contains([]string{"false", "no", "off", "0", ""}, written) && len(f.value.Content) == 0:
+		return false, nil
+	default:
+		return false, errorAt(f.line, "%s must be true or false", f.key)
+	}
+}
+
+func toolsOf(node *yaml.Node) []string { return namesOf(node, "(), :/") }
+
+func dependenciesOf(node *yaml.Node) []string { return namesOf(node, "<>=@^~") }
 
 // namesOf returns a list of names, or nil if it is another client's: not a list, or
 // with one of the foreign characters, as in "Bash(gh *)" or "pandas>=2".

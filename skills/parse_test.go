@@ -55,6 +55,47 @@ trigger:
   per_minute: 5`, "Decide.\n---\nThen say.")))
 }
 
+func TestKeelsKeysAreReadFromMetadata(t *testing.T) {
+	const topLevel = `tags: [payments, 1.10]
+category: "finance: retail"
+tools: [lookup_order, refund]
+dependencies: [tone]
+examples: [{input: Declined, output: Retry}]
+permissions: {filesystem: read}
+output_schema: {type: object}
+disable-model-invocation: true
+trigger: {type: event, event: shop.paid, session: "order-{{ data.id }}"}`
+	want := loadOne(t, skillMD("a", topLevel, ""))
+	assert.True(t, want.DisableModelInvocation)
+	assert.Equal(t, want, loadOne(t, skillMD("a", `metadata:
+  tags: payments, 1.10
+  category: "finance: retail"
+  tools: lookup_order, refund
+  dependencies: "[tone]"
+  examples: |
+    - input: Declined
+      output: Retry
+  permissions: "filesystem: read"
+  output_schema: '{"type": "object"}'
+  disable-model-invocation: "true"
+  trigger: |
+    type: event
+    event: shop.paid
+    session: order-{{ data.id }}`, "")))
+	assert.Equal(t, want, loadOne(t, skillMD("a", "metadata:\n  "+strings.ReplaceAll(topLevel, "\n", "\n  "), "")), "not as strings")
+	assert.Equal(t, []string{}, loadOne(t, skillMD("a", `metadata: {tools: "[]"}`, "")).Tools)
+}
+
+func TestTheTopLevelWinsUnlessItIsAnotherClients(t *testing.T) {
+	const metadata = "\nmetadata: {tools: '[ls]', trigger: '{type: intent_match, patterns: [a]}'}"
+	s := loadOne(t, skillMD("a", "tools: []\ntrigger: {type: manual}"+metadata, ""))
+	assert.Equal(t, []string{}, s.Tools)
+	assert.Equal(t, skills.TriggerManual, s.Trigger.Type)
+	s = loadOne(t, skillMD("a", "tools: Read, Bash(gh *)\ntrigger: command"+metadata, ""))
+	assert.Equal(t, []string{"ls"}, s.Tools)
+	assert.Equal(t, skills.TriggerIntent, s.Trigger.Type)
+}
+
 func TestEncodingsAndLineEnds(t *testing.T) {
 	// Both the front matter and the body outrun the first read.
 	plain := skillMD("café", "notes: "+strings.Repeat("é🙂", 900), strings.Repeat("手順🙂\n", 20000))
@@ -101,7 +142,8 @@ func TestOtherClientsKeysArePassedOver(t *testing.T) {
 		"tools: Read", "tools: Read, Bash(gh *)", "tools: [Read, Bash(gh *)]", "tools: {bash: true}", "tools: [{name: a}]", "tools:",
 		"dependencies: python>=3.8, pandas", "dependencies: [torch>=2, numpy]", "dependencies: {npm: [a]}",
 		"examples: [Do this]", "examples: see below", "output_schema: markdown", "id: {a: b}", "key:", "category: [a, b]",
-		"author: a\nauthor: b",
+		"author: a\nauthor: b", "metadata: text", "metadata: {id: b, name: c, trigger: command, dependencies: 'python>=3.8'}",
+		"metadata:\n  trigger: 'Use when: asked: twice'\n  tools: Bash(gh *)\n  examples: '@see below'", "disable-model-invocation: false",
 	} {
 		assert.Equal(t, skills.Skill{ID: "a", Description: "About a.", Tags: []string{}}, loadOne(t, skillMD("a", more, "")), more)
 	}
@@ -110,6 +152,9 @@ func TestOtherClientsKeysArePassedOver(t *testing.T) {
 func TestMistakesNameTheirLine(t *testing.T) {
 	event := func(more string) string {
 		return skillMD("a", "trigger:\n  type: event\n  event: shop.paid\n"+more, "")
+	}
+	portable := func(more string) string {
+		return skillMD("a", "metadata:\n  trigger: |\n    type: event\n    event: shop.paid\n"+more, "")
 	}
 	for _, c := range []struct {
 		content string
@@ -142,6 +187,17 @@ func TestMistakesNameTheirLine(t *testing.T) {
 		{event("  event: other"), 7, "already given"},
 		{event(" reply: a"), 7, "not valid YAML"},
 		{event("\treply: a"), 7, "not tabs"},
+		{portable("    fliter: true"), 8, `did you mean "filter"`},
+		{portable("\n    filter: data.amount >"), 9, "trigger.filter"},
+		{portable("    filter: a: b"), 8, "metadata.trigger is not valid YAML"},
+		{portable("  trigger: other"), 8, "already given on line 5"},
+		{portable("  tools: '[ls, glob'"), 8, "metadata.tools is not valid YAML"},
+		{portable("  dependencies: '[b]'"), 8, `depends on "b"`},
+		{portable("  output_schema: '{type: thing}'"), 8, "not a valid JSON Schema"},
+		{skillMD("a", "metadata:\n  trigger: \"type: event\\nevent: a..b\"", ""), 5, "trigger.event"},
+		{skillMD("a", "metadata:\n  trigger: >\n    type: event\n    event: a.b", ""), 5, "with | and not >"},
+		{skillMD("a", "metadata: {trigger: {type: manual}", ""), 4, "not valid YAML"},
+		{skillMD("a", "disable-model-invocation: ture", ""), 4, "true or false"},
 	} {
 		dir := tree{"a/SKILL.md": c.content}.write(t)
 		_, problems := skills.CheckPath(dir)

@@ -179,32 +179,45 @@ func (f file) kind() string {
 	return top
 }
 
+// summaryWidth bounds, in characters, what an overview says of one file.
+const summaryWidth = 120
+
 // fileSummary is what follows a file's name in an overview.
 func (f resources) fileSummary(file file) string {
-	switch file.kind() {
-	case "scripts":
-		return ": a script, which has not been run"
-	case "assets":
+	const script = "a script, which has not been run"
+	if file.kind() == "assets" {
 		return ""
 	}
-	target, _, err := f.resolve(file.name)
-	if err != nil {
-		return ""
+	head := f.head(file.name)
+	if isScript(file, head) {
+		if purpose := purposeOf(file.name, head); purpose != "" {
+			return ": " + purpose + " (" + script + ")"
+		}
+		return ": " + script
 	}
-	head, _, err := readHead(f.root.Lstat, f.root.Open, target, headBytes)
-	if summary := summaryOf(decode(head)); err == nil && summary != "" {
+	if summary := summaryOf(head); summary != "" {
 		return ": " + summary
 	}
 	return ""
 }
 
+// head returns the start of a text file, or "" if it is binary or cannot be read.
+func (f resources) head(name string) string {
+	target, _, err := f.resolve(name)
+	if err != nil {
+		return ""
+	}
+	data, _, err := readHead(f.root.Lstat, f.root.Open, target, headBytes)
+	head := decode(data)
+	if err != nil || strings.ContainsRune(head, 0) {
+		return ""
+	}
+	return head
+}
+
 // summaryOf returns the description in a file's front matter, or else its first
 // line, and the next if that is a heading.
 func summaryOf(head string) string {
-	const width = 120
-	if strings.ContainsRune(head, 0) {
-		return ""
-	}
 	if frontMatter, body, err := split(head); err == nil {
 		m, _ := parseMapping(frontMatter) // The body serves if this is not YAML.
 		head = cmp.Or(m.text("description"), body)
@@ -218,5 +231,5 @@ func summaryOf(head string) string {
 			}
 		}
 	}
-	return text.Line(strings.Join(parts, " - "), width)
+	return text.Line(strings.Join(parts, " - "), summaryWidth)
 }

@@ -2,9 +2,10 @@
 // trigger fires. A skill is a folder with a SKILL.md, or a [Skill] value that Go code registers.
 //
 // To define a skill in Go, begin with [Skill] and [Trigger]. To follow how skills reach a model, begin with
-// [Registry]: it scans folders (scan.go), parses each SKILL.md (frontmatter.go, parse.go), and publishes an
-// immutable [Index]. The index answers searches (search.go), writes the skills' part of a system prompt
-// (prompt.go), and carries out list_skills and load_skill (tools.go, resources.go).
+// [Registry]: it scans folders (scan.go), parses each SKILL.md (frontmatter.go, metadata.go, parse.go), and
+// publishes an immutable [Index]. The index answers searches (search.go), writes the skills' part of a
+// system prompt (prompt.go), and carries out list_skills and load_skill (tools.go, resources.go, scripts.go,
+// permissions.go).
 //
 // Package triggers, beneath this one, turns events and schedules into prompts.
 package skills
@@ -27,11 +28,15 @@ type Skill struct {
 	// Dependencies is the ids of the skills that are loaded with this one.
 	Dependencies []string  `json:"dependencies,omitempty"`
 	Examples     []Example `json:"examples,omitempty"`
-	// Permissions is what the skill declares that it needs. It grants nothing.
+	// Permissions is what the skill declares that it needs. It grants nothing: load_skill tells the model
+	// which of it the agent has.
 	Permissions json.RawMessage `json:"permissions,omitempty"`
 	// OutputSchema is a JSON Schema for the answer of a run that this skill was matched or triggered for.
 	OutputSchema json.RawMessage `json:"output_schema,omitempty"`
 	Trigger      Trigger         `json:"trigger,omitzero"`
+	// DisableModelInvocation hides the skill from the model, which can neither list, search nor load it. Its
+	// trigger, or a prompt that names it, still makes it lead a run.
+	DisableModelInvocation bool `json:"disable_model_invocation,omitempty"`
 
 	// Path is the SKILL.md. It is empty for a skill that Go code registered, which has a Body.
 	Path string `json:"path,omitempty"`

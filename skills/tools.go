@@ -116,7 +116,7 @@ func (args loadArguments) call() string {
 
 // CallLoadTool carries out a call of load_skill, and returns the id of the skill that it read. An output over
 // maxBytes is cut, and says how to read the rest. Its errors are written for the model.
-func (ix *Index) CallLoadTool(arguments json.RawMessage, maxBytes int) (id, output string, err error) {
+func (ix *Index) CallLoadTool(arguments json.RawMessage, access Access, maxBytes int) (id, output string, err error) {
 	args, err := decodeArguments[loadArguments](arguments)
 	if err != nil {
 		return "", "", err
@@ -131,7 +131,7 @@ func (ix *Index) CallLoadTool(arguments json.RawMessage, maxBytes int) (id, outp
 	files := ix.resourcesOf(e)
 	defer files.close()
 	if args.Path == "" && args.Offset == 0 {
-		output, err = overview(e, files, maxBytes)
+		output, err = overview(e, ix.notes(e, access), files, maxBytes)
 	} else {
 		output, err = loadFile(e, files, args, maxBytes)
 	}
@@ -185,13 +185,13 @@ func page(content string, at loadArguments, maxBytes int) string {
 	return shown + footer(start+len(shown))
 }
 
-// overview is a skill's instructions, or a summary if they do not fit, and then its files.
-func overview(e *entry, files resources, maxBytes int) (string, error) {
+// overview is a skill's instructions, or a summary if they do not fit, and then the notes and its files.
+func overview(e *entry, notes string, files resources, maxBytes int) (string, error) {
 	head, err := e.instructions()
 	if err != nil {
 		return "", err
 	}
-	notes, list, more := e.notes(), files.list("."), ""
+	list, more := files.list("."), ""
 	if len(list) > 0 {
 		more = fmt.Sprintf("\n[For all its files, %s.]", loadArguments{ID: e.ID, Path: "."}.call())
 	}
@@ -216,14 +216,11 @@ func overview(e *entry, files resources, maxBytes int) (string, error) {
 	return text.Prefix(out, maxBytes), nil
 }
 
-func (e *entry) notes() (notes string) {
+func (ix *Index) notes(e *entry, access Access) (notes string) {
 	if len(e.Dependencies) > 0 {
 		notes += "\n\nIt depends on these skills; load any that you have not read: " + text.Line(strings.Join(e.Dependencies, ", "), 500)
 	}
-	if e.Permissions != nil {
-		notes += "\n\nIt declares these permissions, which grants none of them: " + text.Line(string(e.Permissions), 500)
-	}
-	return notes
+	return notes + ix.permissionReport(e.Permissions, access)
 }
 
 // outline replaces instructions that are too long. It has how to read them, the description, and the headings

@@ -17,7 +17,7 @@ import (
 
 func load(t *testing.T, ix *skills.Index, arguments string, maxBytes int) string {
 	t.Helper()
-	_, output, err := ix.CallLoadTool(json.RawMessage(arguments), maxBytes)
+	_, output, err := ix.CallLoadTool(json.RawMessage(arguments), skills.Access{}, maxBytes)
 	require.NoError(t, err)
 	require.LessOrEqual(t, len(output), maxBytes)
 	require.True(t, utf8.ValidString(output))
@@ -37,18 +37,21 @@ func TestLoadGivesTheBodyAndThenTheFiles(t *testing.T) {
 		"a/references/style.md": "# Style\n\nUse the past tense.\nAlways.",
 		"a/templates/note.md":   "---\ndescription: A short note.\n---\nDear…",
 		"a/scripts/run.sh":      "echo hi",
+		"a/fill.py":             "#!/usr/bin/env python3\n'''Fills in a form.'''",
 		"a/logo.png":            "\x89PNG\x00",
 		"a/.env":                "KEY=1",
 	}.write(t)).Snapshot()
 	assert.Equal(t, `Do it.
 
-It declares these permissions, which grants none of them: {"network":"all"}
+It declares permissions, which grants none of them. In this run they are:
+- Denied: network all
 
 ## Files
 Read one with load_skill and its path.
 - references/style.md (36 bytes): Style - Use the past tense.
 - templates/note.md (42 bytes): A short note.
 - scripts/run.sh (7 bytes): a script, which has not been run
+- fill.py (45 bytes): Fills in a form. (a script, which has not been run)
 - logo.png (5 bytes)`, load(t, ix, `{"id":"a"}`, 1000))
 	assert.Equal(t, "echo hi", load(t, ix, `{"id":"a","path":".\\scripts\\run.sh"}`, 1000))
 	assert.Equal(t, "scripts/run.sh (7 bytes)", load(t, ix, `{"id":"a","path":"scripts/"}`, 1000))
@@ -121,12 +124,28 @@ func TestLoadStaysInsideTheSkill(t *testing.T) {
 		`{}`:                                       "id is required",
 		`[]`:                                       "JSON object",
 	} {
-		_, output, err := ix.CallLoadTool(json.RawMessage(arguments), 1000)
+		_, output, err := ix.CallLoadTool(json.RawMessage(arguments), skills.Access{}, 1000)
 		assert.Empty(t, output)
 		if assert.ErrorContains(t, err, says, arguments) {
 			assert.NotContains(t, err.Error(), dir)
 		}
 	}
+}
+
+func TestAModelSeesAHiddenSkillOnlyWhileItLeads(t *testing.T) {
+	const hidden = "disable-model-invocation: true\n"
+	all := open(tree{
+		"a/SKILL.md":        skillMD("a", "", "Body."),
+		"a/deploy/SKILL.md": skillMD("deploy", hidden+"dependencies: [keys]\ntrigger: {type: intent_match, patterns: [ship it]}", "Deploy."),
+		"keys/SKILL.md":     skillMD("keys", hidden, "Keys."),
+		"purge/SKILL.md":    skillMD("purge", hidden, "Purge."),
+	}.write(t)).Snapshot()
+	ix := all.ForModel("")
+	assert.Equal(t, []string{"a"}, ix.IDs())
+	assert.NotContains(t, ix.Summary()+load(t, ix, `{"id":"a"}`, 1000), "deploy")
+
+	matched, _ := all.Match("Ship it!")
+	assert.Equal(t, []string{"a", "deploy", "keys"}, all.ForModel(matched.ID).IDs())
 }
 
 func TestListSearchesAndPages(t *testing.T) {

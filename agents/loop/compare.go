@@ -65,7 +65,7 @@ func (r Recording) NewSetup(agent *PinnedAgent, instructions string, plan *Skill
 	for _, e := range r.Log {
 		c, isCall := e.Data.(events.ToolCall)
 		if tool, _ := agent.Tool(c.Name); isCall && IsSkillTool(tool) && s.skills.indexed != nil {
-			calls = append(calls, s.skills.use(c, agent))
+			calls = append(calls, useSkillTool(s, agent, c))
 		}
 	}
 	return Setup{

@@ -6,6 +6,7 @@ import (
 
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/providers"
+	"github.com/keel-agents/keel/skills"
 )
 
 // Input is what a worker knows that the log does not. The time and the outcome of all I/O
@@ -83,6 +84,8 @@ type UseSkillTool struct {
 	Call events.ToolCall
 	// Enabled is the ids of the skills that the run may use, sorted.
 	Enabled []string
+	// Access is what load_skill holds a skill's declared permissions against.
+	Access skills.Access
 	// MaxBytes bounds the output.
 	MaxBytes int
 }

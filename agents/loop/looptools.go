@@ -129,7 +129,7 @@ func prepareWait(c events.ToolCall, waitOn []string, now time.Time) (events.Tool
 
 // checkWait says, in words for a model, why an agent cannot wait for such an event.
 func checkWait(subject, filter string, waitOn []string) error {
-	if _, err := skills.CompileWaitFilter(subject, filter); err != nil {
+	if err := skills.CheckWait(subject, filter); err != nil {
 		return err
 	}
 	if !slices.ContainsFunc(waitOn, func(pattern string) bool { return naming.Within(subject, pattern) }) {

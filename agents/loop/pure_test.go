@@ -27,7 +27,7 @@ func TestTheLoopIsPure(t *testing.T) {
 		"time":      "Time Duration Nanosecond Millisecond Second Minute RFC3339",
 		"fmt":       "Append Errorf Sprintf",
 		"providers": "Backoff Delta Error Fault Overflow Request",
-		"skills":    "CompileWaitFilter Index ListToolName LoadToolName Skill ToolSpecs",
+		"skills":    "Access CheckWait Index ListToolName LoadToolName Skill ToolSpecs",
 	}
 
 	pkg, err := build.ImportDir(".", 0)

@@ -158,6 +158,8 @@ func parseResponse(input string) events.LLMResponse {
 // agentConfig is the input of the agent command. All of it may be left out.
 type agentConfig struct {
 	System string
+	// Old pins the agent as version 0.1.0 did, with no coercion and no templates in its prompt.
+	Old bool
 	// Models is by default only p/main. The others are its fallbacks.
 	Models []struct {
 		Name     string
@@ -187,6 +189,8 @@ type agentConfig struct {
 		Tools    []string
 		// Patterns are the phrases in a prompt that match the skill.
 		Patterns []string
+		// Hidden is its disable-model-invocation.
+		Hidden bool
 	}
 	OutputSchema  string   `yaml:"output_schema"`
 	MaxSteps      int      `yaml:"max_steps"`
@@ -213,7 +217,7 @@ func newSimulator(t *testing.T, input string) *simulator {
 	spec := events.AgentSpec{
 		Name: "main", System: config.System, Tools: loop.ToolSpecs(), Denied: config.Denied, WaitOn: config.WaitOn,
 		MaxSteps: config.MaxSteps, MaxRunning: config.MaxRunning, MaxToolOutput: config.MaxToolOutput, MaxLoadBytes: 1000,
-		Budget: config.Budget, Memory: config.Memory,
+		Budget: config.Budget, Memory: config.Memory, CoerceArguments: !config.Old, PromptTemplates: !config.Old,
 	}
 	if config.OutputSchema != "" {
 		spec.OutputSchema = json.RawMessage(config.OutputSchema)
@@ -246,7 +250,7 @@ func newSimulator(t *testing.T, input string) *simulator {
 
 	registry := skills.NewRegistry(skills.RegistryOptions{})
 	for _, s := range config.Skills {
-		skill := skills.Skill{ID: s.ID, Description: "About " + s.ID + ".", Body: s.Body, Tools: s.Tools}
+		skill := skills.Skill{ID: s.ID, Description: "About " + s.ID + ".", Body: s.Body, Tools: s.Tools, DisableModelInvocation: s.Hidden}
 		if s.Patterns != nil {
 			skill.Trigger = skills.Trigger{Type: skills.TriggerIntent, Patterns: s.Patterns}
 		}

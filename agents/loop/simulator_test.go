@@ -154,7 +154,8 @@ func (sim *simulator) move(d *delivery) (ended bool) {
 	case loop.UseSkillTool:
 		require.Equal(sim.t, skills.LoadToolName, next.Call.Name, "scenarios have no other skill tool")
 		result := &loop.SkillResult{CallID: next.Call.CallID}
-		result.Skill, result.Output, result.Err = sim.skills.CallLoadTool(next.Call.Arguments, next.MaxBytes)
+		enabled := sim.skills.Filter(func(id string) bool { return slices.Contains(next.Enabled, id) })
+		result.Skill, result.Output, result.Err = enabled.CallLoadTool(next.Call.Arguments, next.Access, next.MaxBytes)
 		in.SkillResult = result
 	case loop.FindWarnings:
 		in.Warnings = &loop.Warnings{CallID: next.CallID, Texts: []string{sim.warnings[next.Name]}}

@@ -94,23 +94,12 @@ func NewSkillPlan(s *State, all *skills.Index, agent *PinnedAgent, permitted fun
 		return permitted(id) && (s.Started.Skills == nil || text.MatchesAny(s.Started.Skills, id))
 	})
 	plan := &SkillPlan{Enabled: enabled}
+	id, by := leadingSkill(s, enabled)
 	if len(all.IDs()) > 0 {
-		indexed := events.SkillIndexed{Available: all.IDs(), Enabled: append([]string{}, enabled.IDs()...)}
-		if len(indexed.Enabled) > 0 {
-			indexed.Summary = enabled.Summary()
+		// The skill tools read only those that the event lists, which keeps a hidden skill from the model.
+		plan.Indexed = &events.SkillIndexed{
+			Available: all.IDs(), Enabled: append([]string{}, enabled.ForModel(id).IDs()...), Summary: enabled.ForModel("").Summary(),
 		}
-		plan.Indexed = &indexed
-	}
-
-	id, by := s.Started.Skill, "manual"
-	switch {
-	case s.skills.matched != nil:
-		id = s.skills.matched.ID // Whatever has changed since a worker that died logged it.
-	case id == "":
-		match, _ := enabled.Match(s.Started.Input)
-		id, by = match.ID, "intent"
-	case s.Started.Trigger != nil:
-		by = "event"
 	}
 	if id == "" {
 		return plan
@@ -127,6 +116,22 @@ func NewSkillPlan(s *State, all *skills.Index, agent *PinnedAgent, permitted fun
 	}
 	plan.Matched = &events.SkillMatched{ID: id, By: by, Tools: skillToolFilter(skill, agent), OutputSchema: skill.OutputSchema}
 	return plan
+}
+
+// leadingSkill returns the id of the skill that leads a run, or "", and what chose it.
+func leadingSkill(s *State, enabled *skills.Index) (id, by string) {
+	switch {
+	case s.skills.matched != nil:
+		return s.skills.matched.ID, s.skills.matched.By // Whatever has changed since a worker that died logged it.
+	case s.Started.Skill != "" && s.Started.Trigger != nil:
+		return s.Started.Skill, "event"
+	case s.Started.Skill != "":
+		return s.Started.Skill, "manual"
+	case s.Started.Parent != nil:
+		enabled = enabled.ForModel("") // A model wrote a sub-agent's task, so it must not match a hidden skill.
+	}
+	match, _ := enabled.Match(s.Started.Input)
+	return match.ID, "intent"
 }
 
 // skillToolFilter returns the patterns that a skill limits an agent's tools to, or nil for no limit.
@@ -180,7 +185,7 @@ type SkillResult struct {
 func endSkillCall(s *State, in Input, c call) Decision {
 	result := in.SkillResult
 	if result == nil || result.CallID != c.CallID {
-		return s.skills.use(*c.released, in.Agent)
+		return useSkillTool(s, in.Agent, *c.released)
 	}
 	if result.Err != nil {
 		return Append{c.newResult(events.ToolError, result.Err.Error())}
@@ -192,6 +197,13 @@ func endSkillCall(s *State, in Input, c call) Decision {
 	return Append{c.newResult(events.ToolOK, result.Output)}
 }
 
-func (r runSkills) use(c events.ToolCall, agent *PinnedAgent) UseSkillTool {
-	return UseSkillTool{Call: c, Enabled: cmp.Or(r.indexed, &events.SkillIndexed{}).Enabled, MaxBytes: agent.MaxLoadBytes}
+func useSkillTool(s *State, agent *PinnedAgent, c events.ToolCall) UseSkillTool {
+	access := skills.Access{Tools: offeredTools(s, agent), Denied: slices.Clone(agent.Denied), Exec: agent.Exec}
+	offered := toolNames(access.Tools)
+	for _, tool := range agent.Tools {
+		if !slices.Contains(offered, tool.Name) {
+			access.Denied = append(access.Denied, tool.Name)
+		}
+	}
+	return UseSkillTool{Call: c, Enabled: cmp.Or(s.skills.indexed, &events.SkillIndexed{}).Enabled, Access: access, MaxBytes: agent.MaxLoadBytes}
 }

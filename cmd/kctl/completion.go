@@ -34,6 +34,7 @@ type lookup func(ctx context.Context, client *keel.Client, cmd *cobra.Command) (
 func (a *app) complete(cmd *cobra.Command) {
 	for name, complete := range map[string]cobra.CompletionFunc{
 		"agent":   a.fromServer(agentCandidates),
+		"run":     a.fromServer(runCandidates),
 		"session": a.fromServer(sessionCandidates),
 		"status":  cli.Choices(statuses()...),
 		"trigger": cli.Choices(skills.TriggerTypes()...),

@@ -3,9 +3,11 @@ package main
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"os"
+	"slices"
 	"strings"
 	"text/tabwriter"
 	"time"
@@ -15,6 +17,7 @@ import (
 	"github.com/keel-agents/keel"
 	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/cmd/internal/cli"
+	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/text"
 	"github.com/keel-agents/keel/skills"
 )
@@ -31,11 +34,15 @@ func (a *app) skills() *cobra.Command {
 
 func (a *app) skillsList() *cobra.Command {
 	var query skills.Query
+	var run string
 	cmd := &cobra.Command{
 		Use:     "list [WORDS…]",
 		Short:   "List the runtime's skills or, with words, search them",
-		Example: "  kctl skills list\n  kctl skills list failed payment\n  kctl skills list --trigger event --json",
-		PreRunE: func(*cobra.Command, []string) error {
+		Example: "  kctl skills list\n  kctl skills list failed payment\n  kctl skills list --trigger event --json\n  kctl skills list --run RUN",
+		PreRunE: func(cmd *cobra.Command, words []string) error {
+			if cmd.Flags().Changed("run") && (run == "" || len(words) > 0 || query != skills.Query{}) {
+				return cli.Usage(errors.New("--run takes a run's id, and no words or filters: a run's log has only the ids of its skills"))
+			}
 			if err := query.Check(); err != nil {
 				return cli.Usage(err)
 			}
@@ -44,6 +51,9 @@ func (a *app) skillsList() *cobra.Command {
 		RunE: a.connected(func(ctx context.Context, client *keel.Client, words []string) error {
 			ctx, cancel := context.WithTimeout(ctx, skillsTimeout)
 			defer cancel()
+			if run != "" {
+				return a.printRunSkills(ctx, client, run)
+			}
 			query.Text = strings.Join(words, " ")
 			found, err := client.Skills(ctx, query)
 			if err != nil {
@@ -60,7 +70,62 @@ func (a *app) skillsList() *cobra.Command {
 	flags.StringVar(&query.Category, "category", "", "only the skills in this category")
 	flags.StringVar(&query.Intent, "intent", "", "only the skills with an intent pattern that fits this `prompt`")
 	flags.StringVar((*string)(&query.Trigger), "trigger", "", "only this `type` of trigger: event, intent_match, schedule or manual")
+	flags.StringVar(&run, "run", "", "show what was available, enabled and loaded in this `run`")
 	return cmd
+}
+
+// runSkill is what a run's log says of one skill.
+type runSkill struct {
+	ID        string `json:"id"`
+	Available bool   `json:"available"`
+	Enabled   bool   `json:"enabled"`
+	Loaded    bool   `json:"loaded"`
+	// By is what first loaded it: intent, event or manual for the skill that led the run, else dependency or model.
+	By string `json:"by,omitempty"`
+	// Bytes is all that the model was given of it.
+	Bytes int `json:"bytes,omitempty"`
+}
+
+func (a *app) printRunSkills(ctx context.Context, client *keel.Client, run string) error {
+	var found []runSkill
+	var matched events.SkillMatched
+	for e, err := range client.Replay(ctx, run) {
+		if err != nil {
+			return err
+		}
+		switch d := e.Data.(type) {
+		case events.SkillIndexed:
+			for _, id := range d.Available {
+				_, enabled := slices.BinarySearch(d.Enabled, id)
+				found = append(found, runSkill{ID: id, Available: true, Enabled: enabled})
+			}
+		case events.SkillMatched:
+			matched = d
+		case events.SkillLoaded:
+			if i := slices.IndexFunc(found, func(s runSkill) bool { return s.ID == d.ID }); i >= 0 {
+				found[i].Loaded, found[i].By, found[i].Bytes = true, cmp.Or(found[i].By, loadedBy(d, matched)), found[i].Bytes+d.Bytes
+			}
+		}
+	}
+	yes := map[bool]string{true: "yes", false: "no"}
+	row := func(s runSkill) []string {
+		return []string{text.Line(s.ID, 64), yes[s.Available], yes[s.Enabled], yes[s.Loaded], cmp.Or(text.Line(s.By, 20), "-"), fmt.Sprint(s.Bytes)}
+	}
+	return list[runSkill]{
+		columns: []string{"SKILL", "AVAILABLE", "ENABLED", "LOADED", "BY", "BYTES"},
+		row:     row, none: "The run has no skills: there were none when it began, or it has not begun.",
+	}.print(found, a.json)
+}
+
+func loadedBy(loaded events.SkillLoaded, matched events.SkillMatched) string {
+	switch {
+	case loaded.CallID != "":
+		return "model"
+	case loaded.ID == matched.ID:
+		return matched.By
+	default:
+		return "dependency"
+	}
 }
 
 func (a *app) printSkills(found []skills.Skill, none string) error {
@@ -116,6 +181,9 @@ func printSkill(s skills.Skill) error {
 	row("permissions", string(s.Permissions))
 	row("output_schema", string(s.OutputSchema))
 	row("trigger", trigger.String())
+	if s.DisableModelInvocation {
+		row("disable-model-invocation", "true")
+	}
 	for _, example := range s.Examples {
 		row("example", example.Input+" → "+example.Output)
 	}

@@ -10,6 +10,7 @@ import (
 	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/kv"
 	"github.com/keel-agents/keel/skills"
+	"github.com/keel-agents/keel/skills/internal/trigger"
 )
 
 func TestEveryFormOfEvent(t *testing.T) {
@@ -75,9 +76,9 @@ func TestCheckNamesTheKey(t *testing.T) {
 		"cron":       {cron("", ""), cron("0 0 9 * * *", ""), cron("61 * * * *", ""), cron("0 0 30 2 *", ""), cron("TZ=x", ""), event(skills.Trigger{Cron: "@daily"})},
 		"timezone":   {cron("@daily", "Mars/Olympus"), cron("@daily", "Local")},
 	} {
-		for _, trigger := range triggers {
-			_, key, err := skills.CompileTrigger(trigger)
-			assert.Equal(t, want, key, "%+v: %v", trigger, err)
+		for _, spec := range triggers {
+			_, key, err := trigger.Compile(trigger.Spec[skills.TriggerType](spec))
+			assert.Equal(t, want, key, "%+v: %v", spec, err)
 			assert.Equal(t, want == "", err == nil)
 		}
 	}

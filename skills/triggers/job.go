@@ -13,6 +13,7 @@ import (
 	"github.com/keel-agents/keel/internal/naming"
 	"github.com/keel-agents/keel/kv"
 	"github.com/keel-agents/keel/skills"
+	"github.com/keel-agents/keel/skills/internal/trigger"
 	"github.com/keel-agents/keel/skills/triggers/internal/source"
 )
 
@@ -121,11 +122,11 @@ func (j *job) prepare(ctx context.Context) (run func(context.Context) error, err
 		}
 		return j.attach(ctx, t.Definition, &waiters{job: j, pattern: t.Subject, byKey: map[string]waiter{}})
 	}
-	trigger, err := parse(t.Definition)
+	spec, err := parse(t.Definition)
 	if err != nil {
 		return nil, err
 	}
-	compiled, key, err := skills.CompileTrigger(trigger)
+	compiled, key, err := trigger.Compile(trigger.Spec[skills.TriggerType](spec))
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", key, err)
 	}

@@ -14,7 +14,7 @@ import (
 	"github.com/keel-agents/keel/internal/naming"
 	"github.com/keel-agents/keel/internal/text"
 	"github.com/keel-agents/keel/kv"
-	"github.com/keel-agents/keel/skills"
+	"github.com/keel-agents/keel/skills/internal/trigger"
 	"github.com/keel-agents/keel/skills/triggers/internal/source"
 )
 
@@ -37,7 +37,7 @@ type firer struct {
 	store   *kv.Store
 	canRun  func(ctx context.Context, agent, skill string) error
 	skill   string
-	trigger *skills.CompiledTrigger
+	trigger *trigger.Compiled
 	rate    rate
 	// agentSeen is when the agent was last known to be able to run the skill.
 	agentSeen time.Time
@@ -209,7 +209,7 @@ type waiter struct {
 }
 
 func compileWait(w kv.Wait) (waiter, error) {
-	condition, err := skills.CompileWaitFilter(w.Subject, w.Filter)
+	condition, err := trigger.CompileWait(w.Subject, w.Filter)
 	return waiter{Wait: w, condition: condition}, err
 }
 
