@@ -27,7 +27,8 @@ type attributes struct {
 	note, acl string
 }
 
-func (d *desk) attributes(name string) attributes {
+func (d *desk) attributesOfA() attributes {
+	const name = "a"
 	info, err := os.Stat(d.path(name))
 	require.NoError(d, err)
 	xattr := func(key string) string {
@@ -65,10 +66,10 @@ func TestAFileKeepsItsAttributes(t *testing.T) {
 			if err := set(d); err != nil {
 				t.Skip("this user or file system cannot set it:", err)
 			}
-			before := d.attributes("a")
+			before := d.attributesOfA()
 			d.changeEachWay(func(want string) {
 				assert.Equal(t, tree{"a": want}, d.tree())
-				assert.Equal(t, before, d.attributes("a"))
+				assert.Equal(t, before, d.attributesOfA())
 			})
 		})
 	}
@@ -90,7 +91,7 @@ func TestAUserEditsAnothersFileInPlace(t *testing.T) {
 	require.NoError(t, os.Chmod(d.path("a"), 0o666))
 	require.NoError(t, os.Chmod(d.dir, 0o777))
 	require.NoError(t, os.Chmod(filepath.Dir(filepath.Dir(d.dir)), 0o755))
-	before := d.attributes("a")
+	before := d.attributesOfA()
 
 	runtime.LockOSThread() // The user for files is the thread's own.
 	defer runtime.UnlockOSThread()
@@ -98,6 +99,6 @@ func TestAUserEditsAnothersFileInPlace(t *testing.T) {
 	defer func() { require.NoError(t, unix.Setfsuid(0)) }()
 	d.changeEachWay(func(want string) {
 		assert.Equal(t, tree{"a": want}, d.tree())
-		assert.Equal(t, before, d.attributes("a"))
+		assert.Equal(t, before, d.attributesOfA())
 	})
 }
