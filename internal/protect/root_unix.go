@@ -4,6 +4,7 @@ package protect
 
 import (
 	"io/fs"
+	"os"
 	"path"
 	"syscall"
 
@@ -28,4 +29,13 @@ func (r Root) Rename(from, to string) error {
 // hasHardLinks reports whether a file has hard links. Info may be nil.
 func hasHardLinks(info fs.FileInfo) bool {
 	return info != nil && info.Mode().IsRegular() && info.Sys().(*syscall.Stat_t).Nlink > 1
+}
+
+// LinkCount returns how many names an open file has.
+func LinkCount(file *os.File) (int, error) {
+	info, err := file.Stat()
+	if err != nil {
+		return 0, err
+	}
+	return int(info.Sys().(*syscall.Stat_t).Nlink), nil
 }

@@ -83,6 +83,24 @@ func TestAFileKeepsItsHardLinks(t *testing.T) {
 	assert.Equal(t, tree{"a": "6", "b": "6"}, d.tree())
 }
 
+func TestAHardLinkCarriesNoChangeOutOfTheWorkspace(t *testing.T) {
+	d := newDesk(t, tree{"a": "1"})
+	require.NoError(t, os.Chmod(d.path("a"), 0o751))
+	before, outside := d.attributesOfA(), t.TempDir()
+	held := "1"
+	linkOut := func() { require.NoError(t, os.Link(d.path("a"), filepath.Join(outside, held))) }
+	linkOut()
+	d.changeEachWay(func(want string) {
+		assert.Equal(t, tree{"a": want}, d.tree())
+		assert.Equal(t, before, d.attributesOfA())
+		content, err := os.ReadFile(filepath.Join(outside, held))
+		require.NoError(t, err)
+		assert.Equal(t, held, string(content))
+		held = want
+		linkOut()
+	})
+}
+
 func TestAUserEditsAnothersFileInPlace(t *testing.T) {
 	d := newDesk(t, tree{"a": "1"})
 	if err := os.Chown(d.path("a"), 1234, 5678); err != nil {

@@ -15,7 +15,7 @@ import (
 )
 
 // copyAttributes gives a draft the owner, group, mode, extended attributes and ACL of the file that it is to
-// replace. It fails if a rename of the draft would still lose something.
+// replace. It fails if it cannot give them all.
 func copyAttributes(draft, original *os.File) error {
 	want, wantErr := original.Stat()
 	got, gotErr := draft.Stat()
@@ -23,9 +23,6 @@ func copyAttributes(draft, original *os.File) error {
 		return err
 	}
 	wantStat, gotStat := want.Sys().(*syscall.Stat_t), got.Sys().(*syscall.Stat_t)
-	if wantStat.Nlink > 1 {
-		return errors.New("it has hard links")
-	}
 	if wantStat.Uid != gotStat.Uid || wantStat.Gid != gotStat.Gid {
 		if err := draft.Chown(int(wantStat.Uid), int(wantStat.Gid)); err != nil {
 			return err

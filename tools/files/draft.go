@@ -9,11 +9,14 @@ import (
 	"io/fs"
 	"os"
 	"strings"
+
+	"github.com/keel-agents/keel/internal/protect"
 )
 
 // A file's new content is first written to a draft, which takes on the file's attributes and is renamed onto
 // it. A rename would cut the file from its hard links, though, and only root can give a draft another owner.
 // Such a file is overwritten in place, and a backup beside the draft lets a failure or a crash be repaired.
+// The exception is a file with a hard link that the call may not change, such as one outside the workspace.
 
 // draftMode keeps others from reading a draft before it has its file's attributes.
 const draftMode = 0o600
@@ -31,16 +34,48 @@ func (w *workspace) writeDraft(ctx context.Context, draft string, target entry, 
 		return 0, err
 	}
 	defer original.Close()
-	renamable := false
+	links, err := protect.LinkCount(original)
+	if err != nil {
+		return 0, err
+	}
+	ownsAll := links <= 1 || w.countWritableLinks(ctx, target, links) == links
+	var copied bool
 	size, err := w.create(ctx, draft, draftMode, content, func(file *os.File) error {
-		renamable = copyAttributes(file, original) == nil
+		copied = copyAttributes(file, original) == nil
 		return nil
 	})
-	if err != nil || renamable {
+	switch {
+	case err != nil:
 		return size, err
+	case !ownsAll && !copied:
+		return size, errors.New("it has a hard link that this call may not change, and a new file could not keep its owner and rights; remove it and write it again")
+	case !ownsAll, copied && links <= 1:
+		return size, nil
 	}
 	_, err = w.create(ctx, backupOf(draft), draftMode, original, nil)
 	return size, err
+}
+
+// countWritableLinks counts, up to limit, the names of a file in the workspace that this call may change.
+func (w *workspace) countWritableLinks(ctx context.Context, file entry, limit int) (found int) {
+	top, err := w.entry(".")
+	if err != nil {
+		return 0
+	}
+	// A folder that cannot be read only lowers the count, which errs on the safe side.
+	_ = top.walk(ctx, func(e entry, err error) error {
+		if err != nil {
+			return ctx.Err()
+		}
+		if os.SameFile(e.info, file.info) && w.checkChange(e.name, w.checker.LevelOf(w.abs(e.name))) == nil {
+			found++
+		}
+		if found == limit {
+			return fs.SkipAll
+		}
+		return nil
+	})
+	return found
 }
 
 // create writes and flushes a new file. It calls finish, unless that is nil, just before the flush.
