@@ -29,15 +29,12 @@ type requestBuilder struct {
 // session's requests only grow at the end, so that providers' prompt caches hit.
 func newRequestBuilder(s *State, agent *PinnedAgent, model events.ModelSpec, history *events.View) requestBuilder {
 	b := requestBuilder{model: model, memory: agent.Memory, conversation: conversationOf(s, history), session: sessionAfter(s, history), fixed: providers.Request{
-		System:       []string{agent.System, agent.Persona},
+		System:       agent.systemPrompt(s, history),
 		Tools:        offeredTools(s, agent),
 		OutputSchema: outputSchema(s, agent),
 		CacheKey:     naming.Digest(s.First.Agent, s.First.Session),
 	}}
 	add := func(parts ...string) { b.fixed.System = append(b.fixed.System, parts...) }
-	if origin := s.Started.Origin; origin != nil && origin.System != nil {
-		b.fixed.System[0] = *origin.System
-	}
 	for _, name := range slices.Sorted(maps.Keys(b.session.Sections)) {
 		add(b.session.Sections[name])
 	}
