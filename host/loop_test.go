@@ -143,7 +143,7 @@ func TestSettingsAndTheSessionsPlanReachTheLoop(t *testing.T) {
 
 func TestFaultyCallsGoBackToTheModel(t *testing.T) {
 	r := newRig(t, calling(
-		"read_file", `{"path": 7}`, "read_file", `{"path":`, "raed_file", "{}", "secret", "{}",
+		"read_file", `{"path":[7]}`, "read_file", `{"path":`, "raed_file", "{}", "secret", "{}",
 		"panics", "{}", "fails", "{}", "hangs", "{}", "chatty", "{}", "a.b c>", "{}"))
 	stuck := make(chan struct{})
 	defer close(stuck)
@@ -164,7 +164,7 @@ func TestFaultyCallsGoBackToTheModel(t *testing.T) {
 	requests := r.model.Requests()
 	assert.NotContains(t, requests[0].Tools, "secret")
 	for i, want := range []string{
-		"at /path: got number, want string", "not a JSON object", `did you mean "read_file"?`, "not permitted",
+		"at /path: got array, want string", "not a JSON object", `did you mean "read_file"?`, "not permitted",
 		"the tool panicked: boom", "no stock", "timed out after 50ms", "[cut: the output has 2000 bytes]", "There is no tool",
 	} {
 		assert.Contains(t, requests[1].Results()[i], want)
