@@ -827,6 +827,7 @@ components:
         permissions: {}
         output_schema: {type: object, additionalProperties: true}
         trigger: {type: object, additionalProperties: true, description: As in its front matter.}
+        disable_model_invocation: {type: boolean, description: 'The model cannot list, search or load it.'}
         path: {type: string}
         body: {type: string}
 
