@@ -50,7 +50,8 @@ func TestOnlyAKnownReasonEndsAnAnswer(t *testing.T) {
 		usual, reason string
 		fault         providers.Fault
 	}{
-		{deepSeek, `"stop"`, `"aborted"`, providers.Unavailable},
+		{deepSeek, `"stop"`, `"aborted"`, providers.Incomplete},
+		{deepSeek, `"stop"`, `"insufficient_system_resource"`, providers.Unavailable},
 		{chat, `"stop"`, `"something_new"`, providers.Incomplete},
 		{chat, `"stop"`, `"tool_calls"`, providers.Incomplete},
 		{claude, `"end_turn"`, `"compaction"`, providers.Incomplete},

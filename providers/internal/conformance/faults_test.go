@@ -80,6 +80,7 @@ func TestFaults(t *testing.T) {
 		{404, `404 page not found`, providers.Rejected, "base_url"},
 		{400, `{"object":"error","message":"This model's maximum context length is 8 tokens."}`, providers.Overflow, "8 tokens"},
 		{400, `[{"error":{"message":"No such field."}}]`, providers.Rejected, "No such field."},
+		{400, `{"error":{"message":"Unsupported parameter: 'top_p'."}}`, providers.Rejected, "check the model's options"},
 		{422, `{"detail":"No such field."}`, providers.Rejected, "No such field."},
 		{500, `{"error":{"message":"tools param requires --jinja flag"}}`, providers.Rejected, "--jinja"},
 		{500, `{"error":{"message":"Header was Bearer ` + key + `"}}`, providers.Unavailable, "Bearer [redacted]"},

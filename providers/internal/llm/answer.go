@@ -117,7 +117,9 @@ func Finish(reason string, hasCalls bool) (events.Finish, error) {
 		return events.FinishLength, nil
 	case "content_filter", "content_filtered", "refusal", "safety", "sensitive", "recitation", "prohibited_content", "blocklist", "guardrail_intervened":
 		return events.FinishFiltered, nil
-	case "error", "abort", "aborted", "cancelled", "canceled", "timeout", "network_error", "insufficient_system_resource":
+	case "abort", "aborted", "cancelled", "canceled":
+		return "", Incomplete("the service gave up on the answer: %s", reason)
+	case "error", "timeout", "network_error", "insufficient_system_resource":
 		return "", Unavailable("the service gave up on the answer: %s", reason)
 	}
 	return "", Incomplete("the service ended the answer with the reason %q, which is not known to mean that it is whole", reason)

@@ -127,6 +127,9 @@ func (c *call) untilAccepted(ctx context.Context, req providers.Request) (events
 			return res, nil
 		}
 		failure, ok := errors.AsType[*providers.Error](err)
+		if ok {
+			checkQuota(failure, req)
+		}
 		// A second answer must not be added to one that has begun to stream.
 		if !ok || !failure.Repairable || res.Text+res.Reasoning != "" {
 			return res, err

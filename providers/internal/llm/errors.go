@@ -250,6 +250,8 @@ func (s *Service) advice(failure *providers.Error) string {
 		return "check the agent's model, and that this key may use it"
 	case failure.Status == http.StatusNotFound, failure.Status == http.StatusMethodNotAllowed:
 		return "check providers.<name>.base_url and the agent's model"
+	case failure.Fault == providers.Rejected && failure.Status == http.StatusBadRequest && !failure.Repairable:
+		return "check the model's options, temperature and max_output_tokens, and how its server was started"
 	}
 	return ""
 }

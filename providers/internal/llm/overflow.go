@@ -116,3 +116,21 @@ func noteLimit(failure *providers.Error, r report) {
 		failure.MaxTokens, failure.Tokens = limit, count
 	}
 }
+
+// checkQuota makes an overflow of Gemini's rate limit on input, if the request alone seems
+// to be over it. Its error names the limit, and has the same words whether waiting helps or not.
+func checkQuota(failure *providers.Error, req providers.Request) {
+	_, quota, found := strings.Cut(failure.Message, "input_token_count")
+	limits := matchFigures(namedLimit, quota)
+	if !found || len(limits) == 0 || failure.Fault != providers.Unavailable {
+		return
+	}
+	const bytesPerToken = 4
+	size := 0
+	for _, m := range req.Messages {
+		size += m.Size()
+	}
+	if size/bytesPerToken > limits[0] {
+		failure.Fault, failure.MaxTokens, failure.RetryAfter = providers.Overflow, limits[0], 0
+	}
+}

@@ -41,7 +41,10 @@ func (b *recordedBody) Close() error {
 	if b.report == nil {
 		return err
 	}
-	for event := range split(bytes.NewReader(b.raw.Body)) {
+	for event, malformed := range split(bytes.NewReader(b.raw.Body)) {
+		if malformed != nil {
+			break // Body still has the rest.
+		}
 		if bytes.HasPrefix(event, []byte("{")) && string(event) != keepAlive {
 			b.raw.Events = append(b.raw.Events, event)
 		}

@@ -11,13 +11,13 @@ import (
 	"image"
 	"image/color"
 	"image/draw"
-	_ "image/gif" // Each of these registers a format.
+	_ "image/gif" // It registers a format.
 	"image/jpeg"
 	"image/png"
 	"math"
 	"sync"
 
-	_ "golang.org/x/image/bmp"
+	_ "golang.org/x/image/bmp" // Each of these registers a format.
 	_ "golang.org/x/image/tiff"
 	_ "golang.org/x/image/webp"
 
