@@ -248,6 +248,12 @@ func (c *Client) Record(ctx context.Context, run string) (Recording, error) {
 				*d.Agent, err = c.store().Spec(ctx, d.Spec)
 				e.Data = d
 			}
+		case events.HookResult:
+			if d.Spec != "" {
+				d.Agent = &events.AgentSpec{}
+				*d.Agent, err = c.store().Spec(ctx, d.Spec)
+				e.Data = d
+			}
 		}
 		if err != nil {
 			return nil, err

@@ -1,6 +1,6 @@
 // Package agents defines agents, and runs them.
 //
-// A program describes an agent with [Agent], and may watch its runs with a [Hook]. It gives both
+// A program describes an agent with [Agent], and may watch and steer its runs with a [Hook]. It gives both
 // to package host, which uses the rest of this package: a [Catalog] of the agents, and a [Worker].
 //
 // What a run does next is decided in package loop, from the run's log alone. The worker does the
@@ -15,13 +15,13 @@
 //	handoff.go     the loop is driven, and an ended run is answered
 //	run.go         a run's cached state, and the guarded append
 //	model.go       a model is called
+//	hooks.go       hooks answer a prompt, or check the answer
 //	toolcalls.go   a tool is called
 //	signals.go     approvals, cancels, timers, awaited events, sub-agents and tickets
 //	stop.go        a worker drains; repair.go recovers from a store that lost writes
 package agents
 
 import (
-	"context"
 	"encoding/json"
 
 	"github.com/keel-agents/keel/events"
@@ -125,18 +125,4 @@ func (r Rule) Allows(name string) bool {
 		return !text.MatchesAny(r.Deny, name)
 	}
 	return text.MatchesAny(r.Allow, name)
-}
-
-// Hook is called around each run that a prompt starts. A run moves between
-// processes and outlives them, so either function may be called more than once,
-// and not in the same process as the other. Either may be nil.
-//
-// A sub-agent's run is a tool call, and passes through tool middleware instead.
-type Hook struct {
-	// Before may change the prompt, but for its id and session, before anything of
-	// it is in the run's log. An error refuses it: the run ends with that error.
-	// A fork or a retry keeps the prompt that its run had, so there only an error counts.
-	Before func(ctx context.Context, run events.Ref, prompt *events.Prompt) error
-	// After is called once the run has ended, however it did.
-	After func(ctx context.Context, run events.Ref, ended events.RunEnded)
 }

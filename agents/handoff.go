@@ -26,7 +26,10 @@ func (w *Worker) onHandoff(d bus.Delivery) error {
 	ctx, done := w.calls.begin(w.accepting, r.id)
 	defer done()
 	number := rec.Event.Sequence.Number
-	h := &handoff{run: r, in: loop.Input{Handoff: number, Claim: r.claimFor(d, number), History: r.history.Load(), HasRewriter: w.hasRewriter()}}
+	h := &handoff{run: r, in: loop.Input{
+		Handoff: number, Claim: r.claimFor(d, number), History: r.history.Load(),
+		HasRewriter: w.hasRewriter(), HasAnswerHook: w.hasAnswerHook(), HasCheckHook: w.hasCheckHook(),
+	}}
 	for {
 		next, s, err := w.appendDecided(h)
 		if err != nil {
@@ -104,6 +107,10 @@ func (w *Worker) fetch(ctx context.Context, h *handoff, s *loop.State, next loop
 		in.Reservation, err = w.reserveRate(next)
 	case loop.CallModel:
 		in.Outcome, err = w.callModel(ctx, s, *in, next)
+	case loop.AnswerPrompt:
+		in.HookOutcome, err = w.answerPrompt(ctx, s)
+	case loop.CheckAnswer:
+		in.HookOutcome, err = w.checkAnswer(ctx, s, next)
 	default:
 		err = fmt.Errorf("the worker cannot carry out %T", next) // Otherwise the loop would ask for ever.
 	}
@@ -138,6 +145,9 @@ func claimOf(d bus.Delivery) events.Claim {
 // loadAgent returns the run's agent, or in unresolved the reason that it can have none.
 func (w *Worker) loadAgent(s *loop.State, hash string) (agent *loop.PinnedAgent, unresolved, err error) {
 	if err := w.checkAgentIsHere(s.First.Agent); err != nil {
+		return nil, nil, err
+	}
+	if err := w.checkHooksAreHere(s); err != nil {
 		return nil, nil, err
 	}
 	if hash != "" {
@@ -211,7 +221,7 @@ func useSkillTool(all *skills.Index, use loop.UseSkillTool) *loop.SkillResult {
 // run.ended, and so that no other can have replied.
 func (w *Worker) finish(s *loop.State, next loop.Finish, d bus.Delivery, wroteEnd bool) error {
 	defer w.runs.Remove(s.First.Run)
-	if err := errors.Join(w.removeWaits(s, next), w.releaseReservation(next.Timer), w.removePlan(s)); err != nil {
+	if err := errors.Join(w.removeWaits(s, next), w.releaseReservation(next.Timer), w.removePlan(s), w.removeHeldAnswers(s)); err != nil {
 		return err
 	}
 	if s.Started.Parent != nil {

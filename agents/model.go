@@ -17,8 +17,8 @@ func (w *Worker) callModel(ctx context.Context, s *loop.State, in loop.Input, ca
 	ctx, _ = w.startSpan(ctx, s.First, call.Work)
 	req, agent := call.Request, in.Agent
 	req.Run, req.State = s.First.Ref, s.SessionState(in.History)
-	if agent.Stream && req.Compaction {
-		req.OnDelta = func(providers.Delta) {} // It is no part of the answer.
+	if agent.Stream && (req.Compaction || call.Withhold) {
+		req.OnDelta = func(providers.Delta) {} // It is no part of the answer, or nobody may see it yet.
 	} else if agent.Stream {
 		chunks := w.bus.Runs.Chunks(ctx, s.Last)
 		defer chunks.Close()
@@ -36,7 +36,7 @@ func (w *Worker) callModel(ctx context.Context, s *loop.State, in loop.Input, ca
 	if out.Err != nil && ctx.Err() != nil {
 		return nil, context.Cause(ctx)
 	}
-	return out, nil
+	return out, w.holdAnswer(s, out)
 }
 
 // generate calls a provider, and estimates any usage that it does not report.

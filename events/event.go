@@ -133,6 +133,7 @@ const (
 	TypeLLMChunk          Type = "llm.chunk"
 	TypeLLMRetry          Type = "llm.retry"
 	TypeLLMResponse       Type = "llm.response"
+	TypeHookResult        Type = "hook.result"
 	TypeApprovalRequested Type = "approval.requested"
 	TypeApprovalResolved  Type = "approval.resolved"
 	TypeToolCall          Type = "tool.call"
@@ -159,6 +160,7 @@ var decoders = map[Type]func(Raw) (Data, error){
 	TypeLLMChunk:          decode[LLMChunk],
 	TypeLLMRetry:          decode[LLMRetry],
 	TypeLLMResponse:       decode[LLMResponse],
+	TypeHookResult:        decode[HookResult],
 	TypeApprovalRequested: decode[ApprovalRequested],
 	TypeApprovalResolved:  decode[ApprovalResolved],
 	TypeToolCall:          decode[ToolCall],

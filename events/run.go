@@ -255,6 +255,8 @@ const (
 	SourceMemory Source = "memory"
 	// SourceTool is reserved. A tool's failure goes to the model, and so far ends no run.
 	SourceTool Source = "tool"
+	// SourceHook means that a hook refused the answer, or failed. See [HookResult].
+	SourceHook Source = "hook"
 	// SourceEngine means that Keel itself could not go on, as with a full or damaged store.
 	SourceEngine Source = "engine"
 )

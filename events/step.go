@@ -16,6 +16,8 @@ type StepStart struct {
 	Repair string `json:"repair,omitempty"`
 	// Guide, in a run's first step, is the text of the workspace's AGENTS.md.
 	Guide string `json:"guide,omitempty"`
+	// Checked says that hooks check the run's answer, so that its responses are Withheld.
+	Checked bool `json:"checked,omitempty"`
 	Claim
 	// Agent is what Spec is the hash of. It is not in the log: a recording adds it to the first step.
 	Agent *AgentSpec `json:"agent,omitempty"`
@@ -115,6 +117,9 @@ type LLMResponse struct {
 	Usage Usage `json:"usage"`
 	// Opaque goes back to the same provider in later requests.
 	Opaque *Opaque `json:"opaque,omitempty"`
+	// Withheld says that Keel left Text out, because hooks check the run's answer. If this
+	// response is that answer, the [HookResult] after it has the text.
+	Withheld bool `json:"withheld,omitempty"`
 	// Request is the hash of what was sent, by which a run is verified. Keel sets it, so a provider need not.
 	Request string `json:"request,omitempty"`
 }

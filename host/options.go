@@ -46,7 +46,7 @@ type Options struct {
 	ModelMiddleware []providers.Middleware
 	// ToolMiddleware wraps every tool call, the first outermost.
 	ToolMiddleware []tools.Middleware
-	// Hooks are called before and after each run, the first outermost.
+	// Hooks may refuse or answer each prompt, check its answer, and hear of its end. The first is outermost.
 	Hooks []agents.Hook
 
 	// Data is the embedded server's store. It is ".keel" by default.

@@ -4,6 +4,7 @@
 // [New] returns a [Store], whose methods are in one file for each kind of value:
 //
 //   - sessions.go and turns.go: each session's head, and the turns that it points to. Begin here.
+//   - answers.go: a model's answer, while it waits for hooks to check it.
 //   - registry.go: what workers can run, and the agents that runs have pinned.
 //   - triggers.go: each trigger's record and lease, and the events that runs wait for.
 //   - rates.go: the rate limits that all workers share.

@@ -32,6 +32,9 @@ type Advertisement struct {
 	Servers   []events.ServerStatus `json:"servers"`
 	// Reserved is the subjects and patterns of its tools and triggers, which no answer may go to.
 	Reserved []string `json:"reserved,omitempty"`
+	// AnswerHook and CheckHook say that it has a hook which answers prompts, or checks answers.
+	AnswerHook bool `json:"answer_hook,omitempty"`
+	CheckHook  bool `json:"check_hook,omitempty"`
 }
 
 // Runs reports whether the worker runs an agent.

@@ -136,7 +136,7 @@ func (r Recording) describe(u Setup) ([]part, error) {
 		if r.isLastRequest(i) {
 			parts = append(parts, r.describeRequest(u.applyTo(*s), agent)...)
 		}
-		if e.Type() == events.TypeLLMResponse {
+		if e.Type() == events.TypeLLMResponse && !s.step.awaitsCheck() || e.Type() == events.TypeHookResult && s.step.err == nil {
 			parts = append(parts, r.describeResponse(u.applyTo(*s), agent)...)
 		}
 	}

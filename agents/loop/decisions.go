@@ -19,6 +19,8 @@ type Input struct {
 	Claim   events.Claim
 	// HasRewriter says that the worker has middleware that rewrites arguments.
 	HasRewriter bool
+	// HasAnswerHook and HasCheckHook say that it has a hook that answers prompts, or checks answers.
+	HasAnswerHook, HasCheckHook bool
 
 	// Agent answers [LoadAgent]. If the agent cannot be had, AgentErr says why instead.
 	Agent    *PinnedAgent
@@ -38,6 +40,8 @@ type Input struct {
 	Reservation *Reservation
 	// Outcome answers [CallModel].
 	Outcome *ModelOutcome
+	// HookOutcome answers [AnswerPrompt] and [CheckAnswer].
+	HookOutcome *HookOutcome
 }
 
 // Warnings is what a person must be told before a call runs. With no texts it may run unasked.
@@ -57,6 +61,15 @@ type ModelOutcome struct {
 	Call     CallModel
 	Response events.LLMResponse
 	Err      error
+}
+
+// HookOutcome is what hooks made of a prompt or an answer. It is empty if none answered the prompt.
+type HookOutcome struct {
+	// For is the check that it answers, if any, and Original the model's text that was checked.
+	For      CheckAnswer
+	Original string
+	// Text is the answer as they left it, unless Refused says why there is none.
+	Text, Refused string
 }
 
 // A Decision is the next thing for a worker to do. It is one of the types below.
@@ -124,12 +137,24 @@ type CallModel struct {
 	// Attempt counts the step's attempts from 1, and Work identifies this one in the run.
 	Attempt int
 	Work    Work
+	// Withhold says that hooks must check the answer. The worker publishes no chunks, and stores
+	// the text under Work.Attempt before it returns the outcome.
+	Withhold bool
 
 	// follows is the number of the log's last event. An outcome is void once the log has grown.
 	follows int
 	// compaction is the event that a summary will complete, and summaryTokens the most of it that is kept.
 	compaction    *events.ContextCompacted
 	summaryTokens int
+}
+
+// AnswerPrompt asks whether a hook answers the run's prompt.
+type AnswerPrompt struct{}
+
+// CheckAnswer asks what hooks make of the text that was stored for a model call.
+type CheckAnswer struct {
+	// Attempt is the number of the event that began that call.
+	Attempt int
 }
 
 // CallTool asks the holder of a tool.call to run the tool. Only [DecideCall] returns it.
@@ -213,6 +238,8 @@ func (RewriteArguments) isDecision() {}
 func (FindWarnings) isDecision()     {}
 func (ReserveRate) isDecision()      {}
 func (CallModel) isDecision()        {}
+func (AnswerPrompt) isDecision()     {}
+func (CheckAnswer) isDecision()      {}
 func (CallTool) isDecision()         {}
 func (Park) isDecision()             {}
 func (TakeTicket) isDecision()       {}

@@ -12,6 +12,7 @@
 //	state.go       the fold
 //	modelcall.go   a step's model call: retries, fallbacks and rate limits
 //	toolcalls.go   a step's tool calls: checks, approvals, and running each at most once
+//	hooks.go       a hook answers the prompt, or checks the model's answer
 //	signals.go     what comes from outside: timers, approvals, cancels, results and tickets
 //	request.go     the request that a model is sent; compaction.go keeps it within the window
 //	verify.go      replaying a recorded run; compare.go and fork.go build on it
@@ -64,9 +65,11 @@ func Decide(s *State, in Input) Decision {
 	// The work: call the model, run its tool calls, and then end or take another step.
 	case s.step.open && s.step.response == nil:
 		return decideModelCall(s, in)
+	case s.step.open && s.step.awaitsCheck():
+		return decideCheck(s, in)
 	case s.step.open:
 		return decideToolCalls(s, in)
-	case s.step.number == 0:
+	case s.step.number == 0 && s.step.hooked == nil:
 		return beforeFirstStep(s, in)
 	default:
 		return afterStep(s, in)
@@ -80,7 +83,7 @@ func isSuperseded(s *State, in Input) bool {
 	return s.claim.Delivery > in.Claim.Delivery || in.Outcome != nil && s.claim != in.Claim
 }
 
-// beforeFirstStep checks the prompt, logs the run's skills, and starts the first step.
+// beforeFirstStep checks the prompt, logs the run's skills, and starts the first step unless a hook answers.
 func beforeFirstStep(s *State, in Input) Decision {
 	if next := checkPromptState(s, in.History); next != nil {
 		return next
@@ -90,6 +93,9 @@ func beforeFirstStep(s *State, in Input) Decision {
 	}
 	if err := checkPrompt(s, in.Agent); err != nil {
 		return rejectPrompt(s, err.Error())
+	}
+	if next := offerToHooks(s, in); next != nil {
+		return next
 	}
 	if in.Instructions == nil {
 		return ReadInstructions{}
@@ -124,10 +130,13 @@ func startStep(s *State, in Input, start events.StepStart) Decision {
 	}
 	model := modelsInOrder(s, in.Agent)[0]
 	start.Spec, start.Model, start.Claim = in.Agent.Hash, model.Name(), in.Claim
+	start.Checked = needsCheck(s, in)
 	return throttle(s, in, model, nil, start)
 }
 
-func endStep(s *State) Decision { return Append{events.StepEnd{Usage: s.step.usage}} }
+func endStep(s *State) Decision {
+	return Append{events.StepEnd{Usage: s.step.usage, Error: s.step.err}}
+}
 
 // endRun completes a run.ended with the run's totals and its last text, and appends it.
 func endRun(s *State, ended events.RunEnded) Decision {
@@ -222,24 +231,31 @@ func judgeAnswer(s *State, agent *PinnedAgent) (ended events.RunEnded, fault err
 	failed := func(message string) events.RunEnded {
 		return events.RunEnded{Status: events.StatusError, Error: &events.Error{Source: events.SourceProvider, Message: message}}
 	}
-	response, source := s.step.response, outputSchema(s, agent)
+	response := s.step.response
 	switch {
 	case response.Finish == events.FinishLength:
 		return failed("the answer was cut off at the model's output limit; raise max_output_tokens, or ask for less"), nil
 	case response.Finish == events.FinishFiltered:
 		return failed(response.StopDetails.Explain("the provider filtered or refused the answer")), nil
-	case source == nil:
-		return events.RunEnded{Status: events.StatusCompleted}, nil
 	}
-	result := stripCodeFence(response.Text)
-	validator, fault := expr.CompileSchema(source)
-	if fault == nil {
-		fault = validator.Validate(result)
-	}
+	result, fault := resultOf(outputSchema(s, agent), response.Text)
 	if fault != nil {
 		return failed("the answer is not valid against output_schema: " + fault.Error()), fault
 	}
 	return events.RunEnded{Status: events.StatusCompleted, Result: result}, nil
+}
+
+// resultOf returns an answer as JSON, and why that is not valid against a schema. With no schema it returns neither.
+func resultOf(schema json.RawMessage, answer string) (json.RawMessage, error) {
+	if schema == nil {
+		return nil, nil
+	}
+	validator, err := expr.CompileSchema(schema)
+	if err != nil {
+		return nil, err
+	}
+	result := stripCodeFence(answer)
+	return result, validator.Validate(result)
 }
 
 // stripCodeFence takes JSON out of the Markdown code block that models like to put it in.

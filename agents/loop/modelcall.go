@@ -36,7 +36,10 @@ func decideModelCall(s *State, in Input) Decision {
 		return Append{summarized(out.Call, out.Response)}
 	default:
 		response := normalizeResponse(s, in.Agent, out.Response)
-		response.Request = requestHash(out.Call)
+		response.Request, response.Withheld = requestHash(out.Call), false
+		if out.Call.Withhold {
+			response = withhold(response)
+		}
 		return Append{response}
 	}
 }
@@ -68,7 +71,7 @@ func buildModelCall(s *State, in Input) Decision {
 	case CallModel:
 		next = compaction
 	default:
-		next = CallModel{Model: model, Request: builder.request()}
+		next = CallModel{Model: model, Request: builder.request(), Withhold: needsCheck(s, in)}
 	}
 	next.Attempt, next.Work, next.follows = s.step.attempt, Work{Attempt: s.step.callStart.number}, s.Last.Sequence.Number
 	return next

@@ -33,6 +33,7 @@ import (
 //	                           fails the model call; the input is the message
 //	result ID [status=S] [tokens=N] [delivery=N]
 //	                           ends a tool, a sub-agent or a wait; the input is the output
+//	hook [refuse]              ends the call of the hooks; the input is their text, or why they refuse
 //	approve [ID], deny [ID]    answers a request for approval; the input is the reason
 //	cancel                     cancels the run
 //	after DURATION             moves the clock, and fires the timers that fall due
@@ -100,6 +101,8 @@ func (sim *simulator) command(d *datadriven.TestData) {
 		sim.endModelCall(delivery, events.LLMResponse{Usage: events.Usage{Input: tokens}}, err)
 	case "result":
 		sim.endCall(delivery, events.ToolResult{CallID: first, Status: events.ToolStatus(status), Output: input, Usage: events.Usage{Input: tokens}})
+	case "hook":
+		sim.endHooks(input, first == "refuse")
 	case "approve", "deny":
 		answer := events.ApprovalResolved{CallID: first, Approved: d.Cmd == "approve", By: "ada", Reason: input, Request: d.Pos}
 		sim.signal(func(s *loop.State) loop.Decision { return loop.DecideApproval(s, answer, sim.now) })
@@ -199,6 +202,8 @@ type agentConfig struct {
 	WaitOn        []string `yaml:"wait_on"`
 	Budget        events.Budget
 	Memory        events.Memory
+	// Hooks may have answer and check.
+	Hooks []string
 	// Instructions is the workspace's AGENTS.md.
 	Instructions string
 }
@@ -211,7 +216,7 @@ func newSimulator(t *testing.T, input string) *simulator {
 		require.NoError(t, decoder.Decode(&config))
 	}
 	sim := &simulator{
-		now: epoch, history: &events.View{}, instructions: config.Instructions,
+		now: epoch, history: &events.View{}, instructions: config.Instructions, hooks: config.Hooks,
 		warnings: map[string]string{}, nextFree: map[string]time.Time{},
 	}
 	spec := events.AgentSpec{

@@ -24,10 +24,11 @@ type Turn struct {
 	Standing events.Standing
 }
 
-// TurnID names a run's turn. It is "" for a run that adds none: one that took no step, or whose
-// log has gaps. The time tells it from the turn of a run with the same id in a session that was erased.
+// TurnID names a run's turn. It is "" for a run that adds none: one that neither took a step nor had
+// a hook's answer, or whose log has gaps. The time tells it from the turn of a run with the same id in a session that was erased.
 func TurnID(s *State) string {
-	if s.step.number == 0 || s.HasGaps {
+	answered := s.step.hooked != nil && s.step.hooked.Verdict == events.HookAnswered
+	if s.step.number == 0 && !answered || s.HasGaps {
 		return ""
 	}
 	return naming.Digest(s.First.Run, strconv.FormatInt(s.First.Time.UnixNano(), 10))
@@ -36,9 +37,9 @@ func TurnID(s *State) string {
 // NewTurn returns the turn of an ended run, given its session as it was before.
 func NewTurn(s *State, history *events.View) Turn {
 	ended := *s
-	// A prompt that no model would take must not spoil every later request.
+	// A prompt that no model would take, or whose answer was refused, must not spoil every later request.
 	if s.step.err != nil && len(s.transcript.messages) == 1 {
-		ended.transcript.messages = nil
+		ended.transcript.messages, ended.transcript.counted = nil, 0
 	}
 	all := conversationOf(&ended, history)
 	turn := Turn{Usage: s.spent.usage, Messages: ended.transcript.messages, InView: len(all.messages) - all.from, Standing: sessionAfter(&ended, history)}

@@ -32,6 +32,9 @@ type simulator struct {
 	agent        *loop.PinnedAgent
 	skills       *skills.Index
 	instructions string
+	// hooks is the kinds that the workers have, and held the model's text that waits for them.
+	hooks []string
+	held  string
 	// warnings is by tool, and nextFree the next free time under each provider's rate limit.
 	warnings map[string]string
 	nextFree map[string]time.Time
@@ -91,6 +94,7 @@ func (sim *simulator) append(data events.Data) {
 func (sim *simulator) deliver(e events.Event, count uint64) {
 	claim := events.Claim{Delivery: count, Holder: fmt.Sprint(e.Sequence.Number, "-", count)}
 	d := &delivery{event: e, count: count, in: loop.Input{Handoff: e.Sequence.Number, Claim: claim}}
+	d.in.HasAnswerHook, d.in.HasCheckHook = slices.Contains(sim.hooks, "answer"), slices.Contains(sim.hooks, "check")
 	if call, ok := e.Data.(events.ToolCall); ok {
 		tool, _ := sim.agent.Tool(call.Name)
 		d.call = loop.CallInput{CallID: call.CallID, Idempotent: tool.Idempotent, Claim: claim}
@@ -166,7 +170,7 @@ func (sim *simulator) move(d *delivery) (ended bool) {
 	case loop.CallModel:
 		require.NoError(sim.t, keeltest.CheckHistory(next.Request.Messages))
 		d.pending = next
-	case loop.CallTool:
+	case loop.CallTool, loop.AnswerPrompt, loop.CheckAnswer:
 		d.pending = next
 	case loop.Park:
 		for _, timer := range next.Timers {
@@ -213,7 +217,19 @@ func (sim *simulator) blocked(callID string, count int) *delivery {
 
 func (sim *simulator) endModelCall(count int, response events.LLMResponse, err error) {
 	d := sim.blocked("", count)
+	sim.held = response.Text
 	d.in.Outcome, d.pending = &loop.ModelOutcome{Call: d.pending.(loop.CallModel), Response: response, Err: err}, nil
+}
+
+func (sim *simulator) endHooks(input string, refuse bool) {
+	d, out := sim.blocked("", 0), &loop.HookOutcome{Text: input}
+	if refuse {
+		out = &loop.HookOutcome{Refused: input}
+	}
+	if check, ok := d.pending.(loop.CheckAnswer); ok {
+		out.For, out.Original = check, sim.held
+	}
+	d.in.HookOutcome, d.pending = out, nil
 }
 
 // endCall gives a result to a running tool, or else to a sub-agent's call or a wait.
@@ -253,6 +269,9 @@ func (sim *simulator) checkLog() {
 		case events.RunStarted:
 			d.View = sim.history
 			recording[i].Data = d
+		case events.HookResult:
+			d.Agent = &sim.agent.AgentSpec
+			recording[i].Data = d
 		case events.StepStart:
 			d.Agent = &sim.agent.AgentSpec
 			recording[i].Data = d
@@ -282,6 +301,8 @@ func (sim *simulator) printEvent(e events.Event) {
 		for _, c := range d.ToolCalls {
 			words = append(words, c.CallID+":"+c.Name)
 		}
+	case events.HookResult:
+		words = []string{string(d.Verdict), quoted("", d.Text), quoted("reason=", d.Reason)}
 	case events.ContextCompacted:
 		words = []string{string(d.Strategy), fmt.Sprint("kept=", d.Kept), quoted("", d.Summary)}
 	case events.TimerSet:
@@ -345,6 +366,10 @@ func (sim *simulator) printDecision(d loop.Decision) {
 			words = append(words, verb+child.Agent)
 		}
 		sim.println(words...)
+	case loop.AnswerPrompt:
+		sim.println("-> ask hooks for an answer")
+	case loop.CheckAnswer:
+		sim.println("-> have hooks check", quoted("", sim.held))
 	case loop.TakeTicket:
 		sim.println("-> take a ticket")
 	case loop.HoldTicket:

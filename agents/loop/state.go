@@ -41,6 +41,8 @@ type State struct {
 	claim events.Claim
 	// instructions is the workspace's AGENTS.md, as the first step logged it.
 	instructions string
+	// checked says that hooks check the run's answer.
+	checked bool
 	// controlRequests is the ids of the requests that have resolved an approval.
 	controlRequests []string
 	// unfinishedChildren is the sub-agents' runs that did not complete.
@@ -121,6 +123,9 @@ func (s *State) Apply(e events.Event) {
 		s.step.respond(d, e.Time)
 		s.transcript.noteResponse(d)
 		s.spend(d.Usage)
+		s.checked = s.checked || d.Withheld
+	case events.HookResult:
+		s.addHookResult(d)
 	case events.StepEnd:
 		s.closeStep(d)
 
@@ -185,6 +190,7 @@ func (s *State) start(started events.RunStarted) {
 
 func (s *State) openStep(start events.StepStart) {
 	s.Spec, s.instructions = start.Spec, cmp.Or(start.Guide, s.instructions)
+	s.checked = s.checked || start.Checked
 	s.step = step{number: s.Last.Step, began: s.Last.Time, open: true}
 	s.beginAttempt(1, start.Model, start.Claim)
 	if start.Repair != "" {
@@ -211,6 +217,14 @@ func (s *State) addFailure(f *events.Failure) {
 
 func (s *State) spend(usage events.Usage) {
 	s.spent.usage, s.step.usage = s.spent.usage.Plus(usage), s.step.usage.Plus(usage)
+}
+
+func (s *State) addHookResult(result events.HookResult) {
+	s.Spec = cmp.Or(result.Spec, s.Spec)
+	s.step.noteHooks(result)
+	if result.Verdict == events.HookAnswered { // No step will close, and add it.
+		s.transcript.add(s.step.response.Message())
+	}
 }
 
 func (s *State) addResult(result events.ToolResult) {
@@ -285,6 +299,9 @@ func (s *State) SessionState(history *events.View) json.RawMessage {
 	}
 	return merged
 }
+
+// IsChecked reports whether hooks check the run's answer, so that the store may hold one for it.
+func (s *State) IsChecked() bool { return s.checked }
 
 // RunningCall is a tool.call that has no result yet.
 type RunningCall struct {

@@ -25,9 +25,11 @@ type step struct {
 	overflowed bool
 	response   *events.LLMResponse
 	responded  time.Time
-	calls      []call
-	usage      events.Usage
-	err        *events.Error
+	// hooked is what hooks made of the response. If one answered the prompt, the step is only that, and has the number 0.
+	hooked *events.HookResult
+	calls  []call
+	usage  events.Usage
+	err    *events.Error
 }
 
 // mark is an event's number and time.

@@ -36,7 +36,7 @@ type Recording struct {
 	Log []events.Event
 	// History is the session as it was before the run.
 	History *events.View
-	// agent is nil if the run has taken no step.
+	// agent is nil if the run has pinned none.
 	agent *PinnedAgent
 }
 
@@ -52,7 +52,13 @@ func OpenRecording(all []events.Event) (Recording, error) {
 			r.History, d.View = d.View, nil
 			e.Data = d
 		case events.StepStart:
-			if err := r.pin(d); err != nil {
+			if err := r.pin(d.Agent); err != nil {
+				return r, err
+			}
+			d.Agent = nil
+			e.Data = d
+		case events.HookResult:
+			if err := r.pin(d.Agent); err != nil {
 				return r, err
 			}
 			d.Agent = nil
@@ -69,16 +75,16 @@ func OpenRecording(all []events.Event) (Recording, error) {
 	return r, nil
 }
 
-func (r *Recording) pin(step events.StepStart) error {
+func (r *Recording) pin(agent *events.AgentSpec) error {
 	if r.agent != nil {
 		return nil
 	}
-	if step.Agent == nil || len(step.Agent.Models) == 0 {
+	if agent == nil || len(agent.Models) == 0 {
 		return errors.New("the first step lacks its agent; save the run with kctl replay --json")
 	}
-	hash, err := HashSpec(*step.Agent)
+	hash, err := HashSpec(*agent)
 	if err == nil {
-		r.agent, err = Compile(hash, *step.Agent)
+		r.agent, err = Compile(hash, *agent)
 	}
 	return err
 }
@@ -134,7 +140,11 @@ func (r Recording) rerun(s *State, e events.Event, claim events.Claim) Decision 
 	in := Input{Now: e.Time, Handoff: s.Handoff, Claim: claim, Agent: r.agent, History: r.History, SkillPlan: &SkillPlan{}, Instructions: new("")}
 	switch d := e.Data.(type) {
 	case events.StepStart:
-		in.Claim, in.Instructions = d.Claim, &d.Guide
+		in.Claim, in.Instructions, in.HasCheckHook = d.Claim, &d.Guide, d.Checked
+	case events.LLMResponse:
+		in.HasCheckHook = d.Withheld
+	case events.HookResult:
+		in.HasAnswerHook, in.HookOutcome = true, hookOutcomeIn(d, CheckAnswer{Attempt: s.step.callStart.number})
 	case events.LLMRetry:
 		in.Claim = d.Claim
 	case events.ToolRewritten:

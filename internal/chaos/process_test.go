@@ -28,6 +28,9 @@ import (
 const runtimeBinary, serverBinary = "runtime", "nats-server"
 
 func TestMain(m *testing.M) {
+	if len(os.Args) == 3 && os.Args[1] == hookedWorker {
+		serveWithHooks(os.Args[2])
+	}
 	os.Exit(keeltest.Main(m, "../../cmd/runtime", "github.com/nats-io/nats-server/v2"))
 }
 

@@ -51,6 +51,7 @@ func samples() []events.Data {
 			ToolCalls: []events.ToolCall{call, events.NewToolCall("c2", "refund", `{"amount":`)},
 			Opaque:    &events.Opaque{Origin: "o1", Data: json.RawMessage(`["signed"]`)},
 		},
+		events.HookResult{Verdict: events.HookAnswered, Text: "We open at nine.", Spec: "s1"},
 		events.ApprovalRequested{CallID: "c1", Name: "refund", Arguments: arguments, Reason: "args.amount > 50", Expires: at},
 		events.ApprovalResolved{CallID: "c1", Approved: true, By: "ops", Reason: "checked", Request: "a1"},
 		call,

@@ -108,6 +108,11 @@ func (a *Answer) printOwn(e events.Event) {
 		if d.Notes != "" {
 			a.write(e, a.Palette.Dim(text.Printable(d.Notes)))
 		}
+	case events.HookResult:
+		a.text.complete(d.Text)
+		if d.Verdict == events.HookAnswered || d.Verdict == events.HookReplaced { // The run's end tells of a refusal.
+			a.line(e, a.Palette.Dim, hookLine(d))
+		}
 	case events.CancelRequested:
 		a.line(e, a.Palette.Dim, cancelLine(d))
 	case events.RunEnded:

@@ -103,6 +103,17 @@ func callLine(c events.ToolCall, width int) string {
 	return text.Line(c.Name+" "+arguments, width)
 }
 
+func hookLine(r events.HookResult) string {
+	switch r.Verdict {
+	case events.HookAnswered:
+		return "a hook answered, with no model"
+	case events.HookRefused:
+		return "a hook ended the run: " + text.Line(r.Reason, warningWidth)
+	default:
+		return "a hook " + text.Line(string(r.Verdict), 40) + " the model's answer"
+	}
+}
+
 func cancelLine(c events.CancelRequested) string {
 	return byAndWhy("cancel requested", c.By, c.Reason)
 }
@@ -250,6 +261,8 @@ func detail(e events.Event) string {
 		return d.Error
 	case events.LLMResponse:
 		return d.Text
+	case events.HookResult:
+		return strings.TrimSuffix(hookLine(d)+": "+d.Text, ": ")
 	case events.ApprovalRequested:
 		return fmt.Sprintf("%s %s %s", d.CallID, d.Name, d.Arguments)
 	case events.ApprovalResolved:

@@ -77,6 +77,9 @@ func (t *transcript) print(e events.Event) {
 		t.line(e, fmt.Sprintf("  attempt %d with %s, after: %s", d.Attempt, d.Model, text.Line(d.Error, 1000)))
 	case events.LLMResponse:
 		t.response(e, d)
+	case events.HookResult:
+		t.line(e, "  "+hookLine(d))
+		t.answer.complete(d.Text)
 	case events.ApprovalRequested:
 		t.printRewrite(e, events.ToolCall{CallID: d.CallID, Name: d.Name, Arguments: d.Arguments})
 		t.line(e, "  ? "+t.callName(d.CallID)+" waits for approval"+approvalTerms(d))

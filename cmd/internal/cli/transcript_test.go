@@ -25,3 +25,16 @@ func TestTranscriptsAndEventLinesShowSkillsAndWaits(t *testing.T) {
 		assert.NotContains(t, shown, "\x1b")
 	}
 }
+
+func TestEveryPrinterShowsAHooksAnswer(t *testing.T) {
+	var transcript, lines, answer, progress strings.Builder
+	for _, show := range []Printer{Transcript(&transcript, false), EventLines(&lines), (&Answer{Out: &answer, Progress: &progress}).Print} {
+		show(events.Event{Data: events.LLMResponse{Withheld: true}})
+		show(events.Event{Data: events.HookResult{Verdict: events.HookReplaced, Text: "Ask us.\x1b[2J"}})
+	}
+	for _, shown := range []string{transcript.String(), lines.String(), progress.String() + answer.String()} {
+		assert.Regexp(t, `(?s)a hook replaced the model's answer.*Ask us\.`, shown)
+		assert.NotContains(t, shown, "\x1b")
+	}
+	assert.NotContains(t, answer.String(), "hook")
+}

@@ -22,6 +22,7 @@
  *   "llm.retry": {attempt: number, error: string, model: string},
  *   "llm.response": {text: string, reasoning: string, notes?: string, tool_calls: ToolCall[] | null, finish: string,
  *     stop_details?: {category?: string, explanation?: string}, usage: Usage},
+ *   "hook.result": {verdict: string, text?: string, reason?: string},
  *   "timer.set": {until: string, reason: string},
  *   "timer.fired": {},
  *   "approval.requested": ApprovalRequest,

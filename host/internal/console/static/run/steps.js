@@ -102,8 +102,8 @@ function notes(all) {
  * What follows a run's last step.
  * @param {Transcript} transcript
  */
-export function outcome({ ending, notes: last }) {
-  return [...notes(last), ending?.result !== undefined && panel("Result", code(pretty(ending.result)))];
+export function outcome({ ending, notes: last, hookAnswer }) {
+  return [...notes(last), hookAnswer !== "" && panel("Answer", prose(hookAnswer)), ending?.result !== undefined && panel("Result", code(pretty(ending.result)))];
 }
 
 /**

@@ -37,6 +37,8 @@ export class Transcript {
   /** @type {number | undefined} */
   end;
   cancelling = false;
+  /** What a hook answered in the model's place. Such a run has no step. */
+  hookAnswer = "";
 
   get calls() {
     return this.steps.flatMap((step) => step.calls);
@@ -66,6 +68,9 @@ export class Transcript {
           spans: [{ kind: "model", label: event.data.model, start: at }], calls: [], drafts: new Map(), before: this.notes, notes: [],
         });
         this.notes = [];
+        break;
+      case "hook.result":
+        if (!step) this.hookAnswer = event.data.text ?? "";
         break;
       case "cancel.requested":
         this.cancelling = true;
@@ -132,6 +137,10 @@ function addToStep(step, { type, data }, at) {
       Object.assign(step, { text: data.text, reasoning: data.reasoning, remark: data.notes, usage: data.usage, answered: true });
       step.calls = (data.tool_calls ?? []).map((call) => ({ ...call, spans: [] }));
       close(step, at);
+      break;
+    case "hook.result":
+      step.text = data.text ?? "";
+      step.spans.push({ kind: "tool", label: "check", start: step.spans.at(-1)?.end ?? at, end: at, failed: data.verdict === "refused" });
       break;
     case "step.end":
       step.ended = true;
@@ -200,6 +209,9 @@ function noteOf({ type, data }) {
       const { category, explanation } = data.stop_details ?? {};
       return { tone: "warn", text: `The answer was cut short (${data.finish}${category ? `, ${category}` : ""})${explanation ? `: ${explanation}` : ""}` };
     }
+    case "hook.result":
+      if (data.verdict === "refused") return { tone: "warn", text: `A hook ended the run: ${data.reason}` };
+      return { tone: "info", text: data.verdict === "answered" ? "A hook answered, with no model" : `A hook ${data.verdict} the model's answer` };
     case "cancel.requested":
       return { tone: "warn", text: `Cancelled${data.by && ` by ${data.by}`}${data.reason && `: ${data.reason}`}` };
   }
