@@ -31,9 +31,11 @@ type Catalog struct {
 	// replacing keeps a run from seeing half of one config and half of another.
 	replacing sync.RWMutex
 
-	mu      sync.RWMutex
-	agents  map[string]Agent
-	servers []events.ServerStatus
+	mu     sync.RWMutex
+	agents map[string]Agent
+	// hasPreset says that the agent named explore is [Explore].
+	hasPreset bool
+	servers   []events.ServerStatus
 	// otherWorkers is what the other workers advertise.
 	otherWorkers []kv.Advertisement
 	// changes counts the changes to agents, servers, otherWorkers and the models.
@@ -51,6 +53,9 @@ func (c *Catalog) Add(added ...Agent) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	all := maps.Clone(c.agents)
+	if c.hasPreset {
+		delete(all, exploreName)
+	}
 	for _, a := range added {
 		all[a.Name] = a
 	}
@@ -59,6 +64,7 @@ func (c *Catalog) Add(added ...Agent) error {
 		errs = append(errs, c.check(a, all)...)
 	}
 	if len(errs) == 0 {
+		c.hasPreset = addPreset(all)
 		c.agents = all
 		c.changes++
 	}
@@ -82,7 +88,7 @@ func (c *Catalog) Replace(other *Catalog) {
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.agents = other.agents
+	c.agents, c.hasPreset = other.agents, other.hasPreset
 	c.changes++
 }
 

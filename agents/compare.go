@@ -69,9 +69,9 @@ func (t Today) setup(r loop.Recording, was loop.Setup) (loop.Setup, error) {
 // resolve returns a saved run's agent as it would be pinned now. was is the one that it had.
 func (t Today) resolve(s *loop.State, was events.AgentSpec) (Agent, *loop.PinnedAgent, error) {
 	name := s.First.Agent
-	catalog := &Catalog{models: t.Catalog.models, tools: t.Catalog.tools, agents: maps.Clone(t.Catalog.agents)}
+	catalog := &Catalog{models: t.Catalog.models, tools: t.Catalog.tools, agents: maps.Clone(t.Catalog.agents), hasPreset: t.Catalog.hasPreset}
 	definition, _ := catalog.agent(name)
-	if model := was.Models[0].Name(); slices.Contains(t.NoModel, name) {
+	if model := was.Models[0].Name(); slices.Contains(t.NoModel, name) || catalog.isPreset(name) {
 		if _, err := catalog.models.Resolve(model); err == nil {
 			definition.Model = model
 			catalog.agents[name] = definition

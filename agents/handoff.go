@@ -161,6 +161,9 @@ func (w *Worker) loadAgent(s *loop.State, hash string) (agent *loop.PinnedAgent,
 	if _, err := w.otherWorkers(false); err != nil {
 		return nil, nil, err
 	}
+	if s.Started.Parent != nil && w.config.Catalog.isPreset(s.First.Agent) {
+		return w.pinPreset(s.First.ParentRun)
+	}
 	return w.pins.resolve(w.lifetime, w.config.Catalog, s.First.Agent, s.Started)
 }
 

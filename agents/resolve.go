@@ -65,7 +65,21 @@ func (c *Catalog) resolve(a Agent, model string) (events.AgentSpec, error) {
 	if err != nil {
 		return events.AgentSpec{}, err
 	}
-	spec := events.AgentSpec{
+	spec := specOf(a, models)
+	if a.ImageModel != "" {
+		image, err := c.models.Resolve(a.ImageModel)
+		if err != nil {
+			return spec, err
+		}
+		spec.ImageModel = &image
+	}
+	c.addTools(&spec, a)
+	return spec, nil
+}
+
+// specOf fills in an agent's defaults. It leaves out the tools, and the models that only some need.
+func specOf(a Agent, models []events.ModelSpec) events.AgentSpec {
+	return events.AgentSpec{
 		Name:          a.Name,
 		System:        a.System,
 		Persona:       a.Persona,
@@ -87,15 +101,6 @@ func (c *Catalog) resolve(a Agent, model string) (events.AgentSpec, error) {
 		PromptTemplates: true,
 		CoerceArguments: true,
 	}
-	if a.ImageModel != "" {
-		image, err := c.models.Resolve(a.ImageModel)
-		if err != nil {
-			return spec, err
-		}
-		spec.ImageModel = &image
-	}
-	c.addTools(&spec, a)
-	return spec, nil
 }
 
 func withDefaults(m events.Memory) events.Memory {
@@ -155,7 +160,7 @@ func (c *Catalog) addTools(spec *events.AgentSpec, a Agent) {
 		tool := existing[name]
 		switch {
 		case !meetsNeed(spec, tool.Needs):
-		case !allows(a.Permissions, tool):
+		case !allows(a.Permissions, tool), c.presetForbids(a, tool):
 			spec.Denied = append(spec.Denied, name)
 		default:
 			tool.Parameters, tool.Approve = loop.HideBound(tool.Parameters, tool.Bind), approvalsOf(a, tool)

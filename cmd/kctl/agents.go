@@ -9,11 +9,13 @@ import (
 	"io/fs"
 	"os"
 	"slices"
+	"strings"
 
 	"github.com/spf13/cobra"
 	"github.com/tidwall/gjson"
 
 	"github.com/keel-agents/keel"
+	"github.com/keel-agents/keel/agents"
 	"github.com/keel-agents/keel/cmd/internal/cli"
 	"github.com/keel-agents/keel/internal/config"
 	"github.com/keel-agents/keel/internal/text"
@@ -66,6 +68,9 @@ func (f *agentsFile) list(cmd *cobra.Command, args []string) error {
 	if err != nil {
 		return err
 	}
+	if preset, ok := presetOf(all); ok && len(all) > 0 {
+		all = append(all, preset)
+	}
 	var objects []json.RawMessage
 	for _, agent := range all {
 		objects = append(objects, withName(agent))
@@ -76,9 +81,12 @@ func (f *agentsFile) list(cmd *cobra.Command, args []string) error {
 			for _, field := range gjson.GetManyBytes(agent, "name", "model", "description") {
 				row = append(row, cmp.Or(text.Line(field.String(), 70), "-"))
 			}
+			if gjson.GetBytes(agent, "preset").Bool() {
+				row[1] = "(preset: its caller's)"
+			}
 			return row
 		},
-		none: "No agents in " + text.Line(f.path, 200) + ", so a runtime here has only the default one. kctl agents add writes another, and --live lists those that run.",
+		none: "No agents in " + text.Line(f.path, 200) + ", so a runtime here has only the default one, and its sub-agent explore. kctl agents add writes another, and --live lists those that run.",
 	}.print(objects, f.json)
 }
 
@@ -101,6 +109,9 @@ func (f *agentsFile) show(_ *cobra.Command, args []string) error {
 	if err != nil {
 		return err
 	}
+	if preset, ok := presetOf(all); ok && args[0] == preset.Name {
+		return f.showPreset(preset)
+	}
 	agent, err := f.find(all, args[0])
 	if err != nil {
 		return err
@@ -115,14 +126,53 @@ func (f *agentsFile) show(_ *cobra.Command, args []string) error {
 	return err
 }
 
+// presetOf returns the preset sub-agent as if it were written, and whether a runtime with these agents has it.
+func presetOf(all []config.WrittenAgent) (config.WrittenAgent, bool) {
+	a := agents.Explore()
+	wanted := len(all) == 0 // The default agent asks for it.
+	for _, agent := range all {
+		if agent.Name == a.Name {
+			return config.WrittenAgent{}, false
+		}
+		allowed := gjson.GetBytes(agent.JSON, "permissions.subagents.allow").Array()
+		wanted = wanted || slices.ContainsFunc(allowed, func(name gjson.Result) bool { return name.String() == a.Name })
+	}
+	keys, _ := json.Marshal(map[string]any{ // Text and numbers always encode.
+		"preset": true, "description": a.Description, "system": a.System, "max_steps": a.MaxSteps,
+		"permissions": map[string]any{"tools": map[string]any{"allow": a.Permissions.Tools.Allow}},
+	})
+	return config.WrittenAgent{Name: a.Name, JSON: keys}, wanted
+}
+
+func (f *agentsFile) showPreset(preset config.WrittenAgent) error {
+	if f.json {
+		return list[json.RawMessage]{}.print([]json.RawMessage{withName(preset)}, true)
+	}
+	a := agents.Explore()
+	fmt.Printf(`# A preset, with the model and the workspace of the agent that calls it.
+%s:
+  description: %s
+  system: |-
+    %s
+  max_steps: %d
+  permissions:
+    tools: {allow: [%s]}
+`, a.Name, a.Description, strings.ReplaceAll(a.System, "\n", "\n    "), a.MaxSteps, strings.Join(a.Permissions.Tools.Allow, ", "))
+	return nil
+}
+
 func (f *agentsFile) find(all []config.WrittenAgent, name string) (config.WrittenAgent, error) {
 	var names []string
 	for _, agent := range all {
 		names = append(names, agent.Name)
 	}
+	preset, hasPreset := presetOf(all)
 	switch i := slices.Index(names, name); {
 	case i >= 0:
 		return all[i], nil
+	case hasPreset && name == preset.Name:
+		return config.WrittenAgent{}, fmt.Errorf("%s is a preset, and not in %s; kctl agents add %[1]s writes your own in its place, "+
+			"and it goes once no agent's permissions.subagents names it", name, f.path)
 	case len(all) == 0:
 		return config.WrittenAgent{}, fmt.Errorf("%s has no agents; kctl agents add writes one", f.path)
 	}

@@ -166,10 +166,7 @@ func (c Config) DeclaredAgents() []agents.Agent {
 		}
 	}
 	if c.WithDefault && len(c.File.Agents) == 0 && !c.fromGo(keel.DefaultAgent) {
-		everything := agents.Rule{Allow: []string{"*"}}
-		all = append(all, agents.Agent{
-			Name: keel.DefaultAgent, Permissions: agents.Permissions{Tools: everything, Skills: everything, MCPs: everything},
-		})
+		all = append(all, agents.Default(c.Workspace != "" || c.Path != ""))
 	}
 	return all
 }
