@@ -45,7 +45,8 @@ func TestARunFromPromptToAnswer(t *testing.T) {
 	assert.Equal(t, events.RunEnded{Status: events.StatusCompleted, Output: "3", Usage: events.Usage{Input: 200, Output: 20}}, log.Ended())
 	started := keeltest.All[events.RunStarted](log)[0]
 	assert.Equal(t, []string{"1+2?", "p1", "main/m"}, []string{started.Input, started.PromptID, started.Model})
-	assert.Equal(t, []events.LLMChunk{{Attempt: 1, Text: "3"}}, keeltest.All[events.LLMChunk](log))
+	call := &events.ToolCallChunk{CallID: "id0", Name: "add", Arguments: `{"a": 1, "b": 2}`}
+	assert.Equal(t, []events.LLMChunk{{Attempt: 1, ToolCall: call}, {Attempt: 1, Text: "3"}}, keeltest.All[events.LLMChunk](log))
 
 	for _, want := range log {
 		msg, err := live.NextMsg(keeltest.Patience)

@@ -212,8 +212,9 @@ func TestABadPublishedPromptEndsAsARunWithTheFix(t *testing.T) {
 	called := &nats.Msg{Subject: "keel.ask.default", Data: []byte("hi"), Header: nats.Header{"Keel-Run": {"r_1"}, "Keel-Session": {"s"}}}
 	assert.Equal(t, "hi", r.endOf(called, "called").Output)
 
-	r.ask("default", `{"state": {"token": "secret"}, "attachments": [{"data": "R0lGODlh"}]}`)
-	assert.Contains(t, string(r.lastRequest().Body), "image/gif")
+	const onePixel = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAIAAACQd1PeAAAADElEQVR4nGP4z8AAAAMBAQDJ/pLvAAAAAElFTkSuQmCC"
+	r.ask("default", `{"state": {"token": "secret"}, "attachments": [{"data": "`+onePixel+`"}]}`)
+	assert.Contains(t, string(r.lastRequest().Body), "image/png")
 	assert.NotContains(t, string(r.lastRequest().Body), "secret")
 }
 

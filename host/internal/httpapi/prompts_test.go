@@ -26,8 +26,9 @@ func TestWhatWouldBeIgnoredInAPromptIsRefused(t *testing.T) {
 	run := r.do(202, runs, "is a=b & c?", "Content-Type", form).Get("run").String()
 	assert.Equal(t, "is a=b & c?", r.finish(run).Ended().Output)
 
-	r.finish(r.prompt(`{"state": {"token": "secret"}, "attachments": [{"data": "R0lGODlh"}]}`))
+	const onePixel = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAIAAACQd1PeAAAADElEQVR4nGP4z8AAAAMBAQDJ/pLvAAAAAElFTkSuQmCC"
+	r.finish(r.prompt(`{"state": {"token": "secret"}, "attachments": [{"data": "` + onePixel + `"}]}`))
 	sent := string(r.model.Requests()[1].Body)
-	assert.Contains(t, sent, "image/gif")
+	assert.Contains(t, sent, "image/png")
 	assert.NotContains(t, sent, "secret")
 }
