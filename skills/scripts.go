@@ -26,7 +26,8 @@ var (
 		`noqa|eslint|@ts-|go:|spdx-|requires -|<reference |(author|version|date|created|file|filename):|@(author|version|module)|\.synopsis$)`)
 	// notPurpose matches a paragraph that is a licence, or says how to call the script.
 	notPurpose = regexp.MustCompile(`(?i)^(copyright|\(c\)|©|usage\b|@?licen[cs]e(d|:|$)|mit license|permission is hereby|the above copyright|` +
-		`unless required by|you may obtain|this (program|source code|software) is|the software is|https?://\S+$)`)
+		`unless required by|you may obtain|this (program|source code|software) is|the software is|https?://\S+$)|` +
+		`is free software|is distributed in the hope|should have received a copy`)
 	purposeLabel = regexp.MustCompile(`^(?i:(description|purpose|summary):|@(file|fileoverview|description|brief)\b)\s*`)
 )
 

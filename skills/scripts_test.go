@@ -15,6 +15,7 @@ func TestAScriptsPurposeComesFromItsHeader(t *testing.T) {
 		"#!/usr/bin/env python3\n# -*- coding: utf-8 -*-\n\"\"\"Fills in a form.\"\"\"\nimport os",
 		"# /// script\n# dependencies = [\"pypdf\"]\n# ///\nr'''\nFills in a form.\n\nMore.\n'''",
 		"# Copyright 2026 Acme\n#\n# Licensed under the Apache License, Version 2.0;\n# you may not use this file.\n#\n#   http://example.com/LICENSE\n\n\"\"\"Fills in a form.\nArgs:\n  x\n\"\"\"",
+		"# Acme Forms is free software; you can redistribute it\n# under the GPL.\n\n# You should have received a copy.\n\n# Fills in a form.",
 		"import sys\n\n# Fills in a form.\n",
 		"'use strict';\n/* eslint-disable */\n/**\n * @file Fills in a form.\n * @param x\n */",
 		"// SPDX-License-Identifier: MIT\n// Fills in a form.\npackage main",
