@@ -83,7 +83,8 @@ type contents struct {
 
 // contentsOf reads the head first, so that saving it fails if the session has moved on since.
 func (c *Client) contentsOf(ctx context.Context, ref events.Ref) (found contents, err error) {
-	if found.head, err = c.store().Head(ctx, ref); err != nil {
+	found.head, err = c.store().Head(ctx, ref)
+	if err != nil {
 		return found, err
 	}
 	if found.head.Active {

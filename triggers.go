@@ -61,11 +61,13 @@ func (c *Client) Triggers(ctx context.Context) ([]Trigger, error) {
 			Paused: r.Paused, Problem: r.Problem, Fired: r.Fired, Filtered: r.Filtered, Errors: r.Errors,
 			LastError: r.LastError, LastErrorAt: r.LastErrorAt.UTC(), NextTick: r.NextTick.UTC(),
 		}
-		if t.Running, err = c.store().Leased(ctx, kv.TriggerName(r.ID)); err != nil {
+		t.Running, err = c.store().Leased(ctx, kv.TriggerName(r.ID))
+		if err != nil {
 			return nil, err
 		}
 		if t.Stream != "" {
-			if t.Lag, err = c.bus.Streams.Lag(ctx, r.Position.Stream, kv.TriggerName(r.ID)); err != nil {
+			t.Lag, err = c.bus.Streams.Lag(ctx, r.Position.Stream, kv.TriggerName(r.ID))
+			if err != nil {
 				t.Problem = cmp.Or(t.Problem, err.Error())
 			}
 		}

@@ -49,10 +49,12 @@ func main() {
 
 func measure(ctx context.Context, args []string, out, log io.Writer) (err error) {
 	b := &bench{out: out, log: log, began: time.Now(), compared: map[[2]string]*cell{}}
-	if b.options, err = parseOptions(args, log); err != nil {
+	b.options, err = parseOptions(args, log)
+	if err != nil {
 		return err
 	}
-	if b.scratch, err = scratchIn(b.dir); err != nil {
+	b.scratch, err = scratchIn(b.dir)
+	if err != nil {
 		return err
 	}
 	defer os.RemoveAll(b.scratch)
@@ -90,7 +92,8 @@ func (b *bench) prepareSystems(ctx context.Context) error {
 			continue
 		}
 		b.progress("preparing %s", s.name)
-		switch err := b.prepare(ctx, s); {
+		err := b.prepare(ctx, s)
+		switch {
 		case err != nil && !s.peer:
 			return err
 		case err != nil:

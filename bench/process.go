@@ -68,7 +68,8 @@ func startProcess(ctx context.Context, s *system, setup work.Setup, d disk) *pro
 
 	in, inErr := p.cmd.StdinPipe()
 	out, outErr := p.cmd.StdoutPipe()
-	if p.err = errors.Join(inErr, outErr); p.err != nil {
+	p.err = errors.Join(inErr, outErr)
+	if p.err != nil {
 		return p
 	}
 	p.in, p.out = in, json.NewDecoder(out)
@@ -96,7 +97,8 @@ func newNetwork() *syscall.SysProcAttr {
 }
 
 func exchange[Line work.Setup | work.Order](p *process, line Line) (figures work.Figures, err error) {
-	if err = json.NewEncoder(p.in).Encode(line); err == nil {
+	err = json.NewEncoder(p.in).Encode(line)
+	if err == nil {
 		err = p.out.Decode(&figures)
 	}
 	if err != nil {

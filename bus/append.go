@@ -33,12 +33,14 @@ func (r *Runs) Prepare(ctx context.Context, e events.Event) (Entry, error) {
 	}
 	stored := e
 	stored.Data = raw
-	if e.Data, err = raw.Decode(); err != nil {
+	e.Data, err = raw.Decode()
+	if err != nil {
 		return Entry{}, err
 	}
 	if len(raw.JSON) > MaxInline {
 		stored.Data = events.Raw{Kind: raw.Kind}
-		if stored.DataRef, err = r.blobs.Put(ctx, e.Ref, raw.JSON); err != nil {
+		stored.DataRef, err = r.blobs.Put(ctx, e.Ref, raw.JSON)
+		if err != nil {
 			return Entry{}, err
 		}
 	}

@@ -109,7 +109,8 @@ func (b *Bus) Reply(ctx context.Context, cause events.Cause, ended events.Event)
 	ended.CausationID, ended.Data = cause.EventID, raw
 	if len(raw.JSON)+otherFields > int(b.Streams.nc.MaxPayload()) {
 		ended.Data = events.Raw{Kind: raw.Kind}
-		if ended.DataRef, err = b.Blobs.Put(ctx, ended.Ref, raw.JSON); err != nil {
+		ended.DataRef, err = b.Blobs.Put(ctx, ended.Ref, raw.JSON)
+		if err != nil {
 			return err
 		}
 	}

@@ -108,7 +108,8 @@ func (r *Runs) Decode(ctx context.Context, msg Msg) (Record, error) {
 		if err != nil {
 			return Record{}, err
 		}
-		if e.Data, err = (events.Raw{Kind: e.Type(), JSON: data}).Decode(); err != nil {
+		e.Data, err = (events.Raw{Kind: e.Type(), JSON: data}).Decode()
+		if err != nil {
 			return Record{}, fmt.Errorf("the data of message %d is %w: %w", msg.Seq, ErrUnreadable, err)
 		}
 		e.DataRef = ""
@@ -185,7 +186,8 @@ func (r *Runs) messages(ctx context.Context, run string, after uint64) iter.Seq2
 		}
 		for _, msg := range slices.Backward(newestFirst) {
 			if msg.Subject == "" {
-				if msg, err = r.streams.get(ctx, RunStream, getRequest{Seq: msg.Seq}); err != nil {
+				msg, err = r.streams.get(ctx, RunStream, getRequest{Seq: msg.Seq})
+				if err != nil {
 					return ignoreNotFound(err)
 				}
 			}

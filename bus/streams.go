@@ -69,7 +69,8 @@ func (s *Streams) Walk(ctx context.Context, stream, filter string, after uint64)
 		for seq := after; seq < last.Seq; {
 			msg := last
 			if seq+1 < last.Seq || last.Subject == "" {
-				if msg, err = s.Next(ctx, stream, filter, seq+1); err != nil {
+				msg, err = s.Next(ctx, stream, filter, seq+1)
+				if err != nil {
 					return ignoreNotFound(err)
 				}
 			}

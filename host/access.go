@@ -43,7 +43,8 @@ func (h *Host) chooseTokens(context.Context) error {
 	made := ""
 	if !opts.Open && (opts.HTTPToken == "" || embeds && opts.Token == "") {
 		var err error
-		if made, err = h.loadToken(); err != nil {
+		made, err = h.loadToken()
+		if err != nil {
 			return err
 		}
 	}
@@ -62,7 +63,8 @@ func (h *Host) loadToken() (string, error) {
 	dir := h.opts.Data
 	if h.opts.NATS != "" {
 		var err error
-		if dir, err = local.Dir(); err != nil {
+		dir, err = local.Dir()
+		if err != nil {
 			h.access.save = sync.OnceFunc(func() { warn(err) })
 			return rand.Text(), nil
 		}

@@ -43,7 +43,8 @@ func (h *Host) readConfig(context.Context) (err error) {
 
 // assemble makes the parts that last as long as the host, and fills them from the config.
 func (h *Host) assemble(ctx context.Context) (err error) {
-	if h.shell, err = shell.New(ctx, shell.Options{Bus: h.bus, Replicas: h.opts.Replicas, Env: h.current.Env, Policy: h.policy, Logger: h.log}); err != nil {
+	h.shell, err = shell.New(ctx, shell.Options{Bus: h.bus, Replicas: h.opts.Replicas, Env: h.current.Env, Policy: h.policy, Logger: h.log})
+	if err != nil {
 		return err
 	}
 	h.models = providers.NewRegistry(append([]providers.Middleware{providers.Logging(h.log)}, h.opts.ModelMiddleware...)...)
@@ -51,7 +52,8 @@ func (h *Host) assemble(ctx context.Context) (err error) {
 	h.builtIn = config.BuiltIn(h.shell, h.models, h.policy)
 	h.catalog = agents.NewCatalog(h.models, h.tools)
 	if h.opts.has(RoleTools) {
-		if h.mcp, err = h.newMCPServers(ctx); err != nil {
+		h.mcp, err = h.newMCPServers(ctx)
+		if err != nil {
 			return err
 		}
 	}

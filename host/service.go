@@ -28,7 +28,8 @@ const drainTimeout = 10 * time.Second
 // because answering $SRV.PING.keel says that the host is ready.
 func (h *Host) serveNATS(ctx context.Context) (err error) {
 	if h.opts.has(RoleAgents) {
-		if h.subs, err = serveSkills(h.bus, h.skills); err != nil {
+		h.subs, err = serveSkills(h.bus, h.skills)
+		if err != nil {
 			return err
 		}
 	}
@@ -39,7 +40,8 @@ func (h *Host) serveNATS(ctx context.Context) (err error) {
 			return err
 		}
 	}
-	if h.micro, err = startMicro(h.bus, h.worker, h.opts, h.metadata()); err != nil {
+	h.micro, err = startMicro(h.bus, h.worker, h.opts, h.metadata())
+	if err != nil {
 		return err
 	}
 	return h.bus.Flush(ctx)

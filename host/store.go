@@ -101,7 +101,8 @@ func (h *Host) connect(context.Context) (err error) {
 			options = append(options, nats.Token(opts.Token))
 		}
 		// The client's own retries would hide a wrong password or certificate.
-		if h.nc, err = local.Connect(opts.NATS, append(options, nats.RetryOnFailedConnect(false))...); err != nil {
+		h.nc, err = local.Connect(opts.NATS, append(options, nats.RetryOnFailedConnect(false))...)
+		if err != nil {
 			return connectError{err}
 		}
 		return nil
@@ -131,10 +132,12 @@ func (h *Host) explainDenied(err error) error {
 
 // provision checks the server, creates what is missing, and checks what was there.
 func (h *Host) provision(ctx context.Context) (err error) {
-	if h.client, err = keel.New(h.nc); err != nil {
+	h.client, err = keel.New(h.nc)
+	if err != nil {
 		return err
 	}
-	if h.bus, err = bus.New(h.nc, bus.WithLogger(h.log), bus.WithMaxStore(h.opts.MaxStore)); err != nil {
+	h.bus, err = bus.New(h.nc, bus.WithLogger(h.log), bus.WithMaxStore(h.opts.MaxStore))
+	if err != nil {
 		return err
 	}
 	defer h.bus.Store.LiftLimit()()

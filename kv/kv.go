@@ -179,8 +179,11 @@ func encode[T any](ctx context.Context, s *Store, k key, value T) (*nats.Msg, er
 	}
 	if len(packed) <= bus.MaxInline {
 		env.Value = packed
-	} else if env.Ref, err = s.bus.Blobs.Put(ctx, k.owner, packed); err != nil {
-		return nil, err
+	} else {
+		env.Ref, err = s.bus.Blobs.Put(ctx, k.owner, packed)
+		if err != nil {
+			return nil, err
+		}
 	}
 	data, err := marshal(env)
 	return &nats.Msg{Subject: k.subject(), Data: data}, err

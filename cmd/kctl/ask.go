@@ -42,7 +42,8 @@ On a terminal it asks about each call that needs approval. Elsewhere it prints t
 			return cobra.MinimumNArgs(1)(cmd, args)
 		},
 		RunE: a.connected(func(ctx context.Context, client *keel.Client, args []string) (err error) {
-			if p.Text, err = promptText(args); err != nil {
+			p.Text, err = promptText(args)
+			if err != nil {
 				return err
 			}
 			for _, path := range attach {
@@ -131,7 +132,8 @@ func (a *app) llm() *cobra.Command {
 		Example: "  kctl llm \"Say hello.\"\n  kctl llm --model main/some-id --system \"Be brief.\" \"What is NATS?\"",
 		Args:    cobra.MinimumNArgs(1),
 		RunE: a.connected(func(ctx context.Context, client *keel.Client, args []string) (err error) {
-			if call.Text, err = promptText(args); err != nil {
+			call.Text, err = promptText(args)
+			if err != nil {
 				return err
 			}
 			ctx, cancel := context.WithTimeout(ctx, timeout)

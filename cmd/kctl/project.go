@@ -62,7 +62,8 @@ func (a *app) writeStarter(dir string) error {
 			return err
 		}
 		file := starterFile{Path: filepath.Join(dir, name)}
-		if file.Written, err = writeNew(file.Path, content); err != nil {
+		file.Written, err = writeNew(file.Path, content)
+		if err != nil {
 			return err
 		}
 		switch {
@@ -148,7 +149,7 @@ func (a *app) doctor() *cobra.Command {
 	)
 	cmd := &cobra.Command{
 		Use:   "doctor",
-		Short: "Check the config, the server and the runs, and say how to mend what is wrong",
+		Short: "Check the config, the server and the runs, and say how to fix what is wrong",
 		Long: `Checks the config in this folder, the server, its streams, flushing and space, the providers, MCP servers,
 triggers, stuck runs, and what was set aside as damaged. It exits with 1 if a check fails.`,
 		Example: "  kctl doctor\n  kctl doctor --call-models --server nats://n1:4222",

@@ -123,7 +123,8 @@ func (a *app) mcpAdd() *cobra.Command {
   kctl mcp add notes '{"command": "notes-mcp", "timeout": "10s"}'`,
 		Args: cobra.MinimumNArgs(2),
 		PreRunE: func(_ *cobra.Command, args []string) (err error) {
-			if entry, err = mcpEntry(args[1:], env, headers); err != nil {
+			entry, err = mcpEntry(args[1:], env, headers)
+			if err != nil {
 				return cli.Usage(err)
 			}
 			return nil

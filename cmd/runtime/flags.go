@@ -107,7 +107,8 @@ func (f *flags) options(set *pflag.FlagSet) (host.Options, error) {
 	}
 	opts.HTTPOptional = !set.Changed("http") // A second worker on a machine should need no flag.
 	opts.Token = f.credentials.Token
-	if opts.NATSOptions, err = f.credentials.Options(); err != nil {
+	opts.NATSOptions, err = f.credentials.Options()
+	if err != nil {
 		return opts, err
 	}
 	if !f.serves() {
@@ -133,7 +134,8 @@ func (f *flags) setStorage(opts *host.Options) (err error) {
 		}
 	}
 	if !strings.EqualFold(f.sync, "always") {
-		if opts.Sync, err = text.ParseDuration(f.sync); err != nil {
+		opts.Sync, err = text.ParseDuration(f.sync)
+		if err != nil {
 			return fmt.Errorf("--sync takes always, or a duration such as 1s, and not %q", f.sync)
 		}
 	}

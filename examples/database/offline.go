@@ -40,7 +40,8 @@ func guess(question, schema string) scripted.Step {
 	}
 	var names []string
 	for _, match := range tableName.FindAllStringSubmatch(schema, -1) {
-		if names = append(names, match[1]); strings.Contains(question, strings.ToLower(match[1])) {
+		names = append(names, match[1])
+		if strings.Contains(question, strings.ToLower(match[1])) {
 			return scripted.CallWith("query", statement{verb + ` FROM "` + match[1] + `"`})
 		}
 	}

@@ -88,11 +88,13 @@ func (r reader) query(ctx context.Context, statement string) (table, error) {
 }
 
 func collect(rows *sql.Rows) (t table, err error) {
-	if t.Columns, err = rows.Columns(); err != nil {
+	t.Columns, err = rows.Columns()
+	if err != nil {
 		return table{}, err
 	}
 	for rows.Next() {
-		if t.More = len(t.Rows) == mostRows; t.More {
+		t.More = len(t.Rows) == mostRows
+		if t.More {
 			break
 		}
 		row, targets := make([]*string, len(t.Columns)), make([]any, len(t.Columns))

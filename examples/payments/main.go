@@ -46,11 +46,13 @@ func (s *story) tell(ctx context.Context, dir string) (err error) {
 	if err := os.CopyFS(dir, project); err != nil {
 		return err
 	}
-	if s.shop, err = openShop(ctx, dir); err != nil {
+	s.shop, err = openShop(ctx, dir)
+	if err != nil {
 		return err
 	}
 	defer s.shop.close()
-	if s.feed, err = demo.Subscribe(s.shop.nc); err != nil {
+	s.feed, err = demo.Subscribe(s.shop.nc)
+	if err != nil {
 		return err
 	}
 	config := filepath.Join(dir, "project", "keel.yaml")

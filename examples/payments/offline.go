@@ -11,10 +11,11 @@ import (
 func offline(turn scripted.Turn) scripted.Step {
 	lookup, refund := turn.Result("lookup_order"), turn.Result("refund")
 	var o order
+	err := json.Unmarshal([]byte(lookup.Text), &o)
 	switch {
 	case lookup.Name == "":
 		return scripted.Call("lookup_order", "{}")
-	case turn.Last().Failed || json.Unmarshal([]byte(lookup.Text), &o) != nil:
+	case turn.Last().Failed || err != nil:
 		return verdict("escalate", "%s", turn.Last().Text)
 	case o.Charged < o.Price:
 		return verdict("retry", "Only $%g of $%g was paid.", o.Charged, o.Price)

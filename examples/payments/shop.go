@@ -60,10 +60,12 @@ func (s *shop) serve(ctx context.Context) (err error) {
 	if !s.server.ReadyForConnections(time.Minute) {
 		return errors.New("the shop's NATS server did not start")
 	}
-	if s.nc, err = nats.Connect(s.server.ClientURL(), nats.Timeout(time.Minute)); err != nil {
+	s.nc, err = nats.Connect(s.server.ClientURL(), nats.Timeout(time.Minute))
+	if err != nil {
 		return err
 	}
-	if s.js, err = jetstream.New(s.nc, jetstream.WithDefaultTimeout(time.Minute)); err != nil {
+	s.js, err = jetstream.New(s.nc, jetstream.WithDefaultTimeout(time.Minute))
+	if err != nil {
 		return err
 	}
 	if _, err := s.js.CreateStream(ctx, jetstream.StreamConfig{Name: "PAYMENTS", Subjects: []string{"shop.payments.>"}}); err != nil {

@@ -72,12 +72,14 @@ func run(ctx context.Context, dir string) error {
 
 // offline stands in for a model. It takes the prompt's last word for the city.
 func offline(turn scripted.Turn) scripted.Step {
+	result := turn.Last()
 	var today forecast
-	switch result := turn.Last(); {
+	err := json.Unmarshal([]byte(result.Text), &today)
+	switch {
 	case result.Name == "":
 		question := strings.TrimRight(turn.Prompt, "?!. ")
 		return scripted.CallWith("weather", place{City: question[strings.LastIndex(question, " ")+1:]})
-	case result.Failed || json.Unmarshal([]byte(result.Text), &today) != nil:
+	case result.Failed || err != nil:
 		return scripted.Say("I cannot tell: {{result}}")
 	case !strings.Contains(strings.ToLower(turn.Prompt), "umbrella"):
 		return scripted.Say(fmt.Sprintf("It is %d °C.", today.Celsius))

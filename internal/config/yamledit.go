@@ -220,7 +220,7 @@ func indentOf(root *yaml.Node) int {
 	return 2
 }
 
-// entry returns a key and value, for a place at a column, with a comment after its first line.
+// entry returns a key and value, to be put at a column, with a comment after its first line.
 func (w yamlWriter) entry(key, value *yaml.Node, column int, comment string) string {
 	bare := &yaml.Node{Kind: key.Kind, Tag: key.Tag, Value: key.Value, Style: key.Style}
 	if w.oneLine {
@@ -390,7 +390,7 @@ func (s yamlText) endOfEntry(key, value *yaml.Node) int {
 	if value.Kind != yaml.ScalarNode || value.Value != "" || value.Style != 0 || value.Anchor != "" {
 		return s.end(value)
 	}
-	// A value that is left out has no place of its own.
+	// A value that is left out has no position of its own.
 	if colon := s.skip(s.end(key), gap); strings.HasPrefix(string(s[colon:]), ":") {
 		return colon + 1
 	}

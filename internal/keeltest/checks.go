@@ -101,7 +101,7 @@ func (c *logChecker) next(e events.Event) string {
 	}
 	c.number++
 	if e.Sequence.Number != c.number || c.ended || (c.number == 1) != (e.Type() == events.TypeRunStarted) {
-		return "out of place"
+		return "out of order"
 	}
 	switch d := e.Data.(type) {
 	case events.StepStart:

@@ -39,8 +39,10 @@ func Heavy(t testing.TB) {
 // Eventually waits for a condition.
 func Eventually(t testing.TB, what string, condition func() bool) {
 	t.Helper()
-	for deadline := time.Now().Add(Patience); !condition(); time.Sleep(10 * time.Millisecond) {
+	deadline := time.Now().Add(Patience)
+	for !condition() {
 		require.True(t, time.Now().Before(deadline), "still waiting for %s", what)
+		time.Sleep(10 * time.Millisecond)
 	}
 }
 

@@ -23,13 +23,19 @@ func AllRuns(t testing.TB, client *keel.Client) {
 	stalled := time.AfterFunc(keeltest.Patience, cancel)
 	defer stalled.Stop()
 	for run, err := range client.Runs(ctx, keel.Filter{}) {
-		if t.Failed() || errors.Is(err, keel.ErrNoStreams) || !assert.NoError(t, err) {
+		if t.Failed() || errors.Is(err, keel.ErrNoStreams) {
+			return
+		}
+		if !assert.NoError(t, err) {
 			return
 		}
 		stalled.Reset(keeltest.Patience) // A test may have made thousands.
 		recording, err := client.Record(ctx, run.ID)
+		if !assert.NoError(t, err) {
+			return
+		}
 		damaged := slices.ContainsFunc(recording, func(e events.Event) bool { return e.Type() == events.TypeLogDamaged })
-		if assert.NoError(t, err) && !damaged {
+		if !damaged {
 			assert.NoError(t, recording.Verify(), "in %v", keeltest.Log(recording).Types())
 		}
 	}

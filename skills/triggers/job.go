@@ -204,7 +204,8 @@ func (j *job) schedule(ctx context.Context, d kv.Definition, f *firer) (run func
 func (j *job) tick(ctx context.Context, t kv.Trigger, f *firer) (err error) {
 	for {
 		wait := retry
-		if t, err = j.advance(ctx, t, t.Progress); err != nil {
+		t, err = j.advance(ctx, t, t.Progress)
+		if err != nil {
 			return err
 		}
 		if !t.Paused {
@@ -212,14 +213,16 @@ func (j *job) tick(ctx context.Context, t kv.Trigger, f *firer) (err error) {
 		}
 		if wait <= 0 {
 			progress := t.Progress
-			if wait, err = f.take(ctx, tickEvent(j.id, t.NextTick, f.trigger.Zone), &progress); err != nil {
+			wait, err = f.take(ctx, tickEvent(j.id, t.NextTick, f.trigger.Zone), &progress)
+			if err != nil {
 				return err
 			}
 			if wait == 0 {
 				progress.NextTick = f.trigger.Schedule.Next(time.Now())
 			}
 			if progress != t.Progress {
-				if t, err = j.advance(ctx, t, progress); err != nil {
+				t, err = j.advance(ctx, t, progress)
+				if err != nil {
 					return err
 				}
 			}
@@ -272,12 +275,14 @@ func (j *job) feed(ctx context.Context, t kv.Trigger, reader *source.Reader, to 
 	var backlog []bus.Msg
 	for {
 		if len(backlog) == 0 {
-			if backlog, err = reader.Next(ctx); err != nil {
+			backlog, err = reader.Next(ctx)
+			if err != nil {
 				return err
 			}
 		}
 		// Read after the events, so that an edit or a pause applies to all that were published after it.
-		if t, err = j.advance(ctx, t, t.Progress); err != nil {
+		t, err = j.advance(ctx, t, t.Progress)
+		if err != nil {
 			return err
 		}
 		if err := to.refresh(ctx); err != nil {
@@ -289,7 +294,8 @@ func (j *job) feed(ctx context.Context, t kv.Trigger, reader *source.Reader, to 
 			backlog, delay, failed = pass(ctx, backlog, to, &progress)
 		}
 		if progress != t.Progress {
-			if t, err = j.advance(ctx, t, progress); err != nil {
+			t, err = j.advance(ctx, t, progress)
+			if err != nil {
 				return err
 			}
 		}
@@ -389,7 +395,8 @@ func (j *job) locateInNewStream(ctx context.Context, t *kv.Trigger, src source.S
 	}
 	since := new(old.Time.Add(time.Nanosecond))
 	if old.Pattern != t.Subject {
-		if since, err = to.start(ctx, *t); err != nil {
+		since, err = to.start(ctx, *t)
+		if err != nil {
 			return err
 		}
 	}

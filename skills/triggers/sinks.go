@@ -122,12 +122,14 @@ func (f *firer) prompt(e *event) (p events.Prompt, wanted bool, err error) {
 		return p, false, fmt.Errorf("skills have triggered each other to a depth of %d, which is the limit", events.MaxTriggerDepth)
 	}
 	if t.SessionName != nil {
-		if p.Session, err = t.SessionName.Text(e.scope); err != nil {
+		p.Session, err = t.SessionName.Text(e.scope)
+		if err != nil {
 			return p, false, fmt.Errorf("session: %w", err)
 		}
 	}
 	if t.StatePatch != nil {
-		if p.State, err = t.StatePatch.Render(e.scope); err != nil {
+		p.State, err = t.StatePatch.Render(e.scope)
+		if err != nil {
 			return p, false, fmt.Errorf("state: %w", err)
 		}
 	}

@@ -38,7 +38,10 @@ func (w *workspace) writeDraft(ctx context.Context, draft string, target entry, 
 	if err != nil {
 		return 0, err
 	}
-	ownsAll := links <= 1 || w.countWritableLinks(ctx, target, links) == links
+	ownsAll := true
+	if links > 1 {
+		ownsAll = w.countWritableLinks(ctx, target, links) == links
+	}
 	var copied bool
 	size, err := w.create(ctx, draft, draftMode, content, func(file *os.File) error {
 		copied = copyAttributes(file, original) == nil

@@ -111,7 +111,8 @@ func checkLegacyContent(old, content string) error {
 		}
 	}
 	for line := range strings.Lines(content) {
-		if line = strings.TrimSpace(line); garbled[line] {
+		line = strings.TrimSpace(line)
+		if garbled[line] {
 			return fmt.Errorf("the file is not in UTF-8, and in %q each ? stands for characters that would be lost; use edit, which keeps them", text.Line(line, 80))
 		}
 	}

@@ -191,7 +191,7 @@ func parseBody(source, contentType string) (*template, error) {
 	switch {
 	case strings.HasSuffix(mediaType, "json"):
 		if !json.Valid([]byte(placeholder.ReplaceAllString(source, " 0 "))) {
-			return nil, errors.New("body is not JSON; mend it, or set the header Content-Type")
+			return nil, errors.New("body is not JSON; fix it, or set the header Content-Type")
 		}
 		// A list always renders as JSON, which tells the string "1" from the number.
 		return parseTemplate("body", placeholder.ReplaceAllString(source, "{{[$1]}}"), escapeInJSON)

@@ -138,8 +138,12 @@ func (n notification) inMemory() bool {
 		_, _ = memory.ReadAt(name, int64(n.arguments[1])) // It is cut short where the mapping ends.
 		path = filepath.Dir(unix.ByteSliceToString(name))
 	}
+	if !filepath.IsAbs(path) {
+		return false
+	}
 	var system unix.Statfs_t
-	return filepath.IsAbs(path) && unix.Statfs(path, &system) == nil && system.Type == unix.TMPFS_MAGIC
+	err := unix.Statfs(path, &system)
+	return err == nil && system.Type == unix.TMPFS_MAGIC
 }
 
 // ioctl fails if the caller of the flush has died meanwhile.

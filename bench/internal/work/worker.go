@@ -108,7 +108,8 @@ func serve(ctx context.Context, start func(context.Context, Setup) (System, erro
 		} else if err != nil {
 			return err
 		}
-		if figures, err = system.do(ctx, order); err != nil {
+		figures, err = system.do(ctx, order)
+		if err != nil {
 			return fmt.Errorf("%s: %w", order.Task, err)
 		}
 	}

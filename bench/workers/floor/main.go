@@ -34,14 +34,17 @@ func start(ctx context.Context, setup work.Setup) (work.System, error) {
 	if err != nil {
 		return work.System{}, err
 	}
-	if ns.Start(); !ns.ReadyForConnections(time.Minute) {
+	ns.Start()
+	if !ns.ReadyForConnections(time.Minute) {
 		return work.System{}, errors.New("the NATS server did not start")
 	}
 	f := floor{shape: setup.Shape}
-	if f.nc, err = nats.Connect("", nats.InProcessServer(ns)); err != nil {
+	f.nc, err = nats.Connect("", nats.InProcessServer(ns))
+	if err != nil {
 		return work.System{}, err
 	}
-	if f.js, err = jetstream.New(f.nc); err != nil {
+	f.js, err = jetstream.New(f.nc)
+	if err != nil {
 		return work.System{}, err
 	}
 	for _, name := range []string{"prompt", "log"} {
@@ -72,7 +75,8 @@ func (f floor) run(ctx context.Context, id string) (string, error) {
 			return
 		}
 		guard := jetstream.WithExpectLastSequenceForSubject(last, "log."+id+".>")
-		if ack, err = f.js.Publish(ctx, "log."+id+"."+kind, []byte(envelope+data), guard); err == nil {
+		ack, err = f.js.Publish(ctx, "log."+id+"."+kind, []byte(envelope+data), guard)
+		if err == nil {
 			last = ack.Sequence
 		}
 	}

@@ -62,7 +62,8 @@ func start(ctx context.Context, setup work.Setup) (work.System, error) {
 		opts.Sync = time.Second
 	}
 	var err error
-	if w.host, err = host.Start(ctx, opts); err != nil {
+	w.host, err = host.Start(ctx, opts)
+	if err != nil {
 		return work.System{}, err
 	}
 	w.client = w.host.Client()

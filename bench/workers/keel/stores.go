@@ -82,7 +82,8 @@ func (w *worker) list(filter keel.Filter) func(context.Context, work.Order, int)
 			if err != nil {
 				return err
 			}
-			if listed++; listed == page {
+			listed++
+			if listed == page {
 				break
 			}
 		}

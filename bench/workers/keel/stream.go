@@ -102,7 +102,8 @@ func (w *worker) listen(ctx context.Context, run int, want string) ([]time.Durat
 			return fmt.Errorf("a follower got %.40q at byte %d", text, heard)
 		}
 		now := time.Now()
-		for heard += len(text); len(delays) < heard/tokenBytes; {
+		heard += len(text)
+		for len(delays) < heard/tokenBytes {
 			delays = append(delays, now.Sub(w.stage.due(run, len(delays))))
 		}
 		return nil
@@ -115,7 +116,8 @@ func (w *worker) listen(ctx context.Context, run int, want string) ([]time.Durat
 			err = hear(data.Text[min(heard, len(data.Text)):])
 		case events.RunEnded:
 			var answer string
-			if answer, err = output(data); err == nil && answer != want {
+			answer, err = output(data)
+			if err == nil && answer != want {
 				err = fmt.Errorf("a run answered %.40q", answer)
 			}
 		}

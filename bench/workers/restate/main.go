@@ -85,7 +85,8 @@ func post[Out, In any](ctx context.Context, client *http.Client, url string, in 
 		return out, err
 	}
 	defer res.Body.Close()
-	if body, err = io.ReadAll(res.Body); err != nil {
+	body, err = io.ReadAll(res.Body)
+	if err != nil {
 		return out, err
 	}
 	if res.StatusCode >= http.StatusMultipleChoices {

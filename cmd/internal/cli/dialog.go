@@ -283,7 +283,8 @@ func (f *treeFollower) follow(ctx context.Context, run string) error {
 		switch d := e.Data.(type) {
 		case events.ApprovalRequested:
 			if answered == nil {
-				if answered, err = f.answered(ctx, run); err != nil {
+				answered, err = f.answered(ctx, run)
+				if err != nil {
 					return err
 				}
 			}

@@ -147,10 +147,12 @@ func readFilter(query url.Values) (f keel.Filter, err error) {
 	if f.Status != "" && !slices.Contains(known, string(f.Status)) {
 		return f, invalid("there is no status %q; %s", text.Line(string(f.Status), 40), text.Hint(string(f.Status), known))
 	}
-	if f.Since, err = text.ParseSince(query.Get("since")); err != nil {
+	f.Since, err = text.ParseSince(query.Get("since"))
+	if err != nil {
 		return f, invalid("since %v", err)
 	}
-	if f.Unknown, err = strconv.ParseBool(cmp.Or(query.Get("unknown"), strconv.FormatBool(query.Has("unknown")))); err != nil {
+	f.Unknown, err = strconv.ParseBool(cmp.Or(query.Get("unknown"), strconv.FormatBool(query.Has("unknown"))))
+	if err != nil {
 		return f, invalid("unknown takes true or false")
 	}
 	return f, cmp.Or(checkName("session's name", f.Session), checkName("agent's name", f.Agent))

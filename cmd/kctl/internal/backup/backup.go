@@ -120,7 +120,8 @@ func (m manifest) summary() Summary {
 func Write(ctx context.Context, b *bus.Bus, w io.Writer) (Summary, error) {
 	m := manifest{Format: archiveFormat, Taken: time.Now().UTC()}
 	var err error
-	if m.Streams, err = survey(ctx, b); err != nil {
+	m.Streams, err = survey(ctx, b)
+	if err != nil {
 		return Summary{}, err
 	}
 	archive := zip.NewWriter(w)
@@ -138,7 +139,8 @@ func Write(ctx context.Context, b *bus.Bus, w io.Writer) (Summary, error) {
 			return Summary{}, fmt.Errorf("copy %s: %w", name, err)
 		}
 	}
-	if m.LastPrompt, err = b.Inbox.LastSequence(ctx); err != nil {
+	m.LastPrompt, err = b.Inbox.LastSequence(ctx)
+	if err != nil {
 		return Summary{}, err
 	}
 	entry, err := archive.Create(manifestName)
@@ -191,7 +193,8 @@ func copyStream(ctx context.Context, b *bus.Bus, archive *zip.Writer, name strin
 	if err != nil || !replacesValues(snap.Config) {
 		return snap, err
 	}
-	if entry, err = archive.Create(name + laterEntry); err != nil {
+	entry, err = archive.Create(name + laterEntry)
+	if err != nil {
 		return snap, err
 	}
 	lines := json.NewEncoder(entry)

@@ -180,7 +180,8 @@ func (a *Archive) fill(ctx context.Context, b *bus.Bus, replicas int) (sum Summa
 	if err := skipPrompts(ctx, b, a.manifest.LastPrompt); err != nil {
 		return sum, err
 	}
-	if sum.Paused, err = pauseTriggers(ctx, b); err != nil {
+	sum.Paused, err = pauseTriggers(ctx, b)
+	if err != nil {
 		return sum, err
 	}
 	sum.Unknown, err = claimOpenCalls(ctx, b)

@@ -176,7 +176,7 @@ func (c *checker) checkTriggers(ctx context.Context) error {
 	for _, t := range triggers {
 		switch {
 		case t.Problem != "":
-			c.add(Fail, t.ID+" is not running: "+t.Problem, "mend its skill or its stream; it is tried again each second")
+			c.add(Fail, t.ID+" is not running: "+t.Problem, "fix its skill or its stream; it is tried again each second")
 		case t.Paused:
 			c.add(Warn, fmt.Sprintf("%s is paused; events in line: %d", t.ID, t.Lag), "kctl triggers resume "+t.ID)
 		}

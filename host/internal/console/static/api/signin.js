@@ -6,17 +6,17 @@ import { refresh } from "./poll.js";
 /** Why the last link did not sign the browser in, or "". */
 export const link = { failure: "" };
 
-/** The place to stay at when a link is pasted over it. */
-let place = "#/";
+/** The route to stay at when a link is pasted over it. */
+let lastRoute = "#/";
 
 /** Signs in if the address is a link, whose code it first takes out of the address and the tab's history. */
 export async function followLink() {
   if (!location.hash.startsWith("#code=")) {
-    place = location.hash || "#/";
+    lastRoute = location.hash || "#/";
     return;
   }
   const code = new URLSearchParams(location.hash.slice(1)).get("code");
-  history.replaceState(null, "", place);
+  history.replaceState(null, "", lastRoute);
   try {
     const response = await accepted(await reach("console/sign-in", jsonRequest("POST", { code })));
     token.set((await response.json()).token);

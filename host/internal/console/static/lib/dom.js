@@ -28,15 +28,15 @@ export function h(selector, props = {}, ...children) {
 }
 
 /**
- * An element with no key is known by its place among the arguments, so a sibling may come and go.
+ * An element with no key is known by its position among the arguments, so a sibling may come and go.
  * @param {Child[]} children
  * @returns {View[]}
  */
 function flatten(children) {
-  return children.flatMap((child, place) =>
+  return children.flatMap((child, position) =>
     [child].flat().flatMap(/** @returns {View[]} */ (view, i) => {
       if (!view || typeof view === "string") return view ? [view] : [];
-      return [{ ...view, key: `${view.selector} ${place} ${view.props.key ?? i}` }];
+      return [{ ...view, key: `${view.selector} ${position} ${view.props.key ?? i}` }];
     }),
   );
 }

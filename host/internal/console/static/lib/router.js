@@ -1,4 +1,4 @@
-// Every place in the console is in the URL's fragment, so it can be linked to, and works under any path.
+// Every view of the console is in the URL's fragment, so it can be linked to, and works under any path.
 
 /** @typedef {{path: string[], query: URLSearchParams}} Route */
 /** @typedef {Record<string, string | number | undefined>} Query */
