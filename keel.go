@@ -1,7 +1,7 @@
 // Package keel is the client of Keel, a durable agent runtime on NATS JetStream.
 //
-// It needs only a NATS connection, and links no server and no model vendor's SDK. To run
-// the agents in your own program too, see [github.com/keel-agents/keel/host].
+// Begin with [New]. It needs only a NATS connection, and links no server and no model vendor's
+// SDK. To run the agents in your own program too, see [github.com/keel-agents/keel/host].
 //
 //	client, err := keel.New(nc)
 //	if err != nil {

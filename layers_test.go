@@ -24,7 +24,7 @@ var layers = [][]string{
 	{"bus"},
 	{"events", "state"},
 	{"internal/expr", "internal/yamljson", "internal/local", "internal/keyfile", "internal/chain"},
-	{"internal/text", "internal/naming", "internal/protect", "internal/cache"},
+	{"internal/text", "internal/naming", "internal/cache", "tools/protect"},
 }
 
 func layerOf(t *testing.T, pkg string) (layer int, family string) {

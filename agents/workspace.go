@@ -14,9 +14,9 @@ import (
 	"github.com/keel-agents/keel/agents/loop"
 	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/events"
-	"github.com/keel-agents/keel/internal/protect"
 	"github.com/keel-agents/keel/internal/text"
 	"github.com/keel-agents/keel/tools"
+	"github.com/keel-agents/keel/tools/protect"
 )
 
 // enterWorkspace gives a call its session's folder, and creates that if the tool is to work in

@@ -1,5 +1,6 @@
 // Bench measures Keel beside other durable runtimes, and as it grows. It prints
-// Markdown, and needs Linux. The method is in docs/performance.md.
+// Markdown, and needs Linux. The method is in docs/performance.md. Begin with compare.go
+// or scale.go, which make the rows; systems.go lists the workers that they measure.
 //
 //	go -C bench run .               # the comparison
 //	go -C bench run . -rows scale   # Keel as it grows

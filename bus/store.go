@@ -140,7 +140,7 @@ func streamConfigs(replicas int) []jetstream.StreamConfig {
 		},
 	}, {
 		Name:        ticketStream,
-		Description: "Runs in line for one of their agent's max_running places",
+		Description: "Runs that wait for one of their agent's max_running slots",
 		Subjects:    []string{ticketPrefix + ">"},
 		Retention:   jetstream.WorkQueuePolicy,
 		Replicas:    replicas,

@@ -13,7 +13,7 @@ import (
 const (
 	// ModelCallSubject takes requests for one direct model call.
 	ModelCallSubject = "keel.llm"
-	// ListSkillsSubject takes a skills.PageRequest, and gives a skills.Page.
+	// ListSkillsSubject takes a skills.ListRequest, and gives a skills.ListResponse.
 	ListSkillsSubject = "keel.skills.list"
 	// ShowSkillSubject takes a skill's id as plain text, and gives a skills.Skill.
 	ShowSkillSubject = "keel.skills.show"

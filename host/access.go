@@ -15,7 +15,7 @@ import (
 	"github.com/keel-agents/keel/internal/config"
 	"github.com/keel-agents/keel/internal/keyfile"
 	"github.com/keel-agents/keel/internal/local"
-	"github.com/keel-agents/keel/internal/protect"
+	"github.com/keel-agents/keel/tools/protect"
 )
 
 // access is the tokens that the host asks for, and how the user's other programs find them.

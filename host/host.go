@@ -33,11 +33,11 @@ import (
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/host/internal/telemetry"
 	"github.com/keel-agents/keel/internal/config"
-	"github.com/keel-agents/keel/internal/protect"
 	"github.com/keel-agents/keel/providers"
 	"github.com/keel-agents/keel/skills"
 	"github.com/keel-agents/keel/skills/triggers"
 	"github.com/keel-agents/keel/tools"
+	"github.com/keel-agents/keel/tools/protect"
 	"github.com/keel-agents/keel/tools/shell"
 )
 

@@ -8,8 +8,8 @@ import (
 	"sync"
 	"sync/atomic"
 
-	"github.com/keel-agents/keel/internal/protect"
 	"github.com/keel-agents/keel/internal/text"
+	"github.com/keel-agents/keel/tools/protect"
 )
 
 // Index is an immutable set of skills, from [Registry.Snapshot]. It is safe for concurrent use. The slices

@@ -10,8 +10,8 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/keel-agents/keel/internal/protect"
 	"github.com/keel-agents/keel/internal/text"
+	"github.com/keel-agents/keel/tools/protect"
 )
 
 // maxVisited bounds the work of listing a skill that holds a whole repository.

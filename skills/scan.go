@@ -12,7 +12,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/keel-agents/keel/internal/protect"
+	"github.com/keel-agents/keel/tools/protect"
 )
 
 // source is what is known of one SKILL.md.

@@ -1,4 +1,4 @@
-// Package hosttest runs agents in Go tests, with no server to start and no key.
+// Package hosttest runs agents in Go tests, with no server to start and no key. Begin with [Start].
 // For a model that follows a script, see [github.com/keel-agents/keel/providers/scripted].
 package hosttest
 

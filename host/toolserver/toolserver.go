@@ -1,6 +1,6 @@
 // Package toolserver serves Go tools to a Keel that runs in other processes. Its
 // tools appear to agents when it starts, and disappear when it stops. It links no
-// NATS server and no provider SDK.
+// NATS server and no provider SDK. Begin with [Start].
 package toolserver
 
 import (

@@ -13,11 +13,11 @@ import (
 	"github.com/keel-agents/keel"
 	"github.com/keel-agents/keel/agents"
 	"github.com/keel-agents/keel/events"
-	"github.com/keel-agents/keel/internal/protect"
 	"github.com/keel-agents/keel/providers"
 	"github.com/keel-agents/keel/tools"
 	"github.com/keel-agents/keel/tools/files"
 	"github.com/keel-agents/keel/tools/httptool"
+	"github.com/keel-agents/keel/tools/protect"
 	"github.com/keel-agents/keel/tools/service"
 	"github.com/keel-agents/keel/tools/shell"
 )

@@ -1,4 +1,5 @@
 // Package regress checks saved runs against today's config, for kctl test and for Go tests.
+// Begin with [Check].
 package regress
 
 import (

@@ -10,7 +10,7 @@ import (
 	"os"
 	"strings"
 
-	"github.com/keel-agents/keel/internal/protect"
+	"github.com/keel-agents/keel/tools/protect"
 )
 
 // A file's new content is first written to a draft, which takes on the file's attributes and is renamed onto

@@ -17,9 +17,9 @@ import (
 	"time"
 
 	"github.com/keel-agents/keel/events"
-	"github.com/keel-agents/keel/internal/protect"
 	"github.com/keel-agents/keel/internal/text"
 	"github.com/keel-agents/keel/tools"
+	"github.com/keel-agents/keel/tools/protect"
 )
 
 const downloadTimeout = 10 * time.Minute

@@ -15,9 +15,9 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/keel-agents/keel/events"
-	"github.com/keel-agents/keel/internal/protect"
 	"github.com/keel-agents/keel/tools"
 	"github.com/keel-agents/keel/tools/files"
+	"github.com/keel-agents/keel/tools/protect"
 )
 
 // args are a call's arguments.

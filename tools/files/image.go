@@ -17,9 +17,9 @@ import (
 	"strings"
 
 	"github.com/keel-agents/keel/events"
-	"github.com/keel-agents/keel/internal/protect"
 	"github.com/keel-agents/keel/internal/text"
 	"github.com/keel-agents/keel/tools"
+	"github.com/keel-agents/keel/tools/protect"
 )
 
 // An image stays in its session, where one that a vendor refuses would fail every

@@ -15,8 +15,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/keel-agents/keel/events"
-	"github.com/keel-agents/keel/internal/protect"
 	"github.com/keel-agents/keel/tools/files"
+	"github.com/keel-agents/keel/tools/protect"
 )
 
 func pngOfWidth(t *testing.T, width int) string {

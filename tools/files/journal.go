@@ -17,8 +17,8 @@ import (
 
 	"github.com/gofrs/flock"
 
-	"github.com/keel-agents/keel/internal/protect"
 	"github.com/keel-agents/keel/tools"
+	"github.com/keel-agents/keel/tools/protect"
 )
 
 const (

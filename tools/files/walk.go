@@ -14,7 +14,7 @@ import (
 
 	"github.com/bmatcuk/doublestar/v4"
 
-	"github.com/keel-agents/keel/internal/protect"
+	"github.com/keel-agents/keel/tools/protect"
 )
 
 // children yields what a folder holds, by name. An error is the last thing yielded.

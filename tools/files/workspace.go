@@ -10,8 +10,8 @@ import (
 	"strings"
 
 	"github.com/keel-agents/keel/events"
-	"github.com/keel-agents/keel/internal/protect"
 	"github.com/keel-agents/keel/tools"
+	"github.com/keel-agents/keel/tools/protect"
 )
 
 // workspace is an agent's folder, open for one call.

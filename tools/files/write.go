@@ -12,8 +12,8 @@ import (
 	"strings"
 	"unicode/utf8"
 
-	"github.com/keel-agents/keel/internal/protect"
 	"github.com/keel-agents/keel/internal/text"
+	"github.com/keel-agents/keel/tools/protect"
 )
 
 type writeArgs struct {

@@ -12,6 +12,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/tools"
 	"github.com/keel-agents/keel/tools/shell"
 )
@@ -25,6 +26,11 @@ func TestExec(t *testing.T) {
 
 	_, err := r.try("echo oops; exit 3")
 	assert.EqualError(t, err, "exit code 3\noops\n")
+}
+
+func TestAShellNeedsAPolicy(t *testing.T) {
+	_, err := shell.New(t.Context(), shell.Options{Bus: &bus.Bus{}})
+	assert.ErrorContains(t, err, "needs a policy")
 }
 
 func TestOnlyCommandsNeedApprovalAndTheHost(t *testing.T) {

@@ -13,8 +13,8 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
-	"github.com/keel-agents/keel/internal/protect"
 	"github.com/keel-agents/keel/tools/internal/process"
+	"github.com/keel-agents/keel/tools/protect"
 	"github.com/keel-agents/keel/tools/shell"
 )
 

@@ -10,8 +10,8 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/keel-agents/keel/internal/protect"
 	"github.com/keel-agents/keel/tools/internal/process"
+	"github.com/keel-agents/keel/tools/protect"
 	"github.com/keel-agents/keel/tools/shell"
 )
 

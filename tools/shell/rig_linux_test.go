@@ -21,8 +21,8 @@ import (
 	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/keeltest"
-	"github.com/keel-agents/keel/internal/protect"
 	"github.com/keel-agents/keel/tools"
+	"github.com/keel-agents/keel/tools/protect"
 	"github.com/keel-agents/keel/tools/shell"
 )
 

@@ -14,9 +14,9 @@ import (
 	"sync"
 
 	"github.com/keel-agents/keel/events"
-	"github.com/keel-agents/keel/internal/protect"
 	"github.com/keel-agents/keel/tools"
 	"github.com/keel-agents/keel/tools/internal/process"
+	"github.com/keel-agents/keel/tools/protect"
 )
 
 var (

@@ -22,9 +22,9 @@ import (
 
 	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/internal/chain"
-	"github.com/keel-agents/keel/internal/protect"
 	"github.com/keel-agents/keel/tools"
 	"github.com/keel-agents/keel/tools/internal/process"
+	"github.com/keel-agents/keel/tools/protect"
 )
 
 var errClosed = errors.New("the runtime shut down")
@@ -57,10 +57,13 @@ type Shell struct {
 }
 
 // New returns a shell, which must be closed. It creates the stream of tasks if that is missing, and ctx
-// bounds only that. It fails if opts has no Bus, or if the stream cannot be created.
+// bounds only that. It fails if opts has no Bus or no Policy, or if the stream cannot be created.
 func New(ctx context.Context, opts Options) (*Shell, error) {
 	if opts.Bus == nil {
 		return nil, errors.New("the shell needs a bus, for its background tasks")
+	}
+	if opts.Policy == nil {
+		return nil, errors.New("the shell needs a policy, which says what its commands may not touch")
 	}
 	if err := opts.Bus.Tasks.Provision(ctx, opts.Replicas); err != nil {
 		return nil, err

@@ -1,4 +1,5 @@
-// Package probe measures a tree of processes from outside, on Linux.
+// Package probe measures a tree of processes from outside, on Linux. Begin with [Tree];
+// [StartCounting] also counts its flushes to disk.
 package probe
 
 import (

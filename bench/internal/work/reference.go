@@ -1,5 +1,6 @@
 // Package work is what every system does in the benchmark: the reference run, the
-// load that repeats it, and the orders that a worker process takes.
+// load that repeats it, and the orders that a worker process takes. Begin with [Main], which
+// each worker calls with its [System].
 package work
 
 import (

@@ -12,7 +12,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/keel-agents/keel/internal/protect"
+	"github.com/keel-agents/keel/tools/protect"
 )
 
 // broker makes a command's system calls on paths for it, if the policy allows them.

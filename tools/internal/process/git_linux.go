@@ -15,7 +15,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/keel-agents/keel/internal/protect"
+	"github.com/keel-agents/keel/tools/protect"
 )
 
 // Under [Protection], the git on PATH is a wrapper: a link to this executable. It runs the real git, and

@@ -27,7 +27,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/keel-agents/keel/internal/protect"
+	"github.com/keel-agents/keel/tools/protect"
 )
 
 // drainTimeout bounds the wait for output that an escaped process holds open.

@@ -12,7 +12,7 @@ import (
 	ll "github.com/landlock-lsm/go-landlock/landlock/syscall"
 	"golang.org/x/sys/unix"
 
-	"github.com/keel-agents/keel/internal/protect"
+	"github.com/keel-agents/keel/tools/protect"
 )
 
 // The sandbox has two Landlock layers. One thread of the supervisor enters the outer layer, which grants the

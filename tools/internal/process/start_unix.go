@@ -12,7 +12,7 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/keel-agents/keel/internal/protect"
+	"github.com/keel-agents/keel/tools/protect"
 )
 
 func start(path string, c Command) (stop func(), wait func() Exit, err error) {

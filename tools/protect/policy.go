@@ -2,13 +2,16 @@
 // own privileges. An agent may not read or change the config, a .env file or a store, may not change a skill
 // without approval, and may not connect to Keel's own servers.
 //
-// Begin with [Policy], which lists what one runtime protects. [Policy.Checker] resolves it for a workspace,
-// and the [Checker] gives each path a [Level]. [Root] then opens the path that was checked, without following
-// a link that was swapped in since.
+// Begin with [Policy], which lists what one runtime protects. It is all that a program needs to set up the file
+// tools, the shell or a registry of skills itself; a host makes its own.
+//
+// The rest is for those tools. [Policy.Checker] resolves a policy for a workspace, and the [Checker] gives each
+// path a [Level]. [Root] then opens the path that was checked, without following a link that was swapped in since.
 //
 // The check is by path and is made at each use, so it also holds for a file that does not exist yet or has
 // just been replaced. Everything that touches files for a model makes it: the file tools, load_skill, the
-// reader of AGENTS.md, and the broker of a sandboxed command.
+// reader of AGENTS.md, and the broker of a sandboxed command. So that they all can, this package imports
+// nothing else of Keel, not even package tools.
 package protect
 
 import (
