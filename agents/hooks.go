@@ -121,6 +121,10 @@ func (w *Worker) holdAnswer(s *loop.State, out *loop.ModelOutcome) error {
 
 // checkAnswer passes the model's held answer through the checks. If that cannot be done, it is refused.
 func (w *Worker) checkAnswer(ctx context.Context, s *loop.State, check loop.CheckAnswer) (*loop.HookOutcome, error) {
+	// The agent may have been loaded before this worker read that the run is checked.
+	if err := w.checkHooksAreHere(s); err != nil {
+		return nil, err
+	}
 	if !w.hasCheckHook() {
 		return &loop.HookOutcome{For: check, Refused: "the answer must be checked, and no process has the hook any more; start one that has, and retry the run"}, nil
 	}

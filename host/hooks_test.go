@@ -20,6 +20,7 @@ import (
 	"github.com/keel-agents/keel/host"
 	"github.com/keel-agents/keel/host/hosttest"
 	"github.com/keel-agents/keel/internal/keeltest"
+	"github.com/keel-agents/keel/kv"
 	"github.com/keel-agents/keel/tools"
 )
 
@@ -219,8 +220,10 @@ func TestAnAnswerIsRefusedOnceNoWorkerHasTheHook(t *testing.T) {
 	run := r.prompt(keel.Prompt{Text: "card?"})
 	keeltest.Receive(t, "the check", entered)
 	require.NoError(t, first.Close())
+	started := time.Now()
 	r.startWith(oneAgent, host.Options{})
 	log := r.collect(run)
+	assert.Greater(t, log[len(log)-1].Time.Sub(started), kv.AdvertiseEvery, "one that has it may be on its way back")
 	require.NotNil(t, log.Ended().Error)
 	assert.Contains(t, log.Ended().Error.Message, "no process has the hook")
 	r.assertNoLeak(log)
