@@ -140,3 +140,19 @@ func TestASlowStartShowsProgressOnATerminal(t *testing.T) {
 	screen.expect("\r\x1b[J")
 	assert.NotContains(t, piped.stderr.String(), "starting (")
 }
+
+func TestKctlAgentsShowsThePreset(t *testing.T) {
+	r := newRig(t, "", echo)
+	r.do(0, "kctl", "init")
+	listed, _ := r.do(0, "kctl", "agents")
+	assert.Regexp(t, `explore +\(preset`, listed)
+	shown, _ := r.do(0, "kctl", "agents", "show", "explore")
+	assert.Contains(t, shown, "tools: {allow: [cwd, exists, find_text, glob, ls, read_file]}")
+	_, refusal := r.do(1, "kctl", "agents", "set", "explore", "permissions.tools.allow=exec")
+	assert.Contains(t, refusal, "explore is a preset")
+
+	r.do(0, "kctl", "agents", "add", "explore", "description=Mine.")
+	listed, _ = r.do(0, "kctl", "agents")
+	assert.Contains(t, listed, "Mine.")
+	assert.NotContains(t, listed, "preset")
+}
