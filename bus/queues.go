@@ -67,15 +67,15 @@ func AgentOf(msg Msg) string {
 
 // Handoffs returns the queue of the events that give a run to the agent loop.
 func Handoffs() Queue {
-	const anyRun = logPrefix + "*.*.*."
-	return Queue{stream: RunStream, name: "keel-agents", limit: 2048, filters: []string{
-		anyRun + string(events.TypeRunStarted),
-		anyRun + string(events.TypeRunResumed),
-		anyRun + string(events.TypeToolResult) + ".*",
-		anyRun + string(events.TypeApprovalResolved),
-		anyRun + string(events.TypeTimerFired),
-		anyRun + string(events.TypeCancelRequested),
-	}}
+	var filters []string
+	for _, kind := range events.HandoffTypes() {
+		filter := typeFilter(kind)
+		if endsWithTool(kind) {
+			filter += ".*"
+		}
+		filters = append(filters, filter)
+	}
+	return Queue{stream: RunStream, name: "keel-agents", limit: 2048, filters: filters}
 }
 
 // ToolCalls returns the queue of one tool's tool.call events.

@@ -62,11 +62,14 @@ func inboxSubject(ref events.Ref) string {
 
 func logSubject(e events.Event) string {
 	subject := logPrefix + e.Run + "." + naming.Escape(e.Agent) + "." + naming.Escape(e.Session) + "." + string(e.Type())
-	if strings.HasPrefix(string(e.Type()), "tool.") {
+	if endsWithTool(e.Type()) {
 		subject += "." + safeToken(e.Tool())
 	}
 	return subject
 }
+
+// endsWithTool reports whether the subjects of a type of event have the tool's name as one more token.
+func endsWithTool(kind events.Type) bool { return strings.HasPrefix(string(kind), "tool.") }
 
 // safeToken makes one token of any name that a model may invent or a user may type. It
 // changes the name of no real tool or run.

@@ -122,6 +122,15 @@ func parseSequence(written string) (s Sequence, err error) {
 // Type is an event's CloudEvents type. It always has two tokens, since it is part of NATS subjects.
 type Type string
 
+// To add a type of event (docs/extending.md has each step in full):
+//
+//  1. Give it a constant below, an entry in decoders, and a data type with a Type method.
+//     If it sets a waiting run going, add it to HandoffTypes.
+//  2. Decide on it in agents/loop, and fold it in State.Apply. Old logs lack it, so write it only
+//     where a new field of AgentSpec, or of an earlier event, says to.
+//  3. Show it in cmd/internal/cli and in the console.
+//  4. Add it to internal/compat/events_test.go and to docs/protocol.md.
+
 // The types of event. Each is documented at its data: TypeRunStarted at [RunStarted], and so on.
 const (
 	TypeRunStarted        Type = "run.started"
@@ -148,6 +157,12 @@ const (
 	TypeRunEnded          Type = "run.ended"
 	TypeLogDamaged        Type = "log.damaged"
 )
+
+// HandoffTypes returns the types of the events that give a run to the agent loop. The workers'
+// consumer delivers these, and the loop lets only the delivery of the latest one drive a run.
+func HandoffTypes() []Type {
+	return []Type{TypeRunStarted, TypeRunResumed, TypeToolResult, TypeApprovalResolved, TypeTimerFired, TypeCancelRequested}
+}
 
 // decoders has an entry for each type that this version knows.
 var decoders = map[Type]func(Raw) (Data, error){
