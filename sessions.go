@@ -69,6 +69,8 @@ type Turn struct {
 	Usage   events.Usage  `json:"usage"`
 	Started time.Time     `json:"started"`
 	Ended   time.Time     `json:"ended"`
+	// Cut says that Output is an answer that did not reach its end.
+	Cut bool `json:"cut,omitempty"`
 }
 
 // Snapshot is a named point in a session.
@@ -108,7 +110,8 @@ func (c *Client) Session(ctx context.Context, agent, name string) (Session, erro
 	snapshots, snapshotErr := c.store().Snapshots(ctx, ref)
 	s := Session{SessionInfo: infoOf(ref, head, time.Time{}), Turns: []Turn{}, Messages: visible(turns)}
 	for _, t := range turns {
-		s.Turns = append(s.Turns, Turn{Run: t.Run, Status: t.Status, Input: t.Input, Output: t.Output, Usage: t.Usage, Started: t.Started, Ended: t.Ended})
+		cut := len(t.Messages) > 0 && t.Messages[len(t.Messages)-1].Cut
+		s.Turns = append(s.Turns, Turn{Run: t.Run, Status: t.Status, Input: t.Input, Output: t.Output, Usage: t.Usage, Started: t.Started, Ended: t.Ended, Cut: cut})
 		s.Updated, s.State, s.Sections, s.Plan, s.Summary = t.Ended, t.Standing.State, t.Standing.Sections, t.Standing.Plan, t.Standing.Recap.Summary
 	}
 	for _, snapshot := range snapshots {

@@ -78,6 +78,11 @@ func (c *Catalog) checkModels(a Agent, all map[string]Agent) (field string, err 
 	if _, err := c.modelsOf(a, ""); err != nil {
 		return "fallback", err
 	}
+	if a.Memory.Model != "" {
+		if err := c.checkSettings(Agent{Model: a.Memory.Model}); err != nil {
+			return "memory.model", err
+		}
+	}
 	if err := c.checkSettings(Agent{Model: a.Model, Options: a.Options}); err != nil {
 		return "options", err
 	}
@@ -92,8 +97,8 @@ func (c *Catalog) checkSettings(a Agent) error {
 	return cmp.Or(err, c.models.Check(model))
 }
 
-// checkPrices makes sure that a budget in dollars can count the agent's model, and those of all
-// its sub-agents. A fallback may lack a price, since the loop then skips it.
+// checkPrices makes sure that a budget in dollars can count the agent's model and memory.model,
+// and those of all its sub-agents. A fallback may lack a price, since the loop then skips it.
 func (c *Catalog) checkPrices(a Agent, all map[string]Agent) error {
 	if a.Budget.Dollars == 0 {
 		return nil
@@ -104,6 +109,11 @@ func (c *Catalog) checkPrices(a Agent, all map[string]Agent) error {
 		models, _ := c.modelsOf(agent, "") // Its own check reports a model that does not resolve.
 		if len(models) > 0 {
 			if err := loop.CheckPrice(models[0]); err != nil {
+				return err
+			}
+		}
+		if summarizer, err := c.models.Resolve(agent.Memory.Model); err == nil {
+			if err := loop.CheckPrice(summarizer); err != nil {
 				return err
 			}
 		}

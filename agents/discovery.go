@@ -126,7 +126,7 @@ func (w *Worker) advertisedElsewhere(agent string) error {
 // another config, if this worker lacks one of its providers and another has them all.
 func (w *Worker) checkProvidersAreHere(agent *loop.PinnedAgent) error {
 	hasAll := func(providers []string) bool {
-		return !slices.ContainsFunc(agent.Models, func(m events.ModelSpec) bool { return !slices.Contains(providers, m.Provider) })
+		return !slices.ContainsFunc(agent.TextModels(), func(m events.ModelSpec) bool { return !slices.Contains(providers, m.Provider) })
 	}
 	if hasAll(w.config.Catalog.models.Services()) {
 		return nil

@@ -92,6 +92,8 @@ func (w *Worker) fetch(ctx context.Context, h *handoff, s *loop.State, next loop
 		in.Agent, in.AgentErr, err = w.loadAgent(s, next.Hash)
 	case loop.LoadHistory:
 		in.History, err = w.history(h.run, s)
+	case loop.LoadPartial:
+		in.Partial = w.loadPartial(s, next)
 	case loop.ReadInstructions:
 		in.Instructions, err = w.readInstructions(h.run, s, in.Agent)
 	case loop.PlanSkills:

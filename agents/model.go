@@ -9,6 +9,7 @@ import (
 	"github.com/keel-agents/keel/agents/loop"
 	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/text"
 	"github.com/keel-agents/keel/providers"
 )
 
@@ -17,7 +18,7 @@ func (w *Worker) callModel(ctx context.Context, s *loop.State, in loop.Input, ca
 	ctx, _ = w.startSpan(ctx, s.First, call.Work)
 	req, agent := call.Request, in.Agent
 	req.Run, req.State = s.First.Ref, s.SessionState(in.History)
-	if agent.Stream && (req.Compaction || call.Withhold) {
+	if agent.Stream && (call.IsInternal() || call.Withhold) {
 		req.OnDelta = func(providers.Delta) {} // It is no part of the answer, or nobody may see it yet.
 	} else if agent.Stream {
 		chunks := w.bus.Runs.Chunks(ctx, s.Last)
@@ -50,8 +51,45 @@ func (w *Worker) generate(ctx context.Context, model events.ModelSpec, req provi
 		}
 	}
 	response, err = w.config.Catalog.models.Generate(ctx, model, req)
-	response.Usage = stream.Usage(model, req, response, err != nil)
+	if err == nil {
+		err = checkComplete(response)
+	}
+	response.Usage = stream.Usage(model, req, response, err)
 	return response, err
+}
+
+// checkComplete refuses an answer that is empty, or that stopped for an unknown reason. Keel's
+// providers do so themselves, but a program's own provider or middleware may not.
+func checkComplete(response events.LLMResponse) error {
+	incomplete := func(what string) error {
+		return &providers.Error{Fault: providers.Incomplete, Message: what + " (ask again in other words, or give the agent a fallback)"}
+	}
+	switch response.Finish {
+	case events.FinishLength, events.FinishFiltered:
+		return nil
+	case "", events.FinishStop, events.FinishToolCalls:
+		if len(response.ToolCalls) == 0 && strings.TrimSpace(response.Text) == "" {
+			return incomplete("the model stopped without an answer")
+		}
+		return nil
+	default:
+		return incomplete(fmt.Sprintf("the answer ended with the reason %q, which is not known to mean that it is whole", text.Line(string(response.Finish), 40)))
+	}
+}
+
+// partialTimeout bounds the read of a cut answer's chunks.
+const partialTimeout = 5 * time.Second
+
+// loadPartial reads what a model call had streamed, in whichever process it ran. Chunks may be
+// lost, so a failure to read them does not keep the run from ending.
+func (w *Worker) loadPartial(s *loop.State, next loop.LoadPartial) *loop.Partial {
+	ctx, cancel := context.WithTimeout(w.lifetime, partialTimeout)
+	defer cancel()
+	streamed, err := w.bus.Runs.StreamedText(ctx, s.First.Ref, next.Follows, events.MaxPartial)
+	if err != nil {
+		w.log.Warn("could not read all of an answer that was cut off", "run", s.First.Run, "error", err)
+	}
+	return &loop.Partial{For: next, Text: streamed}
 }
 
 // Generate makes one attempt at a model call outside any run, within the provider's rate limit.

@@ -66,6 +66,13 @@ func (c *Catalog) resolve(a Agent, model string) (events.AgentSpec, error) {
 		return events.AgentSpec{}, err
 	}
 	spec := specOf(a, models)
+	if a.Memory.Model != "" {
+		summarizer, err := c.models.Resolve(a.Memory.Model)
+		if err != nil {
+			return spec, err
+		}
+		spec.MemoryModel = &summarizer
+	}
 	if a.ImageModel != "" {
 		image, err := c.models.Resolve(a.ImageModel)
 		if err != nil {

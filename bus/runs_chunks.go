@@ -2,6 +2,7 @@ package bus
 
 import (
 	"context"
+	"strings"
 	"sync"
 	"time"
 
@@ -111,4 +112,23 @@ func (w *ChunkWriter) take() []events.LLMChunk {
 func (w *ChunkWriter) Close() {
 	close(w.wake)
 	<-w.done
+}
+
+// StreamedText returns up to limit bytes of the text in the chunks that follow a run's event
+// with a number. It stops at a chunk that is lost. Beside an error it returns what it had read.
+func (r *Runs) StreamedText(ctx context.Context, ref events.Ref, follows, limit int) (string, error) {
+	var streamed strings.Builder
+	due := 1
+	for rec, err := range r.records(ctx, ChunkStream, r.streams.Walk(ctx, ChunkStream, chunkSubject(ref, follows), 0)) {
+		if err != nil {
+			return text.Prefix(streamed.String(), limit), err
+		}
+		chunk, _ := rec.Event.Data.(events.LLMChunk)
+		if rec.Event.Sequence.Chunk != due || streamed.Len() >= limit {
+			break
+		}
+		streamed.WriteString(chunk.Text)
+		due++
+	}
+	return text.Prefix(streamed.String(), limit), nil
 }

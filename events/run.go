@@ -179,6 +179,8 @@ type RunEnded struct {
 	Status Status `json:"status"`
 	// Output is the text of the model's answer. A run that did not complete may have none.
 	Output string `json:"output"`
+	// Cut says that Output is only what was streamed before a cancel or a failure.
+	Cut bool `json:"cut,omitempty"`
 	// Result is the answer as JSON, valid against the output schema, if there is one.
 	Result json.RawMessage `json:"result,omitempty"`
 	// Usage is the total of the run and its sub-agents.

@@ -28,6 +28,8 @@ type Standing struct {
 	// Tokens is the size of the conversation in view, from what the provider last
 	// counted. It is 0 if that is not known.
 	Tokens int `json:"tokens,omitempty"`
+	// Learned is what repairs of refused requests have shown, by model.
+	Learned []Learned `json:"learned,omitempty"`
 	// Turns counts the turns so far.
 	Turns int `json:"turns,omitempty"`
 }
@@ -45,10 +47,12 @@ type Message struct {
 	Attachments []Attachment `json:"attachments,omitempty"`
 	Internal    bool         `json:"internal,omitempty"`
 
-	// Reasoning, ToolCalls and Opaque belong to an assistant message.
+	// Reasoning, ToolCalls, Opaque and Cut belong to an assistant message. A cut
+	// one did not reach its end, because of a cancel, a failure or the output limit.
 	Reasoning string     `json:"reasoning,omitempty"`
 	ToolCalls []ToolCall `json:"tool_calls,omitempty"`
 	Opaque    *Opaque    `json:"opaque,omitempty"`
+	Cut       bool       `json:"cut,omitempty"`
 
 	// CallID, Name and Failed belong to a tool message, whose Text is the output.
 	CallID string `json:"call_id,omitempty"`
@@ -110,6 +114,8 @@ type ContextCompacted struct {
 	// Usage and Request are those of the model call that wrote the summary, if one did.
 	Usage   Usage  `json:"usage,omitzero"`
 	Request string `json:"request,omitempty"`
+	// Model is the "provider/id" that wrote it, if that is not the step's own.
+	Model string `json:"model,omitempty"`
 }
 
 // Type implements [Data].
@@ -138,6 +144,8 @@ type Memory struct {
 	KeepMessages int `json:"keep_messages" yaml:"keep_messages"`
 	// MaxMessages, unless it is 0, also compacts a conversation that has more.
 	MaxMessages int `json:"max_messages,omitempty" yaml:"max_messages"`
+	// Model writes the summaries and handoffs. By default the agent's own model does.
+	Model string `json:"model,omitempty" yaml:"model"`
 }
 
 // Strategy is a way to compact a conversation.
@@ -158,6 +166,8 @@ const (
 const (
 	// MaxContent bounds a model's answer, and the attachments of a tool's result.
 	MaxContent = 32 << 20
+	// MaxPartial bounds what is kept of an answer that was cut off.
+	MaxPartial = 1 << 20
 	// MaxCalls bounds the tool calls of one step.
 	MaxCalls = 500
 	// MaxState bounds a session's state, as compact JSON.

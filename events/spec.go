@@ -2,6 +2,7 @@ package events
 
 import (
 	"encoding/json"
+	"slices"
 	"time"
 )
 
@@ -36,6 +37,8 @@ type AgentSpec struct {
 	WaitOn []string `json:"wait_on,omitempty"`
 	Budget Budget   `json:"budget,omitzero"`
 	Memory Memory   `json:"memory"`
+	// MemoryModel is the one that Memory names, if any.
+	MemoryModel *ModelSpec `json:"memory_model,omitempty"`
 	// Workspace is an absolute path, perhaps with {{ … }} in it, or "" for none.
 	Workspace string `json:"workspace"`
 	// Host names the machine whose disk has the workspace.
@@ -51,6 +54,14 @@ type AgentSpec struct {
 	// DownServers names, by the prefix of their tools, the MCP servers that the
 	// agent may use and that are not up.
 	DownServers map[string]string `json:"down_servers,omitempty"`
+}
+
+// TextModels returns all that a run's steps may call: Models, and then MemoryModel.
+func (a AgentSpec) TextModels() []ModelSpec {
+	if a.MemoryModel == nil {
+		return a.Models
+	}
+	return append(slices.Clip(a.Models), *a.MemoryModel)
 }
 
 // ModelSpec is a model and the settings to call it with.

@@ -96,6 +96,8 @@ type Failure struct {
 	// RetryAt is when that model may be called again. If it is zero, this step
 	// does not call the model again.
 	RetryAt time.Time `json:"retry_at,omitzero"`
+	// Repair is set if the conversation may be the cause.
+	Repair *Repair `json:"repair,omitempty"`
 }
 
 // LLMResponse is the model's whole answer in one step. A provider returns one, and it is
@@ -178,6 +180,9 @@ type StepEnd struct {
 	Error *Error `json:"error,omitempty"`
 	// Failure is the step's last model call, if it failed and was not tried again.
 	Failure *Failure `json:"failure,omitempty"`
+	// Partial is the text that had been streamed when a cancel or a failure cut the answer
+	// off. It enters the conversation, marked as cut.
+	Partial string `json:"partial,omitempty"`
 }
 
 // Type implements [Data].

@@ -244,5 +244,5 @@ func TestAFailedSummarySaysSoAndHidesNothing(t *testing.T) {
 	assert.Contains(t, log.Ended().Error.Message, "refused; that was the call for a summary")
 	fixed.Store(true)
 	assert.Equal(t, events.StatusCompleted, r.retry(log[0].Run).Ended().Status)
-	assert.Contains(t, string(r.model.Requests()[2].Body), "FIRST")
+	assert.Contains(t, string(r.model.Requests()[3].Body), "FIRST", "after the refused summary and its probe")
 }

@@ -40,6 +40,8 @@ type Input struct {
 	Reservation *Reservation
 	// Outcome answers [CallModel].
 	Outcome *ModelOutcome
+	// Partial answers [LoadPartial].
+	Partial *Partial
 	// HookOutcome answers [AnswerPrompt] and [CheckAnswer].
 	HookOutcome *HookOutcome
 }
@@ -56,11 +58,20 @@ type Reservation struct {
 	At  time.Time
 }
 
+// Partial is the text that a model call streamed before it was cut off. It may be empty.
+type Partial struct {
+	For  LoadPartial
+	Text string
+}
+
 // ModelOutcome is how a model call ended. Response has the usage even if Err is set.
 type ModelOutcome struct {
 	Call     CallModel
 	Response events.LLMResponse
 	Err      error
+
+	// predatesRepairs marks a failure from a log that was written before there were repairs.
+	predatesRepairs bool
 }
 
 // HookOutcome is what hooks made of a prompt or an answer. It is empty if none answered the prompt.
@@ -85,6 +96,9 @@ type LoadAgent struct{ Hash string }
 
 // LoadHistory asks for the session as it was before the run.
 type LoadHistory struct{}
+
+// LoadPartial asks for the text of the chunks that follow the event with a number.
+type LoadPartial struct{ Follows int }
 
 // ReadInstructions asks for the AGENTS.md of the run's workspace.
 type ReadInstructions struct{}
@@ -130,7 +144,7 @@ type ReserveRate struct {
 }
 
 // CallModel asks for one attempt at a model call, which the log's last event has claimed.
-// It is the step's own call, or one for the summary that a compaction needs.
+// It is the step's own call, one for the summary that a compaction needs, or a repair's probe.
 type CallModel struct {
 	Model   events.ModelSpec
 	Request providers.Request
@@ -146,7 +160,11 @@ type CallModel struct {
 	// compaction is the event that a summary will complete, and summaryTokens the most of it that is kept.
 	compaction    *events.ContextCompacted
 	summaryTokens int
+	probe         bool
 }
+
+// IsInternal reports whether the call is for a summary or a probe, whose text is no answer to the user.
+func (c CallModel) IsInternal() bool { return c.compaction != nil || c.probe }
 
 // AnswerPrompt asks whether a hook answers the run's prompt.
 type AnswerPrompt struct{}
@@ -231,6 +249,7 @@ const (
 func (Append) isDecision()           {}
 func (LoadAgent) isDecision()        {}
 func (LoadHistory) isDecision()      {}
+func (LoadPartial) isDecision()      {}
 func (ReadInstructions) isDecision() {}
 func (PlanSkills) isDecision()       {}
 func (UseSkillTool) isDecision()     {}

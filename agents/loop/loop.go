@@ -15,6 +15,7 @@
 //	hooks.go       a hook answers the prompt, or checks the model's answer
 //	signals.go     what comes from outside: timers, approvals, cancels, results and tickets
 //	request.go     the request that a model is sent; compaction.go keeps it within the window
+//	repair.go      what is tried when a provider refuses that request
 //	verify.go      replaying a recorded run; compare.go and fork.go build on it
 package loop
 
@@ -48,7 +49,7 @@ func Decide(s *State, in Input) Decision {
 
 	// Does anything keep the run from working?
 	case s.Cancel != nil:
-		return windDown(s)
+		return keepPartial(s, in, windDown(s))
 	case s.Started.Cancelled != nil: // It was cancelled while it was queued.
 		return Append{*s.Started.Cancelled}
 	case s.Started.Refused != "":
@@ -64,7 +65,7 @@ func Decide(s *State, in Input) Decision {
 
 	// The work: call the model, run its tool calls, and then end or take another step.
 	case s.step.open && s.step.response == nil:
-		return decideModelCall(s, in)
+		return keepPartial(s, in, decideModelCall(s, in))
 	case s.step.open && s.step.awaitsCheck():
 		return decideCheck(s, in)
 	case s.step.open:
@@ -141,6 +142,9 @@ func endStep(s *State) Decision {
 // endRun completes a run.ended with the run's totals and its last text, and appends it.
 func endRun(s *State, ended events.RunEnded) Decision {
 	ended.Usage, ended.UnknownCalls = s.spent.usage, s.unknownCalls
+	if s.step.partial != "" {
+		ended.Output, ended.Cut = s.step.partial, true
+	}
 	if s.step.response != nil {
 		ended.Output = s.step.response.Text
 	}

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"hash/crc32"
+	"maps"
 	"regexp"
 	"slices"
 	"strings"
@@ -30,10 +31,10 @@ func decideModelCall(s *State, in Input) Decision {
 		return LoadHistory{}
 	case out == nil || out.Call.follows != s.Last.Sequence.Number:
 		return buildModelCall(s, in)
-	case out.Err != nil:
-		return afterFailure(s, in, *out)
-	case out.Call.compaction != nil:
+	case out.Call.compaction != nil && (out.Err == nil || isIncomplete(out.Err)):
 		return Append{summarized(out.Call, out.Response)}
+	case out.Err != nil, out.Call.probe:
+		return afterFailure(s, in, *out)
 	default:
 		response := normalizeResponse(s, in.Agent, out.Response)
 		response.Request, response.Withheld = requestHash(out.Call), false
@@ -64,23 +65,52 @@ func buildModelCall(s *State, in Input) Decision {
 	case tooLarge != nil:
 		return Append{events.StepEnd{Usage: s.step.usage, Error: tooLarge}}
 	}
-	var next CallModel
-	switch compaction := builder.compaction(s.step.overflowed).(type) {
-	case Append:
-		return compaction
-	case CallModel:
-		next = compaction
-	default:
-		next = CallModel{Model: model, Request: builder.request(), Withhold: needsCheck(s, in)}
+	next := builder.next(s.step.overflowed)
+	call, isCall := next.(CallModel)
+	if !isCall {
+		return next
 	}
-	next.Attempt, next.Work, next.follows = s.step.attempt, Work{Attempt: s.step.callStart.number}, s.Last.Sequence.Number
-	return next
+	if call.Model.Name() != model.Name() { // The claim reserved a call of the step's own model, and not of memory.model.
+		if wait := awaitRate(s, in, call.Model, s.step.reserved, nil); wait != nil {
+			return wait
+		}
+	}
+	call.Withhold = !call.IsInternal() && needsCheck(s, in)
+	call.Attempt, call.Work, call.follows = s.step.attempt, Work{Attempt: s.step.callStart.number}, s.Last.Sequence.Number
+	return call
 }
 
-// afterFailure decides after a call that failed. An overflow is tried once more, on
-// the same model, if a compaction can make it shorter.
+// next returns a repair's probe, a compaction or the step's own call, whichever is due.
+func (b requestBuilder) next(overflowed bool) Decision {
+	tried := b.repairs
+	switch {
+	case tried.isProbing():
+		return b.probeCall(tried.refusal, tried.all[len(tried.all)-1].Limit)
+	case tried.last == events.RepairDrop && b.canDrop():
+		return Append{b.dropped()}
+	}
+	if compaction := b.compaction(overflowed); compaction != nil {
+		return compaction
+	}
+	return CallModel{Model: b.model, Request: b.request()}
+}
+
+// afterFailure decides after a call that failed, or a probe. A request that can be repaired is sent again at once.
 func afterFailure(s *State, in Input, out ModelOutcome) Decision {
-	failed, model := describeFailure(s, in, out), out.Call.Model
+	failed := describeFailure(s, in, out)
+	if out.predatesRepairs {
+		return compactOnce(s, in, out.Call.Model, failed)
+	}
+	failed.Repair = planRepair(s, in, out)
+	if isRepaired(failed) {
+		failed.RetryAt = in.Now
+	}
+	return retryOrFallBack(s, in, &failed, failed.Message)
+}
+
+// compactOnce is how a failure was handled before there were repairs, and is kept to verify
+// those logs. An overflow was tried once more, if a compaction could make it shorter.
+func compactOnce(s *State, in Input, model events.ModelSpec, failed events.Failure) Decision {
 	again := func(f failure) bool { return f.Model == failed.Model && isOverflow(f.Failure) }
 	if !isOverflow(failed) || slices.ContainsFunc(s.step.failures, again) || !newRequestBuilder(s, in.Agent, model, in.History).canShrink() {
 		return retryOrFallBack(s, in, &failed, failed.Message)
@@ -91,14 +121,23 @@ func afterFailure(s *State, in Input, out ModelOutcome) Decision {
 	})
 }
 
+func isIncomplete(err error) bool {
+	failed, ok := errors.AsType[*providers.Error](err)
+	return ok && failed.Fault == providers.Incomplete
+}
+
 func isOverflow(f events.Failure) bool { return f.Fault == string(providers.Overflow) }
 
 // describeFailure applies the retry policy to a call that just failed. RetryAt stays zero if
 // the model is not to be tried again in this step.
 func describeFailure(s *State, in Input, out ModelOutcome) events.Failure {
 	model := out.Call.Model
-	failed := events.Failure{Model: model.Name(), Message: model.Name() + ": " + text.Cut(out.Err.Error(), 4000), Request: requestHash(out.Call)}
-	failed.Usage = out.Response.Usage
+	failed := events.Failure{Model: model.Name(), Request: requestHash(out.Call), Usage: out.Response.Usage}
+	if out.isAcceptedProbe() {
+		failed.Fault, failed.Message = events.FaultProbe, model.Name()+" accepts a test request without the session's history"
+		return failed
+	}
+	failed.Message = model.Name() + ": " + text.Cut(out.Err.Error(), 4000)
 	if classified, ok := errors.AsType[*providers.Error](out.Err); ok {
 		failed.Fault, failed.RetryAfter = string(classified.Fault), classified.RetryAfter
 	}
@@ -122,6 +161,7 @@ func retryOrFallBack(s *State, in Input, failed *events.Failure, reason string) 
 	if failed != nil {
 		latest[failed.Model] = *failed
 	}
+	maps.DeleteFunc(latest, func(_ string, f events.Failure) bool { return isRepaired(f) })
 	models := slices.DeleteFunc(modelsInOrder(s, in.Agent), func(m events.ModelSpec) bool {
 		f, hasFailed := latest[m.Name()]
 		return hasFailed && f.RetryAt.IsZero()
@@ -131,6 +171,9 @@ func retryOrFallBack(s *State, in Input, failed *events.Failure, reason string) 
 	}
 	if exhaustedBy(s, failed, in.Agent) {
 		return Append{events.StepEnd{Usage: s.step.usageWith(failed), Failure: failed}}
+	}
+	if latest[models[0].Name()].Fault == string(providers.Incomplete) {
+		models = models[:1] // The model is up, and its few retries come before any fallback.
 	}
 	model := slices.MinFunc(models, func(a, b events.ModelSpec) int {
 		return latest[a.Name()].RetryAt.Compare(latest[b.Name()].RetryAt)
@@ -171,8 +214,10 @@ func failStep(s *State, in Input, latest map[string]events.Failure, last *events
 	message := strings.Join(messages, "; ")
 	called := last != nil && last.Request != ""
 	switch {
-	case called && in.Outcome.Call.compaction != nil:
+	case called && in.Outcome.Call.Request.Compaction:
 		message += "; that was the call for a summary of the session, which memory.strategy: trim does without"
+	case called && last.Repair != nil:
+		message += "; " + newRequestBuilder(s, in.Agent, in.Outcome.Call.Model, in.History).adviceOn(*last)
 	case called && source == events.SourceMemory:
 		message += "; compacting did not make it fit, so check the model's context_window, or send less"
 	}
@@ -184,40 +229,13 @@ func failStep(s *State, in Input, latest map[string]events.Failure, last *events
 // those with no price are left out.
 func modelsInOrder(s *State, agent *PinnedAgent) []events.ModelSpec {
 	i := latestModel(s, agent)
-	uncountable := func(m events.ModelSpec) bool { return m.Price == nil && budgetOf(s, agent).Dollars > 0 }
+	uncountable := func(m events.ModelSpec) bool { return isUncountable(s, agent, m) }
 	return slices.DeleteFunc(slices.Concat(agent.Models[i:], agent.Models[:i]), uncountable)
 }
 
 // latestModel is the index, among an agent's models, of the one that the run called last, or else 0.
 func latestModel(s *State, agent *PinnedAgent) int {
 	return max(slices.IndexFunc(agent.Models, func(m events.ModelSpec) bool { return m.Name() == s.step.model }), 0)
-}
-
-// reservationGrace is how late a reservation under a rate limit may be used. Without a bound,
-// timers that all fire at once after downtime would become a burst.
-const reservationGrace = time.Second
-
-// RateInterval is the time to leave between reservations so that no minute holds more than
-// perMinute calls, even if some are used late.
-func RateInterval(perMinute int) time.Duration {
-	return (time.Minute + reservationGrace) / time.Duration(perMinute)
-}
-
-// throttle appends claim, the event that claims a model call, once the provider's rate limit allows.
-func throttle(s *State, in Input, model events.ModelSpec, failed *events.Failure, claim events.Data) Decision {
-	waitedForIt := s.timer.SlotFor == model.Name() && in.Now.Sub(s.timer.Until) < reservationGrace
-	if model.RequestsPerMinute == 0 || waitedForIt {
-		return Append{claim}
-	}
-	r, last := in.Reservation, s.Last.Sequence.Number
-	if r == nil || r.For.follows != last || r.For.Model.Name() != model.Name() || in.Now.Sub(r.At) >= reservationGrace {
-		return ReserveRate{Model: model, follows: last}
-	}
-	if r.At.After(in.Now) {
-		reason := fmt.Sprintf("the provider %s takes %d requests a minute", model.Provider, model.RequestsPerMinute)
-		return Append{events.TimerSet{Until: r.At, Reason: reason, Failure: failed, SlotFor: model.Name(), PerMinute: model.RequestsPerMinute}}
-	}
-	return Append{claim}
 }
 
 // safeCallID matches a call id that is safe in a header and a terminal.

@@ -33,7 +33,7 @@ type Attempt struct {
 	Model string
 	Began time.Time
 	// Fault is empty if the model answered. Otherwise it is a provider's fault, or
-	// "failed", "cancelled" or "interrupted".
+	// "failed", "cancelled", "interrupted" or [events.FaultProbe].
 	Fault   string
 	Message string
 	Usage   events.Usage
@@ -71,7 +71,7 @@ func attemptEndedBy(s *State, data events.Data) *Attempt {
 	}
 	var failure *events.Failure
 	var usage events.Usage
-	fault := "interrupted"
+	fault, model := "interrupted", s.step.model
 	switch d := data.(type) {
 	case events.LLMResponse:
 		fault, usage = "", d.Usage
@@ -80,10 +80,14 @@ func attemptEndedBy(s *State, data events.Data) *Attempt {
 		if d.Request == "" {
 			return nil // A trim calls no model.
 		}
+		model = cmp.Or(d.Model, model)
 	case events.LLMRetry:
 		failure = d.Failure
 	case events.TimerSet:
 		failure = d.Failure
+		if failure == nil && d.SlotFor != "" && d.SlotFor != model {
+			return nil // It only waits for memory.model's rate limit.
+		}
 	case events.StepEnd:
 		failure, fault = d.Failure, "cancelled"
 		if failure == nil && s.Cancel == nil {
@@ -92,9 +96,10 @@ func attemptEndedBy(s *State, data events.Data) *Attempt {
 	default:
 		return nil
 	}
-	attempt := &Attempt{Work: Work{Attempt: s.step.callStart.number}, Model: s.step.model, Began: s.step.callStart.at, Fault: fault, Usage: usage}
+	attempt := &Attempt{Work: Work{Attempt: s.step.callStart.number}, Model: model, Began: s.step.callStart.at, Fault: fault, Usage: usage}
 	switch {
 	case failure != nil:
+		attempt.Model = failure.Model
 		attempt.Fault, attempt.Message, attempt.Usage = cmp.Or(failure.Fault, "failed"), failure.Message, failure.Usage
 	case fault == "interrupted" && s.Last.Type() == events.TypeContextCompacted:
 		return nil // It only waits for its reservation under a rate limit.

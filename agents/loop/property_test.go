@@ -86,6 +86,9 @@ func testAgent(t *rapid.T) *PinnedAgent {
 			sleepSpec(), todoSpec(), SubagentSpec("child", ""),
 		},
 	}
+	if rapid.IntRange(0, 2).Draw(t, "memory.model") == 0 {
+		spec.MemoryModel = &events.ModelSpec{Provider: "r", ID: "brief", ContextWindow: 2000, RequestsPerMinute: rapid.SampledFrom([]int{0, 60}).Draw(t, "its rate")}
+	}
 	if rapid.IntRange(0, 3).Draw(t, "schema") == 0 {
 		spec.OutputSchema = object
 	}
@@ -182,6 +185,8 @@ func (w *world) carryOut(h *holder) {
 		h.in.SkillPlan = &SkillPlan{Indexed: &events.SkillIndexed{}, Matched: &events.SkillMatched{ID: "a"}, Loaded: []events.SkillLoaded{{ID: "a"}}}
 	case LoadHistory:
 		h.in.History = w.past
+	case LoadPartial:
+		h.in.Partial = &Partial{For: d, Text: rapid.SampledFrom([]string{"", "half an"}).Draw(w.t, "partial")}
 	case ReadInstructions:
 		h.in.Instructions = new("Be brief.")
 	case RewriteArguments:
@@ -263,7 +268,11 @@ var anyCall = rapid.Custom(func(t *rapid.T) events.ToolCall {
 })
 
 func (w *world) answer() *ModelOutcome {
-	switch rapid.IntRange(0, 10).Draw(w.t, "outcome") {
+	switch rapid.IntRange(0, 12).Draw(w.t, "outcome") {
+	case 12:
+		return &ModelOutcome{Err: &providers.Error{Fault: providers.Incomplete, Message: "empty"}}
+	case 11:
+		return &ModelOutcome{Err: &providers.Error{Fault: providers.Rejected, Message: "no", Repairable: true}}
 	case 10:
 		return &ModelOutcome{Err: &providers.Error{Fault: providers.Overflow, Message: "too long"}}
 	case 8:

@@ -22,7 +22,14 @@ type requestBuilder struct {
 	// fixed is the request without the recap and the messages, which a compaction changes.
 	fixed providers.Request
 	conversation
+	// prompt is the index of the run's own among the messages.
+	prompt  int
 	session events.Standing
+	// repairs is those that the step has tried on the model.
+	repairs repairs
+	// summarizer writes a summary, and summarizerRepairs is those tried on it.
+	summarizer        events.ModelSpec
+	summarizerRepairs repairs
 }
 
 // newRequestBuilder is the one place that assembles a request. Between compactions a
@@ -41,6 +48,13 @@ func newRequestBuilder(s *State, agent *PinnedAgent, model events.ModelSpec, his
 	add(withHeading("The workspace's AGENTS.md says:", s.instructions))
 	add(s.skills.system()...)
 	add(withHeading("Give your final answer as one JSON value and nothing else. It must be valid against this JSON Schema:", string(b.fixed.OutputSchema)))
+
+	b.prompt, b.summarizer = len(history.Messages), summarizerOf(s, agent, model)
+	b.repairs, b.summarizerRepairs = s.step.repairsOf(model.Name()), s.step.repairsOf(b.summarizer.Name())
+	b.applyRepairs()
+	for i, m := range b.messages {
+		b.messages[i] = withCutNote(m)
+	}
 	return b
 }
 
@@ -131,6 +145,13 @@ type transcript struct {
 	callIDs []string
 	// repaired says that the model has been asked once to correct its answer.
 	repaired bool
+	view
+	// lessons is the repairs that have helped the run.
+	lessons []lesson
+}
+
+// view is which part of the conversation the model sees, and how large that is.
+type view struct {
 	// compacted is the run's latest compaction, and keptFrom the index of the first message
 	// that it kept. That is below 0 for a message of an earlier turn.
 	compacted *events.ContextCompacted

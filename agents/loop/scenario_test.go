@@ -31,6 +31,8 @@ import (
 //	                           answers the model call; an input line "call ID TOOL ARGUMENTS" is a tool call
 //	model-fails [fault=F] [retry-after=D]
 //	                           fails the model call; the input is the message
+//	model-refuses              fails it with a refusal that may be for its messages
+//	model-streams              publishes the input as a chunk of its answer
 //	result ID [status=S] [tokens=N] [delivery=N]
 //	                           ends a tool, a sub-agent or a wait; the input is the output
 //	hook [refuse]              ends the call of the hooks; the input is their text, or why they refuse
@@ -99,6 +101,10 @@ func (sim *simulator) command(d *datadriven.TestData) {
 			err = &providers.Error{Fault: providers.Fault(fault), Message: input, RetryAfter: sim.duration(cmp.Or(retryAfter, "0s"))}
 		}
 		sim.endModelCall(delivery, events.LLMResponse{Usage: events.Usage{Input: tokens}}, err)
+	case "model-refuses":
+		sim.endModelCall(delivery, events.LLMResponse{}, &providers.Error{Fault: providers.Rejected, Message: input, Repairable: true})
+	case "model-streams":
+		sim.streamed[sim.state.Last.Sequence.Number] += input
 	case "result":
 		sim.endCall(delivery, events.ToolResult{CallID: first, Status: events.ToolStatus(status), Output: input, Usage: events.Usage{Input: tokens}})
 	case "hook":
@@ -163,7 +169,7 @@ type agentConfig struct {
 	System string
 	// Old pins the agent as version 0.1.0 did, with no coercion and no templates in its prompt.
 	Old bool
-	// Models is by default only p/main. The others are its fallbacks.
+	// Models is by default only p/main. The others are its fallbacks, but with memory.model the last is that.
 	Models []struct {
 		Name     string
 		Window   int
@@ -232,6 +238,10 @@ func newSimulator(t *testing.T, input string) *simulator {
 		spec.Models = append(spec.Models, events.ModelSpec{
 			Provider: provider, ID: id, ContextWindow: cmp.Or(m.Window, 100_000), RetryFor: cmp.Or(m.RetryFor, time.Minute), RequestsPerMinute: m.PerMinute,
 		})
+	}
+	if config.Memory.Model != "" {
+		last := len(spec.Models) - 1
+		spec.Models, spec.MemoryModel = spec.Models[:last], &spec.Models[last]
 	}
 	if spec.Models == nil {
 		spec.Models = []events.ModelSpec{{Provider: "p", ID: "main", ContextWindow: 100_000, RetryFor: time.Minute}}

@@ -40,6 +40,14 @@ func NewTurn(s *State, history *events.View) Turn {
 	// A prompt that no model would take, or whose answer was refused, must not spoil every later request.
 	if s.step.err != nil && len(s.transcript.messages) == 1 {
 		ended.transcript.messages, ended.transcript.counted = nil, 0
+		if s.step.err.Source == events.SourceMemory || s.step.wasRefused() {
+			ended.Started.Sections = nil
+		}
+	}
+	last := len(s.transcript.messages) - 1
+	if r := s.step.response; r != nil && r.Finish == events.FinishLength && s.transcript.messages[last].Role == events.RoleAssistant {
+		ended.transcript.messages = slices.Clone(s.transcript.messages)
+		ended.transcript.messages[last].Cut = true
 	}
 	all := conversationOf(&ended, history)
 	turn := Turn{Usage: s.spent.usage, Messages: ended.transcript.messages, InView: len(all.messages) - all.from, Standing: sessionAfter(&ended, history)}
@@ -53,7 +61,7 @@ func NewTurn(s *State, history *events.View) Turn {
 func sessionAfter(s *State, history *events.View) events.Standing {
 	now := events.Standing{
 		Sections: sections(s, history), State: s.SessionState(history), Plan: s.changes.currentPlan(history), Files: s.changes.activeFiles(history),
-		Recap: history.Recap, Tokens: s.transcript.tokens(history), Turns: history.Turns,
+		Recap: history.Recap, Tokens: s.transcript.tokens(history), Learned: s.transcript.learned(history), Turns: history.Turns,
 	}
 	if s.transcript.compacted != nil {
 		now.Recap = s.transcript.compacted.Recap

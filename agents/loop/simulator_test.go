@@ -46,6 +46,8 @@ type simulator struct {
 	state      loop.State
 	deliveries []*delivery
 	timers     map[int]time.Time
+	// streamed is the text of the chunks that follow each event.
+	streamed map[int]string
 }
 
 // delivery is a hand-off or a tool.call in the hands of a worker.
@@ -69,7 +71,7 @@ func (sim *simulator) prompt(started events.RunStarted) {
 		sim.history = &events.View{Messages: messages, Hidden: len(messages) - turn.InView, Standing: turn.Standing}
 	}
 	sim.runs++
-	sim.log, sim.deliveries, sim.timers = nil, nil, map[int]time.Time{}
+	sim.log, sim.deliveries, sim.timers, sim.streamed = nil, nil, map[int]time.Time{}, map[int]string{}
 	sim.state = loop.State{Last: events.Event{Ref: events.RefOf("main", "chat", fmt.Sprint(sim.runs))}}
 	sim.append(started)
 }
@@ -147,6 +149,8 @@ func (sim *simulator) move(d *delivery) (ended bool) {
 		in.Agent = sim.agent
 	case loop.LoadHistory:
 		in.History = sim.history
+	case loop.LoadPartial:
+		in.Partial = &loop.Partial{For: next, Text: sim.streamed[next.Follows]}
 	case loop.ReadInstructions:
 		in.Instructions = &sim.instructions
 	case loop.PlanSkills:
@@ -295,7 +299,7 @@ func (sim *simulator) printEvent(e events.Event) {
 	case events.StepStart:
 		words = []string{d.Model, quoted("repair=", d.Repair)}
 	case events.LLMRetry:
-		words = []string{d.Model, fmt.Sprint("attempt=", d.Attempt), quoted("", d.Error)}
+		words = []string{d.Model, fmt.Sprint("attempt=", d.Attempt), repairIn(d.Failure), quoted("", d.Error)}
 	case events.LLMResponse:
 		words = []string{quoted("", d.Text)}
 		for _, c := range d.ToolCalls {
@@ -304,7 +308,7 @@ func (sim *simulator) printEvent(e events.Event) {
 	case events.HookResult:
 		words = []string{string(d.Verdict), quoted("", d.Text), quoted("reason=", d.Reason)}
 	case events.ContextCompacted:
-		words = []string{string(d.Strategy), fmt.Sprint("kept=", d.Kept), quoted("", d.Summary)}
+		words = []string{string(d.Strategy), d.Model, fmt.Sprint("kept=", d.Kept), quoted("", d.Summary)}
 	case events.TimerSet:
 		words = []string{at("until=", d.Until), quoted("", d.Reason)}
 	case events.ApprovalRequested:
@@ -323,7 +327,7 @@ func (sim *simulator) printEvent(e events.Event) {
 	case events.CancelRequested:
 		words = []string{"by=" + d.By, quoted("", d.Reason)}
 	case events.StepEnd:
-		words = []string{quoted("error=", cmp.Or(d.Error, &events.Error{}).Message)}
+		words = []string{quoted("partial=", d.Partial), quoted("error=", cmp.Or(d.Error, &events.Error{}).Message)}
 	case events.RunEnded:
 		words = []string{string(d.Status), d.Spent, string(d.Result), quoted("error=", cmp.Or(d.Error, &events.Error{}).Message)}
 		if d.UnknownCalls > 0 {
@@ -338,6 +342,13 @@ func (sim *simulator) printEvent(e events.Event) {
 	sim.println(append([]string{fmt.Sprint(e.Sequence.Number), string(e.Type())}, words...)...)
 }
 
+func repairIn(f *events.Failure) string {
+	if f == nil || f.Repair == nil || f.Repair.Action == "" {
+		return ""
+	}
+	return "repair=" + string(f.Repair.Action)
+}
+
 // printDecision leaves out appends, which show as events, acknowledgements, and the loading of inputs.
 func (sim *simulator) printDecision(d loop.Decision) {
 	switch d := d.(type) {
@@ -345,6 +356,8 @@ func (sim *simulator) printDecision(d loop.Decision) {
 		what := fmt.Sprint("messages=", len(d.Request.Messages))
 		if d.Request.Compaction {
 			what = "for a summary"
+		} else if d.IsInternal() {
+			what = "for a probe"
 		}
 		sim.println("-> call model", d.Model.Name(), what)
 	case loop.CallTool:

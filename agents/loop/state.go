@@ -117,11 +117,12 @@ func (s *State) Apply(e events.Event) {
 		s.timer.pending = false
 	case events.ContextCompacted:
 		s.transcript.compact(d)
-		s.step.overflowed, s.step.callStart = false, markOf(e)
+		s.step.overflowed, s.step.callStart, s.step.reserved = false, markOf(e), events.TimerSet{}
 		s.spend(d.Usage)
 	case events.LLMResponse:
 		s.step.respond(d, e.Time)
 		s.transcript.noteResponse(d)
+		s.transcript.lessons = append(s.transcript.lessons, s.step.lessons(len(s.transcript.messages))...)
 		s.spend(d.Usage)
 		s.checked = s.checked || d.Withheld
 	case events.HookResult:
@@ -191,7 +192,7 @@ func (s *State) start(started events.RunStarted) {
 func (s *State) openStep(start events.StepStart) {
 	s.Spec, s.instructions = start.Spec, cmp.Or(start.Guide, s.instructions)
 	s.checked = s.checked || start.Checked
-	s.step = step{number: s.Last.Step, began: s.Last.Time, open: true}
+	s.step = step{number: s.Last.Step, began: s.Last.Time, open: true, uncompacted: s.transcript.view}
 	s.beginAttempt(1, start.Model, start.Claim)
 	if start.Repair != "" {
 		s.transcript.add(events.Message{Role: events.RoleUser, Text: start.Repair, Internal: true})
@@ -201,7 +202,7 @@ func (s *State) openStep(start events.StepStart) {
 
 func (s *State) beginAttempt(attempt int, model string, claim events.Claim) {
 	s.step.attempt, s.step.model, s.step.calling, s.step.callStart = attempt, model, true, markOf(s.Last)
-	s.claim, s.timer.TimerSet = claim, events.TimerSet{}
+	s.claim, s.step.reserved, s.timer.TimerSet = claim, s.timer.TimerSet, events.TimerSet{}
 }
 
 func (s *State) addFailure(f *events.Failure) {
@@ -210,8 +211,11 @@ func (s *State) addFailure(f *events.Failure) {
 	}
 	s.spend(f.Usage)
 	s.step.failures = append(s.step.failures, failure{Failure: *f, at: s.Last.Time})
-	if isOverflow(*f) && !f.RetryAt.IsZero() {
+	switch {
+	case f.Repair == nil && isOverflow(*f) && !f.RetryAt.IsZero():
 		s.step.overflowed = true
+	case f.Repair != nil && !isRepaired(*f) && f.Model == s.step.model:
+		s.transcript.view = s.step.uncompacted // No repair helped, so none may cost the session its history.
 	}
 }
 
@@ -249,9 +253,10 @@ func (s *State) addResult(result events.ToolResult) {
 // closeStep adds the step to the transcript, with its results in the order of the calls.
 // The calls ran in parallel, so only the longest counts against the budget.
 func (s *State) closeStep(end events.StepEnd) {
-	s.step.open, s.step.calling, s.step.err = false, false, end.Error
-	if end.Failure != nil {
-		s.spend(end.Failure.Usage)
+	s.step.open, s.step.calling, s.step.err, s.step.partial = false, false, end.Error, end.Partial
+	s.addFailure(end.Failure)
+	if end.Partial != "" {
+		s.transcript.add(events.Message{Role: events.RoleAssistant, Text: end.Partial, Cut: true})
 	}
 	if r := s.step.response; r != nil && (r.Text != "" || len(r.ToolCalls) > 0) {
 		s.transcript.add(r.Message())

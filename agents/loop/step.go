@@ -21,10 +21,17 @@ type step struct {
 	calling   bool
 	callStart mark
 	failures  []failure
-	// overflowed says that the provider found the request too long, and no compaction has followed.
+	// reserved is the timer that the latest attempt waited for, until a summary has used its reservation.
+	reserved events.TimerSet
+	// uncompacted is the run's view as the step found it, for undoing compactions that did not help.
+	uncompacted view
+	// overflowed, in a log from before repairs, says that the provider found the request too
+	// long, and no compaction has followed.
 	overflowed bool
-	response   *events.LLMResponse
-	responded  time.Time
+	// partial is the text of an answer that was cut off.
+	partial   string
+	response  *events.LLMResponse
+	responded time.Time
 	// hooked is what hooks made of the response. If one answered the prompt, the step is only that, and has the number 0.
 	hooked *events.HookResult
 	calls  []call
@@ -71,10 +78,11 @@ func (st *step) update(id string, change func(*call)) {
 }
 
 // failuresOf counts a model's logged failures, and says when they began: now if there are none.
+// Those that led to a repair do not count.
 func (st *step) failuresOf(model string, now time.Time) (count int, since time.Time) {
 	since = now
 	for _, f := range slices.Backward(st.failures) {
-		if f.Model == model {
+		if f.Model == model && !isRepaired(f.Failure) {
 			count, since = count+1, f.at
 		}
 	}

@@ -84,6 +84,11 @@ func CheckPrice(model events.ModelSpec) error {
 	return nil
 }
 
+// isUncountable reports whether the run has a budget in dollars, and the model no price.
+func isUncountable(s *State, agent *PinnedAgent, model events.ModelSpec) bool {
+	return model.Price == nil && budgetOf(s, agent).Dollars > 0
+}
+
 // UsageMeter measures what one model call has streamed. The zero value is ready.
 type UsageMeter struct {
 	bytes int
@@ -111,19 +116,19 @@ func (s *UsageMeter) tokens() int {
 
 // Usage returns the call's usage, with an estimate for each count that the provider left out,
 // so that a budget holds whatever it reports. A call that failed before any of its answer came
-// is taken to have cost nothing.
-func (s *UsageMeter) Usage(model events.ModelSpec, req providers.Request, response events.LLMResponse, failed bool) events.Usage {
-	u := response.Usage
+// is taken to have cost nothing, unless the model itself ended it.
+func (s *UsageMeter) Usage(model events.ModelSpec, req providers.Request, response events.LLMResponse, err error) events.Usage {
+	u, failed := response.Usage, err != nil
 	u.Input, u.Output = max(u.Input, 0), max(u.Output, 0)
 	output := atLeastOneToken(response.Message().Size())
 	if failed {
 		output = max(output, s.tokens())
 	}
-	if failed && output == 0 && u.Input == 0 && u.Output == 0 {
+	if failed && !isIncomplete(err) && output == 0 && u.Input == 0 && u.Output == 0 {
 		return events.Usage{}
 	}
 	if u.Input == 0 {
-		u.Input = max(tokensBefore(req)+tokensOf(req.Messages...), u.Cached+u.CacheWrite)
+		u.Input = max(sizeOf(req), u.Cached+u.CacheWrite)
 		u.Estimated, u.EstimatedInput = true, u.Input
 	}
 	// A stream that was cut has at most the count that it began with.
@@ -161,6 +166,8 @@ func tokensOf(messages ...events.Message) (tokens int) {
 	}
 	return tokens
 }
+
+func sizeOf(req providers.Request) int { return tokensBefore(req) + tokensOf(req.Messages...) }
 
 // tokensBefore counts what a request has beside its messages.
 func tokensBefore(req providers.Request) (tokens int) {

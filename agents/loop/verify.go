@@ -165,12 +165,17 @@ func (r Recording) rerun(s *State, e events.Event, claim events.Claim) Decision 
 				return next
 			}
 			in.Outcome.Call = next
+		case LoadPartial:
+			end, _ := e.Data.(events.StepEnd)
+			in.Partial = &Partial{For: next, Text: end.Partial}
 		case FindWarnings:
 			request, _ := e.Data.(events.ApprovalRequested)
 			in.Warnings = &Warnings{CallID: next.CallID, Texts: request.Warnings}
 		case ReserveRate:
 			in.Reservation = &Reservation{For: next, At: e.Time}
-			if timer, ok := e.Data.(events.TimerSet); ok && timer.Until.After(e.Time) {
+			timer, _ := e.Data.(events.TimerSet)
+			beforeItsCall := in.Outcome == nil && requestIn(e.Data) != "" // The timer is for the next call.
+			if timer.Until.After(e.Time) && !beforeItsCall {
 				in.Reservation.At = timer.Until
 			}
 		default:
@@ -191,8 +196,16 @@ func outcomeIn(data events.Data) *ModelOutcome {
 	if f == nil {
 		return nil
 	}
+	out := &ModelOutcome{Response: events.LLMResponse{Usage: f.Usage}, predatesRepairs: f.Repair == nil}
+	if f.Fault == events.FaultProbe {
+		return out
+	}
 	failed := &providers.Error{Fault: providers.Fault(f.Fault), RetryAfter: f.RetryAfter, Message: strings.TrimPrefix(f.Message, f.Model+": ")}
-	return &ModelOutcome{Response: events.LLMResponse{Usage: f.Usage}, Err: failed}
+	if r := f.Repair; r != nil {
+		failed.Repairable, failed.MaxTokens, failed.MaxBytes, failed.Tokens = true, r.MaxTokens, r.MaxBytes, r.Tokens
+	}
+	out.Err = failed
+	return out
 }
 
 func failureIn(data events.Data) *events.Failure {
@@ -281,7 +294,7 @@ func difference(logged, decided []byte) string {
 // ErrNoStep means that a run has not taken a step, or sent no request in it.
 var ErrNoStep = errors.New("there is no step")
 
-// Request rebuilds the last request that a step of a recorded run sent, other than for a summary,
+// Request rebuilds the last request that a step of a recorded run sent, other than for a summary or a probe,
 // and returns the model that it went to. It fails with [ErrNoStep] if the step sent none.
 func Request(all []events.Event, step int) (events.ModelSpec, providers.Request, error) {
 	r, err := OpenRecording(all)
@@ -295,7 +308,7 @@ func Request(all []events.Event, step int) (events.ModelSpec, providers.Request,
 		if e.Step != step || !e.BeginsCall() || r.agent == nil {
 			continue
 		}
-		if call, ok := buildModelCall(s, Input{Now: e.Time, Agent: r.agent, History: r.History}).(CallModel); ok && call.compaction == nil {
+		if call, ok := buildModelCall(s, Input{Now: e.Time, Agent: r.agent, History: r.History}).(CallModel); ok && !call.IsInternal() {
 			sent = &call
 		}
 	}

@@ -95,6 +95,9 @@ func (s *sessionCommands) show(ctx context.Context, client *keel.Client, args []
 			text.Line(string(turn.Status), 20), cli.Duration(turn.Ended.Sub(turn.Started)), cli.Tokens(turn.Usage))
 		quote("  >", turn.Input)
 		quote("   ", turn.Output)
+		if turn.Cut {
+			quote("   ", cli.CutLine)
+		}
 	}
 	if session.ActiveRun != "" {
 		fmt.Printf("\n%s is under way.\n", session.ActiveRun)

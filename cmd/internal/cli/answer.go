@@ -113,6 +113,11 @@ func (a *Answer) printOwn(e events.Event) {
 		if d.Verdict == events.HookAnswered || d.Verdict == events.HookReplaced { // The run's end tells of a refusal.
 			a.line(e, a.Palette.Dim, hookLine(d))
 		}
+	case events.StepEnd:
+		if d.Partial != "" {
+			a.text.complete(d.Partial)
+			a.line(e, a.Palette.Yellow, CutLine)
+		}
 	case events.CancelRequested:
 		a.line(e, a.Palette.Dim, cancelLine(d))
 	case events.RunEnded:

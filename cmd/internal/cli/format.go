@@ -179,6 +179,9 @@ func skillLine(data events.Data) string {
 	}
 }
 
+// CutLine follows an answer that did not reach its end.
+const CutLine = "[the answer was cut off here]"
+
 func compactionLine(c events.ContextCompacted) string {
 	return fmt.Sprintf("compacted the conversation (%s), keeping %s", text.Line(string(c.Strategy), 20), text.Count(c.Kept, "message"))
 }

@@ -96,6 +96,11 @@ func (t *transcript) print(e events.Event) {
 		t.quote(d.Output)
 	case events.TimerSet:
 		t.line(e, "  "+waitLine(e, d))
+	case events.StepEnd:
+		if d.Partial != "" {
+			t.answer.complete(d.Partial)
+			t.line(e, "  "+CutLine)
+		}
 	case events.CancelRequested:
 		t.line(e, cancelLine(d))
 	case events.RunEnded:

@@ -713,6 +713,7 @@ components:
         call_id: {type: string}
         name: {type: string}
         failed: {type: boolean}
+        cut: {type: boolean, description: This answer did not reach its end.}
 
     Request:
       type: object
@@ -789,6 +790,7 @@ components:
               status: {$ref: "#/components/schemas/Status"}
               input: {type: string}
               output: {type: string}
+              cut: {type: boolean, description: The output is an answer that did not reach its end.}
               usage: {$ref: "#/components/schemas/Usage"}
               started: {$ref: "#/components/schemas/Time"}
               ended: {$ref: "#/components/schemas/Time"}

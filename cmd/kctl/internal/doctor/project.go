@@ -70,7 +70,7 @@ func (c *checker) checkProviders(ctx context.Context) error {
 	}
 	models := map[string]events.ModelSpec{}
 	for _, agent := range c.project.agents {
-		for _, model := range agent.Models {
+		for _, model := range agent.TextModels() {
 			models[model.Name()] = model
 		}
 	}

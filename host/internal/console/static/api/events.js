@@ -32,7 +32,7 @@
  *   "tool.result": ToolResult,
  *   "context.compacted": {strategy: string, summary: string, usage?: Usage, request?: string},
  *   "cancel.requested": {by: string, reason: string},
- *   "step.end": {error?: Failure},
+ *   "step.end": {error?: Failure, partial?: string},
  *   "run.ended": Ending,
  * }} Data
  */

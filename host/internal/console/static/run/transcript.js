@@ -144,6 +144,10 @@ function addToStep(step, { type, data }, at) {
       break;
     case "step.end":
       step.ended = true;
+      if (data.partial) {
+        step.text = data.partial;
+        step.notes.unshift({ tone: "warn", text: "The answer was cut off here" });
+      }
       close(step, at, true);
   }
 }
