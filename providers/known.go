@@ -5,8 +5,8 @@ import (
 	"github.com/keel-agents/keel/providers/internal/catalog"
 )
 
-// Known returns the ID, ContextWindow, MaxOutputTokens, Vision and Price of a
-// well-known model. docs/providers.md gives the sources, and what a price omits.
+// Known returns the ID, ContextWindow, MaxOutputTokens, Vision and Price of a well-known
+// model that has not retired. docs/providers.md gives the sources, and what a price omits.
 func Known(id string) (events.ModelSpec, bool) {
 	m, ok := catalog.Lookup(id)
 	if !ok {

@@ -17,7 +17,7 @@ func TestKnown(t *testing.T) {
 	for _, id := range []string{
 		anthropic.DefaultModel, openai.DefaultModel, gemini.DefaultModel, openaichat.DeepSeekModel, openaichat.QwenModel,
 		"claude-haiku-4-5-20251001", "gpt-4o-mini-2024-07-18",
-		"claude-opus-4-7", "claude-opus-4-8", "gpt-5.4", "gpt-5.5", "gpt-5.6-sol", "gemini-3.5-flash", "gemini-3.6-flash", "gemini-3.7-flash",
+		"claude-opus-5-6", "claude-sonnet-5-6", "claude-opus-4-7", "claude-opus-4-8", "gpt-5.4", "gpt-5.5", "gpt-5.6-sol", "gemini-3.5-flash", "gemini-3.6-flash", "gemini-3.7-flash",
 	} {
 		spec, ok := providers.Known(id)
 		require.True(t, ok, id)
@@ -42,5 +42,18 @@ func TestAModelThatTheTableLacksGetsImages(t *testing.T) {
 		require.NoError(t, err)
 		assert.Equal(t, want, spec.Vision, id)
 		assert.Equal(t, want == nil, spec.TryImages, id)
+	}
+}
+
+func TestARetiredModelKeepsItsFiguresWhereItIsStillServed(t *testing.T) {
+	registry := providers.NewRegistry()
+	require.NoError(t, registry.AddService(providers.Service{Name: "cloud", Provider: openaichat.New(providers.Endpoint{})}))
+	for id, window := range map[string]int{"claude-sonnet-4-5-20250929": 200_000, "gpt-5-mini": 272_000} {
+		_, current := providers.Known(id)
+		assert.False(t, current, id)
+		spec, err := registry.Resolve("cloud/" + id)
+		require.NoError(t, err)
+		assert.Equal(t, window, spec.ContextWindow, id)
+		assert.NotNil(t, spec.Price, id)
 	}
 }

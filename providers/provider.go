@@ -38,7 +38,7 @@ func (f Func) Generate(ctx context.Context, req Request) (events.LLMResponse, er
 // Checker is implemented by a provider that takes options.
 type Checker interface {
 	// Check returns an error if the provider cannot take the request's Model,
-	// Temperature, MaxOutputTokens or Options. It does not call the service.
+	// Temperature, MaxOutputTokens or Options, or any Tools beside those. It does not call the service.
 	Check(req Request) error
 }
 

@@ -34,7 +34,8 @@ type Service struct {
 }
 
 // Model gives a model of a [Service] a name and settings. ContextWindow, Vision and
-// Price default to the figures of [Known], and the window then to 128,000 tokens.
+// Price default to the figures of [Known], or the last ones of a model that has lately
+// retired, and the window then to 128,000 tokens.
 // The tags are its keys in keel.yaml.
 type Model struct {
 	Name     string `yaml:"-"`
@@ -175,20 +176,22 @@ func (r *Registry) spec(m Model) (events.ModelSpec, error) {
 	if err != nil {
 		return events.ModelSpec{}, err
 	}
-	known, _ := Known(m.ID)
-	vision := cmp.Or(m.Vision, known.Vision)
-	if vision == nil && catalog.FamilySees(m.ID) {
-		vision = new(true)
+	known, isKnown := catalog.LookupAny(m.ID)
+	switch {
+	case isKnown:
+		m.Vision, m.Price = cmp.Or(m.Vision, &known.Vision), cmp.Or(m.Price, &known.Price)
+	case catalog.FamilySees(m.ID):
+		m.Vision = cmp.Or(m.Vision, new(true))
 	}
 	return events.ModelSpec{
 		Provider:          m.Provider,
 		ID:                m.ID,
-		ContextWindow:     cmp.Or(m.ContextWindow, known.ContextWindow, defaultContextWindow),
+		ContextWindow:     cmp.Or(m.ContextWindow, known.Window, defaultContextWindow),
 		MaxOutputTokens:   m.MaxOutputTokens,
-		Vision:            vision,
-		TryImages:         vision == nil,
+		Vision:            m.Vision,
+		TryImages:         m.Vision == nil,
 		PDF:               m.PDF,
-		Price:             cmp.Or(m.Price, known.Price),
+		Price:             m.Price,
 		Temperature:       m.Temperature,
 		Options:           m.Options,
 		RetryFor:          cmp.Or(service.RetryFor, defaultRetryFor),
@@ -210,13 +213,20 @@ func (r *Registry) service(name string) (Service, error) {
 
 // Check returns an error if a model's provider is not registered, or cannot take
 // its settings.
-func (r *Registry) Check(model events.ModelSpec) error {
+func (r *Registry) Check(model events.ModelSpec) error { return r.check(model, Request{}) }
+
+// CheckTools is like [Registry.Check], for a model that is to be given tools.
+func (r *Registry) CheckTools(model events.ModelSpec) error {
+	return r.check(model, Request{Tools: []events.ToolSpec{{Name: "tool"}}})
+}
+
+func (r *Registry) check(model events.ModelSpec, req Request) error {
 	service, err := r.service(model.Provider)
 	if err != nil {
 		return err
 	}
 	if checker, ok := service.Provider.(Checker); ok {
-		return checker.Check(withModel(Request{}, model))
+		return checker.Check(withModel(req, model))
 	}
 	if len(model.Options) > 0 {
 		return fmt.Errorf("the provider %s takes no options", model.Provider)

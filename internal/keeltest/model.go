@@ -168,6 +168,12 @@ func (r *Reply) Call(namesAndArguments ...string) {
 	r.Finish("tool_calls")
 }
 
+// Arguments streams a piece of the arguments of the answer's only call.
+func (r *Reply) Arguments(name, piece string) {
+	call, _ := json.Marshal(toolCall{ID: "id0", Function: function{name, piece}})
+	r.event(`{"choices":[{"index":0,"delta":{"tool_calls":[%s]}}]}`, call)
+}
+
 // Finish ends the stream, with 100 tokens in and 10 out.
 func (r *Reply) Finish(reason string) {
 	r.event(`{"choices":[{"index":0,"delta":{},"finish_reason":"%s"}]}`, []byte(reason))

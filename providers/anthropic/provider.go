@@ -29,6 +29,8 @@ const (
 	fastModeBeta = "fast-mode-2026-02-01"
 	// eagerBeta streams a long argument as it is written. Without it, the service holds it back to the end.
 	eagerBeta = "fine-grained-tool-streaming-2025-05-14"
+	// updatesBeta allows the display "updates".
+	updatesBeta = "thinking-display-updates-2026-08-18"
 	// maxPauses bounds how often one answer is resumed after pause_turn.
 	maxPauses = 10
 )
@@ -89,8 +91,10 @@ func (p *Provider) header(req providers.Request, opts options) http.Header {
 	if opts.speed == "fast" {
 		betas = append(betas, fastModeBeta)
 	}
-	// A gateway may refuse a beta that it does not know.
-	if req.OnDelta != nil && len(req.Tools) > 0 && p.service.At("anthropic.com") {
+	if opts.thinking.Display == updates {
+		betas = append(betas, updatesBeta)
+	}
+	if req.OnDelta != nil && len(req.Tools) > 0 && p.takesBetas() {
 		betas = append(betas, eagerBeta)
 	}
 	if len(betas) > 0 {
@@ -98,6 +102,16 @@ func (p *Provider) header(req providers.Request, opts options) http.Header {
 	}
 	return header
 }
+
+// takesBetas reports whether to send a beta that no option asks for. A gateway may refuse or drop it.
+func (p *Provider) takesBetas() bool { return p.service.At("anthropic.com") }
+
+// The displays of thinking. Both have the notes between tool calls, but summarized has the
+// reasoning too, in blocks of the same form.
+const (
+	summarized = "summarized"
+	updates    = "updates"
+)
 
 const (
 	adaptive     llm.Toggle = "adaptive"
@@ -157,7 +171,8 @@ func (p *Provider) options(req providers.Request) (options, error) {
 		return o, err
 	}
 
-	if err := checkThinking(req.Model, thinking, o.effort); err != nil {
+	known, _ := catalog.Lookup(req.Model)
+	if err := checkThinking(known, thinking, o.effort); err != nil {
 		return o, err
 	}
 
@@ -180,18 +195,19 @@ func (p *Provider) options(req providers.Request) (options, error) {
 		return o.withBudget(max(min(defaultBudget, o.maxTokens/2), leastBudget))
 	case thinking == llm.Off, thinking == betweenTools:
 		o.thinking = thinkingConfig{Type: thinking}
+	case thinking == "" && known.ShowsUpdates && p.takesBetas():
+		o.thinking = thinkingConfig{Type: adaptive, Display: updates}
 	case thinking != "", o.hasNotes: // These think unasked, and would leave their notes empty.
-		o.thinking = thinkingConfig{Type: adaptive, Display: "summarized"}
+		o.thinking = thinkingConfig{Type: adaptive, Display: summarized}
 	}
 	return o, nil
 }
 
 // checkThinking reports a setting that the model table says is refused.
-func checkThinking(id string, thinking llm.Toggle, effort string) error {
-	model, known := catalog.Lookup(id)
-	lowest := thinking == llm.Off || thinking == betweenTools
+func checkThinking(model catalog.Model, thinking llm.Toggle, effort string) error {
+	id, lowest := model.ID, thinking == llm.Off || thinking == betweenTools
 	switch {
-	case !known:
+	case id == "": // an unknown model
 		return nil
 	case lowest && model.ThinkingOff == catalog.Never:
 		return fmt.Errorf("option thinking: %s always thinks; remove it, and set effort to low for the least thinking", id)

@@ -130,6 +130,10 @@ func (p *chat) options(req providers.Request) (options, error) {
 	if err := model.CheckReasoning(o.effort, req.Temperature); err != nil && p.reachesOpenAI(req.Model) {
 		return o, err
 	}
+	// A gateway may pass the request on to the Responses API, which takes it.
+	if err := model.CheckChatTools(o.effort); err != nil && len(req.Tools) > 0 && p.service.AtOpenAI() {
+		return o, err
+	}
 	switch {
 	case p.dialect == deepSeek && o.thinking == llm.On && req.Temperature != nil:
 		return o, errors.New("temperature has no effect while DeepSeek thinks: remove it, or set the option thinking to false")

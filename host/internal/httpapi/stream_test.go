@@ -81,6 +81,50 @@ func TestAStreamGoesOnAcrossARestartMidAnswer(t *testing.T) {
 	assert.Equal(t, "Hello", log.Ended().Output)
 }
 
+func TestACallsArgumentsStreamAcrossAResumeAndARetry(t *testing.T) {
+	var attempts atomic.Int32
+	next := make(chan struct{})
+	r := newRig(t, host.Options{}, func(_ keeltest.Request, reply *keeltest.Reply) {
+		if attempts.Add(1) == 1 {
+			reply.Arguments("write_file", `{"path":"lost`)
+			<-reply.Done()
+			return
+		}
+		reply.Text("Writing.")
+		reply.Arguments("write_file", "{\n\n\"path\":")
+		<-next
+		reply.Arguments("write_file", `"é.txt"}`)
+		reply.Finish("content_filter") // It ends the run, and runs no call.
+	})
+	run := r.prompt("write")
+	var all []message
+	// Each connection takes one chunk, and the next resumes after it.
+	takeChunk := func(after string) string {
+		s := r.stream(eventsOf(run), "Last-Event-ID", after)
+		all = append(all, s.until(events.TypeLLMChunk)...)
+		require.NoError(t, s.Close())
+		return all[len(all)-1].id
+	}
+	last := takeChunk("")
+	r.restart()
+	last = takeChunk(takeChunk(last))
+	close(next)
+	log := logOf(append(all, r.stream(eventsOf(run), "Last-Event-ID", last).rest()...))
+	require.NoError(t, log.Check())
+
+	text, arguments := "", map[int]string{}
+	for _, chunk := range keeltest.All[events.LLMChunk](log) {
+		text += chunk.Text
+		if chunk.ToolCall != nil {
+			assert.Equal(t, "write_file", chunk.ToolCall.Name)
+			arguments[chunk.Attempt] += chunk.ToolCall.Arguments
+		}
+	}
+	assert.Equal(t, map[int]string{1: `{"path":"lost`, 2: "{\n\n\"path\":\"é.txt\"}"}, arguments)
+	assert.Equal(t, "Writing.", text, "a client that reads only text gets no arguments")
+	assert.Len(t, keeltest.All[events.LLMRetry](log), 1)
+}
+
 func TestAStalledReaderHoldsUpNobody(t *testing.T) {
 	const size = 6 << 20 // It is sent three times, which no socket's buffers hold.
 	begin := make(chan struct{})

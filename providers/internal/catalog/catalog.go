@@ -22,6 +22,9 @@ type Table struct {
 	// Checked is the date, as 2006-01-02, on which the table was last compared with its sources.
 	Checked string  `json:"checked"`
 	Models  []Model `json:"models"`
+	// Retired has the models that their vendor has shut down within the last year. Clouds
+	// such as Azure and Bedrock keep their own dates, so a config may still reach one.
+	Retired []Model `json:"retired"`
 }
 
 // Model is a row of the table. The zero value, that of an unknown model, refuses nothing.
@@ -42,6 +45,8 @@ type Model struct {
 	ReasonsByDefault bool `json:"reasons_by_default,omitzero"`
 	// ThinkingOff is how a Claude model limits turning thinking off, if it does.
 	ThinkingOff ThinkingOff `json:"thinking_off,omitzero"`
+	// ShowsUpdates marks a Claude model that can return its notes between tool calls without its reasoning.
+	ShowsUpdates bool `json:"shows_updates,omitzero"`
 	// Refuses has, by an option's name, a value of it that the model refuses.
 	Refuses map[string]string `json:"refuses,omitzero"`
 	// Retires is the date that the vendor has announced for its shutdown, if any.
@@ -75,15 +80,24 @@ var Embedded = sync.OnceValue(func() Table {
 
 // Encode returns a table as models.json holds it, with one model on each line.
 func (t Table) Encode() ([]byte, error) {
+	models, err := encodeRows(t.Models)
+	if err != nil {
+		return nil, err
+	}
+	retired, err := encodeRows(t.Retired)
+	return fmt.Appendf(nil, "{\"checked\":%q,\"models\":[\n%s\n],\"retired\":[\n%s\n]}\n", t.Checked, models, retired), err
+}
+
+func encodeRows(models []Model) ([]byte, error) {
 	var lines [][]byte
-	for _, m := range t.Models {
+	for _, m := range models {
 		line, err := json.Marshal(m)
 		if err != nil {
 			return nil, err
 		}
 		lines = append(lines, line)
 	}
-	return fmt.Appendf(nil, "{\"checked\":%q,\"models\":[\n%s\n]}\n", t.Checked, bytes.Join(lines, []byte(",\n"))), nil
+	return bytes.Join(lines, []byte(",\n")), nil
 }
 
 var (
@@ -95,12 +109,21 @@ var (
 	seeing = regexp.MustCompile(`(?i)(^|[/.])(claude-(fable|mythos|opus|sonnet|haiku)-|gemini-\d|gpt-[5-9])`)
 )
 
-// Lookup returns the model with an id, or of which the id is a dated version.
-func Lookup(id string) (Model, bool) {
+// Lookup returns the current model with an id, or of which the id is a dated version.
+func Lookup(id string) (Model, bool) { return find(Embedded().Models, id) }
+
+// LookupAny is like [Lookup], but finds a retired model too.
+func LookupAny(id string) (Model, bool) {
+	if m, ok := Lookup(id); ok {
+		return m, true
+	}
+	return find(Embedded().Retired, id)
+}
+
+func find(models []Model, id string) (Model, bool) {
 	if !ownFigures.MatchString(id) {
 		id = snapshotDate.ReplaceAllString(id, "")
 	}
-	models := Embedded().Models
 	i := slices.IndexFunc(models, func(m Model) bool { return m.ID == id })
 	if i < 0 {
 		return Model{}, false
@@ -125,15 +148,32 @@ func (m Model) CheckEffort(option, level string) error {
 	return fmt.Errorf("option %s: %s does not take %s; choose from %s", option, m.ID, level, strings.Join(m.Efforts, ", "))
 }
 
+// CheckChatTools returns an error if OpenAI's Chat Completions refuses the model tools at a reasoning_effort.
+func (m Model) CheckChatTools(effort string) error {
+	// GPT-5.5 reasons by default, yet only an effort that is named is refused.
+	reasons := m.reasonsAt(effort) && (effort != "" || m.ID != "gpt-5.5")
+	switch {
+	case !reasons:
+		return nil
+	case slices.Contains(m.Efforts, "none"):
+		return fmt.Errorf("%s calls no tools over Chat Completions while reasoning; give its provider the type openai, or set the option reasoning_effort to none", m.ID)
+	}
+	return fmt.Errorf("%s calls no tools over Chat Completions; give its provider the type openai", m.ID)
+}
+
+// reasonsAt reports whether the model is OpenAI's, and reasons at an effort, which may be empty.
+func (m Model) reasonsAt(effort string) bool {
+	return strings.HasPrefix(m.ID, "gpt-") && effort != "none" && (effort != "" || m.ReasonsByDefault)
+}
+
 // CheckReasoning returns an error if an OpenAI model refuses a reasoning_effort, or a
 // temperature at that effort.
 func (m Model) CheckReasoning(effort string, temperature *float64) error {
 	if err := m.CheckEffort("reasoning_effort", effort); err != nil {
 		return err
 	}
-	reasons := effort == "" && m.ReasonsByDefault || effort != "" && effort != "none"
 	switch {
-	case temperature == nil || !reasons || !strings.HasPrefix(m.ID, "gpt-"):
+	case temperature == nil || !m.reasonsAt(effort):
 		return nil
 	case slices.Contains(m.Efforts, "none"):
 		return fmt.Errorf("temperature: %s refuses it while reasoning; remove it, or set the option reasoning_effort to none", m.ID)

@@ -85,7 +85,7 @@ func TestAnthropicIsAskedNotToHoldArgumentsBack(t *testing.T) {
 	s := serve(t, claude, true)
 	s.provider = s.new(providers.Endpoint{HTTPClient: offline(s), Headers: map[string]string{"anthropic-beta": "mine"}})
 	s.sent(providers.Request{Tools: []events.ToolSpec{{Name: "f"}}})
-	assert.Equal(t, "fine-grained-tool-streaming-2025-05-14,mine", s.last().Header.Get("Anthropic-Beta"))
+	assert.Equal(t, "thinking-display-updates-2026-08-18,fine-grained-tool-streaming-2025-05-14,mine", s.last().Header.Get("Anthropic-Beta"))
 }
 
 func TestBodyIsReadByWhatItHolds(t *testing.T) {

@@ -1,6 +1,7 @@
 package conformance_test
 
 import (
+	"encoding/json"
 	"net/http"
 	"strings"
 	"testing"
@@ -90,4 +91,13 @@ func TestClaudesNotesBetweenCalls(t *testing.T) {
 	assert.Equal(t, "Next I read the log.", res.Notes)
 	assert.Equal(t, "Hm.\n\nNext I read the log.", res.Reasoning)
 	assert.Empty(t, serve(t, claude.with("claude-opus-4-8"), true).answer(sends(http.StatusOK, answer)).Notes)
+}
+
+func TestClaudesNotesComeWithoutItsReasoningUnlessThatIsAskedFor(t *testing.T) {
+	s := serve(t, claude, true)
+	s.provider = s.new(providers.Endpoint{HTTPClient: offline(s)})
+	assertFields(t, fields{"thinking.display": `"updates"`}, s.sent(providers.Request{}))
+	assert.Equal(t, "thinking-display-updates-2026-08-18", s.last().Header.Get("Anthropic-Beta"))
+	assertFields(t, fields{"thinking.display": `"summarized"`}, s.sent(providers.Request{Options: json.RawMessage(`{"thinking":true}`)}))
+	assert.Empty(t, s.last().Header.Get("Anthropic-Beta"))
 }

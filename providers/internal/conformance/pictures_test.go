@@ -58,6 +58,22 @@ func TestImagesFitClaude(t *testing.T) {
 	}
 }
 
+func TestABlindModelGetsANoteWhateverTheStatusOfItsRefusal(t *testing.T) {
+	s := serve(t, chat, true)
+	for message, status := range map[string]int{
+		"No endpoints found that support image input":         http.StatusNotFound,
+		"This model does not support images.":                 http.StatusNotFound,
+		"this model is missing data required for image input": http.StatusInternalServerError,
+		"m is not a multimodal model":                         http.StatusInternalServerError,
+		"Image input is not supported":                        http.StatusNotImplemented,
+	} {
+		s.reply(sends(status, refusal(message)), s.says(turn{text: "I cannot see it."}))
+		_, err := s.generate(fromTool(picture))
+		require.NoError(t, err, message)
+		assert.Empty(t, pngsIn(s.last().body), message)
+	}
+}
+
 func TestAToolsImageNeverFailsARequest(t *testing.T) {
 	var animation bytes.Buffer
 	require.NoError(t, gif.Encode(&animation, image.NewGray(image.Rect(0, 0, 3, 2)), nil))

@@ -70,6 +70,7 @@ func TestWhatAnotherHistoryMayCure(t *testing.T) {
 			{500, "tools param requires --jinja flag", providers.Rejected, false},
 			{400, "max_tokens: 200000 > 64000, which is the maximum allowed number of output tokens", providers.Rejected, false},
 			{400, "Unsupported parameter: 'temperature'", providers.Rejected, false},
+			{400, "'m' does not support the `speed` parameter.", providers.Rejected, false},
 			{404, "Not here.", providers.Rejected, false},
 			{401, "The token is too long.", providers.Unauthorized, false},
 			{403, "Not for you.", providers.Unauthorized, false},
@@ -153,6 +154,15 @@ func TestQuirksOfAServerAreLearnt(t *testing.T) {
 		require.ErrorContains(t, err, message)
 		assert.Len(t, s.requests(), 2, "each workaround is tried once")
 	}
+}
+
+func TestARequestIsNotSentAgainOnceACallHasStreamed(t *testing.T) {
+	s := serve(t, chat, true)
+	begun := chatDelta(`{"tool_calls":[{"index":0,"id":"a","function":{"name":"f","arguments":"{\"a"}}]}`)
+	s.reply(streams(begun, `{"error":{"code":400,"message":"Invalid image."}}`), s.says(busyTurn))
+	_, err := s.generate(fromTool(picture))
+	require.ErrorContains(t, err, "Invalid image")
+	assert.Len(t, s.requests(), 1)
 }
 
 func TestRefusedNamesAreMappedThereAndBack(t *testing.T) {

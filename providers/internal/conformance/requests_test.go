@@ -2,6 +2,7 @@ package conformance_test
 
 import (
 	"encoding/json"
+	"net/http"
 	"strings"
 	"testing"
 
@@ -41,7 +42,7 @@ func TestOptions(t *testing.T) {
 		{qwen, `{"thinking":true,"thinking_budget":50,"search":true}`, fields{"enable_thinking": "true", "thinking_budget": "50", "enable_search": "true"}},
 		{qwen, `{"thinking_budget":50}`, fields{"enable_thinking": "true", "thinking_budget": "50"}},
 		{responses, `{"reasoning_effort":"high","reasoning_summary":"auto","web_search":true}`, fields{"reasoning": `{"effort":"high","summary":"auto"}`, "tools": `[{"type":"web_search"}]`}},
-		{claude, `{"thinking":true,"effort":"max","speed":"fast"}`, fields{"thinking.type": `"adaptive"`, "output_config": `{"effort":"max"}`, "speed": `"fast"`}},
+		{claude.with("claude-opus-5-5"), `{"thinking":true,"effort":"max","speed":"fast"}`, fields{"thinking.type": `"adaptive"`, "output_config": `{"effort":"max"}`, "speed": `"fast"`}},
 		{claude, `{}`, fields{"thinking": `{"type":"adaptive","display":"summarized"}`}},
 		{claude.with("claude-opus-4-8"), `{}`, fields{"thinking": ""}},
 		{claude.with("claude-haiku-5-5"), `{"thinking":false,"effort":"high"}`, fields{"thinking": `{"type":"disabled"}`}},
@@ -114,6 +115,8 @@ func TestSettingsThatCannotBeTaken(t *testing.T) {
 		{claude.with("claude-haiku-5-5"), options(`{"thinking":"between_tools"}`), "takes false"},
 		{claude.with("claude-haiku-4-5-20251001"), options(`{"effort":"low"}`), "does not take it"},
 		{claude.with("claude-opus-4-6"), options(`{"effort":"xhigh"}`), "choose from low, medium, high, max"},
+		{claude, options(`{"speed":"fast"}`), "does not take fast"},
+		{claude.with("claude-sonnet-5-6"), options(`{"thinking":"between_tools"}`), "always thinks"},
 		{claude.with("claude-opus-4-7"), options(`{"speed":"fast"}`), "does not take fast"},
 		{responses, options(`{"reasoning_effort":"none"}`), "does not take none; choose from low"},
 		{responses, providers.Request{Temperature: new(0.2)}, "always reasons"},
@@ -136,6 +139,23 @@ func TestSettingsThatCannotBeTaken(t *testing.T) {
 			assert.Empty(t, s.requests())
 		})
 	}
+}
+
+func TestOpenAITakesNoToolsOverChatWhileReasoning(t *testing.T) {
+	check := func(url, model, options string, tools ...events.ToolSpec) error {
+		return chat.new(providers.Endpoint{BaseURL: url}).Check(providers.Request{Model: model, Options: json.RawMessage(options), Tools: tools})
+	}
+	tool := events.ToolSpec{Name: "f"}
+	require.ErrorContains(t, check("", "gpt-6.2-sol", "{}", tool), "the type openai")
+	require.ErrorContains(t, check("", "gpt-6-luna", "{}", tool), "reasoning_effort to none")
+	require.ErrorContains(t, check("", "gpt-5.4", `{"reasoning_effort":"low"}`, tool), "reasoning_effort to none")
+	assert.NoError(t, check("", "gpt-6.2-sol", "{}"))
+	assert.NoError(t, check("", "gpt-6-luna", `{"reasoning_effort":"none"}`, tool))
+	assert.NoError(t, check("", "gpt-5.5", "{}", tool))
+	assert.NoError(t, check("http://127.0.0.1:4000", "gpt-6.2-sol", "{}", tool), "a gateway may translate it")
+
+	failure := serve(t, chat, true).failure(sends(http.StatusBadRequest, refusal("To use function tools, use /v1/responses or set reasoning_effort to 'none'.")))
+	assert.Contains(t, failure.Message, "the type openai")
 }
 
 func TestEndpointIsChecked(t *testing.T) {
@@ -221,6 +241,9 @@ func TestToolSchemasThatServicesRefuse(t *testing.T) {
 		},
 		`{"properties":{"a":{"type":"any","enum":[],"description":5},"b":{"pattern":"^(?!x)"},"c":{"pattern":"^x$"}}}`: {
 			"properties": `{"a":{},"b":{"description":"It must match the pattern ^(?!x)"},"c":{"pattern":"^x$"}}`,
+		},
+		`{"x-order":1,"properties":{"x-a":{"type":"string","optional":true,"example":"e"},"b":{"$ref":"#/parts/b"}},"parts":{"b":{}}}`: {
+			"@this": `{"type":"object","properties":{"x-a":{"type":"string","examples":["e"]},"b":{"$ref":"#/parts/b"}},"parts":{"b":{}}}`,
 		},
 		`{"description":"A pet.","properties":{"name":{"type":"string"}},` + union + "," + definitions + "}": {
 			"oneOf":       "",

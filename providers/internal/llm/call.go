@@ -120,6 +120,13 @@ type call struct {
 
 // untilAccepted sends a request, and again with each workaround that its refusals call for.
 func (c *call) untilAccepted(ctx context.Context, req providers.Request) (events.LLMResponse, error) {
+	calling := false
+	if onDelta := req.OnDelta; onDelta != nil {
+		req.OnDelta = func(d providers.Delta) {
+			calling = calling || d.ToolCall != nil
+			onDelta(d)
+		}
+	}
 	for {
 		res, err := c.once(ctx, req)
 		if err == nil {
@@ -131,7 +138,7 @@ func (c *call) untilAccepted(ctx context.Context, req providers.Request) (events
 			checkQuota(failure, req)
 		}
 		// A second answer must not be added to one that has begun to stream.
-		if !ok || !failure.Repairable || res.Text+res.Reasoning != "" {
+		if !ok || !failure.Repairable || res.Text+res.Reasoning != "" || calling {
 			return res, err
 		}
 		next := c.workaround(req, failure.Message)

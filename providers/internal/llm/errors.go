@@ -164,15 +164,18 @@ var (
 	// templateError matches a chat template's refusal of a history, which local servers send as a 500.
 	templateError = regexp.MustCompile(`jinja|chat.template|prompt template|template ?error|raise_exception|roles must alternate|` +
 		`system (message|role).*(beginning|not supported)|unexpected role|tool call ids? (should|must)|failed to (load|decode|process) (the )?image`)
+	// noImages matches a model's refusal of any image, which OpenRouter sends as a 404 and Ollama as a 500.
+	noImages = regexp.MustCompile(`(not|n't|that) (support|accept|take)s? (\w+ )?(image|vision|multi.?modal)|required for image input|not an? (multi.?modal|vision)|` +
+		`(images?|image_url|vision|multi.?modal)( \w+)? ((is|are) )?(not |un)supported`)
 	// badSetting matches a refusal of the model's settings or the server's flags.
-	badSetting = regexp.MustCompile(`--jinja|--enable-auto-tool-choice|unsupported.parameter|unrecognized request argument|` +
+	badSetting = regexp.MustCompile(`--jinja|--enable-auto-tool-choice|unsupported.parameter|unrecognized request argument|not support the \S+ parameter|` +
 		`\b(temperature|top_p|top_k|reasoning.effort|thinking\.type)\b`)
 )
 
 // isRepairable reports whether a refusal may be due to the messages. In doubt, it may.
 func isRepairable(status int, evidence string) bool {
 	content := []int{0, http.StatusBadRequest, http.StatusUnsupportedMediaType, http.StatusUnprocessableEntity}
-	return (slices.Contains(content, status) || status >= http.StatusInternalServerError) &&
+	return (slices.Contains(content, status) || status >= http.StatusInternalServerError || noImages.MatchString(evidence)) &&
 		!badSetting.MatchString(evidence) && !isAboutOutputLimit(evidence)
 }
 
@@ -193,6 +196,8 @@ func fault(status int, evidence string, size int64) providers.Fault {
 		return providers.Overflow
 	case status == http.StatusTooManyRequests, says("throttlingexception", "too many tokens, please wait"):
 		return providers.Unavailable
+	case noImages.MatchString(evidence):
+		return providers.Rejected
 	case says("model_not_found", "model not exist", "not a valid model", "supported api model names"),
 		status == http.StatusNotFound && says("model") && !says("http 404"),
 		status == 0 && says("not_found_error"):
@@ -248,6 +253,10 @@ func (s *Service) advice(failure *providers.Error) string {
 		return "add credit or quota to the account, or change providers.<name>.api_key"
 	case failure.Fault == providers.UnknownModel:
 		return "check the agent's model, and that this key may use it"
+	case noImages.MatchString(strings.ToLower(failure.Message)):
+		return "send no image, or choose a model that sees them"
+	case strings.Contains(failure.Message, "/v1/responses"):
+		return "give the provider the type openai, which uses that API"
 	case failure.Status == http.StatusNotFound, failure.Status == http.StatusMethodNotAllowed:
 		return "check providers.<name>.base_url and the agent's model"
 	case failure.Fault == providers.Rejected && failure.Status == http.StatusBadRequest && !failure.Repairable:

@@ -41,6 +41,25 @@ func normalize(node Object) bool {
 	return true
 }
 
+// standardKeywords is those of draft 2020-12, and the earlier ones that its meta-schema still lists.
+var standardKeywords = strings.Fields(`$id $ref $anchor $dynamicRef $dynamicAnchor $comment $defs definitions dependencies
+	allOf anyOf oneOf not if then else dependentSchemas prefixItems items contains unevaluatedItems
+	properties patternProperties additionalProperties propertyNames unevaluatedProperties
+	type enum const multipleOf maximum exclusiveMaximum minimum exclusiveMinimum maxLength minLength pattern
+	maxItems minItems uniqueItems maxContains minContains maxProperties minProperties required dependentRequired
+	title description default deprecated readOnly writeOnly examples format contentEncoding contentMediaType contentSchema`)
+
+// dropNonstandard removes the keywords that JSON Schema lacks, since Claude refuses most of
+// them from 5.6 on. It keeps one that a reference in root leads through.
+func dropNonstandard(node Object, root json.RawMessage) {
+	if node["example"] != nil && node["examples"] == nil { // OpenAPI's form
+		node["examples"] = array([]json.RawMessage{node["example"]})
+	}
+	maps.DeleteFunc(node, func(keyword string, _ json.RawMessage) bool {
+		return !slices.Contains(standardKeywords, keyword) && !bytes.Contains(root, []byte(`"#/`+keyword+"/"))
+	})
+}
+
 // isMalformed reports whether a keyword's value is not of the kind that the draft demands.
 func isMalformed(keyword string, value json.RawMessage) bool {
 	switch keyword {

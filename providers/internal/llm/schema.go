@@ -27,6 +27,7 @@ func Parameters(tool events.ToolSpec) (Object, error) {
 			if node["$ref"] != nil && lookUp(tool.Parameters, node.String("$ref")) == nil {
 				delete(node, "$ref") // No service fetches a schema, or takes a reference to nothing.
 			}
+			dropNonstandard(node, tool.Parameters)
 			return normalize(node)
 		})
 		if err := json.Unmarshal(normal, &schema); err != nil {

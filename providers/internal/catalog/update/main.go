@@ -4,7 +4,7 @@
 //	go run ./providers/internal/catalog/update api.json
 //
 // It takes new figures for the table's models, adds those released since the last check,
-// drops those whose announced shutdown has passed, and prints what is left to review.
+// retires those whose announced shutdown has passed, and prints what is left to review.
 package main
 
 import (
@@ -39,7 +39,7 @@ func run(args []string) error {
 	if err != nil {
 		return err
 	}
-	table, err := update(catalog.Embedded(), source, time.Now().Format(time.DateOnly), os.Stdout)
+	table, err := update(catalog.Embedded(), source, time.Now(), os.Stdout)
 	if err != nil {
 		return fmt.Errorf("%s: %w", args[0], err)
 	}
@@ -75,18 +75,21 @@ var vendors = []string{"anthropic", "openai", "google", "deepseek", "alibaba"}
 var wanted = regexp.MustCompile(`^(claude-[a-z]+(-\d){1,2}|(gpt|gemini)-[\d.]+(-[a-z]+)?(-lite)?|deepseek-[a-z\d.-]+)$`)
 
 // update returns a table as it should be on a date, and writes its changes to report.
-func update(old catalog.Table, source []byte, today string, report io.Writer) (catalog.Table, error) {
+func update(old catalog.Table, source []byte, now time.Time, report io.Writer) (catalog.Table, error) {
 	entries, err := parse(source)
 	if err != nil {
 		return catalog.Table{}, err
 	}
+	today, yearAgo := now.Format(time.DateOnly), now.AddDate(-1, 0, 0).Format(time.DateOnly)
 	table := catalog.Table{Checked: today}
+	table.Retired = slices.DeleteFunc(slices.Clone(old.Retired), func(m catalog.Model) bool { return m.Retires < yearAgo })
 	for _, m := range old.Models {
 		e, listed := entries[m.ID]
 		delete(entries, m.ID)
 		switch {
 		case m.Retires != "" && m.Retires <= today:
-			fmt.Fprintf(report, "%s: dropped, since it retired on %s\n", m.ID, m.Retires)
+			fmt.Fprintf(report, "%s: retired on %s\n", m.ID, m.Retires)
+			table.Retired = append(table.Retired, m)
 			continue
 		case !listed:
 			fmt.Fprintf(report, "%s: not in the catalogue; see whether it has retired\n", m.ID)
