@@ -23,7 +23,7 @@ var layers = [][]string{
 	{"kv"},
 	{"bus"},
 	{"events", "state"},
-	{"internal/expr", "internal/yamljson", "internal/local", "internal/keyfile", "internal/chain"},
+	{"internal/expr", "internal/yamljson", "internal/local", "internal/chain"},
 	{"internal/text", "internal/naming", "internal/cache", "tools/protect"},
 }
 

@@ -13,7 +13,6 @@ import (
 	"sync"
 
 	"github.com/keel-agents/keel/internal/config"
-	"github.com/keel-agents/keel/internal/keyfile"
 	"github.com/keel-agents/keel/internal/local"
 	"github.com/keel-agents/keel/tools/protect"
 )
@@ -124,6 +123,13 @@ func (h *Host) basePolicy(ctx context.Context) protect.Policy {
 	if tokens, err := local.Dir(); err == nil {
 		policy.Secrets = append(policy.Secrets, tokens)
 	}
+	policy.Secrets = append(policy.Secrets, h.current.KeyFiles()...)
+	// The key file of a config that has been replaced stays secret, since its key may still be valid.
+	if before := h.base.Load(); before != nil {
+		policy.Secrets = append(policy.Secrets, before.Secrets...)
+	}
+	slices.Sort(policy.Secrets)
+	policy.Secrets = slices.Compact(policy.Secrets)
 	for _, server := range h.nc.Servers() {
 		if h.server == nil {
 			policy.Servers = append(policy.Servers, addressesOf(ctx, server)...)
@@ -136,7 +142,6 @@ func (h *Host) basePolicy(ctx context.Context) protect.Policy {
 func (h *Host) policy() protect.Policy {
 	policy := *h.base.Load()
 	policy.Skills, policy.Servers = h.skills.SourcePaths(), slices.Clone(policy.Servers)
-	policy.Secrets = slices.Concat(policy.Secrets, keyfile.Paths())
 	servers := slices.Concat([]string{h.URL(), h.HTTPURL()}, h.nc.DiscoveredServers())
 	for _, runtime := range local.Running() {
 		servers = append(servers, runtime.NATS, runtime.HTTP)

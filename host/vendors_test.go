@@ -51,7 +51,8 @@ func TestEveryProviderTypeReachesItsServer(t *testing.T) {
 func TestAGatewayGetsItsHeadersAndARotatingKeyThatNoAgentCanTouch(t *testing.T) {
 	r := newRig(t, callsFromPrompt)
 	r.write("gateway.token", "the-first-key\n")
-	r.startWith(strings.Replace(autoApprovingAgent, "api_key: sk-written-out", "api_key_file: gateway.token, headers: {X-Team: the-secret-team}", 1), host.Options{})
+	h := r.startWith(strings.Replace(autoApprovingAgent, "api_key: sk-written-out", "api_key_file: gateway.token, headers: {X-Team: the-secret-team}", 1), host.Options{})
+	require.NoError(t, h.Models().Add(providers.Model{Name: "other", Provider: "main"}), "the file stays protected after a change")
 	for _, call := range []string{`read_file {"path":"gateway.token"}`, `write_file {"path":"gateway.token","content":"mine"}`} {
 		log := r.run(keel.Prompt{Text: call})
 		assert.NotEqual(t, events.ToolOK, keeltest.All[events.ToolResult](log)[0].Status, call)

@@ -108,9 +108,9 @@ type Endpoint struct {
 	BaseURL string
 	// APIKey is the key that is sent. Providers read nothing from the environment.
 	APIKey string
-	// APIKeyFile is a file that holds the key, in place of APIKey. It is read for each
-	// request, so the key can rotate. No agent of this process may read or change it.
-	APIKeyFile string
+	// APIKeyFunc, in place of APIKey, gives the key for each request, so that it can rotate.
+	// It must be safe for concurrent use. Its error is shown, and the call is retried.
+	APIKeyFunc func() (string, error)
 	// Headers go with every request, and replace the provider's own of the same name.
 	// Like the key, their values are removed from errors.
 	Headers map[string]string

@@ -8,7 +8,6 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/keel-agents/keel/internal/keyfile"
 	"github.com/keel-agents/keel/internal/text"
 	"github.com/keel-agents/keel/providers"
 	"github.com/keel-agents/keel/providers/anthropic"
@@ -128,15 +127,15 @@ func (c Config) endpoint(v vendor, entry Provider) (providers.Endpoint, string, 
 		BaseURL: strings.TrimSpace(entry.BaseURL), APIKey: strings.TrimSpace(entry.APIKey),
 		Headers: entry.Headers, MergeSystem: entry.MergeSystem, HTTPClient: c.HTTP,
 	}
-	file := strings.TrimSpace(entry.APIKeyFile)
+	file := c.keyFile(entry)
 	switch {
 	case endpoint.BaseURL != "" && !isHTTPURL(endpoint.BaseURL):
 		return endpoint, ".base_url", errors.New("expected a URL, such as http://127.0.0.1:8080/v1")
 	case file != "" && endpoint.APIKey != "":
 		return endpoint, ".api_key_file", errors.New("api_key is set too; keep one of them")
 	case file != "" && !c.offline: // A config that is only checked needs no key.
-		endpoint.APIKeyFile = c.fromConfigDir(file)
-		_, err := keyfile.File(endpoint.APIKeyFile).Read()
+		endpoint.APIKeyFunc = func() (string, error) { return readKey(file) }
+		_, err := readKey(file)
 		return endpoint, ".api_key_file", err
 	case endpoint.BaseURL == "":
 		// A vendor's key goes to that vendor's own server, and never to a base_url.

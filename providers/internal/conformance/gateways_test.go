@@ -1,9 +1,9 @@
 package conformance_test
 
 import (
+	"errors"
 	"net/http"
-	"os"
-	"path/filepath"
+	"sync/atomic"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -30,13 +30,18 @@ func TestHeaders(t *testing.T) {
 	})
 }
 
-func TestKeyFileRotates(t *testing.T) {
+func TestKeyRotates(t *testing.T) {
 	eachMode(t, func(t *testing.T, s *service) {
-		path := filepath.Join(t.TempDir(), "key")
-		write := func(content string) { assert.NoError(t, os.WriteFile(path, []byte(content), 0o600)) }
-		s.provider = s.new(providers.Endpoint{BaseURL: s.url, APIKeyFile: path})
-		for content, want := range map[string]string{"first-key\n": "first-key", "\ufeffsecond-key\r\n": "second-key", "\xff\xfek\x00e\x00y\x00": "key"} {
-			write(content)
+		var current atomic.Value
+		write := func(key string) { current.Store(key) }
+		s.provider = s.new(providers.Endpoint{BaseURL: s.url, APIKeyFunc: func() (string, error) {
+			if key, _ := current.Load().(string); key != "" {
+				return key, nil
+			}
+			return "", errors.New("the file is empty")
+		}})
+		for _, want := range []string{"first-key", "second-key"} {
+			write(want)
 			s.sent(providers.Request{})
 			assert.Regexp(t, "^(Bearer )?"+want+"$", s.last().Header.Get("Authorization")+s.last().Header.Get("X-Goog-Api-Key"))
 		}

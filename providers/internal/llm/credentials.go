@@ -11,28 +11,25 @@ import (
 	"sync"
 	"unicode"
 
-	"github.com/keel-agents/keel/internal/keyfile"
 	"github.com/keel-agents/keel/providers"
 )
 
 // credentials is the key and the headers of an endpoint.
 type credentials struct {
 	fixedKey string
-	file     keyfile.File
+	// rotating, if set, gives the key in place of fixedKey.
+	rotating func() (string, error)
 	headers  map[string]string
 
 	mu sync.Mutex
-	// recent is the file's latest keys: an error may quote one that has since been replaced.
+	// recent is the latest rotating keys: an error may quote one that has since been replaced.
 	recent []string
 }
 
 const maxRecentKeys = 8
 
 func newCredentials(endpoint providers.Endpoint) *credentials {
-	c := &credentials{fixedKey: strings.TrimSpace(endpoint.APIKey), headers: map[string]string{}}
-	if endpoint.APIKeyFile != "" {
-		c.file = keyfile.New(endpoint.APIKeyFile)
-	}
+	c := &credentials{fixedKey: strings.TrimSpace(endpoint.APIKey), rotating: endpoint.APIKeyFunc, headers: map[string]string{}}
 	for name, value := range endpoint.Headers {
 		c.headers[name] = strings.TrimSpace(value)
 	}
@@ -50,8 +47,8 @@ func (c *credentials) check() error {
 	switch {
 	case strings.ContainsFunc(c.fixedKey, unicode.IsControl):
 		return errors.New("api_key holds a line break or another control character")
-	case c.fixedKey != "" && c.file != "":
-		return errors.New("api_key and api_key_file cannot both be set")
+	case c.fixedKey != "" && c.rotating != nil:
+		return errors.New("APIKey and APIKeyFunc cannot both be set")
 	}
 	seen := map[string]bool{}
 	for _, name := range slices.Sorted(maps.Keys(c.headers)) {
@@ -73,10 +70,10 @@ func (c *credentials) check() error {
 
 // key returns the key as it is now, which is empty for a server that wants none.
 func (c *credentials) key() (string, error) {
-	if c.file == "" {
+	if c.rotating == nil {
 		return c.fixedKey, nil
 	}
-	key, err := c.file.Read()
+	key, err := c.rotating()
 	if err != nil {
 		// It is transient, since a file is missing or empty for a moment while it is rewritten.
 		return "", Unavailable("cannot read the key: %v (check providers.<name>.api_key_file)", err)
@@ -111,7 +108,7 @@ func (c *credentials) authorize(header http.Header, protocol, key string) {
 // advice says where to look when the service refuses the credentials.
 func (c *credentials) advice() string {
 	switch {
-	case c.file != "":
+	case c.rotating != nil:
 		return "check the API key in the file of providers.<name>.api_key_file"
 	case c.fixedKey != "":
 		return "check the API key in providers.<name>.api_key"
