@@ -84,6 +84,9 @@ type ApprovalRequested struct {
 	// Warnings is why the call waits whatever the agent's rules say. If there are any,
 	// a person must read them: no remembered answer, such as "always", may approve it.
 	Warnings []string `json:"warnings,omitempty"`
+	// ActsAs names the other tools whose work this call does, by [ToolSpec.ActsAs]. A remembered answer
+	// covers it only if that was given to a call with the same ones.
+	ActsAs []string `json:"acts_as,omitempty"`
 	// Expires is when the call is denied if nobody has answered. If it is zero, it waits for ever.
 	Expires time.Time `json:"expires,omitzero"`
 }

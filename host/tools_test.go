@@ -132,7 +132,12 @@ models:
 
 	r.answer(true)
 	assert.Equal(t, "I see it.", r.collect(ref.Run).Ended().Output)
-	assert.Equal(t, "I see it.", r.ask("free", view).Output)
+	original := r.ask("free", view)
+	assert.Equal(t, "I see it.", original.Output)
+	assert.EqualValues(t, 2, requests.Load())
+
+	_, reason := r.denyFork(original.Run, keel.Fork{})
+	assert.Contains(t, reason, "this is a fork, and the original already made this call")
 	assert.EqualValues(t, 2, requests.Load())
 }
 

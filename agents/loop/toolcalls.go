@@ -104,6 +104,9 @@ func admitCall(s *State, in Input, tool events.ToolSpec, c call) Decision {
 			request.Reason = strings.TrimSuffix("it does the work of "+other.Name+"; "+request.Reason, "; ")
 		}
 	}
+	if len(others) > 0 {
+		request.ActsAs = toolNames(others)
+	}
 	if byRule || len(warnings) > 0 || heldByFork(s, tool) {
 		return Append{withWarnings(request, warnings)}
 	}

@@ -233,3 +233,23 @@ func TestChatAsksOnceAboutEachWriteToASkill(t *testing.T) {
 	chat.say(writes("notes.txt"))
 	assert.Contains(t, chat.expect("completed in"), "always allowed")
 }
+
+func TestAlwaysForALocalImageApprovesNoURL(t *testing.T) {
+	r := newRig(t, `
+providers:
+  main: {type: openai-chat, base_url: "$MODEL"}
+models:
+  eyes: {provider: main, vision: true}
+agents:
+  default: {model: eyes, permissions: {tools: {allow: ["*"]}}, approve: [view_image]}
+`, callsFromPrompt)
+	chat := r.onTerminal("runtime", "--chat")
+	chat.say(`view_image {"path":"a.png"}`)
+	chat.answer("always")
+	chat.expect("completed in")
+	chat.say(`view_image {"path":"b.png"}`)
+	assert.Contains(t, chat.expect("completed in"), "always allowed")
+	chat.say(`view_image {"url":"no-url"}`)
+	assert.NotContains(t, chat.answer("n"), "always allowed")
+	assert.Contains(t, chat.expect("completed in"), "was not approved")
+}

@@ -24,7 +24,15 @@ var errUnanswered = errors.New("a call still waits for approval")
 
 // agentTool is the scope of an "always" answer. It is per agent, since each has its own
 // rules. It never covers a call that has a warning, which would then go unread.
-type agentTool struct{ agent, tool string }
+type agentTool struct {
+	agent, tool string
+	// actsAs keeps an answer about a local view_image from approving the download of any URL.
+	actsAs string
+}
+
+func scopeOf(a keel.Approval) agentTool {
+	return agentTool{a.Agent, a.Name, strings.Join(a.ActsAs, " ")}
+}
 
 // choice is a person's answer to a question.
 type choice struct {
@@ -48,7 +56,7 @@ func parseChoice(line string) (c choice, ok bool) {
 
 // ask has the user at the console answer an approval.
 func (v *runView) ask(ctx context.Context, a keel.Approval) error {
-	if v.allowed[agentTool{a.Agent, a.Name}] && len(a.Warnings) == 0 {
+	if v.allowed[scopeOf(a)] && len(a.Warnings) == 0 {
 		return v.send(ctx, a, choice{approve: true, reason: "always allowed"})
 	}
 	lines := v.preview(a)
@@ -143,7 +151,7 @@ func (v *runView) send(ctx context.Context, a keel.Approval, c choice) error {
 		if v.allowed == nil {
 			v.allowed = map[agentTool]bool{}
 		}
-		v.allowed[agentTool{a.Agent, a.Name}] = true
+		v.allowed[scopeOf(a)] = true
 	}
 	return nil
 }
