@@ -46,6 +46,9 @@ func OnHost() Option { return func(s *events.ToolSpec) { s.OnHost = true } }
 // unless its json tag says omitempty or omitzero, and its jsonschema tag describes
 // it. The model gets a string or a [Result] as it is, and any other Out as JSON.
 //
+// A number in a field of type any is a float64, as with encoding/json. A whole number
+// that a float64 would round, such as a long id, is a [json.Number] there.
+//
 // Func panics if In has no JSON Schema, as a channel has none.
 func Func[In, Out any](name, description string, fn func(context.Context, Call, In) (Out, error), opts ...Option) Tool {
 	t := &funcTool[In, Out]{spec: events.ToolSpec{Name: name, Description: description}, fn: fn}
@@ -71,7 +74,7 @@ func (t *funcTool[In, Out]) Spec() events.ToolSpec { return t.spec }
 
 func (t *funcTool[In, Out]) Call(ctx context.Context, call Call) (Result, error) {
 	var in In
-	if err := json.Unmarshal(call.Arguments, &in); err != nil {
+	if err := decodeArguments(call.Arguments, &in); err != nil {
 		return Result{}, fmt.Errorf("invalid arguments: %w", err)
 	}
 	out, err := t.fn(ctx, call, in)
