@@ -101,6 +101,17 @@ func TestAHardLinkCarriesNoChangeOutOfTheWorkspace(t *testing.T) {
 	})
 }
 
+func TestABatchEditsEachNameOfAFileThatLosesItsLinks(t *testing.T) {
+	d := newDesk(t, tree{"a": "1 2"})
+	outside := filepath.Join(t.TempDir(), "c")
+	require.NoError(t, errors.Join(os.Link(d.path("a"), d.path("b")), os.Link(d.path("a"), outside)))
+	d.ok("batch_edit", args{"edits": []args{edit("a", "1", "one"), edit("b", "2", "two"), edit("a", "2", "zwei")}})
+	assert.Equal(t, tree{"a": "one zwei", "b": "1 two"}, d.tree())
+	content, err := os.ReadFile(outside)
+	require.NoError(t, err)
+	assert.Equal(t, "1 2", string(content))
+}
+
 func TestAUserEditsAnothersFileInPlace(t *testing.T) {
 	d := newDesk(t, tree{"a": "1"})
 	if err := os.Chown(d.path("a"), 1234, 5678); err != nil {

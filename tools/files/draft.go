@@ -38,10 +38,7 @@ func (w *workspace) writeDraft(ctx context.Context, draft string, target entry, 
 	if err != nil {
 		return 0, err
 	}
-	ownsAll := true
-	if links > 1 {
-		ownsAll = w.countWritableLinks(ctx, target, links) == links
-	}
+	ownsAll := w.mayChangeAllLinks(ctx, target, links)
 	var copied bool
 	size, err := w.create(ctx, draft, draftMode, content, func(file *os.File) error {
 		copied = copyAttributes(file, original) == nil
@@ -59,12 +56,27 @@ func (w *workspace) writeDraft(ctx context.Context, draft string, target entry, 
 	return size, err
 }
 
-// countWritableLinks counts, up to limit, the names of a file in the workspace that this call may change.
-func (w *workspace) countWritableLinks(ctx context.Context, file entry, limit int) (found int) {
+// keepsLinks reports whether a change to a file will show under all of its names.
+func (w *workspace) keepsLinks(ctx context.Context, e entry) bool {
+	file, err := e.open()
+	if err != nil {
+		return false
+	}
+	defer file.Close()
+	links, err := protect.LinkCount(file)
+	return err == nil && w.mayChangeAllLinks(ctx, e, links)
+}
+
+// mayChangeAllLinks reports whether each of a file's links is in the workspace, and this call may change it.
+func (w *workspace) mayChangeAllLinks(ctx context.Context, file entry, links int) bool {
+	if links <= 1 {
+		return true
+	}
 	top, err := w.entry(".")
 	if err != nil {
-		return 0
+		return false
 	}
+	found := 0
 	// A folder that cannot be read only lowers the count, which errs on the safe side.
 	_ = top.walk(ctx, func(e entry, err error) error {
 		if err != nil {
@@ -73,12 +85,12 @@ func (w *workspace) countWritableLinks(ctx context.Context, file entry, limit in
 		if os.SameFile(e.info, file.info) && w.checkChange(e.name, w.checker.LevelOf(w.abs(e.name))) == nil {
 			found++
 		}
-		if found == limit {
+		if found == links {
 			return fs.SkipAll
 		}
 		return nil
 	})
-	return found
+	return found == links
 }
 
 // create writes and flushes a new file. It calls finish, unless that is nil, just before the flush.

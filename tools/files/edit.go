@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"unicode/utf8"
 
 	"golang.org/x/text/encoding"
 
@@ -104,8 +105,12 @@ func (b *batch) load(ctx context.Context, path string) (*document, error) {
 	if err := b.w.checkChange(e.name, b.w.checker.LevelOf(b.w.abs(e.name))); err != nil {
 		return nil, err
 	}
-	// A file has several names if it has hard links, or if the file system ignores case.
-	if i := slices.IndexFunc(b.docs, func(doc *document) bool { return os.SameFile(doc.info, e.info) }); i >= 0 {
+	// A file has several names if the file system ignores case, or if it has hard links. Where the save will
+	// cut those links, each name needs its own document, or only the first would get the edits.
+	isSame := func(doc *document) bool {
+		return os.SameFile(doc.info, e.info) && (strings.EqualFold(doc.name, e.name) || b.w.keepsLinks(ctx, e))
+	}
+	if i := slices.IndexFunc(b.docs, isSame); i >= 0 {
 		return b.docs[i], nil
 	}
 	original, err := e.readAll(ctx, max(b.remaining, 0))
@@ -173,6 +178,9 @@ func replace(content string, edit editArgs, remaining int) (string, int, error) 
 		return "", 0, errors.New("old_text is empty; to fill a new or empty file, use write_file")
 	case before == after:
 		return "", 0, errors.New("old_text and new_text are the same")
+	case n == 0 && !utf8.ValidString(plain) && strings.Contains(replaceInvalid(plain), before):
+		return "", 0, errors.New("the file is not in UTF-8, and a ? in old_text stands for characters that cannot be matched; " +
+			"match only the text beside it, or convert the file first, as with iconv")
 	case n == 0:
 		return "", 0, errNoMatch(plain, before)
 	case !edit.ReplaceAll && strings.Index(plain, before) != strings.LastIndex(plain, before):
@@ -304,5 +312,5 @@ func errNoMatch(content, wanted string) error {
 	}
 	quote := strings.Join(lines[best:min(best+len(wantedLines), len(lines))], "")
 	return fmt.Errorf("old_text matches 0 times; it must be exact, white space included. The nearest text is at line %d:\n%s",
-		best+1, text.Cut(quote, maxQuote))
+		best+1, text.Cut(replaceInvalid(quote), maxQuote))
 }

@@ -98,22 +98,23 @@ func errNotASCII(argument string) error {
 		"write other characters as escapes, or convert the file first, as with iconv", argument)
 }
 
-// checkLegacyContent refuses new content for a legacy file if it is not ASCII, or if it has a line as
-// read_file shows it, with question marks in place of the file's own characters.
+// checkLegacyContent refuses new content for a legacy file if it is not ASCII, or if it has a question
+// mark in a line that the file lacks: read_file shows one in place of the file's own characters.
 func checkLegacyContent(old, content string) error {
 	if !isASCII(content) {
 		return errNotASCII("content")
 	}
-	garbled := map[string]bool{}
+	if utf8.ValidString(old) {
+		return nil
+	}
+	had := map[string]bool{}
 	for line := range strings.Lines(old) {
-		if !utf8.ValidString(line) {
-			garbled[strings.TrimSpace(replaceInvalid(line))] = true
-		}
+		had[strings.TrimSpace(line)] = true
 	}
 	for line := range strings.Lines(content) {
 		line = strings.TrimSpace(line)
-		if garbled[line] {
-			return fmt.Errorf("the file is not in UTF-8, and in %q each ? stands for characters that would be lost; use edit, which keeps them", text.Line(line, 80))
+		if strings.Contains(line, "?") && !had[line] {
+			return fmt.Errorf("the file is not in UTF-8, and in %q a ? may stand for characters that would be lost; use edit, which keeps them", text.Line(line, 80))
 		}
 	}
 	return nil

@@ -26,6 +26,7 @@ func TestWriteFileKeepsTheFormat(t *testing.T) {
 		"UTF-16, no mark":  {"a\x00b\x00", "é", "\xE9\x00"},
 		"UTF-32":           {"\xFF\xFE\x00\x00a\x00\x00\x00", "b", "\xFF\xFE\x00\x00b\x00\x00\x00"},
 		"Latin-1":          {"caf\xE9\r\n", "tea\n", "tea\r\n"},
+		"its own ?":        {"caf\xE9\nwhy?\n", "why?\n", "why?\n"},
 		"binary":           {"\x89PNG\r\n\x00\x00", "é\n", "é\n"},
 		"no declaration":   {"# Live coding: tips\n", "# Live coding: tips\né", "# Live coding: tips\né"},
 		"declared no more": {"# coding: latin-1\n", "# coding: utf-8\né", "# coding: utf-8\né"},
@@ -51,6 +52,8 @@ func TestWhatALegacyEncodingCannotHoldIsRefused(t *testing.T) {
 	d.fails("edit", edit("sjis", `\`, "/"), "a part of one of its characters")
 	d.fails("edit", edit("jis", "F|", "x"), "a part of one of its characters")
 	d.fails("write_file", args{"path": "sjis", "content": d.ok("read_file", args{"path": "sjis"})}, "would be lost")
+	d.fails("write_file", args{"path": "latin", "content": "le caf?\nname = 1\n"}, "would be lost")
+	d.fails("edit", edit("latin", "caf?\nname", "caf?\nid"), "match only the text beside it")
 	assert.Equal(t, content, d.tree())
 
 	d.ok("edit", edit("sjis", "x\nname", "y\nid"))
