@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
+	"sync"
 	"time"
 
 	"github.com/modelcontextprotocol/go-sdk/jsonrpc"
@@ -109,10 +110,11 @@ func (t *tool) send(ctx context.Context, call tools.Call, state string) (callRep
 	}
 }
 
-// connectionTo waits briefly for a server to be up.
+// connectionTo waits briefly for a server to be up. One that is down is tried at once, whatever its backoff.
 func (m *Manager) connectionTo(ctx context.Context, name string) (s *server, conn *connection, err error) {
 	ctx, cancel := context.WithTimeout(ctx, m.timeouts.reconnect)
 	defer cancel()
+	var wake sync.Once
 	m.await(ctx, func() bool {
 		s = m.servers[name]
 		switch {
@@ -124,6 +126,7 @@ func (m *Manager) connectionTo(ctx context.Context, name string) (s *server, con
 			conn, err = s.connection, nil
 		default:
 			err = fmt.Errorf("the MCP server %s is down: %s", name, cmp.Or(s.status.Error, "it is starting"))
+			wake.Do(s.retryNow)
 			return false
 		}
 		return true
@@ -140,7 +143,8 @@ func (conn *connection) call(ctx context.Context, params *sdk.CallToolParams) (r
 	if !open {
 		return reply, false, errDisconnected
 	}
-	defer conn.inUse.RUnlock()
+	release := sync.OnceFunc(conn.inUse.RUnlock)
+	defer release()
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	defer context.AfterFunc(conn.calls, cancel)()
@@ -161,7 +165,7 @@ func (conn *connection) call(ctx context.Context, params *sdk.CallToolParams) (r
 	conn.relist() // The tool may have changed, or the server may be failing.
 	if conn.transport != transportStdio {
 		if isRefusal(ex, err) {
-			conn.checkSession(ctx)
+			conn.checkSession(ctx, conn.fail)
 		}
 		return reply, ex.delivered.Load(), err
 	}
@@ -170,12 +174,16 @@ func (conn *connection) call(ctx context.Context, params *sdk.CallToolParams) (r
 		lost := conn.awaitLoss()
 		return reply, !lost, err
 	}
+	if isRefusal(ex, err) {
+		release()
+		conn.checkSession(ctx, conn.failIfIdle) // A new session is a new process, which would cut other calls short.
+	}
 	return reply, true, err
 }
 
-// checkSession ends the connection if the server also refuses a harmless request. That finds a forgotten
+// checkSession calls end if the server also refuses a harmless request. That finds a forgotten
 // session whatever words and status the server has for it.
-func (conn *connection) checkSession(ctx context.Context) {
+func (conn *connection) checkSession(ctx context.Context, end func(cause error)) {
 	const probeWait = 5 * time.Second
 	if conn.ctx.Err() != nil {
 		return
@@ -185,7 +193,7 @@ func (conn *connection) checkSession(ctx context.Context) {
 	ctx, ex := withExchange(ctx)
 	_, err := conn.session.ListTools(ctx, uncached(""))
 	if isRefusal(ex, err) {
-		conn.fail(fmt.Errorf("%w: %w", errSessionLost, err))
+		end(fmt.Errorf("%w: %w", errSessionLost, err))
 	}
 }
 

@@ -122,7 +122,7 @@ func (s *server) dial(how strategy) (*connection, error) {
 	conn := &connection{transport: how.transport, toolsChanged: make(chan struct{}, 1)}
 	conn.ctx, conn.fail = context.WithCancelCause(s.ctx)
 	if how.transport == transportStdio {
-		stdio, err := s.startProcess()
+		stdio, err := s.startProcess(conn)
 		if err != nil {
 			conn.fail(err)
 			return nil, err

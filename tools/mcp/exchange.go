@@ -61,6 +61,23 @@ func decodeExactly(data []byte, into any) error {
 	return decoder.Decode(into)
 }
 
+// responseIn returns the JSON-RPC response that a message is, or nil. Unlike the SDK, it takes an error whose
+// id is null.
+func responseIn(message []byte) *jsonrpc.Response {
+	if msg, err := jsonrpc.DecodeMessage(message); err == nil {
+		response, _ := msg.(*jsonrpc.Response)
+		return response
+	}
+	var unaddressed struct {
+		Version string         `json:"jsonrpc"`
+		Error   *jsonrpc.Error `json:"error"`
+	}
+	if err := json.Unmarshal(message, &unaddressed); err != nil || unaddressed.Version == "" || unaddressed.Error == nil {
+		return nil
+	}
+	return &jsonrpc.Response{Error: unaddressed.Error}
+}
+
 // watchedTransport fills in exchanges on a transport that has one stream for all answers: stdio, or SSE.
 // Streamable HTTP cannot be wrapped, as the SDK calls unexported methods of it, and has [watchedBody].
 type watchedTransport struct{ sdk.Transport }

@@ -25,6 +25,8 @@ const (
 	closeWait = time.Second
 	// maxHTTPMessage holds a result with all the attachments that an event may have, in base64.
 	maxHTTPMessage = 64 << 20
+	// maxRefusal is how much of a message is read to see whether it says that the session is lost.
+	maxRefusal = 4 << 10
 )
 
 // httpBackend carries a connection over HTTP. It is its own round tripper, since the SDK has no setting for
@@ -157,16 +159,14 @@ var (
 // many servers send 400 or another status with words of their own. Other cases are left to
 // [connection.checkSession].
 func refusalIn(resp *http.Response) error {
-	const enough = 4 << 10
-	body := bufio.NewReaderSize(resp.Body, enough)
-	head, _ := body.Peek(enough) // The SDK meets any error again.
+	body := bufio.NewReaderSize(resp.Body, maxRefusal)
+	head, _ := body.Peek(maxRefusal) // The SDK meets any error again.
 	resp.Body = struct {
 		io.Reader
 		io.Closer
 	}{body, resp.Body}
 
-	msg, _ := jsonrpc.DecodeMessage(head)
-	response, _ := msg.(*jsonrpc.Response)
+	response := responseIn(head)
 	answersRequest := response != nil && hasOurID(response)
 	gone := resp.StatusCode == http.StatusNotFound || resp.StatusCode == http.StatusGone
 	overQuota := resp.StatusCode == http.StatusTooManyRequests // Its words may be about the session's quota.
@@ -258,12 +258,12 @@ func (b *watchedBody) endLine() error {
 }
 
 func (b *watchedBody) endMessage() error {
-	msg, _ := jsonrpc.DecodeMessage(b.message) // The SDK reports one that is malformed.
+	response := responseIn(b.message) // The SDK reports one that is malformed.
 	b.message = nil
-	if response, ok := msg.(*jsonrpc.Response); ok {
-		return b.onResponse(response)
+	if response == nil {
+		return nil
 	}
-	return nil
+	return b.onResponse(response)
 }
 
 func (b *watchedBody) Close() error {

@@ -9,6 +9,7 @@ import (
 	"sync"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	sdk "github.com/modelcontextprotocol/go-sdk/mcp"
 	"github.com/stretchr/testify/assert"
@@ -118,10 +119,12 @@ func TestAResultThatIsNotCompleteIsAnError(t *testing.T) {
 	}
 }
 
+// rpc is a JSON-RPC error.
+func rpc(id, message string) string {
+	return fmt.Sprintf(`{"jsonrpc": "2.0", "id": %s, "error": {"code": -32600, "message": %q}}`, id, message)
+}
+
 func TestWaysToSayThatASessionIsForgotten(t *testing.T) {
-	rpc := func(id, message string) string {
-		return fmt.Sprintf(`{"jsonrpc": "2.0", "id": %s, "error": {"code": -32600, "message": %q}}`, id, message)
-	}
 	for _, c := range []struct {
 		status int
 		body   string
@@ -130,7 +133,7 @@ func TestWaysToSayThatASessionIsForgotten(t *testing.T) {
 		{400, rpc("null", "Bad Request: No valid session ID provided")}, {400, rpc("ID", "Bad Request: Server not initialized")},
 		{400, rpc("ID", "Wer?")}, {400, "Wer?"}, {401, "Unauthorized: Session not found"}, {410, ""},
 		// These do not rule out that the call ran.
-		{500, "no transport"}, {200, rpc("ID", "Wer?")}, {200, rpc(`"server-error"`, "Session not found")},
+		{500, "no transport"}, {200, rpc("ID", "Wer?")}, {200, rpc(`"server-error"`, "Session not found")}, {200, rpc("null", "Session not found")},
 	} {
 		t.Run(fmt.Sprint(c.status, c.body), func(t *testing.T) {
 			t.Parallel()
@@ -153,6 +156,48 @@ func TestWaysToSayThatASessionIsForgotten(t *testing.T) {
 			assert.Empty(t, r.Status()[0].Error, "its tools were never withdrawn")
 		})
 	}
+}
+
+func TestAProcessThatForgetsItsSessionIsStartedAgain(t *testing.T) {
+	for _, revision := range []string{"2025-11-25", "2026-07-28"} {
+		for _, refusal := range []string{rpc("ID", "Wer?"), rpc(`"server-error"`, "Session not found"), rpc("null", "Server not initialized")} {
+			t.Run(revision+refusal, func(t *testing.T) {
+				t.Parallel()
+				config := program("forgetful")
+				config.Env["REVISION"], config.Env["REFUSAL"] = revision, refusal
+				r := newRig(t)
+				r.SetTimeouts(patience, patience, patience, patience)
+				r.up(config)
+				a := r.tool("s__a")
+				assert.Equal(t, "done", r.call(a, "{}"))
+				for range 2 {
+					_, err := r.try(a, "{}")
+					assert.ErrorIs(t, err, tools.ErrOutcomeUnknown)
+					assert.Equal(t, "done", r.call(a, "{}"))
+				}
+			})
+		}
+	}
+}
+
+func TestACallDoesNotWaitOutTheBackoff(t *testing.T) {
+	s := &script{modern: true}
+	site, r := newSite(t, s), newRig(t)
+	r.SetTimeouts(patience, patience, patience, 2*time.Second)
+	r.up(site.config())
+	a := r.tool("s__a")
+	var handshakes atomic.Int32
+	site.serve(http.HandlerFunc(func(w http.ResponseWriter, req *http.Request) {
+		if req.Header.Get("Mcp-Method") == "server/discover" {
+			handshakes.Add(1)
+		}
+		w.WriteHeader(http.StatusBadRequest)
+	}))
+	_, err := r.try(a, "{}")
+	require.Error(t, err)
+	require.Eventually(t, func() bool { return handshakes.Load() >= 6 }, patience, tick) // The next is 3.2 s away.
+	site.serve(s)
+	assert.Equal(t, "done", r.call(a, "{}"))
 }
 
 func TestARefusalOfOneCallKeepsTheSession(t *testing.T) {

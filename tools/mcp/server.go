@@ -10,7 +10,6 @@ import (
 
 	sdk "github.com/modelcontextprotocol/go-sdk/mcp"
 
-	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/text"
 )
@@ -28,6 +27,8 @@ type server struct {
 	ctx    context.Context
 	cancel context.CancelFunc
 	done   chan struct{}
+	// retry cuts the backoff short.
+	retry chan struct{}
 
 	// The manager's lock guards the rest. Only run writes status, so it may read it without.
 	status events.ServerStatus
@@ -47,7 +48,7 @@ func newServer(m *Manager, name string, config Config) (*server, error) {
 	}
 	s := &server{
 		settings: settings, manager: m, name: name, prefix: prefix,
-		redactor: settings.redactor(m.opts.Env), log: m.opts.Logger.With("mcp", name), done: make(chan struct{}),
+		redactor: settings.redactor(m.opts.Env), log: m.opts.Logger.With("mcp", name), done: make(chan struct{}), retry: make(chan struct{}, 1),
 		status: events.ServerStatus{Name: name, State: events.ServerStarting, Transport: settings.transports[0], Prefix: prefix},
 	}
 	if s.disabled {
@@ -77,13 +78,25 @@ func (s *server) run() {
 			}
 			s.markDown(conn.reason())
 			s.release(conn)
-			// A server that crashes soon after each start keeps backing off.
-			if lasted {
+			// A server that crashes soon after each start, having served no call, keeps backing off.
+			if lasted || conn.worked.Load() {
 				pause = minBackoff
 			}
 		}
-		_ = bus.Pause(s.ctx, pause) // The loop's condition sees a cancel.
+		select {
+		case <-time.After(pause):
+		case <-s.retry:
+		case <-s.ctx.Done():
+		}
 		pause = min(2*pause, maxBackoff)
+	}
+}
+
+// retryNow ends the wait before the next attempt to connect.
+func (s *server) retryNow() {
+	select {
+	case s.retry <- struct{}{}:
+	default:
 	}
 }
 

@@ -43,6 +43,8 @@ func TestMain(m *testing.M) {
 		if os.Getenv("LINGER") != "" {
 			time.Sleep(time.Hour)
 		}
+	case "forgetful":
+		serveForgetfully(os.Getenv("REVISION"), os.Getenv("REFUSAL"))
 	default:
 		serveByHand(role)
 	}
@@ -135,5 +137,31 @@ func serveByHand(fault string) {
 			reply.Error = &jsonrpc.Error{Code: jsonrpc.CodeMethodNotFound, Message: "not here"}
 		}
 		fmt.Printf("%s\n", must(jsonrpc.EncodeMessage(reply)))
+	}
+}
+
+// serveForgetfully answers one call, and from then on sends a refusal, in which ID stands for the request's.
+func serveForgetfully(revision, refusal string) {
+	forgotten := false
+	for lines := bufio.NewScanner(os.Stdin); lines.Scan(); {
+		var req request
+		_ = json.Unmarshal(lines.Bytes(), &req) // The client writes only JSON.
+		answer := `"result": {"tools": [{"name": "a"}], "ttlMs": 3600000}`
+		switch {
+		case req.ID == nil:
+			continue
+		case forgotten:
+			fmt.Println(strings.Replace(refusal, ": ID", ": "+string(req.ID), 1))
+			continue
+		case req.Method == "server/discover" && revision < "2026":
+			answer = `"error": {"code": -32601, "message": "not here"}`
+		case req.Method == "server/discover":
+			answer = `"result": {"supportedVersions": ["` + revision + `"], "capabilities": {"tools": {}}}`
+		case req.Method == "initialize":
+			answer = `"result": {"protocolVersion": "` + revision + `", "capabilities": {"tools": {}}, "serverInfo": {"name": "s"}}`
+		case req.Method == "tools/call":
+			answer, forgotten = `"result": `+done, true
+		}
+		fmt.Printf(`{"jsonrpc": "2.0", "id": %s, %s}`+"\n", req.ID, answer)
 	}
 }

@@ -38,7 +38,7 @@ type stdioBackend struct {
 	stderr   *stderr
 }
 
-func (s *server) startProcess() (*stdioBackend, error) {
+func (s *server) startProcess(conn *connection) (*stdioBackend, error) {
 	env := process.CleanEnv(s.manager.opts.Env)
 	maps.Copy(env, s.env)
 	dir := s.cwd
@@ -67,18 +67,22 @@ func (s *server) startProcess() (*stdioBackend, error) {
 	var messages *io.PipeWriter
 	p.messages, messages = io.Pipe()
 	go func() {
-		messages.CloseWithError(s.copyMessages(messages, stdout))
+		messages.CloseWithError(s.copyMessages(conn, messages, stdout))
 		_, _ = io.Copy(io.Discard, stdout) // A server that is leaving must not block on its output.
 	}()
 	return p, nil
 }
 
 // copyMessages drops banners and log lines, any one of which would end the connection.
-func (s *server) copyMessages(to io.Writer, from io.Reader) error {
+func (s *server) copyMessages(conn *connection, to io.Writer, from io.Reader) error {
 	lines := bufio.NewScanner(from)
 	lines.Buffer(nil, maxMessage)
 	for lines.Scan() {
 		line := bytes.TrimSpace(lines.Bytes())
+		// A proxy passes on a remote server's error as it is. The SDK would drop it, and wait until the timeout.
+		if response := responseIn(line[:min(len(line), maxRefusal)]); response != nil && !hasOurID(response) && isAboutSession(response) {
+			conn.fail(fmt.Errorf("%w: %w", errSessionLost, response.Error))
+		}
 		if _, err := jsonrpc.DecodeMessage(line); err != nil {
 			s.logPrinted(string(line))
 			continue
