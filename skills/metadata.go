@@ -74,10 +74,10 @@ func (key portableKey) read(f field) (field, error) {
 			f.value = value
 		}
 	case key.name == "tools" && written != "":
-		// Names between commas are the natural way to write a list in a string. To ignore them would leave
-		// the skill with every tool.
+		// Names between commas, or between spaces as in allowed-tools, are the natural way to write a list in
+		// a string. To ignore them would leave the skill with every tool.
 		f.value = &yaml.Node{Kind: yaml.SequenceNode}
-		for name := range strings.SplitSeq(written, ",") {
+		for name := range strings.FieldsSeq(strings.ReplaceAll(written, ",", " ")) {
 			f.value.Content = append(f.value.Content, &yaml.Node{Kind: yaml.ScalarNode, Value: name})
 		}
 	}

@@ -84,6 +84,7 @@ trigger: {type: event, event: shop.paid, session: "order-{{ data.id }}"}`
     session: order-{{ data.id }}`, "")))
 	assert.Equal(t, want, loadOne(t, skillMD("a", "metadata:\n  "+strings.ReplaceAll(topLevel, "\n", "\n  "), "")), "not as strings")
 	assert.Equal(t, []string{}, loadOne(t, skillMD("a", `metadata: {tools: "[]"}`, "")).Tools)
+	assert.Equal(t, []string{"ls", "glob", "x__*"}, loadOne(t, skillMD("a", `metadata: {tools: "ls glob,\nx__*"}`, "")).Tools)
 }
 
 func TestTheTopLevelWinsUnlessItIsAnotherClients(t *testing.T) {

@@ -90,6 +90,9 @@ type callTimeout float64
 // UnmarshalJSON takes a number of seconds, or a string that is one or is a duration.
 func (t *callTimeout) UnmarshalJSON(data []byte) error {
 	written := strings.TrimSpace(strings.Trim(string(data), `"`))
+	if written == "" { // Some models fill in every field.
+		return nil
+	}
 	var seconds float64
 	if duration, err := time.ParseDuration(written); err == nil {
 		seconds = duration.Seconds()

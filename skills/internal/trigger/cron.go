@@ -26,6 +26,9 @@ var cronNicknames = map[string]string{
 
 // parseCron reads the time fields of a crontab line as Vixie cron and cronie do. It also takes what they
 // refuse where the meaning is plain, such as FRI-MON.
+//
+// No library does both. robfig/cron refuses a range that wraps. Its fork netresearch/go-cron counts Sunday
+// twice in one, so FRI-TUE/2 has Monday, and refuses */90. Neither takes */2 for a star in the rule for days.
 func parseCron(line string, zone *time.Location) (Schedule, error) {
 	fields := strings.Fields(strings.ToLower(line))
 	if len(fields) == 1 {
