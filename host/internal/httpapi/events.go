@@ -248,7 +248,7 @@ func prepareData(ce *event.Event) error {
 		ce.DataEncoded = data
 		ce.SetDataContentType(event.ApplicationJSON)
 		return notJSON
-	case notJSON == nil && !strings.HasPrefix(media, "text/"): // As from curl -d, which labels any body a form.
+	case notJSON == nil && (media == "" || media == "application/x-www-form-urlencoded"): // curl -d labels any body a form.
 		ce.DataEncoded = data
 		ce.SetDataContentType("")
 	case media == "" || !utf8.Valid(ce.Data()):

@@ -66,6 +66,7 @@ func TestBinaryModeTakesAnyData(t *testing.T) {
 		"JSON":                      {"application/json; charset=utf-8", "\uFEFF" + `{"n":1}`, `,"datacontenttype":"application/json; charset=utf-8","data":{"n":1}`},
 		"JSON with a suffix":        {"application/ld+json", `{"n":1}`, `,"datacontenttype":"application/json","data":{"n":1}`},
 		"JSON from curl -d":         {"application/x-www-form-urlencoded", `{"n":1}`, `,"data":{"n":1}`},
+		"bytes that look like JSON": {"application/octet-stream", "42", `,"datacontenttype":"application/octet-stream","data":"42"`},
 		"a CloudEvent as data":      {"application/json", `{"specversion":"x"}`, `,"datacontenttype":"application/json","data":{"specversion":"x"}`},
 		"text":                      {"text/plain", "Zoë said \"hi\"\n", `,"datacontenttype":"text/plain","data":"Zoë said \"hi\"\n"`},
 		"text that looks like JSON": {"text/plain", "42", `,"datacontenttype":"text/plain","data":"42"`},
