@@ -40,7 +40,8 @@ type Agent struct {
 	Fallback []string `yaml:"fallback"`
 	// ImageModel is what generate_image calls. Without one there is no such tool.
 	ImageModel string `yaml:"image_model"`
-	// System begins the system prompt, and Persona follows it.
+	// System begins the system prompt, and Persona follows it. Both may hold {{ … }} over state, session
+	// and run.started, which is a date. Other text in braces is sent as it is written.
 	System  string `yaml:"system"`
 	Persona string `yaml:"persona"`
 	// Workspace is the folder that file tools and commands are confined to. It may

@@ -749,6 +749,7 @@ components:
         name: {type: string}
         arguments: {type: object, additionalProperties: true}
         reason: {type: string, description: "What to show the person: the warnings, then the rule's condition."}
+        acts_as: {type: array, items: {type: string}, description: "The other tools whose work the call does, such as download_file for view_image with a url."}
         warnings: {type: array, items: {type: string}, description: Why the call waits whatever the agent's rules say. No standing answer may approve it.}
         expires: {$ref: "#/components/schemas/Time"}
 
