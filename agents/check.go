@@ -75,7 +75,8 @@ func (c *Catalog) checkModels(a Agent, all map[string]Agent) (field string, err 
 	if _, err := c.models.Resolve(a.Model); err != nil {
 		return "model", err
 	}
-	if _, err := c.modelsOf(a, ""); err != nil {
+	models, err := c.modelsOf(a, "")
+	if err != nil {
 		return "fallback", err
 	}
 	if a.Memory.Model != "" {
@@ -89,7 +90,23 @@ func (c *Catalog) checkModels(a Agent, all map[string]Agent) (field string, err 
 	if err := c.checkSettings(a); err != nil {
 		return "temperature", err
 	}
+	if a.Permissions.allowTools() {
+		field = "model"
+		for _, model := range models {
+			if err := c.models.CheckTools(model); err != nil {
+				return field, err
+			}
+			field = "fallback"
+		}
+	}
 	return "budget", c.checkPrices(a, all)
+}
+
+// allowTools reports whether the permissions may give a model any tool.
+func (p Permissions) allowTools() bool {
+	return slices.ContainsFunc([]Rule{p.Tools, p.MCPs, p.Subagents}, func(r Rule) bool {
+		return len(r.Allow) > 0 || r.Deny != nil && !slices.Contains(r.Deny, "*")
+	})
 }
 
 func (c *Catalog) checkSettings(a Agent) error {

@@ -15,10 +15,12 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/keel-agents/keel"
+	"github.com/keel-agents/keel/agents"
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/host"
 	"github.com/keel-agents/keel/internal/keeltest"
 	"github.com/keel-agents/keel/providers"
+	"github.com/keel-agents/keel/providers/openaichat"
 	"github.com/keel-agents/keel/tools"
 )
 
@@ -126,4 +128,14 @@ func TestAModelThatTheTableLacksGetsToolsImagesAndThePDFsThatItTakes(t *testing.
 	assert.Equal(t, "I see it.", log.Ended().Output)
 	assert.Contains(t, r.lastRequest().Prompt(), base64.StdEncoding.EncodeToString(picture.Bytes()))
 	assert.Contains(t, r.lastRequest().Messages[0].Text, "data:application/pdf")
+}
+
+func TestAModelThatTakesNoToolsIsAMistakeAtStartUp(t *testing.T) {
+	models := providers.NewRegistry()
+	require.NoError(t, models.AddService(providers.Service{Name: "chat", Provider: openaichat.New(providers.Endpoint{})}))
+	add := agents.NewCatalog(models, &tools.Registry{}).Add
+	all := agents.Permissions{Tools: agents.Rule{Allow: []string{"*"}}}
+	require.ErrorContains(t, add(agents.Agent{Name: "a", Model: "chat/gpt-6.2-sol", Permissions: all}), "model: gpt-6.2-sol calls no tools")
+	require.ErrorContains(t, add(agents.Agent{Name: "a", Model: "chat/gpt-5.4", Fallback: []string{"chat/gpt-6-luna"}, Permissions: all}), "fallback: gpt-6-luna")
+	assert.NoError(t, add(agents.Agent{Name: "a", Model: "chat/gpt-6.2-sol"}))
 }
