@@ -9,13 +9,20 @@
 // Begin with [Decide] in this file, and the scenarios in testdata, which show it at work.
 //
 //	decisions.go   what goes in and what comes out
-//	state.go       the fold
-//	modelcall.go   a step's model call: retries, fallbacks and rate limits
+//	state.go       the fold; step.go is its part for the latest step and that step's calls
+//	agent.go       the pinned agent
+//	modelcall.go   a step's model call: retries and fallbacks; ratelimit.go spaces the attempts
+//	partial.go     the text that is kept of an answer that was cut off
 //	toolcalls.go   a step's tool calls: checks, approvals, and running each at most once
+//	looptools.go   the tools that the loop answers itself: sleep, todo, waits and sub-agents
+//	skills.go      the skills that a run may use, and the one that its prompt matches
 //	hooks.go       a hook answers the prompt, or checks the model's answer
 //	signals.go     what comes from outside: timers, approvals, cancels, results and tickets
-//	request.go     the request that a model is sent; compaction.go keeps it within the window
-//	repair.go      what is tried when a provider refuses that request
+//	request.go     the request that a model is sent; repair.go is for one that is refused
+//	compaction.go  keeping a request within the window; summary.go asks for the summary
+//	usage.go       budgets, and what a run has spent
+//	session.go     the turn that a run adds to its session
+//	progress.go    what metrics and spans are made from
 //	verify.go      replaying a recorded run; compare.go and fork.go build on it
 package loop
 

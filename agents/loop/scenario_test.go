@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"path/filepath"
 	"regexp"
 	"slices"
 	"strings"
@@ -51,8 +52,11 @@ import (
 // The output has a numbered line for each event that is appended, and an arrow for each other
 // decision that matters. Every run that ends must also be well formed, and pass [loop.Verify].
 func TestScenarios(t *testing.T) {
+	var runs []frozenRun
 	datadriven.Walk(t, "testdata", func(t *testing.T, path string) {
 		var sim *simulator
+		// latest is each of the file's runs as far as it has got.
+		var latest [][]events.Event
 		datadriven.RunTest(t, path, func(t *testing.T, d *datadriven.TestData) string {
 			if d.Cmd == "agent" {
 				sim = newSimulator(t, d.Input)
@@ -63,9 +67,21 @@ func TestScenarios(t *testing.T) {
 			sim.out.Reset()
 			sim.command(d)
 			sim.runUntilBlocked()
+			if d.Cmd == "prompt" {
+				latest = append(latest, nil)
+			}
+			if len(latest) > 0 && !sim.state.HasGaps {
+				latest[len(latest)-1] = sim.recording()
+			}
 			return cmp.Or(padding.ReplaceAllString(sim.out.String(), "xxx…"), "nothing happens")
 		})
+		for i, recording := range latest {
+			runs = append(runs, frozenRun{Name: fmt.Sprint(filepath.Base(path), "#", i+1), Events: recording})
+		}
 	})
+	if *freeze && !t.Failed() {
+		writeFrozenRuns(t, runs)
+	}
 }
 
 // padding matches what pad=N adds, which the output shortens.

@@ -267,6 +267,11 @@ func (sim *simulator) checkLog() {
 		return // A damaged log is neither.
 	}
 	require.NoError(sim.t, sim.log.Check(), "the log is well formed")
+	require.NoError(sim.t, loop.Verify(sim.recording()), "the log can be verified")
+}
+
+// recording returns the run so far with its session and its agent, as the client records one.
+func (sim *simulator) recording() []events.Event {
 	recording := slices.Clone(sim.log)
 	for i, e := range recording {
 		switch d := e.Data.(type) {
@@ -281,7 +286,7 @@ func (sim *simulator) checkLog() {
 			recording[i].Data = d
 		}
 	}
-	require.NoError(sim.t, loop.Verify(recording), "the log can be verified")
+	return recording
 }
 
 // printEvent shows what a reader needs of an event. One of a type that is not listed shows its JSON.

@@ -83,7 +83,7 @@ func (s *State) Apply(e events.Event) {
 		s.spent.worked += max(e.Time.Sub(s.Last.Time), 0)
 	}
 	s.Last = e
-	if isHandoff(e.Data) {
+	if slices.Contains(events.HandoffTypes(), e.Type()) {
 		s.Handoff, s.claim = e.Sequence.Number, events.Claim{}
 	}
 	switch d := e.Data.(type) {
@@ -150,17 +150,6 @@ func (s *State) Apply(e events.Event) {
 	}
 	if s.slot.held && s.isIdle() {
 		s.slot.held, s.slot.releasedAt = false, e.Sequence.Number
-	}
-}
-
-// isHandoff reports whether an event gives the run to the loop. The workers' consumer of
-// hand-offs must deliver the same types, or the run would stall at one.
-func isHandoff(data events.Data) bool {
-	switch data.(type) {
-	case events.RunStarted, events.RunResumed, events.ToolResult, events.ApprovalResolved, events.TimerFired, events.CancelRequested:
-		return true
-	default:
-		return false
 	}
 }
 
@@ -278,6 +267,9 @@ func (s *State) closeStep(end events.StepEnd) {
 }
 
 // Next returns the event that would follow the last one. It does not apply it.
+//
+// Only step.start may raise Step, since [PlanFork] cuts a log at the first event of a step. An
+// event that comes just before a step.start therefore has the number of the step before.
 func (s *State) Next(data events.Data, now time.Time) events.Event {
 	e := s.Last
 	e.Sequence.Number++

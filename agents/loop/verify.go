@@ -65,7 +65,7 @@ func OpenRecording(all []events.Event) (Recording, error) {
 			e.Data = d
 		}
 		if due := len(r.Log) + 1; e.Sequence.Number != due || (due == 1) != (e.Type() == events.TypeRunStarted) || e.Run != all[0].Run {
-			return r, fmt.Errorf("event %d of %s, %s, stands where event %d of one run should", e.Sequence.Number, e.Run, e.Type(), due)
+			return r, fmt.Errorf("event %d of %s, %s, is where event %d of one run should be", e.Sequence.Number, e.Run, e.Type(), due)
 		}
 		r.Log = append(r.Log, e)
 	}
@@ -99,7 +99,7 @@ func (r Recording) check(s *State, e events.Event) string {
 		return "it names the wrong step"
 	case isStep && step.Spec != r.agent.Hash:
 		return "the agent is not the one that the step pinned"
-	case s.Spec == "" && s.Cancel == nil && s.Started.Refused == "" && s.Started.Cancelled == nil && dependsOnConfig(e.Data):
+	case s.Spec == "" && s.Cancel == nil && s.Started.Refused == "" && s.Started.Cancelled == nil && mayPrecedeFirstStep(e.Data):
 		return ""
 	}
 	loop := r.rerun(s, e, s.claim)
@@ -110,7 +110,10 @@ func (r Recording) check(s *State, e events.Event) string {
 		}
 	}
 	w, ok := loop.(Append)
+	_, lacksAgent := loop.(LoadAgent)
 	switch {
+	case lacksAgent:
+		return "no step has pinned an agent to decide it by, and it is not one of the events that may precede the first step"
 	case !ok:
 		return "the loop writes no such event here"
 	case w.Data.Type() != e.Type():
@@ -122,9 +125,10 @@ func (r Recording) check(s *State, e events.Event) string {
 	}
 }
 
-// dependsOnConfig reports whether an event before the first step is from the skills
-// or the config of that moment, which no step has pinned.
-func dependsOnConfig(data events.Data) bool {
+// mayPrecedeFirstStep lists the events that the loop decides from the skills and the config of the
+// moment, before a step has pinned an agent. The log lacks those inputs, so such an event cannot be
+// decided again, and is taken as it is. A new one of that kind must be added here.
+func mayPrecedeFirstStep(data events.Data) bool {
 	switch d := data.(type) {
 	case events.SkillIndexed, events.SkillMatched, events.SkillLoaded, events.TimerSet:
 		return true
