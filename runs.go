@@ -243,7 +243,7 @@ func (c *Client) describe(ctx context.Context, start bus.Record) (Run, error) {
 		open.apply(rec.Event)
 		// Under max_running, a run that has waited queues for a slot again.
 		switch timer, set := rec.Event.Data.(events.TimerSet); {
-		case open.parked(), set && timer.SlotFor == "":
+		case open.parked(), set && timer.ReservedFor == "":
 			run.Status, needsSlot = events.StatusWaiting, started.Ticket != 0
 		case rec.Event.Type() == events.TypeRunResumed, !run.Ended.IsZero():
 			needsSlot = false

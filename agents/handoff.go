@@ -47,7 +47,7 @@ func (w *Worker) onHandoff(d bus.Delivery) error {
 		case loop.Ack:
 			return nil
 		}
-		err = w.fetch(ctx, h, &s, next)
+		err = w.perform(ctx, h, &s, next)
 		if errors.Is(err, loop.ErrCancelled) {
 			return nil // cancel.requested is the next hand-off.
 		}
@@ -57,7 +57,7 @@ func (w *Worker) onHandoff(d bus.Delivery) error {
 	}
 }
 
-// handoff is one delivery of a hand-off, and what it has fetched for the loop so far.
+// handoff is one delivery of a hand-off, and the input that it has gathered for the loop so far.
 type handoff struct {
 	run *run
 	in  loop.Input
@@ -83,9 +83,9 @@ func (w *Worker) appendDecided(h *handoff) (loop.Decision, loop.State, error) {
 	return next, s, err
 }
 
-// fetch does the I/O that a decision asks for, and puts the outcome in the loop's next input.
+// perform does the I/O that a decision asks for, and puts the outcome in the loop's next input.
 // ctx ends if the run is cancelled or the worker stops.
-func (w *Worker) fetch(ctx context.Context, h *handoff, s *loop.State, next loop.Decision) (err error) {
+func (w *Worker) perform(ctx context.Context, h *handoff, s *loop.State, next loop.Decision) (err error) {
 	in := &h.in
 	switch next := next.(type) {
 	case loop.LoadAgent:
@@ -103,8 +103,8 @@ func (w *Worker) fetch(ctx context.Context, h *handoff, s *loop.State, next loop
 		in.SkillResult = useSkillTool(w.currentSkills(), next)
 	case loop.RewriteArguments:
 		in.Rewritten, err = w.rewriteArguments(ctx, s, *in, next.Call)
-	case loop.FindWarnings:
-		in.Warnings, err = w.findWarnings(ctx, s, *in, next)
+	case loop.FindApprovalWarnings:
+		in.ApprovalWarnings, err = w.findApprovalWarnings(ctx, s, *in, next)
 	case loop.ReserveRate:
 		in.Reservation, err = w.reserveRate(next)
 	case loop.CallModel:

@@ -139,9 +139,9 @@ func (w *Worker) reserveRate(next loop.ReserveRate) (*loop.Reservation, error) {
 
 // releaseReservation gives back the time under a rate limit that a cancelled run was waiting for.
 func (w *Worker) releaseReservation(timer events.TimerSet) error {
-	if timer.SlotFor == "" || !timer.Until.After(time.Now()) {
+	if timer.ReservedFor == "" || !timer.Until.After(time.Now()) {
 		return nil
 	}
-	provider, _, _ := strings.Cut(timer.SlotFor, "/")
+	provider, _, _ := strings.Cut(timer.ReservedFor, "/")
 	return w.store.ReleaseSlot(w.lifetime, provider, loop.RateInterval(timer.PerMinute), timer.Until)
 }

@@ -104,9 +104,9 @@ type toolJob struct {
 
 // jobFor gathers what a delivered call needs. It returns nil if there is nothing to run.
 func (w *Worker) jobFor(r *run, e events.Event, delivery uint64) (*toolJob, error) {
-	released, _ := e.Data.(events.ToolCall)
+	dispatched, _ := e.Data.(events.ToolCall)
 	next, s, err := r.advance(w.lifetime, func(s *loop.State, _ time.Time) loop.Decision {
-		return loop.DecideCall(s, loop.CallInput{CallID: released.CallID, Idempotent: true})
+		return loop.DecideCall(s, loop.CallInput{CallID: dispatched.CallID, Idempotent: true})
 	})
 	open, isOpen := next.(loop.CallTool)
 	if !isOpen {
@@ -119,7 +119,7 @@ func (w *Worker) jobFor(r *run, e events.Event, delivery uint64) (*toolJob, erro
 	if err != nil {
 		return nil, err
 	}
-	spec, _ := agent.Tool(released.Name)
+	spec, _ := agent.Tool(dispatched.Name)
 	if spec.InLoop {
 		return nil, nil // Another config has a tool of this name.
 	}
@@ -127,9 +127,9 @@ func (w *Worker) jobFor(r *run, e events.Event, delivery uint64) (*toolJob, erro
 	if err != nil {
 		return nil, err
 	}
-	job := &toolJob{first: s.First, agent: agent, spec: spec, session: history, call: newToolCall(&s, agent, history, released), approved: open.ApprovedWarnings()}
+	job := &toolJob{first: s.First, agent: agent, spec: spec, session: history, call: newToolCall(&s, agent, history, dispatched), approved: open.ApprovedWarnings()}
 	if w.config.Tools {
-		job.tool, _ = w.config.Catalog.tools.Get(released.Name)
+		job.tool, _ = w.config.Catalog.tools.Get(dispatched.Name)
 	}
 	return job, nil
 }
@@ -146,8 +146,8 @@ const (
 
 // checkCanRun returns [bus.ErrElsewhere] for a call that another process should run. If none
 // can, even after a grace period for restarts, unserved says why.
-func (w *Worker) checkCanRun(job *toolJob, released time.Time) (unserved string, err error) {
-	host, waited := "", time.Since(released)
+func (w *Worker) checkCanRun(job *toolJob, dispatched time.Time) (unserved string, err error) {
+	host, waited := "", time.Since(dispatched)
 	if job.spec.OnHost {
 		host = job.agent.Host
 	}

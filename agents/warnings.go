@@ -19,7 +19,7 @@ import (
 )
 
 // A warning is a reason to ask a person that the agent's rules cannot give: only the tool's
-// host, or another run's log, knows it. The loop asks for them before it releases a call, so a
+// host, or another run's log, knows it. The loop asks for them before it dispatches a call, so a
 // call has at most one request for approval, wherever its tool runs.
 
 const (
@@ -28,8 +28,8 @@ const (
 	guardTimeout = 10 * time.Second
 )
 
-// findWarnings returns what a person must be told before a call may run.
-func (w *Worker) findWarnings(ctx context.Context, s *loop.State, in loop.Input, call loop.FindWarnings) (*loop.Warnings, error) {
+// findApprovalWarnings returns what a person must be told before a call may run.
+func (w *Worker) findApprovalWarnings(ctx context.Context, s *loop.State, in loop.Input, call loop.FindApprovalWarnings) (*loop.ApprovalWarnings, error) {
 	var warnings []string
 	if call.ForkOf != "" {
 		earlier, err := w.readEarlierCalls(ctx, call.Name, call.ForkOf)
@@ -52,7 +52,7 @@ func (w *Worker) findWarnings(ctx context.Context, s *loop.State, in loop.Input,
 		}
 		warnings = append(warnings, warning)
 	}
-	return &loop.Warnings{CallID: call.CallID, Texts: slices.DeleteFunc(warnings, func(warning string) bool { return warning == "" })}, nil
+	return &loop.ApprovalWarnings{CallID: call.CallID, Texts: slices.DeleteFunc(warnings, func(warning string) bool { return warning == "" })}, nil
 }
 
 // readEarlierCalls gathers the calls to a tool from some runs, their sub-agents, their retries, and their own originals.
@@ -100,7 +100,7 @@ type guardRequest struct{ Run, CallID string }
 
 // askGuard returns a guarded tool's warning, or "". It asks the agent's host if that is another.
 // If the host does not answer, the call goes on with no warning, which is safe: see [toolJob.checkGuard].
-func (w *Worker) askGuard(ctx context.Context, s *loop.State, in loop.Input, call loop.FindWarnings) (string, error) {
+func (w *Worker) askGuard(ctx context.Context, s *loop.State, in loop.Input, call loop.FindApprovalWarnings) (string, error) {
 	if w.config.Tools && in.Agent.Host == w.config.Host {
 		final := events.ToolCall{CallID: call.CallID, Name: call.Name, Arguments: call.Final}
 		warning := w.localWarning(ctx, in.Agent, newToolCall(s, in.Agent, in.History, final))

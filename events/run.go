@@ -144,8 +144,8 @@ type TimerSet struct {
 	Reason string `json:"reason"`
 	// Failure is the model call that the run waits to try again, if any.
 	Failure *Failure `json:"failure,omitempty"`
-	// SlotFor names a model if Until is the time that its provider's rate limit has reserved for this run.
-	SlotFor string `json:"slot_for,omitempty"`
+	// ReservedFor names a model if Until is the time that its provider's rate limit has reserved for this run.
+	ReservedFor string `json:"slot_for,omitempty"`
 	// PerMinute is that limit, in requests.
 	PerMinute int `json:"per_minute,omitempty"`
 }

@@ -14,8 +14,8 @@ type StepStart struct {
 	Model string `json:"model"`
 	// Repair, if set, is sent to the model: why its last answer was not accepted.
 	Repair string `json:"repair,omitempty"`
-	// Guide, in a run's first step, is the text of the workspace's AGENTS.md.
-	Guide string `json:"guide,omitempty"`
+	// Instructions, in a run's first step, is the text of the workspace's AGENTS.md.
+	Instructions string `json:"guide,omitempty"`
 	// Checked says that hooks check the run's answer, so that its responses are Withheld.
 	Checked bool `json:"checked,omitempty"`
 	Claim

@@ -87,7 +87,7 @@ func TestARequestIsAssembledInOrderAndOnlyGrows(t *testing.T) {
 	assert.Regexp(t, `(?s)^SYSTEM.*PERSONA.*SECTION.*GUIDE one\nGUIDE two.*SKILL-a.*SUMMARY-1.*\nnotes.txt.*PLAN-ITEM`, strings.Join(r.lastRequest().System, "|"))
 }
 
-func TestALinkedGuideIsReadOnlyIfItIsMarkdownInTheWorkspace(t *testing.T) {
+func TestLinkedInstructionsAreReadOnlyIfTheyAreMarkdownInTheWorkspace(t *testing.T) {
 	r := newRig(t, ok)
 	r.start(1, oneAgent)
 	for target, read := range map[string]bool{r.write("CLAUDE.md", "MARK"): true, r.write(".env", "KEY=MARK"): false, r.inNewFolder().write("a.md", "MARK"): false} {
@@ -99,7 +99,7 @@ func TestALinkedGuideIsReadOnlyIfItIsMarkdownInTheWorkspace(t *testing.T) {
 	}
 }
 
-func TestTheGuideComesFromTheAgentsHost(t *testing.T) {
+func TestTheInstructionsComeFromTheAgentsHost(t *testing.T) {
 	r := newRig(t, ok)
 	r.write("AGENTS.md", "GUIDE")
 	config := oneAgent + "    host: far\n"

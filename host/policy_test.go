@@ -44,7 +44,7 @@ func (r *rig) exec(command string) string {
 	return r.ask("default", "exec "+string(arguments)).Output
 }
 
-func TestLoadSkillAndTheGuideKeepToThePolicy(t *testing.T) {
+func TestLoadSkillAndInstructionsKeepToThePolicy(t *testing.T) {
 	r := newRig(t, callsFromPrompt)
 	r.write("SKILL.md", plainSkill)
 	r.write("notes.md", "Notes.")

@@ -218,7 +218,7 @@ func (r Recording) describeResponse(s *State, agent *PinnedAgent) (parts []part)
 		}
 		tool, _ := agent.Tool(c.Name)
 		// Warnings come from a host's disk or other runs' logs, and so are no part of the config.
-		in := Input{Now: s.Last.Time, Agent: agent, History: r.History, Warnings: &Warnings{CallID: c.CallID}}
+		in := Input{Now: s.Last.Time, Agent: agent, History: r.History, ApprovalWarnings: &ApprovalWarnings{CallID: c.CallID}}
 		admitted, _ := admitCall(s, in, tool, c).(Append)
 		verdict := ""
 		switch d := admitted.Data.(type) {

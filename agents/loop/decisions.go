@@ -34,8 +34,8 @@ type Input struct {
 	SkillResult *SkillResult
 	// Rewritten answers [RewriteArguments].
 	Rewritten *events.ToolRewritten
-	// Warnings answers [FindWarnings].
-	Warnings *Warnings
+	// ApprovalWarnings answers [FindApprovalWarnings].
+	ApprovalWarnings *ApprovalWarnings
 	// Reservation answers [ReserveRate].
 	Reservation *Reservation
 	// Outcome answers [CallModel].
@@ -46,8 +46,8 @@ type Input struct {
 	HookOutcome *HookOutcome
 }
 
-// Warnings is what a person must be told before a call runs. With no texts it may run unasked.
-type Warnings struct {
+// ApprovalWarnings is what a person must be told before a call runs. With no texts it may run unasked.
+type ApprovalWarnings struct {
 	CallID string
 	Texts  []string
 }
@@ -120,9 +120,9 @@ type UseSkillTool struct {
 // RewriteArguments asks for a call's arguments as middleware leaves them.
 type RewriteArguments struct{ Call events.ToolCall }
 
-// FindWarnings asks for the reasons to have a person approve a call that the agent's rules
+// FindApprovalWarnings asks for the reasons to have a person approve a call that the agent's rules
 // cannot give, since only the tool's host or another run's log knows them.
-type FindWarnings struct {
+type FindApprovalWarnings struct {
 	// ToolCall is the call as the model made it, and Final the arguments that the tool would get.
 	events.ToolCall
 	Final json.RawMessage
@@ -246,24 +246,24 @@ const (
 	NotWaiting     Refusal = "it was answered already, has expired, or needed none"
 )
 
-func (Append) isDecision()           {}
-func (LoadAgent) isDecision()        {}
-func (LoadHistory) isDecision()      {}
-func (LoadPartial) isDecision()      {}
-func (ReadInstructions) isDecision() {}
-func (PlanSkills) isDecision()       {}
-func (UseSkillTool) isDecision()     {}
-func (RewriteArguments) isDecision() {}
-func (FindWarnings) isDecision()     {}
-func (ReserveRate) isDecision()      {}
-func (CallModel) isDecision()        {}
-func (AnswerPrompt) isDecision()     {}
-func (CheckAnswer) isDecision()      {}
-func (CallTool) isDecision()         {}
-func (Park) isDecision()             {}
-func (TakeTicket) isDecision()       {}
-func (HoldTicket) isDecision()       {}
-func (Finish) isDecision()           {}
-func (Ack) isDecision()              {}
-func (Yield) isDecision()            {}
-func (Refuse) isDecision()           {}
+func (Append) isDecision()               {}
+func (LoadAgent) isDecision()            {}
+func (LoadHistory) isDecision()          {}
+func (LoadPartial) isDecision()          {}
+func (ReadInstructions) isDecision()     {}
+func (PlanSkills) isDecision()           {}
+func (UseSkillTool) isDecision()         {}
+func (RewriteArguments) isDecision()     {}
+func (FindApprovalWarnings) isDecision() {}
+func (ReserveRate) isDecision()          {}
+func (CallModel) isDecision()            {}
+func (AnswerPrompt) isDecision()         {}
+func (CheckAnswer) isDecision()          {}
+func (CallTool) isDecision()             {}
+func (Park) isDecision()                 {}
+func (TakeTicket) isDecision()           {}
+func (HoldTicket) isDecision()           {}
+func (Finish) isDecision()               {}
+func (Ack) isDecision()                  {}
+func (Yield) isDecision()                {}
+func (Refuse) isDecision()               {}

@@ -177,8 +177,8 @@ func (h *EarlierCalls) Add(log []events.Event) (related []string) {
 	var s State
 	for _, e := range log {
 		s.Apply(e)
-		if released, ok := e.Data.(events.ToolCall); ok && released.ChildRun != "" {
-			related = append(related, released.ChildRun)
+		if dispatched, ok := e.Data.(events.ToolCall); ok && dispatched.ChildRun != "" {
+			related = append(related, dispatched.ChildRun)
 		}
 		if e.Type() == events.TypeStepEnd {
 			h.addStep(&s)
@@ -204,14 +204,14 @@ func (h *EarlierCalls) addStep(s *State) {
 			status = c.result.Status
 		}
 		// A tool that was idempotent at the time has no tool.start.
-		if c.Name == h.Tool && c.released != nil && (c.claim != nil || status == events.ToolOK) {
-			h.made = append(h.made, madeCall{run: s.First.Run, id: c.CallID, asked: c.Arguments, given: c.released.Arguments, status: status})
+		if c.Name == h.Tool && c.dispatched != nil && (c.claim != nil || status == events.ToolOK) {
+			h.made = append(h.made, madeCall{run: s.First.Run, id: c.CallID, asked: c.Arguments, given: c.dispatched.Arguments, status: status})
 		}
 	}
 }
 
 // ForkWarning says whether the original of a fork made a call. It is never empty.
-func (h *EarlierCalls) ForkWarning(call FindWarnings) string {
+func (h *EarlierCalls) ForkWarning(call FindApprovalWarnings) string {
 	const prefix = "this is a fork, and the original "
 	if same := h.describeSame(call); same != "" {
 		return prefix + same
@@ -231,7 +231,7 @@ func (h *EarlierCalls) ForkWarning(call FindWarnings) string {
 }
 
 // RetryWarning returns "" unless a sub-agent that an earlier attempt left unfinished made the call.
-func (h *EarlierCalls) RetryWarning(call FindWarnings) string {
+func (h *EarlierCalls) RetryWarning(call FindApprovalWarnings) string {
 	same := h.describeSame(call)
 	if same == "" {
 		return ""
@@ -241,7 +241,7 @@ func (h *EarlierCalls) RetryWarning(call FindWarnings) string {
 
 // describeSame says that a call was made before, or returns "". The model's own arguments
 // count too, since one that is bound to the session always differs in a fork.
-func (h *EarlierCalls) describeSame(call FindWarnings) string {
+func (h *EarlierCalls) describeSame(call FindApprovalWarnings) string {
 	byStatus := map[events.ToolStatus]string{}
 	for _, made := range h.made {
 		if text.SameJSON(made.given, call.Final) || text.SameJSON(made.asked, call.Arguments) {

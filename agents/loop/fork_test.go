@@ -21,7 +21,7 @@ func TestTheRetryOfAForkThatHasNoLineageGetsOne(t *testing.T) {
 func TestAForksWarningSaysHowTheOriginalsCallEnded(t *testing.T) {
 	pay := events.NewToolCall("c", "pay", `{"a":1,"b":2}`)
 	bound := events.NewToolCall("c", "pay", `{"a":1,"b":2,"session":"original"}`)
-	again := FindWarnings{ToolCall: events.NewToolCall("d", "pay", `{"b":2,"a":1.0}`), Final: []byte(`{"b":2,"a":1.0,"session":"fork"}`)}
+	again := FindApprovalWarnings{ToolCall: events.NewToolCall("d", "pay", `{"b":2,"a":1.0}`), Final: []byte(`{"b":2,"a":1.0,"session":"fork"}`)}
 	ended := func(status events.ToolStatus) events.Data { return events.ToolResult{CallID: "c", Status: status} }
 	started := events.ToolStart{CallID: "c"}
 

@@ -108,7 +108,7 @@ func beforeFirstStep(s *State, in Input) Decision {
 	if in.Instructions == nil {
 		return ReadInstructions{}
 	}
-	return startStep(s, in, events.StepStart{Guide: *in.Instructions})
+	return startStep(s, in, events.StepStart{Instructions: *in.Instructions})
 }
 
 // afterStep ends the run, or starts its next step.
@@ -173,7 +173,7 @@ func windDown(s *State) Decision {
 	for _, c := range s.step.calls {
 		switch {
 		case c.result != nil:
-		case c.released != nil && c.released.ChildRun != "":
+		case c.dispatched != nil && c.dispatched.ChildRun != "":
 			children = true // It is cancelled in turn, and reports what it spent.
 		default:
 			return Append{cancelledResult(s, c)}
@@ -190,7 +190,7 @@ func cancelledResult(s *State, c call) events.ToolResult {
 	if !s.Cancel.Damaged {
 		return c.interrupted(ErrCancelled.Error())
 	}
-	if c.claim == nil && c.released != nil && !c.released.Waits() {
+	if c.claim == nil && c.dispatched != nil && !c.dispatched.Waits() {
 		c.claim = &events.Claim{} // Its tool.start may be what was lost.
 	}
 	return c.interrupted(s.Cancel.Reason)

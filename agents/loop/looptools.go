@@ -58,7 +58,7 @@ func todoSpec() events.ToolSpec {
 // todo replaces or reads the plan.
 func (c call) todo(plan []events.PlanItem) events.ToolResult {
 	var args struct{ Items []events.PlanItem }
-	_ = json.Unmarshal(c.released.Arguments, &args) // They are valid against the schema.
+	_ = json.Unmarshal(c.dispatched.Arguments, &args) // They are valid against the schema.
 	if args.Items != nil {
 		plan = args.Items
 	}
@@ -139,7 +139,7 @@ func checkWait(subject, filter string, waitOn []string) error {
 }
 
 func waitOf(s *State, c call) Wait {
-	return Wait{Run: s.First.Run, CallID: c.CallID, Subject: c.released.Awaits, Filter: readWaitArgs(c.released.Arguments).Filter, Since: c.since, Until: c.released.Until}
+	return Wait{Run: s.First.Run, CallID: c.CallID, Subject: c.dispatched.Awaits, Filter: readWaitArgs(c.dispatched.Arguments).Filter, Since: c.since, Until: c.dispatched.Until}
 }
 
 // waitHistory is what a run's log says of its calls of wait_for_event.

@@ -182,7 +182,7 @@ func retryOrFallBack(s *State, in Input, failed *events.Failure, reason string) 
 	if at := latest[model.Name()].RetryAt; at.After(in.Now) && at.After(s.timer.Until) {
 		return Append{events.TimerSet{Until: at, Reason: reason, Failure: failed}}
 	}
-	if n := len(s.step.failures); failed == nil && s.timer.SlotFor != "" && n > 0 {
+	if n := len(s.step.failures); failed == nil && s.timer.ReservedFor != "" && n > 0 {
 		reason = s.step.failures[n-1].Message
 	}
 	return throttle(s, in, model, failed, events.LLMRetry{

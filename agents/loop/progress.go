@@ -51,7 +51,7 @@ type SettledCall struct {
 
 // CallTimes is when a call's events were stored. One that it never had is zero.
 type CallTimes struct {
-	Asked, Answered, Released, Ended time.Time
+	Asked, Answered, Dispatched, Ended time.Time
 }
 
 // NewProgress describes an event, given the state that it follows. The agent may be nil, and
@@ -85,7 +85,7 @@ func attemptEndedBy(s *State, data events.Data) *Attempt {
 		failure = d.Failure
 	case events.TimerSet:
 		failure = d.Failure
-		if failure == nil && d.SlotFor != "" && d.SlotFor != model {
+		if failure == nil && d.ReservedFor != "" && d.ReservedFor != model {
 			return nil // It only waits for memory.model's rate limit.
 		}
 	case events.StepEnd:
@@ -113,7 +113,7 @@ func settledCalls(s *State, agent *PinnedAgent) []SettledCall {
 		if c.result == nil {
 			continue
 		}
-		known := c.released != nil || c.approval != nil
+		known := c.dispatched != nil || c.approval != nil
 		if !known && agent != nil {
 			_, known = agent.Tool(c.Name)
 		}

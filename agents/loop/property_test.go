@@ -191,10 +191,10 @@ func (w *world) carryOut(h *holder) {
 		h.in.Instructions = new("Be brief.")
 	case RewriteArguments:
 		h.in.Rewritten = &events.ToolRewritten{CallID: d.Call.CallID, Name: d.Call.Name, Arguments: []byte(`{"n":1}`)}
-	case FindWarnings:
-		h.in.Warnings = &Warnings{CallID: d.CallID}
+	case FindApprovalWarnings:
+		h.in.ApprovalWarnings = &ApprovalWarnings{CallID: d.CallID}
 		if d.Name == "pay" || rapid.Bool().Draw(w.t, "warned") {
-			h.in.Warnings.Texts = []string{"beware"}
+			h.in.ApprovalWarnings.Texts = []string{"beware"}
 		}
 	case ReserveRate:
 		wait := time.Duration(rapid.IntRange(0, 1).Draw(w.t, "turn")) * time.Minute

@@ -20,7 +20,7 @@ func RateInterval(perMinute int) time.Duration {
 // throttle appends claim, the event that claims a model call, once the provider's rate limit allows.
 func throttle(s *State, in Input, model events.ModelSpec, failed *events.Failure, claim events.Data) Decision {
 	// After a wait for memory.model the call is a summary, whose reservation would lapse in a second wait.
-	if summarizer := in.Agent.MemoryModel; summarizer != nil && s.timer.SlotFor == summarizer.Name() {
+	if summarizer := in.Agent.MemoryModel; summarizer != nil && s.timer.ReservedFor == summarizer.Name() {
 		model = *summarizer
 	}
 	if wait := awaitRate(s, in, model, s.timer.TimerSet, failed); wait != nil {
@@ -31,7 +31,7 @@ func throttle(s *State, in Input, model events.ModelSpec, failed *events.Failure
 
 // awaitRate returns nil if a model may be called now, and otherwise what leads to that. waited is the latest timer.
 func awaitRate(s *State, in Input, model events.ModelSpec, waited events.TimerSet, failed *events.Failure) Decision {
-	waitedForIt := waited.SlotFor == model.Name() && in.Now.Sub(waited.Until) < reservationGrace
+	waitedForIt := waited.ReservedFor == model.Name() && in.Now.Sub(waited.Until) < reservationGrace
 	if model.RequestsPerMinute == 0 || waitedForIt {
 		return nil
 	}
@@ -41,7 +41,7 @@ func awaitRate(s *State, in Input, model events.ModelSpec, waited events.TimerSe
 	}
 	if r.At.After(in.Now) {
 		reason := fmt.Sprintf("the provider %s takes %d requests a minute", model.Provider, model.RequestsPerMinute)
-		return Append{events.TimerSet{Until: r.At, Reason: reason, Failure: failed, SlotFor: model.Name(), PerMinute: model.RequestsPerMinute}}
+		return Append{events.TimerSet{Until: r.At, Reason: reason, Failure: failed, ReservedFor: model.Name(), PerMinute: model.RequestsPerMinute}}
 	}
 	return nil
 }

@@ -135,10 +135,10 @@ func (c call) fileUses() (uses []events.FileUse) {
 		}
 	}
 	fileTools := []string{"read_file", "write_file", "edit", "batch_edit", "view_image", "generate_image", "download_file", "copy", "rename", "rm"}
-	if c.result.Status != events.ToolOK || c.released == nil || !slices.Contains(fileTools, c.Name) {
+	if c.result.Status != events.ToolOK || c.dispatched == nil || !slices.Contains(fileTools, c.Name) {
 		return nil
 	}
-	if err := json.Unmarshal(c.released.Arguments, &args); err != nil {
+	if err := json.Unmarshal(c.dispatched.Arguments, &args); err != nil {
 		return nil
 	}
 	note(args.Path, c.Name == "rename" || c.Name == "rm")

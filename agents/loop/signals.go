@@ -22,7 +22,7 @@ func DecideTimer(s *State, number int) Decision {
 		case c.event != number || c.deadline().IsZero() || s.Cancel != nil:
 		case c.awaitsApproval():
 			return Append{events.ApprovalResolved{CallID: c.CallID, By: "keel", Reason: "nobody answered before it expired"}}
-		case c.released.Awaits != "":
+		case c.dispatched.Awaits != "":
 			return Append{c.newResult(events.ToolError, "The wait timed out: no matching event came.")}
 		default:
 			return Append{c.newResult(events.ToolOK, "Slept until "+c.deadline().Format(time.RFC3339)+".")}
@@ -35,7 +35,7 @@ func DecideTimer(s *State, number int) Decision {
 func WaitsEndingAt(s *State, number int) []Wait {
 	var waits []Wait
 	for _, c := range s.step.calls {
-		if c.event == number && c.isRunning() && c.released.Awaits != "" {
+		if c.event == number && c.isRunning() && c.dispatched.Awaits != "" {
 			waits = append(waits, waitOf(s, c))
 		}
 	}

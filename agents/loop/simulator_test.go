@@ -165,8 +165,8 @@ func (sim *simulator) move(d *delivery) (ended bool) {
 		enabled := sim.skills.Filter(func(id string) bool { return slices.Contains(next.Enabled, id) })
 		result.Skill, result.Output, result.Err = enabled.CallLoadTool(next.Call.Arguments, next.Access, next.MaxBytes)
 		in.SkillResult = result
-	case loop.FindWarnings:
-		in.Warnings = &loop.Warnings{CallID: next.CallID, Texts: []string{sim.warnings[next.Name]}}
+	case loop.FindApprovalWarnings:
+		in.ApprovalWarnings = &loop.ApprovalWarnings{CallID: next.CallID, Texts: []string{sim.warnings[next.Name]}}
 	case loop.ReserveRate:
 		at := slices.MaxFunc([]time.Time{sim.now, sim.nextFree[next.Model.Provider]}, time.Time.Compare)
 		sim.nextFree[next.Model.Provider] = at.Add(loop.RateInterval(next.Model.RequestsPerMinute))

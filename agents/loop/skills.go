@@ -185,7 +185,7 @@ type SkillResult struct {
 func endSkillCall(s *State, in Input, c call) Decision {
 	result := in.SkillResult
 	if result == nil || result.CallID != c.CallID {
-		return useSkillTool(s, in.Agent, *c.released)
+		return useSkillTool(s, in.Agent, *c.dispatched)
 	}
 	if result.Err != nil {
 		return Append{c.newResult(events.ToolError, result.Err.Error())}

@@ -140,7 +140,7 @@ func (s *State) Apply(e events.Event) {
 		s.controlRequests = append(s.controlRequests, d.Request)
 	case events.ToolCall:
 		s.step.update(d.CallID, func(c *call) {
-			c.released, c.event, c.since, c.times.Released = &d, e.Sequence.Number, waitStart(s, d.Awaits), e.Time
+			c.dispatched, c.event, c.since, c.times.Dispatched = &d, e.Sequence.Number, waitStart(s, d.Awaits), e.Time
 		})
 		s.waits.any = s.waits.any || d.Awaits != ""
 	case events.ToolStart:
@@ -179,7 +179,7 @@ func (s *State) start(started events.RunStarted) {
 }
 
 func (s *State) openStep(start events.StepStart) {
-	s.Spec, s.instructions = start.Spec, cmp.Or(start.Guide, s.instructions)
+	s.Spec, s.instructions = start.Spec, cmp.Or(start.Instructions, s.instructions)
 	s.checked = s.checked || start.Checked
 	s.step = step{number: s.Last.Step, began: s.Last.Time, open: true, uncompacted: s.transcript.view}
 	s.beginAttempt(1, start.Model, start.Claim)
@@ -228,14 +228,14 @@ func (s *State) addResult(result events.ToolResult) {
 		s.unknownCalls++
 	}
 	c := s.step.call(result.CallID)
-	if c == nil || c.released == nil {
+	if c == nil || c.dispatched == nil {
 		return
 	}
-	if c.released.ChildRun != "" && result.Status != events.ToolOK {
-		s.unfinishedChildren = append(s.unfinishedChildren, c.released.ChildRun)
+	if c.dispatched.ChildRun != "" && result.Status != events.ToolOK {
+		s.unfinishedChildren = append(s.unfinishedChildren, c.dispatched.ChildRun)
 	}
 	if !result.EventTime.IsZero() {
-		s.waits.consumed = append(s.waits.consumed, consumedEvent{pattern: c.released.Awaits, at: result.EventTime})
+		s.waits.consumed = append(s.waits.consumed, consumedEvent{pattern: c.dispatched.Awaits, at: result.EventTime})
 	}
 }
 
@@ -307,12 +307,12 @@ type RunningCall struct {
 	Event int
 }
 
-// RunningCalls returns the calls that have been released and have not ended, waits and sub-agents included.
+// RunningCalls returns the calls that have been dispatched and have not ended, waits and sub-agents included.
 func (s *State) RunningCalls() []RunningCall {
 	var running []RunningCall
 	for _, c := range s.step.calls {
 		if c.isRunning() {
-			running = append(running, RunningCall{*c.released, c.event})
+			running = append(running, RunningCall{*c.dispatched, c.event})
 		}
 	}
 	return running
@@ -323,7 +323,7 @@ func (s *State) RunningCalls() []RunningCall {
 // is not idle, since the reservation would lapse while the run queued for a slot again.
 func (s *State) isIdle() bool {
 	if s.timer.pending {
-		return s.timer.SlotFor == ""
+		return s.timer.ReservedFor == ""
 	}
 	return slices.ContainsFunc(s.step.calls, call.isOpen) && !slices.ContainsFunc(s.step.calls, call.isWorking)
 }

@@ -104,8 +104,8 @@ type call struct {
 	rewritten *events.ToolRewritten
 	approval  *events.ApprovalRequested
 	answer    *events.ApprovalResolved
-	// released is its tool.call, which lets it run, and has its final arguments.
-	released *events.ToolCall
+	// dispatched is its tool.call, which lets it run, and has its final arguments.
+	dispatched *events.ToolCall
 	// claim is from its tool.start, which only a tool that is not idempotent has.
 	claim  *events.Claim
 	result *events.ToolResult
@@ -119,11 +119,11 @@ type call struct {
 
 func (c call) isOpen() bool { return c.result == nil }
 
-func (c call) isRunning() bool { return c.released != nil && c.result == nil }
+func (c call) isRunning() bool { return c.dispatched != nil && c.result == nil }
 
 // isWorking reports whether an open call needs a worker now, and does not only wait.
 func (c call) isWorking() bool {
-	return c.isOpen() && !c.awaitsApproval() && (c.released == nil || !c.released.Waits())
+	return c.isOpen() && !c.awaitsApproval() && (c.dispatched == nil || !c.dispatched.Waits())
 }
 
 func (c call) awaitsApproval() bool { return c.approval != nil && c.answer == nil && c.result == nil }
@@ -137,8 +137,8 @@ func (c call) deadline() time.Time {
 	switch {
 	case c.awaitsApproval():
 		return c.approval.Expires
-	case c.released != nil && c.result == nil:
-		return c.released.Until
+	case c.dispatched != nil && c.result == nil:
+		return c.dispatched.Until
 	default:
 		return time.Time{}
 	}

@@ -15,7 +15,7 @@ import (
 )
 
 // decideToolCalls moves each of the step's calls as far as the loop can, and ends the step
-// when all have a result. The loop only releases a call, by appending tool.call. The tool
+// when all have a result. The loop only dispatches a call, by appending tool.call. The tool
 // runs in the worker that is delivered that event: see [DecideCall].
 func decideToolCalls(s *State, in Input) Decision {
 	for _, c := range s.step.calls {
@@ -36,18 +36,18 @@ func advanceCall(s *State, in Input, c call) Decision {
 	switch {
 	case c.result != nil, c.awaitsApproval():
 		return nil
-	case c.released != nil && IsSkillTool(tool):
+	case c.dispatched != nil && IsSkillTool(tool):
 		return endSkillCall(s, in, c)
-	case c.released != nil && !isTodo:
+	case c.dispatched != nil && !isTodo:
 		return nil // A tool's worker, a timer, an event or a sub-agent will end it.
 	case in.History == nil:
 		return LoadHistory{}
-	case c.released != nil:
+	case c.dispatched != nil:
 		return appendResult(in.Agent, c.todo(s.changes.currentPlan(in.History)))
 	case c.answer == nil:
 		return admitCall(s, in, tool, c)
 	case c.answer.Approved:
-		return releaseCall(s, in, tool, c, c.approval.Arguments)
+		return dispatchCall(s, in, tool, c, c.approval.Arguments)
 	default:
 		return appendResult(in.Agent, c.denied())
 	}
@@ -90,10 +90,10 @@ func admitCall(s *State, in Input, tool events.ToolSpec, c call) Decision {
 	}
 	var warnings []string
 	if find := warningsToFind(s, tool, c, arguments); find != nil {
-		if in.Warnings == nil || in.Warnings.CallID != c.CallID {
+		if in.ApprovalWarnings == nil || in.ApprovalWarnings.CallID != c.CallID {
 			return *find
 		}
-		warnings = in.Warnings.Texts
+		warnings = in.ApprovalWarnings.Texts
 	}
 	vars["args"] = arguments
 	final := events.ToolCall{CallID: c.CallID, Name: c.Name, Arguments: arguments}
@@ -110,7 +110,7 @@ func admitCall(s *State, in Input, tool events.ToolSpec, c call) Decision {
 	if byRule || len(warnings) > 0 || heldByFork(s, tool) {
 		return Append{withWarnings(request, warnings)}
 	}
-	return releaseCall(s, in, tool, c, arguments)
+	return dispatchCall(s, in, tool, c, arguments)
 }
 
 // refusal says why the model may not make a call, in words that let it do better.
@@ -185,8 +185,8 @@ func callVars(s *State, history *events.View) expr.Vars {
 }
 
 // warningsToFind returns nil if nothing outside the agent's rules can make a call need approval.
-func warningsToFind(s *State, tool events.ToolSpec, c call, arguments json.RawMessage) *FindWarnings {
-	find := FindWarnings{ToolCall: c.ToolCall, Final: arguments, Guarded: tool.Guarded, Since: s.step.responded}
+func warningsToFind(s *State, tool events.ToolSpec, c call, arguments json.RawMessage) *FindApprovalWarnings {
+	find := FindApprovalWarnings{ToolCall: c.ToolCall, Final: arguments, Guarded: tool.Guarded, Since: s.step.responded}
 	if heldByFork(s, tool) {
 		find.ForkOf = s.lineage().ForkOf
 	}
@@ -226,24 +226,24 @@ func FinalCall(s *State, agent *PinnedAgent, history *events.View, callID string
 	return events.ToolCall{CallID: c.CallID, Name: c.Name, Arguments: arguments}, err
 }
 
-// releaseCall appends the tool.call that lets a call run, with all that a wait or a sub-agent needs.
-func releaseCall(s *State, in Input, tool events.ToolSpec, c call, arguments json.RawMessage) Decision {
-	released := events.ToolCall{CallID: c.CallID, Name: c.Name, Arguments: arguments}
+// dispatchCall appends the tool.call that lets a call run, with all that a wait or a sub-agent needs.
+func dispatchCall(s *State, in Input, tool events.ToolSpec, c call, arguments json.RawMessage) Decision {
+	dispatched := events.ToolCall{CallID: c.CallID, Name: c.Name, Arguments: arguments}
 	switch {
 	case tool.InLoop && c.Name == sleepTool:
-		released.Until = sleepUntil(arguments, in.Now)
+		dispatched.Until = sleepUntil(arguments, in.Now)
 	case tool.InLoop && c.Name == waitTool:
 		var err error
-		released, err = prepareWait(released, in.Agent.WaitOn, in.Now)
+		dispatched, err = prepareWait(dispatched, in.Agent.WaitOn, in.Now)
 		if err != nil {
 			return appendResult(in.Agent, c.newResult(events.ToolError, "The call did not run: "+err.Error()))
 		}
 	case isSubagent(tool) && exhaustedLimit(s, in.Agent) != "":
 		return Append{c.newResult(events.ToolError, "The call did not run: the budget is spent.")}
 	case isSubagent(tool):
-		released.ChildRun, released.Budget = events.ChildOf(s.First.Run, released).Run, subagentBudget(s, in.Agent)
+		dispatched.ChildRun, dispatched.Budget = events.ChildOf(s.First.Run, dispatched).Run, subagentBudget(s, in.Agent)
 	}
-	return Append{released}
+	return Append{dispatched}
 }
 
 // parkCalls lists what must be in place for the open calls to end without the loop.
@@ -255,9 +255,9 @@ func parkCalls(s *State) Decision {
 		}
 		switch {
 		case !c.isRunning():
-		case c.released.ChildRun != "":
-			p.Children = append(p.Children, childStart(s, *c.released))
-		case c.released.Awaits != "":
+		case c.dispatched.ChildRun != "":
+			p.Children = append(p.Children, childStart(s, *c.dispatched))
+		case c.dispatched.Awaits != "":
 			p.Waits = append(p.Waits, waitOf(s, c))
 		}
 	}

@@ -144,7 +144,7 @@ func (r Recording) rerun(s *State, e events.Event, claim events.Claim) Decision 
 	in := Input{Now: e.Time, Handoff: s.Handoff, Claim: claim, Agent: r.agent, History: r.History, SkillPlan: &SkillPlan{}, Instructions: new("")}
 	switch d := e.Data.(type) {
 	case events.StepStart:
-		in.Claim, in.Instructions, in.HasCheckHook = d.Claim, &d.Guide, d.Checked
+		in.Claim, in.Instructions, in.HasCheckHook = d.Claim, &d.Instructions, d.Checked
 	case events.LLMResponse:
 		in.HasCheckHook = d.Withheld
 	case events.HookResult:
@@ -172,9 +172,9 @@ func (r Recording) rerun(s *State, e events.Event, claim events.Claim) Decision 
 		case LoadPartial:
 			end, _ := e.Data.(events.StepEnd)
 			in.Partial = &Partial{For: next, Text: end.Partial}
-		case FindWarnings:
+		case FindApprovalWarnings:
 			request, _ := e.Data.(events.ApprovalRequested)
-			in.Warnings = &Warnings{CallID: next.CallID, Texts: request.Warnings}
+			in.ApprovalWarnings = &ApprovalWarnings{CallID: next.CallID, Texts: request.Warnings}
 		case ReserveRate:
 			in.Reservation = &Reservation{For: next, At: e.Time}
 			timer, _ := e.Data.(events.TimerSet)
@@ -252,12 +252,12 @@ func (r Recording) fromOutside(s *State, e events.Event) []Decision {
 			return []Decision{DecideApproval(s, d, e.Time), DecideTimer(s, c.event)}
 		}
 	case events.ToolStart:
-		if c := s.step.call(d.CallID); c != nil && c.released != nil {
+		if c := s.step.call(d.CallID); c != nil && c.dispatched != nil {
 			tool, _ := r.agent.Tool(c.Name)
 			return []Decision{DecideCall(s, CallInput{CallID: d.CallID, Idempotent: tool.Idempotent, Claim: d.Claim})}
 		}
 	case events.ToolResult:
-		if c := s.step.call(d.CallID); c != nil && c.released != nil {
+		if c := s.step.call(d.CallID); c != nil && c.dispatched != nil {
 			return []Decision{r.resultOf(s, *c, d), DecideTimer(s, c.event)}
 		}
 	}
@@ -268,7 +268,7 @@ func (r Recording) resultOf(s *State, c call, result events.ToolResult) Decision
 	tool, _ := r.agent.Tool(c.Name)
 	begun := tool.Idempotent || c.claim != nil
 	switch {
-	case c.released.ChildRun != "" || c.released.Awaits != "":
+	case c.dispatched.ChildRun != "" || c.dispatched.Awaits != "":
 		return DecideResult(s, result, math.MaxInt)
 	case tool.InLoop, result.Name != c.Name, result.Status == events.ToolOK && !begun, result.Status == events.ToolUnknown && c.claim == nil:
 		return Ack{}

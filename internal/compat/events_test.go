@@ -43,7 +43,7 @@ func samples() []events.Data {
 		events.SkillIndexed{Available: []string{"refunds", "tone"}, Enabled: []string{"refunds"}, Summary: "refunds: Decides on refunds."},
 		events.SkillMatched{ID: "refunds", By: "intent", Tools: []string{"refund"}, OutputSchema: json.RawMessage(`{"type":"object"}`)},
 		events.SkillLoaded{ID: "refunds", Bytes: 10, Text: "Ask first."},
-		events.StepStart{Spec: "s1", Model: "main/m", Repair: "It is not JSON.", Guide: "Be kind.", Claim: claim},
+		events.StepStart{Spec: "s1", Model: "main/m", Repair: "It is not JSON.", Instructions: "Be kind.", Claim: claim},
 		events.LLMChunk{Attempt: 1, Text: "Refunding"},
 		events.LLMRetry{Attempt: 2, Error: "overloaded", Model: "main/m", Failure: failure, Claim: claim},
 		events.LLMResponse{

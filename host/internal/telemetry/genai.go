@@ -86,7 +86,7 @@ func (s *spans) tool(p loop.Progress, call loop.SettledCall) span {
 	name := label(call.Name, call.Known)
 	out := span{
 		id: workID(p.Event.Run, loop.Work{Call: call.CallID}), name: "execute_tool " + name, kind: trace.SpanKindInternal,
-		from: cmp.Or(call.Released, call.Ended), to: call.Ended,
+		from: cmp.Or(call.Dispatched, call.Ended), to: call.Ended,
 		attrs: []attribute.KeyValue{
 			operation("execute_tool"), textAttr("gen_ai.tool.name", name), textAttr("gen_ai.tool.call.id", call.CallID),
 			textAttr("gen_ai.tool.type", "function"), attribute.Int("keel.step", p.Event.Step),

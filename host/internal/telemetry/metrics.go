@@ -82,7 +82,7 @@ func (m *metrics) count(p loop.Progress) {
 		for _, call := range p.Calls {
 			tool := label(call.Name, call.Known)
 			m.toolCalls.WithLabelValues(agent, tool, string(call.Result.Status)).Inc()
-			observe(m.toolTime, tool, call.Released, call.Ended)
+			observe(m.toolTime, tool, call.Dispatched, call.Ended)
 			observe(m.approvalTime, agent, call.Asked, call.Answered)
 		}
 	case events.RunEnded:
