@@ -101,7 +101,7 @@ func (w *Worker) Generate(ctx context.Context, name, system, prompt string) (res
 		return response, err
 	}
 	if model.RequestsPerMinute > 0 {
-		at, err := w.store.ReserveSlot(ctx, model.Provider, loop.RateInterval(model.RequestsPerMinute))
+		at, err := w.store.ReserveRate(ctx, model.Provider, loop.RateInterval(model.RequestsPerMinute))
 		if err == nil {
 			err = bus.Pause(ctx, time.Until(at))
 		}
@@ -130,7 +130,7 @@ const shortWait = 250 * time.Millisecond
 // reserveRate takes the next free time under a provider's rate limit, which all workers share.
 func (w *Worker) reserveRate(next loop.ReserveRate) (*loop.Reservation, error) {
 	model := next.Model
-	at, err := w.store.ReserveSlot(w.lifetime, model.Provider, loop.RateInterval(model.RequestsPerMinute))
+	at, err := w.store.ReserveRate(w.lifetime, model.Provider, loop.RateInterval(model.RequestsPerMinute))
 	if wait := time.Until(at); err == nil && wait > 0 && wait < shortWait {
 		err = bus.Pause(w.accepting, wait)
 	}
@@ -143,5 +143,5 @@ func (w *Worker) releaseReservation(timer events.TimerSet) error {
 		return nil
 	}
 	provider, _, _ := strings.Cut(timer.ReservedFor, "/")
-	return w.store.ReleaseSlot(w.lifetime, provider, loop.RateInterval(timer.PerMinute), timer.Until)
+	return w.store.ReleaseRate(w.lifetime, provider, loop.RateInterval(timer.PerMinute), timer.Until)
 }

@@ -139,7 +139,7 @@ func (r *Runs) checkNext(ctx context.Context, last Record, msg Msg, resumed bool
 		r.damage.Report(ctx, RunStream, msg, err)
 		return []Record{damaged(rec.Event, got-1, msg.Seq-1, err), rec}, nil
 	case err == nil:
-		err = fmt.Errorf("event %d stands where %d should", got, due)
+		err = fmt.Errorf("event %d is where %d should be", got, due)
 	case !errors.Is(err, ErrUnreadable):
 		return nil, err
 	}

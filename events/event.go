@@ -114,7 +114,7 @@ func parseSequence(written string) (s Sequence, err error) {
 		s.Chunk, err = strconv.Atoi(chunk)
 	}
 	if err != nil {
-		return Sequence{}, fmt.Errorf("sequence %q is not a place in a run", written)
+		return Sequence{}, fmt.Errorf("sequence %q is not a position in a run", written)
 	}
 	return s, nil
 }

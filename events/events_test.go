@@ -125,7 +125,7 @@ func TestWhatIsNoEventIsRefused(t *testing.T) {
 		`{"type":"moon.rose","sequence":"1","data":{"a`: "not JSON",
 		`["step.end"]`:                  "no type",
 		`{"type":7,"sequence":"1"}`:     "no type",
-		`{"type":"step.end","data":{}}`: "not a place in a run",
+		`{"type":"step.end","data":{}}`: "not a position in a run",
 		`{"type":"step.end","sequence":"1","time":"noon","data":{}}`: "noon",
 		`{"type":"step.end","sequence":"1","data":[]}`:               "decode step.end",
 	} {

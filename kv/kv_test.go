@@ -117,7 +117,7 @@ func TestTurnsUnderARateLimitAreApartAcrossProcesses(t *testing.T) {
 		store, _ := open(t, server)
 		for range 10 {
 			all.Go(func() {
-				turn, err := store.ReserveSlot(t.Context(), "main", time.Hour)
+				turn, err := store.ReserveRate(t.Context(), "main", time.Hour)
 				assert.NoError(t, err)
 				mu.Lock()
 				defer mu.Unlock()

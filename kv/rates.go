@@ -12,40 +12,40 @@ import (
 	"github.com/keel-agents/keel/internal/naming"
 )
 
-// maxFreed keeps the list of slots that were given back within one small value.
+// maxFreed keeps the list of reservations that were given back within one small value.
 const maxFreed = 10_000
 
-// slots is the schedule of calls under one rate limit.
-type slots struct {
-	// Next is the first slot that has never been reserved.
+// schedule is the calls that are reserved under one rate limit.
+type schedule struct {
+	// Next is the first time that has never been reserved.
 	Next time.Time `json:"next"`
-	// Freed is earlier slots that were given back, in order.
+	// Freed is earlier times that were given back, in order.
 	Freed []time.Time `json:"freed,omitempty"`
 }
 
-// ReserveSlot takes the first free slot under a provider's rate limit, and returns its time,
-// which may be now. Slots are at least gap apart, whichever processes take them.
-func (s *Store) ReserveSlot(ctx context.Context, provider string, gap time.Duration) (slot time.Time, err error) {
-	err = s.changeSlots(ctx, provider, gap, func(t *slots) {
+// ReserveRate reserves the first free time under a provider's rate limit, and returns it. It
+// may be now. Reservations are at least gap apart, whichever processes take them.
+func (s *Store) ReserveRate(ctx context.Context, provider string, gap time.Duration) (at time.Time, err error) {
+	err = s.changeSchedule(ctx, provider, gap, func(t *schedule) {
 		if len(t.Freed) > 0 {
-			slot, t.Freed = t.Freed[0], t.Freed[1:]
+			at, t.Freed = t.Freed[0], t.Freed[1:]
 		} else {
-			slot, t.Next = t.Next, t.Next.Add(gap)
+			at, t.Next = t.Next, t.Next.Add(gap)
 		}
 	})
-	return slot.UTC(), err
+	return at.UTC(), err
 }
 
-// ReleaseSlot gives back a slot that will not be used, so that another call can have it.
-func (s *Store) ReleaseSlot(ctx context.Context, provider string, gap time.Duration, slot time.Time) error {
-	return s.changeSlots(ctx, provider, gap, func(t *slots) {
-		if i, freed := slices.BinarySearchFunc(t.Freed, slot, time.Time.Compare); !freed && slot.Before(t.Next) {
-			t.Freed = slices.Insert(t.Freed, i, slot)[:min(len(t.Freed)+1, maxFreed)]
+// ReleaseRate gives back a reservation that will not be used, so that another call can have it.
+func (s *Store) ReleaseRate(ctx context.Context, provider string, gap time.Duration, at time.Time) error {
+	return s.changeSchedule(ctx, provider, gap, func(t *schedule) {
+		if i, freed := slices.BinarySearchFunc(t.Freed, at, time.Time.Compare); !freed && at.Before(t.Next) {
+			t.Freed = slices.Insert(t.Freed, i, at)[:min(len(t.Freed)+1, maxFreed)]
 		}
 	})
 }
 
-func (s *Store) changeSlots(ctx context.Context, provider string, gap time.Duration, change func(*slots)) error {
+func (s *Store) changeSchedule(ctx context.Context, provider string, gap time.Duration, change func(*schedule)) error {
 	// A new limit starts a new queue, and does not wait behind the old one's.
 	k := key{bucket: rates, name: fmt.Sprint(naming.Escape(provider), ".", int64(gap))}
 	unlock, err := s.reserving.lock(ctx, k.name)
@@ -54,7 +54,7 @@ func (s *Store) changeSlots(ctx context.Context, provider string, gap time.Durat
 	}
 	defer unlock()
 	for {
-		t, revision, err := load[slots](ctx, s, k)
+		t, revision, err := load[schedule](ctx, s, k)
 		if err == nil || errors.Is(err, bus.ErrNotFound) {
 			now := time.Now()
 			t.Freed = slices.DeleteFunc(t.Freed, now.After)

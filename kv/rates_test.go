@@ -38,7 +38,7 @@ func TestASlowReservationHoldsUpNoOther(t *testing.T) {
 	require.NoError(t, store.Provision(ctx, 1))
 	turns := make(chan time.Time, 3)
 	reserve := func(ctx context.Context, provider string) {
-		turn, err := store.ReserveSlot(ctx, provider, time.Hour)
+		turn, err := store.ReserveRate(ctx, provider, time.Hour)
 		assert.NoError(t, err)
 		turns <- turn
 	}

@@ -95,7 +95,7 @@ func triggerKey(id string) key { return key{bucket: triggers, name: TriggerName(
 // ProvisionTriggers creates the buckets of triggers, leases and waits, if they are missing.
 func (s *Store) ProvisionTriggers(ctx context.Context, replicas int) error {
 	for _, config := range []jetstream.KeyValueConfig{
-		{Bucket: string(triggers), Description: "Each trigger's place and counts"},
+		{Bucket: string(triggers), Description: "Each trigger's position and counts"},
 		{Bucket: string(waits), Description: "The events that runs wait for"},
 	} {
 		config.Replicas, config.LimitMarkerTTL = replicas, markerTTL

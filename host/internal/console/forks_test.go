@@ -13,7 +13,7 @@ func TestAForkIsShownBesideItsOriginal(t *testing.T) {
 	b := r.newTab()
 	original := r.run("a", askParcel, events.TypeRunEnded)
 	b.open("runs/" + original)
-	b.click(`[data-place$="step 2"] a`, "Fork")
+	b.click(`[data-anchor$="step 2"] a`, "Fork")
 	b.focused("[name=model]")
 	b.press("small")
 	b.click("dialog textarea.mono", "")

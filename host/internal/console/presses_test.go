@@ -195,7 +195,7 @@ func TestAButtonThatHasJustComeOrMovedTakesNoClick(t *testing.T) {
 	require.Empty(t, b.posted())
 
 	b.openWatched("runs/" + run)
-	b.aim(`[data-place$="call_2"] button`, "Approve")
+	b.aim(`[data-anchor$="call_2"] button`, "Approve")
 	b.clickOnSight("Approve", "!"+element(".approval", "amount60"), func() {
 		require.NoError(t, r.host.Client().Deny(r.ctx(), run, keel.Verdict{CallID: "call_1"}))
 	})

@@ -40,7 +40,7 @@ func (c *checker) checkConfig(context.Context) error {
 	catalog, _, err := config.Check(sources)
 	if err != nil {
 		for line := range strings.Lines(err.Error()) {
-			c.add(Fail, strings.TrimSpace(line), "mend it there; a runtime that is up keeps its last good config")
+			c.add(Fail, strings.TrimSpace(line), "fix it there; a runtime that is up keeps its last good config")
 		}
 		return nil
 	}
@@ -82,7 +82,7 @@ func (c *checker) checkProviders(ctx context.Context) error {
 		case provider == "offline":
 			c.add(Warn, name+" is a script, and no real model", "set a key such as OPENAI_API_KEY or ANTHROPIC_API_KEY, or name a provider in keel.yaml")
 		case err != nil:
-			c.add(Fail, name+": "+err.Error(), "start that server, or mend providers."+provider+".base_url")
+			c.add(Fail, name+": "+err.Error(), "start that server, or fix providers."+provider+".base_url")
 		case c.CallModels:
 			c.callModel(ctx, name)
 		case base != "":
@@ -143,7 +143,7 @@ func (c *checker) checkMCP(ctx context.Context) error {
 			_, err = exec.LookPath(cmd)
 		}
 		if err != nil {
-			c.add(Fail, name+": "+err.Error(), "install or start it, or mend mcp."+name)
+			c.add(Fail, name+": "+err.Error(), "install or start it, or fix mcp."+name)
 		}
 	}
 	c.okIfNoFindings(fmt.Sprintf("%d configured; only a runtime starts them", len(servers)))
@@ -158,7 +158,7 @@ func (c *checker) checkLiveMCP(ctx context.Context) error {
 	for _, s := range servers {
 		switch where := s.Name + ", on the host " + s.Host; s.State {
 		case events.ServerDown:
-			c.add(Fail, where+", is down: "+s.Error, "mend mcp."+s.Name+" or the server; the runtime keeps trying it")
+			c.add(Fail, where+", is down: "+s.Error, "fix mcp."+s.Name+" or the server; the runtime keeps trying it")
 		case events.ServerStarting:
 			c.add(Warn, where+", is still starting", "if that lasts, run its command by hand")
 		}

@@ -178,7 +178,7 @@ func (c *checker) checkTriggers(ctx context.Context) error {
 		case t.Problem != "":
 			c.add(Fail, t.ID+" is not running: "+t.Problem, "fix its skill or its stream; it is tried again each second")
 		case t.Paused:
-			c.add(Warn, fmt.Sprintf("%s is paused; events in line: %d", t.ID, t.Lag), "kctl triggers resume "+t.ID)
+			c.add(Warn, fmt.Sprintf("%s is paused; events waiting: %d", t.ID, t.Lag), "kctl triggers resume "+t.ID)
 		}
 	}
 	c.okIfNoFindings(fmt.Sprintf("%d set, and none has a problem", len(triggers)))

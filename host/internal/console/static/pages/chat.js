@@ -74,12 +74,12 @@ export const chatPage = component("div.chat", (/** @type {{agent: string, sessio
 
   return ({ query }) => {
     const { active_run: active, state } = chat.value ?? {};
-    const place = ["sessions", agent, session];
+    const sessionPath = ["sessions", agent, session];
     return [
       h("p.crumbs", {}, h("a", { href: href(["sessions"]) }, "Sessions"), h("a", { href: href(["sessions", agent]) }, agent)),
       heading(
         h("bdi", {}, session),
-        fields(state).length > 0 && h("a.button", { href: href(place, { dialog: "state" }) }, "State"),
+        fields(state).length > 0 && h("a.button", { href: href(sessionPath, { dialog: "state" }) }, "State"),
         h("a.button", { href: href(["runs"], { agent, session }) }, icon("runs"), "Runs"),
       ),
       h("div.thread", { tabindex: 0, "aria-label": "Messages" }, loaded(chat, thread)),

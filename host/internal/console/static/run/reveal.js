@@ -14,11 +14,11 @@ export function revealer(signal) {
   };
   addEventListener("click", again, { signal });
 
-  return (/** @type {string} */ place) =>
+  return (/** @type {string} */ anchor) =>
     queueMicrotask(() => {
-      if (place === revealed) return;
-      const element = document.querySelector(`[data-place="${CSS.escape(place)}"]`);
-      revealed = element ? place : "";
+      if (anchor === revealed) return;
+      const element = document.querySelector(`[data-anchor="${CSS.escape(anchor)}"]`);
+      revealed = element ? anchor : "";
       if (!(element instanceof HTMLElement)) return;
       element.focus({ preventScroll: true });
       element.scrollIntoView({ block: "start" });

@@ -24,16 +24,16 @@ export function scale(spans, start, end) {
   const drawn = (time) =>
     breaks.reduce((at, { from, to }) => at - Math.max(0, Math.min(time, to) - from) * (1 - longest / (to - from)), time - start);
   const width = drawn(end) || 1;
-  const place = (/** @type {number} */ time) => Math.min(1, Math.max(0, drawn(time) / width));
+  const position = (/** @type {number} */ time) => Math.min(1, Math.max(0, drawn(time) / width));
 
   /** @param {number} share */
   const timeAt = (share) => {
     let [early, late] = [start, end];
     while (late - early > 0.5) {
       const middle = (early + late) / 2;
-      [early, late] = place(middle) < share ? [middle, late] : [early, middle];
+      [early, late] = position(middle) < share ? [middle, late] : [early, middle];
     }
     return late;
   };
-  return { place, timeAt, breaks };
+  return { position, timeAt, breaks };
 }

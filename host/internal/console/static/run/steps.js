@@ -47,7 +47,7 @@ export function stepCard(run, step, openCall, kept = 0) {
   const figures = [kept > 0 && `its own step ${step.number}`, step.model, lasted(step.spans), step.usage && tokens(step.usage), step.usage?.dollars && cost(step.usage)];
   return h(
     "section.card.step",
-    { key: step.number, tabindex: -1, "data-item": true, "data-place": `${run} step ${step.number}` },
+    { key: step.number, tabindex: -1, "data-item": true, "data-anchor": `${run} step ${step.number}` },
     h(
       "header",
       {},
@@ -114,8 +114,8 @@ export function outcome({ ending, notes: last, hookAnswer }) {
  */
 function callView(run, call, linked) {
   const { result, approval, verdict, child, childTranscript } = call;
-  const place = { key: call.call_id, tabindex: -1, "data-place": `${run} call ${call.call_id}` };
-  if (approval && !verdict && !result) return h("div", place, approvalCard("", { run, request: approval }));
+  const anchor = { key: call.call_id, tabindex: -1, "data-anchor": `${run} call ${call.call_id}` };
+  if (approval && !verdict && !result) return h("div", anchor, approvalCard("", { run, request: approval }));
 
   const kind = call.spans.at(-1)?.kind ?? "tool";
   const status = result?.status ?? (kind === "wait" ? "waiting" : "running");
@@ -132,7 +132,7 @@ function callView(run, call, linked) {
     attachments(result?.attachments),
   ];
   const open = linked || status === "unknown" || status === "error" || Boolean(child && !result);
-  return h("div", place, fold("", { class: `call ${status === "unknown" ? status : ""}`, summary, body, open }));
+  return h("div", anchor, fold("", { class: `call ${status === "unknown" ? status : ""}`, summary, body, open }));
 }
 
 /**

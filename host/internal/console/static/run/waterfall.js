@@ -40,15 +40,15 @@ export function waterfall(run, transcript, kept = 0) {
   if (spans.length === 0) return false;
   const start = spans.reduce((first, span) => Math.min(first, span.start), transcript.start);
   const end = spans.reduce((last, span) => Math.max(last, span.end ?? span.start), transcript.end ?? Date.now());
-  const { place, timeAt, breaks } = scale(spans, start, end);
+  const { position, timeAt, breaks } = scale(spans, start, end);
 
   const bar = (/** @type {Span} */ span, /** @type {Row} */ row) =>
     h("span.bar", {
       class: [span.kind, !span.end && "open", span.failed && (row.unknown ? "unknown" : "failed")].filter(Boolean).join(" "),
       title: `${span.label}: ${lasted([span])}`,
-      vars: { from: percent(place(span.start)), to: percent(place(span.end ?? end)) },
+      vars: { from: percent(position(span.start)), to: percent(position(span.end ?? end)) },
     });
-  const cuts = breaks.map(({ from, to }) => h("span.cut", { title: `${duration(to - from)} of waiting, drawn shorter`, vars: { from: percent(place((from + to) / 2)) } }));
+  const cuts = breaks.map(({ from, to }) => h("span.cut", { title: `${duration(to - from)} of waiting, drawn shorter`, vars: { from: percent(position((from + to) / 2)) } }));
   const line = (/** @type {Row} */ row) =>
     h(
       "a.lane",

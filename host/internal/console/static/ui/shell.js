@@ -41,11 +41,11 @@ export const shell = component("div.contents", (/** @type {void} */ _, signal) =
       document.title = "Sign in · Keel";
       return unlock("", undefined);
     }
-    const place = route();
-    const [section = "runs", ...rest] = place.path;
+    const currentRoute = route();
+    const [section = "runs", ...rest] = currentRoute.path;
     const waiting = `${approvals.value?.approvals.length || ""}${approvals.value?.next ? "+" : ""}`;
     document.title = `${waiting ? `(${waiting}) ` : ""}${[...rest.reverse(), capital(section), "Keel"].join(" · ")}`;
-    const open = place.query.get("dialog");
+    const open = currentRoute.query.get("dialog");
     return h(
       "div.shell",
       {},
@@ -55,7 +55,7 @@ export const shell = component("div.contents", (/** @type {void} */ _, signal) =
         {},
         h("div.gone", { role: "alert" }, server.gone && [icon("warn"), "Keel does not answer. What you see may be out of date, and catches up when it is back."]),
         // A new page gets a new element, and so starts at the top, with the focus.
-        h("main", { key: href(place.path), tabindex: -1, mounted: (main) => main.contains(document.activeElement) || main.focus() }, page(place, approvals)),
+        h("main", { key: href(currentRoute.path), tabindex: -1, mounted: (main) => main.contains(document.activeElement) || main.focus() }, page(currentRoute, approvals)),
       ),
       open === "prompt" && promptDialog("", undefined),
       open === "keys" && keysDialog(),
