@@ -36,8 +36,8 @@ func restoreFloats(v reflect.Value) {
 	case reflect.Pointer:
 		restoreFloats(v.Elem())
 	case reflect.Struct:
-		for i := range v.NumField() {
-			restoreFloats(v.Field(i))
+		for _, field := range v.Fields() {
+			restoreFloats(field)
 		}
 	case reflect.Slice, reflect.Array:
 		for i := range v.Len() {
