@@ -272,7 +272,8 @@ func (c *Client) ExportSession(ctx context.Context, w io.Writer, agent, name str
 			return err
 		}
 	}
-	if file.Turns, err = text.JSON(append([]kv.Turn{}, turns...)); err != nil {
+	file.Turns, err = text.JSON(append([]kv.Turn{}, turns...))
+	if err != nil {
 		return err
 	}
 	file.Checksum = file.checksum()

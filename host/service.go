@@ -213,7 +213,7 @@ func listSkills(registry *skills.Registry, body []byte) ([]byte, error) {
 	if request.Offset < 0 {
 		return nil, fmt.Errorf("%w: the offset counts from 0", bus.ErrBadControl)
 	}
-	if err := request.Query.Check(); err != nil {
+	if err := request.Check(); err != nil {
 		return nil, fmt.Errorf("%w: %w", bus.ErrBadControl, err)
 	}
 	if request.Offset == 0 {

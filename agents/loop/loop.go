@@ -243,10 +243,10 @@ func judgeAnswer(s *State, agent *PinnedAgent) (ended events.RunEnded, fault err
 		return events.RunEnded{Status: events.StatusError, Error: &events.Error{Source: events.SourceProvider, Message: message}}
 	}
 	response := s.step.response
-	switch {
-	case response.Finish == events.FinishLength:
+	switch response.Finish {
+	case events.FinishLength:
 		return failed("the answer was cut off at the model's output limit; raise max_output_tokens, or ask for less"), nil
-	case response.Finish == events.FinishFiltered:
+	case events.FinishFiltered:
 		return failed(response.StopDetails.Explain("the provider filtered or refused the answer")), nil
 	}
 	result, fault := resultOf(outputSchema(s, agent), response.Text)

@@ -326,7 +326,7 @@ func (sim *simulator) printEvent(e events.Event) {
 			words = append(words, fmt.Sprint("tokens=", d.Budget.Tokens))
 		}
 	case events.ToolStart:
-		words = []string{d.CallID, fmt.Sprint("delivery=", d.Claim.Delivery)}
+		words = []string{d.CallID, fmt.Sprint("delivery=", d.Delivery)}
 	case events.ToolResult:
 		words = []string{d.CallID, string(d.Status), quoted("", d.Output)}
 	case events.CancelRequested:
