@@ -33,12 +33,12 @@ func chosenStride() uint64 { return cmp.Or(*stride, forPass[uint64](16, 8)) }
 // crashesAtOnce is many, since a case mostly waits for its delivery to expire.
 const crashesAtOnce = 12
 
-// mixedPlan has each kind of call, each way in, a cancel, and a prompt that must queue.
+// mixedPlan has each kind of call, each way in, a cancel, and a prompt that must queue and be repaired.
 func mixedPlan() plan {
 	return plan{
 		{name: "busy", agent: events.DefaultAgent, entrance: byPublish, jobs: []*job{
 			{name: "job-1", steps: [][]action{{look, pay, nap}, {refund, delegate, await}}, shipAt: events.TypeApprovalRequested},
-			{name: "job-2"},
+			{name: "job-2", refused: true},
 		}},
 		{name: "ordered", agent: events.DefaultAgent, entrance: byTrigger, jobs: []*job{{name: "job-3"}}},
 		{name: "cancelled", agent: "limited", entrance: byClient, jobs: []*job{

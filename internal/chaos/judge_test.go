@@ -149,6 +149,10 @@ func (tr *trial) judgeCalls(j *job, run *storedRun, tries map[string][]entry) {
 			if !gave(tries[summary], d.Summary) {
 				tr.find(disagrees, "the model never gave event %d of %s", e.Sequence.Number, run)
 			}
+		case events.StepEnd:
+			if d.Partial != "" && (len(tries[key]) == 0 || !strings.HasPrefix(d.Partial, key+" ")) {
+				tr.find(disagrees, "the model never began the answer in event %d of %s", e.Sequence.Number, run)
+			}
 		case events.LLMResponse:
 			if !gave(tries[key], d.Text) {
 				tr.find(disagrees, "the model never gave event %d of %s", e.Sequence.Number, run)

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"regexp"
+	"strings"
 
 	"github.com/keel-agents/keel/events"
 )
@@ -68,6 +69,8 @@ type job struct {
 	// steps are the calls of each step. A last step, with none, gives the answer.
 	steps [][]action
 	deny  bool
+	// refused makes the model refuse the first step for as long as that has any history.
+	refused bool
 	// cancelAt and shipAt are the events at which a person cancels the run, and at
 	// which its parcel is shipped. A cancel at promptStored need not wait for the run.
 	cancelAt, shipAt events.Type
@@ -146,6 +149,7 @@ func randomPlan(rng *rand.Rand, prompts int) plan {
 
 func randomJob(rng *rand.Rand, name string, by entrance) *job {
 	j := &job{name: name, deny: rng.IntN(4) == 0, shipAt: pick(rng, events.TypeStepStart, events.TypeLLMResponse, events.TypeToolCall)}
+	j.refused = strings.HasSuffix(name, "7")
 	j.steps = pick(rng, [][][]action{
 		{}, {{look}}, {{pay}}, {{look, pay, pay}}, {{look}, {pay}}, {{refund}}, {{refund, pay}},
 		{{nap}}, {{nap, pay}}, {{delegate}}, {{await}}, {{await, look}},

@@ -141,6 +141,11 @@ func (w *world) serveModel(req keeltest.Request, reply *keeltest.Reply) {
 			return
 		}
 		key = stepKey(j.name, step)
+		if j.refused && step == 1 && len(req.Messages) > 1 {
+			w.ledger.add(entry{key: key, failed: true}, req.Header)
+			reply.Fail(http.StatusBadRequest, "no")
+			return
+		}
 		if step <= len(j.steps) {
 			actions = j.steps[step-1]
 		}

@@ -115,7 +115,7 @@ func (a *Answer) printOwn(e events.Event) {
 		}
 	case events.StepEnd:
 		if d.Partial != "" {
-			a.text.complete(d.Partial)
+			a.text.completeCut(d.Partial)
 			a.line(e, a.Palette.Yellow, CutLine)
 		}
 	case events.CancelRequested:
@@ -222,6 +222,8 @@ func keyArguments(arguments json.RawMessage) string {
 type answerText struct {
 	w     io.Writer
 	shown strings.Builder
+	// interrupted is what had been shown when another line ended it, until the text is complete.
+	interrupted string
 }
 
 func (a *answerText) add(chunk string) {
@@ -237,11 +239,21 @@ func (a *answerText) complete(whole string) {
 	}
 	a.add(rest)
 	a.end()
+	a.interrupted = ""
+}
+
+// completeCut is complete for an answer that was cut off. The line of a cancel may have come between.
+func (a *answerText) completeCut(partial string) {
+	if a.shown.Len() == 0 {
+		partial = strings.TrimPrefix(partial, a.interrupted)
+	}
+	a.complete(partial)
 }
 
 func (a *answerText) end() {
 	if shown := a.shown.String(); shown != "" && !strings.HasSuffix(shown, "\n") {
 		fmt.Fprintln(a.w)
 	}
+	a.interrupted = cmp.Or(a.shown.String(), a.interrupted)
 	a.shown.Reset()
 }

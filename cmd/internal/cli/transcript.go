@@ -98,7 +98,7 @@ func (t *transcript) print(e events.Event) {
 		t.line(e, "  "+waitLine(e, d))
 	case events.StepEnd:
 		if d.Partial != "" {
-			t.answer.complete(d.Partial)
+			t.answer.completeCut(d.Partial)
 			t.line(e, "  "+CutLine)
 		}
 	case events.CancelRequested:
