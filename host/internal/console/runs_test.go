@@ -146,6 +146,21 @@ func TestManyRunsAtOnceLeaveConnectionsToActWith(t *testing.T) {
 	b.see(".notice", "Cancelled by console")
 }
 
+func TestACancelledAnswerIsShownAsCut(t *testing.T) {
+	r := newRig(t)
+	run := r.run("a", askSlowly, events.TypeLLMChunk)
+	b := r.newTab()
+	b.open("runs/" + run)
+	b.see(".streaming", "They are light,")
+	b.click("button", "Cancel")
+	b.see("h1 .badge", "cancelled")
+
+	later := r.newTab() // It gets no chunks.
+	later.open("runs/" + run)
+	later.see(".reply", "They are light,")
+	later.see(".notice", "The answer was cut off here")
+}
+
 func TestAHiddenTabLetsGoOfItsStream(t *testing.T) {
 	r := newRig(t)
 	b := r.newTab()
