@@ -53,8 +53,8 @@ func TestEveryProviderTypeReachesItsServer(t *testing.T) {
 func TestAGatewayGetsItsHeadersAndARotatingKeyThatNoAgentCanTouch(t *testing.T) {
 	r := newRig(t, callsFromPrompt)
 	r.write("gateway.token", "the-first-key\n")
-	h := r.startWith(strings.Replace(autoApprovingAgent, "api_key: sk-written-out", "api_key_file: gateway.token, headers: {X-Team: the-secret-team}", 1), host.Options{})
-	require.NoError(t, h.Models().Add(providers.Model{Name: "other", Provider: "main"}), "the file stays protected after a change")
+	config := strings.Replace(autoApprovingAgent, "api_key: sk-written-out", "api_key_file: gateway.token, headers: {X-Team: the-secret-team}", 1)
+	r.startWith(config, host.Options{})
 	for _, call := range []string{`read_file {"path":"gateway.token"}`, `write_file {"path":"gateway.token","content":"mine"}`} {
 		log := r.run(keel.Prompt{Text: call})
 		assert.NotEqual(t, events.ToolOK, keeltest.All[events.ToolResult](log)[0].Status, call)
@@ -65,7 +65,18 @@ func TestAGatewayGetsItsHeadersAndARotatingKeyThatNoAgentCanTouch(t *testing.T) 
 	r.write("gateway.token", "the-second-key")
 	r.ask("default", `ls {"path":"."}`)
 	assert.Equal(t, "Bearer the-second-key", r.lastRequest().Header.Get("Authorization"))
-	for _, secret := range []string{"the-first-key", "the-second-key", "the-secret-team"} {
+
+	r.write("next.token", "the-third-key")
+	r.options(strings.Replace(config, "gateway.token", "next.token", 1), host.Options{})
+	keeltest.Eventually(t, "the new key to be sent", func() bool {
+		r.run(keel.Prompt{Text: `ls {"path":"."}`})
+		return r.lastRequest().Header.Get("Authorization") == "Bearer the-third-key"
+	})
+	for _, name := range []string{"gateway.token", "next.token"} {
+		log := r.run(keel.Prompt{Text: `read_file {"path":"` + name + `"}`})
+		assert.Contains(t, keeltest.All[events.ToolResult](log)[0].Output, "private to Keel", name)
+	}
+	for _, secret := range []string{"the-first-key", "the-second-key", "the-third-key", "the-secret-team"} {
 		assert.Empty(t, r.streamsWith(secret))
 	}
 }

@@ -40,10 +40,13 @@ func TestOverflowInAnyWords(t *testing.T) {
 		"Gemini's 429":         {429, refusal("Quota exceeded for metric: generate_content_free_tier_input_token_count, limit: 4000, model: m"), figures{4000, 0, 0}},
 		"Qwen":                 {400, refusal("Range of input length should be [1, 30720]"), figures{30720, 0, 0}},
 		"Bedrock":              {400, `{"message":"Input is too long for requested model."}`, figures{}},
+		"xAI":                  {400, refusal("This model's maximum prompt length is 131072 but the request contains 150000 tokens."), figures{131072, 150000, 0}},
+		"vLLM, with no room":   {400, refusal("max_tokens must be at least 1, got -186."), figures{}},
 		"nginx":                {413, `<html><h1>413 Request Entity Too Large</h1></html>`, figures{}},
 		"in bytes":             {400, refusal("Request payload size exceeds the limit: 20971520 bytes."), figures{0, 0, 20971520}},
 		"in a stream":          {200, "event: error\ndata: {\"message\":\"Your conversation doesn't fit.\"}\n\n", figures{}},
 		"by its size":          {400, refusal("Eingabe zu lang: 5100 Token, erlaubt sind 4096"), figures{4096, 5100, 0}},
+		"with no unit":         {400, refusal("Eingabe zu lang: 5100, erlaubt sind 4096"), figures{}},
 	} {
 		s.reply(sends(c.status, c.body))
 		_, err := s.generate(providers.Request{Messages: []events.Message{user(strings.Repeat("word ", 4000))}})

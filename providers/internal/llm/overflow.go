@@ -13,10 +13,11 @@ import (
 
 // Every server words an overflow in its own way. So it is known by any of: the status; a code;
 // a word for what was sent beside a word for excess; or two figures, of which the larger is
-// about the request's size. All of these patterns are for text in lower case.
+// in tokens or about the request's size. All of these patterns are for text in lower case.
 var (
 	overflowCode = regexp.MustCompile(`context_length_exceeded|exceed_context_size|context_?window_?exceeded|request_too_large|` +
-		`tokens_limit_reached|max_prompt_tokens|range of input length`)
+		`tokens_limit_reached|max_prompt_tokens|range of input length|` +
+		`max_tokens must be at least 1, got (-|0)`) // vLLM, when the prompt leaves no room for an answer
 	window = regexp.MustCompile(`context.(length|size|window|limit)|n_ctx|num_ctx|model.len|seq(uence)?.len|kv.cache|上下文`)
 	sent   = regexp.MustCompile(`\b(context|tokens?|prompt|inputs?|request|messages?|conversation|payload|body|entity|content|text)\b|_tokens|输入`)
 	excess = regexp.MustCompile(`too.(long|large|big|many.(\w+ ){0,2}(tokens|bytes))|exceed|overflow|(greater|larger|longer|more) than|` +
@@ -51,7 +52,8 @@ func isOverflow(status int, evidence string, size int64) bool {
 	}
 	// A token is from about 1 to 10 bytes of a request.
 	aboutItsSize := int64(count) >= size/10 && int64(count) <= size+size/10
-	return (status == http.StatusBadRequest || status == http.StatusUnprocessableEntity) && limit > 0 && count > limit && aboutItsSize
+	return (status == http.StatusBadRequest || status == http.StatusUnprocessableEntity) && limit > 0 && count > limit &&
+		(aboutItsSize || strings.Contains(evidence, "token"))
 }
 
 func isAboutOutputLimit(evidence string) bool {
