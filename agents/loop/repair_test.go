@@ -63,7 +63,7 @@ func (srv strictServer) serve(sim *simulator, started events.RunStarted, result 
 			result = ""
 			continue
 		}
-		call := sim.blocked("", 0).pending.(loop.CallModel)
+		call := sim.modelCall(0).pending.(loop.CallModel)
 		if err := srv.refusal(call.Request); err != nil {
 			refused++
 			sim.endModelCall(0, events.LLMResponse{}, err)
@@ -159,7 +159,7 @@ func TestARefusalForAnotherCauseCostsNothing(t *testing.T) {
 
 	sim.prompt(events.RunStarted{Input: "Hi"})
 	sim.runUntilBlocked()
-	sent := sim.blocked("", 0).pending.(loop.CallModel).Request.Messages
+	sent := sim.modelCall(0).pending.(loop.CallModel).Request.Messages
 	require.Len(t, sent, 21)
 	require.Equal(t, "Hm.", sent[1].Reasoning)
 }

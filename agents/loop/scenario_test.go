@@ -143,7 +143,7 @@ func (sim *simulator) command(d *datadriven.TestData) {
 		sim.append(events.LogDamaged{Reason: "an event is missing"})
 		sim.signal(loop.DecideDamage)
 	case "request":
-		sim.printRequest(sim.blocked("", delivery).pending.(loop.CallModel).Request)
+		sim.printRequest(sim.modelCall(delivery).pending.(loop.CallModel).Request)
 	case "error":
 		failure := sim.log.Ended().Error
 		sim.println(string(failure.Source)+":", failure.Message)

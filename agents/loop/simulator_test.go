@@ -212,21 +212,21 @@ func (sim *simulator) find(callID string, count int) *delivery {
 	return nil
 }
 
-// blocked is find for a delivery that must exist.
-func (sim *simulator) blocked(callID string, count int) *delivery {
-	d := sim.find(callID, count)
+// modelCall is find for a model call that must be in flight.
+func (sim *simulator) modelCall(count int) *delivery {
+	d := sim.find("", count)
 	require.NotNil(sim.t, d, "no such call is in flight")
 	return d
 }
 
 func (sim *simulator) endModelCall(count int, response events.LLMResponse, err error) {
-	d := sim.blocked("", count)
+	d := sim.modelCall(count)
 	sim.held = response.Text
 	d.in.Outcome, d.pending = &loop.ModelOutcome{Call: d.pending.(loop.CallModel), Response: response, Err: err}, nil
 }
 
 func (sim *simulator) endHooks(input string, refuse bool) {
-	d, out := sim.blocked("", 0), &loop.HookOutcome{Text: input}
+	d, out := sim.modelCall(0), &loop.HookOutcome{Text: input}
 	if refuse {
 		out = &loop.HookOutcome{Refused: input}
 	}
