@@ -245,6 +245,8 @@ func EventLines(w io.Writer) Printer {
 	}
 }
 
+// detail says in a few words what an event holds. It is what [EventLines] shows of every event, and
+// what [Transcript] shows of one for which it has no case. A type with no case here shows its JSON.
 func detail(e events.Event) string {
 	switch d := e.Data.(type) {
 	case events.RunStarted:
@@ -294,6 +296,12 @@ func detail(e events.Event) string {
 			return fmt.Sprintf("%s: %s", d.Status, d.Spent)
 		}
 		return string(d.Status)
+	case events.LogDamaged:
+		return d.Reason
+	case events.StepEnd, events.TimerFired, events.RunResumed:
+		return "" // Their type says it all.
+	default:
+		raw, _ := events.Encode(d) // If it fails, the type alone is shown.
+		return string(raw.JSON)
 	}
-	return ""
 }

@@ -105,8 +105,10 @@ func (t *transcript) print(e events.Event) {
 		t.line(e, cancelLine(d))
 	case events.RunEnded:
 		t.line(e, endLine(e, d, e.Time.Sub(t.started)))
-	case events.Raw:
-		t.line(e, string(d.Kind))
+	case events.ToolStart, events.ToolRewritten, events.TimerFired, events.RunResumed:
+		// These are silent: the lines before and after them say all that a reader needs.
+	default:
+		t.line(e, strings.TrimSpace(string(e.Type())+" "+text.Line(detail(e), excerptWidth)))
 	}
 }
 

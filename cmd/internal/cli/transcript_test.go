@@ -26,6 +26,24 @@ func TestTranscriptsAndEventLinesShowSkillsAndWaits(t *testing.T) {
 	}
 }
 
+// stepWarning is a type of event for which no printer has a case.
+type stepWarning struct{ Text string }
+
+func (stepWarning) Type() events.Type { return "step.warning" }
+
+func TestPrintersShowAnEventThatTheyHaveNoCaseFor(t *testing.T) {
+	var transcript, lines strings.Builder
+	for _, show := range []Printer{Transcript(&transcript, false), EventLines(&lines)} {
+		show(events.Event{Data: stepWarning{"one step is left"}})
+		show(events.Event{Data: events.Raw{Kind: "run.later", JSON: []byte("\"\u009b2J\"")}})
+		show(events.Event{Data: events.LogDamaged{Reason: "an event is missing"}})
+	}
+	for _, shown := range []string{transcript.String(), lines.String()} {
+		assert.Regexp(t, `(?s)step\.warning .*one step is left.*run\.later.*log\.damaged +an event is missing`, shown)
+		assert.NotContains(t, shown, "\u009b")
+	}
+}
+
 func TestEveryPrinterShowsAHooksAnswer(t *testing.T) {
 	var transcript, lines, answer, progress strings.Builder
 	for _, show := range []Printer{Transcript(&transcript, false), EventLines(&lines), (&Answer{Out: &answer, Progress: &progress}).Print} {
