@@ -269,6 +269,7 @@ func TestEachStepCallsTheModelOnceWithOrWithoutAHeadStart(t *testing.T) {
 			var calls atomic.Int32
 			model := providers.Func(func(_ context.Context, req providers.Request) (response events.LLMResponse, _ error) {
 				calls.Add(1)
+				response.Text = "Noted."
 				for len(req.Messages) < (steps-1)*(1+callsAtOnce) && len(response.ToolCalls) < callsAtOnce {
 					response.ToolCalls = append(response.ToolCalls, events.NewToolCall("", "note", "{}"))
 				}
@@ -348,7 +349,7 @@ func TestCancelStopsTheModelCallAndPassesOverAQueuedRun(t *testing.T) {
 	assert.Equal(t, events.StatusCancelled, r.collect(running).Ended().Status)
 
 	r.collect(last)
-	assert.Equal(t, []string{"long", "(no answer)", "last"}, texts(r.model.Requests()[2].Messages))
+	assert.Equal(t, []string{"long", "once upon\n[This answer was cut off here, before its end.]", "last"}, texts(r.model.Requests()[2].Messages))
 	require.NoError(t, r.client.Cancel(r.ctx, running, why), "a second cancel agrees with the first")
 	require.ErrorIs(t, r.client.Cancel(r.ctx, last, why), keel.ErrEnded)
 	require.ErrorIs(t, r.client.Cancel(r.ctx, "r_nope", why), keel.ErrUnknownRun)
