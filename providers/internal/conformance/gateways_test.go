@@ -30,6 +30,22 @@ func TestHeaders(t *testing.T) {
 	})
 }
 
+func TestTheQueryOfABaseURLIsSent(t *testing.T) {
+	eachMode(t, func(t *testing.T, s *service) {
+		refuses := sends(http.StatusForbidden, refusal("No the-secret-code."))
+		s.failure(refuses)
+		plain := s.last().URL
+
+		s.provider = s.new(providers.Endpoint{BaseURL: s.url + "?api-version=preview&code=the-secret-code", APIKey: key})
+		assert.Contains(t, s.failure(refuses).Message, "No [redacted].")
+		want := plain.Query()
+		want.Set("api-version", "preview")
+		want.Set("code", "the-secret-code")
+		assert.Equal(t, want, s.last().URL.Query())
+		assert.Equal(t, plain.Path, s.last().URL.Path)
+	})
+}
+
 func TestKeyRotates(t *testing.T) {
 	eachMode(t, func(t *testing.T, s *service) {
 		var current atomic.Value

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"maps"
 	"net/http"
+	"net/url"
 	"regexp"
 	"slices"
 	"strings"
@@ -14,12 +15,13 @@ import (
 	"github.com/keel-agents/keel/providers"
 )
 
-// credentials is the key and the headers of an endpoint.
+// credentials is the key, the headers and the query of an endpoint.
 type credentials struct {
 	fixedKey string
 	// rotating, if set, gives the key in place of fixedKey.
 	rotating func() (string, error)
 	headers  map[string]string
+	query    string
 
 	mu sync.Mutex
 	// recent is the latest rotating keys: an error may quote one that has since been replaced.
@@ -28,8 +30,8 @@ type credentials struct {
 
 const maxRecentKeys = 8
 
-func newCredentials(endpoint providers.Endpoint) *credentials {
-	c := &credentials{fixedKey: strings.TrimSpace(endpoint.APIKey), rotating: endpoint.APIKeyFunc, headers: map[string]string{}}
+func newCredentials(endpoint providers.Endpoint, query string) *credentials {
+	c := &credentials{fixedKey: strings.TrimSpace(endpoint.APIKey), rotating: endpoint.APIKeyFunc, headers: map[string]string{}, query: query}
 	for name, value := range endpoint.Headers {
 		c.headers[name] = strings.TrimSpace(value)
 	}
@@ -86,8 +88,10 @@ func (c *credentials) key() (string, error) {
 	return key, nil
 }
 
-// authorize sets a key, in place of any that an SDK set, and then the endpoint's headers.
-func (c *credentials) authorize(header http.Header, protocol, key string) {
+// authorize sets a key, in place of any that an SDK set, and then the endpoint's headers and query.
+func (c *credentials) authorize(req *http.Request, protocol, key string) {
+	req.URL.RawQuery = strings.Trim(req.URL.RawQuery+"&"+c.query, "&")
+	header := req.Header
 	name, value := "Authorization", "Bearer "+key
 	if protocol == "gemini" {
 		name, value = "X-Goog-Api-Key", key
@@ -120,7 +124,7 @@ func (c *credentials) advice() string {
 
 const redacted = "[redacted]"
 
-// redact removes the keys and the headers' values from a message.
+// redact removes the keys, and the values of the headers and the query, from a message.
 func (c *credentials) redact(message string) string {
 	c.mu.Lock()
 	secrets := append(slices.Clone(c.recent), c.fixedKey)
@@ -128,6 +132,10 @@ func (c *credentials) redact(message string) string {
 	for _, value := range c.headers {
 		_, token, _ := strings.Cut(value, " ") // what follows Bearer or Basic
 		secrets = append(secrets, value, token)
+	}
+	query, _ := url.ParseQuery(c.query) // It returns all that is well formed.
+	for _, values := range query {
+		secrets = append(secrets, values...)
 	}
 	// The longest goes first, since it may hold another.
 	slices.SortFunc(secrets, func(a, b string) int { return len(b) - len(a) })

@@ -40,7 +40,7 @@ const (
 
 // Service is one endpoint that speaks one protocol. It is safe for concurrent use.
 type Service struct {
-	// BaseURL ends in a slash.
+	// BaseURL ends in a slash. It has no query, which the SDKs would drop: [Service.Do] adds that.
 	BaseURL string
 
 	protocol    string
@@ -58,9 +58,10 @@ type Service struct {
 // NewService returns the service at an endpoint, or at vendorURL if the endpoint
 // has no URL. [Service.Check] reports a malformed endpoint.
 func NewService(protocol, vendorURL string, endpoint providers.Endpoint) *Service {
+	root, query, _ := strings.Cut(cmp.Or(endpoint.BaseURL, vendorURL), "?")
 	s := &Service{
-		BaseURL:     strings.TrimRight(cmp.Or(endpoint.BaseURL, vendorURL), "/") + "/",
-		credentials: newCredentials(endpoint),
+		BaseURL:     strings.TrimRight(root, "/") + "/",
+		credentials: newCredentials(endpoint, query),
 		quirks:      cache.New[string, quirk](64 << 10),
 		protocol:    protocol,
 		mergeSystem: endpoint.MergeSystem,
@@ -163,9 +164,7 @@ func (s *Service) Post(ctx context.Context, req Request, decoder Decoder, answer
 }
 
 func (s *Service) post(ctx context.Context, r Request, decoder Decoder, answer *Answer) error {
-	target := s.base.JoinPath(r.Path)
-	target.RawQuery = "" // as the SDKs leave it out
-	req, err := http.NewRequestWithContext(ctx, http.MethodPost, target.String(), bytes.NewReader(r.Body))
+	req, err := http.NewRequestWithContext(ctx, http.MethodPost, s.base.JoinPath(r.Path).String(), bytes.NewReader(r.Body))
 	if err != nil {
 		return err
 	}
@@ -200,7 +199,7 @@ func (s *Service) Do(req *http.Request) (*http.Response, error) {
 	}
 	ctx, cancel := context.WithCancel(req.Context())
 	req = req.Clone(ctx)
-	s.credentials.authorize(req.Header, s.protocol, key)
+	s.credentials.authorize(req, s.protocol, key)
 	if s.closesEarly.Load() {
 		req.Header["Idempotency-Key"] = nil // not sent; lets net/http replace a dead idle connection
 	}
