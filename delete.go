@@ -8,6 +8,8 @@ import (
 	"slices"
 	"time"
 
+	"github.com/nats-io/nats.go/jetstream"
+
 	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/naming"
@@ -19,11 +21,14 @@ const (
 	stopTimeout = 15 * time.Second
 	// deleteRounds is how often a delete begins again for prompts that came meanwhile.
 	deleteRounds = 25
+	// reopenTime is how long an embedded server takes to notice that a write found the disk full, and to reopen its store.
+	reopenTime = 2 * time.Second
 )
 
 // DeleteSession cancels a session's runs and ends its background tasks. Then it
 // erases its prompts, runs, sub-agents' runs, chunks, timers, turns, snapshots and
-// payloads. If it is cut short, call it again. It leaves the workspace, and forks.
+// payloads. It leaves the workspace, and forks. After an error of the server it tries once more,
+// 2 seconds later. If it is still cut short, call it again.
 //
 // A prompt that comes meanwhile either ends before it is erased, or begins the session anew.
 // With no runtime up, nothing can end a run, so the session is erased as it is found.
@@ -35,6 +40,21 @@ func (c *Client) DeleteSession(ctx context.Context, agent, name string) error {
 	if err != nil {
 		return err
 	}
+	err = c.deleteSession(ctx, ref)
+	if _, refused := errors.AsType[*jetstream.APIError](err); !refused && !bus.Unavailable(err) {
+		return err
+	}
+	// A delete is the way out of a full disk, so it must outlast the reopening of the store.
+	if ended := bus.Pause(ctx, reopenTime); ended != nil {
+		return err
+	}
+	if err := c.deleteSession(ctx, ref); !errors.Is(err, ErrUnknownSession) { // The first try may have lost only its last answer.
+		return err
+	}
+	return nil
+}
+
+func (c *Client) deleteSession(ctx context.Context, ref events.Ref) error {
 	stopped := map[work]bool{}
 	for round := range deleteRounds {
 		found, err := c.contentsOf(ctx, ref)

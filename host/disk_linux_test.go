@@ -111,7 +111,6 @@ func (d *smallDisk) store(bytes uint64) (sessions []string) {
 		account, err := d.js.AccountInfo(d.ctx)
 		require.NoError(d.t, err)
 		if account.Store >= bytes {
-			d.awaitIdle()
 			return sessions
 		}
 		session := fmt.Sprint("s", len(sessions))
@@ -120,15 +119,6 @@ func (d *smallDisk) store(bytes uint64) (sessions []string) {
 		require.Equal(d.t, events.StatusCompleted, answer.Status)
 		sessions = append(sessions, session)
 	}
-}
-
-// awaitIdle waits for the sessions to store their turns, which they do after a run has ended. A write that
-// is under way when the disk fills stops its stream until there is room, and that has a test of its own.
-func (d *smallDisk) awaitIdle() {
-	keeltest.Eventually(d.t, "an empty inbox", func() bool {
-		inbox, err := d.js.Stream(d.ctx, "KEEL_PROMPTS")
-		return err == nil && inbox.CachedInfo().State.Msgs == 0
-	})
 }
 
 func (d *smallDisk) fillerPath() string { return filepath.Join(d.dir, "filler") }
@@ -243,6 +233,69 @@ func TestAHostOutlastsAProgramThatKeepsFillingTheDisk(t *testing.T) {
 		d.delete(sessions)
 		require.NoError(t, os.Remove(d.fillerPath()))
 		d.takesPromptsAgain()
+	})
+}
+
+// overrun makes a write that passed the account's limit just before the disk filled.
+func (d *smallDisk) overrun(subject string) {
+	b, err := bus.New(d.host.Conn())
+	require.NoError(d.t, err)
+	defer b.Store.LiftLimit()()
+	ctx, cancel := context.WithTimeout(d.ctx, 300*time.Millisecond)
+	defer cancel()
+	_, err = d.js.Publish(ctx, subject, make([]byte, megabyte))
+	require.Error(d.t, err)
+}
+
+func TestDeletesGoThroughAfterAWriteUnderWayFindsTheDiskFull(t *testing.T) {
+	for name, subject := range map[string]string{"the sessions": "$KV.KEEL_SESSIONS.large", "the log": "keel.log.large"} {
+		t.Run(name, func(t *testing.T) {
+			onSmallDisk(t, "size=128m", func(d *smallDisk) {
+				d.start()
+				sessions := d.store(12 * megabyte)
+				d.stop()
+				d.start() // A start may draw on the reserve, and so may a purge. Neither must hand it to the filler.
+				bucket, err := d.js.Stream(d.ctx, "KV_KEEL_SESSIONS")
+				require.NoError(t, err)
+				for range 4 {
+					d.fill(0)
+					require.NoError(t, bucket.Purge(d.ctx, jetstream.WithPurgeSubject("$KV.KEEL_SESSIONS.none")))
+				}
+				d.overrun(subject)
+
+				d.delete(sessions[1:])
+				d.takesPromptsAgain()
+				assert.Positive(t, d.reopened.Load())
+				runs, err := keeltest.Items(d.host.Client().Runs(d.ctx, keel.Filter{Session: sessions[0]}))
+				require.NoError(t, err)
+				require.Len(t, runs, 1)
+				d.completes(runs[0].ID)
+			})
+		})
+	}
+}
+
+// The server's health check shows only the errors of publishes.
+func TestTheStoreIsReopenedAfterACompactionFindsTheDiskFull(t *testing.T) {
+	onSmallDisk(t, "size=128m", func(d *smallDisk) {
+		d.start()
+		bulk, err := d.js.CreateStream(d.ctx, jetstream.StreamConfig{Name: "bulk"})
+		require.NoError(t, err)
+		for range 10 {
+			_, err := d.js.Publish(d.ctx, "bulk", make([]byte, megabyte))
+			require.NoError(t, err)
+		}
+		d.fill(0)
+		for seq := uint64(2); seq <= 5; seq++ { // The last leaves under half of the first block in use.
+			_ = bulk.DeleteMsg(d.ctx, seq)
+		}
+
+		keeltest.Eventually(t, "the store to be reopened", func() bool { return d.reopened.Load() > 0 })
+		keeltest.Eventually(t, "a delete to go through", func() bool { return bulk.DeleteMsg(d.ctx, 6) == nil })
+		for _, seq := range []uint64{1, 7, 8, 9, 10} {
+			_, err := bulk.GetMsg(d.ctx, seq)
+			assert.NoError(t, err)
+		}
 	})
 }
 

@@ -22,7 +22,7 @@ const (
 	headroom = 256 << 10
 	// compactionRoom is for the copy of a block that is less than half in use.
 	compactionRoom = 4 << 20
-	// recoveryTime is how long a start or a delete may draw on the reserve. It spans a compaction.
+	// recoveryTime is how long the room that a start or a delete was given stays free. It spans a compaction.
 	recoveryTime = 3 * compactEvery
 	// ample is so much spare room that the next poll is soon enough.
 	ample    = 1 << 30
@@ -87,9 +87,9 @@ func (d *disk) LiftLimit() (restore func()) {
 func (d *disk) prepareWrite(sent []byte) {
 	d.mu.Lock()
 	before, tight := d.free, d.spare(d.free) <= ample
-	deleting := tight && bytes.Contains(sent, []byte("PUB $JS.API.STREAM.PURGE."))
+	deleting := tight && hasDelete(sent)
 	if deleting {
-		d.recoverUntil = time.Now().Add(recoveryTime)
+		d.drawOnReserve()
 	}
 	d.mu.Unlock()
 	if !tight {
@@ -98,6 +98,13 @@ func (d *disk) prepareWrite(sent []byte) {
 	if free, _ := diskSpace(d.dir); deleting || free < before-headroom/2 {
 		d.balance()
 	}
+}
+
+// hasDelete reports whether a client sends a purge. One of the sessions does not count: ordinary
+// runs make those, and a delete has purged other streams just before.
+func hasDelete(sent []byte) bool {
+	const purge = "PUB $JS.API.STREAM.PURGE."
+	return bytes.Count(sent, []byte(purge)) > bytes.Count(sent, []byte(purge+"KV_KEEL_SESSIONS "))
 }
 
 // balance fits the reserve and the account's limit to the free space.
@@ -131,12 +138,23 @@ func (d *disk) recovering() bool { return time.Now().Before(d.recoverUntil) }
 // fitReserve releases as much as must be free, and takes back what need not be.
 func (d *disk) fitReserve() {
 	// A program that keeps filling the disk must not get the part that a delete needs.
-	wanted, kept := int64(headroom), min(d.held, d.target/3*2)
-	if d.recovering() {
-		wanted, kept = headroom+compactionRoom, 0
-	}
+	kept := min(d.held, d.target/3*2)
 	d.free, _ = diskSpace(d.dir)
-	d.resize(min(max(d.held+d.free-wanted, kept), d.target))
+	size := d.held + d.free - headroom
+	if size > d.held && d.recovering() {
+		size = max(size-compactionRoom, d.held)
+	}
+	d.resize(min(max(size, kept), d.target))
+}
+
+// drawOnReserve releases what a compaction lacks, and leaves that free for [recoveryTime]. It does so
+// once. If each poll released more, a program that is still filling the disk would get all of the reserve.
+func (d *disk) drawOnReserve() {
+	d.recoverUntil = time.Now().Add(recoveryTime)
+	d.free, _ = diskSpace(d.dir)
+	if lacking := headroom + compactionRoom - d.free; lacking > 0 {
+		d.resize(d.held - lacking)
+	}
 }
 
 func (d *disk) resize(size int64) {
@@ -165,8 +183,7 @@ func (d *disk) resize(size int64) {
 func (d *disk) makeRoom() bool {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	d.recoverUntil = time.Now().Add(recoveryTime)
-	d.fitReserve()
+	d.drawOnReserve()
 	if err := d.tryWrite(); err != nil {
 		d.resize(0) // A quota does not show in the free space.
 	}

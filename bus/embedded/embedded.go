@@ -80,6 +80,9 @@ type Server struct {
 	folders  *folders
 	listener *listener
 
+	// diskFull is the write error, if any, with which a full disk has stopped a stream since the store was opened.
+	diskFull atomic.Pointer[string]
+
 	failed chan error
 	stop   chan struct{}
 	upkeep sync.WaitGroup
@@ -134,6 +137,7 @@ func isLoopback(host string) bool { return host == "localhost" || net.ParseIP(ho
 
 // startNATS opens the store.
 func (s *Server) startNATS() error {
+	s.diskFull.Store(nil)
 	s.disk.prepareStart()
 	if err := repair(s.opts.Dir); err != nil {
 		return fmt.Errorf("repair the store: %w", err)
@@ -150,7 +154,7 @@ func (s *Server) startNATS() error {
 	if err != nil {
 		return fmt.Errorf("configure the NATS server: %w", err)
 	}
-	ns.SetLoggerV2(logger{log: s.opts.Logger, fatal: s.fail}, false, false, false)
+	ns.SetLoggerV2(logger{log: s.opts.Logger, fatal: s.fail, diskFull: s.diskFull.Store}, false, false, false)
 	ns.Start()
 	s.nats.Store(ns)
 	select {

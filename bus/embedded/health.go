@@ -22,7 +22,7 @@ func (s *Server) watchHealth(onFailure func(error)) {
 			return
 		case <-ticker.C:
 		}
-		reason := s.nats.Load().Healthz(nil).Error
+		reason := s.problem()
 		switch {
 		case strings.HasPrefix(reason, "failed to be ready"): // It allows itself a millisecond, which a busy machine misses.
 		case isDiskFull(reason):
@@ -37,6 +37,15 @@ func (s *Server) watchHealth(onFailure func(error)) {
 		}
 		previous = reason
 	}
+}
+
+// problem returns why the server is unhealthy, or "". Its own check shows only the errors of publishes.
+// That of a delete or a compaction stops a stream too, and is only logged.
+func (s *Server) problem() string {
+	if reason := s.diskFull.Load(); reason != nil {
+		return *reason
+	}
+	return s.nats.Load().Healthz(nil).Error
 }
 
 // isDiskFull reads the text of an error, which is all that the server gives.
@@ -69,6 +78,8 @@ func (s *Server) fail(err error) {
 type logger struct {
 	log   *slog.Logger
 	fatal func(error)
+	// diskFull is told of each write error with which a full disk stops a stream.
+	diskFull func(reason *string)
 }
 
 func (l logger) Tracef(string, ...any)           {}
@@ -82,5 +93,9 @@ func (l logger) print(level slog.Level, format string, v []any) {
 	if strings.Contains(format, "restoring partial batch") {
 		level = slog.LevelDebug // None of it was acknowledged, and every prefix of a batch is valid.
 	}
-	l.log.Log(context.Background(), level, fmt.Sprintf(format, v...), "from", "nats")
+	line := fmt.Sprintf(format, v...)
+	if strings.Contains(format, "Critical write error") && isDiskFull(line) {
+		l.diskFull(&line)
+	}
+	l.log.Log(context.Background(), level, line, "from", "nats")
 }
