@@ -55,10 +55,12 @@ func TestParseDuration(t *testing.T) {
 }
 
 func TestSizes(t *testing.T) {
-	for written, want := range map[string]int64{"4096": 4096, "500MB": 500 << 20, " 1.5 GiB ": 3 << 29, "20Gi": 20 << 30, "2k": 2048} {
-		got, err := ParseSize(written)
-		require.NoError(t, err, written)
-		assert.Equal(t, want, got, written)
+	for written, want := range map[string]int64{"4096": 4096, "500MB": 500 << 20, "1.5 GiB": 3 << 29, "20Gi": 20 << 30, "2k": 2048} {
+		for _, written := range []string{written, " " + written + " "} {
+			got, err := ParseSize(written)
+			require.NoError(t, err, written)
+			assert.Equal(t, want, got, written)
+		}
 	}
 	for _, bad := range []string{"", "0", "-1GB", "GB", "1,5GB", "1e30", "NaN", "lots"} {
 		_, err := ParseSize(bad)

@@ -33,7 +33,7 @@ func TestHeaders(t *testing.T) {
 func TestTheQueryOfABaseURLIsSent(t *testing.T) {
 	eachMode(t, func(t *testing.T, s *service) {
 		refuses := sends(http.StatusForbidden, refusal("No the-secret-code."))
-		s.failure(refuses)
+		assert.Equal(t, providers.Unauthorized, s.failure(refuses).Fault)
 		plain := s.last().URL
 
 		s.provider = s.new(providers.Endpoint{BaseURL: s.url + "?api-version=preview&code=the-secret-code", APIKey: key})
