@@ -18,7 +18,7 @@
 //	hooks.go       hooks answer a prompt, or check the answer
 //	toolcalls.go   a tool is called
 //	signals.go     approvals, cancels, timers, awaited events, sub-agents and tickets
-//	stop.go        a worker drains; repair.go recovers from a store that lost writes
+//	stop.go        a worker drains; recovery.go recovers from a store that lost writes
 package agents
 
 import (

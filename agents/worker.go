@@ -137,7 +137,7 @@ func (w *Worker) start() error {
 	if !w.config.Agents {
 		return nil
 	}
-	w.running.Go(repairer{w}.run)
+	w.running.Go(recovery{w}.run)
 	return errors.Join(
 		w.consume(w.accepting, bus.AllPrompts(), w.onAnyPrompt),
 		w.consume(w.accepting, bus.Handoffs(), w.abortOnPermanent(w.onHandoff)),

@@ -11,26 +11,26 @@ import (
 	"github.com/keel-agents/keel/events"
 )
 
-// repairer recovers from a store that has lost writes. Nothing here runs on a prompt's way.
+// recovery deals with a store that has lost writes. Nothing here runs on a prompt's way.
 //
 // Streams are flushed separately, so a power cut can leave a message acknowledged whose
 // consequence is gone: a run's next event, its timer, a session's turn. No redelivery will ever
-// come for that. So each time that its worker has connected, the repairer looks for such runs.
+// come for that. So each time that its worker has connected, it looks for such runs.
 // It restores what can be made again from the log, and aborts a run whose log has lost events.
-type repairer struct{ w *Worker }
+type recovery struct{ w *Worker }
 
 // errLostEvents is why a run is aborted whose queue has got further than its log.
 var errLostEvents = errors.New("the store has lost its latest events, as a power cut can")
 
-// run repairs once after each connection, until the worker stops.
-func (rp repairer) run() {
-	w := rp.w
-	var repaired time.Time
+// run checks the store once after each connection, until the worker stops.
+func (rc recovery) run() {
+	w := rc.w
+	var checked time.Time
 	for w.accepting.Err() == nil {
-		if connected := w.connection.since(); connected != repaired {
-			err := rp.repair()
+		if connected := w.connection.since(); connected != checked {
+			err := rc.checkStore()
 			if err == nil {
-				repaired = connected
+				checked = connected
 			} else if w.accepting.Err() == nil {
 				w.log.Warn("cannot look for what the store has lost, and will try again", "error", err)
 			}
@@ -39,8 +39,8 @@ func (rp repairer) run() {
 	}
 }
 
-func (rp repairer) repair() error {
-	w := rp.w
+func (rc recovery) checkStore() error {
+	w := rc.w
 	if err := w.store.ReportLosses(w.accepting); err != nil {
 		return err
 	}
@@ -54,7 +54,7 @@ func (rp repairer) repair() error {
 	if err := bus.Pause(w.accepting, bus.AckWait+time.Second); err != nil {
 		return err
 	}
-	prompted, err := rp.wakeSessions()
+	prompted, err := rc.wakeSessions()
 	if err != nil {
 		return err
 	}
@@ -63,7 +63,7 @@ func (rp repairer) repair() error {
 	// A run can be judged only once its queues are done with it, so those at work are checked again.
 	firstSeen := map[string]uint64{}
 	for pause := time.Second; ; pause = min(2*pause, time.Minute) {
-		runs, err = rp.checkRuns(runs, firstSeen)
+		runs, err = rc.checkRuns(runs, firstSeen)
 		if err != nil || len(runs) == 0 {
 			return err
 		}
@@ -74,8 +74,8 @@ func (rp repairer) repair() error {
 }
 
 // wakeSessions wakes each session with a prompt that will not be delivered again, and returns the runs of all prompts.
-func (rp repairer) wakeSessions() (runs []string, _ error) {
-	w, acked, woken := rp.w, rp.newWatermarks(), map[string]bool{}
+func (rc recovery) wakeSessions() (runs []string, _ error) {
+	w, acked, woken := rc.w, rc.newWatermarks(), map[string]bool{}
 	for q, err := range w.bus.Inbox.List(w.accepting, "", 0) {
 		if err != nil {
 			return nil, err
@@ -93,7 +93,7 @@ func (rp repairer) wakeSessions() (runs []string, _ error) {
 			began := time.Now()
 			woken[q.Subject()] = true
 			err = w.wakeSession(q.Ref, heldSlot{})
-			rp.throttle(began)
+			rc.throttle(began)
 		}
 		if err != nil && !errors.Is(err, bus.ErrElsewhere) {
 			return nil, err
@@ -104,11 +104,11 @@ func (rp repairer) wakeSessions() (runs []string, _ error) {
 
 // checkRuns checks runs and their sub-agents, and returns those that cannot be judged yet.
 // firstSeen has the sequence at which each run's log ended when it was first checked.
-func (rp repairer) checkRuns(runs []string, firstSeen map[string]uint64) (again []string, _ error) {
-	acked := rp.newWatermarks()
+func (rc recovery) checkRuns(runs []string, firstSeen map[string]uint64) (again []string, _ error) {
+	acked := rc.newWatermarks()
 	for ; len(runs) > 0; runs = runs[1:] {
 		began := time.Now()
-		r, err := rp.load(runs[0])
+		r, err := rc.load(runs[0])
 		if err != nil {
 			return nil, err
 		}
@@ -120,28 +120,28 @@ func (rp repairer) checkRuns(runs []string, firstSeen map[string]uint64) (again 
 				}
 			}
 		}
-		settled, err := rp.checkRun(r, acked, firstSeen[r.id])
+		settled, err := rc.checkRun(r, acked, firstSeen[r.id])
 		if err != nil {
 			return nil, err
 		}
 		if !settled {
 			again = append(again, r.id)
 		}
-		rp.throttle(began)
+		rc.throttle(began)
 	}
 	return again, nil
 }
 
-// loadedRun is the repairer's own copy of a run, which it can read with no lock.
+// loadedRun is recovery's own copy of a run, which it can read with no lock.
 type loadedRun struct {
 	*run
 	// seqs is each event's stream sequence, by its number.
 	seqs map[int]uint64
 }
 
-func (rp repairer) load(id string) (loadedRun, error) {
-	r := loadedRun{&run{id: id, bus: rp.w.bus}, map[int]uint64{}}
-	for rec, err := range rp.w.bus.Runs.Log(rp.w.accepting, id, bus.Record{}) {
+func (rc recovery) load(id string) (loadedRun, error) {
+	r := loadedRun{&run{id: id, bus: rc.w.bus}, map[int]uint64{}}
+	for rec, err := range rc.w.bus.Runs.Log(rc.w.accepting, id, bus.Record{}) {
 		if err != nil {
 			return r, err
 		}
@@ -151,10 +151,10 @@ func (rp repairer) load(id string) (loadedRun, error) {
 	return r, nil
 }
 
-// checkRun repairs or aborts a run that nothing would ever move. It reports whether all that the
+// checkRun restores or aborts a run that nothing would ever move. It reports whether all that the
 // run was waiting for, when its log ended at firstSeen, is accounted for.
-func (rp repairer) checkRun(r loadedRun, acked watermarks, firstSeen uint64) (settled bool, err error) {
-	w, s := rp.w, &r.state
+func (rc recovery) checkRun(r loadedRun, acked watermarks, firstSeen uint64) (settled bool, err error) {
+	w, s := rc.w, &r.state
 	if r.last.Seq == 0 || s.Ended != nil {
 		return true, nil
 	}
@@ -189,13 +189,13 @@ func (rp repairer) checkRun(r loadedRun, acked watermarks, firstSeen uint64) (se
 		return settled, nil // A worker has it, or will.
 	}
 	if lost != nil {
-		return rp.abort(r.run, lost)
+		return rc.abort(r.run, lost)
 	}
 
 	// The hand-off was acknowledged, so the loop must have had nothing left to do but wait.
 	switch next := loop.Decide(s, loop.Input{Now: time.Now(), Handoff: s.Handoff, Claim: events.Claim{Delivery: math.MaxUint64}, Agent: agent}).(type) {
 	case loop.Park:
-		return settled, rp.parkAgain(r.run, next)
+		return settled, rc.parkAgain(r.run, next)
 	case loop.TakeTicket:
 		queued, err := w.bus.Queues.HasTicket(w.accepting, s.First.Ref)
 		if !queued && err == nil {
@@ -209,7 +209,7 @@ func (rp repairer) checkRun(r loadedRun, acked watermarks, firstSeen uint64) (se
 			return settled, err
 		}
 	}
-	return rp.abort(r.run, errLostEvents)
+	return rc.abort(r.run, errLostEvents)
 }
 
 // callsForWorkers returns a run's open calls that a tool's queue must end. The agent may be nil.
@@ -224,8 +224,8 @@ func callsForWorkers(s *loop.State, agent *loop.PinnedAgent) []loop.RunningCall 
 }
 
 // abort winds a run down with an error, unless it has moved since it was read.
-func (rp repairer) abort(r *run, why error) (done bool, err error) {
-	w := rp.w
+func (rc recovery) abort(r *run, why error) (done bool, err error) {
+	w := rc.w
 	read := r.state.Last.Sequence
 	_, s, err := r.advance(w.lifetime, func(s *loop.State, _ time.Time) loop.Decision {
 		if s.Last.Sequence != read {
@@ -244,8 +244,8 @@ func (rp repairer) abort(r *run, why error) (done bool, err error) {
 }
 
 // parkAgain restores the timers, waits and sub-agents of a waiting run that the store has lost.
-func (rp repairer) parkAgain(r *run, all loop.Park) error {
-	w := rp.w
+func (rc recovery) parkAgain(r *run, all loop.Park) error {
+	w := rc.w
 	var errs []error
 	var lost loop.Park
 	for _, t := range all.Timers {
@@ -286,8 +286,8 @@ func (rp repairer) parkAgain(r *run, all loop.Park) error {
 }
 
 // throttle pauses after a piece of work, so that checking 100,000 waiting runs does not slow the new ones.
-func (rp repairer) throttle(began time.Time) {
-	_ = bus.Pause(rp.w.accepting, min(4*time.Since(began), 50*time.Millisecond))
+func (rc recovery) throttle(began time.Time) {
+	_ = bus.Pause(rc.w.accepting, min(4*time.Since(began), 50*time.Millisecond))
 }
 
 // watermarks caches, for one pass, the sequence up to which each queue has been acknowledged.
@@ -296,7 +296,7 @@ type watermarks struct {
 	byQueue map[string]uint64
 }
 
-func (rp repairer) newWatermarks() watermarks { return watermarks{rp.w, map[string]uint64{}} }
+func (rc recovery) newWatermarks() watermarks { return watermarks{rc.w, map[string]uint64{}} }
 
 // covers reports whether a queue will never deliver the message at a sequence again.
 func (m watermarks) covers(q bus.Queue, seq uint64) (bool, error) {
