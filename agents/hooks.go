@@ -24,7 +24,8 @@ import (
 // Of several hooks, every Before is called in order, and then each Answer until one answers.
 // Check and After are called in reverse order, so the first hook has the last word.
 //
-// A sub-agent's run is a tool call, and passes through tool middleware instead.
+// A sub-agent's run is a tool call, and passes through tool middleware instead. Only Check is
+// called for it, since its answer is in its caller's log.
 type Hook struct {
 	// Before may change the prompt, but for its id and session, before anything of
 	// it is in the run's log. An error refuses it: the run ends with that error.
@@ -55,6 +56,9 @@ type Draft struct {
 	Prompt events.Prompt
 	// FromHook says that a hook's Answer wrote it, and no model.
 	FromHook bool
+	// FromSubagent says that it is a sub-agent's answer to its caller, and Prompt the caller's task.
+	// Whoever follows the caller's run sees it, as a tool's result.
+	FromSubagent bool
 }
 
 const defaultHookTimeout = time.Minute
@@ -70,12 +74,12 @@ func (w *Worker) hasCheckHook() bool {
 // checkHooksAreHere returns [bus.ErrElsewhere] if another worker has hooks for a run's answer that
 // this one lacks. Otherwise a guardrail would hold only for the runs that reached the right process.
 func (w *Worker) checkHooksAreHere(s *loop.State) error {
-	if w.hasCheckHook() || s.Started.Parent != nil {
+	if w.hasCheckHook() {
 		return nil
 	}
 	ads, err := w.otherWorkers(s.IsChecked())
 	hasMore := func(ad kv.Advertisement) bool {
-		return ad.Runs(s.First.Agent) && (ad.CheckHook || ad.AnswerHook && !w.hasAnswerHook())
+		return ad.Runs(s.First.Agent) && (ad.CheckHook || ad.AnswerHook && !w.hasAnswerHook() && s.Started.Parent == nil)
 	}
 	if slices.ContainsFunc(ads, hasMore) || s.IsChecked() && !w.connection.isStable() {
 		return bus.ErrElsewhere
@@ -149,7 +153,7 @@ func (w *Worker) runChecks(ctx context.Context, s *loop.State, answer string, fr
 		if hook.Check == nil {
 			continue
 		}
-		ref, draft := s.First.Ref, &Draft{Text: answer, Prompt: promptOf(s), FromHook: fromHook}
+		ref, draft := s.First.Ref, &Draft{Text: answer, Prompt: promptOf(s), FromHook: fromHook, FromSubagent: s.Started.Parent != nil}
 		checked, err := w.callHook(inChain(ctx, s.First), hook, func(ctx context.Context) (string, error) {
 			err := hook.Check(ctx, ref, draft)
 			return draft.Text, err

@@ -6,6 +6,8 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io"
+	"net/http"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -114,6 +116,48 @@ func TestAReplacedAnswerReachesNobody(t *testing.T) {
 	assert.Equal(t, []string{"card?", checked, "card?"}, texts(r.lastRequest().Messages))
 	assert.Equal(t, checked, r.fork(log[0].Run, keel.Fork{At: 1}).Ended().Output)
 	assert.Len(t, r.model.Requests(), 3)
+}
+
+func TestASubagentsAnswerIsChecked(t *testing.T) {
+	r := newRig(t, func(req keeltest.Request, reply *keeltest.Reply) {
+		if req.Prompt() == "card?" {
+			leaking(req, reply)
+		} else {
+			callsFromPrompt(req, reply)
+		}
+	})
+	sign := checking(func(d *agents.Draft) error {
+		d.Text += fmt.Sprint(" ", d.FromSubagent)
+		return nil
+	})
+	r.startWith(strings.Replace(helperAgents, "{subagents: {allow: [helper]}}", "{subagents: {allow: [helper, explore]}}\n    workspace: .", 1), withHooks(sign, redacting()))
+	for _, name := range []string{"helper", "explore"} {
+		log := r.run(keel.Prompt{Text: "agent__" + name + ` {"task":"card?"}`})
+		assert.Equal(t, "It is ****. true false", log.Ended().Output)
+		r.assertNoLeak(log)
+		r.assertNoLeak(r.collect(keeltest.All[events.ToolCall](log)[0].ChildRun))
+	}
+}
+
+func TestATriggersReplyAndAnHTTPStreamHaveTheCheckedAnswer(t *testing.T) {
+	r := newRig(t, leaking)
+	r.writeSkill("triage", "trigger: {type: event, event: shop.failed, reply: shop.triaged}", "Decide what to do.")
+	h := r.startWith(agentWithSkills, host.Options{Hooks: []agents.Hook{redacting()}, HTTP: "127.0.0.1:0", HTTPToken: "a-token-for-this-test"})
+	nextReply := r.subscribe("shop.triaged")
+	require.NoError(t, r.nc.Publish("shop.failed", []byte(`{}`)))
+	reply := nextReply()
+	assert.Equal(t, "It is ****.", reply.Data.(events.RunEnded).Output)
+
+	req, err := http.NewRequestWithContext(r.ctx, http.MethodGet, h.HTTPURL()+"/v1/runs/"+r.prompt(keel.Prompt{Text: "card?"})+"/events", nil)
+	require.NoError(t, err)
+	req.Header.Set("Authorization", "Bearer "+h.HTTPToken())
+	res, err := http.DefaultClient.Do(req)
+	require.NoError(t, err)
+	defer res.Body.Close()
+	stream, err := io.ReadAll(res.Body)
+	require.NoError(t, err)
+	assert.Contains(t, string(stream), "It is ****.")
+	assert.NotContains(t, string(stream), cardNumber)
 }
 
 func TestACheckThatFailsLeavesNoAnswer(t *testing.T) {

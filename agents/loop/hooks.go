@@ -37,9 +37,10 @@ func offerToHooks(s *State, in Input) Decision {
 }
 
 // needsCheck reports whether hooks must check the run's answer. Once the log says so, that
-// holds in a worker that lacks them too.
+// holds in a worker that lacks them too. A sub-agent's is checked as well, since it becomes a
+// result in the log that the asker follows.
 func needsCheck(s *State, in Input) bool {
-	return s.checked || in.HasCheckHook && s.Started.Parent == nil
+	return s.checked || in.HasCheckHook
 }
 
 // awaitsCheck reports whether the step's response is an answer that hooks have yet to see.
