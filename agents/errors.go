@@ -76,8 +76,8 @@ func (w *Worker) abortIfPermanent(run string, cause error) error {
 }
 
 // endWithoutOutput follows a permanent error in a run that is already being wound down, which no
-// later hand-off would end. It leaves the output out of run.ended, since that may be what could
-// not be stored. For any other run it returns cause.
+// later hand-off would end. It leaves the model's text out of the last events, since that may be what
+// could not be stored. For any other run it returns cause.
 func (w *Worker) endWithoutOutput(r *run, decide decideFunc, cause error) (loop.Decision, loop.State, error) {
 	s, err := r.read(w.lifetime)
 	if err != nil {
@@ -87,12 +87,7 @@ func (w *Worker) endWithoutOutput(r *run, decide decideFunc, cause error) (loop.
 		return nil, s, cause
 	}
 	last, s, err := w.advanceWithRetry(w.accepting, r, func(s *loop.State, now time.Time) loop.Decision {
-		d := decide(s, now)
-		if ended, ok := runEndedIn(d); ok {
-			ended.Output = ""
-			return loop.Append{Data: ended}
-		}
-		return d
+		return loop.WithoutOutput(decide(s, now))
 	})
 	return last, s, asTransient(err)
 }

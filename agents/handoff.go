@@ -93,7 +93,7 @@ func (w *Worker) perform(ctx context.Context, h *handoff, s *loop.State, next lo
 	case loop.LoadHistory:
 		in.History, err = w.history(h.run, s)
 	case loop.LoadPartial:
-		in.Partial = w.loadPartial(s, next)
+		in.Partial = w.loadPartial(h.run, s, next)
 	case loop.ReadInstructions:
 		in.Instructions, err = w.readInstructions(h.run, s, in.Agent)
 	case loop.PlanSkills:

@@ -2,6 +2,7 @@ package agents
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"strings"
 	"time"
@@ -80,16 +81,27 @@ func checkComplete(response events.LLMResponse) error {
 // partialTimeout bounds the read of a cut answer's chunks.
 const partialTimeout = 5 * time.Second
 
-// loadPartial reads what a model call had streamed, in whichever process it ran. Chunks may be
-// lost, so a failure to read them does not keep the run from ending.
-func (w *Worker) loadPartial(s *loop.State, next loop.LoadPartial) *loop.Partial {
+// loadPartial reads what a model call had streamed, in whichever process it ran, and estimates its
+// usage. Chunks may be lost, so a failure to read them does not keep the run from ending.
+func (w *Worker) loadPartial(r *run, s *loop.State, next loop.LoadPartial) *loop.Partial {
 	ctx, cancel := context.WithTimeout(w.lifetime, partialTimeout)
 	defer cancel()
 	streamed, err := w.bus.Runs.StreamedText(ctx, s.First.Ref, next.Follows, events.MaxPartial)
 	if err != nil {
 		w.log.Warn("could not read all of an answer that was cut off", "run", s.First.Run, "error", err)
 	}
-	return &loop.Partial{For: next, Text: streamed}
+	partial := &loop.Partial{For: next, Text: streamed}
+	if streamed == "" || s.Cancel == nil {
+		return partial
+	}
+	agent, agentErr := w.pins.load(ctx, s.Spec)
+	history, historyErr := w.history(r, s)
+	if err := errors.Join(agentErr, historyErr); err != nil {
+		w.log.Warn("could not count the usage of a call that was cancelled", "run", s.First.Run, "error", err)
+		return partial
+	}
+	partial.Usage = loop.CancelledUsage(s, agent, history, streamed)
+	return partial
 }
 
 // Generate makes one attempt at a model call outside any run, within the provider's rate limit.

@@ -25,10 +25,12 @@ type RepairAction string
 
 // The repairs, from the mildest to the most drastic.
 const (
-	// RepairPlain leaves out reasoning, and all attachments but the prompt's.
-	RepairPlain RepairAction = "plain"
 	// RepairProbe sends the request without the history, to learn whether that is the cause.
 	RepairProbe RepairAction = "probe"
+	// RepairResend sends the request again as it was, to learn whether the refusal repeats.
+	RepairResend RepairAction = "resend"
+	// RepairPlain leaves out reasoning, and all attachments but the prompt's.
+	RepairPlain RepairAction = "plain"
 	// RepairPad sends the probe filled up to the refused size, to learn whether that is the cause.
 	RepairPad RepairAction = "pad"
 	// RepairShrink compacts the conversation to a size.

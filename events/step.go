@@ -183,6 +183,8 @@ type StepEnd struct {
 	// Partial is the text that had been streamed when a cancel or a failure cut the answer
 	// off. It enters the conversation, marked as cut.
 	Partial string `json:"partial,omitempty"`
+	// PartialUsage is the estimate for a call that a cancel cut off. Usage includes it.
+	PartialUsage Usage `json:"partial_usage,omitzero"`
 }
 
 // Type implements [Data].

@@ -102,6 +102,8 @@ func TestAnAnswerThatIsCutOffIsKept(t *testing.T) {
 			assert.Equal(t, c.status, ended.Status)
 			assert.Equal(t, "Once upon", ended.Output)
 			assert.Equal(t, c.prompt != "length", ended.Cut)
+			assert.Positive(t, ended.Usage.Input)
+			assert.Positive(t, ended.Usage.Output)
 			session := r.session("s")
 			assert.Equal(t, events.Message{Role: events.RoleAssistant, Text: "Once upon", Cut: true}, session.Messages[1])
 			assert.True(t, session.Turns[0].Cut)

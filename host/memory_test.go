@@ -226,7 +226,7 @@ func TestASummaryThatOverflowsIsAskedForMoreBriefly(t *testing.T) {
 	r.start(1, strings.Replace(smallWindow(""), "count, todo, read_file", "", 1))
 	log := r.talkUntilCompacted()
 	assert.Equal(t, events.StatusCompleted, log.Ended().Status)
-	assert.Len(t, keeltest.All[events.LLMRetry](log), 1)
+	assert.Len(t, keeltest.All[events.LLMRetry](log), 2, "each is a quarter shorter")
 }
 
 func TestAFailedSummarySaysSoAndHidesNothing(t *testing.T) {

@@ -160,6 +160,29 @@ func TestARefusalForAnotherCauseKeepsTheHistory(t *testing.T) {
 	assert.Len(t, r.lastRequest().Messages, 7)
 }
 
+func TestAHistoryThatGivesAPlain500WedgesNothing(t *testing.T) {
+	for _, retryFor := range []string{"0s", "300ms"} {
+		t.Run(retryFor, func(t *testing.T) {
+			r := newRig(t, func(req keeltest.Request, reply *keeltest.Reply) {
+				if len(req.Messages) > 3 {
+					reply.Fail(http.StatusInternalServerError, "Internal Server Error")
+				} else {
+					reply.Say("ok")
+				}
+			})
+			r.start(1, strings.Replace(bareAgent, "0s", retryFor, 1))
+			r.talk(2)
+			ended := r.run(keel.Prompt{Session: "s", Text: "And now?"}).Ended()
+			if retryFor == "0s" {
+				assert.Contains(t, ended.Error.Message, "raise the provider's retry_for")
+				assert.Len(t, r.model.Requests(), 3, "it is tried once")
+			} else {
+				assert.Equal(t, "ok", ended.Output, ended.Error)
+			}
+		})
+	}
+}
+
 func pngOf(t *testing.T, width, height int) events.Attachment {
 	var encoded bytes.Buffer
 	require.NoError(t, png.Encode(&encoded, image.NewGray(image.Rect(0, 0, width, height))))
@@ -179,7 +202,7 @@ func TestAnAttachmentThatIsRefusedLaterIsLeftOut(t *testing.T) {
 	r.start(1, bareAgent)
 	r.run(keel.Prompt{Session: "s", Text: "FIRST", PromptOptions: events.PromptOptions{Attachments: []events.Attachment{pngOf(t, 10, 10)}}})
 	r.talk(3)
-	assert.EqualValues(t, 1, refused.Load())
+	assert.EqualValues(t, 2, refused.Load(), "once, and again to see that it repeats")
 	assert.Regexp(t, `(?s)^FIRST.*shot.png`, r.lastRequest().Messages[0].Text)
 }
 

@@ -62,6 +62,8 @@ type Reservation struct {
 type Partial struct {
 	For  LoadPartial
 	Text string
+	// Usage is [CancelledUsage].
+	Usage events.Usage
 }
 
 // ModelOutcome is how a model call ended. Response has the usage even if Err is set.

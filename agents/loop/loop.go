@@ -18,7 +18,8 @@
 //	skills.go      the skills that a run may use, and the one that its prompt matches
 //	hooks.go       a hook answers the prompt, or checks the model's answer
 //	signals.go     what comes from outside: timers, approvals, cancels, results and tickets
-//	request.go     the request that a model is sent; repair.go is for one that is refused
+//	request.go     the request that a model is sent
+//	repair.go      changing a request that was refused; learned.go is what the session keeps of that
 //	compaction.go  keeping a request within the window; summary.go asks for the summary
 //	usage.go       budgets, and what a run has spent
 //	session.go     the turn that a run adds to its session
@@ -121,7 +122,7 @@ func afterStep(s *State, in Input) Decision {
 	case response == nil: // The budget ran out between attempts, which startStep reports.
 	case len(response.ToolCalls) == 0:
 		ended, fault := judgeAnswer(s, in.Agent)
-		if fault == nil || s.transcript.repaired || wasLast {
+		if fault == nil || s.transcript.corrected || wasLast {
 			return endRun(s, ended)
 		}
 		next.Repair = fmt.Sprintf("Your answer was not accepted: %v. Answer again, with only JSON that is valid against the schema.", fault)

@@ -101,9 +101,12 @@ func afterFailure(s *State, in Input, out ModelOutcome) Decision {
 	if out.predatesRepairs {
 		return compactOnce(s, in, out.Call.Model, failed)
 	}
-	failed.Repair = planRepair(s, in, out)
-	if isRepaired(failed) {
+	failed.Repair = planRepair(s, in, out, !failed.RetryAt.IsZero())
+	switch {
+	case isRepaired(failed):
 		failed.RetryAt = in.Now
+	case failed.Repair != nil: // No repair is left, and waiting does not change the request.
+		failed.RetryAt = time.Time{}
 	}
 	return retryOrFallBack(s, in, &failed, failed.Message)
 }
@@ -127,6 +130,8 @@ func isIncomplete(err error) bool {
 }
 
 func isOverflow(f events.Failure) bool { return f.Fault == string(providers.Overflow) }
+
+func isUnavailable(f events.Failure) bool { return f.Fault == string(providers.Unavailable) }
 
 // describeFailure applies the retry policy to a call that just failed. RetryAt stays zero if
 // the model is not to be tried again in this step.

@@ -22,7 +22,37 @@ func keepPartial(s *State, in Input, next Decision) Decision {
 	if strings.TrimSpace(in.Partial.Text) != "" {
 		end.Partial = in.Partial.Text
 	}
+	if usage := in.Partial.Usage; usage != (events.Usage{}) {
+		end.PartialUsage, end.Usage = usage, end.Usage.Plus(usage)
+	}
 	return Append{end}
+}
+
+// WithoutOutput returns a decision without the model's text, if it ends a step or a run. It lets a
+// run that is being wound down end in a store that refuses events of that size.
+func WithoutOutput(next Decision) Decision {
+	appended, _ := next.(Append)
+	switch d := appended.Data.(type) {
+	case events.StepEnd:
+		d.Partial = ""
+		return Append{d}
+	case events.RunEnded:
+		d.Output = ""
+		return Append{d}
+	default:
+		return next
+	}
+}
+
+// CancelledUsage estimates what a model call had consumed when a cancel cut it off, from the text that it
+// had streamed. It is zero if no call was under way: one that failed has its usage in its failure.
+func CancelledUsage(s *State, agent *PinnedAgent, history *events.View, streamed string) events.Usage {
+	if s.Cancel == nil || !s.step.calling {
+		return events.Usage{}
+	}
+	model := agent.Models[latestModel(s, agent)]
+	req := newRequestBuilder(s, agent, model, history).request()
+	return new(UsageMeter).Usage(model, req, events.LLMResponse{Text: streamed}, ErrCancelled)
 }
 
 // withCutNote tells the model where an answer was cut, so that it does not take it for a whole one.

@@ -89,7 +89,7 @@ func attemptEndedBy(s *State, data events.Data) *Attempt {
 			return nil // It only waits for memory.model's rate limit.
 		}
 	case events.StepEnd:
-		failure, fault = d.Failure, "cancelled"
+		failure, fault, usage = d.Failure, "cancelled", d.PartialUsage
 		if failure == nil && s.Cancel == nil {
 			return nil // The step ended before a call could be made.
 		}

@@ -26,7 +26,7 @@ func TestTheLoopIsPure(t *testing.T) {
 	allowedNames := map[string]string{
 		"time":      "Time Duration Nanosecond Millisecond Second Minute RFC3339",
 		"fmt":       "Append Errorf Sprintf",
-		"providers": "Backoff Delta Error Fault Incomplete Overflow Request",
+		"providers": "Backoff Delta Error Fault Incomplete Overflow Request Unavailable",
 		"skills":    "Access CheckWait Index ListToolName LoadToolName Skill ToolSpecs",
 	}
 

@@ -13,13 +13,16 @@ import (
 // A request that is refused for its history would be refused at every later prompt, so the loop
 // repairs it and sends it again. Each server words a refusal in its own way, so the loop finds the
 // cause by experiment. A probe, which has no history, shows whether the history is the cause at
-// all. The probe padded to the refused size shows whether it is the size or the content.
+// all. The request is then sent again as it was, so that no history is lost to a one-off error.
+// The probe padded to the refused size shows whether the cause is the size or the content.
 //
 // Each repair is logged in the failure that led to it. The session keeps those that led to an answer.
 const (
-	// maxRepairs is how many repairs one model gets in a step before the last resort. Halving
-	// that often takes a million tokens down to a few hundred.
-	maxRepairs = 16
+	// maxRepairs is how many repairs one model gets in a step before the last resort. That is
+	// enough to take a million tokens down to a few hundred.
+	maxRepairs = 20
+	// maxServerErrors is how often a request fails with a server's error before its history is suspected.
+	maxServerErrors = 5
 	// leastRoom is the fewest tokens that a limit must leave for the conversation to be of use.
 	leastRoom = 250
 	// namedLimitShare is how much of a limit that the provider names is used, since sizes are estimates.
@@ -27,18 +30,20 @@ const (
 )
 
 // planRepair returns the repair after a call that failed, or nil if the conversation cannot be
-// the cause. It also follows a probe that was accepted.
-func planRepair(s *State, in Input, out ModelOutcome) *events.Repair {
+// the cause. It also follows a probe that was accepted. willRetry says that the failure is
+// transient, and that there is time left to try again.
+func planRepair(s *State, in Input, out ModelOutcome, willRetry bool) *events.Repair {
 	call := out.Call
 	repair := events.Repair{Size: sizeOf(call.Request), Summary: call.Request.Compaction, Window: call.Model.ContextWindow}
 	fault, _ := errors.AsType[*providers.Error](out.Err)
 	accepted := out.isAcceptedProbe()
 	overflow := fault != nil && fault.Fault == providers.Overflow
+	serverError := isServerError(fault)
 	switch {
 	case accepted:
 	case overflow:
 		repair.MaxTokens, repair.MaxBytes, repair.Tokens = fault.MaxTokens, fault.MaxBytes, fault.Tokens
-	case fault == nil, !fault.Repairable, out.Response.Usage.Output > 0: // A request whose answer began was not refused.
+	case fault == nil, !fault.Repairable && !serverError, out.Response.Usage.Output > 0: // A request whose answer began was not refused.
 		return nil
 	}
 
@@ -58,7 +63,26 @@ func planRepair(s *State, in Input, out ModelOutcome) *events.Repair {
 	default:
 		repair.Action, repair.Limit = b.repairRequest(tried, refused, tooLarge)
 	}
+	if !serverError || tried.serverErrors && tried.last != events.RepairProbe {
+		return &repair
+	}
+
+	// A server's error is an outage until it has lasted, and for as long as the probe gets it too.
+	failures, _ := s.step.failuresOf(call.Model.Name(), in.Now)
+	if repair.Action == "" || willRetry && failures+1 < maxServerErrors {
+		return nil
+	}
+	if call.Model.RetryFor <= 0 { // It is tried once, so the run's error can only give advice.
+		repair.Action, repair.Limit = "", 0
+	}
 	return &repair
+}
+
+// isServerError reports whether a failure looks like an outage, and may yet be due to the messages:
+// a chat template that cannot render them often gives a plain 500, or a gateway's 502.
+func isServerError(fault *providers.Error) bool {
+	return fault != nil && fault.Fault == providers.Unavailable && fault.RetryAfter == 0 &&
+		(fault.Repairable || fault.Status == 500 || fault.Status == 502)
 }
 
 // isAcceptedProbe ignores what a probe's answer says, and whether there is one.
@@ -72,11 +96,16 @@ func (b requestBuilder) repairRequest(tried repairs, refused refusedRequest, too
 	named := refused.namedLimit()
 	// An overflow is taken at its word once, unless no compaction could cure it.
 	inDoubt := !refused.overflow || tried.tokens > 0 || named > 0 && named <= b.leastSize()
+	tryPlain := !tried.plain && b.plainMayHelp(refused, inDoubt)
 	switch {
-	case !tried.plain && b.plainMayHelp(refused, inDoubt):
-		return events.RepairPlain, 0
-	case !b.canDrop():
+	case !tryPlain && !b.canDrop():
 		return "", 0
+	case !refused.overflow && !tried.has(events.RepairProbe, refused):
+		return events.RepairProbe, 0
+	case !refused.overflow && !tried.has(events.RepairResend, refused):
+		return events.RepairResend, 0
+	case tryPlain:
+		return events.RepairPlain, 0
 	case inDoubt && !tried.has(events.RepairProbe, refused):
 		return events.RepairProbe, 0
 	case !b.canShrink(), len(tried.all) >= maxRepairs:
@@ -97,6 +126,8 @@ func (b requestBuilder) repairSummary(tried repairs, refused refusedRequest, too
 	switch {
 	case inDoubt && !tried.has(events.RepairProbe, refused):
 		return events.RepairProbe, 0
+	case !tooLarge && !tried.has(events.RepairResend, refused):
+		return events.RepairResend, 0
 	case inDoubt && !tried.has(events.RepairPad, refused):
 		return events.RepairPad, refused.Size
 	case tooLarge && limit >= leastRoom && len(tried.all) < maxRepairs:
@@ -116,7 +147,8 @@ func repairForMemoryModel(tried repairs, refused refusedRequest) (action events.
 }
 
 // nextLimit returns the size to try after a request was too large, given the least that one
-// can be. It goes by the provider's figure the first time, and otherwise halves what can be removed.
+// can be. It goes by the provider's figure the first time, and otherwise takes off a part of what can be
+// removed. The session keeps the first size that is accepted, so the early steps are small.
 func nextLimit(tried repairs, refused refusedRequest, least int, model events.ModelSpec) int {
 	halfway := func(size int) int { return least + (size-least)/2 }
 	named := refused.namedLimit()
@@ -128,6 +160,8 @@ func nextLimit(tried repairs, refused refusedRequest, least int, model events.Mo
 		return max(int(namedLimitShare*float64(named)), halfway(named))
 	case refused.Summary && refused.Size < least+least/4: // It has no tools, so it can go lower.
 		return refused.Size / 2
+	case len(tried.all) < maxRepairs/2:
+		return refused.Size - (refused.Size-least+3)/4
 	default:
 		return halfway(refused.Size)
 	}
@@ -157,14 +191,19 @@ func (b *requestBuilder) applyRepairs() {
 	if b.repairs.plain {
 		intact = 0
 	}
-	for i := range len(b.messages) - intact {
-		if i != b.prompt {
-			b.messages[i] = plain(b.messages[i])
-		}
-	}
+	b.makePlain(len(b.messages) - intact)
 	b.memory.MaxMessages = lowerLimit(b.memory.MaxMessages, b.repairs.messages)
 	if b.repairs.trim {
 		b.memory.Strategy = events.Trim
+	}
+}
+
+// makePlain makes the first n messages [plain], but for the prompt.
+func (b *requestBuilder) makePlain(n int) {
+	for i := range n {
+		if i != b.prompt {
+			b.messages[i] = plain(b.messages[i])
+		}
 	}
 }
 
@@ -205,6 +244,9 @@ const (
 // tools. It is padded to a size, if that is not 0.
 func (b requestBuilder) probeCall(refused refusedRequest, size int) CallModel {
 	b.session.Recap, b.from = events.Recap{}, b.lastCut().from
+	if !refused.overflow { // The latest step's images or reasoning may be the cause.
+		b.makePlain(len(b.messages))
+	}
 	req := b.request()
 	if refused.Summary {
 		req = summaryRequest(b.summaryTask(shortestSummary), "user: Hello.")
@@ -219,6 +261,10 @@ func (b requestBuilder) probeCall(refused refusedRequest, size int) CallModel {
 
 // adviceOn says what to fix once no repair has helped.
 func (b requestBuilder) adviceOn(failed events.Failure) string {
+	if isUnavailable(failed) && b.model.RetryFor <= 0 {
+		return "if the server answers other sessions, this one's history is the cause: raise the provider's retry_for above 0s " +
+			"to have it repaired, or start a new session"
+	}
 	what, size, fix := b.largestPart()
 	if isOverflow(failed) {
 		return fmt.Sprintf("it is too large even without the session's history, and its largest part is %s, at about %d tokens; %s, "+
@@ -255,6 +301,8 @@ type repairs struct {
 	// plain and trim say that those repairs apply. tokens and messages are limits, or 0.
 	plain, trim      bool
 	tokens, messages int
+	// serverErrors says that what is being repaired is an error for which [isServerError] holds.
+	serverErrors bool
 }
 
 func (st *step) repairsOf(model string) repairs {
@@ -268,6 +316,7 @@ func (st *step) repairsOf(model string) repairs {
 			r.refusal = refusedRequest{*f.Repair, isOverflow(f.Failure)}
 		}
 		r.all, r.last = append(r.all, *f.Repair), f.Repair.Action
+		r.serverErrors = r.serverErrors || isUnavailable(f.Failure)
 		switch r.last {
 		case events.RepairPlain:
 			r.plain = true
@@ -297,67 +346,9 @@ func isRepaired(f events.Failure) bool { return f.Repair != nil && f.Repair.Acti
 
 // wasRefused reports whether the step's last failure may be due to what it sent.
 func (st *step) wasRefused() bool {
-	return len(st.failures) > 0 && st.failures[len(st.failures)-1].Repair != nil
-}
-
-// lesson is the repairs that led to an answer from one model, after a number of the run's messages.
-type lesson struct {
-	model          string
-	window, tokens int
-	plain          bool
-	messages       int
-}
-
-// lessons returns the repairs that helped a step which has just been answered.
-func (st *step) lessons(messages int) []lesson {
-	var lessons []lesson
-	for i, f := range st.failures {
-		failedLater := slices.ContainsFunc(st.failures[i+1:], func(later failure) bool {
-			return later.Model == f.Model && (later.Repair != nil || f.Model != st.model)
-		})
-		if isRepaired(f.Failure) && !failedLater {
-			tried := st.repairsOf(f.Model)
-			lessons = append(lessons, lesson{model: f.Model, window: f.Repair.Window, tokens: tried.tokens, plain: tried.plain, messages: messages})
-		}
+	if len(st.failures) == 0 {
+		return false
 	}
-	return lessons
-}
-
-// maxLearned is how many models a session remembers repairs for.
-const maxLearned = 8
-
-// learned returns what the session had learned before the run, with the run's own lessons.
-func (t *transcript) learned(history *events.View) []events.Learned {
-	all := slices.Clone(history.Learned)
-	for i, l := range all {
-		if l.Intact != nil {
-			all[i].Intact = new(*l.Intact + len(t.messages))
-		}
-	}
-	for _, lesson := range t.lessons {
-		l := learnedFor(all, lesson.model, lesson.window)
-		if lesson.tokens > 0 {
-			l.Tokens = lesson.tokens
-		}
-		switch {
-		case lesson.plain && lesson.messages == 1: // The prompt was accepted whole.
-			l.Intact = new(len(t.messages))
-		case lesson.plain:
-			l.Intact = new(len(t.messages) - lesson.messages)
-		}
-		if l.Tokens > 0 || l.Intact != nil {
-			all = append(slices.DeleteFunc(all, func(old events.Learned) bool { return old.Model == l.Model }), l)
-		}
-	}
-	return all[max(len(all)-maxLearned, 0):]
-}
-
-// learnedFor returns an entry with nothing learned if none is for that model and window.
-func learnedFor(all []events.Learned, model string, window int) events.Learned {
-	for _, l := range all {
-		if l.Model == model && l.Window == window {
-			return l
-		}
-	}
-	return events.Learned{Model: model, Window: window}
+	last := st.failures[len(st.failures)-1]
+	return last.Repair != nil && !isUnavailable(last.Failure)
 }

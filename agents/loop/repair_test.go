@@ -6,6 +6,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 
@@ -23,12 +24,20 @@ type strictServer struct {
 	noReasoning, noOldPicture bool
 	// broken refuses every request that has tools, as for a bad schema.
 	broken bool
+	// crashes makes each refusal a plain 500.
+	crashes bool
+	// flukes is how many of the next requests are refused for no reason.
+	flukes *int
 }
 
 const forbiddenWord = "FORBIDDEN"
 
 func (srv strictServer) refusal(req providers.Request) error {
 	size, refused := 0, srv.broken && len(req.Tools) > 0 || srv.maxMessages > 0 && len(req.Messages) > srv.maxMessages
+	if srv.flukes != nil && *srv.flukes > 0 {
+		*srv.flukes--
+		refused = true
+	}
 	for _, part := range req.System {
 		size, refused = size+len(part), refused || strings.Contains(part, forbiddenWord)
 	}
@@ -41,6 +50,8 @@ func (srv strictServer) refusal(req providers.Request) error {
 		refused = refused || strings.Contains(m.Text, forbiddenWord) || srv.noReasoning && m.Reasoning != "" || srv.noOldPicture && isOld && m.Attachments != nil
 	}
 	switch tooLarge := srv.maxBytes > 0 && size > srv.maxBytes; {
+	case srv.crashes && (tooLarge || refused):
+		return &providers.Error{Fault: providers.Unavailable, Status: 500, Message: "no"}
 	case tooLarge && srv.classified && srv.namesLimit:
 		return &providers.Error{Fault: providers.Overflow, Message: "no", MaxBytes: srv.maxBytes}
 	case tooLarge && srv.classified:
@@ -58,6 +69,10 @@ func (srv strictServer) serve(sim *simulator, started events.RunStarted, result 
 	sim.prompt(started)
 	for sim.runUntilBlocked(); sim.state.Ended == nil; sim.runUntilBlocked() {
 		require.Less(sim.t, refused+accepted, 100, "the run goes on for ever:\n%s", &sim.out)
+		if sim.state.Last.Type() == events.TypeTimerSet {
+			sim.pass(time.Second)
+			continue
+		}
 		if sim.find("", 0) == nil {
 			sim.endCall(0, events.ToolResult{CallID: sim.state.RunningCalls()[0].CallID, Status: events.ToolOK, Output: result})
 			result = ""
@@ -155,13 +170,88 @@ func TestARefusalForAnotherCauseCostsNothing(t *testing.T) {
 	sim := newStrictSimulator(t, events.Summarize)
 	strictServer{}.talk(sim, 10)
 	refused, accepted := strictServer{broken: true}.serve(sim, events.RunStarted{Input: "Hi"}, "")
-	require.Equal(t, [2]int{3, 0}, [2]int{refused, accepted}, "whole, plain and as a probe")
+	require.Equal(t, [2]int{2, 0}, [2]int{refused, accepted}, "whole, and as a probe")
 
 	sim.prompt(events.RunStarted{Input: "Hi"})
 	sim.runUntilBlocked()
 	sent := sim.modelCall(0).pending.(loop.CallModel).Request.Messages
 	require.Len(t, sent, 21)
 	require.Equal(t, "Hm.", sent[1].Reasoning)
+}
+
+func TestAnErrorThatDoesNotRepeatCostsNoHistory(t *testing.T) {
+	for _, srv := range []strictServer{{flukes: new(1)}, {flukes: new(1), crashes: true}, {flukes: new(5), crashes: true}, {flukes: new(9), crashes: true}} {
+		sim := newStrictSimulator(t, events.Summarize)
+		strictServer{}.talk(sim, 10)
+		srv.talk(sim, 1)
+		turn := loop.NewTurn(&sim.state, sim.history)
+		require.Equal(t, 22, turn.InView, "%s", &sim.out)
+		require.Empty(t, turn.Standing.Learned)
+	}
+}
+
+func TestASummaryThatIsRefusedOnceIsStillWritten(t *testing.T) {
+	sim := newSimulator(t, "{memory: {max_messages: 10}}")
+	sim.t = t
+	strictServer{}.talk(sim, 5)
+	strictServer{flukes: new(1)}.talk(sim, 1)
+	require.NotEmpty(t, keeltest.All[events.ContextCompacted](sim.log)[0].Summary, "%s", &sim.out)
+}
+
+func TestAHistoryThatCrashesItsServerIsRepaired(t *testing.T) {
+	for _, strategy := range strategies {
+		for _, srv := range []strictServer{{maxBytes: 8000}, {maxMessages: 8}, {noReasoning: true}, {}} {
+			sim := newStrictSimulator(t, strategy)
+			strictServer{}.talk(sim, 10)
+			if srv == (strictServer{}) {
+				sim.history.Messages[len(sim.history.Messages)-1].Text = forbiddenWord
+			}
+			srv.crashes = true
+			began := sim.now
+			require.Positive(t, srv.talk(sim, 1))
+			require.Less(t, sim.now.Sub(began), 15*time.Second, "%s", &sim.out)
+		}
+	}
+}
+
+func TestAnOutageIsWaitedOutAndCostsNoHistory(t *testing.T) {
+	sim := newStrictSimulator(t, events.Summarize)
+	strictServer{}.talk(sim, 10)
+	began := sim.now
+	strictServer{broken: true, crashes: true}.serve(sim, events.RunStarted{Input: "Hi"}, "")
+	require.Equal(t, events.StatusError, sim.state.Ended.Status)
+	require.GreaterOrEqual(t, sim.now.Sub(began), sim.agent.Models[0].RetryFor)
+	require.Equal(t, 20, loop.NewTurn(&sim.state, sim.history).InView)
+}
+
+func TestALimitThatIsFoundIsNearTheRealOne(t *testing.T) {
+	for _, before := range []int{0, 10, 30} {
+		for _, srv := range []strictServer{{maxBytes: 12_000}, {maxBytes: 12_000, classified: true}} {
+			sim := newStrictSimulator(t, events.Summarize)
+			strictServer{}.talk(sim, before)
+			require.Positive(t, srv.talk(sim, 15))
+			require.Greater(t, float64(sim.history.Learned[0].Tokens)*3.5, 0.75*12_000, "after %d prompts", before)
+		}
+	}
+}
+
+func TestACancelledRunVerifiesWithoutTheTextThatCouldNotBeStored(t *testing.T) {
+	for _, refused := range []events.Type{events.TypeStepEnd, events.TypeRunEnded} {
+		sim := newStrictSimulator(t, events.Summarize)
+		sim.prompt(events.RunStarted{Input: "Hi"})
+		sim.runUntilBlocked()
+		sim.append(events.CancelRequested{})
+		partial := &loop.Partial{For: loop.LoadPartial{Follows: 2}, Text: "Once upon"}
+		for sim.state.Ended == nil {
+			next := loop.Decide(&sim.state, loop.Input{Handoff: sim.state.Handoff, Partial: partial})
+			if next.(loop.Append).Data.Type() == refused {
+				next = loop.WithoutOutput(next)
+			}
+			sim.append(next.(loop.Append).Data)
+		}
+		require.Empty(t, sim.state.Ended.Output)
+		sim.checkLog()
+	}
 }
 
 func TestARefusalForContentSetsNoLimitOnSize(t *testing.T) {

@@ -143,8 +143,8 @@ type transcript struct {
 	messages []events.Message
 	// callIDs is the ids of all the run's tool calls, those of the open step included.
 	callIDs []string
-	// repaired says that the model has been asked once to correct its answer.
-	repaired bool
+	// corrected says that the model has been asked once to correct its answer.
+	corrected bool
 	view
 	// lessons is the repairs that have helped the run.
 	lessons []lesson

@@ -151,6 +151,9 @@ func (sim *simulator) move(d *delivery) (ended bool) {
 		in.History = sim.history
 	case loop.LoadPartial:
 		in.Partial = &loop.Partial{For: next, Text: sim.streamed[next.Follows]}
+		if in.Partial.Text != "" {
+			in.Partial.Usage = loop.CancelledUsage(s, sim.agent, sim.history, in.Partial.Text)
+		}
 	case loop.ReadInstructions:
 		in.Instructions = &sim.instructions
 	case loop.PlanSkills:

@@ -185,7 +185,7 @@ func (s *State) openStep(start events.StepStart) {
 	s.beginAttempt(1, start.Model, start.Claim)
 	if start.Repair != "" {
 		s.transcript.add(events.Message{Role: events.RoleUser, Text: start.Repair, Internal: true})
-		s.transcript.repaired = true
+		s.transcript.corrected = true
 	}
 }
 
@@ -244,6 +244,7 @@ func (s *State) addResult(result events.ToolResult) {
 func (s *State) closeStep(end events.StepEnd) {
 	s.step.open, s.step.calling, s.step.err, s.step.partial = false, false, end.Error, end.Partial
 	s.addFailure(end.Failure)
+	s.spend(end.PartialUsage)
 	if end.Partial != "" {
 		s.transcript.add(events.Message{Role: events.RoleAssistant, Text: end.Partial, Cut: true})
 	}

@@ -104,7 +104,11 @@ func (r Recording) check(s *State, e events.Event) string {
 	}
 	loop := r.rerun(s, e, s.claim)
 	// A worker that took over may have written it, without claiming a call of its own.
-	for _, d := range append(r.fromOutside(s, e), loop, r.rerun(s, e, events.Claim{Delivery: math.MaxUint64})) {
+	allowed := append(r.fromOutside(s, e), loop, r.rerun(s, e, events.Claim{Delivery: math.MaxUint64}))
+	if s.Cancel != nil {
+		allowed = append(allowed, WithoutOutput(loop))
+	}
+	for _, d := range allowed {
 		if w, ok := d.(Append); ok && w.Data.Type() == e.Type() && bytes.Equal(canonical(w.Data), canonical(e.Data)) {
 			return ""
 		}
@@ -171,7 +175,7 @@ func (r Recording) rerun(s *State, e events.Event, claim events.Claim) Decision 
 			in.Outcome.Call = next
 		case LoadPartial:
 			end, _ := e.Data.(events.StepEnd)
-			in.Partial = &Partial{For: next, Text: end.Partial}
+			in.Partial = &Partial{For: next, Text: end.Partial, Usage: end.PartialUsage}
 		case FindApprovalWarnings:
 			request, _ := e.Data.(events.ApprovalRequested)
 			in.ApprovalWarnings = &ApprovalWarnings{CallID: next.CallID, Texts: request.Warnings}
