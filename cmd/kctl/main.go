@@ -17,13 +17,13 @@ import (
 
 	"github.com/keel-agents/keel"
 	"github.com/keel-agents/keel/cmd/internal/cli"
-	"github.com/keel-agents/keel/cmd/internal/cli/console"
+	"github.com/keel-agents/keel/cmd/internal/terminal"
 	"github.com/keel-agents/keel/internal/text"
 )
 
 // app is what every command shares.
 type app struct {
-	console     *console.Console
+	console     *terminal.Console
 	server      string
 	json        bool
 	credentials cli.Credentials
@@ -31,7 +31,7 @@ type app struct {
 }
 
 func main() {
-	a := &app{console: console.New(), envFlags: pflag.NewFlagSet("", pflag.ContinueOnError)}
+	a := &app{console: terminal.New(), envFlags: pflag.NewFlagSet("", pflag.ContinueOnError)}
 	root := &cobra.Command{
 		Use:   "kctl",
 		Short: "Send prompts to Keel, answer approvals, and follow, replay and cancel runs",

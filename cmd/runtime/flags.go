@@ -14,14 +14,14 @@ import (
 	"github.com/keel-agents/keel"
 	"github.com/keel-agents/keel/agents"
 	"github.com/keel-agents/keel/cmd/internal/cli"
-	"github.com/keel-agents/keel/cmd/internal/cli/console"
+	"github.com/keel-agents/keel/cmd/internal/terminal"
 	"github.com/keel-agents/keel/host"
 	"github.com/keel-agents/keel/internal/config"
 	"github.com/keel-agents/keel/internal/text"
 )
 
 type flags struct {
-	console     *console.Console
+	console     *terminal.Console
 	host        host.Options
 	credentials cli.Credentials
 	sync        string

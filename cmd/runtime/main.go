@@ -17,13 +17,13 @@ import (
 	"github.com/keel-agents/keel"
 	"github.com/keel-agents/keel/bus/embedded"
 	"github.com/keel-agents/keel/cmd/internal/cli"
-	"github.com/keel-agents/keel/cmd/internal/cli/console"
+	"github.com/keel-agents/keel/cmd/internal/terminal"
 	"github.com/keel-agents/keel/host"
 	"github.com/keel-agents/keel/internal/text"
 )
 
 func main() {
-	f := flags{console: console.New()}
+	f := flags{console: terminal.New()}
 	root := &cobra.Command{
 		Use:   "runtime",
 		Short: "Run Keel, a durable agent runtime",

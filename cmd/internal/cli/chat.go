@@ -11,7 +11,7 @@ import (
 	"strings"
 
 	"github.com/keel-agents/keel"
-	"github.com/keel-agents/keel/cmd/internal/cli/console"
+	"github.com/keel-agents/keel/cmd/internal/terminal"
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/text"
 )
@@ -140,7 +140,7 @@ func (c *chat) reportError(ctx context.Context, err error) error {
 	case err == nil:
 	case errors.Is(err, ErrReported):
 		c.failed = true
-	case errors.Is(err, console.ErrInterrupt): // A second Ctrl-C does not wait for the end.
+	case errors.Is(err, terminal.ErrInterrupt): // A second Ctrl-C does not wait for the end.
 	case ctx.Err() != nil, errors.Is(err, errUnanswered), !c.Console.Interactive():
 		return err
 	default:
@@ -158,7 +158,7 @@ func (c *chat) readPrompt(ctx context.Context) (string, error) {
 	for {
 		prompt, err := c.readLines(ctx)
 		switch command := strings.TrimSpace(prompt); {
-		case errors.Is(err, console.ErrInterrupt):
+		case errors.Is(err, terminal.ErrInterrupt):
 		case err != nil:
 			return "", err
 		case command == "/exit", command == "/quit":

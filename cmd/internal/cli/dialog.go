@@ -9,7 +9,7 @@ import (
 	"time"
 
 	"github.com/keel-agents/keel"
-	"github.com/keel-agents/keel/cmd/internal/cli/console"
+	"github.com/keel-agents/keel/cmd/internal/terminal"
 	"github.com/keel-agents/keel/events"
 )
 
@@ -17,7 +17,7 @@ import (
 // cancellations to Keel. Client and Console are required.
 type Dialog struct {
 	Client  *keel.Client
-	Console *console.Console
+	Console *terminal.Console
 	// JSON prints each event as a CloudEvent instead of as text.
 	JSON bool
 	// Server is the --server that kctl needs to reach the client's NATS, if any.
@@ -148,7 +148,7 @@ func (v *runView) follow(ctx context.Context) error {
 
 	for v.ended == nil {
 		err := v.step(ctx)
-		if errors.Is(err, console.ErrInterrupt) && !v.cancelling {
+		if errors.Is(err, terminal.ErrInterrupt) && !v.cancelling {
 			v.cancelling, v.pending = true, nil
 			err = v.cancel(ctx)
 		}

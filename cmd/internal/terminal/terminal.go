@@ -1,11 +1,11 @@
-// Package console is a command's standard streams, and the terminal behind them
+// Package terminal is a command's standard streams, and the terminal behind them
 // if there is one. It keeps streamed text, log lines and the line that is being
 // edited out of each other's way.
 //
 // Begin with [New]. This file has the output. input.go has [Console.ReadLine], whose editor is
 // [term.Terminal]. Around that it adds what a chat needs: reads that can be cancelled, pastes
 // of several lines, and questions that keys typed beforehand cannot answer.
-package console
+package terminal
 
 import (
 	"bytes"
