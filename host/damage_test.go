@@ -169,24 +169,32 @@ func TestAStoreThatLostTailsGoesOn(t *testing.T) {
 		}
 	}
 	flip := func(block []byte) []byte { block[len(block)*2/3] ^= 0x10; return block }
+	flipLength := func(block []byte) []byte { block[1] ^= 0x10; return block }
+	const earlier = `one,two,pay {},three,`
 
 	for name, c := range map[string]struct {
 		harm   func(*testing.T, string)
 		report string
+		// history is how the conversation must still begin.
+		history string
 	}{
-		"the log":                     {edit("KEEL_RUNS", cut), "KEEL_RUNS"},
-		"the log and its consumers":   {revert("KEEL_RUNS"), ""},
-		"the log, consumers ahead":    {revert("KEEL_RUNS/msgs"), ""},
-		"the consumers alone":         {revert("KEEL_RUNS/obs", "KEEL_PROMPTS/obs"), ""},
-		"the inbox and consumers":     {revert("KEEL_PROMPTS"), "KEEL_PROMPTS"},
-		"the inbox, consumers ahead":  {revert("KEEL_PROMPTS/msgs"), "KEEL_PROMPTS"},
-		"the sessions":                {revert("KV_KEEL_SESSIONS"), "KV_KEEL_SESSIONS"},
-		"the timers":                  {revert("KEEL_TIMERS/msgs"), ""},
-		"the pinned agents":           {edit("KV_KEEL_SPECS", cut), "the pinned agent"},
-		"a bit of the log":            {edit("KEEL_RUNS", flip), ""},
-		"a bit of a head":             {edit("KV_KEEL_SESSIONS", flipLast("default.talk.head")), "talk.head"},
-		"a bit of a run's last event": {edit("KEEL_RUNS", flipLast("tool.call.sleep")), "talk.log.damaged"},
-		"a bit of the sessions":       {edit("KV_KEEL_SESSIONS", flip), ""},
+		"the log":                     {edit("KEEL_RUNS", cut), "KEEL_RUNS", "one,"},
+		"the log and its consumers":   {revert("KEEL_RUNS"), "", "one,"},
+		"the log, consumers ahead":    {revert("KEEL_RUNS/msgs"), "", "one,"},
+		"the consumers alone":         {revert("KEEL_RUNS/obs", "KEEL_PROMPTS/obs"), "", "one,"},
+		"the inbox and consumers":     {revert("KEEL_PROMPTS"), "KEEL_PROMPTS", "one,"},
+		"the inbox, consumers ahead":  {revert("KEEL_PROMPTS/msgs"), "KEEL_PROMPTS", "one,"},
+		"the sessions":                {revert("KV_KEEL_SESSIONS"), "KV_KEEL_SESSIONS", "one,"},
+		"the timers":                  {revert("KEEL_TIMERS/msgs"), "", "one,"},
+		"the pinned agents":           {edit("KV_KEEL_SPECS", cut), "the pinned agent", "one,"},
+		"a bit of the log":            {edit("KEEL_RUNS", flip), "", "one,"},
+		"a bit of a head":             {edit("KV_KEEL_SESSIONS", flipLast("default.talk.head")), "talk.head", earlier},
+		"a bit of a run's last event": {edit("KEEL_RUNS", flipLast("tool.call.sleep")), "talk.log.damaged", "one,"},
+		"a bit of a queued prompt":    {edit("KEEL_PROMPTS", flipLast("keel.prompt.default.talk")), "keel.prompt.default.talk", earlier},
+		"a bit of a running prompt":   {edit("KEEL_PROMPTS", flipLast("sleep")), "keel.prompt.default.talk", earlier},
+		"a bit of a pinned agent":     {edit("KV_KEEL_SPECS", flip), "KV_KEEL_SPECS", "one,"},
+		"a bit of a length":           {edit("KV_KEEL_SESSIONS", flipLength), "was restored", earlier},
+		"a bit of the sessions":       {edit("KV_KEEL_SESSIONS", flip), "", "one,"},
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
@@ -194,7 +202,7 @@ func TestAStoreThatLostTailsGoesOn(t *testing.T) {
 			data := filepath.Join(keeltest.StoreDir(t), "data")
 			require.NoError(t, os.CopyFS(data, os.DirFS(late)))
 			c.harm(t, data)
-			r.embed(data, all)
+			h := r.embed(data, all)
 			if c.report != "" {
 				r.awaitDamageReport(c.report)
 			}
@@ -204,7 +212,7 @@ func TestAStoreThatLostTailsGoesOn(t *testing.T) {
 			for i := range 6 {
 				text := fmt.Sprint("new", i)
 				said := r.say("talk", text).Output
-				require.True(t, strings.HasPrefix(said, "one,") && strings.HasSuffix(said, text), said)
+				require.True(t, strings.HasPrefix(said, c.history) && strings.HasSuffix(said, text), said)
 			}
 			assert.Equal(t, events.StatusCompleted, r.say("shop", "more").Status)
 			keeltest.Eventually(t, "every run to end", func() bool {
@@ -214,6 +222,7 @@ func TestAStoreThatLostTailsGoesOn(t *testing.T) {
 				keeltest.Await[events.RunEnded](t, r.client.Replay(r.ctx, run.ID))
 			}
 			assert.EqualValues(t, 1, paid.Load())
+			assert.Empty(t, h.Failed())
 		})
 	}
 }

@@ -150,6 +150,7 @@ func (h *Host) provision(ctx context.Context) (err error) {
 	if err := kv.New(h.bus).Provision(ctx, h.opts.Replicas); err != nil {
 		return err
 	}
+	h.reportScrubbed(ctx)
 	flaws, err := h.bus.Store.Inspect(ctx, h.opts.Replicas)
 	for _, flaw := range flaws {
 		if flaw.Fatal {
@@ -159,6 +160,20 @@ func (h *Host) provision(ctx context.Context) (err error) {
 		}
 	}
 	return err
+}
+
+// reportScrubbed reports the corrupt records that the embedded server's start found.
+func (h *Host) reportScrubbed(ctx context.Context) {
+	if h.server == nil {
+		return
+	}
+	for _, r := range h.server.Scrubbed() {
+		why := errors.New("it failed its checksum, and its content is lost; check the disk")
+		if r.Restored {
+			why = errors.New("a bit of it had flipped, and was restored; check the disk")
+		}
+		h.bus.Damage.Report(ctx, r.Stream, bus.Msg{Seq: r.Seq, Subject: r.Subject}, why)
+	}
 }
 
 // shareFlushes has the embedded server flush many writes as one, if it would otherwise flush each.

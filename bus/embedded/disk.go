@@ -207,7 +207,7 @@ func (d *disk) prepareStart() {
 	}
 	streams := filepath.Join(d.dir, streamsDir)
 	for _, stream := range subdirs(streams) {
-		_ = os.Remove(filepath.Join(stream, blocksDir, "index.db")) // After a kill there may be none.
+		_ = os.Remove(filepath.Join(stream, blocksDir, indexFile)) // After a kill there may be none.
 	}
 	_ = os.RemoveAll(filepath.Join(streams, bus.ChunkStream, blocksDir))
 }

@@ -9,6 +9,7 @@
 //   - flush.go and folders.go flush the folders, which the server does not.
 //   - disk.go keeps the server's writes from finding the disk full.
 //   - repair.go finishes the writes that a kill has cut short.
+//   - scrub.go and record.go overwrite the corrupt records that the server cannot remove.
 //   - health.go notices a server that has stopped storing.
 package embedded
 
@@ -79,6 +80,7 @@ type Server struct {
 	disk     *disk
 	folders  *folders
 	listener *listener
+	scrubbed []CorruptRecord
 
 	// diskFull is the write error, if any, with which a full disk has stopped a stream since the store was opened.
 	diskFull atomic.Pointer[string]
@@ -105,6 +107,7 @@ func Start(opts Options) (*Server, error) {
 	s.disk = openDisk(accountPath(opts.Dir), s.account)
 	s.link = &inproc.Link{InProcessConnProvider: connector{s}, Disk: s.disk}
 	s.cleanups = append(s.cleanups, s.disk.close)
+	s.scrubbed = s.scrub()
 	for _, step := range []func() error{s.startNATS, s.startFlushing, s.listen} {
 		if err := step(); err != nil {
 			return nil, errors.Join(err, s.Close())

@@ -9,7 +9,8 @@ import (
 )
 
 // watchHealth looks for write errors, after which the server lets publishes hang until it is
-// restarted. After a full disk it restarts the server, once there is room. Any other is a failure.
+// restarted. After a full disk it restarts the server, once there is room, and after a corrupt
+// record, once that is overwritten. Any other is a failure.
 func (s *Server) watchHealth(onFailure func(error)) {
 	ticker := time.NewTicker(time.Second)
 	defer ticker.Stop()
@@ -28,9 +29,19 @@ func (s *Server) watchHealth(onFailure func(error)) {
 		case isDiskFull(reason):
 			canOpen := s.disk.makeRoom()
 			if canOpen {
-				s.restart(reason)
+				s.opts.Logger.Warn("a write found the disk full; reopening the store", "error", reason)
+				s.stopNATS()
+				s.reopen(reason)
 			} else if reason != previous {
 				s.opts.Logger.Error("the disk is full, and the store has no reserve left; free 5 MB of it, and the store goes on by itself")
+			}
+		case strings.Contains(reason, "malformed or corrupt message"):
+			s.opts.Logger.Warn("a write met a corrupt record; reopening the store", "error", reason)
+			s.stopNATS()
+			found := s.scrub()
+			s.reopen(reason)
+			if len(found) == 0 { // The same write would only stop it again.
+				s.fail(fmt.Errorf("the store has failed: %s", reason))
 			}
 		case reason != "" && reason == previous: // Twice, because a stream that is being created looks unhealthy for a moment.
 			s.fail(fmt.Errorf("the store has failed: %s", reason))
@@ -58,10 +69,8 @@ func isDiskFull(reason string) bool {
 	return false
 }
 
-// restart keeps the lock and the port. Clients reconnect.
-func (s *Server) restart(reason string) {
-	s.opts.Logger.Warn("a write found the disk full; reopening the store", "error", reason)
-	s.stopNATS()
+// reopen starts a stopped server again, with the same lock and port. Clients reconnect.
+func (s *Server) reopen(reason string) {
 	if err := s.startNATS(); err != nil {
 		s.fail(fmt.Errorf("the store has failed: %s, and cannot be reopened: %w", reason, err))
 	}

@@ -104,13 +104,15 @@ func ignoreInGit(dir string) {
 	}
 }
 
-// The server's names for its folders, which it does not export.
+// The server's names for its folders and files, which it does not export.
 const (
 	// streamsDir is in the account's folder, and the others are in a stream's.
 	streamsDir   = "streams"
 	blocksDir    = "msgs"
 	consumersDir = "obs"
 	batchesDir   = "batches"
+	// indexFile is among the blocks.
+	indexFile = "index.db"
 )
 
 // dataPath returns the server's folder in a store. The server takes each entry of it for an account.
