@@ -16,16 +16,25 @@ import (
 
 // advanceWithRetry advances a run, and retries transient errors until ctx ends. Leaving them to
 // a redelivery would throw away an answer that was paid for, or a result that cannot be had again.
-func (w *Worker) advanceWithRetry(ctx context.Context, r *run, decide decideFunc) (loop.Decision, loop.State, error) {
+func (w *Worker) advanceWithRetry(ctx context.Context, r *run, decide decideFunc) (d loop.Decision, s loop.State, err error) {
+	err = w.retry(ctx, r.id, func() (err error) {
+		d, s, err = r.advance(w.lifetime, decide)
+		return err
+	})
+	return d, s, err
+}
+
+// retry repeats a run's write until it succeeds, fails for good, or ctx ends. It returns the last error.
+func (w *Worker) retry(ctx context.Context, run string, write func() error) error {
 	for pause := 50 * time.Millisecond; ; pause = min(2*pause, 2*time.Second) {
-		d, s, err := r.advance(w.lifetime, decide)
+		err := write()
 		if err == nil || errors.Is(err, bus.ErrUnknownRun) || bus.Permanent(err) {
-			return d, s, err
+			return err
 		}
 		if stopped := bus.Pause(ctx, pause); stopped != nil {
-			return d, s, err
+			return err
 		}
-		w.log.Warn("will try again", "run", r.id, "error", err)
+		w.log.Warn("will try again", "run", run, "error", err)
 	}
 }
 

@@ -112,15 +112,9 @@ func (w *Worker) holdAnswer(s *loop.State, out *loop.ModelOutcome) error {
 	if !out.Call.Withhold || out.Err != nil || len(out.Response.ToolCalls) > 0 {
 		return nil
 	}
-	for pause := 50 * time.Millisecond; ; pause = min(2*pause, 2*time.Second) {
-		err := w.store.HoldAnswer(w.lifetime, s.First.Ref, out.Call.Work.Attempt, out.Response.Text)
-		if err == nil || bus.Permanent(err) {
-			return err
-		}
-		if stopped := bus.Pause(w.accepting, pause); stopped != nil {
-			return err
-		}
-	}
+	return w.retry(w.accepting, s.First.Run, func() error {
+		return w.store.HoldAnswer(w.lifetime, s.First.Ref, out.Call.Work.Attempt, out.Response.Text)
+	})
 }
 
 // checkAnswer passes the model's held answer through the checks. If that cannot be done, it is refused.

@@ -1,12 +1,10 @@
 package bus_test
 
 import (
-	"context"
 	"fmt"
 	"strconv"
 	"sync/atomic"
 	"testing"
-	"time"
 
 	"github.com/nats-io/nats.go"
 	"github.com/stretchr/testify/assert"
@@ -39,25 +37,10 @@ func TestASlowControlRequestHoldsUpOnlyItsOwnRun(t *testing.T) {
 	assert.Equal(t, []string{"1", "2", "3"}, order)
 }
 
-// frozen is a context that stops the first call which asks for its deadline, as every write does.
-type frozen struct {
-	context.Context
-	asked       atomic.Bool
-	began, thaw chan struct{}
-}
-
-func (f *frozen) Deadline() (time.Time, bool) {
-	if !f.asked.Swap(true) {
-		close(f.began)
-		<-f.thaw
-	}
-	return f.Context.Deadline()
-}
-
 func TestASlowAskHoldsUpOnlyItsOwnSession(t *testing.T) {
 	t.Parallel()
 	b, ctx := provisioned(t, keeltest.Server(t)), keeltest.Context(t)
-	slow := &frozen{Context: ctx, began: make(chan struct{}), thaw: make(chan struct{})}
+	slow := keeltest.Freeze(ctx)
 	subs, err := b.Inbox.ServeAsks(slow, func(err error) { assert.NoError(t, err) })
 	require.NoError(t, err)
 	ask := func(session, text string) {
@@ -76,11 +59,11 @@ func TestASlowAskHoldsUpOnlyItsOwnSession(t *testing.T) {
 		want = append(want, strconv.Itoa(i))
 		ask("slow", want[i])
 	}
-	keeltest.Receive(t, "the slow write", slow.began)
+	keeltest.Receive(t, "the slow write", slow.Began)
 	ask("other", "hi")
 	keeltest.Eventually(t, "the other session's prompt", func() bool { return len(stored("other")) == 1 })
 	assert.Empty(t, stored("slow"))
-	close(slow.thaw)
+	close(slow.Thaw)
 	b.Requests.Drain(ctx, subs...)
 	assert.Equal(t, want, stored("slow"))
 }

@@ -2,7 +2,6 @@ package kv_test
 
 import (
 	"context"
-	"sync/atomic"
 	"testing"
 	"time"
 
@@ -13,21 +12,6 @@ import (
 	"github.com/keel-agents/keel/internal/keeltest"
 	"github.com/keel-agents/keel/kv"
 )
-
-// frozen is a context that stops the first call which asks for its deadline, as every read does.
-type frozen struct {
-	context.Context
-	asked       atomic.Bool
-	began, thaw chan struct{}
-}
-
-func (f *frozen) Deadline() (time.Time, bool) {
-	if !f.asked.Swap(true) {
-		close(f.began)
-		<-f.thaw
-	}
-	return f.Context.Deadline()
-}
 
 func TestASlowReservationHoldsUpNoOther(t *testing.T) {
 	t.Parallel()
@@ -43,13 +27,13 @@ func TestASlowReservationHoldsUpNoOther(t *testing.T) {
 		turns <- turn
 	}
 
-	slow := &frozen{Context: ctx, began: make(chan struct{}), thaw: make(chan struct{})}
+	slow := keeltest.Freeze(ctx)
 	go reserve(slow, "main")
-	keeltest.Receive(t, "the slow reservation", slow.began)
+	keeltest.Receive(t, "the slow reservation", slow.Began)
 	go reserve(ctx, "other")
 	keeltest.Receive(t, "another provider's turn", turns)
 	go reserve(ctx, "main")
 	first := keeltest.Receive(t, "the same provider's turn", turns)
-	close(slow.thaw)
+	close(slow.Thaw)
 	require.Equal(t, first.Add(time.Hour), keeltest.Receive(t, "the slow turn", turns))
 }

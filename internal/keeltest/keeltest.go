@@ -13,6 +13,7 @@ import (
 	"runtime"
 	"strconv"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -27,6 +28,28 @@ func Context(t testing.TB) context.Context {
 	ctx, cancel := context.WithTimeout(t.Context(), Patience)
 	t.Cleanup(cancel)
 	return ctx
+}
+
+// Frozen is a context that stops the first call which asks for its deadline, as every request to NATS does.
+type Frozen struct {
+	context.Context
+	// Began is closed once a call has stopped. Closing Thaw lets it go on.
+	Began, Thaw chan struct{}
+	asked       atomic.Bool
+}
+
+// Freeze returns a [Frozen] context that is otherwise ctx.
+func Freeze(ctx context.Context) *Frozen {
+	return &Frozen{Context: ctx, Began: make(chan struct{}), Thaw: make(chan struct{})}
+}
+
+// Deadline implements [context.Context].
+func (f *Frozen) Deadline() (time.Time, bool) {
+	if !f.asked.Swap(true) {
+		close(f.Began)
+		<-f.Thaw
+	}
+	return f.Context.Deadline()
 }
 
 // Heavy marks a test of large volumes. -short skips it, as under the race detector, which is too slow for it.

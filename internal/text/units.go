@@ -2,6 +2,7 @@ package text
 
 import (
 	"fmt"
+	"net/http"
 	"strconv"
 	"strings"
 	"time"
@@ -63,4 +64,14 @@ func Count(n int, noun string) string {
 		noun += "s"
 	}
 	return fmt.Sprint(n, " ", noun)
+}
+
+// RetryAfter returns the wait that a response's Retry-After asks for, in seconds or as a date, or 0.
+func RetryAfter(header http.Header, now time.Time) time.Duration {
+	value := header.Get("Retry-After")
+	if at, err := http.ParseTime(value); err == nil {
+		return at.Sub(now)
+	}
+	wait, _ := time.ParseDuration(value + "s") // It is 0 for anything but a number.
+	return wait
 }

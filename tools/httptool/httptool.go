@@ -159,7 +159,7 @@ func (t *tool) send(ctx context.Context, call tools.Call) reply {
 			defer response.Body.Close()
 			result, err := result(response, cmp.Or(call.Spec.MaxToolOutput, defaultMaxOutput), secrets)
 			transient := slices.Contains(transientStatuses, response.StatusCode) || errors.Is(err, tools.ErrOutcomeUnknown)
-			return reply{result: result, err: err, transient: transient, retryAfter: retryAfter(response.Header)}
+			return reply{result: result, err: err, transient: transient, retryAfter: text.RetryAfter(response.Header, time.Now())}
 		case connected.Load():
 			return reply{err: fmt.Errorf("%w: %s", tools.ErrOutcomeUnknown, secrets.describe(err)), transient: true}
 		}
@@ -186,16 +186,6 @@ func backoff(try int) time.Duration {
 	return pause + rand.N(pause/2)
 }
 
-// retryAfter returns the wait that a response asks for, in seconds or as a date, or 0.
-func retryAfter(header http.Header) time.Duration {
-	value := header.Get("Retry-After")
-	if at, err := http.ParseTime(value); err == nil {
-		return time.Until(at)
-	}
-	wait, _ := time.ParseDuration(value + "s")
-	return wait
-}
-
 // isUnreachable reports whether an error is transient, as from a server that is not up yet, and unlike a bad
 // certificate.
 func isUnreachable(err error) bool {
@@ -219,7 +209,7 @@ func result(response *http.Response, limit int, secrets secrets) (tools.Result, 
 	case class == 3:
 		body = "The redirect was not followed." // Its body would repeat the URL.
 	}
-	if wait := retryAfter(response.Header); wait > 0 {
+	if wait := text.RetryAfter(response.Header, time.Now()); wait > 0 {
 		status += fmt.Sprintf(" (retry after %s)", wait.Round(time.Second))
 	}
 	return tools.Result{}, errors.New(cut(strings.TrimSpace(secrets.hide(status+"\n"+body)), limit))
