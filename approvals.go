@@ -1,6 +1,7 @@
 package keel
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -19,6 +20,7 @@ type Approval struct {
 	Run     string `json:"run"`
 	Agent   string `json:"agent"`
 	Session string `json:"session"`
+	events.Owner
 	// ParentRun is set if a sub-agent made the call.
 	ParentRun string    `json:"parent_run,omitempty"`
 	Since     time.Time `json:"since"`
@@ -30,14 +32,15 @@ type Approval struct {
 // ApprovalOf returns the approval that an event requests, if it requests one.
 func ApprovalOf(e events.Event) (Approval, bool) {
 	request, ok := e.Data.(events.ApprovalRequested)
-	return Approval{Run: e.Run, Agent: e.Agent, Session: e.Session, ParentRun: e.ParentRun, Since: e.Time, ApprovalRequested: request}, ok
+	return Approval{Run: e.Run, Agent: e.Agent, Session: e.Session, Owner: e.Owner, ParentRun: e.ParentRun, Since: e.Time, ApprovalRequested: request}, ok
 }
 
 // Verdict is a person's answer to an [Approval].
 type Verdict struct {
 	// CallID may be empty if the run has only one call waiting.
 	CallID string
-	// By names who answered, for the run's log. Keel does not check it.
+	// By names who answered, for the run's log. Keel does not check it. By default it is
+	// the caller of [Client.For].
 	By string
 	// Reason is told to the model if the call is denied.
 	Reason string
@@ -58,7 +61,7 @@ func (c *Client) Deny(ctx context.Context, run string, v Verdict) error {
 func (c *Client) control(ctx context.Context, request bus.Control) error {
 	ref, err := c.bus.Runs.Locate(ctx, request.Run)
 	if err == nil {
-		request.Agent = ref.Agent
+		request.Agent, request.Caller = ref.Agent, cmp.Or(request.Caller, c.caller)
 		err = c.bus.Runs.Control(ctx, request)
 	}
 	if err != nil {

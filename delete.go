@@ -36,7 +36,7 @@ const (
 // It returns [ErrUnknownSession], or [ErrBusy] if prompts keep coming or the session is that of
 // a sub-agent whose parent has not ended.
 func (c *Client) DeleteSession(ctx context.Context, agent, name string) error {
-	ref, err := sessionRef(agent, name)
+	ref, err := c.sessionRef(agent, name)
 	if err != nil {
 		return err
 	}
@@ -110,7 +110,7 @@ func (c *Client) contentsOf(ctx context.Context, ref events.Ref) (found contents
 	if found.head.Active {
 		found.open = append(found.open, work{run: found.head.Run})
 	}
-	for start, err := range c.bus.Runs.Starts(ctx, ref.Agent, ref.Session, time.Time{}) {
+	for start, err := range c.bus.Runs.Starts(ctx, ref.Agent, ref.SessionKey(), time.Time{}) {
 		if err != nil {
 			return found, err
 		}
@@ -126,7 +126,7 @@ func (c *Client) contentsOf(ctx context.Context, ref events.Ref) (found contents
 		if err != nil {
 			return found, err
 		}
-		if q.Ref.Session == ref.Session {
+		if q.Ref.SessionKey() == ref.SessionKey() {
 			found.runs, found.open = append(found.runs, q.Ref.Run), append(found.open, work{run: q.Ref.Run, prompt: q.Seq})
 		}
 	}
@@ -236,7 +236,7 @@ func (c *Client) erase(ctx context.Context, ref events.Ref, found contents) erro
 	}
 
 	for _, run := range found.runs {
-		if err := c.eraseRun(ctx, events.Ref{Agent: ref.Agent, Session: ref.Session, Run: run}); err != nil {
+		if err := c.eraseRun(ctx, events.Ref{Agent: ref.Agent, Session: ref.Session, Run: run, Owner: ref.Owner}); err != nil {
 			return err
 		}
 	}
@@ -403,7 +403,7 @@ func (c *Client) children(ctx context.Context, run string) ([]events.Ref, error)
 			return nil, err
 		}
 		if call, _ := rec.Event.Data.(events.ToolCall); call.ChildRun != "" {
-			children = append(children, events.ChildOf(run, call))
+			children = append(children, events.ChildOf(rec.Event.Ref, call))
 		}
 	}
 	return children, nil

@@ -43,6 +43,7 @@ type Fork struct {
 
 // Fork starts a new run, in a new session, that branches from a run at the step f.At. It keeps the
 // session's earlier turns and the run's earlier steps, none of which runs again. The original is untouched.
+// A fork, like a retry, has the original's caller and labels, whoever asks for it.
 //
 // The new steps use the current config. Unless f.Live is set, each of their calls that is not
 // idempotent waits for approval. If Fork is interrupted, call it again.
@@ -55,13 +56,16 @@ func (c *Client) Fork(ctx context.Context, run string, f Fork) (events.Ref, erro
 		return events.Ref{}, err
 	}
 	order, err := loop.PlanFork(log, f.At, f.Results)
-	if err := cmp.Or(err, naming.Check("session's name", f.Session), naming.Check("fork's id", f.ID)); err != nil {
+	if err != nil {
+		return events.Ref{}, err
+	}
+	if err := cmp.Or(log[0].CheckSession(f.Session), naming.Check("fork's id", f.ID)); err != nil {
 		return events.Ref{}, err
 	}
 	order.Origin.Model, order.Origin.System = cmp.Or(f.Model, order.Origin.Model), cmp.Or(f.System, order.Origin.System)
 	order.Origin.Key, order.Lineage = f.ID, &events.Lineage{ForkOf: run, Live: f.Live}
 	id := f.promptID(run)
-	ref := events.RefOf(log[0].Agent, f.Session, id)
+	ref := log[0].RefOf(log[0].Agent, f.Session, id)
 	turns, err := c.store().Turns(ctx, log[0].Ref, order.After)
 	if err != nil {
 		return events.Ref{}, err
@@ -143,7 +147,9 @@ func (c *Client) submitOrder(ctx context.Context, ref events.Ref, id string, ord
 	}
 	// The text is only for listing it while it is queued.
 	label := fmt.Sprintf("%s of %s: %s", order.Origin.Kind, order.Origin.Run, text.Line(order.Input, 200))
-	return c.bus.Inbox.Submit(ctx, ref.Agent, Prompt{ID: id, Session: ref.Session, Text: label})
+	p := Prompt{ID: id, Session: ref.Session, Text: label}
+	p.Caller, p.Labels = order.Caller, order.Labels
+	return c.bus.Inbox.Submit(ctx, ref.Agent, p)
 }
 
 // log returns a run's logged events, which are none if it is queued.
@@ -189,7 +195,7 @@ func (c *Client) RetryWithID(ctx context.Context, run, id string) (events.Ref, e
 			return events.Ref{}, err
 		}
 		if first != ref.Run {
-			return events.Ref{Agent: ref.Agent, Session: ref.Session, Run: first}, nil
+			return events.Ref{Agent: ref.Agent, Session: ref.Session, Run: first, Owner: ref.Owner}, nil
 		}
 	}
 	if order.Origin == nil {

@@ -71,7 +71,8 @@ type Prompt = events.Prompt
 
 // Client talks to Keel through NATS. It is safe for concurrent use.
 type Client struct {
-	bus *bus.Bus
+	bus    *bus.Bus
+	caller events.Caller
 }
 
 // New returns a client on a connection, which stays the caller's to close.
@@ -81,6 +82,15 @@ func New(nc *nats.Conn) (*Client, error) {
 		return nil, err
 	}
 	return &Client{bus: b}, nil
+}
+
+// For returns a client that acts for a caller, on the same connection. Its prompts, approvals and
+// cancels are that caller's unless they name another, and a session's name means one of that
+// caller's sessions. It is no access control: a run's id still reaches any run.
+func (c *Client) For(caller events.Caller) *Client {
+	scoped := *c
+	scoped.caller = caller
+	return &scoped
 }
 
 // store returns a new Store each time. One that lasted would cache turns, and go on
@@ -94,10 +104,11 @@ func (c *Client) store() *kv.Store { return kv.New(c.bus) }
 // random one. Sending the same ID to the same session again returns the same run, so set it to
 // retry safely. A prompt that cannot run, such as an empty one, ends as a run with an error.
 //
-// It fails if a name is invalid or the text is not UTF-8, and with [ErrFull] if the store is full.
+// It fails if a name or a label is invalid or the text is not UTF-8, and with [ErrFull] if the store is full.
 func (c *Client) Prompt(ctx context.Context, agent string, p Prompt) (events.Ref, error) {
 	agent, p.ID = cmp.Or(agent, DefaultAgent), cmp.Or(p.ID, rand.Text())
-	err := errors.Join(bus.CheckAgent(agent), naming.Check("prompt's id", p.ID), naming.Check("session's name", p.Session))
+	p.Caller = cmp.Or(p.Caller, c.caller)
+	err := errors.Join(bus.CheckAgent(agent), naming.Check("prompt's id", p.ID), p.Caller.Owner().CheckSession(p.Session), p.Caller.Check(), events.CheckLabels(p.Labels))
 	if err != nil {
 		return events.Ref{}, err
 	}
@@ -162,7 +173,7 @@ func (c *Client) Watch(ctx context.Context) iter.Seq2[events.Event, error] {
 //
 // It returns [ErrUnknownRun], [ErrEnded] if the run has already ended, or [ErrNoRuntime].
 func (c *Client) Cancel(ctx context.Context, run string, why events.CancelRequested) error {
-	return c.control(ctx, bus.Control{Run: run, Verb: bus.Cancel, By: why.By, Reason: why.Reason})
+	return c.control(ctx, bus.Control{Run: run, Verb: bus.Cancel, By: why.By, Reason: why.Reason, Caller: why.Caller})
 }
 
 // ModelCall is one direct call to a model.

@@ -39,6 +39,7 @@ const BeforeRestore = "before-restore"
 type SessionInfo struct {
 	Agent string `json:"agent"`
 	Name  string `json:"session"`
+	events.Owner
 	// ActiveRun is the run that is under way, if any.
 	ActiveRun string    `json:"active_run,omitempty"`
 	TurnCount int       `json:"turn_count"`
@@ -81,9 +82,13 @@ type Snapshot struct {
 }
 
 // Sessions yields an agent's sessions, most recently changed first. If agent is empty, it yields those of all agents.
+// It yields every owner's, unless the client is [Client.For] a user, or for a tenant and so all its users.
 func (c *Client) Sessions(ctx context.Context, agent string) iter.Seq2[SessionInfo, error] {
 	return func(yield func(SessionInfo, error) bool) {
 		for s, err := range c.store().Sessions(ctx, agent) {
+			if err == nil && !c.lists(s.Owner) {
+				continue
+			}
 			if !yield(infoOf(s.Ref, s.Head, s.Updated), err) {
 				return
 			}
@@ -91,8 +96,16 @@ func (c *Client) Sessions(ctx context.Context, agent string) iter.Seq2[SessionIn
 	}
 }
 
+// lists reports whether an owner's sessions are among those of the client's caller.
+func (c *Client) lists(owner events.Owner) bool {
+	if c.caller.User != "" {
+		return owner == c.caller.Owner()
+	}
+	return c.caller.Tenant == "" || owner.Tenant == c.caller.Tenant
+}
+
 func infoOf(ref events.Ref, head kv.Head, updated time.Time) SessionInfo {
-	info := SessionInfo{Agent: ref.Agent, Name: ref.Session, TurnCount: head.Turns, Updated: updated}
+	info := SessionInfo{Agent: ref.Agent, Name: ref.Session, Owner: ref.Owner, TurnCount: head.Turns, Updated: updated}
 	if head.Active {
 		info.ActiveRun = head.Run
 	}
@@ -100,7 +113,8 @@ func infoOf(ref events.Ref, head kv.Head, updated time.Time) SessionInfo {
 }
 
 // Session returns a session with all its turns, or [ErrUnknownSession]. Here and in the
-// other methods that name a session, an empty agent means [DefaultAgent].
+// other methods that name a session, an empty agent means [DefaultAgent], and the name is that of
+// one of the operator's sessions unless the client is [Client.For] a caller.
 func (c *Client) Session(ctx context.Context, agent, name string) (Session, error) {
 	ref, head, err := c.head(ctx, agent, name)
 	if err != nil {
@@ -133,18 +147,18 @@ func visible(turns []kv.Turn) []events.Message {
 	return messages
 }
 
-func sessionRef(agent, name string) (events.Ref, error) {
-	ref := events.Ref{Agent: cmp.Or(agent, DefaultAgent), Session: name}
+func (c *Client) sessionRef(agent, name string) (events.Ref, error) {
+	ref := events.Ref{Agent: cmp.Or(agent, DefaultAgent), Session: name, Owner: c.caller.Owner()}
 	if name == "" {
 		return ref, errors.New("the session's name is empty")
 	}
-	return ref, cmp.Or(bus.CheckAgent(ref.Agent), naming.Check("session's name", name))
+	return ref, cmp.Or(bus.CheckAgent(ref.Agent), c.caller.Check(), ref.CheckSession(name))
 }
 
 // head returns a session's head. A run's turn is written just after its end, so
 // whoever has seen that end must wait for it here.
 func (c *Client) head(ctx context.Context, agent, name string) (events.Ref, kv.Head, error) {
-	ref, err := sessionRef(agent, name)
+	ref, err := c.sessionRef(agent, name)
 	if err != nil {
 		return ref, kv.Head{}, err
 	}
@@ -309,7 +323,7 @@ func (c *Client) ImportSession(ctx context.Context, r io.Reader, agent, name str
 	if err != nil {
 		return SessionInfo{}, fmt.Errorf("nothing was imported: %w", err)
 	}
-	ref, err := sessionRef(cmp.Or(agent, file.Agent), cmp.Or(name, file.Session))
+	ref, err := c.sessionRef(cmp.Or(agent, file.Agent), cmp.Or(name, file.Session))
 	if err != nil {
 		return SessionInfo{}, err
 	}
@@ -326,7 +340,7 @@ func (c *Client) ImportSession(ctx context.Context, r io.Reader, agent, name str
 	if errors.Is(err, bus.ErrConflict) {
 		err = fmt.Errorf("%w: %q; import it under another name, or delete that one", ErrSessionExists, text.Line(ref.Session, 80))
 	}
-	return SessionInfo{Agent: ref.Agent, Name: ref.Session, TurnCount: len(turns)}, err
+	return SessionInfo{Agent: ref.Agent, Name: ref.Session, Owner: ref.Owner, TurnCount: len(turns)}, err
 }
 
 func readExport(data []byte) (file export, turns []kv.Turn, err error) {

@@ -6,6 +6,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 
 	"github.com/keel-agents/keel/agents/loop"
@@ -87,7 +88,10 @@ func (w *Worker) newRunStarted(q bus.Queued) (events.RunStarted, error) {
 			return started, err
 		}
 	}
-	started.Trigger = p.Trigger
+	started.Trigger, started.Caller = p.Trigger, p.Caller
+	if events.CheckLabels(p.Labels) == nil {
+		started.Labels = maps.Clone(p.Labels) // A prompt that is refused can be found by them too.
+	}
 	refused, err := w.joinChain(q.Ref.Run, started)
 	if err != nil {
 		return started, err
@@ -106,7 +110,7 @@ func (w *Worker) newRunStarted(q bus.Queued) (events.RunStarted, error) {
 		started.Input = text.Prefix(p.Text, refusedInput)
 		return started, nil
 	}
-	p.Trigger = started.Trigger
+	p.Trigger, p.Caller = started.Trigger, started.Caller // No hook changes where a run came from.
 	started.Input, started.PromptOptions, started.PromptModel = p.Text, p.PromptOptions, p.Model
 	started.Model = w.firstModel(q.Ref.Agent, chosenModel(started))
 	return started, nil

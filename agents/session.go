@@ -247,7 +247,7 @@ func (w *Worker) withinBacklog(handle bus.Handler) bus.Handler {
 			return err
 		}
 		q := bus.ReadPrompt(d.Msg)
-		if q.NeedsRouting() || !countsAsBacklog(q) || q.Ref == events.RefOf(q.Ref.Agent, "", q.Prompt.ID) {
+		if q.NeedsRouting() || !countsAsBacklog(q) || q.Ref == q.Ref.RefOf(q.Ref.Agent, "", q.Prompt.ID) {
 			return nil
 		}
 		agent, _ := w.config.Catalog.agent(q.Ref.Agent)

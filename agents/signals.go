@@ -1,6 +1,7 @@
 package agents
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -37,8 +38,12 @@ func (w *Worker) park(run string, p loop.Park) error {
 // onControl handles a request to cancel a run, or to approve or deny a call. Every worker hears
 // each request, so that a frozen one loses none, and the guarded append lets only one act on it.
 func (w *Worker) onControl(c bus.Control) error {
-	cancel := events.CancelRequested{By: c.By, Reason: c.Reason}
-	answer := events.ApprovalResolved{CallID: c.CallID, Approved: c.Verb == bus.Approve, By: c.By, Reason: c.Reason, Request: c.ID}
+	if err := c.Caller.Check(); err != nil {
+		return fmt.Errorf("%w: %w", bus.ErrBadControl, err)
+	}
+	by := cmp.Or(c.By, c.Caller.String())
+	cancel := events.CancelRequested{By: by, Reason: c.Reason, Caller: c.Caller}
+	answer := events.ApprovalResolved{CallID: c.CallID, Approved: c.Verb == bus.Approve, By: by, Reason: c.Reason, Caller: c.Caller, Request: c.ID}
 	if c.Verb != bus.Cancel && c.Verb != bus.Approve && c.Verb != bus.Deny {
 		return fmt.Errorf("%w: the subject must end in cancel, approve or deny", bus.ErrBadControl)
 	}

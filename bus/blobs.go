@@ -139,7 +139,7 @@ func (bs *Blobs) Remove(ctx context.Context, names []string) error {
 // blobFolder begins the name of each payload of a run, or of a session and all its runs.
 // The session is hashed because the store spells a name out in a subject, a third longer.
 func blobFolder(owner events.Ref) string {
-	return strings.TrimSuffix(naming.Escape(owner.Agent)+"/"+naming.Digest(owner.Session)+"/"+owner.Run, "/") + "/"
+	return strings.TrimSuffix(naming.Escape(owner.Agent)+"/"+naming.Digest(owner.SessionKey())+"/"+owner.Run, "/") + "/"
 }
 
 func (bs *Blobs) open(ctx context.Context) (jetstream.ObjectStore, error) {

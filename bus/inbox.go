@@ -22,8 +22,9 @@ import (
 // Inbox holds the prompts that wait for their sessions, in [PromptStream]. Each session has
 // one subject, whose messages are its prompts in order. A prompt stays until its run has ended.
 //
-// A publisher may leave the session out of the subject, or spell it differently. A worker then
-// moves the prompt to its session's subject with [Inbox.Route].
+// A publisher may leave the session out of the subject, spell it differently, or name a caller in
+// the body. A worker then moves the prompt to its session's subject with [Inbox.Route]. Until
+// then, a caller's prompt may lie on the subject of the operator's session of that name.
 type Inbox struct {
 	streams  *Streams
 	blobs    *Blobs
@@ -57,10 +58,11 @@ func (in *Inbox) submit(ctx context.Context, agent string, p events.Prompt, sign
 	if err != nil {
 		return events.Ref{}, fmt.Errorf("encode the prompt: %w", err)
 	}
-	ref := events.RefOf(agent, p.Session, p.ID)
+	ref := p.Ref(agent)
 	var msgID string
 	if p.Trigger != nil {
-		msgID = naming.Digest(agent, p.ID) // A repeat of its event is dropped here, even if it names another session.
+		// A repeat of its event is dropped here, even if it names another session of the same owner.
+		msgID = naming.Digest(agent+events.Ref{Owner: ref.Owner}.SessionKey(), p.ID)
 	} else {
 		p.Trigger = causeAfter(chain.From(ctx))
 	}
@@ -125,6 +127,9 @@ func (in *Inbox) Route(ctx context.Context, upTo Queued) error {
 			continue // The publisher's subject has a wildcard in it, and matches others.
 		}
 		q := ReadPrompt(msg)
+		if !q.NeedsRouting() {
+			continue
+		}
 		msgID := fmt.Sprintf("routed-%d-%d", msg.Seq, msg.Time.UnixNano())
 		err = in.requeue(ctx, q, msgID)
 		if Permanent(err) {
@@ -166,11 +171,16 @@ func (in *Inbox) Await(ctx context.Context, seq uint64) error {
 
 // Next returns the oldest prompt in the inbox of ref's session, or [ErrNotFound].
 func (in *Inbox) Next(ctx context.Context, ref events.Ref) (Queued, error) {
-	msg, err := in.streams.Next(ctx, PromptStream, inboxSubject(ref), 1)
-	if err != nil {
-		return Queued{}, err
+	for from := uint64(1); ; {
+		msg, err := in.streams.Next(ctx, PromptStream, inboxSubject(ref), from)
+		if err != nil {
+			return Queued{}, err
+		}
+		if q := ReadPrompt(msg); !q.NeedsRouting() {
+			return q, nil
+		}
+		from = msg.Seq + 1
 	}
-	return ReadPrompt(msg), nil
 }
 
 // At returns the prompt at a sequence, or [ErrNotFound].
@@ -186,7 +196,11 @@ func (in *Inbox) At(ctx context.Context, seq uint64) (Queued, error) {
 func (in *Inbox) OfSession(ctx context.Context, ref events.Ref, after uint64) iter.Seq2[Queued, error] {
 	return func(yield func(Queued, error) bool) {
 		for msg, err := range in.streams.Walk(ctx, PromptStream, inboxSubject(ref), after) {
-			if !yield(ReadPrompt(msg), err) {
+			q := ReadPrompt(msg)
+			if err == nil && q.NeedsRouting() {
+				continue
+			}
+			if !yield(q, err) {
 				return
 			}
 		}
@@ -277,8 +291,14 @@ func (in *Inbox) Remove(ctx context.Context, seq uint64) error {
 
 // EraseUpTo removes the prompts of ref's session up to and including a sequence.
 func (in *Inbox) EraseUpTo(ctx context.Context, ref events.Ref, seq uint64) error {
-	if _, err := in.streams.Last(ctx, PromptStream, inboxSubject(ref)); errors.Is(err, ErrNotFound) {
-		return nil // A read is cheaper than a purge, and there is seldom anything to remove.
+	// Not a purge, which would take a caller's prompt that has yet to be routed.
+	for q, err := range in.OfSession(ctx, ref, 0) {
+		if err != nil || q.Seq > seq {
+			return err
+		}
+		if err := in.Remove(ctx, q.Seq); err != nil {
+			return err
+		}
 	}
-	return in.streams.Purge(ctx, PromptStream, inboxSubject(ref), seq+1)
+	return nil
 }

@@ -31,6 +31,12 @@ const (
 	traceHeader     = "traceparent"
 )
 
+// The headers of a tool call that name its run's owner. Their values are not escaped.
+const (
+	TenantHeader = "Keel-Tenant"
+	UserHeader   = "Keel-User"
+)
+
 var traceParentFormat = regexp.MustCompile(`^[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}$`)
 
 // Queued is a prompt in the inbox. Any message makes one, with a run of its own, so that
@@ -70,7 +76,8 @@ func ReadPrompt(msg Msg) Queued {
 
 func readPrompt(msg Msg, defaultID string) Queued {
 	agent, session, _ := strings.Cut(strings.TrimPrefix(msg.Subject, promptPrefix), ".")
-	agent, session = text.Prefix(strings.ToValidUTF8(naming.Unescape(agent), "?"), maxShortName+1), naming.Unescape(session)
+	agent = text.Prefix(strings.ToValidUTF8(naming.Unescape(agent), "?"), maxShortName+1)
+	owner, session := events.ParseSessionKey(naming.Unescape(session))
 
 	p, err := events.ParsePrompt(msg.Data)
 	err = cmp.Or(CheckPromptHeaders(msg.Header), err)
@@ -80,7 +87,9 @@ func readPrompt(msg Msg, defaultID string) Queued {
 	}
 	p.Session = cmp.Or(session, p.Session)
 	p.ID = cmp.Or(p.ID, header(msg, idHeader), header(msg, "ce-id"), defaultID)
-	if bad := naming.Check("session's name", p.Session); bad != nil {
+	caller, bad := callerOf(msg, owner, p.Caller)
+	p.Caller = caller
+	if bad := cmp.Or(bad, caller.Owner().CheckSession(p.Session)); bad != nil {
 		p.Session, err = "", bad
 	}
 	if bad := naming.Check("prompt's id", p.ID); bad != nil {
@@ -95,7 +104,7 @@ func readPrompt(msg Msg, defaultID string) Queued {
 	}
 
 	q := Queued{
-		Prompt: p, Ref: events.RefOf(agent, p.Session, p.ID),
+		Prompt: p, Ref: p.Ref(agent),
 		Reply: header(msg, replyHeader), Refused: header(msg, refusedHeader),
 		Seq: msg.Seq, Time: msg.Time, subject: msg.Subject, body: msg.Data, signature: header(msg, signatureHeader),
 	}
@@ -107,6 +116,35 @@ func readPrompt(msg Msg, defaultID string) Queued {
 		q.Refused = err.Error()
 	}
 	return q
+}
+
+// callerOf returns who a prompt is from. A caller's own subject fixes the owner, and so do the
+// headers of a tool call, whose body a model wrote. Otherwise the body states it. Beside an
+// error it returns the owner of the refused run.
+func callerOf(msg Msg, inSubject events.Owner, stated events.Caller) (events.Caller, error) {
+	fixed := events.Caller{Tenant: inSubject.Tenant, User: inSubject.User}
+	if header(msg, "Keel-Run") != "" {
+		fixed = events.Caller{Tenant: msg.Header.Get(TenantHeader), User: msg.Header.Get(UserHeader)}
+		if stated != (events.Caller{}) || inSubject != (events.Owner{}) && inSubject != fixed.Owner() {
+			return validCaller(fixed, errors.New("a prompt that a tool call sends has the caller of that call's run, and cannot state one"))
+		}
+	}
+	switch {
+	case stated == events.Caller{}:
+		return validCaller(fixed, nil)
+	case fixed != events.Caller{} && fixed.Owner() != stated.Owner():
+		return validCaller(fixed, errors.New("the subject names one caller and the body another; name it only in the body"))
+	default:
+		return validCaller(stated, nil)
+	}
+}
+
+// validCaller returns its arguments, unless no subject could hold the caller's names.
+func validCaller(c events.Caller, err error) (events.Caller, error) {
+	if bad := c.Check(); bad != nil {
+		return events.Caller{}, bad
+	}
+	return c, err
 }
 
 // causeAfter is the cause of a prompt that a triggered run's tool or hook sent, or nil for any other.
@@ -126,7 +164,7 @@ func CheckPromptHeaders(headers map[string][]string) error {
 	}
 	known := []string{idHeader, replyHeader, refusedHeader, triggerHeader, acceptedHeader, signatureHeader, chain.Header}
 	if header(msg, "Keel-Run") != "" {
-		known = append(known, "Keel-Run", "Keel-Session") // A tool's call names its caller, and may be a prompt.
+		known = append(known, "Keel-Run", "Keel-Session", TenantHeader, UserHeader) // A tool's call names its caller, and may be a prompt.
 	}
 	for _, name := range slices.Sorted(maps.Keys(headers)) {
 		is := func(other string) bool { return strings.EqualFold(name, other) }

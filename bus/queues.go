@@ -240,11 +240,11 @@ func (qs *Queues) EraseTickets(ctx context.Context, ref events.Ref) error {
 func ReadTicket(msg Msg) events.Ref {
 	agent, rest, _ := strings.Cut(strings.TrimPrefix(msg.Subject, ticketPrefix), ".")
 	session, run, _ := strings.Cut(rest, ".")
-	return events.Ref{Agent: naming.Unescape(agent), Session: naming.Unescape(session), Run: run}
+	return RefOfTokens(agent, session, run)
 }
 
 func ticketSubject(ref events.Ref) string {
-	return ticketPrefix + naming.Escape(ref.Agent) + "." + naming.Escape(ref.Session) + "." + ref.Run
+	return ticketPrefix + naming.Escape(ref.Agent) + "." + naming.Escape(ref.SessionKey()) + "." + ref.Run
 }
 
 const (

@@ -8,6 +8,7 @@ import (
 
 	"github.com/nats-io/nats.go"
 
+	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/naming"
 )
 
@@ -43,6 +44,8 @@ type Control struct {
 	// By and Reason are optional, and are recorded in the log.
 	By     string `json:"by,omitempty"`
 	Reason string `json:"reason,omitempty"`
+	// Caller is who asks, and is recorded too. It is also the default for By.
+	Caller events.Caller `json:"caller,omitzero"`
 }
 
 type controlReply struct {

@@ -57,11 +57,11 @@ const (
 const maxShortName = 64
 
 func inboxSubject(ref events.Ref) string {
-	return promptPrefix + naming.Escape(ref.Agent) + "." + naming.Escape(ref.Session)
+	return promptPrefix + naming.Escape(ref.Agent) + "." + naming.Escape(ref.SessionKey())
 }
 
 func logSubject(e events.Event) string {
-	subject := logPrefix + e.Run + "." + naming.Escape(e.Agent) + "." + naming.Escape(e.Session) + "." + string(e.Type())
+	subject := logPrefix + e.Run + "." + naming.Escape(e.Agent) + "." + naming.Escape(e.SessionKey()) + "." + string(e.Type())
 	if endsWithTool(e.Type()) {
 		subject += "." + safeToken(e.Tool())
 	}
@@ -89,7 +89,7 @@ func typeFilter(kind events.Type) string { return logPrefix + "*.*.*." + string(
 
 // chunkSubject holds the chunks that follow the event with a number.
 func chunkSubject(ref events.Ref, follows int) string {
-	return fmt.Sprintf("keel.chunk.%s.%s.%s.%d", ref.Run, naming.Escape(ref.Agent), naming.Escape(ref.Session), follows)
+	return fmt.Sprintf("keel.chunk.%s.%s.%s.%d", ref.Run, naming.Escape(ref.Agent), naming.Escape(ref.SessionKey()), follows)
 }
 
 // liveFilter matches the republished copies of a run's events.
@@ -97,7 +97,7 @@ func liveFilter(run, rest string) string { return publicPrefix + "*.*." + run + 
 
 // liveSubject is where an event that is not about a tool is republished.
 func liveSubject(ref events.Ref, kind events.Type) string {
-	return publicPrefix + naming.Escape(ref.Agent) + "." + naming.Escape(ref.Session) + "." + ref.Run + "." + string(kind)
+	return publicPrefix + naming.Escape(ref.Agent) + "." + naming.Escape(ref.SessionKey()) + "." + ref.Run + "." + string(kind)
 }
 
 // runOf returns the run of a subject in [RunStream].
@@ -112,7 +112,14 @@ func RefOfLogged(msg Msg) events.Ref {
 	run, rest, _ := strings.Cut(strings.TrimPrefix(msg.Subject, logPrefix), ".")
 	agent, rest, _ := strings.Cut(rest, ".")
 	session, _, _ := strings.Cut(rest, ".")
-	return events.Ref{Agent: naming.Unescape(agent), Session: naming.Unescape(session), Run: run}
+	return RefOfTokens(agent, session, run)
+}
+
+// RefOfTokens returns the run that three tokens of a subject or a key name. The run may be empty.
+func RefOfTokens(agent, session, run string) events.Ref {
+	ref := events.Ref{Agent: naming.Unescape(agent), Run: run}
+	ref.Owner, ref.Session = events.ParseSessionKey(naming.Unescape(session))
+	return ref
 }
 
 // StoredPattern returns the filter that finds, in its stream, what a subscriber to pattern

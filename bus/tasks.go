@@ -143,7 +143,7 @@ func (ts *Tasks) decode(ctx context.Context, msg Msg) (task Task, err error) {
 }
 
 func taskSubjects(ref events.Ref) string {
-	return "keel.task." + naming.Escape(ref.Agent) + "." + naming.Escape(ref.Session) + "."
+	return "keel.task." + naming.Escape(ref.Agent) + "." + naming.Escape(ref.SessionKey()) + "."
 }
 
 func taskSubject(ref events.Ref, id string) string { return taskSubjects(ref) + safeToken(id) }

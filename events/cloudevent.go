@@ -75,7 +75,7 @@ func (e Event) MarshalJSON() ([]byte, error) {
 		{"datacontenttype", event.ApplicationJSON}, {"time", e.Time.UTC().Format(time.RFC3339Nano)},
 		{"agent", e.Agent}, {"session", e.Session}, {"run", e.Run}, {"sequence", sequence},
 		{"parentrun", e.ParentRun}, {"traceparent", e.TraceParent}, {"dataref", e.DataRef}, {"causationid", e.CausationID},
-		{"triggerchain", e.TriggerChain},
+		{"triggerchain", e.TriggerChain}, {"tenant", e.Tenant}, {"user", e.User},
 	} {
 		if attribute.value != "" {
 			out = appendString(appendName(out, attribute.name), attribute.value)
@@ -127,6 +127,10 @@ func (e *Event) UnmarshalJSON(body []byte) (err error) {
 			e.Session = own()
 		case "run":
 			e.Run = own()
+		case "tenant":
+			e.Tenant = own()
+		case "user":
+			e.User = own()
 		case "parentrun":
 			e.ParentRun = own()
 		case "traceparent":

@@ -82,11 +82,13 @@ func (e Event) Tool() string {
 	return ""
 }
 
-// Ref names a run, and the session and agent that it belongs to. [RefOf] computes one.
+// Ref names a run, and the session, agent and owner that it belongs to. [RefOf] computes one.
 type Ref struct {
-	Agent   string `json:"agent"`
+	Agent string `json:"agent"`
+	// Session is unique only among those of its agent and owner. See [Ref.SessionKey].
 	Session string `json:"session"`
 	Run     string `json:"run"`
+	Owner
 }
 
 // Sequence is an event's position in its run.

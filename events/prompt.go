@@ -17,7 +17,6 @@ import (
 	"github.com/cloudevents/sdk-go/v2/event"
 	"github.com/cloudevents/sdk-go/v2/types"
 
-	"github.com/keel-agents/keel/internal/naming"
 	"github.com/keel-agents/keel/internal/text"
 )
 
@@ -46,6 +45,10 @@ type Prompt struct {
 
 // PromptOptions is what a prompt may set beside its text, and run.started repeats.
 type PromptOptions struct {
+	// Caller is who the prompt is from. Its session and id are then among that caller's own.
+	Caller Caller `json:"caller,omitzero"`
+	// Labels are for finding the run later. The model does not see them.
+	Labels map[string]string `json:"labels,omitempty"`
 	// Tools narrows the agent's tools to those that match one of these glob
 	// patterns. Nil leaves them all; an empty list leaves none.
 	Tools []string `json:"tools,omitzero"`
@@ -84,14 +87,12 @@ type Cause struct {
 // MaxTriggerDepth is how many runs may trigger each other in a chain.
 const MaxTriggerDepth = 8
 
-// RefOf returns the run that a prompt with this id starts. Anyone can work it
-// out, and a repeated prompt leads to the same run.
-func RefOf(agent, session, promptID string) Ref {
-	if session == "" {
-		session = naming.Unnamed(promptID)
-	}
-	return Ref{Agent: agent, Session: session, Run: "r_" + naming.Digest(agent, session, promptID)}
-}
+// RefOf returns the run that a prompt with this id and no caller starts. Anyone can work it
+// out, and a repeated prompt leads to the same run. For a caller's, see [Prompt.Ref].
+func RefOf(agent, session, promptID string) Ref { return Owner{}.RefOf(agent, session, promptID) }
+
+// Ref returns the run that the prompt starts when it is sent to an agent. It must have an ID.
+func (p Prompt) Ref(agent string) Ref { return p.Caller.Owner().RefOf(agent, p.Session, p.ID) }
 
 // ParsePrompt reads a prompt's body: plain text, a JSON prompt, or a structured
 // CloudEvent with either as its data. JSON is a prompt if it has "text", "attachments",
@@ -126,6 +127,9 @@ func (p *Prompt) parse(body []byte, mayBeEvent bool) error {
 	case notObject != nil && beginsAsObject.MatchString(decoded) && holdsState.MatchString(decoded):
 		return fmt.Errorf(`the prompt seems to hold "state", which the model must not see, and is not one JSON object (%s); `+
 			`correct it, or send it as the "text" of one`, whyNotObject(notObject))
+	case notObject != nil && beginsAsObject.MatchString(decoded) && holdsCaller.MatchString(decoded):
+		return fmt.Errorf(`the prompt seems to hold "caller", without which it would run as the operator's, and is not one JSON object (%s); `+
+			`correct it, or send it as the "text" of one`, whyNotObject(notObject))
 	}
 	p.Text = decoded
 	return nil
@@ -136,6 +140,7 @@ func (p *Prompt) parse(body []byte, mayBeEvent bool) error {
 var (
 	beginsAsObject = regexp.MustCompile(`^[\s'"‘“]*\{`)
 	holdsState     = regexp.MustCompile(`\bstate[\s\\'"’”]*(:|=>?)?\s*\{`)
+	holdsCaller    = regexp.MustCompile(`\bcaller[\s\\'"’”]*(:|=>?)?\s*\{`)
 )
 
 func whyNotObject(err error) string {
@@ -145,14 +150,14 @@ func whyNotObject(err error) string {
 	return "it is a string"
 }
 
-// isMiscased finds a prompt with state whose keys have capitals, as Go and C# write them by default.
+// isMiscased finds a prompt with state or a caller whose keys have capitals, as Go and C# write them by default.
 func isMiscased(fields map[string]json.RawMessage) bool {
-	var hasText, hasState bool
+	var hasText, hasObject bool
 	for key, value := range fields {
 		hasText = hasText || strings.EqualFold(key, "text")
-		hasState = hasState || strings.EqualFold(key, "state") && isObject(value)
+		hasObject = hasObject || (strings.EqualFold(key, "state") || strings.EqualFold(key, "caller")) && isObject(value)
 	}
-	return hasText && hasState
+	return hasText && hasObject
 }
 
 func isObject(raw json.RawMessage) bool { return bytes.HasPrefix(raw, []byte("{")) }
@@ -215,6 +220,8 @@ func (p *Prompt) parseFields(fields map[string]json.RawMessage) error {
 	field(r, "text", &p.Text, "a string")
 	field(r, "id", (*name)(&p.ID), "a string")
 	field(r, "session", (*name)(&p.Session), "a string")
+	field(r, "caller", (*statedCaller)(&p.Caller), `{"tenant": "…", "user": "…"}, with either or both, and neither empty`)
+	field(r, "labels", &p.Labels, "an object of strings")
 	field(r, "model", &p.Model, "a string")
 	field(r, "tools", &p.Tools, "a list of tool names")
 	field(r, "skills", &p.Skills, "a list of skill ids")
@@ -293,16 +300,16 @@ func (p *Prompt) check() error {
 			return fmt.Errorf(`%q in the prompt's "tools" or "skills" is not a name or a glob pattern`, text.Line(pattern, 80))
 		}
 	}
-	return nil
+	return cmp.Or(p.Caller.Check(), CheckLabels(p.Labels))
 }
 
 // SubagentPrefix begins the name of the tool that calls a sub-agent. The agent's name follows it.
 const SubagentPrefix = "agent__"
 
-// ChildOf returns the run that a call to a sub-agent starts, in a session of its own.
-// The same call always gives the same run.
-func ChildOf(run string, call ToolCall) Ref {
-	return RefOf(strings.TrimPrefix(call.Name, SubagentPrefix), "", ChildPromptID(run, call))
+// ChildOf returns the run that a call to a sub-agent starts, in a session of its own and with
+// its parent's owner. The same call always gives the same run.
+func ChildOf(parent Ref, call ToolCall) Ref {
+	return parent.RefOf(strings.TrimPrefix(call.Name, SubagentPrefix), "", ChildPromptID(parent.Run, call))
 }
 
 // ChildPromptID returns the prompt id of a sub-agent's run, which has no prompt of its own.

@@ -165,6 +165,8 @@ type CancelRequested struct {
 	// By and Reason are as the request gave them. Either may be empty.
 	By     string `json:"by"`
 	Reason string `json:"reason"`
+	// Caller is who cancelled, if the request had a caller.
+	Caller Caller `json:"caller,omitzero"`
 	// Damaged means that Keel itself stopped the run, because the store has lost something
 	// that it needs. It ends with [StatusError].
 	Damaged bool `json:"damaged,omitempty"`

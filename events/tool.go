@@ -87,6 +87,9 @@ type ApprovalRequested struct {
 	// ActsAs names the other tools whose work this call does, by [ToolSpec.ActsAs]. A remembered answer
 	// covers it only if that was given to a call with the same ones.
 	ActsAs []string `json:"acts_as,omitempty"`
+	// Self says that the run's own user may answer: every rule that asks has self: true,
+	// and there are no warnings.
+	Self bool `json:"self,omitempty"`
 	// Expires is when the call is denied if nobody has answered. If it is zero, it waits for ever.
 	Expires time.Time `json:"expires,omitzero"`
 }
@@ -104,6 +107,8 @@ type ApprovalResolved struct {
 	// By and Reason are as the answer gave them. Either may be empty.
 	By     string `json:"by"`
 	Reason string `json:"reason"`
+	// Caller is who answered, if the answer had a caller.
+	Caller Caller `json:"caller,omitzero"`
 	// Request identifies the request that answered. Every worker hears it, and this tells
 	// their copies from a second answer.
 	Request string `json:"request,omitempty"`

@@ -181,7 +181,7 @@ func TestWithNoRuntimeASubagentsSessionGoesOnlyWithItsParents(t *testing.T) {
 	require.NoError(t, h.Close())
 
 	call := keeltest.Await[events.ToolCall](t, r.follow(parent))
-	assert.ErrorIs(t, r.client.DeleteSession(r.ctx, "", events.ChildOf(parent, call).Session), keel.ErrBusy)
+	assert.ErrorIs(t, r.client.DeleteSession(r.ctx, "", events.ChildOf(events.Ref{Run: parent}, call).Session), keel.ErrBusy)
 	require.NoError(t, r.client.DeleteSession(r.ctx, "", "s"))
 	assert.Empty(t, r.streamsWith("MARKER"))
 	assert.Empty(t, r.runs(keel.Filter{}))

@@ -25,7 +25,7 @@ func OriginPromptID(kind events.OriginKind, key string) string { return string(k
 
 // RetryOf returns the run that is, or would be, a run's retry.
 func RetryOf(run events.Ref) events.Ref {
-	return events.RefOf(run.Agent, run.Session, OriginPromptID(events.OriginRetry, run.Run))
+	return run.RefOf(run.Agent, run.Session, OriginPromptID(events.OriginRetry, run.Run))
 }
 
 // IsForkOrRetry reports whether a prompt has an id from [OriginPromptID], and so may have a plan.

@@ -206,12 +206,13 @@ func childStart(s *State, c events.ToolCall) events.Event {
 	var args struct{ Task string }
 	_ = json.Unmarshal(c.Arguments, &args) // They are valid against the schema.
 	first := events.Event{
-		Ref: events.ChildOf(s.First.Run, c), ParentRun: s.First.Run, TraceParent: s.First.TraceParent,
+		Ref: events.ChildOf(s.First.Ref, c), ParentRun: s.First.Run, TraceParent: s.First.TraceParent,
 		TriggerDepth: s.First.TriggerDepth, TriggerChain: cmp.Or(s.First.TriggerChain, s.root()),
 	}
 	first.Data = events.RunStarted{
 		Input: args.Task, PromptID: events.ChildPromptID(s.First.Run, c), Cancelled: s.Cancel, Lineage: s.Started.Lineage,
-		Parent: &events.Parent{CallID: c.CallID, Root: s.root(), Depth: s.depth() + 1, Budget: c.Budget, Since: s.step.call(c.CallID).since},
+		PromptOptions: events.PromptOptions{Caller: s.Started.Caller, Labels: s.Started.Labels},
+		Parent:        &events.Parent{CallID: c.CallID, Root: s.root(), Depth: s.depth() + 1, Budget: c.Budget, Since: s.step.call(c.CallID).since},
 	}
 	return first
 }

@@ -39,7 +39,7 @@ func newRequestBuilder(s *State, agent *PinnedAgent, model events.ModelSpec, his
 		System:       agent.systemPrompt(s, history),
 		Tools:        offeredTools(s, agent),
 		OutputSchema: outputSchema(s, agent),
-		CacheKey:     naming.Digest(s.First.Agent, s.First.Session),
+		CacheKey:     naming.Digest(s.First.Agent, s.First.SessionKey()),
 	}}
 	add := func(parts ...string) { b.fixed.System = append(b.fixed.System, parts...) }
 	for _, name := range slices.Sorted(maps.Keys(b.session.Sections)) {

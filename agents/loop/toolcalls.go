@@ -241,7 +241,7 @@ func dispatchCall(s *State, in Input, tool events.ToolSpec, c call, arguments js
 	case isSubagent(tool) && exhaustedLimit(s, in.Agent) != "":
 		return Append{c.newResult(events.ToolError, "The call did not run: the budget is spent.")}
 	case isSubagent(tool):
-		dispatched.ChildRun, dispatched.Budget = events.ChildOf(s.First.Run, dispatched).Run, subagentBudget(s, in.Agent)
+		dispatched.ChildRun, dispatched.Budget = events.ChildOf(s.First.Ref, dispatched).Run, subagentBudget(s, in.Agent)
 	}
 	return Append{dispatched}
 }
