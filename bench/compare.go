@@ -20,6 +20,8 @@ type comparison struct {
 	name, title string
 	setup       work.Setup
 	disk        disk
+	// keelOnly leaves out all but the builds of Keel with their Go client.
+	keelOnly bool
 }
 
 // cell is one system's samples in one row.
@@ -47,6 +49,13 @@ func (b *bench) large(ctx context.Context) error {
 	return b.compare(ctx, comparison{name: "large", title: "Flushed, with 20 kB of prompt and results", setup: work.Setup{Flush: true, Shape: shape}})
 }
 
+func (b *bench) sessions(ctx context.Context) error {
+	return b.compare(ctx, comparison{
+		name: "sessions", title: fmt.Sprintf("Flushed, as turns of named sessions of %d, with the tool behind NATS", b.turns),
+		setup: work.Setup{Flush: true, Shape: work.Reference, Turns: b.turns}, keelOnly: true,
+	})
+}
+
 // letters is the same at every call, and unlike a repeated word does not compress to nothing.
 func letters(n int) string {
 	const alphabet = "abcdefghijklmnopqrstuvwxyz     "
@@ -65,9 +74,10 @@ func (b *bench) cell(row, system string) *cell {
 
 // compare takes the systems in turns, with another going first each time, so that drift favours none.
 func (b *bench) compare(ctx context.Context, c comparison) (err error) {
+	systems := slices.DeleteFunc(slices.Clone(b.systems), func(s *system) bool { return c.keelOnly && s != b.keel && s.name != before })
 	for turn := range b.samples {
-		for i := range b.systems {
-			s := b.systems[(i+turn)%len(b.systems)]
+		for i := range systems {
+			s := systems[(i+turn)%len(systems)]
 			b.progress("%s: %s, sample %d", c.name, s.name, turn+1)
 			failed := b.sample(ctx, c, s)
 			if failed == nil && turn == 0 && b.count && !c.disk.counted {
@@ -88,7 +98,7 @@ func (b *bench) compare(ctx context.Context, c comparison) (err error) {
 		header = append(header, "Ms really added")
 	}
 	var lines [][]string
-	for _, s := range b.systems {
+	for _, s := range systems {
 		got := b.cell(c.name, s.name)
 		lines = append(lines, []string{
 			s.title, got.rate.String(), figure(b.cell(c.name, b.keel.name).rate.over(got.rate)), got.cpu.String(), got.p50.String(),

@@ -24,6 +24,7 @@ var rows = []row{
 	{"unflushed", "compare", (*bench).unflushed},
 	{"slow", "compare", (*bench).slowDisk},
 	{"large", "compare", (*bench).large},
+	{"sessions", "compare", (*bench).sessions},
 	{"stream", "scale", (*bench).streaming},
 	{"stored", "scale", (*bench).storedRuns},
 	{"waiting", "scale", (*bench).waitingRuns},
@@ -35,9 +36,11 @@ type options struct {
 	samples, atOnce           int
 	warm, lone, load, delay   time.Duration
 	streams, few, many, steps int
+	turns                     int
 	streamFor                 time.Duration
 	postgresPool, sqlitePool  int
 	count                     bool
+	before                    string
 	cache, dir, profiles      string
 }
 
@@ -53,8 +56,9 @@ func parseOptions(args []string, log io.Writer) (o options, err error) {
 
 	flags := flag.NewFlagSet("bench", flag.ContinueOnError)
 	flags.SetOutput(log)
-	chosenRows := flags.String("rows", "compare", "a list of "+strings.Join(rowNames, ", ")+"; compare is the first four, and scale the rest")
+	chosenRows := flags.String("rows", "compare", "a list of "+strings.Join(rowNames, ", ")+"; compare is the first five, and scale the rest")
 	chosenSystems := flags.String("systems", "keel,dbos-postgres,dbos-sqlite,restate,langgraph,floor", "what to compare; there is also keel-request")
+	flags.StringVar(&o.before, "before", "", "a build of ./workers/keel from another commit, to compare as one more system")
 	flags.IntVar(&o.samples, "samples", 3, "samples of each figure")
 	flags.IntVar(&o.atOnce, "at-once", 64, "runs at once under load")
 	flags.DurationVar(&o.warm, "warm", time.Second, "a sample's warm-up")
@@ -64,6 +68,7 @@ func parseOptions(args []string, log io.Writer) (o options, err error) {
 	flags.BoolVar(&o.count, "count", true, "count flushes, in one more sample")
 	flags.IntVar(&o.postgresPool, "postgres-pool", 20, "DBOS's connections to PostgreSQL")
 	flags.IntVar(&o.sqlitePool, "sqlite-pool", 8, "DBOS's connections to SQLite")
+	flags.IntVar(&o.turns, "turns", 10, "sessions: the turns of each session")
 	flags.IntVar(&o.streams, "streams", 1000, "stream: runs that stream at once")
 	flags.DurationVar(&o.streamFor, "stream-for", 5*time.Second, "stream: how long each streams")
 	flags.IntVar(&o.few, "few", 1000, "stored: runs in the small store")
@@ -75,7 +80,7 @@ func parseOptions(args []string, log io.Writer) (o options, err error) {
 	if err := flags.Parse(args); err != nil {
 		return o, err
 	}
-	if flags.NArg() > 0 || min(o.samples, o.postgresPool, o.sqlitePool, o.atOnce, o.streams, o.few, o.many, o.steps/10) < 1 {
+	if flags.NArg() > 0 || min(o.samples, o.postgresPool, o.sqlitePool, o.atOnce, o.turns, o.streams, o.few, o.many, o.steps/10) < 1 {
 		return o, errors.New("it takes only flags; every number must be at least 1, and -steps at least 10")
 	}
 
@@ -91,13 +96,16 @@ func parseOptions(args []string, log io.Writer) (o options, err error) {
 		}
 	}
 	o.names = strings.Split(*chosenSystems, ",")
+	if o.before != "" {
+		o.names = append(o.names, before)
+	}
 	for _, name := range o.names {
 		if !slices.Contains(systemNames, name) {
 			return o, fmt.Errorf("there is no system %q, only %s", name, strings.Join(systemNames, ", "))
 		}
 	}
 	// Workers run in folders of their own.
-	for _, path := range []*string{&o.cache, &o.dir, &o.profiles} {
+	for _, path := range []*string{&o.before, &o.cache, &o.dir, &o.profiles} {
 		if *path != "" && err == nil {
 			*path, err = filepath.Abs(*path)
 		}

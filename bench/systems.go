@@ -14,6 +14,9 @@ import (
 
 const restateVersion, postgresVersion = "1.8.1", "17"
 
+// before names the system that -before adds: the Keel worker of another commit.
+const before = "keel-before"
+
 // system is something to measure.
 type system struct {
 	name, title string
@@ -35,6 +38,7 @@ func (o options) allSystems() []*system {
 	return []*system{
 		{name: "keel", title: "Keel", worker: "keel"},
 		{name: "keel-request", title: "Keel, by a request to `keel.ask`", worker: "keel", variant: "request"},
+		{name: before, title: "Keel before", worker: "keel", install: (*bench).useBefore},
 		{name: "dbos-postgres", title: "DBOS on PostgreSQL", worker: "dbos", peer: true, pool: o.postgresPool, install: (*bench).installPostgres},
 		{name: "dbos-sqlite", title: "DBOS on SQLite", worker: "dbos", variant: "sqlite", peer: true, pool: o.sqlitePool},
 		{name: "restate", title: "Restate", worker: "restate", peer: true, offline: true, install: (*bench).installRestate},
@@ -52,6 +56,15 @@ func (b *bench) prepare(ctx context.Context, s *system) error {
 	}
 	s.command = []string{filepath.Join(b.scratch, s.worker)}
 	return run(exec.CommandContext(ctx, "go", "build", "-buildvcs=false", "-o", s.command[0], "./workers/"+s.worker))
+}
+
+func (b *bench) useBefore(_ context.Context, s *system) error {
+	program, err := exec.LookPath(b.before)
+	if err != nil {
+		return fmt.Errorf("-before must name a build of ./workers/keel: %w", err)
+	}
+	s.command = []string{program}
+	return nil
 }
 
 // installPostgres prefers the machine's own.

@@ -20,6 +20,8 @@ type Setup struct {
 	// Flush says that a write is on the disk before it counts.
 	Flush bool
 	Shape Shape
+	// Turns, if set, makes Keel's runs the turns of named sessions of that length, and its tool a NATS service.
+	Turns int
 	// Variant chooses among the systems that one worker can be.
 	Variant string
 	// Server is the path of the server program, if the system needs one.

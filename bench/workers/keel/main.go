@@ -4,10 +4,12 @@ package main
 import (
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"log/slog"
 	"os"
 	"strconv"
+	"strings"
 	"time"
 
 	"github.com/keel-agents/keel"
@@ -30,14 +32,17 @@ type worker struct {
 	client *keel.Client
 	shape  work.Shape
 	stage  stage
+	// named says that runs are turns of named sessions.
+	named bool
+}
+
+type echoArguments struct {
+	Text string `json:"text"`
 }
 
 func start(ctx context.Context, setup work.Setup) (work.System, error) {
-	w := &worker{shape: setup.Shape}
-	type arguments struct {
-		Text string `json:"text"`
-	}
-	echo := tools.Func("echo", "Repeats text.", func(_ context.Context, _ tools.Call, in arguments) (string, error) {
+	w := &worker{shape: setup.Shape, named: setup.Turns > 0}
+	echo := tools.Func("echo", "Repeats text.", func(_ context.Context, _ tools.Call, in echoArguments) (string, error) {
 		return w.shape.Echo(in.Text), nil
 	}, tools.Idempotent())
 	mayEcho := agents.Permissions{Tools: agents.Rule{Allow: []string{"echo"}}}
@@ -61,6 +66,9 @@ func start(ctx context.Context, setup work.Setup) (work.System, error) {
 	} else {
 		opts.Sync = time.Second
 	}
+	if w.named {
+		opts.Listen = "127.0.0.1:0"
+	}
 	var err error
 	w.host, err = host.Start(ctx, opts)
 	if err != nil {
@@ -69,7 +77,13 @@ func start(ctx context.Context, setup work.Setup) (work.System, error) {
 	w.client = w.host.Client()
 
 	run := w.ask
-	if setup.Variant == "request" {
+	switch {
+	case w.named:
+		if err := w.serveEcho(echo.Spec()); err != nil {
+			return work.System{}, errors.Join(err, w.host.Close())
+		}
+		run = (&sessions{worker: w, length: setup.Turns}).turn
+	case setup.Variant == "request":
 		run = w.request
 	}
 	system := work.Loading(run, w.host.Close)
@@ -77,14 +91,31 @@ func start(ctx context.Context, setup work.Setup) (work.System, error) {
 	return system, nil
 }
 
+// tagMark separates a prompt's input from its tag, a word that tells it from other prompts.
+const tagMark = " #"
+
+func (w *worker) tagged(tag string) string { return w.shape.Input + tagMark + tag }
+
+// generate is the model. It answers the history's last turn.
 func (w *worker) generate(_ context.Context, req providers.Request) (events.LLMResponse, error) {
-	var results []string
+	var (
+		turns   int
+		prompt  string
+		results []string
+	)
 	for _, m := range req.Messages {
-		if m.Role == events.RoleTool {
+		switch m.Role {
+		case events.RoleUser:
+			turns, prompt, results = turns+1, m.Text, results[:0]
+		case events.RoleTool:
 			results = append(results, m.Text)
 		}
 	}
-	reply, err := w.shape.Model(req.Messages[0].Text, results, func(token string) { req.OnDelta(providers.Delta{Text: token}) })
+	input, tag, _ := strings.Cut(prompt, tagMark)
+	if w.named && tag != turnTag(turns) {
+		return events.LLMResponse{}, fmt.Errorf("the model was given %d turns for %q", turns, prompt)
+	}
+	reply, err := w.shape.Model(input, results, func(token string) { req.OnDelta(providers.Delta{Text: token}) })
 	if reply.Echo == "" {
 		return events.LLMResponse{Text: reply.Text, Finish: events.FinishStop}, err
 	}
@@ -93,7 +124,11 @@ func (w *worker) generate(_ context.Context, req providers.Request) (events.LLMR
 }
 
 func (w *worker) ask(ctx context.Context, id string) (string, error) {
-	answer, err := w.client.Ask(ctx, reference, keel.Prompt{ID: id, Text: w.shape.Input})
+	return w.askFor(ctx, keel.Prompt{ID: id, Text: w.shape.Input})
+}
+
+func (w *worker) askFor(ctx context.Context, prompt keel.Prompt) (string, error) {
+	answer, err := w.client.Ask(ctx, reference, prompt)
 	if err != nil {
 		return "", err
 	}
