@@ -132,8 +132,9 @@ func referredTo(v reflect.Value) (bytes int) {
 			bytes += sizeOf(v.Index(i))
 		}
 	case reflect.Map:
-		for key, value := range v.Seq2() {
-			bytes += sizeOf(key) + sizeOf(value)
+		// Not a range over Seq2, whose closure would put bytes on the heap in every call.
+		for entries := v.MapRange(); entries.Next(); {
+			bytes += sizeOf(entries.Key()) + sizeOf(entries.Value())
 		}
 	case reflect.Struct:
 		if v.Type() == timeType {

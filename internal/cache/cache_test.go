@@ -51,3 +51,8 @@ func TestSizeOfFindsDataWhereverItIs(t *testing.T) {
 	value := outer{text, &data, []inner{data}, map[string]string{text: text}, data}
 	assert.InDelta(t, 6*each, cache.SizeOf(&value), 1000)
 }
+
+func TestSizeOfAllocatesNothingForAValueWithNoMap(t *testing.T) {
+	value := make([]struct{ name, text string }, 100)
+	assert.Zero(t, testing.AllocsPerRun(10, func() { cache.SizeOf(&value) }))
+}
