@@ -11,6 +11,8 @@
 //   - repair.go finishes the writes that a kill has cut short.
 //   - scrub.go and record.go overwrite the corrupt records that the server cannot remove.
 //   - health.go notices a server that has stopped storing.
+//
+// process.go has the settings of the Go runtime that suit the server, for a main package to apply.
 package embedded
 
 import (
@@ -20,8 +22,6 @@ import (
 	"log/slog"
 	"math"
 	"net"
-	"os"
-	"runtime"
 	"slices"
 	"strconv"
 	"sync"
@@ -245,16 +245,4 @@ func (s *Server) Close() (err error) {
 		err = errors.Join(err, cleanup())
 	}
 	return err
-}
-
-// flushers is how many streams may be waiting for the disk at once: the inbox, the log and the sessions.
-const flushers = 3
-
-// SpareProcs raises GOMAXPROCS, unless the user has set it, for a server that flushes each
-// write. Go seldom notices a wait as short as a flush, and leaves that core idle.
-// It changes the whole process, so only a main package calls it.
-func SpareProcs() {
-	if os.Getenv("GOMAXPROCS") == "" {
-		runtime.GOMAXPROCS(runtime.GOMAXPROCS(0) + flushers)
-	}
 }

@@ -51,6 +51,7 @@ Each flag has a twin in the environment or .env: --data is KEEL_DATA. Flags win.
 }
 
 func run(ctx context.Context, f *flags, opts host.Options) (err error) {
+	embedded.PaceCollector()
 	if opts.NATS == "" && opts.Sync == 0 {
 		embedded.SpareProcs()
 	}
