@@ -75,21 +75,46 @@ func (r *Runs) Append(ctx context.Context, e events.Event, after uint64) (Record
 //
 // Nothing else may write to the log, because a replicated stream accepts a stale guard that
 // follows an unguarded write.
-func (r *Runs) AppendAll(ctx context.Context, entries []Entry, after uint64) (stored []Record, err error) {
+func (r *Runs) AppendAll(ctx context.Context, entries []Entry, after uint64) (stored []Record, _ error) {
+	var cutShort error
+	first, err := r.archive.writeAfter(ctx, logOf(entries[0].Event.Run), entries[0].msg, after, func(guard uint64) (uint64, error) {
+		together := entries
+		if guard == 0 {
+			together = entries[:1] // Nothing may follow it until it is known not to be void.
+		}
+		stored, cutShort = r.store(ctx, together, guard, after)
+		if len(stored) == 0 {
+			return 0, cutShort
+		}
+		return stored[0].Seq, nil
+	})
+	switch {
+	case err != nil:
+		return nil, err
+	case cutShort != nil, len(stored) == len(entries):
+		return stored, cutShort
+	}
+	rest, err := r.store(ctx, entries[1:], first, first)
+	return append(stored, rest...), err
+}
+
+// store appends entries to a log whose last event is at the sequence after. The guard expects
+// that too, or 0 if the event has been trimmed. With an error, it returns those that were stored before it.
+func (r *Runs) store(ctx context.Context, entries []Entry, expected, after uint64) (stored []Record, err error) {
 	w := inproc.Write{Key: runFilter(entries[0].Event.Run), Singly: func() error {
 		for _, entry := range entries {
-			seq, err := r.appendOne(ctx, entry, after)
+			seq, err := r.appendOne(ctx, entry, expected, after)
 			if err != nil {
 				return err
 			}
-			stored, after = append(stored, Record{Event: entry.Event, Seq: seq}), seq
+			stored, expected, after = append(stored, Record{Event: entry.Event, Seq: seq}), seq, seq
 		}
 		return nil
 	}}
 	for _, entry := range entries {
 		w.Msgs = append(w.Msgs, entry.msg)
 	}
-	guard(w.Msgs[0], w.Key, after) // A batch is atomic, so one guard covers all the entries.
+	guard(w.Msgs[0], w.Key, expected) // A batch is atomic, so one guard covers all the entries.
 	last, err := r.streams.commit(RunStream, w)
 	if err != nil {
 		return stored, fmt.Errorf("append %s: %w", entries[len(stored)].Event.Type(), err)
@@ -100,9 +125,9 @@ func (r *Runs) AppendAll(ctx context.Context, entries []Entry, after uint64) (st
 	return stored, nil
 }
 
-func (r *Runs) appendOne(ctx context.Context, entry Entry, after uint64) (uint64, error) {
+func (r *Runs) appendOne(ctx context.Context, entry Entry, expected, after uint64) (uint64, error) {
 	run := entry.Event.Run
-	seq, err := r.streams.PublishGuarded(ctx, entry.msg, runFilter(run), after)
+	seq, err := r.streams.PublishGuarded(ctx, entry.msg, runFilter(run), expected)
 	if errors.Is(err, ErrConflict) {
 		// Another program's message on the run's subjects would otherwise fail the guard for ever.
 		if later := r.skipForeign(ctx, run, after); later > after {
@@ -189,4 +214,10 @@ func guard(msg *nats.Msg, filter string, after uint64) {
 	}
 	msg.Header.Set(jetstream.ExpectedLastSubjSeqHeader, strconv.FormatUint(after, 10))
 	msg.Header.Set(jetstream.ExpectedLastSubjSeqSubjHeader, filter)
+}
+
+// guardOf returns the sequence that [guard] has set in a header.
+func guardOf(header nats.Header) uint64 {
+	seq, _ := strconv.ParseUint(header.Get(jetstream.ExpectedLastSubjSeqHeader), 10, 64)
+	return seq
 }

@@ -7,6 +7,7 @@
 //  1. [Inbox] stores the prompt until its session is free.
 //  2. [Queues] delivers it, and every later piece of work, to one worker at a time.
 //  3. [Runs] holds the log that the run writes, and lets clients read and follow it.
+//  4. [Archive] takes the log, and the run's turn in [Sessions], once they are old.
 //
 // Begin with append.go. Every write to a log is a compare-and-set on the run's last
 // sequence, which is why a run survives a killed or frozen worker. Then read
@@ -43,6 +44,10 @@ type Bus struct {
 	Queues *Queues
 	// Runs holds the log of each run.
 	Runs *Runs
+	// Sessions holds the values of each session.
+	Sessions *Sessions
+	// Archive holds the older part of both, compressed.
+	Archive *Archive
 	// Blobs holds the payloads that are too large for a message.
 	Blobs *Blobs
 	// Tasks holds the output of background commands.
@@ -87,10 +92,14 @@ func New(nc *nats.Conn, opts ...Option) (*Bus, error) {
 	blobs := &Blobs{streams: streams}
 	store := &Store{streams: streams, blobs: blobs, requests: requests}
 	inbox := &Inbox{streams: streams, blobs: blobs, requests: requests}
+	archive := newArchive(streams, store, damage)
+	runs := &Runs{streams: streams, archive: archive, blobs: blobs, inbox: inbox, requests: requests, damage: damage}
 	b := &Bus{
 		Inbox:    inbox,
-		Queues:   &Queues{streams: streams, damage: damage},
-		Runs:     &Runs{streams: streams, blobs: blobs, inbox: inbox, requests: requests, damage: damage},
+		Queues:   &Queues{streams: streams, runs: runs, damage: damage},
+		Runs:     runs,
+		Sessions: &Sessions{streams: streams, archive: archive},
+		Archive:  archive,
 		Blobs:    blobs,
 		Tasks:    &Tasks{streams: streams, store: store, requests: requests, damage: damage},
 		Requests: requests,

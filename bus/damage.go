@@ -166,10 +166,12 @@ func (r *Runs) lastReadable(ctx context.Context, run string) (Record, error) {
 	return last, failed
 }
 
+var errForeign = errors.New("it is not an event of Keel's")
+
 // isForeign reports whether a message on a run's subjects is another program's, and no event.
 // It is no part of the log, and does the run no harm.
 func isForeign(msg Msg) bool {
-	if msg.Header.Get("Content-Type") == eventContentType {
+	if msg.Sealed || msg.Header.Get("Content-Type") == eventContentType {
 		return false
 	}
 	var e events.Event
@@ -188,7 +190,7 @@ func (r *Runs) skipForeign(ctx context.Context, run string, after uint64) uint64
 		if err != nil || !isForeign(msg) {
 			return after
 		}
-		r.damage.Report(ctx, RunStream, msg, errors.New("it is not an event of Keel's"))
+		r.damage.Report(ctx, RunStream, msg, errForeign)
 		seq = msg.Seq
 	}
 	return seq

@@ -12,3 +12,6 @@ func (b *Bus) Feeds() int {
 
 // LimitInboxIndex sets the index's size in bytes.
 func (b *Bus) LimitInboxIndex(bytes int) { b.Inbox.index.limit = bytes }
+
+// LimitVolumes sets the size in bytes at which the archive begins another volume.
+func (b *Bus) LimitVolumes(bytes uint64) { b.Archive.maxVolume = bytes }

@@ -23,6 +23,7 @@ import (
 // There are five kinds: [Prompts], [Handoffs], [ToolCalls], [Timers] and [Tickets].
 type Queues struct {
 	streams *Streams
+	runs    *Runs
 	damage  *Damage
 }
 

@@ -182,8 +182,14 @@ func (c *Consumer) deliver(ctx context.Context, msg jetstream.Msg) {
 }
 
 // handleOrReport turns a permanent error into a report, so that a poison message is not
-// redelivered for ever.
+// redelivered for ever. It gives the handler no void event.
 func (c *Consumer) handleOrReport(ctx context.Context, d Delivery) error {
+	if c.queue.stream == RunStream {
+		void, err := c.queues.runs.IsVoid(ctx, d.Msg)
+		if void || err != nil {
+			return err
+		}
+	}
 	err := fmt.Errorf("its subject is %w", ErrUnreadable)
 	if c.queue.readable == nil || c.queue.readable(d.Msg) {
 		err = c.handle(d)

@@ -15,11 +15,12 @@ import (
 	"github.com/keel-agents/keel/events"
 )
 
-// Runs holds the log of each run: its events, numbered from 1, in [RunStream]. It appends
+// Runs holds the log of each run: its events, numbered from 1, in [RunStream] or the [Archive]. It appends
 // to logs (append.go), reads them (this file), follows them live (runs_follow.go), and
 // lists and erases them (runs_list.go).
 type Runs struct {
 	streams  *Streams
+	archive  *Archive
 	blobs    *Blobs
 	inbox    *Inbox
 	requests *Requests
@@ -62,7 +63,7 @@ func (r *Runs) Log(ctx context.Context, run string, after Record) iter.Seq2[Reco
 
 // LastEvent returns the newest event in a run's log, or [ErrNotFound].
 func (r *Runs) LastEvent(ctx context.Context, run string) (Record, error) {
-	msg, err := r.streams.Last(ctx, RunStream, runFilter(run))
+	msg, err := r.archive.last(ctx, logOf(run))
 	if err != nil {
 		return Record{}, err
 	}
@@ -159,57 +160,121 @@ func (r *Runs) records(ctx context.Context, stream string, msgs iter.Seq2[Msg, e
 }
 
 // messages yields a run's messages after a sequence, up to the last that was stored when it began.
-//
-// To find the next match of a wildcard, the server reads every message in between, which for
-// a run that waited may be most of the store. But each event's guard has the sequence of the
-// one before it, so the log is read backwards along the guards, and then yielded in order.
 func (r *Runs) messages(ctx context.Context, run string, after uint64) iter.Seq2[Msg, error] {
 	return iterate(func(emit func(Msg) error) error {
-		filter := runFilter(run)
-		last, err := r.streams.Last(ctx, RunStream, filter)
-		if err != nil {
-			return ignoreNotFound(err)
-		}
-		if after == 0 { // The server's index has the first, and many callers want no more.
-			first, err := r.streams.Next(ctx, RunStream, filter, 1)
-			if err != nil {
-				return ignoreNotFound(err)
-			}
-			if err := emit(first); err != nil {
+		reader := &logReader{runs: r, log: logOf(run), at: after, yield: emit}
+		for {
+			if err := reader.read(ctx); !errors.Is(err, errRemoved) {
 				return err
 			}
-			after = first.Seq
 		}
-		newestFirst, err := r.readBack(ctx, filter, after, last)
+	})
+}
+
+// errRemoved means that a message was trimmed or erased during a read, which must look again.
+var errRemoved = errors.New("a message was removed")
+
+// logReader is a cursor in one run's messages.
+type logReader struct {
+	runs  *Runs
+	log   selection
+	at    uint64
+	yield func(Msg) error
+}
+
+func (l *logReader) emit(msg Msg) error {
+	l.at = msg.Seq
+	return l.yield(msg)
+}
+
+// read reads the stream first. If that leaves a gap, the archive has what was trimmed by then.
+func (l *logReader) read(ctx context.Context) error {
+	last, err := l.runs.streams.Last(ctx, RunStream, l.log.filter)
+	if errors.Is(err, ErrNotFound) {
+		return l.readSealed(ctx)
+	}
+	if err == nil && l.at == 0 {
+		err = l.readStart(ctx)
+	}
+	if err != nil {
+		return err
+	}
+	newestFirst, err := l.runs.readBack(ctx, l.log.filter, l.at, last)
+	if err != nil || len(newestFirst) == 0 {
+		return err
+	}
+	if oldest := newestFirst[len(newestFirst)-1]; l.at == 0 || predecessor(oldest, l.log.filter) != l.at {
+		if err := l.readSealed(ctx); err != nil {
+			return err
+		}
+	}
+	for _, msg := range slices.Backward(newestFirst) {
+		if err := l.readStored(ctx, msg); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// readStart emits the run's first event if the stream has it. The server's index finds it at
+// once, and many callers want no more.
+func (l *logReader) readStart(ctx context.Context) error {
+	first, err := l.runs.streams.Next(ctx, RunStream, l.log.filter, 1)
+	if err != nil || !isType(first.Subject, events.TypeRunStarted) {
+		return ignoreNotFound(err)
+	}
+	return l.readStored(ctx, first)
+}
+
+func (l *logReader) readSealed(ctx context.Context) error {
+	for msg, err := range l.runs.archive.forward(ctx, l.log.owner, l.at) {
 		if err != nil {
 			return err
 		}
-		for _, msg := range slices.Backward(newestFirst) {
-			if msg.Subject == "" {
-				msg, err = r.streams.get(ctx, RunStream, getRequest{Seq: msg.Seq})
-				if err != nil {
-					return ignoreNotFound(err)
-				}
-			}
-			if err := emit(msg); err != nil {
-				return err
-			}
+		if err := l.emit(msg); err != nil {
+			return err
 		}
+	}
+	return nil
+}
+
+// readStored emits a message of the stream, unless the archive had it or it is void. It reads
+// one again of which it is given only the sequence.
+func (l *logReader) readStored(ctx context.Context, msg Msg) (err error) {
+	if msg.Seq <= l.at {
 		return nil
-	})
+	}
+	if msg.Subject == "" {
+		msg, err = l.runs.streams.get(ctx, RunStream, getRequest{Seq: msg.Seq})
+	}
+	if errors.Is(err, ErrNotFound) {
+		return errRemoved
+	}
+	if err != nil {
+		return err
+	}
+	void, err := l.runs.archive.isVoid(ctx, l.log, msg)
+	if void || err != nil {
+		return err
+	}
+	return l.emit(msg)
 }
 
 // readBackBytes bounds the memory of [Runs.readBack].
 const readBackBytes = 1 << 20
 
 // readBack returns a log's messages from last back to after a sequence. Beyond
-// [readBackBytes] they have only their Seq, and must be read again.
+// [readBackBytes] they have only their Seq and Header, and must be read again.
+//
+// To find the next match of a wildcard, the server reads every message in between, which for
+// a run that waited may be most of the stream. But each event's guard has the sequence of the
+// one before it, so the log is read backwards along the guards.
 func (r *Runs) readBack(ctx context.Context, filter string, after uint64, last Msg) (msgs []Msg, err error) {
 	for msg, held := last, 0; msg.Seq > after; {
 		seq, before := msg.Seq, predecessor(msg, filter)
 		held += len(msg.Data)
 		if held > readBackBytes {
-			msg = Msg{Seq: seq}
+			msg = Msg{Seq: seq, Header: msg.Header}
 		}
 		msgs = append(msgs, msg)
 		if before <= after {
@@ -219,7 +284,7 @@ func (r *Runs) readBack(ctx context.Context, filter string, after uint64, last M
 		if err != nil && !errors.Is(err, ErrNotFound) {
 			return nil, err
 		}
-		if runOf(msg.Subject) != runOf(filter) { // A foreign or lost message has broken the chain of guards.
+		if runOf(msg.Subject) != runOf(filter) { // A message was trimmed, is foreign or is lost.
 			rest, err := r.streams.Between(ctx, RunStream, filter, after, seq-1)
 			slices.Reverse(rest)
 			return append(msgs, rest...), err

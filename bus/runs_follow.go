@@ -86,7 +86,7 @@ func (r *Runs) Watch(ctx context.Context) iter.Seq2[events.Event, error] {
 		if err != nil {
 			return err
 		}
-		w := &watcher{runs: r, emit: emit, seq: last.Seq, calls: map[string]int{}}
+		w := &watcher{runs: r, emit: emit, at: last, calls: map[string]int{}}
 		return r.tail(ctx, publicPrefix+">", w.live, w.catchUp)
 	})
 }
@@ -282,7 +282,7 @@ func (r *runReader) advance(rec Record) error {
 type watcher struct {
 	runs  *Runs
 	emit  func(events.Event) error
-	seq   uint64
+	at    Msg            // The last that was emitted.
 	calls map[string]int // For each run in a model call, the event that its chunks follow.
 }
 
@@ -293,9 +293,10 @@ func (w *watcher) live(ctx context.Context, rec Record) error {
 			return nil
 		}
 		return w.emit(e)
-	case rec.Seq <= w.seq:
+	case rec.Seq <= w.at.Seq:
 		return nil
-	case rec.Seq == w.seq+1:
+	case rec.Seq == w.at.Seq+1:
+		w.at = Msg{Seq: rec.Seq, Time: e.Time}
 		return w.advance(rec)
 	default:
 		return w.catchUp(ctx)
@@ -303,19 +304,34 @@ func (w *watcher) live(ctx context.Context, rec Record) error {
 }
 
 func (w *watcher) catchUp(ctx context.Context) error {
-	for rec, err := range w.runs.records(ctx, RunStream, w.runs.streams.Walk(ctx, RunStream, ">", w.seq)) {
+	newest := w.at
+	for msg, err := range w.runs.History(ctx, w.at) {
 		if err != nil {
 			return err
+		}
+		rec, err := w.runs.Decode(ctx, msg)
+		if errors.Is(err, ErrUnreadable) {
+			w.runs.damage.Report(ctx, RunStream, msg, err)
+			continue
+		}
+		if err != nil {
+			return err
+		}
+		if msg.Seq > newest.Seq {
+			newest = Msg{Seq: msg.Seq, Time: msg.Time}
+		}
+		if !msg.Sealed {
+			w.at = newest
 		}
 		if err := w.advance(rec); err != nil {
 			return err
 		}
 	}
+	w.at = newest
 	return nil
 }
 
 func (w *watcher) advance(rec Record) error {
-	w.seq = rec.Seq
 	if e := rec.Event; e.BeginsCall() {
 		w.calls[e.Run] = e.Sequence.Number
 	} else {

@@ -81,7 +81,7 @@ func (st *Store) Provision(ctx context.Context, replicas int) error {
 	if err := st.provisionKey(ctx, replicas); err != nil {
 		return err
 	}
-	for _, config := range append(streamConfigs(replicas), progressConfig(replicas)) {
+	for _, config := range append(streamConfigs(replicas), progressConfig(replicas), volumeConfig(0, replicas), directoryConfig(replicas)) {
 		if err := st.EnsureStream(ctx, config); err != nil {
 			return err
 		}

@@ -1,13 +1,13 @@
 package bus
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"iter"
 	"slices"
-	"strconv"
 	"strings"
 	"time"
 
@@ -37,6 +37,8 @@ type Msg struct {
 	Time    time.Time
 	Header  nats.Header
 	Data    []byte
+	// Sealed says that it was read from the [Archive], which keeps no headers.
+	Sealed bool
 }
 
 // Last returns the newest message that matches filter, or [ErrNotFound].
@@ -163,6 +165,17 @@ func (s *Streams) Purge(ctx context.Context, stream, filter string, before uint6
 		return fmt.Errorf("purge %s: %w", stream, err)
 	}
 	return nil
+}
+
+// delete removes the message at a sequence, if it is still there.
+func (s *Streams) delete(ctx context.Context, stream string, seq uint64) error {
+	_, err := s.call(ctx, "STREAM.MSG.DELETE."+stream, fmt.Appendf(nil, `{"seq":%d,"no_erase":true}`, seq))
+	if hasType[*jetstream.APIError](err) {
+		// The server has several ways to say that another worker came first, so look.
+		_, readErr := s.get(ctx, stream, getRequest{Seq: seq})
+		err = cmp.Or(readErr, err)
+	}
+	return ignoreNotFound(err)
 }
 
 // Info returns a stream's settings and state, or [jetstream.ErrStreamNotFound].
@@ -294,6 +307,9 @@ type getRequest struct {
 	Next string `json:"next_by_subj,omitempty"`
 	// Since is used in place of Seq.
 	Since time.Time `json:"start_time,omitzero"`
+	// Batch and MaxBytes ask a direct get for several messages.
+	Batch    int `json:"batch,omitempty"`
+	MaxBytes int `json:"max_bytes,omitempty"`
 }
 
 // get asks the stream's leader. nats.go asks any replica where the stream allows
@@ -331,34 +347,14 @@ func (s *Streams) get(ctx context.Context, stream string, req getRequest) (Msg, 
 func (s *Streams) getDirect(ctx context.Context, stream string, request []byte) (msg Msg, answered bool, err error) {
 	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
 	defer cancel()
-	nc := s.nc
-	if c := s.embedded.Committer(stream); c != nil {
-		nc = c.Conn
-	}
-	reply, err := nc.RequestWithContext(ctx, jetstream.DefaultAPIPrefix+"DIRECT.GET."+stream, request)
+	reply, err := s.connFor(stream).RequestWithContext(ctx, jetstream.DefaultAPIPrefix+"DIRECT.GET."+stream, request)
 	if err != nil {
 		return Msg{}, !errors.Is(err, nats.ErrNoResponders), fmt.Errorf("read %s: %w", stream, err)
 	}
-	// The server's headers follow the message's own, which may have the same names.
-	take := func(name string) string {
-		values := reply.Header[name]
-		if len(values) == 0 {
-			return ""
-		}
-		reply.Header[name] = values[:len(values)-1]
-		if len(values) == 1 {
-			delete(reply.Header, name)
-		}
-		return values[len(values)-1]
+	if msg, ok := directMsg(stream, reply); ok {
+		return msg, true, nil
 	}
-	if take(jetstream.StreamHeader) != stream {
-		return Msg{}, len(reply.Data) == 0 && reply.Header.Get("Status") == "404", ErrNotFound
-	}
-	msg = Msg{Subject: take(jetstream.SubjectHeader), Header: reply.Header, Data: reply.Data}
-	seq, seqErr := strconv.ParseUint(take(jetstream.SequenceHeader), 10, 64)
-	stored, timeErr := time.Parse(time.RFC3339Nano, take(jetstream.TimeStampHeaer))
-	msg.Seq, msg.Time = seq, stored
-	return msg, seqErr == nil && timeErr == nil, nil
+	return Msg{}, len(reply.Data) == 0 && reply.Header.Get("Status") == "404", ErrNotFound
 }
 
 // apiResponse has the fields that Keel reads of the JetStream API's answers.

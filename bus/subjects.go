@@ -84,6 +84,14 @@ func safeToken(name string) string {
 // replicated stream compares guards as strings, so there must be only this one spelling.
 func runFilter(run string) string { return logPrefix + safeToken(run) + ".>" }
 
+// logOf selects a run's log.
+func logOf(run string) selection {
+	return selection{stream: RunStream, owner: "run." + safeToken(run), filter: runFilter(run)}
+}
+
+// isType reports whether a subject of [RunStream] is that of a type of event that is not about a tool.
+func isType(subject string, kind events.Type) bool { return naming.Within(subject, typeFilter(kind)) }
+
 // typeFilter matches the logged events of one type, in all runs.
 func typeFilter(kind events.Type) string { return logPrefix + "*.*.*." + string(kind) }
 

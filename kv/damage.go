@@ -39,7 +39,7 @@ func needed(err error) error {
 
 // turnBefore returns the newest stored turn that comes before any which follows id, or an empty one.
 func (s *Store) turnBefore(ctx context.Context, ref events.Ref, id string) (before Turn, err error) {
-	for msg, err := range s.bus.Streams.Walk(ctx, sessions.stream(), sessionKey(ref, "turn.*").subject(), 0) {
+	for msg, err := range s.bus.Sessions.List(ctx, sessionKey(ref, "turn.*").subject()) {
 		var turn Turn
 		if err == nil {
 			turn, err = decode[Turn](ctx, s, msg)

@@ -79,7 +79,7 @@ func (s *Store) Provision(ctx context.Context, replicas int) error {
 			return err
 		}
 	}
-	return nil
+	return s.bus.Archive.Realign(ctx)
 }
 
 func (s *Store) ensureBucket(ctx context.Context, config jetstream.KeyValueConfig) error {
@@ -122,7 +122,12 @@ func (k key) subject() string { return k.bucket.subject(k.name) }
 // load returns a value and its revision. With [bus.ErrNotFound] it returns the revision that a
 // new value must follow, which is not 0 if the key was deleted.
 func load[T any](ctx context.Context, s *Store, k key) (value T, revision uint64, err error) {
-	msg, err := s.bus.Streams.Last(ctx, k.bucket.stream(), k.subject())
+	var msg bus.Msg
+	if k.bucket == sessions { // Only its values are ever sealed.
+		msg, err = s.bus.Sessions.Get(ctx, k.subject())
+	} else {
+		msg, err = s.bus.Streams.Last(ctx, k.bucket.stream(), k.subject())
+	}
 	if err != nil {
 		return value, 0, err
 	}
@@ -133,7 +138,11 @@ func load[T any](ctx context.Context, s *Store, k key) (value T, revision uint64
 // loadAll returns the values whose keys match a pattern, in the order of their last writes.
 func loadAll[T any](ctx context.Context, s *Store, pattern key) ([]T, error) {
 	var all []T
-	for msg, err := range s.bus.Streams.Walk(ctx, pattern.bucket.stream(), pattern.subject(), 0) {
+	values := s.bus.Streams.Walk(ctx, pattern.bucket.stream(), pattern.subject(), 0)
+	if pattern.bucket == sessions {
+		values = s.bus.Sessions.List(ctx, pattern.subject())
+	}
+	for msg, err := range values {
 		if err != nil {
 			return nil, err
 		}
@@ -155,6 +164,9 @@ func swap[T any](ctx context.Context, s *Store, k key, value T, revision uint64,
 	msg, err := encode(ctx, s, k, value)
 	if err != nil {
 		return 0, err
+	}
+	if k.bucket == sessions {
+		return s.bus.Sessions.Swap(ctx, msg, revision, before...)
 	}
 	return s.bus.Streams.Swap(ctx, k.bucket.stream(), msg, revision, before...)
 }

@@ -41,7 +41,7 @@ func (h Head) Exists() bool { return h.revision > 0 }
 
 func sessionKey(ref events.Ref, part string) key {
 	ref.Run = "" // What a session keeps outlasts the run that wrote it.
-	return key{bucket: sessions, name: naming.Escape(ref.Agent) + "." + naming.Escape(ref.Session) + "." + part, owner: ref}
+	return key{bucket: sessions, name: naming.Escape(ref.Agent) + "." + naming.Escape(ref.SessionKey()) + "." + part, owner: ref}
 }
 
 // Head returns the head of ref's session. A new session has an empty one, and no error.
@@ -109,11 +109,11 @@ type Session struct {
 // Sessions yields the sessions of an agent, or of all if that is "", the last to change first.
 func (s *Store) Sessions(ctx context.Context, agent string) iter.Seq2[Session, error] {
 	return func(yield func(Session, error) bool) {
-		for msg, err := range s.bus.Streams.WalkBack(ctx, sessions.stream(), sessions.subject(naming.Token(agent)+".*.head"), time.Time{}) {
+		for msg, err := range s.bus.Sessions.Heads(ctx, agent) {
 			found := Session{Updated: msg.Time}
 			if err == nil {
 				names := strings.Split(strings.TrimPrefix(msg.Subject, sessions.subject("")), ".")
-				found.Agent, found.Session = naming.Unescape(names[0]), naming.Unescape(names[1])
+				found.Ref = bus.RefOfTokens(names[0], names[1], "")
 				found.Head, err = decode[Head](ctx, s, msg)
 			}
 			if errors.Is(err, bus.ErrNotFound) {
@@ -143,7 +143,7 @@ func (s *Store) ExpireSession(ctx context.Context, ref events.Ref, head Head) er
 }
 
 func (s *Store) eraseUpTo(ctx context.Context, ref events.Ref, head Head) error {
-	return s.bus.Streams.Purge(ctx, sessions.stream(), sessionKey(ref, ">").subject(), head.revision+1)
+	return s.bus.Sessions.Erase(ctx, ref, head.revision+1)
 }
 
 // Snapshot names a point in a session. Turns never change, so it copies none.

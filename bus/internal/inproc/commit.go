@@ -19,9 +19,9 @@ const (
 	batchSequenceHeader = "Nats-Batch-Sequence"
 	batchCommitHeader   = "Nats-Batch-Commit"
 
-	// A batch takes no more writes once it has this much. The server's limit is 1,000 messages.
-	maxBatch      = 500
-	maxBatchBytes = 4 << 20
+	// MaxBatch and MaxBatchBytes bound a batch: it takes no more writes once it has this much. The server's limit is 1,000 messages.
+	MaxBatch      = 500
+	MaxBatchBytes = 4 << 20
 	batchTimeout  = 5 * time.Second
 )
 
@@ -60,7 +60,7 @@ type Committer struct {
 	Conn *nats.Conn
 
 	stream   string
-	disk     Disk
+	link     *Link
 	minBatch int
 
 	mu    sync.Mutex
@@ -111,7 +111,7 @@ func (c *Committer) take() (writes []*pending) {
 	var later []*pending
 	keys, msgs, bytes := map[string]bool{}, 0, 0
 	for _, w := range c.queue {
-		if keys[w.Key] || msgs >= maxBatch || bytes >= maxBatchBytes {
+		if keys[w.Key] || msgs >= MaxBatch || bytes >= MaxBatchBytes {
 			later = append(later, w)
 			continue
 		}
@@ -132,11 +132,11 @@ func (c *Committer) commit(writes []*pending) {
 		msgs = append(msgs, w.Msgs...)
 	}
 	// A batch is on the disk twice for a moment, which the account's limit does not count.
-	if len(msgs) < c.minBatch || c.disk.Spare() < 4*maxBatchBytes {
+	if len(msgs) < c.minBatch || c.link.Disk.Spare() < 4*MaxBatchBytes {
 		storeSingly(writes)
 		return
 	}
-	last, err := c.publishBatch(msgs)
+	last, err := c.link.PublishBatch(c.Conn, c.stream, msgs)
 	_, refused := errors.AsType[*jetstream.APIError](err)
 	switch {
 	case refused && len(writes) == 1:
@@ -164,26 +164,29 @@ func storeSingly(writes []*pending) {
 	}
 }
 
-// publishBatch stores all the messages or none, for which nats.go has no helper.
-// It returns the sequence of the last. The others come just before it.
-func (c *Committer) publishBatch(msgs []*nats.Msg) (last uint64, err error) {
+// PublishBatch stores all the messages or none, for which nats.go has no helper.
+// It returns the sequence of the last. The others come just before it. A nil Link is for
+// a server in another process.
+func (l *Link) PublishBatch(nc *nats.Conn, stream string, msgs []*nats.Msg) (last uint64, err error) {
 	id := []string{rand.Text()[:12]}
-	discard := c.disk.Stage(c.stream, id[0])
-	defer func() {
-		if _, refused := errors.AsType[*jetstream.APIError](err); refused {
-			discard()
-		}
-	}()
+	if l != nil {
+		discard := l.Disk.Stage(stream, id[0])
+		defer func() {
+			if _, refused := errors.AsType[*jetstream.APIError](err); refused {
+				discard()
+			}
+		}()
+	}
 	var part *nats.Msg
 	for i, msg := range msgs {
 		if part != nil {
-			_ = c.Conn.PublishMsg(part) // The server refuses a batch with a gap.
+			_ = nc.PublishMsg(part) // The server refuses a batch with a gap.
 		}
 		part = &nats.Msg{Subject: msg.Subject, Data: msg.Data, Header: nats.Header{BatchIDHeader: id, batchSequenceHeader: {strconv.Itoa(i + 1)}}}
 		maps.Copy(part.Header, msg.Header)
 	}
 	part.Header.Set(batchCommitHeader, "1")
-	reply, err := c.Conn.RequestMsg(part, batchTimeout)
+	reply, err := nc.RequestMsg(part, batchTimeout)
 	var ack struct {
 		Error *jetstream.APIError `json:"error"`
 		Seq   uint64              `json:"seq"`

@@ -1,5 +1,5 @@
 // Package inproc is what a bus and the embedded server share when they are in one process: a
-// view of the server's disk, and group commit.
+// view of the server's disk, group commit, and what is known of the archive.
 //
 // The server passes a [Link] to nats.go as its in-process connection provider, and bus.New finds
 // it again in the connection's options. So every bus on that server shares the one Link.
@@ -19,6 +19,7 @@ type Link struct {
 	// committers is by stream, and nil until group commit is enabled.
 	committers atomic.Pointer[map[string]*Committer]
 	admit      atomic.Pointer[func(bytes int64)]
+	sealed     Sealed
 }
 
 // Disk is where the embedded server keeps its store.
@@ -50,7 +51,7 @@ func (l *Link) EnableGroupCommit(conns map[string]*nats.Conn) {
 	minBatch := l.Disk.MinBatch()
 	committers := map[string]*Committer{}
 	for stream, nc := range conns {
-		committers[stream] = &Committer{Conn: nc, stream: stream, disk: l.Disk, minBatch: minBatch}
+		committers[stream] = &Committer{Conn: nc, stream: stream, link: l, minBatch: minBatch}
 	}
 	l.committers.Store(&committers)
 }

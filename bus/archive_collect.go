@@ -1,0 +1,298 @@
+package bus
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"iter"
+	"slices"
+	"time"
+
+	"github.com/nats-io/nats.go/jetstream"
+
+	"github.com/keel-agents/keel/events"
+)
+
+const (
+	// MaxUnsealed and MaxUnsealedBytes are the default bounds of the log. See [SealPolicy].
+	MaxUnsealed      = 100_000
+	MaxUnsealedBytes = 256 << 20
+
+	// These bound the memory of a pass: what it reads of each stream, and what it reads ahead.
+	passMessages = 20_000
+	passBytes    = 16 << 20
+)
+
+// pass finds what a [Sealer] is to seal next, and makes the records. It writes nothing.
+type pass struct {
+	archive *Archive
+	runs    *Runs
+	done    checkpoint
+	// settled is the time after which no message may be sealed yet.
+	settled time.Time
+
+	// records have their positions, and pages point at them.
+	records []*record
+	pages   pages
+	// reached is how far each stream is sealed once they are stored.
+	reached map[string]sealedRange
+	// found says that a message was due, and more that some were left.
+	found, more bool
+	ended       int
+	readAhead   int
+}
+
+// group is the messages of one run or session that are due.
+type group struct {
+	selection
+	msgs []Msg
+	// started is a session's runs whose start is due.
+	started []*group
+	page    *page
+}
+
+// horizon returns the time up to which messages are due.
+func (p *pass) horizon(ctx context.Context, log *jetstream.StreamInfo, policy SealPolicy) (time.Time, error) {
+	until := log.TimeStamp.Add(-policy.After)
+	average := max(log.State.Bytes/max(log.State.Msgs, 1), 1)
+	keep := min(cmp.Or(policy.MaxMessages, MaxUnsealed), cmp.Or(policy.MaxBytes, MaxUnsealedBytes)/average)
+	if log.State.Msgs > keep {
+		oldestKept, err := p.archive.streams.Next(ctx, RunStream, ">", log.State.LastSeq-keep)
+		if err != nil && !errors.Is(err, ErrNotFound) {
+			return until, err
+		}
+		if oldestKept.Time.After(until) {
+			until = oldestKept.Time
+		}
+	}
+	if until.After(p.settled) {
+		return p.settled, nil
+	}
+	return until, nil
+}
+
+// collect makes the records of every run and session that has a message from before a time.
+func (p *pass) collect(ctx context.Context, until time.Time) error {
+	p.reached = map[string]sealedRange{}
+	logged, err := p.due(ctx, RunStream, until)
+	if err != nil {
+		return err
+	}
+	if p.more {
+		until = logged[len(logged)-1].Time // So that a short session and its run are sealed together.
+	}
+	values, err := p.due(ctx, sessionStream, until)
+	if err != nil {
+		return err
+	}
+	runs, sessions := p.byOwner(ctx, logged, values)
+	for _, g := range slices.Concat(runs, sessions) { // Every page comes before any source: see [Archive.isStored].
+		g.page, err = p.archive.pageOf(ctx, p.pages, g.owner)
+		if err != nil {
+			return err
+		}
+	}
+	for _, g := range runs {
+		if err := p.sealRun(ctx, g); err != nil {
+			return err
+		}
+	}
+	for _, g := range sessions {
+		if err := p.sealSession(ctx, g); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// due returns a stream's next messages from before a time.
+func (p *pass) due(ctx context.Context, stream string, until time.Time) (msgs []Msg, _ error) {
+	after := p.done.Streams[stream].UpTo
+	first, err := p.archive.streams.Next(ctx, stream, ">", after+1) // Most passes end here.
+	if err != nil || first.Time.After(until) {
+		return nil, ignoreNotFound(err)
+	}
+	bytes := 0
+	for msg, err := range p.archive.streams.Scan(ctx, stream, ">", after) {
+		if err != nil || msg.Time.After(until) {
+			return msgs, err
+		}
+		if len(msgs) == passMessages || bytes > passBytes {
+			p.more = true
+			break
+		}
+		msgs, bytes = append(msgs, msg), bytes+len(msg.Data)
+		p.reached[stream], p.found = sealedRange{UpTo: msg.Seq, Highest: msg.Seq}, true
+	}
+	return msgs, nil
+}
+
+// byOwner groups messages. Runs come in the order of their first messages and sessions in that
+// of their heads, so that lists can read the archive backwards.
+func (p *pass) byOwner(ctx context.Context, logged, values []Msg) (runs, sessions []*group) {
+	groups := map[string]*group{}
+	groupOf := func(sel selection, list *[]*group) *group {
+		if groups[sel.owner] == nil {
+			groups[sel.owner] = &group{selection: sel}
+			*list = append(*list, groups[sel.owner])
+		}
+		return groups[sel.owner]
+	}
+	for _, msg := range values {
+		session := groupOf(sessionOf(msg.Subject), &sessions)
+		session.msgs = append(session.msgs, msg)
+	}
+	for _, msg := range logged {
+		if isForeign(msg) {
+			p.archive.damage.Report(ctx, RunStream, msg, errForeign)
+			continue
+		}
+		run := groupOf(logOf(runOf(msg.Subject)), &runs)
+		run.msgs = append(run.msgs, msg)
+		if isType(msg.Subject, events.TypeRunStarted) {
+			session := groupOf(sessionOfRun(RefOfLogged(msg)), &sessions)
+			session.started = append(session.started, run)
+		}
+	}
+	slices.SortStableFunc(sessions, func(a, b *group) int { return cmp.Compare(a.headSeq(), b.headSeq()) })
+	return runs, sessions
+}
+
+// headSeq returns the sequence of a session's head, or 0 if that is not among its messages.
+func (g *group) headSeq() (seq uint64) {
+	for _, msg := range g.msgs {
+		if isHead(msg.Subject) {
+			seq = msg.Seq
+		}
+	}
+	return seq
+}
+
+// sealRun seals a run as far as it goes, so that it takes only one record unless it is still under way.
+func (p *pass) sealRun(ctx context.Context, g *group) error {
+	msgs, prev, err := p.unsealed(ctx, g)
+	if err != nil || len(msgs) == 0 {
+		return err
+	}
+	if last := msgs[len(msgs)-1]; !isType(last.Subject, events.TypeRunEnded) {
+		msgs, err = p.withRest(msgs, p.runs.messages(ctx, runOf(last.Subject), last.Seq))
+		if err != nil {
+			return err
+		}
+	}
+	msgs = slices.DeleteFunc(msgs, isForeign)
+	if slices.ContainsFunc(msgs, func(msg Msg) bool { return isType(msg.Subject, events.TypeRunEnded) }) {
+		p.ended++
+	}
+	p.addRecords(g, prev, msgs)
+	return nil
+}
+
+// sealSession seals a session's values, and notes which runs it has had. Of one that is in use,
+// it takes all but the head, or each of its turns would get a record of its own.
+func (p *pass) sealSession(ctx context.Context, g *group) error {
+	msgs, prev, err := p.unsealed(ctx, g)
+	if err != nil {
+		return err
+	}
+	if len(msgs) > 0 && g.headSeq() == 0 {
+		due := len(msgs)
+		msgs, err = p.withRest(msgs, p.archive.streams.Walk(ctx, sessionStream, g.filter, msgs[due-1].Seq))
+		if err != nil {
+			return err
+		}
+		if i := slices.IndexFunc(msgs[due:], func(msg Msg) bool { return isHead(msg.Subject) }); i >= 0 {
+			msgs = msgs[:due+i]
+		}
+	}
+	rec := p.addRecords(g, prev, msgs)
+	for _, run := range g.started {
+		if len(run.msgs) == 0 { // It was erased, or its start was void.
+			continue
+		}
+		id := runOf(run.msgs[0].Subject)
+		if slices.Contains(prev.Runs, id) {
+			continue
+		}
+		if rec == nil || rec.size() > maxRecord {
+			rec = p.addRecord(g, cmp.Or(rec, prev), source{RunStream, run.msgs[0].Seq})
+		}
+		rec.Runs = append(rec.Runs, id)
+	}
+	return nil
+}
+
+// unsealed returns the messages of a group that no record has, and its owner's newest record,
+// which is empty if there is none. It takes out of the group what has been erased or is void.
+func (p *pass) unsealed(ctx context.Context, g *group) (msgs []Msg, prev *record, err error) {
+	prev = &record{at: g.page.find(g.owner)}
+	if prev.at != 0 {
+		found, err := p.archive.read(ctx, g.owner, prev.at)
+		if err != nil && !errors.Is(err, ErrNotFound) {
+			return nil, nil, err
+		}
+		prev = cmp.Or(found, prev)
+	}
+	for len(g.msgs) > 0 { // An erasure takes the oldest, so one that is still there vouches for the rest.
+		stored, err := p.archive.isStored(ctx, source{g.stream, g.msgs[0].Seq})
+		if err != nil {
+			return nil, nil, err
+		}
+		if stored {
+			break
+		}
+		g.msgs = g.msgs[1:]
+	}
+	var valid []Msg
+	for _, msg := range g.msgs {
+		void := false
+		if prev.at != 0 {
+			void, err = p.archive.isVoid(ctx, selection{g.stream, g.owner, msg.Header.Get(jetstream.ExpectedLastSubjSeqSubjHeader)}, msg)
+		}
+		if err != nil {
+			return nil, nil, err
+		}
+		if !void {
+			valid = append(valid, msg)
+		}
+	}
+	g.msgs = valid
+	return slices.DeleteFunc(slices.Clone(valid), func(msg Msg) bool { return msg.Seq <= prev.Last }), prev, nil
+}
+
+// withRest adds an owner's later messages to those that are due, as far as they have settled.
+func (p *pass) withRest(msgs []Msg, rest iter.Seq2[Msg, error]) ([]Msg, error) {
+	for msg, err := range rest {
+		if err != nil || msg.Time.After(p.settled) || p.readAhead > passBytes {
+			return msgs, err
+		}
+		msgs, p.readAhead = append(msgs, msg), p.readAhead+len(msg.Data)
+	}
+	return msgs, nil
+}
+
+// addRecords puts messages in as few records as will hold them, and returns the last, or nil.
+func (p *pass) addRecords(g *group, prev *record, msgs []Msg) (last *record) {
+	bytes := 0
+	for _, msg := range msgs {
+		size := len(msg.Subject) + len(msg.Data)
+		if last == nil || bytes+size > maxRecord {
+			last, bytes = p.addRecord(g, cmp.Or(last, prev), source{g.stream, msg.Seq}), 0
+		}
+		last.add(msg)
+		bytes += size
+		reached := p.reached[g.stream]
+		reached.Highest = max(reached.Highest, msg.Seq)
+		p.reached[g.stream] = reached
+	}
+	return last
+}
+
+// addRecord begins the record that follows prev, and lists it.
+func (p *pass) addRecord(g *group, prev *record, from source) *record {
+	rec := &record{Stream: g.stream, Owner: g.owner, Prev: prev.at, Last: prev.Last, Source: from}
+	p.records = append(p.records, rec)
+	rec.at = p.done.End + Position(len(p.records))
+	g.page.set(g.owner, rec.at)
+	return rec
+}

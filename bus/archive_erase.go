@@ -1,0 +1,87 @@
+package bus
+
+import (
+	"context"
+	"errors"
+	"slices"
+)
+
+// erase removes all of an owner's messages before a sequence, or all if before is 0, from the
+// archive and from their stream. If it is cut short, it can be repeated.
+//
+// The oldest go first, since what is left must never look like a run that has yet to go on.
+// A sealer may copy the rest meanwhile, so the archive is cleared once more at the end.
+func (a *Archive) erase(ctx context.Context, sel selection, before uint64) error {
+	if err := a.deleteRecords(ctx, sel.owner, before); err != nil {
+		return err
+	}
+	// A purge holds up the stream's writes while its consumers count their backlogs again.
+	stored, err := a.streams.has(ctx, sel.stream, sel.filter)
+	if stored {
+		err = a.streams.Purge(ctx, sel.stream, sel.filter, before)
+	}
+	if err != nil && !errors.Is(err, ErrNoStreams) {
+		return err
+	}
+	for {
+		if err := a.unlist(ctx, sel.owner, before); !errors.Is(err, ErrConflict) {
+			return err
+		}
+	}
+}
+
+// unlist deletes an owner's records before a sequence, and its entry if none is left. It writes
+// the page in any case: a sealer that read the owner's messages before they were erased then
+// fails to list its record, and looks again.
+func (a *Archive) unlist(ctx context.Context, owner string, before uint64) error {
+	p, err := a.pageOf(ctx, pages{}, owner)
+	if err != nil {
+		return err
+	}
+	if at := p.find(owner); at != 0 {
+		if err := a.deleteRecords(ctx, owner, before); err != nil {
+			return err
+		}
+		_, err := a.read(ctx, owner, at)
+		if errors.Is(err, ErrNotFound) {
+			p.set(owner, 0)
+		} else if err != nil {
+			return err
+		}
+	}
+	_, err = a.streams.PublishGuarded(ctx, p.encode(), pageSubject(p.number), p.revision)
+	if err != nil && !errors.Is(err, ErrConflict) && p.revision == 0 {
+		if _, missing := a.streams.Last(ctx, DirectoryStream, checkpointSubject); errors.Is(missing, ErrNoStreams) {
+			return nil // The store has format 1, and so no sealer.
+		}
+	}
+	return err
+}
+
+// deleteRecords deletes those of an owner's records that end before a sequence, or all if that is 0, oldest first.
+func (a *Archive) deleteRecords(ctx context.Context, owner string, before uint64) error {
+	var newestFirst []Position
+	for rec, err := range a.recordsOf(ctx, owner) {
+		if err != nil {
+			return err
+		}
+		if before == 0 || rec.Last < before {
+			newestFirst = append(newestFirst, rec.at)
+		}
+	}
+	for _, at := range slices.Backward(newestFirst) {
+		if err := a.deleteRecord(ctx, owner, at); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (a *Archive) deleteRecord(ctx context.Context, owner string, at Position) error {
+	defer a.records.Remove(recordKey{owner, at})
+	err := a.streams.delete(ctx, volumeName(at.volume()), at.seq())
+	if errors.Is(err, ErrNoStreams) {
+		return nil
+	}
+	return err
+}

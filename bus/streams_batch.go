@@ -1,0 +1,143 @@
+package bus
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"iter"
+	"strconv"
+	"time"
+
+	"github.com/nats-io/nats.go"
+	"github.com/nats-io/nats.go/jetstream"
+
+	"github.com/keel-agents/keel/bus/internal/inproc"
+)
+
+// A stream takes no write while it answers a batched read, so those are small.
+const (
+	scanMessages = 256
+	scanBytes    = 1 << 20
+)
+
+// Scan yields the messages that match filter after a sequence, until there are no more. It reads
+// many at a time, so it is much cheaper than [Streams.Walk]. On a cluster it may yield a
+// message that was removed a moment ago, since any replica answers.
+func (s *Streams) Scan(ctx context.Context, stream, filter string, after uint64) iter.Seq2[Msg, error] {
+	return iterate(func(emit func(Msg) error) error {
+		for {
+			msgs, err := s.readBatch(ctx, stream, filter, after+1)
+			if err != nil {
+				return err
+			}
+			if len(msgs) == 0 { // Only the leader can say that this is the end.
+				next, err := s.Next(ctx, stream, filter, after+1)
+				if err != nil {
+					return ignoreNotFound(err)
+				}
+				msgs = []Msg{next}
+			}
+			for _, msg := range msgs {
+				if err := emit(msg); err != nil {
+					return err
+				}
+				after = msg.Seq
+			}
+		}
+	})
+}
+
+// readBatch returns consecutive matches from a sequence on, or none if the stream has no direct gets.
+func (s *Streams) readBatch(ctx context.Context, stream, filter string, from uint64) (msgs []Msg, _ error) {
+	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
+	defer cancel()
+	nc := s.connFor(stream)
+	replies, err := nc.SubscribeSync(nc.NewInbox())
+	if err != nil {
+		return nil, err
+	}
+	defer func() { _ = replies.Unsubscribe() }() // It fails only if the connection is gone.
+	request, _ := json.Marshal(getRequest{Seq: from, Next: filter, Batch: scanMessages, MaxBytes: scanBytes})
+	if err := nc.PublishRequest(jetstream.DefaultAPIPrefix+"DIRECT.GET."+stream, replies.Subject, request); err != nil {
+		return nil, err
+	}
+	for previous := uint64(0); ; {
+		reply, err := replies.NextMsgWithContext(ctx)
+		if errors.Is(err, nats.ErrNoResponders) {
+			return nil, nil
+		}
+		if err != nil {
+			return nil, fmt.Errorf("read %s: %w", stream, err)
+		}
+		takeHeader(reply, "Nats-Num-Pending")
+		follows := takeHeader(reply, jetstream.LastSequenceHeader)
+		msg, ok := directMsg(stream, reply)
+		if !ok || follows != strconv.FormatUint(previous, 10) { // The batch has ended, or a reply was lost.
+			return msgs, nil
+		}
+		msgs, previous = append(msgs, msg), msg.Seq
+	}
+}
+
+// directMsg returns the message in a reply to a direct get, unless that is only a status.
+func directMsg(stream string, reply *nats.Msg) (_ Msg, ok bool) {
+	if takeHeader(reply, jetstream.StreamHeader) != stream {
+		return Msg{}, false
+	}
+	subject := takeHeader(reply, jetstream.SubjectHeader)
+	seq, seqErr := strconv.ParseUint(takeHeader(reply, jetstream.SequenceHeader), 10, 64)
+	stored, timeErr := time.Parse(time.RFC3339Nano, takeHeader(reply, jetstream.TimeStampHeaer))
+	return Msg{Subject: subject, Seq: seq, Time: stored, Header: reply.Header, Data: reply.Data}, seqErr == nil && timeErr == nil
+}
+
+// takeHeader removes and returns a header that the server has added. Those follow the message's
+// own, which may have the same names.
+func takeHeader(reply *nats.Msg, name string) string {
+	values := reply.Header[name]
+	if len(values) == 0 {
+		return ""
+	}
+	reply.Header[name] = values[:len(values)-1]
+	if len(values) == 1 {
+		delete(reply.Header, name)
+	}
+	return values[len(values)-1]
+}
+
+// connFor returns the connection for a stream's reads and batches.
+func (s *Streams) connFor(stream string) *nats.Conn {
+	if c := s.embedded.Committer(stream); c != nil {
+		return c.Conn
+	}
+	return s.nc
+}
+
+// batches splits messages into runs that each fit an atomic batch.
+func batches(msgs []*nats.Msg) iter.Seq[[]*nats.Msg] {
+	return func(yield func([]*nats.Msg) bool) {
+		for len(msgs) > 0 {
+			n := 0
+			for bytes := 0; n < min(len(msgs), inproc.MaxBatch) && bytes < inproc.MaxBatchBytes; n++ {
+				bytes += len(msgs[n].Data)
+			}
+			if !yield(msgs[:n]) {
+				return
+			}
+			msgs = msgs[n:]
+		}
+	}
+}
+
+// publishAll stores all the messages with one flush, or none. It returns [ErrConflict] if a guard fails.
+func (s *Streams) publishAll(ctx context.Context, stream string, msgs []*nats.Msg) (err error) {
+	if len(msgs) == 1 {
+		_, err = s.publish(ctx, msgs[0])
+	} else {
+		_, err = s.embedded.PublishBatch(s.connFor(stream), stream, msgs)
+	}
+	if code := errorCode(err); code == jetstream.JSErrCodeStreamWrongLastSequence || code == jetstream.JSErrCodeStreamWrongLastSequenceConstant {
+		return ErrConflict
+	}
+	return err
+}
