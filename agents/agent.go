@@ -40,13 +40,17 @@ type Agent struct {
 	Fallback []string `yaml:"fallback"`
 	// ImageModel is what generate_image calls. Without one there is no such tool.
 	ImageModel string `yaml:"image_model"`
-	// System begins the system prompt, and Persona follows it. Both may hold {{ … }} over state, session
-	// and run.started, which is a date. Other text in braces is sent as it is written.
+	// System begins the system prompt, and Persona follows it. Both may hold {{ … }} over state, session,
+	// caller and run.started, which is a date. Other text in braces is sent as it is written.
 	System  string `yaml:"system"`
 	Persona string `yaml:"persona"`
 	// Workspace is the folder that file tools and commands are confined to. It may
-	// hold {{ … }} over session, agent and state. By default it is the config's folder.
+	// hold {{ … }} over session, agent, state and caller. By default it is the config's folder,
+	// and each caller has a folder of its own.
 	Workspace string `yaml:"workspace"`
+	// FolderPerCaller keeps Workspace for the operator, and gives each caller its [CallerFolder].
+	// It is set for an agent that names no workspace.
+	FolderPerCaller bool `yaml:"-"`
 	// Host names the processes that have the workspace. It is "local" by default.
 	Host string `yaml:"host"`
 	// Exec is how commands run: their timeout, variables and sandbox.

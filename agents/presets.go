@@ -66,7 +66,7 @@ func addPreset(all map[string]Agent) bool {
 		if caller := all[name]; asksForPreset(caller) {
 			preset := Explore()
 			preset.Model, preset.Fallback, preset.Temperature, preset.Options = caller.Model, caller.Fallback, caller.Temperature, caller.Options
-			preset.Workspace, preset.Host, preset.Approve = caller.Workspace, caller.Host, caller.Approve
+			preset.Workspace, preset.FolderPerCaller, preset.Host, preset.Approve = caller.Workspace, caller.FolderPerCaller, caller.Host, caller.Approve
 			all[exploreName] = preset
 			return true
 		}
@@ -130,6 +130,7 @@ func (w *Worker) pinPreset(parentRun string) (agent *loop.PinnedAgent, unresolve
 func (c *Catalog) presetFor(caller *loop.PinnedAgent, folder string) events.AgentSpec {
 	preset := Explore()
 	preset.Workspace, preset.Host, preset.MaxToolOutput = folder, caller.Host, caller.MaxToolOutput
+	preset.FolderPerCaller = caller.FolderPerCaller
 	for _, tool := range caller.Tools {
 		for _, rule := range tool.Approve {
 			rule.Tool = tool.Name

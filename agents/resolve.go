@@ -105,7 +105,9 @@ func specOf(a Agent, models []events.ModelSpec) events.AgentSpec {
 		Exec:          a.Exec,
 		Download:      a.Download,
 
+		FolderPerCaller: a.FolderPerCaller,
 		PromptTemplates: true,
+		CallerInPrompt:  true,
 		CoerceArguments: true,
 	}
 }
@@ -255,7 +257,8 @@ func approvalsOf(a Agent, tool events.ToolSpec) []events.Approval {
 		}
 	}
 	if tool.Sensitive && !text.MatchesAny(a.AutoApprove, tool.Name) {
-		rules = append(rules, events.Approval{Tool: tool.Name})
+		hasSelf := slices.ContainsFunc(rules, func(rule events.Approval) bool { return rule.Self })
+		rules = append(rules, events.Approval{Tool: tool.Name, Fallback: hasSelf})
 	}
 	return rules
 }

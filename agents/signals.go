@@ -3,6 +3,7 @@ package agents
 import (
 	"cmp"
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"slices"
@@ -198,9 +199,16 @@ func (w *Worker) Deliver(ctx context.Context, wait kv.Wait, match kv.Match) erro
 func (w *Worker) ensureChild(first events.Event) error {
 	started, _ := first.Data.(events.RunStarted)
 	started.Model = w.firstModel(first.Agent, "")
+	var err error
+	if started.Cancelled == nil { // A cancel must get through even if the session cannot be read.
+		started.State, err = w.sessionState(first.ParentRun)
+	}
+	if err != nil {
+		return err
+	}
 	first.Data = started
 	child := w.run(first.Run)
-	err := child.start(w.lifetime, first)
+	err = child.start(w.lifetime, first)
 	if !errors.Is(err, bus.ErrConflict) {
 		return err
 	}
@@ -212,6 +220,17 @@ func (w *Worker) ensureChild(first events.Event) error {
 		return w.deliverResult(w.lifetime, first.ParentRun, loop.ResultForParent(&s)) // Its report may be what was lost.
 	}
 	return err
+}
+
+// sessionState returns the state of a run's session, as the run has left it so far.
+func (w *Worker) sessionState(run string) (json.RawMessage, error) {
+	r := w.run(run)
+	s, err := r.snapshot(w.lifetime)
+	if err != nil {
+		return nil, err
+	}
+	history, err := w.sessionSummary(r, &s)
+	return s.SessionState(history), err
 }
 
 // deliverResult gives a result to a call that waits for something outside its run: an event or a sub-agent.

@@ -8,12 +8,14 @@ import (
 	"io"
 	"os"
 	"path/filepath"
+	"regexp"
 	"strings"
 	"time"
 
 	"github.com/keel-agents/keel/agents/loop"
 	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/naming"
 	"github.com/keel-agents/keel/internal/text"
 	"github.com/keel-agents/keel/tools"
 	"github.com/keel-agents/keel/tools/protect"
@@ -23,16 +25,45 @@ import (
 // it. Only for such a tool is it an error that the session has none.
 func enterWorkspace(agent *loop.PinnedAgent, call *tools.Call, tool events.ToolSpec) error {
 	dir, err := agent.Folder(call.Ref, call.State)
-	if dir != "" {
+	own := dir != "" && agent.FolderPerCaller && call.Owner != events.Owner{}
+	switch {
+	case own:
+		call.Workspace = CallerFolder(dir, call.Owner)
+	case dir != "":
 		call.Workspace = filepath.Clean(dir)
 	}
 	if err == nil && dir != "" && tool.OnHost {
-		err = os.MkdirAll(dir, 0o750)
+		err = os.MkdirAll(call.Workspace, 0o750)
+	}
+	if err == nil && own && tool.OnHost {
+		ignoreCallersInGit(dir)
 	}
 	if err != nil && tool.OnHost {
 		return fmt.Errorf("the agent's workspace: %w", err)
 	}
 	return nil
+}
+
+// CallerFolder returns the folder that an owner has in place of a workspace. Its parent holds those
+// of the whole tenant. No agent's tools reach it from another workspace, even the one that it lies in.
+func CallerFolder(workspace string, owner events.Owner) string {
+	return filepath.Join(workspace, protect.CallersFolder, callerFolderName(owner.Tenant), callerFolderName(owner.User))
+}
+
+var notPlain = regexp.MustCompile(`[^a-z0-9]+`)
+
+// callerFolderName begins with enough of a name for a person to know it. The digest keeps apart
+// the names that a file system would not, such as Ann and ann.
+func callerFolderName(name string) string {
+	return text.Prefix(notPlain.ReplaceAllString(strings.ToLower(name), "_"), 32) + "_" + naming.Digest(name)
+}
+
+// ignoreCallersInGit keeps customers' files out of the project's commits.
+func ignoreCallersInGit(workspace string) {
+	path := filepath.Join(workspace, protect.CallersFolder, ".gitignore")
+	if _, err := os.Lstat(path); err != nil {
+		_ = os.WriteFile(path, []byte("*\n"), 0o600) // The next call tries again.
+	}
 }
 
 // workspaceOf returns the session's folder, or "" if it has none.

@@ -37,6 +37,24 @@ const (
 	UserHeader   = "Keel-User"
 )
 
+// SetOwnerHeaders names an owner in the NATS or HTTP headers of a tool call. A name that is empty has no header.
+func SetOwnerHeaders(headers map[string][]string, owner events.Owner) {
+	for name, value := range map[string]string{TenantHeader: owner.Tenant, UserHeader: owner.User} {
+		if value != "" {
+			headers[name] = []string{value}
+		}
+	}
+}
+
+// CheckToolHeader returns an error if a tool's config may not set a header, since services trust
+// it to name the caller. Some servers read _ in a name as -.
+func CheckToolHeader(name string) error {
+	if name := strings.ReplaceAll(name, "_", "-"); strings.EqualFold(name, TenantHeader) || strings.EqualFold(name, UserHeader) {
+		return fmt.Errorf("the header %s always names the run's caller, and cannot be set; remove it", name)
+	}
+	return nil
+}
+
 var traceParentFormat = regexp.MustCompile(`^[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}$`)
 
 // Queued is a prompt in the inbox. Any message makes one, with a run of its own, so that
@@ -122,7 +140,7 @@ func readPrompt(msg Msg, defaultID string) Queued {
 // headers of a tool call, whose body a model wrote. Otherwise the body states it. Beside an
 // error it returns the owner of the refused run.
 func callerOf(msg Msg, inSubject events.Owner, stated events.Caller) (events.Caller, error) {
-	fixed := events.Caller{Tenant: inSubject.Tenant, User: inSubject.User}
+	fixed := inSubject.Caller()
 	if header(msg, "Keel-Run") != "" {
 		fixed = events.Caller{Tenant: msg.Header.Get(TenantHeader), User: msg.Header.Get(UserHeader)}
 		if stated != (events.Caller{}) || inSubject != (events.Owner{}) && inSubject != fixed.Owner() {

@@ -116,6 +116,9 @@ type Owner struct {
 	User   string `json:"user,omitempty"`
 }
 
+// Caller returns the owner as a caller with no role, such as to send a prompt from a tool on its behalf.
+func (o Owner) Caller() Caller { return Caller{Tenant: o.Tenant, User: o.User} }
+
 // RefOf returns the run that the owner's prompt with this id starts. An empty session means
 // one of the prompt's own.
 func (o Owner) RefOf(agent, session, promptID string) Ref {

@@ -14,6 +14,9 @@ import (
 	"github.com/keel-agents/keel/internal/text"
 )
 
+// runSource begins the source of a run's events.
+const runSource = "/keel/runs/"
+
 // CloudEvent returns the event as the CloudEvents SDK has it, ready for any of the SDK's
 // transports. Its data is JSON, and the fields with no attribute of their own are
 // extensions, as in [Event.MarshalJSON]. It fails only where [Encode] does.
@@ -71,7 +74,7 @@ func (e Event) MarshalJSON() ([]byte, error) {
 	sequence := e.Sequence.String()
 	out := append(make([]byte, 0, 512+len(raw.JSON)), `{"specversion":"1.0"`...)
 	for _, attribute := range [...]struct{ name, value string }{
-		{"id", e.Run + "-" + sequence}, {"source", "/keel/runs/" + e.Run}, {"type", string(raw.Kind)},
+		{"id", e.Run + "-" + sequence}, {"source", runSource + e.Run}, {"type", string(raw.Kind)},
 		{"datacontenttype", event.ApplicationJSON}, {"time", e.Time.UTC().Format(time.RFC3339Nano)},
 		{"agent", e.Agent}, {"session", e.Session}, {"run", e.Run}, {"sequence", sequence},
 		{"parentrun", e.ParentRun}, {"traceparent", e.TraceParent}, {"dataref", e.DataRef}, {"causationid", e.CausationID},

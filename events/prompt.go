@@ -177,7 +177,12 @@ func (p *Prompt) parseEvent(body []byte) error {
 	err = p.parse(data, false)
 	p.ID = cmp.Or(p.ID, ce.ID())
 	p.TraceParent, _ = ce.Extensions()["traceparent"].(string)
-	// A trigger's reply may go straight to a prompt subject, and must not leave its chain that way.
+	// A trigger's reply may go straight to a prompt subject, and must not leave its owner or its chain that way.
+	if strings.HasPrefix(ce.Source(), runSource) {
+		tenant, _ := ce.Extensions()["tenant"].(string)
+		user, _ := ce.Extensions()["user"].(string)
+		p.Caller = cmp.Or(Caller{Tenant: tenant, User: user}, p.Caller)
+	}
 	if depth, _ := types.ToInteger(ce.Extensions()["triggerdepth"]); depth > 0 {
 		chain, _ := ce.Extensions()["triggerchain"].(string)
 		p.Trigger = &Cause{EventID: ce.ID(), Depth: int(depth), Chain: chain}

@@ -16,6 +16,8 @@ type AgentSpec struct {
 	Persona string `json:"persona,omitempty"`
 	// PromptTemplates says that their {{ … }} are filled in. Older runs lack it, and sent them as written.
 	PromptTemplates bool `json:"prompt_templates,omitempty"`
+	// CallerInPrompt says that they may read caller too. Older runs lack it, and sent those as written.
+	CallerInPrompt bool `json:"caller_in_prompt,omitempty"`
 	// CoerceArguments says that a model's slips in a tool's arguments are corrected where the schema
 	// leaves one reading. Older runs lack it, and refused them.
 	CoerceArguments bool `json:"coerce_arguments,omitempty"`
@@ -41,6 +43,8 @@ type AgentSpec struct {
 	MemoryModel *ModelSpec `json:"memory_model,omitempty"`
 	// Workspace is an absolute path, perhaps with {{ … }} in it, or "" for none.
 	Workspace string `json:"workspace"`
+	// FolderPerCaller says that only the operator works in Workspace, and each caller in a folder of its own.
+	FolderPerCaller bool `json:"folder_per_caller,omitempty"`
 	// Host names the machine whose disk has the workspace.
 	Host     string       `json:"host"`
 	Exec     ExecSpec     `json:"exec"`
@@ -149,7 +153,7 @@ type ToolSpec struct {
 	// sends no answer to a request there. A run does not pin it.
 	Subject string `json:"-"`
 	// Bind gives arguments that the model neither sees nor sets, each as CEL over
-	// state and session.
+	// state, session and caller.
 	Bind map[string]string `json:"bind,omitempty"`
 	// ActsAs maps an argument to another tool whose work a call does when it has that argument. Such
 	// a call also needs that tool's permission, and waits by its rules for approval.
@@ -169,11 +173,16 @@ type ToolSpec struct {
 type Approval struct {
 	// Tool is a name or a glob pattern.
 	Tool string `json:"tool" yaml:"tool,shorthand"`
-	// When is a CEL condition over args, state and session. If it is empty, or
+	// When is a CEL condition over args, state, session and caller. If it is empty, or
 	// cannot be evaluated, the call waits.
 	When string `json:"when,omitempty" yaml:"when"`
 	// Timeout denies the call if nobody answers in time. By default it waits for ever.
 	Timeout time.Duration `json:"timeout,omitempty" yaml:"timeout"`
+	// Self lets the run's own user answer, unless another rule or a warning also holds the call.
+	Self bool `json:"self,omitempty" yaml:"self"`
+	// Fallback marks a rule that counts only if no earlier one holds. Keel sets it on a sensitive
+	// tool's own rule, which would otherwise overrule every Self.
+	Fallback bool `json:"fallback,omitempty" yaml:"-"`
 }
 
 // Need is something that a tool cannot work without.

@@ -11,6 +11,7 @@ import (
 
 	"go.yaml.in/yaml/v3"
 
+	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/expr"
 	"github.com/keel-agents/keel/internal/text"
 )
@@ -192,7 +193,7 @@ func TriggerTypes() []string {
 }
 
 func triggerKeys() []string {
-	return []string{"type", "patterns", "event", "start", "filter", "cron", "timezone", "agent", "session", "state", "reply", "per_minute", "per_cause"}
+	return []string{"type", "patterns", "event", "start", "filter", "cron", "timezone", "agent", "session", "state", "caller", "reply", "per_minute", "per_cause"}
 }
 
 // triggerOf parses a trigger. It is strict with one that was written for Keel, since a misspelled filter
@@ -263,6 +264,9 @@ func setKey(t *Trigger, key string, value *yaml.Node) (err error) {
 		if err != nil {
 			return errors.New(`must be a mapping with no key twice, and its templates in quotes, as in {id: "{{ data.id }}"}`)
 		}
+	case key == "caller":
+		t.Caller, err = callerOf(value)
+		return err
 	case numbers[key] != nil:
 		err = value.Decode(numbers[key])
 		if err != nil || value.ShortTag() != "!!int" {
@@ -272,4 +276,21 @@ func setKey(t *Trigger, key string, value *yaml.Node) (err error) {
 		return fmt.Errorf("unknown key; %s", text.Hint(key, triggerKeys()))
 	}
 	return nil
+}
+
+// callerOf takes no unknown key and no empty value, since either would give a tenant's runs to someone else.
+func callerOf(node *yaml.Node) (caller events.Caller, err error) {
+	malformed := errors.New(`must have a tenant, a user or both, with templates in quotes, as in {tenant: "{{ data.org }}"}`)
+	into := map[string]*string{"tenant": &caller.Tenant, "user": &caller.User}
+	for _, f := range mappingOf(node) {
+		name := into[f.key]
+		if name == nil || *name != "" || textOf(f.value) == "" {
+			return caller, malformed
+		}
+		*name = textOf(f.value)
+	}
+	if caller == (events.Caller{}) {
+		return caller, malformed
+	}
+	return caller, nil
 }

@@ -3,6 +3,7 @@ package skills
 import (
 	"encoding/json"
 
+	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/skills/internal/trigger"
 )
 
@@ -39,6 +40,9 @@ type Trigger struct {
 	// Session, and the strings in State, are templates over the same variables as Filter.
 	Session string          `json:"session,omitempty"`
 	State   json.RawMessage `json:"state,omitempty"`
+	// Caller is whose the runs are. Its tenant and user are templates too, and an event for which
+	// one gives nothing starts no run. It has no role.
+	Caller events.Caller `json:"caller,omitzero"`
 	// Reply is the subject that gets the run's run.ended.
 	Reply string `json:"reply,omitempty"`
 	// PerMinute caps the runs that the trigger starts. It delays, and never drops.

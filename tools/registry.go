@@ -37,7 +37,7 @@ func (r *Registry) Add(tool Tool) error {
 		return fmt.Errorf("the parameters of the tool %s: %w", spec.Name, err)
 	}
 	for argument, source := range spec.Bind {
-		if _, err := expr.Compile(source, "state", "session"); err != nil {
+		if _, err := expr.Compile(source, "state", "session", "caller"); err != nil {
 			return fmt.Errorf("bind %s of the tool %s: %w", argument, spec.Name, err)
 		}
 	}

@@ -59,6 +59,7 @@ type Result struct {
 
 // Call is one use of a tool.
 type Call struct {
+	// Ref is the run. Its Tenant and User are the caller's, and are empty if it has none.
 	events.Ref
 	// ID is unique in the run.
 	ID string

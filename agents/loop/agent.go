@@ -54,7 +54,7 @@ func Compile(hash string, spec events.AgentSpec) (*PinnedAgent, error) {
 		return nil, err
 	}
 	agent := &PinnedAgent{AgentSpec: spec, Hash: hash, workspace: workspace, compiled: map[string]compiledTool{}}
-	agent.prompts = [2]*expr.Prompt{expr.ParsePrompt(spec.System), expr.ParsePrompt(spec.Persona)}
+	agent.prompts = [2]*expr.Prompt{expr.ParsePrompt(spec.System, spec.CallerInPrompt), expr.ParsePrompt(spec.Persona, spec.CallerInPrompt)}
 	for _, tool := range spec.Tools {
 		agent.compiled[tool.Name], err = compileTool(tool)
 		if err != nil {
@@ -67,7 +67,7 @@ func Compile(hash string, spec events.AgentSpec) (*PinnedAgent, error) {
 func compileTool(tool events.ToolSpec) (c compiledTool, err error) {
 	c.bind, c.when = map[string]*expr.Expr{}, make([]*expr.Expr, len(tool.Approve))
 	for name, source := range tool.Bind {
-		c.bind[name], err = expr.Compile(source, "state", "session")
+		c.bind[name], err = expr.Compile(source, "state", "session", "caller")
 		if err != nil {
 			return c, err
 		}
@@ -87,11 +87,11 @@ func compileCondition(rule events.Approval) (*expr.Expr, error) {
 	if strings.TrimSpace(rule.When) == "" {
 		return nil, nil
 	}
-	return expr.Compile(rule.When, "args", "state", "session")
+	return expr.Compile(rule.When, "args", "state", "session", "caller")
 }
 
 func workspaceTemplate(source string) (*expr.Template, error) {
-	return expr.ParseTemplate(source, "session", "agent", "state")
+	return expr.ParseTemplate(source, "session", "agent", "state", "caller")
 }
 
 // CheckCondition returns the error that [Compile] would for a rule's when.
@@ -118,8 +118,16 @@ func (p *PinnedAgent) Tool(name string) (events.ToolSpec, bool) {
 // Folder returns the workspace of a session that has a state, or "" if the agent has none.
 // It fails if the template needs a value that the session lacks.
 func (p *PinnedAgent) Folder(ref events.Ref, state json.RawMessage) (string, error) {
-	return p.workspace.Render(expr.Vars{"session": expr.String(ref.Session), "agent": expr.String(ref.Agent), "state": state}, folderName)
+	session := ref.Session
+	namesOwner := strings.Contains(p.Workspace, "caller.tenant") && strings.Contains(p.Workspace, "caller.user")
+	if ref.Owner != (events.Owner{}) && !namesOwner {
+		session += "-" + naming.Digest(ref.Tenant, ref.User) // Or two users' sessions of one name would share a folder.
+	}
+	vars := expr.Vars{"session": expr.String(session), "agent": expr.String(ref.Agent), "state": state, "caller": callerVar(ref.Owner)}
+	return p.workspace.Render(vars, folderName)
 }
+
+func callerVar(owner events.Owner) json.RawMessage { return expr.Caller(owner.Tenant, owner.User) }
 
 // folderName turns any text into one path element, so that no session can name another's folder or leave its own.
 func folderName(_, value string) (string, error) {
@@ -135,27 +143,37 @@ func folderName(_, value string) (string, error) {
 	}
 }
 
-// approvalFor returns the request for a call's approval, and whether a rule demands one.
-// A condition that cannot be evaluated does, so that a mistake lets nothing through.
-func (p *PinnedAgent) approvalFor(tool events.ToolSpec, c events.ToolCall, vars expr.Vars, now time.Time) (events.ApprovalRequested, bool) {
-	plain := events.ApprovalRequested{CallID: c.CallID, Name: c.Name, Arguments: c.Arguments}
+// approvalFor returns the request for a call's approval, and whether a rule demands one. The first
+// rule that holds gives the reason and the deadline, and all that hold must agree to Self.
+func (p *PinnedAgent) approvalFor(tool events.ToolSpec, c events.ToolCall, vars expr.Vars, now time.Time) (request events.ApprovalRequested, demanded bool) {
+	request = events.ApprovalRequested{CallID: c.CallID, Name: c.Name, Arguments: c.Arguments}
 	for i, rule := range tool.Approve {
-		request := plain
-		request.Reason = rule.When
-		if when := p.compiled[tool.Name].when[i]; when != nil {
-			holds, err := when.Bool(vars)
-			if err != nil {
-				request.Reason = "the condition could not be evaluated: " + err.Error()
-			} else if !holds {
-				continue
+		reason, holds := ruleHolds(rule, p.compiled[tool.Name].when[i], vars)
+		switch {
+		case !holds:
+		case demanded:
+			request.Self = request.Self && (rule.Self || rule.Fallback)
+		default:
+			request.Reason, request.Self, demanded = reason, rule.Self, true
+			if rule.Timeout > 0 {
+				request.Expires = now.Add(rule.Timeout)
 			}
 		}
-		if rule.Timeout > 0 {
-			request.Expires = now.Add(rule.Timeout)
-		}
-		return request, true
 	}
-	return plain, false
+	return request, demanded
+}
+
+// ruleHolds reports whether a rule demands approval, and why. A condition that cannot be
+// evaluated does, so that a mistake lets nothing through.
+func ruleHolds(rule events.Approval, when *expr.Expr, vars expr.Vars) (reason string, holds bool) {
+	if when == nil {
+		return rule.When, true
+	}
+	holds, err := when.Bool(vars)
+	if err != nil {
+		return "the condition could not be evaluated: " + err.Error(), true
+	}
+	return rule.When, holds
 }
 
 // unwrap returns the object in arguments that a model wrote in a code fence or a string, and whether there is one.
@@ -184,11 +202,11 @@ func (p *PinnedAgent) coerce(tool events.ToolSpec, arguments json.RawMessage) js
 func (p *PinnedAgent) systemPrompt(s *State, history *events.View) []string {
 	parts, templates := []string{p.System, p.Persona}, p.prompts
 	if origin := s.Started.Origin; origin != nil && origin.System != nil {
-		parts[0], templates[0] = *origin.System, expr.ParsePrompt(*origin.System)
+		parts[0], templates[0] = *origin.System, expr.ParsePrompt(*origin.System, p.CallerInPrompt)
 	}
 	for i, part := range parts {
 		if p.PromptTemplates && strings.Contains(part, "{{") {
-			parts[i] = templates[i].Render(text.ApplyPatch(history.State, s.Started.State), s.First.Session, s.First.Time)
+			parts[i] = templates[i].Render(text.ApplyPatch(history.State, s.Started.State), callerVar(s.First.Owner), s.First.Session, s.First.Time)
 		}
 	}
 	return parts

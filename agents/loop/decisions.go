@@ -185,7 +185,8 @@ type CallTool struct{ call call }
 type Park struct {
 	Timers []Timer
 	Waits  []Wait
-	// Children is the first events of the sub-agents' runs to start, or to cancel.
+	// Children is the first events of the sub-agents' runs to start, or to cancel. The worker
+	// gives each the session's state, which the loop may not have loaded.
 	Children []events.Event
 }
 

@@ -99,7 +99,11 @@ func admitCall(s *State, in Input, tool events.ToolSpec, c call) Decision {
 	final := events.ToolCall{CallID: c.CallID, Name: c.Name, Arguments: arguments}
 	request, byRule := in.Agent.approvalFor(tool, final, vars, in.Now)
 	for _, other := range others {
-		if byOthers, waits := in.Agent.approvalFor(other, final, vars, in.Now); waits && !byRule {
+		switch byOthers, waits := in.Agent.approvalFor(other, final, vars, in.Now); {
+		case !waits:
+		case byRule:
+			request.Self = request.Self && byOthers.Self
+		default:
 			request, byRule = byOthers, true
 			request.Reason = strings.TrimSuffix("it does the work of "+other.Name+"; "+request.Reason, "; ")
 		}
@@ -107,7 +111,9 @@ func admitCall(s *State, in Input, tool events.ToolSpec, c call) Decision {
 	if len(others) > 0 {
 		request.ActsAs = toolNames(others)
 	}
-	if byRule || len(warnings) > 0 || heldByFork(s, tool) {
+	heldAnyway := len(warnings) > 0 || heldByFork(s, tool)
+	if byRule || heldAnyway {
+		request.Self = request.Self && !heldAnyway
 		return Append{withWarnings(request, warnings)}
 	}
 	return dispatchCall(s, in, tool, c, arguments)
@@ -181,7 +187,7 @@ func toolNames(tools []events.ToolSpec) []string {
 
 // callVars is what bound arguments and the rules for approval may read.
 func callVars(s *State, history *events.View) expr.Vars {
-	return expr.Vars{"state": s.SessionState(history), "session": expr.String(s.First.Session)}
+	return expr.Vars{"state": s.SessionState(history), "session": expr.String(s.First.Session), "caller": callerVar(s.First.Owner)}
 }
 
 // warningsToFind returns nil if nothing outside the agent's rules can make a call need approval.

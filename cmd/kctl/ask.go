@@ -24,6 +24,7 @@ func (a *app) ask() *cobra.Command {
 		agent  string
 		detach bool
 		attach []string
+		labels []string
 	)
 	cmd := &cobra.Command{
 		Use:   "ask [TEXT]",
@@ -34,6 +35,7 @@ left out. Ctrl-C cancels the run.
 On a terminal it asks about each call that needs approval. Elsewhere it prints the commands that answer, and waits.`,
 		Example: `  kctl ask "What files are here?"
   kctl ask --agent support --session order-7 "Where is my parcel?"
+  kctl ask --tenant acme --user ann --label plan=pro "What did I order?"
   git diff | kctl ask --detach -`,
 		Args: func(cmd *cobra.Command, args []string) error {
 			if len(attach) > 0 {
@@ -43,6 +45,10 @@ On a terminal it asks about each call that needs approval. Elsewhere it prints t
 		},
 		RunE: a.connected(func(ctx context.Context, client *keel.Client, args []string) (err error) {
 			p.Text, err = promptText(args)
+			if err != nil {
+				return err
+			}
+			p.Labels, err = parseLabels(labels)
 			if err != nil {
 				return err
 			}
@@ -65,6 +71,8 @@ On a terminal it asks about each call that needs approval. Elsewhere it prints t
 	flags.StringVar(&p.Session, "session", "", "the conversation to go on with (default: a new one)")
 	flags.StringVar(&p.ID, "id", "", "the prompt's id; a session runs each id once")
 	flags.StringVar(&p.Model, "model", "", "another model that the config names")
+	callerFlags(flags, &p.Caller, "ask as")
+	flags.StringArrayVar(&labels, "label", nil, "give the run this label, as `name=value`")
 	flags.StringArrayVar(&attach, "attach", nil, "send this `file` with the prompt")
 	flags.BoolVar(&detach, "detach", false, "print the run's id, and do not wait")
 	return cmd

@@ -15,25 +15,28 @@ import (
 
 	"github.com/keel-agents/keel"
 	"github.com/keel-agents/keel/cmd/internal/cli"
+	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/text"
 )
 
-// sessionCommands shares --agent, which is empty unless it is given.
+// sessionCommands shares --agent, which is empty unless it is given, and --tenant and --user.
 type sessionCommands struct {
 	*app
 	agent, as string
+	caller    events.Caller
 }
 
 func (a *app) session() *cobra.Command {
 	s := &sessionCommands{app: a}
 	cmd := &cobra.Command{
 		Use: "session", Aliases: []string{"sessions"}, Short: "List, show, copy, rewind and erase sessions",
-		Example: "  kctl session list\n  kctl session show --agent support order-7",
-		Args:    cobra.NoArgs, RunE: a.connected(s.list),
+		Example: "  kctl session list\n  kctl session show --agent support order-7\n  kctl session show --tenant acme --user ann main",
+		Args:    cobra.NoArgs, RunE: s.forCaller(s.list),
 	}
 	cmd.PersistentFlags().StringVar(&s.agent, "agent", "", `the sessions' agent (default "default"; for list all, and for import the file's)`)
+	callerFlags(cmd.PersistentFlags(), &s.caller, "the sessions are those of")
 	add := func(use, short, example string, run func(context.Context, *keel.Client, []string) error) *cobra.Command {
-		sub := &cobra.Command{Use: use, Short: short, Example: "  kctl session " + example, Args: cobra.ExactArgs(strings.Count(use, " ")), RunE: a.connected(run)}
+		sub := &cobra.Command{Use: use, Short: short, Example: "  kctl session " + example, Args: cobra.ExactArgs(strings.Count(use, " ")), RunE: s.forCaller(run)}
 		cmd.AddCommand(sub)
 		return sub
 	}
@@ -48,9 +51,16 @@ func (a *app) session() *cobra.Command {
 	return cmd
 }
 
+// forCaller gives a command a client for the sessions of --tenant and --user.
+func (s *sessionCommands) forCaller(run func(context.Context, *keel.Client, []string) error) func(*cobra.Command, []string) error {
+	return s.connected(func(ctx context.Context, client *keel.Client, args []string) error {
+		return run(ctx, client.For(s.caller), args)
+	})
+}
+
 func (s *sessionCommands) list(ctx context.Context, client *keel.Client, _ []string) error {
 	table := tabwriter.NewWriter(os.Stdout, 0, 0, 2, ' ', 0)
-	heading := "AGENT\tSESSION\tTURNS\tUPDATED\tACTIVE RUN\n"
+	heading := "AGENT\tSESSION\tTURNS\tUPDATED\tACTIVE RUN\tCALLER\n"
 	for info, err := range client.Sessions(ctx, s.agent) {
 		if err != nil {
 			return err
@@ -59,8 +69,8 @@ func (s *sessionCommands) list(ctx context.Context, client *keel.Client, _ []str
 			cli.PrintJSON(os.Stdout, info)
 			continue
 		}
-		fmt.Fprintf(table, "%s%s\t%s\t%d\t%s\t%s\n", heading, text.Line(info.Agent, 64), text.Line(info.Name, 80), info.TurnCount,
-			info.Updated.Local().Format(time.DateTime), info.ActiveRun)
+		fmt.Fprintf(table, "%s%s\t%s\t%d\t%s\t%s\t%s\n", heading, text.Line(info.Agent, 64), text.Line(info.Name, 80), info.TurnCount,
+			info.Updated.Local().Format(time.DateTime), info.ActiveRun, text.Line(info.Owner.Caller().String(), 80))
 		heading = ""
 	}
 	if heading != "" && !s.json {
@@ -79,6 +89,9 @@ func (s *sessionCommands) show(ctx context.Context, client *keel.Client, args []
 		return nil
 	}
 	fmt.Printf("session  %s\nagent    %s\n", text.Line(session.Name, 200), session.Agent)
+	if caller := session.Caller().String(); caller != "" {
+		fmt.Printf("caller   %s\n", text.Line(caller, 400))
+	}
 	if session.State != nil {
 		fmt.Printf("state    %s\n", text.Line(string(session.State), 500))
 	}

@@ -198,6 +198,7 @@ func (c Config) complete(agent *agents.Agent) error {
 	agent.Model = cmp.Or(agent.Model, defaultModel(c.Env))
 	agent.MaxLoadBytes = cmp.Or(agent.MaxLoadBytes, c.File.Skills.MaxLoadBytes)
 
+	agent.FolderPerCaller = agent.FolderPerCaller || agent.Workspace == ""
 	fixed, _, templated := strings.Cut(agent.Workspace, "{{")
 	switch {
 	case templated:

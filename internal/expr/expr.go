@@ -72,6 +72,16 @@ func String(s string) json.RawMessage {
 	return encoded
 }
 
+// Caller returns the variable caller, as a value for [Vars]. An empty name is left out, so that
+// an expression which reads it fails, and does not match other data that is empty too.
+func Caller(tenant, user string) json.RawMessage {
+	encoded, _ := json.Marshal(struct { // Strings always encode.
+		Tenant string `json:"tenant,omitempty"`
+		User   string `json:"user,omitempty"`
+	}{tenant, user})
+	return encoded
+}
+
 // Expr is a compiled expression. It is safe for concurrent use.
 type Expr struct {
 	source  string

@@ -2,6 +2,7 @@ package expr
 
 import (
 	"encoding/json"
+	"maps"
 	"regexp"
 	"slices"
 	"strings"
@@ -22,14 +23,17 @@ const (
 var (
 	// promptVariables has types, so that another language's {{ session.user }} or {{ run.id }} does not compile.
 	promptVariables = map[string]*cel.Type{"state": cel.DynType, "session": cel.StringType, "run.started": cel.StringType}
+	// mentionsCaller leaves another language's {{ caller }} or {{ caller.name }} as text.
+	mentionsCaller = regexp.MustCompile(`\bcaller\.\??(tenant|user)\b`)
 	// mentionsVariable saves compiling most of what is only text.
 	mentionsVariable = regexp.MustCompile(`\b(state|session|run)\b`)
 	placeholder      = regexp.MustCompile(`\{\{\s*(\w+)\s*\}\}`)
 )
 
 // Prompt is a system prompt. It differs from a [Template] in that prompts quote JSON and other
-// template languages: a {{ … }} is an expression only if it is valid CEL that reads state, session
-// or run.started, or is {{ "{{" }}. All else is text. It is safe for concurrent use.
+// template languages: a {{ … }} is an expression only if it is valid CEL that reads state, session,
+// run.started, caller.tenant or caller.user, or is {{ "{{" }}. All else is text.
+// It is safe for concurrent use.
 //
 // Replays depend on what it renders: a new rule needs a new field in the pinned agent.
 type Prompt struct {
@@ -37,8 +41,9 @@ type Prompt struct {
 	exprs    []*Expr
 }
 
-// ParsePrompt finds the expressions in a prompt.
-func ParsePrompt(source string) *Prompt {
+// ParsePrompt finds the expressions in a prompt. Without withCaller, those that read caller are
+// text, as they were in older runs.
+func ParsePrompt(source string, withCaller bool) *Prompt {
 	// In "{{city}}, {{state}}" the word is a sample's, and must not show the model all of the session's state.
 	hasSamples := slices.ContainsFunc(placeholder.FindAllStringSubmatch(source, -1), func(m []string) bool { return promptVariables[m[1]] == nil })
 	p, copied := &Prompt{}, 0
@@ -51,7 +56,7 @@ func ParsePrompt(source string) *Prompt {
 		if !closed || hasSamples && written == "state" {
 			continue
 		}
-		if e := compileInPrompt(written); e != nil {
+		if e := compileInPrompt(written, withCaller); e != nil {
 			p.literals, p.exprs = append(p.literals, source[copied:at]), append(p.exprs, e)
 			copied = at + len("{{") + len(inside) + len("}}")
 			at = copied - 1
@@ -62,23 +67,29 @@ func ParsePrompt(source string) *Prompt {
 }
 
 // compileInPrompt returns nil for what is only text.
-func compileInPrompt(source string) *Expr {
+func compileInPrompt(source string, withCaller bool) *Expr {
 	isEscape := source == `"{{"` || source == `'{{'`
 	isGoTemplate := strings.HasPrefix(source, ".") // CEL too would read .state.
-	if isGoTemplate || !isEscape && !mentionsVariable.MatchString(source) {
+	readsCaller := withCaller && mentionsCaller.MatchString(source)
+	if isGoTemplate || !isEscape && !readsCaller && !mentionsVariable.MatchString(source) {
 		return nil
 	}
-	ast, env, err := check(source, promptVariables)
-	if err != nil || !isEscape && !readsPromptVariable(ast) {
+	variables := promptVariables
+	if readsCaller {
+		variables = maps.Clone(variables)
+		variables["caller"] = cel.MapType(cel.StringType, cel.StringType)
+	}
+	ast, env, err := check(source, variables)
+	if err != nil || !isEscape && !readsAny(ast, variables) {
 		return nil
 	}
 	e, _ := newExpr(source, ast, env) // It is nil with an error.
 	return e
 }
 
-func readsPromptVariable(ast *cel.Ast) bool {
+func readsAny(ast *cel.Ast, variables map[string]*cel.Type) bool {
 	for _, reference := range ast.NativeRep().ReferenceMap() {
-		if promptVariables[reference.Name] != nil {
+		if variables[reference.Name] != nil {
 			return true
 		}
 	}
@@ -89,11 +100,11 @@ func readsPromptVariable(ast *cel.Ast) bool {
 // date in UTC, without the time, so that a provider's cache of the prompt lasts the day. Null, and an
 // expression that fails, as for a key that the state lacks, give no text: an error would fail every
 // run of the session.
-func (p *Prompt) Render(state json.RawMessage, session string, started time.Time) string {
+func (p *Prompt) Render(state, caller json.RawMessage, session string, started time.Time) string {
 	if len(p.exprs) == 0 {
 		return p.literals[0]
 	}
-	scope := Vars{"state": state, "session": String(session), "run.started": String(started.UTC().Format(time.DateOnly))}.scope()
+	scope := Vars{"state": state, "caller": caller, "session": String(session), "run.started": String(started.UTC().Format(time.DateOnly))}.scope()
 	var out strings.Builder
 	for i, e := range p.exprs {
 		out.WriteString(p.literals[i])

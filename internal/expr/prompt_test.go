@@ -11,7 +11,7 @@ import (
 func renderPrompt(source string) string {
 	state := `{"name":"Ada {{ session }}","id":1234567890123456789,"cart":{"b":1,"a":"<"},"none":null}`
 	started := time.Date(2026, 3, 1, 0, 30, 0, 0, time.FixedZone("", 3600))
-	return ParsePrompt(source).Render([]byte(state), "s-1", started)
+	return ParsePrompt(source, true).Render([]byte(state), nil, "s-1", started)
 }
 
 func TestAPromptIsFilledIn(t *testing.T) {
@@ -40,6 +40,6 @@ func TestOtherBracesInAPromptAreText(t *testing.T) {
 }
 
 func TestAValueInAPromptIsBounded(t *testing.T) {
-	got := ParsePrompt("{{ state.a }}").Render([]byte(`{"a":"`+strings.Repeat("x", 1<<20)+`"}`), "", time.Time{})
+	got := ParsePrompt("{{ state.a }}", true).Render([]byte(`{"a":"`+strings.Repeat("x", 1<<20)+`"}`), nil, "", time.Time{})
 	assert.InDelta(t, maxPromptValueBytes, len(got), 200)
 }

@@ -70,7 +70,7 @@ func (f *firer) take(ctx context.Context, e *event, p *kv.Progress) (time.Durati
 		return retry, nil
 	}
 	// Before the rate, so that the events of a loop that was stopped hold up no others.
-	link, run := chain.NewLink(prompt.Trigger.Chain, prompt.Trigger.Depth), events.RefOf(f.trigger.Agent, prompt.Session, prompt.ID).Run
+	link, run := chain.NewLink(prompt.Trigger.Chain, prompt.Trigger.Depth), prompt.Ref(f.trigger.Agent).Run
 	err = f.store.JoinChain(ctx, link.ID, link.Depth, run, f.trigger.PerCause)
 	switch {
 	case errors.Is(err, kv.ErrChainFull):
@@ -121,6 +121,10 @@ func (f *firer) prompt(e *event) (p events.Prompt, wanted bool, err error) {
 	if from.Depth > events.MaxTriggerDepth {
 		return p, false, fmt.Errorf("skills have triggered each other to a depth of %d, which is the limit", events.MaxTriggerDepth)
 	}
+	p.Caller, err = t.Caller(e.scope)
+	if err != nil {
+		return p, false, fmt.Errorf("caller: %w", err)
+	}
 	if t.SessionName != nil {
 		p.Session, err = t.SessionName.Text(e.scope)
 		if err != nil {
@@ -136,7 +140,7 @@ func (f *firer) prompt(e *event) (p events.Prompt, wanted bool, err error) {
 	p.ID, p.Skill, p.TraceParent = naming.Digest(f.skill, e.identity()), f.skill, e.traceParent()
 	p.Text = fmt.Sprintf(promptText, f.skill, e.JSON())
 	p.Trigger = &events.Cause{EventID: e.id(), Subject: e.Subject, Reply: t.Reply, Depth: from.Depth + 1, Chain: from.ID, Time: e.Time.UTC()}
-	err = cmp.Or(naming.Check("session's name", p.Session), naming.Check("event's id", e.id()))
+	err = cmp.Or(p.Caller.Owner().CheckSession(p.Session), naming.Check("event's id", e.id()))
 	return p, err == nil, err
 }
 

@@ -17,6 +17,7 @@ import (
 
 	"golang.org/x/net/http/httpguts"
 
+	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/internal/chain"
 	"github.com/keel-agents/keel/internal/expr"
 	"github.com/keel-agents/keel/internal/naming"
@@ -96,6 +97,9 @@ func hasDotSegment(u *url.URL) bool {
 }
 
 func parseHeader(name, value string) (*template, error) {
+	if err := bus.CheckToolHeader(name); err != nil {
+		return nil, err
+	}
 	switch {
 	case !httpguts.ValidHeaderFieldName(name):
 		return nil, errors.New("headers has a name with a character that HTTP does not allow")
@@ -108,7 +112,10 @@ func parseHeader(name, value string) (*template, error) {
 }
 
 func (e *endpoint) request(ctx context.Context, call tools.Call) (*http.Request, error) {
-	vars := expr.Vars{"args": call.Arguments, "state": call.State, "session": expr.String(call.Session), "run": expr.String(call.Run)}
+	vars := expr.Vars{
+		"args": call.Arguments, "state": call.State, "session": expr.String(call.Session), "run": expr.String(call.Run),
+		"caller": expr.Caller(call.Tenant, call.User),
+	}
 	target, err := e.url.render(vars)
 	if err != nil {
 		return nil, err
@@ -129,6 +136,7 @@ func (e *endpoint) request(ctx context.Context, call tools.Call) (*http.Request,
 	if call.TraceParent != "" {
 		request.Header.Set("Traceparent", call.TraceParent)
 	}
+	bus.SetOwnerHeaders(request.Header, call.Owner)
 	chain.Inject(ctx, request.Header)
 	if body != "" {
 		request.Header.Set("Content-Type", jsonType)
@@ -170,7 +178,7 @@ func parseTemplate(part, source string, escape escaper) (*template, error) {
 	if strings.Contains(placeholder.ReplaceAllString(source, " "), "{{") {
 		return nil, fmt.Errorf("%s has a {{ with no }}", part) // The error of expr would quote it all.
 	}
-	parsed, err := expr.ParseTemplate(source, "args", "state", "session", "run")
+	parsed, err := expr.ParseTemplate(source, "args", "state", "session", "run", "caller")
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", part, err)
 	}

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"net/http"
 	"sync"
 	"time"
@@ -13,6 +14,7 @@ import (
 	sdk "github.com/modelcontextprotocol/go-sdk/mcp"
 
 	"github.com/keel-agents/keel/bus"
+	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/text"
 	"github.com/keel-agents/keel/tools"
 )
@@ -78,14 +80,11 @@ func (t *tool) send(ctx context.Context, call tools.Call, state string) (callRep
 		if err != nil {
 			return callReply{}, fmt.Errorf("%w: %w", tools.ErrNotBegun, err)
 		}
-		params := &sdk.CallToolParams{Name: t.original, RequestState: state}
+		params := &sdk.CallToolParams{Name: t.original, RequestState: state, Meta: metaOf(call)}
 		if len(call.Arguments) > 0 {
 			params.Arguments = call.Arguments
 		}
-		if call.TraceParent != "" {
-			params.Meta = sdk.Meta{"traceparent": call.TraceParent}
-		}
-		reply, delivered, err := conn.call(ctx, params)
+		reply, delivered, err := conn.call(ctx, call.Owner, params)
 		answered := rpcError(err)
 		switch {
 		case err == nil:
@@ -108,6 +107,16 @@ func (t *tool) send(ctx context.Context, call tools.Call, state string) (callRep
 			return callReply{}, fmt.Errorf("%w: the MCP server %s: %s", tools.ErrOutcomeUnknown, s.name, s.describe(err))
 		}
 	}
+}
+
+// metaOf returns a call's _meta, or nil. It names the caller too, since stdio has no headers.
+func metaOf(call tools.Call) sdk.Meta {
+	meta := sdk.Meta{"traceparent": call.TraceParent, "keel/tenant": call.Tenant, "keel/user": call.User}
+	maps.DeleteFunc(meta, func(_ string, value any) bool { return value == "" })
+	if len(meta) == 0 {
+		return nil
+	}
+	return meta
 }
 
 // connectionTo waits briefly for a server to be up. One that is down is tried at once, whatever its backoff.
@@ -135,7 +144,7 @@ func (m *Manager) connectionTo(ctx context.Context, name string) (s *server, con
 }
 
 // call also reports whether the server may have acted on a request that failed.
-func (conn *connection) call(ctx context.Context, params *sdk.CallToolParams) (reply callReply, delivered bool, err error) {
+func (conn *connection) call(ctx context.Context, owner events.Owner, params *sdk.CallToolParams) (reply callReply, delivered bool, err error) {
 	if err := ctx.Err(); err != nil {
 		return reply, false, err
 	}
@@ -150,6 +159,7 @@ func (conn *connection) call(ctx context.Context, params *sdk.CallToolParams) (r
 	defer context.AfterFunc(conn.calls, cancel)()
 
 	watched, ex := withExchange(ctx)
+	ex.owner = owner
 	reply.CallToolResult, err = conn.session.CallTool(watched, params)
 	conn.failing.Store(err != nil)
 	if err == nil {

@@ -10,6 +10,8 @@ import (
 	"slices"
 	"strings"
 	"time"
+
+	"github.com/keel-agents/keel/bus"
 )
 
 // Config says how to reach a server: by a Command, or at a URL.
@@ -84,6 +86,11 @@ func settingsOf(c Config, env map[string]string) (settings, error) {
 	}
 	if s.timeout < 0 {
 		return s, errors.New("the timeout is negative")
+	}
+	for name := range c.Headers {
+		if err := bus.CheckToolHeader(name); err != nil {
+			return s, err
+		}
 	}
 	var err error
 	s.transports, err = transportsOf(c)

@@ -9,12 +9,16 @@ import (
 
 	"github.com/modelcontextprotocol/go-sdk/jsonrpc"
 	sdk "github.com/modelcontextprotocol/go-sdk/mcp"
+
+	"github.com/keel-agents/keel/events"
 )
 
 // exchange records what the SDK does not tell about one request: how far it got, when it ended, and its
 // result as it was sent, since the SDK decodes every number as a float64. It reaches the transport in the
 // request's context.
 type exchange struct {
+	// owner is whose call it is, for the request's headers.
+	owner events.Owner
 	// delivered is set once an HTTP server may have acted on the request.
 	delivered atomic.Bool
 	// status is the HTTP status of the response, or 0.

@@ -18,6 +18,8 @@ import (
 
 	"github.com/modelcontextprotocol/go-sdk/jsonrpc"
 	sdk "github.com/modelcontextprotocol/go-sdk/mcp"
+
+	"github.com/keel-agents/keel/bus"
 )
 
 const (
@@ -128,7 +130,7 @@ func (r *httpBackend) checkRequest(req *http.Request, ex *exchange) error {
 	return nil
 }
 
-// send adds the configured headers, and ends the request when the backend closes.
+// send adds the configured headers and the caller's, and ends the request when the backend closes.
 func (r *httpBackend) send(req *http.Request) (*http.Response, error) {
 	ctx, cancel := context.WithCancel(req.Context())
 	unhook := context.AfterFunc(r.open, cancel)
@@ -136,6 +138,9 @@ func (r *httpBackend) send(req *http.Request) (*http.Response, error) {
 	req = req.Clone(ctx)
 	for name, value := range r.headers {
 		req.Header.Set(name, value)
+	}
+	if ex := exchangeIn(ctx); ex != nil {
+		bus.SetOwnerHeaders(req.Header, ex.owner)
 	}
 	resp, err := r.base.RoundTrip(req)
 	if err != nil {

@@ -163,6 +163,22 @@ var (
 	templateSuffixes = []string{".example", ".sample", ".template"}
 )
 
+// CallersFolder is the name of the folder that holds callers' own workspaces, as TENANT/USER. Wherever
+// it is, all of it is secret but the workspace in use.
+const CallersFolder = ".keel-callers"
+
+// callersDepth returns 0 for a [CallersFolder], 1 for what is in one, 2 for a caller's workspace,
+// and otherwise -1.
+func callersDepth(path string) int {
+	for depth := range 3 {
+		if foldName(filepath.Base(path)) == CallersFolder {
+			return depth
+		}
+		path = filepath.Dir(path)
+	}
+	return -1
+}
+
 // TempName returns the name for a temp file that is written beside its target and then renamed. Such names
 // are secret, or a running command could write into the next version of a config or a skill.
 func TempName(id string) string { return tempPrefix + id + tempSuffix }

@@ -1,6 +1,6 @@
 // Package protect decides which files and ports are off limits to agents, so that an agent cannot raise its
-// own privileges. An agent may not read or change the config, a .env file or a store, may not change a skill
-// without approval, and may not connect to Keel's own servers.
+// own privileges. An agent may not read or change the config, a .env file, a store or another caller's
+// files, may not change a skill without approval, and may not connect to Keel's own servers.
 //
 // Begin with [Policy], which lists what one runtime protects. It is all that a program needs to set up the file
 // tools, the shell or a registry of skills itself; a host makes its own.
@@ -26,7 +26,7 @@ import (
 )
 
 // Policy lists what one runtime protects from its agents. Its paths are absolute, and need not exist. The
-// zero value still protects what is recognised by name: .env files and stores.
+// zero value still protects what is recognised by name: .env files, stores and callers' folders.
 type Policy struct {
 	// Config is the config file. It is secret, as are the backups that editors make beside it.
 	Config string
@@ -147,6 +147,9 @@ func (c *Checker) transferLevels(from, to string) (source, target Level, err err
 // IsSecret reports whether path, or a folder above it, may not be read. It is cheaper than [Checker.LevelOf],
 // since it need not look for skills.
 func (c *Checker) IsSecret(path string) bool {
+	if depth := callersDepth(path); depth == 0 || depth == 1 {
+		return true // Even above the workspace, since its entries are other callers' names.
+	}
 	for current := range ancestors(path) {
 		info, _ := os.Lstat(current) // One that is missing is checked by its name.
 		if c.IsSecretChild(current, info) {
@@ -169,6 +172,8 @@ func (c *Checker) IsSecretChild(path string, info fs.FileInfo) bool {
 	switch {
 	case name == storeMarker, isTemp(name):
 		return true
+	case callersDepth(path) >= 0:
+		return !c.holdsOwnFolders(path)
 	case slices.Contains(storeEntries, name) && mayBeStore(folder):
 		return true
 	case name == usualConfig && isProject(folder):

@@ -51,6 +51,7 @@ func (t *tool) Call(ctx context.Context, call tools.Call) (tools.Result, error) 
 	if call.TraceParent != "" {
 		request.Header.Set("traceparent", call.TraceParent)
 	}
+	bus.SetOwnerHeaders(request.Header, call.Owner)
 	chain.Inject(ctx, request.Header)
 	for pause := 25 * time.Millisecond; ; pause = min(2*pause, 500*time.Millisecond) {
 		reply, err := t.nc.RequestMsgWithContext(ctx, request)

@@ -173,7 +173,7 @@ func (s *Shell) start(ctx context.Context, call tools.Call, command string, out 
 	if reason := approvalReason(call.Spec.Exec); reason != "" && !call.Approved {
 		return p, fmt.Errorf("a person must approve each command, because %s", reason)
 	}
-	home, releaseHome, err := s.homes.acquire(call.Agent, call.Session)
+	home, releaseHome, err := s.homes.acquire(call.Agent, call.SessionKey())
 	if err != nil {
 		return p, fmt.Errorf("make a temp folder: %w", err)
 	}

@@ -35,6 +35,7 @@ type Spec[T ~string] struct {
 	Cron, Timezone       string
 	Agent, Session       string
 	State                json.RawMessage
+	Caller               events.Caller
 	Reply                string
 	PerMinute, PerCause  int
 }
@@ -45,11 +46,12 @@ type Compiled struct {
 	Agent, Reply        string
 	PerMinute, PerCause int
 
-	Condition   *expr.Expr
-	SessionName *expr.Template
-	StatePatch  *expr.Document
-	Schedule    Schedule
-	Zone        *time.Location
+	Condition    *expr.Expr
+	SessionName  *expr.Template
+	StatePatch   *expr.Document
+	Tenant, User *expr.Template
+	Schedule     Schedule
+	Zone         *time.Location
 	// Since is the time of the oldest event that a new trigger takes, or nil to take only new ones.
 	Since *time.Time
 }
@@ -76,6 +78,8 @@ func Compile[T ~string](t Spec[T]) (compiled *Compiled, key string, err error) {
 		{"agent", true, func() { err = bus.CheckAgent(c.Agent) }},
 		{"session", t.Session != "", func() { c.SessionName, err = expr.ParseTemplate(t.Session, variables...) }},
 		{"state", hasState(t), func() { c.StatePatch, err = expr.ParseDocument(t.State, variables...) }},
+		{"caller", t.Caller.Tenant != "", func() { c.Tenant, err = expr.ParseTemplate(t.Caller.Tenant, variables...) }},
+		{"caller", t.Caller.User != "", func() { c.User, err = expr.ParseTemplate(t.Caller.User, variables...) }},
 		{"reply", t.Reply != "", func() { err = cmp.Or(bus.CheckLookalike(t.Reply), bus.CheckSubject(t.Reply)) }},
 	} {
 		if !step.applies {
@@ -87,6 +91,27 @@ func Compile[T ~string](t Spec[T]) (compiled *Compiled, key string, err error) {
 		}
 	}
 	return c, "", nil
+}
+
+// Caller returns whose run an event starts. It fails if a template gives no usable name, so that the
+// run goes neither to the operator nor to a tenant that all such events would share.
+func (c *Compiled) Caller(event expr.Input) (events.Caller, error) {
+	tenant, tenantErr := renderName(c.Tenant, event)
+	user, userErr := renderName(c.User, event)
+	caller := events.Caller{Tenant: tenant, User: user}
+	return caller, cmp.Or(tenantErr, userErr, caller.Check())
+}
+
+func renderName(name *expr.Template, event expr.Input) (string, error) {
+	if name == nil {
+		return "", nil
+	}
+	return name.Render(event, func(_, value string) (string, error) {
+		if value == "" || value == "null" || strings.HasPrefix(value, "{") || strings.HasPrefix(value, "[") {
+			return "", errors.New("it is empty, null, a list or an object, and so names nobody")
+		}
+		return value, nil
+	})
 }
 
 // CompileWait checks the arguments of wait_for_event, and compiles its filter, which has the same
@@ -127,6 +152,7 @@ func checkKeys[T ~string](t Spec[T]) (key string, err error) {
 		{"timezone", t.Timezone != "", schedule},
 		{"session", t.Session != "", event || schedule},
 		{"state", hasState(t), event || schedule},
+		{"caller", t.Caller != events.Caller{}, event || schedule},
 		{"reply", t.Reply != "", event || schedule},
 	} {
 		switch {
@@ -137,6 +163,8 @@ func checkKeys[T ~string](t Spec[T]) (key string, err error) {
 		}
 	}
 	switch {
+	case t.Caller.Role != "":
+		return "caller", errors.New("a trigger's caller has a tenant and a user, and no role")
 	case t.PerMinute < 0:
 		return "per_minute", errors.New("per_minute must be 1 or more")
 	case t.PerCause < 0 || t.PerCause > chain.MaxRuns:
