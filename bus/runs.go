@@ -26,7 +26,8 @@ type Runs struct {
 	requests *Requests
 	damage   *Damage
 
-	feeds feeds
+	feeds  feeds
+	chunks chunkSender
 }
 
 // Record is an event and its sequence in its stream.

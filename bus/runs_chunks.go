@@ -2,9 +2,13 @@ package bus
 
 import (
 	"context"
+	"slices"
 	"strings"
 	"sync"
 	"time"
+
+	"github.com/nats-io/nats.go"
+	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/text"
@@ -14,50 +18,44 @@ import (
 const maxChunk = 32 << 10
 
 // ChunkWriter publishes the chunks of one model call. It merges what arrives
-// while a publish is in flight, so a fast model never waits for the server.
+// until its turn with the [chunkSender] comes, so a fast model never waits for the server.
 type ChunkWriter struct {
+	ctx  context.Context
+	runs *Runs
+	// subject is where the chunks go, and last is the event that the next one follows. Only its sender uses them.
+	subject string
+	last    events.Event
+
 	mu      sync.Mutex
 	pending []events.LLMChunk
-	wake    chan struct{}
-	done    chan struct{}
+	// sending says that the writer waits for its turn, or has chunks in flight.
+	sending bool
+	failed  bool
+	// drained, if set, is closed when sending ends.
+	drained chan struct{}
 }
 
 // Chunks returns the writer for the chunks that follow a logged event. The caller must close
 // it. After a failed publish, or once ctx ends, it drops the rest without an error.
 func (r *Runs) Chunks(ctx context.Context, follows events.Event) *ChunkWriter {
-	w := &ChunkWriter{wake: make(chan struct{}, 1), done: make(chan struct{})}
-	go func() {
-		defer close(w.done)
-		e, subject := follows, chunkSubject(follows.Ref, follows.Sequence.Number)
-		for range w.wake {
-			for _, chunk := range w.take() {
-				e.Sequence.Chunk++
-				e.Time, e.Data = time.Now().UTC(), chunk
-				msg, err := eventMsg(subject, e)
-				if err == nil {
-					_, err = r.streams.publish(ctx, msg)
-				}
-				if err != nil {
-					return // What was stored stays a prefix of the answer, and llm.response has it all.
-				}
-			}
-		}
-	}()
-	return w
+	return &ChunkWriter{ctx: ctx, runs: r, last: follows}
 }
 
 // Write queues a chunk. It does not block, and must not be called after [ChunkWriter.Close].
 func (w *ChunkWriter) Write(chunk events.LLMChunk) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
+	if w.failed {
+		return
+	}
 	w.queue(chunk.Attempt, chunk.Reasoning, func(c *events.LLMChunk) *string { return &c.Reasoning })
 	w.queue(chunk.Attempt, chunk.Text, func(c *events.LLMChunk) *string { return &c.Text })
 	if chunk.ToolCall != nil {
 		w.queueCall(chunk.Attempt, *chunk.ToolCall)
 	}
-	select {
-	case w.wake <- struct{}{}:
-	default:
+	if !w.sending && len(w.pending) > 0 {
+		w.sending = true
+		w.runs.chunks.enqueue(w)
 	}
 }
 
@@ -99,19 +97,135 @@ func (w *ChunkWriter) queueCall(attempt int, call events.ToolCallChunk) {
 	}
 }
 
-func (w *ChunkWriter) take() []events.LLMChunk {
+// Close waits until the last chunk is stored, or its context ends. Without that wait,
+// llm.response overtakes the chunk on the way to subscribers.
+func (w *ChunkWriter) Close() {
 	w.mu.Lock()
-	defer w.mu.Unlock()
-	chunks := w.pending
-	w.pending = nil
-	return chunks
+	if !w.sending {
+		w.mu.Unlock()
+		return
+	}
+	drained := make(chan struct{})
+	w.drained = drained
+	w.mu.Unlock()
+	select {
+	case <-drained:
+	case <-w.ctx.Done():
+	}
 }
 
-// Close waits until the last chunk is stored. Without that wait, llm.response
-// overtakes it on the way to subscribers.
-func (w *ChunkWriter) Close() {
-	close(w.wake)
-	<-w.done
+// appendPending takes the pending chunks, and adds their messages to msgs.
+func (w *ChunkWriter) appendPending(msgs []*nats.Msg) []*nats.Msg {
+	w.mu.Lock()
+	chunks := w.pending
+	w.pending = nil
+	w.mu.Unlock()
+	if w.ctx.Err() != nil {
+		return msgs
+	}
+	if w.subject == "" {
+		w.subject = chunkSubject(w.last.Ref, w.last.Sequence.Number)
+	}
+	for _, chunk := range chunks {
+		w.last.Sequence.Chunk++
+		w.last.Time, w.last.Data = time.Now().UTC(), chunk
+		msg, _ := eventMsg(w.subject, w.last) // A chunk has only text and numbers, which always encode.
+		msgs = append(msgs, msg)
+	}
+	return msgs
+}
+
+// endTurn queues the writer again if more has come meanwhile. After an error it drops the
+// rest, which readers could not use after a gap. llm.response has it all.
+func (w *ChunkWriter) endTurn(err error) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if err != nil {
+		w.failed, w.pending = true, nil
+	}
+	if len(w.pending) > 0 {
+		w.runs.chunks.enqueue(w)
+		return
+	}
+	w.sending = false
+	if w.drained != nil {
+		close(w.drained)
+	}
+}
+
+const (
+	// chunkRounds is how many rounds may be in flight: the server stores one while the next is encoded.
+	// With more, chunks would wait in the server's queue, where later deltas cannot join them.
+	chunkRounds = 2
+	// roundWriters is the most writers in a round.
+	roundWriters = 256
+)
+
+// chunkSender publishes the chunks of all of a bus's writers, which take turns. It sends them
+// in rounds, and asks the server to acknowledge only the last chunk of each, which
+// saves a message for each of the others. The zero value is ready.
+type chunkSender struct {
+	mu      sync.Mutex
+	waiting []*ChunkWriter
+	// running counts the goroutines that send rounds.
+	running int
+}
+
+func (s *chunkSender) enqueue(w *ChunkWriter) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.waiting = append(s.waiting, w)
+	if s.running < chunkRounds {
+		s.running++
+		go s.run(w.runs.streams)
+	}
+}
+
+// run sends rounds until no writer waits.
+func (s *chunkSender) run(streams *Streams) {
+	for {
+		writers := s.take()
+		if len(writers) == 0 {
+			return
+		}
+		var msgs []*nats.Msg
+		for _, w := range writers {
+			msgs = w.appendPending(msgs)
+		}
+		err := streams.publishRound(msgs)
+		for _, w := range writers {
+			w.endTurn(err)
+		}
+	}
+}
+
+// take returns the writers of the next round. If there are none, the caller no longer counts as running.
+func (s *chunkSender) take() []*ChunkWriter {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	n := min(len(s.waiting), roundWriters)
+	if n == 0 {
+		s.running--
+	}
+	writers := slices.Clone(s.waiting[:n])
+	s.waiting = slices.Delete(s.waiting, 0, n)
+	return writers
+}
+
+// publishRound returns once a stream has stored the last of msgs, and so has dealt with the others.
+func (s *Streams) publishRound(msgs []*nats.Msg) error {
+	if len(msgs) == 0 {
+		return nil
+	}
+	last := len(msgs) - 1
+	for _, msg := range msgs[:last] {
+		if err := s.nc.PublishMsg(msg); err != nil {
+			return err
+		}
+	}
+	// A retry of the last alone would hide that the others found no stream.
+	_, err := s.publish(context.Background(), msgs[last], jetstream.WithRetryAttempts(0))
+	return err
 }
 
 // StreamedText returns up to limit bytes of the text in the chunks that follow a run's event
