@@ -19,6 +19,7 @@
 //   - Steer them with [Client.Approve], [Client.Deny] and [Client.Cancel].
 //   - Continue an old run with [Client.Retry] or [Client.Fork].
 //   - Manage sessions with [Client.Session], [Client.Snapshot] and [Client.DeleteSession].
+//   - Give out keys to the HTTP API with [Client.AddKey].
 //   - Publish an event for triggers with [Client.Emit].
 //
 // # Errors
@@ -161,6 +162,11 @@ func (c *Client) Follow(ctx context.Context, run string) iter.Seq2[events.Event,
 // nothing if the run is queued, and [ErrUnknownRun] if there is no such run.
 func (c *Client) Replay(ctx context.Context, run string) iter.Seq2[events.Event, error] {
 	return c.bus.Runs.Replay(ctx, run)
+}
+
+// Locate returns a run's agent, session and owner, or [ErrUnknownRun]. It is cheaper than [Client.Run].
+func (c *Client) Locate(ctx context.Context, run string) (events.Ref, error) {
+	return c.bus.Runs.Locate(ctx, run)
 }
 
 // Watch yields the events of all runs from now on, until ctx ends.

@@ -85,12 +85,17 @@ func (h *Host) apply(ctx context.Context, next config.Config) error {
 	if err := next.CheckWebhooks(); err != nil {
 		return err
 	}
+	issuer, err := next.Issuer()
+	if err != nil {
+		return err
+	}
 	if err := h.applySkills(next); err != nil {
 		return err
 	}
 
 	h.current = next
 	h.http.webhooks.Store(&next.File.Webhooks)
+	h.http.auth.SetIssuer(issuer)
 	h.base.Store(new(h.basePolicy(ctx)))
 	replaced := h.tools.All()
 	h.catalog.Replace(catalog)

@@ -128,6 +128,7 @@ func (h *Host) start(ctx context.Context) error {
 		h.listenHTTP,       // the port only; it is served further down
 		h.provision,        // the streams and buckets
 		h.shareFlushes,     // group commit for the embedded server
+		h.prepareAuth,      // what checks the HTTP API's token, keys and JWTs
 		h.assemble,         // the registries of models, tools, MCP servers, skills and agents
 		h.startTelemetry,   // metrics and spans
 		h.startWorker,      // the consumers that run agents and tools

@@ -7,6 +7,7 @@ import (
 	"net/http"
 	"sync/atomic"
 
+	"github.com/keel-agents/keel/host/internal/auth"
 	"github.com/keel-agents/keel/host/internal/console"
 	"github.com/keel-agents/keel/host/internal/httpapi"
 	"github.com/keel-agents/keel/internal/config"
@@ -24,13 +25,14 @@ var (
 // httpServer is the HTTP API and, if the host opened a port for it, its listener.
 type httpServer struct {
 	api      *httpapi.API
+	auth     *auth.Authenticator
 	listener net.Listener
 	stop     func()
 	webhooks atomic.Pointer[map[string]config.Webhook]
 }
 
 // Handler returns the HTTP API and the console, for a program that has a server of its own.
-// It asks for [Host.HTTPToken]. Close the host before that server, whose shutdown would
+// It asks for [Host.HTTPToken], a key or a JWT. Close the host before that server, whose shutdown would
 // wait for the readers of events.
 func (h *Host) Handler() http.Handler {
 	h.access.save()
@@ -61,9 +63,15 @@ func (h *Host) listenHTTP(context.Context) (err error) {
 	return err
 }
 
+// prepareAuth comes before the config is applied, which gives it the identity provider.
+func (h *Host) prepareAuth(context.Context) error {
+	h.http.auth = auth.NewAuthenticator(auth.Options{Client: h.client, Store: kv.New(h.bus), Token: h.access.http, HTTP: h.httpClient, Logger: h.log})
+	return nil
+}
+
 func (h *Host) serveHTTP(context.Context) error {
 	h.http.api = httpapi.New(httpapi.Options{
-		Client: h.client, Store: kv.New(h.bus), Token: h.access.http, Logger: h.log, Healthy: h.healthy, Ready: h.ready, Metrics: h.telemetry.Handler(),
+		Client: h.client, Store: kv.New(h.bus), Auth: h.http.auth, Logger: h.log, Healthy: h.healthy, Ready: h.ready, Metrics: h.telemetry.Handler(),
 		Console:  console.Handler(),
 		Webhooks: func() map[string]config.Webhook { return *h.http.webhooks.Load() },
 	})

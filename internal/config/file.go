@@ -35,6 +35,7 @@ type File struct {
 	MCP       map[string]MCPServer       `yaml:"mcp"`
 	Skills    Skills                     `yaml:"skills"`
 	Webhooks  map[string]Webhook         `yaml:"webhooks"`
+	Auth      Auth                       `yaml:"auth"`
 
 	// path and lines, which has the line of each dotted key, are for errors.
 	path  string

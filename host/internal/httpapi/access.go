@@ -1,9 +1,9 @@
 package httpapi
 
 import (
+	"context"
 	"crypto/rand"
 	"crypto/sha256"
-	"crypto/subtle"
 	"net/http"
 	"net/netip"
 	"net/url"
@@ -12,45 +12,68 @@ import (
 	"sync"
 	"time"
 
+	"github.com/keel-agents/keel/host/internal/auth"
+	"github.com/keel-agents/keel/internal/chain"
 	"github.com/keel-agents/keel/internal/text"
 )
 
-// access is who may use a route.
-type access int
+// exposure is how a route is protected.
+type exposure int
 
 const (
-	private access = iota
+	// private routes need a caller, who must have the route's permission.
+	private exposure = iota
 	// public routes give out no data, and need no token.
 	public
 	// signed routes check a signature, and are reached through tunnels under any name.
 	signed
 )
 
-// authorize need not check Host or Origin when there is a token: a browser never
-// sends one by itself, and no other site's page is allowed to.
-func (a *API) authorize(r *http.Request, route access) error {
-	switch {
-	case route == signed:
+// serveCaller has a private route's handler answer, once the request's caller is known to have the
+// route's permission and to reach the run or the agent in its path.
+func (a *API) serveCaller(w http.ResponseWriter, r *http.Request, rt route) error {
+	ctx, client, done, err := a.opts.Auth.Admit(r.Context(), r.Header)
+	if err != nil {
+		return err
+	}
+	defer done()
+	if client.May(auth.Operate) {
+		ctx = chain.With(ctx, chain.Parse(r.Header.Get(chain.Header)))
+	}
+	switch run, agent := r.PathValue("run"), r.PathValue("agent"); {
+	case run != "":
+		err = client.RequireOnRun(ctx, rt.needs, run)
+	case agent != "":
+		err = client.RequireOnAgent(rt.needs, agent)
+	default:
+		err = client.Require(rt.needs)
+	}
+	if err == nil {
+		err = rt.serve(w, r.WithContext(context.WithValue(ctx, clientKey{}, client)))
+	}
+	switch status := statusOf(err); {
+	case err == nil:
 		return nil
-	case a.opts.Token == "":
-		return checkLocal(r, route)
-	case route == public:
-		return nil
+	case ctx.Err() != nil && r.Context().Err() == nil:
+		return context.Cause(ctx) // The credentials stopped working meanwhile.
+	case status >= http.StatusInternalServerError && !client.May(auth.Administer):
+		// The text may name subjects, sizes and servers, which are not a tenant's business.
+		if r.Context().Err() == nil {
+			a.opts.Logger.Warn("a caller's HTTP request failed", "route", r.Pattern, "error", err)
+		}
+		return refuse(status, "Keel cannot do this now, and its log says why; try again later")
 	}
-	scheme, token, _ := strings.Cut(r.Header.Get("Authorization"), " ")
-	if !strings.EqualFold(scheme, "Bearer") {
-		return refuse(http.StatusUnauthorized, "send the header Authorization: Bearer TOKEN; kctl env prints the token, and kctl console a link for the browser")
-	}
-	// Hashed, so that the time taken does not even tell the length.
-	got, want := sha256.Sum256([]byte(strings.TrimSpace(token))), sha256.Sum256([]byte(a.opts.Token))
-	if subtle.ConstantTimeCompare(got[:], want[:]) != 1 {
-		return refuse(http.StatusUnauthorized, "the token is wrong; kctl env prints the right one")
-	}
-	return nil
+	return err
 }
 
-// checkLocal keeps out other machines, and other sites' pages in this machine's browser.
-func checkLocal(r *http.Request, route access) error {
+type clientKey struct{}
+
+// clientOf returns Keel as the caller of a private route has it.
+func clientOf(r *http.Request) *auth.Client { return r.Context().Value(clientKey{}).(*auth.Client) }
+
+// checkLocal keeps out other machines, and other sites' pages in this machine's browser. A port
+// with a token needs neither check: a browser never sends one by itself, and no other site's page is allowed to.
+func checkLocal(r *http.Request, route exposure) error {
 	const fix = "to serve others, start the runtime without --open"
 	// A Go program may have put the handler on any listener.
 	if peer, err := netip.ParseAddrPort(r.RemoteAddr); err == nil && !peer.Addr().IsLoopback() {
@@ -93,28 +116,32 @@ type link struct {
 	// hash is the code's, so that the time of a comparison tells nothing.
 	hash    [sha256.Size]byte
 	expires time.Time
+	// bearer is what asked for the link. A key, which can be revoked, must not buy the runtime's token.
+	bearer string
 }
 
-func (l *links) issue(now time.Time) (code string, expires time.Time) {
+func (l *links) issue(bearer string, now time.Time) (code string, expires time.Time) {
 	code, expires = rand.Text(), now.Add(linkLifetime)
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if len(l.unused) == maxLinks {
 		l.unused = l.unused[1:]
 	}
-	l.unused = append(l.unused, link{hash: sha256.Sum256([]byte(code)), expires: expires})
+	l.unused = append(l.unused, link{hash: sha256.Sum256([]byte(code)), expires: expires, bearer: bearer})
 	return code, expires
 }
 
-func (l *links) redeem(code string, now time.Time) bool {
+func (l *links) redeem(code string, now time.Time) (bearer string, ok bool) {
 	hash := sha256.Sum256([]byte(code))
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	i := slices.IndexFunc(l.unused, func(link link) bool { return link.hash == hash && now.Before(link.expires) })
-	if i >= 0 {
-		l.unused = slices.Delete(l.unused, i, i+1)
+	if i < 0 {
+		return "", false
 	}
-	return i >= 0
+	bearer = l.unused[i].bearer
+	l.unused = slices.Delete(l.unused, i, i+1)
+	return bearer, true
 }
 
 // consoleLink is the answer to POST /v1/console/links.
@@ -123,8 +150,8 @@ type consoleLink struct {
 	Expires time.Time `json:"expires"`
 }
 
-func (a *API) createLink(w http.ResponseWriter, _ *http.Request) error {
-	code, expires := a.links.issue(time.Now())
+func (a *API) createLink(w http.ResponseWriter, r *http.Request) error {
+	code, expires := a.links.issue(auth.Bearer(r.Header), time.Now())
 	return writeJSON(w, http.StatusCreated, consoleLink{Code: code, Expires: expires.UTC()})
 }
 
@@ -136,9 +163,9 @@ func (a *API) signIn(w http.ResponseWriter, r *http.Request) error {
 	if err != nil {
 		return invalid(`the body must be like {"code": "…"}, and under 1 KiB`)
 	}
-	valid := a.links.redeem(fields.Code, time.Now())
+	bearer, valid := a.links.redeem(fields.Code, time.Now())
 	if !valid {
 		return refuse(http.StatusUnauthorized, "this link has been used or has expired; kctl console prints a new one")
 	}
-	return writeJSON(w, http.StatusOK, map[string]string{"token": a.opts.Token})
+	return writeJSON(w, http.StatusOK, map[string]string{"token": bearer})
 }

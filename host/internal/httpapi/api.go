@@ -2,8 +2,11 @@
 // the client, and has no run logic of its own.
 //
 // Begin at API.routes, which names each route's handler. Every request passes through
-// API.dispatch, which checks its access and its query. A handler returns an error, which
+// API.dispatch, which checks its caller and its query. A handler returns an error, which
 // writeProblem turns into a status and an RFC 9457 body.
+//
+// A route is only for the operator with no tenant, unless it names a lesser permission. Its handler
+// then uses clientOf, which keeps to what the caller may reach and see, and never API.client.
 package httpapi
 
 import (
@@ -25,6 +28,7 @@ import (
 	"time"
 
 	"github.com/keel-agents/keel"
+	"github.com/keel-agents/keel/host/internal/auth"
 	"github.com/keel-agents/keel/internal/chain"
 	"github.com/keel-agents/keel/internal/config"
 	"github.com/keel-agents/keel/internal/text"
@@ -39,9 +43,9 @@ type Options struct {
 	Client *keel.Client
 	// Store remembers the webhooks' deliveries.
 	Store *kv.Store
-	// Token is the bearer token. Without one, the API answers only this machine,
+	// Auth checks the callers. If it has no token, the API answers only this machine,
 	// and of its browser's pages only its own.
-	Token string
+	Auth *auth.Authenticator
 	// Webhooks returns the current webhooks by name. They must have passed [config.Config.CheckWebhooks].
 	Webhooks func() map[string]config.Webhook
 	// Healthy says why the process needs a restart, and Ready why it should be sent no requests.
@@ -57,7 +61,8 @@ type Options struct {
 
 // API is the handler of every route.
 type API struct {
-	opts   Options
+	opts Options
+	// client reaches everything, so it is for the routes that need [auth.Administer] or a signature.
 	client *keel.Client
 	mux    *http.ServeMux
 	links  links
@@ -81,36 +86,36 @@ func (a *API) EndStreams() { a.endStreams() }
 // routes is openapi.yaml, and a test holds the two together.
 func (a *API) routes() []route {
 	return []route{
-		{pattern: "GET /v1/agents", handle: a.listAgents},
-		{pattern: "POST /v1/agents/{agent}/runs", handle: a.prompt},
-		{pattern: "GET /v1/agents/{agent}/sessions", handle: a.listSessions, query: []string{"limit", "cursor"}},
-		{pattern: "GET /v1/agents/{agent}/sessions/{session...}", handle: a.getSession, query: []string{"name"}},
-		{pattern: "DELETE /v1/agents/{agent}/sessions/{session...}", handle: a.deleteSession, query: []string{"name"}},
-		{pattern: "GET /v1/runs", handle: a.listRuns, query: []string{"agent", "session", "status", "since", "unknown", "limit", "cursor"}},
-		{pattern: "GET /v1/runs/{run}", handle: a.getRun},
-		{pattern: "GET /v1/runs/{run}/events", handle: a.followRun, query: []string{"types", "after"}, streams: true},
-		{pattern: "GET /v1/runs/{run}/steps/{step}/request", handle: a.getRequest},
-		{pattern: "POST /v1/runs/{run}/retry", handle: a.retry},
-		{pattern: "POST /v1/runs/{run}/fork", handle: a.fork},
-		{pattern: "POST /v1/runs/{run}/cancel", handle: control(a.cancel)},
-		{pattern: "POST /v1/runs/{run}/approve", handle: control(a.client.Approve)},
-		{pattern: "POST /v1/runs/{run}/deny", handle: control(a.client.Deny)},
-		{pattern: "GET /v1/approvals", handle: a.listApprovals, query: []string{"agent", "limit", "cursor"}},
-		{pattern: "GET /v1/events", handle: a.watch, query: []string{"types"}, streams: true},
+		{pattern: "GET /v1/agents", handle: listAgents, needs: auth.Read},
+		{pattern: "POST /v1/agents/{agent}/runs", handle: prompt, needs: auth.Converse},
+		{pattern: "GET /v1/agents/{agent}/sessions", handle: listSessions, needs: auth.Read, query: []string{"tenant", "user", "limit", "cursor"}},
+		{pattern: "GET /v1/agents/{agent}/sessions/{session...}", handle: getSession, needs: auth.Read, query: []string{"name", "tenant", "user"}},
+		{pattern: "DELETE /v1/agents/{agent}/sessions/{session...}", handle: deleteSession, needs: auth.Converse, query: []string{"name", "tenant", "user"}},
+		{pattern: "GET /v1/runs", handle: listRuns, needs: auth.Read, query: []string{"agent", "session", "status", "since", "unknown", "limit", "cursor"}},
+		{pattern: "GET /v1/runs/{run}", handle: getRun, needs: auth.Read},
+		{pattern: "GET /v1/runs/{run}/events", handle: a.followRun, needs: auth.Read, query: []string{"types", "after"}, streams: true},
+		{pattern: "GET /v1/runs/{run}/steps/{step}/request", handle: getRequest, needs: auth.Inspect},
+		{pattern: "POST /v1/runs/{run}/retry", handle: retry, needs: auth.Operate},
+		{pattern: "POST /v1/runs/{run}/fork", handle: fork, needs: auth.Operate},
+		{pattern: "POST /v1/runs/{run}/cancel", handle: control((*auth.Client).Cancel), needs: auth.Converse},
+		{pattern: "POST /v1/runs/{run}/approve", handle: control((*auth.Client).Approve), needs: auth.Answer},
+		{pattern: "POST /v1/runs/{run}/deny", handle: control((*auth.Client).Deny), needs: auth.Answer},
+		{pattern: "GET /v1/approvals", handle: listApprovals, needs: auth.Read, query: []string{"agent", "limit", "cursor"}},
+		{pattern: "GET /v1/events", handle: a.watch, needs: auth.Read, query: []string{"types"}, streams: true},
 		{pattern: "POST /v1/events/{subject}", handle: a.emit},
-		{pattern: "POST /v1/hooks/{name}", handle: a.deliver, access: signed},
+		{pattern: "POST /v1/hooks/{name}", handle: a.deliver, exposure: signed},
 		{pattern: "GET /v1/skills", handle: a.listSkills, query: []string{"q", "tag", "category", "trigger"}},
 		{pattern: "GET /v1/skills/{id...}", handle: a.getSkill},
 		{pattern: "GET /v1/triggers", handle: a.listTriggers},
 		{pattern: "POST /v1/triggers/{id}/pause", handle: setTrigger(a.client.PauseTrigger)},
 		{pattern: "POST /v1/triggers/{id}/resume", handle: setTrigger(a.client.ResumeTrigger)},
 		{pattern: "POST /v1/console/links", handle: a.createLink},
-		{pattern: "POST /v1/console/sign-in", handle: a.signIn, access: public},
-		{pattern: "GET /healthz", handle: probe(a.opts.Healthy), access: public},
-		{pattern: "GET /readyz", handle: probe(a.opts.Ready), access: public},
+		{pattern: "POST /v1/console/sign-in", handle: a.signIn, exposure: public},
+		{pattern: "GET /healthz", handle: probe(a.opts.Healthy), exposure: public},
+		{pattern: "GET /readyz", handle: probe(a.opts.Ready), exposure: public},
 		{pattern: "GET /metrics", handle: mounted(a.opts.Metrics)},
-		{pattern: "GET /openapi.yaml", handle: serveOpenAPI, access: public},
-		{pattern: "GET /", handle: mounted(a.opts.Console), access: public},
+		{pattern: "GET /openapi.yaml", handle: serveOpenAPI, exposure: public},
+		{pattern: "GET /", handle: mounted(a.opts.Console), exposure: public},
 	}
 }
 
@@ -199,9 +204,11 @@ var uncleanPath = regexp.MustCompile(`//|/\.\.?(/|$)`)
 type handler func(http.ResponseWriter, *http.Request) error
 
 type route struct {
-	pattern string
-	handle  handler
-	access  access
+	pattern  string
+	handle   handler
+	exposure exposure
+	// needs is what the caller of a private route must be allowed. By default that is [auth.Administer].
+	needs auth.Permission
 	// query is the parameters that it takes, if any. A misspelled filter must not pass for none.
 	query   []string
 	streams bool
@@ -252,23 +259,31 @@ func (a *API) dispatch(w http.ResponseWriter, r *http.Request, methods map[strin
 		w.Header().Set("Allow", allowed)
 		return refuse(http.StatusMethodNotAllowed, "this path takes %s, and not %s", allowed, text.Line(r.Method, 20))
 	}
-	if err := a.authorize(r, rt.access); err != nil {
-		return err
+	if !a.opts.Auth.HasToken() && rt.exposure != signed {
+		if err := checkLocal(r, rt.exposure); err != nil {
+			return err
+		}
 	}
-	if err := rt.checkQuery(r.URL.RawQuery); err != nil {
-		return err
-	}
-	r = r.WithContext(chain.With(r.Context(), chain.Parse(r.Header.Get(chain.Header))))
 	if !rt.streams {
 		ctx, cancel := context.WithTimeout(r.Context(), requestTimeout)
 		defer cancel()
 		r = r.WithContext(ctx)
 	}
+	if rt.exposure == private {
+		return a.serveCaller(w, r, rt)
+	}
+	return rt.serve(w, r.WithContext(chain.With(r.Context(), chain.Parse(r.Header.Get(chain.Header)))))
+}
+
+func (rt route) serve(w http.ResponseWriter, r *http.Request) error {
+	if err := rt.checkQuery(r.URL.RawQuery); err != nil {
+		return err
+	}
 	return rt.handle(w, r)
 }
 
 func (rt route) checkQuery(raw string) error {
-	if !strings.Contains(rt.pattern, " /v1/") || rt.access == signed {
+	if !strings.Contains(rt.pattern, " /v1/") || rt.exposure == signed {
 		return nil // Probes, scrapers and senders of webhooks add parameters of their own.
 	}
 	query, err := url.ParseQuery(raw)

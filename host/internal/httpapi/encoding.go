@@ -2,6 +2,7 @@ package httpapi
 
 import (
 	"cmp"
+	"context"
 	"encoding/base64"
 	"encoding/json"
 	"errors"
@@ -19,6 +20,7 @@ import (
 
 	"github.com/keel-agents/keel"
 	"github.com/keel-agents/keel/bus"
+	"github.com/keel-agents/keel/host/internal/auth"
 	"github.com/keel-agents/keel/internal/naming"
 	"github.com/keel-agents/keel/internal/text"
 )
@@ -46,7 +48,7 @@ func readBody(w http.ResponseWriter, r *http.Request) ([]byte, error) {
 	if err != nil {
 		return nil, invalid("the body did not arrive whole: %v", err)
 	}
-	return body, nil
+	return body, context.Cause(r.Context()) // A slow body must not outlast its key.
 }
 
 // asJSON returns a body without its byte order mark, or says why it is not JSON.
@@ -139,6 +141,9 @@ func invalid(format string, args ...any) problem {
 
 // statusOf returns the status for an error of the client.
 func statusOf(err error) int {
+	if p, ok := errors.AsType[problem](err); ok {
+		return p.Status
+	}
 	is := func(targets ...error) bool {
 		for _, target := range targets {
 			if errors.Is(err, target) {
@@ -148,7 +153,11 @@ func statusOf(err error) int {
 		return false
 	}
 	switch {
-	case is(bus.ErrBadControl, keel.ErrBadCursor):
+	case is(auth.ErrUnauthenticated):
+		return http.StatusUnauthorized
+	case is(auth.ErrForbidden):
+		return http.StatusForbidden
+	case is(bus.ErrBadControl, keel.ErrBadCursor, auth.ErrInvalid):
 		return http.StatusBadRequest
 	case is(keel.ErrUnknownRun, keel.ErrUnknownSession, keel.ErrUnknownTrigger, keel.ErrNoStep):
 		return http.StatusNotFound
@@ -158,7 +167,7 @@ func statusOf(err error) int {
 		return http.StatusRequestEntityTooLarge
 	case is(bus.ErrFull):
 		return http.StatusInsufficientStorage
-	case is(keel.ErrNoRuntime, keel.ErrNoStreams, keel.ErrUnconfirmed), bus.Unavailable(err):
+	case is(keel.ErrNoRuntime, keel.ErrNoStreams, keel.ErrUnconfirmed, auth.ErrUnavailable), bus.Unavailable(err):
 		return http.StatusServiceUnavailable
 	}
 	return http.StatusInternalServerError

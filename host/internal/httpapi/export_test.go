@@ -17,7 +17,7 @@ type Route struct {
 func Routes() map[string]Route {
 	all := map[string]Route{}
 	for _, rt := range New(Options{}).routes() {
-		all[strings.Replace(rt.pattern, "...}", "}", 1)] = Route{Query: rt.query, Public: rt.access != private}
+		all[strings.Replace(rt.pattern, "...}", "}", 1)] = Route{Query: rt.query, Public: rt.exposure != private}
 	}
 	return all
 }

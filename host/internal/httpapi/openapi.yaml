@@ -4,7 +4,9 @@ info:
   version: 0.1.0
   description: >-
     Send prompts to agents, and follow, control and fork their runs. Every error is application/problem+json.
-    The runtime's token is needed as a bearer token, unless an operation says otherwise or the runtime has --open.
+    The runtime's token, a key or an identity provider's JWT is needed as a bearer token, unless an operation says otherwise.
+    A key or a JWT has a role and may have a tenant, which docs/callers.md describes: what the role does not allow gets 403,
+    and another's run or session gets 404 and is in no list or stream. A key for users names its user in the header Keel-User.
     Readers must tolerate fields, event types and statuses that they do not know.
 security: [{}, {token: []}]
 
@@ -51,7 +53,11 @@ paths:
     get:
       operationId: listSessions
       summary: An agent's sessions, the last to change first
-      parameters: [{$ref: "#/components/parameters/limit"}, {$ref: "#/components/parameters/cursor"}]
+      parameters:
+        - {name: tenant, in: query, schema: {type: string}}
+        - {name: user, in: query, schema: {type: string}}
+        - {$ref: "#/components/parameters/limit"}
+        - {$ref: "#/components/parameters/cursor"}
       responses:
         "200":
           description: A page of sessions.
@@ -74,6 +80,11 @@ paths:
         in: query
         schema: {type: string}
         description: Replaces the session in the path. Browsers cannot put the names "." and ".." in a path.
+      - {name: tenant, in: query, schema: {type: string}, description: "The session's tenant. By default it is the caller's."}
+      - name: user
+        in: query
+        schema: {type: string}
+        description: The session's user, or empty for none. With neither this nor tenant, the session is the caller's own.
     get:
       operationId: getSession
       summary: A session's visible history and its active run
@@ -443,7 +454,7 @@ paths:
                 code: {type: string}
       responses:
         "200":
-          description: The bearer token.
+          description: The bearer token with which the link was made.
           content:
             application/json:
               schema:
@@ -512,7 +523,7 @@ paths:
 
 components:
   securitySchemes:
-    token: {type: http, scheme: bearer}
+    token: {type: http, scheme: bearer, description: "The runtime's token, a key from kctl keys add, or a JWT."}
 
   parameters:
     agent: {name: agent, in: path, required: true, schema: {type: string}}
@@ -535,13 +546,13 @@ components:
             additionalProperties: false
             properties:
               call_id: {type: string, description: May be left out if only one call waits.}
-              by: {type: string}
+              by: {type: string, description: "Counts only with the runtime's token. With a key or a JWT, it is the caller."}
               reason: {type: string}
 
   responses:
     Problem:
       description: >-
-        What went wrong. Any operation may answer 401 (no token), 403 (another site's page), 413 (too large),
+        What went wrong. Any operation may answer 401 (no valid credentials), 403 (not for this caller, or another site's page), 413 (too large),
         503 (try again) or 507 (the store is full).
       content:
         application/problem+json:
@@ -565,6 +576,8 @@ components:
               run: {type: string}
               agent: {type: string}
               session: {type: string}
+              tenant: {type: string}
+              user: {type: string}
     Stored:
       description: The request is stored.
       content:
@@ -614,8 +627,19 @@ components:
         skill: {type: string}
         attachments: {type: array, items: {$ref: "#/components/schemas/Attachment"}}
         output_schema: {type: object}
-        sections: {type: object, additionalProperties: {type: [string, "null"]}}
+        sections: {type: object, additionalProperties: {type: [string, "null"]}, description: "Like state and model, it needs an operator or a key for users."}
         state: {type: object}
+        caller: {$ref: "#/components/schemas/Caller", description: "Only an operator may state it, within its tenant."}
+        labels: {$ref: "#/components/schemas/Labels"}
+
+    Caller:
+      type: object
+      properties:
+        tenant: {type: string}
+        user: {type: string}
+        role: {enum: [user, viewer, approver, operator]}
+
+    Labels: {type: object, additionalProperties: {type: string}}
 
     Attachment:
       type: object
@@ -680,6 +704,8 @@ components:
         datacontenttype: {type: string}
         agent: {type: string}
         session: {type: string}
+        tenant: {type: string}
+        user: {type: string}
         run: {type: string}
         sequence: {type: string}
         step: {type: integer}
@@ -743,12 +769,15 @@ components:
         run: {type: string}
         agent: {type: string}
         session: {type: string}
+        tenant: {type: string}
+        user: {type: string}
         parent_run: {type: string}
         since: {$ref: "#/components/schemas/Time"}
         call_id: {type: string}
         name: {type: string}
         arguments: {type: object, additionalProperties: true}
         reason: {type: string, description: "What to show the person: the warnings, then the rule's condition."}
+        self: {type: boolean, description: The run's own user may answer.}
         acts_as: {type: array, items: {type: string}, description: "The other tools whose work the call does, such as download_file for view_image with a url."}
         warnings: {type: array, items: {type: string}, description: Why the call waits whatever the agent's rules say. No standing answer may approve it.}
         expires: {$ref: "#/components/schemas/Time"}
@@ -768,6 +797,8 @@ components:
       properties:
         agent: {type: string}
         session: {type: string}
+        tenant: {type: string}
+        user: {type: string}
         active_run: {type: string}
         turn_count: {type: integer}
         updated: {$ref: "#/components/schemas/Time"}
@@ -778,6 +809,8 @@ components:
       properties:
         agent: {type: string}
         session: {type: string}
+        tenant: {type: string}
+        user: {type: string}
         active_run: {type: string}
         turn_count: {type: integer}
         updated: {$ref: "#/components/schemas/Time"}

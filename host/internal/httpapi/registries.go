@@ -8,8 +8,8 @@ import (
 	"github.com/keel-agents/keel/skills"
 )
 
-func (a *API) listAgents(w http.ResponseWriter, r *http.Request) error {
-	all, err := a.client.Agents(r.Context())
+func listAgents(w http.ResponseWriter, r *http.Request) error {
+	all, err := clientOf(r).Agents(r.Context())
 	if err != nil {
 		return err
 	}

@@ -61,6 +61,10 @@ type rig struct {
 }
 
 func newRig(t testing.TB, opts host.Options, handle func(keeltest.Request, *keeltest.Reply)) *rig {
+	return newRigWith(t, config, opts, handle)
+}
+
+func newRigWith(t testing.TB, config string, opts host.Options, handle func(keeltest.Request, *keeltest.Reply)) *rig {
 	if test, ok := t.(*testing.T); ok {
 		test.Parallel()
 	}

@@ -14,10 +14,11 @@ import (
 	"github.com/keel-agents/keel"
 	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/host/internal/auth"
 	"github.com/keel-agents/keel/internal/text"
 )
 
-func (a *API) prompt(w http.ResponseWriter, r *http.Request) error {
+func prompt(w http.ResponseWriter, r *http.Request) error {
 	agent, err := agentOf(r)
 	if err != nil {
 		return err
@@ -26,7 +27,7 @@ func (a *API) prompt(w http.ResponseWriter, r *http.Request) error {
 	if err != nil {
 		return err
 	}
-	ref, err := a.client.Prompt(r.Context(), agent, p)
+	ref, err := clientOf(r).Prompt(r.Context(), agent, p)
 	if err != nil {
 		return err
 	}
@@ -50,8 +51,8 @@ func readPrompt(w http.ResponseWriter, r *http.Request) (p keel.Prompt, err erro
 	if err != nil {
 		return p, err
 	}
-	if err := bus.CheckPromptHeaders(r.Header); err != nil {
-		return p, invalid("%v", err)
+	if err := checkPromptHeaders(r); err != nil {
+		return p, err
 	}
 	p, err = events.ParsePrompt(body)
 	if len(p.Text) > events.MaxPromptText {
@@ -59,6 +60,13 @@ func readPrompt(w http.ResponseWriter, r *http.Request) (p keel.Prompt, err erro
 	}
 	if err != nil {
 		return p, invalid("%v", err)
+	}
+	if r.Header.Get("Keel-Run") != "" {
+		// A model wrote the body of a tool call, so only its headers may name the caller.
+		if p.Caller != (events.Caller{}) {
+			return p, invalid("a prompt that a tool call sends has the caller of that call's run, and cannot state one")
+		}
+		p.Caller = events.Caller{Tenant: r.Header.Get(bus.TenantHeader), User: r.Header.Get(bus.UserHeader)}
 	}
 	key, err := idempotencyKey(r)
 	if key != "" && p.ID != "" && key != p.ID {
@@ -69,12 +77,28 @@ func readPrompt(w http.ResponseWriter, r *http.Request) (p keel.Prompt, err erro
 	return p, cmp.Or(err, checkName("prompt's id", p.ID), checkName("session's name", p.Session))
 }
 
+// checkPromptHeaders refuses a Keel- header that is unknown, or that only an operator may send.
+func checkPromptHeaders(r *http.Request) error {
+	header := r.Header.Clone()
+	header.Del(bus.UserHeader) // It has been checked with the key.
+	header.Del("Keel-Prompt-Id")
+	for name := range header {
+		if strings.HasPrefix(name, "Keel-") && !clientOf(r).May(auth.Operate) {
+			return refuse(http.StatusForbidden, "only an operator may send the header %s", text.Line(name, 80))
+		}
+	}
+	if err := bus.CheckPromptHeaders(header); err != nil {
+		return invalid("%v", err)
+	}
+	return nil
+}
+
 func writeAccepted(w http.ResponseWriter, ref events.Ref) error {
 	w.Header().Set("Location", "/v1/runs/"+ref.Run)
 	return writeJSON(w, http.StatusAccepted, ref)
 }
 
-func control(send func(ctx context.Context, run string, v keel.Verdict) error) handler {
+func control(send func(c *auth.Client, ctx context.Context, run string, v keel.Verdict) error) handler {
 	type request struct {
 		CallID string `json:"call_id"`
 		By     string `json:"by"`
@@ -90,22 +114,18 @@ func control(send func(ctx context.Context, run string, v keel.Verdict) error) h
 			return err
 		}
 		run := r.PathValue("run")
-		if err := send(r.Context(), run, keel.Verdict{CallID: body.CallID, By: body.By, Reason: body.Reason}); err != nil {
+		if err := send(clientOf(r), r.Context(), run, keel.Verdict{CallID: body.CallID, By: body.By, Reason: body.Reason}); err != nil {
 			return err
 		}
 		return writeJSON(w, http.StatusOK, reply{Run: run, OK: true})
 	}
 }
 
-func (a *API) cancel(ctx context.Context, run string, v keel.Verdict) error {
-	return a.client.Cancel(ctx, run, events.CancelRequested{By: v.By, Reason: v.Reason})
-}
-
 // listedInput keeps a page small, when each prompt may have 512 KiB.
 const listedInput = 1000
 
-func (a *API) getRun(w http.ResponseWriter, r *http.Request) error {
-	run, err := a.client.Run(r.Context(), r.PathValue("run"))
+func getRun(w http.ResponseWriter, r *http.Request) error {
+	run, err := clientOf(r).Run(r.Context(), r.PathValue("run"))
 	if err != nil {
 		return err
 	}
@@ -117,7 +137,7 @@ type runPage struct {
 	Next string     `json:"next,omitempty"`
 }
 
-func (a *API) listRuns(w http.ResponseWriter, r *http.Request) error {
+func listRuns(w http.ResponseWriter, r *http.Request) error {
 	filter, filterErr := readFilter(r.URL.Query())
 	paging, err := readPaging(r.URL.Query())
 	if err := cmp.Or(filterErr, err); err != nil {
@@ -127,7 +147,7 @@ func (a *API) listRuns(w http.ResponseWriter, r *http.Request) error {
 		filter.Until = paging.after.Time.Add(time.Second) // Runs that started together are not stored in the order of their times.
 	}
 	shortened := func(yield func(keel.Run, error) bool) {
-		for run, err := range a.client.Runs(r.Context(), filter) {
+		for run, err := range clientOf(r).Runs(r.Context(), filter) {
 			run.Input = strings.Clone(text.Prefix(run.Input, listedInput))
 			if !yield(run, err) {
 				return
@@ -158,23 +178,19 @@ func readFilter(query url.Values) (f keel.Filter, err error) {
 	return f, cmp.Or(checkName("session's name", f.Session), checkName("agent's name", f.Agent))
 }
 
-func (a *API) getRequest(w http.ResponseWriter, r *http.Request) error {
+func getRequest(w http.ResponseWriter, r *http.Request) error {
 	step, err := strconv.Atoi(r.PathValue("step"))
 	if err != nil || step < 1 {
 		return refuse(http.StatusNotFound, "there is no step %q; steps are numbers from 1", text.Line(r.PathValue("step"), 40))
 	}
-	recording, err := a.client.Record(r.Context(), r.PathValue("run"))
-	if err != nil {
-		return err
-	}
-	request, err := recording.Request(step)
+	request, err := clientOf(r).Request(r.Context(), r.PathValue("run"), step)
 	if err != nil {
 		return err
 	}
 	return writeJSON(w, http.StatusOK, request)
 }
 
-func (a *API) retry(w http.ResponseWriter, r *http.Request) error {
+func retry(w http.ResponseWriter, r *http.Request) error {
 	if _, err := readFields[struct{}](w, r, "{}, since a retry takes no fields; to change something, fork"); err != nil {
 		return err
 	}
@@ -182,14 +198,14 @@ func (a *API) retry(w http.ResponseWriter, r *http.Request) error {
 	if err != nil {
 		return err
 	}
-	ref, err := a.client.RetryWithID(r.Context(), r.PathValue("run"), key)
+	ref, err := clientOf(r).Retry(r.Context(), r.PathValue("run"), key)
 	if err != nil {
 		return err
 	}
 	return writeAccepted(w, ref)
 }
 
-func (a *API) fork(w http.ResponseWriter, r *http.Request) error {
+func fork(w http.ResponseWriter, r *http.Request) error {
 	const example = `{"at": 2}, and may add "model", "system", "results", "session", "live" and "id"`
 	fork, err := readFields[keel.Fork](w, r, example)
 	if err != nil {
@@ -206,7 +222,7 @@ func (a *API) fork(w http.ResponseWriter, r *http.Request) error {
 		return invalid("the Idempotency-Key is %q and the body's id is %q; give only one", text.Line(key, 80), text.Line(fork.ID, 80))
 	}
 	fork.ID = cmp.Or(fork.ID, key)
-	ref, err := a.client.Fork(r.Context(), r.PathValue("run"), fork)
+	ref, err := clientOf(r).Fork(r.Context(), r.PathValue("run"), fork)
 	if errors.Is(err, keel.ErrCannotTakeUp) {
 		return invalid("%v", err) // The run has no such step or call.
 	}
@@ -221,14 +237,14 @@ type approvalPage struct {
 	Next      string          `json:"next,omitempty"`
 }
 
-func (a *API) listApprovals(w http.ResponseWriter, r *http.Request) error {
+func listApprovals(w http.ResponseWriter, r *http.Request) error {
 	query := r.URL.Query()
 	paging, err := readPaging(query)
 	if err != nil {
 		return err
 	}
 	page := approvalPage{Approvals: []keel.Approval{}}
-	for approval, err := range a.client.Approvals(r.Context(), keel.ApprovalFilter{Agent: query.Get("agent"), After: paging.after.ID}) {
+	for approval, err := range clientOf(r).Approvals(r.Context(), keel.ApprovalFilter{Agent: query.Get("agent"), After: paging.after.ID}) {
 		if err != nil {
 			return err
 		}

@@ -10,16 +10,21 @@ import (
 func TestALinkWorksOnceAndForALimitedTime(t *testing.T) {
 	var l links
 	now := time.Now()
-	code, expires := l.issue(now)
-	assert.False(t, l.redeem("", now))
-	assert.False(t, l.redeem(code, expires))
-	assert.True(t, l.redeem(code, now))
-	assert.False(t, l.redeem(code, now))
-
-	oldest, _ := l.issue(now)
-	for range maxLinks {
-		code, _ = l.issue(now)
+	redeem := func(code string, at time.Time) bool {
+		bearer, ok := l.redeem(code, at)
+		assert.Equal(t, ok, bearer == "key")
+		return ok
 	}
-	assert.False(t, l.redeem(oldest, now))
-	assert.True(t, l.redeem(code, now))
+	code, expires := l.issue("key", now)
+	assert.False(t, redeem("", now))
+	assert.False(t, redeem(code, expires))
+	assert.True(t, redeem(code, now))
+	assert.False(t, redeem(code, now))
+
+	oldest, _ := l.issue("key", now)
+	for range maxLinks {
+		code, _ = l.issue("key", now)
+	}
+	assert.False(t, redeem(oldest, now))
+	assert.True(t, redeem(code, now))
 }

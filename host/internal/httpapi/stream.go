@@ -36,7 +36,7 @@ func (a *API) followRun(w http.ResponseWriter, r *http.Request) error {
 		return invalid("%q is not the id of one of this run's messages, such as 00000003", text.Line(after, 80))
 	}
 	ctx, cancel := context.WithTimeout(r.Context(), requestTimeout)
-	ended, err := a.client.Ended(ctx, id)
+	ended, err := clientOf(r).Ended(ctx, id)
 	cancel()
 	if err != nil {
 		return err
@@ -47,11 +47,11 @@ func (a *API) followRun(w http.ResponseWriter, r *http.Request) error {
 	if !ended {
 		s.open()
 	}
-	for e, err := range a.client.Follow(s.ctx, id) {
+	for e, err := range clientOf(r).Follow(s.ctx, id) {
 		if err != nil {
 			return s.failed(err)
 		}
-		if sequence := e.Sequence.String(); sequence > after && wanted(e.Type()) {
+		if sequence := e.Sequence.String(); e.Data != nil && sequence > after && wanted(e.Type()) {
 			s.send(sequence, e)
 		}
 		s.doneWith(e)
@@ -69,13 +69,13 @@ func (a *API) watch(w http.ResponseWriter, r *http.Request) error {
 	}
 	s := a.newStream(w, r)
 	defer s.close()
-	all := a.client.Watch(s.ctx) // Before the headers, so that whoever has them misses nothing later.
+	all := clientOf(r).Watch(s.ctx) // Before the headers, so that whoever has them misses nothing later.
 	s.open()
 	for e, err := range all {
 		if err != nil {
 			return s.failed(err)
 		}
-		if e.Type() != events.TypeLLMChunk && wanted(e.Type()) {
+		if e.Data != nil && e.Type() != events.TypeLLMChunk && wanted(e.Type()) {
 			s.send("", e)
 		}
 		s.doneWith(e)
@@ -198,7 +198,7 @@ func (s *stream) send(id string, e events.Event) {
 // doneWith gives back the memory of an event, sent or not. Chunks may come between the
 // loading of a logged event and its turn, so memory that was acquired for that is kept.
 func (s *stream) doneWith(e events.Event) {
-	if e.Type() != events.TypeLLMChunk || !s.share.loaded {
+	if e.Data == nil || e.Type() != events.TypeLLMChunk || !s.share.loaded {
 		s.share.release()
 	}
 }

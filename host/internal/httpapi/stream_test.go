@@ -10,10 +10,13 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/host"
+	"github.com/keel-agents/keel/host/internal/auth"
 	"github.com/keel-agents/keel/host/internal/httpapi"
 	"github.com/keel-agents/keel/internal/keeltest"
+	"github.com/keel-agents/keel/kv"
 )
 
 func eventsOf(run string) string { return "/v1/runs/" + run + "/events" }
@@ -170,7 +173,10 @@ func TestTheFeedHasEveryRunsLoggedEvents(t *testing.T) {
 
 func TestAQuietStreamIsKeptAlive(t *testing.T) {
 	r := newRig(t, host.Options{}, obey)
-	api := httpapi.New(httpapi.Options{Client: r.host.Client(), KeepAlive: time.Millisecond})
+	b, err := bus.New(r.host.Conn())
+	require.NoError(t, err)
+	callers := auth.NewAuthenticator(auth.Options{Client: r.host.Client(), Store: kv.New(b), Logger: r.opts.Logger})
+	api := httpapi.New(httpapi.Options{Client: r.host.Client(), Auth: callers, KeepAlive: time.Millisecond})
 	server := httptest.NewUnstartedServer(api)
 	server.Config.WriteTimeout = 20 * time.Millisecond
 	server.Start()
