@@ -9,7 +9,12 @@ import (
 
 	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
+
+	"github.com/keel-agents/keel/bus/internal/inproc"
 )
+
+// ErrCannotSeal means that the server is embedded in another process, which alone seals its store.
+var ErrCannotSeal = errors.New("only the process that embeds this server may seal its store")
 
 // SealPolicy says when messages are sealed.
 type SealPolicy struct {
@@ -54,9 +59,28 @@ type Sealer struct {
 // NewSealer returns a sealer of the bus's store, which must have been provisioned.
 func (b *Bus) NewSealer() *Sealer { return &Sealer{archive: b.Archive, runs: b.Runs} }
 
+// mayWrite returns [ErrCannotSeal] unless this process may seal the store. One that embeds a server
+// remembers what the archive lacks, and would start a run a second time if another had sealed it unseen.
+func (s *Sealer) mayWrite() error {
+	streams := s.archive.streams
+	if streams.embedded != nil {
+		return nil
+	}
+	switch streams.nc.ConnectedServerName() {
+	case "":
+		return nats.ErrDisconnected
+	case inproc.ServerName:
+		return ErrCannotSeal
+	}
+	return nil
+}
+
 // Pass trims what earlier passes have sealed, and seals up to 20,000 more messages of each
-// stream. It returns [ErrConflict] if another sealer is at work.
+// stream. It returns [ErrConflict] if another sealer is at work, and [ErrCannotSeal].
 func (s *Sealer) Pass(ctx context.Context, policy SealPolicy) (SealProgress, error) {
+	if err := s.mayWrite(); err != nil {
+		return SealProgress{}, err
+	}
 	a := s.archive
 	done, err := a.checkpoint(ctx)
 	if err != nil {

@@ -69,7 +69,7 @@ type Option func(*Bus)
 // stores a [DamageReport] for each corrupt message that it meets. By default a bus does
 // neither, since its NATS user may have no right to write.
 func WithLogger(log *slog.Logger) Option {
-	return func(b *Bus) { b.Damage.log, b.Requests.log = log, log }
+	return func(b *Bus) { b.Damage.log, b.Requests.log, b.Store.log = log, log, log }
 }
 
 // WithMaxStore sets a storage limit in bytes that the account does not show, such as the
@@ -90,7 +90,7 @@ func New(nc *nats.Conn, opts ...Option) (*Bus, error) {
 	requests := &Requests{nc: nc, log: slog.New(slog.DiscardHandler)}
 	damage := &Damage{streams: streams}
 	blobs := &Blobs{streams: streams}
-	store := &Store{streams: streams, blobs: blobs, requests: requests}
+	store := &Store{streams: streams, blobs: blobs, requests: requests, log: requests.log}
 	inbox := &Inbox{streams: streams, blobs: blobs, requests: requests}
 	archive := newArchive(streams, store, damage)
 	runs := &Runs{streams: streams, archive: archive, blobs: blobs, inbox: inbox, requests: requests, damage: damage}

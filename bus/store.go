@@ -5,8 +5,8 @@ import (
 	"crypto/rand"
 	"errors"
 	"fmt"
+	"log/slog"
 	"strconv"
-	"strings"
 	"time"
 
 	"github.com/nats-io/nats.go"
@@ -40,32 +40,23 @@ const (
 	blobBucket    = "KEEL_BLOBS"
 )
 
-const (
-	// Format is the format of the stores that this build writes, and the newest that it opens.
-	Format = 1
-	// FormatKey is the key of the store's format in the metadata of [RunStream].
-	FormatKey = "keel.format"
-)
-
-var (
-	// ErrNewerFormat means that a later version of Keel wrote something.
-	ErrNewerFormat = errors.New("written by a newer version of Keel; upgrade this one")
-	// ErrRestoring means that a store is only partly restored.
-	ErrRestoring = errors.New("a restore of this store has not finished; wait for it, or run kctl restore again")
-)
+// ErrRestoring means that a store is only partly restored.
+var ErrRestoring = errors.New("a restore of this store has not finished; wait for it, or run kctl restore again")
 
 // Store is Keel's streams as a whole. It creates them (this file), checks their settings
-// (store_inspect.go), and keeps them from filling up (store_capacity.go).
+// (store_inspect.go) and format (store_format.go), and keeps them from filling up (store_capacity.go).
 type Store struct {
 	streams  *Streams
 	blobs    *Blobs
 	requests *Requests
+	log      *slog.Logger
 	// maxStore is 0 unless a limit is known that the account does not show.
 	maxStore int64
 }
 
 // Provision creates the streams that are missing, with a number of replicas. Those that exist
-// keep their settings. It returns the errors of [Store.CheckServer], and [ErrRestoring].
+// keep their settings. A store of an earlier format gets this build's, after which earlier builds
+// refuse it. It returns the errors of [Store.CheckServer], and [ErrRestoring].
 // Processes may call it at the same time: [Unready] tells the errors that are worth a retry.
 func (st *Store) Provision(ctx context.Context, replicas int) error {
 	if err := st.CheckServer(ctx, replicas); err != nil {
@@ -77,6 +68,9 @@ func (st *Store) Provision(ctx context.Context, replicas int) error {
 	}
 	if unfinished {
 		return ErrRestoring
+	}
+	if err := st.raiseFormat(ctx); err != nil {
+		return err
 	}
 	if err := st.provisionKey(ctx, replicas); err != nil {
 		return err
@@ -290,34 +284,4 @@ func (st *Store) Restoring(ctx context.Context) (bool, error) {
 		return false, nil
 	}
 	return err == nil, err
-}
-
-// CheckFormat returns [ErrNewerFormat] for a store that this build would misread. It only
-// reads, and an account with no store passes.
-func (st *Store) CheckFormat(ctx context.Context) error {
-	runs, err := st.streams.js.Stream(ctx, RunStream)
-	if errors.Is(err, jetstream.ErrStreamNotFound) {
-		return nil
-	}
-	if err != nil {
-		return fmt.Errorf("read the store's format: %w", err)
-	}
-	return CheckFormatMark(runs.CachedInfo().Config.Metadata[FormatKey])
-}
-
-// CheckFormatMark returns an error for a store's mark, which is its format in decimal, if that
-// is malformed or newer than [Format]. The latter is [ErrNewerFormat]. An empty mark means format 1.
-func CheckFormatMark(mark string) error {
-	mark = strings.TrimSpace(mark)
-	if mark == "" {
-		return nil
-	}
-	n, err := strconv.Atoi(mark)
-	switch {
-	case err != nil || n < 1:
-		return fmt.Errorf("the store's format is marked %.20q, which is not a number from 1; put back the mark that Keel wrote", mark)
-	case n > Format:
-		return fmt.Errorf("the store has format %d, and this Keel opens up to %d: it was %w", n, Format, ErrNewerFormat)
-	}
-	return nil
 }

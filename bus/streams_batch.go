@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"iter"
 	"strconv"
+	"strings"
 	"time"
 
 	"github.com/nats-io/nats.go"
@@ -52,7 +53,7 @@ func (s *Streams) Scan(ctx context.Context, stream, filter string, after uint64)
 func (s *Streams) readBatch(ctx context.Context, stream, filter string, from uint64) (msgs []Msg, _ error) {
 	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
 	defer cancel()
-	nc := s.connFor(stream)
+	nc := s.bulkConn()
 	replies, err := nc.SubscribeSync(nc.NewInbox())
 	if err != nil {
 		return nil, err
@@ -109,6 +110,17 @@ func takeHeader(reply *nats.Msg, name string) string {
 func (s *Streams) connFor(stream string) *nats.Conn {
 	if c := s.embedded.Committer(stream); c != nil {
 		return c.Conn
+	}
+	if stream == DirectoryStream || strings.HasPrefix(stream, ArchiveStream) {
+		return s.bulkConn()
+	}
+	return s.nc
+}
+
+// bulkConn returns the connection for reads that may be slow.
+func (s *Streams) bulkConn() *nats.Conn {
+	if s.embedded != nil {
+		return s.embedded.Bulk
 	}
 	return s.nc
 }

@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"io"
 	"net"
-	"sync"
 	"time"
 
 	"github.com/nats-io/nats.go"
@@ -182,37 +181,4 @@ func (h *Host) shareFlushes(ctx context.Context) error {
 		return nil
 	}
 	return h.bus.Store.EnableGroupCommit(ctx)
-}
-
-// startMaintenance begins the work that keeps the store in order.
-func (h *Host) startMaintenance(ctx context.Context) error {
-	ctx, stop := context.WithCancel(context.WithoutCancel(ctx))
-	var maintenance sync.WaitGroup
-	maintenance.Go(h.bus.Store.WatchCapacity(ctx, h.log))
-	if h.opts.has(RoleAgents) {
-		maintenance.Go(func() { h.pruneLoop(ctx) })
-	}
-	h.stopMaintenance = func() { stop(); maintenance.Wait() }
-	return nil
-}
-
-// pruneLoop applies the config's retention until ctx ends. With nothing to erase, a pass is two reads.
-func (h *Host) pruneLoop(ctx context.Context) {
-	var pruned time.Time
-	for {
-		if err := bus.Pause(ctx, watchInterval); err != nil {
-			return
-		}
-		retention := h.currentConfig().File.Retention
-		if retention <= 0 || time.Since(pruned) < min(retention/10, time.Minute) {
-			continue
-		}
-		erased, err := h.client.Prune(ctx, time.Now().Add(-retention))
-		pruned = time.Now()
-		if err != nil && ctx.Err() == nil {
-			h.log.Warn("cannot erase old runs, and will try again", "error", err)
-		} else if erased > 0 {
-			h.log.Debug("erased the runs that are past their retention", "runs", erased)
-		}
-	}
 }

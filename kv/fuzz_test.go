@@ -8,7 +8,6 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/events"
 )
 
@@ -19,7 +18,7 @@ func FuzzStoredValue(f *testing.F) {
 		f.Add(packed)
 	}
 	call := events.NewToolCall("c", "t", `{"n":1}`)
-	seed(marshal(envelope{Format: bus.Format, Value: []byte{0x80}, Ref: "r"}))
+	seed(marshal(envelope{Format: valueFormat, Value: []byte{0x80}, Ref: "r"}))
 	seed(marshal(Snapshot{Name: "s", Time: time.Unix(1, 0), Tip: Tip{Last: "t", Turns: 1}}))
 	seed(marshal(Head{Run: "r", Active: true}))
 	seed(marshal(Turn{

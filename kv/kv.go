@@ -79,6 +79,9 @@ func (s *Store) Provision(ctx context.Context, replicas int) error {
 			return err
 		}
 	}
+	if err := s.provisionLeases(ctx, replicas); err != nil {
+		return err
+	}
 	return s.bus.Archive.Realign(ctx)
 }
 
@@ -102,6 +105,10 @@ func (s *Store) replicas(ctx context.Context) (int, error) {
 	}
 	return model.CachedInfo().Config.Replicas, nil
 }
+
+// valueFormat is the version of the values that this build writes, and the newest that it reads. It
+// is apart from [bus.Format], since a client writes values into stores that no runtime has upgraded.
+const valueFormat = 1
 
 // envelope is every stored value: the value itself, or a reference if it is large.
 type envelope struct {
@@ -184,7 +191,7 @@ func put[T any](ctx context.Context, s *Store, k key, value T) error {
 }
 
 func encode[T any](ctx context.Context, s *Store, k key, value T) (*nats.Msg, error) {
-	env := envelope{Format: bus.Format}
+	env := envelope{Format: valueFormat}
 	packed, err := marshal(value)
 	if err != nil {
 		return nil, err
@@ -207,7 +214,7 @@ func decode[T any](ctx context.Context, s *Store, msg bus.Msg) (value T, err err
 	}
 	var env envelope
 	err = unmarshal(msg.Data, &env)
-	if err == nil && env.Format > bus.Format {
+	if err == nil && env.Format > valueFormat {
 		return value, fmt.Errorf("read %s: format %d was %w", msg.Subject, env.Format, bus.ErrNewerFormat)
 	}
 	if err == nil && env.Ref != "" {

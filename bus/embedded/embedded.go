@@ -31,6 +31,7 @@ import (
 	"github.com/nats-io/nats-server/v2/server"
 	"github.com/nats-io/nats.go"
 
+	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/bus/internal/inproc"
 )
 
@@ -62,6 +63,9 @@ type Options struct {
 	// Sync is how often the store is flushed, and so what a power cut may lose.
 	// If it is 0, each write is flushed before it is acknowledged.
 	Sync time.Duration
+	// Shared lets the runtimes that connect to Listen seal the store, as they would on any NATS.
+	// By default only this process may, which spares each new run two reads of the archive.
+	Shared bool
 	// Logger takes the server's log. By default that is discarded.
 	Logger *slog.Logger
 	// OnListen, if set, is told the HOST:PORT once it is open, before any client is let in.
@@ -105,10 +109,10 @@ func Start(opts Options) (*Server, error) {
 	opts.Logger = cmp.Or(opts.Logger, slog.New(slog.DiscardHandler))
 	s := &Server{opts: opts, failed: make(chan error, 1), stop: make(chan struct{}), cleanups: []func() error{lock.Unlock}}
 	s.disk = openDisk(accountPath(opts.Dir), s.account)
-	s.link = &inproc.Link{InProcessConnProvider: connector{s}, Disk: s.disk}
+	s.link = &inproc.Link{InProcessConnProvider: connector{s}, Disk: s.disk, Shared: opts.Shared, RaiseFormat: func() error { return writeFormat(opts.Dir) }}
 	s.cleanups = append(s.cleanups, s.disk.close)
 	s.scrubbed = s.scrub()
-	for _, step := range []func() error{s.startNATS, s.startFlushing, s.listen} {
+	for _, step := range []func() error{s.startNATS, s.startFlushing, s.connectBulk, s.listen} {
 		if err := step(); err != nil {
 			return nil, errors.Join(err, s.Close())
 		}
@@ -146,7 +150,7 @@ func (s *Server) startNATS() error {
 		return fmt.Errorf("repair the store: %w", err)
 	}
 	ns, err := server.NewServer(&server.Options{
-		ServerName: "keel", JetStream: true, StoreDir: s.opts.Dir,
+		ServerName: s.name(), JetStream: true, StoreDir: s.opts.Dir,
 		SyncAlways: s.opts.Sync == 0, SyncInterval: s.syncInterval(),
 		MaxPayload: maxPayload, Authorization: s.opts.Token, NoSigs: true,
 		// The server's own limit is fixed at the start, and could keep a store from opening. See [disk].
@@ -171,6 +175,18 @@ func (s *Server) startNATS() error {
 	}
 	s.disk.balance()
 	return nil
+}
+
+func (s *Server) name() string {
+	if s.opts.Shared {
+		return "keel"
+	}
+	return inproc.ServerName
+}
+
+func (s *Server) connectBulk() (err error) {
+	s.link.Bulk, err = s.Connect(nats.Name("keel archive"), bus.StayConnected, nats.PingInterval(0))
+	return err
 }
 
 // syncInterval also says when the server compacts. A compaction that finds no room stops its stream, deletes

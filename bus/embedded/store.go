@@ -1,6 +1,7 @@
 package embedded
 
 import (
+	"bytes"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -62,7 +63,22 @@ func markFormat(dir string) error {
 	if marked || err != nil {
 		return err
 	}
-	if err := os.WriteFile(filepath.Join(dir, formatFile), fmt.Appendln(nil, bus.Format), 0o600); err != nil {
+	return writeFormat(dir)
+}
+
+// writeFormat marks the store with this build's format. It writes over the old mark, which is no
+// longer than the new one, so that a kill leaves one or the other, and a full disk does not matter.
+func writeFormat(dir string) error {
+	path, mark := filepath.Join(dir, formatFile), fmt.Appendln(nil, bus.Format)
+	if old, _ := os.ReadFile(path); bytes.Equal(old, mark) {
+		return nil
+	}
+	file, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE, 0o600)
+	if err == nil {
+		_, err = file.Write(mark)
+		err = errors.Join(err, file.Truncate(int64(len(mark))), file.Sync(), file.Close())
+	}
+	if err != nil {
 		return fmt.Errorf("mark the store's format: %w", err)
 	}
 	return nil

@@ -27,7 +27,7 @@ type NATS struct {
 
 // Server starts one server.
 func Server(t testing.TB) NATS {
-	s, err := embedded.Start(embedded.Options{Dir: StoreDir(t), Listen: "127.0.0.1:0", Sync: time.Minute})
+	s, err := embedded.Start(embedded.Options{Dir: StoreDir(t), Listen: "127.0.0.1:0", Sync: time.Minute, Shared: true})
 	require.NoError(t, err)
 	t.Cleanup(func() { require.NoError(t, s.Close()) })
 	return NATS{URL: s.URL(), Replicas: 1}

@@ -11,10 +11,21 @@ import (
 	"github.com/nats-io/nats.go"
 )
 
+// ServerName is the name of a server whose store only its own process may seal. A client in
+// another process knows by it that it must not. See [Sealed].
+const ServerName = "keel-embedded"
+
 // Link is the way into the embedded server.
 type Link struct {
 	nats.InProcessConnProvider
 	Disk Disk
+	// Shared says that other processes may seal the store, so this one keeps no [Sealed].
+	Shared bool
+	// RaiseFormat brings the mark in the store's folder up to this build's format, and flushes it.
+	RaiseFormat func() error
+	// Bulk is for batched reads, and for the archive. The server answers one connection's reads in
+	// turn, and loads a whole block for an old message, so these must not share one with runs.
+	Bulk *nats.Conn
 
 	// committers is by stream, and nil until group commit is enabled.
 	committers atomic.Pointer[map[string]*Committer]
@@ -67,8 +78,9 @@ func (l *Link) Committer(stream string) *Committer {
 	return nil
 }
 
-// Close ends the committers' connections.
+// Close ends the link's own connections.
 func (l *Link) Close() {
+	l.Bulk.Close()
 	if committers := l.committers.Load(); committers != nil {
 		for _, c := range *committers {
 			c.Conn.Close()

@@ -21,9 +21,9 @@ type pageHashes struct {
 	low      []uint32
 }
 
-// Sealed returns nil for a nil Link.
+// Sealed returns nil for a Link that is nil or Shared.
 func (l *Link) Sealed() *Sealed {
-	if l == nil {
+	if l == nil || l.Shared {
 		return nil
 	}
 	return &l.sealed

@@ -1,0 +1,164 @@
+package host
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"log/slog"
+	"sync"
+	"time"
+
+	"github.com/keel-agents/keel/bus"
+	"github.com/keel-agents/keel/kv"
+)
+
+// startMaintenance begins the work that keeps the store in order.
+func (h *Host) startMaintenance(ctx context.Context) error {
+	ctx, stop := context.WithCancel(context.WithoutCancel(ctx))
+	var maintenance sync.WaitGroup
+	maintenance.Go(h.bus.Store.WatchCapacity(ctx, h.log))
+	if h.server != nil || h.opts.has(RoleAgents) { // No other process may seal an embedded store, whatever this one's roles.
+		maintenance.Go(func() { h.sealLoop(ctx) })
+	}
+	if h.opts.has(RoleAgents) {
+		maintenance.Go(func() { h.pruneLoop(ctx) })
+	}
+	h.stopMaintenance = func() { stop(); maintenance.Wait() }
+	return nil
+}
+
+// pruneLoop applies the config's retention until ctx ends. With nothing to erase, a pass is two reads.
+func (h *Host) pruneLoop(ctx context.Context) {
+	var pruned time.Time
+	for {
+		if err := bus.Pause(ctx, watchInterval); err != nil {
+			return
+		}
+		retention := h.currentConfig().File.Retention
+		if retention <= 0 || time.Since(pruned) < min(retention/10, time.Minute) {
+			continue
+		}
+		erased, err := h.client.Prune(ctx, time.Now().Add(-retention))
+		pruned = time.Now()
+		if err != nil && ctx.Err() == nil {
+			h.log.Warn("cannot erase old runs, and will try again", "error", err)
+		} else if erased > 0 {
+			h.log.Debug("erased the runs that are past their retention", "runs", erased)
+		}
+	}
+}
+
+const (
+	// sealAfter is the default of seal_after.
+	sealAfter = time.Hour
+	// sealEvery is the pause between two passes, unless the first left work.
+	sealEvery = time.Second
+	sealLease = "keel-sealer"
+	// natsFlush is how long a NATS server takes by default to flush a write, with a margin.
+	natsFlush = 150 * time.Second
+)
+
+// sealLoop moves old runs and sessions to the archive until ctx ends. On a user's NATS the
+// processes take turns by a lease, which only saves effort.
+func (h *Host) sealLoop(ctx context.Context) {
+	report := &sealReport{log: h.log}
+	for ctx.Err() == nil {
+		var err, leaseErr error
+		if h.server != nil {
+			err = h.seal(ctx, report)
+		} else {
+			leaseErr = kv.New(h.bus).WithLease(ctx, sealLease, func(ctx context.Context) { err = h.seal(ctx, report) })
+		}
+		if errors.Is(err, bus.ErrCannotSeal) {
+			h.log.Debug("leaves sealing to the runtime that it has joined")
+			return
+		}
+		report.failed(ctx, cmp.Or(err, leaseErr))
+		_ = bus.Pause(ctx, sealEvery) // The loop's condition sees that ctx has ended.
+	}
+}
+
+// seal makes passes until ctx ends. It has a connection of its own, since the server
+// takes one connection's reads and writes in turn, and runs should not wait behind its batches.
+func (h *Host) seal(ctx context.Context, report *sealReport) error {
+	opts := h.nc.Opts
+	opts.Name, opts.DisconnectedErrCB, opts.ReconnectedCB, opts.ClosedCB = "keel sealer", nil, nil, nil
+	nc, err := opts.Connect()
+	if err != nil {
+		return err
+	}
+	defer nc.Close()
+	own, err := bus.New(nc, bus.WithLogger(h.log))
+	if err != nil {
+		return err
+	}
+	sealer := own.NewSealer()
+	for ctx.Err() == nil && !nc.IsClosed() {
+		progress, err := sealer.Pass(ctx, h.sealPolicy())
+		switch {
+		case errors.Is(err, bus.ErrCannotSeal):
+			return err
+		case err != nil:
+			report.failed(ctx, err)
+		default:
+			report.passed(progress)
+		}
+		if !progress.More {
+			_ = bus.Pause(ctx, sealEvery)
+		}
+	}
+	return nil
+}
+
+func (h *Host) sealPolicy() bus.SealPolicy {
+	after := sealAfter
+	if h.server == nil {
+		return bus.SealPolicy{After: after, Settle: min(natsFlush, after)}
+	}
+	return bus.SealPolicy{After: after, Settle: h.opts.Sync + h.opts.Sync/4 + time.Second}
+}
+
+// sealReport logs a sealer's progress through a backlog, such as that of a store which was
+// just upgraded, and its failures. One that keeps up logs nothing.
+type sealReport struct {
+	log *slog.Logger
+	// behindSince is when the backlog was found, or zero if there is none. runs counts from then.
+	behindSince, shown time.Time
+	runs               int
+	// failingSince is when the failures in a row began, or were last logged.
+	failingSince time.Time
+}
+
+func (r *sealReport) passed(progress bus.SealProgress) {
+	const showEvery = 5 * time.Second
+	r.failingSince = time.Time{}
+	if progress.More && r.behindSince.IsZero() {
+		r.behindSince, r.runs = time.Now(), 0
+	}
+	r.runs += progress.Runs
+	switch {
+	case progress.More && time.Since(r.shown) >= showEvery:
+		r.log.Info("moving old runs to the archive", "runs", r.runs, "events_left", progress.Unsealed)
+		r.shown = time.Now()
+	case !progress.More && !r.behindSince.IsZero():
+		if r.shown.After(r.behindSince) {
+			r.log.Info("moved the old runs to the archive", "runs", r.runs, "took", time.Since(r.behindSince).Round(time.Second))
+		}
+		r.behindSince = time.Time{}
+	}
+}
+
+// failed warns only of a failure that lasts, since a change of leader fails a pass or two.
+func (r *sealReport) failed(ctx context.Context, err error) {
+	if err == nil || ctx.Err() != nil || errors.Is(err, bus.ErrConflict) {
+		return
+	}
+	if r.failingSince.IsZero() {
+		r.failingSince = time.Now()
+	}
+	level := slog.LevelDebug
+	if time.Since(r.failingSince) > 30*time.Second {
+		level, r.failingSince = slog.LevelWarn, time.Now()
+	}
+	r.log.Log(ctx, level, "cannot seal old runs, and will try again", "error", err)
+}
