@@ -107,16 +107,22 @@ func (c *Client) store() *kv.Store { return kv.New(c.bus) }
 //
 // It fails if a name or a label is invalid or the text is not UTF-8, and with [ErrFull] if the store is full.
 func (c *Client) Prompt(ctx context.Context, agent string, p Prompt) (events.Ref, error) {
-	agent, p.ID = cmp.Or(agent, DefaultAgent), cmp.Or(p.ID, rand.Text())
-	p.Caller = cmp.Or(p.Caller, c.caller)
-	err := errors.Join(bus.CheckAgent(agent), naming.Check("prompt's id", p.ID), p.Caller.Owner().CheckSession(p.Session), p.Caller.Check(), events.CheckLabels(p.Labels))
+	agent = cmp.Or(agent, DefaultAgent)
+	p, err := c.checkPrompt(agent, p)
 	if err != nil {
 		return events.Ref{}, err
 	}
-	if !utf8.ValidString(p.Text) {
-		return events.Ref{}, errors.New("the prompt is not UTF-8 text; send a file as an attachment")
-	}
 	return c.bus.Inbox.Submit(ctx, agent, p)
+}
+
+// checkPrompt returns a prompt with its defaults, or why it cannot be sent.
+func (c *Client) checkPrompt(agent string, p Prompt) (Prompt, error) {
+	p.ID, p.Caller = cmp.Or(p.ID, rand.Text()), cmp.Or(p.Caller, c.caller)
+	err := errors.Join(bus.CheckAgent(agent), naming.Check("prompt's id", p.ID), p.Caller.Owner().CheckSession(p.Session), p.Caller.Check(), events.CheckLabels(p.Labels))
+	if err == nil && !utf8.ValidString(p.Text) {
+		err = errors.New("the prompt is not UTF-8 text; send a file as an attachment")
+	}
+	return p, err
 }
 
 // Stream sends a prompt when it is ranged over, and yields its run's events as
@@ -143,12 +149,20 @@ func (c *Client) Stream(ctx context.Context, agent string, p Prompt) iter.Seq2[e
 // how the run went is in the answer's Status and Error. Once the prompt is stored, the
 // answer beside an error names the run, which goes on.
 func (c *Client) Ask(ctx context.Context, agent string, p Prompt) (events.Answer, error) {
-	ref, err := c.Prompt(ctx, agent, p)
+	agent = cmp.Or(agent, DefaultAgent)
+	p, err := c.checkPrompt(agent, p)
 	if err != nil {
 		return events.Answer{}, err
 	}
-	ended, err := c.bus.Runs.AwaitEnd(ctx, ref)
-	return events.Answer{Run: ref.Run, Session: ref.Session, RunEnded: ended}, err
+	var stored events.Ref
+	ended, err := c.bus.Runs.Ask(ctx, p.Ref(agent), func() error {
+		ref, err := c.bus.Inbox.Submit(ctx, agent, p)
+		if err == nil {
+			stored = ref
+		}
+		return err
+	})
+	return events.Answer{Run: stored.Run, Session: stored.Session, RunEnded: ended}, err
 }
 
 // Follow yields a run's events from its start, waiting for those to come, and ends after

@@ -144,8 +144,12 @@ func (r *Runs) GroupCommits() bool { return r.streams.embedded.Committer(RunStre
 // AwaitFlush returns once a logged event that was delivered is on disk. Call it before acting
 // on the event, since a power cut could otherwise take it back: the server delivers a
 // batch's messages before it has flushed them, but holds back any read until it has.
+// The process that wrote the batch needs no read.
 func (r *Runs) AwaitFlush(ctx context.Context, msg Msg) error {
 	if msg.Header.Get(inproc.BatchIDHeader) == "" {
+		return nil
+	}
+	if c := r.streams.embedded.Committer(RunStream); c != nil && c.Flushed(msg.Seq) {
 		return nil
 	}
 	_, err := r.streams.get(ctx, RunStream, getRequest{Seq: msg.Seq})

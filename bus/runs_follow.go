@@ -55,13 +55,7 @@ func (r *Runs) Follow(ctx context.Context, run string) iter.Seq2[events.Event, e
 // AwaitEnd waits for a run's run.ended, or returns [ErrUnknownRun]. It is cheaper than
 // [Runs.Follow], since the server sends it no other event.
 func (r *Runs) AwaitEnd(ctx context.Context, ref events.Ref) (ended events.RunEnded, err error) {
-	take := func(_ context.Context, rec Record) error {
-		if data, ok := rec.Event.Data.(events.RunEnded); ok {
-			ended = data
-			return errStopped
-		}
-		return nil
-	}
+	take := takeEnd(&ended)
 	err = r.tail(ctx, liveSubject(ref, events.TypeRunEnded), take, r.whileKnown(ref.Run, func(ctx context.Context) (bool, error) {
 		last, err := r.LastEvent(ctx, ref.Run)
 		if errors.Is(err, ErrNotFound) {
@@ -76,6 +70,46 @@ func (r *Runs) AwaitEnd(ctx context.Context, ref events.Ref) (ended events.RunEn
 		return ended, nil
 	}
 	return ended, err
+}
+
+// takeEnd returns a handler of events that stops at run.ended, and stores its data.
+func takeEnd(ended *events.RunEnded) func(context.Context, Record) error {
+	return func(_ context.Context, rec Record) error {
+		if data, ok := rec.Event.Data.(events.RunEnded); ok {
+			*ended = data
+			return errStopped
+		}
+		return nil
+	}
+}
+
+// quickAnswer is how long [Runs.Ask] only listens. A repeated prompt's run may have ended long
+// ago, so this is also how long its answer takes.
+const quickAnswer = 250 * time.Millisecond
+
+// Ask calls submit, which stores the prompt of a run, and is then [Runs.AwaitEnd]. It subscribes
+// first, so the end of a short run takes no read.
+func (r *Runs) Ask(ctx context.Context, ref events.Ref, submit func() error) (ended events.RunEnded, err error) {
+	queue, err := r.feeds.join(r.streams.nc, liveSubject(ref, events.TypeRunEnded))
+	if err != nil {
+		return ended, err
+	}
+	defer queue.leave()
+	if err := submit(); err != nil {
+		return ended, err
+	}
+	select {
+	case <-queue.ready:
+	case <-time.After(quickAnswer):
+	case <-ctx.Done():
+	}
+	if msg, _ := queue.take(); msg != nil {
+		err := r.passOn(ctx, msg, takeEnd(&ended), func(context.Context) error { return nil })
+		if errors.Is(err, errStopped) {
+			return ended, nil
+		}
+	}
+	return r.AwaitEnd(ctx, ref)
 }
 
 // Watch yields the events of all runs from this call on, until ctx ends. It misses no logged

@@ -7,6 +7,7 @@ import (
 	"maps"
 	"strconv"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/nats-io/nats.go"
@@ -62,6 +63,10 @@ type Committer struct {
 	stream   string
 	link     *Link
 	minBatch int
+
+	// inFlight is held while a batch is on its way, and flushed is where the last one ended.
+	inFlight sync.RWMutex
+	flushed  atomic.Uint64
 
 	mu    sync.Mutex
 	queue []*pending
@@ -136,7 +141,7 @@ func (c *Committer) commit(writes []*pending) {
 		storeSingly(writes)
 		return
 	}
-	last, err := c.link.PublishBatch(c.Conn, c.stream, msgs)
+	last, err := c.publishBatch(msgs)
 	_, refused := errors.AsType[*jetstream.APIError](err)
 	switch {
 	case refused && len(writes) == 1:
@@ -155,6 +160,27 @@ func (c *Committer) commit(writes []*pending) {
 			close(w.done)
 		}
 	}
+}
+
+func (c *Committer) publishBatch(msgs []*nats.Msg) (last uint64, err error) {
+	c.inFlight.Lock()
+	defer c.inFlight.Unlock()
+	last, err = c.link.PublishBatch(c.Conn, c.stream, msgs)
+	if err == nil {
+		c.flushed.Store(last)
+	}
+	return last, err
+}
+
+// Flushed reports whether the message at a sequence is known to be on disk. If it may be in the
+// batch that is on its way, it waits for that.
+func (c *Committer) Flushed(seq uint64) bool {
+	if seq <= c.flushed.Load() {
+		return true
+	}
+	c.inFlight.RLock()
+	defer c.inFlight.RUnlock()
+	return seq <= c.flushed.Load()
 }
 
 func storeSingly(writes []*pending) {
