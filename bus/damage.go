@@ -1,11 +1,13 @@
 package bus
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"log/slog"
+	"os"
 	"slices"
 	"strings"
 	"time"
@@ -112,6 +114,24 @@ func (d *Damage) List(ctx context.Context) ([]DamageReport, error) {
 		}
 	}
 	return all, nil
+}
+
+// Epoch returns a name that changes whenever the store may have lost writes, or "" if it cannot
+// have lost any. It changes with each report, and with each start of the server. But the embedded
+// server loses writes only if its machine goes down, and none if it flushes each one.
+func (d *Damage) Epoch(ctx context.Context) (string, error) {
+	epoch := d.streams.nc.ConnectedServerId()
+	if link := d.streams.embedded; link.Committer(RunStream) != nil {
+		epoch = ""
+	} else if link != nil {
+		boot, _ := os.ReadFile("/proc/sys/kernel/random/boot_id") // Only Linux has it.
+		epoch = cmp.Or(string(boot), epoch)
+	}
+	newest, err := d.streams.Last(ctx, damageStream, damagePrefix+">")
+	if err == nil {
+		epoch += newest.Time.String()
+	}
+	return epoch, ignoreNotFound(err)
 }
 
 // Clear removes the reports.

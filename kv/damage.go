@@ -9,6 +9,7 @@ import (
 
 	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/naming"
 )
 
 // This file handles values that are corrupt or lost. None of it changes what happens on a
@@ -71,6 +72,24 @@ func (s *Store) placeholderTurn(ctx context.Context, ref events.Ref, id string, 
 	}
 	s.bus.Damage.Report(ctx, sessions.stream(), bus.Msg{Subject: turnKey(ref, id).subject()}, errors.New("the turn is lost; its session goes on without it"))
 	return Turn{ID: id, After: before.ID, InView: before.InView, Standing: before.Standing}, nil
+}
+
+func checkedKey(epoch string) key {
+	return key{bucket: agreed, name: "checked." + naming.Digest(epoch)}
+}
+
+// SaveChecked records, for a day, that every unended run was checked for lost writes in a [bus.Damage.Epoch].
+func (s *Store) SaveChecked(ctx context.Context, epoch string) error {
+	return put(ctx, s, checkedKey(epoch), true)
+}
+
+// Checked reports whether [Store.SaveChecked] was called for an epoch.
+func (s *Store) Checked(ctx context.Context, epoch string) (bool, error) {
+	checked, _, err := load[bool](ctx, s, checkedKey(epoch))
+	if errors.Is(err, bus.ErrNotFound) {
+		return false, nil
+	}
+	return checked, err
 }
 
 // ReportLosses makes a [bus.DamageReport] of each loss that shows at a start: a stream that the
