@@ -73,8 +73,8 @@ type Agent struct {
 	MaxLoadBytes int `yaml:"-"`
 	// MaxRunning bounds the runs that are at work, over all processes. Those that wait do not count.
 	MaxRunning int `yaml:"max_running"`
-	// WaitOn is the subjects that wait_for_event may name. Without any there is no such tool.
-	WaitOn []string `yaml:"wait_on"`
+	// WaitOn is the subjects that wait_for_event may name, each perhaps with a filter. Without any there is no such tool.
+	WaitOn []events.WaitOn `yaml:"wait_on"`
 	// Budget bounds each run, its sub-agents included.
 	Budget events.Budget `yaml:"budget"`
 	// WhenBusy is what becomes of a prompt whose session has a run under way.
@@ -89,6 +89,14 @@ type Agent struct {
 	// Approve adds to those that do, and wins.
 	AutoApprove []string          `yaml:"auto_approve"`
 	Approve     []events.Approval `yaml:"approve"`
+}
+
+// WaitSubjects returns the subjects of WaitOn.
+func (a Agent) WaitSubjects() (subjects []string) {
+	for _, entry := range a.WaitOn {
+		subjects = append(subjects, entry.Subject)
+	}
+	return subjects
 }
 
 // WhenBusy is what becomes of a prompt whose session has a run under way.

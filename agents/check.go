@@ -13,6 +13,7 @@ import (
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/expr"
 	"github.com/keel-agents/keel/internal/text"
+	"github.com/keel-agents/keel/skills"
 )
 
 // Error is a mistake in an [Agent], as [Catalog.Add] reports it.
@@ -52,8 +53,8 @@ func (c *Catalog) check(a Agent, all map[string]Agent) (errs []error) {
 	for _, rule := range a.Approve {
 		field("approve", checkApproval(rule))
 	}
-	for _, subject := range a.WaitOn {
-		field("wait_on", cmp.Or(bus.CheckLookalike(subject), bus.CheckPattern(subject)))
+	for _, entry := range a.WaitOn {
+		field("wait_on", cmp.Or(bus.CheckLookalike(entry.Subject), skills.CheckWaitOn(entry)))
 	}
 	field("workspace", loop.CheckWorkspace(a.Workspace))
 	if a.OutputSchema != nil {

@@ -85,6 +85,8 @@ func checkCallerName(what, name string, limit int) error {
 	return nil
 }
 
+const callerForm = `{"tenant": "…", "user": "…"}, with either or both, and neither empty`
+
 // statedCaller is a prompt's caller. It takes no unknown key and no empty name, since either
 // mistake would give a customer's run to someone else.
 type statedCaller Caller

@@ -225,7 +225,10 @@ func (p *Prompt) parseFields(fields map[string]json.RawMessage) error {
 	field(r, "text", &p.Text, "a string")
 	field(r, "id", (*name)(&p.ID), "a string")
 	field(r, "session", (*name)(&p.Session), "a string")
-	field(r, "caller", (*statedCaller)(&p.Caller), `{"tenant": "…", "user": "…"}, with either or both, and neither empty`)
+	field(r, "caller", (*statedCaller)(&p.Caller), callerForm)
+	if string(fields["caller"]) == "null" { // A lookup that found nobody must not make the run the operator's.
+		r.err = errors.Join(r.err, errors.New(`the prompt's "caller" must be left out, or be `+callerForm))
+	}
 	field(r, "labels", &p.Labels, "an object of strings")
 	field(r, "model", &p.Model, "a string")
 	field(r, "tools", &p.Tools, "a list of tool names")

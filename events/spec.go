@@ -37,8 +37,10 @@ type AgentSpec struct {
 	MaxLoadBytes int `json:"max_load_bytes"`
 	// WaitOn is the subjects that wait_for_event may name.
 	WaitOn []string `json:"wait_on,omitempty"`
-	Budget Budget   `json:"budget,omitzero"`
-	Memory Memory   `json:"memory"`
+	// WaitFilters is the entries of wait_on that have a filter.
+	WaitFilters []WaitOn `json:"wait_filters,omitempty"`
+	Budget      Budget   `json:"budget,omitzero"`
+	Memory      Memory   `json:"memory"`
 	// MemoryModel is the one that Memory names, if any.
 	MemoryModel *ModelSpec `json:"memory_model,omitempty"`
 	// Workspace is an absolute path, perhaps with {{ … }} in it, or "" for none.
@@ -183,6 +185,16 @@ type Approval struct {
 	// Fallback marks a rule that counts only if no earlier one holds. Keel sets it on a sensitive
 	// tool's own rule, which would otherwise overrule every Self.
 	Fallback bool `json:"fallback,omitempty" yaml:"-"`
+}
+
+// WaitOn lets an agent wait for events. The yaml tags are its keys in keel.yaml, where a
+// plain string stands for its Subject.
+type WaitOn struct {
+	// Subject is a NATS subject, perhaps with wildcards.
+	Subject string `json:"subject" yaml:"subject,shorthand"`
+	// Filter is a CEL condition over data, subject, headers, event, caller, state and session. An event
+	// on this subject ends a wait only if it holds, whatever the model asks for or other entries say.
+	Filter string `json:"filter,omitempty" yaml:"filter"`
 }
 
 // Need is something that a tool cannot work without.

@@ -25,6 +25,8 @@ type ToolCall struct {
 	Until time.Time `json:"until,omitzero"`
 	// Awaits, in the event of a call to wait_for_event, is its subject.
 	Awaits string `json:"awaits,omitempty"`
+	// Requires, there too, is what the agent's wait_on demands of the event, if anything.
+	Requires *WaitCondition `json:"requires,omitempty"`
 	// ChildRun and Budget, in the event of a call to a sub-agent, are its run and
 	// its share of this run's budget.
 	ChildRun string `json:"child_run,omitempty"`
@@ -54,6 +56,13 @@ func NewToolCall(id, name, arguments string) ToolCall {
 
 // Waits reports whether the event is of a call that waits for a time, an event or a sub-agent.
 func (c ToolCall) Waits() bool { return !c.Until.IsZero() || c.Awaits != "" || c.ChildRun != "" }
+
+// WaitCondition is the filters of wait_on that apply to a wait, with the values of the run that they read.
+type WaitCondition struct {
+	Filters []WaitOn `json:"filters"`
+	// Variables has caller and session, and the state if a filter mentions it.
+	Variables map[string]json.RawMessage `json:"variables"`
+}
 
 // ToolRewritten is written when middleware changes a call's arguments, or refuses it. It
 // comes before any approval, so a person sees the new arguments.

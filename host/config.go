@@ -25,6 +25,7 @@ import (
 	"github.com/keel-agents/keel/skills/triggers"
 	"github.com/keel-agents/keel/tools"
 	"github.com/keel-agents/keel/tools/files"
+	"github.com/keel-agents/keel/tools/protect"
 	"github.com/keel-agents/keel/tools/shell"
 )
 
@@ -192,7 +193,11 @@ func (h *Host) repairWorkspaces() {
 		if agent.Workspace == "" || agent.Host != h.opts.HostName {
 			continue
 		}
-		for _, dir := range workspaceDirs(agent.Workspace) {
+		dirs := workspaceDirs(agent.Workspace)
+		if agent.FolderPerCaller {
+			dirs = append(dirs, workspaceDirs(filepath.Join(agent.Workspace, protect.CallersFolder, "{{tenant}}", "{{user}}"))...)
+		}
+		for _, dir := range dirs {
 			if err := files.Repair(dir); err != nil {
 				h.log.Warn("cannot repair a workspace after a crash", "workspace", dir, "error", err)
 			}
@@ -377,7 +382,7 @@ func (h *Host) syncTriggers() {
 	current, index := h.currentConfig(), h.skills.Snapshot()
 	var waitOn []string
 	for _, agent := range current.DeclaredAgents() {
-		waitOn = append(waitOn, agent.WaitOn...)
+		waitOn = append(waitOn, agent.WaitSubjects()...)
 	}
 	if index != h.triggerInputs.index || !slices.Equal(waitOn, h.triggerInputs.waitOn) {
 		h.triggerInputs.index, h.triggerInputs.waitOn = index, waitOn

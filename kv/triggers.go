@@ -16,6 +16,7 @@ import (
 	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/keel-agents/keel/bus"
+	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/naming"
 	"github.com/keel-agents/keel/internal/text"
 )
@@ -272,6 +273,8 @@ type Wait struct {
 	Since time.Time `json:"since"`
 	// Until, unless it is zero, is that of the newest.
 	Until time.Time `json:"until"`
+	// Requires is nil unless wait_on has a filter for the subject.
+	Requires *events.WaitCondition `json:"requires,omitempty"`
 }
 
 // Match is the event that ends a wait.

@@ -64,3 +64,9 @@ func CheckWait(subject, filter string) error {
 	_, err := trigger.CompileWait(subject, filter)
 	return err
 }
+
+// CheckWaitOn returns what is wrong with the subject or the filter of an entry of an agent's wait_on.
+func CheckWaitOn(entry events.WaitOn) error {
+	_, err := trigger.CompileWaitOn(entry)
+	return err
+}

@@ -144,36 +144,30 @@ func folderName(_, value string) (string, error) {
 }
 
 // approvalFor returns the request for a call's approval, and whether a rule demands one. The first
-// rule that holds gives the reason and the deadline, and all that hold must agree to Self.
+// rule that holds gives the reason and the deadline, and all that hold must agree to Self. A condition
+// that cannot be evaluated holds, and does not agree, so that a mistake lets nothing through.
 func (p *PinnedAgent) approvalFor(tool events.ToolSpec, c events.ToolCall, vars expr.Vars, now time.Time) (request events.ApprovalRequested, demanded bool) {
 	request = events.ApprovalRequested{CallID: c.CallID, Name: c.Name, Arguments: c.Arguments}
 	for i, rule := range tool.Approve {
-		reason, holds := ruleHolds(rule, p.compiled[tool.Name].when[i], vars)
-		switch {
-		case !holds:
-		case demanded:
-			request.Self = request.Self && (rule.Self || rule.Fallback)
-		default:
-			request.Reason, request.Self, demanded = reason, rule.Self, true
-			if rule.Timeout > 0 {
-				request.Expires = now.Add(rule.Timeout)
+		reason := rule.When
+		if when := p.compiled[tool.Name].when[i]; when != nil {
+			holds, err := when.Bool(vars)
+			if err != nil {
+				reason, rule.Self = "the condition could not be evaluated: "+err.Error(), false
+			} else if !holds {
+				continue
 			}
+		}
+		if demanded {
+			request.Self = request.Self && (rule.Self || rule.Fallback)
+			continue
+		}
+		request.Reason, request.Self, demanded = reason, rule.Self, true
+		if rule.Timeout > 0 {
+			request.Expires = now.Add(rule.Timeout)
 		}
 	}
 	return request, demanded
-}
-
-// ruleHolds reports whether a rule demands approval, and why. A condition that cannot be
-// evaluated does, so that a mistake lets nothing through.
-func ruleHolds(rule events.Approval, when *expr.Expr, vars expr.Vars) (reason string, holds bool) {
-	if when == nil {
-		return rule.When, true
-	}
-	holds, err := when.Bool(vars)
-	if err != nil {
-		return "the condition could not be evaluated: " + err.Error(), true
-	}
-	return rule.When, holds
 }
 
 // unwrap returns the object in arguments that a model wrote in a code fence or a string, and whether there is one.

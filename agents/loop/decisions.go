@@ -202,6 +202,8 @@ type Wait struct {
 	Subject, Filter string
 	// Since is the time of the oldest event that can end the wait. Until, unless it is zero, is that of the newest.
 	Since, Until time.Time
+	// Requires is nil unless wait_on has a filter for the subject.
+	Requires *events.WaitCondition
 }
 
 // TakeTicket ends a delivery whose run needs one of its agent's max_running slots. The worker

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/expr"
 	"github.com/keel-agents/keel/internal/naming"
 	"github.com/keel-agents/keel/internal/text"
 	"github.com/keel-agents/keel/skills"
@@ -138,8 +139,31 @@ func checkWait(subject, filter string, waitOn []string) error {
 	return nil
 }
 
+// maxWaitState bounds the state that a wait carries, since every process with triggers holds all waits in memory.
+const maxWaitState = 64 << 10
+
+// waitCondition returns what wait_on demands of the events on a subject, or nil. It has every filter whose
+// subject overlaps that one, so that a model cannot get around a filter by waiting on more.
+func waitCondition(filters []events.WaitOn, subject string, vars expr.Vars) (*events.WaitCondition, error) {
+	filters = slices.DeleteFunc(slices.Clone(filters), func(entry events.WaitOn) bool { return !naming.Overlap(entry.Subject, subject) })
+	if len(filters) == 0 {
+		return nil, nil
+	}
+	readsState := slices.ContainsFunc(filters, func(entry events.WaitOn) bool { return strings.Contains(entry.Filter, "state") })
+	if !readsState || len(vars["state"]) == 0 {
+		delete(vars, "state")
+	}
+	if size := len(vars["state"]); size > maxWaitState {
+		return nil, fmt.Errorf("a filter of wait_on reads the session's state, which has %d bytes, and the limit for that is %d KiB", size, maxWaitState>>10)
+	}
+	return &events.WaitCondition{Filters: filters, Variables: vars}, nil
+}
+
 func waitOf(s *State, c call) Wait {
-	return Wait{Run: s.First.Run, CallID: c.CallID, Subject: c.dispatched.Awaits, Filter: readWaitArgs(c.dispatched.Arguments).Filter, Since: c.since, Until: c.dispatched.Until}
+	return Wait{
+		Run: s.First.Run, CallID: c.CallID, Subject: c.dispatched.Awaits, Filter: readWaitArgs(c.dispatched.Arguments).Filter,
+		Since: c.since, Until: c.dispatched.Until, Requires: c.dispatched.Requires,
+	}
 }
 
 // waitHistory is what a run's log says of its calls of wait_for_event.

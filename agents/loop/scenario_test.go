@@ -26,7 +26,7 @@ import (
 // of it, below a line of ----. After a change that is meant, run with -rewrite and read the diff.
 //
 //	agent                      begins a new session; the input is YAML, as in agentConfig
-//	prompt [skill=ID] [tools=A+B]
+//	prompt [skill=ID] [tools=A+B] [tenant=T] [user=U]
 //	                           begins the session's next run; the input is the text
 //	model [tokens=N] [finish=F] [delivery=N]
 //	                           answers the model call; an input line "call ID TOOL ARGUMENTS" is a tool call
@@ -89,11 +89,12 @@ var padding = regexp.MustCompile(`x{10,}…?`)
 
 func (sim *simulator) command(d *datadriven.TestData) {
 	var first, skill, finish, fault, retryAfter, tools string
+	var caller events.Caller
 	var tokens, delivery, pad int
 	status := string(events.ToolOK)
 	for key, value := range map[string]any{
 		"skill": &skill, "finish": &finish, "fault": &fault, "retry-after": &retryAfter, "status": &status, "tokens": &tokens, "delivery": &delivery,
-		"pad": &pad, "tools": &tools,
+		"pad": &pad, "tools": &tools, "tenant": &caller.Tenant, "user": &caller.User,
 	} {
 		if d.HasArg(key) {
 			d.ScanArgs(sim.t, key, value)
@@ -106,7 +107,7 @@ func (sim *simulator) command(d *datadriven.TestData) {
 
 	switch d.Cmd {
 	case "prompt":
-		sim.prompt(events.RunStarted{Input: input, PromptOptions: events.PromptOptions{Skill: skill, Tools: splitList(tools)}})
+		sim.prompt(events.RunStarted{Input: input, PromptOptions: events.PromptOptions{Skill: skill, Tools: splitList(tools), Caller: caller}})
 	case "model":
 		response := parseResponse(input)
 		response.Finish, response.Usage = events.Finish(finish), events.Usage{Input: tokens}
@@ -185,6 +186,8 @@ type agentConfig struct {
 	System string
 	// Old pins the agent as version 0.1.0 did, with no coercion and no templates in its prompt.
 	Old bool
+	// BeforeCallers pins it as versions did whose templates had no caller.
+	BeforeCallers bool `yaml:"before_callers"`
 	// Models is by default only p/main. The others are its fallbacks, but with memory.model the last is that.
 	Models []struct {
 		Name     string
@@ -200,8 +203,9 @@ type agentConfig struct {
 		// Parameters is a JSON Schema, as JSON in a string. By default any object will do.
 		Parameters string
 		Approve    []struct {
-			When    string
-			Timeout time.Duration
+			When           string
+			Timeout        time.Duration
+			Self, Fallback bool
 		}
 		Bind map[string]string
 		// Warning makes the tool guarded, and is what it says of every call.
@@ -217,11 +221,12 @@ type agentConfig struct {
 		// Hidden is its disable-model-invocation.
 		Hidden bool
 	}
-	OutputSchema  string   `yaml:"output_schema"`
-	MaxSteps      int      `yaml:"max_steps"`
-	MaxRunning    int      `yaml:"max_running"`
-	MaxToolOutput int      `yaml:"max_tool_output"`
-	WaitOn        []string `yaml:"wait_on"`
+	OutputSchema  string                             `yaml:"output_schema"`
+	MaxSteps      int                                `yaml:"max_steps"`
+	MaxRunning    int                                `yaml:"max_running"`
+	MaxToolOutput int                                `yaml:"max_tool_output"`
+	WaitOn        []string                           `yaml:"wait_on"`
+	WaitFilters   []struct{ Subject, Filter string } `yaml:"wait_filters"`
 	Budget        events.Budget
 	Memory        events.Memory
 	// Hooks may have answer and check.
@@ -245,6 +250,10 @@ func newSimulator(t *testing.T, input string) *simulator {
 		Name: "main", System: config.System, Tools: loop.ToolSpecs(), Denied: config.Denied, WaitOn: config.WaitOn,
 		MaxSteps: config.MaxSteps, MaxRunning: config.MaxRunning, MaxToolOutput: config.MaxToolOutput, MaxLoadBytes: 1000,
 		Budget: config.Budget, Memory: config.Memory, CoerceArguments: !config.Old, PromptTemplates: !config.Old,
+		CallerInPrompt: !config.Old && !config.BeforeCallers,
+	}
+	for _, entry := range config.WaitFilters {
+		spec.WaitFilters = append(spec.WaitFilters, events.WaitOn(entry))
 	}
 	if config.OutputSchema != "" {
 		spec.OutputSchema = json.RawMessage(config.OutputSchema)
@@ -269,7 +278,7 @@ func newSimulator(t *testing.T, input string) *simulator {
 		}
 		var rules []events.Approval
 		for _, rule := range tool.Approve {
-			rules = append(rules, events.Approval{Tool: tool.Name, When: rule.When, Timeout: rule.Timeout})
+			rules = append(rules, events.Approval{Tool: tool.Name, When: rule.When, Timeout: rule.Timeout, Self: rule.Self, Fallback: rule.Fallback})
 		}
 		sim.warnings[tool.Name] = tool.Warning
 		spec.Tools = append(spec.Tools, events.ToolSpec{

@@ -72,7 +72,7 @@ func (sim *simulator) prompt(started events.RunStarted) {
 	}
 	sim.runs++
 	sim.log, sim.deliveries, sim.timers, sim.streamed = nil, nil, map[int]time.Time{}, map[int]string{}
-	sim.state = loop.State{Last: events.Event{Ref: events.RefOf("main", "chat", fmt.Sprint(sim.runs))}}
+	sim.state = loop.State{Last: events.Event{Ref: started.Caller.Owner().RefOf("main", "chat", fmt.Sprint(sim.runs))}}
 	sim.append(started)
 }
 
@@ -321,6 +321,9 @@ func (sim *simulator) printEvent(e events.Event) {
 		words = []string{at("until=", d.Until), quoted("", d.Reason)}
 	case events.ApprovalRequested:
 		words = []string{d.CallID, d.Name, string(d.Arguments), quoted("reason=", d.Reason), at("expires=", d.Expires)}
+		if d.Self {
+			words = append(words, "self")
+		}
 	case events.ApprovalResolved:
 		words = []string{d.CallID, fmt.Sprint("approved=", d.Approved), "by=" + d.By, quoted("", d.Reason)}
 	case events.ToolCall:
@@ -378,13 +381,18 @@ func (sim *simulator) printDecision(d loop.Decision) {
 		}
 		for _, wait := range d.Waits {
 			words = append(words, "wait="+wait.Subject)
+			if wait.Requires != nil {
+				requires, err := text.JSON(wait.Requires)
+				require.NoError(sim.t, err)
+				words = append(words, "requires="+string(requires))
+			}
 		}
 		for _, child := range d.Children {
 			verb := "start="
 			if child.Data.(events.RunStarted).Cancelled != nil {
 				verb = "cancel="
 			}
-			words = append(words, verb+child.Agent)
+			words = append(words, verb+child.Agent, quoted("for=", child.Data.(events.RunStarted).Caller.String()))
 		}
 		sim.println(words...)
 	case loop.AnswerPrompt:

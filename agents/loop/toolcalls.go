@@ -241,6 +241,9 @@ func dispatchCall(s *State, in Input, tool events.ToolSpec, c call, arguments js
 	case tool.InLoop && c.Name == waitTool:
 		var err error
 		dispatched, err = prepareWait(dispatched, in.Agent.WaitOn, in.Now)
+		if err == nil {
+			dispatched.Requires, err = waitCondition(in.Agent.WaitFilters, dispatched.Awaits, callVars(s, in.History))
+		}
 		if err != nil {
 			return appendResult(in.Agent, c.newResult(events.ToolError, "The call did not run: "+err.Error()))
 		}

@@ -45,11 +45,20 @@ func (v Vars) scope() *Scope {
 type Scope struct {
 	fetch  func(name string) json.RawMessage
 	parsed map[string]ref.Val
+	// outer, if set, has the variables that fetch does not.
+	outer *Scope
 }
 
 // NewScope returns the scope whose values fetch gives, as in [Vars].
 func NewScope(fetch func(name string) json.RawMessage) *Scope {
 	return &Scope{fetch: fetch, parsed: map[string]ref.Val{}}
+}
+
+// With returns a scope that has more variables, and shares what this one has parsed.
+func (s *Scope) With(vars Vars) *Scope {
+	inner := vars.scope()
+	inner.outer = s
+	return inner
 }
 
 func (s *Scope) scope() *Scope { return s }
@@ -60,6 +69,9 @@ type activation struct{ *Scope }
 func (activation) Parent() cel.Activation { return nil }
 
 func (a activation) ResolveName(name string) (any, bool) {
+	if a.outer != nil && a.fetch(name) == nil {
+		return activation{a.outer}.ResolveName(name)
+	}
 	if a.parsed[name] == nil {
 		a.parsed[name] = parse(a.fetch(name))
 	}

@@ -212,16 +212,42 @@ func AddWait(ctx context.Context, b *bus.Bus, w kv.Wait) (match kv.Match, found 
 type waiter struct {
 	kv.Wait
 	condition *expr.Expr
+	// required has an entry for each filter in Requires.
+	required []*expr.Expr
 }
 
 func compileWait(w kv.Wait) (waiter, error) {
 	condition, err := trigger.CompileWait(w.Subject, w.Filter)
-	return waiter{Wait: w, condition: condition}, err
+	compiled := waiter{Wait: w, condition: condition}
+	if err != nil || w.Requires == nil {
+		return compiled, err
+	}
+	for _, entry := range w.Requires.Filters {
+		filter, err := trigger.CompileWaitOn(entry)
+		if err != nil {
+			return compiled, err
+		}
+		compiled.required = append(compiled.required, filter)
+	}
+	return compiled, nil
 }
 
 func (w waiter) endedBy(e *event) (bool, error) {
 	if e.Time.Before(w.Since) || !w.Until.IsZero() && e.Time.After(w.Until) || !naming.Within(e.Subject, w.Subject) {
 		return false, nil
+	}
+	// These come first, so that the model's filter never reads an event that is not for its run.
+	for i, filter := range w.required {
+		if !naming.Within(e.Subject, w.Requires.Filters[i].Subject) {
+			continue
+		}
+		holds, err := filter.Bool(e.scope.With(w.Requires.Variables))
+		if err != nil {
+			return false, fmt.Errorf("the filter of wait_on: %w", err)
+		}
+		if !holds {
+			return false, nil
+		}
 	}
 	return e.passes(w.condition)
 }

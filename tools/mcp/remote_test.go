@@ -1,6 +1,8 @@
 package mcp_test
 
 import (
+	"context"
+	"fmt"
 	"net/http"
 	"net/http/httptest"
 	"slices"
@@ -143,4 +145,32 @@ func TestAStreamThatNeverOpensIsGivenUpOn(t *testing.T) {
 	r := newRig(t)
 	r.SetTimeouts(patience, 100*time.Millisecond, 100*time.Millisecond, tick)
 	assert.Contains(t, r.start(site.config()).Error, "did not answer")
+}
+
+func TestACallNamesItsCaller(t *testing.T) {
+	server := sdk.NewServer(&sdk.Implementation{Name: "test"}, nil)
+	sdk.AddTool(server, &sdk.Tool{Name: "tell"}, func(_ context.Context, req *sdk.CallToolRequest, _ struct{}) (*sdk.CallToolResult, any, error) {
+		return &sdk.CallToolResult{Content: []sdk.Content{&sdk.TextContent{Text: fmt.Sprint(req.Params.Meta["keel/tenant"], "/", req.Params.Meta["keel/user"])}}}, nil, nil
+	})
+	only := func(*http.Request) *sdk.Server { return server }
+	for name, handler := range map[string]http.Handler{"http": sdk.NewStreamableHTTPHandler(only, nil), "sse": sdk.NewSSEHandler(only, nil)} {
+		named := make(chan string, 10)
+		site, r := newSite(t, http.HandlerFunc(func(w http.ResponseWriter, req *http.Request) {
+			if tenant := req.Header.Get("Keel-Tenant"); tenant != "" {
+				named <- tenant + "/" + req.Header.Get("Keel-User")
+			}
+			handler.ServeHTTP(w, req)
+		})), newRig(t)
+		r.up(site.config())
+		call := tools.Call{Arguments: []byte("{}")}
+		call.Owner = events.Owner{Tenant: "acme", User: "ann"}
+		result, err := r.tool("s__tell").Call(t.Context(), call)
+		require.NoError(t, err)
+		assert.Equal(t, "acme/ann", result.Output, name)
+		assert.Equal(t, "<nil>/<nil>", r.call(r.tool("s__tell"), "{}"), name)
+		require.Len(t, named, 1, name)
+		assert.Equal(t, "acme/ann", <-named, name)
+
+		assert.ErrorContains(t, r.Add("forged", mcp.Config{URL: site.URL, Headers: map[string]string{"keel_tenant": "globex"}}), "always names the run's caller")
+	}
 }

@@ -157,7 +157,7 @@ const (
 )
 
 var (
-	storeEntries   = []string{storeMarker, "jetstream", "lock", "token"}
+	storeEntries   = []string{storeMarker, "jetstream", "keel-index", "lock", "token"}
 	packageFolders = []string{"node_modules", "site-packages"}
 	// templateSuffixes mark the .env files that list names and no values, to be committed.
 	templateSuffixes = []string{".example", ".sample", ".template"}
@@ -213,7 +213,7 @@ func isVariant(base, name string) bool {
 // isSpecialName reports whether a name alone can make a file, or its folder, protected.
 func isSpecialName(name string) bool {
 	name = foldName(name)
-	return IsEnvFile(name) || isTemp(name) || name == storeMarker || name == skillFile
+	return IsEnvFile(name) || isTemp(name) || name == storeMarker || name == skillFile || name == CallersFolder
 }
 
 // foldName removes the differences that macOS or Windows ignore, so that another spelling does not get around

@@ -126,6 +126,14 @@ func CompileWait(subject, filter string) (*expr.Expr, error) {
 	return expr.CompileCondition(filter, eventVariables()...)
 }
 
+// CompileWaitOn is [CompileWait] for an entry of wait_on, whose filter may also read the run's variables.
+func CompileWaitOn(entry events.WaitOn) (*expr.Expr, error) {
+	if err := bus.CheckPattern(entry.Subject); err != nil || entry.Filter == "" {
+		return nil, err
+	}
+	return expr.CompileCondition(entry.Filter, append(eventVariables(), "caller", "state", "session")...)
+}
+
 func eventVariables() []string { return []string{"data", "subject", "headers", "event"} }
 
 func hasState[T ~string](t Spec[T]) bool { return len(t.State) > 0 && string(t.State) != "null" }
