@@ -11,8 +11,8 @@ import (
 	"github.com/keel-agents/keel/events"
 )
 
-// record is one message of the archive: msgpack, compressed with zstd. It has consecutive
-// messages of one run or session, and never changes.
+// record is one message of the archive: msgpack, compressed with zstd and [dictionary].
+// It has consecutive messages of one run or session, and never changes.
 type record struct {
 	// Stream is where its messages were, and so what their sequences count.
 	Stream string `msgpack:"stream"`
@@ -115,11 +115,14 @@ const maxRecord = 512 << 10
 // These fail only for a bad option.
 var (
 	compressor = sync.OnceValue(func() *zstd.Encoder {
-		enc, _ := zstd.NewWriter(nil, zstd.WithEncoderConcurrency(1), zstd.WithWindowSize(maxRecord))
+		enc, _ := zstd.NewWriter(nil, zstd.WithEncoderConcurrency(1), zstd.WithWindowSize(maxRecord),
+			// The next level takes twice as long to set its dictionary up, and saves 4%.
+			zstd.WithEncoderLevel(zstd.SpeedFastest), zstd.WithEncoderDictRaw(dictionaryID, []byte(dictionary)))
 		return enc
 	})
 	decompressor = sync.OnceValue(func() *zstd.Decoder {
-		dec, _ := zstd.NewReader(nil, zstd.WithDecoderConcurrency(maxRecordReads), zstd.WithDecoderMaxMemory(64<<20))
+		dec, _ := zstd.NewReader(nil, zstd.WithDecoderConcurrency(maxRecordReads), zstd.WithDecoderMaxMemory(64<<20),
+			zstd.WithDecoderDictRaw(dictionaryID, []byte(dictionary)))
 		return dec
 	})
 )
