@@ -3,7 +3,6 @@ package bus
 import (
 	"context"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"iter"
 	"strconv"
@@ -54,27 +53,27 @@ func (s *Streams) readBatch(ctx context.Context, stream, filter string, from uin
 	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
 	defer cancel()
 	nc := s.bulkConn()
-	replies, err := nc.SubscribeSync(nc.NewInbox())
+	replies := make(chan *nats.Msg, scanMessages+1) // SubscribeSync would allocate room for 65,536.
+	sub, err := nc.ChanSubscribe(nc.NewInbox(), replies)
 	if err != nil {
 		return nil, err
 	}
-	defer func() { _ = replies.Unsubscribe() }() // It fails only if the connection is gone.
+	defer func() { _ = sub.Unsubscribe() }() // It fails only if the connection is gone.
 	request, _ := json.Marshal(getRequest{Seq: from, Next: filter, Batch: scanMessages, MaxBytes: scanBytes})
-	if err := nc.PublishRequest(jetstream.DefaultAPIPrefix+"DIRECT.GET."+stream, replies.Subject, request); err != nil {
+	if err := nc.PublishRequest(jetstream.DefaultAPIPrefix+"DIRECT.GET."+stream, sub.Subject, request); err != nil {
 		return nil, err
 	}
 	for previous := uint64(0); ; {
-		reply, err := replies.NextMsgWithContext(ctx)
-		if errors.Is(err, nats.ErrNoResponders) {
-			return nil, nil
-		}
-		if err != nil {
-			return nil, fmt.Errorf("read %s: %w", stream, err)
+		var reply *nats.Msg
+		select {
+		case reply = <-replies:
+		case <-ctx.Done():
+			return nil, fmt.Errorf("read %s: %w", stream, ctx.Err())
 		}
 		takeHeader(reply, "Nats-Num-Pending")
 		follows := takeHeader(reply, jetstream.LastSequenceHeader)
 		msg, ok := directMsg(stream, reply)
-		if !ok || follows != strconv.FormatUint(previous, 10) { // The batch has ended, or a reply was lost.
+		if !ok || follows != strconv.FormatUint(previous, 10) { // The batch has ended, nobody answers, or a reply was lost.
 			return msgs, nil
 		}
 		msgs, previous = append(msgs, msg), msg.Seq
