@@ -100,6 +100,7 @@ func streamConfigs(replicas int) []jetstream.StreamConfig {
 		AllowDirect: true,
 		MaxAge:      time.Hour,
 		MaxBytes:    128 << 20,
+		Duplicates:  noDuplicateWindow,
 		Replicas:    replicas,
 		RePublish: &jetstream.RePublish{
 			Source:      "keel.chunk.*.*.*.*",
@@ -126,6 +127,7 @@ func streamConfigs(replicas int) []jetstream.StreamConfig {
 		Subjects:    []string{"keel.log.>"},
 		AllowDirect: true,
 		Discard:     jetstream.DiscardNew,
+		Duplicates:  noDuplicateWindow,
 		Replicas:    replicas,
 		// A subscriber to the stored subjects would also see rejected appends.
 		RePublish: &jetstream.RePublish{
