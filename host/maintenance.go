@@ -111,7 +111,7 @@ func (h *Host) seal(ctx context.Context, report *sealReport) error {
 }
 
 func (h *Host) sealPolicy() bus.SealPolicy {
-	after := sealAfter
+	after := cmp.Or(h.currentConfig().File.SealAfter, sealAfter)
 	if h.server == nil {
 		return bus.SealPolicy{After: after, Settle: min(natsFlush, after)}
 	}

@@ -27,7 +27,9 @@ const version = 1
 type File struct {
 	Version int `yaml:"version"`
 	// Retention is how long ended runs are kept. Without it, they all are.
-	Retention time.Duration              `yaml:"retention"`
+	Retention time.Duration `yaml:"retention"`
+	// SealAfter is the age at which runs and sessions move to the archive. It is an hour by default.
+	SealAfter time.Duration              `yaml:"seal_after"`
 	Providers map[string]Provider        `yaml:"providers"`
 	Models    map[string]providers.Model `yaml:"models"`
 	Agents    map[string]agents.Agent    `yaml:"agents"`
