@@ -72,7 +72,7 @@ func (c *Client) deleteSession(ctx context.Context, ref events.Ref) error {
 			stopped[w] = true
 		}
 		if len(fresh) > 0 {
-			runtimeIsUp := c.stop(ctx, ref.Agent, fresh)
+			runtimeIsUp := c.stop(ctx, ref, fresh)
 			if runtimeIsUp {
 				continue // What they did as they ended must be erased too.
 			}
@@ -85,7 +85,7 @@ func (c *Client) deleteSession(ctx context.Context, ref events.Ref) error {
 	return fmt.Errorf("%w: prompts keep coming; stop what sends them, and delete it again", ErrBusy)
 }
 
-// work is a prompt in the inbox, or without one, a run that its session has not passed.
+// work is a prompt in the inbox, passed or not, or without one, a run that its session has not passed.
 type work struct {
 	run    string
 	prompt uint64
@@ -151,9 +151,9 @@ func (c *Client) refuseIfAwaited(ctx context.Context, parent string) error {
 
 // stop cancels runs, the newest first so that none starts as another ends. It waits until
 // their session has passed them, and so answered their asks. It returns false if there is no runtime.
-func (c *Client) stop(ctx context.Context, agent string, open []work) bool {
+func (c *Client) stop(ctx context.Context, session events.Ref, open []work) bool {
 	for _, w := range slices.Backward(open) {
-		err := c.bus.Runs.Control(ctx, bus.Control{Agent: agent, Run: w.run, Verb: bus.Cancel, By: "keel", Reason: "its session is being deleted"})
+		err := c.bus.Runs.Control(ctx, bus.Control{Agent: session.Agent, Run: w.run, Verb: bus.Cancel, By: "keel", Reason: "its session is being deleted"})
 		if errors.Is(err, ErrNoRuntime) {
 			return false
 		}
@@ -164,7 +164,7 @@ func (c *Client) stop(ctx context.Context, agent string, open []work) bool {
 	for _, w := range open {
 		// Each has its own timeout, since a long backlog takes a while to pass.
 		deadline := time.Now().Add(stopTimeout)
-		for c.isOpen(ctx, w) {
+		for c.isOpen(ctx, session, w) {
 			if time.Now().After(deadline) {
 				return true
 			}
@@ -176,10 +176,19 @@ func (c *Client) stop(ctx context.Context, agent string, open []work) bool {
 	return true
 }
 
-func (c *Client) isOpen(ctx context.Context, w work) bool {
+// isOpen reports whether a session has yet to pass some work. After an error, it may have.
+func (c *Client) isOpen(ctx context.Context, session events.Ref, w work) bool {
+	head, err := c.store().Head(ctx, session)
+	if err != nil || head.Active && head.Run == w.run {
+		return true
+	}
 	if w.prompt > 0 {
-		_, err := c.bus.Inbox.At(ctx, w.prompt)
-		return !errors.Is(err, bus.ErrNotFound)
+		q, err := c.bus.Inbox.At(ctx, w.prompt)
+		if err != nil {
+			return !errors.Is(err, bus.ErrNotFound)
+		}
+		passed, err := c.store().HasPassed(ctx, head, q)
+		return err != nil || !passed
 	}
 	last, err := c.bus.Runs.LastEvent(ctx, w.run)
 	return !errors.Is(err, bus.ErrNotFound) && (err != nil || last.Event.Type() != events.TypeRunEnded)
@@ -230,7 +239,10 @@ func (c *Client) erase(ctx context.Context, ref events.Ref, found contents) erro
 	if err != nil {
 		return err
 	}
-	head.Active, head.Tip = false, kv.Tip{}
+	if err := c.bus.Inbox.RemoveLongRun(ctx, head.Run, head.LongRun); err != nil {
+		return err
+	}
+	head.Active, head.LongRun, head.Tip = false, 0, kv.Tip{}
 	if err := c.store().SaveHead(ctx, ref, &head); err != nil {
 		return err
 	}
@@ -383,10 +395,12 @@ func (c *Client) eraseExpired(ctx context.Context, runs []expired) error {
 		return err
 	}
 	for _, run := range runs {
+		expire := c.store().RemovePassed
 		if run.withSession && run.head.Exists() {
-			if err := c.store().ExpireSession(ctx, run.Ref, run.head); err != nil {
-				return err
-			}
+			expire = c.store().ExpireSession
+		}
+		if err := expire(ctx, run.Ref, run.head); err != nil {
+			return err
 		}
 		if err := c.bus.Runs.Erase(ctx, run.Run, run.end+1); err != nil {
 			return err

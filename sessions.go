@@ -85,7 +85,7 @@ type Snapshot struct {
 // It yields every owner's, unless the client is [Client.For] a user, or for a tenant and so all its users.
 func (c *Client) Sessions(ctx context.Context, agent string) iter.Seq2[SessionInfo, error] {
 	return func(yield func(SessionInfo, error) bool) {
-		for s, err := range c.store().Sessions(ctx, agent) {
+		for s, err := range c.store().CurrentSessions(ctx, agent) {
 			if err == nil && !c.lists(s.Owner) {
 				continue
 			}
@@ -163,11 +163,11 @@ func (c *Client) head(ctx context.Context, agent, name string) (events.Ref, kv.H
 		return ref, kv.Head{}, err
 	}
 	for pause := time.Millisecond; ; pause *= 2 {
-		head, err := c.store().Head(ctx, ref)
+		head, err := c.store().CurrentHead(ctx, ref)
 		if err != nil {
 			return ref, kv.Head{}, err
 		}
-		if !head.Exists() {
+		if !head.Exists() && !head.Active {
 			return ref, head, c.unknownUnlessQueued(ctx, ref)
 		}
 		if !head.Active || pause > time.Second || !c.hasEnded(ctx, head.Run) {

@@ -241,10 +241,10 @@ func (w *Worker) finish(s *loop.State, next loop.Finish, d bus.Delivery, wroteEn
 		owed = !announced
 	}
 	if !owed {
-		return w.wakeSession(s.First.Ref, heldSlot{})
+		return w.wakeAfterRun(s, wroteEnd)
 	}
 	// A reply that must be tried again does not hold up the session.
-	if err := errors.Join(w.reply(s), w.wakeSession(s.First.Ref, heldSlot{})); err != nil {
+	if err := errors.Join(w.reply(s), w.wakeAfterRun(s, wroteEnd)); err != nil {
 		return err
 	}
 	if err := w.runAfterHooks(s); err != nil {
@@ -280,7 +280,7 @@ func (w *Worker) wasAnnounced(s *loop.State, d bus.Delivery) (bool, error) {
 		return announced, err
 	}
 	// A worker that died before announcing it left a redelivery, or a session that has not moved past the run.
-	head, err := w.store.Head(w.lifetime, s.First.Ref)
+	head, err := w.store.CurrentHead(w.lifetime, s.First.Ref)
 	return d.Count == 1 && (!head.Active || head.Run != s.First.Run), err
 }
 

@@ -45,7 +45,7 @@ func (rc recovery) checkStore() error {
 		return err
 	}
 	// To list every unended run, the server would stop its writes for seconds in a large store. But
-	// one that has lost something still has its prompt, descends from one that has, or was at work lately.
+	// one that has lost something has its prompt, is a long run, descends from either, or was at work lately.
 	recent, err := w.bus.Runs.Recent(w.accepting)
 	if err != nil {
 		return err
@@ -58,10 +58,42 @@ func (rc recovery) checkStore() error {
 	if err != nil {
 		return err
 	}
+	long, epoch, err := rc.longRunsAtRisk()
+	if err != nil {
+		return err
+	}
 	runs := slices.Compact(slices.Sorted(slices.Values(append(recent, prompted...))))
+	// The long runs stay in their order, which is about that of the archive.
+	if err := rc.checkUntilSettled(append(runs, long...)); err != nil || len(long) == 0 {
+		return err
+	}
+	return w.store.SaveChecked(w.accepting, epoch)
+}
 
-	// A run can be judged only once its queues are done with it, so those at work are checked again.
-	firstSeen := map[string]uint64{}
+// longRunsAtRisk returns the runs that have outlasted their prompts. They may be 100,000, and
+// sealed, so it returns none if they have been checked in the store's present epoch.
+func (rc recovery) longRunsAtRisk() (runs []string, epoch string, err error) {
+	w := rc.w
+	epoch, err = w.bus.Damage.Epoch(w.accepting)
+	if err != nil || epoch == "" {
+		return nil, "", err
+	}
+	if checked, err := w.store.Checked(w.accepting, epoch); checked || err != nil {
+		return nil, "", err
+	}
+	for record, err := range w.bus.Inbox.LongRuns(w.accepting, 0) {
+		if err != nil {
+			return nil, "", err
+		}
+		runs = append(runs, record.Ref.Run)
+	}
+	return runs, epoch, nil
+}
+
+// checkUntilSettled checks runs. One can be judged only once its queues are done with it, so
+// those at work are checked again.
+func (rc recovery) checkUntilSettled(runs []string) (err error) {
+	w, firstSeen := rc.w, map[string]uint64{}
 	for pause := time.Second; ; pause = min(2*pause, time.Minute) {
 		runs, err = rc.checkRuns(runs, firstSeen)
 		if err != nil || len(runs) == 0 {
@@ -81,6 +113,7 @@ func (rc recovery) wakeSessions() (runs []string, _ error) {
 			return nil, err
 		}
 		runs = append(runs, q.Ref.Run)
+		w.sweeper.watch(q.Seq) // The worker that started or passed it may be gone, and its note with it.
 		if woken[q.Subject()] {
 			continue
 		}
@@ -92,7 +125,7 @@ func (rc recovery) wakeSessions() (runs []string, _ error) {
 		default:
 			began := time.Now()
 			woken[q.Subject()] = true
-			err = w.wakeSession(q.Ref, heldSlot{})
+			err = w.wakeSession(q.Ref, wake{})
 			rc.throttle(began)
 		}
 		if err != nil && !errors.Is(err, bus.ErrElsewhere) {

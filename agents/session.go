@@ -14,7 +14,13 @@ import (
 )
 
 // A session runs its prompts one at a time, in order. Its inbox holds the prompts, and its head,
-// a key that is only ever compared and set, says which of them it has claimed.
+// a key that is only ever compared and set, says which of them it has claimed. The prompts that
+// it has passed are left for the [sweeper].
+//
+// There is one shortcut. A prompt with no session is the first of a new one, and most such sessions
+// never get a second. So its claim is not written: the guard of run.started lets only one worker
+// start it, and the head is written once, with the turn. The claim is implied, since the prompt
+// stays the oldest of its session until there is a head. Any other wake finds it and writes it.
 
 // onPrompt handles a prompt from its agent's queue. The delivery only wakes the session, which
 // takes its prompts from the inbox itself, so the order of deliveries does not matter.
@@ -27,7 +33,10 @@ func (w *Worker) onPrompt(d bus.Delivery) error {
 		defer w.routeLocks.lock(q.Subject())()
 		return w.bus.Inbox.Route(w.lifetime, q)
 	}
-	return w.wakeSession(q.Ref, heldSlot{})
+	if d.Count > 1 {
+		return w.wakeSession(q.Ref, wake{})
+	}
+	return w.wakeSession(q.Ref, wake{newPrompt: q.Seq})
 }
 
 // onAnyPrompt handles the prompts for agents that no worker has, whose runs end with an error.
@@ -43,56 +52,94 @@ func (w *Worker) onAnyPrompt(d bus.Delivery) error {
 	return w.onPrompt(d)
 }
 
-// wakeSession moves a session on until it has a run under way, or an empty inbox. Any number of
+// wake is what the caller of [Worker.wakeSession] brings. The zero value is always right.
+type wake struct {
+	// held is a slot under max_running, with which the run that it is for may start.
+	held heldSlot
+	// newPrompt is the sequence of a prompt that is delivered for the first time, and so may take the shortcut.
+	newPrompt uint64
+	// head saves a read. It must be new, or name a run that has ended, so that a write checks it.
+	head *kv.Head
+}
+
+// wakeSession moves a session on until it has a run under way, or no prompt left. Any number of
 // workers may do so at once, and any may die at any point: each move follows from what is
 // stored, so the next wake makes the ones that are left.
-//
-// If the caller holds a slot under max_running, the run that it is for may start.
-func (w *Worker) wakeSession(ref events.Ref, held heldSlot) error {
+func (w *Worker) wakeSession(ref events.Ref, by wake) error {
 	for {
-		err := w.moveSession(ref, held)
-		if !errors.Is(err, bus.ErrConflict) { // After a conflict, another worker has moved it.
+		err := w.moveSession(ref, by)
+		if !errors.Is(err, bus.ErrConflict) {
 			return err
 		}
+		by = wake{held: by.held} // Another worker has moved it.
 	}
 }
 
-func (w *Worker) moveSession(ref events.Ref, held heldSlot) error {
-	head, err := w.store.Head(w.lifetime, ref)
+// wakeAfterRun wakes the session of a run that has ended. wroteEnd says that the caller appended run.ended.
+func (w *Worker) wakeAfterRun(s *loop.State, wroteEnd bool) error {
+	ref := s.First.Ref
+	head, noted := w.sweeper.noted(ref.Run, s.Started.PromptSeq)
+	// A worker that was frozen reads the head, or it could write that of a session that has been deleted since.
+	if noted && head.Active && wroteEnd && time.Since(s.Last.Time) < bus.AckWait/2 {
+		return w.wakeSession(ref, wake{head: &head})
+	}
+	head, err := w.store.CurrentHead(w.lifetime, ref)
+	if err != nil {
+		return err
+	}
+	if !head.Exists() && head.Run != ref.Run {
+		return w.wakeSession(ref, wake{})
+	}
+	return w.wakeSession(ref, wake{head: &head})
+}
+
+func (w *Worker) moveSession(ref events.Ref, by wake) (err error) {
+	head := by.head
+	if head == nil {
+		head = new(kv.Head)
+		*head, err = w.store.Head(w.lifetime, ref)
+	}
 	for settled := false; err == nil && !settled; {
 		if head.Active {
-			settled, err = w.checkClaimedPrompt(ref, &head, held)
+			settled, err = w.checkClaimedPrompt(ref, head, by.held)
 		} else {
-			settled, err = w.claimNextPrompt(ref, &head)
+			settled, err = w.claimNextPrompt(ref, head, by.newPrompt)
 		}
 	}
 	return err
 }
 
-// claimNextPrompt claims the oldest prompt for a free session, and starts its run. Here and
+// claimNextPrompt claims the next prompt for a free session, and starts its run. Here and
 // below, settled says that the session has no further move to make.
-func (w *Worker) claimNextPrompt(ref events.Ref, head *kv.Head) (settled bool, err error) {
-	q, err := w.bus.Inbox.Next(w.lifetime, ref)
-	switch {
-	case errors.Is(err, bus.ErrNotFound):
+func (w *Worker) claimNextPrompt(ref events.Ref, head *kv.Head, newPrompt uint64) (settled bool, err error) {
+	passed, err := w.store.Passed(w.lifetime, *head)
+	if err != nil {
+		return false, err
+	}
+	q, err := w.bus.Inbox.NextAfter(w.lifetime, ref, passed)
+	if errors.Is(err, bus.ErrNotFound) {
 		return true, nil
-	case err != nil:
-		return false, err
-	case isClaimed(head, q): // Its run has ended.
-		return false, w.bus.Inbox.Remove(w.lifetime, q.Seq)
 	}
-	if err := w.checkAgentIsHere(ref.Agent); err != nil {
-		return false, err
+	if err == nil {
+		err = w.checkAgentIsHere(ref.Agent)
 	}
-	head.Run, head.PromptSeq, head.Active = q.Ref.Run, q.Seq, true
-	if err := w.store.SaveHead(w.lifetime, ref, head); err != nil {
+	if err != nil {
 		return false, err
 	}
 	w.config.Reload()
-	if w.needsSlot(q) {
-		return false, nil // It may be a duplicate, which must take no ticket. The next move finds out.
+	head.Claim(q)
+	opens := !head.Exists() && q.OpensSession()
+	shortcut := opens && q.Seq == newPrompt && !w.needsSlot(q)
+	if !shortcut {
+		if err := w.store.SaveHead(w.lifetime, ref, head); err != nil {
+			return false, err
+		}
+		// It may have started by the shortcut, or be a duplicate, which must take no ticket. The next move finds out.
+		if opens || w.needsSlot(q) {
+			return false, nil
+		}
 	}
-	return w.whenBusy(ref.Agent) == Queue, w.startOrRefuse(q, head.Tip, 0)
+	return w.whenBusy(ref.Agent) == Queue, w.startClaimed(q, head, 0)
 }
 
 // checkClaimedPrompt makes the next move for the prompt that the session has claimed: it starts
@@ -113,13 +160,18 @@ func (w *Worker) checkClaimedPrompt(ref events.Ref, head *kv.Head, held heldSlot
 	case !unstarted && s.Ended == nil:
 		return true, w.applyWhenBusy(r, &s, waiting)
 	case !unstarted && s.Started.PromptSeq == head.PromptSeq:
-		return false, w.recordTurn(head, r, &s)
+		// If this is the first write of the head, any later prompt has its wake still to come.
+		settled = !head.Exists()
+		return settled, w.recordTurn(head, r, &s)
 	}
 
-	q, err := w.bus.Inbox.Next(w.lifetime, ref)
+	q, err := w.bus.Inbox.At(w.lifetime, head.PromptSeq)
 	switch {
-	case errors.Is(err, bus.ErrNotFound), err == nil && !isClaimed(head, q):
+	case errors.Is(err, bus.ErrNotFound), err == nil && !head.Claimed(q):
 		// Either the head has moved on, and saving it fails, or someone purged the prompt.
+		if !head.Exists() {
+			return false, bus.ErrConflict // The session was deleted, and must not get a head now.
+		}
 	case err != nil:
 		return false, err
 	case unstarted:
@@ -127,44 +179,63 @@ func (w *Worker) checkClaimedPrompt(ref events.Ref, head *kv.Head, held heldSlot
 			return false, bus.ErrElsewhere
 		}
 		if held.run == head.Run {
-			return len(waiting) == 0, w.startOrRefuse(q, head.Tip, held.ticket)
+			return len(waiting) == 0, w.startClaimed(q, head, held.ticket)
 		}
 		if w.needsSlot(q) {
 			return true, errors.Join(w.bus.Queues.TakeTicket(w.lifetime, q.Ref, fmt.Sprint("prompt-", q.Seq)), w.applyWhenBusy(r, &s, waiting))
 		}
-		return len(waiting) == 0, w.startOrRefuse(q, head.Tip, 0)
+		return len(waiting) == 0, w.startClaimed(q, head, 0)
 	default:
 		// The prompt is a duplicate of an earlier one, and gets the same answer.
 		if err := w.bus.Inbox.Answer(w.lifetime, q.Reply, q.Ref, *s.Ended); err != nil {
 			return false, err
 		}
 	}
-	head.Active = false
-	return false, w.store.SaveHead(w.lifetime, ref, head)
+	return false, w.freeSession(ref, head)
 }
 
-func isClaimed(head *kv.Head, q bus.Queued) bool {
-	return q.Seq == head.PromptSeq && q.Ref.Run == head.Run
+// startClaimed starts the run of the prompt that a head names.
+func (w *Worker) startClaimed(q bus.Queued, head *kv.Head, ticket uint64) error {
+	if err := w.startOrRefuse(q, head.Tip, ticket); err != nil {
+		return err
+	}
+	w.sweeper.note(*head)
+	return nil
+}
+
+// freeSession passes the claimed prompt, and adds any turn. After an error, head is as it was.
+func (w *Worker) freeSession(ref events.Ref, head *kv.Head, turn ...kv.Turn) error {
+	// The record goes first, since only the head says where it is.
+	if err := w.bus.Inbox.RemoveLongRun(w.lifetime, head.Run, head.LongRun); err != nil {
+		return err
+	}
+	free := *head
+	free.Active, free.LongRun = false, 0
+	if err := w.store.SaveHead(w.lifetime, ref, &free, turn...); err != nil {
+		return err
+	}
+	*head = free
+	w.sweeper.note(free)
+	return nil
 }
 
 // recordTurn adds an ended run to its session, unless it never took a step, and frees the head.
 // A turn that can never be stored is left out, or it would block the session for good.
 func (w *Worker) recordTurn(head *kv.Head, r *run, s *loop.State) error {
-	head.Active = false
-	if loop.TurnID(s) == "" {
-		return w.store.SaveHead(w.lifetime, s.First.Ref, head)
+	ref := s.First.Ref
+	// After a power cut or a restore, a prompt that was passed can come up again. Its turn would take the session back.
+	if loop.TurnID(s) == "" || s.Started.Turns < head.Turns {
+		return w.freeSession(ref, head)
 	}
-	without := *head
 	history, err := w.history(r, s)
 	if err == nil {
-		err = w.store.SaveHead(w.lifetime, s.First.Ref, head, turnOf(s, history))
+		err = w.freeSession(ref, head, turnOf(s, history))
 	}
 	if !bus.Permanent(err) {
 		return err
 	}
-	w.bus.Damage.ReportRun(w.lifetime, s.First.Ref, fmt.Errorf("its session goes on without its turn: %w", err))
-	*head = without
-	return asTransient(w.store.SaveHead(w.lifetime, s.First.Ref, head))
+	w.bus.Damage.ReportRun(w.lifetime, ref, fmt.Errorf("its session goes on without its turn: %w", err))
+	return asTransient(w.freeSession(ref, head))
 }
 
 func turnOf(s *loop.State, history *events.View) kv.Turn {
@@ -229,69 +300,6 @@ func (w *Worker) applyWhenBusy(r *run, s *loop.State, waiting []bus.Queued) erro
 			}
 			return nil
 		})
-		if err != nil && !errors.Is(err, bus.ErrConflict) {
-			return err
-		}
-	}
-	return nil
-}
-
-const defaultMaxBacklog = 10_000
-
-// withinBacklog adds the limit on a session's backlog to a handler of prompts. A limit on the
-// stream would also cap the subject that all sessions share, and drop a plain publish silently.
-func (w *Worker) withinBacklog(handle bus.Handler) bus.Handler {
-	var trimming sync.Mutex
-	return func(d bus.Delivery) error {
-		if err := handle(d); err != nil {
-			return err
-		}
-		q := bus.ReadPrompt(d.Msg)
-		if q.NeedsRouting() || !countsAsBacklog(q) || q.Ref == q.Ref.RefOf(q.Ref.Agent, "", q.Prompt.ID) {
-			return nil
-		}
-		agent, _ := w.config.Catalog.agent(q.Ref.Agent)
-		limit := cmp.Or(max(agent.MaxBacklog, 0), defaultMaxBacklog)
-		if over, err := w.bus.Inbox.Overflows(w.lifetime, q, uint64(limit)); !over {
-			return err
-		}
-		locked := trimming.TryLock()
-		if !locked {
-			return bus.ErrElsewhere // It comes again. Handlers that queued here would hold up other sessions.
-		}
-		defer trimming.Unlock()
-		return w.trimBacklog(q.Ref, limit)
-	}
-}
-
-// countsAsBacklog leaves out a trigger's prompts, whose events would be lost, and forks and retries.
-func countsAsBacklog(q bus.Queued) bool {
-	return q.Prompt.Trigger == nil && !loop.IsForkOrRetry(q.Prompt)
-}
-
-// trimBacklog ends the runs of the prompts past the limit, out of turn, with an error.
-func (w *Worker) trimBacklog(session events.Ref, limit int) error {
-	kept := map[string]bool{}
-	for q, err := range w.bus.Inbox.OfSession(w.lifetime, session, 0) {
-		switch {
-		case err != nil:
-			return err
-		case w.accepting.Err() != nil:
-			return bus.ErrElsewhere
-		case !countsAsBacklog(q):
-			continue
-		case len(kept) < limit || kept[q.Ref.Run]: // To refuse a duplicate would end the first.
-			kept[q.Ref.Run] = true
-			continue
-		}
-		q.Refused = fmt.Sprintf("the session has %d prompts ahead of this one, which is its agent's max_backlog; send it later, with a new id", limit)
-		err = w.startAs(q, func(started *events.RunStarted) error {
-			started.Busy = true
-			return nil
-		})
-		if err == nil {
-			err = w.bus.Inbox.Remove(w.lifetime, q.Seq)
-		}
 		if err != nil && !errors.Is(err, bus.ErrConflict) {
 			return err
 		}

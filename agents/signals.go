@@ -296,7 +296,7 @@ func (w *Worker) onTicket(d bus.Delivery) error {
 			return nil // Its prompt is gone.
 		case unstarted:
 			woken = true
-			if err := w.wakeSession(ref, heldSlot{ref.Run, d.Seq}); err != nil {
+			if err := w.wakeSession(ref, wake{held: heldSlot{ref.Run, d.Seq}}); err != nil {
 				return err
 			}
 			continue

@@ -42,6 +42,8 @@ type WorkerConfig struct {
 	// AddWait stores a call of wait_for_event, and returns its event if that has come already.
 	// A worker that runs agents needs it.
 	AddWait func(context.Context, *bus.Bus, kv.Wait) (match kv.Match, found bool, err error)
+	// KeepPrompt is how long a run keeps its prompt in the inbox, if that is above 0 and under a minute.
+	KeepPrompt time.Duration
 	// Observer is optional.
 	Observer Observer
 	// Reload, if set, is called before a run takes its agent from the catalog, and may change that.
@@ -75,6 +77,7 @@ type Worker struct {
 
 	calls      callsInFlight
 	routeLocks subjectLocks
+	sweeper    *sweeper
 	connection *connection
 
 	// queues has the function that leaves each queue, by name. refreshing guards it, and keeps advertisements in order.
@@ -106,7 +109,7 @@ func StartWorker(ctx context.Context, config WorkerConfig) (*Worker, error) {
 	}
 	w.lifetime, w.abandon = context.WithCancel(context.WithoutCancel(ctx))
 	w.accepting, w.stopAccepting = context.WithCancel(w.lifetime)
-	w.shutdown = newShutdown()
+	w.shutdown, w.sweeper = newShutdown(), newSweeper(w)
 	w.connection = &connection{nc: w.bus.JetStream().Conn(), established: time.Now()}
 	w.queues = map[string]context.CancelFunc{}
 
@@ -138,6 +141,7 @@ func (w *Worker) start() error {
 		return nil
 	}
 	w.running.Go(recovery{w}.run)
+	w.running.Go(w.sweeper.run)
 	return errors.Join(
 		w.consume(w.accepting, bus.AllPrompts(), w.onAnyPrompt),
 		w.consume(w.accepting, bus.Handoffs(), w.abortOnPermanent(w.onHandoff)),

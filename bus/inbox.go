@@ -1,7 +1,6 @@
 package bus
 
 import (
-	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -20,7 +19,9 @@ import (
 )
 
 // Inbox holds the prompts that wait for their sessions, in [PromptStream]. Each session has
-// one subject, whose messages are its prompts in order. A prompt stays until its run has ended.
+// one subject, whose messages are its prompts in order. A prompt stays until its session has
+// passed it, or its run has become a [LongRun], and for a moment longer: only the session's head,
+// or the run's log, tells whether a prompt that is here is still queued.
 //
 // A publisher may leave the session out of the subject, spell it differently, or name a caller in
 // the body. A worker then moves the prompt to its session's subject with [Inbox.Route]. Until
@@ -171,7 +172,12 @@ func (in *Inbox) Await(ctx context.Context, seq uint64) error {
 
 // Next returns the oldest prompt in the inbox of ref's session, or [ErrNotFound].
 func (in *Inbox) Next(ctx context.Context, ref events.Ref) (Queued, error) {
-	for from := uint64(1); ; {
+	return in.NextAfter(ctx, ref, 0)
+}
+
+// NextAfter is [Inbox.Next] for the prompts after a sequence.
+func (in *Inbox) NextAfter(ctx context.Context, ref events.Ref, after uint64) (Queued, error) {
+	for from := after + 1; ; {
 		msg, err := in.streams.Next(ctx, PromptStream, inboxSubject(ref), from)
 		if err != nil {
 			return Queued{}, err
@@ -208,7 +214,7 @@ func (in *Inbox) OfSession(ctx context.Context, ref events.Ref, after uint64) it
 }
 
 // List yields the prompts of an agent, or of all agents if that is "", from the sequence
-// first on. They come oldest first, and include those whose run is under way.
+// first on. They come oldest first, and include some whose run is under way or has just ended.
 func (in *Inbox) List(ctx context.Context, agent string, first uint64) iter.Seq2[Queued, error] {
 	return iterate(func(emit func(Queued) error) error {
 		// Not Walk, which fixes its end first: a prompt that is routed meanwhile moves past that.
@@ -227,6 +233,18 @@ func (in *Inbox) List(ctx context.Context, agent string, first uint64) iter.Seq2
 			}
 		}
 	})
+}
+
+// Scan is [Inbox.List] for all agents, at a fraction of the cost for a long read. On a cluster it
+// may yield a prompt that was removed a moment ago.
+func (in *Inbox) Scan(ctx context.Context) iter.Seq2[Queued, error] {
+	return func(yield func(Queued, error) bool) {
+		for msg, err := range in.streams.Scan(ctx, PromptStream, ">", 0) {
+			if !yield(ReadPrompt(msg), err) {
+				return
+			}
+		}
+	}
 }
 
 // Newest yields the prompts of an agent's session, newest first. An empty name matches all.
@@ -277,19 +295,27 @@ func (in *Inbox) LastSequence(ctx context.Context) (uint64, error) {
 // Remove deletes a prompt, if it is still there. The server takes that as the
 // acknowledgement of its delivery, so what follows from it must be stored first.
 func (in *Inbox) Remove(ctx context.Context, seq uint64) error {
-	_, err := in.streams.call(ctx, "STREAM.MSG.DELETE."+PromptStream, fmt.Appendf(nil, `{"seq":%d,"no_erase":true}`, seq))
-	if hasType[*jetstream.APIError](err) {
-		// The server has several ways to say that another worker came first, so look.
-		_, readErr := in.streams.get(ctx, PromptStream, getRequest{Seq: seq})
-		err = cmp.Or(readErr, err)
-	}
-	if err != nil && !errors.Is(err, ErrNotFound) {
+	if err := in.streams.delete(ctx, PromptStream, seq); err != nil {
 		return fmt.Errorf("remove prompt %d: %w", seq, err)
 	}
 	return nil
 }
 
-// EraseUpTo removes the prompts of ref's session up to and including a sequence.
+// PurgeUpTo removes all prompts up to and including a sequence, with a few flushes however many
+// they are. For the sequence 0 it does nothing.
+func (in *Inbox) PurgeUpTo(ctx context.Context, seq uint64) error {
+	if seq == 0 {
+		return nil
+	}
+	// The last goes by itself. To purge all of a stream, the server replaces its folder, and a
+	// crash in the middle would start its sequences again.
+	if err := in.streams.Purge(ctx, PromptStream, "", seq); err != nil {
+		return err
+	}
+	return in.Remove(ctx, seq)
+}
+
+// EraseUpTo removes the prompts of ref's session up to and including a sequence, oldest first.
 func (in *Inbox) EraseUpTo(ctx context.Context, ref events.Ref, seq uint64) error {
 	// Not a purge, which would take a caller's prompt that has yet to be routed.
 	for q, err := range in.OfSession(ctx, ref, 0) {

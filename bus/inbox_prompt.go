@@ -83,6 +83,14 @@ type Queued struct {
 // NeedsRouting reports whether the prompt is not yet on its session's own subject. See [Inbox.Route].
 func (q Queued) NeedsRouting() bool { return q.subject != inboxSubject(q.Ref) }
 
+// OpensSession reports whether the prompt named no session, and so is the one that its session is named after.
+func (q Queued) OpensSession() bool { return q.Ref.Session == naming.Unnamed(q.Prompt.ID) }
+
+// Since returns the time of the oldest event that the prompt's run may wait for: that of its cause, or its own.
+func (q Queued) Since() time.Time {
+	return cmp.Or(cmp.Or(q.Prompt.Trigger, &events.Cause{}).Time, q.Accepted)
+}
+
 // Subject returns the subject that the prompt is stored on.
 func (q Queued) Subject() string { return q.subject }
 

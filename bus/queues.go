@@ -163,7 +163,7 @@ type Backlog struct {
 	Handoffs uint64
 }
 
-// Backlog counts the work of all workers.
+// Backlog counts the work of all workers. Its Prompts include those that have been passed and not yet purged.
 func (qs *Queues) Backlog(ctx context.Context) (Backlog, error) {
 	backlog := Backlog{Prompts: map[string]uint64{"": 0}, ToolCalls: map[string]uint64{}}
 	runs, runErr := qs.streams.js.Stream(ctx, RunStream)
@@ -193,13 +193,22 @@ func (qs *Queues) Backlog(ctx context.Context) (Backlog, error) {
 		return backlog, err
 	}
 	for subject, count := range info.State.Subjects {
-		agent := AgentOf(Msg{Subject: subject})
-		if _, known := backlog.Prompts[agent]; !known {
-			agent = ""
-		}
-		backlog.Prompts[agent] += count
+		backlog.Prompts[backlog.KeyOf(subject)] += count
 	}
-	return backlog, nil
+	long, err := qs.streams.call(ctx, "STREAM.INFO."+LongRunStream, []byte(`{"subjects_filter":">"}`))
+	for subject, count := range long.State.Subjects {
+		backlog.Prompts[backlog.KeyOf(promptPrefix+strings.TrimPrefix(subject, longRunPrefix))] += count
+	}
+	return backlog, err
+}
+
+// KeyOf returns the key in Prompts that counts the prompts on a subject.
+func (b Backlog) KeyOf(subject string) string {
+	agent := AgentOf(Msg{Subject: subject})
+	if _, known := b.Prompts[agent]; !known {
+		return ""
+	}
+	return agent
 }
 
 const ticketPrefix = "keel.ticket."

@@ -208,7 +208,11 @@ func (w *capacityWatcher) openOrClose(usage Usage, inbox *jetstream.StreamInfo, 
 	closed = usage.full()
 	informed := usage.Limit > 0 && inbox.Config.Metadata[closedForDisk] == ""
 	if w.embedded != nil {
-		need := w.forecast.setStored(inbox.State, time.Now())
+		long, err := w.store.streams.Info(w.ctx, LongRunStream)
+		if err != nil {
+			return usage.Refusing, err
+		}
+		need := w.forecast.setStored(inbox.State, long.State.Msgs, time.Now())
 		if usage.Refusing {
 			need += need / 4 // A margin, so that the inbox does not flap.
 		}
@@ -281,7 +285,7 @@ const arrivalWindow = 250 * time.Millisecond
 type forecast struct {
 	mu   sync.Mutex
 	open bool
-	// stored is for the prompts in the inbox.
+	// stored is for the prompts in the inbox, and the runs that have outlasted theirs.
 	stored int64
 	// arriving is the bytes sent in the window that began at since, and in the one before it.
 	arriving [2]int64
@@ -299,11 +303,11 @@ func (f *forecast) add(bytes int64, now time.Time) (need int64, open bool) {
 	return f.need(), f.open
 }
 
-func (f *forecast) setStored(inbox jetstream.StreamState, now time.Time) (need int64) {
+func (f *forecast) setStored(inbox jetstream.StreamState, longRuns uint64, now time.Time) (need int64) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	f.advance(now)
-	f.stored = int64(inbox.Bytes)*promptCopies + int64(inbox.Msgs)*runOverhead
+	f.stored = int64(inbox.Bytes)*promptCopies + int64(inbox.Msgs+longRuns)*runOverhead
 	return f.need()
 }
 

@@ -296,7 +296,8 @@ func TestADeleteGivesUpIfPromptsKeepComing(t *testing.T) {
 	r := newRig(t, callingHold)
 	r.withNoSlotFree("s")
 	sent := 0
-	client := r.tapped(`"$KV.KEEL_SESSIONS.default.s.head"`, func() error {
+	const listOfTheInbox = `{"seq":1,"next_by_subj":"keel.prompt.\u003e"}` // Each round of a delete makes one.
+	client := r.tapped(listOfTheInbox, func() error {
 		sent++
 		_, err := r.client.Prompt(r.ctx, "", keel.Prompt{Session: "s", Text: fmt.Sprint(sent)})
 		return err

@@ -23,6 +23,8 @@ type Head struct {
 	PromptSeq uint64 `json:"prompt_seq"`
 	// Active says that the session is not yet done with that prompt.
 	Active bool `json:"active"`
+	// LongRun, unless it is 0, is the sequence of the [bus.LongRun] that has taken the prompt's place.
+	LongRun uint64 `json:"long_run,omitempty"`
 	Tip
 
 	revision uint64
@@ -83,7 +85,7 @@ func (s *Store) SaveHead(ctx context.Context, ref events.Ref, head *Head, turns 
 // CreateSession stores turns as the history of a session that has none, and otherwise returns
 // [bus.ErrConflict]. The session gets all the turns or none, since its head is written last.
 func (s *Store) CreateSession(ctx context.Context, ref events.Ref, turns []Turn) error {
-	head, err := s.Head(ctx, ref)
+	head, err := s.CurrentHead(ctx, ref)
 	if err != nil {
 		return err
 	}
@@ -136,7 +138,7 @@ func (s *Store) EraseSession(ctx context.Context, ref events.Ref, head Head) err
 // ExpireSession is [Store.EraseSession] for retention. It first removes the prompts that the
 // session has run, since only the head says that they have, and they would run again.
 func (s *Store) ExpireSession(ctx context.Context, ref events.Ref, head Head) error {
-	if err := s.bus.Inbox.EraseUpTo(ctx, ref, head.PromptSeq); err != nil {
+	if err := s.RemovePassed(ctx, ref, head); err != nil {
 		return err
 	}
 	return s.eraseUpTo(ctx, ref, head)

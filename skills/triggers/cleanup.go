@@ -4,12 +4,12 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"iter"
 	"slices"
 	"sync"
 	"time"
 
 	"github.com/keel-agents/keel/bus"
-	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/kv"
 	"github.com/keel-agents/keel/skills/triggers/internal/source"
 )
@@ -94,7 +94,7 @@ func (r *Runner) retire(ctx context.Context, id string, now time.Time) error {
 }
 
 // awaitable returns the events that a wait may still look back for: those on the wait_on
-// patterns, since the oldest prompt in an inbox or event in a trigger's backlog.
+// patterns, since the oldest prompt of an unended run, or event in a trigger's backlog.
 func (r *Runner) awaitable(ctx context.Context, all []kv.Trigger, now time.Time) (source.Keep, error) {
 	var keep source.Keep
 	for _, t := range all {
@@ -106,11 +106,13 @@ func (r *Runner) awaitable(ctx context.Context, all []kv.Trigger, now time.Time)
 		return keep, nil
 	}
 	starts := []time.Time{now.Add(-cleanupEvery)} // A prompt may be on its way, and the server has its own clock.
-	queued, err := r.inbox.oldest(ctx, r.options.Bus)
-	if err != nil {
+	// The inbox first, since a run gets its record before its prompt leaves.
+	queued, queuedErr := r.inbox.oldest(promptStarts(ctx, r.options.Bus))
+	long, longErr := r.longRuns.oldest(longRunStarts(ctx, r.options.Bus))
+	if err := cmp.Or(queuedErr, longErr); err != nil {
 		return keep, err
 	}
-	starts = append(starts, cmp.Or(queued, now))
+	starts = append(starts, cmp.Or(queued, now), cmp.Or(long, now))
 	for _, t := range all {
 		if t.Type == waitOnType || t.Position.Stream == "" {
 			continue
@@ -127,42 +129,70 @@ func (r *Runner) awaitable(ctx context.Context, all []kv.Trigger, now time.Time)
 	return keep, nil
 }
 
-// inboxStarts tracks how far back the waits of the prompts in the inbox may look. That does not follow
-// the inbox's order, since a trigger's prompt can be for an old event. It reads each prompt once.
-type inboxStarts struct {
-	mu   sync.Mutex
-	next uint64
-	// candidates has each prompt that looks further back than all behind it, so both fields ascend.
-	candidates []promptStart
-}
-
-type promptStart struct {
+// runStart is how far back a run's waits may look, with the sequence of its prompt or its [bus.LongRun].
+type runStart struct {
 	seq uint64
 	at  time.Time
 }
 
-// oldest returns the earliest such time, or zero for an empty inbox. A prompt that has left
+// startsAfter yields the starts in a stream after a sequence, in the stream's order.
+type startsAfter func(seq uint64) iter.Seq2[runStart, error]
+
+func promptStarts(ctx context.Context, b *bus.Bus) startsAfter {
+	return func(seq uint64) iter.Seq2[runStart, error] {
+		return func(yield func(runStart, error) bool) {
+			for q, err := range b.Inbox.List(ctx, "", seq+1) {
+				if !yield(runStart{q.Seq, q.Since()}, err) {
+					return
+				}
+			}
+		}
+	}
+}
+
+func longRunStarts(ctx context.Context, b *bus.Bus) startsAfter {
+	return func(seq uint64) iter.Seq2[runStart, error] {
+		return func(yield func(runStart, error) bool) {
+			for run, err := range b.Inbox.LongRuns(ctx, seq) {
+				if !yield(runStart{run.Seq, run.Since}, err) {
+					return
+				}
+			}
+		}
+	}
+}
+
+// oldestStart tracks the earliest [runStart] in a stream. That does not follow the stream's
+// order, since a trigger's prompt can be for an old event. It reads each message once.
+type oldestStart struct {
+	mu   sync.Mutex
+	read uint64
+	// candidates has each start that is earlier than all behind it, so both fields ascend.
+	candidates []runStart
+}
+
+// oldest returns the earliest time, or zero for an empty stream. A message that has left
 // counts until those before it have, which only keeps more.
-func (s *inboxStarts) oldest(ctx context.Context, b *bus.Bus) (time.Time, error) {
+func (s *oldestStart) oldest(after startsAfter) (time.Time, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	var front uint64
-	for q, err := range b.Inbox.List(ctx, "", 0) {
+	for start, err := range after(0) {
 		if err != nil {
 			return time.Time{}, err
 		}
-		front = q.Seq
+		front = start.seq
 		break
 	}
 	if front == 0 {
-		s.next, s.candidates = 0, nil
+		s.read, s.candidates = 0, nil
 		return time.Time{}, nil
 	}
-	for q, err := range b.Inbox.List(ctx, "", s.next) {
+	for start, err := range after(s.read) {
 		if err != nil {
 			return time.Time{}, err
 		}
-		s.add(promptStart{seq: q.Seq, at: cmp.Or(cmp.Or(q.Prompt.Trigger, &events.Cause{}).Time, q.Accepted)})
+		s.add(start)
 	}
 	for _, candidate := range s.candidates {
 		if candidate.seq >= front {
@@ -173,10 +203,10 @@ func (s *inboxStarts) oldest(ctx context.Context, b *bus.Bus) (time.Time, error)
 	return time.Time{}, nil
 }
 
-func (s *inboxStarts) add(start promptStart) {
+func (s *oldestStart) add(start runStart) {
 	kept := len(s.candidates)
 	for kept > 0 && !s.candidates[kept-1].at.Before(start.at) {
 		kept--
 	}
-	s.candidates, s.next = append(s.candidates[:kept], start), start.seq+1
+	s.candidates, s.read = append(s.candidates[:kept], start), start.seq
 }

@@ -64,7 +64,7 @@ type Runner struct {
 	cancel  context.CancelFunc
 	running sync.WaitGroup
 
-	inbox inboxStarts
+	inbox, longRuns oldestStart
 	// changed tells the watcher of saves that the skills may be in other folders.
 	changed chan struct{}
 

@@ -64,6 +64,10 @@ func TestTrimmingSparesWhatAQueuedRunMayWaitFor(t *testing.T) {
 			require.NoError(w, err)
 		},
 		"a trigger's backlog": func(w *world) { w.publish("shop.a", "1") },
+		"a run whose prompt has gone": func(w *world) {
+			_, err := w.bus.Inbox.AddLongRun(w.ctx, bus.Queued{Ref: events.RefOf("default", "", "1"), Accepted: time.Now()})
+			require.NoError(w, err)
+		},
 	} {
 		t.Run(name, func(t *testing.T) {
 			w := setUp(t)

@@ -14,6 +14,7 @@ import (
 	"github.com/keel-agents/keel"
 	"github.com/keel-agents/keel/agents/loop"
 	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/kv"
 )
 
 const (
@@ -173,7 +174,7 @@ func (s *storeCollector) Collect(out chan<- prometheus.Metric) {
 		out <- prometheus.MustNewConstMetric(desc, prometheus.GaugeValue, float64(value), labels...)
 	}
 
-	backlog, backlogErr := s.opts.Bus.Queues.Backlog(ctx)
+	backlog, backlogErr := kv.New(s.opts.Bus).Backlog(ctx)
 	if backlogErr == nil {
 		gauge(s.handoffs, backlog.Handoffs)
 		for agent, count := range backlog.Prompts {
