@@ -33,7 +33,7 @@ func (r *Runs) Prepare(ctx context.Context, e events.Event) (Entry, error) {
 	}
 	stored := e
 	stored.Data = raw
-	e.Data, err = raw.Decode()
+	e.Data, err = asRead(e.Data, raw)
 	if err != nil {
 		return Entry{}, err
 	}
