@@ -130,6 +130,24 @@ func TestReview(t *testing.T) {
 	})
 }
 
+func TestSupport(t *testing.T) {
+	t.Parallel()
+	support := build(t, ".", "./support")
+
+	t.Run("offline", func(t *testing.T) {
+		inOrder(t, run(t, nil, support),
+			`acme/ann sees: completed "You ordered one anvil`, `globex/ann sees: completed "You ordered one hammock`,
+			"acme/ann reads the run: 200", "acme/ann reads what the model was sent: 403", "acme/bob reads the run: 404",
+			"globex/ann reads the run: 404", "pat reads what the model was sent: 200",
+			"cancel_order waits, self: true", "acme/bob approves: 200", "Your rocket is cancelled.",
+			"refund waits, self: false", "acme/ann approves: 403", "sam approves: 404", "pat approves: 200", "You get $120 back.")
+	})
+	t.Run("a model server", func(t *testing.T) {
+		env := modelServer(t, "You are the support desk of", "find_order", "{}", "I read %s")
+		inOrder(t, run(t, env, support), "acme/ann sees", "I read", "anvil", "globex/ann sees", "I read", "hammock")
+	})
+}
+
 func TestNode(t *testing.T) {
 	t.Parallel()
 	if _, err := exec.LookPath("node"); err != nil {

@@ -59,6 +59,10 @@ func TestTheDocumentedPermissionsAreEnough(t *testing.T) {
 	r.nc = keeltest.NATS{URL: "admin:p@" + r.url}.Connect(t)
 	r.service("shop.pay", func(*nats.Msg) string { return "paid" })
 	watching := r.spawn("kctl", as("viewer", "watch")...)
+	kctl("worker", "keys", "add", "ann", "--role", "user")
+	readingKeys := r.spawn("kctl", as("viewer", "keys", "list")...)
+	r.await(&readingKeys.stderr, "Violation")
+	assert.NotContains(t, readingKeys.stdout.String(), "ann")
 
 	paying := kctl("publisher", "ask", "--detach", "--session", "s", "pay {}")
 	keeltest.Eventually(t, "an approval", func() bool { return strings.Contains(kctl("viewer", "approvals"), paying) })
