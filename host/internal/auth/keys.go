@@ -13,7 +13,7 @@ import (
 	"github.com/keel-agents/keel/kv"
 )
 
-// keyCacheBytes holds the records of about 50,000 keys.
+// keyCacheBytes holds the records of about 40,000 keys.
 const keyCacheBytes = 16 << 20
 
 var (
