@@ -11,7 +11,7 @@ import (
 
 type order struct {
 	Item    string
-	Dollars int   
+	Dollars int
 }
 
 // orders has each customer's latest. Both shops have a customer named ann.
