@@ -106,17 +106,28 @@ type selection struct {
 	filter string
 }
 
-// recordKey has the owner too, since a store that was restored may use a position again.
+// recordKey names a record in the cache. An erasure writes its owner's page, so with that
+// page's revision in the key, no process finds a record there that another has erased.
 type recordKey struct {
-	owner string
-	at    Position
+	owner        string
+	at           Position
+	pageRevision uint64
 }
 
-// read returns an owner's record, or [ErrNotFound] if that was erased or is corrupt.
-func (a *Archive) read(ctx context.Context, owner string, at Position) (*record, error) {
-	if rec, ok := a.records.Get(recordKey{owner, at}); ok {
+// read is [Archive.fetch] through the cache.
+func (a *Archive) read(ctx context.Context, key recordKey) (*record, error) {
+	if rec, ok := a.records.Get(key); ok {
 		return rec, nil
 	}
+	rec, err := a.fetch(ctx, key.owner, key.at)
+	if err == nil {
+		a.records.AddSized(key, rec, rec.size())
+	}
+	return rec, err
+}
+
+// fetch returns an owner's record, or [ErrNotFound] if that was erased or is corrupt.
+func (a *Archive) fetch(ctx context.Context, owner string, at Position) (*record, error) {
 	select {
 	case a.reading <- struct{}{}:
 		defer func() { <-a.reading }()
@@ -134,7 +145,6 @@ func (a *Archive) read(ctx context.Context, owner string, at Position) (*record,
 	if !ok || rec.Owner != owner {
 		return nil, ErrNotFound
 	}
-	a.records.AddSized(recordKey{owner, at}, rec, rec.size())
 	return rec, nil
 }
 
@@ -151,20 +161,28 @@ func (a *Archive) open(ctx context.Context, volume int, msg Msg) (_ *record, ok 
 
 // recordsOf yields an owner's records, newest first.
 func (a *Archive) recordsOf(ctx context.Context, owner string) iter.Seq2[*record, error] {
-	return iterate(func(emit func(*record) error) error {
-		at, err := a.lookUp(ctx, owner)
+	return func(yield func(*record, error) bool) {
+		newest, err := a.lookUp(ctx, owner)
 		if err != nil {
-			return err
+			yield(nil, err)
+			return
 		}
-		for at != 0 {
-			rec, err := a.read(ctx, owner, at)
+		a.chain(ctx, newest)(yield)
+	}
+}
+
+// chain yields a record and its owner's earlier ones, up to the first that is gone.
+func (a *Archive) chain(ctx context.Context, key recordKey) iter.Seq2[*record, error] {
+	return iterate(func(emit func(*record) error) error {
+		for key.at != 0 {
+			rec, err := a.read(ctx, key)
 			if err != nil {
 				return ignoreNotFound(err)
 			}
 			if err := emit(rec); err != nil {
 				return err
 			}
-			at = rec.Prev
+			key.at = rec.Prev
 		}
 		return nil
 	})
@@ -193,8 +211,12 @@ func (a *Archive) backward(ctx context.Context, sel selection) iter.Seq2[Msg, er
 // forward yields an owner's sealed messages after a sequence, oldest first.
 func (a *Archive) forward(ctx context.Context, owner string, after uint64) iter.Seq2[Msg, error] {
 	return iterate(func(emit func(Msg) error) error {
+		newest, err := a.lookUp(ctx, owner)
+		if err != nil {
+			return err
+		}
 		var newestFirst []Position // Not the records, which together may be larger than the cache.
-		for rec, err := range a.recordsOf(ctx, owner) {
+		for rec, err := range a.chain(ctx, newest) {
 			if err != nil {
 				return err
 			}
@@ -204,7 +226,7 @@ func (a *Archive) forward(ctx context.Context, owner string, after uint64) iter.
 			newestFirst = append(newestFirst, rec.at)
 		}
 		for _, at := range slices.Backward(newestFirst) {
-			rec, err := a.read(ctx, owner, at)
+			rec, err := a.read(ctx, recordKey{owner, at, newest.pageRevision})
 			if err != nil {
 				return ignoreNotFound(err)
 			}

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"iter"
 	"slices"
 	"time"
@@ -22,6 +23,10 @@ const (
 	passMessages = 20_000
 	passBytes    = 16 << 20
 )
+
+// errListedAhead means that a page lists a record after the checkpoint. Either another sealer has
+// just stored that, or the archive has lost it.
+var errListedAhead = fmt.Errorf("%w, or %w", ErrConflict, errDirectoryDamaged)
 
 // pass finds what a [Sealer] is to seal next, and makes the records. It writes nothing.
 type pass struct {
@@ -226,8 +231,11 @@ func (p *pass) sealSession(ctx context.Context, g *group) error {
 // which is empty if there is none. It takes out of the group what has been erased or is void.
 func (p *pass) unsealed(ctx context.Context, g *group) (msgs []Msg, prev *record, err error) {
 	prev = &record{at: g.page.find(g.owner)}
+	if prev.at > p.done.End {
+		return nil, nil, errListedAhead
+	}
 	if prev.at != 0 {
-		found, err := p.archive.read(ctx, g.owner, prev.at)
+		found, err := p.archive.read(ctx, recordKey{g.owner, prev.at, g.page.revision})
 		if err != nil && !errors.Is(err, ErrNotFound) {
 			return nil, nil, err
 		}
@@ -272,11 +280,12 @@ func (p *pass) withRest(msgs []Msg, rest iter.Seq2[Msg, error]) ([]Msg, error) {
 }
 
 // addRecords puts messages in as few records as will hold them, and returns the last, or nil.
+// A head ends its record, since a session is erased up to a head, and a record goes whole or not at all.
 func (p *pass) addRecords(g *group, prev *record, msgs []Msg) (last *record) {
 	bytes := 0
-	for _, msg := range msgs {
+	for i, msg := range msgs {
 		size := len(msg.Subject) + len(msg.Data)
-		if last == nil || bytes+size > maxRecord {
+		if last == nil || bytes+size > maxRecord || isHead(msgs[i-1].Subject) {
 			last, bytes = p.addRecord(g, cmp.Or(last, prev), source{g.stream, msg.Seq}), 0
 		}
 		last.add(msg)
@@ -290,7 +299,7 @@ func (p *pass) addRecords(g *group, prev *record, msgs []Msg) (last *record) {
 
 // addRecord begins the record that follows prev, and lists it.
 func (p *pass) addRecord(g *group, prev *record, from source) *record {
-	rec := &record{Stream: g.stream, Owner: g.owner, Prev: prev.at, Last: prev.Last, Source: from}
+	rec := &record{Stream: g.stream, Owner: g.owner, Prev: prev.at, Last: prev.Last, Source: from, PageRevision: g.page.revision}
 	p.records = append(p.records, rec)
 	rec.at = p.done.End + Position(len(p.records))
 	g.page.set(g.owner, rec.at)

@@ -8,8 +8,10 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"iter"
 	"maps"
-	"slices"
+	"strconv"
+	"strings"
 	"time"
 
 	"github.com/nats-io/nats.go"
@@ -25,6 +27,7 @@ const (
 	DirectoryStream = "KEEL_DIRECTORY"
 
 	directoryPrefix   = "keel.directory."
+	pagePrefix        = directoryPrefix + "page."
 	checkpointSubject = directoryPrefix + "checkpoint"
 
 	// directoryPages gives pages of 2 kB for a million runs, and fills them at about 500 million.
@@ -62,7 +65,16 @@ type page struct {
 	changed bool
 }
 
-func pageSubject(number int) string { return fmt.Sprintf("%spage.%04x", directoryPrefix, number) }
+func newPage(number int, revision uint64) *page {
+	return &page{number: number, revision: revision, entries: map[uint64]Position{}}
+}
+
+func pageSubject(number int) string { return fmt.Sprintf("%s%04x", pagePrefix, number) }
+
+func pageNumber(subject string) (_ int, ok bool) {
+	number, _ := strconv.ParseUint(strings.TrimPrefix(subject, pagePrefix), 16, 16)
+	return int(number), number < directoryPages && subject == pageSubject(int(number))
+}
 
 func (p *page) find(owner string) Position {
 	_, hash := hashOwner(owner)
@@ -78,6 +90,13 @@ func (p *page) set(owner string, at Position) {
 	}
 }
 
+// dropAfter removes the entries that point past a position.
+func (p *page) dropAfter(end Position) {
+	entries := len(p.entries)
+	maps.DeleteFunc(p.entries, func(_ uint64, at Position) bool { return at > end })
+	p.changed = p.changed || len(p.entries) < entries
+}
+
 func (p *page) encode() *nats.Msg {
 	msg := &nats.Msg{Subject: pageSubject(p.number), Data: make([]byte, 0, len(p.entries)*entryBytes)}
 	for hash, at := range p.entries {
@@ -87,35 +106,52 @@ func (p *page) encode() *nats.Msg {
 	return msg
 }
 
+func decodePage(number int, msg Msg) *page {
+	p := &page{number: number, revision: msg.Seq, entries: make(map[uint64]Position, len(msg.Data)/entryBytes)}
+	maps.Insert(p.entries, entriesOf(msg))
+	return p
+}
+
+// entriesOf yields the hashes and positions in a stored page.
+func entriesOf(msg Msg) iter.Seq2[uint64, Position] {
+	return func(yield func(uint64, Position) bool) {
+		for rest := msg.Data; len(rest) >= entryBytes; rest = rest[entryBytes:] {
+			if !yield(binary.BigEndian.Uint64(rest), Position(binary.BigEndian.Uint64(rest[8:]))) {
+				return
+			}
+		}
+	}
+}
+
 // readPage returns an empty page if it was never written, or the store has no directory yet.
 func (a *Archive) readPage(ctx context.Context, number int) (*page, error) {
 	msg, err := a.streams.Last(ctx, DirectoryStream, pageSubject(number))
-	if err != nil && !errors.Is(err, ErrNotFound) && !errors.Is(err, ErrNoStreams) {
+	switch {
+	case errors.Is(err, ErrNotFound), errors.Is(err, ErrNoStreams):
+		return newPage(number, 0), nil
+	case err != nil:
 		return nil, err
+	case isCorruptPage(msg):
+		return nil, errDirectoryDamaged
 	}
-	p := &page{number: number, revision: msg.Seq, entries: make(map[uint64]Position, len(msg.Data)/entryBytes)}
-	for entry := range slices.Chunk(msg.Data, entryBytes) {
-		if len(entry) == entryBytes {
-			p.entries[binary.BigEndian.Uint64(entry)] = Position(binary.BigEndian.Uint64(entry[8:]))
-		}
-	}
-	return p, nil
+	return decodePage(number, msg), nil
 }
 
-// lookUp returns where an owner's newest record is, or 0. Every new run asks, so the process that
-// embeds the server remembers which hashes each page has, and reads none to find that it lacks one.
-func (a *Archive) lookUp(ctx context.Context, owner string) (Position, error) {
+// lookUp returns the key of an owner's newest record, whose position is 0 if there is none. Every new
+// run asks, so the process that embeds the server remembers which hashes each page has, and reads
+// none to find that it lacks one.
+func (a *Archive) lookUp(ctx context.Context, owner string) (recordKey, error) {
 	number, hash := hashOwner(owner)
 	hints := a.streams.embedded.Sealed()
 	if hints.Lacks(number, hash) {
-		return 0, nil
+		return recordKey{}, nil
 	}
 	p, err := a.readPage(ctx, number)
 	if err != nil {
-		return 0, err
+		return recordKey{}, err
 	}
 	hints.Note(number, p.revision, maps.Keys(p.entries))
-	return p.entries[hash], nil
+	return recordKey{owner, p.entries[hash], p.revision}, nil
 }
 
 // pages is the part of the directory that one change has read, by number.
@@ -170,6 +206,8 @@ type checkpoint struct {
 	End Position `json:"end"`
 	// Streams is by name.
 	Streams map[string]sealedRange `json:"streams"`
+	// Subjects is how many the directory had. It never has fewer, unless it has lost a page.
+	Subjects uint64 `json:"subjects"`
 
 	revision uint64
 	stored   time.Time
@@ -194,14 +232,28 @@ func (a *Archive) checkpoint(ctx context.Context) (checkpoint, error) {
 		return done, err
 	}
 	if err := json.Unmarshal(msg.Data, &done); err != nil {
-		return done, fmt.Errorf("the archive's checkpoint is %w: %w", ErrUnreadable, err)
+		return done, fmt.Errorf("%w: its checkpoint is corrupt", errDirectoryDamaged)
 	}
 	return done, nil
 }
 
 // saveCheckpoint returns [ErrConflict] if another sealer has saved one since done was read.
-func (a *Archive) saveCheckpoint(ctx context.Context, done *checkpoint) (err error) {
+func (a *Archive) saveCheckpoint(ctx context.Context, done *checkpoint) error {
+	subjects, err := a.directorySubjects(ctx)
+	if err != nil {
+		return err
+	}
+	done.Subjects = max(done.Subjects, subjects)
 	body, _ := json.Marshal(done) // Numbers always encode.
 	done.revision, err = a.streams.PublishGuarded(ctx, &nats.Msg{Subject: checkpointSubject, Data: body}, checkpointSubject, done.revision)
 	return err
+}
+
+func (a *Archive) directorySubjects(ctx context.Context) (uint64, error) {
+	info, err := a.streams.Info(ctx, DirectoryStream)
+	if err != nil {
+		return 0, fmt.Errorf("look at the stream %s: %w", DirectoryStream, err)
+	}
+	a.streams.embedded.Sealed().ForgetUnless(info.Created)
+	return info.State.NumSubjects, nil
 }

@@ -42,7 +42,7 @@ func (a *Archive) unlist(ctx context.Context, owner string, before uint64) error
 		if err := a.deleteRecords(ctx, owner, before); err != nil {
 			return err
 		}
-		_, err := a.read(ctx, owner, at)
+		_, err := a.fetch(ctx, owner, at)
 		if errors.Is(err, ErrNotFound) {
 			p.set(owner, 0)
 		} else if err != nil {
@@ -70,15 +70,14 @@ func (a *Archive) deleteRecords(ctx context.Context, owner string, before uint64
 		}
 	}
 	for _, at := range slices.Backward(newestFirst) {
-		if err := a.deleteRecord(ctx, owner, at); err != nil {
+		if err := a.deleteRecord(ctx, at); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-func (a *Archive) deleteRecord(ctx context.Context, owner string, at Position) error {
-	defer a.records.Remove(recordKey{owner, at})
+func (a *Archive) deleteRecord(ctx context.Context, at Position) error {
 	err := a.streams.delete(ctx, volumeName(at.volume()), at.seq())
 	if errors.Is(err, ErrNoStreams) {
 		return nil

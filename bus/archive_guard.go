@@ -1,6 +1,7 @@
 package bus
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"math"
@@ -31,12 +32,8 @@ func (a *Archive) writeAfter(ctx context.Context, sel selection, msg *nats.Msg, 
 			return seq, err
 		}
 	}
-	sealed, err := a.sealedAt(ctx, sel, math.MaxUint64)
-	if err != nil {
+	if err := a.checkSealed(ctx, sel, msg, after); err != nil {
 		return 0, err
-	}
-	if sealed != after {
-		return 0, ErrConflict
 	}
 	if after > 0 {
 		if err := a.removeVoid(ctx, sel); err != nil {
@@ -49,7 +46,7 @@ func (a *Archive) writeAfter(ctx context.Context, sel selection, msg *nats.Msg, 
 		return 0, err
 	}
 	// This process may have been frozen since it asked.
-	sealed, err = a.sealedAt(ctx, sel, seq)
+	sealed, err := a.sealedAt(ctx, sel, seq)
 	if err != nil || sealed == after || sealed == seq {
 		return seq, err
 	}
@@ -57,6 +54,34 @@ func (a *Archive) writeAfter(ctx context.Context, sel selection, msg *nats.Msg, 
 		return 0, err
 	}
 	return 0, ErrConflict
+}
+
+// checkSealed returns [ErrConflict] unless a selection's newest sealed message is at the sequence
+// after, or it has none and that is 0. msg is what is to be written.
+func (a *Archive) checkSealed(ctx context.Context, sel selection, msg *nats.Msg, after uint64) error {
+	if after == 0 {
+		newest, err := a.lookUp(ctx, sel.owner)
+		if err != nil || newest.at == 0 {
+			return err
+		}
+	}
+	sealed, err := a.sealedAt(ctx, sel, math.MaxUint64)
+	switch {
+	case err != nil:
+		return err
+	case sealed != after:
+		return ErrConflict
+	case after == 0 && sel.stream == RunStream:
+		return a.markLost(ctx, sel, msg)
+	}
+	return nil
+}
+
+// markLost keeps a run that is listed, and whose record is lost or corrupt, from starting again
+// and repeating its steps. It stores a marker that reads as a damaged log, and returns [ErrConflict].
+func (a *Archive) markLost(ctx context.Context, sel selection, start *nats.Msg) error {
+	_, err := a.streams.PublishGuarded(ctx, corruptionMarker(damagedLogSubject(start.Subject)), sel.filter, 0)
+	return cmp.Or(err, ErrConflict)
 }
 
 // sealedAt returns the sequence of a selection's newest sealed message at or before seq, or 0.

@@ -26,6 +26,8 @@ type record struct {
 	Runs []string `msgpack:"runs,omitempty"`
 	// Source is a message that it was made from. If that has been erased, so has its owner.
 	Source source `msgpack:"source"`
+	// PageRevision is that of its owner's page when it was made. An erasure since then has raised it.
+	PageRevision uint64 `msgpack:"page"`
 
 	at Position
 }

@@ -54,7 +54,12 @@ type Sealer struct {
 	// settling is the checkpoints that are too young to trim up to, oldest first.
 	settling []checkpoint
 	settled  checkpoint
+	// checked is when it last looked through the directory for damage.
+	checked time.Time
 }
+
+// checkEvery is how often a sealer does that unprompted. The directory has 32 MB for a million runs.
+const checkEvery = time.Minute
 
 // NewSealer returns a sealer of the bus's store, which must have been provisioned.
 func (b *Bus) NewSealer() *Sealer { return &Sealer{archive: b.Archive, runs: b.Runs} }
@@ -81,8 +86,26 @@ func (s *Sealer) Pass(ctx context.Context, policy SealPolicy) (SealProgress, err
 	if err := s.mayWrite(); err != nil {
 		return SealProgress{}, err
 	}
+	if time.Since(s.checked) > checkEvery {
+		if err := s.archive.repair(ctx); err != nil {
+			return SealProgress{}, err
+		}
+		s.checked = time.Now()
+	}
+	progress, err := s.pass(ctx, policy)
+	if errors.Is(err, errDirectoryDamaged) {
+		s.checked = time.Time{}
+	}
+	return progress, err
+}
+
+func (s *Sealer) pass(ctx context.Context, policy SealPolicy) (SealProgress, error) {
 	a := s.archive
 	done, err := a.checkpoint(ctx)
+	if err != nil {
+		return SealProgress{}, err
+	}
+	volume, err := a.checkCheckpoint(ctx, done) // Before anything is trimmed on its word.
 	if err != nil {
 		return SealProgress{}, err
 	}
@@ -94,7 +117,7 @@ func (s *Sealer) Pass(ctx context.Context, policy SealPolicy) (SealProgress, err
 	if err := s.trim(ctx, done, settled); err != nil {
 		return SealProgress{}, err
 	}
-	if err := s.prepare(ctx, &done); err != nil {
+	if err := s.prepare(ctx, &done, volume); err != nil {
 		return SealProgress{}, err
 	}
 
@@ -131,15 +154,11 @@ func (c checkpoint) unsealed(log *jetstream.StreamInfo) uint64 {
 
 // prepare makes the archive ready for new records. It finishes the work of a sealer that was
 // killed, and begins another volume if the last is full.
-func (s *Sealer) prepare(ctx context.Context, done *checkpoint) error {
+func (s *Sealer) prepare(ctx context.Context, done *checkpoint, info *jetstream.StreamInfo) error {
 	a, volume := s.archive, done.End.volume()
-	info, err := a.streams.Info(ctx, volumeName(volume))
-	if err != nil {
-		return fmt.Errorf("look at the stream %s: %w", volumeName(volume), err)
-	}
 	switch end := positionOf(volume, info.State.LastSeq); {
 	case end != done.End:
-		if _, err := s.list(ctx, done.End, end); err != nil {
+		if err := s.list(ctx, done.End, end); err != nil {
 			return err
 		}
 		done.End = end
@@ -160,14 +179,19 @@ func (s *Sealer) store(ctx context.Context, p *pass) error {
 		return nil
 	}
 	a, start := s.archive, p.done.End
+	if p.done.revision == 0 { // So that records with no checkpoint always mean that it was lost.
+		if err := a.saveCheckpoint(ctx, &p.done); err != nil {
+			return err
+		}
+	}
 	if err := s.append(ctx, p.records); err != nil {
 		return err
 	}
 	p.done.End += Position(len(p.records))
-	whole := true
 	err := a.savePages(ctx, p.pages)
-	if errors.Is(err, ErrConflict) { // Something on one of the pages has been erased.
-		whole, err = s.list(ctx, start, p.done.End)
+	whole := err == nil
+	if errors.Is(err, ErrConflict) { // An eraser or another sealer has written a page, and some records may be stale.
+		err = s.list(ctx, start, p.done.End)
 	}
 	if err != nil {
 		return err
@@ -206,34 +230,34 @@ func (s *Sealer) append(ctx context.Context, records []*record) error {
 }
 
 // list is step 2 for the stored records in (after, upTo], whoever wrote them and however long
-// ago. It deletes those whose owner may have been erased meanwhile, and reports whether it kept all.
-func (s *Sealer) list(ctx context.Context, after, upTo Position) (whole bool, _ error) {
+// ago. It deletes those whose owner may have been erased meanwhile.
+func (s *Sealer) list(ctx context.Context, after, upTo Position) error {
 	a := s.archive
 	for {
 		read := pages{}
-		var stale []recordKey
+		var stale []Position
 		for rec, err := range a.scan(ctx, ">", after, upTo) {
 			if err != nil {
-				return false, err
+				return err
 			}
 			listed, err := s.listOne(ctx, read, rec)
 			if err != nil {
-				return false, err
+				return err
 			}
 			if !listed {
-				stale = append(stale, recordKey{rec.Owner, rec.at})
+				stale = append(stale, rec.at)
 			}
 		}
 		err := a.savePages(ctx, read)
 		if errors.Is(err, ErrConflict) {
 			continue
 		}
-		for _, rec := range stale {
+		for _, at := range stale {
 			if err == nil {
-				err = a.deleteRecord(ctx, rec.owner, rec.at)
+				err = a.deleteRecord(ctx, at)
 			}
 		}
-		return len(stale) == 0, err
+		return err
 	}
 }
 
@@ -247,11 +271,15 @@ func (s *Sealer) listOne(ctx context.Context, read pages, rec *record) (listed b
 	if newest >= rec.at {
 		return true, nil
 	}
-	// Even a stale record's page is written, or the sealer that made it could still list it once it is deleted.
-	p.changed = true
-	stored, err := s.archive.isStored(ctx, rec.Source)
-	if !stored || newest != rec.Prev {
-		return false, err
+	// If the page is no newer than the record, nothing was erased. Its source may be gone all the
+	// same: it was trimmed, and then the directory lost its last writes.
+	if p.revision > rec.PageRevision {
+		// Even a stale record's page is written, or the sealer that made it could still list it once it is deleted.
+		p.changed = true
+		stored, err := s.archive.isStored(ctx, rec.Source)
+		if !stored || newest != rec.Prev {
+			return false, err
+		}
 	}
 	p.set(rec.Owner, rec.at)
 	return true, nil

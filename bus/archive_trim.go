@@ -1,10 +1,12 @@
 package bus
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"maps"
+	"slices"
 	"time"
 
 	"github.com/nats-io/nats.go/jetstream"
@@ -22,6 +24,9 @@ func (s *Sealer) trim(ctx context.Context, done checkpoint, settled time.Time) e
 	if n := len(s.settling); n > 0 {
 		newest = s.settling[n-1]
 	}
+	if slices.ContainsFunc(sealedStreams, func(stream string) bool { return done.Streams[stream].UpTo < newest.Streams[stream].UpTo }) {
+		s.settled, s.settling, newest = checkpoint{}, nil, checkpoint{} // The store was restored or repaired, and they no longer hold.
+	}
 	if done.revision != newest.revision {
 		done.Streams = maps.Clone(done.Streams)
 		s.settling = append(s.settling, done)
@@ -30,8 +35,7 @@ func (s *Sealer) trim(ctx context.Context, done checkpoint, settled time.Time) e
 		s.settled, s.settling = s.settling[0], s.settling[1:]
 	}
 	for _, stream := range sealedStreams {
-		// The lower of the two, since a store that was restored has gone back.
-		if err := s.archive.trimStream(ctx, stream, min(s.settled.Streams[stream].UpTo, done.Streams[stream].UpTo)); err != nil {
+		if err := s.archive.trimStream(ctx, stream, s.settled.Streams[stream].UpTo); err != nil {
 			return fmt.Errorf("trim the stream %s: %w", stream, err)
 		}
 	}
@@ -73,12 +77,46 @@ func (a *Archive) trimStream(ctx context.Context, stream string, upTo uint64) er
 // holders returns a stream's consumers that may have yet to acknowledge a message up to a sequence.
 func (a *Archive) holders(ctx context.Context, stream string, upTo uint64) (holders []*jetstream.ConsumerInfo, _ error) {
 	consumers, err := a.streams.Consumers(ctx, stream)
+	if err != nil {
+		return nil, err
+	}
 	for _, c := range consumers {
-		if (c.NumPending > 0 || c.NumAckPending > 0) && Watermark(c) < upTo {
+		holds, err := a.holds(ctx, c, upTo)
+		if err != nil {
+			return nil, err
+		}
+		if holds {
 			holders = append(holders, c)
 		}
 	}
-	return holders, err
+	return holders, nil
+}
+
+// holds reports whether a consumer may have yet to acknowledge a message up to a sequence.
+func (a *Archive) holds(ctx context.Context, c *jetstream.ConsumerInfo, upTo uint64) (bool, error) {
+	switch {
+	case Watermark(c) >= upTo:
+		return false, nil
+	case c.NumPending > 0 || c.NumAckPending > 0:
+		return true, nil
+	case c.Cluster == nil:
+		return false, nil
+	}
+	// It counts what its own server's replica has, and that may be far behind. So ask the stream's leader.
+	filters := c.Config.FilterSubjects
+	if len(filters) == 0 {
+		filters = []string{cmp.Or(c.Config.FilterSubject, ">")}
+	}
+	for _, filter := range filters {
+		next, err := a.streams.Next(ctx, c.Stream, filter, Watermark(c)+1)
+		if err == nil && next.Seq <= upTo {
+			return true, nil
+		}
+		if ignoreNotFound(err) != nil {
+			return false, err
+		}
+	}
+	return false, nil
 }
 
 // Holders returns the consumers of [RunStream] that keep it from being trimmed, since they have
@@ -89,24 +127,4 @@ func (a *Archive) Holders(ctx context.Context) ([]*jetstream.ConsumerInfo, error
 		return nil, err
 	}
 	return a.holders(ctx, RunStream, done.Streams[RunStream].UpTo)
-}
-
-// Realign numbers a stream that was deleted and made anew from past what the archive has of it.
-// Its new messages would otherwise be taken for sealed ones, and trimmed. Call it once the
-// streams and buckets exist, before anything writes to them.
-func (a *Archive) Realign(ctx context.Context) error {
-	done, err := a.checkpoint(ctx)
-	if err != nil {
-		return err
-	}
-	for stream, sealed := range done.Streams {
-		info, err := a.streams.Info(ctx, stream)
-		if err == nil && info.State.LastSeq < sealed.UpTo {
-			err = a.streams.Purge(ctx, stream, "", sealed.Highest+1)
-		}
-		if err != nil {
-			return fmt.Errorf("number the stream %s past the archive: %w", stream, err)
-		}
-	}
-	return nil
 }

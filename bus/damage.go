@@ -229,7 +229,9 @@ func (s *Streams) markCorruption(ctx context.Context, lost *nats.Msg, filter str
 		bucket, _, _ := strings.Cut(rest, ".")
 		stream = "KV_" + bucket
 	} else if strings.HasPrefix(subject, logPrefix) {
-		stream, subject = RunStream, logSubject(events.Event{Ref: RefOfLogged(Msg{Subject: subject}), Data: events.LogDamaged{}})
+		stream, subject = RunStream, damagedLogSubject(subject)
+	} else if strings.HasPrefix(subject, directoryPrefix) {
+		stream = DirectoryStream
 	}
 	if seq == 0 || stream == "" {
 		return
@@ -249,6 +251,14 @@ func (s *Streams) markCorruption(ctx context.Context, lost *nats.Msg, filter str
 		return
 	}
 	// It may only have been replaced or erased meanwhile, and then this guard fails.
-	marker := &nats.Msg{Subject: subject, Header: nats.Header{"Content-Type": {eventContentType}}, Data: []byte("a stored message failed its checksum")}
-	_, _ = s.PublishGuarded(ctx, marker, filter, seq)
+	_, _ = s.PublishGuarded(ctx, corruptionMarker(subject), filter, seq)
+}
+
+func corruptionMarker(subject string) *nats.Msg {
+	return &nats.Msg{Subject: subject, Header: nats.Header{"Content-Type": {eventContentType}}, Data: []byte("a stored message failed its checksum")}
+}
+
+// damagedLogSubject returns the subject for a marker in the log that another subject belongs to.
+func damagedLogSubject(subject string) string {
+	return logSubject(events.Event{Ref: RefOfLogged(Msg{Subject: subject}), Data: events.LogDamaged{}})
 }

@@ -1,5 +1,11 @@
 package bus
 
+import (
+	"context"
+
+	"github.com/nats-io/nats.go/jetstream"
+)
+
 // QueuedBytes is what waits in memory for all followers.
 func (b *Bus) QueuedBytes() int64 { return b.Runs.feeds.queued.Load() }
 
@@ -15,3 +21,8 @@ func (b *Bus) LimitInboxIndex(bytes int) { b.Inbox.index.limit = bytes }
 
 // LimitVolumes sets the size in bytes at which the archive begins another volume.
 func (b *Bus) LimitVolumes(bytes uint64) { b.Archive.maxVolume = bytes }
+
+// Holds reports whether a consumer keeps its stream from being trimmed up to a sequence.
+func (b *Bus) Holds(ctx context.Context, c *jetstream.ConsumerInfo, upTo uint64) (bool, error) {
+	return b.Archive.holds(ctx, c, upTo)
+}

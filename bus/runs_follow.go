@@ -120,7 +120,7 @@ func (r *Runs) Watch(ctx context.Context) iter.Seq2[events.Event, error] {
 		if err != nil {
 			return err
 		}
-		w := &watcher{runs: r, emit: emit, at: last, calls: map[string]int{}}
+		w := &watcher{runs: r, emit: emit, at: last, calls: map[string]int{}, ahead: map[string]uint64{}}
 		return r.tail(ctx, publicPrefix+">", w.live, w.catchUp)
 	})
 }
@@ -223,6 +223,10 @@ func (r *Runs) passOn(ctx context.Context, msg *nats.Msg, live func(context.Cont
 	if err != nil || rec.Seq == 0 {
 		return nil // It is not from a stream, or is read from it later.
 	}
+	void, err := r.IsVoid(ctx, Msg{Subject: msg.Header.Get(nats.JSSubject), Seq: rec.Seq, Header: msg.Header})
+	if void || err != nil {
+		return err
+	}
 	if rec.Event.Type() == events.TypeRunEnded { // It is the answer, so it must be on disk.
 		if err := r.AwaitFlush(ctx, Msg{Seq: rec.Seq, Header: msg.Header}); err != nil {
 			return err
@@ -318,6 +322,9 @@ type watcher struct {
 	emit  func(events.Event) error
 	at    Msg            // The last that was emitted.
 	calls map[string]int // For each run in a model call, the event that its chunks follow.
+	// ahead has the last sequence that was emitted of each run, while that is past at. The archive
+	// is read run by run, so a read of it that fails begins again at the same place.
+	ahead map[string]uint64
 }
 
 func (w *watcher) live(ctx context.Context, rec Record) error {
@@ -343,6 +350,13 @@ func (w *watcher) catchUp(ctx context.Context) error {
 		if err != nil {
 			return err
 		}
+		void, err := w.runs.IsVoid(ctx, msg)
+		if err != nil {
+			return err
+		}
+		if void {
+			continue
+		}
 		rec, err := w.runs.Decode(ctx, msg)
 		if errors.Is(err, ErrUnreadable) {
 			w.runs.damage.Report(ctx, RunStream, msg, err)
@@ -354,14 +368,21 @@ func (w *watcher) catchUp(ctx context.Context) error {
 		if msg.Seq > newest.Seq {
 			newest = Msg{Seq: msg.Seq, Time: msg.Time}
 		}
-		if !msg.Sealed {
+		repeated := msg.Seq <= w.ahead[rec.Event.Run]
+		if msg.Sealed {
+			w.ahead[rec.Event.Run] = max(w.ahead[rec.Event.Run], msg.Seq)
+		} else {
 			w.at = newest
+		}
+		if repeated {
+			continue
 		}
 		if err := w.advance(rec); err != nil {
 			return err
 		}
 	}
 	w.at = newest
+	clear(w.ahead)
 	return nil
 }
 

@@ -24,15 +24,23 @@ type CorruptRecord struct {
 	Restored bool
 }
 
-// Scrubbed returns the corrupt records that [Start] found in the buckets and the inbox, and overwrote.
+// Scrubbed returns the corrupt records that [Start] found and overwrote.
 func (s *Server) Scrubbed() []CorruptRecord { return s.scrubbed }
 
-// scrub overwrites the corrupt records of the buckets and the inbox. The server must be stopped.
+// scrub overwrites the corrupt records of the buckets, the inbox, the archive's directory and its
+// newest volume. The older volumes take too long to read. The server must be stopped.
 // It writes nothing to a healthy store. If it is cut short, the next start finds the rest.
 func (s *Server) scrub() (found []CorruptRecord) {
+	dirs, newestVolume := subdirs(streamsPath(s.opts.Dir)), 0
+	for _, dir := range dirs {
+		volume, _ := bus.VolumeNumber(filepath.Base(dir))
+		newestVolume = max(newestVolume, volume)
+	}
 	var scans []*scan
-	for _, dir := range subdirs(streamsPath(s.opts.Dir)) {
-		if stream := filepath.Base(dir); stream == bus.PromptStream || strings.HasPrefix(stream, "KV_KEEL_") {
+	for _, dir := range dirs {
+		stream := filepath.Base(dir)
+		volume, isVolume := bus.VolumeNumber(stream)
+		if stream == bus.PromptStream || stream == bus.DirectoryStream || strings.HasPrefix(stream, "KV_KEEL_") || isVolume && volume == newestVolume {
 			scans = append(scans, scanStream(stream, filepath.Join(dir, blocksDir)))
 		}
 	}

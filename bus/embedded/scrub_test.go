@@ -151,3 +151,27 @@ func TestARecordThatGoesBadUnderARunningServerStopsNothing(t *testing.T) {
 	assert.Positive(t, nc.Stats().Reconnects)
 	assert.Empty(t, failed)
 }
+
+func TestTheDirectoryAndTheNewestVolumeAreScrubbed(t *testing.T) {
+	dir, streams := t.TempDir(), []string{"KEEL_ARCHIVE", "KEEL_ARCHIVE_2", "KEEL_DIRECTORY"}
+	js, closeServer := open(t, dir)
+	for _, name := range streams {
+		_, err := js.CreateStream(t.Context(), jetstream.StreamConfig{Name: name})
+		require.NoError(t, err)
+		for _, letter := range []string{"a", "b", "c"} {
+			_, err := js.Publish(t.Context(), name, []byte(strings.Repeat(letter, 2000)))
+			require.NoError(t, err)
+		}
+	}
+	closeServer()
+	for _, name := range streams {
+		harm(t, filepath.Join(dir, "jetstream", "$G", "streams", name, "msgs", "1.blk"), flipBit)
+	}
+
+	s, err := embedded.Start(embedded.Options{Dir: dir})
+	require.NoError(t, err)
+	require.NoError(t, s.Close())
+	assert.Equal(t, []embedded.CorruptRecord{
+		{Stream: streams[1], Seq: 2, Subject: streams[1]}, {Stream: streams[2], Seq: 2, Subject: streams[2]},
+	}, s.Scrubbed())
+}

@@ -4,6 +4,7 @@ import (
 	"iter"
 	"slices"
 	"sync"
+	"time"
 )
 
 // Sealed is what the process knows of the archive without asking. It can know, since only the
@@ -12,6 +13,8 @@ type Sealed struct {
 	mu      sync.RWMutex
 	pages   map[int]pageHashes
 	trimmed map[string]uint64
+	// created is when the directory was created that all this is about.
+	created time.Time
 }
 
 // pageHashes has the low bits of every hash in a page of the directory, sorted. That is the page
@@ -27,6 +30,19 @@ func (l *Link) Sealed() *Sealed {
 		return nil
 	}
 	return &l.sealed
+}
+
+// ForgetUnless drops all that is known, unless it is of the directory that was created at a time.
+// A restore replaces that under a running server.
+func (s *Sealed) ForgetUnless(created time.Time) {
+	if s == nil {
+		return
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if !created.Equal(s.created) {
+		s.pages, s.trimmed, s.created = nil, nil, created
+	}
 }
 
 // Lacks reports whether a page of the directory is known not to have a hash.
