@@ -225,12 +225,12 @@ agents:
 
 func TestATriggerGivesItsRunsToTheCallerThatTheEventNames(t *testing.T) {
 	r := newRig(t, ok)
+	publish := r.shopStream()
 	r.writeSkill("triage", `trigger: {type: event, event: shop.failed, session: main, reply: shop.triaged, caller: {tenant: "{{ data.org }}", user: robot}}`, "x")
 	r.start(1, agentWithSkills)
 	nextReply := r.subscribe("shop.triaged")
 	for _, data := range []string{`{}`, `{"org":""}`, `{"org":null}`, `{"org":{}}`, `{"org":"a\nb"}`, `{"org":"acme"}`} {
-		_, err := r.jetStream().Publish(r.ctx, "shop.failed", []byte(data))
-		require.NoError(t, err)
+		publish("shop.failed", data)
 	}
 	reply := nextReply()
 	assert.Equal(t, []string{"acme", "robot", "main"}, []string{reply.Tenant, reply.User, reply.Session})

@@ -3,8 +3,10 @@ package main
 import (
 	"errors"
 	"fmt"
+	"os"
 	"strings"
 
+	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
 	"github.com/keel-agents/keel/cmd/internal/cli"
@@ -16,6 +18,30 @@ import (
 func callerFlags(flags *pflag.FlagSet, caller *events.Caller, usage string) {
 	flags.Var((*callerName)(&caller.Tenant), "tenant", usage+" this tenant")
 	flags.Var((*callerName)(&caller.User), "user", usage+" this user")
+}
+
+// shareUserFlag keeps kctl's own --user, which is for NATS, working in the commands that have one for a caller.
+func (a *app) shareUserFlag(parent *cobra.Command) {
+	for _, cmd := range parent.Commands() {
+		cmd.PreRunE = a.takeLoginUser
+		a.shareUserFlag(cmd)
+	}
+}
+
+// takeLoginUser takes a caller's --user as the NATS user, if there is a password that would otherwise have none.
+func (a *app) takeLoginUser(cmd *cobra.Command, _ []string) error {
+	flag := cmd.Flags().Lookup("user")
+	name, forCaller := flag.Value.(*callerName)
+	hasPassword := cmd.Flags().Changed("password") || os.Getenv("KEEL_PASSWORD") != ""
+	if !forCaller || !flag.Changed || !hasPassword || os.Getenv("KEEL_USER") != "" {
+		return nil
+	}
+	if cmd.Flags().Changed("tenant") {
+		return cli.Usage(errors.New("with --tenant, --user names a caller, and the NATS password has no user; put that one in KEEL_USER"))
+	}
+	login := string(*name)
+	*name = ""
+	return a.envFlags.Set("user", login)
 }
 
 // callerName is a flag that cannot be empty. Otherwise a script's unset variable would act as

@@ -32,10 +32,14 @@ func TestACommandReachesNoOtherCallersFolder(t *testing.T) {
 	tenant := filepath.Join(project, protect.CallersFolder, "acme")
 	write(t, filepath.Join(tenant, "ann", "note"), "ann's")
 	write(t, filepath.Join(tenant, "bob", "note"), "bob's")
-	r.refusesEach(denied, "cat .keel-callers/acme/ann/note", "ls .keel-callers")
+	assert.NotRegexp(t, "'s|acme", r.run("cat .keel-callers/*/*/note 2>/dev/null; find . ; grep -r . . ; true"), "a secret reads as empty")
+	assert.NotContains(t, r.run("cat .keel-callers/acme/ann/note; true"), "ann's")
+	r.refusesEach("Read-only file system", "mv .keel-callers mine", "echo x > .keel-callers/acme/ann/note")
 
 	// As when the project lies under /opt, which every command may read.
 	r.call.Workspace, r.call.Spec.Exec.Read = filepath.Join(tenant, "bob"), []string{project}
 	assert.Contains(t, r.run(`mkdir sub && cp note sub/copy && cat "$(realpath sub)/copy" && ls "$PWD"`), "bob's")
-	r.refusesEach(denied, "cat ../ann/note", "ls ..", "ls ../..")
+	assert.NotRegexp(t, "ann|acme", r.run("cat ../ann/note 2>/dev/null; ls .. ../..; true"))
+	needsProgram(t, "git")
+	assert.Contains(t, r.run("git init -q . && git add -A && git status --short"), "sub/copy")
 }

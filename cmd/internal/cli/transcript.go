@@ -3,6 +3,8 @@ package cli
 import (
 	"fmt"
 	"io"
+	"maps"
+	"slices"
 	"strings"
 	"time"
 
@@ -48,6 +50,12 @@ func (t *transcript) print(e events.Event) {
 		t.started = e.Time
 		fmt.Fprintf(t.w, "run      %s\nagent    %s\nsession  %s\nstarted  %s\n",
 			text.Line(e.Run, 64), text.Line(e.Agent, 80), text.Line(e.Session, 200), e.Time.Local().Format("2006-01-02 15:04:05 MST"))
+		if caller := d.Caller.String(); caller != "" {
+			fmt.Fprintf(t.w, "caller   %s\n", text.Line(caller, 400))
+		}
+		for _, name := range slices.Sorted(maps.Keys(d.Labels)) {
+			fmt.Fprintf(t.w, "label    %s\n", text.Line(name+"="+d.Labels[name], 400))
+		}
 		if e.ParentRun != "" {
 			fmt.Fprintf(t.w, "parent   %s\n", text.Line(e.ParentRun, 64))
 		}
