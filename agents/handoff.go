@@ -89,7 +89,7 @@ func (w *Worker) perform(ctx context.Context, h *handoff, s *loop.State, next lo
 	in := &h.in
 	switch next := next.(type) {
 	case loop.LoadAgent:
-		in.Agent, in.AgentErr, err = w.loadAgent(s, next.Hash)
+		in.Agent, in.AgentErr, err = w.loadAgent(h.run, s, next.Hash)
 	case loop.LoadHistory:
 		in.History, err = w.history(h.run, s)
 	case loop.LoadPartial:
@@ -98,9 +98,11 @@ func (w *Worker) perform(ctx context.Context, h *handoff, s *loop.State, next lo
 		in.Instructions, err = w.readInstructions(h.run, s, in.Agent)
 	case loop.PlanSkills:
 		definition, _ := w.config.Catalog.agent(s.First.Agent)
-		in.SkillPlan = planSkills(s, w.currentSkills(), in.Agent, definition)
+		w.skillFiles.since(h.run.promptedBefore())
+		in.SkillPlan = planSkills(s, w.config.Skills.Snapshot(), in.Agent, definition)
 	case loop.UseSkillTool:
-		in.SkillResult = useSkillTool(w.currentSkills(), next)
+		w.skillFiles.now()
+		in.SkillResult = useSkillTool(w.config.Skills.Snapshot(), next)
 	case loop.RewriteArguments:
 		in.Rewritten, err = w.rewriteArguments(ctx, s, *in, next.Call)
 	case loop.FindApprovalWarnings:
@@ -145,7 +147,7 @@ func claimOf(d bus.Delivery) events.Claim {
 }
 
 // loadAgent returns the run's agent, or in unresolved the reason that it can have none.
-func (w *Worker) loadAgent(s *loop.State, hash string) (agent *loop.PinnedAgent, unresolved, err error) {
+func (w *Worker) loadAgent(r *run, s *loop.State, hash string) (agent *loop.PinnedAgent, unresolved, err error) {
 	if err := w.checkAgentIsHere(s.First.Agent); err != nil {
 		return nil, nil, err
 	}
@@ -159,7 +161,7 @@ func (w *Worker) loadAgent(s *loop.State, hash string) (agent *loop.PinnedAgent,
 		}
 		return agent, nil, err
 	}
-	w.config.Reload()
+	w.configFiles.since(r.promptedBefore())
 	if _, err := w.otherWorkers(false); err != nil {
 		return nil, nil, err
 	}
@@ -189,12 +191,6 @@ func (w *Worker) sessionSummary(r *run, s *loop.State) (*events.View, error) {
 	}
 	last, err := w.store.Turn(w.lifetime, s.First.Ref, s.Started.After)
 	return &events.View{Standing: last.Standing}, err
-}
-
-// currentSkills returns the skills as they are on disk now.
-func (w *Worker) currentSkills() *skills.Index {
-	w.config.Skills.Refresh()
-	return w.config.Skills.Snapshot()
 }
 
 // planSkills chooses a run's skills, and reads the instructions of the one that its prompt matches.

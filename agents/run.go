@@ -31,6 +31,8 @@ type run struct {
 	knownSeq uint64
 	// appended is the latest events that this process wrote, which it need not decode when they are delivered.
 	appended []bus.Record
+	// startedAt is when this process began to append run.started. It is zero if another did.
+	startedAt time.Time
 	// drafted is the state once the transition in hand is stored. It is a field only to save an allocation.
 	drafted loop.State
 
@@ -128,17 +130,25 @@ func (r *run) start(ctx context.Context, first events.Event) error {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	defer r.notifyChanged()
-	first.Sequence, first.Time = events.Sequence{Number: 1}, time.Now().UTC()
+	now := time.Now() // UTC drops the monotonic clock, which startedAt needs.
+	first.Sequence, first.Time = events.Sequence{Number: 1}, now.UTC()
 	rec, err := r.bus.Runs.Append(ctx, first, 0)
 	if err == nil {
 		r.reset()
 		r.apply(rec)
-		r.appended = []bus.Record{rec}
+		r.appended, r.startedAt = []bus.Record{rec}, now
 		if r.observer != nil {
 			r.observer.report(r.observer.progress(&r.state, rec.Event))
 		}
 	}
 	return err
+}
+
+// promptedBefore returns a time by which the run's prompt had been stored, or zero if this process knows none.
+func (r *run) promptedBefore() time.Time {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return r.startedAt
 }
 
 // read returns the state as of the last event that this process knows of, or [bus.ErrUnknownRun].
@@ -234,7 +244,7 @@ func (r *run) apply(rec bus.Record) {
 }
 
 func (r *run) reset() {
-	r.state, r.last, r.appended = loop.State{}, bus.Record{}, nil
+	r.state, r.last, r.appended, r.startedAt = loop.State{}, bus.Record{}, nil, time.Time{}
 	r.history.Store(nil)
 }
 

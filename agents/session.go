@@ -126,7 +126,7 @@ func (w *Worker) claimNextPrompt(ref events.Ref, head *kv.Head, newPrompt uint64
 	if err != nil {
 		return false, err
 	}
-	w.config.Reload()
+	w.configFiles.now()
 	head.Claim(q)
 	opens := !head.Exists() && q.OpensSession()
 	shortcut := opens && q.Seq == newPrompt && !w.needsSlot(q)

@@ -75,6 +75,8 @@ type Worker struct {
 	pins      pinStore
 	directory workerDirectory
 
+	configFiles, skillFiles reloader
+
 	calls      callsInFlight
 	routeLocks subjectLocks
 	sweeper    *sweeper
@@ -104,6 +106,7 @@ func StartWorker(ctx context.Context, config WorkerConfig) (*Worker, error) {
 	}
 	store := kv.New(config.Bus)
 	w := &Worker{config: config, bus: config.Bus, store: store, log: config.Logger, runs: newRunCache(runCacheBytes), pins: newPinStore(store)}
+	w.configFiles.reload, w.skillFiles.reload = config.Reload, config.Skills.Refresh
 	if config.Observer != nil {
 		w.observer = &runObserver{observer: config.Observer, catalog: config.Catalog, pins: &w.pins}
 	}
