@@ -131,7 +131,13 @@ func (a *Authenticator) identify(ctx context.Context, bearer string) (identity, 
 		return a.identifyJWT(ctx, p, bearer)
 	case a.opts.Token == "":
 		id := operator()
-		id.recheck = a.checkOpen
+		id.recheck = func(ctx context.Context) error {
+			// Nothing was revoked, so an outage of the store need not end a stream that outlives one.
+			if err := a.checkOpen(ctx); !errors.Is(err, ErrUnavailable) {
+				return err
+			}
+			return nil
+		}
 		return id, a.checkOpen(ctx)
 	case bearer == "":
 		return identity{}, refuse(ErrUnauthenticated,
