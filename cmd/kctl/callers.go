@@ -20,17 +20,13 @@ func callerFlags(flags *pflag.FlagSet, caller *events.Caller, usage string) {
 	flags.Var((*callerName)(&caller.User), "user", usage+" this user")
 }
 
-// shareUserFlag keeps kctl's own --user, which is for NATS, working in the commands that have one for a caller.
-func (a *app) shareUserFlag(parent *cobra.Command) {
-	for _, cmd := range parent.Commands() {
-		cmd.PreRunE = a.takeLoginUser
-		a.shareUserFlag(cmd)
-	}
-}
-
-// takeLoginUser takes a caller's --user as the NATS user, if there is a password that would otherwise have none.
+// takeLoginUser keeps kctl's own --user, which is for NATS, working in the commands that have one for
+// a caller. The flag is the NATS user if there is a password that would otherwise have none.
 func (a *app) takeLoginUser(cmd *cobra.Command, _ []string) error {
 	flag := cmd.Flags().Lookup("user")
+	if flag == nil {
+		return nil // Completion parses no flags.
+	}
 	name, forCaller := flag.Value.(*callerName)
 	hasPassword := cmd.Flags().Changed("password") || os.Getenv("KEEL_PASSWORD") != ""
 	if !forCaller || !flag.Changed || !hasPassword || os.Getenv("KEEL_USER") != "" {
@@ -40,7 +36,7 @@ func (a *app) takeLoginUser(cmd *cobra.Command, _ []string) error {
 		return cli.Usage(errors.New("with --tenant, --user names a caller, and the NATS password has no user; put that one in KEEL_USER"))
 	}
 	login := string(*name)
-	*name = ""
+	*name, flag.Changed = "", false
 	return a.envFlags.Set("user", login)
 }
 

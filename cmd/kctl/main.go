@@ -54,7 +54,7 @@ It exits with 0 on success, 1 if a run or a request failed, and 2 on a wrong cal
 	addGroup(root, "Setup", a.initProject(), a.env(), a.consoleLink(), a.keys(), a.agents(), a.tools(), a.skills(), a.triggers(), a.mcp(), a.schema())
 	addGroup(root, "Upkeep", a.doctor(), a.backup(), a.restore())
 	a.complete(root)
-	a.shareUserFlag(root)
+	root.PersistentPreRunE = a.takeLoginUser
 	os.Exit(cli.Main(root))
 }
 

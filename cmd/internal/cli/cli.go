@@ -50,8 +50,14 @@ func Main(root *cobra.Command) int {
 	eachCommand(root, explainArgs)
 	eachCommand(root, completeFlags)
 	// Cobra checks the command, its flags and its arguments before this hook.
-	parsed := false
-	root.PersistentPreRun = func(*cobra.Command, []string) { parsed = true }
+	parsed, own := false, root.PersistentPreRunE
+	root.PersistentPreRunE = func(cmd *cobra.Command, args []string) error {
+		parsed = true
+		if own == nil {
+			return nil
+		}
+		return own(cmd, args)
+	}
 
 	cmd, err := root.ExecuteContextC(ctx)
 	if err == nil {
