@@ -22,45 +22,54 @@ func SpareProcs() {
 
 const (
 	// leastGrowth is how much the heap may always grow between two collections. Each one also
-	// drops the server's cached blocks, which it must then read and index again.
+	// drops the blocks that the server has read, which it must then read and index again.
 	leastGrowth = 64 << 20
-	// leastGCPercent is the growth of a large heap. It is a share and not a limit in bytes,
-	// so the collector's work for each allocation is bounded however much is live.
-	leastGCPercent = 33
+	// bufferDiscount is how much less a byte counts if it is in an object with no pointers. The
+	// collector does not scan those, and under load most of the heap is the server's blocks.
+	bufferDiscount = 8
 	// goHeapMinimum is the heap below which Go does not collect, at a GOGC of 100. It grows with GOGC.
 	goHeapMinimum = 4 << 20
 	paceInterval  = 100 * time.Millisecond
 )
 
-// PaceCollector lets the heap grow between collections by 64 MiB, or by a third if that is more.
-// Go's default lets it double, which collects a small heap many times a second and wastes memory
-// on a large one. It does nothing if the user has set GOGC or GOMEMLIMIT.
-// It changes the whole process for good, so only a main package calls it, and only once.
+// PaceCollector lets the heap grow between collections by what the collector must scan, plus an
+// eighth of the rest, and by at least 64 MiB. Go's default lets it double, which collects a small
+// heap many times a second and wastes memory on one that is full of buffers. There is no limit
+// in bytes, so the collector's work for each allocation is bounded however much is live.
+//
+// It does nothing if the user has set GOGC or GOMEMLIMIT. It changes the whole process for
+// good, so only a main package calls it, and only once.
 func PaceCollector() {
 	if os.Getenv("GOGC") != "" || os.Getenv("GOMEMLIMIT") != "" {
 		return
 	}
 	go func() {
-		var current int
+		paced := readHeap()
+		debug.SetGCPercent(paced.gcPercent())
 		for range time.Tick(paceInterval) {
-			if percent := gcPercent(scannedBytes()); percent != current { // Setting it stops the world.
-				debug.SetGCPercent(percent)
-				current = percent
+			// Only once a collection: garbage counts as scannable too, and would put the next one off for ever.
+			if now := readHeap(); now.collections != paced.collections {
+				debug.SetGCPercent(now.gcPercent())
+				paced = now
 			}
 		}
 	}()
 }
 
-func gcPercent(scanned uint64) int {
-	return max(int(100*leastGrowth/max(scanned, goHeapMinimum)), leastGCPercent)
+// heapStats is what the last collection found. Sizes are in bytes, and include stacks and globals.
+type heapStats struct{ collections, live, scannable uint64 }
+
+func readHeap() heapStats {
+	samples := []metrics.Sample{
+		{Name: "/gc/cycles/total:gc-cycles"}, {Name: "/gc/heap/live:bytes"}, {Name: "/gc/scan/heap:bytes"},
+		{Name: "/gc/scan/stack:bytes"}, {Name: "/gc/scan/globals:bytes"},
+	}
+	metrics.Read(samples)
+	live, roots := samples[1].Value.Uint64(), samples[3].Value.Uint64()+samples[4].Value.Uint64()
+	return heapStats{collections: samples[0].Value.Uint64(), live: live + roots, scannable: min(samples[2].Value.Uint64(), live) + roots}
 }
 
-// scannedBytes returns what GOGC is a percentage of, as of the last collection.
-func scannedBytes() (bytes uint64) {
-	samples := []metrics.Sample{{Name: "/gc/heap/live:bytes"}, {Name: "/gc/scan/stack:bytes"}, {Name: "/gc/scan/globals:bytes"}}
-	metrics.Read(samples)
-	for _, sample := range samples {
-		bytes += sample.Value.Uint64()
-	}
-	return bytes
+func (h heapStats) gcPercent() int {
+	growth := max(h.scannable+(h.live-h.scannable)/bufferDiscount, leastGrowth)
+	return int(100 * growth / max(h.live, goHeapMinimum))
 }

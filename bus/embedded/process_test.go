@@ -1,6 +1,7 @@
 package embedded
 
 import (
+	"math/bits"
 	"os"
 	"os/exec"
 	"runtime"
@@ -31,20 +32,21 @@ func readMetric(name string) float64 {
 	return float64(samples[0].Value.Uint64())
 }
 
-func TestTheHeapGrowsByTheFloorOrByAThird(t *testing.T) {
+func TestTheHeapGrowsByWhatIsScannedButAtLeastByTheFloor(t *testing.T) {
 	t.Parallel()
 	if !inOwnProcess(t) {
 		return
 	}
 	PaceCollector()
-	for _, step := range []struct{ liveMiB, growthMiB float64 }{{0, 64}, {100, 64}, {600, 200}, {0, 64}} {
-		live := make([]byte, int(step.liveMiB)<<20)
+	for _, step := range []struct{ bufferMiB, pointerMiB, growthMiB int }{{0, 0, 64}, {200, 0, 64}, {800, 0, 100}, {160, 100, 120}, {0, 0, 64}} {
+		buffers, pointers := make([]byte, step.bufferMiB<<20), make([]*int, step.pointerMiB<<20/(bits.UintSize/8))
 		runtime.GC()
 		require.EventuallyWithT(t, func(t *assert.CollectT) {
 			growth := readMetric("/gc/heap/goal:bytes") - readMetric("/gc/heap/live:bytes")
-			assert.InDelta(t, step.growthMiB, growth/(1<<20), 5)
-		}, time.Minute, paceInterval/10, "with %v MiB live", step.liveMiB)
-		runtime.KeepAlive(live)
+			assert.InDelta(t, step.growthMiB, growth/(1<<20), 8)
+		}, time.Minute, paceInterval/10, "with %+v", step)
+		runtime.KeepAlive(buffers)
+		runtime.KeepAlive(pointers)
 	}
 }
 
