@@ -111,6 +111,11 @@ func (c *statedCaller) UnmarshalJSON(raw []byte) error {
 	return nil
 }
 
+// statesCaller tells a prompt's caller from other data of that name, such as a phone call's.
+func statesCaller(raw json.RawMessage) bool {
+	return raw != nil && new(statedCaller).UnmarshalJSON(raw) == nil
+}
+
 // Owner is whose a session and its runs are. Each owner has its own session names and prompt
 // ids. The zero value is the operator, who owns whatever was prompted with no [Caller].
 type Owner struct {

@@ -53,6 +53,13 @@ func TestAMistakenCallerOrLabelIsRefused(t *testing.T) {
 	}
 	_, err = events.ParsePrompt([]byte(`{"Text": "hi", "Caller": {"Tenant": "a"}}`))
 	assert.ErrorContains(t, err, `did you mean "caller"?`)
+	_, err = events.ParsePrompt([]byte(`{"txt": "hi", "caller": {"tenant": "a"}}`))
+	assert.ErrorContains(t, err, `did you mean "text"?`, "as text it would be the operator's")
+
+	const phoneCall = `{"caller": {"number": "555"}}`
+	p, err := events.ParsePrompt([]byte(phoneCall))
+	require.NoError(t, err)
+	assert.Equal(t, events.Prompt{Text: phoneCall}, p)
 }
 
 func TestNoTwoOwnersShareASessionOrARun(t *testing.T) {

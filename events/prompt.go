@@ -96,8 +96,8 @@ func (p Prompt) Ref(agent string) Ref { return p.Caller.Owner().RefOf(agent, p.S
 
 // ParsePrompt reads a prompt's body: plain text, a JSON prompt, or a structured
 // CloudEvent with either as its data. JSON is a prompt if it has "text", "attachments",
-// or an object as "state" or "sections"; other JSON is text. Beside an error it returns
-// as much as it could read, so that the refusal reaches the right session.
+// an object as "state" or "sections", or a [Caller] as "caller"; other JSON is text. Beside an
+// error it returns as much as it could read, so that the refusal reaches the right session.
 func ParsePrompt(body []byte) (Prompt, error) {
 	var p Prompt
 	if err := p.parse(body, true); err != nil {
@@ -122,7 +122,8 @@ func (p *Prompt) parse(body []byte, mayBeEvent bool) error {
 	switch {
 	case mayBeEvent && fields["specversion"] != nil:
 		return p.parseEvent([]byte(decoded))
-	case fields["text"] != nil, fields["attachments"] != nil, isObject(fields["state"]), isObject(fields["sections"]), isMiscased(fields):
+	case fields["text"] != nil, fields["attachments"] != nil, isObject(fields["state"]), isObject(fields["sections"]),
+		statesCaller(fields["caller"]), isMiscased(fields):
 		return p.parseFields(fields)
 	case notObject != nil && beginsAsObject.MatchString(decoded) && holdsState.MatchString(decoded):
 		return fmt.Errorf(`the prompt seems to hold "state", which the model must not see, and is not one JSON object (%s); `+
