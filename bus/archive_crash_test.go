@@ -5,6 +5,8 @@ import (
 	"errors"
 	"fmt"
 	"iter"
+	"log/slog"
+	"sync"
 	"sync/atomic"
 	"testing"
 
@@ -293,4 +295,28 @@ func TestAWatcherRepeatsNothingIfAReadOfTheArchiveFails(t *testing.T) {
 	}
 	assert.True(t, ctx.reached())
 	assert.Equal(t, []string{"sealed", "sealed", "live"}, got)
+}
+
+func TestAQueueDeliversNoVoidEvent(t *testing.T) {
+	a := loneArchive(t)
+	a.writer("r").append(events.RunStarted{})
+	a.sealAll()
+	again, err := following(bus.Record{}, "r", events.RunStarted{}).MarshalJSON()
+	require.NoError(t, err)
+	void := a.storeLate("keel.log.r.a.s=201.run.started", "keel.log.r.>", again, 0)
+
+	var handled atomic.Int32
+	consumer, err := a.Queues.Consumer(t.Context(), bus.Handoffs(), slog.New(slog.DiscardHandler), func(bus.Delivery) error {
+		handled.Add(1)
+		return nil
+	})
+	require.NoError(t, err)
+	var running sync.WaitGroup
+	t.Cleanup(running.Wait)
+	running.Go(func() { consumer.Run(t.Context()) })
+	keeltest.Eventually(t, "it to be acknowledged", func() bool {
+		acked, err := a.Queues.Watermark(t.Context(), bus.Handoffs())
+		return err == nil && acked >= void.Seq
+	})
+	assert.Zero(t, handled.Load())
 }

@@ -46,7 +46,7 @@ func newStorm(t *testing.T, every time.Duration) storm {
 
 func stormOnCluster(t *testing.T, runtime string) outcome {
 	s := newStorm(t, 4*time.Second)
-	c := newTrialOnDisk(t, runtime, s.plan, callLatency).startCluster()
+	c := newTrialOnDisk(t, runtime, s.plan, callLatency).seal().startCluster()
 	u := c.connectUsers(c.nats())
 	for _, worker := range c.workers {
 		worker.start()
@@ -79,16 +79,20 @@ func (tr *trial) startEmbeddedBy(newRuntime func(flags ...string) *process) (*pr
 	return runtime, u
 }
 
-func TestEmbeddedServerUnderKills(t *testing.T) {
-	t.Parallel()
+func stormOnEmbedded(t *testing.T, binary string) outcome {
 	s := newStorm(t, 2*time.Second)
-	runtime, u := newTrialOnDisk(t, runtimeBinary, s.plan, callLatency).startEmbedded()
+	runtime, u := newTrialOnDisk(t, binary, s.plan, callLatency).seal().startEmbedded()
 	s.next = func() []fault {
 		// Some kills land while it is still recovering from the last.
 		time.Sleep(pick(s.rng, 0, time.Second, faultLasts))
 		return []fault{{kind: "kill -9", target: runtime.name, strike: kill(runtime, 0), silences: true}}
 	}
-	o := u.runStorm(s)
+	return u.runStorm(s)
+}
+
+func TestEmbeddedServerUnderKills(t *testing.T) {
+	t.Parallel()
+	o := stormOnEmbedded(t, runtimeBinary)
 	t.Log("\n", o)
 	o.mustBeClean()
 }

@@ -47,12 +47,23 @@ func mixedPlan() plan {
 	}
 }
 
-// crash plays the mixed plan, kills the worker at a point, and starts another. It
+// scenario is what a sweep plays, and at which writes it crashes: one in stride, and those that always matches.
+type scenario struct {
+	plan   func() plan
+	seals  bool
+	stride uint64
+	always *regexp.Regexp
+}
+
+// crash plays a scenario, kills the worker at a point, and starts another. It
 // returns the first one's writes, and whether it got to that point.
-func crash(t *testing.T, runtime string, at crashPoint) (tr *trial, writes []string, crashed bool) {
-	p, server := mixedPlan(), keeltest.Server(t)
-	tr = newTrial(t, runtime, p, 0)
-	u := tr.connectUsers(server)
+func crash(t *testing.T, runtime string, s scenario, at crashPoint) (u *users, writes []string, crashed bool) {
+	p, server := s.plan(), keeltest.Server(t)
+	tr := newTrial(t, runtime, p, 0)
+	if s.seals {
+		tr.seal()
+	}
+	u = tr.connectUsers(server)
 	wire := tr.crashProxy(strings.TrimPrefix(server.URL, "nats://"), at)
 	victim, successor := tr.worker("victim", "--nats", wire.address), tr.worker("successor", "--nats", server.URL)
 	victim.start()
@@ -73,25 +84,25 @@ func crash(t *testing.T, runtime string, at crashPoint) (tr *trial, writes []str
 	defer close(over)
 	u.play(p, 0, func() {})
 	u.judge(p)
-	return tr, wire.list(), crashed
+	return u, wire.list(), crashed
 }
 
 // sweep crashes a worker on each side of each write that an undisturbed one makes,
 // for as long as check returns true. It returns the points that were never reached.
-func sweep(t *testing.T, runtime string, stride uint64, check func(*trial) bool) (points int, missed []string) {
+func sweep(t *testing.T, runtime string, s scenario, check func(*users, crashPoint) bool) (points int, missed []string) {
 	var writes []string
 	var done atomic.Bool
 	require.True(t, t.Run("no crash", func(t *testing.T) {
-		var tr *trial
-		tr, writes, _ = crash(t, runtime, crashPoint{})
-		done.Store(!check(tr))
+		var u *users
+		u, writes, _ = crash(t, runtime, s, crashPoint{})
+		done.Store(!check(u, crashPoint{}))
 	}))
 
 	var mu sync.Mutex
 	var cases sync.WaitGroup
 	slots := make(chan struct{}, crashesAtOnce)
 	for i, write := range writes {
-		if (uint64(i)+*seed)%stride != 0 {
+		if (uint64(i)+*seed)%s.stride != 0 && (s.always == nil || !s.always.MatchString(write)) {
 			continue
 		}
 		for _, at := range []crashPoint{{write, false}, {write, true}} {
@@ -103,8 +114,8 @@ func sweep(t *testing.T, runtime string, stride uint64, check func(*trial) bool)
 			cases.Go(func() {
 				defer func() { <-slots }()
 				t.Run(at.String(), func(t *testing.T) {
-					tr, _, crashed := crash(t, runtime, at)
-					if !check(tr) {
+					u, _, crashed := crash(t, runtime, s, at)
+					if !check(u, at) {
 						done.Store(true)
 					}
 					mu.Lock()
@@ -123,7 +134,10 @@ func sweep(t *testing.T, runtime string, stride uint64, check func(*trial) bool)
 
 func TestACrashAtEveryWrite(t *testing.T) {
 	t.Parallel()
-	points, missed := sweep(t, runtimeBinary, chosenStride(), func(tr *trial) bool { tr.mustBeClean(); return true })
+	points, missed := sweep(t, runtimeBinary, scenario{plan: mixedPlan, stride: chosenStride()}, func(u *users, _ crashPoint) bool {
+		u.mustBeClean()
+		return true
+	})
 	t.Logf("crashed at %d points; not reached: %q", points-len(missed), missed)
 	// A write that lost a race in one play, and so was made twice, need not be in the next.
 	assert.LessOrEqual(t, len(missed), 6+points/20)
@@ -132,7 +146,7 @@ func TestACrashAtEveryWrite(t *testing.T) {
 // crashPoint is a moment in a worker's traffic.
 type crashPoint struct {
 	// write is a subject and how often it has been written to, which stays the same
-	// when writes that run in parallel change places.
+	// when writes that run in parallel change places. With no subject, it counts all writes.
 	write string
 	// stored says that the server gets the write. The worker never hears back.
 	stored bool
@@ -148,12 +162,14 @@ func (p crashPoint) String() string {
 var (
 	// writes matches whatever changes what the server holds, less what goes by the
 	// clock and not by the run: advertisements, leases, checkpoints, and chunks, which merge.
-	writes  = regexp.MustCompile(`^(keel\.|\$KV\.|\$O\.|\$JS\.API\.STREAM\.(MSG\.DELETE|PURGE)\.)`)
+	writes  = regexp.MustCompile(`^(keel\.|\$KV\.|\$O\.|\$JS\.API\.STREAM\.(MSG\.DELETE|PURGE|CREATE|UPDATE)\.)`)
 	byClock = regexp.MustCompile(`^(keel\.chunk|keel\.progress\.checkpoint|\$KV\.KEEL_REGISTRY|\$KV\.KEEL_LEASES)\.`)
 	// An ack's subject ends in numbers that differ from run to run.
 	acks = regexp.MustCompile(`^(\$JS\.ACK\..+?)(\.\d+){5}`)
 	// So does a hash, if what it is of names the trial's folder.
 	hash = regexp.MustCompile(`[0-9a-f]{32}`)
+	// And which record or page comes last in a batch.
+	sealingBatch = regexp.MustCompile(`^keel\.(archive|directory\.page)`)
 )
 
 // crashProxy is a proxy for one worker. It lists the writes, and at a crash
@@ -213,7 +229,8 @@ func (w *crashProxy) forward(server io.Writer, worker *bufio.Reader) {
 		if err != nil || w.deaf.Load() {
 			return
 		}
-		if write := w.name(subject, body); write != "" && write == w.at.write {
+		write := w.name(subject, body)
+		if write != "" && (write == w.at.write || fmt.Sprint("#", len(w.list())) == w.at.write) {
 			w.deaf.Store(true)
 			if w.at.stored {
 				_, _ = server.Write(op)
@@ -252,6 +269,12 @@ func (w *crashProxy) name(subject string, body []byte) string {
 	}
 	if !w.armed.Load() {
 		return ""
+	}
+	if step := sealingBatch.FindString(subject); step != "" {
+		if bytes.Contains(body, []byte("Nats-Batch-Id")) && !bytes.Contains(body, []byte("Nats-Batch-Commit")) {
+			return "" // Nothing of a batch is stored before its last message.
+		}
+		subject = step
 	}
 	subject = hash.ReplaceAllString(subject, "HASH")
 	if session, _, isTurn := strings.Cut(subject, ".turn."); isTurn {

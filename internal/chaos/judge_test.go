@@ -11,7 +11,6 @@ import (
 	"time"
 
 	"github.com/nats-io/nats.go/jetstream"
-	"github.com/stretchr/testify/require"
 
 	"github.com/keel-agents/keel"
 	"github.com/keel-agents/keel/bus"
@@ -27,8 +26,11 @@ func (w *world) jobOf(log keeltest.Log) *job {
 // judge checks every promise, once the faults are over. It returns the runs by their job.
 func (u *users) judge(p plan) map[string]*storedRun {
 	u.awaitEmptyInbox()
+	u.awaitAllTrimmed()
+	history := u.readHistory()
+	u.judgeAudit(history)
 	runs, tries := map[string]*storedRun{}, u.world.ledger.byKey()
-	stored := u.readLog()
+	stored := u.runsOf(history)
 	for id, run := range stored {
 		j := u.world.jobOf(run.Log)
 		if j == nil || runs[j.name] != nil {
@@ -195,7 +197,7 @@ func gave(tries []entry, text string) bool {
 	return slices.ContainsFunc(tries, func(e entry) bool { return !e.failed && e.receipt == receiptFormat.FindString(text) })
 }
 
-// storedRun is a run as the stream holds it, and where it begins and ends there.
+// storedRun is a run as it is stored, and the sequences at which it begins and ends.
 type storedRun struct {
 	keeltest.Log
 	first, last uint64
@@ -216,51 +218,21 @@ func (r *storedRun) started() events.RunStarted {
 	return started
 }
 
-// readLog reads KEEL_RUNS with none of Keel's own readers. Leaders may still be changing.
-func (u *users) readLog() map[string]*storedRun {
-	runs, read := map[string]*storedRun{}, uint64(0)
-	for giveUp := time.Now().Add(keeltest.Patience); ; time.Sleep(200 * time.Millisecond) {
-		err := u.readAfter(read, func(e events.Event, seq uint64) {
-			if runs[e.Run] == nil {
-				runs[e.Run] = &storedRun{first: seq}
-			}
-			runs[e.Run].Log, runs[e.Run].last = append(runs[e.Run].Log, e), seq
-			read, giveUp = seq, time.Now().Add(keeltest.Patience)
-		})
-		if err == nil {
-			return runs
-		}
-		require.True(u.t, time.Now().Before(giveUp), "the log cannot be read: %v", err)
-	}
-}
-
-func (u *users) readAfter(after uint64, take func(events.Event, uint64)) error {
-	stream, err := u.js.Stream(u.ctx, "KEEL_RUNS")
-	if err != nil {
-		return err
-	}
-	consumer, err := stream.OrderedConsumer(u.ctx, jetstream.OrderedConsumerConfig{DeliverPolicy: jetstream.DeliverByStartSequencePolicy, OptStartSeq: after + 1})
-	if err != nil {
-		return err
-	}
-	msgs, err := consumer.Messages()
-	if err != nil {
-		return err
-	}
-	defer msgs.Stop()
-	for after < stream.CachedInfo().State.LastSeq {
-		msg, err := msgs.Next(jetstream.NextMaxWait(faultLasts))
-		if err != nil {
-			return err
-		}
-		meta, err := msg.Metadata()
-		require.NoError(u.t, err)
+// runsOf returns the runs of a history, by their ids.
+func (u *users) runsOf(history []bus.Msg) map[string]*storedRun {
+	runs := map[string]*storedRun{}
+	for _, msg := range history {
 		var e events.Event
-		require.NoError(u.t, e.UnmarshalJSON(msg.Data()))
-		after = meta.Sequence.Stream
-		take(e, after)
+		if err := e.UnmarshalJSON(msg.Data); err != nil {
+			u.find(malformed, "%s, at %d: %v", msg.Subject, msg.Seq, err)
+			continue
+		}
+		if runs[e.Run] == nil {
+			runs[e.Run] = &storedRun{first: msg.Seq}
+		}
+		runs[e.Run].Log, runs[e.Run].last = append(runs[e.Run].Log, e), msg.Seq
 	}
-	return nil
+	return runs
 }
 
 // verify has the loop decide each run again, as kctl replay --verify does.

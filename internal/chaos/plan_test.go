@@ -7,12 +7,14 @@ import (
 	"math/rand/v2"
 	"regexp"
 	"strings"
+	"time"
 
 	"github.com/keel-agents/keel/events"
 )
 
 // The key tells the ledger which worker is calling.
 const config = `
+seal_after: $SEAL_AFTER
 providers:
   main: {type: openai-chat, base_url: "$MODEL", api_key: "${WORKER}", retry_for: 1h}
 agents:
@@ -58,6 +60,7 @@ const (
 	pay      action = "pay"
 	refund   action = "refund" // It needs approval.
 	nap      action = "nap"
+	doze     action = "doze" // A sleep that is long enough for its run to be trimmed.
 	hang     action = "hang" // A sleep that only a cancel ends.
 	delegate action = "delegate"
 	await    action = "await"
@@ -71,6 +74,9 @@ type job struct {
 	deny  bool
 	// refused makes the model refuse the first step for as long as that has any history.
 	refused bool
+	// late says that people wait for the trimming of its log before they approve. If it is its
+	// session's second job, they also wait for the trimming of the session before they send it.
+	late bool
 	// cancelAt and shipAt are the events at which a person cancels the run, and at
 	// which its parcel is shipped. A cancel at promptStored need not wait for the run.
 	cancelAt, shipAt events.Type
@@ -88,6 +94,8 @@ func (j *job) call(a action) (tool, arguments string) {
 	switch a {
 	case nap:
 		return "sleep", `{"ms":200}`
+	case doze:
+		return "sleep", fmt.Sprintf(`{"ms":%d}`, (trimmedWithin + time.Second).Milliseconds())
 	case hang:
 		return "sleep", `{"ms":86400000}`
 	case delegate:
@@ -108,11 +116,14 @@ const (
 	byTrigger
 )
 
-// session is jobs that are sent one after another, with no wait for their runs.
+// session is jobs that are sent one after another, with no wait for their runs, unless they are late.
 type session struct {
+	// name may be empty if there is one job.
 	name, agent string
 	entrance    entrance
-	jobs        []*job
+	// repeats says that the first prompt is sent again and again, from the last run's end until it has been trimmed.
+	repeats bool
+	jobs    []*job
 }
 
 type plan []session
@@ -142,6 +153,10 @@ func randomPlan(rng *rand.Rand, prompts int) plan {
 			n++
 			s.jobs = append(s.jobs, randomJob(rng, fmt.Sprint("job-", n), s.entrance))
 		}
+		s.repeats = s.entrance != byTrigger && rng.IntN(8) == 0
+		if s.entrance != byTrigger && len(s.jobs) == 1 && rng.IntN(3) == 0 {
+			s.name = ""
+		}
 		p = append(p, s)
 	}
 	return p
@@ -150,9 +165,10 @@ func randomPlan(rng *rand.Rand, prompts int) plan {
 func randomJob(rng *rand.Rand, name string, by entrance) *job {
 	j := &job{name: name, deny: rng.IntN(4) == 0, shipAt: pick(rng, events.TypeStepStart, events.TypeLLMResponse, events.TypeToolCall)}
 	j.refused = strings.HasSuffix(name, "7")
+	j.late = rng.IntN(4) == 0
 	j.steps = pick(rng, [][][]action{
 		{}, {{look}}, {{pay}}, {{look, pay, pay}}, {{look}, {pay}}, {{refund}}, {{refund, pay}},
-		{{nap}}, {{nap, pay}}, {{delegate}}, {{await}}, {{await, look}},
+		{{nap}}, {{nap, pay}}, {{doze}}, {{delegate}}, {{await}}, {{await, look}},
 	}...)
 	if rng.IntN(12) == 0 {
 		j.steps = [][]action{{pick(rng, pay, delegate), hang}}

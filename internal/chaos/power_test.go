@@ -11,6 +11,7 @@ import (
 	"regexp"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -30,6 +31,8 @@ func (u *users) readFlushed(ctx context.Context) {
 		stream, err = u.js.Stream(ctx, "KEEL_RUNS")
 		return err
 	})
+	var read atomic.Uint64
+	u.auditor.flushed = func(seq uint64) bool { return seq <= read.Load() } // So nothing is trimmed before it is read.
 	u.working.Go(func() {
 		for seq := uint64(1); ctx.Err() == nil; {
 			try, cancel := context.WithTimeout(ctx, time.Second)
@@ -48,6 +51,7 @@ func (u *users) readFlushed(ctx context.Context) {
 				u.batched.Add(1)
 			}
 			u.react(ctx, e)
+			read.Store(seq)
 			seq++
 		}
 	})
@@ -63,7 +67,7 @@ func TestEmbeddedServerUnderPowerCuts(t *testing.T) {
 	t.Parallel()
 	needInterception(t)
 	s := newStorm(t, 2*time.Second)
-	d := newTrial(t, runtimeBinary, s.plan, callLatency).newDisk()
+	d := newTrial(t, runtimeBinary, s.plan, callLatency).seal().newDisk()
 	runtime, u := d.startEmbedded()
 	s.next = func() []fault {
 		time.Sleep(pick(s.rng, 0, time.Second, faultLasts))
@@ -83,25 +87,39 @@ func TestEmbeddedServerUnderPowerCuts(t *testing.T) {
 // notRecovered leaves out a missing config: that stream's creation was cut short, and is made again.
 var notRecovered = regexp.MustCompile(`.*(Missing \w+ checksum|checksums do not match|Error re).*`)
 
-// cutAtFlush cuts the power at a flush of a new store's first start, and then at one of the mixed plan.
-// With a negative number there is no cut. It returns how many flushes each took.
-func cutAtFlush(t *testing.T, inStart, inPlan int) (start, plan int) {
+// flushes is a number for each part of [cutAtFlush].
+type flushes struct{ start, plan, sealing int }
+
+// cutAtFlush cuts the power at a flush of a new store's first start, then at one of the mixed plan, and
+// then at one of the sealing of all that. With a negative number there is no cut. It returns how many each took.
+func cutAtFlush(t *testing.T, at flushes) (took flushes) {
 	p := mixedPlan()
 	tr := newTrial(t, runtimeBinary, p, 0)
 	d := tr.newDisk()
 	first := d.runtime("--listen", tr.address(), "--roles", "agents,tools")
-	d.crashAfter(inStart)
+	d.crashAfter(at.start)
 	require.NoError(t, first.spawn())
 	keeltest.Eventually(t, "the start or its end", func() bool { return len(d.crashed) > 0 || first.isReady() })
 	d.cutPower(first)
 	if len(d.crashed) > 0 {
 		<-d.crashed
 	}
-	start = d.flushCount()
+	took.start = d.flushCount()
 
 	runtime, u := d.startEmbedded()
+	took.plan = d.cutDuring(runtime, at.plan, func() { u.play(p, 0, func() {}) })
+	took.sealing = d.cutDuring(runtime, at.sealing, func() { tr.seal(); u.awaitAllTrimmed() })
+	u.judge(p)
+	tr.mustBeClean()
+	assert.Empty(t, notRecovered.FindAllString(string(runtime.log()), -1), "streams and consumers that the server did not recover")
+	assert.Positive(t, u.batched.Load(), "events that shared a flush")
+	return took
+}
+
+// cutDuring cuts the power at one of the flushes of some work, and again after it, and returns how many there were.
+func (d *disk) cutDuring(runtime *process, flush int, work func()) (flushes int) {
 	before, over := d.flushCount(), make(chan struct{})
-	d.crashAfter(inPlan)
+	d.crashAfter(flush)
 	var cutting sync.WaitGroup
 	cutting.Go(func() {
 		select {
@@ -111,36 +129,35 @@ func cutAtFlush(t *testing.T, inStart, inPlan int) (start, plan int) {
 		case <-over:
 		}
 	})
-	u.play(p, 0, func() {})
-	plan = d.flushCount() - before
+	work()
+	flushes = d.flushCount() - before
 	close(over)
 	cutting.Wait()
 	d.cutPower(runtime)
+	if len(d.crashed) > 0 {
+		<-d.crashed
+	}
 	runtime.start()
-	u.judge(p)
-	tr.mustBeClean()
-	assert.Empty(t, notRecovered.FindAllString(string(runtime.log()), -1), "streams and consumers that the server did not recover")
-	assert.Positive(t, u.batched.Load(), "events that shared a flush")
-	return start, plan
+	return flushes
 }
 
 // It is the crash test of the embedded server, and so of shared flushes.
 func TestAPowerCutAtEveryFlush(t *testing.T) {
 	t.Parallel()
 	needInterception(t)
-	var start, plan int
-	require.True(t, t.Run("no cut", func(t *testing.T) { start, plan = cutAtFlush(t, -1, -1) }))
-	t.Logf("the first start has %d flushes, and the plan %d", start, plan)
+	var took flushes
+	require.True(t, t.Run("no cut", func(t *testing.T) { took = cutAtFlush(t, flushes{-1, -1, -1}) }))
+	t.Logf("flushes: %+v", took)
 
-	// A case has two cuts and four starts, so by default there are fewer than in the other crash test.
+	// A case has several cuts and starts, so by default there are fewer than in the other crash test.
 	step := int(max(chosenStride()*chosenStride()/2, 1))
 	var cases sync.WaitGroup
 	slots := make(chan struct{}, crashesAtOnce/2)
-	for i := int(*seed % uint64(step)); i < max(start, plan); i += step {
+	for i := int(*seed % uint64(step)); i < max(took.start, took.plan, took.sealing); i += step {
 		slots <- struct{}{}
 		cases.Go(func() {
 			defer func() { <-slots }()
-			t.Run(fmt.Sprint(i), func(t *testing.T) { cutAtFlush(t, i%start, i%plan) })
+			t.Run(fmt.Sprint(i), func(t *testing.T) { cutAtFlush(t, flushes{i % took.start, i % took.plan, i % took.sealing}) })
 		})
 	}
 	cases.Wait()

@@ -42,17 +42,19 @@ type struckFault struct {
 
 // outcome is what a storm did.
 type outcome struct {
-	*trial
+	*users
 	runs   map[string]*storedRun
 	struck []struckFault
 }
 
 // runStorm strikes faults for as long as prompts are being sent, and then judges the runs.
 func (u *users) runStorm(s storm) outcome {
+	u.auditor.rests.Store(u.seals)
 	var sent atomic.Bool
 	var striking sync.WaitGroup
 	var struck []struckFault
 	striking.Go(func() {
+		defer u.auditor.rests.Store(false)
 		for u.ctx.Err() == nil && (!sent.Load() || len(struck) < s.faults) {
 			round := s.next()
 			alone := !slices.ContainsFunc(round, func(f fault) bool { return f.onServers })
@@ -71,7 +73,7 @@ func (u *users) runStorm(s storm) outcome {
 	})
 	u.play(s.plan, time.Duration(s.faults)*s.every/time.Duration(len(s.plan)), func() { sent.Store(true) })
 	striking.Wait()
-	return outcome{u.trial, u.judge(s.plan), struck}
+	return outcome{u, u.judge(s.plan), struck}
 }
 
 // takeovers returns how long after a worker was killed or frozen each call that it
@@ -131,6 +133,7 @@ func (o outcome) String() string {
 	fmt.Fprintf(&out, "%d calls that are not idempotent were made; %d ended as unknown with no cancel\n", payments, o.unknown())
 	fmt.Fprintf(&out, "%d model calls were tried again, and %d summaries written\n",
 		types[events.TypeLLMRetry], types[events.TypeContextCompacted])
+	fmt.Fprintf(&out, "runs went on after they were trimmed, with: %s\n", tally(o.auditor.resumed()))
 	for i, when := range []string{"takeover", "takeover during a fault of NATS"} {
 		if took := o.takeovers(i == 0); len(took) > 0 {
 			fmt.Fprintf(&out, "%s, of %d calls: p50 %s, p99 %s, longest %s\n", when, len(took), took[len(took)/2], took[len(took)*99/100], took[len(took)-1])

@@ -37,6 +37,9 @@ const (
 	disagrees     violation = "log and ledger disagree"
 	unverified    violation = "does not verify"
 	misread       violation = "a reader saw something other than the log"
+	lost          violation = "an event was delivered, and is not in the history"
+	missed        violation = "a durable consumer missed an event"
+	unsealed      violation = "not everything was sealed and trimmed"
 	died          violation = "a process failed"
 	harnessFailed violation = "the harness failed"
 )
@@ -50,6 +53,8 @@ type trial struct {
 	runtime string
 	world   *world
 	began   time.Time
+	// seals says that [trial.seal] was called.
+	seals bool
 
 	mu       sync.Mutex
 	findings map[violation][]string
@@ -80,9 +85,17 @@ func newTrialIn(t *testing.T, root, runtime string, plan plan, latency time.Dura
 		t.Logf("the logs, the ledger and the stores are kept in %s", dir)
 	})
 	tr.world = newWorld(tr, plan, latency)
-	tr.write("keel.yaml", strings.NewReplacer("$MODEL", tr.world.modelURL, "$SHOP", tr.world.shopURL).Replace(config))
+	tr.writeConfig()
 	tr.write("skills/orders/SKILL.md", skill)
 	return tr
+}
+
+func (tr *trial) writeConfig() {
+	sealAfter := "1h"
+	if tr.seals {
+		sealAfter = "1s"
+	}
+	tr.write("keel.yaml", strings.NewReplacer("$MODEL", tr.world.modelURL, "$SHOP", tr.world.shopURL, "$SEAL_AFTER", sealAfter).Replace(config))
 }
 
 func (tr *trial) write(name, content string) {

@@ -35,6 +35,8 @@ type users struct {
 	*trial
 	js      jetstream.JetStream
 	client  *keel.Client
+	bus     *bus.Bus
+	auditor auditor
 	working sync.WaitGroup
 	// follow begins to pass the runs' events to react.
 	follow func(context.Context)
@@ -66,6 +68,8 @@ func (tr *trial) connectUsers(servers keeltest.NATS) *users {
 	require.NoError(tr.t, err)
 	u.client, err = keel.New(nc)
 	require.NoError(tr.t, err)
+	u.bus, err = bus.New(nc)
+	require.NoError(tr.t, err)
 	u.retry(keeltest.Context(tr.t), func(ctx context.Context) error {
 		_, err := u.js.CreateStream(ctx, jetstream.StreamConfig{Name: "SHOP", Subjects: []string{"shop.>"}, Replicas: servers.Replicas})
 		return err
@@ -96,6 +100,7 @@ func (u *users) play(p plan, gap time.Duration, sent func()) {
 	defer cancel()
 	u.heard = time.Now()
 	u.follow(ctx)
+	u.audit()
 	u.working.Go(func() {
 		for u.silence() < keeltest.Patience && ctx.Err() == nil {
 			_ = bus.Pause(ctx, time.Second)
@@ -122,7 +127,11 @@ func (u *users) silence() time.Duration {
 }
 
 func (u *users) playSession(ctx context.Context, s session) {
-	for _, j := range s.jobs {
+	for i, j := range s.jobs {
+		if j.late && i == 1 && u.seals {
+			u.awaitEnds(ctx, s.jobs[:i])
+			u.awaitTrimmed(ctx, sessionStream, "$KV.KEEL_SESSIONS."+s.agent+"."+s.name+".>")
+		}
 		sent := u.retry(ctx, func(ctx context.Context) error { return u.send(ctx, s, j) })
 		if !sent {
 			return
@@ -134,11 +143,28 @@ func (u *users) playSession(ctx context.Context, s session) {
 			u.cancel(ctx, events.RefOf(s.agent, s.name, j.name).Run)
 		}
 	}
-	for _, j := range s.jobs {
+	u.awaitEnds(ctx, s.jobs)
+	if s.repeats {
+		u.repeat(ctx, s, s.jobs[0])
+	}
+}
+
+func (u *users) awaitEnds(ctx context.Context, jobs []*job) {
+	for _, j := range jobs {
 		select {
 		case <-u.ended[j.name]:
 		case <-ctx.Done():
 		}
+	}
+}
+
+// repeat sends a job's prompt again at each stage of its run's sealing, and last when that has been trimmed.
+func (u *users) repeat(ctx context.Context, s session, j *job) {
+	for last := false; !last && ctx.Err() == nil; {
+		_ = bus.Pause(ctx, time.Second)
+		stored := u.isTrimmed(ctx, bus.RunStream, logFilter(events.RefOf(s.agent, s.name, j.name).Run))
+		last = stored == nil || !u.seals
+		u.retry(ctx, func(ctx context.Context) error { return u.send(ctx, s, j) })
 	}
 }
 
@@ -186,7 +212,7 @@ func (u *users) react(ctx context.Context, e events.Event) {
 	}
 	switch d := e.Data.(type) {
 	case events.ApprovalRequested:
-		u.working.Go(func() { u.answer(ctx, e.Run, d.CallID, j.deny) })
+		u.working.Go(func() { u.answer(ctx, e.Run, d.CallID, j) })
 	case events.RunEnded:
 		select {
 		case <-u.ended[j.name]:
@@ -202,9 +228,12 @@ func (u *users) react(ctx context.Context, e events.Event) {
 	}
 }
 
-func (u *users) answer(ctx context.Context, run, callID string, deny bool) {
+func (u *users) answer(ctx context.Context, run, callID string, j *job) {
+	if j.late {
+		u.awaitTrimmed(ctx, bus.RunStream, logFilter(run))
+	}
 	answer := u.client.Approve
-	if deny {
+	if j.deny {
 		answer = u.client.Deny
 	}
 	u.retry(ctx, func(ctx context.Context) error {
