@@ -32,6 +32,8 @@ type Archive struct {
 	streams *Streams
 	store   *Store
 	damage  *Damage
+	// runs reads through the archive in turn, so [New] sets it last.
+	runs *Runs
 
 	// maxVolume is the size at which the embedded server begins another volume.
 	maxVolume uint64

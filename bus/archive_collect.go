@@ -22,6 +22,8 @@ const (
 	// These bound the memory of a pass: what it reads of each stream, and what it reads ahead.
 	passMessages = 20_000
 	passBytes    = 16 << 20
+	// smallestPass is what it still reads in a store that is full.
+	smallestPass = 32 << 10
 )
 
 // errListedAhead means that a page lists a record after the checkpoint. Either another sealer has
@@ -31,10 +33,13 @@ var errListedAhead = fmt.Errorf("%w, or %w", ErrConflict, errDirectoryDamaged)
 // pass finds what a [Sealer] is to seal next, and makes the records. It writes nothing.
 type pass struct {
 	archive *Archive
-	runs    *Runs
 	done    checkpoint
 	// settled is the time after which no message may be sealed yet.
 	settled time.Time
+	// usage is for one replica. It asks the server once, and only if it is called.
+	usage func() (Usage, error)
+	// budget bounds in bytes what is read of each stream, and what is read ahead.
+	budget int
 
 	// records have their positions, and pages point at them.
 	records []*record
@@ -60,7 +65,17 @@ type group struct {
 func (p *pass) horizon(ctx context.Context, log *jetstream.StreamInfo, policy SealPolicy) (time.Time, error) {
 	until := log.TimeStamp.Add(-policy.After)
 	average := max(log.State.Bytes/max(log.State.Msgs, 1), 1)
-	keep := min(cmp.Or(policy.MaxMessages, MaxUnsealed), cmp.Or(policy.MaxBytes, MaxUnsealedBytes)/average)
+	maxBytes := cmp.Or(policy.MaxBytes, MaxUnsealedBytes)
+	if log.State.Bytes > passBytes { // A sealed run takes a fraction of the space, so a small store has its runs sealed sooner.
+		usage, err := p.usage()
+		if err != nil {
+			return until, err
+		}
+		if usage.Limit > 0 {
+			maxBytes = min(maxBytes, uint64(max(usage.Limit/4, passBytes)))
+		}
+	}
+	keep := min(cmp.Or(policy.MaxMessages, MaxUnsealed), maxBytes/average)
 	if log.State.Msgs > keep {
 		oldestKept, err := p.archive.streams.Next(ctx, RunStream, ">", log.State.LastSeq-keep)
 		if err != nil && !errors.Is(err, ErrNotFound) {
@@ -117,12 +132,15 @@ func (p *pass) due(ctx context.Context, stream string, until time.Time) (msgs []
 	if err != nil || first.Time.After(until) {
 		return nil, ignoreNotFound(err)
 	}
+	if err := p.setBudget(); err != nil {
+		return nil, err
+	}
 	bytes := 0
 	for msg, err := range p.archive.streams.Scan(ctx, stream, ">", after) {
 		if err != nil || msg.Time.After(until) {
 			return msgs, err
 		}
-		if len(msgs) == passMessages || bytes > passBytes {
+		if len(msgs) == passMessages || bytes > p.budget {
 			p.more = true
 			break
 		}
@@ -130,6 +148,17 @@ func (p *pass) due(ctx context.Context, stream string, until time.Time) (msgs []
 		p.reached[stream], p.found = sealedRange{UpTo: msg.Seq, Highest: msg.Seq}, true
 	}
 	return msgs, nil
+}
+
+// setBudget keeps a pass small where the store has little room. Nothing is trimmed until all of a pass
+// is stored, so one that did not fit would take the last of the space, and free none.
+func (p *pass) setBudget() error {
+	usage, err := p.usage()
+	p.budget = passBytes
+	if usage.Limit > 0 {
+		p.budget = int(min(max((usage.Limit-usage.Used)/8, smallestPass), passBytes))
+	}
+	return err
 }
 
 // byOwner groups messages. Runs come in the order of their first messages and sessions in that
@@ -176,11 +205,12 @@ func (g *group) headSeq() (seq uint64) {
 // sealRun seals a run as far as it goes, so that it takes only one record unless it is still under way.
 func (p *pass) sealRun(ctx context.Context, g *group) error {
 	msgs, prev, err := p.unsealed(ctx, g)
-	if err != nil || len(msgs) == 0 {
+	if err != nil {
 		return err
 	}
-	if last := msgs[len(msgs)-1]; !isType(last.Subject, events.TypeRunEnded) {
-		msgs, err = p.withRest(msgs, p.runs.messages(ctx, runOf(last.Subject), last.Seq))
+	if len(msgs) > 0 && !isType(msgs[len(msgs)-1].Subject, events.TypeRunEnded) {
+		last := msgs[len(msgs)-1]
+		msgs, err = p.withRest(msgs, p.archive.runs.messages(ctx, runOf(last.Subject), last.Seq))
 		if err != nil {
 			return err
 		}
@@ -188,6 +218,8 @@ func (p *pass) sealRun(ctx context.Context, g *group) error {
 	msgs = slices.DeleteFunc(msgs, isForeign)
 	if slices.ContainsFunc(msgs, func(msg Msg) bool { return isType(msg.Subject, events.TypeRunEnded) }) {
 		p.ended++
+	} else if prev.end() == nil {
+		p.done.noteCalls(g.msgs)
 	}
 	p.addRecords(g, prev, msgs)
 	return nil
@@ -271,7 +303,7 @@ func (p *pass) unsealed(ctx context.Context, g *group) (msgs []Msg, prev *record
 // withRest adds an owner's later messages to those that are due, as far as they have settled.
 func (p *pass) withRest(msgs []Msg, rest iter.Seq2[Msg, error]) ([]Msg, error) {
 	for msg, err := range rest {
-		if err != nil || msg.Time.After(p.settled) || p.readAhead > passBytes {
+		if err != nil || msg.Time.After(p.settled) || p.readAhead > p.budget {
 			return msgs, err
 		}
 		msgs, p.readAhead = append(msgs, msg), p.readAhead+len(msg.Data)

@@ -208,6 +208,8 @@ type checkpoint struct {
 	Streams map[string]sealedRange `json:"streams"`
 	// Subjects is how many the directory had. It never has fewer, unless it has lost a page.
 	Subjects uint64 `json:"subjects"`
+	// OpenCalls has, for each tool, the last sealed call of a run that had not ended. See archive_queues.go.
+	OpenCalls map[string]uint64 `json:"open_calls,omitempty"`
 
 	revision uint64
 	stored   time.Time

@@ -17,7 +17,7 @@ func (a *Archive) erase(ctx context.Context, sel selection, before uint64) error
 	}
 	// A purge holds up the stream's writes while its consumers count their backlogs again.
 	stored, err := a.streams.has(ctx, sel.stream, sel.filter)
-	if stored {
+	if stored && before != 1 { // Nothing comes before 1, and older servers take it for no bound at all.
 		err = a.streams.Purge(ctx, sel.stream, sel.filter, before)
 	}
 	if err != nil && !errors.Is(err, ErrNoStreams) {
@@ -50,6 +50,9 @@ func (a *Archive) unlist(ctx context.Context, owner string, before uint64) error
 		}
 	}
 	_, err = a.streams.PublishGuarded(ctx, p.encode(), pageSubject(p.number), p.revision)
+	if code := errorCode(err); code == errAccountFull || code == errServerFull {
+		return nil // Erasing is the way out of a full store, where a sealer stores nothing either. The entry is left, with no record.
+	}
 	if err != nil && !errors.Is(err, ErrConflict) && p.revision == 0 {
 		if _, missing := a.streams.Last(ctx, DirectoryStream, checkpointSubject); errors.Is(missing, ErrNoStreams) {
 			return nil // The store has format 1, and so no sealer.
@@ -83,4 +86,15 @@ func (a *Archive) deleteRecord(ctx context.Context, at Position) error {
 		return nil
 	}
 	return err
+}
+
+// HasRemains reports whether [Runs.Erase] would find anything of a run's log, if only its entry in the directory.
+func (r *Runs) HasRemains(ctx context.Context, run string) (bool, error) {
+	sel := logOf(safeToken(run))
+	stored, err := r.streams.has(ctx, sel.stream, sel.filter)
+	if stored || err != nil {
+		return stored, err
+	}
+	newest, err := r.archive.lookUp(ctx, sel.owner)
+	return newest.at != 0, err
 }

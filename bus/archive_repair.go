@@ -5,8 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"math"
-	"strconv"
-	"strings"
 	"time"
 
 	"github.com/nats-io/nats.go/jetstream"
@@ -250,13 +248,4 @@ func (a *Archive) end(ctx context.Context) (Position, error) {
 		return 0, fmt.Errorf("look at the stream %s: %w", volumeName(newest), err)
 	}
 	return positionOf(newest, info.State.LastSeq), nil
-}
-
-// VolumeNumber reports whether a stream is a volume of the archive, and which. The newest has the highest number.
-func VolumeNumber(stream string) (volume int, ok bool) {
-	volume, _ = strconv.Atoi(strings.TrimPrefix(stream, ArchiveStream+"_"))
-	if stream != volumeName(volume) {
-		return 0, false
-	}
-	return volume, true
 }

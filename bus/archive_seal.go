@@ -4,7 +4,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"strconv"
+	"sync"
 	"time"
 
 	"github.com/nats-io/nats.go"
@@ -21,11 +23,13 @@ type SealPolicy struct {
 	// After is the age at which a message is.
 	After time.Duration
 	// MaxMessages and MaxBytes bound the log. Past either, its oldest messages are sealed sooner.
-	// They default to [MaxUnsealed] and [MaxUnsealedBytes].
+	// They default to [MaxUnsealed] and [MaxUnsealedBytes], or a quarter of a small store's limit.
 	MaxMessages, MaxBytes uint64
 	// Settle is how long the server may take to flush a write. No younger message is sealed, and no
 	// younger record is trusted, since a power cut could keep one stream's write and lose another's.
 	Settle time.Duration
+	// LoopTools names the tools that the agent loop answers itself, whose calls need no queue.
+	LoopTools []string
 }
 
 // SealProgress is what one pass of a [Sealer] did.
@@ -50,11 +54,11 @@ type SealProgress struct {
 // work. One Sealer is not safe for concurrent use.
 type Sealer struct {
 	archive *Archive
-	runs    *Runs
+	queues  *Queues
 	// settling is the checkpoints that are too young to trim up to, oldest first.
 	settling []checkpoint
 	settled  checkpoint
-	// checked is when it last looked through the directory for damage.
+	// checked is when it last looked through the directory for damage, and for empty volumes.
 	checked time.Time
 }
 
@@ -62,7 +66,7 @@ type Sealer struct {
 const checkEvery = time.Minute
 
 // NewSealer returns a sealer of the bus's store, which must have been provisioned.
-func (b *Bus) NewSealer() *Sealer { return &Sealer{archive: b.Archive, runs: b.Runs} }
+func (b *Bus) NewSealer() *Sealer { return &Sealer{archive: b.Archive, queues: b.Queues} }
 
 // mayWrite returns [ErrCannotSeal] unless this process may seal the store. One that embeds a server
 // remembers what the archive lacks, and would start a run a second time if another had sealed it unseen.
@@ -90,6 +94,9 @@ func (s *Sealer) Pass(ctx context.Context, policy SealPolicy) (SealProgress, err
 		if err := s.archive.repair(ctx); err != nil {
 			return SealProgress{}, err
 		}
+		if err := s.archive.dropEmptyVolumes(ctx); err != nil {
+			return SealProgress{}, err
+		}
 		s.checked = time.Now()
 	}
 	progress, err := s.pass(ctx, policy)
@@ -114,14 +121,20 @@ func (s *Sealer) pass(ctx context.Context, policy SealPolicy) (SealProgress, err
 		return SealProgress{}, fmt.Errorf("look at the stream %s: %w", RunStream, err)
 	}
 	settled := log.TimeStamp.Add(-policy.Settle) // The server's clock stamped the messages.
-	if err := s.trim(ctx, done, settled); err != nil {
+	if err := s.trim(ctx, done, settled, policy); err != nil {
 		return SealProgress{}, err
 	}
 	if err := s.prepare(ctx, &done, volume); err != nil {
 		return SealProgress{}, err
 	}
 
-	p := &pass{archive: a, runs: s.runs, done: done, settled: settled, pages: pages{}}
+	p := &pass{archive: a, done: done, settled: settled, pages: pages{}}
+	p.usage = sync.OnceValues(func() (Usage, error) {
+		usage, err := a.store.accountUsage(ctx, log.Config.Replicas)
+		replicas := int64(max(log.Config.Replicas, 1))
+		return Usage{Used: usage.Used / replicas, Limit: usage.Limit / replicas}, err
+	})
+	maps.DeleteFunc(done.OpenCalls, func(_ string, seq uint64) bool { return seq < log.State.FirstSeq })
 	until, err := p.horizon(ctx, log, policy)
 	if err == nil {
 		err = p.collect(ctx, until)
@@ -133,19 +146,6 @@ func (s *Sealer) pass(ctx context.Context, policy SealPolicy) (SealProgress, err
 		return SealProgress{}, err
 	}
 	return SealProgress{Runs: p.ended, More: p.more, Unsealed: p.done.unsealed(log)}, nil
-}
-
-// Unsealed returns about how many messages of the log are not in the archive.
-func (a *Archive) Unsealed(ctx context.Context) (uint64, error) {
-	done, err := a.checkpoint(ctx)
-	if err != nil {
-		return 0, err
-	}
-	log, err := a.streams.Info(ctx, RunStream)
-	if err != nil {
-		return 0, fmt.Errorf("look at the stream %s: %w", RunStream, err)
-	}
-	return done.unsealed(log), nil
 }
 
 func (c checkpoint) unsealed(log *jetstream.StreamInfo) uint64 {

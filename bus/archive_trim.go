@@ -19,7 +19,7 @@ var sealedStreams = []string{RunStream, sessionStream}
 //
 // It only ever purges up to a sequence. A purge by subject has each consumer count its
 // backlog again while writes wait, and leaves tombstones behind.
-func (s *Sealer) trim(ctx context.Context, done checkpoint, settled time.Time) error {
+func (s *Sealer) trim(ctx context.Context, done checkpoint, settled time.Time, policy SealPolicy) error {
 	newest := s.settled
 	if n := len(s.settling); n > 0 {
 		newest = s.settling[n-1]
@@ -28,22 +28,23 @@ func (s *Sealer) trim(ctx context.Context, done checkpoint, settled time.Time) e
 		s.settled, s.settling, newest = checkpoint{}, nil, checkpoint{} // The store was restored or repaired, and they no longer hold.
 	}
 	if done.revision != newest.revision {
-		done.Streams = maps.Clone(done.Streams)
+		done.Streams, done.OpenCalls = maps.Clone(done.Streams), maps.Clone(done.OpenCalls)
 		s.settling = append(s.settling, done)
 	}
 	for len(s.settling) > 0 && !s.settling[0].stored.After(settled) {
 		s.settled, s.settling = s.settling[0], s.settling[1:]
 	}
 	for _, stream := range sealedStreams {
-		if err := s.archive.trimStream(ctx, stream, s.settled.Streams[stream].UpTo); err != nil {
+		if err := s.trimStream(ctx, stream, policy); err != nil {
 			return fmt.Errorf("trim the stream %s: %w", stream, err)
 		}
 	}
 	return nil
 }
 
-// trimStream removes the messages up to a sequence that no consumer still needs.
-func (a *Archive) trimStream(ctx context.Context, stream string, upTo uint64) error {
+// trimStream removes the messages up to the settled checkpoint that no consumer still needs.
+func (s *Sealer) trimStream(ctx context.Context, stream string, policy SealPolicy) error {
+	a, upTo := s.archive, s.settled.Streams[stream].UpTo
 	if upTo == 0 {
 		return nil
 	}
@@ -57,7 +58,17 @@ func (a *Archive) trimStream(ctx context.Context, stream string, upTo uint64) er
 	if info.State.FirstSeq > upTo {
 		return nil
 	}
-	holders, err := a.holders(ctx, stream, upTo)
+	consumers, err := a.streams.Consumers(ctx, stream)
+	if err != nil {
+		return err
+	}
+	if stream == RunStream {
+		created, err := s.createMissingQueues(ctx, consumers, info.State.FirstSeq, policy)
+		if created || err != nil { // The next pass finds them among the consumers.
+			return err
+		}
+	}
+	holders, err := a.holders(ctx, consumers, upTo)
 	if err != nil {
 		return err
 	}
@@ -74,12 +85,8 @@ func (a *Archive) trimStream(ctx context.Context, stream string, upTo uint64) er
 	return nil
 }
 
-// holders returns a stream's consumers that may have yet to acknowledge a message up to a sequence.
-func (a *Archive) holders(ctx context.Context, stream string, upTo uint64) (holders []*jetstream.ConsumerInfo, _ error) {
-	consumers, err := a.streams.Consumers(ctx, stream)
-	if err != nil {
-		return nil, err
-	}
+// holders returns those of a stream's consumers that may have yet to acknowledge a message up to a sequence.
+func (a *Archive) holders(ctx context.Context, consumers []*jetstream.ConsumerInfo, upTo uint64) (holders []*jetstream.ConsumerInfo, _ error) {
 	for _, c := range consumers {
 		holds, err := a.holds(ctx, c, upTo)
 		if err != nil {
@@ -94,10 +101,13 @@ func (a *Archive) holders(ctx context.Context, stream string, upTo uint64) (hold
 
 // holds reports whether a consumer may have yet to acknowledge a message up to a sequence.
 func (a *Archive) holds(ctx context.Context, c *jetstream.ConsumerInfo, upTo uint64) (bool, error) {
-	switch {
+	tool, isToolQueue := ToolOfQueue(c.Name)
+	switch pending := c.NumPending > 0 || c.NumAckPending > 0; {
 	case Watermark(c) >= upTo:
 		return false, nil
-	case c.NumPending > 0 || c.NumAckPending > 0:
+	case pending && isToolQueue && c.NumWaiting == 0: // No worker may ever come for the calls of runs that were cancelled.
+		return a.runs.hasOpenCall(ctx, tool, Watermark(c), upTo)
+	case pending:
 		return true, nil
 	case c.Cluster == nil:
 		return false, nil
@@ -126,5 +136,9 @@ func (a *Archive) Holders(ctx context.Context) ([]*jetstream.ConsumerInfo, error
 	if err != nil {
 		return nil, err
 	}
-	return a.holders(ctx, RunStream, done.Streams[RunStream].UpTo)
+	consumers, err := a.streams.Consumers(ctx, RunStream)
+	if err != nil {
+		return nil, err
+	}
+	return a.holders(ctx, consumers, done.Streams[RunStream].UpTo)
 }

@@ -94,6 +94,7 @@ func New(nc *nats.Conn, opts ...Option) (*Bus, error) {
 	inbox := &Inbox{streams: streams, blobs: blobs, requests: requests}
 	archive := newArchive(streams, store, damage)
 	runs := &Runs{streams: streams, archive: archive, blobs: blobs, inbox: inbox, requests: requests, damage: damage}
+	archive.runs = runs
 	b := &Bus{
 		Inbox:    inbox,
 		Queues:   &Queues{streams: streams, runs: runs, damage: damage},

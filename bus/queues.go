@@ -42,6 +42,9 @@ type Queue struct {
 	readable func(Msg) bool
 }
 
+// HandoffQueue is the name of the consumer of [Handoffs].
+const HandoffQueue = "keel-agents"
+
 const (
 	toolQueuePrefix   = "keel-tool-"
 	promptQueuePrefix = "keel-prompts-"
@@ -76,13 +79,18 @@ func Handoffs() Queue {
 		}
 		filters = append(filters, filter)
 	}
-	return Queue{stream: RunStream, name: "keel-agents", limit: 2048, filters: filters}
+	return Queue{stream: RunStream, name: HandoffQueue, limit: 2048, filters: filters}
 }
 
 // ToolCalls returns the queue of one tool's tool.call events.
 func ToolCalls(tool string) Queue {
 	filter := typeFilter(events.TypeToolCall) + "." + safeToken(tool)
 	return Queue{stream: RunStream, name: toolQueuePrefix + tool, filters: []string{filter}, limit: 1024}
+}
+
+// ToolOfQueue returns the tool whose [ToolCalls] a consumer is, if it is one of those.
+func ToolOfQueue(consumer string) (tool string, ok bool) {
+	return strings.CutPrefix(consumer, toolQueuePrefix)
 }
 
 // JoinOnly returns the queue for a worker that does not know its limit, and so must not change it.
@@ -175,7 +183,7 @@ func (qs *Queues) Backlog(ctx context.Context) (Backlog, error) {
 	queues := runs.ListConsumers(ctx)
 	for queue := range queues.Info() {
 		pending := queue.NumPending + uint64(queue.NumAckPending)
-		if tool, ok := strings.CutPrefix(queue.Name, toolQueuePrefix); ok {
+		if tool, ok := ToolOfQueue(queue.Name); ok {
 			backlog.ToolCalls[tool] = pending
 		} else if queue.Name == Handoffs().name {
 			backlog.Handoffs = pending

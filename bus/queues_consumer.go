@@ -243,7 +243,7 @@ func (c *Consumer) join(ctx context.Context) error {
 	q := c.queue
 	source, err := c.queues.streams.js.Consumer(ctx, q.stream, q.name)
 	if errors.Is(err, jetstream.ErrConsumerNotFound) {
-		source, err = c.create(ctx)
+		source, err = c.queues.create(ctx, q)
 	} else if err == nil {
 		if config, changed := q.adapt(source.CachedInfo().Config); changed {
 			source, err = c.queues.streams.js.UpdateConsumer(ctx, q.stream, config)
@@ -257,14 +257,14 @@ func (c *Consumer) join(ctx context.Context) error {
 	return nil
 }
 
-func (c *Consumer) create(ctx context.Context) (jetstream.Consumer, error) {
-	config, err := c.queues.resumed(ctx, c.queue)
+func (qs *Queues) create(ctx context.Context, q Queue) (jetstream.Consumer, error) {
+	config, err := qs.resumed(ctx, q)
 	if err != nil {
 		return nil, err
 	}
-	source, err := c.queues.streams.js.CreateConsumer(ctx, c.queue.stream, config)
+	source, err := qs.streams.js.CreateConsumer(ctx, q.stream, config)
 	if errors.Is(err, jetstream.ErrConsumerExists) { // Another worker came first, from another checkpoint.
-		return c.queues.streams.js.Consumer(ctx, c.queue.stream, c.queue.name)
+		return qs.streams.js.Consumer(ctx, q.stream, q.name)
 	}
 	return source, err
 }

@@ -1,6 +1,7 @@
 package bus
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -55,6 +56,15 @@ func (st *Store) CheckServer(ctx context.Context, replicas int) error {
 func (st *Store) Inspect(ctx context.Context, replicas int) ([]Misconfiguration, error) {
 	wanted := slices.DeleteFunc(streamConfigs(replicas), func(c jetstream.StreamConfig) bool { return c.MaxAge > 0 })
 	withQueues := len(wanted)
+	volumes, err := st.streams.volumes(ctx)
+	if err != nil {
+		return nil, err
+	}
+	wanted = append(wanted, directoryConfig(replicas))
+	for _, name := range volumes {
+		volume, _ := VolumeNumber(name)
+		wanted = append(wanted, volumeConfig(volume, replicas))
+	}
 	for _, name := range []string{"OBJ_" + blobBucket, sessionStream, "KV_KEEL_SPECS", "KV_KEEL_TRIGGERS", "KV_KEEL_WAITS"} {
 		wanted = append(wanted, jetstream.StreamConfig{Name: name, Replicas: replicas})
 	}
@@ -88,7 +98,11 @@ func inspectStream(got, want jetstream.StreamConfig) (found []Misconfiguration) 
 			found = append(found, Misconfiguration{What: "the stream " + got.Name + " " + what, Fix: fix, Fatal: fatal})
 		}
 	}
-	const anew = "delete it, and Keel creates it anew"
+	const moveOut = "copy its messages to a new stream of that name that allows it"
+	anew := "delete it, and Keel creates it anew"
+	if IsVolume(got.Name) { // It has the only copy of its runs.
+		anew = moveOut
+	}
 	got = Reopened(got) // A full store's closed inbox is Keel's own doing.
 	for _, subject := range want.Subjects {
 		check(!slices.Contains(got.Subjects, subject), true, "does not take "+subject, "add that subject")
@@ -109,7 +123,11 @@ func inspectStream(got, want jetstream.StreamConfig) (found []Misconfiguration) 
 		"set max_age to 0, and use retention in keel.yaml")
 	check(got.Discard == jetstream.DiscardOld && (got.MaxBytes > 0 || got.MaxMsgs > 0), false, "drops its oldest messages when it is full",
 		"set max_bytes and max_msgs to -1, and use --max-store")
-	check(want.Subjects != nil && got.MaxMsgsPerSubject > 0 && !got.DiscardNewPerSubject, false, "drops a subject's oldest messages", "set max_msgs_per_subject to -1")
+	check(want.Subjects != nil && got.MaxMsgsPerSubject > 0 && got.MaxMsgsPerSubject != want.MaxMsgsPerSubject && !got.DiscardNewPerSubject, false,
+		"drops a subject's oldest messages", fmt.Sprint("set max_msgs_per_subject to ", cmp.Or(want.MaxMsgsPerSubject, -1)))
+	check(want.AllowAtomicPublish && !got.AllowAtomicPublish, false, "takes no atomic batches, so nothing is sealed", "turn allow_atomic on")
+	check(slices.Contains(sealedStreams, got.Name) && got.DenyPurge, false, "cannot be trimmed, so it grows for ever", moveOut)
+	check(IsVolume(got.Name) && got.DenyDelete, false, "lets no run be erased", moveOut)
 	check(got.Storage == jetstream.MemoryStorage, false, "is in memory, and goes with its servers", "create it anew with file storage")
 	check(got.PersistMode == jetstream.AsyncPersistMode, false, "acknowledges a write before it is stored", "create it anew with the default persist_mode")
 	check(got.Replicas < want.Replicas, false, fmt.Sprintf("has %d of the %d replicas that were asked for", got.Replicas, want.Replicas),

@@ -8,6 +8,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/keel-agents/keel/agents/loop"
 	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/kv"
 )
@@ -88,7 +89,7 @@ func (h *Host) seal(ctx context.Context, report *sealReport) error {
 		return err
 	}
 	defer nc.Close()
-	own, err := bus.New(nc, bus.WithLogger(h.log))
+	own, err := bus.New(nc, bus.WithLogger(h.log), bus.WithMaxStore(h.opts.MaxStore))
 	if err != nil {
 		return err
 	}
@@ -111,11 +112,14 @@ func (h *Host) seal(ctx context.Context, report *sealReport) error {
 }
 
 func (h *Host) sealPolicy() bus.SealPolicy {
-	after := cmp.Or(h.currentConfig().File.SealAfter, sealAfter)
+	policy := bus.SealPolicy{After: cmp.Or(h.currentConfig().File.SealAfter, sealAfter), Settle: h.opts.Sync + h.opts.Sync/4 + time.Second}
 	if h.server == nil {
-		return bus.SealPolicy{After: after, Settle: min(natsFlush, after)}
+		policy.Settle = min(natsFlush, policy.After)
 	}
-	return bus.SealPolicy{After: after, Settle: h.opts.Sync + h.opts.Sync/4 + time.Second}
+	for _, tool := range loop.ToolSpecs() {
+		policy.LoopTools = append(policy.LoopTools, tool.Name)
+	}
+	return policy
 }
 
 // sealReport logs a sealer's progress through a backlog, such as that of a store which was

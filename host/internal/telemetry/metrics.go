@@ -138,8 +138,9 @@ const scrapeTimeout = 3 * time.Second
 
 // storeCollector reads its gauges from NATS at each scrape, so every process reports the same values.
 type storeCollector struct {
-	opts                                           Options
-	up, prompts, handoffs, toolCalls, lag, running *prometheus.Desc
+	opts                                                 Options
+	up, prompts, handoffs, toolCalls, lag, running       *prometheus.Desc
+	logged, unsealed, unsealedAge, holders, archiveBytes *prometheus.Desc
 }
 
 func newStoreCollector(opts Options) *storeCollector {
@@ -148,17 +149,23 @@ func newStoreCollector(opts Options) *storeCollector {
 	}
 	return &storeCollector{
 		opts:      opts,
-		up:        desc("keel_store_up", "Whether this scrape could read the backlog and the triggers from NATS."),
+		up:        desc("keel_store_up", "Whether this scrape could read the backlog, the triggers and the archive from NATS."),
 		prompts:   desc("keel_backlog_prompts", "Prompts whose runs are queued or under way, over all processes.", "agent"),
 		handoffs:  desc("keel_backlog_handoffs", "Events that wait for the agent loop or are in it, over all processes."),
 		toolCalls: desc("keel_backlog_tool_calls", "Tool calls that wait for a process or are running, over all processes.", "tool"),
 		lag:       desc("keel_trigger_lag", "Events that a trigger has yet to look at.", "trigger"),
 		running:   desc("keel_trigger_running", "Whether some process runs a trigger, and it is neither paused nor stuck.", "trigger"),
+
+		logged:       desc("keel_log_events", "Events in KEEL_RUNS, sealed or not."),
+		unsealed:     desc("keel_log_unsealed_events", "Events in KEEL_RUNS that are not in the archive yet."),
+		unsealedAge:  desc("keel_log_unsealed_age_seconds", "The age of the oldest event that is not in the archive yet."),
+		holders:      desc("keel_log_holders", "Consumers that keep sealed events from being trimmed."),
+		archiveBytes: desc("keel_archive_bytes", "The size of the archive, for one replica."),
 	}
 }
 
 func (s *storeCollector) Describe(out chan<- *prometheus.Desc) {
-	for _, desc := range []*prometheus.Desc{s.up, s.prompts, s.handoffs, s.toolCalls, s.lag, s.running} {
+	for _, desc := range []*prometheus.Desc{s.up, s.prompts, s.handoffs, s.toolCalls, s.lag, s.running, s.logged, s.unsealed, s.unsealedAge, s.holders, s.archiveBytes} {
 		out <- desc
 	}
 }
@@ -189,7 +196,15 @@ func (s *storeCollector) Collect(out chan<- prometheus.Metric) {
 		gauge(s.lag, trigger.Lag, trigger.ID)
 		gauge(s.running, oneIf(trigger.Running && !trigger.Paused && trigger.Problem == ""), trigger.ID)
 	}
-	err := errors.Join(backlogErr, triggerErr)
+	archive, archiveErr := s.opts.Bus.Archive.Status(ctx)
+	if archiveErr == nil {
+		gauge(s.logged, archive.Logged)
+		gauge(s.unsealed, archive.Unsealed)
+		gauge(s.unsealedAge, uint64(archive.UnsealedAge/time.Second))
+		gauge(s.holders, uint64(len(archive.Holders)))
+		gauge(s.archiveBytes, archive.Bytes)
+	}
+	err := errors.Join(backlogErr, triggerErr, archiveErr)
 	gauge(s.up, oneIf(err == nil))
 	if err != nil {
 		s.opts.Logger.Debug("a scrape could not read from NATS", "error", err)

@@ -133,7 +133,7 @@ func checkTarget(ctx context.Context, b *bus.Bus, replicas int) error {
 	}
 	for _, name := range names {
 		// A runtime that did no work has written these, and a broken restore any.
-		if ephemeral(name) || name == triggerStream || name == bus.KeyStream || slices.Contains(names, bus.RestoreStream) {
+		if ephemeral(name) || name == triggerStream || name == bus.KeyStream || name == bus.DirectoryStream || slices.Contains(names, bus.RestoreStream) {
 			continue
 		}
 		found, err := b.JetStream().Stream(ctx, name)
@@ -177,6 +177,9 @@ func (a *Archive) fill(ctx context.Context, b *bus.Bus, replicas int) (sum Summa
 		}
 	}
 	sum = a.Summary()
+	if err := b.Archive.Restored(ctx); err != nil {
+		return sum, err
+	}
 	if err := skipPrompts(ctx, b, a.manifest.LastPrompt); err != nil {
 		return sum, err
 	}

@@ -77,6 +77,7 @@ func Examine(ctx context.Context, opts Options, report func(Finding)) {
 		c.run(ctx, "streams", c.checkStreams)
 		c.run(ctx, "flush", c.checkFlush)
 		c.run(ctx, "space", c.checkSpace)
+		c.run(ctx, "archive", c.checkArchive)
 	}
 	c.run(ctx, "providers", c.checkProviders)
 	c.run(ctx, "mcp", c.checkMCP)
