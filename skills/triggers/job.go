@@ -272,6 +272,7 @@ func (j *job) attach(ctx context.Context, d kv.Definition, to sink) (run func(co
 func (j *job) feed(ctx context.Context, t kv.Trigger, reader *source.Reader, to sink) (err error) {
 	ctx, endPull := context.WithCancel(ctx)
 	defer endPull()
+	defer reader.Close()
 	var backlog []bus.Msg
 	for {
 		if len(backlog) == 0 {

@@ -193,20 +193,18 @@ func AddWait(ctx context.Context, b *bus.Bus, w kv.Wait) (match kv.Match, found 
 	if err != nil {
 		return kv.Match{}, false, err
 	}
-	from, err := src.Seek(ctx, w.Since)
+	msg, err := src.First(ctx, w.Since, func(msg bus.Msg) bool {
+		ends, _ := compiled.endedBy(readEvent(src.End.Stream, msg)) // The runner counts the errors.
+		return ends
+	})
+	if errors.Is(err, bus.ErrNotFound) {
+		return kv.Match{}, false, nil
+	}
 	if err != nil {
 		return kv.Match{}, false, err
 	}
-	for msg, err := range source.Unread(ctx, b, from) {
-		if err != nil {
-			return kv.Match{}, false, err
-		}
-		e := readEvent(from.Stream, msg)
-		if ends, _ := compiled.endedBy(e); ends { // The runner counts the errors.
-			return kv.Match{Output: e.JSON(), Time: e.Time}, true, store.RemoveWaits(ctx, w.Run, w.CallID)
-		}
-	}
-	return kv.Match{}, false, nil
+	e := readEvent(src.End.Stream, msg)
+	return kv.Match{Output: e.JSON(), Time: e.Time}, true, store.RemoveWaits(ctx, w.Run, w.CallID)
 }
 
 type waiter struct {

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"iter"
 	"slices"
 	"time"
 
@@ -21,6 +22,10 @@ const (
 	maxReadBatch = 1000
 	maxReadBytes = 16 << 20
 	pullExpiry   = time.Second
+
+	// logReaderExpiry is how long an unused consumer keeps the log of runs from being trimmed.
+	// A reader that comes back later finds in the archive what it missed.
+	logReaderExpiry = 7 * 24 * time.Hour
 )
 
 // Reader reads a pattern in the stream's order, in batches, from a position that its caller
@@ -29,7 +34,8 @@ const (
 //
 // A consumer by itself breaks the order, since it sends new messages ahead of those that a dead
 // reader took. So wherever deliveries are not consecutive, the reader looks in the stream for
-// what lies between.
+// what lies between. In the log of runs, it first looks in the archive for what was trimmed
+// before it had a consumer.
 type Reader struct {
 	bus      *bus.Bus
 	consumer jetstream.Consumer
@@ -39,11 +45,17 @@ type Reader struct {
 	pull     jetstream.MessageBatch
 	endPull  context.CancelFunc
 	pullSize int
-	// read is the sequence of the last message that Next returned.
-	read uint64
+	// read is the sequence of the last message that Next has read, and returned is that of the last
+	// that it returned. They differ only after a void event.
+	read, returned uint64
 	// follows is the consumer's sequence for a delivery that leaves no gap, or 0.
 	follows uint64
 	unacked []pulled
+
+	// sealedFrom is the position from which the archive has yet to be read, or nil once it has been.
+	sealedFrom *kv.Position
+	nextSealed func() (bus.Msg, error, bool)
+	stopSealed func()
 }
 
 // pulled is a message that the consumer has delivered.
@@ -56,6 +68,10 @@ type pulled struct {
 // none. Events that are published after it returns are kept for that reader.
 func Attach(ctx context.Context, b *bus.Bus, name string, at kv.Position) (*Reader, error) {
 	filter := bus.StoredPattern(at.Pattern)
+	var expiry time.Duration
+	if at.Stream == bus.RunStream {
+		expiry = logReaderExpiry
+	}
 	consumer, err := b.JetStream().Consumer(ctx, at.Stream, name)
 	switch {
 	case errors.Is(err, jetstream.ErrConsumerNotFound):
@@ -67,14 +83,18 @@ func Attach(ctx context.Context, b *bus.Bus, name string, at kv.Position) (*Read
 			OptStartSeq:   at.Seq + 1,
 			AckPolicy:     jetstream.AckAllPolicy,
 			AckWait:       bus.AckWait,
+
+			InactiveThreshold: expiry,
 		})
 		if errors.Is(err, jetstream.ErrConsumerExists) {
 			consumer, err = b.JetStream().Consumer(ctx, at.Stream, name)
 		}
-	case err == nil && consumer.CachedInfo().Config.FilterSubject != filter:
+	case err == nil:
 		config := consumer.CachedInfo().Config
-		config.FilterSubject = filter
-		consumer, err = b.JetStream().UpdateConsumer(ctx, at.Stream, config)
+		if config.FilterSubject != filter || config.InactiveThreshold == 0 && expiry > 0 {
+			config.FilterSubject, config.InactiveThreshold = filter, cmp.Or(config.InactiveThreshold, expiry)
+			consumer, err = b.JetStream().UpdateConsumer(ctx, at.Stream, config)
+		}
 	}
 	if err == nil && at.Stream == bus.EventStream {
 		_, _, err = capture(ctx, b, false)
@@ -82,7 +102,12 @@ func Attach(ctx context.Context, b *bus.Bus, name string, at kv.Position) (*Read
 	if err != nil {
 		return nil, fmt.Errorf("attach to the stream %s: %w", at.Stream, err)
 	}
-	return &Reader{bus: b, consumer: consumer, stream: at.Stream, filter: filter, read: at.Seq, pullSize: 16}, nil
+	r := &Reader{bus: b, consumer: consumer, stream: at.Stream, filter: filter, read: at.Seq, pullSize: 16}
+	// A restored consumer may start past the position, but only because nothing between was for it.
+	if info := consumer.CachedInfo(); at.Stream == bus.RunStream && at.Time.Before(info.Created) && info.Config.OptStartSeq <= at.Seq+1 {
+		r.sealedFrom = &at
+	}
+	return r, nil
 }
 
 // Detach removes a reader's consumers, if they are there.
@@ -101,25 +126,67 @@ func Detach(ctx context.Context, b *bus.Bus, name string, at kv.Position) error 
 
 // Next returns the messages that are ready, or none if a second passes without any.
 // A pull stays open between calls until ctx ends. After an error, attach again.
-func (r *Reader) Next(ctx context.Context) (msgs []bus.Msg, err error) {
-	if taken := r.consumer.CachedInfo().Delivered.Stream; taken > r.read {
-		// An earlier reader took these, and they would be sent again only after AckWait.
-		msgs, err = r.missed(ctx, taken)
-		r.read = taken
-	} else {
-		msgs, err = r.delivered(ctx)
-	}
-	if len(msgs) > 0 && err == nil {
+func (r *Reader) Next(ctx context.Context) (msgs []bus.Msg, _ error) {
+	stored, err := r.nextStored(ctx)
+	if len(stored) > 0 && err == nil {
 		// A wait that is stored too late for these reads back from the leader, and must find them there.
 		err = r.bus.Streams.AwaitLeader(ctx, r.stream, r.read)
 	}
-	for i := 0; i < len(msgs) && err == nil; i++ {
-		msgs[i], err = asPublished(ctx, r.bus, r.stream, msgs[i])
+	for i := 0; i < len(stored) && err == nil; i++ {
+		var valid bool
+		stored[i], valid, err = asPublished(ctx, r.bus, r.stream, stored[i])
+		if valid {
+			msgs, r.returned = append(msgs, stored[i]), stored[i].Seq
+		}
 	}
 	if err != nil {
 		return nil, fmt.Errorf("read the stream %s: %w", r.stream, err)
 	}
 	return msgs, nil
+}
+
+func (r *Reader) nextStored(ctx context.Context) (msgs []bus.Msg, err error) {
+	if r.sealedFrom != nil {
+		msgs, err = r.sealed(ctx)
+		if len(msgs) > 0 || err != nil {
+			return msgs, err
+		}
+	}
+	if taken := r.consumer.CachedInfo().Delivered.Stream; taken > r.read {
+		// An earlier reader took these, and they would be sent again only after AckWait.
+		msgs, err = r.missed(ctx, taken)
+		r.read = taken
+		return msgs, err
+	}
+	return r.delivered(ctx)
+}
+
+// sealed returns the next of the events that were trimmed before the consumer was made. All later
+// ones have waited for it. The read stays open between calls, until [Reader.Close].
+func (r *Reader) sealed(ctx context.Context) (msgs []bus.Msg, _ error) {
+	if r.nextSealed == nil {
+		after := bus.Msg{Seq: r.sealedFrom.Seq, Time: r.sealedFrom.Time.Add(-time.Second)} // Leaders' clocks differ.
+		r.nextSealed, r.stopSealed = iter.Pull2(r.bus.Runs.Trimmed(ctx, r.filter, after, r.consumer.CachedInfo().Created))
+	}
+	for bytes := 0; len(msgs) < maxReadBatch && bytes < maxReadBytes; {
+		msg, err, more := r.nextSealed()
+		if err != nil {
+			return nil, err
+		}
+		if !more {
+			r.sealedFrom = nil
+			break
+		}
+		msgs, bytes, r.read = append(msgs, msg), bytes+len(msg.Data), max(r.read, msg.Seq)
+	}
+	return msgs, nil
+}
+
+// Close ends a read of the archive that is under way.
+func (r *Reader) Close() {
+	if r.stopSealed != nil {
+		r.stopSealed()
+	}
 }
 
 // delivered returns what the consumer sends, without repeats and with its gaps filled.
@@ -198,6 +265,9 @@ func (r *Reader) receive(ctx context.Context) (got []pulled, err error) {
 // Ack acknowledges the messages up to a position that the caller has stored. A lost ack costs
 // only another delivery.
 func (r *Reader) Ack(at kv.Position) {
+	if at.Seq >= r.returned {
+		at.Seq = max(at.Seq, r.read) // Or a void event would keep the log from being trimmed.
+	}
 	var last jetstream.Msg
 	var lastSeq uint64
 	r.unacked = slices.DeleteFunc(r.unacked, func(p pulled) bool {

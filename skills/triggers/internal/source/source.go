@@ -26,14 +26,14 @@ type Source struct {
 	// End is the position after the stream's newest message, when the source was found.
 	End kv.Position
 
-	streams *bus.Streams
+	bus *bus.Bus
 	// filter is the pattern as the stream stores it.
 	filter string
 }
 
 func newSource(b *bus.Bus, info *jetstream.StreamInfo, pattern string) Source {
 	end := kv.Position{Pattern: pattern, Stream: info.Config.Name, Created: info.Created, Seq: info.State.LastSeq, Time: info.TimeStamp}
-	return Source{End: end, streams: b.Streams, filter: bus.StoredPattern(pattern)}
+	return Source{End: end, bus: b, filter: bus.StoredPattern(pattern)}
 }
 
 // UnreadableError says why a pattern cannot be read from the stream that has it.
@@ -79,7 +79,7 @@ func (s Source) Holds(ctx context.Context, p kv.Position) (bool, error) {
 	if !p.SameStream(s.End) || p.Seq <= s.End.Seq {
 		return p.SameStream(s.End), nil
 	}
-	err := s.streams.AwaitLeader(ctx, p.Stream, p.Seq)
+	err := s.bus.Streams.AwaitLeader(ctx, p.Stream, p.Seq)
 	if errors.Is(err, bus.ErrBehind) && ctx.Err() == nil {
 		return false, nil
 	}
@@ -88,7 +88,42 @@ func (s Source) Holds(ctx context.Context, p kv.Position) (bool, error) {
 
 // Seek returns the position just before the source's first message at or after a time.
 func (s Source) Seek(ctx context.Context, since time.Time) (kv.Position, error) {
-	return s.before(s.streams.NextSince(ctx, s.End.Stream, s.filter, since))
+	first, err := s.bus.Streams.NextSince(ctx, s.End.Stream, s.filter, since)
+	for sealed, err := range s.trimmedSince(ctx, since) { // Second, so that nothing is trimmed between the two.
+		return s.before(sealed, err)
+	}
+	return s.before(first, err)
+}
+
+// trimmedSince yields the source's messages from a time on that have moved to the archive.
+func (s Source) trimmedSince(ctx context.Context, since time.Time) iter.Seq2[bus.Msg, error] {
+	if s.End.Stream != bus.RunStream {
+		return func(func(bus.Msg, error) bool) {}
+	}
+	return s.bus.Runs.Trimmed(ctx, s.filter, bus.Msg{Time: since}, time.Time{})
+}
+
+// First returns the source's first message from a time on that is wanted, as a subscriber saw it,
+// or [bus.ErrNotFound].
+func (s Source) First(ctx context.Context, since time.Time, wanted func(bus.Msg) bool) (bus.Msg, error) {
+	from, err := s.before(s.bus.Streams.NextSince(ctx, s.End.Stream, s.filter, since))
+	if err != nil {
+		return bus.Msg{}, err
+	}
+	first, failure := bus.Msg{}, bus.ErrNotFound
+	// The archive has the earlier ones, but is read second, so that nothing is trimmed between the two.
+	for _, msgs := range []iter.Seq2[bus.Msg, error]{Unread(ctx, s.bus, from), published(ctx, s.bus, s.End.Stream, s.trimmedSince(ctx, since))} {
+		for msg, err := range msgs {
+			if err != nil {
+				return bus.Msg{}, err
+			}
+			if wanted(msg) {
+				first, failure = msg, nil
+				break
+			}
+		}
+	}
+	return first, failure
 }
 
 // before returns the position just before the message that a read found, or else the source's end.
@@ -118,25 +153,40 @@ func Acknowledged(ctx context.Context, b *bus.Bus, name string, s Source) (kv.Po
 	return s.before(b.Streams.Next(ctx, s.End.Stream, s.filter, max(info.AckFloor.Stream+1, info.Config.OptStartSeq)))
 }
 
-// Unread yields what is stored after a position, as a subscriber to its pattern saw it.
+// Unread yields what its stream has after a position, as a subscriber to its pattern saw it.
 func Unread(ctx context.Context, b *bus.Bus, after kv.Position) iter.Seq2[bus.Msg, error] {
+	return published(ctx, b, after.Stream, b.Streams.Walk(ctx, after.Stream, bus.StoredPattern(after.Pattern), after.Seq))
+}
+
+// published yields a stream's messages as a subscriber saw them, but for those that are void.
+func published(ctx context.Context, b *bus.Bus, stream string, stored iter.Seq2[bus.Msg, error]) iter.Seq2[bus.Msg, error] {
 	return func(yield func(bus.Msg, error) bool) {
-		for msg, err := range b.Streams.Walk(ctx, after.Stream, bus.StoredPattern(after.Pattern), after.Seq) {
+		for msg, err := range stored {
+			valid := true
 			if err == nil {
-				msg, err = asPublished(ctx, b, after.Stream, msg)
+				msg, valid, err = asPublished(ctx, b, stream, msg)
 			}
-			if !yield(msg, err) || err != nil {
+			if err != nil {
+				yield(bus.Msg{}, err)
+				return
+			}
+			if valid && !yield(msg, nil) {
 				return
 			}
 		}
 	}
 }
 
-func asPublished(ctx context.Context, b *bus.Bus, stream string, msg bus.Msg) (bus.Msg, error) {
+func asPublished(ctx context.Context, b *bus.Bus, stream string, msg bus.Msg) (_ bus.Msg, valid bool, _ error) {
 	if stream != bus.RunStream {
-		return msg, nil
+		return msg, true, nil
 	}
-	return b.Runs.AsPublished(ctx, msg)
+	void, err := b.Runs.IsVoid(ctx, msg)
+	if void || err != nil {
+		return bus.Msg{}, false, err
+	}
+	msg, err = b.Runs.AsPublished(ctx, msg)
+	return msg, true, err
 }
 
 // InUserStream reports whether a position is in a stream that is not Keel's.
