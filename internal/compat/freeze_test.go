@@ -69,9 +69,18 @@ func fill(t *testing.T, dir string) {
 
 	hosttest.Run(t, h, "", keel.Prompt{Text: "one", Session: "chat", PromptOptions: events.PromptOptions{State: largeState()}})
 	keeltest.Eventually(t, "the snapshot", func() bool { return client.Snapshot(ctx, "default", "chat", "early") == nil })
-	for _, text := range []string{"two", "three", "four", "five"} {
+	for _, text := range []string{"two", "three", "four"} {
 		hosttest.Run(t, h, "", keel.Prompt{Text: text, Session: "chat"})
 	}
+	// All that is sealed, and the last turn is not, so the store has both forms.
+	awaitTurns(t, client, "chat", 4)
+	require.NoError(t, h.Close())
+	h = hosttest.Start(t, sealingShop(t, filepath.Join(dir, "store")))
+	keeltest.AwaitSealed(t, h.Conn())
+	require.NoError(t, h.Close())
+	h = hosttest.Start(t, shop(filepath.Join(dir, "store")))
+	client = h.Client()
+	hosttest.Run(t, h, "", keel.Prompt{Text: "five", Session: "chat"})
 	awaitTurns(t, client, "chat", 5)
 
 	var run, session bytes.Buffer

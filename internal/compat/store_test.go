@@ -3,6 +3,8 @@ package compat
 import (
 	"archive/zip"
 	"bytes"
+	"cmp"
+	"fmt"
 	"io/fs"
 	"os"
 	"path/filepath"
@@ -12,7 +14,9 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/keel-agents/keel"
+	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/host"
 	"github.com/keel-agents/keel/host/hosttest"
 	"github.com/keel-agents/keel/internal/keeltest"
 	"github.com/keel-agents/keel/internal/verified"
@@ -36,6 +40,18 @@ func TestWhatEachFormatStoredOpensWhole(t *testing.T) {
 				require.NoError(t, os.CopyFS(dir, archive))
 				goOn(t, filepath.Join(dir, "store"))
 			})
+			t.Run("store, once it is sealed", func(t *testing.T) {
+				dir := t.TempDir()
+				require.NoError(t, os.CopyFS(dir, archive))
+				store := filepath.Join(dir, "store")
+				h := hosttest.Start(t, sealingShop(t, store))
+				keeltest.Collect(t, h.Client().Follow(keeltest.Context(t), events.RefOf("default", "queued", "queued").Run))
+				awaitTurns(t, h.Client(), "queued", 1)
+				keeltest.AwaitSealed(t, h.Conn())
+				require.NoError(t, h.Close())
+				assert.Equal(t, [2]string{fmt.Sprint(bus.Format), fmt.Sprint(bus.Format)}, marksOf(t, store))
+				goOn(t, store)
+			})
 			t.Run("backup", func(t *testing.T) {
 				dir, files := t.TempDir(), t.TempDir()
 				require.NoError(t, os.CopyFS(files, archive))
@@ -58,6 +74,47 @@ func TestWhatEachFormatStoredOpensWhole(t *testing.T) {
 			})
 		})
 	}
+}
+
+func TestAClientLeavesAnOldStoreInItsFormat(t *testing.T) {
+	archive, err := zip.OpenReader("testdata/store-1.zip")
+	require.NoError(t, err)
+	defer archive.Close()
+	dir := t.TempDir()
+	require.NoError(t, os.CopyFS(dir, archive))
+	store := filepath.Join(dir, "store")
+	onStore(t, store, func(b *bus.Bus) {
+		client, err := keel.New(b.JetStream().Conn())
+		require.NoError(t, err)
+		verified.AllRuns(t, client)
+		checkChat(t, client)
+		_, err = b.Archive.Status(t.Context())
+		require.NoError(t, err)
+		require.NoError(t, client.DeleteSession(t.Context(), "clerk", "finished"))
+	})
+	out, code := kctl(t, "backup", "--data", store, filepath.Join(dir, "new.backup"))
+	require.Zero(t, code, out)
+	assert.Equal(t, [2]string{"1", "1"}, marksOf(t, store))
+}
+
+// marksOf returns a store's format as its folder and its log have it.
+func marksOf(t *testing.T, dir string) (marks [2]string) {
+	onStore(t, dir, func(b *bus.Bus) {
+		file, err := os.ReadFile(filepath.Join(dir, "keel-format"))
+		require.NoError(t, err)
+		log, err := b.Streams.Info(t.Context(), bus.RunStream)
+		require.NoError(t, err)
+		marks = [2]string{string(bytes.TrimSpace(file)), cmp.Or(log.Config.Metadata[bus.FormatKey], "1")}
+	})
+	return marks
+}
+
+// sealingShop is [shop] with a config that seals everything at once. A run that it starts pins the config's folder.
+func sealingShop(t *testing.T, data string) host.Options {
+	opts := shop(data)
+	opts.Config = filepath.Join(t.TempDir(), "keel.yaml")
+	require.NoError(t, os.WriteFile(opts.Config, []byte("seal_after: 1ms\n"), 0o600))
+	return opts
 }
 
 // goOn takes up all that was left in a frozen store.

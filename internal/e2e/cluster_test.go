@@ -41,7 +41,7 @@ func TestTheDocumentedPermissionsAreEnough(t *testing.T) {
 	_, block, _ := strings.Cut(string(doc), "```text\n")
 	block, _, _ = strings.Cut(block, "```")
 
-	r := newRig(t, strings.Replace(config, "    permissions: {",
+	r := newRig(t, strings.Replace(sealing, "    permissions: {",
 		"    max_running: 4\n    wait_on: [shop.shipped]\n    approve: [pay]\n    permissions: {skills: {allow: [\"*\"]}, ", 1), callsOrCounts)
 	require.NoError(t, os.MkdirAll(filepath.Join(r.dir, "skills/orders"), 0o700))
 	r.write("skills/orders/SKILL.md", "---\nname: orders\ndescription: Sees to orders.\ntrigger: {type: event, event: shop.orders, reply: shop.seen}\n---\nSee to it.\n")
@@ -54,9 +54,10 @@ func TestTheDocumentedPermissionsAreEnough(t *testing.T) {
 		assert.NotContains(t, complaints, "Violation", args)
 		return strings.TrimSpace(out)
 	}
+	r.nc = keeltest.NATS{URL: "admin:p@" + r.url}.Connect(t)
+	r.markFormat1()
 	worker := r.spawn("runtime", as("worker", "--nats", r.url)...)
 	r.await(&worker.stdout, "Keel is ready")
-	r.nc = keeltest.NATS{URL: "admin:p@" + r.url}.Connect(t)
 	r.service("shop.pay", func(*nats.Msg) string { return "paid" })
 	watching := r.spawn("kctl", as("viewer", "watch")...)
 	kctl("worker", "keys", "add", "ann", "--role", "user")
@@ -84,7 +85,12 @@ func TestTheDocumentedPermissionsAreEnough(t *testing.T) {
 	assert.Contains(t, kctl("viewer", "replay", paying), "paid")
 	assert.Contains(t, kctl("viewer", "triggers"), "orders")
 	assert.Contains(t, kctl("viewer", "tools"), "pay")
+
+	keeltest.AwaitSealed(t, r.nc)
+	assert.Contains(t, kctl("viewer", "replay", "--verify", paying), paying)
+	assert.Contains(t, kctl("viewer", "session", "show", "s"), "pay {}")
 	r.stop(worker)
+	assert.Contains(t, kctl("viewer", "runs"), "long long", "with no runtime, the archive is read")
 	assert.NotContains(t, worker.stderr.String()+watching.stderr.String(), "Violation")
 
 	for user, subject := range map[string]string{"viewer": "keel.prompt.default", "publisher": "keel.log.r.default.s.run.started"} {

@@ -13,6 +13,7 @@ import (
 
 	"github.com/nats-io/nats-server/v2/server"
 	"github.com/nats-io/nats.go"
+	"github.com/nats-io/nats.go/jetstream"
 	"github.com/stretchr/testify/require"
 
 	"github.com/keel-agents/keel/bus/embedded"
@@ -108,4 +109,20 @@ func Configured(t testing.TB, port int, config string) NATS {
 	t.Cleanup(func() { s.Shutdown(); s.WaitForShutdown() })
 	require.True(t, s.ReadyForConnections(Patience))
 	return NATS{URL: fmt.Sprint("nats://127.0.0.1:", port), Replicas: 1}
+}
+
+// AwaitSealed waits until all runs and sessions are only in the archive. A runtime must be sealing them.
+func AwaitSealed(t testing.TB, nc *nats.Conn) {
+	t.Helper()
+	js, err := jetstream.New(nc)
+	require.NoError(t, err)
+	Eventually(t, "the log and the sessions to be sealed and trimmed", func() bool {
+		for _, name := range []string{"KEEL_RUNS", "KV_KEEL_SESSIONS"} {
+			stream, err := js.Stream(t.Context(), name)
+			if err != nil || stream.CachedInfo().State.Msgs > 0 {
+				return false
+			}
+		}
+		return true
+	})
 }

@@ -1,0 +1,156 @@
+package keel
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"github.com/keel-agents/keel/bus"
+	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/naming"
+	"github.com/keel-agents/keel/kv"
+)
+
+// pruneBatch is how many runs share one listing of the payloads.
+const pruneBatch = 256
+
+// Prune erases the runs that ended before a time, each whole and with its sub-agents'
+// runs, and returns how many. It is what retention in keel.yaml does. A session keeps
+// its turns, unless its only prompt gave it no name. Any number of processes may
+// prune at once, and one that is cut short leaves the rest to the next.
+func (c *Client) Prune(ctx context.Context, before time.Time) (erased int, err error) {
+	var batch []expired
+	for end, err := range c.bus.Runs.EndsBefore(ctx, before) {
+		if err != nil {
+			return erased, err
+		}
+		tree, err := c.expired(ctx, end)
+		if err != nil {
+			return erased, err
+		}
+		batch = append(batch, tree...)
+		if len(batch) < pruneBatch {
+			continue
+		}
+		erased += len(batch)
+		if err := c.eraseExpired(ctx, batch); err != nil {
+			return erased, err
+		}
+		batch = nil
+	}
+	return erased + len(batch), c.eraseExpired(ctx, batch)
+}
+
+// expired is a run to erase, as it was when it was read. Whatever is written later stays, so a
+// prompt that comes meanwhile, even with the same id, is not lost.
+type expired struct {
+	events.Ref
+	end  uint64
+	head kv.Head
+	// withSession says that its session goes with it.
+	withSession bool
+	// subagent says that it is a sub-agent's, whose session has no values.
+	subagent bool
+}
+
+// expired returns an ended run after its descendants, or nothing if something may still need it.
+func (c *Client) expired(ctx context.Context, end bus.Record) ([]expired, error) {
+	ref := end.Event.Ref
+	if parent := end.Event.ParentRun; parent != "" {
+		if _, err := c.bus.Runs.LastEvent(ctx, parent); !errors.Is(err, bus.ErrNotFound) {
+			return nil, err // It goes with its parent.
+		}
+	}
+	head, err := c.store().Head(ctx, ref)
+	if err != nil || head.Active && head.Run == ref.Run {
+		return nil, err
+	}
+	withSession := naming.IsUnnamed(ref.Session) && head.Turns <= 1 && (head.Run == ref.Run || !head.Exists())
+	for q, err := range c.bus.Inbox.OfSession(ctx, ref, head.PromptSeq) {
+		// Only its log keeps a run that was cancelled in the queue from starting.
+		withSession = false
+		if err != nil || q.Ref.Run == ref.Run {
+			return nil, err
+		}
+	}
+	if withSession {
+		snapshots, err := c.store().Snapshots(ctx, ref)
+		if err != nil {
+			return nil, err
+		}
+		withSession = len(snapshots) == 0
+	}
+	tree, err := c.descendants(ctx, ref.Run)
+	if err != nil {
+		return nil, err
+	}
+	return append(tree, expired{Ref: ref, end: end.Seq, head: head, withSession: withSession, subagent: end.Event.ParentRun != ""}), nil
+}
+
+func (c *Client) descendants(ctx context.Context, run string) (all []expired, err error) {
+	children, err := c.children(ctx, run)
+	if err != nil {
+		return nil, err
+	}
+	for _, child := range children {
+		last, err := c.bus.Runs.LastEvent(ctx, child.Run)
+		if errors.Is(err, bus.ErrNotFound) || err == nil && last.Event.Type() != events.TypeRunEnded {
+			continue
+		}
+		var below []expired
+		if err == nil {
+			below, err = c.descendants(ctx, child.Run)
+		}
+		if err != nil {
+			return nil, err
+		}
+		all = append(append(all, below...), expired{Ref: child, end: last.Seq, subagent: true})
+	}
+	return all, nil
+}
+
+// eraseExpired removes each log last, since that is how the next try finds the rest.
+func (c *Client) eraseExpired(ctx context.Context, runs []expired) error {
+	if len(runs) == 0 {
+		return nil
+	}
+	var owners []events.Ref
+	for _, run := range runs {
+		owner := run.Ref
+		if run.withSession {
+			owner.Run = ""
+		}
+		owners = append(owners, owner)
+	}
+	blobs, err := c.bus.Blobs.List(ctx, owners...)
+	if err != nil {
+		return err
+	}
+	if err := c.bus.Blobs.Remove(ctx, blobs); err != nil {
+		return err
+	}
+	for _, run := range runs {
+		if err := c.expire(ctx, run); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (c *Client) expire(ctx context.Context, run expired) error {
+	expire := c.store().RemovePassed
+	if run.withSession {
+		expire = c.store().ExpireSession
+	}
+	if err := expire(ctx, run.Ref, run.head); err != nil {
+		return err
+	}
+	if err := c.bus.Runs.Erase(ctx, run.Run, run.end+1); err != nil {
+		return err
+	}
+	if !run.withSession && !run.subagent {
+		return nil
+	}
+	// Sealing a run lists it in its session, even one that has no values or was just erased. With no head, only that goes.
+	return c.store().ExpireSession(ctx, run.Ref, kv.Head{})
+}
