@@ -9,14 +9,16 @@ import (
 	"slices"
 	"time"
 
+	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/keel-agents/keel/events"
 )
 
 const (
-	// MaxUnsealed and MaxUnsealedBytes are the default bounds of the log. See [SealPolicy].
-	MaxUnsealed      = 100_000
+	// MaxUnsealed is the default bound of the log in messages. See [SealPolicy].
+	MaxUnsealed = 100_000
+	// MaxUnsealedBytes is the default bound of the log in bytes.
 	MaxUnsealedBytes = 256 << 20
 
 	// These bound the memory of a pass: what it reads of each stream, and what it reads ahead.
@@ -135,7 +137,7 @@ func (p *pass) due(ctx context.Context, stream string, until time.Time) (msgs []
 	if err := p.setBudget(); err != nil {
 		return nil, err
 	}
-	bytes := 0
+	bytes, plainEvent := 0, nats.Header{"Content-Type": {eventContentType}}
 	for msg, err := range p.archive.streams.Scan(ctx, stream, ">", after) {
 		if err != nil || msg.Time.After(until) {
 			return msgs, err
@@ -143,6 +145,10 @@ func (p *pass) due(ctx context.Context, stream string, until time.Time) (msgs []
 		if len(msgs) == passMessages || bytes > p.budget {
 			p.more = true
 			break
+		}
+		// An event's decoded headers take more memory than its body, and only a guard of 0 is looked at again.
+		if !beginsAnew(msg) && msg.Header.Get("Content-Type") == eventContentType {
+			msg.Header = plainEvent
 		}
 		msgs, bytes = append(msgs, msg), bytes+len(msg.Data)
 		p.reached[stream], p.found = sealedRange{UpTo: msg.Seq, Highest: msg.Seq}, true

@@ -20,8 +20,9 @@ const (
 	batchSequenceHeader = "Nats-Batch-Sequence"
 	batchCommitHeader   = "Nats-Batch-Commit"
 
-	// MaxBatch and MaxBatchBytes bound a batch: it takes no more writes once it has this much. The server's limit is 1,000 messages.
-	MaxBatch      = 500
+	// MaxBatch is the number of messages at which a batch takes no more writes. The server's limit is 1,000.
+	MaxBatch = 500
+	// MaxBatchBytes is the size at which it takes no more.
 	MaxBatchBytes = 4 << 20
 	batchTimeout  = 5 * time.Second
 )
