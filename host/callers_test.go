@@ -93,7 +93,7 @@ func TestCallersWhoPublishOnOneSessionsSubjectStayApart(t *testing.T) {
 }
 
 func TestForksRetriesAndHooksKeepTheCaller(t *testing.T) {
-	r := newRig(t, func(req keeltest.Request, reply *keeltest.Reply) { reply.Fail(http.StatusBadRequest, "no") })
+	r := newRig(t, func(_ keeltest.Request, reply *keeltest.Reply) { reply.Fail(http.StatusBadRequest, "no") })
 	steal := agents.Hook{Before: func(_ context.Context, _ events.Ref, p *events.Prompt) error {
 		p.Caller = acmeBob
 		return nil
