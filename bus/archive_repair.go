@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"slices"
 	"time"
 
 	"github.com/nats-io/nats.go/jetstream"
@@ -114,9 +115,13 @@ func (a *Archive) checkDirectory(ctx context.Context) error {
 		if isCorruptPage(msg) {
 			return fmt.Errorf("%w: %s is corrupt", errDirectoryDamaged, msg.Subject)
 		}
-		for _, at := range entriesOf(msg) {
-			highest = max(highest, at)
+		var hashes []uint64
+		for hash, at := range entriesOf(msg) {
+			hashes, highest = append(hashes, hash), max(highest, at)
 		}
+		// Otherwise the first runs after a start would each read two pages, from blocks all over the stream.
+		number, _ := pageNumber(msg.Subject)
+		a.streams.embedded.Sealed().Note(number, msg.Seq, slices.Values(hashes))
 	}
 	if uint64(len(readable)) < max(subjects, done.Subjects) {
 		return fmt.Errorf("%w: it has lost pages", errDirectoryDamaged)

@@ -2,6 +2,7 @@ package bus
 
 import (
 	"context"
+	"time"
 
 	"github.com/nats-io/nats.go/jetstream"
 )
@@ -25,4 +26,17 @@ func (b *Bus) LimitVolumes(bytes uint64) { b.Archive.maxVolume = bytes }
 // Holds reports whether a consumer keeps its stream from being trimmed up to a sequence.
 func (b *Bus) Holds(ctx context.Context, c *jetstream.ConsumerInfo, upTo uint64) (bool, error) {
 	return b.Archive.holds(ctx, c, upTo)
+}
+
+// ForgetDirectory drops what the embedded server's process knows of the directory, as a restart does.
+func (b *Bus) ForgetDirectory() { b.Streams.embedded.Sealed().ForgetUnless(time.Now()) }
+
+// KnownPages counts the pages of the directory that a lookup need not read.
+func (b *Bus) KnownPages() (known int) {
+	for number := range directoryPages {
+		if b.Streams.embedded.Sealed().Lacks(number, 0) {
+			known++
+		}
+	}
+	return known
 }
