@@ -3,16 +3,13 @@ package keel
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"iter"
-	"slices"
-	"strconv"
-	"strings"
 	"time"
 
 	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/listing"
 )
 
 // Approval is a call that waits for a person.
@@ -21,6 +18,8 @@ type Approval struct {
 	Agent   string `json:"agent"`
 	Session string `json:"session"`
 	events.Owner
+	// Labels are its run's. [ApprovalOf] leaves them out, since only a run's first event has them.
+	Labels map[string]string `json:"labels,omitempty"`
 	// ParentRun is set if a sub-agent made the call.
 	ParentRun string    `json:"parent_run,omitempty"`
 	Since     time.Time `json:"since"`
@@ -70,158 +69,34 @@ func (c *Client) control(ctx context.Context, request bus.Control) error {
 	return nil
 }
 
-// openCalls holds the latest event of each call that has no result.
-type openCalls map[string]events.Event
-
-func (open openCalls) apply(e events.Event) {
-	switch d := e.Data.(type) {
-	case events.LLMResponse:
-		for _, call := range d.ToolCalls {
-			open[call.CallID] = e
-		}
-	case events.ApprovalRequested:
-		open[d.CallID] = e
-	case events.ApprovalResolved:
-		open[d.CallID] = e
-	case events.ToolCall:
-		open[d.CallID] = e
-	case events.ToolResult:
-		delete(open, d.CallID)
-	case events.CancelRequested:
-		clear(open)
-	}
-}
-
-// parked reports whether there are calls, and all wait for something other than a tool.
-func (open openCalls) parked() bool {
-	for _, e := range open {
-		if call, _ := e.Data.(events.ToolCall); e.Type() != events.TypeApprovalRequested && !call.Waits() {
-			return false
-		}
-	}
-	return len(open) > 0
-}
-
-// ErrBadCursor means that [ApprovalFilter.After] is not the Cursor of an [Approval].
-var ErrBadCursor = errors.New("the cursor is not one of this list's")
-
 // ApprovalFilter narrows [Client.Approvals]. The zero value matches every call.
 type ApprovalFilter struct {
-	Agent string
+	// Agent, Agents, Tenant, User, NoTenant and Labels choose runs, as in a [Filter].
+	Agent        string
+	Agents       []string
+	Tenant, User string
+	NoTenant     bool
+	Labels       map[string]string
 	// Run keeps the calls of one run and of its sub-agents.
 	Run string
 	// After is the Cursor of the last call that was seen, which need not wait any more.
 	After string
 }
 
-// Approvals yields the calls that wait for a person, sub-agents' too, those of the
-// oldest prompt first. It reads as the loop goes on, so stopping early is cheap.
-// It yields [ErrBadCursor] if f.After is malformed.
+// Approvals yields the calls that wait for a person, sub-agents' too, those of the oldest prompt
+// first. A runtime's index answers it a page at a time, so stopping early is cheap. With none, it
+// first reads every run that has not ended. It may yield [ErrBadFilter] or [ErrBadCursor].
 func (c *Client) Approvals(ctx context.Context, f ApprovalFilter) iter.Seq2[Approval, error] {
+	runs := listing.Filter{Agent: f.Agent, Agents: f.Agents, Tenant: f.Tenant, User: f.User, NoTenant: f.NoTenant, Labels: f.Labels}
 	return func(yield func(Approval, error) bool) {
-		for q, err := range c.candidatePrompts(ctx, f) {
-			var waiting []Approval
-			if err == nil {
-				waiting, err = c.approvalsUnder(ctx, q)
+		for a, err := range listing.Approvals(ctx, c.bus, runs, f.Run, f.After) {
+			approval := Approval{
+				Run: a.Run, Agent: a.Agent, Session: a.Session, Owner: a.Owner, Labels: a.Labels, ParentRun: a.ParentRun,
+				Since: a.Since, ApprovalRequested: a.Request, Cursor: a.Cursor,
 			}
-			if err != nil {
-				yield(Approval{}, err)
-				return
-			}
-			for _, a := range waiting {
-				if a.Cursor <= f.After || f.Agent != "" && a.Agent != f.Agent {
-					continue
-				}
-				if !yield(a, nil) {
-					return
-				}
-			}
-		}
-	}
-}
-
-// longInbox is the number of prompts after which it is cheaper to find the newest approval
-// request in the whole log, and skip every prompt that came later.
-const longInbox = 256
-
-// candidatePrompts yields the prompts whose runs may have a call waiting. A run that has
-// not ended still has its prompt in the inbox, or descends from one that has.
-func (c *Client) candidatePrompts(ctx context.Context, f ApprovalFilter) iter.Seq2[bus.Queued, error] {
-	return func(yield func(bus.Queued, error) bool) {
-		if f.Run != "" {
-			yield(bus.Queued{Ref: events.Ref{Run: f.Run}}, nil)
-			return
-		}
-		seq, _, _ := strings.Cut(f.After, ".")
-		from, err := strconv.ParseUint(seq, 16, 63)
-		if f.After != "" && err != nil {
-			yield(bus.Queued{}, ErrBadCursor)
-			return
-		}
-		seen, until := map[string]bool{}, time.Time{}
-		for q, err := range c.bus.Inbox.List(ctx, "", from) {
-			if err == nil && len(seen) == longInbox {
-				until, err = c.bus.Runs.LastLogged(ctx, events.TypeApprovalRequested)
-				until = until.Add(time.Minute) // The two streams may have different clocks.
-			}
-			if err != nil {
-				yield(q, err)
-				return
-			}
-			if !until.IsZero() && q.Time.After(until) {
-				return
-			}
-			if seen[q.Ref.Run] {
-				continue
-			}
-			seen[q.Ref.Run] = true
-			if !yield(q, nil) {
+			if !yield(approval, err) {
 				return
 			}
 		}
 	}
-}
-
-// approvalsUnder returns the calls that wait in a prompt's run and its sub-agents', oldest first.
-func (c *Client) approvalsUnder(ctx context.Context, q bus.Queued) ([]Approval, error) {
-	var waiting []Approval
-	for runs := []string{q.Ref.Run}; len(runs) > 0; runs = runs[1:] {
-		open, err := c.openCallsOf(ctx, runs[0])
-		if err != nil {
-			return nil, err
-		}
-		for _, e := range open {
-			if a, ok := ApprovalOf(e); ok {
-				a.Cursor = fmt.Sprintf("%016x.%016x.%x.%s", q.Seq, a.Since.UnixNano(), a.CallID, a.Run) // It sorts as text.
-				waiting = append(waiting, a)
-			} else if call, _ := e.Data.(events.ToolCall); call.ChildRun != "" {
-				runs = append(runs, call.ChildRun)
-			}
-		}
-	}
-	slices.SortFunc(waiting, func(a, b Approval) int { return strings.Compare(a.Cursor, b.Cursor) })
-	return waiting, nil
-}
-
-// openCallsOf reads a run's log only if a call can be open after its last event.
-func (c *Client) openCallsOf(ctx context.Context, run string) (openCalls, error) {
-	open := openCalls{}
-	last, err := c.bus.Runs.LastEvent(ctx, run)
-	if errors.Is(err, bus.ErrNotFound) {
-		return open, nil
-	}
-	if err != nil {
-		return nil, err
-	}
-	switch last.Event.Data.(type) {
-	case events.RunStarted, events.StepStart, events.LLMRetry, events.LLMResponse, events.StepEnd, events.CancelRequested, events.RunEnded:
-		return open, nil
-	}
-	for rec, err := range c.bus.Runs.Log(ctx, run, bus.Record{}) {
-		if err != nil {
-			return nil, err
-		}
-		open.apply(rec.Event)
-	}
-	return open, nil
 }

@@ -18,7 +18,7 @@ var layers = [][]string{
 	{"host"},
 	{"internal/config", "internal/regress", "internal/verified"},
 	{""},
-	{"agents"},
+	{"agents", "internal/listing"},
 	{"providers", "tools", "skills", "internal/keeltest"},
 	{"kv"},
 	{"bus"},
@@ -63,7 +63,7 @@ func TestImportsPointDown(t *testing.T) {
 
 func TestTheClientLinksNoServerAndNoProviderSDK(t *testing.T) {
 	for _, dep := range goList(t, "-deps", ".") {
-		assert.NotRegexp(t, "nats-server|openai|anthropic|genai", dep)
+		assert.NotRegexp(t, "nats-server|openai|anthropic|genai|sqlite", dep)
 	}
 	for _, dep := range goList(t, "-deps", "./providers/...") {
 		assert.NotContains(t, dep, "nats", "providers work with no bus")
@@ -72,7 +72,7 @@ func TestTheClientLinksNoServerAndNoProviderSDK(t *testing.T) {
 
 func TestKctlLinksNoProviderSDK(t *testing.T) {
 	for _, dep := range goList(t, "-deps", "./cmd/kctl") {
-		assert.NotRegexp(t, "openai-go|genai", dep)
+		assert.NotRegexp(t, "openai-go|genai|sqlite", dep)
 	}
 }
 

@@ -4,10 +4,19 @@ import (
 	"context"
 	"errors"
 	"iter"
+	"slices"
 	"time"
 
 	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/listing"
+)
+
+var (
+	// ErrBadFilter means that a [Filter] or an [ApprovalFilter] passes a limit, or has a value that means nothing.
+	ErrBadFilter = listing.ErrBadFilter
+	// ErrBadCursor means that a filter's After is not a Cursor from a list with the same order.
+	ErrBadCursor = listing.ErrBadCursor
 )
 
 // Run is a summary of a run at one moment. Ended is zero until it has ended.
@@ -15,6 +24,9 @@ type Run struct {
 	ID      string `json:"run"`
 	Agent   string `json:"agent"`
 	Session string `json:"session"`
+	// Caller and Labels are those of its prompt.
+	Caller events.Caller     `json:"caller,omitzero"`
+	Labels map[string]string `json:"labels,omitempty"`
 	// ParentRun is set in a sub-agent's run.
 	ParentRun string `json:"parent_run,omitempty"`
 	// Origin is set in a fork or a retry.
@@ -29,6 +41,8 @@ type Run struct {
 	Error *events.Error `json:"error,omitempty"`
 	// UnknownCalls counts the tool calls whose outcome is unknown.
 	UnknownCalls int `json:"unknown_calls,omitempty"`
+	// Cursor is its position in [Client.Runs], for [Filter.After].
+	Cursor string `json:"-"`
 }
 
 // RunOrigin is the run and step from which a fork or a retry continues.
@@ -38,22 +52,22 @@ type RunOrigin struct {
 	Step int               `json:"step"`
 }
 
+func runOf(r listing.Run, cursor string) Run {
+	run := Run{
+		ID: r.ID, Agent: r.Agent, Session: r.Session, Caller: r.Caller, Labels: r.Labels, ParentRun: r.ParentRun, Status: r.Status,
+		Input: r.Input, Time: r.Time, Ended: r.Ended, Steps: r.Steps, Usage: r.Usage, Error: r.Error, UnknownCalls: r.UnknownCalls, Cursor: cursor,
+	}
+	if r.Origin != nil {
+		run.Origin = new(RunOrigin(*r.Origin))
+	}
+	return run
+}
+
 // Run returns the summary of a run, whether it is queued, under way or ended.
 // It returns [ErrUnknownRun] if there is no such run, or it has been erased.
 func (c *Client) Run(ctx context.Context, id string) (Run, error) {
-	for range 2 { // It may leave the inbox between the two looks.
-		for start, err := range c.bus.Runs.Log(ctx, id, bus.Record{}) {
-			if err != nil {
-				return Run{}, err
-			}
-			return c.describe(ctx, start)
-		}
-		q, err := c.bus.Inbox.Find(ctx, "", id)
-		if !errors.Is(err, bus.ErrNotFound) {
-			return newRun(q.Ref, events.StatusQueued, q.Prompt.Text, q.Time), err
-		}
-	}
-	return Run{}, ErrUnknownRun
+	run, err := listing.Find(ctx, c.bus, id)
+	return runOf(run, ""), err
 }
 
 // Ended reports whether a run has ended, without reading its log. Its error may be [ErrUnknownRun].
@@ -66,220 +80,118 @@ func (c *Client) Ended(ctx context.Context, id string) (bool, error) {
 	return err == nil && last.Event.Type() == events.TypeRunEnded, err
 }
 
-// Filter narrows [Client.Runs]. The zero value matches every run.
+// Filter narrows [Client.Runs], and sets its order. A run must meet every field that is set, so
+// the zero value matches every run. The caller of [Client.For] does not narrow it.
 type Filter struct {
-	Agent   string
+	Agent string
+	// Agents keeps the runs of the agents that match any of these glob patterns. Nil leaves
+	// them all, and an empty list leaves none.
+	Agents []string
+	// Session is a session's name, whoever's it is.
 	Session string
-	Status  events.Status
+	// Tenant and User are those of a run's caller. User alone matches that name in every
+	// tenant. NoTenant keeps the runs whose caller has no tenant, or that have no caller.
+	Tenant, User string
+	NoTenant     bool
+	// Labels keeps the runs that have all of these.
+	Labels map[string]string
+	// Status and Statuses keep the runs that have any status that either names.
+	Status   events.Status
+	Statuses []events.Status
 	// Since and Until bound a run's Time, inclusively. A zero time is no bound.
 	Since, Until time.Time
 	// Unknown keeps the runs that have a tool call whose outcome is unknown.
 	Unknown bool
+	// Search keeps the runs that have all of its words, in their prompt, their answers, their error,
+	// or the names and arguments of their tool calls. Case, accents and punctuation do not count.
+	// It may have 256 bytes.
+	Search string
+	// SkipErrors leaves a run's error out of Search, for someone who may not read it.
+	SkipErrors bool
+	// Skill keeps the runs that a skill led or was loaded in, and Tool those whose model called a tool.
+	Skill, Tool string
+	// Model keeps the runs that used a model, named as "provider/id" or by its id alone.
+	Model string
+
+	// Sort is [SortNewest] by default.
+	Sort Sort
+	// After is the Cursor of the last run that was seen, which need not exist any more.
+	After string
+	// Brief cuts each run's Input and the message of its Error to 1,000 bytes. It saves
+	// reading a longer one from the store.
+	Brief bool
 }
 
-func (f Filter) matches(r Run) bool {
-	return (f.Session == "" || r.Session == f.Session) && (f.Status == "" || r.Status == f.Status) &&
-		!r.Time.Before(f.Since) && (f.Until.IsZero() || !r.Time.After(f.Until)) && (!f.Unknown || r.UnknownCalls > 0)
+// Sort is the order of [Client.Runs]. Runs that tie come newest first.
+type Sort string
+
+// The orders.
+const (
+	// SortNewest puts the latest to start first.
+	SortNewest Sort = "newest"
+	// SortCost puts the dearest first. Runs that have no price follow, by their tokens.
+	SortCost Sort = "cost"
+	// SortTime puts the one that took longest first. Runs that have not ended come last.
+	SortTime Sort = "time"
+)
+
+func (f Filter) forListing() listing.Filter {
+	statuses := f.Statuses
+	if f.Status != "" {
+		statuses = append(slices.Clip(statuses), f.Status)
+	}
+	return listing.Filter{
+		Agent: f.Agent, Agents: f.Agents, Session: f.Session, Tenant: f.Tenant, User: f.User, NoTenant: f.NoTenant, Labels: f.Labels,
+		Statuses: statuses, Since: f.Since, Until: f.Until, Unknown: f.Unknown, Search: f.Search, SkipErrors: f.SkipErrors,
+		Skill: f.Skill, Tool: f.Tool, Model: f.Model,
+	}
 }
 
-// Runs yields the runs that match, newest first. It reads as the loop goes on,
-// so stopping early is cheap.
+// Runs yields the runs that match, queued ones too. It reads as the loop goes on, so stopping early
+// is cheap. A runtime's index answers it; with none, it reads the store, which gives the same
+// list more slowly. It may yield [ErrBadFilter] or [ErrBadCursor].
 func (c *Client) Runs(ctx context.Context, f Filter) iter.Seq2[Run, error] {
 	return func(yield func(Run, error) bool) {
-		f := c.boundSince(ctx, f)
-		for run, err := range c.allRuns(ctx, f) {
-			if err != nil {
-				yield(Run{}, err)
-				return
-			}
-			if run.Time.Before(f.Since) {
-				return
-			}
-			if !f.matches(run) {
-				continue
-			}
-			if !yield(run, nil) {
+		for run, err := range listing.Runs(ctx, c.bus, f.forListing(), listing.Sort(f.Sort), f.After, f.Brief) {
+			if !yield(runOf(run.Run, run.Cursor), err) {
 				return
 			}
 		}
 	}
 }
 
-// storeLag is how long after its own time an event may be stored, with two machines' clocks.
-const storeLag = time.Second
-
-// boundSince raises Since in a search for runs that have not ended, so that it skips the history:
-// each such run still has its prompt in the inbox, or descends from one that has.
-func (c *Client) boundSince(ctx context.Context, f Filter) Filter {
-	if f.Status != events.StatusQueued && f.Status != events.StatusRunning && f.Status != events.StatusWaiting {
-		return f
-	}
-	oldest := time.Now()
-	for q, err := range c.bus.Inbox.List(ctx, "", 0) {
-		if err != nil {
-			return f
-		}
-		oldest = q.Time
-		break
-	}
-	if since := oldest.Add(-time.Minute); since.After(f.Since) {
-		f.Since = since
-	}
-	return f
+// Totals is what some runs add up to.
+type Totals struct {
+	Runs int `json:"runs"`
+	// Usage counts each sub-agent once, though its parent's usage includes it.
+	Usage events.Usage `json:"usage"`
 }
 
-// allRuns yields each run once, newest first, whether it is queued or has started.
-func (c *Client) allRuns(ctx context.Context, f Filter) iter.Seq2[Run, error] {
-	return func(yield func(Run, error) bool) {
-		began, listed := time.Now(), map[string]bool{}
-		for entry, err := range c.promptsAndStarts(ctx, f) {
-			var run Run
-			switch {
-			case err != nil:
-			case entry.start != nil:
-				run, err = c.describe(ctx, *entry.start)
-			case !listed[entry.prompt.Ref.Run]:
-				run, err = c.ifQueued(ctx, entry.prompt, began)
-			}
-			if errors.Is(err, ErrUnknownRun) {
-				continue // It was erased just now.
-			}
-			if err != nil {
-				yield(Run{}, err)
-				return
-			}
-			if run.ID == "" || listed[run.ID] {
-				continue
-			}
-			listed[run.ID] = true
-			if !yield(run, nil) {
+// Total counts the runs that match, and adds up what they spent. It ignores f.Sort and f.After,
+// and may return [ErrBadFilter].
+func (c *Client) Total(ctx context.Context, f Filter) (Totals, error) {
+	totals, err := listing.Total(ctx, c.bus, f.forListing())
+	return Totals(totals), err
+}
+
+// Events yields every logged event of a run so far. Unlike [Client.Replay], it yields no chunks,
+// and nothing for a run that is unknown.
+func (c *Client) Events(ctx context.Context, run string) iter.Seq2[events.Event, error] {
+	return eventsOf(c.bus.Runs.Log(ctx, run, bus.Record{}))
+}
+
+// History yields every event that has been logged in any run, sealed or not, about oldest first.
+// Each run's come in order. It needs no runtime.
+func (c *Client) History(ctx context.Context) iter.Seq2[events.Event, error] {
+	return eventsOf(c.bus.Runs.AllEvents(ctx))
+}
+
+func eventsOf(records iter.Seq2[bus.Record, error]) iter.Seq2[events.Event, error] {
+	return func(yield func(events.Event, error) bool) {
+		for rec, err := range records {
+			if !yield(rec.Event, err) {
 				return
 			}
 		}
-	}
-}
-
-// promptOrStart is a run's first event or, if that is nil, a prompt in the inbox.
-type promptOrStart struct {
-	start  *bus.Record
-	prompt bus.Queued
-}
-
-// promptsAndStarts merges the inbox and the runs' first events by time. It reads both from
-// their newest end, so a page costs the same however many runs are stored or waiting.
-func (c *Client) promptsAndStarts(ctx context.Context, f Filter) iter.Seq2[promptOrStart, error] {
-	return func(yield func(promptOrStart, error) bool) {
-		var from time.Time
-		if !f.Until.IsZero() {
-			from = f.Until.Add(storeLag)
-		}
-		nextPrompt, stop := iter.Pull2(c.bus.Inbox.Newest(ctx, f.Agent, f.Session, from))
-		defer stop()
-		prompt, promptErr, more := nextPrompt()
-		for start, err := range c.bus.Runs.Starts(ctx, f.Agent, f.Session, from) {
-			if err != nil {
-				yield(promptOrStart{}, err)
-				return
-			}
-			for more && (promptErr != nil || prompt.Time.After(start.Event.Time)) {
-				if !yield(promptOrStart{prompt: prompt}, promptErr) {
-					return
-				}
-				prompt, promptErr, more = nextPrompt()
-			}
-			if !yield(promptOrStart{start: &start}, nil) {
-				return
-			}
-		}
-		for more {
-			if !yield(promptOrStart{prompt: prompt}, promptErr) {
-				return
-			}
-			prompt, promptErr, more = nextPrompt()
-		}
-	}
-}
-
-// ifQueued returns a prompt's run if that had not started by the given time, and otherwise the zero Run.
-func (c *Client) ifQueued(ctx context.Context, q bus.Queued, at time.Time) (Run, error) {
-	for start, err := range c.bus.Runs.Log(ctx, q.Ref.Run, bus.Record{}) {
-		if err != nil || start.Event.Time.Before(at) {
-			return Run{}, err
-		}
-		return c.describe(ctx, start)
-	}
-	return newRun(q.Ref, events.StatusQueued, q.Prompt.Text, q.Time), nil
-}
-
-func newRun(ref events.Ref, status events.Status, input string, at time.Time) Run {
-	return Run{ID: ref.Run, Agent: ref.Agent, Session: ref.Session, Status: status, Input: input, Time: at}
-}
-
-// describe summarises a run that has started. Of one that has ended, it reads only the last event.
-func (c *Client) describe(ctx context.Context, start bus.Record) (Run, error) {
-	started, _ := start.Event.Data.(events.RunStarted)
-	run := newRun(start.Event.Ref, events.StatusRunning, started.Input, start.Event.Time)
-	run.ParentRun = start.Event.ParentRun
-	if o := started.Origin; o != nil {
-		run.Origin = &RunOrigin{Kind: o.Kind, Run: o.Run, Step: o.Step}
-	}
-	last, err := c.bus.Runs.LastEvent(ctx, run.ID)
-	if errors.Is(err, bus.ErrNotFound) {
-		err = ErrUnknownRun // It was erased just now.
-	}
-	if err != nil {
-		return Run{}, err
-	}
-	if last.Event.Type() == events.TypeRunEnded {
-		run.apply(last.Event)
-		return run, nil
-	}
-	open, needsSlot := openCalls{}, false
-	for rec, err := range c.bus.Runs.Log(ctx, run.ID, start) {
-		if err != nil {
-			return Run{}, err
-		}
-		run.apply(rec.Event)
-		open.apply(rec.Event)
-		// Under max_running, a run that has waited queues for a slot again.
-		switch timer, set := rec.Event.Data.(events.TimerSet); {
-		case open.parked(), set && timer.ReservedFor == "":
-			run.Status, needsSlot = events.StatusWaiting, started.Ticket != 0
-		case rec.Event.Type() == events.TypeRunResumed, !run.Ended.IsZero():
-			needsSlot = false
-		case needsSlot:
-			run.Status = events.StatusQueued
-		}
-	}
-	return run, nil
-}
-
-func (r *Run) addFailureUsage(f *events.Failure) {
-	if f != nil {
-		r.Usage = r.Usage.Plus(f.Usage)
-	}
-}
-
-func (r *Run) apply(e events.Event) {
-	r.Steps, r.Status = e.Step, events.StatusRunning
-	switch d := e.Data.(type) {
-	case events.TimerSet:
-		r.Status = events.StatusWaiting
-		r.addFailureUsage(d.Failure)
-	case events.LLMRetry:
-		r.addFailureUsage(d.Failure)
-	case events.StepEnd:
-		r.addFailureUsage(d.Failure)
-	case events.LLMResponse:
-		r.Usage = r.Usage.Plus(d.Usage)
-	case events.ContextCompacted:
-		r.Usage = r.Usage.Plus(d.Usage)
-	case events.ToolResult:
-		r.Usage = r.Usage.Plus(d.Usage)
-		if d.Status == events.ToolUnknown {
-			r.UnknownCalls++
-		}
-	case events.RunEnded:
-		r.Status, r.Ended, r.Usage, r.Error, r.UnknownCalls = d.Status, e.Time, d.Usage, d.Error, d.UnknownCalls
 	}
 }

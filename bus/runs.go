@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"sync/atomic"
 
 	"github.com/nats-io/nats.go/jetstream"
 
@@ -26,8 +27,9 @@ type Runs struct {
 	requests *Requests
 	damage   *Damage
 
-	feeds  feeds
-	chunks chunkSender
+	feeds    feeds
+	chunks   chunkSender
+	erasures atomic.Uint64
 }
 
 // Record is an event and its sequence in its stream.

@@ -29,6 +29,25 @@ func (r *Runs) History(ctx context.Context, after Msg) iter.Seq2[Msg, error] {
 	})
 }
 
+// AllEvents is all of [Runs.History], decoded. It skips what is corrupt or no part of a log.
+func (r *Runs) AllEvents(ctx context.Context) iter.Seq2[Record, error] {
+	return r.records(ctx, RunStream, iterate(func(emit func(Msg) error) error {
+		for msg, err := range r.History(ctx, Msg{}) {
+			void := false
+			if err == nil && !msg.Sealed {
+				void, err = r.IsVoid(ctx, msg)
+			}
+			if err == nil && !void {
+				err = emit(msg)
+			}
+			if err != nil {
+				return err
+			}
+		}
+		return nil
+	}))
+}
+
 // history is a cursor in all that was ever logged.
 type history struct {
 	runs *Runs

@@ -146,15 +146,6 @@ func (r *Runs) EndsBefore(ctx context.Context, before time.Time) iter.Seq2[Recor
 	})
 }
 
-// LastLogged returns when an event of a type was last stored in any run, or the zero time.
-func (r *Runs) LastLogged(ctx context.Context, kind events.Type) (time.Time, error) {
-	msg, err := r.streams.Last(ctx, RunStream, typeFilter(kind))
-	if errors.Is(err, ErrNotFound) {
-		return time.Time{}, nil
-	}
-	return msg.Time, err
-}
-
 // Unended returns the ids of the runs whose log has a start and no end, sorted. It lists the
 // subjects of the log, which holds up writes for a moment, and reads the first and last record of
 // each run that was sealed before it ended.
@@ -232,6 +223,9 @@ func (r *Runs) Erase(ctx context.Context, run string, before uint64) error {
 		r.streams.Purge(ctx, timerStream, "keel.timer.*."+run+".*", 0),
 		r.streams.Purge(ctx, ChunkStream, "keel.chunk."+run+".>", 0),
 	)
+	if err == nil {
+		err = r.announceErasure(ctx, run, before)
+	}
 	if err == nil {
 		err = r.archive.erase(ctx, logOf(run), before)
 	}

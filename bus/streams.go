@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"iter"
+	"math"
 	"slices"
 	"strings"
 	"time"
@@ -44,6 +45,11 @@ type Msg struct {
 // Last returns the newest message that matches filter, or [ErrNotFound].
 func (s *Streams) Last(ctx context.Context, stream, filter string) (Msg, error) {
 	return s.get(ctx, stream, getRequest{Last: filter})
+}
+
+// At returns the message at a sequence, or [ErrNotFound].
+func (s *Streams) At(ctx context.Context, stream string, seq uint64) (Msg, error) {
+	return s.get(ctx, stream, getRequest{Seq: seq})
 }
 
 // Next returns the first message at or after the sequence from that matches filter, or [ErrNotFound].
@@ -185,6 +191,15 @@ func (s *Streams) Info(ctx context.Context, name string) (*jetstream.StreamInfo,
 		return nil, err
 	}
 	return stream.CachedInfo(), nil
+}
+
+// Spare returns how many more bytes the embedded server's disk has for its streams. For any
+// other server it is the largest number.
+func (s *Streams) Spare() int64 {
+	if s.embedded == nil {
+		return math.MaxInt64
+	}
+	return s.embedded.Disk.Spare()
 }
 
 // Names returns the names of Keel's streams, those of its buckets included, sorted.

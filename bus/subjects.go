@@ -114,6 +114,18 @@ func runOf(subject string) string {
 	return run
 }
 
+// Logged returns the run and the type of event that a message of [RunStream] is stored under,
+// without decoding it.
+func Logged(msg Msg) (run string, kind events.Type) {
+	run, rest, _ := strings.Cut(strings.TrimPrefix(msg.Subject, logPrefix), ".")
+	_, rest, _ = strings.Cut(rest, ".") // The agent.
+	_, rest, _ = strings.Cut(rest, ".") // The session.
+	if strings.Count(rest, ".") > 1 {   // The tool.
+		rest = rest[:strings.LastIndexByte(rest, '.')]
+	}
+	return run, events.Type(rest)
+}
+
 // RefOfLogged returns the run that a message of [RunStream] is stored under. It reads only
 // the subject, so it works on a corrupt message too.
 func RefOfLogged(msg Msg) events.Ref {

@@ -31,6 +31,7 @@ import (
 	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/bus/embedded"
 	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/host/internal/index"
 	"github.com/keel-agents/keel/host/internal/telemetry"
 	"github.com/keel-agents/keel/internal/config"
 	"github.com/keel-agents/keel/providers"
@@ -63,6 +64,7 @@ type Host struct {
 	shell      *shell.Shell
 	mcp        *mcpServers // nil without the tools role
 
+	index     *index.Index // nil if it keeps none
 	worker    *agents.Worker
 	triggers  *triggers.Runner
 	telemetry *telemetry.Telemetry
@@ -129,6 +131,7 @@ func (h *Host) start(ctx context.Context) error {
 		h.provision,        // the streams and buckets
 		h.shareFlushes,     // group commit for the embedded server
 		h.prepareAuth,      // what checks the HTTP API's token, keys and JWTs
+		h.startIndex,       // what answers lists and searches
 		h.assemble,         // the registries of models, tools, MCP servers, skills and agents
 		h.startTelemetry,   // metrics and spans
 		h.startWorker,      // the consumers that run agents and tools
@@ -238,6 +241,9 @@ func (h *Host) shutdown() error {
 	h.stopMaintenance()   // Not before the worker: it keeps space free for the tools' results.
 	h.access.unregister() // Before its ports are free for another program to take.
 	h.http.close()        // Late, so that probes are answered and events stored while tools finish.
+	if h.index != nil {
+		h.index.Stop()
+	}
 	if h.mcp != nil {
 		h.mcp.close()
 	}

@@ -108,7 +108,7 @@ func makePrivate(dir string) error {
 
 // isForeign reports whether an entry of the store's folder was put there by neither Keel nor the system.
 func isForeign(e os.DirEntry) bool {
-	own := []string{lockFile, formatFile, ignoreFile, server.JetStreamStoreDir, "lost+found", ".DS_Store"}
+	own := []string{lockFile, formatFile, ignoreFile, local.IndexDir, server.JetStreamStoreDir, "lost+found", ".DS_Store"}
 	return !slices.Contains(own, e.Name()) && !strings.HasPrefix(e.Name(), local.TokenFile) // Its temporary file has the same prefix.
 }
 

@@ -11,6 +11,7 @@ import (
 
 	"github.com/keel-agents/keel"
 	"github.com/keel-agents/keel/cmd/internal/cli"
+	"github.com/keel-agents/keel/internal/listing"
 	"github.com/keel-agents/keel/internal/text"
 	"github.com/keel-agents/keel/skills"
 )
@@ -36,7 +37,8 @@ func (a *app) complete(cmd *cobra.Command) {
 		"agent":   a.fromServer(agentCandidates),
 		"run":     a.fromServer(runCandidates),
 		"session": a.fromServer(sessionCandidates),
-		"status":  cli.Choices(statuses()...),
+		"sort":    cli.Choices(listing.SortNames()...),
+		"status":  cli.Choices(listing.StatusNames()...),
 		"trigger": cli.Choices(skills.TriggerTypes()...),
 	} {
 		if cmd.LocalFlags().Lookup(name) != nil {
@@ -149,7 +151,7 @@ func skillCandidates(ctx context.Context, client *keel.Client, _ *cobra.Command)
 }
 
 func runCandidates(ctx context.Context, client *keel.Client, _ *cobra.Command) (candidates []candidate, _ error) {
-	for run, err := range client.Runs(ctx, keel.Filter{}) {
+	for run, err := range client.Runs(ctx, keel.Filter{Brief: true}) {
 		if err != nil || len(candidates) == maxCompletions {
 			return candidates, err
 		}

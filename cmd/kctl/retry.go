@@ -67,6 +67,7 @@ It prints the new runs, and does not wait for them. Filters choose among the run
 // retriable returns the oldest first, so that a session's runs are retried in their original order.
 func retriable(ctx context.Context, client *keel.Client, filter keel.Filter) ([]string, error) {
 	var runs []string
+	filter.Brief = true
 	for run, err := range client.Runs(ctx, filter) {
 		can := false
 		if err == nil {

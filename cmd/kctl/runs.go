@@ -1,16 +1,17 @@
 package main
 
 import (
+	"bufio"
 	"context"
 	"errors"
 	"fmt"
+	"iter"
 	"os"
 	"slices"
 	"text/tabwriter"
 	"time"
 
 	"github.com/spf13/cobra"
-	"github.com/spf13/pflag"
 
 	"github.com/keel-agents/keel"
 	"github.com/keel-agents/keel/cmd/internal/cli"
@@ -22,39 +23,54 @@ const tableRows = 50
 
 func (a *app) runs() *cobra.Command {
 	var (
-		filter runFilter
-		limit  int
-		total  bool
+		filter            runFilter
+		limit             int
+		total, withEvents bool
 	)
 	cmd := &cobra.Command{
-		Use:     "runs",
-		Short:   "List runs, newest first",
-		Example: "  kctl runs\n  kctl runs --agent support --status error --since 2h",
-		Args:    cobra.NoArgs,
+		Use:   "runs",
+		Short: "List, search or count runs, or print their events",
+		Example: `  kctl runs
+  kctl runs --agent support --status error,cancelled --since 2h
+  kctl runs --search "refund 1042" --tool pay --sort cost
+  kctl runs --events > history.jsonl`,
+		Args: cobra.NoArgs,
 		PreRunE: func(cmd *cobra.Command, _ []string) error {
-			if !a.json && !cmd.Flags().Changed("limit") {
+			if !a.json && !withEvents && !cmd.Flags().Changed("limit") {
 				limit = tableRows
+			}
+			if total && withEvents {
+				return cli.Usage(errors.New("--total prints only a sum, and --events every event; give one of them"))
 			}
 			return filter.parse()
 		},
 		RunE: a.connected(func(ctx context.Context, client *keel.Client, _ []string) error {
-			if total {
+			switch {
+			case total:
 				return a.totalRuns(ctx, client, filter.Filter)
+			case withEvents && !filter.isSet() && filter.Sort == "" && limit <= 0:
+				return printEvents(client.History(ctx))
+			case withEvents:
+				return printEventsOfRuns(ctx, client, filter.Filter, limit)
+			default:
+				return a.listRuns(ctx, client, filter.Filter, limit)
 			}
-			return a.listRuns(ctx, client, filter.Filter, limit)
 		}),
 	}
 	flags := cmd.Flags()
 	filter.register(flags)
-	flags.IntVar(&limit, "limit", 0, "the most runs to list; 0 is all (default 50, and all with --json)")
+	flags.StringVar((*string)(&filter.Sort), "sort", "", "the `order`: newest first (the default), by cost, or by the time that a run took")
+	flags.IntVar(&limit, "limit", 0, "the most runs to list; 0 is all (default 50, and all with --json or --events)")
 	flags.BoolVar(&total, "total", false, "print only the count and the cost of all the runs that match")
+	flags.BoolVar(&withEvents, "events", false, "print the events of the runs that match, one CloudEvent a line")
 	return cmd
 }
 
 func (a *app) listRuns(ctx context.Context, client *keel.Client, filter keel.Filter, limit int) error {
 	table := tabwriter.NewWriter(os.Stdout, 0, 0, 2, ' ', 0)
 	listed, note := 0, "No runs."
-	var sum totals
+	var shown []keel.Run
+	filter.Brief = !a.json
 	for run, err := range client.Runs(ctx, filter) {
 		if err != nil {
 			return err
@@ -73,11 +89,11 @@ func (a *app) listRuns(ctx context.Context, client *keel.Client, filter keel.Fil
 			fmt.Fprintln(table, "RUN\tAGENT\tSESSION\tSTATUS\tTIME\tTOOK\tCOST\tPROMPT OR ERROR")
 		}
 		fmt.Fprintln(table, runRow(run))
-		sum.add(run)
+		shown = append(shown, keel.Run{ID: run.ID, ParentRun: run.ParentRun, Ended: run.Ended, Usage: run.Usage})
 	}
 	err := table.Flush()
-	if sum.Runs > 0 {
-		fmt.Fprintln(os.Stderr, sum.String())
+	if len(shown) > 0 {
+		fmt.Fprintln(os.Stderr, describeTotals(totalOf(shown)))
 	}
 	if note != "" && !a.json {
 		fmt.Fprintln(os.Stderr, note)
@@ -104,105 +120,76 @@ func runRow(run keel.Run) string {
 		run.Time.Local().Format(time.DateTime), took, cost, text.Line(detail, 60))
 }
 
-// runFilter is the flags that choose runs.
-type runFilter struct {
-	keel.Filter
-	status, since string
-}
-
-func (f *runFilter) register(flags *pflag.FlagSet) {
-	flags.StringVar(&f.Agent, "agent", "", "only this agent's runs")
-	flags.StringVar(&f.Session, "session", "", "only this session's runs")
-	flags.StringVar(&f.status, "status", "", "only runs with this status")
-	flags.StringVar(&f.since, "since", "", "only runs since this `time`: 2h, 7d, 2026-12-25, or RFC 3339")
-	flags.BoolVar(&f.Unknown, "unknown", false, "only runs with a tool call whose outcome is unknown")
-}
-
-func (f *runFilter) isSet() bool { return *f != runFilter{} }
-
-func (f *runFilter) parse() (err error) {
-	f.Status, err = parseStatus(f.status)
-	if err != nil {
-		return err
+// totalOf is [keel.Client.Total] for the runs of a table.
+func totalOf(runs []keel.Run) keel.Totals {
+	listed := map[string]bool{}
+	for _, run := range runs {
+		listed[run.ID] = true
 	}
-	f.Since, err = parseSince(f.since)
-	return err
-}
-
-func statuses() []string {
-	return []string{
-		string(events.StatusQueued), string(events.StatusRunning), string(events.StatusWaiting), string(events.StatusCompleted),
-		string(events.StatusMaxSteps), string(events.StatusOverBudget), string(events.StatusCancelled), string(events.StatusError),
+	sum := keel.Totals{Runs: len(runs)}
+	for _, run := range runs {
+		if run.Ended.IsZero() || !listed[run.ParentRun] { // Otherwise its parent's usage includes it.
+			sum.Usage = sum.Usage.Plus(run.Usage)
+		}
 	}
+	return sum
 }
 
-func parseStatus(status string) (events.Status, error) {
-	if known := statuses(); status != "" && !slices.Contains(known, status) {
-		return "", cli.Usage(fmt.Errorf("--status has no %q; %s", status, text.Hint(status, known)))
-	}
-	return events.Status(status), nil
-}
-
-func parseSince(since string) (time.Time, error) {
-	t, err := text.ParseSince(since)
-	if err != nil {
-		return t, cli.Usage(fmt.Errorf("--since %w", err))
-	}
-	return t, nil
-}
-
-// totals is what some runs cost together. They are added newest first.
-type totals struct {
-	Runs  int          `json:"runs"`
-	Usage events.Usage `json:"usage"`
-	// byParent is what ended sub-agents spent. It counts only if their parent, which includes it, does not come.
-	byParent map[string]events.Usage
-}
-
-func (t *totals) add(run keel.Run) {
-	t.Runs++
-	if t.byParent == nil {
-		t.byParent = map[string]events.Usage{}
-	}
-	delete(t.byParent, run.ID)
-	if run.ParentRun != "" && !run.Ended.IsZero() {
-		t.byParent[run.ParentRun] = t.byParent[run.ParentRun].Plus(run.Usage)
-	} else {
-		t.Usage = t.Usage.Plus(run.Usage)
-	}
-}
-
-func (t *totals) final() totals {
-	all := totals{Runs: t.Runs, Usage: t.Usage}
-	for _, usage := range t.byParent {
-		all.Usage = all.Usage.Plus(usage)
-	}
-	return all
-}
-
-func (t *totals) String() string {
-	usage := t.final().Usage
-	line := fmt.Sprintf("%s, %d tokens in, %d out", text.Count(t.Runs, "run"), usage.Input, usage.Output)
-	if dollars := cli.Dollars(usage.Dollars); dollars != "" {
+func describeTotals(sum keel.Totals) string {
+	line := fmt.Sprintf("%s, %d tokens in, %d out", text.Count(sum.Runs, "run"), sum.Usage.Input, sum.Usage.Output)
+	if dollars := cli.Dollars(sum.Usage.Dollars); dollars != "" {
 		line += ", " + dollars
 	}
-	return line + cli.EstimateMark(usage)
+	return line + cli.EstimateMark(sum.Usage)
 }
 
 func (a *app) totalRuns(ctx context.Context, client *keel.Client, filter keel.Filter) error {
-	var sum totals
+	sum, err := client.Total(ctx, filter)
+	if err != nil {
+		return err
+	}
+	if a.json {
+		cli.PrintJSON(os.Stdout, sum)
+	} else {
+		fmt.Println(describeTotals(sum))
+	}
+	return nil
+}
+
+// printEventsOfRuns prints one run after another, the oldest first unless the filter has an order.
+func printEventsOfRuns(ctx context.Context, client *keel.Client, filter keel.Filter, limit int) error {
+	var runs []string
+	filter.Brief = true
 	for run, err := range client.Runs(ctx, filter) {
 		if err != nil {
 			return err
 		}
-		sum.add(run)
+		runs = append(runs, run.ID)
+		if len(runs) == limit {
+			break
+		}
 	}
-	if a.json {
-		cli.PrintJSON(os.Stdout, sum.final())
-	} else {
-		fmt.Println(sum.String())
+	if filter.Sort == "" {
+		slices.Reverse(runs)
+	}
+	for _, run := range runs {
+		if err := printEvents(client.Events(ctx, run)); err != nil {
+			return err
+		}
 	}
 	return nil
+}
+
+// printEvents fails if it cannot write, so that a full disk leaves no export that only seems whole.
+func printEvents(all iter.Seq2[events.Event, error]) error {
+	out := bufio.NewWriter(os.Stdout)
+	for e, err := range all {
+		if err != nil {
+			return errors.Join(err, out.Flush())
+		}
+		cli.PrintJSON(out, e)
+	}
+	return out.Flush()
 }
 
 func (a *app) cancel() *cobra.Command {
@@ -255,6 +242,10 @@ func (a *app) cancel() *cobra.Command {
 // unended returns the queued runs first, so that none starts because the one before it was cancelled.
 func unended(ctx context.Context, client *keel.Client, filter keel.Filter) ([]string, error) {
 	var queued, started []string
+	filter.Brief = true
+	if len(filter.Statuses) == 0 {
+		filter.Statuses = []events.Status{events.StatusQueued, events.StatusRunning, events.StatusWaiting}
+	}
 	for run, err := range client.Runs(ctx, filter) {
 		switch {
 		case err != nil:

@@ -132,6 +132,9 @@ func (r *Registration) read() (runtime Runtime, alive bool) {
 	return runtime, err == nil
 }
 
+// IndexDir is the name of the folder of a runtime's index, in its store or in [Dir].
+const IndexDir = "keel-index"
+
 // TokenFile is the name of the file that keeps a runtime's token across restarts.
 const TokenFile = "token"
 

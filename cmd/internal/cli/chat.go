@@ -73,9 +73,12 @@ func (d *Dialog) Chat(ctx context.Context, agent, session string) error {
 // and returns its runs that have not ended.
 func (c *chat) start(ctx context.Context) (unended []keel.Run, err error) {
 	var runs []keel.Run
-	for run, err := range c.Client.Runs(ctx, keel.Filter{Agent: c.agent, Session: c.session}) {
+	for run, err := range c.Client.Runs(ctx, keel.Filter{Agent: c.agent, Session: c.session, NoTenant: true}) {
 		if err != nil {
 			return nil, err
+		}
+		if run.Caller.User != "" {
+			continue // It is in a user's own session of the same name.
 		}
 		runs = append(runs, run)
 		if len(runs) == historyRuns {

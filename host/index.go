@@ -1,0 +1,53 @@
+package host
+
+import (
+	"context"
+	"path/filepath"
+
+	"github.com/keel-agents/keel/bus"
+	"github.com/keel-agents/keel/host/internal/index"
+	"github.com/keel-agents/keel/internal/local"
+)
+
+// IndexStatus is the state of the index from which a host answers lists, counts and searches.
+type IndexStatus struct {
+	// Ready says that it answers. While none does, lists read the store, which is slower.
+	Ready bool
+	// Cursor is the sequence of KEEL_RUNS up to which it has read.
+	Cursor uint64
+}
+
+// IndexStatus returns the state of the host's index, without waiting. A host has
+// one if it embeds the server or has [RoleAgents], and otherwise this is the zero value.
+func (h *Host) IndexStatus() IndexStatus {
+	if h.index == nil {
+		return IndexStatus{}
+	}
+	return IndexStatus{Ready: h.index.Ready(), Cursor: h.index.Cursor()}
+}
+
+// startIndex does not wait for the index, which may have a long history to read.
+func (h *Host) startIndex(ctx context.Context) error {
+	if h.server == nil && !h.opts.has(RoleAgents) {
+		return nil // A machine that only runs tools need not hold every prompt.
+	}
+	dir, err := h.indexDir(ctx)
+	if err != nil {
+		return err
+	}
+	h.index = index.Start(index.Options{Bus: h.bus, Dir: dir, Replicas: h.opts.Replicas, Logger: h.log})
+	return nil
+}
+
+// indexDir is in the store or, with an external server, beside the user's tokens. Agents are kept from both.
+func (h *Host) indexDir(ctx context.Context) (string, error) {
+	own, noHome := local.Dir()
+	if h.server != nil || noHome != nil {
+		return filepath.Abs(filepath.Join(h.opts.Data, local.IndexDir))
+	}
+	log, err := h.bus.Streams.Info(ctx, bus.RunStream)
+	if err != nil {
+		return "", err
+	}
+	return index.DirFor(filepath.Join(own, local.IndexDir), log.Created), nil
+}
