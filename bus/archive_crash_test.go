@@ -10,6 +10,7 @@ import (
 	"sync/atomic"
 	"testing"
 
+	"github.com/nats-io/nats-server/v2/server"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
@@ -319,4 +320,30 @@ func TestAQueueDeliversNoVoidEvent(t *testing.T) {
 		return err == nil && acked >= void.Seq
 	})
 	assert.Zero(t, handled.Load())
+}
+
+// The store fills up at each step of a pass, and so refuses the page that an erasure writes too.
+func TestWhatIsErasedInAFullStoreStaysErased(t *testing.T) {
+	s, err := server.NewServer(&server.Options{JetStream: true, StoreDir: keeltest.StoreDir(t), Host: "127.0.0.1", Port: server.RANDOM_PORT, NoSigs: true, NoLog: true})
+	require.NoError(t, err)
+	s.Start()
+	t.Cleanup(func() { s.Shutdown(); s.WaitForShutdown() })
+	require.True(t, s.ReadyForConnections(keeltest.Patience))
+	limit := func(bytes int64) {
+		limits := server.JetStreamAccountLimits{MaxMemory: -1, MaxStore: bytes, MaxStreams: -1, MaxConsumers: -1}
+		require.NoError(t, s.GlobalAccount().UpdateJetStreamLimits(map[string]server.JetStreamAccountLimits{"": limits}))
+	}
+	a := withArchive(t, provisioned(t, keeltest.NATS{URL: s.ClientURL(), Replicas: 1}), 1)
+
+	atEveryStep(t, func(n int) *stepped {
+		run := fmt.Sprint("r", n)
+		a.writer(run).append(events.RunStarted{}, events.RunEnded{})
+		ctx := frozenAt(t.Context(), n, func() { limit(1) })
+		_, _ = a.sealer.Pass(ctx, bus.SealPolicy{})
+		require.NoError(t, a.Runs.Erase(t.Context(), run, 0))
+		limit(-1)
+		a.sealAll()
+		assert.Empty(t, a.log(run), "full from step %d", n)
+		return ctx
+	})
 }

@@ -51,7 +51,7 @@ func (a *Archive) unlist(ctx context.Context, owner string, before uint64) error
 	}
 	_, err = a.streams.PublishGuarded(ctx, p.encode(), pageSubject(p.number), p.revision)
 	if code := errorCode(err); code == errAccountFull || code == errServerFull {
-		return nil // Erasing is the way out of a full store, where a sealer stores nothing either. The entry is left, with no record.
+		return a.deleteUnlisted(ctx, owner, before) // Erasing is the way out of a full store. Any entry is left, with no record.
 	}
 	if err != nil && !errors.Is(err, ErrConflict) && p.revision == 0 {
 		if _, missing := a.streams.Last(ctx, DirectoryStream, checkpointSubject); errors.Is(missing, ErrNoStreams) {
@@ -59,6 +59,24 @@ func (a *Archive) unlist(ctx context.Context, owner string, before uint64) error
 		}
 	}
 	return err
+}
+
+// deleteUnlisted is [Archive.deleteRecords] for those that a sealer has stored and has yet to list.
+// It would list them later, unless their page were written.
+func (a *Archive) deleteUnlisted(ctx context.Context, owner string, before uint64) error {
+	done, err := a.checkpoint(ctx)
+	if err != nil {
+		return err
+	}
+	for rec, err := range a.scan(ctx, ">", done.End, positionOf(done.End.volume()+1, 0)) {
+		if err == nil && rec.Owner == owner && (before == 0 || rec.Last < before) {
+			err = a.deleteRecord(ctx, rec.at)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // deleteRecords deletes those of an owner's records that end before a sequence, or all if that is 0, oldest first.

@@ -17,6 +17,11 @@ import (
 // errDirectoryDamaged is not [Permanent], so work that meets it waits for the repair.
 var errDirectoryDamaged = errors.New("the archive's directory is damaged, and a runtime will make it again within minutes")
 
+// errDirectoryChecksum is for a message that the server counts and cannot read. To replace it would
+// stop the stream. The embedded server's scrub leaves none such.
+var errDirectoryChecksum = errors.New("a message of " + DirectoryStream + " fails the server's checksum; " +
+	"stop the runtimes and delete that stream, and the next to start makes it again from the archive")
+
 // Realign brings the streams, the archive and its directory into line, if the store was damaged.
 // To make the directory again takes minutes for a million runs. Call it once the streams and
 // buckets exist, before anything writes to them.
@@ -32,8 +37,8 @@ func (a *Archive) Realign(ctx context.Context) error {
 	if err == nil {
 		err = s.listUnfinished(ctx)
 	}
-	if errors.Is(err, ErrCannotSeal) || errors.Is(err, jetstream.ErrStreamNotFound) {
-		return nil // The directory is another process's to repair, or there is none.
+	if errors.Is(err, ErrCannotSeal) || errors.Is(err, ErrConflict) || errors.Is(err, jetstream.ErrStreamNotFound) {
+		return nil // The directory is in another process's hands, or there is none.
 	}
 	return err
 }
@@ -74,6 +79,12 @@ func (s *Sealer) listUnfinished(ctx context.Context) error {
 // repair reads the whole directory, and makes it again if it is damaged.
 func (a *Archive) repair(ctx context.Context) error {
 	err := a.checkDirectory(ctx)
+	if errors.Is(err, errDirectoryChecksum) {
+		err = a.checkDirectory(ctx) // Replicas that are a write apart can hide a page from one reading.
+	}
+	if errors.Is(err, errDirectoryChecksum) {
+		a.damage.Report(ctx, DirectoryStream, Msg{}, err)
+	}
 	if !errors.Is(err, errDirectoryDamaged) {
 		return err
 	}
@@ -85,7 +96,7 @@ func (a *Archive) repair(ctx context.Context) error {
 	}
 }
 
-// checkDirectory returns [errDirectoryDamaged] with what is wrong. It reads the archive's end both
+// checkDirectory returns [errDirectoryChecksum], or [errDirectoryDamaged] with what is wrong. It reads the archive's end
 // before and after the directory, so that a sealer's progress meanwhile is not taken for damage.
 func (a *Archive) checkDirectory(ctx context.Context) error {
 	earlierEnd, err := a.end(ctx)
@@ -95,9 +106,6 @@ func (a *Archive) checkDirectory(ctx context.Context) error {
 	done, err := a.checkpoint(ctx)
 	if err != nil {
 		return err
-	}
-	if done.revision == 0 && earlierEnd > 0 || earlierEnd > positionOf(done.End.volume()+1, 0) {
-		return fmt.Errorf("%w: its checkpoint is lost", errDirectoryDamaged)
 	}
 	subjects, err := a.directorySubjects(ctx)
 	if err != nil {
@@ -123,8 +131,13 @@ func (a *Archive) checkDirectory(ctx context.Context) error {
 		number, _ := pageNumber(msg.Subject)
 		a.streams.embedded.Sealed().Note(number, msg.Seq, slices.Values(hashes))
 	}
-	if uint64(len(readable)) < max(subjects, done.Subjects) {
+	switch found := uint64(len(readable)); {
+	case found < subjects:
+		return errDirectoryChecksum
+	case found < done.Subjects:
 		return fmt.Errorf("%w: it has lost pages", errDirectoryDamaged)
+	case done.revision == 0 && earlierEnd > 0, earlierEnd > positionOf(done.End.volume()+1, 0):
+		return fmt.Errorf("%w: its checkpoint is lost", errDirectoryDamaged)
 	}
 	end, err := a.end(ctx)
 	if err == nil && highest > end {
@@ -225,8 +238,7 @@ func (a *Archive) salvagePages(ctx context.Context) (pages, error) {
 	return read, nil
 }
 
-// isCorruptPage recognizes what takes the place of a message that has failed the server's
-// checksum: the embedded server's blank, and the marker of [Streams.markCorruption].
+// isCorruptPage recognizes what the embedded server's scrub leaves of a page that failed its checksum.
 func isCorruptPage(msg Msg) bool {
 	_, isPage := pageNumber(msg.Subject)
 	for _, at := range entriesOf(msg) {

@@ -3,14 +3,19 @@ package bus_test
 import (
 	"bytes"
 	"fmt"
+	"os"
+	"path/filepath"
 	"testing"
+	"time"
 
+	"github.com/nats-io/nats-server/v2/server"
 	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/keel-agents/keel/bus"
+	"github.com/keel-agents/keel/bus/embedded"
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/keeltest"
 	"github.com/keel-agents/keel/kv"
@@ -176,5 +181,64 @@ func TestAConsumerOnAReplicaThatIsBehindHoldsTheLog(t *testing.T) {
 		holds, err := a.Holds(t.Context(), nothingPending, 2)
 		require.NoError(t, err)
 		assert.Equal(t, want, holds, filter)
+	}
+}
+
+// On a server of the user's, nothing scrubs the store, so the operator must delete the directory.
+func TestADirectoryThatFailsItsChecksumIsMadeAgain(t *testing.T) {
+	for name, start := range map[string]func(t *testing.T, dir string) (*nats.Conn, func()){
+		"embedded": func(t *testing.T, dir string) (*nats.Conn, func()) {
+			s, err := embedded.Start(embedded.Options{Dir: dir, Sync: time.Minute})
+			require.NoError(t, err)
+			nc, err := s.Connect()
+			require.NoError(t, err)
+			return nc, func() { nc.Close(); require.NoError(t, s.Close()) }
+		},
+		"the user's": func(t *testing.T, dir string) (*nats.Conn, func()) {
+			s, err := server.NewServer(&server.Options{JetStream: true, StoreDir: dir, DontListen: true, NoSigs: true, NoLog: true})
+			require.NoError(t, err)
+			s.Start()
+			require.True(t, s.ReadyForConnections(keeltest.Patience))
+			nc, err := nats.Connect("", nats.InProcessServer(s))
+			require.NoError(t, err)
+			return nc, func() { nc.Close(); s.Shutdown(); s.WaitForShutdown() }
+		},
+	} {
+		for _, filter := range []string{anyPage, checkpointSubject} {
+			t.Run(name+"/"+filter, func(t *testing.T) {
+				dir := keeltest.StoreDir(t)
+				open := func(damaged bool) (archived, func()) {
+					nc, stop := start(t, dir)
+					b, err := bus.New(nc)
+					require.NoError(t, err)
+					if damaged && name != "embedded" {
+						require.ErrorContains(t, b.Archive.Realign(t.Context()), "delete that stream")
+						require.NoError(t, b.JetStream().DeleteStream(t.Context(), bus.DirectoryStream))
+					}
+					require.NoError(t, b.Store.Provision(t.Context(), 1))
+					return withArchive(t, b, 1), stop
+				}
+				a, stop := open(false)
+				w := a.writer("r")
+				w.append(events.RunStarted{})
+				a.sealAll()
+				victim := a.lastOf(bus.DirectoryStream, filter)
+				stop()
+
+				path := filepath.Join(dir, "jetstream", "$G", "streams", bus.DirectoryStream, "msgs", "1.blk")
+				block, err := os.ReadFile(path)
+				require.NoError(t, err)
+				block[bytes.LastIndex(block, victim.Data)] ^= 1
+				require.NoError(t, os.WriteFile(path, block, 0o600))
+
+				a, stop = open(true)
+				defer stop()
+				assert.Equal(t, []string{"r"}, a.starts("a", "s 1"))
+				w.bus = a.Bus
+				w.append(events.RunEnded{})
+				a.sealAll()
+				assert.Len(t, a.log("r"), 2)
+			})
+		}
 	}
 }

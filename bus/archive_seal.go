@@ -230,35 +230,31 @@ func (s *Sealer) append(ctx context.Context, records []*record) error {
 }
 
 // list is step 2 for the stored records in (after, upTo], whoever wrote them and however long
-// ago. It deletes those whose owner may have been erased meanwhile.
+// ago. It deletes those whose owner may have been erased meanwhile. After [ErrConflict], call it again.
 func (s *Sealer) list(ctx context.Context, after, upTo Position) error {
-	a := s.archive
-	for {
-		read := pages{}
-		var stale []Position
-		for rec, err := range a.scan(ctx, ">", after, upTo) {
-			if err != nil {
-				return err
-			}
-			listed, err := s.listOne(ctx, read, rec)
-			if err != nil {
-				return err
-			}
-			if !listed {
-				stale = append(stale, rec.at)
-			}
+	a, read := s.archive, pages{}
+	var stale []Position
+	for rec, err := range a.scan(ctx, ">", after, upTo) {
+		if err != nil {
+			return err
 		}
-		err := a.savePages(ctx, read)
-		if errors.Is(err, ErrConflict) {
-			continue
+		listed, err := s.listOne(ctx, read, rec)
+		if err != nil {
+			return err
 		}
-		for _, at := range stale {
-			if err == nil {
-				err = a.deleteRecord(ctx, at)
-			}
+		if !listed {
+			stale = append(stale, rec.at)
 		}
+	}
+	if err := a.savePages(ctx, read); err != nil {
 		return err
 	}
+	for _, at := range stale {
+		if err := a.deleteRecord(ctx, at); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // listOne points a record's page at it, unless it is stale.

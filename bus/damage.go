@@ -230,8 +230,6 @@ func (s *Streams) markCorruption(ctx context.Context, lost *nats.Msg, filter str
 		stream = "KV_" + bucket
 	} else if strings.HasPrefix(subject, logPrefix) {
 		stream, subject = RunStream, damagedLogSubject(subject)
-	} else if strings.HasPrefix(subject, directoryPrefix) {
-		stream = DirectoryStream
 	}
 	if seq == 0 || stream == "" {
 		return
