@@ -126,9 +126,9 @@ func (h *Host) sealPolicy() bus.SealPolicy {
 // just upgraded, and its failures. One that keeps up logs nothing.
 type sealReport struct {
 	log *slog.Logger
-	// behindSince is when the backlog was found, or zero if there is none. runs counts from then.
-	behindSince, shown time.Time
-	runs               int
+	// shown is when progress was last logged, or zero if there is no backlog. runs counts through one.
+	shown time.Time
+	runs  int
 	// failingSince is when the failures in a row began, or were last logged.
 	failingSince time.Time
 }
@@ -136,20 +136,18 @@ type sealReport struct {
 func (r *sealReport) passed(progress bus.SealProgress) {
 	const showEvery = 5 * time.Second
 	r.failingSince = time.Time{}
-	if progress.More && r.behindSince.IsZero() {
-		r.behindSince, r.runs = time.Now(), 0
-	}
 	r.runs += progress.Runs
-	switch {
-	case progress.More && time.Since(r.shown) >= showEvery:
-		r.log.Info("moving old runs to the archive", "runs", r.runs, "events_left", progress.Unsealed)
-		r.shown = time.Now()
-	case !progress.More && !r.behindSince.IsZero():
-		if r.shown.After(r.behindSince) {
-			r.log.Info("moved the old runs to the archive", "runs", r.runs, "took", time.Since(r.behindSince).Round(time.Second))
+	if progress.More {
+		if time.Since(r.shown) >= showEvery {
+			r.log.Info("moving old runs to the archive", "runs", r.runs, "events_left", progress.Unsealed)
+			r.shown = time.Now()
 		}
-		r.behindSince = time.Time{}
+		return
 	}
+	if !r.shown.IsZero() {
+		r.log.Info("moved the old runs to the archive", "runs", r.runs)
+	}
+	r.shown, r.runs = time.Time{}, 0
 }
 
 // failed warns only of a failure that lasts, since a change of leader fails a pass or two.
