@@ -3,7 +3,6 @@ package auth
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"iter"
 	"sync/atomic"
@@ -87,13 +86,22 @@ func (c *Client) Run(ctx context.Context, id string) (keel.Run, error) {
 
 // Runs yields the runs that match, of those within the caller's reach.
 func (c *Client) Runs(ctx context.Context, f keel.Filter) iter.Seq2[keel.Run, error] {
+	f, err := c.id.confine(f)
+	if err != nil {
+		return failed[keel.Run](err)
+	}
 	return filter(c.keel.Runs(ctx, f), func(run keel.Run) (keel.Run, bool, error) {
-		err := c.RequireOnRun(ctx, Read, run.ID)
-		if errors.Is(err, keel.ErrUnknownRun) {
-			return keel.Run{}, false, nil
-		}
-		return c.showRun(run), true, err
+		return c.showRun(run), c.id.reaches(run.Agent, run.Caller.Owner()), nil
 	})
+}
+
+// Total counts the runs that [Client.Runs] would yield, and adds up what they spent.
+func (c *Client) Total(ctx context.Context, f keel.Filter) (keel.Totals, error) {
+	f, err := c.id.confine(f)
+	if err != nil {
+		return keel.Totals{}, err
+	}
+	return c.keel.Total(ctx, f)
 }
 
 // Ended reports whether a run has ended.
@@ -108,7 +116,7 @@ func (c *Client) Ended(ctx context.Context, run string) (bool, error) {
 // the zero Event, so that a reader which accounts for memory can give back what loading it took.
 func (c *Client) Follow(ctx context.Context, run string) iter.Seq2[events.Event, error] {
 	if err := c.RequireOnRun(ctx, Read, run); err != nil {
-		return func(yield func(events.Event, error) bool) { yield(events.Event{}, err) }
+		return failed[events.Event](err)
 	}
 	return c.showEvents(ctx, c.keel.Follow(ctx, run))
 }
@@ -209,6 +217,11 @@ func (c *Client) by(v keel.Verdict) string {
 
 // Approvals yields the calls that wait, of the runs within the caller's reach.
 func (c *Client) Approvals(ctx context.Context, f keel.ApprovalFilter) iter.Seq2[keel.Approval, error] {
+	runs, err := c.id.confine(keel.Filter{Agents: f.Agents, Tenant: f.Tenant, User: f.User, NoTenant: f.NoTenant})
+	if err != nil {
+		return failed[keel.Approval](err)
+	}
+	f.Agents, f.Tenant, f.User, f.NoTenant = runs.Agents, runs.Tenant, runs.User, runs.NoTenant
 	return filter(c.keel.Approvals(ctx, f), func(a keel.Approval) (keel.Approval, bool, error) {
 		if !c.id.reaches(a.Agent, a.Owner) {
 			return keel.Approval{}, false, nil
@@ -258,6 +271,11 @@ func (c *Client) forOwner(p Permission, agent string, owner events.Owner, sessio
 		return nil, keel.ErrUnknownSession
 	}
 	return c.keel.For(caller), nil
+}
+
+// failed yields only an error.
+func failed[T any](err error) iter.Seq2[T, error] {
+	return func(yield func(T, error) bool) { yield(*new(T), err) }
 }
 
 // filter yields what show returns for each item that it keeps. It ends after an error.

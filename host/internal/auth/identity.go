@@ -5,6 +5,7 @@ import (
 	"net/http"
 	"slices"
 
+	"github.com/keel-agents/keel"
 	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/text"
@@ -107,6 +108,37 @@ func (id identity) reaches(agent string, owner events.Owner) bool {
 		return owner == id.Owner()
 	}
 	return id.reachesAllTenants() || owner.Tenant == id.Tenant
+}
+
+// confine narrows a filter to the runs that the identity reaches, so that a list or a count never
+// reads another's. A filter that names another's then matches nothing.
+func (id identity) confine(f keel.Filter) (keel.Filter, error) {
+	if !id.may(Inspect) {
+		// Whether a filter matches would tell what is hidden.
+		if f.Skill != "" || f.Model != "" {
+			return f, refuse(ErrForbidden, "the role %s may not filter by skill or model", id.Role)
+		}
+		f.SkipErrors = true
+	}
+	if len(id.agents) > 0 {
+		if f.Agents != nil {
+			return f, refuse(ErrInvalid, "a key for some agents cannot filter by patterns of its own; name one agent")
+		}
+		f.Agents = id.agents
+	}
+	others := false
+	if !id.reachesAllTenants() {
+		others = f.Tenant != "" && f.Tenant != id.Tenant || f.NoTenant && id.Tenant != ""
+		f.Tenant, f.NoTenant = id.Tenant, id.Tenant == ""
+	}
+	if id.Role == events.CallerUser {
+		others = others || f.User != "" && f.User != id.User
+		f.User = id.User
+	}
+	if others {
+		f.Agents = []string{}
+	}
+	return f, nil
 }
 
 // recorded is the caller that goes in the log. The runtime's token has none.

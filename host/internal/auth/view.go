@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"encoding/json"
-	"errors"
 	"iter"
 
 	"github.com/keel-agents/keel"
@@ -84,10 +83,7 @@ func (v *conversation) arguments(ctx context.Context, run, callID string) (json.
 	reading, cancel := context.WithCancel(context.Background())
 	defer cancel()
 	defer context.AfterFunc(ctx, cancel)()
-	for e, err := range v.keel.Replay(reading, run) {
-		if errors.Is(err, keel.ErrUnknownRun) {
-			break // It was erased just now.
-		}
+	for e, err := range v.keel.Events(reading, run) {
 		if err != nil {
 			return nil, err
 		}
@@ -186,7 +182,7 @@ func (c *Client) showApproval(ctx context.Context, a keel.Approval) (keel.Approv
 	request, err := (&conversation{keel: c.keel}).approval(ctx, a.Run, a.ApprovalRequested)
 	return keel.Approval{
 		Run: a.Run, Agent: a.Agent, Session: a.Session, Owner: a.Owner, ParentRun: a.ParentRun, Since: a.Since,
-		ApprovalRequested: request, Cursor: a.Cursor,
+		Labels: a.Labels, ApprovalRequested: request, Cursor: a.Cursor,
 	}, err
 }
 
@@ -197,6 +193,7 @@ func (c *Client) showRun(r keel.Run) keel.Run {
 	return keel.Run{
 		ID: r.ID, Agent: r.Agent, Session: r.Session, ParentRun: r.ParentRun, Origin: r.Origin, Status: r.Status, Input: r.Input,
 		Time: r.Time, Ended: r.Ended, Steps: r.Steps, Usage: r.Usage, Error: userError(r.Error), UnknownCalls: r.UnknownCalls,
+		Caller: r.Caller, Labels: r.Labels, Cursor: r.Cursor,
 	}
 }
 
