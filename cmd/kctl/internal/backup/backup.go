@@ -5,6 +5,9 @@
 // not: the consumers' watermarks are read first, and each stream before those that its messages
 // lead to. That is a store whose workers were killed before they could acknowledge, which they
 // recover from as always.
+//
+// Sealed runs come before all that, and nothing is trimmed until the end. So the copy of the log
+// has whatever was sealed too late for theirs, and has reached every sequence that they name.
 package backup
 
 import (
@@ -118,19 +121,39 @@ func (m manifest) summary() Summary {
 // Write writes an archive to w. It holds every prompt that was acknowledged before the call.
 // It returns [bus.ErrRestoring] for a store that is half restored.
 func Write(ctx context.Context, b *bus.Bus, w io.Writer) (Summary, error) {
-	m := manifest{Format: archiveFormat, Taken: time.Now().UTC()}
-	var err error
-	m.Streams, err = survey(ctx, b)
+	restoring, err := b.Store.Restoring(ctx)
 	if err != nil {
 		return Summary{}, err
 	}
-	archive := zip.NewWriter(w)
+	if restoring {
+		return Summary{}, bus.ErrRestoring
+	}
+	release, err := b.Archive.Hold(ctx)
+	if err != nil {
+		return Summary{}, err
+	}
+	sum, err := write(ctx, b, zip.NewWriter(w))
+	return sum, cmp.Or(err, release())
+}
+
+func write(ctx context.Context, b *bus.Bus, archive *zip.Writer) (Summary, error) {
+	m := manifest{Format: archiveFormat, Taken: time.Now().UTC()}
+	var err error
+	m.Streams, err = copySealed(ctx, b, archive)
+	if err != nil {
+		return Summary{}, err
+	}
+	live, err := survey(ctx, b)
+	if err != nil {
+		return Summary{}, err
+	}
 	var sessionsAt uint64
-	for i := range m.Streams {
-		name := m.Streams[i].Config.Name
-		m.Streams[i].snapshot, err = copyStream(ctx, b, archive, name)
+	for _, s := range live {
+		name := s.Config.Name
+		s.snapshot, err = copyStream(ctx, b, archive, name)
+		m.Streams = append(m.Streams, s)
 		if name == sessionStream {
-			sessionsAt = m.Streams[i].State.LastSeq
+			sessionsAt = s.State.LastSeq
 		}
 		if name == bus.RunStream && err == nil {
 			err = copyTurns(ctx, b, archive, sessionsAt)
@@ -150,18 +173,44 @@ func Write(ctx context.Context, b *bus.Bus, w io.Writer) (Summary, error) {
 	return m.summary(), cmp.Or(err, archive.Close())
 }
 
-// survey returns the streams to copy, in order, with their consumers' watermarks.
+// copySealed copies the directory of what is sealed, and then the volumes, which by then have every
+// record that it points to.
+func copySealed(ctx context.Context, b *bus.Bus, archive *zip.Writer) ([]stream, error) {
+	if _, err := b.Streams.Info(ctx, bus.DirectoryStream); errors.Is(err, jetstream.ErrStreamNotFound) {
+		return nil, nil // The store has format 1.
+	}
+	directory, err := copyStream(ctx, b, archive, bus.DirectoryStream)
+	if err != nil {
+		return nil, fmt.Errorf("copy %s: %w", bus.DirectoryStream, err)
+	}
+	volumes, err := b.Archive.Volumes(ctx)
+	if err != nil {
+		return nil, err
+	}
+	streams := []stream{{snapshot: directory}}
+	for _, name := range volumes {
+		volume, err := copyStream(ctx, b, archive, name)
+		if errors.Is(err, jetstream.ErrStreamNotFound) { // Retention has emptied it.
+			continue
+		}
+		if err != nil {
+			return nil, fmt.Errorf("copy %s: %w", name, err)
+		}
+		streams = append(streams, stream{snapshot: volume})
+	}
+	return streams, nil
+}
+
+// survey returns the other streams to copy, in order, with their consumers' watermarks.
 func survey(ctx context.Context, b *bus.Bus) ([]stream, error) {
 	names, err := b.Streams.Names(ctx)
-	switch {
-	case err != nil:
+	if err != nil {
 		return nil, err
-	case slices.Contains(names, bus.RestoreStream):
-		return nil, bus.ErrRestoring
 	}
+	names = slices.DeleteFunc(names, func(name string) bool { return ephemeral(name) || name == bus.DirectoryStream || bus.IsVolume(name) })
 	slices.SortStableFunc(names, func(a, b string) int { return rank(a) - rank(b) })
 	var streams []stream
-	for _, name := range slices.DeleteFunc(names, ephemeral) {
+	for _, name := range names {
 		found, err := b.JetStream().Stream(ctx, name)
 		if err != nil {
 			return nil, fmt.Errorf("look at %s: %w", name, err)
@@ -219,7 +268,9 @@ func copyTurns(ctx context.Context, b *bus.Bus, archive *zip.Writer, after uint6
 
 // replacesValues reports whether a write removes an older one. A key that is written
 // during such a stream's snapshot is in it with neither value, so the later writes are copied too.
-func replacesValues(config jetstream.StreamConfig) bool { return config.MaxMsgsPerSubject > 0 }
+func replacesValues(config jetstream.StreamConfig) bool {
+	return config.MaxMsgsPerSubject > 0 && !bus.IsVolume(config.Name) // A volume never reaches its limit.
+}
 
 // writeSnapshot writes a stream, without its consumers, in the server's own format. nats.go has
 // no call for it.
