@@ -9,8 +9,11 @@ import (
 	"sync"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	"github.com/nats-io/nats-server/v2/server"
+	"github.com/nats-io/nats.go"
+	"github.com/nats-io/nats.go/jetstream"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
@@ -346,4 +349,32 @@ func TestWhatIsErasedInAFullStoreStaysErased(t *testing.T) {
 		assert.Empty(t, a.log(run), "full from step %d", n)
 		return ctx
 	})
+}
+
+func TestHistoryMissesNothingThatAReplicaTrimmedFirst(t *testing.T) {
+	a := loneArchive(t)
+	a.writer("first").append(events.RunStarted{})
+	a.pass()
+	a.writer("second").append(events.RunStarted{})
+	second := a.lastOf(bus.RunStream, ">")
+
+	// The test answers for the replica, and the leader trims only by its second answer.
+	log, err := a.Streams.Info(t.Context(), bus.RunStream)
+	require.NoError(t, err)
+	log.Config.AllowDirect = false
+	require.NoError(t, a.Store.UpdateStream(t.Context(), log.Config))
+	answers := 0
+	_, err = a.JetStream().Conn().Subscribe("$JS.API.DIRECT.GET."+bus.RunStream, func(request *nats.Msg) {
+		answers++
+		if answers == 2 {
+			assert.NoError(t, a.Streams.Purge(t.Context(), bus.RunStream, "", second.Seq))
+		}
+		assert.NoError(t, request.RespondMsg(&nats.Msg{Data: second.Data, Header: nats.Header{
+			jetstream.StreamHeader: {bus.RunStream}, jetstream.SubjectHeader: {second.Subject}, jetstream.SequenceHeader: {fmt.Sprint(second.Seq)},
+			jetstream.TimeStampHeaer: {second.Time.Format(time.RFC3339Nano)}, jetstream.LastSequenceHeader: {"0"},
+		}}))
+		assert.NoError(t, request.Respond(nil)) // The end of the batch.
+	})
+	require.NoError(t, err)
+	assert.Equal(t, 2, a.history())
 }

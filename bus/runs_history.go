@@ -66,6 +66,11 @@ func (h *history) readLog(ctx context.Context) (more bool, _ error) {
 			return false, err
 		}
 		if msg.Seq > h.at.Seq+1 {
+			// A replica may have trimmed what its leader has yet to, and the gap would then pass for an erasure.
+			next, err := h.runs.streams.Next(ctx, RunStream, ">", h.at.Seq+1)
+			if err != nil || next.Seq < msg.Seq {
+				return true, ignoreNotFound(err)
+			}
 			trimmed, err := h.readTrimmed(ctx)
 			if trimmed || err != nil {
 				return true, err

@@ -51,7 +51,7 @@ func stormOnCluster(t *testing.T, runtime string) outcome {
 	for _, worker := range c.workers {
 		worker.start()
 	}
-	s.next = c.rounds(s.rng, u)
+	s.next, s.harmsIndexes = c.rounds(s.rng, u), true
 	return u.runStorm(s)
 }
 
@@ -60,6 +60,7 @@ func TestClusterUnderFaults(t *testing.T) {
 	o := stormOnCluster(t, runtimeBinary)
 	t.Log("\n", o)
 	o.mustBeClean()
+	assert.Positive(t, o.harmedIndexes.Load(), "indexes that were harmed")
 }
 
 // startEmbedded starts a runtime on its own server. The shop's stream must be there
@@ -82,6 +83,7 @@ func (tr *trial) startEmbeddedBy(newRuntime func(flags ...string) *process) (*pr
 func stormOnEmbedded(t *testing.T, binary string) outcome {
 	s := newStorm(t, 2*time.Second)
 	runtime, u := newTrialOnDisk(t, binary, s.plan, callLatency).seal().startEmbedded()
+	s.harmsIndexes = true
 	s.next = func() []fault {
 		// Some kills land while it is still recovering from the last.
 		time.Sleep(pick(s.rng, 0, time.Second, faultLasts))
@@ -95,6 +97,7 @@ func TestEmbeddedServerUnderKills(t *testing.T) {
 	o := stormOnEmbedded(t, runtimeBinary)
 	t.Log("\n", o)
 	o.mustBeClean()
+	assert.Positive(t, o.harmedIndexes.Load(), "indexes that were harmed")
 }
 
 func TestARollingRestartLeavesNothingUnknown(t *testing.T) {

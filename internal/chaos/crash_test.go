@@ -83,7 +83,7 @@ func crash(t *testing.T, runtime string, s scenario, at crashPoint) (u *users, w
 	defer replacing.Wait()
 	defer close(over)
 	u.play(p, 0, func() {})
-	u.judge(p)
+	u.judgeLists(u.judge(p))
 	return u, wire.list(), crashed
 }
 

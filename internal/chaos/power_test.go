@@ -109,7 +109,7 @@ func cutAtFlush(t *testing.T, at flushes) (took flushes) {
 	runtime, u := d.startEmbedded()
 	took.plan = d.cutDuring(runtime, at.plan, func() { u.play(p, 0, func() {}) })
 	took.sealing = d.cutDuring(runtime, at.sealing, func() { tr.seal(); u.awaitAllTrimmed() })
-	u.judge(p)
+	u.judgeLists(u.judge(p))
 	tr.mustBeClean()
 	assert.Empty(t, notRecovered.FindAllString(string(runtime.log()), -1), "streams and consumers that the server did not recover")
 	assert.Positive(t, u.batched.Load(), "events that shared a flush")

@@ -12,6 +12,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"runtime"
+	"slices"
 	"strings"
 	"syscall"
 	"testing"
@@ -107,6 +108,9 @@ func (p *process) spawn() error {
 	p.printed = len(p.log())
 	cmd, exited := exec.Command(p.args[0], p.args[1:]...), make(chan struct{})
 	cmd.Dir, cmd.Env, cmd.Stdout, cmd.Stderr = p.trial.dir, append(os.Environ(), "WORKER="+p.name), log, log
+	if !slices.Contains(p.args, "--listen") { // Its index goes there. One with a server must leave its token where the users look.
+		cmd.Env = append(cmd.Env, "XDG_CONFIG_HOME="+filepath.Join(p.trial.dir, "config"))
+	}
 	cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL} // A test that times out runs no cleanup.
 	if err := p.launch(cmd, exited); err != nil {
 		return err

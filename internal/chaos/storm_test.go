@@ -30,6 +30,8 @@ type storm struct {
 	faults int
 	every  time.Duration
 	next   func() []fault
+	// harmsIndexes has [trial.harmIndexes] run beside the faults.
+	harmsIndexes bool
 }
 
 // struckFault is a fault, and when it struck.
@@ -53,7 +55,12 @@ func (u *users) runStorm(s storm) outcome {
 	var sent atomic.Bool
 	var striking sync.WaitGroup
 	var struck []struckFault
+	stormy, calm := context.WithCancel(u.ctx)
+	if s.harmsIndexes {
+		striking.Go(func() { u.harmIndexes(stormy) })
+	}
 	striking.Go(func() {
+		defer calm()
 		defer u.auditor.rests.Store(false)
 		for u.ctx.Err() == nil && (!sent.Load() || len(struck) < s.faults) {
 			round := s.next()
@@ -73,7 +80,9 @@ func (u *users) runStorm(s storm) outcome {
 	})
 	u.play(s.plan, time.Duration(s.faults)*s.every/time.Duration(len(s.plan)), func() { sent.Store(true) })
 	striking.Wait()
-	return outcome{u, u.judge(s.plan), struck}
+	runs := u.judge(s.plan)
+	u.judgeLists(runs)
+	return outcome{u, runs, struck}
 }
 
 // takeovers returns how long after a worker was killed or frozen each call that it
@@ -134,6 +143,7 @@ func (o outcome) String() string {
 	fmt.Fprintf(&out, "%d model calls were tried again, and %d summaries written\n",
 		types[events.TypeLLMRetry], types[events.TypeContextCompacted])
 	fmt.Fprintf(&out, "runs went on after they were trimmed, with: %s\n", tally(o.auditor.resumed()))
+	fmt.Fprintf(&out, "%d indexes were removed or corrupted\n", o.harmedIndexes.Load())
 	for i, when := range []string{"takeover", "takeover during a fault of NATS"} {
 		if took := o.takeovers(i == 0); len(took) > 0 {
 			fmt.Fprintf(&out, "%s, of %d calls: p50 %s, p99 %s, longest %s\n", when, len(took), took[len(took)/2], took[len(took)*99/100], took[len(took)-1])

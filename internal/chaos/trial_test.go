@@ -13,6 +13,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -40,6 +41,7 @@ const (
 	lost          violation = "an event was delivered, and is not in the history"
 	missed        violation = "a durable consumer missed an event"
 	unsealed      violation = "not everything was sealed and trimmed"
+	mislisted     violation = "a list is not that of the log"
 	died          violation = "a process failed"
 	harnessFailed violation = "the harness failed"
 )
@@ -55,6 +57,8 @@ type trial struct {
 	began   time.Time
 	// seals says that [trial.seal] was called.
 	seals bool
+	// harmedIndexes counts what [trial.harmIndexes] has done.
+	harmedIndexes atomic.Int32
 
 	mu       sync.Mutex
 	findings map[violation][]string
