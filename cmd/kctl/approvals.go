@@ -12,6 +12,7 @@ import (
 
 	"github.com/keel-agents/keel"
 	"github.com/keel-agents/keel/cmd/internal/cli"
+	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/text"
 )
 
@@ -20,6 +21,8 @@ const argumentsWidth = 100
 func (a *app) approvals() *cobra.Command {
 	var (
 		filter keel.ApprovalFilter
+		caller events.Caller
+		labels []string
 		limit  int
 		full   bool
 	)
@@ -28,10 +31,13 @@ func (a *app) approvals() *cobra.Command {
 		Short:   "List the calls that wait for approval, oldest prompt first",
 		Example: "  kctl approvals\n  kctl approvals --agent support --full",
 		Args:    cobra.NoArgs,
-		PreRun: func(cmd *cobra.Command, _ []string) {
+		PreRunE: func(cmd *cobra.Command, _ []string) (err error) {
 			if !a.json && !cmd.Flags().Changed("limit") {
 				limit = tableRows
 			}
+			filter.Tenant, filter.User = caller.Tenant, caller.User
+			filter.Labels, err = parseLabels(labels)
+			return err
 		},
 		RunE: a.connected(func(ctx context.Context, client *keel.Client, _ []string) error {
 			waiting, more, err := waitingCalls(ctx, client, filter, limit)
@@ -62,6 +68,8 @@ func (a *app) approvals() *cobra.Command {
 		}),
 	}
 	cmd.Flags().StringVar(&filter.Agent, "agent", "", "only this agent's calls")
+	callerFlags(cmd.Flags(), &caller, "only the calls of")
+	cmd.Flags().StringArrayVar(&labels, "label", nil, "only the calls of runs with this label, as `name=value`; repeat it for more")
 	cmd.Flags().BoolVar(&full, "full", false, "show each call whole, and edits as diffs")
 	cmd.Flags().IntVar(&limit, "limit", 0, "the most calls to list; 0 is all (default 50, and all with --json)")
 	return cmd

@@ -9,6 +9,7 @@ import (
 
 	"github.com/keel-agents/keel"
 	"github.com/keel-agents/keel/cmd/internal/cli"
+	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/listing"
 	"github.com/keel-agents/keel/internal/text"
 )
@@ -16,8 +17,9 @@ import (
 // runFilter is the flags that choose runs.
 type runFilter struct {
 	keel.Filter
-	statuses     []string
-	since, until string
+	caller           events.Caller
+	statuses, labels []string
+	since, until     string
 }
 
 func (f *runFilter) register(flags *pflag.FlagSet) {
@@ -31,22 +33,26 @@ func (f *runFilter) register(flags *pflag.FlagSet) {
 	flags.StringVar(&f.Skill, "skill", "", "only runs that used this skill")
 	flags.StringVar(&f.Tool, "tool", "", "only runs that called this tool")
 	flags.StringVar(&f.Model, "model", "", "only runs that used this model, as provider/id or its id alone")
+	callerFlags(flags, &f.caller, "only the runs of")
+	flags.StringArrayVar(&f.labels, "label", nil, "only runs with this label, as `name=value`; repeat it for more")
 }
 
 // isSet reports whether any flag narrows the runs. An empty value does not.
 func (f *runFilter) isSet() bool {
-	return f.Unknown || cmp.Or(slices.Concat(f.statuses, []string{
-		f.Agent, f.Session, f.since, f.until, f.Search, f.Skill, f.Tool, f.Model,
+	return f.Unknown || cmp.Or(slices.Concat(f.statuses, f.labels, []string{
+		f.Agent, f.Session, f.since, f.until, f.Search, f.Skill, f.Tool, f.Model, f.caller.Tenant, f.caller.User,
 	})...) != ""
 }
 
 func (f *runFilter) parse() error {
-	var statusErr, sinceErr, untilErr error
+	var statusErr, labelErr, sinceErr, untilErr error
+	f.Tenant, f.User = f.caller.Tenant, f.caller.User
+	f.Labels, labelErr = parseLabels(f.labels)
 	f.Statuses, statusErr = listing.ParseStatuses(f.statuses)
 	f.Since, sinceErr = text.ParseSince(f.since)
 	f.Until, untilErr = listing.ParseUntil(f.until)
 	return cmp.Or(
-		badFlag("status", statusErr), badFlag("since", sinceErr), badFlag("until", untilErr),
+		labelErr, badFlag("status", statusErr), badFlag("since", sinceErr), badFlag("until", untilErr),
 		badFlag("search", listing.CheckSearch(f.Search)), badFlag("sort", listing.Sort(f.Sort).Check()),
 	)
 }

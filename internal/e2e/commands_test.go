@@ -188,6 +188,35 @@ func TestDoctor(t *testing.T) {
 	r.do(0, "kctl", "doctor", "--clear")
 }
 
+func TestKctlSearchesRunsAndPrintsTheirEvents(t *testing.T) {
+	r := newRig(t, config, callsOrCounts)
+	r.serve("--sync", "1s")
+	r.do(0, "kctl", "ask", "--tenant", "acme", "--user", "ann", "--label", "plan=pro", "我想退款")
+	r.do(0, "kctl", "ask", `sleep {"ms":300}`)
+	r.do(0, "kctl", "ask", "Crème brûlée")
+	prompts := func(flags ...string) (found []string) {
+		for _, run := range listed[keel.Run](r, append([]string{"runs"}, flags...)...) {
+			found = append(found, run.Input)
+		}
+		return found
+	}
+	assert.Equal(t, []string{"我想退款"}, prompts("--search", "退款", "--tenant", "acme", "--user", "ann", "--label", "plan=pro"))
+	assert.Equal(t, []string{"Crème brûlée"}, prompts("--search", "CREME", "--status", "error,completed", "--status", "waiting", "--model", "main/m"))
+	assert.Equal(t, []string{`sleep {"ms":300}`}, prompts("--tool", "sleep"))
+	assert.Equal(t, []string{`sleep {"ms":300}`}, prompts("--sort", "cost", "--limit", "1"))
+	for _, none := range [][]string{{"--until", "1h"}, {"--skill", "orders"}, {"--user", "bob"}, {"--label", "plan=free"}} {
+		assert.Empty(t, prompts(none...), none)
+	}
+	r.do(2, "kctl", "runs", "--sort", "size")
+	r.do(2, "kctl", "runs", "--events", "--total")
+
+	all, _ := r.do(0, "kctl", "runs", "--events")
+	assert.Equal(t, 3, strings.Count(all, `"type":"run.ended"`))
+	one, _ := r.do(0, "kctl", "runs", "--events", "--tool", "sleep")
+	assert.Equal(t, events.StatusCompleted, parseEvents(t, one).Ended().Status)
+	assert.Contains(t, all, one)
+}
+
 func TestTotalsAndCancelByFilter(t *testing.T) {
 	r := newRig(t, strings.Replace(config, "model: main/m", "model: priced", 1)+"models: {priced: {provider: main, id: m, price: {input: 10000, output: 0}}}", callsOrCounts)
 	r.serve("--sync", "1s")

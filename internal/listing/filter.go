@@ -76,10 +76,7 @@ func (f Filter) Conditions(agents []string) Conditions {
 }
 
 func (f Filter) allows(agent string) bool {
-	return f.Agents == nil || slices.ContainsFunc(f.Agents, func(pattern string) bool {
-		matched, _ := path.Match(pattern, agent) // Check has refused a malformed one.
-		return matched
-	})
+	return f.Agents == nil || text.MatchesAny(f.Agents, agent)
 }
 
 func (f Filter) fixedConditions() (c Conditions) {

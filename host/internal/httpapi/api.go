@@ -91,7 +91,7 @@ func (a *API) routes() []route {
 		{pattern: "GET /v1/agents/{agent}/sessions", handle: listSessions, needs: auth.Read, query: []string{"tenant", "user", "limit", "cursor"}},
 		{pattern: "GET /v1/agents/{agent}/sessions/{session...}", handle: getSession, needs: auth.Read, query: []string{"name", "tenant", "user"}},
 		{pattern: "DELETE /v1/agents/{agent}/sessions/{session...}", handle: deleteSession, needs: auth.Converse, query: []string{"name", "tenant", "user"}},
-		{pattern: "GET /v1/runs", handle: listRuns, needs: auth.Read, query: []string{"agent", "session", "status", "since", "unknown", "limit", "cursor"}},
+		{pattern: "GET /v1/runs", handle: listRuns, needs: auth.Read, query: runParameters},
 		{pattern: "GET /v1/runs/{run}", handle: getRun, needs: auth.Read},
 		{pattern: "GET /v1/runs/{run}/events", handle: a.followRun, needs: auth.Read, query: []string{"types", "after"}, streams: true},
 		{pattern: "GET /v1/runs/{run}/steps/{step}/request", handle: getRequest, needs: auth.Inspect},
@@ -100,7 +100,7 @@ func (a *API) routes() []route {
 		{pattern: "POST /v1/runs/{run}/cancel", handle: control((*auth.Client).Cancel), needs: auth.Converse},
 		{pattern: "POST /v1/runs/{run}/approve", handle: control((*auth.Client).Approve), needs: auth.Answer},
 		{pattern: "POST /v1/runs/{run}/deny", handle: control((*auth.Client).Deny), needs: auth.Answer},
-		{pattern: "GET /v1/approvals", handle: listApprovals, needs: auth.Read, query: []string{"agent", "limit", "cursor"}},
+		{pattern: "GET /v1/approvals", handle: listApprovals, needs: auth.Read, query: approvalParameters},
 		{pattern: "GET /v1/events", handle: a.watch, needs: auth.Read, query: []string{"types"}, streams: true},
 		{pattern: "POST /v1/events/{subject}", handle: a.emit},
 		{pattern: "POST /v1/hooks/{name}", handle: a.deliver, exposure: signed},
@@ -296,7 +296,7 @@ func (rt route) checkQuery(raw string) error {
 			return invalid("there is no parameter %q, and this route takes none; what it needs goes in the path or the body", text.Line(name, 40))
 		case !slices.Contains(rt.query, name):
 			return invalid("there is no parameter %q; %s", text.Line(name, 40), text.Hint(name, rt.query))
-		case len(values) > 1 && name != "types":
+		case len(values) > 1 && !slices.Contains([]string{"types", "status", "label"}, name):
 			return invalid("the parameter %q is given %d times; give it once", name, len(values))
 		}
 	}

@@ -106,18 +106,36 @@ paths:
   /v1/runs:
     get:
       operationId: listRuns
-      summary: Runs, newest first
+      summary: Runs, newest first unless sorted
       parameters:
         - {name: agent, in: query, schema: {type: string}}
         - {name: session, in: query, schema: {type: string}}
-        - {name: status, in: query, schema: {$ref: "#/components/schemas/Status"}}
+        - {name: tenant, in: query, schema: {type: string, minLength: 1}, description: Only this tenant's.}
+        - {name: user, in: query, schema: {type: string, minLength: 1}, description: Only this user's.}
+        - {name: label, in: query, schema: {type: array, items: {type: string}}, description: "NAME=VALUE. Repeat it for more, of which a run must have all."}
+        - name: status
+          in: query
+          schema: {type: array, items: {$ref: "#/components/schemas/Status"}}
+          description: Any of these. Repeat the parameter, or put commas between them.
         - {name: since, in: query, schema: {type: string}, description: "2h, 7d, 2026-12-25, or RFC 3339."}
+        - {name: until, in: query, schema: {type: string}, description: As since. A date includes its whole day.}
+        - name: search
+          in: query
+          schema: {type: string, maxLength: 256}
+          description: Words that must all be in a run's prompt, answers, error or tool calls. At most 256 bytes.
+        - {name: skill, in: query, schema: {type: string}, description: Only runs that used this skill.}
+        - {name: tool, in: query, schema: {type: string}, description: Only runs that called this tool.}
+        - {name: model, in: query, schema: {type: string}, description: "Only runs that used this model, as provider/id or its id alone."}
+        - name: sort
+          in: query
+          schema: {enum: [newest, cost, time], default: newest}
+          description: cost puts the dearest first, and time the one that took longest.
         - {name: unknown, in: query, schema: {type: boolean}, description: Only runs with a tool call whose outcome is unknown.}
         - {$ref: "#/components/parameters/limit"}
         - {$ref: "#/components/parameters/cursor"}
       responses:
         "200":
-          description: A page of runs. Each input is cut to 1,000 bytes.
+          description: A page of runs. Each input, and each error's message, is cut to 1,000 bytes.
           content:
             application/json:
               schema:
@@ -265,6 +283,9 @@ paths:
       summary: The calls that wait for a person
       parameters:
         - {name: agent, in: query, schema: {type: string}}
+        - {name: tenant, in: query, schema: {type: string, minLength: 1}, description: Only this tenant's.}
+        - {name: user, in: query, schema: {type: string, minLength: 1}, description: Only this user's.}
+        - {name: label, in: query, schema: {type: array, items: {type: string}}, description: "NAME=VALUE. Repeat it for more, of which a run must have all."}
         - {$ref: "#/components/parameters/limit"}
         - {$ref: "#/components/parameters/cursor"}
       responses:
@@ -668,6 +689,8 @@ components:
         run: {type: string}
         agent: {type: string}
         session: {type: string}
+        caller: {$ref: "#/components/schemas/Caller"}
+        labels: {$ref: "#/components/schemas/Labels"}
         parent_run: {type: string}
         origin:
           type: object
@@ -771,6 +794,7 @@ components:
         session: {type: string}
         tenant: {type: string}
         user: {type: string}
+        labels: {$ref: "#/components/schemas/Labels"}
         parent_run: {type: string}
         since: {$ref: "#/components/schemas/Time"}
         call_id: {type: string}

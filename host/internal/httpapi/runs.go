@@ -5,11 +5,8 @@ import (
 	"context"
 	"errors"
 	"net/http"
-	"net/url"
-	"slices"
 	"strconv"
 	"strings"
-	"time"
 
 	"github.com/keel-agents/keel"
 	"github.com/keel-agents/keel/bus"
@@ -121,61 +118,12 @@ func control(send func(c *auth.Client, ctx context.Context, run string, v keel.V
 	}
 }
 
-// listedInput keeps a page small, when each prompt may have 512 KiB.
-const listedInput = 1000
-
 func getRun(w http.ResponseWriter, r *http.Request) error {
 	run, err := clientOf(r).Run(r.Context(), r.PathValue("run"))
 	if err != nil {
 		return err
 	}
 	return writeJSON(w, http.StatusOK, run)
-}
-
-type runPage struct {
-	Runs []keel.Run `json:"runs"`
-	Next string     `json:"next,omitempty"`
-}
-
-func listRuns(w http.ResponseWriter, r *http.Request) error {
-	filter, filterErr := readFilter(r.URL.Query())
-	paging, err := readPaging(r.URL.Query())
-	if err := cmp.Or(filterErr, err); err != nil {
-		return err
-	}
-	if paging.after.ID != "" {
-		filter.Until = paging.after.Time.Add(time.Second) // Runs that started together are not stored in the order of their times.
-	}
-	shortened := func(yield func(keel.Run, error) bool) {
-		for run, err := range clientOf(r).Runs(r.Context(), filter) {
-			run.Input = strings.Clone(text.Prefix(run.Input, listedInput))
-			if !yield(run, err) {
-				return
-			}
-		}
-	}
-	runs, next, err := pageOf(shortened, paging, func(run keel.Run) cursor { return cursor{run.ID, run.Time} })
-	if err != nil {
-		return err
-	}
-	return writeJSON(w, http.StatusOK, runPage{Runs: runs, Next: next})
-}
-
-func readFilter(query url.Values) (f keel.Filter, err error) {
-	f = keel.Filter{Agent: query.Get("agent"), Session: query.Get("session"), Status: events.Status(query.Get("status"))}
-	known := []string{"queued", "running", "waiting", "completed", "max_steps", "over_budget", "cancelled", "error"}
-	if f.Status != "" && !slices.Contains(known, string(f.Status)) {
-		return f, invalid("there is no status %q; %s", text.Line(string(f.Status), 40), text.Hint(string(f.Status), known))
-	}
-	f.Since, err = text.ParseSince(query.Get("since"))
-	if err != nil {
-		return f, invalid("since %v", err)
-	}
-	f.Unknown, err = strconv.ParseBool(cmp.Or(query.Get("unknown"), strconv.FormatBool(query.Has("unknown"))))
-	if err != nil {
-		return f, invalid("unknown takes true or false")
-	}
-	return f, cmp.Or(checkName("session's name", f.Session), checkName("agent's name", f.Agent))
 }
 
 func getRequest(w http.ResponseWriter, r *http.Request) error {
@@ -230,29 +178,4 @@ func fork(w http.ResponseWriter, r *http.Request) error {
 		return err
 	}
 	return writeAccepted(w, ref)
-}
-
-type approvalPage struct {
-	Approvals []keel.Approval `json:"approvals"`
-	Next      string          `json:"next,omitempty"`
-}
-
-func listApprovals(w http.ResponseWriter, r *http.Request) error {
-	query := r.URL.Query()
-	paging, err := readPaging(query)
-	if err != nil {
-		return err
-	}
-	page := approvalPage{Approvals: []keel.Approval{}}
-	for approval, err := range clientOf(r).Approvals(r.Context(), keel.ApprovalFilter{Agent: query.Get("agent"), After: paging.after.ID}) {
-		if err != nil {
-			return err
-		}
-		if len(page.Approvals) == paging.limit {
-			page.Next = cursor{ID: page.Approvals[paging.limit-1].Cursor}.String()
-			break
-		}
-		page.Approvals = append(page.Approvals, approval)
-	}
-	return writeJSON(w, http.StatusOK, page)
 }

@@ -78,6 +78,39 @@ func TestRunsArePagedWhileMoreArrive(t *testing.T) {
 	}
 }
 
+func TestRunsAreSearchedSortedAndPaged(t *testing.T) {
+	r := newRig(t, host.Options{}, obey)
+	var runs []string
+	for _, prompt := range []string{`"我想退款"`, `"fail"`, `"Refund it", "labels": {"plan": "pro"}, "caller": {"tenant": "acme", "user": "ann"}`} {
+		runs = append(runs, r.prompt(`{"text": `+prompt+`}`))
+		r.finish(runs[len(runs)-1])
+	}
+	runs = append(runs, r.prompt(`{"text": "call", "labels": {"plan": "free"}}`))
+	r.stream(eventsOf(runs[3])).until(events.TypeApprovalRequested)
+	tool := r.do(200, "GET /v1/approvals?label=plan=free", "").Get("approvals.0.name").String()
+	require.NotEmpty(t, tool)
+	assert.Empty(t, r.pages("/v1/approvals?tenant=acme", "approvals.#.run", nil))
+
+	for query, want := range map[string][]string{
+		"search=退款": {runs[0]}, "search=REFUND+it": {runs[2]}, "search=%22": nil, "tool=" + tool: {runs[3]}, "skill=none": nil, "model=none": nil,
+		"status=error,waiting": {runs[3], runs[1]}, "status=error&status=waiting": {runs[3], runs[1]}, "until=2020-01-01": nil,
+		"tenant=acme&user=ann&label=plan=pro": {runs[2]}, "user=bob": nil,
+	} {
+		assert.Equal(t, want, r.pages("/v1/runs?limit=1&"+query, "runs.#.run", func([]string) {}), query)
+	}
+	for _, sort := range []string{"cost", "time"} {
+		whole := r.pages("/v1/runs?sort="+sort, "runs.#.run", nil)
+		assert.ElementsMatch(t, runs, whole)
+		assert.Equal(t, whole, r.pages("/v1/runs?limit=1&sort="+sort, "runs.#.run", func([]string) {}))
+	}
+	assert.Equal(t, runs[3], r.do(200, "GET /v1/runs?sort=time", "").Get("runs.3.run").String(), "it has not ended")
+	for query, says := range map[string]string{
+		"sort=costs": `did you mean "cost"`, "until=soon": "2h", "label=plan": "NAME=VALUE", "user=": "empty", "search=" + strings.Repeat("x", 257): "256",
+	} {
+		r.refused(400, says, "GET /v1/runs?"+query, "")
+	}
+}
+
 func TestAnyRunIDOrPathIsAnsweredClearly(t *testing.T) {
 	r := newRig(t, host.Options{}, obey)
 	r.finish(r.prompt("hi"))

@@ -187,21 +187,21 @@ func (c *checker) checkTriggers(ctx context.Context) error {
 
 // checkRuns finds the runs that are not waiting for anything, and have stopped all the same.
 func (c *checker) checkRuns(ctx context.Context) error {
-	runs, err := c.bus.Runs.Unended(ctx)
+	unended, err := c.client.Total(ctx, keel.Filter{Statuses: []events.Status{events.StatusRunning, events.StatusWaiting}})
 	if err != nil {
 		return err
 	}
 	stuck := 0
-	for _, id := range runs {
-		last, err := c.bus.Runs.LastEvent(ctx, id)
-		var run keel.Run
-		if err == nil && time.Since(last.Event.Time) > c.StuckAfter {
-			run, err = c.client.Run(ctx, id)
-		}
-		if err != nil && !errors.Is(err, bus.ErrNotFound) && !errors.Is(err, keel.ErrUnknownRun) {
+	for run, err := range c.client.Runs(ctx, keel.Filter{Status: events.StatusRunning, Until: time.Now().Add(-c.StuckAfter), Brief: true}) {
+		if err != nil {
 			return err
 		}
-		if run.Status != events.StatusRunning {
+		id := run.ID
+		last, err := c.bus.Runs.LastEvent(ctx, id)
+		if err != nil && !errors.Is(err, bus.ErrNotFound) {
+			return err
+		}
+		if err != nil || time.Since(last.Event.Time) <= c.StuckAfter {
 			continue
 		}
 		stuck++
@@ -213,7 +213,7 @@ func (c *checker) checkRuns(ctx context.Context) error {
 	if stuck > maxListed {
 		c.add(Fail, fmt.Sprintf("and %d more", stuck-maxListed), "kctl runs --status running lists them")
 	}
-	c.okIfNoFindings(fmt.Sprintf("%d under way or waiting, and none is stuck", len(runs)))
+	c.okIfNoFindings(fmt.Sprintf("%d under way or waiting, and none is stuck", unended.Runs))
 	return nil
 }
 

@@ -12,7 +12,7 @@ import { code } from "../ui/text.js";
 /** @import {Query} from "../lib/router.js" */
 
 const statuses = ["queued", "running", "waiting", "completed", "error", "cancelled", "max_steps", "over_budget"];
-const filters = ["status", "agent", "since", "session", "unknown", "cursor"];
+const filters = ["status", "agent", "since", "session", "search", "sort", "unknown", "cursor"];
 
 export const runsPage = component("div.page.stack", (/** @type {URLSearchParams} */ _, signal) => {
   const agents = poll(keel.agents, signal, ({ agents }) => agents.length > 0);
@@ -25,9 +25,11 @@ export const runsPage = component("div.page.stack", (/** @type {URLSearchParams}
         "div.filters",
         {},
         search("session", "Session name", query),
+        search("search", "Words in a run", query),
         choice("status", "Any status", statuses.map((status) => [status, status.replace("_", " ")]), query),
         choice("agent", "Any agent", agents.value?.agents.map(({ name }) => [name, name]) ?? [], query),
         choice("since", "Any time", [["1h", "Last hour"], ["24h", "Last day"], ["7d", "Last week"], ["30d", "Last 30 days"]], query),
+        choice("sort", "Newest first", [["cost", "Dearest first"], ["time", "Longest first"]], query),
         h("button", { "aria-pressed": String(Boolean(filter.unknown)), onclick: toggleUnknown }, icon("warn"), "Unknown calls"),
       ),
       list(queryString(filter), filter),
