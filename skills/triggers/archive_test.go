@@ -76,7 +76,11 @@ func TestATriggerMissesNoSealedEvent(t *testing.T) {
 		require.NoError(t, w.client.PauseTrigger(w.ctx, "audit"))
 		want = append(want, w.logRuns("paused", 3)...)
 		w.sealUntil(func(n uint64) bool { return n >= 3 })
-		// Its consumer is deleted under it, as kctl doctor suggests.
+		// Its consumer is deleted under it, as kctl doctor suggests. Until it has events in hand, it would make another at once.
+		keeltest.Eventually(t, "the trigger to have the events", func() bool {
+			consumer, err := w.js.Consumer(w.ctx, bus.RunStream, kv.TriggerName("audit"))
+			return err == nil && consumer.CachedInfo().NumPending == 0 && consumer.CachedInfo().NumAckPending == 3
+		})
 		require.NoError(t, w.js.DeleteConsumer(w.ctx, bus.RunStream, kv.TriggerName("audit")))
 		want = append(want, w.logRuns("deleted", 3)...)
 		w.sealAll()
