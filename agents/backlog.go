@@ -21,11 +21,11 @@ func (w *Worker) withinBacklog(handle bus.Handler) bus.Handler {
 		if err := handle(d); err != nil {
 			return err
 		}
-		q := bus.ReadPrompt(d.Msg)
-		if q.NeedsRouting() || !countsAsBacklog(q) || q.OpensSession() {
+		if w.sweeper.hasTaken(d.Seq) {
 			return nil
 		}
-		if _, started := w.sweeper.noted(q.Ref.Run, q.Seq); started {
+		q := bus.ReadPrompt(d.Msg)
+		if q.NeedsRouting() || !countsAsBacklog(q) || q.OpensSession() {
 			return nil
 		}
 		agent, _ := w.config.Catalog.agent(q.Ref.Agent)

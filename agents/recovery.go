@@ -63,16 +63,23 @@ func (rc recovery) checkStore() error {
 		return err
 	}
 	runs := slices.Compact(slices.Sorted(slices.Values(append(recent, prompted...))))
-	// The long runs stay in their order, which is about that of the archive.
-	if err := rc.checkUntilSettled(append(runs, long...)); err != nil || len(long) == 0 {
+	for _, record := range long { // Their order is about that of the archive.
+		runs = append(runs, record.Ref.Run)
+	}
+	if err := rc.checkUntilSettled(runs); err != nil || len(long) == 0 {
 		return err
+	}
+	for _, record := range long {
+		if err := rc.closeIfEnded(record); err != nil {
+			return err
+		}
 	}
 	return w.store.SaveChecked(w.accepting, epoch)
 }
 
 // longRunsAtRisk returns the runs that have outlasted their prompts. They may be 100,000, and
 // sealed, so it returns none if they have been checked in the store's present epoch.
-func (rc recovery) longRunsAtRisk() (runs []string, epoch string, err error) {
+func (rc recovery) longRunsAtRisk() (runs []bus.LongRun, epoch string, err error) {
 	w := rc.w
 	epoch, err = w.bus.Damage.Epoch(w.accepting)
 	if err != nil || epoch == "" {
@@ -85,9 +92,27 @@ func (rc recovery) longRunsAtRisk() (runs []string, epoch string, err error) {
 		if err != nil {
 			return nil, "", err
 		}
-		runs = append(runs, record.Ref.Run)
+		runs = append(runs, record)
 	}
 	return runs, epoch, nil
+}
+
+// closeIfEnded does again what follows a long run's end, since the store may have lost it: its
+// session's turn, and the removal of its record.
+func (rc recovery) closeIfEnded(record bus.LongRun) error {
+	w := rc.w
+	defer rc.throttle(time.Now())
+	last, err := w.bus.Runs.LastEvent(w.accepting, record.Ref.Run)
+	switch {
+	case errors.Is(err, bus.ErrNotFound):
+	case err != nil, last.Event.Type() != events.TypeRunEnded:
+		return err
+	default:
+		if err := w.wakeSession(record.Ref, wake{}); err != nil && !errors.Is(err, bus.ErrElsewhere) {
+			return err
+		}
+	}
+	return w.bus.Inbox.RemoveLongRun(w.lifetime, record.Ref.Run, record.Seq)
 }
 
 // checkUntilSettled checks runs. One can be judged only once its queues are done with it, so

@@ -10,6 +10,7 @@ import (
 	"github.com/keel-agents/keel/agents/loop"
 	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/naming"
 	"github.com/keel-agents/keel/kv"
 )
 
@@ -78,17 +79,20 @@ func (w *Worker) wakeSession(ref events.Ref, by wake) error {
 // wakeAfterRun wakes the session of a run that has ended. wroteEnd says that the caller appended run.ended.
 func (w *Worker) wakeAfterRun(s *loop.State, wroteEnd bool) error {
 	ref := s.First.Ref
-	head, noted := w.sweeper.noted(ref.Run, s.Started.PromptSeq)
-	// A worker that was frozen reads the head, or it could write that of a session that has been deleted since.
-	if noted && head.Active && wroteEnd && time.Since(s.Last.Time) < bus.AckWait/2 {
+	// A worker that was frozen assumes nothing, or it could give a head to a session that has been deleted since.
+	if !wroteEnd || time.Since(s.Last.Time) > bus.AckWait/2 {
+		return w.wakeSession(ref, wake{})
+	}
+	if head, noted := w.sweeper.noted(ref.Run, s.Started.PromptSeq); noted && head.Active {
 		return w.wakeSession(ref, wake{head: &head})
 	}
-	head, err := w.store.CurrentHead(w.lifetime, ref)
+	head, err := w.store.Head(w.lifetime, ref)
 	if err != nil {
 		return err
 	}
-	if !head.Exists() && head.Run != ref.Run {
-		return w.wakeSession(ref, wake{})
+	if !head.Exists() && naming.IsUnnamed(ref.Session) && s.Started.After == "" && loop.TurnID(s) != "" {
+		// Another worker took the shortcut. Or a power cut took the head, and the prompt was purged.
+		head.Claim(bus.Queued{Ref: ref, Seq: s.Started.PromptSeq})
 	}
 	return w.wakeSession(ref, wake{head: &head})
 }

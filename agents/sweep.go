@@ -91,6 +91,13 @@ func (sw *sweeper) noted(run string, prompt uint64) (kv.Head, bool) {
 	return n.head, n.head.Run == run && n.at.After(sw.w.connection.since())
 }
 
+// hasTaken reports whether this worker has started or passed a prompt lately.
+func (sw *sweeper) hasTaken(prompt uint64) bool {
+	sw.mu.Lock()
+	defer sw.mu.Unlock()
+	return sw.notes[prompt].head.Run != ""
+}
+
 // watch has a prompt examined at the next sweep, as if this worker had started it long ago.
 func (sw *sweeper) watch(prompt uint64) {
 	sw.mu.Lock()
@@ -245,7 +252,23 @@ func (sw *sweeper) examine(q bus.Queued, keep time.Duration) (promptState, error
 	case s.Ended != nil, time.Since(s.First.Time) < keep:
 		return promptRunning, nil
 	}
-	return promptRunning, nil
+	return sw.release(q, head)
+}
+
+// release stores what takes the place of a running prompt: its run's record, and the head that names it.
+func (sw *sweeper) release(q bus.Queued, head kv.Head) (_ promptState, err error) {
+	w := sw.w
+	head.LongRun, err = w.bus.Inbox.AddLongRun(w.lifetime, q)
+	if err == nil {
+		err = w.store.SaveHead(w.lifetime, q.Ref, &head)
+	}
+	switch {
+	case errors.Is(err, bus.ErrConflict): // The run has ended, or another worker came first.
+		return promptRunning, w.bus.Inbox.RemoveLongRun(w.lifetime, q.Ref.Run, head.LongRun)
+	case err != nil:
+		return promptRunning, err
+	}
+	return promptPassed, nil
 }
 
 const (

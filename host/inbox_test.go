@@ -2,6 +2,7 @@ package host_test
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"sync"
 	"sync/atomic"
@@ -22,6 +23,9 @@ import (
 
 // approvingPay has a run that calls pay wait for a person.
 const approvingPay = oneAgent + "    approve: [pay]\n"
+
+// shortLived has a run give up its prompt after a second.
+const shortLived = "seal_after: 1s\n"
 
 func (r *rig) state(stream string) (messages, written uint64) {
 	state := r.stream(stream).CachedInfo().State
@@ -191,6 +195,89 @@ func TestPassedPromptsDoNotCountAgainstTheBacklog(t *testing.T) {
 		assert.Equal(t, "second", r.say("s", "second").Output)
 		r.session("s")
 	}
+}
+
+func TestAWaitingRunPinsNothingInTheInbox(t *testing.T) {
+	t.Parallel()
+	keeltest.OnBoth(t, func(t *testing.T, server keeltest.NATS) {
+		r := newRigOn(t, server, callsOrListsPrompts)
+		var paid atomic.Int32
+		config := shortLived + approvingPay + "    max_backlog: 2\n"
+		r.start(2, config, countingTool("pay", &paid)...)
+		unnamed, err := r.client.Prompt(r.ctx, "", keel.Prompt{Text: "pay {}"})
+		require.NoError(t, err)
+		named := r.prompt(keel.Prompt{Session: "s", Text: "pay {}"})
+		r.prompt(keel.Prompt{Session: "deleted", Text: "pay {}"})
+		r.awaitEmptyInbox()
+		r.awaitMessages(bus.LongRunStream, 3)
+		r.awaitApprovals(3)
+		assert.Len(t, r.runs(keel.Filter{Status: events.StatusWaiting}), 3)
+
+		// A prompt that is queued stays, and those behind it go all the same.
+		queued := r.prompt(keel.Prompt{Session: "s", Text: "queued"})
+		assert.ErrorContains(t, r.say("s", "over").Error, "max_backlog")
+		r.say("", "passed")
+		r.prompt(keel.Prompt{Text: "pay {}"})
+		r.awaitMessages(bus.LongRunStream, 4)
+		r.awaitMessages(bus.PromptStream, 1)
+		backlog, err := kv.New(r.bus()).Backlog(r.ctx)
+		require.NoError(t, err)
+		assert.EqualValues(t, 5, backlog.Prompts["default"])
+
+		require.NoError(t, r.client.DeleteSession(r.ctx, "", "deleted"))
+		for _, waiting := range r.awaitApprovals(3) {
+			require.NoError(t, r.client.Approve(r.ctx, waiting.Run, keel.Verdict{}))
+		}
+		r.collect(named)
+		assert.Equal(t, "pay {},queued", r.collect(queued).Ended().Output)
+		assert.Equal(t, "pay {},more", r.say(unnamed.Session, "more").Output)
+		r.awaitMessages(bus.LongRunStream, 0)
+		r.awaitEmptyInbox()
+		assert.EqualValues(t, 3, paid.Load())
+	})
+}
+
+func TestALostTimerIsPutBackForARunWhosePromptHasGone(t *testing.T) {
+	t.Parallel()
+	keeltest.OnBoth(t, func(t *testing.T, server keeltest.NATS) {
+		r := newRigOn(t, server, callsOrListsPrompts)
+		h := r.startWith(shortLived+oneAgent, host.Options{})
+		run := r.prompt(keel.Prompt{Text: `sleep {"ms":600000}`})
+		r.awaitMessages("KEEL_TIMERS", 1)
+		r.awaitEmptyInbox()
+		require.NoError(t, h.Close())
+		// The server has not restarted, so the record that this epoch was checked must go with the timer.
+		require.NoError(t, r.stream("KV_KEEL_AGREED").Purge(r.ctx))
+		require.NoError(t, r.stream("KEEL_TIMERS").Purge(r.ctx))
+		for range 1000 { // It is no longer among the recent runs.
+			_, err := r.nc.Request("keel.log.r_x.default.s.run.ended", nil, keeltest.Patience)
+			require.NoError(t, err)
+		}
+
+		r.start(1, oneAgent)
+		r.awaitDamageReport("had lost a timer")
+		require.NoError(t, r.client.Cancel(r.ctx, run, events.CancelRequested{}))
+		assert.Equal(t, events.StatusCancelled, r.collect(run).Ended().Status)
+	})
+}
+
+// The store is set as a power cut can leave it: the purge of a prompt is on disk, and the head is not.
+func TestARunThatHasLostItsPromptAndItsHeadKeepsItsTurn(t *testing.T) {
+	r := newRig(t, callsOrListsPrompts)
+	pay := countingTool("pay", new(atomic.Int32))
+	h := r.startWith(approvingPay, host.Options{Tools: pay})
+	ref, err := r.client.Prompt(r.ctx, "", keel.Prompt{Text: "pay {}"})
+	require.NoError(t, err)
+	keeltest.Await[events.ApprovalRequested](t, r.follow(ref.Run))
+	require.NoError(t, h.Close())
+	require.NoError(t, errors.Join(r.stream(bus.PromptStream).Purge(r.ctx), r.stream("KV_KEEL_SESSIONS").Purge(r.ctx)))
+
+	r.start(1, approvingPay, pay...)
+	require.NoError(t, r.client.Approve(r.ctx, ref.Run, keel.Verdict{}))
+	keeltest.Eventually(t, "the turn", func() bool {
+		session, _ := r.client.Session(r.ctx, "", ref.Session)
+		return len(session.Turns) == 1
+	})
 }
 
 // The store is set as a kill would leave it, after the record and before the head.

@@ -80,6 +80,13 @@ func (u *users) awaitEmptyInbox() {
 		if err == nil && info.State.Msgs > 0 {
 			left, err = fmt.Sprint(info.State.Subjects), bus.ErrBehind
 		}
+		if err != nil {
+			return err
+		}
+		long, err := u.js.Stream(ctx, bus.LongRunStream)
+		if err == nil && long.CachedInfo().State.Msgs > 0 {
+			left, err = "the records of long runs", bus.ErrBehind
+		}
 		return err
 	})
 	if !empty {
