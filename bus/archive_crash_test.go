@@ -253,7 +253,7 @@ func TestAWatcherGetsNoVoidEvent(t *testing.T) {
 	expect("r")
 	for _, run := range []string{"second", "third"} {
 		a.sealAll()
-		a.storeLate("keel.log.r.a.s=201.run.started", "keel.log.r.>", again, 0)
+		a.storeLate("keel.log.r.a.s=201.run.started", "keel.log.r.>", again)
 		expect(run)
 	}
 }
@@ -307,7 +307,7 @@ func TestAQueueDeliversNoVoidEvent(t *testing.T) {
 	a.sealAll()
 	again, err := following(bus.Record{}, "r", events.RunStarted{}).MarshalJSON()
 	require.NoError(t, err)
-	void := a.storeLate("keel.log.r.a.s=201.run.started", "keel.log.r.>", again, 0)
+	void := a.storeLate("keel.log.r.a.s=201.run.started", "keel.log.r.>", again)
 
 	var handled atomic.Int32
 	consumer, err := a.Queues.Consumer(t.Context(), bus.Handoffs(), slog.New(slog.DiscardHandler), func(bus.Delivery) error {

@@ -7,7 +7,6 @@ import (
 	"fmt"
 	mathrand "math/rand/v2"
 	"slices"
-	"strconv"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -171,8 +170,8 @@ func TestARunGoesOnAfterItWasTrimmed(t *testing.T) {
 }
 
 // storeLate does what a writer would that was frozen after it had asked the archive.
-func (a archived) storeLate(subject, filter string, data []byte, follows uint64) bus.Msg {
-	msg := &nats.Msg{Subject: subject, Data: data, Header: nats.Header{"Keel-Follows": {strconv.FormatUint(follows, 10)}}}
+func (a archived) storeLate(subject, filter string, data []byte) bus.Msg {
+	msg := &nats.Msg{Subject: subject, Data: data}
 	seq, err := a.Streams.PublishGuarded(a.t.Context(), msg, filter, 0)
 	require.NoError(a.t, err)
 	return bus.Msg{Subject: subject, Seq: seq, Header: msg.Header}
@@ -186,7 +185,7 @@ func TestAFrozenWritersEventIsVoid(t *testing.T) {
 		before := a.log("r")
 		again, err := following(bus.Record{}, "r", events.RunStarted{Input: "again"}).MarshalJSON()
 		require.NoError(t, err)
-		storeVoid := func() bus.Msg { return a.storeLate("keel.log.r.a.s=201.run.started", "keel.log.r.>", again, 0) }
+		storeVoid := func() bus.Msg { return a.storeLate("keel.log.r.a.s=201.run.started", "keel.log.r.>", again) }
 
 		void, err := a.Runs.IsVoid(t.Context(), storeVoid())
 		require.NoError(t, err)
@@ -226,7 +225,7 @@ func TestASealedSessionGoesOn(t *testing.T) {
 		require.ErrorIs(t, store.SaveHead(ctx, theSession, &stale), bus.ErrConflict)
 		require.ErrorIs(t, store.SaveHead(ctx, theSession, &kv.Head{}), bus.ErrConflict)
 		const subject = "$KV.KEEL_SESSIONS.a.s=201.head"
-		a.storeLate(subject, subject, []byte("void"), 0)
+		a.storeLate(subject, subject, []byte("void"))
 
 		head, err := kv.New(a.Bus).Head(ctx, theSession)
 		require.NoError(t, err)
