@@ -110,7 +110,9 @@ func (d *smallDisk) store(bytes uint64) (sessions []string) {
 	for {
 		account, err := d.js.AccountInfo(d.ctx)
 		require.NoError(d.t, err)
-		if account.Store >= bytes {
+		inbox, err := d.js.Stream(d.ctx, "KEEL_PROMPTS") // Its prompts have been passed, and are about to go.
+		require.NoError(d.t, err)
+		if account.Store >= bytes+inbox.CachedInfo().State.Bytes {
 			return sessions
 		}
 		session := fmt.Sprint("s", len(sessions))
