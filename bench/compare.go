@@ -113,7 +113,7 @@ func (b *bench) compare(ctx context.Context, c comparison) (err error) {
 func (b *bench) phases(ctx context.Context, c comparison, s *system, warm, lone, load time.Duration) (alone, loaded measured, err error) {
 	ctx, cancel := context.WithTimeout(ctx, warm+lone+load+patience)
 	defer cancel()
-	err = b.inFolder("", func(dir string) error {
+	err = b.inFolder(func(dir string) error {
 		c.setup.Dir = dir
 		p := startProcess(ctx, s, c.setup, c.disk)
 		settle(dir)
@@ -146,7 +146,7 @@ func (b *bench) sample(ctx context.Context, c comparison, s *system) error {
 func (b *bench) countFlushes(ctx context.Context, c comparison, s *system) error {
 	got := b.cell(c.name, s.name)
 	c.name, c.disk.counted = c.name+"-counted", true
-	alone, loaded, err := b.phases(ctx, c, s, 0, b.lone/4, b.load/4)
+	alone, loaded, err := b.phases(ctx, c, s, 0, b.lone, b.load/4)
 	if err == nil {
 		got.addFlushes(alone, loaded)
 	}
@@ -164,10 +164,13 @@ func (b *bench) judgeComparison() {
 	scale := b.targets
 	b.targets = nil
 	keel := func(row string) *cell { return b.cell(row, b.keel.name) }
-	b.judgeRate("flushed", 1.25)
+	b.target("Runs/s, flushed, against Restate", keel("flushed").rate.over(b.cell("flushed", "restate").rate), atLeast, 1.15, "×")
+	b.target("Flushes for a run alone", keel("flushed").loneFlushes.median(), atMost, 18, "")
 	b.judgeRate("unflushed", 2.5)
 	b.target(fmt.Sprintf("Runs/s with %v added to each flush, against without", b.delay), keel("slow").rate.over(keel("flushed").rate), atLeast, 0.5, "×")
 	b.target("Time of one run alone, flushed, against DBOS on PostgreSQL", keel("flushed").p50.over(b.cell("flushed", "dbos-postgres").p50), atMost, 1, "×")
+	b.reported(fmt.Sprintf("Runs/s, flushed for %v, against Restate", b.sustain), keel("sustained").rate.over(b.cell("sustained", "restate").rate))
+	b.reported("Runs/s of named sessions with a tool behind NATS, against before", keel("sessions").rate.over(b.cell("sessions", before).rate))
 	b.targets = append(b.targets, scale...)
 }
 

@@ -1,6 +1,6 @@
 // Bench measures Keel beside other durable runtimes, and as it grows. It prints
-// Markdown, and needs Linux. The method is in docs/performance.md. Begin with compare.go
-// or scale.go, which make the rows; systems.go lists the workers that they measure.
+// Markdown, and needs Linux. The method is in docs/performance.md. Begin with the list of rows
+// in options.go; systems.go lists the workers that they measure.
 //
 //	go -C bench run .               # the comparison
 //	go -C bench run . -rows scale   # Keel as it grows
@@ -83,8 +83,8 @@ func measure(ctx context.Context, args []string, out, log io.Writer) (err error)
 
 // prepareSystems leaves out a peer that cannot be had, and says so.
 func (b *bench) prepareSystems(ctx context.Context) error {
-	comparing := slices.ContainsFunc(rows, func(r row) bool { return r.group == "compare" && slices.Contains(b.rows, r.name) })
-	scaling := slices.ContainsFunc(rows, func(r row) bool { return r.group == "scale" && slices.Contains(b.rows, r.name) })
+	comparing := slices.ContainsFunc(rows, func(r row) bool { return r.compares && slices.Contains(b.rows, r.name) })
+	scaling := slices.ContainsFunc(rows, func(r row) bool { return !r.compares && slices.Contains(b.rows, r.name) })
 	all := b.allSystems()
 	b.keel = all[0]
 	for _, s := range all {
@@ -123,18 +123,13 @@ func scratchIn(dir string) (string, error) {
 	return scratch, os.Chmod(scratch, 0o711) // PostgreSQL may run as another user.
 }
 
-// inFolder calls use with a new folder, which begins as a copy of from if that is set.
-func (b *bench) inFolder(from string, use func(dir string) error) error {
+// inFolder calls use with a new folder, and removes it afterwards.
+func (b *bench) inFolder(use func(dir string) error) error {
 	dir, err := os.MkdirTemp(b.scratch, "")
 	if err != nil {
 		return err
 	}
 	defer os.RemoveAll(dir)
-	if from != "" {
-		if err := os.CopyFS(dir, os.DirFS(from)); err != nil {
-			return err
-		}
-	}
 	settle(dir)
 	return use(dir)
 }

@@ -13,35 +13,39 @@ import (
 	"time"
 )
 
-// row is one table of the report. Its group's name chooses it too.
+// row is one measurement of the report. Its group's name, if it has one, chooses it too.
 type row struct {
 	name, group string
-	measure     func(*bench, context.Context) error
+	// compares says that it measures the systems of -systems, and not Keel alone.
+	compares bool
+	measure  func(*bench, context.Context) error
 }
 
 var rows = []row{
-	{"flushed", "compare", (*bench).flushed},
-	{"unflushed", "compare", (*bench).unflushed},
-	{"slow", "compare", (*bench).slowDisk},
-	{"large", "compare", (*bench).large},
-	{"sessions", "compare", (*bench).sessions},
-	{"stream", "scale", (*bench).streaming},
-	{"stored", "scale", (*bench).storedRuns},
-	{"waiting", "scale", (*bench).waitingRuns},
-	{"steps", "scale", (*bench).longRuns},
+	{"flushed", "compare", true, (*bench).flushed},
+	{"unflushed", "compare", true, (*bench).unflushed},
+	{"slow", "compare", true, (*bench).slowDisk},
+	{"large", "compare", true, (*bench).large},
+	{"sessions", "compare", true, (*bench).sessions},
+	{"sustained", "", true, (*bench).sustained},
+	{"fill", "", false, (*bench).fillOnly},
+	{"stream", "scale", false, (*bench).streaming},
+	{"stored", "scale", false, (*bench).storedRuns},
+	{"waiting", "scale", false, (*bench).waitingRuns},
+	{"steps", "scale", false, (*bench).longRuns},
 }
 
 type options struct {
-	rows, names               []string
-	samples, atOnce           int
-	warm, lone, load, delay   time.Duration
-	streams, few, many, steps int
-	turns                     int
-	streamFor                 time.Duration
-	postgresPool, sqlitePool  int
-	count                     bool
-	before                    string
-	cache, dir, profiles      string
+	rows, names                 []string
+	samples, atOnce             int
+	warm, lone, load, delay     time.Duration
+	streams, turns, steps       int
+	stored, waiting             int
+	streamFor, sustain, fillFor time.Duration
+	postgresPool, sqlitePool    int
+	count                       bool
+	before, store               string
+	cache, dir, profiles        string
 }
 
 func parseOptions(args []string, log io.Writer) (o options, err error) {
@@ -56,7 +60,7 @@ func parseOptions(args []string, log io.Writer) (o options, err error) {
 
 	flags := flag.NewFlagSet("bench", flag.ContinueOnError)
 	flags.SetOutput(log)
-	chosenRows := flags.String("rows", "compare", "a list of "+strings.Join(rowNames, ", ")+"; compare is the first five, and scale the rest")
+	chosenRows := flags.String("rows", "compare", "a list of "+strings.Join(rowNames, ", ")+"; compare is the first five, and scale the last four")
 	chosenSystems := flags.String("systems", "keel,dbos-postgres,dbos-sqlite,restate,langgraph,floor", "what to compare; there is also keel-request")
 	flags.StringVar(&o.before, "before", "", "a build of ./workers/keel from another commit, to compare as one more system")
 	flags.IntVar(&o.samples, "samples", 3, "samples of each figure")
@@ -71,8 +75,11 @@ func parseOptions(args []string, log io.Writer) (o options, err error) {
 	flags.IntVar(&o.turns, "turns", 10, "sessions: the turns of each session")
 	flags.IntVar(&o.streams, "streams", 1000, "stream: runs that stream at once")
 	flags.DurationVar(&o.streamFor, "stream-for", 5*time.Second, "stream: how long each streams")
-	flags.IntVar(&o.few, "few", 1000, "stored: runs in the small store")
-	flags.IntVar(&o.many, "many", 100_000, "stored, waiting: runs in the large store")
+	flags.DurationVar(&o.sustain, "sustain", 5*time.Minute, "sustained: how long each system is under load")
+	flags.IntVar(&o.stored, "stored", targetStored, "fill, stored: ended runs to fill the store up to")
+	flags.StringVar(&o.store, "store", "", "fill, stored: a folder that keeps the store, so that it is filled only once")
+	flags.DurationVar(&o.fillFor, "fill-for", 2*time.Hour, "fill, stored: the longest to fill the store for; 0 measures -store as it is")
+	flags.IntVar(&o.waiting, "waiting", targetWaiting, "waiting: runs that wait for approval")
 	flags.IntVar(&o.steps, "steps", 100, "steps: the long run's steps; the short one has a tenth")
 	flags.StringVar(&o.cache, "cache", filepath.Join(cache, "keel-bench"), "where the peers are installed")
 	flags.StringVar(&o.dir, "dir", "/var/tmp", "a folder on the disk to measure")
@@ -80,14 +87,14 @@ func parseOptions(args []string, log io.Writer) (o options, err error) {
 	if err := flags.Parse(args); err != nil {
 		return o, err
 	}
-	if flags.NArg() > 0 || min(o.samples, o.postgresPool, o.sqlitePool, o.atOnce, o.turns, o.streams, o.few, o.many, o.steps/10) < 1 {
+	if flags.NArg() > 0 || min(o.samples, o.postgresPool, o.sqlitePool, o.atOnce, o.turns, o.streams, o.stored, o.waiting, o.steps/10) < 1 {
 		return o, errors.New("it takes only flags; every number must be at least 1, and -steps at least 10")
 	}
 
 	for name := range strings.SplitSeq(*chosenRows, ",") {
 		before := len(o.rows)
 		for _, r := range rows {
-			if name == r.name || name == r.group {
+			if name == r.name || name == r.group && name != "" {
 				o.rows = append(o.rows, r.name)
 			}
 		}
@@ -105,7 +112,7 @@ func parseOptions(args []string, log io.Writer) (o options, err error) {
 		}
 	}
 	// Workers run in folders of their own.
-	for _, path := range []*string{&o.before, &o.cache, &o.dir, &o.profiles} {
+	for _, path := range []*string{&o.before, &o.store, &o.cache, &o.dir, &o.profiles} {
 		if *path != "" && err == nil {
 			*path, err = filepath.Abs(*path)
 		}

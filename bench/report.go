@@ -80,3 +80,10 @@ func (b *bench) target(measure string, got float64, must bound, limit float64, u
 	}
 	b.targets = append(b.targets, []string{measure, fmt.Sprintf("%s %g%s", must, limit, unit), figure(got) + unit, verdict})
 }
+
+// reported notes a ratio that has no target for the last table, unless it was not measured.
+func (b *bench) reported(measure string, ratio float64) {
+	if !math.IsNaN(ratio) {
+		b.targets = append(b.targets, []string{measure, "none", figure(ratio) + "×", "reported"})
+	}
+}

@@ -3,8 +3,6 @@ package main
 import (
 	"context"
 	"fmt"
-	"io/fs"
-	"path/filepath"
 	"slices"
 
 	"github.com/keel-agents/keel/bench/internal/work"
@@ -31,6 +29,17 @@ func (s *sheet) add(line string, column int, x float64) { s.line(line)[column].a
 // ratio is the second column over the first.
 func (s *sheet) ratio(line string) float64 { return s.line(line)[1].over(s.line(line)[0]) }
 
+// highest is the highest median in the second column of some lines. It skips those that have no sample.
+func (s *sheet) highest(lines ...string) float64 {
+	var medians []float64
+	for _, name := range lines {
+		if figures := s.figures[name]; figures != nil {
+			medians = append(medians, figures[1].median())
+		}
+	}
+	return slices.Max(medians)
+}
+
 func (b *bench) printSheet(title string, s *sheet, first, second string) {
 	var lines [][]string
 	for _, name := range s.lines {
@@ -40,11 +49,11 @@ func (b *bench) printSheet(title string, s *sheet, first, second string) {
 }
 
 // inTurns samples two columns, each going first in every other turn.
-func (b *bench) inTurns(row string, sample func(column int) error) error {
+func (b *bench) inTurns(row string, sample func(turn, column int) error) error {
 	for turn := range b.samples {
 		b.progress("%s: sample %d", row, turn+1)
 		for i := range 2 {
-			if err := sample((i + turn) % 2); err != nil {
+			if err := sample(turn, (i+turn)%2); err != nil {
 				return err
 			}
 		}
@@ -61,7 +70,7 @@ func (b *bench) streaming(ctx context.Context) error {
 	var p50, p99, cpu, memory series
 	for turn := range b.samples {
 		b.progress("stream: sample %d", turn+1)
-		err := b.inFolder("", func(dir string) error {
+		err := b.inFolder(func(dir string) error {
 			p := startProcess(ctx, b.keel, work.Setup{Dir: dir, Flush: true, Shape: work.Reference}, disk{})
 			m := p.do(b.profiled(b.keel, "stream", work.Order{Task: work.Stream, AtOnce: b.streams, For: b.streamFor}))
 			p50.add(ms(m.P50))
@@ -77,7 +86,7 @@ func (b *bench) streaming(ctx context.Context) error {
 	title := fmt.Sprintf("%d runs streaming 50 tokens a second", b.streams)
 	b.table(title, []string{"Delay, p50 ms", "Delay, p99 ms", "CPU µs a token", "Memory MB"},
 		[][]string{{p50.String(), p99.String(), cpu.String(), memory.String()}})
-	b.target(title+": delay at p99", p99.median(), under, 50, " ms")
+	b.target(title+": delay at p99", p99.median(), atMost, 50, " ms")
 	b.target(title+": memory", memory.median(), under, 400, " MB")
 	return nil
 }
@@ -86,8 +95,8 @@ func (b *bench) longRuns(ctx context.Context) error {
 	const stored, cpu, alone = "Bytes stored a step", "CPU ms a step", "Ms a step, alone"
 	var s sheet
 	steps := [2]int{b.steps / 10, b.steps}
-	err := b.inTurns("steps", func(column int) error {
-		return b.inFolder("", func(dir string) error {
+	err := b.inTurns("steps", func(_, column int) error {
+		return b.inFolder(func(dir string) error {
 			perRun := float64(steps[column])
 			p := b.startKeel(ctx, dir, work.Shape{Input: work.Reference.Input, Calls: steps[column] - 1})
 			p.do(work.Order{Task: work.Load, AtOnce: 1, For: b.warm})
@@ -107,17 +116,4 @@ func (b *bench) longRuns(ctx context.Context) error {
 		b.target(fmt.Sprintf("%d steps against %d: %s", steps[1], steps[0], line), s.ratio(line), atMost, 1.5, "×")
 	}
 	return nil
-}
-
-// sizeOf skips a file that a running server has just removed.
-func sizeOf(dir string) (bytes int) {
-	_ = filepath.WalkDir(dir, func(_ string, entry fs.DirEntry, err error) error {
-		if err == nil && !entry.IsDir() {
-			if info, err := entry.Info(); err == nil {
-				bytes += int(info.Size())
-			}
-		}
-		return nil
-	})
-	return bytes
 }

@@ -29,8 +29,9 @@ func Check(answer string, err error) error {
 	return err
 }
 
-// Repeat keeps o.AtOnce calls going, in a closed loop, for o.Count calls or else
-// for o.For. The time that it reports includes the wait for the last ones.
+// Repeat keeps o.AtOnce calls going, in a closed loop, for o.Count calls or for o.For, or
+// whichever ends first if both are set. It makes at least one call. The time that it reports
+// includes the wait for the last ones.
 func Repeat(ctx context.Context, o Order, call func(context.Context) error) (Figures, error) {
 	var (
 		begun atomic.Int64
@@ -40,7 +41,11 @@ func Repeat(ctx context.Context, o Order, call func(context.Context) error) (Fig
 	start := time.Now()
 	more := func() bool {
 		n := begun.Add(1)
-		return n <= int64(o.Count) || o.Count == 0 && (n == 1 || time.Since(start) < o.For)
+		inTime := n == 1 || time.Since(start) < o.For
+		if o.Count == 0 {
+			return inTime
+		}
+		return n <= int64(o.Count) && (inTime || o.For == 0)
 	}
 	callers, ctx := errgroup.WithContext(ctx)
 	for range max(o.AtOnce, 1) {

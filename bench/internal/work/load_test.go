@@ -4,6 +4,7 @@ import (
 	"context"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -25,6 +26,17 @@ func TestOneWrongAnswerFailsALoad(t *testing.T) {
 
 	_, err = run.Load(t.Context(), work.Order{AtOnce: 8, Count: 100})
 	assert.ErrorContains(t, err, `answered "tok00 "`)
+}
+
+func TestALoadWithACountAndATimeEndsAtTheFirstOfThem(t *testing.T) {
+	nothing := func(context.Context) error { return nil }
+	figures, err := work.Repeat(t.Context(), work.Order{Count: 5, For: time.Hour}, nothing)
+	require.NoError(t, err)
+	assert.Equal(t, 5, figures.Count)
+
+	figures, err = work.Repeat(t.Context(), work.Order{Count: 1_000_000, For: time.Nanosecond}, nothing)
+	require.NoError(t, err)
+	assert.Less(t, figures.Count, 1_000_000)
 }
 
 func TestTheModelRefusesAResultThatWasCut(t *testing.T) {

@@ -43,10 +43,13 @@ const (
 	Replay        Task = "replay"
 	List          Task = "list"
 	ListHTTP      Task = "list-http"
-	ListWaiting   Task = "list-waiting"
 	ListApprovals Task = "list-approvals"
 	Approve       Task = "approve"
+	ReadBacklog   Task = "backlog"
 )
+
+// Page is how many runs a listing takes.
+const Page = 50
 
 // Order asks for a task. See [Repeat] for the numbers.
 type Order struct {
@@ -54,8 +57,12 @@ type Order struct {
 	AtOnce int
 	Count  int
 	For    time.Duration
-	// Stored is how many runs the store is known to hold.
-	Stored int
+	// First is the number of the first run to make or approve, and Stored how many numbered runs the store holds.
+	First, Stored int
+	// Query is one of GET /v1/runs. In it, {word}, {session} and {time} stand for those of an old run.
+	Query string
+	// Finds is how many runs or approvals a listing must have.
+	Finds int
 	// Profile, if set, begins the paths of a CPU and a heap profile of the task.
 	Profile string
 }
@@ -66,17 +73,28 @@ type Figures struct {
 	Elapsed, P50, P99 time.Duration
 	// Goroutines is counted after the task.
 	Goroutines int
+	Backlog    Backlog
 }
+
+// Backlog is how many stored messages are due to be sealed, and to be indexed.
+type Backlog struct{ Sealing, Indexing int }
+
+func (b Backlog) String() string {
+	return fmt.Sprintf("%d messages to seal and %d to index", b.Sealing, b.Indexing)
+}
+
+// Handler carries out the orders for one task.
+type Handler func(context.Context, Order) (Figures, error)
 
 // System is a started system.
 type System struct {
-	Tasks map[Task]func(context.Context, Order) (Figures, error)
+	Tasks map[Task]Handler
 	Close func() error
 }
 
 // Loading returns a system whose only task is [Load].
 func Loading(run Run, closeIt func() error) System {
-	return System{Tasks: map[Task]func(context.Context, Order) (Figures, error){Load: run.Load}, Close: closeIt}
+	return System{Tasks: map[Task]Handler{Load: run.Load}, Close: closeIt}
 }
 
 // Main is a worker's main function.

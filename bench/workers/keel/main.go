@@ -61,8 +61,10 @@ func start(ctx context.Context, setup work.Setup) (work.System, error) {
 			{Name: talker, Model: "paced/model"},
 		},
 	}
+	// The collector and GOMAXPROCS are set as cmd/runtime sets them.
+	embedded.PaceCollector()
 	if setup.Flush {
-		embedded.SpareProcs() // As runtime does.
+		embedded.SpareProcs()
 	} else {
 		opts.Sync = time.Second
 	}

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"iter"
+	"math/rand/v2"
 	"strconv"
 	"sync/atomic"
 	"time"
@@ -14,15 +15,12 @@ import (
 	"github.com/keel-agents/keel/events"
 )
 
-// page is how many runs a listing takes.
-const page = 50
-
-// numbered is a task that calls a function with 0, 1, 2 and so on. Runs that fill
+// numbered is a task that calls a function with each number from [work.Order.First] on. Runs that fill
 // a store have their number as their prompt's id, so that a later process can name them.
-func numbered(call func(ctx context.Context, o work.Order, n int) error) func(context.Context, work.Order) (work.Figures, error) {
+func numbered(call func(ctx context.Context, o work.Order, n int) error) work.Handler {
 	return func(ctx context.Context, o work.Order) (work.Figures, error) {
 		var next atomic.Int64
-		return work.Repeat(ctx, o, func(ctx context.Context) error { return call(ctx, o, int(next.Add(1)-1)) })
+		return work.Repeat(ctx, o, func(ctx context.Context) error { return call(ctx, o, o.First+int(next.Add(1)-1)) })
 	}
 }
 
@@ -36,15 +34,25 @@ func (w *worker) addScaleTasks(s work.System) {
 	s.Tasks[work.Park] = numbered(w.park)
 	s.Tasks[work.Replay] = numbered(w.replay)
 	s.Tasks[work.Approve] = numbered(w.approve)
-	s.Tasks[work.ListApprovals] = numbered(w.listApprovals)
-	s.Tasks[work.List] = numbered(w.list(keel.Filter{}))
-	s.Tasks[work.ListHTTP] = numbered(w.listOverHTTP)
-	s.Tasks[work.ListWaiting] = numbered(w.list(keel.Filter{Status: events.StatusWaiting}))
+	s.Tasks[work.List] = w.pages(w.listByClient)
+	s.Tasks[work.ListHTTP] = w.pages(w.listOverHTTP)
+	s.Tasks[work.ListApprovals] = w.listApprovals
+	s.Tasks[work.ReadBacklog] = w.backlog
 }
 
 func (w *worker) fill(ctx context.Context, _ work.Order, n int) error {
-	return work.Check(w.ask(ctx, strconv.Itoa(n)))
+	return work.Check(w.askFor(ctx, keel.Prompt{ID: strconv.Itoa(n), Text: w.tagged(wordOf(n))}))
 }
+
+// wordOf is a word that only one run's prompt has. Its fixed width keeps it from being the prefix of another.
+func wordOf(n int) string { return fmt.Sprintf("n%08d", n) }
+
+// endedRef names the run that fill made for a number.
+func endedRef(n int) events.Ref { return events.RefOf(reference, "", strconv.Itoa(n)) }
+
+// oldNumber picks a run at random from the older half of a store, so that few reads share a cached block.
+// It leaves out the oldest tenth, so that a page of runs comes before it.
+func oldNumber(stored int) int { return stored/10 + rand.IntN(stored*4/10+1) }
 
 // park starts a run, and leaves it once it waits for approval.
 func (w *worker) park(ctx context.Context, _ work.Order, n int) error {
@@ -60,9 +68,8 @@ func (w *worker) park(ctx context.Context, _ work.Order, n int) error {
 	return errors.New("a run ended without asking for approval")
 }
 
-// replay reads each run once, and spreads over the store's older half, so that few share a cached block.
-func (w *worker) replay(ctx context.Context, o work.Order, n int) error {
-	old := events.RefOf(reference, "", strconv.Itoa(n*o.Stored/2/o.Count))
+func (w *worker) replay(ctx context.Context, o work.Order, _ int) error {
+	old := endedRef(oldNumber(o.Stored))
 	return work.Check(outputOf(w.client.Replay(ctx, old.Run)))
 }
 
@@ -75,33 +82,6 @@ func (w *worker) approve(ctx context.Context, _ work.Order, n int) error {
 	return work.Check(outputOf(w.client.Follow(ctx, run)))
 }
 
-func (w *worker) list(filter keel.Filter) func(context.Context, work.Order, int) error {
-	return func(ctx context.Context, o work.Order, _ int) error {
-		listed := 0
-		for _, err := range w.client.Runs(ctx, filter) {
-			if err != nil {
-				return err
-			}
-			listed++
-			if listed == page {
-				break
-			}
-		}
-		return counted(listed, min(page, o.Stored))
-	}
-}
-
-func (w *worker) listApprovals(ctx context.Context, o work.Order, _ int) error {
-	listed := 0
-	for _, err := range w.client.Approvals(ctx, keel.ApprovalFilter{}) {
-		if err != nil {
-			return err
-		}
-		listed++
-	}
-	return counted(listed, o.Stored)
-}
-
 func outputOf(run iter.Seq2[events.Event, error]) (string, error) {
 	var ended events.RunEnded
 	for e, err := range run {
@@ -111,11 +91,4 @@ func outputOf(run iter.Seq2[events.Event, error]) (string, error) {
 		ended, _ = e.Data.(events.RunEnded)
 	}
 	return output(ended)
-}
-
-func counted(got, want int) error {
-	if got != want {
-		return fmt.Errorf("listed %d, and not %d", got, want)
-	}
-	return nil
 }
