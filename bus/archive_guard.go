@@ -36,12 +36,15 @@ func (a *Archive) writeAfter(ctx context.Context, sel selection, msg *nats.Msg, 
 		return 0, err
 	}
 	if after > 0 {
-		if err := a.removeVoid(ctx, sel); err != nil {
-			return 0, err
-		}
 		msg.Header.Set(followsHeader, strconv.FormatUint(after, 10))
 	}
 	seq, err := write(0)
+	if errors.Is(err, ErrConflict) {
+		if err := a.removeVoid(ctx, sel); err != nil {
+			return 0, err
+		}
+		seq, err = write(0)
+	}
 	if err != nil {
 		return 0, err
 	}
@@ -94,8 +97,15 @@ func (a *Archive) sealedAt(ctx context.Context, sel selection, seq uint64) (uint
 	return 0, nil
 }
 
-// isVoid reports whether a message that was read from its stream is void.
+// isVoid reports whether a message that was read from its stream is void. So is a session's value
+// from the range that has been sealed: see [Sessions].
 func (a *Archive) isVoid(ctx context.Context, sel selection, msg Msg) (bool, error) {
+	if sel.stream == sessionStream {
+		upTo, err := a.sealedUpTo(ctx)
+		if err != nil || msg.Seq <= upTo {
+			return err == nil, err
+		}
+	}
 	if !beginsAnew(msg) {
 		return false, nil
 	}
@@ -107,7 +117,8 @@ func (a *Archive) isVoid(ctx context.Context, sel selection, msg Msg) (bool, err
 // beginsAnew reports whether a message was stored with a guard of 0.
 func beginsAnew(msg Msg) bool { return msg.Header.Get(jetstream.ExpectedLastSubjSeqHeader) == "0" }
 
-// removeVoid removes a selection's void message, if it has one. That is then its only message in the stream.
+// removeVoid removes a selection's void message, which is then its only one in the stream.
+// It returns [ErrConflict] if the stream has one that counts.
 func (a *Archive) removeVoid(ctx context.Context, sel selection) error {
 	msg, err := a.streams.Last(ctx, sel.stream, sel.filter)
 	if err != nil {
@@ -115,7 +126,7 @@ func (a *Archive) removeVoid(ctx context.Context, sel selection) error {
 	}
 	void, err := a.isVoid(ctx, sel, msg)
 	if !void {
-		return err
+		return cmp.Or(err, ErrConflict)
 	}
 	return a.streams.Purge(ctx, sel.stream, sel.filter, msg.Seq+1)
 }

@@ -19,7 +19,6 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/keel-agents/keel/bus"
-	"github.com/keel-agents/keel/bus/embedded"
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/keeltest"
 	"github.com/keel-agents/keel/kv"
@@ -42,17 +41,8 @@ func withArchive(t *testing.T, b *bus.Bus, replicas int) archived {
 }
 
 func embeddedArchive(t *testing.T) archived {
-	server, err := embedded.Start(embedded.Options{Dir: keeltest.StoreDir(t)})
-	require.NoError(t, err)
-	t.Cleanup(func() { require.NoError(t, server.Close()) })
-	nc, err := server.Connect()
-	require.NoError(t, err)
-	t.Cleanup(nc.Close)
-	b, err := bus.New(nc)
-	require.NoError(t, err)
-	require.NoError(t, b.Store.Provision(t.Context(), 1))
-	a := withArchive(t, b, 1)
-	require.NoError(t, b.Store.EnableGroupCommit(t.Context()))
+	a := openStore(t, keeltest.StoreDir(t))
+	require.NoError(t, a.Store.EnableGroupCommit(t.Context()))
 	return a
 }
 

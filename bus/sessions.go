@@ -3,9 +3,11 @@ package bus
 import (
 	"cmp"
 	"context"
+	"errors"
 	"iter"
 	"slices"
 	"strings"
+	"sync"
 	"time"
 
 	"github.com/nats-io/nats.go"
@@ -17,6 +19,9 @@ import (
 // Sessions holds the values of each session, whether they are in the bucket KEEL_SESSIONS or
 // sealed. Package kv gives them their meaning. A subject or filter must be one of that bucket's,
 // and but for [Sessions.Heads], must name one agent and session.
+//
+// Up to the sequence that has been sealed, only the archive is believed. Once a key is trimmed, a
+// kill of the server can bring back a value that it had before: see [Streams.PurgeKey].
 type Sessions struct {
 	streams *Streams
 	archive *Archive
@@ -45,6 +50,32 @@ func valuesAt(filter string) selection {
 
 func isHead(subject string) bool { return naming.Within(subject, sessionPrefix+"*.*.head") }
 
+// sealedUpTo returns the sequence up to which the bucket has been sealed. Ask after reading the bucket.
+func (a *Archive) sealedUpTo(ctx context.Context) (uint64, error) {
+	done, err := a.checkpoint(ctx)
+	return done.Streams[sessionStream].UpTo, err
+}
+
+// unsealed leaves out of a read of the bucket the values that have been sealed.
+func (ss *Sessions) unsealed(ctx context.Context, values iter.Seq2[Msg, error]) iter.Seq2[Msg, error] {
+	return iterate(func(emit func(Msg) error) error {
+		sealed := sync.OnceValues(func() (uint64, error) { return ss.archive.sealedUpTo(ctx) })
+		for msg, err := range values {
+			if err != nil {
+				return err
+			}
+			upTo, err := sealed()
+			if err == nil && msg.Seq > upTo {
+				err = emit(msg)
+			}
+			if err != nil {
+				return err
+			}
+		}
+		return nil
+	})
+}
+
 // Get returns the value at a subject, or [ErrNotFound].
 func (ss *Sessions) Get(ctx context.Context, subject string) (Msg, error) {
 	return ss.archive.last(ctx, valuesAt(subject))
@@ -55,7 +86,7 @@ func (ss *Sessions) List(ctx context.Context, filter string) iter.Seq2[Msg, erro
 	return iterate(func(emit func(Msg) error) error {
 		var values []Msg
 		seen := map[string]bool{}
-		for _, from := range []iter.Seq2[Msg, error]{ss.streams.Walk(ctx, sessionStream, filter, 0), ss.archive.backward(ctx, valuesAt(filter))} {
+		for _, from := range []iter.Seq2[Msg, error]{ss.unsealed(ctx, ss.streams.Walk(ctx, sessionStream, filter, 0)), ss.archive.backward(ctx, valuesAt(filter))} {
 			for msg, err := range from {
 				if err != nil {
 					return err
@@ -80,7 +111,7 @@ func (ss *Sessions) Heads(ctx context.Context, agent string) iter.Seq2[Msg, erro
 	filter := sessionPrefix + naming.Token(agent) + ".*.head"
 	return iterate(func(emit func(Msg) error) error {
 		listed := map[string]bool{}
-		for head, err := range ss.streams.WalkBack(ctx, sessionStream, filter, time.Time{}) {
+		for head, err := range ss.unsealed(ctx, ss.streams.WalkBack(ctx, sessionStream, filter, time.Time{})) {
 			if err != nil {
 				return err
 			}
@@ -117,5 +148,48 @@ func (ss *Sessions) Swap(ctx context.Context, msg *nats.Msg, after uint64, befor
 
 // Erase removes the values of ref's session that were written before a sequence, or all if that is 0.
 func (ss *Sessions) Erase(ctx context.Context, ref events.Ref, before uint64) error {
-	return ss.archive.erase(ctx, sessionOfRun(ref), before)
+	sel := sessionOfRun(ref)
+	var replaceable []Msg
+	for _, key := range []string{"snapshot.*", "head"} {
+		for msg, err := range ss.unsealed(ctx, ss.streams.Walk(ctx, sessionStream, strings.TrimSuffix(sel.filter, ">")+key, 0)) {
+			if err != nil {
+				return err
+			}
+			if (before == 0 || msg.Seq < before) && !beginsAnew(msg) {
+				replaceable = append(replaceable, msg)
+			}
+		}
+	}
+	for _, msg := range replaceable {
+		if isHead(msg.Subject) { // It goes last, since a second try finds the session by it.
+			if err := ss.archive.erase(ctx, sel, msg.Seq); err != nil {
+				return err
+			}
+		}
+		err := ss.streams.PurgeKey(ctx, sessionStream, msg)
+		if err != nil && !errors.Is(err, ErrConflict) { // After a conflict it has a later value, which stays.
+			return err
+		}
+	}
+	return ss.archive.erase(ctx, sel, before)
+}
+
+// PurgeKey removes a key of a bucket, and leaves no marker. It returns [ErrConflict] unless last is still its value.
+//
+// The server keeps a replaced value in its files with no tombstone, and relies on the newer one to
+// hide it. With that purged, a kill would bring back the value before. So this makes that a delete marker.
+func (s *Streams) PurgeKey(ctx context.Context, stream string, last Msg) error {
+	seq := last.Seq
+	for range 2 {
+		marker := &nats.Msg{Subject: last.Subject, Header: nats.Header{"KV-Operation": {"DEL"}}}
+		next, err := s.PublishGuarded(ctx, marker, last.Subject, seq)
+		if code := errorCode(err); code == errAccountFull || code == errServerFull {
+			break // Purging is the way out of a full store.
+		}
+		if err != nil {
+			return err
+		}
+		seq = next
+	}
+	return s.Purge(ctx, stream, last.Subject, seq+1)
 }

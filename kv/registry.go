@@ -111,7 +111,14 @@ func (s *Store) SaveMCPChange(ctx context.Context, change MCPChange) error {
 
 // RemoveMCPChange removes the change to a server, so that the config decides about it again.
 func (s *Store) RemoveMCPChange(ctx context.Context, name string) error {
-	return s.bus.Streams.Purge(ctx, mcpChanges.stream(), mcpKey(name).subject(), 0)
+	last, err := s.bus.Streams.Last(ctx, mcpChanges.stream(), mcpKey(name).subject())
+	if errors.Is(err, bus.ErrNotFound) || errors.Is(err, bus.ErrNoStreams) {
+		return nil
+	}
+	if err != nil {
+		return err
+	}
+	return s.bus.Streams.PurgeKey(ctx, mcpChanges.stream(), last)
 }
 
 // MCPChanges returns the changes by their servers' names.

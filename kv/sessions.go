@@ -28,6 +28,8 @@ type Head struct {
 	Tip
 
 	revision uint64
+	// deleted says that the revision is that of a delete marker.
+	deleted bool
 }
 
 // Tip is a point in a session: a turn, and so all those before it.
@@ -38,8 +40,8 @@ type Tip struct {
 	Turns int `json:"turns"`
 }
 
-// Exists reports whether the head was ever stored.
-func (h Head) Exists() bool { return h.revision > 0 }
+// Exists reports whether the head is stored.
+func (h Head) Exists() bool { return h.revision > 0 && !h.deleted }
 
 func sessionKey(ref events.Ref, part string) key {
 	ref.Run = "" // What a session keeps outlasts the run that wrote it.
@@ -57,7 +59,7 @@ func (s *Store) Head(ctx context.Context, ref events.Ref) (Head, error) {
 		head.Tip = last.tip()
 	}
 	if errors.Is(err, bus.ErrNotFound) {
-		err = nil
+		head.deleted, err = revision > 0, nil
 	}
 	return head, err
 }
@@ -78,7 +80,7 @@ func (s *Store) SaveHead(ctx context.Context, ref events.Ref, head *Head, turns 
 	if err != nil {
 		return fmt.Errorf("save the session: %w", err)
 	}
-	head.revision = revision
+	head.revision, head.deleted = revision, false
 	return nil
 }
 
