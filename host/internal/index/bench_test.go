@@ -23,6 +23,7 @@ func BenchmarkIndex(b *testing.B) {
 	db, err := openDatabase(b.Context(), file)
 	require.NoError(b, err)
 	defer db.close()
+	db.fewMatches = fewMatches
 	f := &follower{bus: &bus.Bus{Runs: &bus.Runs{}}, db: db}
 
 	var writing time.Duration
@@ -40,7 +41,10 @@ func BenchmarkIndex(b *testing.B) {
 			writing, pending = writing+time.Since(began), batch{}
 		}
 	}
-	b.Logf("a run takes %s and %d bytes", writing/runs, file.size()/runs)
+	b.Run("write", func(b *testing.B) {
+		b.ReportMetric(float64(writing/runs), "ns/op")
+		b.ReportMetric(float64(file.size()/runs), "B/run")
+	})
 
 	runsOf := func(filter listing.Filter, sort listing.Sort) listing.Request {
 		return listing.Request{Kind: listing.KindRuns, Query: listing.Query{Filter: filter, Sort: sort}}
@@ -53,6 +57,7 @@ func BenchmarkIndex(b *testing.B) {
 		"by cost":         runsOf(listing.Filter{}, listing.SortCost),
 		"by cost, common": runsOf(listing.Filter{Search: "order"}, listing.SortCost),
 		"by time, a 10th": runsOf(listing.Filter{Search: "shop3"}, listing.SortTime),
+		"by cost, cheap":  runsOf(listing.Filter{Search: "cheap"}, listing.SortCost),
 		"total":           {Kind: listing.KindTotal},
 		"total, common":   {Kind: listing.KindTotal, Query: listing.Query{Filter: listing.Filter{Agent: "a"}}},
 	} {
@@ -69,13 +74,17 @@ func BenchmarkIndex(b *testing.B) {
 // messagesOfRun returns the log of a run that calls two tools and then answers.
 func messagesOfRun(b *testing.B, i int) (msgs []bus.Msg) {
 	usage := events.Usage{Input: 500 + rand.IntN(500), Output: 20, Dollars: rand.Float64() / 100}
+	shop := fmt.Sprint("shop", i%10)
+	if usage.Dollars < 0.003 {
+		shop += ", cheap"
+	}
 	call := events.NewToolCall("call_1", "look_up", fmt.Sprintf(`{"order":%d}`, i))
 	step := []events.Data{
 		events.StepStart{Model: "main/m"}, events.LLMResponse{ToolCalls: []events.ToolCall{call}, Usage: usage},
 		call, events.ToolStart{}, events.ToolResult{Output: "shipped"}, events.StepEnd{Usage: usage},
 	}
 	const answer = "Your parcel left our warehouse this morning, and should be with you in two days."
-	log := append([]events.Data{events.RunStarted{Input: fmt.Sprintf("Where is my order %d from shop%d?", i, i%10), Model: "main/m"}}, step...)
+	log := append([]events.Data{events.RunStarted{Input: fmt.Sprintf("Where is my order %d from %s?", i, shop), Model: "main/m"}}, step...)
 	log = append(append(log, step...), step[0], events.LLMResponse{Text: answer}, step[5], events.RunEnded{Status: events.StatusCompleted, Output: answer, Usage: usage})
 	e := events.Event{Ref: events.RefOf("a", "", fmt.Sprint(i))}
 	for n, data := range log {

@@ -41,7 +41,8 @@ type database struct {
 	pool *sql.DB
 	conn *sql.Conn
 	// prepared holds the statements that write, by their text.
-	prepared map[string]*sql.Stmt
+	prepared   map[string]*sql.Stmt
+	fewMatches int
 }
 
 func openDatabase(ctx context.Context, f *file) (*database, error) {

@@ -9,6 +9,7 @@
 package index
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"encoding/json"
@@ -48,19 +49,25 @@ type Options struct {
 	// Replicas is for [bus.ErasureStream], if that is missing.
 	Replicas int
 	Logger   *slog.Logger
+
+	// fewMatches lowers the constant of that name, so that a small test reaches both ways to sort.
+	fewMatches int
 }
 
 // Index follows the log, and answers on NATS while it is up to date.
 type Index struct {
-	bus      *bus.Bus
-	dir      string
-	replicas int
-	log      *slog.Logger
+	bus        *bus.Bus
+	dir        string
+	replicas   int
+	fewMatches int
+	log        *slog.Logger
 
 	// questions leads to the one goroutine that has the file.
 	questions chan question
 	ready     atomic.Bool
 	cursor    atomic.Uint64
+	// served says that the latest try got as far as to answer.
+	served bool
 	// gaveUp is the size of the file that was last removed for want of room.
 	gaveUp int64
 
@@ -84,7 +91,7 @@ type answer struct {
 func Start(opts Options) *Index {
 	ctx, stop := context.WithCancel(context.Background())
 	x := &Index{
-		bus: opts.Bus, dir: opts.Dir, replicas: opts.Replicas, log: opts.Logger,
+		bus: opts.Bus, dir: opts.Dir, replicas: opts.Replicas, log: opts.Logger, fewMatches: cmp.Or(opts.fewMatches, fewMatches),
 		questions: make(chan question), stop: stop, stopped: make(chan struct{}),
 	}
 	go func() {
@@ -107,19 +114,22 @@ func (x *Index) Ready() bool { return x.ready.Load() }
 func (x *Index) Cursor() uint64 { return x.cursor.Load() }
 
 func (x *Index) run(ctx context.Context) {
-	var reported string
+	warned := false
 	for pause := firstPause; ; pause = min(2*pause, longestPause) {
-		began := time.Now()
 		err := x.open(ctx)
 		if ctx.Err() != nil {
 			return
 		}
-		if time.Since(began) > longestPause {
-			pause, reported = firstPause, ""
+		if x.served {
+			x.served = false
+			pause, warned = firstPause, false
 		}
-		if err.Error() != reported {
-			reported = err.Error()
-			x.log.Info("lists read the store until the index is ready again", "reason", reported, "folder", x.dir)
+		// One failure is routine, as when the file is removed. Only one that lasts needs a person.
+		if pause == longestPause && !warned {
+			warned = true
+			x.log.Warn("the index cannot work, so lists read the store, which is slower", "error", err, "folder", x.dir)
+		} else if pause == firstPause {
+			x.log.Info("lists read the store until the index is ready again", "reason", err, "folder", x.dir)
 		}
 		if err := bus.Pause(ctx, pause); err != nil {
 			return
@@ -159,6 +169,7 @@ func (x *Index) serve(ctx context.Context, f *file) error {
 		return err
 	}
 	defer db.close()
+	db.fewMatches = x.fewMatches
 	follower := &follower{bus: x.bus, db: db, file: f, progress: &x.cursor}
 	// The first pass may take minutes, and the second reads what came meanwhile.
 	for range 2 {
@@ -171,6 +182,7 @@ func (x *Index) serve(ctx context.Context, f *file) error {
 		return err
 	}
 	defer stopListening()
+	x.served = true
 	ticker := time.NewTicker(followEvery)
 	defer ticker.Stop()
 	for err == nil {

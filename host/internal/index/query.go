@@ -5,6 +5,7 @@ import (
 	"database/sql"
 	"errors"
 	"fmt"
+	"math"
 	"strings"
 
 	"github.com/keel-agents/keel/bus"
@@ -18,7 +19,7 @@ func (db *database) query(ctx context.Context, r listing.Request, maxPayload int
 	if err != nil {
 		return listing.Page{}, err
 	}
-	room := &room{items: min(max(r.Limit, 1), listing.MaxPage), bytes: min(maxPayload, 4<<20) / 2}
+	room := room{items: min(max(r.Limit, 1), listing.MaxPage), bytes: min(maxPayload, 4<<20) / 2}
 	if r.Kind == listing.KindApprovals {
 		return db.approvals(ctx, conditions, r.AfterApproval, room)
 	}
@@ -73,7 +74,7 @@ func (db *database) each(ctx context.Context, query string, args []any, next fun
 	return false, rows.Err()
 }
 
-func (db *database) approvals(ctx context.Context, conditions listing.Conditions, after string, room *room) (page listing.Page, err error) {
+func (db *database) approvals(ctx context.Context, conditions listing.Conditions, after string, room room) (page listing.Page, err error) {
 	where, args := []string{"cursor > ?"}, []any{after}
 	for _, oneOf := range conditions {
 		where = append(where, "(0"+strings.Repeat(" OR instr(facets, ?)", len(oneOf))+")")
@@ -152,13 +153,58 @@ func (s *search) hasTerms(id string) string {
 // rowOverhead is about what a run takes as JSON, beside its text.
 const rowOverhead = 400
 
-func (s *search) runs(ctx context.Context, room *room) (page listing.Page, err error) {
-	clauses, err := s.plan(ctx)
-	if err != nil {
-		return page, err
+func (s *search) runs(ctx context.Context, room room) (listing.Page, error) {
+	clauses, id := s.inOrderOfID()
+	rank := map[listing.Sort]string{listing.SortCost: "cost", listing.SortTime: "took"}[s.Sort]
+	if rank == "" {
+		if s.After.Rank == 0 {
+			s.high = min(s.high, int64(s.After.Seq)-1)
+		}
+		return s.page(ctx, clauses+" ORDER BY "+id+" DESC", room)
 	}
+	order := " AND (" + rank + ", id) < (?6, ?7) ORDER BY " + rank + " DESC, id DESC"
+	many, err := s.hasMany(ctx)
+	if err != nil {
+		return listing.Page{}, err
+	}
+	if many {
+		page, err := s.walk(ctx, rank, order, room)
+		if err != nil || len(page.Runs) >= min(room.items, s.db.fewMatches/walkShare/walkYield+1) {
+			return page, err
+		}
+	}
+	return s.page(ctx, clauses+order, room)
+}
+
+const (
+	// fewMatches is the most matches that it is quicker to sort than to look for in a sorted index.
+	fewMatches = 20_000
+	// A walk tests at most fewMatches/walkShare runs, and is given up if under 1 in walkYield match.
+	walkShare = 4
+	walkYield = 200
+)
+
+// walk looks for matches among the next runs of a sorted index. It is bounded, since the matches
+// may all be at the far end, as are those of an agent that is always cheap.
+func (s *search) walk(ctx context.Context, rank, order string, room room) (listing.Page, error) {
+	inRange := "FROM runs INDEXED BY by_" + rank + " WHERE +id BETWEEN ?2 AND ?3"
+	floor := listing.Position{Rank: math.MinInt64}
+	query := "SELECT " + rank + ", id " + inRange + order + " LIMIT 1 OFFSET ?8"
+	err := s.db.get(ctx, query, s.args(s.After.Rank, int64(s.After.Seq), s.db.fewMatches/walkShare), &floor.Rank, &floor.Seq)
+	if err != nil && !errors.Is(err, sql.ErrNoRows) {
+		return listing.Page{}, err
+	}
+	clauses := inRange + " AND (" + rank + ", id) >= (?9, ?10) AND " + inTime + " AND " + s.hasTerms("id") + order
+	page, err := s.page(ctx, clauses, room, floor.Rank, floor.Seq)
+	page.More = page.More || floor.Seq > 0
+	return page, err
+}
+
+// page reads the runs that some clauses give. Their parameters from ?9 on are in more.
+func (s *search) page(ctx context.Context, clauses string, room room, more ...any) (page listing.Page, err error) {
+	args := append(s.args(s.After.Rank, int64(s.After.Seq), room.items), more...)
 	query := "SELECT " + runColumns + " " + clauses + " LIMIT ?8"
-	page.More, err = s.db.each(ctx, query, s.args(s.After.Rank, int64(s.After.Seq), room.items), func(rows *sql.Rows) (bool, error) {
+	page.More, err = s.db.each(ctx, query, args, func(rows *sql.Rows) (bool, error) {
 		var r row
 		if err := rows.Scan(r.fields()...); err != nil {
 			return false, fmt.Errorf("%w: %w", errStale, err)
@@ -171,34 +217,13 @@ func (s *search) runs(ctx context.Context, room *room) (page listing.Page, err e
 	return page, err
 }
 
-// fewMatches is the most matches that it is quicker to sort than to look for in a sorted index.
-const fewMatches = 20_000
-
-// plan returns the clauses that give the runs after the query's position, in its order.
-func (s *search) plan(ctx context.Context) (string, error) {
-	clauses, id := s.inOrderOfID()
-	rank := map[listing.Sort]string{listing.SortCost: "cost", listing.SortTime: "took"}[s.Sort]
-	if rank == "" {
-		if s.After.Rank == 0 {
-			s.high = min(s.high, int64(s.After.Seq)-1)
-		}
-		return clauses + " ORDER BY " + id + " DESC", nil
-	}
-	order := " AND (" + rank + ", id) < (?6, ?7) ORDER BY " + rank + " DESC, id DESC"
-	many, err := s.hasMany(ctx)
-	if many {
-		clauses = "FROM runs INDEXED BY by_" + rank + " WHERE +id BETWEEN ?2 AND ?3 AND " + inTime + " AND " + s.hasTerms("id")
-	}
-	return clauses + order, err
-}
-
 func (s *search) hasMany(ctx context.Context) (bool, error) {
 	query := "SELECT 1 FROM runs NOT INDEXED WHERE id BETWEEN ?2 AND ?3 LIMIT 1 OFFSET ?4"
 	if s.match != "" {
 		query = "SELECT 1 FROM terms WHERE terms MATCH ?1 AND rowid BETWEEN ?2 AND ?3 LIMIT 1 OFFSET ?4"
 	}
 	var many bool
-	err := s.db.get(ctx, query, []any{s.match, s.low, s.high, fewMatches}, &many)
+	err := s.db.get(ctx, query, []any{s.match, s.low, s.high, s.db.fewMatches}, &many)
 	if errors.Is(err, sql.ErrNoRows) {
 		return false, nil
 	}

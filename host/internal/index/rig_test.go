@@ -67,7 +67,7 @@ func (r *rig) Write(line []byte) (int, error) {
 }
 
 func (r *rig) start() {
-	r.index = Start(Options{Bus: r.bus, Dir: r.dir, Logger: slog.New(slog.NewTextHandler(r, nil))})
+	r.index = Start(Options{Bus: r.bus, Dir: r.dir, fewMatches: 8, Logger: slog.New(slog.NewTextHandler(r, nil))})
 	keeltest.Eventually(r.t, "the index to be ready", r.index.Ready)
 }
 
