@@ -5,8 +5,11 @@ import (
 	"testing"
 
 	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
 
+	"github.com/keel-agents/keel"
 	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/keeltest"
 )
 
 func TestAChatKeepsWhatIsBeingTyped(t *testing.T) {
@@ -28,6 +31,37 @@ func TestAChatKeepsWhatIsBeingTyped(t *testing.T) {
 	b.seeNo(".composer", "Stop")
 	assert.Equal(t, askSlowly+"They are light, and they last."+askSizes+scripts[askSizes][0].Text, b.text(".thread"))
 	assert.Equal(t, "They are light, and they last.", b.text("#answer"), "a turn that has ended keeps its elements, and so any selection")
+}
+
+func TestCallersSessionsOfOneNameAreShownApart(t *testing.T) {
+	r := newRig(t)
+	b := r.newTab()
+	r.run("main", askPolicy, events.TypeRunEnded)
+	p := keel.Prompt{Session: "main", Text: askSizes}
+	p.Caller, p.Labels = events.Caller{Tenant: "acme", User: "ann"}, map[string]string{"plan": "pro"}
+	answer, err := r.host.Client().Ask(r.ctx(), "support", p)
+	require.NoError(t, err)
+
+	b.open("sessions/support")
+	b.see("tbody", "acme/ann")
+	b.open("runs/" + answer.Run)
+	b.see(".facts", "acme/ann")
+	b.see(".facts", "plan=pro")
+	b.click(".facts a", "main")
+	b.see("h1", "acme/ann")
+	b.see(".thread", "half a size")
+	b.seeNo(".thread", askPolicy)
+	b.look("caller")
+
+	b.click(".composer textarea", "")
+	b.press(askPolicy + "\r")
+	keeltest.Eventually(t, "the prompt to join ann's session", func() bool {
+		session, err := r.host.Client().For(p.Caller).Session(r.ctx(), "support", "main")
+		return err == nil && len(session.Turns) == 2
+	})
+	b.open("sessions/support/main")
+	b.seeNo(".thread", "half a size")
+	b.see(".thread", askPolicy)
 }
 
 func TestACompactionIsShown(t *testing.T) {

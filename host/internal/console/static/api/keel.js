@@ -8,10 +8,11 @@ import { start } from "./start.js";
 /** @import {ApprovalRequest, Attachment, Failure, ToolCall, Usage} from "./events.js" */
 
 /** @typedef {{kind: string, run: string, step: number}} Origin The new run's first step takes the place of `step`. */
-/** @typedef {{run: string, agent: string, session: string}} Ref */
+/** @typedef {{tenant?: string, user?: string}} Owner With neither, it is the operator. */
+/** @typedef {Owner & {run: string, agent: string, session: string}} Ref */
 /**
  * @typedef {Ref & {status: string, input: string, time: string, ended?: string, steps: number, usage: Usage, error?: Failure,
- *   unknown_calls?: number, parent_run?: string, origin?: Origin}} Run
+ *   unknown_calls?: number, parent_run?: string, origin?: Origin, caller?: Owner, labels?: Record<string, string>}} Run
  */
 /** @typedef {Ref & ApprovalRequest & {since: string, parent_run?: string}} Approval */
 /** @typedef {{approvals: Approval[], next?: string}} ApprovalPage */
@@ -23,8 +24,8 @@ import { start } from "./start.js";
 /** @typedef {{name: string, description?: string, parameters: unknown}} Tool */
 /** @typedef {{model: string, system: string[], messages: Message[], tools: Tool[]}} ModelRequest */
 /** @typedef {{at: number, model?: string, system?: string, results?: Record<string, string>, live?: boolean}} Fork */
-/** @typedef {{agent: string, session: string, turn_count: number, active_run?: string, updated?: string}} SessionInfo */
-/** @typedef {{turns: {run: string}[], messages: Message[], active_run?: string, state?: unknown}} Session */
+/** @typedef {Owner & {agent: string, session: string, turn_count: number, active_run?: string, updated?: string}} SessionInfo */
+/** @typedef {Owner & {turns: {run: string}[], messages: Message[], active_run?: string, state?: unknown}} Session */
 /**
  * @typedef {{id: string, description: string, tags?: string[], category?: string, tools?: string[], dependencies?: string[],
  *   examples?: {input: string, output: string}[], trigger?: {type: string}, path?: string, body?: string}} Skill
@@ -36,14 +37,14 @@ import { start } from "./start.js";
 
 const segment = encodeURIComponent;
 
-/** @type {(agent: string, name: string) => string} The name is in the query because a browser drops ".." from a path. */
-const sessionPath = (agent, name) => `agents/${segment(agent)}/sessions/-${queryString({ name })}`;
+/** @type {(agent: string, name: string, owner: Owner) => string} The name is in the query because a browser drops ".." from a path. */
+const sessionPath = (agent, name, owner) => `agents/${segment(agent)}/sessions/-${queryString({ name, ...owner })}`;
 
 export const keel = {
   /** @type {() => Promise<{agents: Agent[]}>} */
   agents: () => call("GET", "agents"),
-  /** @type {(agent: string, session: string, text: string) => Promise<Ref>} */
-  prompt: (agent, session, text) => start(`agents/${segment(agent)}/runs`, { text, session: session || undefined }),
+  /** @type {(agent: string, session: string, text: string, caller?: Owner) => Promise<Ref>} */
+  prompt: (agent, session, text, caller) => start(`agents/${segment(agent)}/runs`, { text, session: session || undefined, caller }),
 
   /** @type {(filter: Query) => Promise<{runs: Run[], next?: string}>} */
   runs: (filter) => call("GET", `runs${queryString(filter)}`),
@@ -62,8 +63,8 @@ export const keel = {
 
   /** @type {(agent: string, page: Query) => Promise<{sessions: SessionInfo[], next?: string}>} */
   sessions: (agent, page) => call("GET", `agents/${segment(agent)}/sessions${queryString(page)}`),
-  /** @type {(agent: string, name: string) => Promise<Session>} */
-  session: (agent, name) => call("GET", sessionPath(agent, name)),
+  /** @type {(agent: string, name: string, owner: Owner) => Promise<Session>} */
+  session: (agent, name, owner) => call("GET", sessionPath(agent, name, owner)),
 
   /** @type {(filter: Query) => Promise<{skills: Skill[]}>} */
   skills: (filter) => call("GET", `skills${queryString(filter)}`),

@@ -13,11 +13,11 @@ import { Action } from "../ui/action.js";
 import { dialog } from "../ui/dialog.js";
 import { icon } from "../ui/icons.js";
 import { conversation, userMessage } from "../ui/messages.js";
-import { empty, heading, loaded, notice, runLink } from "../ui/parts.js";
+import { empty, heading, loaded, notice, ownerName, runLink } from "../ui/parts.js";
 import { promptBox } from "../ui/prompt.js";
 import { code } from "../ui/text.js";
 
-/** @import {Run, Session} from "../api/keel.js" */
+/** @import {Owner, Run, Session} from "../api/keel.js" */
 
 /** @typedef {Session & {runs: Run[]}} Chat */
 
@@ -26,25 +26,31 @@ const pageSize = 100;
 /**
  * @param {string} agent
  * @param {string} session
+ * @param {Owner} owner With no names, it is whoever is signed in.
  * @param {Chat | undefined} last
  * @returns {Promise<Chat>}
  */
-async function read(agent, session, last) {
-  const { runs } = await keel.runs({ agent, session, limit: 20 });
+async function read(agent, session, owner, last) {
+  const listed = await keel.runs({ agent, session, ...owner, limit: 20 });
+  // The list may have other callers' sessions of this name.
+  const runsOf = (/** @type {Owner} */ { tenant, user }) => listed.runs.filter(({ caller }) => caller?.tenant === tenant && caller?.user === user);
   // A history can be long, so it is read again only if a run may have added to it.
-  if (last && !last.active_run && JSON.stringify(runs) === JSON.stringify(last.runs)) return last;
-  const history = await keel.session(agent, session).catch((error) => {
+  if (last && last.runs.length > 0 && !last.active_run && JSON.stringify(runsOf(last)) === JSON.stringify(last.runs)) return last;
+  /** @type {Session} */
+  const history = await keel.session(agent, session, owner).catch((error) => {
     if (asProblem(error).status !== 404) throw error;
-    return { turns: [], messages: [] };
+    return { ...owner, turns: [], messages: [] };
   });
-  return { ...history, runs };
+  return { ...history, runs: runsOf(history) };
 }
 
-export const chatPage = component("div.chat", (/** @type {{agent: string, session: string, query: URLSearchParams}} */ { agent, session }, signal) => {
-  const chat = poll((/** @type {Chat | undefined} */ last) => read(agent, session, last), signal);
+export const chatPage = component("div.chat", (/** @type {{agent: string, session: string, query: URLSearchParams}} */ { agent, session, query: opened }, signal) => {
+  const owner = { tenant: opened.get("tenant") || undefined, user: opened.get("user") || undefined };
+  const caller = ownerName(owner);
+  const chat = poll((/** @type {Chat | undefined} */ last) => read(agent, session, owner, last), signal);
   const action = new Action();
   const onsubmit = action.submit(async (field, form) => {
-    await keel.prompt(agent, session, field("text"));
+    await keel.prompt(agent, session, field("text"), caller ? owner : undefined);
     // What was typed while the prompt was on its way stays.
     const box = /** @type {HTMLTextAreaElement} */ (form.elements.namedItem("text"));
     if (box.value.startsWith(field("text"))) box.value = box.value.slice(field("text").length);
@@ -78,16 +84,16 @@ export const chatPage = component("div.chat", (/** @type {{agent: string, sessio
     return [
       h("p.crumbs", {}, h("a", { href: href(["sessions"]) }, "Sessions"), h("a", { href: href(["sessions", agent]) }, agent)),
       heading(
-        h("bdi", {}, session),
-        fields(state).length > 0 && h("a.button", { href: href(sessionPath, { dialog: "state" }) }, "State"),
-        h("a.button", { href: href(["runs"], { agent, session }) }, icon("runs"), "Runs"),
+        [h("bdi", {}, session), caller && h("bdi.muted", {}, caller)],
+        fields(state).length > 0 && h("a.button", { href: href(sessionPath, { ...owner, dialog: "state" }) }, "State"),
+        h("a.button", { href: href(["runs"], { agent, session, ...owner }) }, icon("runs"), "Runs"),
       ),
       h("div.thread", { tabindex: 0, "aria-label": "Messages" }, loaded(chat, thread)),
       action.view(),
       h(
         "form.composer",
         { onsubmit },
-        promptBox({ rows: 1, placeholder: `Message ${agent}`, "aria-label": "Prompt", "data-search": true }),
+        promptBox({ rows: 1, placeholder: caller ? `Message ${agent} as ${caller}` : `Message ${agent}`, "aria-label": "Prompt", "data-search": true }),
         active && action.button("button.danger", { acts: ["cancel", active], request: () => keel.control(active, "cancel") }, icon("stop"), "Stop"),
         action.button("button.primary", { acts: ["prompt", agent, session] }, "Send"),
       ),

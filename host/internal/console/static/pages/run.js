@@ -14,7 +14,7 @@ import { waterfall } from "../run/waterfall.js";
 import { Action } from "../ui/action.js";
 import { icon } from "../ui/icons.js";
 import { conversation } from "../ui/messages.js";
-import { badge, empty, facts, fold, heading, loaded, notice, panel, runLink, sessionLink, when } from "../ui/parts.js";
+import { badge, empty, facts, fold, heading, loaded, notice, ownerName, panel, runLink, sessionLink, when } from "../ui/parts.js";
 import { attachments, prose } from "../ui/text.js";
 
 /** @import {Run} from "../api/keel.js" */
@@ -45,6 +45,8 @@ export const runPage = component("div.page", (/** @type {{id: string, query: URL
       facts([
         ["Agent", h("a", { href: href(["runs"], { agent: run.agent }) }, run.agent)],
         ["Session", sessionLink(run)],
+        ["Caller", run.caller && h("a", { href: href(["runs"], { tenant: run.caller.tenant, user: run.caller.user }) }, h("bdi", {}, ownerName(run.caller)))],
+        ["Labels", run.labels && h("bdi", {}, Object.entries(run.labels).map((label) => label.join("=")).join(", "))],
         ["Started", when(run.time)],
         ...figures(transcript),
         ["Sub-agent of", run.parent_run && runLink(run.parent_run)],

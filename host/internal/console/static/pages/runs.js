@@ -12,7 +12,7 @@ import { code } from "../ui/text.js";
 /** @import {Query} from "../lib/router.js" */
 
 const statuses = ["queued", "running", "waiting", "completed", "error", "cancelled", "max_steps", "over_budget"];
-const filters = ["status", "agent", "since", "session", "search", "sort", "unknown", "cursor"];
+const filters = ["status", "agent", "since", "session", "tenant", "user", "search", "sort", "unknown", "cursor"];
 
 export const runsPage = component("div.page.stack", (/** @type {URLSearchParams} */ _, signal) => {
   const agents = poll(keel.agents, signal, ({ agents }) => agents.length > 0);
@@ -26,6 +26,7 @@ export const runsPage = component("div.page.stack", (/** @type {URLSearchParams}
         {},
         search("session", "Session name", query),
         search("search", "Words in a run", query),
+        (query.has("tenant") || query.has("user")) && [search("tenant", "Tenant", query), search("user", "User", query)],
         choice("status", "Any status", statuses.map((status) => [status, status.replace("_", " ")]), query),
         choice("agent", "Any agent", agents.value?.agents.map(({ name }) => [name, name]) ?? [], query),
         choice("since", "Any time", [["1h", "Last hour"], ["24h", "Last day"], ["7d", "Last week"], ["30d", "Last 30 days"]], query),

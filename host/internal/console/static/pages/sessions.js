@@ -6,7 +6,7 @@ import { randomName } from "../lib/random.js";
 import { go, href } from "../lib/router.js";
 import { pager } from "../ui/filters.js";
 import { icon } from "../ui/icons.js";
-import { empty, heading, loaded, runLink, table, when } from "../ui/parts.js";
+import { empty, heading, loaded, ownerName, runLink, table, when } from "../ui/parts.js";
 
 /** @import {SessionInfo} from "../api/keel.js" */
 
@@ -42,7 +42,8 @@ const list = component("div", (/** @type {{agent: string, cursor: string}} */ { 
 });
 
 /** @param {SessionInfo} info */
-function row({ agent, session, turn_count: turns, active_run: active, updated }) {
-  const link = h("a.row-link", { href: href(["sessions", agent, session]), "data-item": true }, h("bdi", {}, session));
-  return { key: session, cells: [h("div.line", {}, link), active && runLink(active), count(turns), updated && when(updated)] };
+function row({ agent, session, tenant, user, turn_count: turns, active_run: active, updated }) {
+  const link = h("a.row-link", { href: href(["sessions", agent, session], { tenant, user }), "data-item": true }, h("bdi", {}, session));
+  const owner = ownerName({ tenant, user });
+  return { key: JSON.stringify([tenant, user, session]), cells: [h("div.line", {}, link, owner && h("bdi.muted", {}, owner)), active && runLink(active), count(turns), updated && when(updated)] };
 }

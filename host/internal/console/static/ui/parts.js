@@ -65,9 +65,18 @@ export function when(time) {
   return h("time", { datetime: time, title: new Date(time).toLocaleString() }, fromNow(Date.parse(time)));
 }
 
-/** @param {{agent: string, session: string}} ref */
-export function sessionLink({ agent, session }) {
-  return h("a", { href: href(["sessions", agent, session]), title: session }, h("bdi", {}, session));
+/** @typedef {import("../api/keel.js").Owner} Owner */
+
+/** @param {Owner & {agent: string, session: string, caller?: Owner}} ref */
+export function sessionLink({ agent, session, ...rest }) {
+  const { tenant, user } = rest.caller ?? rest;
+  const title = tenant || user ? `${session} of ${ownerName({ tenant, user })}` : session;
+  return h("a", { href: href(["sessions", agent, session], { tenant, user }), title }, h("bdi", {}, session));
+}
+
+/** @param {Owner} owner Its name is empty for the operator. */
+export function ownerName({ tenant, user = "" }) {
+  return tenant ? `${tenant}/${user}` : user;
 }
 
 /** @param {string} run */

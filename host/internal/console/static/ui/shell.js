@@ -105,7 +105,7 @@ function page({ path: [section = "runs", id, part], query }, approvals) {
     case "approvals":
       return approvalsPage(query.get("cursor") ?? "", { first: approvals, cursor: query.get("cursor") ?? "" });
     case "sessions":
-      return id && part ? chatPage("", { agent: id, session: part, query }) : sessionsPage("", { agent: id, query });
+      return id && part ? chatPage(JSON.stringify([query.get("tenant"), query.get("user")]), { agent: id, session: part, query }) : sessionsPage("", { agent: id, query });
     case "skills":
       return id ? skillPage("", id) : skillsPage("", query);
     case "triggers":
