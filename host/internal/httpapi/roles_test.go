@@ -173,6 +173,16 @@ func TestListsAndStreamsHaveOnlyWhatTheCallerReaches(t *testing.T) {
 		}
 	}
 
+	for i, reader := range readers {
+		assert.Len(t, r.listed(reader.who, "/v1/runs?search=refund", "runs.#.run"), len(reader.sees), i)
+	}
+	for _, query := range []string{"?user=bob", "?tenant=globex", "?tenant=globex&user=ann"} {
+		assert.Empty(t, r.listed(owners[0], "/v1/runs"+query, "runs.#.run"), query)
+		assert.Empty(t, r.listed(owners[0], "/v1/approvals"+query, "approvals.#.run"), query)
+	}
+	assert.Equal(t, runs[:1], r.listed(readers[4].who, "/v1/runs?user=ann", "runs.#.run"))
+	assert.Empty(t, r.listed(readers[6].who, "/v1/runs?tenant=acme", "runs.#.run"))
+
 	// Another's cursor is only a position.
 	for path, fields := range map[string]string{"/v1/runs": "runs.#.run", "/v1/approvals": "approvals.#.run", sessions: "sessions.#.active_run"} {
 		next := r.do(200, "GET "+path+"?limit=1", "", root...).Get("next").String()
@@ -329,6 +339,11 @@ func TestAUserSeesOnlyTheConversation(t *testing.T) {
 	for _, path := range []string{eventsOf(failed), "/v1/runs/" + failed, "/v1/runs"} {
 		hiddenAt(path, `"source":"provider"`)
 	}
+
+	assert.Contains(t, r.listed(viewer, "/v1/runs?search=hidden", "runs.#.run"), failed)
+	assert.Empty(t, r.listed(ann, "/v1/runs?search=hidden", "runs.#.run"))
+	r.do(403, "GET /v1/runs?skill=hooks", "", ann...)
+	r.do(403, "GET /v1/runs?model=m", "", ann...)
 
 	fork := r.do(202, "POST /v1/runs/"+run+"/fork", `{"at": 2, "system": "HIDDEN fork"}`, root...).Get("run").String()
 	r.finish(fork)
