@@ -180,8 +180,8 @@ const (
 	// fewMatches is the most matches that it is quicker to sort than to look for in a sorted index.
 	fewMatches = 20_000
 	// A walk tests at most fewMatches/walkShare runs, and is given up if under 1 in walkYield match.
-	walkShare = 4
-	walkYield = 200
+	walkShare = 20
+	walkYield = 50
 )
 
 // walk looks for matches among the next runs of a sorted index. It is bounded, since the matches
