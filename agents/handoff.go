@@ -96,6 +96,9 @@ func (w *Worker) perform(ctx context.Context, h *handoff, s *loop.State, next lo
 		in.Partial = w.loadPartial(h.run, s, next)
 	case loop.ReadInstructions:
 		in.Instructions, err = w.readInstructions(h.run, s, in.Agent)
+		if err == nil {
+			in.Notes, err = w.readNotes(s, in.Agent)
+		}
 	case loop.PlanSkills:
 		definition, _ := w.config.Catalog.agent(s.First.Agent)
 		w.skillFiles.since(h.run.promptedBefore())

@@ -124,6 +124,9 @@ func (w *Worker) pinPreset(parentRun string) (agent *loop.PinnedAgent, unresolve
 		return nil, nil, err
 	}
 	agent, err = w.pins.save(w.lifetime, w.config.Catalog.presetFor(caller, folder))
+	if err == nil { // An erasure may have removed it since it was cached.
+		err = w.pins.store.SaveSpec(w.lifetime, agent.Hash, agent.AgentSpec)
+	}
 	return agent, nil, err
 }
 

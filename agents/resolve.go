@@ -228,6 +228,8 @@ func meetsNeed(spec *events.AgentSpec, need events.Need) bool {
 		return spec.Models[0].Vision != nil && *spec.Models[0].Vision
 	case events.NeedsImageModel:
 		return spec.ImageModel != nil
+	case events.NeedsNotes:
+		return spec.Memory.Notes
 	case events.NeedsWaitOn:
 		return len(spec.WaitOn) > 0
 	default:
@@ -242,6 +244,8 @@ func allows(p Permissions, tool events.ToolSpec) bool {
 		return p.Subagents.Allows(agent)
 	case loop.IsSkillTool(tool):
 		return len(p.Skills.Allow) > 0 || p.Skills.Deny != nil
+	case tool.Needs == events.NeedsNotes:
+		return !text.MatchesAny(p.Tools.Deny, tool.Name)
 	case tool.Server != "":
 		return p.MCPs.Allows(tool.Server)
 	default:

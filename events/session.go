@@ -146,6 +146,8 @@ type Memory struct {
 	MaxMessages int `json:"max_messages,omitempty" yaml:"max_messages"`
 	// Model writes the summaries and handoffs. By default the agent's own model does.
 	Model string `json:"model,omitempty" yaml:"model"`
+	// Notes gives the agent the tools remember and forget, and shows each run its user's notes.
+	Notes bool `json:"notes,omitempty" yaml:"notes"`
 }
 
 // Strategy is a way to compact a conversation.

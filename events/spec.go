@@ -206,6 +206,8 @@ const (
 	NeedsVision Need = "vision"
 	// NeedsWaitOn is at least one subject under wait_on.
 	NeedsWaitOn Need = "wait_on"
+	// NeedsNotes is memory: {notes: true}, which is also the permission for such a tool.
+	NeedsNotes Need = "notes"
 	// NeedsImageModel is an image_model.
 	NeedsImageModel Need = "image_model"
 )

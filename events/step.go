@@ -16,6 +16,8 @@ type StepStart struct {
 	Repair string `json:"repair,omitempty"`
 	// Instructions, in a run's first step, is the text of the workspace's AGENTS.md.
 	Instructions string `json:"guide,omitempty"`
+	// Notes, in a run's first step, is its user's notes as the model is shown them.
+	Notes string `json:"notes,omitempty"`
 	// Checked says that hooks check the run's answer, so that its responses are Withheld.
 	Checked bool `json:"checked,omitempty"`
 	Claim

@@ -18,6 +18,7 @@ import (
 	"github.com/keel-agents/keel"
 	"github.com/keel-agents/keel/agents"
 	"github.com/keel-agents/keel/internal/config"
+	"github.com/keel-agents/keel/kv"
 	"github.com/keel-agents/keel/providers"
 	"github.com/keel-agents/keel/providers/gemini"
 	"github.com/keel-agents/keel/providers/openai"
@@ -50,7 +51,7 @@ func (h *Host) assemble(ctx context.Context) (err error) {
 	}
 	h.models = providers.NewRegistry(append([]providers.Middleware{providers.Logging(h.log)}, h.opts.ModelMiddleware...)...)
 	h.tools = &tools.Registry{}
-	h.builtIn = config.BuiltIn(h.shell, h.models, h.policy)
+	h.builtIn = config.BuiltIn(h.shell, h.models, h.policy, kv.New(h.bus))
 	h.catalog = agents.NewCatalog(h.models, h.tools)
 	if h.opts.has(RoleTools) {
 		h.mcp, err = h.newMCPServers(ctx)

@@ -93,6 +93,7 @@ type Host struct {
 	stopWatching    context.CancelFunc
 	watching        sync.WaitGroup
 	stopMaintenance func()
+	sealing         sync.Mutex // Held through each pass of the sealer.
 	stopServer      func() error
 
 	failed  chan error

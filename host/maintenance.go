@@ -17,6 +17,14 @@ import (
 func (h *Host) startMaintenance(ctx context.Context) error {
 	ctx, stop := context.WithCancel(context.WithoutCancel(ctx))
 	var maintenance sync.WaitGroup
+	h.stopMaintenance = func() { stop(); maintenance.Wait() }
+	if h.server != nil || h.opts.has(RoleAgents) && !h.bus.Streams.EmbeddedElsewhere() {
+		eraseLoop, err := h.serveErasures(ctx)
+		if err != nil {
+			return err
+		}
+		maintenance.Go(eraseLoop)
+	}
 	maintenance.Go(h.bus.Store.WatchCapacity(ctx, h.log))
 	if h.server != nil || h.opts.has(RoleAgents) { // No other process may seal an embedded store, whatever this one's roles.
 		maintenance.Go(func() { h.sealLoop(ctx) })
@@ -24,7 +32,6 @@ func (h *Host) startMaintenance(ctx context.Context) error {
 	if h.opts.has(RoleAgents) {
 		maintenance.Go(func() { h.pruneLoop(ctx) })
 	}
-	h.stopMaintenance = func() { stop(); maintenance.Wait() }
 	return nil
 }
 
@@ -95,7 +102,9 @@ func (h *Host) seal(ctx context.Context, report *sealReport) error {
 	}
 	sealer := own.NewSealer()
 	for ctx.Err() == nil && !nc.IsClosed() {
+		h.sealing.Lock()
 		progress, err := sealer.Pass(ctx, h.sealPolicy())
+		h.sealing.Unlock()
 		switch {
 		case errors.Is(err, bus.ErrCannotSeal):
 			return err

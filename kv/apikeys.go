@@ -10,7 +10,6 @@ import (
 	"time"
 
 	"github.com/nats-io/nats.go"
-	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/events"
@@ -128,14 +127,5 @@ func (s *Store) RemoveAPIKey(ctx context.Context, record APIKeyRecord) error {
 }
 
 func (s *Store) provisionAPIKeys(ctx context.Context) error {
-	replicas, err := s.replicas(ctx)
-	if errors.Is(err, jetstream.ErrStreamNotFound) {
-		return bus.ErrNoStreams
-	}
-	if err != nil {
-		return err
-	}
-	return s.ensureBucket(ctx, jetstream.KeyValueConfig{
-		Bucket: string(apiKeys), Description: "The hashes of the HTTP API's keys, and what each may do", Replicas: replicas,
-	})
+	return s.ensureLateBucket(ctx, apiKeys, "The hashes of the HTTP API's keys, and what each may do")
 }

@@ -7,6 +7,7 @@
 //   - answers.go: a model's answer, while it waits for hooks to check it.
 //   - registry.go: what workers can run, and the agents that runs have pinned.
 //   - triggers.go: each trigger's record and lease, and the events that runs wait for.
+//   - notes.go and erasures.go: what agents remember of a user, and requests to erase one.
 //   - rates.go: the rate limits that all workers share.
 //   - dedup.go: records that make a repeated request count once.
 //

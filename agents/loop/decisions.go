@@ -29,6 +29,8 @@ type Input struct {
 	History *events.View
 	// Instructions answers [ReadInstructions]. It points to "" if there are none.
 	Instructions *string
+	// Notes comes with Instructions, and is the user's notes as the model is shown them.
+	Notes string
 	// SkillPlan answers [PlanSkills], and SkillResult answers [UseSkillTool].
 	SkillPlan   *SkillPlan
 	SkillResult *SkillResult
@@ -102,7 +104,7 @@ type LoadHistory struct{}
 // LoadPartial asks for the text of the chunks that follow the event with a number.
 type LoadPartial struct{ Follows int }
 
-// ReadInstructions asks for the AGENTS.md of the run's workspace.
+// ReadInstructions asks for the AGENTS.md of the run's workspace, and for its user's notes.
 type ReadInstructions struct{}
 
 // PlanSkills asks for [NewSkillPlan] of the skills that are on disk now.

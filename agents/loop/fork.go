@@ -143,7 +143,10 @@ func retryLineage(s *State) *events.Lineage {
 	return &lineage
 }
 
-func hasEffects(tool events.ToolSpec) bool { return !tool.Idempotent && !tool.InLoop }
+// hasEffects counts the tools for notes too. A crash may repeat their calls, but a fork must not change the user's notes unasked.
+func hasEffects(tool events.ToolSpec) bool {
+	return !tool.Idempotent && !tool.InLoop || tool.Needs == events.NeedsNotes
+}
 
 // heldByFork reports whether a tool's calls need approval because the run is part of a fork,
 // which must not repeat its original's payment or mail unasked.

@@ -109,7 +109,7 @@ func beforeFirstStep(s *State, in Input) Decision {
 	if in.Instructions == nil {
 		return ReadInstructions{}
 	}
-	return startStep(s, in, events.StepStart{Instructions: *in.Instructions})
+	return startStep(s, in, events.StepStart{Instructions: *in.Instructions, Notes: in.Notes})
 }
 
 // afterStep ends the run, or starts its next step.

@@ -41,6 +41,8 @@ type State struct {
 	claim events.Claim
 	// instructions is the workspace's AGENTS.md, as the first step logged it.
 	instructions string
+	// notes is the user's, likewise.
+	notes string
 	// checked says that hooks check the run's answer.
 	checked bool
 	// controlRequests is the ids of the requests that have resolved an approval.
@@ -180,6 +182,7 @@ func (s *State) start(started events.RunStarted) {
 
 func (s *State) openStep(start events.StepStart) {
 	s.Spec, s.instructions = start.Spec, cmp.Or(start.Instructions, s.instructions)
+	s.notes = cmp.Or(start.Notes, s.notes)
 	s.checked = s.checked || start.Checked
 	s.step = step{number: s.Last.Step, began: s.Last.Time, open: true, uncompacted: s.transcript.view}
 	s.beginAttempt(1, start.Model, start.Claim)

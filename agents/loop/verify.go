@@ -148,7 +148,7 @@ func (r Recording) rerun(s *State, e events.Event, claim events.Claim) Decision 
 	in := Input{Now: e.Time, Handoff: s.Handoff, Claim: claim, Agent: r.agent, History: r.History, SkillPlan: &SkillPlan{}, Instructions: new("")}
 	switch d := e.Data.(type) {
 	case events.StepStart:
-		in.Claim, in.Instructions, in.HasCheckHook = d.Claim, &d.Instructions, d.Checked
+		in.Claim, in.Instructions, in.Notes, in.HasCheckHook = d.Claim, &d.Instructions, d.Notes, d.Checked
 	case events.LLMResponse:
 		in.HasCheckHook = d.Withheld
 	case events.HookResult:

@@ -10,6 +10,7 @@
 //   - disk.go keeps the server's writes from finding the disk full.
 //   - repair.go finishes the writes that a kill has cut short.
 //   - scrub.go and record.go overwrite the corrupt records that the server cannot remove.
+//   - wipe.go overwrites the removed messages that the server leaves in its files.
 //   - health.go notices a server that has stopped storing.
 //
 // process.go has the settings of the Go runtime that suit the server, for a main package to apply.
@@ -22,6 +23,8 @@ import (
 	"log/slog"
 	"math"
 	"net"
+	"os"
+	"path/filepath"
 	"slices"
 	"strconv"
 	"sync"
@@ -89,6 +92,9 @@ type Server struct {
 	// diskFull is the write error, if any, with which a full disk has stopped a stream since the store was opened.
 	diskFull atomic.Pointer[string]
 
+	// restarting is held while the server is stopped and started again, or judged. wiping is held by [Server.Wipe].
+	restarting, wiping sync.Mutex
+
 	failed chan error
 	stop   chan struct{}
 	upkeep sync.WaitGroup
@@ -111,6 +117,7 @@ func Start(opts Options) (*Server, error) {
 	s.disk = openDisk(accountPath(opts.Dir), s.account)
 	s.link = &inproc.Link{InProcessConnProvider: connector{s}, Disk: s.disk, Shared: opts.Shared, RaiseFormat: func() error { return writeFormat(opts.Dir) }}
 	s.cleanups = append(s.cleanups, s.disk.close)
+	_ = os.RemoveAll(filepath.Join(accountPath(opts.Dir), stagingDir)) // A kill left it, and the next wipe removes it too.
 	s.scrubbed = s.scrub()
 	for _, step := range []func() error{s.startNATS, s.startFlushing, s.connectBulk, s.listen} {
 		if err := step(); err != nil {
@@ -252,6 +259,8 @@ func (s *Server) Connect(opts ...nats.Option) (*nats.Conn, error) {
 func (s *Server) Close() (err error) {
 	close(s.stop)
 	s.upkeep.Wait()
+	s.restarting.Lock()
+	defer s.restarting.Unlock()
 	s.link.Close()
 	if s.listener != nil {
 		err = s.listener.Close()

@@ -23,6 +23,7 @@ func (s *Server) watchHealth(onFailure func(error)) {
 			return
 		case <-ticker.C:
 		}
+		s.restarting.Lock()
 		reason := s.problem()
 		switch {
 		case strings.HasPrefix(reason, "failed to be ready"): // It allows itself a millisecond, which a busy machine misses.
@@ -46,6 +47,7 @@ func (s *Server) watchHealth(onFailure func(error)) {
 		case reason != "" && reason == previous: // Twice, because a stream that is being created looks unhealthy for a moment.
 			s.fail(fmt.Errorf("the store has failed: %s", reason))
 		}
+		s.restarting.Unlock()
 		previous = reason
 	}
 }

@@ -13,10 +13,12 @@ import (
 	"github.com/keel-agents/keel"
 	"github.com/keel-agents/keel/agents"
 	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/kv"
 	"github.com/keel-agents/keel/providers"
 	"github.com/keel-agents/keel/tools"
 	"github.com/keel-agents/keel/tools/files"
 	"github.com/keel-agents/keel/tools/httptool"
+	"github.com/keel-agents/keel/tools/notes"
 	"github.com/keel-agents/keel/tools/protect"
 	"github.com/keel-agents/keel/tools/service"
 	"github.com/keel-agents/keel/tools/shell"
@@ -41,8 +43,8 @@ func (c Config) Catalog(builtIn []tools.Tool) (*agents.Catalog, error) {
 }
 
 // BuiltIn returns the tools that every process has, for [Config.Catalog].
-func BuiltIn(commands *shell.Shell, models *providers.Registry, rule func() protect.Policy) []tools.Tool {
-	return slices.Concat(files.Tools(rule), commands.Tools(), []tools.Tool{files.GenerateImage(models.GenerateImage, rule)})
+func BuiltIn(commands *shell.Shell, models *providers.Registry, rule func() protect.Policy, store *kv.Store) []tools.Tool {
+	return slices.Concat(files.Tools(rule), commands.Tools(), notes.Tools(store), []tools.Tool{files.GenerateImage(models.GenerateImage, rule)})
 }
 
 func (c Config) models() (*providers.Registry, error) {

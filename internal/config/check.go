@@ -125,7 +125,7 @@ func (c Config) AgentWarnings(specs []events.AgentSpec) (warnings []string) {
 	for _, agent := range c.DeclaredAgents() {
 		spec := specs[slices.IndexFunc(specs, func(s events.AgentSpec) bool { return s.Name == agent.Name })]
 		// These exist only for some agents, and any config may name them.
-		tools := append(slices.Clone(spec.Denied), "view_image", "generate_image", "wait_for_event")
+		tools := append(slices.Clone(spec.Denied), "view_image", "generate_image", "wait_for_event", "remember", "forget")
 		for _, tool := range spec.Tools {
 			tools = append(tools, tool.Name)
 		}

@@ -139,7 +139,7 @@ func LoadForCompare(sources Sources) (agents.Today, error) {
 
 // Resolve makes every check that a host would, and returns the catalog and the skills. It starts nothing.
 func (c Config) Resolve() (*agents.Catalog, *skills.Registry, error) {
-	catalog, err := c.Catalog(BuiltIn(&shell.Shell{}, providers.NewRegistry(), nil))
+	catalog, err := c.Catalog(BuiltIn(&shell.Shell{}, providers.NewRegistry(), nil, nil))
 	if err != nil {
 		return nil, nil, err
 	}

@@ -91,6 +91,7 @@ func (a *API) routes() []route {
 		{pattern: "GET /v1/agents/{agent}/sessions", handle: listSessions, needs: auth.Read, query: []string{"tenant", "user", "limit", "cursor"}},
 		{pattern: "GET /v1/agents/{agent}/sessions/{session...}", handle: getSession, needs: auth.Read, query: []string{"name", "tenant", "user"}},
 		{pattern: "DELETE /v1/agents/{agent}/sessions/{session...}", handle: deleteSession, needs: auth.Converse, query: []string{"name", "tenant", "user"}},
+		{pattern: "DELETE /v1/users/{user}", handle: eraseUser, needs: auth.Operate, query: []string{"tenant", "dry_run"}},
 		{pattern: "GET /v1/runs", handle: listRuns, needs: auth.Read, query: runParameters},
 		{pattern: "GET /v1/runs/{run}", handle: getRun, needs: auth.Read},
 		{pattern: "GET /v1/runs/{run}/events", handle: a.followRun, needs: auth.Read, query: []string{"types", "after"}, streams: true},

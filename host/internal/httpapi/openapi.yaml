@@ -103,6 +103,35 @@ paths:
         "404": {$ref: "#/components/responses/Problem"}
         default: {$ref: "#/components/responses/Problem"}
 
+  /v1/users/{user}:
+    delete:
+      operationId: eraseUser
+      summary: Erase all that came from a user
+      description: It needs an operator. Once begun, the erasure finishes even if the request is cut short.
+      parameters:
+        - {name: user, in: path, required: true, schema: {type: string}, description: "Any text, percent-encoded."}
+        - {name: tenant, in: query, schema: {type: string}, description: "The user's tenant. By default it is the caller's."}
+        - {name: dry_run, in: query, schema: {type: boolean}, description: Only count.}
+      responses:
+        "200":
+          description: What was erased, and what is out of reach.
+          content:
+            application/json:
+              schema:
+                type: object
+                required: [sessions, runs, notes, payloads, events, folders, wiped, out_of_reach]
+                properties:
+                  sessions: {type: integer}
+                  runs: {type: integer}
+                  notes: {type: integer}
+                  payloads: {type: integer}
+                  events: {type: integer}
+                  folders: {type: integer}
+                  wiped: {type: boolean, description: The embedded store's files were overwritten.}
+                  out_of_reach: {type: array, items: {type: string}}
+        "404": {$ref: "#/components/responses/Problem"}
+        default: {$ref: "#/components/responses/Problem"}
+
   /v1/runs:
     get:
       operationId: listRuns

@@ -56,6 +56,7 @@ var walks = map[string]walk{
 	"GET /v1/agents/{agent}/sessions":              {want: "ok  ok  ok  ok  ok    ok  ok  ok  ok  403"},
 	"GET /v1/agents/{agent}/sessions/{session}":    {want: "ok  ok  ok  ok  ok    404 404 404 404 403", query: annsQuery},
 	"DELETE /v1/agents/{agent}/sessions/{session}": {want: "ok  403 403 ok  ok    404 403 403 404 403", query: annsQuery},
+	"DELETE /v1/users/{user}":                      {want: "403 403 403 ok  ok    403 403 403 404 403", query: "?tenant=acme&dry_run=true"},
 	"GET /v1/runs":                                 {want: anyCaller},
 	"GET /v1/runs/{run}":                           {want: readsRun},
 	"GET /v1/runs/{run}/events":                    {want: readsRun},
@@ -101,7 +102,7 @@ func TestEveryRouteWithEveryRole(t *testing.T) {
 			run = r.promptAs(callers[0], session, cmp.Or(w.prompt, "hi"))
 			r.finish(run)
 		}
-		return strings.NewReplacer("{agent}", "default", "{session}", session, "{run}", run, "{step}", "1", "{subject}", "hooks.x", "{id}", "hooks")
+		return strings.NewReplacer("{agent}", "default", "{user}", "ann", "{session}", session, "{run}", run, "{step}", "1", "{subject}", "hooks.x", "{id}", "hooks")
 	}
 
 	for name, w := range walks {
