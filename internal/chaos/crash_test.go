@@ -36,7 +36,7 @@ const crashesAtOnce = 12
 // mixedPlan has each kind of call, each way in, a cancel, and a prompt that must queue and be repaired.
 func mixedPlan() plan {
 	return plan{
-		{name: "busy", agent: events.DefaultAgent, entrance: byPublish, jobs: []*job{
+		{name: "busy", agent: events.DefaultAgent, entrance: byPublish, caller: keptUser, jobs: []*job{
 			{name: "job-1", steps: [][]action{{look, pay, nap}, {refund, delegate, await}}, shipAt: events.TypeApprovalRequested},
 			{name: "job-2", refused: true},
 		}},

@@ -121,10 +121,14 @@ type session struct {
 	// name may be empty if there is one job.
 	name, agent string
 	entrance    entrance
+	// caller is whose it is. One that comes by a trigger has none.
+	caller events.Caller
 	// repeats says that the first prompt is sent again and again, from the last run's end until it has been trimmed.
 	repeats bool
 	jobs    []*job
 }
+
+func (s session) ref(j *job) events.Ref { return s.caller.Owner().RefOf(s.agent, s.name, j.name) }
 
 type plan []session
 
@@ -156,6 +160,9 @@ func randomPlan(rng *rand.Rand, prompts int) plan {
 		s.repeats = s.entrance != byTrigger && rng.IntN(8) == 0
 		if s.entrance != byTrigger && len(s.jobs) == 1 && rng.IntN(3) == 0 {
 			s.name = ""
+		}
+		if s.entrance != byTrigger && len(p)%3 == 0 {
+			s.caller = events.Caller{Tenant: "acme", User: fmt.Sprint("user-", len(p)%2)}
 		}
 		p = append(p, s)
 	}

@@ -21,6 +21,7 @@ import (
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/keeltest"
 	"github.com/keel-agents/keel/internal/local"
+	"github.com/keel-agents/keel/internal/naming"
 )
 
 // openSessions bounds the backlog, so that a slow machine takes longer and no more.
@@ -130,7 +131,7 @@ func (u *users) playSession(ctx context.Context, s session) {
 	for i, j := range s.jobs {
 		if j.late && i == 1 && u.seals {
 			u.awaitEnds(ctx, s.jobs[:i])
-			u.awaitTrimmed(ctx, sessionStream, "$KV.KEEL_SESSIONS."+s.agent+"."+s.name+".>")
+			u.awaitTrimmed(ctx, sessionStream, "$KV.KEEL_SESSIONS."+s.agent+"."+naming.Escape(s.ref(j).SessionKey())+".>")
 		}
 		sent := u.retry(ctx, func(ctx context.Context) error { return u.send(ctx, s, j) })
 		if !sent {
@@ -140,7 +141,7 @@ func (u *users) playSession(ctx context.Context, s session) {
 		u.acknowledged[j.name] = true
 		u.mu.Unlock()
 		if j.cancelAt == promptStored {
-			u.cancel(ctx, events.RefOf(s.agent, s.name, j.name).Run)
+			u.cancel(ctx, s.ref(j).Run)
 		}
 	}
 	u.awaitEnds(ctx, s.jobs)
@@ -162,7 +163,7 @@ func (u *users) awaitEnds(ctx context.Context, jobs []*job) {
 func (u *users) repeat(ctx context.Context, s session, j *job) {
 	for last := false; !last && ctx.Err() == nil; {
 		_ = bus.Pause(ctx, time.Second)
-		stored := u.isTrimmed(ctx, bus.RunStream, logFilter(events.RefOf(s.agent, s.name, j.name).Run))
+		stored := u.isTrimmed(ctx, bus.RunStream, logFilter(s.ref(j).Run))
 		last = stored == nil || !u.seals
 		u.retry(ctx, func(ctx context.Context) error { return u.send(ctx, s, j) })
 	}
@@ -170,6 +171,7 @@ func (u *users) repeat(ctx context.Context, s session, j *job) {
 
 func (u *users) send(ctx context.Context, s session, j *job) (err error) {
 	prompt := keel.Prompt{Text: j.name, ID: j.name, Session: s.name}
+	prompt.Caller = s.caller
 	body, _ := json.Marshal(prompt) // Strings always encode.
 	switch s.entrance {
 	case byClient:
