@@ -15,6 +15,7 @@ import (
 	"github.com/keel-agents/keel/agents"
 	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/naming"
 	"github.com/keel-agents/keel/kv"
 )
 
@@ -108,6 +109,9 @@ func (h *Host) eraseAlone(ctx context.Context, id string, tell bool) (err error)
 func (h *Host) erase(ctx context.Context, e *kv.Erasure) error {
 	store := kv.New(h.bus)
 	e.Problem = ""
+	if err := h.recallOwner(ctx, e); err != nil {
+		return err
+	}
 	if e.Of != (events.Owner{}) {
 		err := h.client.CarryOut(ctx, e, func(sessions []events.Ref) error {
 			h.awaitSealer()
@@ -116,7 +120,7 @@ func (h *Host) erase(ctx context.Context, e *kv.Erasure) error {
 		if err != nil {
 			return err
 		}
-		e.Of = events.Owner{}
+		e.Of, e.Hash = events.Owner{}, naming.Digest(e.Of.Tenant, e.Of.User)
 		if err := store.SaveErasure(ctx, *e); err != nil {
 			return err
 		}
@@ -127,9 +131,26 @@ func (h *Host) erase(ctx context.Context, e *kv.Erasure) error {
 	if err := h.wipe(ctx, &e.Erased); err != nil {
 		return err
 	}
-	e.Finished = time.Now().UTC()
+	e.Finished, e.Hash = time.Now().UTC(), ""
 	h.log.Info("finished an erasure", "sessions", e.Erased.Sessions, "runs", e.Erased.Runs, "wiped", e.Erased.Wiped)
 	return store.SaveErasure(ctx, *e)
+}
+
+// recallOwner gives an erasure its name again if the store still has something of that owner. After a
+// kill, the server may bring back a replaced value whose successor was purged, and no wipe would take that.
+func (h *Host) recallOwner(ctx context.Context, e *kv.Erasure) error {
+	if e.Of != (events.Owner{}) {
+		return nil
+	}
+	_, err := h.bus.Holdings(ctx, func(owner events.Owner) bool {
+		for _, of := range []events.Owner{owner, {Tenant: owner.Tenant}} {
+			if naming.Digest(of.Tenant, of.User) == e.Hash {
+				e.Of = of
+			}
+		}
+		return false
+	})
+	return err
 }
 
 // awaitSealer returns once a pass that is under way has ended. It may store a copy of what it read before the erasure.

@@ -20,6 +20,8 @@ type Erasure struct {
 	// wipe, so that the name is wiped with them.
 	Of     events.Owner `json:"of"`
 	Erased Erased       `json:"erased"`
+	// Hash is of that name, and takes its place until the erasure has finished.
+	Hash string `json:"hash,omitempty"`
 	// Problem is why the runtime keeps failing to finish it.
 	Problem  string    `json:"problem,omitempty"`
 	Finished time.Time `json:"finished,omitzero"`
@@ -67,7 +69,19 @@ func (s *Store) Erasures(ctx context.Context) ([]Erasure, error) {
 
 // RemoveErasure removes the record of an erasure.
 func (s *Store) RemoveErasure(ctx context.Context, id string) error {
-	return s.bus.Streams.Purge(ctx, erasing.stream(), erasing.subject(id), 0)
+	return s.purgeKey(ctx, key{bucket: erasing, name: id})
+}
+
+// purgeKey removes a key that has been overwritten, so that no kill brings an older value back.
+func (s *Store) purgeKey(ctx context.Context, k key) error {
+	last, err := s.bus.Streams.Last(ctx, k.bucket.stream(), k.subject())
+	if errors.Is(err, bus.ErrNotFound) || errors.Is(err, bus.ErrNoStreams) {
+		return nil
+	}
+	if err != nil {
+		return err
+	}
+	return s.bus.Streams.PurgeKey(ctx, k.bucket.stream(), last)
 }
 
 // Specs returns every pinned agent, by its hash.

@@ -85,7 +85,7 @@ func (s *Store) RemoveNote(ctx context.Context, owner events.Owner, id string) e
 	})
 }
 
-// EraseNotes removes all of an owner's notes. It needs no room in the store.
+// EraseNotes removes all of an owner's notes.
 func (s *Store) EraseNotes(ctx context.Context, owner events.Owner) error {
-	return s.bus.Streams.Purge(ctx, notes.stream(), notesKey(owner).subject(), 0)
+	return s.purgeKey(ctx, notesKey(owner))
 }

@@ -58,7 +58,7 @@ func (u *users) judgeErasure() {
 	u.mustBeClean()
 }
 
-func TestACrashAtEveryWriteOfAnErasure(t *testing.T) {
+func TestACrashWhileAUserIsErased(t *testing.T) {
 	t.Parallel()
 	// The victim's first writes are those of its start. The sweep ends once it outlives the erasure.
 	for write, crashed := 1+*seed%chosenStride(), true; crashed; write += chosenStride() {
