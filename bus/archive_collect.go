@@ -16,8 +16,9 @@ import (
 )
 
 const (
-	// MaxUnsealed is the default bound of the log in messages. See [SealPolicy].
-	MaxUnsealed = 100_000
+	// MaxUnsealed is the default bound of the log in messages. See [SealPolicy]. Under load it also
+	// bounds memory, since the server keeps each block for 10 seconds after writing it, unless it is trimmed.
+	MaxUnsealed = 50_000
 	// MaxUnsealedBytes is the default bound of the log in bytes.
 	MaxUnsealedBytes = 256 << 20
 
