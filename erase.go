@@ -31,6 +31,7 @@ var outOfReach = []string{
 	"files in a workspace that callers share, or that is named by state",
 	"others' runs that quote them, that they approved or cancelled, or that a trigger started from their runs' events",
 	"events that started no run of theirs, until those are trimmed",
+	"damaged records, and the reports of them, whose owner cannot be read",
 	"their keys, which kctl keys revoke stops",
 	"what the file system or the disk keeps of overwritten files, such as snapshots",
 }

@@ -29,7 +29,12 @@ type Holdings struct {
 	seen map[string]bool
 	// causes is those events, and messages all else but their prompts.
 	causes   map[uint64]bool
-	messages []source
+	messages []heldMsg
+}
+
+type heldMsg struct {
+	stream, subject string
+	seq             uint64
 }
 
 // Holdings finds what is stored of the owners that a function accepts. It reads all of the log
@@ -65,7 +70,7 @@ func (h *Holdings) searchStream(ctx context.Context, stream string) error {
 		if !h.add(refOfStored(stream, msg)) {
 			continue
 		}
-		h.messages = append(h.messages, source{stream, msg.Seq})
+		h.messages = append(h.messages, heldMsg{stream, msg.Subject, msg.Seq})
 		if err := h.addCauseOf(ctx, msg); err != nil {
 			return err
 		}
@@ -92,7 +97,7 @@ func (h *Holdings) searchArchive(ctx context.Context) error {
 		if !h.add(refOfStored(rec.Stream, first)) {
 			continue
 		}
-		h.messages = append(h.messages, source{volumeName(rec.at.volume()), rec.at.seq()})
+		h.messages = append(h.messages, heldMsg{stream: volumeName(rec.at.volume()), seq: rec.at.seq()})
 		if err := h.addCauseOf(ctx, first); err != nil {
 			return err
 		}
@@ -188,8 +193,14 @@ func (h *Holdings) RemoveEvents(ctx context.Context) error {
 // once the sessions have been deleted, such as damage reports and what a kill has orphaned.
 func (h *Holdings) RemoveRest(ctx context.Context) error {
 	for _, msg := range h.messages {
-		if err := h.bus.Streams.delete(ctx, msg.Stream, msg.Seq); err != nil && !errors.Is(err, ErrNoStreams) {
-			return fmt.Errorf("erase a message of %s: %w", msg.Stream, err)
+		var err error
+		if msg.stream == sessionStream { // A bucket allows no delete.
+			err = h.bus.Streams.Purge(ctx, msg.stream, msg.subject, msg.seq+1)
+		} else {
+			err = h.bus.Streams.delete(ctx, msg.stream, msg.seq)
+		}
+		if err != nil && !errors.Is(err, ErrNoStreams) {
+			return fmt.Errorf("erase a message of %s: %w", msg.stream, err)
 		}
 	}
 	return nil

@@ -46,9 +46,13 @@ func (h *Host) serveErasures(ctx context.Context) (loop func(), _ error) {
 		defer func() { _ = sub.Unsubscribe() }() // It fails only if the connection is gone.
 		for failures := 0; ctx.Err() == nil; {
 			pause := eraseCheck
-			if err := h.finishErasures(ctx, failures >= erasePatience); err == nil || ctx.Err() != nil {
+			err := h.finishErasures(ctx, failures >= erasePatience)
+			switch {
+			case err == nil || ctx.Err() != nil:
 				failures = 0
-			} else {
+			case errors.Is(err, bus.ErrConflict): // Another process is at work, or has died and its lease is about to expire.
+				pause = time.Second
+			default:
 				failures++
 				pause = min(time.Duration(failures)*time.Second, eraseCheck)
 				if failures > 1 {
@@ -82,7 +86,7 @@ func (h *Host) finishErasures(ctx context.Context, tell bool) (failed error) {
 	return failed
 }
 
-// eraseAlone carries out an erasure, unless another process is doing so.
+// eraseAlone carries out an erasure, or returns [bus.ErrConflict] if another process is doing so.
 func (h *Host) eraseAlone(ctx context.Context, id string, tell bool) (err error) {
 	store := kv.New(h.bus)
 	work := func(ctx context.Context) {
@@ -99,10 +103,10 @@ func (h *Host) eraseAlone(ctx context.Context, id string, tell bool) (err error)
 	}
 	if h.server != nil {
 		work(ctx)
-	} else if leaseErr := store.WithLease(ctx, eraseLease, work); !errors.Is(leaseErr, bus.ErrConflict) {
-		err = errors.Join(err, leaseErr)
+		return err
 	}
-	return err
+	leaseErr := store.WithLease(ctx, eraseLease, work)
+	return errors.Join(err, leaseErr)
 }
 
 // erase takes an erasure through the steps that it has left. Each can be repeated.

@@ -23,6 +23,7 @@ import (
 	"github.com/keel-agents/keel/host"
 	"github.com/keel-agents/keel/internal/keeltest"
 	"github.com/keel-agents/keel/kv"
+	"github.com/keel-agents/keel/tools"
 )
 
 const forgetfulAgents = `
@@ -259,4 +260,47 @@ func TestNotesReachOnlyTheirUsersLaterSessions(t *testing.T) {
 	require.NoError(t, err)
 	require.NoError(t, r.client.RemoveNote(r.ctx, notes[0].ID))
 	assert.Contains(t, remember("i", 1), "Remembered")
+}
+
+func TestAnErasureStopsItsUsersToolAndLetsAnothersFinish(t *testing.T) {
+	r, store := newRigWithStore(t)
+	started, release := make(chan struct{}, 4), make(chan struct{})
+	pay := tools.Func("pay", "Pays.", func(ctx context.Context, _ tools.Call, _ struct{}) (string, error) {
+		started <- struct{}{}
+		select {
+		case <-release:
+			return "paid", nil
+		case <-ctx.Done():
+			return "", ctx.Err()
+		}
+	})
+	r.startWith(`
+providers:
+  main: {type: openai-chat, base_url: "$MODEL", retry_for: 0s}
+agents:
+  default:
+    model: main/m
+    workspace: work/{{ caller.tenant }}/{{ caller.user }}
+    permissions: {tools: {allow: [pay, ls]}, subagents: {allow: [explore]}}
+`, host.Options{Data: store, Tools: []tools.Tool{pay}})
+	gone := events.Caller{Tenant: "acme", User: "zqxann"}
+	explore := `call agent__explore {"task": "call ls {}"}`
+	r.as(gone).say("", explore)
+	r.as(acmeBob).say("", explore)
+	r.as(gone).prompt(keel.Prompt{Text: "call pay {}"})
+	others := r.as(acmeBob).prompt(keel.Prompt{Text: "call pay {}"})
+	keeltest.Receive(t, "one payment", started)
+	keeltest.Receive(t, "the other", started)
+
+	erased, err := r.client.EraseUser(r.ctx, gone.Tenant, gone.User, keel.EraseOptions{})
+	require.NoError(t, err)
+	assert.Equal(t, 1, erased.Folders)
+	assert.Empty(t, filesWith(t, gone.User, store, r.dir), "the preset was pinned with the user's folder")
+	assert.DirExists(t, filepath.Join(r.dir, "work", "acme", "bob"))
+
+	time.Sleep(2 * bus.AckWait) // The restart must not have cost the call its delivery.
+	close(release)
+	assert.Equal(t, events.ToolOK, statuses(r.collect(others))["pay"])
+	assert.Empty(t, started)
+	assert.Equal(t, events.StatusCompleted, r.as(gone).say("", explore).Status)
 }

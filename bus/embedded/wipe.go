@@ -295,6 +295,7 @@ func (r removed) updateIndex(oldSum, newSum []byte) error {
 }
 
 // files returns the paths of those among the stream's blocks that have one of some extensions.
+// The oldest come first: a replaced value has no tombstone, and would come back if only its successor were wiped.
 func (r removed) files(extensions ...string) (paths []string) {
 	entries, _ := os.ReadDir(filepath.Join(r.dir, blocksDir)) // A stream that was deleted has none.
 	for _, entry := range entries {
@@ -302,6 +303,7 @@ func (r removed) files(extensions ...string) (paths []string) {
 			paths = append(paths, filepath.Join(r.dir, blocksDir, entry.Name()))
 		}
 	}
+	slices.SortStableFunc(paths, func(a, b string) int { return len(a) - len(b) }) // Their names are numbers.
 	return paths
 }
 

@@ -107,7 +107,7 @@ paths:
     delete:
       operationId: eraseUser
       summary: Erase all that came from a user
-      description: It needs an operator. Once begun, the erasure finishes even if the request is cut short.
+      description: It needs an operator, and another tenant's user is 404. Once begun, the erasure finishes even if the request is cut short.
       parameters:
         - {name: user, in: path, required: true, schema: {type: string}, description: "Any text, percent-encoded."}
         - {name: tenant, in: query, schema: {type: string}, description: "The user's tenant. By default it is the caller's."}
@@ -129,7 +129,6 @@ paths:
                   folders: {type: integer}
                   wiped: {type: boolean, description: The embedded store's files were overwritten.}
                   out_of_reach: {type: array, items: {type: string}}
-        "404": {$ref: "#/components/responses/Problem"}
         default: {$ref: "#/components/responses/Problem"}
 
   /v1/runs:

@@ -43,6 +43,7 @@ func TestEveryStatusInTheOpenAPIFileIsAnswered(t *testing.T) {
 	r.tourForks()
 	r.tourRegistries()
 	r.tourSignIn()
+	r.do(200, "DELETE /v1/users/ann?dry_run=true", "")
 
 	stopNATS()
 	require.Error(t, keeltest.Receive(t, "the host to fail", r.host.Failed()))
