@@ -21,6 +21,7 @@ import (
 	"github.com/keel-agents/keel"
 	"github.com/keel-agents/keel/agents/loop"
 	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/naming"
 )
 
 // spans emits each span once the event that ends it is stored.
@@ -117,7 +118,7 @@ func (s *spans) send(p loop.Progress, parent trace.SpanContext, out span) {
 	}
 	_, sent := s.tracer.Start(ctx, out.name, trace.WithSpanKind(out.kind), trace.WithTimestamp(out.from),
 		trace.WithAttributes(out.attrs...), trace.WithAttributes(out.content...), trace.WithAttributes(
-			textAttr("gen_ai.agent.name", p.Event.Agent), textAttr("gen_ai.conversation.id", p.Event.Session), textAttr("keel.run.id", p.Event.Run)))
+			textAttr("gen_ai.agent.name", p.Event.Agent), textAttr("gen_ai.conversation.id", conversationID(p.Event.Ref)), textAttr("keel.run.id", p.Event.Run)))
 	if out.fault != "" {
 		if !s.content {
 			out.message = ""
@@ -129,6 +130,15 @@ func (s *spans) send(p loop.Progress, parent trace.SpanContext, out span) {
 		out.to = out.from
 	}
 	sent.End(trace.WithTimestamp(out.to))
+}
+
+// conversationID keeps a backend from joining two callers' sessions of one name. It has a hash of
+// the owner, since a user's name is often an email address.
+func conversationID(ref events.Ref) string {
+	if ref.Owner == (events.Owner{}) {
+		return ref.Session
+	}
+	return naming.Digest(ref.Tenant, ref.User) + "/" + ref.Session
 }
 
 // A span is made whole when it ends, perhaps by another process than the one that
