@@ -21,18 +21,26 @@ func callerFlags(flags *pflag.FlagSet, caller *events.Caller, usage string) {
 }
 
 // takeLoginUser keeps kctl's own --user, which is for NATS, working in the commands that have one for
-// a caller. The flag is the NATS user if there is a password that would otherwise have none.
+// a caller. The flag is the NATS user beside --password, or if KEEL_PASSWORD would otherwise have none.
+// With --tenant and KEEL_USER, it is always the caller.
 func (a *app) takeLoginUser(cmd *cobra.Command, _ []string) error {
 	flag := cmd.Flags().Lookup("user")
 	if flag == nil {
 		return nil // Completion parses no flags.
 	}
 	name, forCaller := flag.Value.(*callerName)
-	hasPassword := cmd.Flags().Changed("password") || os.Getenv("KEEL_PASSWORD") != ""
-	if !forCaller || !flag.Changed || !hasPassword || os.Getenv("KEEL_USER") != "" {
+	if !forCaller || !flag.Changed {
 		return nil
 	}
-	if cmd.Flags().Changed("tenant") {
+	passwordFlag, tenantFlag := cmd.Flags().Changed("password"), cmd.Flags().Changed("tenant")
+	isLogin := passwordFlag || os.Getenv("KEEL_PASSWORD") != ""
+	if os.Getenv("KEEL_USER") != "" {
+		isLogin = passwordFlag && !tenantFlag // The two flags replace the environment's, as on every other command.
+	}
+	if !isLogin {
+		return nil
+	}
+	if tenantFlag {
 		return cli.Usage(errors.New("with --tenant, --user names a caller, and the NATS password has no user; put that one in KEEL_USER"))
 	}
 	login := string(*name)

@@ -65,4 +65,10 @@ func TestUserBesideAPasswordIsStillTheNATSUser(t *testing.T) {
 	output, err := ask.Output()
 	require.NoError(t, err)
 	assert.Equal(t, events.Caller{User: "ann"}, callerIn(string(output)))
+
+	ask = r.command("kctl", "ask", "hi", "--json", "--user", "ops", "--password", "p")
+	ask.Env = append(ask.Env, "KEEL_USER=other", "KEEL_PASSWORD=other")
+	output, err = ask.Output()
+	require.NoError(t, err, "the flags replace the environment")
+	assert.Zero(t, callerIn(string(output)))
 }
