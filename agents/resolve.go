@@ -29,6 +29,10 @@ func (c *Catalog) resolveFor(agent string, started events.RunStarted) (events.Ag
 	c.replacing.RLock()
 	defer c.replacing.RUnlock()
 	a, ok := c.agent(agent)
+	if !ok && started.Caller != (events.Caller{}) {
+		// The caller's key may be for only some agents, and must not learn the names of others.
+		return events.AgentSpec{}, fmt.Errorf("unknown agent %q; kctl agents or /v1/agents lists those that there are", agent)
+	}
 	if !ok {
 		return events.AgentSpec{}, fmt.Errorf("unknown agent %q; %s", agent, text.Hint(agent, c.Names()))
 	}

@@ -8,7 +8,8 @@
 //   - keys.go and oidc.go check the two kinds of credential beside the runtime's token.
 //   - identity.go has the roles, and what each reaches.
 //   - client.go has the operations, and prompt.go what a prompt may set.
-//   - view.go is what the role user sees.
+//   - subagents.go extends a key for some agents to the runs that those call.
+//   - view.go is what the role user sees, and failures.go what it is told of an error.
 package auth
 
 import (

@@ -48,8 +48,11 @@ func (c *Client) RequireOnRun(ctx context.Context, p Permission, run string) err
 	if err != nil {
 		return err
 	}
-	if !c.id.reaches(ref.Agent, ref.Owner) {
+	if !c.id.reachesOwner(ref.Owner) {
 		return keel.ErrUnknownRun
+	}
+	if !c.id.reachesAgent(ref.Agent) {
+		return c.requireOnSubagent(ctx, p, ref)
 	}
 	c.reached.Store(&run)
 	return c.id.require(p)
@@ -118,12 +121,12 @@ func (c *Client) Follow(ctx context.Context, run string) iter.Seq2[events.Event,
 	if err := c.RequireOnRun(ctx, Read, run); err != nil {
 		return failed[events.Event](err)
 	}
-	return c.showEvents(ctx, c.keel.Follow(ctx, run))
+	return c.showEvents(ctx, c.keel.Follow(ctx, run), func(events.Event) (bool, error) { return true, nil })
 }
 
 // Watch yields the events of all runs from now on, as [Client.Follow] does those of one.
 func (c *Client) Watch(ctx context.Context) iter.Seq2[events.Event, error] {
-	return c.showEvents(ctx, c.keel.Watch(ctx))
+	return c.showEvents(ctx, c.keel.Watch(ctx), c.reachesEvents(ctx))
 }
 
 // Request returns what the model was sent in a step.
@@ -217,14 +220,17 @@ func (c *Client) by(v keel.Verdict) string {
 
 // Approvals yields the calls that wait, of the runs within the caller's reach.
 func (c *Client) Approvals(ctx context.Context, f keel.ApprovalFilter) iter.Seq2[keel.Approval, error] {
-	runs, err := c.id.confine(keel.Filter{Agents: f.Agents, Tenant: f.Tenant, User: f.User, NoTenant: f.NoTenant})
+	anyAgent := c.id
+	anyAgent.agents = nil // A sub-agent's call is within reach whichever agent makes it.
+	runs, err := anyAgent.confine(keel.Filter{Agents: f.Agents, Tenant: f.Tenant, User: f.User, NoTenant: f.NoTenant})
 	if err != nil {
 		return failed[keel.Approval](err)
 	}
 	f.Agents, f.Tenant, f.User, f.NoTenant = runs.Agents, runs.Tenant, runs.User, runs.NoTenant
 	return filter(c.keel.Approvals(ctx, f), func(a keel.Approval) (keel.Approval, bool, error) {
-		if !c.id.reaches(a.Agent, a.Owner) {
-			return keel.Approval{}, false, nil
+		reached, err := c.reachesRun(ctx, a.Agent, a.Owner, a.ParentRun)
+		if err != nil || !reached {
+			return keel.Approval{}, false, err
 		}
 		shown, err := c.showApproval(ctx, a)
 		return shown, true, err

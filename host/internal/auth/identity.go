@@ -99,12 +99,13 @@ func (id identity) reachesAgent(agent string) bool {
 }
 
 // reaches reports whether an owner's runs and sessions with an agent exist, as far as the identity can tell.
-// For every role but the operator's, having no tenant is like being in one more.
 func (id identity) reaches(agent string, owner events.Owner) bool {
-	switch {
-	case !id.reachesAgent(agent):
-		return false
-	case id.Role == events.CallerUser:
+	return id.reachesAgent(agent) && id.reachesOwner(owner)
+}
+
+// reachesOwner takes having no tenant for being in one more, in every role but the operator's.
+func (id identity) reachesOwner(owner events.Owner) bool {
+	if id.Role == events.CallerUser {
 		return owner == id.Owner()
 	}
 	return id.reachesAllTenants() || owner.Tenant == id.Tenant

@@ -1,7 +1,6 @@
 package auth
 
 import (
-	"cmp"
 	"context"
 	"encoding/json"
 	"iter"
@@ -17,14 +16,15 @@ import (
 // bound arguments or a skill's text. A call has its arguments as the model wrote them.
 
 // showEvents yields the zero Event in place of one that is out of the caller's reach or view.
-func (c *Client) showEvents(ctx context.Context, all iter.Seq2[events.Event, error]) iter.Seq2[events.Event, error] {
+func (c *Client) showEvents(ctx context.Context, all iter.Seq2[events.Event, error], reaches func(events.Event) (bool, error)) iter.Seq2[events.Event, error] {
 	if c.id.may(Administer) {
 		return all
 	}
 	view := &conversation{keel: c.keel}
 	return filter(all, func(e events.Event) (shown events.Event, keep bool, err error) {
+		reached, err := reaches(e)
 		switch {
-		case !c.id.reaches(e.Agent, e.Owner):
+		case err != nil, !reached:
 		case c.id.may(Inspect):
 			return e, true, nil
 		default:
@@ -79,10 +79,8 @@ func (v *conversation) arguments(ctx context.Context, run, callID string) (json.
 	if arguments := argumentsIn(v.calls, callID); v.run == run && arguments != nil {
 		return arguments, nil
 	}
-	// Not with the stream's values, or these reads would be taken from its share of memory.
-	reading, cancel := context.WithCancel(context.Background())
+	reading, cancel := withoutValues(ctx)
 	defer cancel()
-	defer context.AfterFunc(ctx, cancel)()
 	for e, err := range v.keel.Events(reading, run) {
 		if err != nil {
 			return nil, err
@@ -159,20 +157,6 @@ func userCalls(calls []events.ToolCall) []events.ToolCall {
 		shown = append(shown, events.ToolCall{CallID: call.CallID, Name: call.Name, Arguments: call.Arguments})
 	}
 	return shown
-}
-
-var userMessages = map[events.Source]string{
-	events.SourcePrompt:   "the prompt was refused",
-	events.SourceProvider: "the model gave no answer",
-	events.SourceMemory:   "the conversation is too long for the model",
-	events.SourceHook:     "the answer was withheld",
-}
-
-func userError(err *events.Error) *events.Error {
-	if err == nil {
-		return nil
-	}
-	return &events.Error{Source: err.Source, Message: cmp.Or(userMessages[err.Source], "the run failed") + "; the operator can see why"}
 }
 
 func (c *Client) showApproval(ctx context.Context, a keel.Approval) (keel.Approval, error) {

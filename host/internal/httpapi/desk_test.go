@@ -38,6 +38,12 @@ agents:
   billing:
     model: main/m
     system: HIDDEN too
+    permissions: {subagents: {allow: [ledger]}}
+  ledger:
+    model: main/m
+    when_busy: reject
+    permissions: {tools: {allow: [refund, close]}}
+    approve: [{tool: refund}, {tool: close, self: true}]
 webhooks:
   github: {subject: hooks.github, scheme: github, secret: "` + gitHubSecret + `"}
 `
@@ -60,6 +66,9 @@ func clerk(req keeltest.Request, reply *keeltest.Reply) {
 		reply.Call("close", `{"amount": 1}`, "refund", `{"amount": 2}`)
 	case prompt == "delegate":
 		reply.Call("agent__billing", `{"task": "count"}`)
+	case strings.HasPrefix(prompt, "tell "): // Such as "tell billing tell ledger close".
+		agent, task, _ := strings.Cut(strings.TrimPrefix(prompt, "tell "), " ")
+		reply.Call("agent__"+agent, fmt.Sprintf(`{"task": %q}`, task))
 	case prompt == "fail":
 		reply.Fail(http.StatusBadRequest, "HIDDEN reason")
 	default:

@@ -219,9 +219,16 @@ func TestAKeyReachesOnlyItsAgents(t *testing.T) {
 	run := r.promptAs(ann, "", "delegate")
 	child := keeltest.All[events.ToolCall](r.finish(run))[0].ChildRun
 	assert.Equal(t, []string{run}, r.listed(ann, "/v1/runs", "runs.#.run"))
-	r.do(404, "GET /v1/runs/"+child, "", ann...)
+	r.do(200, "GET /v1/runs/"+child, "", ann...)
 	assert.Equal(t, []string{child}, r.listed(r.key("acme/viewer", events.CallerViewer, "billing"), "/v1/runs", "runs.#.run"))
 	r.do(404, "GET /v1/runs/"+child, "", r.key("globex/other", events.CallerViewer)...)
+
+	operator := r.key("acme/op", events.CallerOperator, "def*", "billings")
+	stray := r.do(202, "POST /v1/agents/billings/runs", "hi", operator...).Get("run").String()
+	r.finish(stray)
+	message := r.do(200, "GET /v1/runs/"+stray, "", operator...).Get("error.message").String()
+	assert.Contains(t, message, `unknown agent "billings"`)
+	assert.NotContains(t, message, `"billing"`)
 }
 
 func TestWhatAPromptMaySet(t *testing.T) {
