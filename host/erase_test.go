@@ -252,7 +252,7 @@ func TestNotesReachOnlyTheirUsersLaterSessions(t *testing.T) {
 		return ann.say("", `call remember {"text": "`+strings.Repeat(letter, size)+`"}`).Output
 	}
 	assert.Contains(t, remember("a", events.MaxNote+1), "1 to 1024 bytes")
-	for _, letter := range strings.Split("abcdefgh", "") {
+	for letter := range strings.SplitSeq("abcdefgh", "") {
 		assert.Contains(t, remember(letter, events.MaxNote), "Remembered")
 	}
 	assert.Contains(t, remember("i", 1), "forget some first")

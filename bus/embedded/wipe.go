@@ -51,7 +51,7 @@ func (s *Server) Wipe(ctx context.Context) (unreadable []string, err error) {
 	}
 	for done := false; !done; {
 		free, _ := diskSpace(s.opts.Dir)
-		done, err = w.prepare(ctx, min(maxStaged, int64(free)/4))
+		done, err = w.prepare(ctx, min(maxStaged, free/4))
 		if err != nil {
 			return nil, err
 		}
