@@ -63,7 +63,10 @@ func (in *Inbox) submit(ctx context.Context, agent string, p events.Prompt, sign
 	var msgID string
 	if p.Trigger != nil {
 		// A repeat of its event is dropped here, even if it names another session of the same owner.
-		msgID = naming.Digest(agent+events.Ref{Owner: ref.Owner}.SessionKey(), p.ID)
+		msgID = naming.Digest(agent, p.ID)
+		if ref.Owner != (events.Owner{}) {
+			msgID = naming.Digest(agent, p.ID, ref.Tenant, ref.User)
+		}
 	} else {
 		p.Trigger = causeAfter(chain.From(ctx))
 	}

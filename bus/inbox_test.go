@@ -43,6 +43,20 @@ func TestFindingEachRunOfABacklogReadsItOnce(t *testing.T) {
 	}
 }
 
+func TestOneEventStartsARunForEachAgentAndOwner(t *testing.T) {
+	t.Parallel()
+	b, ctx := provisioned(t, keeltest.Server(t)), keeltest.Context(t)
+	// Each agent and its tenant spell the same when they are joined.
+	for agent, tenant := range map[string]string{"desk": "24", "desk2": "4"} {
+		p := events.Prompt{ID: "1", Text: "hi"}
+		p.Caller, p.Trigger = events.Caller{Tenant: tenant}, &events.Cause{EventID: "1", Depth: 1}
+		ref, err := b.Inbox.SubmitTriggered(ctx, agent, p)
+		require.NoError(t, err)
+		_, err = b.Inbox.Find(ctx, agent, ref.Run)
+		assert.NoError(t, err, agent)
+	}
+}
+
 func TestAQueuedRunIsFoundWhereItIsNow(t *testing.T) {
 	t.Parallel()
 	b, ctx := provisioned(t, keeltest.Server(t)), keeltest.Context(t)
