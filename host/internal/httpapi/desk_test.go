@@ -69,6 +69,9 @@ func clerk(req keeltest.Request, reply *keeltest.Reply) {
 	case strings.HasPrefix(prompt, "tell "): // Such as "tell billing tell ledger close".
 		agent, task, _ := strings.Cut(strings.TrimPrefix(prompt, "tell "), " ")
 		reply.Call("agent__"+agent, fmt.Sprintf(`{"task": %q}`, task))
+	case strings.HasPrefix(prompt, "finish "):
+		reply.Text("So")
+		reply.Finish(strings.TrimPrefix(prompt, "finish "))
 	case prompt == "fail":
 		reply.Fail(http.StatusBadRequest, "HIDDEN reason")
 	default:

@@ -53,6 +53,8 @@ func TestAUserIsToldRoughlyWhyARunFailed(t *testing.T) {
 	for _, c := range []struct{ agent, body, want string }{
 		{"ledgr", "hi", "there is no such agent"},
 		{"ledger", `{"text": "hi", "session": "busy"}`, "the session is busy"},
+		{"default", "finish length", "the answer was cut off"},
+		{"default", "finish content_filter", "filtered or refused"},
 		{"default", `{"text": "hi", "skill": "HIDDEN"}`, "the agent has no such skill"},
 		{"default", `{"text": "hi", "model": "HIDDEN"}`, "there is no such model"},
 		{"default", `{"text": "hi", "output_schema": {"type": "HIDDEN"}}`, "not a valid JSON Schema"},
