@@ -302,6 +302,9 @@ func (c *Client) eraseRun(ctx context.Context, ref events.Ref) error {
 	if err := errors.Join(c.store().RemoveWaits(ctx, ref.Run, ""), c.bus.Queues.EraseTickets(ctx, ref)); err != nil {
 		return err
 	}
+	if err := c.keepUsage(ctx); err != nil {
+		return err
+	}
 	return c.bus.Runs.Erase(ctx, ref.Run, 0)
 }
 

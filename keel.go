@@ -19,6 +19,7 @@
 //   - Steer them with [Client.Approve], [Client.Deny] and [Client.Cancel].
 //   - Continue an old run with [Client.Retry] or [Client.Fork].
 //   - Manage sessions with [Client.Session], [Client.Snapshot] and [Client.DeleteSession].
+//   - Total their runs, tokens and dollars with [Client.Usage].
 //   - Give out keys to the HTTP API with [Client.AddKey].
 //   - Publish an event for triggers with [Client.Emit].
 //

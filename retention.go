@@ -114,6 +114,9 @@ func (c *Client) eraseExpired(ctx context.Context, runs []expired) error {
 	if len(runs) == 0 {
 		return nil
 	}
+	if err := c.keepUsage(ctx); err != nil {
+		return err
+	}
 	var owners []events.Ref
 	for _, run := range runs {
 		owner := run.Ref

@@ -29,6 +29,7 @@ func (w *Worker) onHandoff(d bus.Delivery) error {
 	h := &handoff{run: r, in: loop.Input{
 		Handoff: number, Claim: r.claimFor(d, number), History: r.history.Load(),
 		HasRewriter: w.hasRewriter(), HasAnswerHook: w.hasAnswerHook(), HasCheckHook: w.hasCheckHook(),
+		HasQuotas: w.config.Quotas.LimitsSteps(rec.Event.Ref),
 	}}
 	for {
 		next, s, err := w.appendDecided(h)
@@ -39,7 +40,7 @@ func (w *Worker) onHandoff(d bus.Delivery) error {
 		case loop.Park:
 			return w.park(r.id, next)
 		case loop.TakeTicket:
-			return w.bus.Queues.TakeTicket(w.lifetime, s.First.Ref, strconv.Itoa(next.After))
+			return w.dispatcher.TakeTicket(w.lifetime, s.First.Ref, strconv.Itoa(next.After))
 		case loop.Finish:
 			return w.finish(&s, next, d, s.Last.Time.Equal(h.endedAt))
 		case loop.Yield:
@@ -110,6 +111,9 @@ func (w *Worker) perform(ctx context.Context, h *handoff, s *loop.State, next lo
 		in.Rewritten, err = w.rewriteArguments(ctx, s, *in, next.Call)
 	case loop.FindApprovalWarnings:
 		in.ApprovalWarnings, err = w.findApprovalWarnings(ctx, s, *in, next)
+	case loop.CheckQuota:
+		in.Quota = &loop.QuotaCheck{For: next}
+		in.Quota.Exceeded, err = w.config.Quotas.CheckStep(w.accepting, s.First.Ref, in.Agent.AgentSpec)
 	case loop.ReserveRate:
 		in.Reservation, err = w.reserveRate(next)
 	case loop.CallModel:

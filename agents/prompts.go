@@ -42,12 +42,27 @@ func (w *Worker) startAs(q bus.Queued, edit func(*events.RunStarted) error) erro
 	if err == nil {
 		err = edit(&started)
 	}
+	if err == nil {
+		err = w.applyQuotas(q.Ref, &started)
+	}
 	if err != nil {
 		return err
 	}
 	link := linkOf(started.Trigger)
 	first := events.Event{Ref: q.Ref, TraceParent: q.Prompt.TraceParent, TriggerDepth: link.Depth, TriggerChain: link.ID, Data: started}
 	return w.run(q.Ref.Run).start(w.lifetime, first)
+}
+
+// applyQuotas counts a run that is about to start, or marks it as refused. One that will take no step is not counted.
+func (w *Worker) applyQuotas(ref events.Ref, started *events.RunStarted) (err error) {
+	if started.Refused != "" || started.Cancelled != nil {
+		return w.config.Quotas.Release(w.lifetime, ref)
+	}
+	started.Quota, err = w.config.Quotas.Start(w.lifetime, ref)
+	if started.Quota != nil {
+		started.Refused = started.Quota.Error()
+	}
+	return err
 }
 
 // startCancelled starts a queued run out of turn, marked so that it takes no step. Its session

@@ -257,7 +257,7 @@ func (rc recovery) checkRun(r loadedRun, acked watermarks, firstSeen uint64) (se
 	case loop.TakeTicket:
 		queued, err := w.bus.Queues.HasTicket(w.accepting, s.First.Ref)
 		if !queued && err == nil {
-			err = w.bus.Queues.TakeTicket(w.lifetime, s.First.Ref, time.Now().Format(time.RFC3339))
+			err = w.dispatcher.TakeTicket(w.lifetime, s.First.Ref, time.Now().Format(time.RFC3339))
 		}
 		return settled, err
 	case loop.LoadAgent:

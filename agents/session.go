@@ -41,10 +41,15 @@ func (w *Worker) onPrompt(d bus.Delivery) error {
 }
 
 // onAnyPrompt handles the prompts for agents that no worker has, whose runs end with an error.
+// It also lets a prompt overtake another tenant's burst: see fairness.go.
 func (w *Worker) onAnyPrompt(d bus.Delivery) error {
 	agent := bus.AgentOf(d.Msg)
 	err := w.checkAgentIsHere(agent)
-	if _, here := w.config.Catalog.agent(agent); here || errors.Is(err, bus.ErrElsewhere) {
+	definition, here := w.config.Catalog.agent(agent)
+	if definition.MaxRunning > 0 {
+		w.overtake(d)
+	}
+	if here || errors.Is(err, bus.ErrElsewhere) {
 		return nil
 	}
 	if err != nil {
@@ -186,7 +191,7 @@ func (w *Worker) checkClaimedPrompt(ref events.Ref, head *kv.Head, held heldSlot
 			return len(waiting) == 0, w.startClaimed(q, head, held.ticket)
 		}
 		if w.needsSlot(q) {
-			return true, errors.Join(w.bus.Queues.TakeTicket(w.lifetime, q.Ref, fmt.Sprint("prompt-", q.Seq)), w.applyWhenBusy(r, &s, waiting))
+			return true, errors.Join(w.dispatcher.TakeTicket(w.lifetime, q.Ref, fmt.Sprint("prompt-", q.Seq)), w.applyWhenBusy(r, &s, waiting))
 		}
 		return len(waiting) == 0, w.startClaimed(q, head, 0)
 	default:

@@ -14,6 +14,7 @@ import (
 	"github.com/keel-agents/keel/agents/loop"
 	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/quota"
 	"github.com/keel-agents/keel/internal/text"
 	"github.com/keel-agents/keel/kv"
 	"github.com/keel-agents/keel/tools"
@@ -76,7 +77,7 @@ func (w *Worker) advanceCall(r *run, job *toolJob, in loop.CallInput) (loop.Deci
 			retryUntil = w.lifetime // The result cannot be had again, so it is stored even during a stop.
 		}
 		if w.getsNextHandoff() {
-			decide = r.withEarlyClaim(job.agent, decide)
+			decide = r.withEarlyClaim(job.agent, w.config.Quotas, decide)
 		}
 	}
 	next, _, err := w.advanceWithRetry(retryUntil, r, decide)
@@ -339,14 +340,15 @@ func (w *Worker) getsNextHandoff() bool {
 }
 
 // withEarlyClaim extends decide: after a hand-off, it goes on with the events that the holder of that would append at once.
-func (r *run) withEarlyClaim(agent *loop.PinnedAgent, decide decideFunc) func(*loop.State, time.Time) loop.Decision {
+func (r *run) withEarlyClaim(agent *loop.PinnedAgent, quotas *quota.Gate, decide decideFunc) func(*loop.State, time.Time) loop.Decision {
 	claim := claimOf(bus.Delivery{Count: 1})
 	return func(s *loop.State, now time.Time) loop.Decision {
 		if drafted := s.Handoff > r.last.Event.Sequence.Number; !drafted {
 			return decide(s, now)
 		}
 		r.earlyClaim.Store(&earlyClaim{s.Handoff, claim})
-		if next, ok := loop.Decide(s, loop.Input{Now: now, Handoff: s.Handoff, Claim: claim, Agent: agent}).(loop.Append); ok {
+		in := loop.Input{Now: now, Handoff: s.Handoff, Claim: claim, Agent: agent, HasQuotas: quotas.LimitsSteps(s.First.Ref)}
+		if next, ok := loop.Decide(s, in).(loop.Append); ok {
 			return next
 		}
 		return loop.Ack{}

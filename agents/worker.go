@@ -15,6 +15,7 @@ import (
 	"github.com/keel-agents/keel/agents/loop"
 	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/quota"
 	"github.com/keel-agents/keel/kv"
 	"github.com/keel-agents/keel/skills"
 	"github.com/keel-agents/keel/tools"
@@ -44,7 +45,8 @@ type WorkerConfig struct {
 	AddWait func(context.Context, *bus.Bus, kv.Wait) (match kv.Match, found bool, err error)
 	// KeepPrompt is how long a run keeps its prompt in the inbox, if that is above 0 and under a minute.
 	KeepPrompt time.Duration
-	// Observer is optional.
+	// Quotas and Observer are optional.
+	Quotas   *quota.Gate
 	Observer Observer
 	// Reload, if set, is called before a run takes its agent from the catalog, and may change that.
 	Reload func()
@@ -80,6 +82,8 @@ type Worker struct {
 	calls      callsInFlight
 	routeLocks subjectLocks
 	sweeper    *sweeper
+	dispatcher *bus.Dispatcher
+	overtaking *overtaking
 	connection *connection
 
 	// queues has the function that leaves each queue, by name. refreshing guards it, and keeps advertisements in order.
@@ -114,6 +118,7 @@ func StartWorker(ctx context.Context, config WorkerConfig) (*Worker, error) {
 	w.accepting, w.stopAccepting = context.WithCancel(w.lifetime)
 	w.shutdown, w.sweeper = newShutdown(), newSweeper(w)
 	w.connection = &connection{nc: w.bus.JetStream().Conn(), established: time.Now()}
+	w.dispatcher, w.overtaking = w.bus.Queues.NewDispatcher(), newOvertaking()
 	w.queues = map[string]context.CancelFunc{}
 
 	defer context.AfterFunc(ctx, w.abandon)()
@@ -145,6 +150,7 @@ func (w *Worker) start() error {
 	}
 	w.running.Go(recovery{w}.run)
 	w.running.Go(w.sweeper.run)
+	w.running.Go(func() { w.dispatcher.Run(w.accepting, w.log) })
 	return errors.Join(
 		w.consume(w.accepting, bus.AllPrompts(), w.onAnyPrompt),
 		w.consume(w.accepting, bus.Handoffs(), w.abortOnPermanent(w.onHandoff)),
@@ -243,8 +249,8 @@ func (w *Worker) wantedQueues() (queueSet, error) {
 		return nil, err
 	}
 	for _, name := range w.config.Catalog.Names() {
-		set.add(bus.Prompts(name), w.withinBacklog(w.onPrompt))
-		set.add(bus.Tickets(name, w.maxRunning(name, ads)), w.onTicket)
+		set.add(bus.Prompts(name), w.overtaking.following(name, w.withinBacklog(w.onPrompt)))
+		set.add(bus.Tickets(name, w.maxRunning(name, ads)), w.dispatcher.Releasing(w.onTicket))
 	}
 	if !w.connection.isStable() {
 		return set, nil
@@ -274,7 +280,7 @@ func (w *Worker) addOrphans(set queueSet) error {
 		}
 		if err := w.advertisedElsewhere(name); err == nil {
 			set.add(bus.Prompts(name), w.onPrompt)
-			set.add(bus.Tickets(name, 0).JoinOnly(), w.onTicket)
+			set.add(bus.Tickets(name, 0).JoinOnly(), w.dispatcher.Releasing(w.onTicket))
 		}
 	}
 	return nil

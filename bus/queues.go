@@ -219,52 +219,6 @@ func (b Backlog) KeyOf(subject string) string {
 	return agent
 }
 
-const ticketPrefix = "keel.ticket."
-
-// Tickets returns the queue that enforces an agent's max_running. It delivers tickets in order,
-// with at most limit unacknowledged over all workers, or any number if limit is 0. A worker
-// holds a ticket while its run works, so the server keeps the count, and a crash leaks no slot.
-func Tickets(agent string, limit int) Queue {
-	return Queue{
-		stream: ticketStream, name: ticketQueuePrefix + agent, filters: []string{ticketPrefix + naming.Escape(agent) + ".>"},
-		limit: max(limit, 1024), maxPending: limit,
-		readable: func(msg Msg) bool { return ReadTicket(msg).Run != "" },
-	}
-}
-
-// TakeTicket queues a run for one of its agent's slots. A repeat with the same occasion,
-// within the stream's duplicate window, adds no ticket.
-func (qs *Queues) TakeTicket(ctx context.Context, ref events.Ref, occasion string) error {
-	msg := &nats.Msg{Subject: ticketSubject(ref)}
-	_, err := qs.streams.publish(ctx, msg, jetstream.WithMsgID(ref.Run+"-"+occasion))
-	if err != nil {
-		return fmt.Errorf("queue for a slot: %w", err)
-	}
-	return nil
-}
-
-// HasTicket reports whether a run holds a slot or waits for one.
-func (qs *Queues) HasTicket(ctx context.Context, ref events.Ref) (bool, error) {
-	return qs.streams.has(ctx, ticketStream, ticketSubject(ref))
-}
-
-// EraseTickets removes a run's tickets.
-func (qs *Queues) EraseTickets(ctx context.Context, ref events.Ref) error {
-	ref.Run = safeToken(ref.Run) // A wildcard would erase those of other runs.
-	return qs.streams.Purge(ctx, ticketStream, ticketSubject(ref), 0)
-}
-
-// ReadTicket returns the run of a message from [Tickets].
-func ReadTicket(msg Msg) events.Ref {
-	agent, rest, _ := strings.Cut(strings.TrimPrefix(msg.Subject, ticketPrefix), ".")
-	session, run, _ := strings.Cut(rest, ".")
-	return RefOfTokens(agent, session, run)
-}
-
-func ticketSubject(ref events.Ref) string {
-	return ticketPrefix + naming.Escape(ref.Agent) + "." + naming.Escape(ref.SessionKey()) + "." + ref.Run
-}
-
 const (
 	timerSetPrefix = "keel.timer.set."
 	timerDuePrefix = "keel.timer.due."

@@ -42,6 +42,8 @@ type RunStarted struct {
 	Refused string `json:"refused,omitempty"`
 	// Busy says that it was refused because the session had a run, and when_busy is reject.
 	Busy bool `json:"busy,omitempty"`
+	// Quota is set if a quota refused it. The run then ends with [StatusOverBudget], and can be retried.
+	Quota *QuotaExceeded `json:"quota,omitempty"`
 	// Cancelled is set when the run was cancelled while it was still queued.
 	Cancelled *CancelRequested `json:"cancelled,omitempty"`
 	// Parent is set in a sub-agent's run.
@@ -189,8 +191,10 @@ type RunEnded struct {
 	Usage Usage `json:"usage"`
 	// Error is set if Status is [StatusError].
 	Error *Error `json:"error,omitempty"`
-	// Spent names the limit that an over_budget run reached: tokens, dollars or time.
+	// Spent names the limit that an over_budget run reached: tokens, dollars, time or runs.
 	Spent string `json:"spent,omitempty"`
+	// Quota is set if a quota ended the run, and not its own budget.
+	Quota *QuotaExceeded `json:"quota,omitempty"`
 	// UnknownCalls counts the tool calls that ended as [ToolUnknown].
 	UnknownCalls int `json:"unknown_calls,omitempty"`
 }
@@ -227,7 +231,7 @@ const (
 	StatusCompleted Status = "completed"
 	// StatusMaxSteps means that it reached its agent's max_steps first.
 	StatusMaxSteps Status = "max_steps"
-	// StatusOverBudget means that it reached a limit of its [Budget] first.
+	// StatusOverBudget means that it reached a limit of its [Budget], or a quota, first.
 	StatusOverBudget Status = "over_budget"
 	// StatusCancelled means that it was cancelled.
 	StatusCancelled Status = "cancelled"

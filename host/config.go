@@ -98,6 +98,7 @@ func (h *Host) apply(ctx context.Context, next config.Config) error {
 	h.current = next
 	h.http.webhooks.Store(&next.File.Webhooks)
 	h.http.auth.SetIssuer(issuer)
+	h.quotas.Set(next.File.Quotas)
 	h.base.Store(new(h.basePolicy(ctx)))
 	replaced := h.tools.All()
 	h.catalog.Replace(catalog)

@@ -124,6 +124,9 @@ func (h *Host) erase(ctx context.Context, e *kv.Erasure) error {
 		if err != nil {
 			return err
 		}
+		if err := store.ForgetUsage(ctx, e.Of); err != nil {
+			return err
+		}
 		e.Of, e.Hash = events.Owner{}, naming.Digest(e.Of.Tenant, e.Of.User)
 		if err := store.SaveErasure(ctx, *e); err != nil {
 			return err

@@ -34,6 +34,7 @@ import (
 	"github.com/keel-agents/keel/host/internal/index"
 	"github.com/keel-agents/keel/host/internal/telemetry"
 	"github.com/keel-agents/keel/internal/config"
+	"github.com/keel-agents/keel/internal/quota"
 	"github.com/keel-agents/keel/providers"
 	"github.com/keel-agents/keel/skills"
 	"github.com/keel-agents/keel/skills/triggers"
@@ -65,6 +66,7 @@ type Host struct {
 	mcp        *mcpServers // nil without the tools role
 
 	index     *index.Index // nil if it keeps none
+	quotas    *quota.Gate
 	worker    *agents.Worker
 	triggers  *triggers.Runner
 	telemetry *telemetry.Telemetry
@@ -131,13 +133,14 @@ func (h *Host) start(ctx context.Context) error {
 		h.listenHTTP,       // the port only; it is served further down
 		h.provision,        // the streams and buckets
 		h.shareFlushes,     // group commit for the embedded server
+		h.prepareQuotas,    // what limits each caller's spending
 		h.prepareAuth,      // what checks the HTTP API's token, keys and JWTs
 		h.startIndex,       // what answers lists and searches
 		h.assemble,         // the registries of models, tools, MCP servers, skills and agents
 		h.startTelemetry,   // metrics and spans
 		h.startWorker,      // the consumers that run agents and tools
 		h.startTriggers,    // what turns events and schedules into prompts
-		h.startMaintenance, // the store's space limit, and retention
+		h.startMaintenance, // the store's space limit, sealing, retention and the totals of usage
 		h.startWatching,    // reloads of the config and skills
 		h.serveHTTP,        // the API, webhooks and console
 		h.serveNATS,        // requests on NATS; answering a ping means ready
@@ -174,7 +177,7 @@ func (h *Host) startWorker(ctx context.Context) (err error) {
 		Bus: h.bus, Catalog: h.catalog, Skills: h.skills, Logger: h.log, ID: id, Host: h.opts.HostName,
 		Agents: h.opts.has(RoleAgents), Tools: h.opts.has(RoleTools), Middleware: h.opts.ToolMiddleware, Hooks: h.opts.Hooks,
 		AddWait: triggers.AddWait, Reload: h.reload, KeepPrompt: h.currentConfig().File.SealAfter,
-		Observer: h.telemetry,
+		Observer: h.telemetry, Quotas: h.quotas,
 		IsSecret: func(workspace, path string) bool { return h.policy().Checker(workspace, "").IsSecret(path) },
 	})
 	return err

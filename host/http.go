@@ -65,7 +65,7 @@ func (h *Host) listenHTTP(context.Context) (err error) {
 
 // prepareAuth comes before the config is applied, which gives it the identity provider.
 func (h *Host) prepareAuth(context.Context) error {
-	h.http.auth = auth.NewAuthenticator(auth.Options{Client: h.client, Store: kv.New(h.bus), Token: h.access.http, HTTP: h.httpClient, Logger: h.log})
+	h.http.auth = auth.NewAuthenticator(auth.Options{Client: h.client, Store: kv.New(h.bus), Quotas: h.quotas, Token: h.access.http, HTTP: h.httpClient, Logger: h.log})
 	return nil
 }
 

@@ -31,6 +31,7 @@ func (h *Host) startMaintenance(ctx context.Context) error {
 	}
 	if h.opts.has(RoleAgents) {
 		maintenance.Go(func() { h.pruneLoop(ctx) })
+		maintenance.Go(func() { h.usageLoop(ctx) })
 	}
 	return nil
 }

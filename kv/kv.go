@@ -9,6 +9,7 @@
 //   - triggers.go: each trigger's record and lease, and the events that runs wait for.
 //   - notes.go and erasures.go: what agents remember of a user, and requests to erase one.
 //   - rates.go: the rate limits that all workers share.
+//   - usage.go and usage_log.go: the totals of runs, tokens and dollars. quotas.go has the counts of runs under quotas.
 //   - dedup.go: records that make a repeated request count once.
 //
 // A value is msgpack in an envelope with a format version. One over [bus.MaxInline] is stored
@@ -74,6 +75,7 @@ func (s *Store) Provision(ctx context.Context, replicas int) error {
 			RePublish: &jetstream.RePublish{Source: registry.subject(">"), Destination: advertised, HeadersOnly: true}},
 		{Bucket: string(agreed), Description: "Which call each unnamed answer was for, and the runs of each chain of triggers", TTL: 24 * time.Hour},
 		{Bucket: string(rates), Description: "Each provider's next free turn"},
+		{Bucket: string(usage), Description: "The totals of runs, tokens and dollars, and the runs under each quota"},
 	} {
 		config.Replicas = replicas
 		if err := s.ensureBucket(ctx, config); err != nil {

@@ -21,6 +21,9 @@ type Input struct {
 	HasRewriter bool
 	// HasAnswerHook and HasCheckHook say that it has a hook that answers prompts, or checks answers.
 	HasAnswerHook, HasCheckHook bool
+	// HasQuotas says that a quota of tokens or dollars applies to the run, and Quota answers [CheckQuota].
+	HasQuotas bool
+	Quota     *QuotaCheck
 
 	// Agent answers [LoadAgent]. If the agent cannot be had, AgentErr says why instead.
 	Agent    *PinnedAgent

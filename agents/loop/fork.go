@@ -105,7 +105,7 @@ func continuation(s *State, kind events.OriginKind, step int) events.RunStarted 
 }
 
 func checkPromptKept(s *State) error {
-	if s.Started.Refused != "" && !s.Started.Busy {
+	if s.Started.Refused != "" && !s.Started.Busy && s.Started.Quota == nil {
 		return fmt.Errorf("%w: its prompt was refused, and not kept (%s); send it again", ErrCannotTakeUp, s.Started.Refused)
 	}
 	return nil

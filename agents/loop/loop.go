@@ -21,7 +21,7 @@
 //	request.go     the request that a model is sent
 //	repair.go      changing a request that was refused; learned.go is what the session keeps of that
 //	compaction.go  keeping a request within the window; summary.go asks for the summary
-//	usage.go       budgets, and what a run has spent
+//	usage.go       budgets, and what a run has spent; quota.go stops it at a quota
 //	session.go     the turn that a run adds to its session
 //	progress.go    what metrics and spans are made from
 //	verify.go      replaying a recorded run; compare.go and fork.go build on it
@@ -60,6 +60,8 @@ func Decide(s *State, in Input) Decision {
 		return keepPartial(s, in, windDown(s))
 	case s.Started.Cancelled != nil: // It was cancelled while it was queued.
 		return Append{*s.Started.Cancelled}
+	case s.Started.Quota != nil:
+		return endOverQuota(s, s.Started.Quota)
 	case s.Started.Refused != "":
 		return rejectPrompt(s, s.Started.Refused)
 	case s.timer.pending:
@@ -132,10 +134,13 @@ func afterStep(s *State, in Input) Decision {
 	return startStep(s, in, next)
 }
 
-// startStep completes a step.start and appends it, if the budget and the rate limit allow.
+// startStep completes a step.start and appends it, if the budget, the quotas and the rate limit allow.
 func startStep(s *State, in Input, start events.StepStart) Decision {
 	if limit := exhaustedLimit(s, in.Agent); limit != "" {
 		return endRun(s, events.RunEnded{Status: events.StatusOverBudget, Spent: limit})
+	}
+	if next := checkQuota(s, in); next != nil {
+		return next
 	}
 	model := modelsInOrder(s, in.Agent)[0]
 	start.Spec, start.Model, start.Claim = in.Agent.Hash, model.Name(), in.Claim

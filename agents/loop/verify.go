@@ -137,7 +137,7 @@ func mayPrecedeFirstStep(data events.Data) bool {
 	case events.SkillIndexed, events.SkillMatched, events.SkillLoaded, events.TimerSet:
 		return true
 	case events.RunEnded:
-		return d.Error != nil && d.Error.Source == events.SourcePrompt
+		return d.Quota != nil || d.Error != nil && d.Error.Source == events.SourcePrompt
 	default:
 		return false
 	}
@@ -155,6 +155,8 @@ func (r Recording) rerun(s *State, e events.Event, claim events.Claim) Decision 
 		in.HasAnswerHook, in.HookOutcome = true, hookOutcomeIn(d, CheckAnswer{Attempt: s.step.callStart.number})
 	case events.LLMRetry:
 		in.Claim = d.Claim
+	case events.RunEnded:
+		in.HasQuotas, in.Quota = true, &QuotaCheck{For: CheckQuota{follows: s.Last.Sequence.Number}, Exceeded: d.Quota}
 	case events.ToolRewritten:
 		in.HasRewriter, in.Rewritten = true, &d
 	case events.SkillLoaded:

@@ -7,3 +7,6 @@ agents:
     approve:
       - {tool: cancel_order, self: true} # the customer confirms it
       - refund                           # one of the shop's approvers must
+quotas:
+  - {per: user, period: day, runs: 50}            # no customer can run up a shop's bill
+  - {per: tenant, period: month, tokens: 5000000}

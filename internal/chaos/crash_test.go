@@ -83,7 +83,9 @@ func crash(t *testing.T, runtime string, s scenario, at crashPoint) (u *users, w
 	defer replacing.Wait()
 	defer close(over)
 	u.play(p, 0, func() {})
-	u.judgeLists(u.judge(p))
+	runs := u.judge(p)
+	u.judgeLists(runs)
+	u.judgeUsage(runs, false)
 	return u, wire.list(), crashed
 }
 

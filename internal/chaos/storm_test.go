@@ -82,6 +82,7 @@ func (u *users) runStorm(s storm) outcome {
 	striking.Wait()
 	runs := u.judge(s.plan)
 	u.judgeLists(runs)
+	u.judgeUsage(runs, false)
 	return outcome{u, runs, struck}
 }
 

@@ -41,6 +41,7 @@ const (
 	lost          violation = "an event was delivered, and is not in the history"
 	missed        violation = "a durable consumer missed an event"
 	unsealed      violation = "not everything was sealed and trimmed"
+	miscounted    violation = "the totals of usage are not those of the log"
 	mislisted     violation = "a list is not that of the log"
 	died          violation = "a process failed"
 	harnessFailed violation = "the harness failed"

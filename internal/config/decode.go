@@ -15,6 +15,7 @@ import (
 
 	"go.yaml.in/yaml/v3"
 
+	"github.com/keel-agents/keel/internal/quota"
 	"github.com/keel-agents/keel/internal/text"
 	"github.com/keel-agents/keel/internal/yamljson"
 )
@@ -180,7 +181,13 @@ func (d *decoder) decodeSlice(node *yaml.Node, into reflect.Value, path string) 
 	}
 	into.Set(reflect.MakeSlice(into.Type(), len(node.Content), len(node.Content)))
 	for i, item := range node.Content {
+		known := len(d.errs)
 		d.decode(item, into.Index(i), path)
+		if q, isQuota := into.Index(i).Interface().(quota.Quota); isQuota && len(d.errs) == known {
+			if err := q.Check(); err != nil { // Here, since only keys have lines later.
+				d.fail(item, path, err)
+			}
+		}
 	}
 }
 

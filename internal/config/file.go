@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/keel-agents/keel/agents"
+	"github.com/keel-agents/keel/internal/quota"
 	"github.com/keel-agents/keel/internal/text"
 	"github.com/keel-agents/keel/providers"
 	"github.com/keel-agents/keel/tools/httptool"
@@ -38,6 +39,8 @@ type File struct {
 	Skills    Skills                     `yaml:"skills"`
 	Webhooks  map[string]Webhook         `yaml:"webhooks"`
 	Auth      Auth                       `yaml:"auth"`
+	// Quotas limit what each user, tenant or agent may use in a day or a month. All that apply to a run hold.
+	Quotas []quota.Quota `yaml:"quotas"`
 
 	// path and lines, which has the line of each dotted key, are for errors.
 	path  string

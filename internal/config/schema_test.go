@@ -48,8 +48,12 @@ func TestTheSchemaAndTheDecoderAgree(t *testing.T) {
 		"agents:\n  a:\n": true,
 		`agents: {a: {max_steps: "${N}", stream: "${S:-true}", when_busy: "${W:-queue}", system: 7}}`: true,
 		"agents: {a: &a {budget: {time: 1h30m}}, b: {<<: *a, approve: [rm, {tool: pay}]}}":            true,
-		"providers: {p: {retry_for: 0}}":           true,
-		"mcp: {m: {timeout: 30, env: {PORT: 80}}}": true,
+		"providers: {p: {retry_for: 0}}":               true,
+		"mcp: {m: {timeout: 30, env: {PORT: 80}}}":     true,
+		"quotas: [{per: user, period: day, runs: 5}]":  true,
+		"quotas: [{per: team, period: day, runs: 5}]":  false,
+		"quotas: [{per: user, period: week, runs: 5}]": false,
+		"quotas: [{per: user, period: day, runs: 0}]":  false,
 		"agent: {}":                                false,
 		"agents: {a: {max_step: 1}}":               false,
 		"agents: {a: {max_steps: 0}}":              false,
@@ -75,6 +79,8 @@ func TestTheSchemaAndTheDecoderAgree(t *testing.T) {
 // choices is the values of the fields that take only a few.
 var choices = map[string][]any{
 	"Provider.Type":   {"openai", "openai-chat", "anthropic", "gemini", "deepseek", "qwen"},
+	"Quota.Per":       {"user", "tenant", "agent"},
+	"Quota.Period":    {"day", "month"},
 	"Webhook.Scheme":  {"github", "standard"},
 	"Agent.WhenBusy":  {agents.Queue, agents.Reject, agents.Interrupt},
 	"Memory.Strategy": {events.Summarize, events.Trim, events.Handoff},

@@ -27,7 +27,10 @@ func ParseDuration(s string) (time.Duration, error) {
 
 // ParseSince reads a time in the past: a duration ago, an RFC 3339 time, or a date in the
 // local zone. "" is the zero time. The error's message follows the name of a flag or parameter.
-func ParseSince(since string) (time.Time, error) {
+func ParseSince(since string) (time.Time, error) { return ParseSinceIn(since, time.Local) }
+
+// ParseSinceIn is [ParseSince] with the zone of a date or a time that names none.
+func ParseSinceIn(since string, zone *time.Location) (time.Time, error) {
 	if since == "" {
 		return time.Time{}, nil
 	}
@@ -35,7 +38,7 @@ func ParseSince(since string) (time.Time, error) {
 		return time.Now().Add(-ago), nil
 	}
 	for _, layout := range []string{time.RFC3339, time.DateTime, time.DateOnly} {
-		if t, err := time.ParseInLocation(layout, since, time.Local); err == nil {
+		if t, err := time.ParseInLocation(layout, since, zone); err == nil {
 			return t, nil
 		}
 	}

@@ -202,6 +202,8 @@ func endLine(e events.Event, ended events.RunEnded, took time.Duration) string {
 		line += fmt.Sprintf("\n%s error: %s", ended.Error.Source, ended.Error.Message)
 	case ended.Status == events.StatusMaxSteps:
 		line += "\nThe model had not answered by then; raise the agent's max_steps."
+	case ended.Quota != nil:
+		line += "\nIt was stopped because " + ended.Quota.Error() + "."
 	case ended.Status == events.StatusOverBudget:
 		line += fmt.Sprintf("\nThe run spent its budget of %s; raise budget.%[1]s.", ended.Spent)
 	}

@@ -26,6 +26,7 @@ import (
 
 	"github.com/keel-agents/keel"
 	"github.com/keel-agents/keel/internal/config"
+	"github.com/keel-agents/keel/internal/quota"
 	"github.com/keel-agents/keel/kv"
 )
 
@@ -58,6 +59,8 @@ type Options struct {
 	Client *keel.Client
 	// Store has the keys.
 	Store *kv.Store
+	// Quotas, if set, refuses the prompts that are past a quota.
+	Quotas *quota.Gate
 	// Token is the operator's. Without one, a request with no credentials is the operator's, until
 	// there is a key or an issuer.
 	Token string
@@ -105,7 +108,7 @@ func (a *Authenticator) Admit(ctx context.Context, header http.Header) (_ contex
 	if id.recheck != nil {
 		go enforce(ctx, id.recheck, cancel)
 	}
-	return ctx, &Client{id: id, keel: a.opts.Client}, func() { cancel(nil) }, nil
+	return ctx, &Client{id: id, keel: a.opts.Client, quotas: a.opts.Quotas}, func() { cancel(nil) }, nil
 }
 
 // HasToken reports whether there is an operator's token. Without one, only this machine may be served.

@@ -9,6 +9,7 @@ import (
 
 	"github.com/keel-agents/keel"
 	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/quota"
 	"github.com/keel-agents/keel/internal/text"
 )
 
@@ -16,8 +17,9 @@ import (
 // [keel.ErrUnknownRun] or [keel.ErrUnknownSession], and is in no list or stream. What the
 // caller's role does not allow is [ErrForbidden]. It is safe for concurrent use.
 type Client struct {
-	id   identity
-	keel *keel.Client
+	id     identity
+	keel   *keel.Client
+	quotas *quota.Gate
 	// reached is the last run that was found to be within reach, which saves looking it up again.
 	reached atomic.Pointer[string]
 }
@@ -146,12 +148,18 @@ func (c *Client) Retry(ctx context.Context, run, id string) (events.Ref, error) 
 	if err := c.RequireOnRun(ctx, Operate, run); err != nil {
 		return events.Ref{}, err
 	}
+	if err := c.checkQuotas(ctx, run, id); err != nil {
+		return events.Ref{}, err
+	}
 	return c.keel.RetryWithID(ctx, run, id)
 }
 
 // Fork branches from a run. The new run has the same owner.
 func (c *Client) Fork(ctx context.Context, run string, f keel.Fork) (events.Ref, error) {
 	if err := c.RequireOnRun(ctx, Operate, run); err != nil {
+		return events.Ref{}, err
+	}
+	if err := c.checkQuotas(ctx, run, f.ID); err != nil {
 		return events.Ref{}, err
 	}
 	return c.keel.Fork(ctx, run, f)

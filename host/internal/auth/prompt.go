@@ -12,7 +12,7 @@ import (
 )
 
 // Prompt stores a prompt as the caller's, or as that of the caller whom an operator states.
-// It returns [ErrForbidden] if the prompt sets what the caller may not.
+// It returns [ErrForbidden] if the prompt sets what the caller may not, and an [*events.QuotaExceeded] past a quota.
 func (c *Client) Prompt(ctx context.Context, agent string, p keel.Prompt) (events.Ref, error) {
 	agent = cmp.Or(agent, keel.DefaultAgent)
 	if err := c.RequireOnAgent(Converse, agent); err != nil {
@@ -32,7 +32,7 @@ func (c *Client) Prompt(ctx context.Context, agent string, p keel.Prompt) (event
 	if err := cmp.Or(p.Caller.Check(), p.Caller.Owner().CheckSession(p.Session)); err != nil {
 		return events.Ref{}, refuse(ErrInvalid, "%v", err)
 	}
-	return c.keel.Prompt(ctx, agent, p)
+	return c.promptWithinQuotas(ctx, agent, p)
 }
 
 // checkFields refuses a prompt that sets anything but the fields that are listed here, so a new

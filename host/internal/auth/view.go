@@ -143,9 +143,12 @@ func userData(data events.Data) events.Data {
 	case events.StepEnd:
 		return events.StepEnd{Usage: d.Usage, Error: userError(d.Error), Partial: d.Partial}
 	case events.RunEnded:
+		if d.Error != nil {
+			d.Quota = nil // It names a model.
+		}
 		return events.RunEnded{
 			Status: d.Status, Output: d.Output, Cut: d.Cut, Result: d.Result, Usage: d.Usage, Error: userError(d.Error),
-			Spent: d.Spent, UnknownCalls: d.UnknownCalls,
+			Spent: d.Spent, Quota: d.Quota, UnknownCalls: d.UnknownCalls,
 		}
 	}
 	return nil

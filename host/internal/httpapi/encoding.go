@@ -20,6 +20,7 @@ import (
 
 	"github.com/keel-agents/keel"
 	"github.com/keel-agents/keel/bus"
+	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/host/internal/auth"
 	"github.com/keel-agents/keel/internal/naming"
 	"github.com/keel-agents/keel/internal/text"
@@ -177,6 +178,10 @@ func (a *API) writeProblem(w http.ResponseWriter, r *http.Request, err error) {
 	p, ok := errors.AsType[problem](err)
 	if !ok {
 		p = refuse(statusOf(err), "%v", err)
+	}
+	if exceeded, over := errors.AsType[*events.QuotaExceeded](err); over {
+		p = refuse(http.StatusTooManyRequests, "%v", err)
+		w.Header().Set("Retry-After", strconv.Itoa(max(int(time.Until(exceeded.Resets).Seconds()), 0)+1))
 	}
 	switch p.Status {
 	case http.StatusUnauthorized:

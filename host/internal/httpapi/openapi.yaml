@@ -330,6 +330,45 @@ paths:
         "400": {$ref: "#/components/responses/Problem"}
         default: {$ref: "#/components/responses/Problem"}
 
+  /v1/usage:
+    get:
+      operationId: getUsage
+      summary: The runs, tokens and dollars that are within the caller's reach
+      parameters:
+        - {name: by, in: query, schema: {type: string, enum: [tenant, user, agent, model, day], default: agent}, description: The role user cannot group by model.}
+        - {name: since, in: query, schema: {type: string}, description: "A duration such as 7d, a date, or RFC 3339. All of that day in UTC counts."}
+        - {name: tenant, in: query, schema: {type: string, minLength: 1}, description: Only this tenant's.}
+        - {name: user, in: query, schema: {type: string, minLength: 1}, description: Only this user's.}
+        - {name: agent, in: query, schema: {type: string}}
+      responses:
+        "200":
+          description: A total for each group, in the order of their names. A name is missing for the runs that have none.
+          content:
+            application/json:
+              schema:
+                type: object
+                required: [usage]
+                properties:
+                  usage:
+                    type: array
+                    items:
+                      type: object
+                      required: [runs, tokens, input, output, cached, dollars]
+                      properties:
+                        tenant: {type: string}
+                        user: {type: string}
+                        agent: {type: string}
+                        model: {type: string}
+                        day: {type: string, format: date}
+                        runs: {type: integer}
+                        tokens: {type: integer}
+                        input: {type: integer}
+                        output: {type: integer}
+                        cached: {type: integer}
+                        dollars: {type: number}
+        "400": {$ref: "#/components/responses/Problem"}
+        default: {$ref: "#/components/responses/Problem"}
+
   /v1/events:
     get:
       operationId: watch
@@ -602,7 +641,7 @@ components:
     Problem:
       description: >-
         What went wrong. Any operation may answer 401 (no valid credentials), 403 (not for this caller, or another site's page), 413 (too large),
-        503 (try again) or 507 (the store is full).
+        429 (a quota is used up, until Retry-After), 503 (try again) or 507 (the store is full).
       content:
         application/problem+json:
           schema:

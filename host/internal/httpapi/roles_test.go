@@ -67,6 +67,7 @@ var walks = map[string]walk{
 	"POST /v1/runs/{run}/approve":                  {want: answers, prompt: "refund"},
 	"POST /v1/runs/{run}/deny":                     {want: answers, prompt: "refund"},
 	"GET /v1/approvals":                            {want: anyCaller},
+	"GET /v1/usage":                                {want: anyCaller},
 	"GET /v1/events":                               {want: anyCaller},
 	"POST /v1/events/{subject}":                    {want: rootOnly, body: "{}"},
 	"GET /v1/skills":                               {want: rootOnly},

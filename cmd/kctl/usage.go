@@ -1,0 +1,107 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"encoding/csv"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/keel-agents/keel"
+	"github.com/keel-agents/keel/cmd/internal/cli"
+	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/text"
+)
+
+func (a *app) usage() *cobra.Command {
+	var filter keel.UsageFilter
+	var caller events.Caller
+	var since string
+	var asCSV bool
+	cmd := &cobra.Command{
+		Use: "usage", Short: "Total the runs, tokens and dollars",
+		Long:    "Totals the runs, tokens and dollars, including those of runs that have been erased. Days are in UTC.",
+		Example: "  kctl usage --by tenant --since 30d\n  kctl usage --by user --tenant acme --csv > acme.csv",
+		Args:    cobra.NoArgs,
+		PreRunE: func(*cobra.Command, []string) (err error) {
+			if asCSV && a.json {
+				return cli.Usage(errors.New("give --csv or --json, and not both"))
+			}
+			filter.Tenant, filter.User = caller.Tenant, caller.User
+			filter.Since, err = text.ParseSinceIn(since, time.UTC)
+			return cmp.Or(badFlag("by", filter.By.Check()), badFlag("since", err))
+		},
+		RunE: a.connected(func(ctx context.Context, client *keel.Client, _ []string) error {
+			totals, err := client.Usage(ctx, filter)
+			if err != nil {
+				return err
+			}
+			if asCSV {
+				return writeUsageCSV(os.Stdout, filter.By, totals)
+			}
+			return usageList(filter.By).print(totals, a.json)
+		}),
+	}
+	flags := cmd.Flags()
+	flags.StringVar((*string)(&filter.By), "by", string(keel.ByAgent), "the `group` of each row: tenant, user, agent, model or day")
+	flags.StringVar(&since, "since", "", "only from the day of this `time`: 7d, 2026-12-25, or RFC 3339")
+	flags.StringVar(&filter.Agent, "agent", "", "only this agent's usage")
+	callerFlags(flags, &caller, "only the usage of")
+	flags.BoolVar(&asCSV, "csv", false, "print CSV, with a header")
+	_ = cmd.RegisterFlagCompletionFunc("by", cli.Choices("tenant", "user", "agent", "model", "day")) // The flag exists.
+	return cmd
+}
+
+// usageGroup returns the columns that name a total's group, and their values.
+func usageGroup(by keel.UsageBy, t keel.UsageTotal) (columns, names []string) {
+	if by == keel.ByUser {
+		return []string{"tenant", "user"}, []string{t.Tenant, t.User}
+	}
+	return []string{string(by)}, []string{cmp.Or(t.Tenant, t.Agent, t.Model, t.Day)}
+}
+
+func usageList(by keel.UsageBy) list[keel.UsageTotal] {
+	columns, _ := usageGroup(by, keel.UsageTotal{})
+	return list[keel.UsageTotal]{
+		columns: append(strings.Fields(strings.ToUpper(strings.Join(columns, " "))), "RUNS", "TOKENS", "DOLLARS"),
+		none:    "There is no usage.",
+		row: func(t keel.UsageTotal) []string {
+			_, names := usageGroup(by, t)
+			for i, name := range names {
+				names[i] = cmp.Or(text.Line(name, 80), "-")
+			}
+			return append(names, strconv.Itoa(t.Runs), strconv.Itoa(t.Tokens), fmt.Sprintf("%.4f", t.Dollars))
+		},
+	}
+}
+
+func writeUsageCSV(w io.Writer, by keel.UsageBy, totals []keel.UsageTotal) error {
+	columns, _ := usageGroup(by, keel.UsageTotal{})
+	records := [][]string{slices.Concat(columns, []string{"runs", "tokens", "input", "output", "cached", "dollars"})}
+	for _, t := range totals {
+		_, record := usageGroup(by, t)
+		for i, name := range record {
+			record[i] = asSpreadsheetText(name)
+		}
+		for _, n := range []int{t.Runs, t.Tokens, t.Input, t.Output, t.Cached} {
+			record = append(record, strconv.Itoa(n))
+		}
+		records = append(records, append(record, strconv.FormatFloat(t.Dollars, 'f', -1, 64)))
+	}
+	return csv.NewWriter(w).WriteAll(records)
+}
+
+// formulaStart matches where a spreadsheet would begin a formula. In many locales it splits cells at semicolons.
+var formulaStart = regexp.MustCompile(`(^|;)([\s"]*[-=+@])`)
+
+// asSpreadsheetText keeps a name, which a customer may have chosen, from running as a formula.
+func asSpreadsheetText(name string) string { return formulaStart.ReplaceAllString(name, "$1'$2") }

@@ -1,0 +1,62 @@
+package auth
+
+import (
+	"cmp"
+	"context"
+	"crypto/rand"
+	"time"
+
+	"github.com/keel-agents/keel"
+	"github.com/keel-agents/keel/events"
+)
+
+// Usage totals the usage that is within the caller's reach.
+func (c *Client) Usage(ctx context.Context, f keel.UsageFilter) ([]keel.UsageTotal, error) {
+	if f.By == keel.ByModel && !c.id.may(Inspect) {
+		return nil, refuse(ErrForbidden, "the role %s may not group usage by model", c.id.Role)
+	}
+	f.Match = c.id.reaches
+	return c.keel.Usage(ctx, f)
+}
+
+// releaseTimeout bounds giving back a reservation, which goes on even if the request has ended.
+const releaseTimeout = 5 * time.Second
+
+// promptWithinQuotas stores a prompt, or returns the [*events.QuotaExceeded] that refuses it.
+func (c *Client) promptWithinQuotas(ctx context.Context, agent string, p keel.Prompt) (events.Ref, error) {
+	if !c.quotas.Covers(events.Ref{Agent: agent, Owner: p.Caller.Owner()}) {
+		return c.keel.Prompt(ctx, agent, p)
+	}
+	p.ID = cmp.Or(p.ID, rand.Text())
+	var stored events.Ref
+	exceeded, err := c.quotas.Reserve(ctx, p.Ref(agent))
+	if exceeded != nil {
+		return stored, exceeded
+	}
+	if err == nil {
+		stored, err = c.keel.Prompt(ctx, agent, p)
+	}
+	if err != nil {
+		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), releaseTimeout)
+		defer cancel()
+		_ = c.quotas.Release(ctx, p.Ref(agent)) // At worst, it counts as one run.
+	}
+	return stored, err
+}
+
+// checkQuotas returns the [*events.QuotaExceeded] that refuses a fork or a retry of a run. A request with
+// an id may be a repeat, which must get its answer, so that is left to the worker.
+func (c *Client) checkQuotas(ctx context.Context, run, id string) error {
+	if id != "" || !c.quotas.Any() {
+		return nil
+	}
+	ref, err := c.keel.Locate(ctx, run)
+	if err != nil {
+		return err
+	}
+	exceeded, err := c.quotas.CheckRun(ctx, ref)
+	if exceeded != nil {
+		return exceeded
+	}
+	return err
+}
