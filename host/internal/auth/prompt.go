@@ -7,6 +7,7 @@ import (
 	"strings"
 
 	"github.com/keel-agents/keel"
+	"github.com/keel-agents/keel/agents/loop"
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/text"
 )
@@ -41,8 +42,11 @@ func (id identity) checkFields(p keel.Prompt) error {
 	if id.may(Operate) {
 		return nil
 	}
+	if loop.IsForkOrRetry(p) { // It would be exempt from max_backlog and when_busy.
+		return refuse(ErrInvalid, `ids that begin with "fork:" or "retry:" are for forks and retries; give the prompt another`)
+	}
 	p.Text, p.ID, p.Session, p.TraceParent, p.Attachments, p.Labels = "", "", "", "", nil, nil
-	p.Tools, p.Skills, p.Skill, p.OutputSchema = nil, nil, "", nil // These choose only among what the agent allows.
+	p.Tools, p.Skills, p.Skill, p.OutputSchema = nil, nil, "", nil // These give no tool or skill that the agent lacks.
 	rest := p
 	rest.State, rest.Sections, rest.Model = nil, nil, ""
 	if field := firstSet(rest); field != "" {

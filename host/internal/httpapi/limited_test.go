@@ -70,3 +70,14 @@ func TestAUserIsToldRoughlyWhyARunFailed(t *testing.T) {
 		}
 	}
 }
+
+func TestAUsersPromptCannotPassForAForkOrARetry(t *testing.T) {
+	const post = "POST /v1/agents/ledger/runs"
+	r := newDesk(t, "")
+	ann := r.key("acme/ann", events.CallerUser)
+	for _, id := range []string{"fork:1", "retry:1"} {
+		r.refused(400, "forks and retries", post, `{"text": "hi", "id": "`+id+`"}`, ann...)
+		r.refused(400, "forks and retries", post, "hi", ann.with("Idempotency-Key", id)...)
+	}
+	r.do(202, post, `{"text": "hi", "id": "retry-1"}`, ann...)
+}
