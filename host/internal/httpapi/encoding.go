@@ -145,6 +145,9 @@ func statusOf(err error) int {
 	if p, ok := errors.AsType[problem](err); ok {
 		return p.Status
 	}
+	if _, over := errors.AsType[*events.QuotaExceeded](err); over {
+		return http.StatusTooManyRequests
+	}
 	is := func(targets ...error) bool {
 		for _, target := range targets {
 			if errors.Is(err, target) {
@@ -180,7 +183,6 @@ func (a *API) writeProblem(w http.ResponseWriter, r *http.Request, err error) {
 		p = refuse(statusOf(err), "%v", err)
 	}
 	if exceeded, over := errors.AsType[*events.QuotaExceeded](err); over {
-		p = refuse(http.StatusTooManyRequests, "%v", err)
 		w.Header().Set("Retry-After", strconv.Itoa(max(int(time.Until(exceeded.Resets).Seconds()), 0)+1))
 	}
 	switch p.Status {

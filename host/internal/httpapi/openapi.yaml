@@ -44,6 +44,7 @@ paths:
           text/plain: {schema: {type: string}}
       responses:
         "202": {$ref: "#/components/responses/Accepted"}
+        "429": {$ref: "#/components/responses/Problem"}
         "400": {$ref: "#/components/responses/Problem"}
         "413": {$ref: "#/components/responses/Problem"}
         default: {$ref: "#/components/responses/Problem"}
@@ -270,6 +271,7 @@ paths:
         - {name: Idempotency-Key, in: header, schema: {type: string}, description: "For a day, the same key gives the same retry, even if that has failed."}
       responses:
         "202": {$ref: "#/components/responses/Accepted"}
+        "429": {$ref: "#/components/responses/Problem"}
         "400": {$ref: "#/components/responses/Problem"}
         "404": {$ref: "#/components/responses/Problem"}
         "409": {$ref: "#/components/responses/Problem"}
@@ -300,6 +302,7 @@ paths:
                 id: {type: string, description: The same as Idempotency-Key.}
       responses:
         "202": {$ref: "#/components/responses/Accepted"}
+        "429": {$ref: "#/components/responses/Problem"}
         "400": {$ref: "#/components/responses/Problem"}
         "404": {$ref: "#/components/responses/Problem"}
         "409": {$ref: "#/components/responses/Problem"}
@@ -641,7 +644,7 @@ components:
     Problem:
       description: >-
         What went wrong. Any operation may answer 401 (no valid credentials), 403 (not for this caller, or another site's page), 413 (too large),
-        429 (a quota is used up, until Retry-After), 503 (try again) or 507 (the store is full).
+        503 (try again) or 507 (the store is full). A 429 means that a quota is used up, and has the header Retry-After.
       content:
         application/problem+json:
           schema:

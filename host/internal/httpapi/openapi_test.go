@@ -44,6 +44,7 @@ func TestEveryStatusInTheOpenAPIFileIsAnswered(t *testing.T) {
 	r.tourRegistries()
 	r.tourSignIn()
 	r.do(200, "DELETE /v1/users/ann?dry_run=true", "")
+	r.tourQuotas()
 
 	stopNATS()
 	require.Error(t, keeltest.Receive(t, "the host to fail", r.host.Failed()))
@@ -51,6 +52,20 @@ func TestEveryStatusInTheOpenAPIFileIsAnswered(t *testing.T) {
 	r.do(503, "GET /readyz", "")
 	r.do(503, "GET /v1/runs", "")
 	assert.Empty(t, r.spec.unseen())
+}
+
+func (r *rig) tourQuotas() {
+	r.do(200, "GET /v1/usage", "")
+	r.do(400, "GET /v1/usage?since=soon", "")
+	run := r.prompt(`{"text": "hi"}`)
+	r.finish(run)
+	r.write("keel.yaml", config+"\nquotas: [{per: agent, period: month, runs: 1}]\n")
+	keeltest.Eventually(r.t, "the quota to be loaded", func() bool {
+		status, _ := r.try("POST /v1/agents/default/runs", `{"text": "hi"}`)
+		return status == 429
+	})
+	r.do(429, "POST /v1/runs/"+run+"/retry", "")
+	r.do(429, "POST /v1/runs/"+run+"/fork", `{"at": 1}`)
 }
 
 func (r *rig) tourSignIn() {

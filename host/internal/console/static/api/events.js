@@ -10,7 +10,7 @@
 /** @typedef {{index: number, name: string, arguments: string}} CallDraft A call, or a piece of one, as the model writes it. */
 /** @typedef {{call_id: string, approved: boolean, by: string, reason: string}} Verdict */
 /** @typedef {{call_id: string, status: string, output: string, attachments?: Attachment[], usage?: Usage}} ToolResult */
-/** @typedef {{status: string, output: string, result?: unknown, usage: Usage, error?: Failure, spent?: string}} Ending */
+/** @typedef {{status: string, output: string, result?: unknown, usage: Usage, error?: Failure, spent?: string, quota?: {per: string, period: string}}} Ending */
 
 /**
  * @typedef {{

@@ -41,5 +41,6 @@ function callsUnder(run, transcript) {
 export function failure({ ending }) {
   if (ending?.error) return notice("bad", h("b", {}, `Error from the ${ending.error.source}`), prose(ending.error.message));
   if (ending?.status === "max_steps") return notice("bad", "The run reached its agent's max_steps.");
+  if (ending?.quota) return notice("bad", `The ${ending.quota.per}'s quota of ${ending.spent} for the ${ending.quota.period} was used up.`);
   return ending?.status === "over_budget" && notice("bad", `The run spent its budget of ${ending.spent}.`);
 }
