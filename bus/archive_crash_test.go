@@ -225,6 +225,25 @@ func TestAnErasureThatIsKilledCanBeRepeated(t *testing.T) {
 	})
 }
 
+// Retention finds a run by its end, so it cannot repeat an erasure that got as far as to delete that.
+func TestARunMayStartAgainOnceAKilledErasureHasTakenItsRecord(t *testing.T) {
+	a := loneArchive(t)
+	require.NoError(t, a.Store.ProvisionErasures(t.Context(), 1))
+	atEveryStep(t, func(n int) *stepped {
+		run := fmt.Sprint("r", n)
+		a.writer(run).append(events.RunStarted{}, events.RunEnded{})
+		a.sealAll()
+		ctx := killedAt(t.Context(), n)
+		_ = a.Runs.Erase(ctx, run, 0)
+		if len(a.log(run)) == 0 {
+			a.writer(run).append(events.RunStarted{}, events.StepStart{}, events.RunEnded{})
+			a.sealAll()
+			assert.Len(t, a.log(run), 3, "step %d", n)
+		}
+		return ctx
+	})
+}
+
 func TestASessionExpiresThoughALaterValueWasSealedWithIt(t *testing.T) {
 	server := keeltest.Server(t)
 	a, other := withArchive(t, provisioned(t, server), 1), withArchive(t, provisioned(t, server), 1)

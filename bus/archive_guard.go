@@ -82,8 +82,13 @@ func (a *Archive) checkSealed(ctx context.Context, sel selection, msg *nats.Msg,
 
 // markLost keeps a run that is listed, and whose record is lost or corrupt, from starting again
 // and repeating its steps. It stores a marker that reads as a damaged log, and returns [ErrConflict].
+// It returns nil for a run that was erased: an erasure that is cut at its last step leaves the entry.
 func (a *Archive) markLost(ctx context.Context, sel selection, start *nats.Msg) error {
-	_, err := a.streams.PublishGuarded(ctx, corruptionMarker(damagedLogSubject(start.Subject)), sel.filter, 0)
+	erased, err := a.runs.wasErased(ctx, runOf(start.Subject))
+	if erased || err != nil {
+		return err
+	}
+	_, err = a.streams.PublishGuarded(ctx, corruptionMarker(damagedLogSubject(start.Subject)), sel.filter, 0)
 	return cmp.Or(err, ErrConflict)
 }
 

@@ -57,6 +57,19 @@ func (r *Runs) ErasuresAfter(ctx context.Context, after uint64) iter.Seq2[Erasur
 	})
 }
 
+// wasErased reports whether one of the latest erasures names a run. It reads them all.
+func (r *Runs) wasErased(ctx context.Context, run string) (bool, error) {
+	for erasure, err := range r.ErasuresAfter(ctx, 0) {
+		if errors.Is(err, ErrNoStreams) {
+			break
+		}
+		if err != nil || erasure.Run == run {
+			return err == nil, err
+		}
+	}
+	return false, nil
+}
+
 // Erasures counts the runs that have been erased through this bus. A reader that holds some
 // results can tell by it that they may be out of date.
 func (r *Runs) Erasures() uint64 { return r.erasures.Load() }
