@@ -30,6 +30,8 @@ type Runs struct {
 	feeds    feeds
 	chunks   chunkSender
 	erasures atomic.Uint64
+	// asks counts the calls of [Runs.Ask] that are under way.
+	asks atomic.Int64
 }
 
 // Record is an event and its sequence in its stream.

@@ -83,9 +83,13 @@ func takeEnd(ended *events.RunEnded) func(context.Context, Record) error {
 	}
 }
 
-// quickAnswer is how long [Runs.Ask] only listens. A repeated prompt's run may have ended long
-// ago, so this is also how long its answer takes.
-const quickAnswer = 250 * time.Millisecond
+// [Runs.Ask] only listens at first, for listenPerAsk times the asks under way and at most longestListen.
+// A repeated prompt's run may have ended long ago, and its answer then takes that long. So the
+// time is short, except under load, when runs take longer and a read for each would slow them all.
+const (
+	listenPerAsk  = 20 * time.Millisecond
+	longestListen = 250 * time.Millisecond
+)
 
 // Ask calls submit, which stores the prompt of a run, and is then [Runs.AwaitEnd]. It subscribes
 // first, so the end of a short run takes no read.
@@ -95,12 +99,14 @@ func (r *Runs) Ask(ctx context.Context, ref events.Ref, submit func() error) (en
 		return ended, err
 	}
 	defer queue.leave()
+	r.asks.Add(1)
+	defer r.asks.Add(-1)
 	if err := submit(); err != nil {
 		return ended, err
 	}
 	select {
 	case <-queue.ready:
-	case <-time.After(quickAnswer):
+	case <-time.After(min(time.Duration(r.asks.Load())*listenPerAsk, longestListen)):
 	case <-ctx.Done():
 	}
 	if msg, _ := queue.take(); msg != nil {
