@@ -64,15 +64,18 @@ func BenchmarkIndex(b *testing.B) {
 		request.Top, request.After.Rank, request.Limit = seq, math.MaxInt64, 64
 		b.Run(name, func(b *testing.B) {
 			for b.Loop() {
-				_, err := db.query(b.Context(), request, 1<<20)
-				require.NoError(b, err)
+				a := db.query(b.Context(), request, 1<<20)
+				for a.rest != nil {
+					a = a.rest.step(b.Context())
+				}
+				require.NoError(b, a.err)
 			}
 		})
 	}
 }
 
 // messagesOfRun returns the log of a run that calls two tools and then answers.
-func messagesOfRun(b *testing.B, i int) (msgs []bus.Msg) {
+func messagesOfRun(b testing.TB, i int) (msgs []bus.Msg) {
 	usage := events.Usage{Input: 500 + rand.IntN(500), Output: 20, Dollars: rand.Float64() / 100}
 	shop := fmt.Sprint("shop", i%10)
 	if usage.Dollars < 0.003 {

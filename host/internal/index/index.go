@@ -5,7 +5,7 @@
 // choice, and defines what a list holds.
 //
 // Begin with [Index.serve]. follow.go reads the log, write.go folds it into the tables of
-// schema.sql, and query.go reads them.
+// schema.sql, and query.go and scan.go read them.
 package index
 
 import (
@@ -77,14 +77,20 @@ type Index struct {
 
 type question struct {
 	listing.Request
-	asked  time.Time
+	asked time.Time
+	// rest is set in a question that has been answered in part.
+	rest   *scan
 	answer chan<- answer
 }
 
+// answer is a page, an error, or the work that is left.
 type answer struct {
 	page listing.Page
 	err  error
+	rest *scan
 }
+
+func answerOf(page listing.Page, err error) answer { return answer{page: page, err: err} }
 
 // Start starts an index, and returns at once. It has no error: an index that cannot work logs
 // why, and keeps trying.
@@ -207,10 +213,15 @@ func (x *Index) answer(ctx context.Context, f *follower, q question) error {
 			return err
 		}
 	}
-	page, err := f.db.query(ctx, q.Request, int(x.bus.JetStream().Conn().MaxPayload()))
-	q.answer <- answer{page, err}
-	if isCorrupt(err) {
-		return fmt.Errorf("%w: %w", errStale, err)
+	var a answer
+	if q.rest != nil {
+		a = q.rest.step(ctx)
+	} else {
+		a = f.db.query(ctx, q.Request, int(x.bus.JetStream().Conn().MaxPayload()))
+	}
+	q.answer <- a
+	if isCorrupt(a.err) {
+		return fmt.Errorf("%w: %w", errStale, a.err)
 	}
 	return nil
 }
@@ -257,14 +268,19 @@ func (x *Index) ask(ctx context.Context, body []byte) ([]byte, error) {
 	}
 	ctx, cancel := context.WithTimeout(ctx, listing.AskTimeout)
 	defer cancel()
-	select {
-	case x.questions <- q:
-	case <-ctx.Done():
-		return nil, fmt.Errorf("the index cannot answer: %w", ctx.Err())
+	for {
+		select {
+		case x.questions <- q:
+		case <-ctx.Done():
+			return nil, fmt.Errorf("the index cannot answer: %w", ctx.Err())
+		}
+		a := <-answered
+		if a.err != nil {
+			return nil, a.err
+		}
+		if a.rest == nil {
+			return text.JSON(a.page)
+		}
+		q.rest = a.rest // It queues again, behind those that have come meanwhile.
 	}
-	a := <-answered
-	if a.err != nil {
-		return nil, a.err
-	}
-	return text.JSON(a.page)
 }

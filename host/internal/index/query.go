@@ -12,27 +12,28 @@ import (
 	"github.com/keel-agents/keel/internal/listing"
 )
 
-// query answers a request with a page that fits in a message of maxPayload bytes.
-func (db *database) query(ctx context.Context, r listing.Request, maxPayload int) (listing.Page, error) {
+// query answers a request with a page that fits in a message of maxPayload bytes. If that would
+// take long, it returns a [scan] instead.
+func (db *database) query(ctx context.Context, r listing.Request, maxPayload int) answer {
 	ctx = context.WithoutCancel(ctx)
 	conditions, err := db.conditions(ctx, r.Filter)
 	if err != nil {
-		return listing.Page{}, err
+		return answer{err: err}
 	}
 	room := room{items: min(max(r.Limit, 1), listing.MaxPage), bytes: min(maxPayload, 4<<20) / 2}
 	if r.Kind == listing.KindApprovals {
-		return db.approvals(ctx, conditions, r.AfterApproval, room)
+		return answerOf(db.approvals(ctx, conditions, r.AfterApproval, room))
 	}
 	s, err := db.newSearch(ctx, r.Query, conditions)
 	switch {
 	case err != nil:
-		return listing.Page{}, err
+		return answer{err: err}
 	case r.Kind == listing.KindRuns:
 		return s.runs(ctx, room)
 	case r.Kind == listing.KindTotal:
 		return s.total(ctx)
 	default:
-		return listing.Page{}, fmt.Errorf("%w: an index has no list of that kind", bus.ErrBadControl)
+		return answer{err: fmt.Errorf("%w: an index has no list of that kind", bus.ErrBadControl)}
 	}
 }
 
@@ -153,27 +154,28 @@ func (s *search) hasTerms(id string) string {
 // rowOverhead is about what a run takes as JSON, beside its text.
 const rowOverhead = 400
 
-func (s *search) runs(ctx context.Context, room room) (listing.Page, error) {
+func (s *search) runs(ctx context.Context, room room) answer {
 	clauses, id := s.inOrderOfID()
 	rank := map[listing.Sort]string{listing.SortCost: "cost", listing.SortTime: "took"}[s.Sort]
 	if rank == "" {
 		if s.After.Rank == 0 {
 			s.high = min(s.high, int64(s.After.Seq)-1)
 		}
-		return s.page(ctx, clauses+" ORDER BY "+id+" DESC", room)
+		return answerOf(s.page(ctx, clauses+" ORDER BY "+id+" DESC", room))
 	}
 	order := " AND (" + rank + ", id) < (?6, ?7) ORDER BY " + rank + " DESC, id DESC"
 	many, err := s.hasMany(ctx)
 	if err != nil {
-		return listing.Page{}, err
+		return answer{err: err}
 	}
-	if many {
-		page, err := s.walk(ctx, rank, order, room)
-		if err != nil || len(page.Runs) >= min(room.items, s.db.fewMatches/walkShare/walkYield+1) {
-			return page, err
-		}
+	if !many {
+		return answerOf(s.page(ctx, clauses+order, room))
 	}
-	return s.page(ctx, clauses+order, room)
+	page, err := s.walk(ctx, rank, order, room)
+	if err != nil || len(page.Runs) >= min(room.items, s.db.fewMatches/walkShare/walkYield+1) {
+		return answerOf(page, err)
+	}
+	return answer{rest: s.sortInSlices(rank, order, room)}
 }
 
 const (
@@ -230,7 +232,18 @@ func (s *search) hasMany(ctx context.Context) (bool, error) {
 	return many, err
 }
 
-func (s *search) total(ctx context.Context) (page listing.Page, err error) {
+func (s *search) total(ctx context.Context) answer {
+	many, err := s.hasMany(ctx)
+	if err != nil {
+		return answer{err: err}
+	}
+	if many {
+		return answer{rest: s.sumInSlices()}
+	}
+	return answerOf(s.sum(ctx))
+}
+
+func (s *search) sum(ctx context.Context) (page listing.Page, err error) {
 	// An ended sub-agent's usage is in its parent's, so it counts only if the parent does not match.
 	parentMatches := "SELECT 1 FROM runs AS p WHERE p.run = runs.parent AND p.time BETWEEN ?4 AND ?5 AND " + s.hasTerms("p.id")
 	clauses, _ := s.inOrderOfID()
