@@ -76,7 +76,7 @@ func (c *Client) deleteSession(ctx context.Context, ref events.Ref) error {
 				continue // What they did as they ended must be erased too.
 			}
 		}
-		err = c.erase(ctx, ref, found)
+		err = c.eraseAnnounced(ctx, ref, found)
 		if !errors.Is(err, bus.ErrConflict) {
 			return err
 		}
@@ -243,6 +243,17 @@ func (c *Client) stopTasks(ctx context.Context, ref events.Ref) error {
 		_ = bus.Pause(ctx, 10*time.Millisecond)
 	}
 	return err
+}
+
+// eraseAnnounced tells backups both before and after, since one may begin or end in between.
+func (c *Client) eraseAnnounced(ctx context.Context, ref events.Ref, found contents) error {
+	if err := c.bus.Sessions.AnnounceDelete(ref); err != nil {
+		return err
+	}
+	if err := c.erase(ctx, ref, found); err != nil {
+		return err
+	}
+	return c.bus.Sessions.AnnounceDelete(ref)
 }
 
 // erase empties the session's head, and then removes only what came before that: a

@@ -3,8 +3,10 @@ package bus
 import (
 	"cmp"
 	"context"
+	"encoding/json"
 	"errors"
 	"iter"
+	"maps"
 	"slices"
 	"strings"
 	"sync"
@@ -172,6 +174,48 @@ func (ss *Sessions) Erase(ctx context.Context, ref events.Ref, before uint64) er
 		}
 	}
 	return ss.archive.erase(ctx, sel, before)
+}
+
+// AnnounceDelete tells each backup that is under way that a session is being deleted. Nothing stores it.
+func (ss *Sessions) AnnounceDelete(ref events.Ref) error {
+	body, _ := json.Marshal(ref) // Strings always encode.
+	return ss.streams.nc.Publish(deletingSubject, body)
+}
+
+// WatchDeletes collects the sessions of [Sessions.AnnounceDelete] from now on. stop returns each of them once.
+func (ss *Sessions) WatchDeletes(ctx context.Context) (stop func() ([]events.Ref, error), _ error) {
+	nc := ss.streams.nc
+	flush := func() error {
+		ctx, cancel := context.WithTimeout(ctx, requestTimeout)
+		defer cancel()
+		return nc.FlushWithContext(ctx)
+	}
+	sub, err := nc.SubscribeSync(deletingSubject)
+	if err != nil {
+		return nil, err
+	}
+	if err := flush(); err != nil {
+		return nil, errors.Join(err, sub.Unsubscribe())
+	}
+	return func() ([]events.Ref, error) {
+		defer func() { _ = sub.Unsubscribe() }()
+		if err := flush(); err != nil {
+			return nil, err
+		}
+		pending, _, err := sub.Pending()
+		deleted := map[events.Ref]bool{}
+		for range pending {
+			msg, err := sub.NextMsgWithContext(ctx)
+			if err != nil {
+				return nil, err
+			}
+			var ref events.Ref
+			if err := json.Unmarshal(msg.Data, &ref); err == nil && ref.Session != "" {
+				deleted[ref] = true
+			}
+		}
+		return slices.Collect(maps.Keys(deleted)), err
+	}, nil
 }
 
 // PurgeKey removes a key of a bucket, and leaves no marker. It returns [ErrConflict] unless last is still its value.

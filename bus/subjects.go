@@ -47,6 +47,8 @@ const (
 	askPrefix     = "keel.ask."     // agent, session
 	controlPrefix = "keel.control." // agent, run, verb
 	erasedPrefix  = "keel.erased."  // run
+	// deletingSubject has the session in its body.
+	deletingSubject = "keel.deleting"
 	// logPrefix is where an event is stored. The run comes first, so that its id alone finds its log.
 	logPrefix = "keel.log." // run, agent, session, type
 	// publicPrefix is where the server republishes an event once it is stored.

@@ -8,6 +8,9 @@
 //
 // Sealed runs come before all that, and nothing is trimmed until the end. So the copy of the log
 // has whatever was sealed too late for theirs, and has reached every sequence that they name.
+//
+// A session that is deleted meanwhile may be in some copies and not in others. The manifest
+// names it, and a restore deletes it again.
 package backup
 
 import (
@@ -25,6 +28,7 @@ import (
 	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/keel-agents/keel/bus"
+	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/naming"
 )
 
@@ -79,6 +83,8 @@ type manifest struct {
 	// LastPrompt is the inbox's sequence at the end. The later streams may name any up to it.
 	LastPrompt uint64   `json:"last_prompt"`
 	Streams    []stream `json:"streams"`
+	// Deleted is the sessions that were being deleted while the streams were copied.
+	Deleted []events.Ref `json:"deleted,omitempty"`
 }
 
 type stream struct {
@@ -138,30 +144,16 @@ func Write(ctx context.Context, b *bus.Bus, w io.Writer) (Summary, error) {
 
 func write(ctx context.Context, b *bus.Bus, archive *zip.Writer) (Summary, error) {
 	m := manifest{Format: archiveFormat, Taken: time.Now().UTC()}
-	var err error
-	m.Streams, err = copySealed(ctx, b, archive)
+	stopWatching, err := b.Sessions.WatchDeletes(ctx)
 	if err != nil {
 		return Summary{}, err
 	}
-	live, err := survey(ctx, b)
-	if err != nil {
+	m.Streams, err = copyAll(ctx, b, archive)
+	deleted, watchErr := stopWatching()
+	if err := cmp.Or(err, watchErr); err != nil {
 		return Summary{}, err
 	}
-	var sessionsAt uint64
-	for _, s := range live {
-		name := s.Config.Name
-		s.snapshot, err = copyStream(ctx, b, archive, name)
-		m.Streams = append(m.Streams, s)
-		if name == sessionStream {
-			sessionsAt = s.State.LastSeq
-		}
-		if name == bus.RunStream && err == nil {
-			err = copyTurns(ctx, b, archive, sessionsAt)
-		}
-		if err != nil {
-			return Summary{}, fmt.Errorf("copy %s: %w", name, err)
-		}
-	}
+	m.Deleted = deleted
 	m.LastPrompt, err = b.Inbox.LastSequence(ctx)
 	if err != nil {
 		return Summary{}, err
@@ -171,6 +163,33 @@ func write(ctx context.Context, b *bus.Bus, archive *zip.Writer) (Summary, error
 		err = json.NewEncoder(entry).Encode(m)
 	}
 	return m.summary(), cmp.Or(err, archive.Close())
+}
+
+func copyAll(ctx context.Context, b *bus.Bus, archive *zip.Writer) ([]stream, error) {
+	streams, err := copySealed(ctx, b, archive)
+	if err != nil {
+		return nil, err
+	}
+	live, err := survey(ctx, b)
+	if err != nil {
+		return nil, err
+	}
+	var sessionsAt uint64
+	for _, s := range live {
+		name := s.Config.Name
+		s.snapshot, err = copyStream(ctx, b, archive, name)
+		streams = append(streams, s)
+		if name == sessionStream {
+			sessionsAt = s.State.LastSeq
+		}
+		if name == bus.RunStream && err == nil {
+			err = copyTurns(ctx, b, archive, sessionsAt)
+		}
+		if err != nil {
+			return nil, fmt.Errorf("copy %s: %w", name, err)
+		}
+	}
+	return streams, nil
 }
 
 // copySealed copies the directory of what is sealed, and then the volumes, which by then have every

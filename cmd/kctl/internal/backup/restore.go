@@ -17,7 +17,9 @@ import (
 	"github.com/nats-io/nats.go/jetstream"
 	"github.com/nats-io/nats.go/micro"
 
+	"github.com/keel-agents/keel"
 	"github.com/keel-agents/keel/bus"
+	"github.com/keel-agents/keel/events"
 )
 
 var (
@@ -183,12 +185,31 @@ func (a *Archive) fill(ctx context.Context, b *bus.Bus, replicas int) (sum Summa
 	if err := skipPrompts(ctx, b, a.manifest.LastPrompt); err != nil {
 		return sum, err
 	}
+	if err := deleteAgain(ctx, b, a.manifest.Deleted); err != nil {
+		return sum, err
+	}
 	sum.Paused, err = pauseTriggers(ctx, b)
 	if err != nil {
 		return sum, err
 	}
 	sum.Unknown, err = claimOpenCalls(ctx, b)
 	return sum, err
+}
+
+// deleteAgain removes what the copies have of the sessions that were deleted during the backup.
+func deleteAgain(ctx context.Context, b *bus.Bus, sessions []events.Ref) error {
+	client, err := keel.New(b.JetStream().Conn())
+	if err != nil {
+		return err
+	}
+	for _, ref := range sessions {
+		err := client.For(ref.Owner.Caller()).DeleteSession(ctx, ref.Agent, ref.Session)
+		// A sub-agent's session is busy if the copy of its parent has not ended, and so needs it.
+		if err != nil && !errors.Is(err, keel.ErrUnknownSession) && !errors.Is(err, keel.ErrBusy) {
+			return fmt.Errorf("delete a session that was deleted during the backup: %w", err)
+		}
+	}
+	return nil
 }
 
 func (a *Archive) restoreStream(ctx context.Context, b *bus.Bus, s stream) error {
