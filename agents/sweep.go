@@ -1,7 +1,6 @@
 package agents
 
 import (
-	"cmp"
 	"errors"
 	"iter"
 	"maps"
@@ -9,6 +8,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/nats-io/nats.go/jetstream"
 	"golang.org/x/sync/errgroup"
 
 	"github.com/keel-agents/keel/bus"
@@ -28,7 +28,7 @@ const (
 	sweepWidth = 64
 )
 
-// sweeper removes prompts from the inbox, off the way of any run. Deleting one costs a flush, so
+// sweeper removes prompts from the inbox, so that no run waits for that. Deleting one costs a flush, so
 // it purges all those before the first that is still needed, and deletes singly only those that
 // are held up behind that one. A run that lasts trades its prompt for a [bus.LongRun].
 //
@@ -150,10 +150,7 @@ func (sw *sweeper) sweep() error {
 	if err != nil {
 		return err
 	}
-	keep := min(cmp.Or(max(w.config.KeepPrompt, 0), keepPrompt), keepPrompt)
-	if passed, _ := sw.overdue(inbox.State.FirstSeq, keep); len(passed) > manyOverdue || inbox.State.Msgs > longInbox {
-		keep = min(keep, sweepEvery)
-	}
+	keep := sw.keepFor(inbox.State)
 	if inbox.State.Msgs == 0 {
 		return nil
 	}
@@ -168,6 +165,19 @@ func (sw *sweeper) sweep() error {
 		group.Go(func() error { return sw.removeSingly(prompt, keep) })
 	}
 	return group.Wait()
+}
+
+// keepFor returns how long a run may keep its prompt, with the inbox as it is.
+func (sw *sweeper) keepFor(inbox jetstream.StreamState) time.Duration {
+	keep := keepPrompt
+	if configured := sw.w.config.KeepPrompt; configured != nil {
+		keep = min(keep, configured())
+	}
+	passed, _ := sw.overdue(inbox.FirstSeq, keep)
+	if len(passed) > manyOverdue || inbox.Msgs > longInbox {
+		return min(keep, sweepEvery)
+	}
+	return keep
 }
 
 // purge removes the inbox's oldest prompts, as far as they are passed. It stops at about the

@@ -43,8 +43,8 @@ type WorkerConfig struct {
 	// AddWait stores a call of wait_for_event, and returns its event if that has come already.
 	// A worker that runs agents needs it.
 	AddWait func(context.Context, *bus.Bus, kv.Wait) (match kv.Match, found bool, err error)
-	// KeepPrompt is how long a run keeps its prompt in the inbox, if that is above 0 and under a minute.
-	KeepPrompt time.Duration
+	// KeepPrompt, if set, returns how long a run keeps its prompt in the inbox. The default and the most is a minute.
+	KeepPrompt func() time.Duration
 	// Quotas and Observer are optional.
 	Quotas   *quota.Gate
 	Observer Observer

@@ -160,6 +160,17 @@ func TestEveryRepeatOfAPromptWithNoSessionGetsItsAnswer(t *testing.T) {
 	})
 }
 
+func TestALoneRepeatIsAnsweredWithoutALongWait(t *testing.T) {
+	r := newRig(t, echo)
+	r.start(1, oneAgent)
+	keeltest.Eventually(t, "a quick answer", func() bool { // A busy machine may delay any one.
+		asked := time.Now()
+		_, err := r.client.Ask(r.ctx, "", keel.Prompt{ID: "same", Text: "hi"})
+		require.NoError(t, err)
+		return asked.After(r.runs(keel.Filter{})[0].Ended) && time.Since(asked) < 200*time.Millisecond
+	})
+}
+
 func TestAPassedPromptThatLingersNeverRunsAgain(t *testing.T) {
 	r := newRig(t, callsOrListsPrompts)
 	pay := countingTool("pay", new(atomic.Int32))
@@ -237,6 +248,16 @@ func TestAWaitingRunPinsNothingInTheInbox(t *testing.T) {
 	})
 }
 
+func TestAnEditOfSealAfterLetsAWaitingRunsPromptGo(t *testing.T) {
+	r := newRig(t, callsOrListsPrompts)
+	r.start(1, approvingPay, countingTool("pay", new(atomic.Int32))...)
+	began := time.Now()
+	keeltest.Await[events.ApprovalRequested](t, r.follow(r.prompt(keel.Prompt{Text: "pay {}"})))
+	r.options(shortLived+approvingPay, host.Options{}) // It writes the file.
+	r.awaitEmptyInbox()
+	assert.Less(t, time.Since(began), time.Minute, "by then it goes in any case")
+}
+
 func TestALostTimerIsPutBackForARunWhosePromptHasGone(t *testing.T) {
 	t.Parallel()
 	keeltest.OnBoth(t, func(t *testing.T, server keeltest.NATS) {
@@ -287,4 +308,26 @@ func TestARecordThatNoHeadNamesIsRemoved(t *testing.T) {
 	_, err := r.bus().Inbox.AddLongRun(r.ctx, bus.Queued{Ref: events.RefOf("default", "s", "1")})
 	require.NoError(t, err)
 	r.awaitMessages(bus.LongRunStream, 0)
+}
+
+// The store is set as a power cut can leave it: a run's end is on disk, and the removal of its record is not.
+func TestTheRecordOfALongRunThatHasEndedIsRemovedAtTheNextStart(t *testing.T) {
+	t.Parallel()
+	r := newRigOn(t, keeltest.Server(t), echo) // One that flushes each write loses nothing, and is not checked.
+	h := r.startWith(oneAgent, host.Options{})
+	r.collect(r.prompt(keel.Prompt{Session: "s", ID: "1", Text: "hi"}))
+	r.awaitEmptyInbox()
+	require.NoError(t, h.Close())
+	inbox, ended := r.bus().Inbox, bus.Queued{Ref: events.RefOf("default", "s", "1")}
+	_, err := inbox.AddLongRun(r.ctx, ended)
+	require.NoError(t, err)
+	for range 256 { // So it is too old for the sweeper to check.
+		seq, err := inbox.AddLongRun(r.ctx, ended)
+		require.NoError(t, err)
+		require.NoError(t, inbox.RemoveLongRun(r.ctx, ended.Ref.Run, seq))
+	}
+
+	r.start(1, oneAgent)
+	r.awaitMessages(bus.LongRunStream, 0)
+	assert.Len(t, r.session("s").Turns, 1)
 }

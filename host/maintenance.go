@@ -58,8 +58,7 @@ func (h *Host) pruneLoop(ctx context.Context) {
 }
 
 const (
-	// sealAfter is the default of seal_after.
-	sealAfter = time.Hour
+	defaultSealAfter = time.Hour
 	// sealEvery is the pause between two passes, unless the first left work.
 	sealEvery = time.Second
 	sealLease = "keel-sealer"
@@ -121,8 +120,12 @@ func (h *Host) seal(ctx context.Context, report *sealReport) error {
 	return nil
 }
 
+func (h *Host) sealAfter() time.Duration {
+	return cmp.Or(h.currentConfig().File.SealAfter, defaultSealAfter)
+}
+
 func (h *Host) sealPolicy() bus.SealPolicy {
-	policy := bus.SealPolicy{After: cmp.Or(h.currentConfig().File.SealAfter, sealAfter), Settle: h.opts.Sync + h.opts.Sync/4 + time.Second}
+	policy := bus.SealPolicy{After: h.sealAfter(), Settle: h.opts.Sync + h.opts.Sync/4 + time.Second}
 	if h.server == nil {
 		policy.Settle = min(natsFlush, policy.After)
 	}
