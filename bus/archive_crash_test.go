@@ -227,7 +227,8 @@ func TestAnErasureThatIsKilledCanBeRepeated(t *testing.T) {
 
 // Retention finds a run by its end, so it cannot repeat an erasure that got as far as to delete that.
 func TestARunMayStartAgainOnceAKilledErasureHasTakenItsRecord(t *testing.T) {
-	a := loneArchive(t)
+	lone := keeltest.Server(t)
+	a := withArchive(t, provisioned(t, lone), 1)
 	require.NoError(t, a.Store.ProvisionErasures(t.Context(), 1))
 	atEveryStep(t, func(n int) *stepped {
 		run := fmt.Sprint("r", n)
@@ -235,10 +236,11 @@ func TestARunMayStartAgainOnceAKilledErasureHasTakenItsRecord(t *testing.T) {
 		a.sealAll()
 		ctx := killedAt(t.Context(), n)
 		_ = a.Runs.Erase(ctx, run, 0)
-		if len(a.log(run)) == 0 {
-			a.writer(run).append(events.RunStarted{}, events.StepStart{}, events.RunEnded{})
+		restarted := withArchive(t, provisioned(t, lone), 1) // It has not cached the record.
+		if len(restarted.log(run)) == 0 {
+			restarted.writer(run).append(events.RunStarted{}, events.StepStart{}, events.RunEnded{})
 			a.sealAll()
-			assert.Len(t, a.log(run), 3, "step %d", n)
+			assert.Len(t, restarted.log(run), 3, "step %d", n)
 		}
 		return ctx
 	})
