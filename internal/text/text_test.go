@@ -80,3 +80,9 @@ func TestSameJSON(t *testing.T) {
 	assert.True(t, SameJSON([]byte(`{"a":1.0,"b":[1234567890123456789]}`), []byte(`{"b": [1234567890123456789], "a": 1}`)))
 	assert.False(t, SameJSON([]byte(`{"b":[1234567890123456789]}`), []byte(`{"b":[1234567890123456788]}`)))
 }
+
+func TestAnOffsetThatAURLHasDecodedIsStillRead(t *testing.T) {
+	since, err := ParseSince("2026-12-25T10:00:00 01:00")
+	require.NoError(t, err)
+	assert.Equal(t, time.Date(2026, 12, 25, 9, 0, 0, 0, time.UTC), since.UTC())
+}

@@ -37,8 +37,12 @@ func ParseSinceIn(since string, zone *time.Location) (time.Time, error) {
 	if ago, err := ParseDuration(since); err == nil {
 		return time.Now().Add(-ago), nil
 	}
+	written := since
+	if strings.Contains(since, "T") {
+		written = strings.Replace(since, " ", "+", 1) // A URL's query turns an offset's plus into a space.
+	}
 	for _, layout := range []string{time.RFC3339, time.DateTime, time.DateOnly} {
-		if t, err := time.ParseInLocation(layout, since, zone); err == nil {
+		if t, err := time.ParseInLocation(layout, written, zone); err == nil {
 			return t, nil
 		}
 	}
