@@ -67,10 +67,24 @@ func (o *overtaking) allows(q bus.Queued) bool {
 }
 
 // overtake wakes a prompt's session now, if it would otherwise wait behind another tenant's burst.
+// The prompt's delivery by its own queue does whatever fails here.
 func (w *Worker) overtake(d bus.Delivery) {
-	if !w.overtaking.allows(bus.ReadPrompt(d.Msg)) {
+	q := bus.ReadPrompt(d.Msg)
+	if q.NeedsRouting() && !q.OpensSession() {
+		return // It must be routed in its subject's order, and may overtake after that.
+	}
+	allowed := w.overtaking.allows(q)
+	if !allowed {
 		return
 	}
-	d.Count++         // Only the first delivery by its own queue may take the shortcut.
-	_ = w.onPrompt(d) // That delivery does whatever this one could not.
+	if !q.NeedsRouting() {
+		d.Count++ // Only the first delivery by its own queue may take the shortcut.
+		_ = w.onPrompt(d)
+		return
+	}
+	// Read again, since a late delivery must not bring back a prompt that has been routed or erased.
+	stored, err := w.bus.Streams.At(w.lifetime, bus.PromptStream, d.Seq)
+	if err == nil && stored.Time.Equal(d.Time) {
+		_ = w.bus.Inbox.RouteAlone(w.lifetime, stored)
+	}
 }

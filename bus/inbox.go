@@ -130,25 +130,31 @@ func (in *Inbox) Route(ctx context.Context, upTo Queued) error {
 		if msg.Subject != upTo.subject {
 			continue // The publisher's subject has a wildcard in it, and matches others.
 		}
-		q := ReadPrompt(msg)
-		if !q.NeedsRouting() {
+		if !ReadPrompt(msg).NeedsRouting() {
 			continue
 		}
-		msgID := fmt.Sprintf("routed-%d-%d", msg.Seq, msg.Time.UnixNano())
-		err = in.requeue(ctx, q, msgID)
-		if Permanent(err) {
-			// It goes without its body. Otherwise it would block its subject for ever.
-			q.Refused = "the prompt cannot be moved to its session: " + err.Error()
-			err = in.requeue(ctx, q, msgID+"-refused")
-		}
-		if err != nil {
-			return err
-		}
-		if err := in.Remove(ctx, q.Seq); err != nil {
+		if err := in.RouteAlone(ctx, msg); err != nil {
 			return err
 		}
 	}
 	return nil
+}
+
+// RouteAlone is [Inbox.Route] for one prompt, whatever came before it. That keeps its session's
+// order only if it is that session's first.
+func (in *Inbox) RouteAlone(ctx context.Context, msg Msg) error {
+	q := ReadPrompt(msg)
+	msgID := fmt.Sprintf("routed-%d-%d", msg.Seq, msg.Time.UnixNano())
+	err := in.requeue(ctx, q, msgID)
+	if Permanent(err) {
+		// It goes without its body. Otherwise it would block its subject for ever.
+		q.Refused = "the prompt cannot be moved to its session: " + err.Error()
+		err = in.requeue(ctx, q, msgID+"-refused")
+	}
+	if err != nil {
+		return err
+	}
+	return in.Remove(ctx, q.Seq)
 }
 
 // requeue is enqueue for a prompt that was accepted before, which even a full store must keep.
