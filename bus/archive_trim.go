@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"maps"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/nats-io/nats.go/jetstream"
@@ -130,7 +131,7 @@ func (a *Archive) holds(ctx context.Context, c *jetstream.ConsumerInfo, upTo uin
 }
 
 // Holders returns the consumers of [RunStream] that keep it from being trimmed, since they have
-// yet to acknowledge an event that has been sealed.
+// yet to acknowledge an event that has been sealed. It leaves out those of scans, which soon end.
 func (a *Archive) Holders(ctx context.Context) ([]*jetstream.ConsumerInfo, error) {
 	done, err := a.checkpoint(ctx)
 	if err != nil {
@@ -140,5 +141,6 @@ func (a *Archive) Holders(ctx context.Context) ([]*jetstream.ConsumerInfo, error
 	if err != nil {
 		return nil, err
 	}
+	consumers = slices.DeleteFunc(consumers, func(c *jetstream.ConsumerInfo) bool { return strings.HasPrefix(c.Name, scanConsumerPrefix) })
 	return a.holders(ctx, consumers, done.Streams[RunStream].UpTo)
 }

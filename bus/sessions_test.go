@@ -5,6 +5,7 @@ import (
 	"path/filepath"
 	"testing"
 
+	"github.com/nats-io/nats.go"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
@@ -15,14 +16,18 @@ import (
 	"github.com/keel-agents/keel/kv"
 )
 
-func openStore(t *testing.T, dir string) archived {
+func embeddedConn(t testing.TB, dir string) *nats.Conn {
 	server, err := embedded.Start(embedded.Options{Dir: dir})
 	require.NoError(t, err)
 	t.Cleanup(func() { require.NoError(t, server.Close()) })
 	nc, err := server.Connect()
 	require.NoError(t, err)
 	t.Cleanup(nc.Close)
-	b, err := bus.New(nc)
+	return nc
+}
+
+func openStore(t *testing.T, dir string) archived {
+	b, err := bus.New(embeddedConn(t, dir))
 	require.NoError(t, err)
 	require.NoError(t, b.Store.Provision(t.Context(), 1))
 	return withArchive(t, b, 1)

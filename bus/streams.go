@@ -23,7 +23,7 @@ import (
 // give. A read goes to the stream's leader, so it sees every write that was acknowledged.
 // And a guarded write, in append.go, returns [ErrConflict] only if it lost to another.
 //
-// A read of a stream that does not exist returns [ErrNoStreams]. No read creates a consumer.
+// A read of a stream that does not exist returns [ErrNoStreams]. No read leaves a consumer behind.
 type Streams struct {
 	nc *nats.Conn
 	js jetstream.JetStream

@@ -2,6 +2,7 @@ package bus
 
 import (
 	"context"
+	"crypto/rand"
 	"encoding/json"
 	"fmt"
 	"iter"
@@ -26,6 +27,15 @@ const (
 // message that was removed a moment ago, since any replica answers.
 func (s *Streams) Scan(ctx context.Context, stream, filter string, after uint64) iter.Seq2[Msg, error] {
 	return iterate(func(emit func(Msg) error) error {
+		emitAll := func(msgs []Msg) error {
+			for _, msg := range msgs {
+				if err := emit(msg); err != nil {
+					return err
+				}
+				after = msg.Seq
+			}
+			return nil
+		}
 		for {
 			msgs, err := s.readBatch(ctx, stream, filter, after+1)
 			if err != nil {
@@ -38,18 +48,77 @@ func (s *Streams) Scan(ctx context.Context, stream, filter string, after uint64)
 				}
 				msgs = []Msg{next}
 			}
-			for _, msg := range msgs {
-				if err := emit(msg); err != nil {
-					return err
-				}
-				after = msg.Seq
+			err = emitAll(msgs)
+			if err == nil && len(msgs) == scanMessages && s.embedded != nil {
+				err = s.pullBatches(ctx, stream, filter, after+1, emitAll)
+			}
+			if err != nil {
+				return err
 			}
 		}
 	})
 }
 
 // readBatch returns consecutive matches from a sequence on, or none if the stream has no direct gets.
-func (s *Streams) readBatch(ctx context.Context, stream, filter string, from uint64) (msgs []Msg, _ error) {
+func (s *Streams) readBatch(ctx context.Context, stream, filter string, from uint64) ([]Msg, error) {
+	request, _ := json.Marshal(getRequest{Seq: from, Next: filter, Batch: scanMessages, MaxBytes: scanBytes})
+	previous := uint64(0)
+	return s.requestBatch(ctx, "DIRECT.GET."+stream, request, func(reply *nats.Msg) (Msg, bool) {
+		takeHeader(reply, "Nats-Num-Pending")
+		consecutive := takeHeader(reply, jetstream.LastSequenceHeader) == strconv.FormatUint(previous, 10)
+		msg, ok := directMsg(stream, reply)
+		previous = msg.Seq
+		return msg, ok && consecutive
+	})
+}
+
+// pullBatches is how a long scan goes on in the embedded server, where a consumer is cheap to make.
+// For a direct get the server copies each message's headers six times, which a consumer spares it.
+//
+// It returns only the errors of emit. At anything else it stops, and the scan goes on without it.
+func (s *Streams) pullBatches(ctx context.Context, stream, filter string, from uint64, emit func([]Msg) error) error {
+	flushed, err := s.end(ctx, stream, ">") // A consumer would also deliver a batch that is not yet on disk.
+	if err != nil || flushed.Seq < from+scanMessages {
+		return nil //nolint:nilerr // The scan's next read meets the same error.
+	}
+	name := scanConsumerPrefix + rand.Text()
+	_, err = s.js.CreateConsumer(ctx, stream, jetstream.ConsumerConfig{
+		Name: name, FilterSubject: filter, DeliverPolicy: jetstream.DeliverByStartSequencePolicy, OptStartSeq: from,
+		AckPolicy: jetstream.AckNonePolicy, MemoryStorage: true, InactiveThreshold: requestTimeout,
+	})
+	if err != nil {
+		return nil //nolint:nilerr // The scan does without.
+	}
+	defer func() { _ = s.js.DeleteConsumer(context.WithoutCancel(ctx), stream, name) }() // Or it expires.
+
+	request := fmt.Appendf(nil, `{"batch":%d,"max_bytes":%d,"no_wait":true}`, scanMessages, scanBytes)
+	delivered, more := uint64(0), true
+	for more {
+		msgs, _ := s.requestBatch(ctx, "CONSUMER.MSG.NEXT."+stream+"."+name, request, func(reply *nats.Msg) (Msg, bool) {
+			meta, err := reply.Metadata()
+			if err != nil { // It is the status that ends the batch.
+				return Msg{}, false
+			}
+			delivered++
+			more = meta.Sequence.Consumer == delivered && meta.Sequence.Stream <= flushed.Seq
+			return Msg{Subject: reply.Subject, Seq: meta.Sequence.Stream, Time: meta.Timestamp.UTC(), Header: reply.Header, Data: reply.Data}, more
+		})
+		if len(msgs) == 0 {
+			return nil
+		}
+		if err := emit(msgs); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// scanConsumerPrefix begins the name of the consumer that a scan has while it lasts.
+const scanConsumerPrefix = "keel-scan-"
+
+// requestBatch makes a request of the JetStream API that has up to [scanMessages] replies. It
+// returns the messages in them, up to the first that parse does not accept.
+func (s *Streams) requestBatch(ctx context.Context, endpoint string, request []byte, parse func(*nats.Msg) (Msg, bool)) (msgs []Msg, _ error) {
 	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
 	defer cancel()
 	nc := s.bulkConn()
@@ -59,25 +128,22 @@ func (s *Streams) readBatch(ctx context.Context, stream, filter string, from uin
 		return nil, err
 	}
 	defer func() { _ = sub.Unsubscribe() }() // It fails only if the connection is gone.
-	request, _ := json.Marshal(getRequest{Seq: from, Next: filter, Batch: scanMessages, MaxBytes: scanBytes})
-	if err := nc.PublishRequest(jetstream.DefaultAPIPrefix+"DIRECT.GET."+stream, sub.Subject, request); err != nil {
+	if err := nc.PublishRequest(jetstream.DefaultAPIPrefix+endpoint, sub.Subject, request); err != nil {
 		return nil, err
 	}
-	for previous := uint64(0); ; {
-		var reply *nats.Msg
+	for len(msgs) < scanMessages {
 		select {
-		case reply = <-replies:
+		case reply := <-replies:
+			msg, ok := parse(reply)
+			if !ok { // The batch has ended, nobody answers, or a reply was lost.
+				return msgs, nil
+			}
+			msgs = append(msgs, msg)
 		case <-ctx.Done():
-			return nil, fmt.Errorf("read %s: %w", stream, ctx.Err())
+			return nil, fmt.Errorf("ask for %s: %w", endpoint, ctx.Err())
 		}
-		takeHeader(reply, "Nats-Num-Pending")
-		follows := takeHeader(reply, jetstream.LastSequenceHeader)
-		msg, ok := directMsg(stream, reply)
-		if !ok || follows != strconv.FormatUint(previous, 10) { // The batch has ended, nobody answers, or a reply was lost.
-			return msgs, nil
-		}
-		msgs, previous = append(msgs, msg), msg.Seq
 	}
+	return msgs, nil
 }
 
 // directMsg returns the message in a reply to a direct get, unless that is only a status.
