@@ -6,11 +6,14 @@ import (
 	"errors"
 	"fmt"
 	"iter"
+	"maps"
 	"slices"
+	"sync/atomic"
 	"time"
 
 	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
+	"golang.org/x/sync/errgroup"
 
 	"github.com/keel-agents/keel/events"
 )
@@ -52,7 +55,7 @@ type pass struct {
 	// found says that a message was due, and more that some were left.
 	found, more bool
 	ended       int
-	readAhead   int
+	readAhead   atomic.Int64
 }
 
 // group is the messages of one run or session that are due.
@@ -62,6 +65,9 @@ type group struct {
 	// started is a session's runs whose start is due.
 	started []*group
 	page    *page
+	// unsealed is what goes in its new records, and prev the record that they follow.
+	unsealed []Msg
+	prev     *record
 }
 
 // horizon returns the time up to which messages are due.
@@ -109,23 +115,48 @@ func (p *pass) collect(ctx context.Context, until time.Time) error {
 		return err
 	}
 	runs, sessions := p.byOwner(ctx, logged, values)
-	for _, g := range slices.Concat(runs, sessions) { // Every page comes before any source: see [Archive.isStored].
-		g.page, err = p.archive.pageOf(ctx, p.pages, g.owner)
-		if err != nil {
-			return err
-		}
+	groups := slices.Concat(runs, sessions)
+	if err := p.readPages(ctx, groups); err != nil { // Every page comes before any source: see [Archive.isStored].
+		return err
+	}
+	if err := concurrently(ctx, groups, p.findUnsealed); err != nil {
+		return err
 	}
 	for _, g := range runs {
-		if err := p.sealRun(ctx, g); err != nil {
-			return err
-		}
+		p.sealRun(g)
 	}
 	for _, g := range sessions {
-		if err := p.sealSession(ctx, g); err != nil {
-			return err
-		}
+		p.sealSession(g)
 	}
 	return nil
+}
+
+// concurrently calls f for each item, several at a time. A pass makes four reads for each run,
+// and would fall behind a busy runtime if it waited for each in turn.
+func concurrently[T any](ctx context.Context, items []T, f func(context.Context, T) error) error {
+	const atOnce = 32
+	calls, ctx := errgroup.WithContext(ctx)
+	calls.SetLimit(atOnce)
+	for _, item := range items {
+		calls.Go(func() error { return f(ctx, item) })
+	}
+	return calls.Wait()
+}
+
+// readPages gives each group its page of the directory.
+func (p *pass) readPages(ctx context.Context, groups []*group) error {
+	for _, g := range groups {
+		number, _ := hashOwner(g.owner)
+		g.page = cmp.Or(p.pages[number], &page{number: number})
+		p.pages[number] = g.page
+	}
+	return concurrently(ctx, slices.Collect(maps.Values(p.pages)), func(ctx context.Context, into *page) error {
+		read, err := p.archive.readPage(ctx, into.number)
+		if err == nil {
+			*into = *read
+		}
+		return err
+	})
 }
 
 // due returns a stream's next messages from before a time.
@@ -209,47 +240,41 @@ func (g *group) headSeq() (seq uint64) {
 	return seq
 }
 
-// sealRun seals a run as far as it goes, so that it takes only one record unless it is still under way.
-func (p *pass) sealRun(ctx context.Context, g *group) error {
-	msgs, prev, err := p.unsealed(ctx, g)
-	if err != nil {
+// findUnsealed finds what to seal of a group, so that its owner takes few records. That is a run
+// as far as it goes, and of a session in use, all but the head.
+func (p *pass) findUnsealed(ctx context.Context, g *group) (err error) {
+	g.unsealed, g.prev, err = p.unsealed(ctx, g)
+	if err != nil || len(g.unsealed) == 0 {
 		return err
 	}
-	if len(msgs) > 0 && !isType(msgs[len(msgs)-1].Subject, events.TypeRunEnded) {
-		last := msgs[len(msgs)-1]
-		msgs, err = p.withRest(msgs, p.archive.runs.messages(ctx, runOf(last.Subject), last.Seq))
-		if err != nil {
-			return err
+	due := len(g.unsealed)
+	switch last := g.unsealed[due-1]; {
+	case g.stream == RunStream && !isType(last.Subject, events.TypeRunEnded):
+		g.unsealed, err = p.withRest(g.unsealed, p.archive.runs.messages(ctx, runOf(last.Subject), last.Seq))
+		g.unsealed = slices.DeleteFunc(g.unsealed, isForeign)
+	case g.stream == sessionStream && g.headSeq() == 0:
+		g.unsealed, err = p.withRest(g.unsealed, p.archive.streams.Walk(ctx, sessionStream, g.filter, last.Seq))
+		if i := slices.IndexFunc(g.unsealed[due:], func(msg Msg) bool { return isHead(msg.Subject) }); i >= 0 {
+			g.unsealed = g.unsealed[:due+i]
 		}
 	}
-	msgs = slices.DeleteFunc(msgs, isForeign)
-	if slices.ContainsFunc(msgs, func(msg Msg) bool { return isType(msg.Subject, events.TypeRunEnded) }) {
-		p.ended++
-	} else if prev.end() == nil {
-		p.done.noteCalls(g.msgs)
-	}
-	p.addRecords(g, prev, msgs)
-	return nil
+	return err
 }
 
-// sealSession seals a session's values, and notes which runs it has had. Of one that is in use,
-// it takes all but the head, or each of its turns would get a record of its own.
-func (p *pass) sealSession(ctx context.Context, g *group) error {
-	msgs, prev, err := p.unsealed(ctx, g)
-	if err != nil {
-		return err
+// sealRun makes a run's records.
+func (p *pass) sealRun(g *group) {
+	if slices.ContainsFunc(g.unsealed, func(msg Msg) bool { return isType(msg.Subject, events.TypeRunEnded) }) {
+		p.ended++
+	} else if g.prev.end() == nil {
+		p.done.noteCalls(g.msgs)
 	}
-	if len(msgs) > 0 && g.headSeq() == 0 {
-		due := len(msgs)
-		msgs, err = p.withRest(msgs, p.archive.streams.Walk(ctx, sessionStream, g.filter, msgs[due-1].Seq))
-		if err != nil {
-			return err
-		}
-		if i := slices.IndexFunc(msgs[due:], func(msg Msg) bool { return isHead(msg.Subject) }); i >= 0 {
-			msgs = msgs[:due+i]
-		}
-	}
-	rec := p.addRecords(g, prev, msgs)
+	p.addRecords(g, g.prev, g.unsealed)
+}
+
+// sealSession makes a session's records, which also note the runs that it has had.
+func (p *pass) sealSession(g *group) {
+	prev := g.prev
+	rec := p.addRecords(g, prev, g.unsealed)
 	for _, run := range g.started {
 		if len(run.msgs) == 0 { // It was erased, or its start was void.
 			continue
@@ -263,7 +288,6 @@ func (p *pass) sealSession(ctx context.Context, g *group) error {
 		}
 		rec.Runs = append(rec.Runs, id)
 	}
-	return nil
 }
 
 // unsealed returns the messages of a group that no record has, and its owner's newest record,
@@ -310,10 +334,11 @@ func (p *pass) unsealed(ctx context.Context, g *group) (msgs []Msg, prev *record
 // withRest adds an owner's later messages to those that are due, as far as they have settled.
 func (p *pass) withRest(msgs []Msg, rest iter.Seq2[Msg, error]) ([]Msg, error) {
 	for msg, err := range rest {
-		if err != nil || msg.Time.After(p.settled) || p.readAhead > p.budget {
+		if err != nil || msg.Time.After(p.settled) || p.readAhead.Load() > int64(p.budget) {
 			return msgs, err
 		}
-		msgs, p.readAhead = append(msgs, msg), p.readAhead+len(msg.Data)
+		msgs = append(msgs, msg)
+		p.readAhead.Add(int64(len(msg.Data)))
 	}
 	return msgs, nil
 }
