@@ -37,7 +37,8 @@ func sharing(t *testing.T) *bus.Bus {
 
 func TestWritesThatShareABatchKeepTheirOwnGuards(t *testing.T) {
 	t.Parallel()
-	const runs, racers, rounds = 24, 2, 6
+	// Any two writes of this length are worth a batch, even on the fastest disk.
+	const runs, racers, rounds, length = 24, 2, 4, 7
 	b, ctx := sharing(t), keeltest.Context(t)
 	var won atomic.Int32
 	var writers sync.WaitGroup
@@ -46,13 +47,13 @@ func TestWritesThatShareABatchKeepTheirOwnGuards(t *testing.T) {
 		writers.Go(func() {
 			for {
 				last, err := b.Runs.LastEvent(ctx, ref.Run)
-				if n := last.Event.Sequence.Number; n%2 == 1 {
+				if n := last.Event.Sequence.Number; n%length != 0 {
 					continue // The other writer is between two events that go singly.
-				} else if n == 2*rounds || !errors.Is(err, bus.ErrNotFound) && !assert.NoError(t, err) {
+				} else if n == length*rounds || !errors.Is(err, bus.ErrNotFound) && !assert.NoError(t, err) {
 					return
 				}
 				var entries []bus.Entry
-				for n := 1; n <= 2; n++ {
+				for n := 1; n <= length; n++ {
 					entry, _ := b.Runs.Prepare(ctx, events.Event{Ref: ref, Sequence: events.Sequence{Number: last.Event.Sequence.Number + n}, Data: events.StepEnd{}})
 					entries = append(entries, entry)
 				}
@@ -80,7 +81,7 @@ func TestWritesThatShareABatchKeepTheirOwnGuards(t *testing.T) {
 			batched++
 		}
 	}
-	assert.Equal(t, 2*runs*rounds, all)
+	assert.Equal(t, length*runs*rounds, all)
 	assert.Positive(t, batched)
 }
 
