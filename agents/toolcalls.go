@@ -12,9 +12,9 @@ import (
 	"time"
 
 	"github.com/keel-agents/keel/agents/loop"
+	"github.com/keel-agents/keel/agents/quota"
 	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/events"
-	"github.com/keel-agents/keel/internal/quota"
 	"github.com/keel-agents/keel/internal/text"
 	"github.com/keel-agents/keel/kv"
 	"github.com/keel-agents/keel/tools"

@@ -13,9 +13,9 @@ import (
 	"github.com/nats-io/nats.go"
 
 	"github.com/keel-agents/keel/agents/loop"
+	"github.com/keel-agents/keel/agents/quota"
 	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/events"
-	"github.com/keel-agents/keel/internal/quota"
 	"github.com/keel-agents/keel/kv"
 	"github.com/keel-agents/keel/skills"
 	"github.com/keel-agents/keel/tools"

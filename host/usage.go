@@ -5,8 +5,8 @@ import (
 	"errors"
 	"time"
 
+	"github.com/keel-agents/keel/agents/quota"
 	"github.com/keel-agents/keel/bus"
-	"github.com/keel-agents/keel/internal/quota"
 	"github.com/keel-agents/keel/kv"
 )
 

@@ -15,7 +15,7 @@ import (
 
 	"go.yaml.in/yaml/v3"
 
-	"github.com/keel-agents/keel/internal/quota"
+	"github.com/keel-agents/keel/agents/quota"
 	"github.com/keel-agents/keel/internal/text"
 	"github.com/keel-agents/keel/internal/yamljson"
 )

@@ -11,7 +11,7 @@ import (
 	"time"
 
 	"github.com/keel-agents/keel/agents"
-	"github.com/keel-agents/keel/internal/quota"
+	"github.com/keel-agents/keel/agents/quota"
 	"github.com/keel-agents/keel/internal/text"
 	"github.com/keel-agents/keel/providers"
 	"github.com/keel-agents/keel/tools/httptool"

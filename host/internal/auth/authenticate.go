@@ -25,8 +25,8 @@ import (
 	"time"
 
 	"github.com/keel-agents/keel"
+	"github.com/keel-agents/keel/agents/quota"
 	"github.com/keel-agents/keel/internal/config"
-	"github.com/keel-agents/keel/internal/quota"
 	"github.com/keel-agents/keel/kv"
 )
 

@@ -8,8 +8,8 @@ import (
 	"sync/atomic"
 
 	"github.com/keel-agents/keel"
+	"github.com/keel-agents/keel/agents/quota"
 	"github.com/keel-agents/keel/events"
-	"github.com/keel-agents/keel/internal/quota"
 	"github.com/keel-agents/keel/internal/text"
 )
 
