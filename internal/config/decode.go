@@ -183,7 +183,7 @@ func (d *decoder) decodeSlice(node *yaml.Node, into reflect.Value, path string) 
 	for i, item := range node.Content {
 		known := len(d.errs)
 		d.decode(item, into.Index(i), path)
-		if q, isQuota := into.Index(i).Interface().(quota.Quota); isQuota && len(d.errs) == known {
+		if q, isQuota := reflect.TypeAssert[quota.Quota](into.Index(i)); isQuota && len(d.errs) == known {
 			if err := q.Check(); err != nil { // Here, since only keys have lines later.
 				d.fail(item, path, err)
 			}
