@@ -132,6 +132,16 @@ func StayConnected(o *nats.Options) error {
 	return nil
 }
 
+// DelayRestart keeps a server that is embedded in this process from a planned restart, which would
+// lose the reply to a request on nc, until done is called. It waits for one that is under way, and
+// fails only if ctx ends. With any other server it does nothing.
+func DelayRestart(ctx context.Context, nc *nats.Conn) (done func(), _ error) {
+	if embedded, ok := nc.Opts.InProcessServer.(*inproc.Link); ok {
+		return embedded.Requests.Begin(ctx)
+	}
+	return func() {}, nil
+}
+
 // Pause waits for d. If ctx ends first, it returns the cause.
 func Pause(ctx context.Context, d time.Duration) error {
 	timer := time.NewTimer(d)

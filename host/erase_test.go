@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/klauspost/compress/zstd"
+	"github.com/nats-io/nats.go"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
@@ -303,4 +304,42 @@ agents:
 	assert.Equal(t, events.ToolOK, statuses(r.collect(others))["pay"])
 	assert.Empty(t, started)
 	assert.Equal(t, events.StatusCompleted, r.as(gone).say("", explore).Status)
+}
+
+func TestAnErasureWaitsForTheReplyOfAnothersNATSTool(t *testing.T) {
+	r, store := newRigWithStore(t)
+	h := r.startWith(`
+providers:
+  main: {type: openai-chat, base_url: "$MODEL", retry_for: 0s}
+tools:
+  pay: {subject: shop.pay, description: Pays., timeout: 20s}
+agents:
+  default: {model: main/m, permissions: {tools: {allow: [pay]}}}
+`, host.Options{Data: store})
+	requests := make(chan *nats.Msg, 1)
+	_, err := h.Conn().ChanSubscribe("shop.pay", requests)
+	require.NoError(t, err)
+	r.as(acmeAnn).say("", "hello")
+	others := r.as(acmeBob).prompt(keel.Prompt{Text: "call pay {}"})
+	request := keeltest.Receive(t, "the call", requests)
+
+	erased := make(chan error, 1)
+	go func() {
+		_, err := r.client.EraseUser(r.ctx, acmeAnn.Tenant, acmeAnn.User, keel.EraseOptions{})
+		erased <- err
+	}()
+	keeltest.Eventually(t, "the restart to hold back new calls", func() bool {
+		soon, cancel := context.WithTimeout(r.ctx, 50*time.Millisecond)
+		defer cancel()
+		done, err := bus.DelayRestart(soon, h.Conn())
+		if err == nil {
+			done()
+		}
+		return err != nil
+	})
+	assert.Zero(t, h.Conn().Stats().Reconnects)
+	require.NoError(t, request.Respond([]byte("paid")))
+
+	require.NoError(t, keeltest.Receive(t, "the erasure", erased))
+	assert.Equal(t, events.ToolOK, statuses(r.collect(others))["pay"])
 }

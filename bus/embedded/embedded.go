@@ -115,7 +115,10 @@ func Start(opts Options) (*Server, error) {
 	opts.Logger = cmp.Or(opts.Logger, slog.New(slog.DiscardHandler))
 	s := &Server{opts: opts, failed: make(chan error, 1), stop: make(chan struct{}), cleanups: []func() error{lock.Unlock}}
 	s.disk = openDisk(accountPath(opts.Dir), s.account)
-	s.link = &inproc.Link{InProcessConnProvider: connector{s}, Disk: s.disk, Shared: opts.Shared, RaiseFormat: func() error { return writeFormat(opts.Dir) }}
+	s.link = &inproc.Link{
+		InProcessConnProvider: connector{s}, Disk: s.disk, Shared: opts.Shared, Requests: inproc.NewRequests(),
+		RaiseFormat: func() error { return writeFormat(opts.Dir) },
+	}
 	s.cleanups = append(s.cleanups, s.disk.close)
 	_ = os.RemoveAll(filepath.Join(accountPath(opts.Dir), stagingDir)) // A kill left it, and the next wipe removes it too.
 	s.scrubbed = s.scrub()

@@ -55,7 +55,10 @@ func (s *Server) Wipe(ctx context.Context) (unreadable []string, err error) {
 		if err != nil {
 			return nil, err
 		}
-		if err := s.whileClosed(func() error { return w.commit(done) }); err != nil {
+		resume := s.link.Requests.Pause(ctx)
+		err = s.whileClosed(func() error { return w.commit(done) })
+		resume()
+		if err != nil {
 			return nil, err
 		}
 	}

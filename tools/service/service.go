@@ -54,7 +54,7 @@ func (t *tool) Call(ctx context.Context, call tools.Call) (tools.Result, error) 
 	bus.SetOwnerHeaders(request.Header, call.Owner)
 	chain.Inject(ctx, request.Header)
 	for pause := 25 * time.Millisecond; ; pause = min(2*pause, 500*time.Millisecond) {
-		reply, err := t.nc.RequestMsgWithContext(ctx, request)
+		reply, err := t.send(ctx, request)
 		if err == nil {
 			return result(reply)
 		}
@@ -70,6 +70,16 @@ func (t *tool) Call(ctx context.Context, call tools.Call) (tools.Result, error) 
 			return tools.Result{}, fmt.Errorf("%w: nobody is listening on %s", tools.ErrNotBegun, request.Subject)
 		}
 	}
+}
+
+// send makes one try. One that could not even be sent counts as having found no responder.
+func (t *tool) send(ctx context.Context, request *nats.Msg) (*nats.Msg, error) {
+	done, err := bus.DelayRestart(ctx, t.nc)
+	if err != nil {
+		return nil, nats.ErrNoResponders
+	}
+	defer done()
+	return t.nc.RequestMsgWithContext(ctx, request)
 }
 
 func result(reply *nats.Msg) (tools.Result, error) {

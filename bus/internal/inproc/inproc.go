@@ -26,6 +26,8 @@ type Link struct {
 	// Bulk is for batched reads, and for the archive. The server answers one connection's reads in
 	// turn, and loads a whole block for an old message, so these must not share one with runs.
 	Bulk *nats.Conn
+	// Requests is what a planned restart waits for.
+	Requests Requests
 
 	// committers is by stream, and nil until group commit is enabled.
 	committers atomic.Pointer[map[string]*Committer]
