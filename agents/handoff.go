@@ -187,7 +187,9 @@ func (w *Worker) history(r *run, s *loop.State) (*events.View, error) {
 	if err != nil {
 		return nil, err
 	}
-	r.history.Store(history)
+	if !history.Damaged { // A lost turn may yet be made again from its run's log.
+		r.history.Store(history)
+	}
 	return history, nil
 }
 

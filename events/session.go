@@ -11,6 +11,8 @@ type View struct {
 	Messages []Message `json:"messages,omitempty"`
 	// Hidden is how many messages at the front a compaction took out of view.
 	Hidden int `json:"hidden,omitempty"`
+	// Damaged says that a turn was missing when the view was read. It is not stored.
+	Damaged bool `json:"-"`
 }
 
 // Standing is a session's data apart from its messages: what it carries from one turn to the next.

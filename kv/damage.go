@@ -71,7 +71,7 @@ func (s *Store) placeholderTurn(ctx context.Context, ref events.Ref, id string, 
 		return Turn{}, err
 	}
 	s.bus.Damage.Report(ctx, sessions.stream(), bus.Msg{Subject: turnKey(ref, id).subject()}, errors.New("the turn is lost; its session goes on without it"))
-	return Turn{ID: id, After: before.ID, InView: before.InView, Standing: before.Standing}, nil
+	return Turn{ID: id, After: before.ID, InView: before.InView, Standing: before.Standing, lost: true}, nil
 }
 
 func checkedKey(epoch string) key {

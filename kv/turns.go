@@ -37,6 +37,9 @@ type Turn struct {
 	InView int `json:"in_view"`
 	// Standing is the session as the run left it.
 	Standing events.Standing `json:"standing"`
+
+	// lost says that it stands in for a turn that the store has lost.
+	lost bool
 }
 
 // tip returns the point in its session just after the turn.
@@ -103,6 +106,7 @@ func (s *Store) View(ctx context.Context, ref events.Ref, started events.RunStar
 	var parts [][]events.Message
 	err = s.walkBack(ctx, ref, started.After, func(turn Turn) bool {
 		due -= len(turn.Messages)
+		view.Damaged = view.Damaged || turn.lost
 		if turn.ID != started.Replaces {
 			parts, view.Hidden = append(parts, turn.Messages), max(-due, 0)
 		}
