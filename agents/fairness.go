@@ -70,21 +70,14 @@ func (o *overtaking) allows(q bus.Queued) bool {
 // The prompt's delivery by its own queue does whatever fails here.
 func (w *Worker) overtake(d bus.Delivery) {
 	q := bus.ReadPrompt(d.Msg)
-	if q.NeedsRouting() && !q.OpensSession() {
-		return // It must be routed in its subject's order, and may overtake after that.
-	}
 	allowed := w.overtaking.allows(q)
 	if !allowed {
 		return
 	}
-	if !q.NeedsRouting() {
-		d.Count++ // Only the first delivery by its own queue may take the shortcut.
-		_ = w.onPrompt(d)
+	if q.NeedsRouting() {
+		_ = w.bus.Inbox.RouteAhead(w.lifetime, q) // It is delivered again from its session's subject.
 		return
 	}
-	// Read again, since a late delivery must not bring back a prompt that has been routed or erased.
-	stored, err := w.bus.Streams.At(w.lifetime, bus.PromptStream, d.Seq)
-	if err == nil && stored.Time.Equal(d.Time) {
-		_ = w.bus.Inbox.RouteAlone(w.lifetime, stored)
-	}
+	d.Count++ // Only the first delivery by its own queue may take the shortcut.
+	_ = w.onPrompt(d)
 }

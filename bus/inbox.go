@@ -31,7 +31,8 @@ type Inbox struct {
 	blobs    *Blobs
 	requests *Requests
 
-	index inboxIndex
+	index    inboxIndex
+	unrouted unroutedIndex
 }
 
 // Submit stores a prompt, which must have an id, and returns the run that it will become.
@@ -133,16 +134,15 @@ func (in *Inbox) Route(ctx context.Context, upTo Queued) error {
 		if !ReadPrompt(msg).NeedsRouting() {
 			continue
 		}
-		if err := in.RouteAlone(ctx, msg); err != nil {
+		if err := in.routeAlone(ctx, msg); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-// RouteAlone is [Inbox.Route] for one prompt, whatever came before it. That keeps its session's
-// order only if it is that session's first.
-func (in *Inbox) RouteAlone(ctx context.Context, msg Msg) error {
+// routeAlone moves one prompt, which must be the oldest of its session on its subject.
+func (in *Inbox) routeAlone(ctx context.Context, msg Msg) error {
 	q := ReadPrompt(msg)
 	msgID := fmt.Sprintf("routed-%d-%d", msg.Seq, msg.Time.UnixNano())
 	err := in.requeue(ctx, q, msgID)

@@ -161,3 +161,33 @@ func TestASignatureFitsOnlyItsOwnPrompt(t *testing.T) {
 		assert.Equal(t, c.trusted, q.Prompt.Trigger != nil, name)
 	}
 }
+
+func TestRoutingAheadMovesOneSessionInOrder(t *testing.T) {
+	t.Parallel()
+	b, ctx := provisioned(t, keeltest.Server(t)), keeltest.Context(t)
+	publish := func(id, tenant string) bus.Queued {
+		ack, err := b.JetStream().Publish(ctx, "keel.prompt.a", []byte(`{"id":"`+id+`","session":"s","text":"hi","caller":{"tenant":"`+tenant+`"}}`))
+		require.NoError(t, err)
+		q, err := b.Inbox.At(ctx, ack.Sequence)
+		require.NoError(t, err)
+		return q
+	}
+	routed := func(q bus.Queued) (ids []string) {
+		for q, err := range b.Inbox.OfSession(ctx, q.Ref, 0) {
+			require.NoError(t, err)
+			ids = append(ids, q.Prompt.ID)
+		}
+		return ids
+	}
+	publish("1", "globex")
+	other := publish("other", "acme")
+	second := publish("2", "globex")
+	publish("3", "globex")
+	for range 2 {
+		require.NoError(t, b.Inbox.RouteAhead(ctx, second))
+	}
+	assert.Equal(t, []string{"1", "2"}, routed(second))
+	require.NoError(t, b.Inbox.RouteAhead(ctx, publish("4", "globex")))
+	assert.Equal(t, []string{"1", "2", "3", "4"}, routed(second))
+	assert.Empty(t, routed(other))
+}
