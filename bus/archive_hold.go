@@ -65,3 +65,16 @@ func (a *Archive) holdStream(ctx context.Context, stream string) (release func()
 
 // IsHold reports whether a consumer is one of [Archive.Hold].
 func IsHold(c *jetstream.ConsumerInfo) bool { return c.Config.Metadata[holdMark] != "" }
+
+// IsHeld reports whether any process has an [Archive.Hold], as a backup does while it copies.
+func (a *Archive) IsHeld(ctx context.Context) (held bool, _ error) {
+	log, err := a.streams.js.Stream(ctx, RunStream)
+	if err != nil {
+		return false, err
+	}
+	consumers := log.ListConsumers(ctx)
+	for consumer := range consumers.Info() {
+		held = held || IsHold(consumer)
+	}
+	return held, consumers.Err()
+}

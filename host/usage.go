@@ -27,7 +27,7 @@ func (h *Host) usageLoop(ctx context.Context) {
 		if err := bus.Pause(ctx, foldEvery); err != nil {
 			return
 		}
-		err := errors.Join(store.FoldUsage(ctx), h.quotas.CatchUp(ctx))
+		err := errors.Join(store.FoldUsage(ctx), store.TidyUsage(ctx), h.quotas.CatchUp(ctx))
 		if err == nil || ctx.Err() != nil {
 			failures = 0
 			continue

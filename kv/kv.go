@@ -9,7 +9,7 @@
 //   - triggers.go: each trigger's record and lease, and the events that runs wait for.
 //   - notes.go and erasures.go: what agents remember of a user, and requests to erase one.
 //   - rates.go: the rate limits that all workers share.
-//   - usage.go and usage_log.go: the totals of runs, tokens and dollars. quotas.go has the counts of runs under quotas.
+//   - usage*.go: the totals of runs, tokens and dollars. quotas.go has the counts of runs under quotas.
 //   - dedup.go: records that make a repeated request count once.
 //
 // A value is msgpack in an envelope with a format version. One over [bus.MaxInline] is stored
@@ -22,6 +22,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"strings"
+	"sync/atomic"
 	"time"
 
 	"github.com/nats-io/nats.go"
@@ -58,6 +60,8 @@ type Store struct {
 	bus       *bus.Bus
 	reserving rateLocks
 	turns     *cache.Cache[string, Turn]
+	// readUsageBlob says that there may be work for [Store.TidyUsage].
+	readUsageBlob atomic.Bool
 }
 
 // New returns the store on a bus. It does no I/O.
@@ -222,6 +226,12 @@ func decode[T any](ctx context.Context, s *Store, msg bus.Msg) (value T, err err
 	}
 	if err == nil && env.Ref != "" {
 		env.Value, err = s.bus.Blobs.Get(ctx, env.Ref)
+		if strings.HasPrefix(msg.Subject, usage.subject("")) {
+			s.readUsageBlob.Store(true)
+			if errors.Is(err, bus.ErrUnreadable) {
+				return decodeSuccessor[T](ctx, s, msg, err)
+			}
+		}
 		if err != nil && !errors.Is(err, bus.ErrUnreadable) {
 			return value, fmt.Errorf("read %s: %w", msg.Subject, err)
 		}

@@ -50,9 +50,10 @@ type usagePage struct {
 	Cursor UsageCursor `json:"cursor"`
 }
 
-func checkpointKey() key { return key{bucket: usage, name: "checkpoint"} }
-
-const pagePrefix = "page."
+const (
+	checkpointName = "checkpoint"
+	pagePrefix     = "page."
+)
 
 func pageOf(k UsageKey) string {
 	return fmt.Sprint(pagePrefix, k.Day, ".", crc32.ChecksumIEEE([]byte(k.Tenant+"/"+k.User))%usageShards)
@@ -164,7 +165,7 @@ func (p usagePages) with(checkpoint usageCheckpoint) (rows []UsageRow, consisten
 
 // usageCheckpoint returns the checkpoint. In place of one that is missing or corrupt, it returns that of the last spill.
 func (s *Store) usageCheckpoint(ctx context.Context) (usageCheckpoint, error) {
-	checkpoint, revision, err := load[usageCheckpoint](ctx, s, checkpointKey())
+	checkpoint, revision, err := load[usageCheckpoint](ctx, s, key{bucket: usage, name: checkpointName})
 	checkpoint.revision = revision
 	if !errors.Is(err, bus.ErrNotFound) && !errors.Is(err, bus.ErrNoStreams) {
 		return checkpoint, err
@@ -207,8 +208,7 @@ func (s *Store) foldUsage(ctx context.Context) (done bool, _ error) {
 		return true, nil
 	}
 	checkpoint.Rows, checkpoint.Spilling = sums.list(), sums.full()
-	_, err = swap(ctx, s, checkpointKey(), checkpoint, checkpoint.revision)
-	return !checkpoint.Spilling, err
+	return !checkpoint.Spilling, swapUsage(ctx, s, checkpointName, checkpoint, checkpoint.revision)
 }
 
 func (s *Store) spillUsage(ctx context.Context, checkpoint usageCheckpoint) error {
@@ -219,8 +219,7 @@ func (s *Store) spillUsage(ctx context.Context, checkpoint usageCheckpoint) erro
 	}
 	spill, at := checkpoint.Spills+1, checkpoint.Cursor
 	for name, rows := range byPage {
-		k := key{bucket: usage, name: name}
-		page, revision, err := load[usagePage](ctx, s, k)
+		page, revision, err := load[usagePage](ctx, s, key{bucket: usage, name: name})
 		if err != nil && !errors.Is(err, bus.ErrNotFound) {
 			return err
 		}
@@ -228,22 +227,28 @@ func (s *Store) spillUsage(ctx context.Context, checkpoint usageCheckpoint) erro
 			continue
 		}
 		page = usagePage{Rows: sumUsage(append(page.Rows, rows...)...).list(), Spill: spill, Cursor: at}
-		if _, err := swap(ctx, s, k, page, revision); err != nil {
+		if err := swapUsage(ctx, s, name, page, revision); err != nil {
 			return err
 		}
 		at.Calling = nil // It may be long, and one page is enough to have it.
 	}
-	_, err := swap(ctx, s, checkpointKey(), usageCheckpoint{Cursor: checkpoint.Cursor, Spills: spill}, checkpoint.revision)
-	return err
+	return swapUsage(ctx, s, checkpointName, usageCheckpoint{Cursor: checkpoint.Cursor, Spills: spill}, checkpoint.revision)
 }
 
-// ForgetUsage moves a user's totals into their tenant's, where they have no name, or those of all
-// the tenant's users if the owner has no user. Call it once their runs are erased. It is safe to repeat.
+// ForgetUsage moves a user's totals into their tenant's, where they have no name. If the owner has
+// no user, all the tenant's totals lose both names. Call it once their runs are erased. It is safe to repeat.
 func (s *Store) ForgetUsage(ctx context.Context, of events.Owner) error {
+	if of == (events.Owner{}) {
+		return errors.New("forget usage: no user or tenant is named")
+	}
 	forget := func(rows []UsageRow) (_ []UsageRow, changed bool) {
 		sums := sumUsage()
 		for _, row := range rows {
-			if row.Key.Tenant == of.Tenant && row.Key.User != "" && (of.User == "" || row.Key.User == of.User) {
+			switch {
+			case row.Key.Tenant != of.Tenant:
+			case of.User == "":
+				row.Key.Tenant, row.Key.User, changed = "", "", true
+			case row.Key.User == of.User:
 				row.Key.User, changed = "", true
 			}
 			sums.add(row)
@@ -257,7 +262,14 @@ func (s *Store) ForgetUsage(ctx context.Context, of events.Owner) error {
 	if err != nil {
 		return err
 	}
-	counts := usage.subject(runCountPrefix(of, of.User == "") + ".user.>")
+	replaced, err := s.replacedUsageBlobs(ctx)
+	if err == nil {
+		err = s.bus.Blobs.Remove(ctx, replaced)
+	}
+	if err != nil {
+		return err
+	}
+	counts := usage.subject(runCountPrefix(of, of.User == "") + ".>")
 	for count, err := range s.bus.Streams.Walk(ctx, usage.stream(), counts, 0) {
 		if err == nil {
 			err = s.bus.Streams.PurgeKey(ctx, usage.stream(), count)
@@ -283,7 +295,7 @@ func (s *Store) rewriteUsage(ctx context.Context, edit func([]UsageRow) ([]Usage
 	}
 	if rows, changed := edit(checkpoint.Rows); changed {
 		checkpoint.Rows = rows
-		if _, err := swap(ctx, s, checkpointKey(), checkpoint, checkpoint.revision); err != nil {
+		if err := swapUsage(ctx, s, checkpointName, checkpoint, checkpoint.revision); err != nil {
 			return err
 		}
 	}
@@ -294,7 +306,7 @@ func (s *Store) rewriteUsage(ctx context.Context, edit func([]UsageRow) ([]Usage
 		}
 		if rows, changed := edit(page.Rows); changed {
 			page.Rows = rows
-			_, err = swap(ctx, s, key{bucket: usage, name: strings.TrimPrefix(msg.Subject, usage.subject(""))}, page, msg.Seq)
+			err = swapUsage(ctx, s, strings.TrimPrefix(msg.Subject, usage.subject("")), page, msg.Seq)
 		}
 		if err != nil && !errors.Is(err, bus.ErrNotFound) {
 			return err

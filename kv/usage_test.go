@@ -92,3 +92,45 @@ func TestUsageIsExactWhereverAFoldIsCutOff(t *testing.T) {
 	require.NoError(t, b.Runs.Erase(ctx, logRun(t, b, user(0), "2").Run, 0))
 	assert.ErrorIs(t, store.UsageAfter(ctx, &at, func(kv.UsageRow) {}), kv.ErrUsageErased)
 }
+
+func TestALargeValueOfUsageLeavesNoOldBlobAndNoName(t *testing.T) {
+	t.Parallel()
+	server, ctx := keeltest.Server(t), keeltest.Context(t)
+	store, b := open(t, server)
+	owner := events.Owner{Tenant: "acme", User: "ann"}
+	logLargeRow := func(id string) {
+		started := events.RunStarted{Model: id + strings.Repeat("m", bus.MaxInline*2/3)}
+		_, err := b.Runs.Append(ctx, events.Event{Ref: owner.RefOf("a", "", id), Sequence: events.Sequence{Number: 1}, Time: time.Now(), Data: started}, 0)
+		require.NoError(t, err)
+		require.NoError(t, store.FoldUsage(ctx))
+		require.NoError(t, store.TidyUsage(ctx))
+	}
+	blobs := func() (contents []string) {
+		names, err := b.Blobs.List(ctx, events.Ref{Session: "KEEL_USAGE"})
+		require.NoError(t, err)
+		for _, name := range names {
+			data, err := b.Blobs.Get(ctx, name)
+			require.NoError(t, err)
+			contents = append(contents, string(data))
+		}
+		return contents
+	}
+	for _, id := range []string{"1", "2", "3", "4"} {
+		logLargeRow(id)
+	}
+	require.Len(t, blobs(), 1)
+
+	release, err := b.Archive.Hold(ctx)
+	require.NoError(t, err)
+	logLargeRow("5")
+	require.Len(t, blobs(), 2, "a backup may need the older one")
+	require.NoError(t, release())
+
+	require.NoError(t, store.ForgetUsage(ctx, events.Owner{Tenant: "acme"}))
+	left := blobs()
+	require.Len(t, left, 1)
+	assert.False(t, strings.Contains(left[0], "acme") || strings.Contains(left[0], "ann"))
+	rows, _, err := store.Usage(ctx, "")
+	require.NoError(t, err)
+	assert.Len(t, rows, 5)
+}
