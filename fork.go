@@ -84,6 +84,19 @@ func (c *Client) Fork(ctx context.Context, run string, f Fork) (events.Ref, erro
 	}
 }
 
+// HasFork reports whether [Client.Fork] has already made the fork that f asks for. It is false if f has no ID.
+func (c *Client) HasFork(ctx context.Context, run string, f Fork) (bool, error) {
+	original, err := c.bus.Runs.Locate(ctx, run)
+	if err != nil || f.ID == "" {
+		return false, err
+	}
+	_, err = c.bus.Runs.Locate(ctx, original.RefOf(original.Agent, f.Session, f.promptID(run)).Run)
+	if errors.Is(err, ErrUnknownRun) {
+		return false, nil
+	}
+	return err == nil, err
+}
+
 // promptID is the same for calls that must not make two forks, however they race.
 func (f Fork) promptID(run string) string {
 	key := naming.Digest(f.Session)
@@ -190,7 +203,7 @@ func (c *Client) RetryWithID(ctx context.Context, run, id string) (events.Ref, e
 		return ref, err
 	}
 	if id != "" {
-		first, err := c.store().SetOnce(ctx, naming.Digest("retry", run, id), ref.Run)
+		first, err := c.store().SetOnce(ctx, retryRequest(run, id), ref.Run)
 		if err != nil {
 			return events.Ref{}, err
 		}
@@ -202,6 +215,17 @@ func (c *Client) RetryWithID(ctx context.Context, run, id string) (events.Ref, e
 		return ref, nil
 	}
 	return c.submitOrder(ctx, ref, loop.OriginPromptID(events.OriginRetry, order.Origin.Run), order)
+}
+
+func retryRequest(run, id string) string { return naming.Digest("retry", run, id) }
+
+// HasRetry reports whether [Client.RetryWithID] would return a retry that was asked for earlier. Its errors are those of Retry.
+func (c *Client) HasRetry(ctx context.Context, run, id string) (bool, error) {
+	_, order, err := c.planRetry(ctx, run)
+	if err != nil || order.Origin == nil {
+		return err == nil, err
+	}
+	return c.store().IsSet(ctx, retryRequest(run, id))
 }
 
 // CanRetry reports whether [Client.Retry] would start a run that continues from this very one.

@@ -56,9 +56,9 @@ func (w *Worker) startAs(q bus.Queued, edit func(*events.RunStarted) error) erro
 // applyQuotas counts a run that is about to start, or marks it as refused. One that will take no step is not counted.
 func (w *Worker) applyQuotas(ref events.Ref, started *events.RunStarted) (err error) {
 	if started.Refused != "" || started.Cancelled != nil {
-		return w.config.Quotas.Release(w.lifetime, ref)
+		return w.config.Quotas.Release(w.lifetime, ref, started.PromptSeq)
 	}
-	started.Quota, err = w.config.Quotas.Start(w.lifetime, ref)
+	started.Quota, err = w.config.Quotas.Start(w.lifetime, ref, started.PromptSeq)
 	if started.Quota != nil {
 		started.Refused = started.Quota.Error()
 	}

@@ -12,6 +12,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/keel-agents/keel"
+	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/host"
 	"github.com/keel-agents/keel/internal/keeltest"
@@ -103,6 +104,16 @@ func TestABurstStaysWithinAQuotaOfRuns(t *testing.T) {
 	assert.Equal(t, events.StatusOverBudget, r.as(acmeAnn).run(keel.Prompt{Text: "hi"}).Ended().Status)
 }
 
+func TestAPromptThatIsSentAgainAfterADeleteCounts(t *testing.T) {
+	r := newRig(t, echo)
+	r.start(1, oneAgent+"quotas: [{per: user, period: month, runs: 2}]\n")
+	ann := r.as(acmeAnn)
+	for _, want := range []events.Status{events.StatusCompleted, events.StatusCompleted, events.StatusOverBudget} {
+		assert.Equal(t, want, ann.run(keel.Prompt{Session: "s", ID: "1", Text: "hi"}).Ended().Status)
+		require.NoError(t, ann.client.DeleteSession(r.ctx, "", "s"))
+	}
+}
+
 func TestARunUnderWayEndsAtAQuotaOfTokens(t *testing.T) {
 	r := newRig(t, func(_ keeltest.Request, reply *keeltest.Reply) { reply.Call("work", "{}") })
 	config := oneAgent + "quotas: [{per: user, period: month, tokens: 300}]\n"
@@ -179,4 +190,28 @@ func TestAnotherTenantHasTheNextFreeSlot(t *testing.T) {
 	over.Store(true)
 	close(release)
 	assert.Equal(t, []string{"a0", "g0", "a1", "g1", "a2", "a3"}, order)
+}
+
+func TestAnotherTenantOvertakesABurstThatNamesItsSessions(t *testing.T) {
+	r := newRig(t, echo)
+	r.start(1, oneAgent+"    max_running: 1\n")
+	const burst = 3000
+	publish := func(tenant, session, id string) {
+		require.NoError(t, r.nc.Publish("keel.prompt.default", fmt.Appendf(nil, `{"id": %q, "text": "hi", "session": %q, "caller": {"tenant": %q}}`, id, session, tenant)))
+	}
+	ended := r.subscribe("keel.run.default.globex=FF=FFs.*.run.ended")
+	for i := range burst {
+		publish("acme", fmt.Sprint("s", i), "1")
+		if i%1000 == 0 {
+			require.NoError(t, r.nc.Flush())
+		}
+	}
+	publish("globex", "s", "1")
+	ended()
+	unrouted := 0
+	for _, err := range r.bus().Streams.Scan(r.ctx, bus.PromptStream, "keel.prompt.default", 0) {
+		require.NoError(t, err)
+		unrouted++
+	}
+	assert.Positive(t, unrouted, "it waited for the whole burst")
 }

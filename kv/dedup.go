@@ -27,6 +27,15 @@ func (s *Store) SetOnce(ctx context.Context, name, value string) (string, error)
 	return value, err
 }
 
+// IsSet reports whether [Store.SetOnce] has a value under name.
+func (s *Store) IsSet(ctx context.Context, name string) (bool, error) {
+	_, _, err := load[string](ctx, s, key{bucket: agreed, name: naming.Escape(name)})
+	if errors.Is(err, bus.ErrNotFound) {
+		return false, nil
+	}
+	return err == nil, err
+}
+
 // ErrChainFull means that one cause has led to as many triggered runs as it may.
 var ErrChainFull = errors.New("one cause has led to too many runs")
 

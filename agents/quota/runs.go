@@ -4,6 +4,8 @@ import (
 	"context"
 	"errors"
 	"slices"
+	"strconv"
+	"strings"
 
 	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/events"
@@ -20,10 +22,13 @@ const (
 	mostQueued = 512
 )
 
+// NotStored is the sequence of a prompt that is not in the inbox.
+const NotStored = 0
+
 // Reserve counts a prompt that is about to be stored, or returns the quota that refuses it. A repeat
 // of one that is stored passes, and is not counted. If storing it fails, call [Gate.Release].
 func (g *Gate) Reserve(ctx context.Context, ref events.Ref) (*events.QuotaExceeded, error) {
-	exceeded, err := g.count(ctx, ref, func(c *kv.RunCount, run string) bool {
+	exceeded, err := g.count(ctx, ref, NotStored, func(c *kv.RunCount, run string) bool {
 		if slices.Contains(c.Queued, run) || len(c.Queued) >= mostQueued {
 			return false
 		}
@@ -39,18 +44,19 @@ func (g *Gate) Reserve(ctx context.Context, ref events.Ref) (*events.QuotaExceed
 	return exceeded, nil
 }
 
-// Start counts a run that is about to start, or returns the quota that refuses it. It is safe to repeat.
-func (g *Gate) Start(ctx context.Context, ref events.Ref) (*events.QuotaExceeded, error) {
-	return g.count(ctx, ref, func(c *kv.RunCount, run string) bool {
+// Start counts a run that is about to start, or returns the quota that refuses it. It is safe to repeat
+// with the same promptSeq, which is its prompt's sequence in the inbox.
+func (g *Gate) Start(ctx context.Context, ref events.Ref, promptSeq uint64) (*events.QuotaExceeded, error) {
+	return g.count(ctx, ref, promptSeq, func(c *kv.RunCount, run string) bool {
 		c.Queued = without(c.Queued, run)
 		c.Started++
-		c.Recent = append(c.Recent[max(len(c.Recent)+1-mostRecent, 0):], run)
+		c.Recent = append(c.Recent[max(len(c.Recent)+1-mostRecent, 0):], startID(run, promptSeq))
 		return true
 	})
 }
 
 // count has add count a run in each of its accounts that limits runs, if all its quotas have room.
-func (g *Gate) count(ctx context.Context, ref events.Ref, add func(c *kv.RunCount, run string) bool) (*events.QuotaExceeded, error) {
+func (g *Gate) count(ctx context.Context, ref events.Ref, promptSeq uint64, add func(c *kv.RunCount, run string) bool) (*events.QuotaExceeded, error) {
 	if !g.Covers(ref) {
 		return nil, nil
 	}
@@ -73,7 +79,7 @@ func (g *Gate) count(ctx context.Context, ref events.Ref, add func(c *kv.RunCoun
 			c.Started = max(c.Started, b.used.runs) // The log has sub-agents' runs too, and those from before there was a quota.
 			exceeded = nil
 			switch {
-			case slices.Contains(c.Recent, run):
+			case g.isCounted(ctx, c, ref, promptSeq):
 				return false
 			case !slices.Contains(c.Queued, run) && c.Started+len(c.Queued) >= b.Runs:
 				exceeded = b.exceeded("runs", float64(b.Runs))
@@ -88,11 +94,25 @@ func (g *Gate) count(ctx context.Context, ref events.Ref, add func(c *kv.RunCoun
 	if exceeded == nil {
 		return nil, nil
 	}
-	return exceeded, g.Release(ctx, ref)
+	return exceeded, g.Release(ctx, ref, promptSeq)
+}
+
+// isCounted reports whether a count has this very start. The run's id is not enough: once its session
+// is deleted, the same prompt makes a new run with that id, and could do so for ever.
+func (g *Gate) isCounted(ctx context.Context, c *kv.RunCount, ref events.Ref, promptSeq uint64) bool {
+	run := shortID(ref)
+	if promptSeq != NotStored {
+		return slices.Contains(c.Recent, startID(run, promptSeq))
+	}
+	if !slices.ContainsFunc(c.Recent, func(start string) bool { return strings.HasPrefix(start, run) }) {
+		return false
+	}
+	_, err := g.bus.Runs.Locate(ctx, ref.Run)
+	return !errors.Is(err, bus.ErrUnknownRun) // After another error, its start decides.
 }
 
 // Release takes a prompt that will not run out of the counts. It does nothing if its run has started.
-func (g *Gate) Release(ctx context.Context, ref events.Ref) error {
+func (g *Gate) Release(ctx context.Context, ref events.Ref, promptSeq uint64) error {
 	limits := limitsOnRuns(g.balances(ref))
 	if len(limits) == 0 {
 		return nil
@@ -101,13 +121,14 @@ func (g *Gate) Release(ctx context.Context, ref events.Ref) error {
 		return err
 	}
 	run := shortID(ref)
+	start := startID(run, promptSeq)
 	for _, b := range limits {
 		err := g.store.ChangeRunCount(ctx, b.account, func(c *kv.RunCount) bool {
-			queued, started := slices.Contains(c.Queued, run), slices.Contains(c.Recent, run)
+			queued, started := slices.Contains(c.Queued, run), slices.Contains(c.Recent, start)
 			if started {
 				c.Started--
 			}
-			c.Queued, c.Recent = without(c.Queued, run), without(c.Recent, run)
+			c.Queued, c.Recent = without(c.Queued, run), without(c.Recent, start)
 			return queued || started
 		})
 		if err != nil {
@@ -144,6 +165,8 @@ func limitsOnRuns(all []balance) (limits []balance) {
 }
 
 func shortID(ref events.Ref) string { return naming.Digest(ref.Run)[:12] }
+
+func startID(run string, promptSeq uint64) string { return run + strconv.FormatUint(promptSeq, 36) }
 
 func without(runs []string, run string) []string {
 	return slices.DeleteFunc(runs, func(other string) bool { return other == run })

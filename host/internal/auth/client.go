@@ -148,7 +148,7 @@ func (c *Client) Retry(ctx context.Context, run, id string) (events.Ref, error) 
 	if err := c.RequireOnRun(ctx, Operate, run); err != nil {
 		return events.Ref{}, err
 	}
-	if err := c.checkQuotas(ctx, run, id); err != nil {
+	if err := c.checkQuotas(ctx, run, func() (bool, error) { return c.keel.HasRetry(ctx, run, id) }); err != nil {
 		return events.Ref{}, err
 	}
 	return c.keel.RetryWithID(ctx, run, id)
@@ -159,7 +159,7 @@ func (c *Client) Fork(ctx context.Context, run string, f keel.Fork) (events.Ref,
 	if err := c.RequireOnRun(ctx, Operate, run); err != nil {
 		return events.Ref{}, err
 	}
-	if err := c.checkQuotas(ctx, run, f.ID); err != nil {
+	if err := c.checkQuotas(ctx, run, func() (bool, error) { return c.keel.HasFork(ctx, run, f) }); err != nil {
 		return events.Ref{}, err
 	}
 	return c.keel.Fork(ctx, run, f)

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/keel-agents/keel"
+	"github.com/keel-agents/keel/agents/quota"
 	"github.com/keel-agents/keel/events"
 )
 
@@ -39,15 +40,15 @@ func (c *Client) promptWithinQuotas(ctx context.Context, agent string, p keel.Pr
 	if err != nil {
 		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), releaseTimeout)
 		defer cancel()
-		_ = c.quotas.Release(ctx, p.Ref(agent)) // At worst, it counts as one run.
+		_ = c.quotas.Release(ctx, p.Ref(agent), quota.NotStored) // At worst, it counts as one run.
 	}
 	return stored, err
 }
 
-// checkQuotas returns the [*events.QuotaExceeded] that refuses a fork or a retry of a run. A request with
-// an id may be a repeat, which must get its answer, so that is left to the worker.
-func (c *Client) checkQuotas(ctx context.Context, run, id string) error {
-	if id != "" || !c.quotas.Any() {
+// checkQuotas returns the [*events.QuotaExceeded] that refuses a fork or a retry of a run.
+// A repeat of a request that was accepted passes.
+func (c *Client) checkQuotas(ctx context.Context, run string, isRepeat func() (bool, error)) error {
+	if !c.quotas.Any() {
 		return nil
 	}
 	ref, err := c.keel.Locate(ctx, run)
@@ -55,8 +56,11 @@ func (c *Client) checkQuotas(ctx context.Context, run, id string) error {
 		return err
 	}
 	exceeded, err := c.quotas.CheckRun(ctx, ref)
-	if exceeded != nil {
-		return exceeded
+	if exceeded == nil {
+		return err
 	}
-	return err
+	if repeat, err := isRepeat(); repeat || err != nil {
+		return err
+	}
+	return exceeded
 }
