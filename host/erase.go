@@ -132,7 +132,7 @@ func (h *Host) erase(ctx context.Context, e *kv.Erasure) error {
 			return err
 		}
 	}
-	if err := h.index.Scrub(ctx); err != nil {
+	if err := h.scrubIndexes(ctx); err != nil {
 		return err
 	}
 	if err := h.wipe(ctx, &e.Erased); err != nil {
