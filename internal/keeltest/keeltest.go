@@ -21,7 +21,7 @@ import (
 )
 
 // Patience is how long a test waits for something that should happen at once.
-const Patience = 60 * time.Second
+const Patience = slowdown * time.Minute
 
 // Context ends with the test, or when patience does.
 func Context(t testing.TB) context.Context {

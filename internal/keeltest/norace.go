@@ -1,0 +1,5 @@
+//go:build !race
+
+package keeltest
+
+const slowdown = 1
