@@ -57,7 +57,7 @@ func TestEveryStatusInTheOpenAPIFileIsAnswered(t *testing.T) {
 func (r *rig) tourQuotas() {
 	r.do(200, "GET /v1/usage", "")
 	r.do(400, "GET /v1/usage?since=soon", "")
-	run := r.prompt(`{"text": "hi"}`)
+	run := r.prompt("fail") // One that completed could not be retried, whatever the quota.
 	r.finish(run)
 	r.write("keel.yaml", config+"\nquotas: [{per: agent, period: month, runs: 1}]\n")
 	keeltest.Eventually(r.t, "the quota to be loaded", func() bool {
