@@ -19,6 +19,7 @@ import (
 
 // Runs start, go on, are sealed and erased at random, while the index stops and starts.
 func TestTheIndexAndTheStoreGiveTheSameLists(t *testing.T) {
+	keeltest.Heavy(t)
 	for seed := range uint64(2) {
 		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {
 			r := newRig(t, seed)
