@@ -13,24 +13,13 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/keel-agents/keel/bus"
-	"github.com/keel-agents/keel/bus/embedded"
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/keeltest"
-	"github.com/keel-agents/keel/kv"
 )
 
 // sharing returns a bus in the process of a server that flushes each write.
 func sharing(t *testing.T) *bus.Bus {
-	server, err := embedded.Start(embedded.Options{Dir: t.TempDir()})
-	require.NoError(t, err)
-	t.Cleanup(func() { require.NoError(t, server.Close()) })
-	nc, err := server.Connect()
-	require.NoError(t, err)
-	t.Cleanup(nc.Close)
-	b, err := bus.New(nc)
-	require.NoError(t, err)
-	require.NoError(t, b.Store.Provision(t.Context(), 1))
-	require.NoError(t, kv.New(b).Provision(t.Context(), 1))
+	b := openStore(t, t.TempDir()).Bus
 	require.NoError(t, b.Store.EnableGroupCommit(t.Context()))
 	return b
 }

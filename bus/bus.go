@@ -118,10 +118,12 @@ func New(nc *nats.Conn, opts ...Option) (*Bus, error) {
 func (b *Bus) JetStream() jetstream.JetStream { return b.Streams.js }
 
 // Flush returns once the server has seen all that was sent, subscriptions included.
-func (b *Bus) Flush(ctx context.Context) error {
+func (b *Bus) Flush(ctx context.Context) error { return b.Streams.flush(ctx) }
+
+func (s *Streams) flush(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
 	defer cancel()
-	return b.Streams.nc.FlushWithContext(ctx)
+	return s.nc.FlushWithContext(ctx)
 }
 
 // StayConnected is a [nats.Option] that reconnects without limit, and leaves a server that

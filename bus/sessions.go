@@ -184,22 +184,16 @@ func (ss *Sessions) AnnounceDelete(ref events.Ref) error {
 
 // WatchDeletes collects the sessions of [Sessions.AnnounceDelete] from now on. stop returns each of them once.
 func (ss *Sessions) WatchDeletes(ctx context.Context) (stop func() ([]events.Ref, error), _ error) {
-	nc := ss.streams.nc
-	flush := func() error {
-		ctx, cancel := context.WithTimeout(ctx, requestTimeout)
-		defer cancel()
-		return nc.FlushWithContext(ctx)
-	}
-	sub, err := nc.SubscribeSync(deletingSubject)
+	sub, err := ss.streams.nc.SubscribeSync(deletingSubject)
 	if err != nil {
 		return nil, err
 	}
-	if err := flush(); err != nil {
+	if err := ss.streams.flush(ctx); err != nil {
 		return nil, errors.Join(err, sub.Unsubscribe())
 	}
 	return func() ([]events.Ref, error) {
 		defer func() { _ = sub.Unsubscribe() }()
-		if err := flush(); err != nil {
+		if err := ss.streams.flush(ctx); err != nil {
 			return nil, err
 		}
 		pending, _, err := sub.Pending()
