@@ -56,7 +56,7 @@ func (in *Inbox) Answer(ctx context.Context, reply string, ref events.Ref, ended
 
 // A trigger's reply may go to subjects that are closed to other answers, and that subject
 // travels in a header that any publisher can write. So the trigger signs it, with a key in
-// [KeyStream], which only workers may read.
+// [KeyStream], which only workers may read. The same goes for the endpoint that its notify names.
 
 const keySubject = "keel.key.reply"
 
@@ -83,16 +83,22 @@ func (in *Inbox) Authenticate(ctx context.Context, q Queued) (Queued, error) {
 		return q, nil
 	}
 	q.Prompt.Trigger = nil
-	q.Refused = "the prompt names a trigger's reply subject, and no trigger sent it; to get an answer, make a request on keel.ask"
+	q.Refused = "the prompt names a trigger's reply subject or endpoint, and no trigger sent it; to get an answer, make a request on keel.ask"
 	return q, nil
 }
 
-func namesReply(p events.Prompt) bool { return p.Trigger != nil && p.Trigger.Reply != "" }
+func namesReply(p events.Prompt) bool {
+	return p.Trigger != nil && (p.Trigger.Reply != "" || p.Trigger.Notify != "")
+}
 
 // sign covers the run and the body too, so that a signature which a viewer has read fits no other prompt.
 func (q Queued) sign(key, body []byte) string {
 	mac := hmac.New(sha256.New, key)
-	mac.Write([]byte(naming.Digest(q.Ref.Run, q.Prompt.Trigger.Reply)))
+	signed := []string{q.Ref.Run, q.Prompt.Trigger.Reply}
+	if endpoint := q.Prompt.Trigger.Notify; endpoint != "" { // Prompts that an earlier version signed have none.
+		signed = append(signed, endpoint)
+	}
+	mac.Write([]byte(naming.Digest(signed...)))
 	mac.Write(body)
 	return hex.EncodeToString(mac.Sum(nil))
 }

@@ -27,6 +27,8 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"maps"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -165,6 +167,9 @@ const (
 func HandoffTypes() []Type {
 	return []Type{TypeRunStarted, TypeRunResumed, TypeToolResult, TypeApprovalResolved, TypeTimerFired, TypeCancelRequested}
 }
+
+// Types returns every type of event that this version knows, sorted.
+func Types() []Type { return slices.Sorted(maps.Keys(decoders)) }
 
 // decoders has an entry for each type that this version knows.
 var decoders = map[Type]func(Raw) (Data, error){

@@ -76,6 +76,8 @@ type Cause struct {
 	Subject string `json:"subject,omitempty"`
 	// Reply is the subject that gets the run's run.ended.
 	Reply string `json:"reply,omitempty"`
+	// Notify is the endpoint, under notify in keel.yaml, that gets the run's run.ended.
+	Notify string `json:"notify,omitempty"`
 	// Depth is 1 for an outside event, and one more than its run's for one of Keel's own.
 	Depth int `json:"depth"`
 	// Chain is the same in all the runs that follow from one outside event, tick or prompt.

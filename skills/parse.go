@@ -193,7 +193,7 @@ func TriggerTypes() []string {
 }
 
 func triggerKeys() []string {
-	return []string{"type", "patterns", "event", "start", "filter", "cron", "timezone", "agent", "session", "state", "caller", "reply", "per_minute", "per_cause"}
+	return []string{"type", "patterns", "event", "start", "filter", "cron", "timezone", "agent", "session", "state", "caller", "reply", "notify", "per_minute", "per_cause"}
 }
 
 // triggerOf parses a trigger. It is strict with one that was written for Keel, since a misspelled filter
@@ -236,7 +236,7 @@ func isKeelTrigger(node *yaml.Node) bool {
 func setKey(t *Trigger, key string, value *yaml.Node) (err error) {
 	texts := map[string]*string{
 		"type": (*string)(&t.Type), "event": &t.Event, "start": &t.Start, "filter": &t.Filter, "cron": &t.Cron,
-		"timezone": &t.Timezone, "agent": &t.Agent, "session": &t.Session, "reply": &t.Reply,
+		"timezone": &t.Timezone, "agent": &t.Agent, "session": &t.Session, "reply": &t.Reply, "notify": &t.Notify,
 	}
 	numbers := map[string]*int{"per_minute": &t.PerMinute, "per_cause": &t.PerCause}
 	switch {

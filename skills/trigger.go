@@ -45,6 +45,8 @@ type Trigger struct {
 	Caller events.Caller `json:"caller,omitzero"`
 	// Reply is the subject that gets the run's run.ended.
 	Reply string `json:"reply,omitempty"`
+	// Notify is the endpoint, under notify in keel.yaml, that gets the run's run.ended.
+	Notify string `json:"notify,omitempty"`
 	// PerMinute caps the runs that the trigger starts. It delays, and never drops.
 	PerMinute int `json:"per_minute,omitempty"`
 	// PerCause bounds a chain in which runs trigger further runs: it is how many more runs may follow from

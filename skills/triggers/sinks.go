@@ -139,7 +139,7 @@ func (f *firer) prompt(e *event) (p events.Prompt, wanted bool, err error) {
 	}
 	p.ID, p.Skill, p.TraceParent = naming.Digest(f.skill, e.identity()), f.skill, e.traceParent()
 	p.Text = fmt.Sprintf(promptText, f.skill, e.JSON())
-	p.Trigger = &events.Cause{EventID: e.id(), Subject: e.Subject, Reply: t.Reply, Depth: from.Depth + 1, Chain: from.ID, Time: e.Time.UTC()}
+	p.Trigger = &events.Cause{EventID: e.id(), Subject: e.Subject, Reply: t.Reply, Notify: t.Notify, Depth: from.Depth + 1, Chain: from.ID, Time: e.Time.UTC()}
 	err = cmp.Or(p.Caller.Owner().CheckSession(p.Session), naming.Check("event's id", e.id()))
 	return p, err == nil, err
 }

@@ -17,6 +17,7 @@ import (
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/chain"
 	"github.com/keel-agents/keel/internal/expr"
+	"github.com/keel-agents/keel/internal/naming"
 )
 
 const (
@@ -36,15 +37,15 @@ type Spec[T ~string] struct {
 	Agent, Session       string
 	State                json.RawMessage
 	Caller               events.Caller
-	Reply                string
+	Reply, Notify        string
 	PerMinute, PerCause  int
 }
 
 // Compiled is a trigger that has been checked and is ready to evaluate. A field is nil if the trigger
 // does not have the key that it comes from.
 type Compiled struct {
-	Agent, Reply        string
-	PerMinute, PerCause int
+	Agent, Reply, Notify string
+	PerMinute, PerCause  int
 
 	Condition    *expr.Expr
 	SessionName  *expr.Template
@@ -62,7 +63,7 @@ func Compile[T ~string](t Spec[T]) (compiled *Compiled, key string, err error) {
 	if key, err := checkKeys(t); err != nil {
 		return nil, key, err
 	}
-	c := &Compiled{Agent: cmp.Or(t.Agent, events.DefaultAgent), Reply: t.Reply, PerMinute: t.PerMinute, PerCause: t.PerCause}
+	c := &Compiled{Agent: cmp.Or(t.Agent, events.DefaultAgent), Reply: t.Reply, Notify: t.Notify, PerMinute: t.PerMinute, PerCause: t.PerCause}
 	variables := eventVariables()
 	for _, step := range []struct {
 		key     string
@@ -81,6 +82,7 @@ func Compile[T ~string](t Spec[T]) (compiled *Compiled, key string, err error) {
 		{"caller", t.Caller.Tenant != "", func() { c.Tenant, err = expr.ParseTemplate(t.Caller.Tenant, variables...) }},
 		{"caller", t.Caller.User != "", func() { c.User, err = expr.ParseTemplate(t.Caller.User, variables...) }},
 		{"reply", t.Reply != "", func() { err = cmp.Or(bus.CheckLookalike(t.Reply), bus.CheckSubject(t.Reply)) }},
+		{"notify", t.Notify != "", func() { err = checkEndpoint(t.Notify) }},
 	} {
 		if !step.applies {
 			continue
@@ -162,6 +164,7 @@ func checkKeys[T ~string](t Spec[T]) (key string, err error) {
 		{"state", hasState(t), event || schedule},
 		{"caller", t.Caller != events.Caller{}, event || schedule},
 		{"reply", t.Reply != "", event || schedule},
+		{"notify", t.Notify != "", event || schedule},
 	} {
 		switch {
 		case k.set && t.Type == "":
@@ -186,6 +189,14 @@ func checkKeys[T ~string](t Spec[T]) (key string, err error) {
 func checkPhrases(patterns []string) error {
 	if len(patterns) == 0 || slices.ContainsFunc(patterns, func(p string) bool { return strings.TrimSpace(p) == "" }) {
 		return errors.New("patterns must list the phrases to find in a prompt, none of them empty")
+	}
+	return nil
+}
+
+// checkEndpoint does not quote the value, which may be a URL with a secret in it.
+func checkEndpoint(name string) error {
+	if naming.Escape(name) != name {
+		return errors.New("notify takes the name of an entry under notify in keel.yaml, and the URL goes there")
 	}
 	return nil
 }
