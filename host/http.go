@@ -20,12 +20,15 @@ var (
 	ErrHTTPListen = httpapi.ErrListen
 	// ErrHTTPNeedsToken means that the address is not loopback, and [Options.Open] left the API without a token.
 	ErrHTTPNeedsToken = httpapi.ErrNeedsToken
+	// ErrHTTPOrigin means that one of [Options.HTTPOrigins] is malformed, or is "*" while the API has no token.
+	ErrHTTPOrigin = httpapi.ErrOrigin
 )
 
 // httpServer is the HTTP API and, if the host opened a port for it, its listener.
 type httpServer struct {
 	api      *httpapi.API
 	auth     *auth.Authenticator
+	origins  httpapi.Origins
 	listener net.Listener
 	stop     func()
 	webhooks atomic.Pointer[map[string]config.Webhook]
@@ -49,8 +52,9 @@ func (h *Host) HTTPURL() string {
 
 // listenHTTP comes before any work is taken, so that a port in use cuts none short.
 func (h *Host) listenHTTP(context.Context) (err error) {
-	if h.opts.HTTP == "" {
-		return nil
+	h.http.origins, err = httpapi.ParseOrigins(h.opts.HTTPOrigins, h.access.http)
+	if err != nil || h.opts.HTTP == "" {
+		return err
 	}
 	h.http.listener, err = httpapi.Listen(h.opts.HTTP, h.access.http)
 	switch {
@@ -72,6 +76,7 @@ func (h *Host) prepareAuth(context.Context) error {
 func (h *Host) serveHTTP(context.Context) error {
 	h.http.api = httpapi.New(httpapi.Options{
 		Client: h.client, Store: kv.New(h.bus), Auth: h.http.auth, Logger: h.log, Healthy: h.healthy, Ready: h.ready, Metrics: h.telemetry.Handler(),
+		Origins:  h.http.origins,
 		Console:  console.Handler(),
 		Webhooks: func() map[string]config.Webhook { return *h.http.webhooks.Load() },
 	})

@@ -83,6 +83,9 @@ type Options struct {
 	// HTTPToken is the bearer token that the HTTP API asks for. By default it is the
 	// one that the host makes; see [Host.HTTPToken].
 	HTTPToken string
+	// HTTPOrigins is the sites, such as "https://app.example.com", whose pages may call the HTTP API
+	// from a browser (CORS). They still need a token, a key or a JWT. By default there are none.
+	HTTPOrigins []string
 	// HTTPOptional has the host warn and go on if it cannot listen on HTTP, as
 	// when another host on the machine has that port.
 	HTTPOptional bool

@@ -89,6 +89,7 @@ func withFix(err error) error {
 		embedded.ErrNeedsToken: "leave out --open, or keep --listen on 127.0.0.1",
 		host.ErrHTTPListen:     "choose another address with --http, or set it to off",
 		host.ErrHTTPNeedsToken: "leave out --open, or keep --http on 127.0.0.1",
+		host.ErrHTTPOrigin:     "list each site in --http-origins",
 		nats.ErrNoServers:      "check --nats, or leave it out to use the embedded server",
 		nats.ErrTLS:            "check --tlsca, --tlscert and --tlskey",
 		nats.ErrAuthorization:  "check --token, --user, --nkey or --creds",

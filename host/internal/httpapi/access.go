@@ -71,9 +71,9 @@ type clientKey struct{}
 // clientOf returns Keel as the caller of a private route has it.
 func clientOf(r *http.Request) *auth.Client { return r.Context().Value(clientKey{}).(*auth.Client) }
 
-// checkLocal keeps out other machines, and other sites' pages in this machine's browser. A port
-// with a token needs neither check: a browser never sends one by itself, and no other site's page is allowed to.
-func checkLocal(r *http.Request, route exposure) error {
+// checkLocal keeps out other machines, and the pages in this machine's browser of sites that are not among
+// [Options.Origins]. A port with a token needs neither check, since a browser never sends one by itself.
+func (a *API) checkLocal(r *http.Request, route exposure) error {
 	const fix = "to serve others, start the runtime without --open"
 	// A Go program may have put the handler on any listener.
 	if peer, err := netip.ParseAddrPort(r.RemoteAddr); err == nil && !peer.Addr().IsLoopback() {
@@ -87,8 +87,8 @@ func checkLocal(r *http.Request, route exposure) error {
 	otherOrigin := origin != "" && origin != "http://"+r.Host && origin != "https://"+r.Host
 	// A GET from an image or a script has no Origin. A link to the console must still work.
 	otherSite := route == private && (site == "cross-site" || site == "same-site")
-	if otherOrigin || otherSite {
-		return refuse(http.StatusForbidden, "another site's page may not use this API; call it from that site's server")
+	if (otherOrigin || otherSite) && !a.opts.Origins.allow(r) {
+		return refuse(http.StatusForbidden, "another site's page may not use this API; call it from that site's server, or list the site in --http-origins")
 	}
 	return nil
 }

@@ -44,8 +44,10 @@ type Options struct {
 	// Store remembers the webhooks' deliveries.
 	Store *kv.Store
 	// Auth checks the callers. If it has no token, the API answers only this machine,
-	// and of its browser's pages only its own.
+	// and of its browser's pages only its own and those of Origins.
 	Auth *auth.Authenticator
+	// Origins is the other sites whose pages may call the API.
+	Origins Origins
 	// Webhooks returns the current webhooks by name. They must have passed [config.Config.CheckWebhooks].
 	Webhooks func() map[string]config.Webhook
 	// Healthy says why the process needs a restart, and Ready why it should be sent no requests.
@@ -243,6 +245,10 @@ func (a *API) newMux() *http.ServeMux {
 func (a *API) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	w.Header().Set("X-Content-Type-Options", "nosniff")
 	w.Header().Set("Cache-Control", "no-store")
+	a.opts.Origins.serve(w, r, a.servePath)
+}
+
+func (a *API) servePath(w http.ResponseWriter, r *http.Request) {
 	// The mux would redirect it, and a DELETE of the session "a/../b" would erase "b".
 	if uncleanPath.MatchString(r.URL.EscapedPath()) {
 		a.writeProblem(w, r, invalid("the path has an empty, . or .. segment; in a name, write / as %%2F and . as %%2E"))
@@ -262,7 +268,7 @@ func (a *API) dispatch(w http.ResponseWriter, r *http.Request, methods map[strin
 		return refuse(http.StatusMethodNotAllowed, "this path takes %s, and not %s", allowed, text.Line(r.Method, 20))
 	}
 	if !a.opts.Auth.HasToken() && rt.exposure != signed {
-		if err := checkLocal(r, rt.exposure); err != nil {
+		if err := a.checkLocal(r, rt.exposure); err != nil {
 			return err
 		}
 	}
