@@ -77,6 +77,7 @@ func (h *Host) serveHTTP(context.Context) error {
 	h.http.api = httpapi.New(httpapi.Options{
 		Client: h.client, Store: kv.New(h.bus), Auth: h.http.auth, Logger: h.log, Healthy: h.healthy, Ready: h.ready, Metrics: h.telemetry.Handler(),
 		Origins:  h.http.origins,
+		Doors:    h.doors(),
 		Console:  console.Handler(),
 		Webhooks: func() map[string]config.Webhook { return *h.http.webhooks.Load() },
 	})

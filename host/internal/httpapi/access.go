@@ -4,6 +4,7 @@ import (
 	"context"
 	"crypto/rand"
 	"crypto/sha256"
+	"errors"
 	"net/http"
 	"net/netip"
 	"net/url"
@@ -56,20 +57,28 @@ func (a *API) serveCaller(w http.ResponseWriter, r *http.Request, rt route) erro
 		return nil
 	case ctx.Err() != nil && r.Context().Err() == nil:
 		return context.Cause(ctx) // The credentials stopped working meanwhile.
-	case status >= http.StatusInternalServerError && !client.May(auth.Administer):
-		// The text may name subjects, sizes and servers, which are not a tenant's business.
+	case status >= http.StatusInternalServerError && !client.May(auth.Administer) && !isWorded(err):
 		if r.Context().Err() == nil {
 			a.opts.Logger.Warn("a caller's HTTP request failed", "route", r.Pattern, "error", err)
 		}
-		return refuse(status, "Keel cannot do this now, and its log says why; try again later")
+		return refuse(status, hiddenFailure)
 	}
 	return err
+}
+
+// hiddenFailure replaces an error whose text may name subjects, sizes and servers, which are not a tenant's business.
+const hiddenFailure = "Keel cannot do this now, and its log says why; try again later"
+
+// isWorded reports whether a handler wrote the error's text for its caller.
+func isWorded(err error) bool {
+	_, ok := errors.AsType[problem](err)
+	return ok
 }
 
 type clientKey struct{}
 
 // clientOf returns Keel as the caller of a private route has it.
-func clientOf(r *http.Request) *auth.Client { return r.Context().Value(clientKey{}).(*auth.Client) }
+func clientOf(r *http.Request) *auth.Client { return ClientOf(r.Context()) }
 
 // checkLocal keeps out other machines, and the pages in this machine's browser of sites that are not among
 // [Options.Origins]. A port with a token needs neither check, since a browser never sends one by itself.

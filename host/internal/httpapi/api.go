@@ -54,6 +54,8 @@ type Options struct {
 	Healthy, Ready func(context.Context) error
 	// Console gets each GET that no route takes, outside /v1/. It is not behind the token.
 	Console http.Handler
+	// Doors is the other protocols that are served.
+	Doors []Door
 	// Metrics is served at /metrics.
 	Metrics http.Handler
 	// KeepAlive is how often a stream of events shows that it is alive. It is 15 s by default.
@@ -216,12 +218,14 @@ type route struct {
 	// query is the parameters that it takes, if any. A misspelled filter must not pass for none.
 	query   []string
 	streams bool
+	// door is set in the route of another protocol.
+	door *Door
 }
 
 // newMux routes by path alone, because its own answers to a wrong method are plain text.
 func (a *API) newMux() *http.ServeMux {
 	byPath := map[string]map[string]route{"/v1/": {}, "/v1": {}}
-	for _, rt := range a.routes() {
+	for _, rt := range slices.Concat(a.routes(), a.doorRoutes()) {
 		method, path, _ := strings.Cut(rt.pattern, " ")
 		if byPath[path] == nil {
 			byPath[path] = map[string]route{}
@@ -233,9 +237,13 @@ func (a *API) newMux() *http.ServeMux {
 	}
 	mux := http.NewServeMux()
 	for path, methods := range byPath {
+		var door *Door
+		for _, rt := range methods {
+			door = rt.door // No two protocols share a path.
+		}
 		mux.HandleFunc(path, func(w http.ResponseWriter, r *http.Request) {
 			if err := a.dispatch(w, r, methods); err != nil {
-				a.writeProblem(w, r, err)
+				a.writeProblem(w, r, door, err)
 			}
 		})
 	}
@@ -251,7 +259,7 @@ func (a *API) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 func (a *API) servePath(w http.ResponseWriter, r *http.Request) {
 	// The mux would redirect it, and a DELETE of the session "a/../b" would erase "b".
 	if uncleanPath.MatchString(r.URL.EscapedPath()) {
-		a.writeProblem(w, r, invalid("the path has an empty, . or .. segment; in a name, write / as %%2F and . as %%2E"))
+		a.writeProblem(w, r, nil, invalid("the path has an empty, . or .. segment; in a name, write / as %%2F and . as %%2E"))
 		return
 	}
 	a.mux.ServeHTTP(w, r)
@@ -291,8 +299,8 @@ func (rt route) serve(w http.ResponseWriter, r *http.Request) error {
 }
 
 func (rt route) checkQuery(raw string) error {
-	if !strings.Contains(rt.pattern, " /v1/") || rt.exposure == signed {
-		return nil // Probes, scrapers and senders of webhooks add parameters of their own.
+	if !strings.Contains(rt.pattern, " /v1/") || rt.exposure == signed || rt.door != nil {
+		return nil // Probes, scrapers, senders of webhooks and the clients of other protocols add parameters of their own.
 	}
 	query, err := url.ParseQuery(raw)
 	if err != nil {

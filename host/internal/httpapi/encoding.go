@@ -177,7 +177,8 @@ func statusOf(err error) int {
 	return http.StatusInternalServerError
 }
 
-func (a *API) writeProblem(w http.ResponseWriter, r *http.Request, err error) {
+// writeProblem answers with an error, in the shape of the door if there is one.
+func (a *API) writeProblem(w http.ResponseWriter, r *http.Request, door *Door, err error) {
 	p, ok := errors.AsType[problem](err)
 	if !ok {
 		p = refuse(statusOf(err), "%v", err)
@@ -194,6 +195,10 @@ func (a *API) writeProblem(w http.ResponseWriter, r *http.Request, err error) {
 		if r.Context().Err() == nil {
 			a.opts.Logger.Error("an HTTP request failed", "route", r.Pattern, "error", err)
 		}
+	}
+	if door != nil {
+		door.WriteError(w, r, p.Status, p.Detail)
+		return
 	}
 	_ = writeAs(w, "application/problem+json", p.Status, p) // Strings and a number always encode.
 }
