@@ -69,7 +69,7 @@ func (c *Client) control(ctx context.Context, request bus.Control) error {
 	return nil
 }
 
-// ApprovalFilter narrows [Client.Approvals]. The zero value matches every call.
+// ApprovalFilter narrows [Client.Approvals] and [Client.Unanswered]. The zero value matches every call.
 type ApprovalFilter struct {
 	// Agent, Agents, Tenant, User, NoTenant and Labels choose runs, as in a [Filter].
 	Agent        string
@@ -83,13 +83,16 @@ type ApprovalFilter struct {
 	After string
 }
 
+func (f ApprovalFilter) runs() listing.Filter {
+	return listing.Filter{Agent: f.Agent, Agents: f.Agents, Tenant: f.Tenant, User: f.User, NoTenant: f.NoTenant, Labels: f.Labels}
+}
+
 // Approvals yields the calls that wait for a person, sub-agents' too, those of the oldest prompt
 // first. A runtime's index answers it a page at a time, so stopping early is cheap. With none, it
 // first reads every run that has not ended. It may yield [ErrBadFilter] or [ErrBadCursor].
 func (c *Client) Approvals(ctx context.Context, f ApprovalFilter) iter.Seq2[Approval, error] {
-	runs := listing.Filter{Agent: f.Agent, Agents: f.Agents, Tenant: f.Tenant, User: f.User, NoTenant: f.NoTenant, Labels: f.Labels}
 	return func(yield func(Approval, error) bool) {
-		for a, err := range listing.Approvals(ctx, c.bus, runs, f.Run, f.After) {
+		for a, err := range listing.Approvals(ctx, c.bus, listing.KindApprovals, f.runs(), f.Run, f.After) {
 			approval := Approval{
 				Run: a.Run, Agent: a.Agent, Session: a.Session, Owner: a.Owner, Labels: a.Labels, ParentRun: a.ParentRun,
 				Since: a.Since, ApprovalRequested: a.Request, Cursor: a.Cursor,

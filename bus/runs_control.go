@@ -10,6 +10,7 @@ import (
 
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/naming"
+	"github.com/keel-agents/keel/internal/text"
 )
 
 // Errors of a control request.
@@ -28,9 +29,10 @@ const (
 	Cancel  Verb = "cancel"
 	Approve Verb = "approve"
 	Deny    Verb = "deny"
+	Answer  Verb = "answer"
 )
 
-// Control is a request to cancel a run, or to approve or deny one of its tool calls. It is
+// Control is a request to cancel a run, or to approve, deny or answer one of its tool calls. It is
 // sent on keel.control.<agent>.<run>.<verb>.
 type Control struct {
 	Agent string `json:"-"`
@@ -39,8 +41,13 @@ type Control struct {
 	// ID is set by [Runs.ServeControl], and is the same in every worker that receives the request.
 	ID string `json:"-"`
 
-	// CallID names the call to approve or deny. It may be empty if only one is waiting.
+	// CallID names the call to approve, deny or answer. It may be empty if only one is waiting.
 	CallID string `json:"call_id,omitempty"`
+	// Output is an answer, and Error says why there is none. A request to [Answer] has one of them.
+	Output *Output `json:"output,omitempty"`
+	Error  string  `json:"error,omitempty"`
+	// Token, in place of CallID, is the one that a long job was given to post its result with.
+	Token string `json:"token,omitempty"`
 	// By and Reason are optional, and are recorded in the log.
 	By     string `json:"by,omitempty"`
 	Reason string `json:"reason,omitempty"`
@@ -57,7 +64,7 @@ type controlReply struct {
 // Control sends a request, and waits up to 10 seconds until a worker has stored its effect.
 // It may return [ErrNoRuntime], [ErrUnknownRun], [ErrEnded], [ErrNotWaiting] or [ErrBadControl].
 func (r *Runs) Control(ctx context.Context, c Control) error {
-	body, err := json.Marshal(c)
+	body, err := text.JSON(c)
 	if err != nil {
 		return err
 	}

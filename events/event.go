@@ -149,6 +149,8 @@ const (
 	TypeHookResult        Type = "hook.result"
 	TypeApprovalRequested Type = "approval.requested"
 	TypeApprovalResolved  Type = "approval.resolved"
+	TypeAnswerRequested   Type = "answer.requested"
+	TypeAnswerGiven       Type = "answer.given"
 	TypeToolCall          Type = "tool.call"
 	TypeToolStart         Type = "tool.start"
 	TypeToolResult        Type = "tool.result"
@@ -165,7 +167,10 @@ const (
 // HandoffTypes returns the types of the events that give a run to the agent loop. The workers'
 // consumer delivers these, and the loop lets only the delivery of the latest one drive a run.
 func HandoffTypes() []Type {
-	return []Type{TypeRunStarted, TypeRunResumed, TypeToolResult, TypeApprovalResolved, TypeTimerFired, TypeCancelRequested}
+	return []Type{
+		TypeRunStarted, TypeRunResumed, TypeToolResult, TypeApprovalResolved, TypeTimerFired, TypeCancelRequested,
+		TypeAnswerRequested, TypeAnswerGiven,
+	}
 }
 
 // Types returns every type of event that this version knows, sorted.
@@ -185,6 +190,8 @@ var decoders = map[Type]func(Raw) (Data, error){
 	TypeHookResult:        decode[HookResult],
 	TypeApprovalRequested: decode[ApprovalRequested],
 	TypeApprovalResolved:  decode[ApprovalResolved],
+	TypeAnswerRequested:   decode[AnswerRequested],
+	TypeAnswerGiven:       decode[AnswerGiven],
 	TypeToolCall:          decode[ToolCall],
 	TypeToolStart:         decode[ToolStart],
 	TypeToolResult:        decode[ToolResult],

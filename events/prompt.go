@@ -52,6 +52,10 @@ type PromptOptions struct {
 	// Tools narrows the agent's tools to those that match one of these glob
 	// patterns. Nil leaves them all; an empty list leaves none.
 	Tools []string `json:"tools,omitzero"`
+	// ClientTools adds tools that whoever sent the prompt runs. Tools does not narrow them, and sub-agents do not get them.
+	ClientTools []ClientTool `json:"client_tools,omitempty"`
+	// Attended says that a person follows the run. It and its sub-agents then have ask_user, unless their permissions deny it.
+	Attended bool `json:"attended,omitempty"`
 	// Skills narrows the agent's skills in the same way, and Skill names one to lead the run.
 	Skills []string `json:"skills,omitzero"`
 	Skill  string   `json:"skill,omitempty"`
@@ -235,9 +239,11 @@ func (p *Prompt) parseFields(fields map[string]json.RawMessage) error {
 	field(r, "labels", &p.Labels, "an object of strings")
 	field(r, "model", &p.Model, "a string")
 	field(r, "tools", &p.Tools, "a list of tool names")
+	field(r, "client_tools", (*strictList[ClientTool])(&p.ClientTools), `a list of {"name", "description", "parameters"} with no other keys`)
+	field(r, "attended", &p.Attended, "true or false")
 	field(r, "skills", &p.Skills, "a list of skill ids")
 	field(r, "skill", &p.Skill, "a skill's id")
-	field(r, "attachments", (*attachments)(&p.Attachments), `a list of {"name", "media_type", "data"} with no other keys, and data in base64`)
+	field(r, "attachments", (*strictList[Attachment])(&p.Attachments), `a list of {"name", "media_type", "data"} with no other keys, and data in base64`)
 	field(r, "output_schema", &p.OutputSchema, "a JSON Schema")
 	field(r, "sections", &p.Sections, "an object of strings and nulls")
 	field(r, "state", &p.State, "an object")
@@ -268,13 +274,13 @@ func field[T any](r *fieldReader, key string, into *T, want string) {
 	}
 }
 
-// attachments takes no unknown keys, so that a misspelled one is not lost in silence.
-type attachments []Attachment
+// strictList takes no unknown keys in its items, so that a misspelled one is not lost in silence.
+type strictList[T any] []T
 
-func (a *attachments) UnmarshalJSON(raw []byte) error {
+func (l *strictList[T]) UnmarshalJSON(raw []byte) error {
 	dec := json.NewDecoder(bytes.NewReader(raw))
 	dec.DisallowUnknownFields()
-	return dec.Decode((*[]Attachment)(a))
+	return dec.Decode((*[]T)(l))
 }
 
 // name is a string that other systems often hold as a number.
@@ -311,7 +317,7 @@ func (p *Prompt) check() error {
 			return fmt.Errorf(`%q in the prompt's "tools" or "skills" is not a name or a glob pattern`, text.Line(pattern, 80))
 		}
 	}
-	return cmp.Or(p.Caller.Check(), CheckLabels(p.Labels))
+	return cmp.Or(p.Caller.Check(), CheckLabels(p.Labels), checkClientTools(p.ClientTools))
 }
 
 // SubagentPrefix begins the name of the tool that calls a sub-agent. The agent's name follows it.

@@ -143,6 +143,10 @@ type ToolSpec struct {
 	Idempotent bool `json:"idempotent,omitempty"`
 	// Timeout bounds each call.
 	Timeout time.Duration `json:"timeout,omitempty"`
+	// Async says that the tool only starts a long job, which posts the call's result later. Timeout bounds the whole job.
+	Async bool `json:"async,omitempty"`
+	// Client says that whoever sent the prompt runs the tool, and answers the call.
+	Client bool `json:"client,omitempty"`
 	// OnHost says that the tool needs the disk of the agent's host.
 	OnHost bool `json:"on_host,omitempty"`
 	// Sensitive says that a call waits for approval unless the agent says otherwise.
@@ -165,7 +169,7 @@ type ToolSpec struct {
 	Approve []Approval `json:"approve,omitempty"`
 	// Guarded marks the built-in tools that may ask for a person's approval themselves. Keel sets it.
 	Guarded bool `json:"guarded,omitempty"`
-	// InLoop marks the waits, todo, the skill tools and sub-agents, which the loop does itself so that
+	// InLoop marks the waits, ask_user, todo, the skill tools and sub-agents, which the loop does itself so that
 	// waiting for them holds nothing.
 	InLoop bool `json:"in_loop,omitempty"`
 }

@@ -132,6 +132,9 @@ type ToolStart struct {
 	// CallID and Name are those of the [ToolCall].
 	CallID string `json:"call_id"`
 	Name   string `json:"name"`
+	// TokenHash, for a long job, is the SHA-256 of the token in its result's URL and subject. The token
+	// itself is never logged. A job has this event even if its tool is idempotent, once for each try.
+	TokenHash string `json:"token_hash,omitempty"`
 	Claim
 }
 

@@ -3,8 +3,13 @@ package host
 import (
 	"context"
 	"errors"
+	"fmt"
 	"net"
 	"net/http"
+	"net/netip"
+	"net/url"
+	"os"
+	"strings"
 	"sync/atomic"
 
 	"github.com/keel-agents/keel/host/internal/auth"
@@ -50,8 +55,35 @@ func (h *Host) HTTPURL() string {
 	return "http://" + h.http.listener.Addr().String()
 }
 
+// PublicURL returns [Options.PublicURL] with no slash at its end, or else [Host.HTTPURL]. If that is on all
+// interfaces, it has the machine's name in place of the address.
+func (h *Host) PublicURL() string {
+	if h.opts.PublicURL != "" || h.http.listener == nil {
+		return strings.TrimRight(h.opts.PublicURL, "/")
+	}
+	address, _ := netip.ParseAddrPort(h.http.listener.Addr().String()) // It is a TCP listener.
+	name, err := os.Hostname()
+	if err != nil || !address.Addr().IsUnspecified() {
+		return h.HTTPURL()
+	}
+	return fmt.Sprintf("http://%s:%d", name, address.Port())
+}
+
+// checkPublicURL does not repeat the URL in its error, since a wrong one may hold a password.
+func checkPublicURL(public string) error {
+	u, err := url.Parse(public)
+	isWeb := err == nil && (u.Scheme == "http" || u.Scheme == "https") && u.Hostname() != ""
+	if public != "" && (!isWeb || u.User != nil || strings.ContainsAny(public, "?# ")) {
+		return errors.New("the public URL must be like https://keel.example.com, perhaps with a path, and with no user, query or fragment")
+	}
+	return nil
+}
+
 // listenHTTP comes before any work is taken, so that a port in use cuts none short.
 func (h *Host) listenHTTP(context.Context) (err error) {
+	if err := checkPublicURL(h.opts.PublicURL); err != nil {
+		return err
+	}
 	h.http.origins, err = httpapi.ParseOrigins(h.opts.HTTPOrigins, h.access.http)
 	if err != nil || h.opts.HTTP == "" {
 		return err

@@ -86,6 +86,9 @@ type Options struct {
 	// HTTPOrigins is the sites, such as "https://app.example.com", whose pages may call the HTTP API
 	// from a browser (CORS). They still need a token, a key or a JWT. By default there are none.
 	HTTPOrigins []string
+	// PublicURL is where others reach the HTTP API, such as https://keel.example.com. It is the base of
+	// links and of a long job's result URL. By default it is [Host.HTTPURL].
+	PublicURL string
 	// HTTPOptional has the host warn and go on if it cannot listen on HTTP, as
 	// when another host on the machine has that port.
 	HTTPOptional bool

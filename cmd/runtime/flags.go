@@ -59,6 +59,7 @@ func (f *flags) register(set *pflag.FlagSet) {
 	set.StringVar(&f.host.HTTP, "http", "127.0.0.1:8420", "the `host:port` of the HTTP API and the console, or off")
 	set.StringVar(&f.host.HTTPToken, "http-token", "", "the bearer `token` that the HTTP API asks for (default: the runtime makes one)")
 	set.StringSliceVar(&f.host.HTTPOrigins, "http-origins", nil, "the sites whose pages may call the HTTP API, as a `list` such as https://app.example.com")
+	set.StringVar(&f.host.PublicURL, "public-url", "", "the `url` at which others reach the HTTP API, for links and long jobs' results (default: that of --http)")
 	set.BoolVar(&f.host.Open, "open", false, "make no token, and let in every program on this machine; for loopback only")
 	set.StringVar(&f.stopGrace, "stop-grace", "", "the longest `duration` that a stop waits for tools that cannot run twice (default: their timeouts)")
 	set.StringSliceVar(&f.roles, "roles", allRoles(), "the consumers to run, as a `list`")

@@ -54,6 +54,11 @@ func samples() []events.Data {
 		events.HookResult{Verdict: events.HookAnswered, Text: "We open at nine.", Spec: "s1"},
 		events.ApprovalRequested{CallID: "c1", Name: "refund", Arguments: arguments, Reason: "args.amount > 50", Expires: at},
 		events.ApprovalResolved{CallID: "c1", Approved: true, By: "ops", Reason: "checked", Request: "a1"},
+		events.AnswerRequested{
+			CallID: "c1", Name: "ask_user", Kind: events.KindQuestion, Expires: at, Resume: "r1",
+			Question: events.Question{Text: "Which order?", Options: []string{"7", "8"}, Schema: json.RawMessage(`{"type":"object"}`)},
+		},
+		events.AnswerGiven{CallID: "c1", Kind: events.KindQuestion, Output: "7", By: "ops", Request: "a2"},
 		call,
 		events.ToolRewritten{CallID: "c1", Name: "refund", Arguments: arguments},
 		events.ToolStart{CallID: "c1", Name: "refund", Claim: claim},

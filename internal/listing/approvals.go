@@ -12,16 +12,19 @@ import (
 
 	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/cache"
 )
 
-// Approval is a call that waits for a person.
+// Approval is a call that waits for a person's approval, or for an answer.
 type Approval struct {
 	events.Ref
 	ParentRun string            `json:",omitempty"`
 	Labels    map[string]string `json:",omitempty"`
 	Since     time.Time
-	Request   events.ApprovalRequested
-	// Seq is the sequence of its approval.requested in the log.
+	// It has either a Request for approval, or the answer that is Wanted.
+	Request events.ApprovalRequested `json:",omitzero"`
+	Wanted  events.AnswerRequested   `json:",omitzero"`
+	// Seq is the sequence of that event in the log.
 	Seq uint64
 	// Cursor is its position in the list. Cursors sort as text.
 	Cursor string `json:",omitempty"`
@@ -29,12 +32,20 @@ type Approval struct {
 	Omitted bool `json:",omitempty"`
 }
 
+// List returns the list that the call is in: [KindApprovals] or [KindAnswers].
+func (a Approval) List() Kind {
+	if a.Wanted.CallID != "" {
+		return KindAnswers
+	}
+	return KindApprovals
+}
+
 var approvalCursor = regexp.MustCompile(`^([0-9a-f]{16}\.[0-9a-f]{16})?$`)
 
-// Approvals yields the calls that wait in the runs that match a filter, after a cursor: those of the
+// Approvals yields one list of the calls that wait in the runs that match a filter, after a cursor: those of the
 // oldest prompt first, and then as they were requested. The filter may only say whose the runs are.
 // If run is set, the list has only that run's calls and its sub-agents'.
-func Approvals(ctx context.Context, b *bus.Bus, f Filter, run, after string) iter.Seq2[Approval, error] {
+func Approvals(ctx context.Context, b *bus.Bus, list Kind, f Filter, run, after string) iter.Seq2[Approval, error] {
 	return iterate(func(emit func(Approval) error) error {
 		if !approvalCursor.MatchString(after) {
 			return ErrBadCursor
@@ -43,13 +54,13 @@ func Approvals(ctx context.Context, b *bus.Bus, f Filter, run, after string) ite
 			return err
 		}
 		if run != "" {
-			return approvalsOf(ctx, b, []string{run}, f, after, emit)
+			return approvalsOf(ctx, b, list, []string{run}, f, after, emit)
 		}
 		index := findIndex(ctx, b)
 		for limit := firstPage; ; limit = min(4*limit, MaxPage) {
-			page, err := index.approvals(ctx, f, after, limit)
+			page, err := index.approvals(ctx, list, f, after, limit)
 			if err != nil {
-				return approvalsFromStore(ctx, b, f, after, emit)
+				return approvalsFromStore(ctx, b, list, f, after, emit)
 			}
 			for _, a := range page.Approvals {
 				after = a.Cursor
@@ -73,7 +84,7 @@ func emitWhole(ctx context.Context, b *bus.Bus, a Approval, emit func(Approval) 
 	if err != nil {
 		return ignoreErased(err)
 	}
-	whole := s.Calls[a.Request.CallID].Approval
+	whole := s.Calls[cmp.Or(a.Request.CallID, a.Wanted.CallID)].Approval
 	if whole == nil || whole.Seq != a.Seq {
 		return nil
 	}
@@ -81,16 +92,16 @@ func emitWhole(ctx context.Context, b *bus.Bus, a Approval, emit func(Approval) 
 	return emit(*whole)
 }
 
-func approvalsFromStore(ctx context.Context, b *bus.Bus, f Filter, after string, emit func(Approval) error) error {
+func approvalsFromStore(ctx context.Context, b *bus.Bus, list Kind, f Filter, after string, emit func(Approval) error) error {
 	runs, err := b.Runs.Unended(ctx)
 	if err != nil {
 		return err
 	}
-	return approvalsOf(ctx, b, runs, f, after, emit)
+	return approvalsOf(ctx, b, list, runs, f, after, emit)
 }
 
 // approvalsOf emits the calls that wait in some runs and in their sub-agents'.
-func approvalsOf(ctx context.Context, b *bus.Bus, runs []string, f Filter, after string, emit func(Approval) error) error {
+func approvalsOf(ctx context.Context, b *bus.Bus, list Kind, runs []string, f Filter, after string, emit func(Approval) error) error {
 	var all []Approval
 	matches, seen := f.matcher(), map[string]bool{}
 	for ; len(runs) > 0; runs = runs[1:] {
@@ -117,7 +128,7 @@ func approvalsOf(ctx context.Context, b *bus.Bus, runs []string, f Filter, after
 		if err != nil {
 			return err
 		}
-		all = append(all, slices.DeleteFunc(waiting, func(a Approval) bool { return a.Cursor <= after })...)
+		all = append(all, slices.DeleteFunc(waiting, func(a Approval) bool { return a.Cursor <= after || a.List() != list })...)
 	}
 	slices.SortFunc(all, func(a, b Approval) int { return strings.Compare(a.Cursor, b.Cursor) })
 	for _, a := range all {
@@ -150,8 +161,9 @@ func (s *Summary) Approvals(ctx context.Context, b *bus.Bus) (waiting []Approval
 	}
 	for i, a := range waiting {
 		a.Cursor = fmt.Sprintf("%016x.%016x", prompt, a.Seq)
-		if len(a.Request.Arguments) > maxListedRequest {
-			a.Request, a.Omitted = events.ApprovalRequested{CallID: a.Request.CallID}, true
+		if cache.SizeOf(&a.Wanted)+len(a.Request.Arguments) > maxListedRequest {
+			a.Request, a.Wanted = events.ApprovalRequested{CallID: a.Request.CallID}, events.AnswerRequested{CallID: a.Wanted.CallID}
+			a.Omitted = true
 		}
 		waiting[i] = a
 	}

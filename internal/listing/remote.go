@@ -46,12 +46,13 @@ const (
 	KindRuns      Kind = "runs"
 	KindTotal     Kind = "total"
 	KindApprovals Kind = "approvals"
+	KindAnswers   Kind = "answers"
 )
 
 // Request is a question to an index, which first catches up with the log.
 type Request struct {
 	Kind Kind
-	// Query has only its Filter in a request for approvals.
+	// Query has only its Filter in a request for approvals or answers.
 	Query
 	// AfterApproval is the cursor of the last approval that was seen.
 	AfterApproval string `json:",omitempty"`
@@ -111,8 +112,8 @@ func (r remote) total(ctx context.Context, q Query) (Totals, error) {
 	return page.Totals, err
 }
 
-func (r remote) approvals(ctx context.Context, f Filter, after string, limit int) (Page, error) {
-	return r.ask(ctx, Request{Kind: KindApprovals, Query: Query{Filter: f}, AfterApproval: after, Limit: limit})
+func (r remote) approvals(ctx context.Context, list Kind, f Filter, after string, limit int) (Page, error) {
+	return r.ask(ctx, Request{Kind: list, Query: Query{Filter: f}, AfterApproval: after, Limit: limit})
 }
 
 func (r remote) ask(ctx context.Context, request Request) (page Page, err error) {

@@ -86,7 +86,7 @@ type Call struct {
 	Parked bool
 	// ChildRun is set if it calls a sub-agent.
 	ChildRun string `json:",omitempty"`
-	// Approval is set while it waits for a person.
+	// Approval is set while it waits for approval, or for an answer.
 	Approval *Approval `json:",omitempty"`
 }
 
@@ -240,6 +240,12 @@ func (s *Summary) trackCalls(rec bus.Record) {
 	case events.ApprovalRequested:
 		approval := &Approval{Ref: e.Ref, ParentRun: e.ParentRun, Labels: s.Labels, Since: e.Time, Request: d, Seq: rec.Seq}
 		s.Calls[d.CallID] = Call{Parked: true, Approval: approval}
+	case events.AnswerRequested:
+		d.Resume = "" // Only its tool has a use for it.
+		wanted := &Approval{Ref: e.Ref, ParentRun: e.ParentRun, Labels: s.Labels, Since: e.Time, Wanted: d, Seq: rec.Seq}
+		s.Calls[d.CallID] = Call{Parked: true, Approval: wanted}
+	case events.AnswerGiven:
+		s.Calls[d.CallID] = Call{}
 	case events.ApprovalResolved:
 		s.Calls[d.CallID] = Call{}
 	case events.ToolCall:

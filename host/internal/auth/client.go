@@ -228,13 +228,10 @@ func (c *Client) by(v keel.Verdict) string {
 
 // Approvals yields the calls that wait, of the runs within the caller's reach.
 func (c *Client) Approvals(ctx context.Context, f keel.ApprovalFilter) iter.Seq2[keel.Approval, error] {
-	anyAgent := c.id
-	anyAgent.agents = nil // A sub-agent's call is within reach whichever agent makes it.
-	runs, err := anyAgent.confine(keel.Filter{Agents: f.Agents, Tenant: f.Tenant, User: f.User, NoTenant: f.NoTenant})
+	f, err := c.confineCalls(f)
 	if err != nil {
 		return failed[keel.Approval](err)
 	}
-	f.Agents, f.Tenant, f.User, f.NoTenant = runs.Agents, runs.Tenant, runs.User, runs.NoTenant
 	return filter(c.keel.Approvals(ctx, f), func(a keel.Approval) (keel.Approval, bool, error) {
 		reached, err := c.reachesRun(ctx, a.Agent, a.Owner, a.ParentRun)
 		if err != nil || !reached {

@@ -22,7 +22,7 @@ const (
 	Operate
 	// Converse is prompting, cancelling, and deleting sessions.
 	Converse
-	// Answer is approving and denying calls. A user answers only those that a rule leaves to it.
+	// Answer is approving, denying and answering calls. A user approves only those that a rule leaves to it.
 	Answer
 	// Inspect is reading all of a run: its state, its bound arguments, and what the model was sent.
 	Inspect

@@ -127,6 +127,10 @@ func userData(data events.Data) events.Data {
 		return events.HookResult{Verdict: d.Verdict, Text: d.Text}
 	case events.ApprovalResolved:
 		return events.ApprovalResolved{CallID: d.CallID, Approved: d.Approved, By: d.By, Caller: d.Caller, Reason: d.Reason}
+	case events.AnswerRequested:
+		return userRequest(d)
+	case events.AnswerGiven:
+		return userAnswer(d)
 	case events.ToolStart:
 		return events.ToolStart{CallID: d.CallID, Name: d.Name}
 	case events.ToolResult:

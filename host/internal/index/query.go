@@ -21,8 +21,8 @@ func (db *database) query(ctx context.Context, r listing.Request, maxPayload int
 		return answer{err: err}
 	}
 	room := room{items: min(max(r.Limit, 1), listing.MaxPage), bytes: min(maxPayload, 4<<20) / 2}
-	if r.Kind == listing.KindApprovals {
-		return answerOf(db.approvals(ctx, conditions, r.AfterApproval, room))
+	if r.Kind == listing.KindApprovals || r.Kind == listing.KindAnswers {
+		return answerOf(db.approvals(ctx, r.Kind, conditions, r.AfterApproval, room))
 	}
 	s, err := db.newSearch(ctx, r.Query, conditions)
 	switch {
@@ -75,8 +75,8 @@ func (db *database) each(ctx context.Context, query string, args []any, next fun
 	return false, rows.Err()
 }
 
-func (db *database) approvals(ctx context.Context, conditions listing.Conditions, after string, room room) (page listing.Page, err error) {
-	where, args := []string{"cursor > ?"}, []any{after}
+func (db *database) approvals(ctx context.Context, list listing.Kind, conditions listing.Conditions, after string, room room) (page listing.Page, err error) {
+	where, args := []string{"list = ?", "cursor > ?"}, []any{string(list), after}
 	for _, oneOf := range conditions {
 		where = append(where, "(0"+strings.Repeat(" OR instr(facets, ?)", len(oneOf))+")")
 		for _, term := range oneOf {

@@ -217,7 +217,7 @@ func (db *database) putUnended(ctx context.Context, s *listing.Summary, waiting 
 		if err != nil {
 			return err
 		}
-		err = db.exec(ctx, "INSERT INTO approvals VALUES (?, ?, ?, ?)", a.Cursor, s.Seq, " "+s.Facets().String()+" ", []byte(approval))
+		err = db.exec(ctx, "INSERT INTO approvals VALUES (?, ?, ?, ?, ?)", string(a.List()), a.Cursor, s.Seq, " "+s.Facets().String()+" ", []byte(approval))
 		if err != nil {
 			return err
 		}
