@@ -267,23 +267,10 @@ type Recording []events.Event
 // It returns [ErrUnknownRun] if there is no such run.
 func (c *Client) Record(ctx context.Context, run string) (Recording, error) {
 	var r Recording
+	recorder := c.store().NewRecorder()
 	for e, err := range c.Replay(ctx, run) {
-		switch d := e.Data.(type) {
-		case events.RunStarted:
-			d.View, err = c.store().View(ctx, e.Ref, d)
-			e.Data = d
-		case events.StepStart:
-			if e.Step == 1 {
-				d.Agent = &events.AgentSpec{}
-				*d.Agent, err = c.store().Spec(ctx, d.Spec)
-				e.Data = d
-			}
-		case events.HookResult:
-			if d.Spec != "" {
-				d.Agent = &events.AgentSpec{}
-				*d.Agent, err = c.store().Spec(ctx, d.Spec)
-				e.Data = d
-			}
+		if err == nil {
+			e, err = recorder.Complete(ctx, e)
 		}
 		if err != nil {
 			return nil, err

@@ -41,9 +41,14 @@ func (w *Worker) callModel(ctx context.Context, s *loop.State, in loop.Input, ca
 	return out, w.holdAnswer(s, out)
 }
 
-// generate calls a provider, and estimates any usage that it does not report.
 func (w *Worker) generate(ctx context.Context, model events.ModelSpec, req providers.Request) (response events.LLMResponse, err error) {
 	defer w.recoverPanic("provider", &err)
+	return Generate(ctx, w.config.Catalog.models, model, req)
+}
+
+// Generate makes one attempt at a model call as a run does: it refuses an answer that is not whole, and
+// estimates any usage that the provider does not report. The response has the usage even beside an error.
+func Generate(ctx context.Context, models *providers.Registry, model events.ModelSpec, req providers.Request) (events.LLMResponse, error) {
 	var stream loop.UsageMeter
 	if onDelta := req.OnDelta; onDelta != nil {
 		req.OnDelta = func(d providers.Delta) {
@@ -51,7 +56,7 @@ func (w *Worker) generate(ctx context.Context, model events.ModelSpec, req provi
 			onDelta(d)
 		}
 	}
-	response, err = w.config.Catalog.models.Generate(ctx, model, req)
+	response, err := models.Generate(ctx, model, req)
 	if err == nil {
 		err = checkComplete(response)
 	}

@@ -35,6 +35,8 @@ type compiledTool struct {
 	bind   map[string]*expr.Expr
 	// when has an entry for each of the tool's approval rules.
 	when []*expr.Expr
+	// canonical is the schema in the form in which two are compared.
+	canonical string
 }
 
 // HashSpec returns the name that a run pins an agent by.
@@ -78,6 +80,7 @@ func compileTool(tool events.ToolSpec) (c compiledTool, err error) {
 			return c, err
 		}
 	}
+	c.canonical = string(text.CanonicalJSON(tool.Parameters))
 	c.schema, err = expr.CompileSchema(tool.Parameters)
 	return c, err
 }

@@ -37,13 +37,17 @@ type Recording struct {
 	// History is the session as it was before the run.
 	History *events.View
 	// agent is nil if the run has pinned none.
-	agent *PinnedAgent
+	agent   *PinnedAgent
+	compile func(hash string, spec events.AgentSpec) (*PinnedAgent, error)
 }
 
 // OpenRecording reads a run as the client records it: with the session in run.started, and the
 // agent in the first step.start. It fails if either is missing, or the events are out of order.
-func OpenRecording(all []events.Event) (Recording, error) {
-	var r Recording
+func OpenRecording(all []events.Event) (Recording, error) { return OpenRecordingWith(all, Compile) }
+
+// OpenRecordingWith is [OpenRecording] with a function in place of [Compile], such as one that caches.
+func OpenRecordingWith(all []events.Event, compile func(hash string, spec events.AgentSpec) (*PinnedAgent, error)) (Recording, error) {
+	r := Recording{compile: compile}
 	for _, e := range all {
 		switch d := e.Data.(type) {
 		case events.LLMChunk, events.Raw:
@@ -84,7 +88,7 @@ func (r *Recording) pin(agent *events.AgentSpec) error {
 	}
 	hash, err := HashSpec(*agent)
 	if err == nil {
-		r.agent, err = Compile(hash, *agent)
+		r.agent, err = r.compile(hash, *agent)
 	}
 	return err
 }

@@ -205,11 +205,7 @@ key or model. It shows how each request would change, and which calls would now 
 		Example: "  kctl replay --json r_c3tmqeuzrkmy5s6bbbhvwfxo > tests/refund.jsonl\n  kctl test tests/*.jsonl\n  kctl test --update tests/refund.jsonl",
 		Args:    cobra.MinimumNArgs(1),
 		RunE: func(_ *cobra.Command, files []string) error {
-			sources := config.Sources{Path: configPath(path)}
-			if sources.Path == "" {
-				sources.Workspace = "." // As the runtime has it.
-			}
-			today, err := config.LoadForCompare(sources)
+			today, err := config.LoadCandidate(sourcesOf(path))
 			if err != nil {
 				return err
 			}
@@ -249,6 +245,14 @@ func (a *app) report(result regress.Result) {
 		}
 		fmt.Println(line)
 	}
+}
+
+// sourcesOf returns what a runtime would load, given a flag that may name its config.
+func sourcesOf(flag string) config.Sources {
+	if path := configPath(flag); path != "" {
+		return config.Sources{Path: path}
+	}
+	return config.Sources{Workspace: "."}
 }
 
 // configPath finds the config as the runtime does, or returns "" if there is none.

@@ -63,7 +63,7 @@ func Check(t testing.TB, opts host.Options, pattern string) {
 	if len(files) == 0 {
 		t.Fatalf("no saved run matches %s; kctl replay --json saves one", pattern)
 	}
-	today, err := config.LoadForCompare(config.Sources{
+	today, err := config.LoadCandidate(config.Sources{
 		Path: opts.Config, Workspace: opts.Workspace, Providers: opts.Providers, Models: opts.Models,
 		Tools: opts.Tools, MCP: opts.MCP, Agents: opts.Agents, Skills: opts.Skills,
 	})

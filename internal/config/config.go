@@ -118,23 +118,44 @@ func Check(sources Sources) (*agents.Catalog, *skills.Registry, error) {
 	return c.Resolve()
 }
 
-// LoadForCompare is [Check] in the form that [agents.Compare] takes.
-func LoadForCompare(sources Sources) (agents.Today, error) {
+// LoadCandidate is [Check] in the form that recorded runs are compared with.
+func LoadCandidate(sources Sources) (*agents.Candidate, error) {
 	c, err := loadOffline(sources)
 	if err != nil {
-		return agents.Today{}, err
+		return nil, err
 	}
 	catalog, registry, err := c.Resolve()
 	if err != nil {
-		return agents.Today{}, err
+		return nil, err
 	}
-	today := agents.Today{Catalog: catalog, Skills: registry.Snapshot()}
+	var noModel []string
 	for _, agent := range c.DeclaredAgents() {
 		if agent.Model == "" {
-			today.NoModel = append(today.NoModel, agent.Name)
+			noModel = append(noModel, agent.Name)
 		}
 	}
-	return today, nil
+	return agents.NewCandidate(catalog, registry.Snapshot(), noModel), nil
+}
+
+// LoadModels returns only the models of a config, ready to be called. It needs the variables
+// of the providers, and not those of tools or servers.
+func LoadModels(sources Sources, sdks SDKs) (_ *providers.Registry, err error) {
+	c := Config{Sources: sources, SDKs: sdks, File: &File{}}
+	c.Env, err = LoadEnv(EnvFile(c.Path))
+	if err != nil {
+		return nil, err
+	}
+	if c.Path != "" {
+		saved, err := os.ReadFile(c.Path)
+		if err != nil {
+			return nil, err
+		}
+		c.File, err = (&decoder{env: c.Env, offline: true, callsModels: true}).load(c.Path, saved)
+		if err != nil {
+			return nil, err
+		}
+	}
+	return c.models()
 }
 
 // Resolve makes every check that a host would, and returns the catalog and the skills. It starts nothing.

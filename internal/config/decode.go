@@ -133,8 +133,8 @@ type decoder struct {
 	file *File
 	env  Env
 	errs []error
-	// offline lets the variables of connections be unset.
-	offline bool
+	// offline lets the variables of connections be unset, but with callsModels not those of providers.
+	offline, callsModels bool
 }
 
 func (d *decoder) fail(node *yaml.Node, path string, err error) {
@@ -198,7 +198,7 @@ func (d *decoder) decodeScalar(node *yaml.Node, into reflect.Value, path string)
 		return
 	}
 	written := node.Value
-	if d.offline {
+	if d.offline && (!d.callsModels || !strings.HasPrefix(path, "providers.")) {
 		written = d.env.withPlaceholders(path, written)
 	}
 	value, err := d.env.expand(written)

@@ -28,15 +28,11 @@ type Result struct {
 }
 
 // Check compares the run in a file with what it would be today. With update, it accepts any change.
-func Check(file string, today agents.Today, update bool) Result {
+func Check(file string, today *agents.Candidate, update bool) Result {
 	result := Result{File: file}
-	data, err := os.ReadFile(file)
-	var saved keel.Recording
+	saved, err := readFile(file)
 	if err == nil {
-		saved, err = keel.ReadRecording(bytes.NewReader(data))
-	}
-	if err == nil {
-		result.Changes, saved, err = agents.Compare(saved, today)
+		result.Changes, saved, err = compareSaved(saved, today)
 	}
 	if err == nil && update && result.Changes != nil {
 		err = rewrite(file, saved)
@@ -47,6 +43,33 @@ func Check(file string, today agents.Today, update bool) Result {
 	}
 	result.OK = err == nil && (result.Changes == nil || update)
 	return result
+}
+
+func readFile(file string) (keel.Recording, error) {
+	saved, err := os.Open(file)
+	if err != nil {
+		return nil, err
+	}
+	defer saved.Close()
+	return keel.ReadRecording(saved)
+}
+
+// compareSaved returns what differs from the setup that a run is held to, and the run with today's accepted.
+func compareSaved(saved keel.Recording, today *agents.Candidate) ([]loop.Change, keel.Recording, error) {
+	r, err := today.Open(saved)
+	if err != nil {
+		return nil, nil, err
+	}
+	was, err := r.Accepted(saved)
+	if err != nil {
+		return nil, nil, err
+	}
+	now, err := today.Setup(r, was)
+	if err != nil {
+		return nil, nil, err
+	}
+	updated, err := r.Accept(saved, now)
+	return r.Compare(was, now), updated, err
 }
 
 func rewrite(file string, saved keel.Recording) error {
