@@ -35,7 +35,7 @@ const (
 // holds a ticket while its run works, so the server keeps the count, and a crash leaks no slot.
 func Tickets(agent string, limit int) Queue {
 	return Queue{
-		stream: ticketStream, name: ticketQueuePrefix + agent, filters: []string{ticketPrefix + naming.Escape(agent) + ".>"},
+		stream: ticketStream, name: ticketQueuePrefix + agent, filters: []string{ticketFilter(agent)},
 		limit: max(limit, 1024), maxPending: limit,
 		readable: func(msg Msg) bool { return ReadTicket(msg).Run != "" },
 	}
@@ -62,6 +62,8 @@ func ReadTicket(msg Msg) events.Ref {
 	session, run, _ := strings.Cut(rest, ".")
 	return RefOfTokens(agent, session, run)
 }
+
+func ticketFilter(agent string) string { return ticketPrefix + naming.Escape(agent) + ".>" }
 
 func ticketSubject(ref events.Ref) string {
 	return ticketPrefix + naming.Escape(ref.Agent) + "." + naming.Escape(ref.SessionKey()) + "." + ref.Run
@@ -90,18 +92,23 @@ func readWaiting(msg Msg) (_ events.Ref, ok bool) {
 // tenant that holds the fewest, or of those the one that had its turn longest ago.
 //
 // Each worker runs one. It keeps nothing that it cannot lose, and only chooses the order: the
-// consumer enforces the limit, even if two dispatchers fill the same slot.
+// consumer enforces the limit. The worker that releases a slot fills it, since only that one is
+// sure to know whose turn has just ended.
 type Dispatcher struct {
 	streams *Streams
 	wake    chan struct{}
+	stopped chan struct{}
 
 	// seen is the sequence up to which the waiting tickets are in agents. Only [Dispatcher.Run] uses the two.
 	seen   uint64
 	agents map[string]*waitingTenants
 
 	mu sync.Mutex
-	// released has the subjects of the tickets whose acknowledgements may be on their way, and since when.
+	// released has the subjects of the tickets that are done with, and since when their
+	// acknowledgements have been on their way. That is the zero time until they are sent.
 	released map[string]time.Time
+	// nextPass is closed at the end of the next pass to begin.
+	nextPass chan struct{}
 }
 
 // waitingTenants is who waits for one agent's slots.
@@ -121,7 +128,10 @@ const (
 
 // NewDispatcher returns a dispatcher, which does nothing until [Dispatcher.Run].
 func (qs *Queues) NewDispatcher() *Dispatcher {
-	return &Dispatcher{streams: qs.streams, wake: make(chan struct{}, 1), agents: map[string]*waitingTenants{}, released: map[string]time.Time{}}
+	return &Dispatcher{
+		streams: qs.streams, wake: make(chan struct{}, 1), stopped: make(chan struct{}), nextPass: make(chan struct{}),
+		agents: map[string]*waitingTenants{}, released: map[string]time.Time{},
+	}
 }
 
 // TakeTicket queues a run for one of its agent's slots. A repeat with the same occasion,
@@ -135,16 +145,27 @@ func (d *Dispatcher) TakeTicket(ctx context.Context, ref events.Ref, occasion st
 	return nil
 }
 
-// Releasing wraps the handler of [Tickets], so that a slot is filled as soon as that is done with it.
+// Releasing wraps the handler of [Tickets], so that a slot is filled as soon as that is done with
+// it. The ticket is acknowledged only then, so that no other worker sees the slot free.
 func (d *Dispatcher) Releasing(handle Handler) Handler {
 	return func(ticket Delivery) error {
 		if err := handle(ticket); err != nil {
 			return err
 		}
 		d.mu.Lock()
-		defer d.mu.Unlock()
-		d.released[ticket.Subject] = time.Now()
+		d.released[ticket.Subject] = time.Time{}
+		filled := d.nextPass
+		d.mu.Unlock()
 		d.notify()
+		select {
+		case <-filled:
+		case <-d.stopped:
+		}
+		d.mu.Lock()
+		defer d.mu.Unlock()
+		if _, still := d.released[ticket.Subject]; still {
+			d.released[ticket.Subject] = time.Now()
+		}
 		return nil
 	}
 }
@@ -158,6 +179,7 @@ func (d *Dispatcher) notify() {
 
 // Run fills free slots until ctx ends.
 func (d *Dispatcher) Run(ctx context.Context, log *slog.Logger) {
+	defer close(d.stopped)
 	ticker := time.NewTicker(dispatchEvery)
 	defer ticker.Stop()
 	for {
@@ -175,14 +197,23 @@ func (d *Dispatcher) Run(ctx context.Context, log *slog.Logger) {
 
 func (d *Dispatcher) dispatch(ctx context.Context) error {
 	d.mu.Lock()
-	maps.DeleteFunc(d.released, func(_ string, since time.Time) bool { return time.Since(since) > ackTime })
+	maps.DeleteFunc(d.released, func(_ string, since time.Time) bool { return !since.IsZero() && time.Since(since) > ackTime })
+	// A slot that is released during this pass is for the next, which knows all who waited for it.
+	released := maps.Clone(d.released)
+	defer close(d.nextPass)
+	d.nextPass = make(chan struct{})
 	d.mu.Unlock()
 	if len(d.agents) == 0 {
 		d.seen = 0 // It costs nothing now, and a stream that lost its end uses sequences again.
 	}
 	errs := []error{d.findWaiting(ctx)}
 	for agent, tenants := range d.agents {
-		errs = append(errs, d.fillSlots(ctx, agent, tenants))
+		err := d.fillSlots(ctx, agent, tenants, released)
+		if errors.Is(err, ErrConflict) {
+			d.notify()
+		} else {
+			errs = append(errs, err)
+		}
 		if len(tenants.from) == 0 {
 			delete(d.agents, agent)
 		}
@@ -210,8 +241,14 @@ func (d *Dispatcher) findWaiting(ctx context.Context) error {
 	return nil
 }
 
-func (d *Dispatcher) fillSlots(ctx context.Context, agent string, tenants *waitingTenants) error {
-	free, held, err := d.slots(ctx, agent)
+// fillSlots returns [ErrConflict] if the agent's queue changed after its slots were counted. Without
+// that guard, two dispatchers could fill one slot, and the second ticket would jump the next turn.
+func (d *Dispatcher) fillSlots(ctx context.Context, agent string, tenants *waitingTenants, released map[string]time.Time) error {
+	newest, err := d.streams.Last(ctx, ticketStream, ticketFilter(agent))
+	if ignoreNotFound(err) != nil {
+		return err
+	}
+	free, held, err := d.slots(ctx, agent, released)
 	if err != nil {
 		return err
 	}
@@ -229,7 +266,7 @@ func (d *Dispatcher) fillSlots(ctx context.Context, agent string, tenants *waiti
 			continue
 		}
 		if err == nil {
-			err = d.promote(ctx, msg)
+			newest.Seq, err = d.promote(ctx, msg, newest.Seq)
 		}
 		if err != nil {
 			return err
@@ -243,11 +280,10 @@ func (d *Dispatcher) fillSlots(ctx context.Context, agent string, tenants *waiti
 
 // slots returns how many of an agent's slots are free, and how many each tenant holds. A tenant
 // that has just released its only one is there with 0.
-func (d *Dispatcher) slots(ctx context.Context, agent string) (free int, held map[string]int, _ error) {
+func (d *Dispatcher) slots(ctx context.Context, agent string, released map[string]time.Time) (free int, held map[string]int, _ error) {
 	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
 	defer cancel()
-	queue := Tickets(agent, 0)
-	consumer, err := d.streams.js.Consumer(ctx, ticketStream, queue.name)
+	consumer, err := d.streams.js.Consumer(ctx, ticketStream, ticketQueuePrefix+agent)
 	if err != nil {
 		return 0, nil, err
 	}
@@ -255,11 +291,9 @@ func (d *Dispatcher) slots(ctx context.Context, agent string) (free int, held ma
 	if free <= 0 {
 		return math.MaxInt, held, nil // Its limit has been lifted.
 	}
-	info, err := d.streams.call(ctx, "STREAM.INFO."+ticketStream, fmt.Appendf(nil, `{"subjects_filter":%q}`, queue.filters[0]))
-	d.mu.Lock()
-	defer d.mu.Unlock()
+	info, err := d.streams.call(ctx, "STREAM.INFO."+ticketStream, fmt.Appendf(nil, `{"subjects_filter":%q}`, ticketFilter(agent)))
 	for subject, count := range info.State.Subjects {
-		if _, released := d.released[subject]; released {
+		if _, done := released[subject]; done {
 			count--
 		}
 		held[ReadTicket(Msg{Subject: subject}).Tenant] += int(count)
@@ -268,18 +302,22 @@ func (d *Dispatcher) slots(ctx context.Context, agent string) (free int, held ma
 	return free, held, err
 }
 
-// promote moves a waiting ticket to its agent's queue. If two do so, or one is killed halfway, the
-// id keeps it from being queued twice. Past the duplicate window, the loop drops the second.
-func (d *Dispatcher) promote(ctx context.Context, waiting Msg) error {
-	if ref, ok := readWaiting(waiting); ok {
-		ticket := &nats.Msg{Subject: ticketSubject(ref)}
-		d.mu.Lock()
-		delete(d.released, ticket.Subject) // That was the run's last ticket, and not this one.
-		d.mu.Unlock()
-		id := fmt.Sprint("promoted-", waiting.Seq, "-", waiting.Time.UnixNano())
-		if _, err := d.streams.publish(ctx, ticket, jetstream.WithMsgID(id)); err != nil {
-			return err
-		}
+// promote moves a waiting ticket to its agent's queue, if that ends at the sequence after, and returns
+// the new end. If a dispatcher is killed halfway, the id keeps the ticket from being queued twice.
+// Past the duplicate window, the loop drops the second.
+func (d *Dispatcher) promote(ctx context.Context, waiting Msg, after uint64) (end uint64, err error) {
+	ref, ok := readWaiting(waiting)
+	if !ok {
+		return after, d.streams.delete(ctx, ticketStream, waiting.Seq)
 	}
-	return d.streams.delete(ctx, ticketStream, waiting.Seq)
+	ticket := nats.NewMsg(ticketSubject(ref))
+	ticket.Header.Set(jetstream.MsgIDHeader, fmt.Sprint("promoted-", waiting.Seq, "-", waiting.Time.UnixNano()))
+	end, err = d.streams.PublishGuarded(ctx, ticket, ticketFilter(ref.Agent), after)
+	if err != nil {
+		return 0, err
+	}
+	d.mu.Lock()
+	delete(d.released, ticket.Subject) // That was the run's last ticket, and not this one.
+	d.mu.Unlock()
+	return end, d.streams.delete(ctx, ticketStream, waiting.Seq)
 }
