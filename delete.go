@@ -316,7 +316,7 @@ func (c *Client) eraseRun(ctx context.Context, ref events.Ref) error {
 	if err := c.keepUsage(ctx); err != nil {
 		return err
 	}
-	return c.bus.Runs.Erase(ctx, ref.Run, 0)
+	return c.eraseLog(ctx, ref.Run, 0)
 }
 
 // children returns the sub-agents' runs that a run has called for.

@@ -29,7 +29,7 @@ var outOfReach = []string{
 	"what model providers, tools, hooks and subscribers were sent, and your own streams",
 	"logs, traces and metrics",
 	"files in a workspace that callers share, or that is named by state",
-	"others' runs that quote them, that they approved or cancelled, or that a trigger started from their runs' events",
+	"others' runs that quote them, that they approved, cancelled or scored, or that a trigger started from their runs' events",
 	"events that started no run of theirs, until those are trimmed",
 	"damaged records, and the reports of them, whose owner cannot be read",
 	"their keys, which kctl keys revoke stops",
@@ -113,6 +113,8 @@ type belongings struct {
 	sessions []events.Ref
 	notes    []events.Note
 	payloads []string
+	// scored has their runs that have scores, even any whose log has gone.
+	scored map[string]kv.ScoredRun
 }
 
 func (c *Client) find(ctx context.Context, of events.Owner) (belongings, error) {
@@ -126,6 +128,10 @@ func (c *Client) find(ctx context.Context, of events.Owner) (belongings, error) 
 	}
 	found := belongings{Holdings: held, sessions: slices.Collect(maps.Keys(held.Sessions))}
 	found.notes, err = theirs.Notes(ctx)
+	if err != nil {
+		return found, err
+	}
+	found.scored, err = c.store().ScoredRuns(ctx, func(run kv.ScoredRun) bool { return theirs.lists(run.Owner()) })
 	if err != nil {
 		return found, err
 	}
@@ -160,7 +166,7 @@ func (c *Client) CarryOut(ctx context.Context, e *kv.Erasure, outside func(sessi
 				return err
 			}
 		}
-		if round > 0 && len(found.sessions)+len(found.notes) == 0 {
+		if round > 0 && len(found.sessions)+len(found.notes)+len(found.scored) == 0 {
 			return c.bus.Blobs.RemoveUnfinished(ctx)
 		}
 		if err := errors.Join(found.RemoveEvents(ctx), outside(found.sessions)); err != nil {
@@ -191,6 +197,11 @@ func (c *Client) eraseBelongings(ctx context.Context, found belongings, orphans 
 	}
 	for _, note := range found.notes {
 		if err := c.store().EraseNotes(ctx, note.Owner); err != nil {
+			return err
+		}
+	}
+	for run := range found.scored {
+		if err := c.store().EraseScores(ctx, run); err != nil {
 			return err
 		}
 	}

@@ -112,6 +112,11 @@ type Filter struct {
 	Skill, Tool string
 	// Model keeps the runs that used a model, named as "provider/id" or by its id alone.
 	Model string
+	// Scores keeps the runs that have, for each of these conditions, a score that meets it. A condition is
+	// a name, or a name with <, <=, =, !=, >= or > and a number, such as "helpful<1". There may be 16.
+	Scores []string
+	// OwnScores leaves out of Scores all but those that a run's own user gave, for someone who may not read others.
+	OwnScores bool
 
 	// Sort is [SortNewest] by default.
 	Sort Sort
@@ -143,7 +148,7 @@ func (f Filter) forListing() listing.Filter {
 	return listing.Filter{
 		Agent: f.Agent, Agents: f.Agents, Session: f.Session, Tenant: f.Tenant, User: f.User, NoTenant: f.NoTenant, Labels: f.Labels,
 		Statuses: statuses, Since: f.Since, Until: f.Until, Unknown: f.Unknown, Search: f.Search, SkipErrors: f.SkipErrors,
-		Skill: f.Skill, Tool: f.Tool, Model: f.Model,
+		Skill: f.Skill, Tool: f.Tool, Model: f.Model, Scores: f.Scores, OwnScores: f.OwnScores,
 	}
 }
 

@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"maps"
 	"math"
 	"slices"
 	"time"
@@ -28,12 +27,14 @@ const (
 	ByAgent  UsageBy = "agent"
 	ByModel  UsageBy = "model"
 	ByDay    UsageBy = "day"
+	// BySpec compares the versions of each agent. It leaves out the runs that took no step.
+	BySpec UsageBy = "spec"
 )
 
 // Check returns an error unless b is one of the constants.
 func (b UsageBy) Check() error {
-	if !slices.Contains([]UsageBy{ByTenant, ByUser, ByAgent, ByModel, ByDay}, b) {
-		return fmt.Errorf("takes tenant, user, agent, model or day, and not %q", text.Line(string(b), 40))
+	if !slices.Contains([]UsageBy{ByTenant, ByUser, ByAgent, ByModel, ByDay, BySpec}, b) {
+		return fmt.Errorf("takes tenant, user, agent, model, day or spec, and not %q", text.Line(string(b), 40))
 	}
 	return nil
 }
@@ -47,6 +48,8 @@ type UsageFilter struct {
 	Tenant, User, Agent string
 	// Match, if set, keeps only the usage of the agents and owners for which it is true.
 	Match func(agent string, owner events.Owner) bool
+	// OwnScores counts only the scores that each run's own user gave, for someone who may not read others.
+	OwnScores bool
 }
 
 // UsageTotal is what one group has used. Only the names that it is grouped by are set, and they are
@@ -58,6 +61,10 @@ type UsageTotal struct {
 	Model  string `json:"model,omitempty"`
 	// Day is in UTC, as 2006-01-02.
 	Day string `json:"day,omitempty"`
+	// Spec is the start of the hash of an agent's definition, as in step.start, and FirstUsed is
+	// when the first of the runs that are counted began to use it.
+	Spec      string    `json:"spec,omitempty"`
+	FirstUsed time.Time `json:"first_used,omitzero"`
 	// Runs counts sub-agents' runs too, and no prompt that was refused. A run counts under the model that it began with.
 	Runs int `json:"runs"`
 	// Tokens is Input plus Output. Cached is the part of Input that came from a provider's cache.
@@ -67,61 +74,133 @@ type UsageTotal struct {
 	Cached int `json:"cached"`
 	// Dollars leaves out the models that have no price.
 	Dollars float64 `json:"dollars"`
+	// Scores has the mean of each score, by name, over the group's runs that are still stored.
+	Scores map[string]MeanScore `json:"scores,omitempty"`
 }
 
-// Usage returns the runs, tokens and dollars of each group, in the order of their names. It has every
-// model call that was logged before it was called, even of runs that have since been erased, and
-// needs no runtime to be up. It returns [ErrBadFilter] for an unknown f.By.
+// MeanScore is the mean of some scores, and how many they are.
+type MeanScore struct {
+	Mean  float64 `json:"mean"`
+	Count int     `json:"count"`
+}
+
+// Usage returns the runs, tokens, dollars and mean scores of each group, in the order of their names, with
+// an agent's specs oldest first. It has every model call that was logged before it was called, even of runs
+// that have since been erased, and needs no runtime to be up.
+// It returns [ErrBadFilter] for an unknown f.By.
 func (c *Client) Usage(ctx context.Context, f UsageFilter) ([]UsageTotal, error) {
 	f.By = cmp.Or(f.By, ByAgent)
 	if err := f.By.Check(); err != nil {
 		return nil, fmt.Errorf("%w: By %w", ErrBadFilter, err)
 	}
-	rows, _, err := c.store().Usage(ctx, f.Since.UTC().Format(time.DateOnly))
+	since := f.Since.UTC().Format(time.DateOnly)
+	rows, _, err := c.store().Usage(ctx, since)
 	if errors.Is(err, jetstream.ErrStreamNotFound) {
 		err = ErrNoStreams
 	}
 	if err != nil {
 		return nil, err
 	}
-	groups := map[UsageTotal]UsageTotal{}
-	for _, row := range rows {
-		if !f.matches(row.Key) || row.Runs == 0 && row.Own == (events.Usage{}) {
-			continue
-		}
-		group := f.By.groupOf(row.Key)
-		sum, used := cmp.Or(groups[group], group), row.Own
-		sum.Runs, sum.Tokens, sum.Dollars = sum.Runs+row.Runs, sum.Tokens+used.Input+used.Output, sum.Dollars+used.Dollars
-		sum.Input, sum.Output, sum.Cached = sum.Input+used.Input, sum.Output+used.Output, sum.Cached+used.Cached
-		groups[group] = sum
+	scored, err := c.store().ScoredRuns(ctx, func(run kv.ScoredRun) bool { return run.Usage.Day >= since && f.matches(run.Usage) })
+	if err != nil {
+		return nil, err
 	}
-	totals := slices.SortedFunc(maps.Values(groups), func(a, b UsageTotal) int {
-		return cmp.Or(cmp.Compare(a.Tenant, b.Tenant), cmp.Compare(a.User+a.Agent+a.Model+a.Day, b.User+b.Agent+b.Model+b.Day))
+	sums, scores := f.sumRows(rows), f.groupScores(scored)
+	var totals []UsageTotal
+	for group, sum := range sums {
+		totals = append(totals, totalOf(group, sum, scores[group]))
+	}
+	slices.SortFunc(totals, func(a, b UsageTotal) int {
+		return cmp.Or(
+			cmp.Compare(a.Tenant, b.Tenant), cmp.Compare(a.User+a.Agent+a.Model+a.Day, b.User+b.Agent+b.Model+b.Day),
+			a.FirstUsed.Compare(b.FirstUsed), cmp.Compare(a.Spec, b.Spec),
+		)
 	})
-	for i := range totals {
-		totals[i].Dollars = math.Round(totals[i].Dollars*1e9) / 1e9 // Or the last digits would depend on the order of the sum.
-	}
 	return totals, nil
 }
 
+// sumRows adds up the rows that match, by group.
+func (f UsageFilter) sumRows(rows []kv.UsageRow) map[kv.UsageKey]kv.UsageRow {
+	sums := map[kv.UsageKey]kv.UsageRow{}
+	for _, row := range rows {
+		if f.By == BySpec {
+			row.Runs = row.Pinned
+		}
+		if f.matches(row.Key) && (row.Runs > 0 || row.Own != events.Usage{}) {
+			group := f.By.groupOf(row.Key)
+			sums[group] = sums[group].Plus(row)
+		}
+	}
+	return sums
+}
+
+func (f UsageFilter) groupScores(runs map[string]kv.ScoredRun) map[kv.UsageKey][]events.Score {
+	groups := map[kv.UsageKey][]events.Score{}
+	for _, run := range runs {
+		scores, group := run.Scores, f.By.groupOf(run.Usage)
+		if f.OwnScores {
+			scores = run.OwnScores()
+		}
+		groups[group] = append(groups[group], scores...)
+	}
+	return groups
+}
+
+func totalOf(group kv.UsageKey, sum kv.UsageRow, scores []events.Score) UsageTotal {
+	used := sum.Own
+	total := UsageTotal{
+		Tenant: group.Tenant, User: group.User, Agent: group.Agent, Model: group.Model, Day: group.Day, Spec: group.Spec,
+		Runs: sum.Runs, Tokens: used.Input + used.Output, Input: used.Input, Output: used.Output, Cached: used.Cached,
+		Dollars: roundSum(used.Dollars), Scores: meanScores(scores),
+	}
+	if group.Spec != "" && sum.FirstPinned > 0 {
+		total.FirstUsed = time.UnixMilli(sum.FirstPinned).UTC()
+	}
+	return total
+}
+
+func meanScores(scores []events.Score) map[string]MeanScore {
+	if len(scores) == 0 {
+		return nil
+	}
+	sums, counts := map[string]float64{}, map[string]int{}
+	for _, score := range scores {
+		sums[score.Name] += score.Value
+		counts[score.Name]++
+	}
+	means := map[string]MeanScore{}
+	for name, count := range counts {
+		means[name] = MeanScore{Mean: roundSum(sums[name] / float64(count)), Count: count}
+	}
+	return means
+}
+
+// roundSum drops the last digits, which depend on the order of the sum.
+func roundSum(x float64) float64 { return math.Round(x*1e9) / 1e9 }
+
 func (f UsageFilter) matches(k kv.UsageKey) bool {
 	named := cmp.Or(f.Tenant, k.Tenant) == k.Tenant && cmp.Or(f.User, k.User) == k.User && cmp.Or(f.Agent, k.Agent) == k.Agent
+	if f.By == BySpec && k.Spec == "" {
+		return false
+	}
 	return named && (f.Match == nil || f.Match(k.Agent, events.Owner{Tenant: k.Tenant, User: k.User}))
 }
 
-// groupOf returns an empty total with the names of a row's group.
-func (b UsageBy) groupOf(k kv.UsageKey) UsageTotal {
+// groupOf returns a row's key with only the names of its group.
+func (b UsageBy) groupOf(k kv.UsageKey) kv.UsageKey {
 	switch b {
 	case ByTenant:
-		return UsageTotal{Tenant: k.Tenant}
+		return kv.UsageKey{Tenant: k.Tenant}
 	case ByUser:
-		return UsageTotal{Tenant: k.Tenant, User: k.User}
+		return kv.UsageKey{Tenant: k.Tenant, User: k.User}
 	case ByModel:
-		return UsageTotal{Model: k.Model}
+		return kv.UsageKey{Model: k.Model}
 	case ByDay:
-		return UsageTotal{Day: k.Day}
+		return kv.UsageKey{Day: k.Day}
+	case BySpec:
+		return kv.UsageKey{Agent: k.Agent, Spec: k.Spec}
 	default:
-		return UsageTotal{Agent: k.Agent}
+		return kv.UsageKey{Agent: k.Agent}
 	}
 }
 

@@ -8,6 +8,7 @@
 //   - registry.go: what workers can run, and the agents that runs have pinned.
 //   - triggers.go: each trigger's record and lease, and the events that runs wait for.
 //   - notes.go and erasures.go: what agents remember of a user, and requests to erase one.
+//   - scores.go: the feedback on each run.
 //   - rates.go: the rate limits that all workers share.
 //   - usage*.go: the totals of runs, tokens and dollars. quotas.go has the counts of runs under quotas.
 //   - dedup.go: records that make a repeated request count once.

@@ -77,7 +77,7 @@ func (u *usageSums) add(row UsageRow) {
 	k := row.Key
 	sum, known := u.rows[k]
 	if !known {
-		u.bytes += rowBytes + len(k.Tenant) + len(k.User) + len(k.Agent) + len(k.Model)
+		u.bytes += rowBytes + len(k.Tenant) + len(k.User) + len(k.Agent) + len(k.Model) + len(k.Spec)
 	}
 	u.rows[k] = row.Plus(sum)
 }

@@ -21,13 +21,21 @@ type UsageKey struct {
 	User   string `json:"user,omitempty"`
 	Agent  string `json:"agent"`
 	Model  string `json:"model,omitempty"`
+	// Spec is the start of the hash of the agent's definition. A run's start has none yet.
+	Spec string `json:"spec,omitempty"`
 }
+
+// shortSpec keeps enough of a hash to tell an agent's definitions apart.
+func shortSpec(hash string) string { return hash[:min(len(hash), 12)] }
 
 // UsageRow is an amount of usage. Several rows may have the same key, and then add up.
 type UsageRow struct {
 	Key UsageKey `json:"key"`
 	// Runs counts the runs that started, sub-agents' included, and not the prompts that were refused.
 	Runs int `json:"runs,omitempty"`
+	// Pinned counts the runs that pinned the key's Spec, and FirstPinned is when the first did, in Unix milliseconds.
+	Pinned      int   `json:"pinned,omitempty"`
+	FirstPinned int64 `json:"first_pinned,omitempty"`
 	// Own is what the agent's own model calls consumed.
 	Own events.Usage `json:"own"`
 	// DelegatedTokens and DelegatedDollars are what its sub-agents reported to it. Their own rows have that too.
@@ -38,6 +46,7 @@ type UsageRow struct {
 // Plus returns the sum of two rows, under the key of the first.
 func (r UsageRow) Plus(other UsageRow) UsageRow {
 	r.Runs, r.Own = r.Runs+other.Runs, r.Own.Plus(other.Own)
+	r.Pinned, r.FirstPinned = r.Pinned+other.Pinned, cmp.Or(min(r.FirstPinned, other.FirstPinned), r.FirstPinned, other.FirstPinned)
 	r.DelegatedTokens, r.DelegatedDollars = r.DelegatedTokens+other.DelegatedTokens, r.DelegatedDollars+other.DelegatedDollars
 	return r
 }
@@ -47,8 +56,13 @@ type UsageCursor struct {
 	Seq uint64 `json:"seq"`
 	// Time is that of the message at Seq or, if that was erased unread, of one before it.
 	Time time.Time `json:"time"`
-	// Calling has the model of each call that is under way, by run, since a response does not name it.
-	Calling map[string]string `json:"calling,omitempty"`
+	// Calling has each model call that is under way, by run, since a response names neither its model nor its spec.
+	Calling map[string]modelCall `json:"calling,omitempty"`
+}
+
+type modelCall struct {
+	Model string `json:"model"`
+	Spec  string `json:"spec"`
 }
 
 // ErrUsageErased means that events were erased before they were read. The stored totals have them.
@@ -78,7 +92,7 @@ func (s *Store) readUsage(ctx context.Context, at *UsageCursor, add func(UsageRo
 	if err := s.realign(ctx, at, end); err != nil {
 		return false, err
 	}
-	calling := make(map[string]string, len(at.Calling))
+	calling := make(map[string]modelCall, len(at.Calling))
 	maps.Copy(calling, at.Calling) // The caller may have kept the cursor as it was.
 	at.Calling = calling
 	from, read := at.Seq, uint64(0)
@@ -128,9 +142,9 @@ func (s *Store) realign(ctx context.Context, at *UsageCursor, end uint64) error 
 
 // countMessage adds what one logged event consumed. It takes each amount from the event that first
 // has it, and never from the totals of a step or a run, so nothing is counted twice.
-func (s *Store) countMessage(ctx context.Context, msg bus.Msg, calling map[string]string, add func(UsageRow)) error {
+func (s *Store) countMessage(ctx context.Context, msg bus.Msg, calling map[string]modelCall, add func(UsageRow)) error {
 	run, kind := bus.Logged(msg)
-	model := calling[run]
+	call := calling[run]
 	switch kind {
 	case events.TypeLLMResponse, events.TypeTimerSet, events.TypeStepEnd, events.TypeRunEnded:
 		delete(calling, run)
@@ -151,9 +165,17 @@ func (s *Store) countMessage(ctx context.Context, msg bus.Msg, calling map[strin
 		return err
 	}
 	e := rec.Event
+	if call.Spec == "" && e.Step > 0 && kind != events.TypeStepStart && kind != events.TypeToolResult {
+		// The cursor forgets a call while it waits for a timer, since very many may.
+		described, err := s.describeRun(ctx, run)
+		if err != nil && !errors.Is(err, bus.ErrUnknownRun) && !errors.Is(err, bus.ErrUnreadable) && !errors.Is(err, bus.ErrLogRestarted) {
+			return err
+		}
+		call.Spec = described.Usage.Spec
+	}
 	count := func(model string, row UsageRow) {
 		if row != (UsageRow{}) {
-			row.Key = UsageKey{Day: msg.Time.UTC().Format(time.DateOnly), Tenant: e.Tenant, User: e.User, Agent: e.Agent, Model: model}
+			row.Key = UsageKey{Day: msg.Time.UTC().Format(time.DateOnly), Tenant: e.Tenant, User: e.User, Agent: e.Agent, Model: model, Spec: call.Spec}
 			add(row)
 		}
 	}
@@ -164,18 +186,22 @@ func (s *Store) countMessage(ctx context.Context, msg bus.Msg, calling map[strin
 			count(d.Model, UsageRow{Runs: 1})
 		}
 	case events.StepStart:
-		calling[run] = d.Model
+		call = modelCall{Model: d.Model, Spec: shortSpec(d.Spec)}
+		calling[run] = call
+		if e.Step == 1 {
+			count(d.Model, UsageRow{Pinned: 1, FirstPinned: msg.Time.UnixMilli()})
+		}
 	case events.LLMRetry:
-		calling[run], failed = d.Model, d.Failure
+		calling[run], failed = modelCall{Model: d.Model, Spec: call.Spec}, d.Failure
 	case events.TimerSet:
 		failed = d.Failure
 	case events.LLMResponse:
-		count(model, UsageRow{Own: d.Usage})
+		count(call.Model, UsageRow{Own: d.Usage})
 	case events.ContextCompacted:
-		count(cmp.Or(d.Model, model), UsageRow{Own: d.Usage})
+		count(cmp.Or(d.Model, call.Model), UsageRow{Own: d.Usage})
 	case events.StepEnd:
 		failed = d.Failure
-		count(model, UsageRow{Own: d.PartialUsage})
+		count(call.Model, UsageRow{Own: d.PartialUsage})
 	case events.ToolResult:
 		count("", UsageRow{DelegatedTokens: d.Usage.Input + d.Usage.Output, DelegatedDollars: d.Usage.Dollars})
 	}

@@ -33,13 +33,14 @@ func (f *runFilter) register(flags *pflag.FlagSet) {
 	flags.StringVar(&f.Skill, "skill", "", "only runs that used this skill")
 	flags.StringVar(&f.Tool, "tool", "", "only runs that called this tool")
 	flags.StringVar(&f.Model, "model", "", "only runs that used this model, as provider/id or its id alone")
+	flags.StringArrayVar(&f.Scores, "score", nil, "only runs with a score that meets this `condition`, such as 'helpful<1'; repeat it for more")
 	callerFlags(flags, &f.caller, "only the runs of")
 	flags.StringArrayVar(&f.labels, "label", nil, "only runs with this label, as `name=value`; repeat it for more")
 }
 
 // isSet reports whether any flag narrows the runs. An empty value does not.
 func (f *runFilter) isSet() bool {
-	return f.Unknown || cmp.Or(slices.Concat(f.statuses, f.labels, []string{
+	return f.Unknown || cmp.Or(slices.Concat(f.statuses, f.labels, f.Scores, []string{
 		f.Agent, f.Session, f.since, f.until, f.Search, f.Skill, f.Tool, f.Model, f.caller.Tenant, f.caller.User,
 	})...) != ""
 }
@@ -53,7 +54,7 @@ func (f *runFilter) parse() error {
 	f.Until, untilErr = listing.ParseUntil(f.until)
 	return cmp.Or(
 		labelErr, badFlag("status", statusErr), badFlag("since", sinceErr), badFlag("until", untilErr),
-		badFlag("search", listing.CheckSearch(f.Search)), badFlag("sort", listing.Sort(f.Sort).Check()),
+		badFlag("search", listing.CheckSearch(f.Search)), badFlag("score", listing.CheckScores(f.Scores)), badFlag("sort", listing.Sort(f.Sort).Check()),
 	)
 }
 

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"maps"
 	"os"
 	"regexp"
 	"slices"
@@ -28,8 +29,8 @@ func (a *app) usage() *cobra.Command {
 	var since string
 	var asCSV bool
 	cmd := &cobra.Command{
-		Use: "usage", Short: "Total the runs, tokens and dollars",
-		Long:    "Totals the runs, tokens and dollars, including those of runs that have been erased. Days are in UTC.",
+		Use: "usage", Short: "Total the runs, tokens and dollars, with mean scores",
+		Long:    "Totals the runs, tokens and dollars, including those of runs that have been erased. Days are in UTC.\nWith --by spec, each row is one version of an agent.",
 		Example: "  kctl usage --by tenant --since 30d\n  kctl usage --by user --tenant acme --csv > acme.csv",
 		Args:    cobra.NoArgs,
 		PreRunE: func(*cobra.Command, []string) (err error) {
@@ -48,16 +49,16 @@ func (a *app) usage() *cobra.Command {
 			if asCSV {
 				return writeUsageCSV(os.Stdout, filter.By, totals)
 			}
-			return usageList(filter.By).print(totals, a.json)
+			return usageList(filter.By, scoreNames(totals)).print(totals, a.json)
 		}),
 	}
 	flags := cmd.Flags()
-	flags.StringVar((*string)(&filter.By), "by", string(keel.ByAgent), "the `group` of each row: tenant, user, agent, model or day")
+	flags.StringVar((*string)(&filter.By), "by", string(keel.ByAgent), "the `group` of each row: tenant, user, agent, model, day or spec")
 	flags.StringVar(&since, "since", "", "only from the day of this `time`: 7d, 2026-12-25, or RFC 3339")
 	flags.StringVar(&filter.Agent, "agent", "", "only this agent's usage")
 	callerFlags(flags, &caller, "only the usage of")
 	flags.BoolVar(&asCSV, "csv", false, "print CSV, with a header")
-	_ = cmd.RegisterFlagCompletionFunc("by", cli.Choices("tenant", "user", "agent", "model", "day")) // The flag exists.
+	_ = cmd.RegisterFlagCompletionFunc("by", cli.Choices("tenant", "user", "agent", "model", "day", "spec")) // The flag exists.
 	return cmd
 }
 
@@ -66,27 +67,65 @@ func usageGroup(by keel.UsageBy, t keel.UsageTotal) (columns, names []string) {
 	if by == keel.ByUser {
 		return []string{"tenant", "user"}, []string{t.Tenant, t.User}
 	}
+	if by == keel.BySpec {
+		return []string{"agent", "spec", "first_used"}, []string{t.Agent, t.Spec, firstUsed(t)}
+	}
 	return []string{string(by)}, []string{cmp.Or(t.Tenant, t.Agent, t.Model, t.Day)}
 }
 
-func usageList(by keel.UsageBy) list[keel.UsageTotal] {
+func firstUsed(t keel.UsageTotal) string {
+	if t.FirstUsed.IsZero() {
+		return ""
+	}
+	return t.FirstUsed.Format(time.RFC3339)
+}
+
+// scoreColumns bounds the scores that get a column, since users choose their names. --json has them all.
+const scoreColumns = 8
+
+// scoreNames returns the names of the scores that were given most often, in alphabetical order.
+func scoreNames(totals []keel.UsageTotal) []string {
+	given := map[string]int{}
+	for _, t := range totals {
+		for name, score := range t.Scores {
+			given[name] += score.Count
+		}
+	}
+	names := slices.SortedFunc(maps.Keys(given), func(a, b string) int { return cmp.Or(given[b]-given[a], cmp.Compare(a, b)) })
+	return slices.Sorted(slices.Values(names[:min(len(names), scoreColumns)]))
+}
+
+func usageList(by keel.UsageBy, scores []string) list[keel.UsageTotal] {
 	columns, _ := usageGroup(by, keel.UsageTotal{})
 	return list[keel.UsageTotal]{
-		columns: append(strings.Fields(strings.ToUpper(strings.Join(columns, " "))), "RUNS", "TOKENS", "DOLLARS"),
+		columns: slices.Concat(strings.Fields(strings.ToUpper(strings.Join(columns, " "))), []string{"RUNS", "TOKENS", "DOLLARS"}, scores),
 		none:    "There is no usage.",
 		row: func(t keel.UsageTotal) []string {
 			_, names := usageGroup(by, t)
 			for i, name := range names {
 				names[i] = cmp.Or(text.Line(name, 80), "-")
 			}
-			return append(names, strconv.Itoa(t.Runs), strconv.Itoa(t.Tokens), fmt.Sprintf("%.4f", t.Dollars))
+			row := slices.Concat(names, []string{strconv.Itoa(t.Runs), strconv.Itoa(t.Tokens), fmt.Sprintf("%.4f", t.Dollars)})
+			for _, name := range scores {
+				mean := "-"
+				if score, given := t.Scores[name]; given {
+					mean = fmt.Sprintf("%.2f (%d)", score.Mean, score.Count)
+				}
+				row = append(row, mean)
+			}
+			return row
 		},
 	}
 }
 
 func writeUsageCSV(w io.Writer, by keel.UsageBy, totals []keel.UsageTotal) error {
 	columns, _ := usageGroup(by, keel.UsageTotal{})
-	records := [][]string{slices.Concat(columns, []string{"runs", "tokens", "input", "output", "cached", "dollars"})}
+	columns = append(columns, "runs", "tokens", "input", "output", "cached", "dollars")
+	scores := scoreNames(totals)
+	for _, name := range scores {
+		columns = append(columns, "mean_"+name, "count_"+name)
+	}
+	records := [][]string{columns}
 	for _, t := range totals {
 		_, record := usageGroup(by, t)
 		for i, name := range record {
@@ -95,7 +134,15 @@ func writeUsageCSV(w io.Writer, by keel.UsageBy, totals []keel.UsageTotal) error
 		for _, n := range []int{t.Runs, t.Tokens, t.Input, t.Output, t.Cached} {
 			record = append(record, strconv.Itoa(n))
 		}
-		records = append(records, append(record, strconv.FormatFloat(t.Dollars, 'f', -1, 64)))
+		record = append(record, strconv.FormatFloat(t.Dollars, 'f', -1, 64))
+		for _, name := range scores {
+			mean := ""
+			if score, given := t.Scores[name]; given {
+				mean = strconv.FormatFloat(score.Mean, 'f', -1, 64)
+			}
+			record = append(record, mean, strconv.Itoa(t.Scores[name].Count))
+		}
+		records = append(records, record)
 	}
 	return csv.NewWriter(w).WriteAll(records)
 }

@@ -59,6 +59,7 @@ func (u *users) judge(p plan) map[string]*storedRun {
 		u.judgeSession(s, runs)
 	}
 	u.verify(stored)
+	u.judgeScores()
 	return runs
 }
 

@@ -51,6 +51,8 @@ type users struct {
 	// acknowledged has the jobs whose prompt or event was stored.
 	acknowledged map[string]bool
 	ended        map[string]chan struct{}
+	// scored has the runs whose score was stored.
+	scored []string
 }
 
 // connectUsers connects, and makes the shop's stream. Do it before any worker starts, or Keel takes those subjects.
@@ -145,6 +147,7 @@ func (u *users) playSession(ctx context.Context, s session) {
 		}
 	}
 	u.awaitEnds(ctx, s.jobs)
+	u.score(ctx, s)
 	if s.repeats {
 		u.repeat(ctx, s, s.jobs[0])
 	}

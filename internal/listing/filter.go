@@ -38,12 +38,17 @@ type Filter struct {
 	Search             string
 	SkipErrors         bool
 	Skill, Tool, Model string
+	Scores             []string
+	OwnScores          bool
 }
 
 // Check returns [ErrBadFilter], with the cause, for a filter that cannot be used.
 func (f Filter) Check() error {
 	if err := CheckSearch(f.Search); err != nil {
 		return fmt.Errorf("%w: the search %w", ErrBadFilter, err)
+	}
+	if err := CheckScores(f.Scores); err != nil {
+		return fmt.Errorf("%w: Scores %w", ErrBadFilter, err)
 	}
 	if err := events.CheckLabels(f.Labels); err != nil {
 		return fmt.Errorf("%w: %w", ErrBadFilter, err)

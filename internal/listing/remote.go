@@ -77,6 +77,14 @@ type remote struct {
 
 var errNoIndex = errors.New("no index answers")
 
+// indexFor returns the index that answers a filter. None has scores.
+func indexFor(ctx context.Context, b *bus.Bus, f Filter) remote {
+	if len(f.Scores) > 0 {
+		return remote{}
+	}
+	return findIndex(ctx, b)
+}
+
 func findIndex(ctx context.Context, b *bus.Bus) remote {
 	for _, timeout := range []time.Duration{refusalTime, findTimeout} {
 		if mayNotAsk(b) {

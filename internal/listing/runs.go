@@ -70,7 +70,7 @@ func Total(ctx context.Context, b *bus.Bus, f Filter) (Totals, error) {
 		return Totals{}, err
 	}
 	defer l.stopPrompts()
-	totals, err := findIndex(ctx, b).total(ctx, l.query)
+	totals, err := indexFor(ctx, b, f).total(ctx, l.query)
 	if err != nil {
 		totals, err = totalFromStore(ctx, b, l.query)
 	}
@@ -168,7 +168,7 @@ func openList(ctx context.Context, b *bus.Bus, f Filter, sort Sort, cursor strin
 	}
 	// The inbox is read before the log's end. The other way round, a run could start after
 	// the one read and leave the inbox before the other.
-	if at.Prompt > 0 && f.admits(events.StatusQueued) {
+	if at.Prompt > 0 && f.admits(events.StatusQueued) && len(f.Scores) == 0 {
 		err = l.openPrompts(ctx, at)
 	}
 	if err == nil && cursor == "" {
@@ -279,7 +279,7 @@ func (l *list) ifQueued(ctx context.Context, q bus.Queued) (*Summary, error) {
 // started yields what a query asks for from an index, and from the store once no index answers.
 func started(ctx context.Context, b *bus.Bus, q Query) iter.Seq2[Run, error] {
 	return iterate(func(emit func(Run) error) error {
-		index := findIndex(ctx, b)
+		index := indexFor(ctx, b, q.Filter)
 		for limit := firstPage; ; limit = min(4*limit, MaxPage) {
 			erasures := b.Runs.Erasures()
 			page, err := index.runs(ctx, q, limit)

@@ -94,6 +94,9 @@ func scan(ctx context.Context, b *bus.Bus, q Query, emit func(Run) error) error 
 
 // starts yields the run.started of each run that a query may ask for, newest first.
 func starts(ctx context.Context, b *bus.Bus, q Query) iter.Seq2[bus.Record, error] {
+	if len(q.Filter.Scores) > 0 {
+		return scoredStarts(ctx, b, q)
+	}
 	if q.Filter.onlyUnended() {
 		return unendedStarts(ctx, b)
 	}

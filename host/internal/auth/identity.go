@@ -119,7 +119,7 @@ func (id identity) confine(f keel.Filter) (keel.Filter, error) {
 		if f.Skill != "" || f.Model != "" {
 			return f, refuse(ErrForbidden, "the role %s may not filter by skill or model", id.Role)
 		}
-		f.SkipErrors = true
+		f.SkipErrors, f.OwnScores = true, true
 	}
 	if len(id.agents) > 0 {
 		if f.Agents != nil {

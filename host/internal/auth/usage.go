@@ -13,10 +13,10 @@ import (
 
 // Usage totals the usage that is within the caller's reach.
 func (c *Client) Usage(ctx context.Context, f keel.UsageFilter) ([]keel.UsageTotal, error) {
-	if f.By == keel.ByModel && !c.id.may(Inspect) {
-		return nil, refuse(ErrForbidden, "the role %s may not group usage by model", c.id.Role)
+	if (f.By == keel.ByModel || f.By == keel.BySpec) && !c.id.may(Inspect) {
+		return nil, refuse(ErrForbidden, "the role %s may not group usage by %s", c.id.Role, f.By)
 	}
-	f.Match = c.id.reaches
+	f.Match, f.OwnScores = c.id.reaches, !c.id.may(Inspect)
 	return c.keel.Usage(ctx, f)
 }
 

@@ -106,6 +106,8 @@ func (a *API) routes() []route {
 		{pattern: "POST /v1/runs/{run}/approve", handle: control((*auth.Client).Approve), needs: auth.Answer},
 		{pattern: "POST /v1/runs/{run}/deny", handle: control((*auth.Client).Deny), needs: auth.Answer},
 		{pattern: "GET /v1/approvals", handle: listApprovals, needs: auth.Read, query: approvalParameters},
+		{pattern: "POST /v1/runs/{run}/scores", handle: addScore, needs: auth.Answer},
+		{pattern: "GET /v1/runs/{run}/scores", handle: listScores, needs: auth.Read},
 		{pattern: "GET /v1/usage", handle: getUsage, needs: auth.Read, query: []string{"by", "since", "tenant", "user", "agent"}},
 		{pattern: "GET /v1/events", handle: a.watch, needs: auth.Read, query: []string{"types"}, streams: true},
 		{pattern: "POST /v1/events/{subject}", handle: a.emit},

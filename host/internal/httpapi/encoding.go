@@ -161,7 +161,7 @@ func statusOf(err error) int {
 		return http.StatusUnauthorized
 	case is(auth.ErrForbidden):
 		return http.StatusForbidden
-	case is(bus.ErrBadControl, keel.ErrBadCursor, keel.ErrBadFilter, auth.ErrInvalid):
+	case is(bus.ErrBadControl, keel.ErrBadCursor, keel.ErrBadFilter, keel.ErrBadScore, auth.ErrInvalid):
 		return http.StatusBadRequest
 	case is(keel.ErrUnknownRun, keel.ErrUnknownSession, keel.ErrUnknownTrigger, keel.ErrNoStep):
 		return http.StatusNotFound

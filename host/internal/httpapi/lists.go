@@ -15,7 +15,7 @@ import (
 // The query parameters of the two lists.
 var (
 	approvalParameters = []string{"agent", "tenant", "user", "label", "limit", "cursor"}
-	runParameters      = append([]string{"session", "status", "since", "until", "unknown", "search", "skill", "tool", "model", "sort"}, approvalParameters...)
+	runParameters      = append([]string{"session", "status", "since", "until", "unknown", "search", "skill", "tool", "model", "score", "sort"}, approvalParameters...)
 )
 
 type runPage struct {
@@ -41,6 +41,7 @@ func readFilter(query url.Values) (keel.Filter, error) {
 	f := keel.Filter{
 		Agent: query.Get("agent"), Session: query.Get("session"), Tenant: query.Get("tenant"), User: query.Get("user"),
 		Search: query.Get("search"), Skill: query.Get("skill"), Tool: query.Get("tool"), Model: query.Get("model"), Sort: keel.Sort(query.Get("sort")),
+		Scores: query["score"],
 	}
 	var statusErr, labelErr, sinceErr, untilErr, unknownErr error
 	f.Statuses, statusErr = listing.ParseStatuses(query["status"])
@@ -54,7 +55,7 @@ func readFilter(query url.Values) (keel.Filter, error) {
 	return f, cmp.Or(
 		badParameter("status", statusErr), badParameter("label", labelErr), badParameter("since", sinceErr), badParameter("until", untilErr),
 		badParameter("search", listing.CheckSearch(f.Search)), badParameter("sort", listing.Sort(f.Sort).Check()),
-		checkName("session's name", f.Session), checkName("agent's name", f.Agent), checkOwner(query),
+		badParameter("score", listing.CheckScores(f.Scores)), checkName("session's name", f.Session), checkName("agent's name", f.Agent), checkOwner(query),
 	)
 }
 

@@ -155,6 +155,10 @@ paths:
         - {name: skill, in: query, schema: {type: string}, description: Only runs that used this skill.}
         - {name: tool, in: query, schema: {type: string}, description: Only runs that called this tool.}
         - {name: model, in: query, schema: {type: string}, description: "Only runs that used this model, as provider/id or its id alone."}
+        - name: score
+          in: query
+          schema: {type: array, items: {type: string}, maxItems: 16}
+          description: Only runs with a score that meets each condition, such as helpful<1. A name alone matches any value.
         - name: sort
           in: query
           schema: {enum: [newest, cost, time], default: newest}
@@ -333,12 +337,55 @@ paths:
         "400": {$ref: "#/components/responses/Problem"}
         default: {$ref: "#/components/responses/Problem"}
 
+  /v1/runs/{run}/scores:
+    parameters: [{$ref: "#/components/parameters/run"}]
+    post:
+      operationId: addScore
+      summary: Attach feedback to a run, in place of the caller's earlier score of that name
+      requestBody:
+        required: true
+        content:
+          application/json:
+            schema:
+              type: object
+              required: [name, value]
+              additionalProperties: false
+              properties:
+                name: {type: string, maxLength: 64}
+                value: {type: number}
+                note: {type: string, description: "At most 1,000 bytes."}
+                by: {type: string, description: Who gives it. A key's or a JWT's own name replaces this.}
+      responses:
+        "200":
+          description: The score, as it was stored.
+          content:
+            application/json:
+              schema: {$ref: "#/components/schemas/Score"}
+        "400": {$ref: "#/components/responses/Problem"}
+        "404": {$ref: "#/components/responses/Problem"}
+        default: {$ref: "#/components/responses/Problem"}
+    get:
+      operationId: listScores
+      summary: A run's scores, oldest first. The role user gets only its own
+      responses:
+        "200":
+          description: The scores.
+          content:
+            application/json:
+              schema:
+                type: object
+                required: [scores]
+                properties:
+                  scores: {type: array, items: {$ref: "#/components/schemas/Score"}}
+        "404": {$ref: "#/components/responses/Problem"}
+        default: {$ref: "#/components/responses/Problem"}
+
   /v1/usage:
     get:
       operationId: getUsage
       summary: The runs, tokens and dollars that are within the caller's reach
       parameters:
-        - {name: by, in: query, schema: {type: string, enum: [tenant, user, agent, model, day], default: agent}, description: The role user cannot group by model.}
+        - {name: by, in: query, schema: {type: string, enum: [tenant, user, agent, model, day, spec], default: agent}, description: The role user cannot group by model or spec.}
         - {name: since, in: query, schema: {type: string}, description: "A duration such as 7d, a date, or RFC 3339. All of that day in UTC counts."}
         - {name: tenant, in: query, schema: {type: string, minLength: 1}, description: Only this tenant's.}
         - {name: user, in: query, schema: {type: string, minLength: 1}, description: Only this user's.}
@@ -363,6 +410,15 @@ paths:
                         agent: {type: string}
                         model: {type: string}
                         day: {type: string, format: date}
+                        spec: {type: string, description: The start of the hash of the agent's definition.}
+                        first_used: {type: string, format: date-time}
+                        scores:
+                          type: object
+                          description: The mean of each score, by name.
+                          additionalProperties:
+                            type: object
+                            required: [mean, count]
+                            properties: {mean: {type: number}, count: {type: integer}}
                         runs: {type: integer}
                         tokens: {type: integer}
                         input: {type: integer}
@@ -693,6 +749,16 @@ components:
         text/plain: {schema: {type: string}}
 
   schemas:
+    Score:
+      type: object
+      required: [name, value, time]
+      properties:
+        name: {type: string}
+        value: {type: number}
+        note: {type: string}
+        by: {type: string}
+        caller: {$ref: "#/components/schemas/Caller"}
+        time: {type: string, format: date-time}
     Emitted:
       type: object
       required: [id, subject, stream]

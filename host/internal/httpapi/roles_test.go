@@ -67,6 +67,8 @@ var walks = map[string]walk{
 	"POST /v1/runs/{run}/approve":                  {want: answers, prompt: "refund"},
 	"POST /v1/runs/{run}/deny":                     {want: answers, prompt: "refund"},
 	"GET /v1/approvals":                            {want: anyCaller},
+	"POST /v1/runs/{run}/scores":                   {want: "ok  403 ok  ok  ok    404 404 404 404 404", body: `{"name": "helpful", "value": 1}`},
+	"GET /v1/runs/{run}/scores":                    {want: readsRun},
 	"GET /v1/usage":                                {want: anyCaller},
 	"GET /v1/events":                               {want: anyCaller},
 	"POST /v1/events/{subject}":                    {want: rootOnly, body: "{}"},
