@@ -18,7 +18,7 @@ var layers = [][]string{
 	{"host"},
 	{"internal/config", "internal/regress", "internal/verified"},
 	{""},
-	{"agents", "internal/listing"},
+	{"agents", "internal/listing", "internal/notify"},
 	{"providers", "tools", "skills", "internal/keeltest"},
 	{"kv"},
 	{"bus"},
