@@ -117,6 +117,8 @@ func (a *API) routes() []route {
 		{pattern: "GET /v1/triggers", handle: a.listTriggers},
 		{pattern: "POST /v1/triggers/{id}/pause", handle: setTrigger(a.client.PauseTrigger)},
 		{pattern: "POST /v1/triggers/{id}/resume", handle: setTrigger(a.client.ResumeTrigger)},
+		{pattern: "GET /v1/deliveries", handle: a.listDeliveries, query: []string{"endpoint", "run", "status", "limit", "cursor"}},
+		{pattern: "POST /v1/deliveries/retry", handle: a.retryDeliveries},
 		{pattern: "POST /v1/console/links", handle: a.createLink},
 		{pattern: "POST /v1/console/sign-in", handle: a.signIn, exposure: public},
 		{pattern: "GET /healthz", handle: probe(a.opts.Healthy), exposure: public},

@@ -485,13 +485,17 @@ paths:
     post:
       operationId: deliver
       summary: Deliver a signed webhook
-      description: The signature, by GitHub's scheme or by Standard Webhooks', stands in for the token.
+      description: The webhook's own signature or secret stands in for the token.
       security: []
       requestBody:
         required: true
         content:
           "*/*": {}
       responses:
+        "200":
+          description: Under the scheme slack, the event is stored and the body is empty, or the body is Slack's challenge.
+          content:
+            text/plain: {}
         "202": {$ref: "#/components/responses/Emitted"}
         "401": {$ref: "#/components/responses/Problem"}
         "404": {$ref: "#/components/responses/Problem"}
@@ -565,6 +569,61 @@ paths:
       summary: Have a trigger go on from where it was paused
       responses:
         "204": {description: It goes on.}
+        "404": {$ref: "#/components/responses/Problem"}
+        default: {$ref: "#/components/responses/Problem"}
+
+  /v1/deliveries:
+    get:
+      operationId: listDeliveries
+      summary: The events that wait for an endpoint under notify, or have failed
+      parameters:
+        - {name: endpoint, in: query, schema: {type: string}}
+        - {name: run, in: query, schema: {type: string}}
+        - {name: status, in: query, schema: {enum: [waiting, failed]}}
+        - {$ref: "#/components/parameters/limit"}
+        - {$ref: "#/components/parameters/cursor"}
+      responses:
+        "200":
+          description: A page, with the newest event first.
+          content:
+            application/json:
+              schema:
+                type: object
+                required: [deliveries]
+                properties:
+                  deliveries: {type: array, items: {$ref: "#/components/schemas/Delivery"}}
+                  next: {type: string}
+        "400": {$ref: "#/components/responses/Problem"}
+        "404": {$ref: "#/components/responses/Problem"}
+        default: {$ref: "#/components/responses/Problem"}
+
+  /v1/deliveries/retry:
+    post:
+      operationId: retryDeliveries
+      summary: Send deliveries again now, and try each for three more days
+      description: Each field narrows which are sent. With none, all are.
+      requestBody:
+        content:
+          application/json:
+            schema:
+              type: object
+              additionalProperties: false
+              properties:
+                id: {type: string}
+                endpoint: {type: string}
+                run: {type: string}
+                status: {enum: [waiting, failed]}
+      responses:
+        "200":
+          description: They are due.
+          content:
+            application/json:
+              schema:
+                type: object
+                required: [retried]
+                properties:
+                  retried: {type: integer}
+        "400": {$ref: "#/components/responses/Problem"}
         "404": {$ref: "#/components/responses/Problem"}
         default: {$ref: "#/components/responses/Problem"}
 
@@ -1026,6 +1085,20 @@ components:
         disable_model_invocation: {type: boolean, description: 'The model cannot list, search or load it.'}
         path: {type: string}
         body: {type: string}
+
+    Delivery:
+      type: object
+      required: [id, endpoint, run, type, time, status, attempts]
+      properties:
+        id: {type: string, description: Its webhook-id.}
+        endpoint: {type: string}
+        run: {type: string}
+        type: {type: string}
+        time: {type: string, format: date-time}
+        status: {enum: [waiting, failed]}
+        attempts: {type: integer}
+        next_attempt: {type: string, format: date-time}
+        last_error: {type: string}
 
     Trigger:
       type: object

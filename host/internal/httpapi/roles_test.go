@@ -75,6 +75,8 @@ var walks = map[string]walk{
 	"GET /v1/skills":                               {want: rootOnly},
 	"GET /v1/skills/{id}":                          {want: rootOnly},
 	"GET /v1/triggers":                             {want: rootOnly},
+	"GET /v1/deliveries":                           {want: rootOnly},
+	"POST /v1/deliveries/retry":                    {want: rootOnly},
 	"POST /v1/triggers/{id}/pause":                 {want: rootOnly},
 	"POST /v1/triggers/{id}/resume":                {want: rootOnly},
 	"POST /v1/console/links":                       {want: rootOnly},
