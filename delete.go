@@ -310,7 +310,7 @@ func (c *Client) eraseRun(ctx context.Context, ref events.Ref) error {
 			return err
 		}
 	}
-	if err := errors.Join(c.store().RemoveWaits(ctx, ref.Run, ""), c.bus.Queues.EraseTickets(ctx, ref)); err != nil {
+	if err := errors.Join(c.store().RemoveWaits(ctx, ref.Run, ""), c.store().EraseOutgoing(ctx, ref.Run), c.bus.Queues.EraseTickets(ctx, ref)); err != nil {
 		return err
 	}
 	if err := c.keepUsage(ctx); err != nil {

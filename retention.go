@@ -118,12 +118,16 @@ func (c *Client) eraseExpired(ctx context.Context, runs []expired) error {
 		return err
 	}
 	var owners []events.Ref
+	var ids []string
 	for _, run := range runs {
 		owner := run.Ref
 		if run.withSession {
 			owner.Run = ""
 		}
-		owners = append(owners, owner)
+		owners, ids = append(owners, owner), append(ids, run.Run)
+	}
+	if err := c.store().EraseOutgoing(ctx, ids...); err != nil {
+		return err
 	}
 	blobs, err := c.bus.Blobs.List(ctx, owners...)
 	if err != nil {
