@@ -123,9 +123,10 @@ func TestUsageComparesTheVersionsOfAnAgent(t *testing.T) {
 		}
 		reply.Fail(503, "busy") // The retry waits for a timer, and still counts under its spec.
 	})
+	retries := strings.Replace(oneAgent, "retry_for: 0s", "retry_for: 1h", 1)
 	var specs []string
 	for _, values := range [][]float64{{0, 1}, {1}} {
-		h := r.startWith(oneAgent+fmt.Sprintf("    system: version %d\n", len(specs)), host.Options{})
+		h := r.startWith(retries+fmt.Sprintf("    system: version %d\n", len(specs)), host.Options{})
 		var log keeltest.Log
 		for _, value := range values {
 			log = r.run(keel.Prompt{Text: "hi"})

@@ -44,6 +44,7 @@ func TestEveryStatusInTheOpenAPIFileIsAnswered(t *testing.T) {
 	r.tourRegistries()
 	r.tourSignIn()
 	r.do(200, "DELETE /v1/users/ann?dry_run=true", "")
+	r.tourScores()
 	r.tourQuotas()
 
 	stopNATS()

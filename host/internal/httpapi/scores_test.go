@@ -32,3 +32,14 @@ func TestAUserSeesOnlyItsOwnScores(t *testing.T) {
 	assert.Empty(t, r.do(200, "GET /v1/runs?score=helpful", "", r.key("globex/gus", events.CallerViewer)...).Get("runs").Array())
 	r.refused(403, "by spec", "GET /v1/usage?by=spec", "", ann...)
 }
+
+func (r *rig) tourScores() {
+	const score = `{"name": "helpful", "value": 1}`
+	run := r.prompt("hi")
+	r.finish(run)
+	r.do(200, "POST /v1/runs/"+run+"/scores", score)
+	r.do(400, "POST /v1/runs/"+run+"/scores", "{}")
+	r.do(404, "POST /v1/runs/r_none/scores", score)
+	r.do(200, "GET /v1/runs/"+run+"/scores", "")
+	r.do(404, "GET /v1/runs/r_none/scores", "")
+}
