@@ -134,6 +134,12 @@ func (c *Client) Session(ctx context.Context, agent, name string) (Session, erro
 	return s, cmp.Or(turnErr, snapshotErr)
 }
 
+// SessionInfo returns the summary of a session, without its Updated, or [ErrUnknownSession]. Unlike [Client.Session], it reads no turn.
+func (c *Client) SessionInfo(ctx context.Context, agent, name string) (SessionInfo, error) {
+	ref, head, err := c.head(ctx, agent, name)
+	return infoOf(ref, head, time.Time{}), err
+}
+
 func visible(turns []kv.Turn) []events.Message {
 	messages := []events.Message{}
 	for _, turn := range turns {
@@ -401,27 +407,13 @@ func checkTurn(turn kv.Turn) error {
 	} else if text.TooDeep(state) {
 		return fmt.Errorf("its state nests more than %d deep, which is the limit", text.MaxDepth)
 	}
-	var due []events.ToolCall
-	for i, m := range turn.Messages {
-		switch {
-		case (i == 0) != m.IsPrompt():
+	if turn.Carried < 0 || turn.Carried > len(turn.Messages) {
+		return errors.New("its carried is not a number of its messages")
+	}
+	for i, m := range turn.Messages[turn.Carried:] {
+		if (i == 0) != m.IsPrompt() {
 			return errors.New("its first message, and no other, must be the user's prompt")
-		case !slices.Contains([]events.Role{events.RoleUser, events.RoleAssistant, events.RoleTool}, m.Role):
-			return fmt.Errorf("there is no role %q", text.Line(string(m.Role), 40))
-		case m.Role == events.RoleTool && len(due) > 0 && m.CallID == due[0].CallID:
-			due = due[1:]
-		case m.Role == events.RoleTool || len(due) > 0:
-			return fmt.Errorf("message %d is not the result of the call before it", i+1)
-		case slices.ContainsFunc(m.ToolCalls, func(c events.ToolCall) bool {
-			return m.Role != events.RoleAssistant || c.CallID == "" || len(c.Arguments) == 0 || c.Arguments[0] != '{'
-		}):
-			return fmt.Errorf("message %d has a call with no id, or whose arguments are no object", i+1)
-		default:
-			due = m.ToolCalls
 		}
 	}
-	if len(due) > 0 {
-		return fmt.Errorf("the call %s has no result", text.Line(due[0].CallID, 80))
-	}
-	return nil
+	return events.CheckMessages(turn.Messages)
 }

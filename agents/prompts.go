@@ -42,6 +42,9 @@ func (w *Worker) startAs(q bus.Queued, edit func(*events.RunStarted) error) erro
 	if err == nil {
 		err = edit(&started)
 	}
+	if started.Busy || started.Cancelled != nil {
+		started.History = nil // It has not been compared with the session, so a retry would repeat its turns.
+	}
 	if err == nil {
 		err = w.applyQuotas(q.Ref, &started)
 	}
@@ -112,6 +115,7 @@ func (w *Worker) newRunStarted(q bus.Queued) (events.RunStarted, error) {
 		return started, err
 	}
 	started.Refused = cmp.Or(refused, started.Refused)
+	sent := p.Text
 	if started.Refused == "" {
 		err := w.runBeforeHooks(q.Ref, &p, started.Origin != nil)
 		if w.accepting.Err() != nil {
@@ -127,6 +131,9 @@ func (w *Worker) newRunStarted(q bus.Queued) (events.RunStarted, error) {
 	}
 	p.Trigger, p.Caller = started.Trigger, started.Caller // No hook changes where a run came from.
 	started.Input, started.PromptOptions, started.PromptModel = p.Text, p.PromptOptions, p.Model
+	if p.Text != sent {
+		started.Sent = promptDigests(nil, sent)
+	}
 	started.Model = w.firstModel(q.Ref.Agent, chosenModel(started))
 	return started, nil
 }
@@ -175,6 +182,10 @@ func (w *Worker) firstModel(agent, chosen string) string {
 func (w *Worker) attachToSession(ref events.Ref, started *events.RunStarted, last string) error {
 	origin := started.Origin
 	switch {
+	case origin == nil && started.Follows != "":
+		return w.followRun(ref, started, last)
+	case origin == nil && started.History != nil:
+		return w.followHistory(ref, started, last)
 	case origin == nil, origin.Kind == events.OriginFork:
 		started.After = last
 	case origin.Turn != "" && origin.Turn == last:

@@ -253,7 +253,7 @@ func turnOf(s *loop.State, history *events.View) kv.Turn {
 		ID: loop.TurnID(s), After: s.Started.After, Replaces: s.Started.Replaces,
 		Run: s.First.Run, Status: s.Ended.Status, Input: s.Started.Input, Output: s.Ended.Output,
 		Usage: turn.Usage, Started: s.First.Time, Ended: s.Last.Time, Spec: s.Spec,
-		Messages: turn.Messages, InView: turn.InView, Standing: turn.Standing,
+		Messages: turn.Messages, Carried: turn.Carried, Sent: s.Started.Sent, InView: turn.InView, Standing: turn.Standing,
 	}
 }
 

@@ -63,6 +63,15 @@ type PromptOptions struct {
 	Trigger *Cause `json:"trigger,omitempty"`
 	// Attachments is files for the model to read or see.
 	Attachments []Attachment `json:"attachments,omitempty"`
+	// History is the conversation before this prompt, from a sender that keeps its own copy. The session keeps
+	// its turns as far as the user's messages agree, branches there, and takes the rest from History. Nil
+	// goes on from the last turn, and an empty list from the start. In run.started it is only that rest.
+	History []Message `json:"history,omitzero"`
+	// Follows, in place of History, is an ended run of the session, after whose turn the session branches.
+	Follows string `json:"follows,omitempty"`
+	// Instructions is what the sender asks of the model in this run only. It comes before the
+	// conversation as a user's message, so it has no more authority than the prompt.
+	Instructions string `json:"instructions,omitempty"`
 	// OutputSchema is a JSON Schema for the answer. It replaces the agent's.
 	OutputSchema json.RawMessage `json:"output_schema,omitempty"`
 	// Sections sets named parts of the session's system prompt. A nil value removes one.
@@ -109,12 +118,19 @@ func ParsePrompt(body []byte) (Prompt, error) {
 	if err := p.parse(body, true); err != nil {
 		return p, err
 	}
-	for i, a := range p.Attachments {
+	detectTypes(p.Attachments)
+	for _, m := range p.History {
+		detectTypes(m.Attachments)
+	}
+	return p, p.Check()
+}
+
+func detectTypes(attachments []Attachment) {
+	for i, a := range attachments {
 		if a.MediaType == "" {
-			p.Attachments[i].MediaType = http.DetectContentType(a.Data)
+			attachments[i].MediaType = http.DetectContentType(a.Data)
 		}
 	}
-	return p, p.check()
 }
 
 // parse fills in the prompt from a body. An event inside an event is only text.
@@ -244,6 +260,9 @@ func (p *Prompt) parseFields(fields map[string]json.RawMessage) error {
 	field(r, "skills", &p.Skills, "a list of skill ids")
 	field(r, "skill", &p.Skill, "a skill's id")
 	field(r, "attachments", (*strictList[Attachment])(&p.Attachments), `a list of {"name", "media_type", "data"} with no other keys, and data in base64`)
+	field(r, "history", (*strictList[Message])(&p.History), `a list of messages, such as {"role": "user", "text": "…"}`)
+	field(r, "follows", &p.Follows, "a run's id")
+	field(r, "instructions", &p.Instructions, "a string")
 	field(r, "output_schema", &p.OutputSchema, "a JSON Schema")
 	field(r, "sections", &p.Sections, "an object of strings and nulls")
 	field(r, "state", &p.State, "an object")
@@ -293,8 +312,8 @@ func (n *name) UnmarshalJSON(raw []byte) error {
 	return json.Unmarshal(raw, (*json.Number)(n))
 }
 
-// check refuses a prompt that no run could use, or that could not be stored and read back.
-func (p *Prompt) check() error {
+// Check returns an error for a prompt that no run could use, or that could not be stored and read back.
+func (p Prompt) Check() error {
 	switch {
 	case len(p.Text) > MaxPromptText:
 		return fmt.Errorf("the prompt's text has %d bytes and the limit is 512 KiB; shorten it, or put it in a file that a tool can read", len(p.Text))
@@ -317,7 +336,7 @@ func (p *Prompt) check() error {
 			return fmt.Errorf(`%q in the prompt's "tools" or "skills" is not a name or a glob pattern`, text.Line(pattern, 80))
 		}
 	}
-	return cmp.Or(p.Caller.Check(), CheckLabels(p.Labels), checkClientTools(p.ClientTools))
+	return cmp.Or(p.Caller.Check(), CheckLabels(p.Labels), checkClientTools(p.ClientTools), p.checkHistory())
 }
 
 // SubagentPrefix begins the name of the tool that calls a sub-agent. The agent's name follows it.

@@ -19,6 +19,10 @@ type RunStarted struct {
 	// PromptOptions is the rest of the prompt.
 	PromptOptions
 
+	// Sent is set if a hook changed Input, or a user's message in History. It has a digest of each of
+	// those as it was sent, with Input's last, by which a later prompt's history is still recognized.
+	Sent []string `json:"sent,omitempty"`
+
 	// PromptSeq is the prompt's sequence in KEEL_PROMPTS. It tells the prompt
 	// that started this run from a repeat of it.
 	PromptSeq uint64 `json:"prompt_seq"`

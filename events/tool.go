@@ -27,6 +27,8 @@ type ToolCall struct {
 	Awaits string `json:"awaits,omitempty"`
 	// Requires, there too, is what the agent's wait_on demands of the event, if anything.
 	Requires *WaitCondition `json:"requires,omitempty"`
+	// Client, in the event, says that whoever sent the prompt runs the tool.
+	Client bool `json:"client,omitempty"`
 	// ChildRun and Budget, in the event of a call to a sub-agent, are its run and
 	// its share of this run's budget.
 	ChildRun string `json:"child_run,omitempty"`

@@ -33,6 +33,10 @@ type Turn struct {
 	Spec string `json:"spec"`
 
 	Messages []events.Message `json:"messages"`
+	// Carried is how many of the messages come before the run's prompt, from its history.
+	Carried int `json:"carried,omitempty"`
+	// Sent is that of the run's [events.RunStarted].
+	Sent []string `json:"sent,omitempty"`
 	// InView is how many of the session's latest messages no compaction has hidden.
 	InView int `json:"in_view"`
 	// Standing is the session as the run left it.
@@ -95,8 +99,8 @@ func (s *Store) Turns(ctx context.Context, ref events.Ref, last string) ([]Turn,
 	return turns, err
 }
 
-// View returns the session as the run with this run.started sees it. It reads only the turns
-// that no compaction has hidden, so its cost does not grow with the session.
+// View returns the session as the run with this run.started sees it, with the history that its prompt carried.
+// It reads only the turns that no compaction has hidden, so its cost does not grow with the session.
 func (s *Store) View(ctx context.Context, ref events.Ref, started events.RunStarted) (*events.View, error) {
 	last, err := s.Turn(ctx, ref, started.After)
 	if err != nil {
@@ -113,7 +117,10 @@ func (s *Store) View(ctx context.Context, ref events.Ref, started events.RunStar
 		return due > 0
 	})
 	slices.Reverse(parts)
-	view.Messages = slices.Concat(parts...)
+	view.Messages = slices.Concat(append(parts, started.History)...)
+	if len(started.History) > 0 {
+		view.Tokens = 0 // No provider has counted those.
+	}
 	return view, err
 }
 

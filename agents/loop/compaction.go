@@ -28,7 +28,7 @@ const (
 // a summary. It returns nil if the request fits, or nothing can be hidden. overflowed is
 // [step.overflowed].
 func (b requestBuilder) compaction(overflowed bool) Decision {
-	now, fixed := b.current(), tokensBefore(b.fixed)
+	now, fixed := b.current(), b.fixedTokens()
 	estimate := fixed + tokensInRecap(b.session.Recap) + now.tokens
 	size := max(estimate, b.session.Tokens)
 	// The provider's own count shows by what factor the estimates are too low.
@@ -115,7 +115,7 @@ func (b requestBuilder) lastCut() cut {
 }
 
 // leastSize is that of the request with all hidden that can be.
-func (b requestBuilder) leastSize() int { return tokensBefore(b.fixed) + b.lastCut().tokens }
+func (b requestBuilder) leastSize() int { return b.fixedTokens() + b.lastCut().tokens }
 
 // cuts returns those that would shorten the view, earliest first. None separates a call from
 // its result, and the last keeps what the model has yet to answer.
@@ -194,7 +194,7 @@ func (b requestBuilder) skillsBefore(c cut) []string {
 // checkSize returns an error, which names the largest part, for a request that is far too large whatever is compacted.
 func (b requestBuilder) checkSize() *events.Error {
 	bound := int(oversizeFactor * float64(b.model.ContextWindow))
-	if tokensBefore(b.fixed)+b.current().tokens <= bound || b.leastSize() <= bound {
+	if b.fixedTokens()+b.current().tokens <= bound || b.leastSize() <= bound {
 		return nil
 	}
 	what, size, fix := b.largestPart()
@@ -205,7 +205,7 @@ func (b requestBuilder) checkSize() *events.Error {
 
 // largestPart names the largest part of the request that no compaction removes, and how to make it smaller.
 func (b requestBuilder) largestPart() (what string, size int, fix string) {
-	fixed := tokensBefore(b.fixed)
+	fixed := b.fixedTokens()
 	largest := slices.MaxFunc(b.inView(b.lastCut().from), func(a, b events.Message) int { return tokensOf(a) - tokensOf(b) })
 	what, size, fix = "the model's own last message", tokensOf(largest), "lower its max_output_tokens"
 	switch {

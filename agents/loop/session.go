@@ -18,6 +18,8 @@ import (
 type Turn struct {
 	Usage    events.Usage
 	Messages []events.Message
+	// Carried is how many of the messages come before the run's prompt, from its history.
+	Carried int
 	// InView is how many of the session's latest messages no compaction has hidden.
 	InView int
 	// Standing is the session as the run left it.
@@ -40,6 +42,7 @@ func NewTurn(s *State, history *events.View) Turn {
 	// A prompt that no model would take, or whose answer was refused, must not spoil every later request.
 	if s.step.err != nil && len(s.transcript.messages) == 1 {
 		ended.transcript.messages, ended.transcript.counted = nil, 0
+		ended.Started.History, history = nil, withoutLast(history, len(s.Started.History))
 		if s.step.err.Source == events.SourceMemory || s.step.wasRefused() {
 			ended.Started.Sections = nil
 		}
@@ -50,11 +53,21 @@ func NewTurn(s *State, history *events.View) Turn {
 		ended.transcript.messages[last].Cut = true
 	}
 	all := conversationOf(&ended, history)
-	turn := Turn{Usage: s.spent.usage, Messages: ended.transcript.messages, InView: len(all.messages) - all.from, Standing: sessionAfter(&ended, history)}
+	turn := Turn{
+		Usage: s.spent.usage, Messages: slices.Concat(ended.Started.History, ended.transcript.messages), Carried: len(ended.Started.History),
+		InView: len(all.messages) - all.from, Standing: sessionAfter(&ended, history),
+	}
 	if s.Started.Replaces == "" {
 		turn.Standing.Turns++
 	}
 	return turn
+}
+
+// withoutLast returns a copy of a view that lacks its last n messages.
+func withoutLast(history *events.View, n int) *events.View {
+	shorter := *history
+	shorter.Messages = history.Messages[:max(len(history.Messages)-n, 0)]
+	return &shorter
 }
 
 // sessionAfter is the session, but for its messages, as the run has left it so far.

@@ -126,6 +126,14 @@ func (c *Client) Follow(ctx context.Context, run string) iter.Seq2[events.Event,
 	return c.showEvents(ctx, c.keel.Follow(ctx, run), func(events.Event) (bool, error) { return true, nil })
 }
 
+// Replay yields what is stored of a run so far, as [Client.Follow] does, and does not wait for more.
+func (c *Client) Replay(ctx context.Context, run string) iter.Seq2[events.Event, error] {
+	if err := c.RequireOnRun(ctx, Read, run); err != nil {
+		return failed[events.Event](err)
+	}
+	return c.showEvents(ctx, c.keel.Replay(ctx, run), func(events.Event) (bool, error) { return true, nil })
+}
+
 // Watch yields the events of all runs from now on, as [Client.Follow] does those of one.
 func (c *Client) Watch(ctx context.Context) iter.Seq2[events.Event, error] {
 	return c.showEvents(ctx, c.keel.Watch(ctx), c.reachesEvents(ctx))
@@ -258,6 +266,16 @@ func (c *Client) Session(ctx context.Context, agent string, owner events.Owner, 
 	}
 	session, err := owned.Session(ctx, agent, name)
 	return c.showSession(session), err
+}
+
+// SessionInfo returns the summary of one of an owner's sessions.
+func (c *Client) SessionInfo(ctx context.Context, agent string, owner events.Owner, name string) (keel.SessionInfo, error) {
+	owned, err := c.forOwner(Read, agent, owner, name)
+	if err != nil {
+		return keel.SessionInfo{}, err
+	}
+	info, err := owned.SessionInfo(ctx, agent, name)
+	return c.showSessionInfo(info), err
 }
 
 // DeleteSession erases one of an owner's sessions.

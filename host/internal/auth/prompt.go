@@ -48,6 +48,7 @@ func (id identity) checkFields(p keel.Prompt) error {
 	p.Text, p.ID, p.Session, p.TraceParent, p.Attachments, p.Labels = "", "", "", "", nil, nil
 	p.Tools, p.Skills, p.Skill, p.OutputSchema = nil, nil, "", nil // These give no tool or skill that the agent lacks.
 	p.ClientTools = nil                                            // The caller runs these itself.
+	p.History, p.Follows, p.Instructions = nil, "", ""             // These have only a user's authority.
 	rest := p
 	rest.State, rest.Sections, rest.Model = nil, nil, ""
 	if field := firstSet(rest); field != "" {

@@ -54,7 +54,7 @@ func (v *conversation) event(ctx context.Context, e events.Event) (events.Event,
 			Text: d.Text, Reasoning: d.Reasoning, Notes: d.Notes, ToolCalls: userCalls(d.ToolCalls), Finish: d.Finish, Usage: d.Usage, Withheld: d.Withheld,
 		}
 	case events.ToolCall:
-		call := events.ToolCall{CallID: d.CallID, Name: d.Name, ChildRun: d.ChildRun}
+		call := events.ToolCall{CallID: d.CallID, Name: d.Name, ChildRun: d.ChildRun, Client: d.Client}
 		call.Arguments, err = v.arguments(ctx, e.Run, d.CallID)
 		data = call
 	case events.ApprovalRequested:
@@ -114,6 +114,9 @@ func userData(data events.Data) events.Data {
 		}
 		return started
 	case events.StepStart:
+		if d.Repair != "" {
+			return events.StepStart{Repair: "The answer was not accepted."} // The reason may quote the agent's schema.
+		}
 		return events.StepStart{}
 	case events.LLMChunk:
 		chunk := events.LLMChunk{Attempt: d.Attempt, Text: d.Text, Reasoning: d.Reasoning}
