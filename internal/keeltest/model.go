@@ -150,6 +150,12 @@ func (r *Reply) Text(piece string) {
 	r.event(`{"choices":[{"index":0,"delta":{"content":%s}}]}`, encoded)
 }
 
+// Reason streams a piece of reasoning.
+func (r *Reply) Reason(piece string) {
+	encoded, _ := json.Marshal(piece)
+	r.event(`{"choices":[{"index":0,"delta":{"reasoning_content":%s}}]}`, encoded)
+}
+
 // Say streams the rest of the answer, and finishes.
 func (r *Reply) Say(pieces ...string) {
 	for _, piece := range pieces {

@@ -1,0 +1,77 @@
+package doors_test
+
+import (
+	"bufio"
+	"io"
+	"slices"
+	"strconv"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+	"github.com/tidwall/gjson"
+
+	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/host/internal/doors/doortest"
+	"github.com/keel-agents/keel/internal/keeltest"
+)
+
+// row is a door's request for a streamed answer from the agent default. In its body and headers, $N is a number that is new each time.
+type row struct {
+	name, request, body string
+	header              []string
+}
+
+var rows = []row{}
+
+// firstToken is what the model says first, and is in no prompt.
+const firstToken = "FIRST"
+
+// BenchmarkFirstToken times a user's request until the first token arrives, through each door and through
+// Keel's own event stream. They take turns, so that they meet the same load. It reports medians.
+func BenchmarkFirstToken(b *testing.B) {
+	arrived := make(chan struct{})
+	r := doortest.New(b, doortest.Options{Model: func(_ keeltest.Request, reply *keeltest.Reply) {
+		reply.Text(firstToken)
+		select {
+		case <-arrived: // So a door that does not stream would never end.
+		case <-reply.Done():
+		}
+		reply.Say(" token")
+	}})
+	key, took, n := r.Key(events.CallerUser, "ann"), map[string][]time.Duration{}, 0
+	measure := func(name string, open func() io.Reader) {
+		began := time.Now()
+		lines := bufio.NewReader(open())
+		for line := ""; !strings.Contains(line, firstToken); {
+			var err error
+			line, err = lines.ReadString('\n')
+			require.NoError(b, err, "%s: %s", name, line)
+		}
+		took[name] = append(took[name], time.Since(began))
+		arrived <- struct{}{}
+		_, err := io.Copy(io.Discard, lines)
+		require.NoError(b, err)
+	}
+	for b.Loop() {
+		measure("keel", func() io.Reader {
+			accepted, err := io.ReadAll(r.Send(key, "POST /v1/agents/default/runs", `{"text": "hi"}`).Body)
+			require.NoError(b, err)
+			return r.Send(key, "GET /v1/runs/"+gjson.GetBytes(accepted, "run").Str+"/events", "").Body
+		})
+		for _, door := range rows {
+			n++
+			number := strings.NewReplacer("$N", strconv.Itoa(n))
+			header := slices.Clone(door.header)
+			for i := range header {
+				header[i] = number.Replace(header[i])
+			}
+			measure(door.name, func() io.Reader { return r.Send(key, door.request, number.Replace(door.body), header...).Body })
+		}
+	}
+	for name, all := range took {
+		slices.Sort(all)
+		b.ReportMetric(all[len(all)/2].Seconds()*1000, name+"-ms")
+	}
+}

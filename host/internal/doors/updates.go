@@ -1,0 +1,132 @@
+package doors
+
+import (
+	"encoding/json"
+	"strings"
+	"time"
+
+	"github.com/keel-agents/keel/events"
+)
+
+// Update is one thing that a door tells its client about a run. Its Kind says which fields are set.
+type Update struct {
+	Kind Kind
+	// At is the number of the logged event that it comes from. For [Text] and [Reasoning] that is the event which
+	// began the model's attempt, so it is the same whether they come from chunks or from the log.
+	At   int
+	Time time.Time
+
+	// Ref and Input are the run and its prompt, in [Started].
+	Ref   events.Ref
+	Input string
+
+	// Text is the piece of [Text] or [Reasoning], or the text that a [Void] takes back.
+	Text string
+	// Offset is how many bytes of the attempt's text, or of its reasoning, come before the piece.
+	Offset int
+	// Logged says that the piece is from the log, since its chunks have expired or never were.
+	Logged bool
+	// Of is the At of what a [Void] takes back. Sent says that this reader was given any of it.
+	Of   int
+	Sent bool
+
+	// Call is set in [Called] and [Returned].
+	Call Call
+	// Waits is set in [Paused].
+	Waits []Wait
+	// End and Finish are set in [Ended]. Finish is that of the model's last response, if it gave one.
+	End    events.RunEnded
+	Finish events.Finish
+	// Usage, in [Paused] and [Ended], is what the run has spent since [From.After].
+	Usage events.Usage
+}
+
+// Kind is what an [Update] says.
+type Kind int
+
+// The kinds of [Update].
+const (
+	// Started is the first of a run.
+	Started Kind = iota + 1
+	// Step begins a model call and its tool calls.
+	Step
+	// Text and Reasoning continue those of the model's attempt.
+	Text
+	Reasoning
+	// Void takes back the text and reasoning of the latest attempt, which failed or did not fit its schema. Another follows.
+	Void
+	// Called comes once for each call that the model made, before all else about it.
+	Called
+	// Returned has a call's outcome.
+	Returned
+	// Paused says that no call is at work, and that some wait for a person or for the caller.
+	Paused
+	// Ended is the last of a run.
+	Ended
+)
+
+// Call is a tool call, as far as the caller may see it.
+type Call struct {
+	// ID names both the run and the call, so a later request needs nothing else to answer it.
+	ID  string
+	Run string
+	// Name and Arguments are as the model wrote them.
+	Name      string
+	Arguments json.RawMessage
+	// Client says that the caller runs it. In [Called], that is not yet known of one that first needs approval.
+	Client bool
+	// Status and Output are set once it has returned. A user is shown no output.
+	Status events.ToolStatus
+	Output string
+}
+
+// Wait is a call that waits for a person or for the caller. It may be a sub-agent's.
+type Wait struct {
+	Call
+	Kind WaitKind
+	// Question, Options and Schema are those of an [events.Question].
+	Question string
+	Options  []string
+	Schema   json.RawMessage
+	// Self and Reason are those of an [events.ApprovalRequested].
+	Self   bool
+	Reason string
+	// Expires is zero if it waits for ever.
+	Expires time.Time
+}
+
+// WaitKind is what a [Wait] waits for.
+type WaitKind int
+
+// The kinds of [Wait].
+const (
+	Approval WaitKind = iota + 1
+	Question
+	ClientTool
+)
+
+// Asking returns a question as text, with its options in a list.
+func (w Wait) Asking() string {
+	return strings.Join(append([]string{w.Question}, w.Options...), "\n- ")
+}
+
+// From is where [Follow] begins. The zero value is the run's start.
+type From struct {
+	// After is the last event that the client has been told of.
+	After int
+	// Settled is the event before which all pauses are over.
+	Settled int
+}
+
+// runIDLength is that of every run's id.
+var runIDLength = len(events.RefOf("", "", "").Run)
+
+func callID(run, id string) string { return run + "_" + id }
+
+// RunOf returns the run in the ID of a [Call]. It reports false for an id that no door gave out.
+func RunOf(id string) (run string, ok bool) {
+	if !strings.HasPrefix(id, "r_") || len(id) <= runIDLength+1 || id[runIDLength] != '_' {
+		return "", false
+	}
+	return id[:runIDLength], true
+}
