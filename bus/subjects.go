@@ -35,6 +35,14 @@ const (
 // name gives the pattern for all servers.
 func MCPSubject(verb, name string) string { return "keel.mcp." + verb + "." + naming.Token(name) }
 
+// MCPLogin answers a request to log in to an MCP server.
+type MCPLogin struct {
+	// URL is for a person to visit.
+	URL string `json:"url"`
+	// ID ends the subject that takes the query of the browser's redirect: MCPSubject("redirect", ID).
+	ID string `json:"id"`
+}
+
 // InstructionsSubject returns the subject on which a host serves the AGENTS.md of a workspace.
 func InstructionsSubject(host string) string { return "keel.guide." + naming.Escape(host) }
 

@@ -65,7 +65,8 @@ func (h *Host) newMCPServers(ctx context.Context) (*mcpServers, error) {
 		return nil, err
 	}
 	s.manager = mcp.NewManager(mcp.Options{
-		Registry: h.tools, Dir: config.Absolute(filepath.Dir(h.opts.Config)), Env: h.current.Env, Logger: h.log, OnChange: s.publish,
+		Registry: h.tools, Dir: config.Absolute(filepath.Dir(h.opts.Config)), Env: h.current.Env,
+		Store: s.store, Logger: h.log, OnChange: s.publish,
 	})
 	return s, nil
 }
@@ -223,7 +224,8 @@ func (s *mcpServers) serve(ctx context.Context, b *bus.Bus, worker *agents.Worke
 	removes, removeErr := b.Requests.Serve(bus.MCPSubject("remove", ""), "", func(name string, _ []byte) ([]byte, error) {
 		return []byte("{}"), s.removeStored(ctx, name)
 	})
-	return []*nats.Subscription{adds, removes}, errors.Join(addErr, removeErr)
+	logins, loginErr := s.serveLogins(ctx, b)
+	return append(logins, adds, removes), errors.Join(addErr, removeErr, loginErr)
 }
 
 func parseEntry(body []byte) (mcp.Config, error) {
@@ -306,6 +308,7 @@ func (s *mcpServers) syncLoop(ctx context.Context) {
 		if err := bus.Pause(ctx, mcpSyncInterval); err != nil {
 			return
 		}
+		s.manager.SyncLogins(ctx)
 		err := s.sync(ctx)
 		if err != nil && ctx.Err() == nil {
 			s.log.Debug("cannot read the added MCP servers, and will try again", "error", err)

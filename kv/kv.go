@@ -9,6 +9,7 @@
 //   - triggers.go: each trigger's record and lease, and the events that runs wait for.
 //   - notes.go and erasures.go: what agents remember of a user, and requests to erase one.
 //   - scores.go: the feedback on each run.
+//   - logins.go: the tokens of logins to MCP servers.
 //   - rates.go: the rate limits that all workers share.
 //   - usage*.go: the totals of runs, tokens and dollars. quotas.go has the counts of runs under quotas.
 //   - dedup.go: records that make a repeated request count once.

@@ -69,7 +69,7 @@ func (a *app) completeArgs(cmd *cobra.Command) cobra.CompletionFunc {
 		complete = a.fromServer(triggerCandidates)
 	case kind == "ID" && cmd.Parent().Name() == "skills":
 		complete = a.fromServer(skillCandidates)
-	case path == "kctl mcp remove":
+	case path == "kctl mcp remove", path == "kctl mcp login", path == "kctl mcp logout":
 		complete = a.fromServer(serverCandidates)
 	case kind == "NAME" && cmd.Parent().Name() == "agents" && cmd.Name() != "add":
 		complete = configuredAgents

@@ -65,12 +65,12 @@ func (a *app) mcp() *cobra.Command {
 	})
 	cmd := &cobra.Command{
 		Use:     "mcp",
-		Short:   "List, add and remove MCP servers",
+		Short:   "List, add, remove and log in to MCP servers",
 		Example: "  kctl mcp\n  kctl mcp add files -- npx -y @modelcontextprotocol/server-filesystem .\n  kctl mcp remove files",
 		Args:    cobra.NoArgs,
 		RunE:    status,
 	}
-	cmd.AddCommand(a.mcpAdd(), a.mcpRemove(), &cobra.Command{
+	cmd.AddCommand(a.mcpAdd(), a.mcpRemove(), a.mcpLogin(), a.mcpLogout(), &cobra.Command{
 		Use:     "list",
 		Aliases: []string{"status"},
 		Short:   "Show how each MCP server stands",

@@ -124,6 +124,8 @@ type MCPServer struct {
 
 	URL     string            `json:"url,omitempty" yaml:"url"`
 	Headers map[string]string `json:"headers,omitempty" yaml:"headers"`
+	// OAuth is the client with which to get a remote server's tokens. A browser login often needs none.
+	OAuth MCPOAuth `json:"oauth,omitzero" yaml:"oauth"`
 
 	// Timeout bounds each call. It is a minute by default.
 	Timeout mcpTimeout `json:"timeout,omitempty" yaml:"timeout"`
@@ -149,6 +151,25 @@ type MCPServer struct {
 	Trust       bool     `json:"trust,omitempty" yaml:"trust"`
 }
 
+// MCPOAuth is the oauth of an entry under mcp.
+type MCPOAuth struct {
+	// ClientID is that of a client that was registered beforehand.
+	ClientID     string `json:"client_id,omitempty" yaml:"client_id"`
+	ClientSecret string `json:"client_secret,omitempty" yaml:"client_secret"`
+	// Grant is client_credentials, the default with a secret, or authorization_code for kctl mcp login.
+	Grant string `json:"grant,omitempty" yaml:"grant"`
+	// Scopes replace those that the server asks for.
+	Scopes []string `json:"scopes,omitempty" yaml:"scopes"`
+	// Issuer is the only authorization server that gets the client's credentials. It may have a private address.
+	Issuer string `json:"issuer,omitempty" yaml:"issuer"`
+	// TokenURL is where client credentials are exchanged. By default it is discovered.
+	TokenURL string `json:"token_url,omitempty" yaml:"token_url"`
+
+	// Other clients' words for ClientID and ClientSecret.
+	OtherID     string `json:"clientId,omitempty" yaml:"clientId"`
+	OtherSecret string `json:"clientSecret,omitempty" yaml:"clientSecret"`
+}
+
 // Config returns the entry with other clients' names for its keys mapped to Keel's.
 func (s MCPServer) Config() mcp.Config {
 	c := mcp.Config{
@@ -157,6 +178,11 @@ func (s MCPServer) Config() mcp.Config {
 		URL: cmp.Or(s.HTTPURL, s.URL, s.ServerURL), Headers: s.Headers,
 		Timeout: time.Duration(s.Timeout), Disabled: s.Disabled || s.Enabled != nil && !*s.Enabled,
 		IncludeTools: s.IncludeTools, ExcludeTools: slices.Concat(s.ExcludeTools, s.DisabledTools),
+	}
+	o := s.OAuth
+	c.OAuth = mcp.OAuth{
+		ClientID: cmp.Or(o.ClientID, o.OtherID), ClientSecret: cmp.Or(o.ClientSecret, o.OtherSecret),
+		Grant: o.Grant, Scopes: o.Scopes, Issuer: o.Issuer, TokenURL: o.TokenURL,
 	}
 	if s.HTTPURL != "" {
 		c.Type = cmp.Or(c.Type, "http")

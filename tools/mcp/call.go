@@ -41,7 +41,7 @@ func (t *tool) Call(ctx context.Context, call tools.Call) (tools.Result, error) 
 		case err != nil:
 			return tools.Result{}, err
 		case reply.isComplete():
-			return result(reply.CallToolResult)
+			return t.origin.hideTokens(result(reply.CallToolResult))
 		case reply.kind != "" && reply.kind != "input_required":
 			return tools.Result{}, t.unfinished(fmt.Sprintf("answered with a result of the type %q, which Keel does not know", text.Line(reply.kind, 40)))
 		case len(reply.InputRequests) > 0:
@@ -97,7 +97,7 @@ func (t *tool) send(ctx context.Context, call tools.Call, state string) (callRep
 			}
 			return callReply{}, fmt.Errorf("%w: the MCP server %s: %s", tools.ErrNotBegun, s.name, s.describe(err))
 		case answered != nil && !errors.Is(context.Cause(conn.ctx), errSessionLost):
-			return callReply{}, errors.New(s.redactor.Replace(answered.Message))
+			return callReply{}, errors.New(s.hideSecrets(answered.Message))
 		case ctx.Err() != nil:
 			return callReply{}, fmt.Errorf("%w: %w", tools.ErrOutcomeUnknown, context.Cause(ctx))
 		default:

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"maps"
 	"net/url"
+	"reflect"
 	"regexp"
 	"slices"
 	"strings"
@@ -31,6 +32,8 @@ type Config struct {
 	// URL is a remote server's address, and Headers go with each request to it.
 	URL     string
 	Headers map[string]string
+	// OAuth is for a remote server that wants access tokens.
+	OAuth OAuth `json:",omitzero"` // A host hashes the JSON, and a config without this keeps its hash.
 
 	// Timeout bounds each call. It is a minute by default.
 	Timeout time.Duration
@@ -59,6 +62,7 @@ type settings struct {
 	env, headers     map[string]string
 	cwd              string
 	url              *url.URL
+	oauth            OAuth
 	timeout          time.Duration
 	disabled         bool
 	include, exclude []string
@@ -80,6 +84,10 @@ func settingsOf(c Config, env map[string]string) (settings, error) {
 	for _, arg := range slices.Concat([]string{c.Command}, c.Args) {
 		s.args = append(s.args, vars.expand(arg))
 	}
+	s.oauth = OAuth{
+		ClientID: vars.expand(c.OAuth.ClientID), ClientSecret: vars.expand(c.OAuth.ClientSecret), Grant: c.OAuth.Grant,
+		Scopes: slices.Clone(c.OAuth.Scopes), Issuer: vars.expand(c.OAuth.Issuer), TokenURL: vars.expand(c.OAuth.TokenURL),
+	}
 	address := vars.expand(c.URL)
 	if vars.err != nil && !s.disabled {
 		return s, vars.err
@@ -94,14 +102,19 @@ func settingsOf(c Config, env map[string]string) (settings, error) {
 	}
 	var err error
 	s.transports, err = transportsOf(c)
-	if err != nil || c.Command != "" {
+	if err != nil {
 		return s, err
 	}
-	s.url, err = url.Parse(address)
-	if err != nil || s.url.Host == "" || s.url.Scheme != "http" && s.url.Scheme != "https" {
-		return s, errors.New("the url must be one such as https://example.com/mcp")
+	if c.Command == "" {
+		s.url, err = url.Parse(address)
+		if err != nil || s.url.Host == "" || s.url.Scheme != "http" && s.url.Scheme != "https" {
+			return s, errors.New("the url must be one such as https://example.com/mcp")
+		}
 	}
-	return s, nil
+	if s.disabled || reflect.ValueOf(c.OAuth).IsZero() {
+		return s, nil
+	}
+	return s, s.checkOAuth()
 }
 
 func transportsOf(c Config) ([]string, error) {
@@ -166,12 +179,15 @@ func (v *variables) expandValues(values map[string]string) map[string]string {
 // shortestSecret keeps values such as "true" from being redacted in every message.
 const shortestSecret = 6
 
+const redacted = "[redacted]"
+
 var secretName = regexp.MustCompile(`(?i)key|token|secret|pass|auth|credential|header`)
 
 // redactor returns a replacer that hides possible secrets. It is for errors, which quote URLs, and for a
 // server's output, which may quote anything that the server was given.
 func (s settings) redactor(env map[string]string) *strings.Replacer {
 	secrets := slices.AppendSeq(slices.Collect(maps.Values(s.env)), maps.Values(s.headers))
+	secrets = append(secrets, s.oauth.ClientSecret)
 	for _, value := range s.headers {
 		if _, token, ok := strings.Cut(value, " "); ok {
 			secrets = append(secrets, token)
@@ -202,7 +218,7 @@ func (s settings) redactor(env map[string]string) *strings.Replacer {
 	var pairs []string
 	for _, secret := range secrets {
 		if len(secret) >= shortestSecret {
-			pairs = append(pairs, secret, "[redacted]")
+			pairs = append(pairs, secret, redacted)
 		}
 	}
 	return strings.NewReplacer(pairs...)

@@ -18,6 +18,7 @@ const legacyVersion = "2025-11-25"
 var (
 	errDisconnected = errors.New("it closed the connection")
 	errSessionLost  = errors.New("it no longer accepts its session")
+	errLoginChanged = errors.New("its login has changed")
 )
 
 // timeouts is how long a server gets for each stage.
@@ -106,6 +107,9 @@ func (s *server) connect(strategies []strategy) (*connection, error) {
 			copy(strategies[1:], strategies[:i])
 			strategies[0] = how
 			return conn, nil
+		}
+		if isAuthError(err) { // No other strategy would get a token.
+			return nil, err
 		}
 		// Report the failure of what was configured, and not that of a fallback transport or URL.
 		if how.transport == s.transports[0] && !how.trimSlash {

@@ -37,6 +37,7 @@ type httpBackend struct {
 	settings
 	sse  bool
 	base *http.Transport
+	auth *authorizer
 	conn *connection
 	// listened is set once the stream of notifications has been open.
 	listened atomic.Bool
@@ -46,7 +47,7 @@ type httpBackend struct {
 }
 
 func (s *server) newHTTPBackend(how strategy, conn *connection) *httpBackend {
-	r := &httpBackend{settings: s.settings, sse: how.transport == transportSSE, conn: conn, base: &http.Transport{
+	r := &httpBackend{settings: s.settings, sse: how.transport == transportSSE, auth: s.auth, conn: conn, base: &http.Transport{
 		Proxy: http.ProxyFromEnvironment, ForceAttemptHTTP2: true, IdleConnTimeout: 30 * time.Second,
 	}}
 	if how.trimSlash {
@@ -79,7 +80,9 @@ func (r *httpBackend) RoundTrip(req *http.Request) (*http.Response, error) {
 	resp, err := r.send(req)
 	opErr, _ := errors.AsType[*net.OpError](err)
 	unreachable := opErr != nil && opErr.Op == "dial" && req.Context().Err() == nil
-	if unreachable {
+	// Without a token there is no handshake. A call without one fails by itself, as others may need none.
+	unauthorized := isAuthError(err)
+	if unreachable || unauthorized && ex == nil && (r.sse || req.Method == http.MethodPost) {
 		r.conn.fail(err)
 	}
 	if ex == nil {
@@ -91,7 +94,7 @@ func (r *httpBackend) RoundTrip(req *http.Request) (*http.Response, error) {
 		return resp, err
 	}
 
-	rejected := err == nil && resp.StatusCode >= 300 && resp.StatusCode < 500
+	rejected := unauthorized || err == nil && resp.StatusCode >= 300 && resp.StatusCode < 500
 	if !unreachable && !rejected {
 		ex.delivered.Store(true)
 	}
@@ -130,7 +133,7 @@ func (r *httpBackend) checkRequest(req *http.Request, ex *exchange) error {
 	return nil
 }
 
-// send adds the configured headers and the caller's, and ends the request when the backend closes.
+// send adds the configured headers, the caller's and the access token, and ends the request when the backend closes.
 func (r *httpBackend) send(req *http.Request) (*http.Response, error) {
 	ctx, cancel := context.WithCancel(req.Context())
 	unhook := context.AfterFunc(r.open, cancel)
@@ -142,7 +145,7 @@ func (r *httpBackend) send(req *http.Request) (*http.Response, error) {
 	if ex := exchangeIn(ctx); ex != nil {
 		bus.SetOwnerHeaders(req.Header, ex.owner)
 	}
-	resp, err := r.base.RoundTrip(req)
+	resp, err := r.auth.roundTrip(r.base, req)
 	if err != nil {
 		release()
 		return nil, err

@@ -5,6 +5,7 @@
 // [Manager.Add], which starts the reconnect loop in server.go. connection.go makes the handshake, over the
 // process in stdio.go or the client in http.go. list.go keeps the list of tools fresh, call.go makes a call,
 // and tool.go translates names, schemas and results. exchange.go sees what the SDK hides about a request.
+// oauth.go gets a remote server's access tokens, and login.go makes and refreshes a browser login.
 package mcp
 
 import (
@@ -18,6 +19,7 @@ import (
 	"sync"
 
 	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/kv"
 	"github.com/keel-agents/keel/tools"
 )
 
@@ -32,6 +34,8 @@ type Options struct {
 	Dir string
 	// Env is the variables that a [Config] may name. Servers do not inherit them.
 	Env map[string]string
+	// Store keeps browser logins, which all the managers on it share. Without it there are none.
+	Store *kv.Store
 	// Logger is silent by default. What servers print is logged at the debug level.
 	Logger *slog.Logger
 	// OnChange is called after tools or states change, perhaps once for several
@@ -108,6 +112,7 @@ func (m *Manager) Add(name string, config Config) error {
 			<-old.done // It may hold a port or a lock that the new one needs.
 		}
 		s.run()
+		s.auth.awaitRenewal()
 	})
 	m.notify()
 	return nil

@@ -10,6 +10,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/kv"
 	"github.com/keel-agents/keel/tools"
 	"github.com/keel-agents/keel/tools/mcp"
 )
@@ -27,10 +28,12 @@ type rig struct {
 	announced []events.ServerStatus
 }
 
-func newRig(t *testing.T) *rig {
+func newRig(t *testing.T) *rig { return newRigOn(t, nil) }
+
+func newRigOn(t *testing.T, store *kv.Store) *rig {
 	r := &rig{t: t, dir: t.TempDir()}
 	r.Manager = mcp.NewManager(mcp.Options{
-		Registry: &r.registry, Dir: r.dir, Env: map[string]string{"DOTENV_KEY": "from-dotenv"},
+		Registry: &r.registry, Dir: r.dir, Store: store, Env: map[string]string{"DOTENV_KEY": "from-dotenv"},
 		OnChange: func() {
 			r.mu.Lock()
 			defer r.mu.Unlock()

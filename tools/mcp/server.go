@@ -12,6 +12,7 @@ import (
 
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/text"
+	"github.com/keel-agents/keel/tools"
 )
 
 const minBackoff, maxBackoff = 100 * time.Millisecond, 30 * time.Second
@@ -23,6 +24,8 @@ type server struct {
 	name, prefix string
 	redactor     *strings.Replacer
 	log          *slog.Logger
+	// auth is nil for a command, and for a server whose config has its Authorization header.
+	auth *authorizer
 
 	ctx    context.Context
 	cancel context.CancelFunc
@@ -30,11 +33,13 @@ type server struct {
 	// retry cuts the backoff short.
 	retry chan struct{}
 
-	// The manager's lock guards the rest. Only run writes status, so it may read it without.
+	// The manager's lock guards the rest.
 	status events.ServerStatus
 	// connection is nil unless the server is up.
 	connection *connection
 	registered []*tool
+	// loginChanged says that the latest attempt to connect began with another login, so its outcome does not count.
+	loginChanged bool
 }
 
 func newServer(m *Manager, name string, config Config) (*server, error) {
@@ -51,6 +56,9 @@ func newServer(m *Manager, name string, config Config) (*server, error) {
 		redactor: settings.redactor(m.opts.Env), log: m.opts.Logger.With("mcp", name), done: make(chan struct{}), retry: make(chan struct{}, 1),
 		status: events.ServerStatus{Name: name, State: events.ServerStarting, Transport: settings.transports[0], Prefix: prefix},
 	}
+	if s.url != nil && !s.hasStaticAuthorization() {
+		s.auth = newAuthorizer(s)
+	}
 	if s.disabled {
 		s.status.State = events.ServerDisabled
 	}
@@ -62,6 +70,10 @@ func (s *server) run() {
 	strategies := s.strategies()
 	pause, renewed := minBackoff, false
 	for !s.disabled && s.ctx.Err() == nil {
+		s.manager.mu.Lock()
+		s.loginChanged = false
+		s.manager.mu.Unlock()
+		s.auth.loadLogin(s.ctx)
 		conn, err := s.connect(strategies)
 		if err != nil {
 			s.markDown(err)
@@ -69,6 +81,12 @@ func (s *server) run() {
 			began := time.Now()
 			conn.fail(s.serve(conn))
 			lasted := time.Since(began) > maxBackoff
+			if errors.Is(context.Cause(conn.ctx), errLoginChanged) {
+				s.markRenewing(errLoginChanged)
+				s.release(conn)
+				pause = minBackoff
+				continue
+			}
 			// A forgotten session is routine, so its tools stay on offer, unless the last new one did not help.
 			if errors.Is(context.Cause(conn.ctx), errSessionLost) && (!renewed || lasted || conn.worked.Load()) {
 				s.markRenewing(conn.reason())
@@ -100,6 +118,17 @@ func (s *server) retryNow() {
 	}
 }
 
+// reconnect begins a new session at once, since a server may tie a session and its tools to the login.
+func (s *server) reconnect() {
+	s.update(func() {
+		if s.connection != nil {
+			s.connection.fail(errLoginChanged)
+		}
+		s.status.State, s.loginChanged = events.ServerStarting, true
+	})
+	s.retryNow()
+}
+
 // release closes a connection that has ended. The next one does not wait for a remote server's open calls.
 func (s *server) release(conn *connection) {
 	if conn.transport == transportStdio || s.ctx.Err() != nil {
@@ -122,6 +151,10 @@ func (s *server) update(change func()) {
 func (s *server) markUp(conn *connection, offered []*sdk.Tool) {
 	next := s.newTools(offered)
 	s.update(func() {
+		if s.loginChanged {
+			conn.fail(errLoginChanged)
+			return
+		}
 		s.register(next)
 		s.connection, s.status.State, s.status.Transport, s.status.Tools = conn, events.ServerUp, conn.transport, nil
 		for _, t := range s.registered {
@@ -143,10 +176,16 @@ func (s *server) markRenewing(err error) {
 
 func (s *server) markDown(err error) {
 	reason := s.describe(err)
-	if s.status.State == events.ServerDown && s.status.Error == reason {
+	s.manager.mu.Lock()
+	unchanged := s.status.State == events.ServerDown && s.status.Error == reason
+	s.manager.mu.Unlock()
+	if unchanged {
 		return
 	}
 	s.update(func() {
+		if s.loginChanged {
+			return
+		}
 		s.log.Warn("an MCP server is down", "error", reason)
 		if s.connection != nil {
 			s.status.Restarts++
@@ -196,4 +235,15 @@ func (s *server) register(next []*tool) {
 // describe returns an error's text on one line, with secrets redacted.
 func (s *server) describe(err error) string { return s.redact(err.Error()) }
 
-func (s *server) redact(words string) string { return text.Line(s.redactor.Replace(words), 500) }
+func (s *server) redact(words string) string { return text.Line(s.hideSecrets(words), 500) }
+
+// hideTokens keeps access tokens out of a run's log, should a tool echo its request.
+func (s *server) hideTokens(r tools.Result, err error) (tools.Result, error) {
+	if err != nil {
+		return r, errors.New(s.auth.redact(err.Error()))
+	}
+	r.Output = s.auth.redact(r.Output)
+	return r, nil
+}
+
+func (s *server) hideSecrets(words string) string { return s.redactor.Replace(s.auth.redact(words)) }

@@ -30,6 +30,7 @@ import (
 	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/naming"
+	"github.com/keel-agents/keel/kv"
 )
 
 // archiveFormat is the version of the archives that this build writes, and the newest that it reads.
@@ -226,7 +227,10 @@ func survey(ctx context.Context, b *bus.Bus) ([]stream, error) {
 	if err != nil {
 		return nil, err
 	}
-	names = slices.DeleteFunc(names, func(name string) bool { return ephemeral(name) || name == bus.DirectoryStream || bus.IsVolume(name) })
+	names = slices.DeleteFunc(names, func(name string) bool {
+		// Logins stay out: they are credentials, and an old refresh token can get the live login revoked.
+		return ephemeral(name) || name == kv.LoginStream || name == bus.DirectoryStream || bus.IsVolume(name)
+	})
 	slices.SortStableFunc(names, func(a, b string) int { return rank(a) - rank(b) })
 	var streams []stream
 	for _, name := range names {

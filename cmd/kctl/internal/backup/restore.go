@@ -20,6 +20,7 @@ import (
 	"github.com/keel-agents/keel"
 	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/kv"
 )
 
 var (
@@ -135,7 +136,7 @@ func checkTarget(ctx context.Context, b *bus.Bus, replicas int) error {
 	}
 	for _, name := range names {
 		// A runtime that did no work has written these, and a broken restore any.
-		if ephemeral(name) || name == triggerStream || name == bus.KeyStream || name == bus.DirectoryStream || slices.Contains(names, bus.RestoreStream) {
+		if ephemeral(name) || name == kv.LoginStream || name == triggerStream || name == bus.KeyStream || name == bus.DirectoryStream || slices.Contains(names, bus.RestoreStream) {
 			continue
 		}
 		found, err := b.JetStream().Stream(ctx, name)
