@@ -139,6 +139,7 @@ type Type string
 const (
 	TypeRunStarted        Type = "run.started"
 	TypeRunResumed        Type = "run.resumed"
+	TypeRunSteered        Type = "run.steered"
 	TypeSkillIndexed      Type = "skill.indexed"
 	TypeSkillMatched      Type = "skill.matched"
 	TypeSkillLoaded       Type = "skill.loaded"
@@ -180,6 +181,7 @@ func Types() []Type { return slices.Sorted(maps.Keys(decoders)) }
 var decoders = map[Type]func(Raw) (Data, error){
 	TypeRunStarted:        decode[RunStarted],
 	TypeRunResumed:        decode[RunResumed],
+	TypeRunSteered:        decode[RunSteered],
 	TypeSkillIndexed:      decode[SkillIndexed],
 	TypeSkillMatched:      decode[SkillMatched],
 	TypeSkillLoaded:       decode[SkillLoaded],

@@ -50,6 +50,9 @@ type RunStarted struct {
 	Quota *QuotaExceeded `json:"quota,omitempty"`
 	// Cancelled is set when the run was cancelled while it was still queued.
 	Cancelled *CancelRequested `json:"cancelled,omitempty"`
+	// Joined is the run that took the prompt in, under when_busy: steer. This run then takes no
+	// step, and ends as that one does. See [RunSteered].
+	Joined string `json:"joined,omitempty"`
 	// Parent is set in a sub-agent's run.
 	Parent *Parent `json:"parent,omitempty"`
 	// View is the session before the run. It is not in the log: a recording adds it, so
@@ -132,7 +135,8 @@ type Lineage struct {
 }
 
 // RunResumed is written when a run gets one of its agent's max_running slots: after a wait,
-// during which it holds none, or at a sub-agent's start.
+// during which it holds none, or at a sub-agent's start. A run whose prompt joined another
+// has it too, with no ticket, once that one has ended.
 type RunResumed struct {
 	// Ticket identifies the slot.
 	Ticket uint64 `json:"ticket"`
@@ -201,6 +205,8 @@ type RunEnded struct {
 	Quota *QuotaExceeded `json:"quota,omitempty"`
 	// UnknownCalls counts the tool calls that ended as [ToolUnknown].
 	UnknownCalls int `json:"unknown_calls,omitempty"`
+	// Joined is the run whose end this repeats, if the prompt joined one. Only that run counts the usage.
+	Joined string `json:"joined,omitempty"`
 }
 
 // Type implements [Data].

@@ -48,6 +48,8 @@ type Message struct {
 	// Keel: it asks for a repair, or carries the images that tools returned.
 	Attachments []Attachment `json:"attachments,omitempty"`
 	Internal    bool         `json:"internal,omitempty"`
+	// Steering marks a user message that is a later prompt, which joined the turn under way.
+	Steering bool `json:"steering,omitempty"`
 
 	// Reasoning, ToolCalls, Opaque and Cut belong to an assistant message. A cut
 	// one did not reach its end, because of a cancel, a failure or the output limit.
@@ -63,7 +65,7 @@ type Message struct {
 }
 
 // IsPrompt reports whether the message begins a turn.
-func (m Message) IsPrompt() bool { return m.Role == RoleUser && !m.Internal }
+func (m Message) IsPrompt() bool { return m.Role == RoleUser && !m.Internal && !m.Steering }
 
 // Size is how many bytes of text the message has, calls included and attachments not.
 func (m Message) Size() int {

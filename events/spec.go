@@ -33,6 +33,8 @@ type AgentSpec struct {
 	MaxToolOutput int `json:"max_tool_output"`
 	// MaxRunning bounds the agent's runs that are at work, over all processes. 0 is no limit.
 	MaxRunning int `json:"max_running,omitempty"`
+	// Steer says that a run takes in the later prompts of its session, by when_busy: steer.
+	Steer bool `json:"steer,omitempty"`
 	// MaxLoadBytes bounds what a skill puts before the model at once.
 	MaxLoadBytes int `json:"max_load_bytes"`
 	// WaitOn is the subjects that wait_for_event may name.
@@ -186,6 +188,8 @@ type Approval struct {
 	Timeout time.Duration `json:"timeout,omitempty" yaml:"timeout"`
 	// Self lets the run's own user answer, unless another rule or a warning also holds the call.
 	Self bool `json:"self,omitempty" yaml:"self"`
+	// VoidOn withdraws the approval, even once it is given, if a matching event comes before the tool starts.
+	VoidOn VoidOn `json:"void_on,omitzero" yaml:"void_on"`
 	// Fallback marks a rule that counts only if no earlier one holds. Keel sets it on a sensitive
 	// tool's own rule, which would otherwise overrule every Self.
 	Fallback bool `json:"fallback,omitempty" yaml:"-"`

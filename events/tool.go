@@ -101,6 +101,8 @@ type ApprovalRequested struct {
 	// Self says that the run's own user may answer: every rule that asks has self: true,
 	// and there are no warnings.
 	Self bool `json:"self,omitempty"`
+	// VoidOn is the events that withdraw the approval, if any do.
+	VoidOn *VoidCondition `json:"void_on,omitempty"`
 	// Expires is when the call is denied if nobody has answered. If it is zero, it waits for ever.
 	Expires time.Time `json:"expires,omitzero"`
 }
@@ -120,6 +122,8 @@ type ApprovalResolved struct {
 	Reason string `json:"reason"`
 	// Caller is who answered, if the answer had a caller.
 	Caller Caller `json:"caller,omitzero"`
+	// Correction is set if the call was approved with other arguments.
+	Correction *Correction `json:"correction,omitempty"`
 	// Request identifies the request that answered. Every worker hears it, and this tells
 	// their copies from a second answer.
 	Request string `json:"request,omitempty"`
@@ -134,6 +138,9 @@ type ToolStart struct {
 	// CallID and Name are those of the [ToolCall].
 	CallID string `json:"call_id"`
 	Name   string `json:"name"`
+	// Idempotent says that the tool may be run again after all. The event then only marks the
+	// moment from which no void_on can withdraw the call's approval.
+	Idempotent bool `json:"idempotent,omitempty"`
 	// TokenHash, for a long job, is the SHA-256 of the token in its result's URL and subject. The token
 	// itself is never logged. A job has this event even if its tool is idempotent, once for each try.
 	TokenHash string `json:"token_hash,omitempty"`
@@ -152,6 +159,9 @@ type ToolResult struct {
 	Status ToolStatus `json:"status"`
 	// Output is what the model is told: the result, or why there is none.
 	Output string `json:"output"`
+	// Withdrawn says that the call is denied because a void_on withdrew its approval. If nobody had
+	// answered by then, the call has no [ApprovalResolved].
+	Withdrawn bool `json:"withdrawn,omitempty"`
 
 	// Attachments is the files, such as images, that the tool returned for the model.
 	Attachments []Attachment `json:"attachments,omitempty"`

@@ -40,6 +40,7 @@ func samples() []events.Data {
 			Parent: &events.Parent{CallID: "c0", Root: "r_0", Depth: 1, Budget: events.Budget{Tokens: 1000, Dollars: 2, Time: time.Hour}},
 		},
 		events.RunResumed{Ticket: 3},
+		events.RunSteered{Run: "r_2", Input: "Make it 40.", Attachments: files, PromptID: "p2", PromptSeq: 8, PromptTime: at, Reply: "_INBOX.2"},
 		events.SkillIndexed{Available: []string{"refunds", "tone"}, Enabled: []string{"refunds"}, Summary: "refunds: Decides on refunds."},
 		events.SkillMatched{ID: "refunds", By: "intent", Tools: []string{"refund"}, OutputSchema: json.RawMessage(`{"type":"object"}`)},
 		events.SkillLoaded{ID: "refunds", Bytes: 10, Text: "Ask first."},
