@@ -38,7 +38,12 @@ type Trigger struct {
 	// Problem is why it cannot run, such as a stream that it cannot attach to.
 	Problem string `json:"problem,omitempty"`
 	// Lag is how many events it has yet to look at.
-	Lag      uint64 `json:"lag"`
+	Lag uint64 `json:"lag"`
+	// Waiting is how many events wait in its Batches. NextBatch is when the first of those is due, unless more events come.
+	Waiting   int       `json:"waiting,omitempty"`
+	Batches   int       `json:"batches,omitempty"`
+	NextBatch time.Time `json:"next_batch,omitzero"`
+	// Fired counts the runs that it has started, so a batch counts once.
 	Fired    uint64 `json:"fired"`
 	Filtered uint64 `json:"filtered"`
 	// Errors counts the events that it could not evaluate, and passed over.
@@ -60,6 +65,7 @@ func (c *Client) Triggers(ctx context.Context) ([]Trigger, error) {
 			ID: r.ID, Type: r.Type, Subject: r.Subject, Stream: r.Position.Stream, Cron: r.Cron, Agent: r.Agent,
 			Paused: r.Paused, Problem: r.Problem, Fired: r.Fired, Filtered: r.Filtered, Errors: r.Errors,
 			LastError: r.LastError, LastErrorAt: r.LastErrorAt.UTC(), NextTick: r.NextTick.UTC(),
+			Waiting: r.Waiting, Batches: r.Batches, NextBatch: r.NextBatch.UTC(),
 		}
 		t.Running, err = c.store().Leased(ctx, kv.TriggerName(r.ID))
 		if err != nil {

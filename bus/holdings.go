@@ -21,7 +21,7 @@ const EraseSubject = "keel.erase"
 type Holdings struct {
 	// Sessions has each of their sessions, with the runs in it. Those of sub-agents are among them.
 	Sessions map[events.Ref][]string
-	// Runs counts their runs, queued ones too, and Events the messages of [EventStream] that started some.
+	// Runs counts their runs, queued ones too, and Events the messages of [EventStream] that started some, or wait in a batch.
 	Runs, Events int
 
 	bus  *Bus
@@ -30,6 +30,8 @@ type Holdings struct {
 	// causes is those events, and messages all else but their prompts.
 	causes   map[uint64]bool
 	messages []heldMsg
+	// batched is their events in [BatchStream].
+	batched []uint64
 }
 
 type heldMsg struct {
@@ -42,6 +44,9 @@ type heldMsg struct {
 func (b *Bus) Holdings(ctx context.Context, owns func(events.Owner) bool) (*Holdings, error) {
 	h := &Holdings{Sessions: map[events.Ref][]string{}, bus: b, owns: owns, seen: map[string]bool{}, causes: map[uint64]bool{}}
 	// In the order in which things move, so that none is missed on its way.
+	if err := h.searchBatches(ctx); err != nil {
+		return nil, err
+	}
 	for q, err := range b.Inbox.Scan(ctx) {
 		if err == nil && h.add(q.Ref) {
 			err = h.addCause(ctx, q.Prompt.Trigger)
@@ -166,6 +171,9 @@ func (h *Holdings) addCause(ctx context.Context, cause *events.Cause) error {
 	if cause == nil || cause.Subject == "" {
 		return nil
 	}
+	if cause.Batch != nil {
+		return h.addBatch(ctx, cause.Batch)
+	}
 	event, err := h.bus.Streams.NextSince(ctx, EventStream, ">", cause.Time)
 	for err == nil && event.Time.Equal(cause.Time) { // A coarse clock gives several the same time.
 		if event.Subject == cause.Subject {
@@ -179,11 +187,17 @@ func (h *Holdings) addCause(ctx context.Context, cause *events.Cause) error {
 	return ignoreNotFound(err)
 }
 
-// RemoveEvents deletes the events that started the runs. Call it before those are erased, since only they name the events.
+// RemoveEvents deletes the events that started the runs, and those that wait in batches. Call it before
+// the runs are erased, since only they name the events.
 func (h *Holdings) RemoveEvents(ctx context.Context) error {
 	for seq := range h.causes {
 		if err := h.bus.Streams.delete(ctx, EventStream, seq); err != nil {
 			return fmt.Errorf("erase an event: %w", err)
+		}
+	}
+	for _, seq := range h.batched { // Second, since only these name their originals.
+		if err := h.bus.Streams.delete(ctx, BatchStream, seq); err != nil {
+			return fmt.Errorf("erase an event in a batch: %w", err)
 		}
 	}
 	return nil

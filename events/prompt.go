@@ -97,6 +97,8 @@ type Cause struct {
 	Chain string `json:"chain,omitempty"`
 	// Time is when the event was stored. The run's wait_for_event matches the events after it.
 	Time time.Time `json:"time,omitzero"`
+	// Batch is set if the prompt was made of a batch of events. EventID, Subject and Time are then the last one's.
+	Batch *Batch `json:"batch,omitempty"`
 }
 
 // MaxTriggerDepth is how many runs may trigger each other in a chain.

@@ -67,6 +67,12 @@ type Progress struct {
 	LastErrorAt time.Time `json:"last_error_at"`
 	// RateSpent is when the runs so far will have been paid for at the trigger's rate.
 	RateSpent time.Time `json:"rate_spent"`
+	// Waiting counts the events in its Batches, and NextBatch is when the first open one is due.
+	Waiting   int       `json:"waiting,omitempty"`
+	Batches   int       `json:"batches,omitempty"`
+	NextBatch time.Time `json:"next_batch,omitempty"`
+	// LastBatch is the prompt's id of the latest batch that has been counted.
+	LastBatch string `json:"last_batch,omitempty"`
 }
 
 // Position is how far a pattern has been read in a stream.

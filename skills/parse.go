@@ -193,7 +193,7 @@ func TriggerTypes() []string {
 }
 
 func triggerKeys() []string {
-	return []string{"type", "patterns", "event", "start", "filter", "cron", "timezone", "agent", "session", "state", "caller", "reply", "notify", "per_minute", "per_cause"}
+	return []string{"type", "patterns", "event", "start", "filter", "batch", "cron", "timezone", "agent", "session", "state", "caller", "reply", "notify", "per_minute", "per_cause"}
 }
 
 // triggerOf parses a trigger. It is strict with one that was written for Keel, since a misspelled filter
@@ -267,6 +267,9 @@ func setKey(t *Trigger, key string, value *yaml.Node) (err error) {
 	case key == "caller":
 		t.Caller, err = callerOf(value)
 		return err
+	case key == "batch":
+		t.Batch, err = batchOf(value)
+		return err
 	case numbers[key] != nil:
 		err = value.Decode(numbers[key])
 		if err != nil || value.ShortTag() != "!!int" {
@@ -276,6 +279,37 @@ func setKey(t *Trigger, key string, value *yaml.Node) (err error) {
 		return fmt.Errorf("unknown key; %s", text.Hint(key, triggerKeys()))
 	}
 	return nil
+}
+
+// batchOf takes no unknown key and no empty value, since a batch with no key would mix all events.
+func batchOf(node *yaml.Node) (*events.Batching, error) {
+	if node.Kind != yaml.MappingNode {
+		return nil, errors.New(`must be a mapping, such as {key: "{{ data.service }}", quiet: 30s, max_wait: 5m, max: 500}`)
+	}
+	var b events.Batching
+	texts := map[string]*string{"key": &b.Key, "quiet": &b.Quiet, "max_wait": &b.MaxWait}
+	given := map[string]bool{}
+	for _, f := range mappingOf(node) {
+		switch {
+		case given[f.key]:
+			return nil, fmt.Errorf("%s is given twice", f.key)
+		case f.key == "max":
+			err := f.value.Decode(&b.Max)
+			if err != nil || f.value.ShortTag() != "!!int" || b.Max < 1 {
+				return nil, errors.New("max must be a whole number, 1 or more")
+			}
+		case texts[f.key] == nil:
+			return nil, fmt.Errorf("unknown key %q; %s", text.Line(f.key, 40), text.Hint(f.key, []string{"key", "quiet", "max_wait", "max"}))
+		case f.key == "key" && !strings.Contains(textOf(f.value), "{{"):
+			return nil, errors.New(`key must be a template in quotes, such as "{{ data.service }}"; leave it out to have one batch for all events`)
+		case textOf(f.value) == "":
+			return nil, fmt.Errorf("%s must be a duration, such as 30s or 5m", f.key)
+		default:
+			*texts[f.key] = textOf(f.value)
+		}
+		given[f.key] = true
+	}
+	return &b, nil
 }
 
 // callerOf takes no unknown key and no empty value, since either would give a tenant's runs to someone else.

@@ -30,6 +30,8 @@ type Trigger struct {
 	Start string `json:"start,omitempty"`
 	// Filter is a CEL condition over data, subject, headers and event.
 	Filter string `json:"filter,omitempty"`
+	// Batch, unless it is nil, has a burst of events start one run.
+	Batch *events.Batching `json:"batch,omitempty"`
 
 	// Cron has five fields, in Timezone or else in UTC.
 	Cron     string `json:"cron,omitempty"`

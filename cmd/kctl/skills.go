@@ -232,7 +232,7 @@ func (a *app) triggers() *cobra.Command {
 				return err
 			}
 			err = list[keel.Trigger]{
-				columns: []string{"TRIGGER", "ON", "AGENT", "STATE", "LAG", "FIRED", "FILTERED", "ERRORS", "NEXT"},
+				columns: []string{"TRIGGER", "ON", "AGENT", "STATE", "LAG", "WAITING", "FIRED", "FILTERED", "ERRORS", "NEXT"},
 				row:     triggerRow, none: "No skill has a trigger of type event or schedule.",
 			}.print(triggers, a.json)
 			if !a.json {
@@ -266,7 +266,7 @@ func (a *app) switchTrigger(verb, short string, do func(*keel.Client, context.Co
 }
 
 func triggerRow(t keel.Trigger) []string {
-	state, next := "active", "-"
+	state, waiting, next := "active", "-", "-"
 	switch {
 	case t.Paused:
 		state = "paused"
@@ -275,12 +275,18 @@ func triggerRow(t keel.Trigger) []string {
 	case !t.Running:
 		state = "no worker"
 	}
-	if !t.NextTick.IsZero() && !t.Paused {
-		next = t.NextTick.Local().Format(time.DateTime)
+	if due := cmp.Or(t.NextTick, t.NextBatch); !due.IsZero() && !t.Paused {
+		next = due.Local().Format(time.DateTime)
+	}
+	switch {
+	case t.Batches == 1:
+		waiting = fmt.Sprintf("%d in 1 batch", t.Waiting)
+	case t.Batches > 1:
+		waiting = fmt.Sprintf("%d in %d batches", t.Waiting, t.Batches)
 	}
 	return []string{
 		text.Line(t.ID, 64), text.Line(cmp.Or(t.Subject, t.Cron), 64), text.Line(cmp.Or(t.Agent, "-"), 64), state,
-		fmt.Sprint(t.Lag), fmt.Sprint(t.Fired), fmt.Sprint(t.Filtered), fmt.Sprint(t.Errors), next,
+		fmt.Sprint(t.Lag), waiting, fmt.Sprint(t.Fired), fmt.Sprint(t.Filtered), fmt.Sprint(t.Errors), next,
 	}
 }
 

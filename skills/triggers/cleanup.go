@@ -11,6 +11,7 @@ import (
 
 	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/kv"
+	"github.com/keel-agents/keel/skills/triggers/internal/batch"
 	"github.com/keel-agents/keel/skills/triggers/internal/source"
 )
 
@@ -39,7 +40,7 @@ func (r *Runner) remove(ctx context.Context, id string) {
 	if err != nil {
 		r.options.Logger.Debug("the trigger is left to be found unclaimed", "trigger", id, "error", err)
 	}
-	if err == nil && t.Type != waitOnType && t.Position.Stream != "" && hasBacklog(ctx, r.options.Bus, t.Position) {
+	if err == nil && t.Type != waitOnType && t.Position.Stream != "" && (t.Waiting > 0 || hasBacklog(ctx, r.options.Bus, t.Position)) {
 		r.options.Logger.Warn("a trigger was removed or renamed with events waiting; to keep them, put its skill back within 5 minutes", "trigger", id)
 	}
 }
@@ -85,7 +86,7 @@ func (r *Runner) retire(ctx context.Context, id string, now time.Time) error {
 		case t.RetireAt.IsZero():
 			t.RetireAt = now.Add(keepUnclaimed)
 		case now.After(t.RetireAt):
-			err = source.Detach(ctx, r.options.Bus, name, t.Position)
+			err = errors.Join(source.Detach(ctx, r.options.Bus, name, t.Position), batch.Delete(ctx, r.options.Bus, id))
 			*t = kv.Trigger{}
 		}
 		return err
@@ -94,7 +95,7 @@ func (r *Runner) retire(ctx context.Context, id string, now time.Time) error {
 }
 
 // awaitable returns the events that a wait may still look back for: those on the wait_on
-// patterns, since the oldest prompt of an unended run, or event in a trigger's backlog.
+// patterns, since the oldest prompt of an unended run, or event in a trigger's backlog or batches.
 func (r *Runner) awaitable(ctx context.Context, all []kv.Trigger, now time.Time) (source.Keep, error) {
 	var keep source.Keep
 	for _, t := range all {
@@ -122,6 +123,13 @@ func (r *Runner) awaitable(ctx context.Context, all []kv.Trigger, now time.Time)
 				starts = append(starts, msg.Time)
 			}
 			break
+		}
+		if t.Waiting > 0 {
+			batched, err := batch.Oldest(ctx, r.options.Bus, t.ID)
+			if err != nil {
+				return keep, err
+			}
+			starts = append(starts, cmp.Or(batched.Time, now))
 		}
 	}
 	oldest := slices.MinFunc(starts, time.Time.Compare)

@@ -156,7 +156,8 @@ func (j *job) update(ctx context.Context, d kv.Definition, change func(*kv.Trigg
 // it now is. With none made it only reads.
 func (j *job) advance(ctx context.Context, from kv.Trigger, to kv.Progress) (kv.Trigger, error) {
 	return j.update(ctx, from.Definition, func(t *kv.Trigger) error {
-		if t.Position.Seq != from.Position.Seq || !t.Position.SameStream(from.Position) || !t.NextTick.Equal(from.NextTick) {
+		moved := t.Position.Seq != from.Position.Seq || !t.Position.SameStream(from.Position)
+		if moved || !t.NextTick.Equal(from.NextTick) || t.LastBatch != from.LastBatch {
 			return errChanged
 		}
 		t.Problem = ""
@@ -200,7 +201,14 @@ func (j *job) schedule(ctx context.Context, d kv.Definition, f *firer) (run func
 
 // tick fires each tick that is due. The next is counted from the present, so that
 // all the ticks of a downtime or a pause are one.
-func (j *job) tick(ctx context.Context, t kv.Trigger, f *firer) (err error) {
+func (j *job) tick(ctx context.Context, t kv.Trigger, f *firer) error {
+	batches, err := j.openBatches(ctx, f)
+	if batches != nil { // It was a trigger on events, and some may still wait.
+		t, err = batches.fireClosed(ctx, t)
+	}
+	if err != nil {
+		return err
+	}
 	for {
 		wait := retry
 		t, err = j.advance(ctx, t, t.Progress)
@@ -264,14 +272,28 @@ func (j *job) attach(ctx context.Context, d kv.Definition, to sink) (run func(co
 		}
 	}
 	_, err = j.update(ctx, d, func(t *kv.Trigger) error { t.Problem = ""; return nil })
-	return func(ctx context.Context) error { return j.feed(ctx, t, reader, to) }, err
+	return func(ctx context.Context) error { return j.read(ctx, t, reader, to) }, err
 }
 
-// feed passes events to a sink until the trigger changes or something fails.
-func (j *job) feed(ctx context.Context, t kv.Trigger, reader *source.Reader, to sink) (err error) {
+// read runs a trigger on events until it changes or something fails.
+func (j *job) read(ctx context.Context, t kv.Trigger, reader *source.Reader, to sink) error {
 	ctx, endPull := context.WithCancel(ctx)
 	defer endPull()
 	defer reader.Close()
+	if f, isSkill := to.(*firer); isSkill {
+		batches, err := j.openBatches(ctx, f)
+		if err != nil {
+			return err
+		}
+		if batches != nil {
+			return batches.feed(ctx, t, reader)
+		}
+	}
+	return j.feed(ctx, t, reader, to)
+}
+
+// feed passes events to a sink, and stores how far it has got.
+func (j *job) feed(ctx context.Context, t kv.Trigger, reader *source.Reader, to sink) (err error) {
 	var backlog []bus.Msg
 	for {
 		if len(backlog) == 0 {

@@ -8,7 +8,7 @@
 // or in two processes at once, changes neither the runs nor their order.
 //
 // Begin with [Runner.Set], which starts a job for each trigger. job.go reads a trigger's events,
-// and sinks.go says what becomes of each.
+// and sinks.go says what becomes of each. batches.go is for a trigger that gathers them first.
 package triggers
 
 import (

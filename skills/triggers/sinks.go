@@ -54,37 +54,59 @@ func (f *firer) take(ctx context.Context, e *event, p *kv.Progress) (time.Durati
 	prompt, wanted, err := f.prompt(e)
 	switch {
 	case err != nil:
-		countError(p, e, err)
+		countError(p, e.id(), err)
 		return 0, nil
 	case !wanted:
 		p.Filtered++
 		return 0, nil
 	}
-	// A mistake in a skill or the config must not turn a backlog into runs that can only fail.
-	if err := f.checkAgent(ctx); err != nil {
-		if why := text.Line("its events wait, since "+err.Error(), 500); why != p.LastError {
-			p.LastError, p.LastErrorAt = why, time.Now()
-		}
-		return retry, nil
+	if delay := f.awaitAgent(ctx, p); delay > 0 {
+		return delay, nil
 	}
 	// Before the rate, so that the events of a loop that was stopped hold up no others.
-	link, run := chain.NewLink(prompt.Trigger.Chain, prompt.Trigger.Depth), prompt.Ref(f.trigger.Agent).Run
-	err = f.store.JoinChain(ctx, link.ID, link.Depth, run, f.trigger.PerCause)
-	switch {
-	case errors.Is(err, kv.ErrChainFull):
-		countError(p, e, err)
-		return 0, nil
-	case err != nil:
+	joined, err := f.joinChain(ctx, *prompt.Trigger, prompt.Ref(f.trigger.Agent).Run, p)
+	if !joined {
 		return 0, err
 	}
+	prompt.Text = fmt.Sprintf(promptText, f.skill, e.JSON())
+	return f.submit(ctx, prompt, p)
+}
+
+// awaitAgent says how long to wait if no agent can run the skill. A mistake in a skill or the config
+// must not turn a backlog into runs that can only fail.
+func (f *firer) awaitAgent(ctx context.Context, p *kv.Progress) time.Duration {
+	err := f.checkAgent(ctx)
+	if err == nil {
+		return 0
+	}
+	if why := text.Line("its events wait, since "+err.Error(), 500); why != p.LastError {
+		p.LastError, p.LastErrorAt = why, time.Now()
+	}
+	return retry
+}
+
+// joinChain counts a run against the chain of its cause. If that is full, it counts an error instead.
+func (f *firer) joinChain(ctx context.Context, cause events.Cause, run string, p *kv.Progress) (joined bool, _ error) {
+	link := chain.NewLink(cause.Chain, cause.Depth)
+	err := f.store.JoinChain(ctx, link.ID, link.Depth, run, f.trigger.PerCause)
+	if errors.Is(err, kv.ErrChainFull) {
+		countError(p, cause.EventID, err)
+		return false, nil
+	}
+	return err == nil, err
+}
+
+// submit stores a prompt and counts it, or says how long the rate has it wait.
+func (f *firer) submit(ctx context.Context, prompt events.Prompt, p *kv.Progress) (time.Duration, error) {
 	spent, delay := f.rate.spend(p.RateSpent, time.Now())
 	if delay > 0 {
 		return delay, nil
 	}
-	_, err = f.bus.Inbox.SubmitTriggered(ctx, f.trigger.Agent, prompt)
+	prompt.Trigger.Reply, prompt.Trigger.Notify = f.trigger.Reply, f.trigger.Notify
+	_, err := f.bus.Inbox.SubmitTriggered(ctx, f.trigger.Agent, prompt)
 	switch {
 	case bus.Permanent(err) && !errors.Is(err, bus.ErrUnreadable): // Damage to the store is not the event's fault.
-		countError(p, e, err)
+		countError(p, prompt.Trigger.EventID, err)
 		return 0, nil
 	case err != nil:
 		return 0, err
@@ -104,7 +126,7 @@ func (f *firer) checkAgent(ctx context.Context) error {
 	return nil
 }
 
-// prompt returns what an event asks for. An error is the event's own, and would only recur.
+// prompt returns what an event asks for, without its text. An error is the event's own, and would only recur.
 func (f *firer) prompt(e *event) (p events.Prompt, wanted bool, err error) {
 	t := f.trigger
 	if t.Since != nil && e.Time.Before(*t.Since) {
@@ -136,15 +158,15 @@ func (f *firer) prompt(e *event) (p events.Prompt, wanted bool, err error) {
 		}
 	}
 	p.ID, p.Skill, p.TraceParent = naming.Digest(f.skill, e.identity()), f.skill, e.traceParent()
-	p.Text = fmt.Sprintf(promptText, f.skill, e.JSON())
-	p.Trigger = &events.Cause{EventID: e.id(), Subject: e.Subject, Reply: t.Reply, Notify: t.Notify, Depth: from.Depth + 1, Chain: from.ID, Time: e.Time.UTC()}
+	p.Trigger = &events.Cause{EventID: e.id(), Subject: e.Subject, Depth: from.Depth + 1, Chain: from.ID, Time: e.Time.UTC()}
 	err = cmp.Or(p.Caller.Owner().CheckSession(p.Session), naming.Check("event's id", e.id()))
 	return p, err == nil, err
 }
 
-func countError(p *kv.Progress, e *event, err error) {
+// countError counts an event that starts no run.
+func countError(p *kv.Progress, eventID string, err error) {
 	p.Errors++
-	p.LastError, p.LastErrorAt = text.Line(fmt.Sprintf("event %s: %v", text.Line(e.id(), 80), err), 500), time.Now()
+	p.LastError, p.LastErrorAt = text.Line(fmt.Sprintf("event %s: %v", text.Line(eventID, 80), err), 500), time.Now()
 }
 
 // rate lets a burst of runs through at once, and then one for each gap.

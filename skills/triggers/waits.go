@@ -146,7 +146,7 @@ func (ws *waiters) take(ctx context.Context, e *event, p *kv.Progress) (time.Dur
 		p.Fired++
 	}
 	if unreadable != nil {
-		countError(p, e, unreadable)
+		countError(p, e.id(), unreadable)
 	} else if p.Fired == fired {
 		p.Filtered++
 	}

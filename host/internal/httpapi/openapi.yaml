@@ -1114,7 +1114,10 @@ components:
         running: {type: boolean}
         problem: {type: string}
         lag: {type: integer}
-        fired: {type: integer}
+        waiting: {type: integer, description: The events that wait in its batches.}
+        batches: {type: integer}
+        next_batch: {$ref: "#/components/schemas/Time"}
+        fired: {type: integer, description: 'The runs that it has started, so a batch counts once.'}
         filtered: {type: integer}
         errors: {type: integer}
         last_error: {type: string}

@@ -33,6 +33,7 @@ type Spec[T ~string] struct {
 	Type                 T
 	Patterns             []string
 	Event, Start, Filter string
+	Batch                *events.Batching
 	Cron, Timezone       string
 	Agent, Session       string
 	State                json.RawMessage
@@ -48,6 +49,7 @@ type Compiled struct {
 	PerMinute, PerCause  int
 
 	Condition    *expr.Expr
+	Batch        *Batch
 	SessionName  *expr.Template
 	StatePatch   *expr.Document
 	Tenant, User *expr.Template
@@ -74,6 +76,7 @@ func Compile[T ~string](t Spec[T]) (compiled *Compiled, key string, err error) {
 		{"event", t.Type == typeEvent, func() { err = cmp.Or(bus.CheckLookalike(t.Event), bus.CheckPattern(t.Event)) }},
 		{"start", t.Start != "", func() { c.Since, err = parseStart(t.Start) }},
 		{"filter", t.Filter != "", func() { c.Condition, err = expr.CompileCondition(t.Filter, variables...) }},
+		{"batch", t.Batch != nil, func() { c.Batch, err = compileBatch(*t.Batch) }},
 		{"timezone", t.Type == typeSchedule, func() { c.Zone, err = loadZone(t.Timezone) }},
 		{"cron", t.Type == typeSchedule, func() { c.Schedule, err = parseCron(t.Cron, c.Zone) }},
 		{"agent", true, func() { err = bus.CheckAgent(c.Agent) }},
@@ -156,6 +159,7 @@ func checkKeys[T ~string](t Spec[T]) (key string, err error) {
 		{"event", t.Event != "", event},
 		{"start", t.Start != "", event},
 		{"filter", t.Filter != "", event},
+		{"batch", t.Batch != nil, event},
 		{"per_minute", t.PerMinute != 0, event || schedule},
 		{"per_cause", t.PerCause != 0, event || schedule},
 		{"cron", t.Cron != "", schedule},

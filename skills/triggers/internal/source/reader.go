@@ -126,8 +126,32 @@ func Detach(ctx context.Context, b *bus.Bus, name string, at kv.Position) error 
 
 // Next returns the messages that are ready, or none if a second passes without any.
 // A pull stays open between calls until ctx ends. After an error, attach again.
-func (r *Reader) Next(ctx context.Context) (msgs []bus.Msg, _ error) {
-	stored, err := r.nextStored(ctx)
+func (r *Reader) Next(ctx context.Context) ([]bus.Msg, error) { return r.next(ctx, nil) }
+
+// NextWithin is [Reader.Next] for a caller that can wait for less than a second.
+func (r *Reader) NextWithin(ctx context.Context, wait time.Duration) ([]bus.Msg, error) {
+	return r.next(ctx, time.After(wait))
+}
+
+// Watermark returns the present, by the clock of the stream's leader, if Next has returned every
+// message that was stored before then. Otherwise it returns the zero time.
+func (r *Reader) Watermark(ctx context.Context) (time.Time, error) {
+	info, err := r.bus.Streams.Info(ctx, r.stream)
+	if err != nil {
+		return time.Time{}, fmt.Errorf("look at the stream %s: %w", r.stream, err)
+	}
+	last, err := r.bus.Streams.Last(ctx, r.stream, r.filter)
+	if err != nil && !errors.Is(err, bus.ErrNotFound) {
+		return time.Time{}, err
+	}
+	if last.Seq > r.read || r.sealedFrom != nil {
+		return time.Time{}, nil
+	}
+	return info.TimeStamp, nil
+}
+
+func (r *Reader) next(ctx context.Context, giveUp <-chan time.Time) (msgs []bus.Msg, _ error) {
+	stored, err := r.nextStored(ctx, giveUp)
 	if len(stored) > 0 && err == nil {
 		// A wait that is stored too late for these reads back from the leader, and must find them there.
 		err = r.bus.Streams.AwaitLeader(ctx, r.stream, r.read)
@@ -145,7 +169,7 @@ func (r *Reader) Next(ctx context.Context) (msgs []bus.Msg, _ error) {
 	return msgs, nil
 }
 
-func (r *Reader) nextStored(ctx context.Context) (msgs []bus.Msg, err error) {
+func (r *Reader) nextStored(ctx context.Context, giveUp <-chan time.Time) (msgs []bus.Msg, err error) {
 	if r.sealedFrom != nil {
 		msgs, err = r.sealed(ctx)
 		if len(msgs) > 0 || err != nil {
@@ -158,7 +182,7 @@ func (r *Reader) nextStored(ctx context.Context) (msgs []bus.Msg, err error) {
 		r.read = taken
 		return msgs, err
 	}
-	return r.delivered(ctx)
+	return r.delivered(ctx, giveUp)
 }
 
 // sealed returns the next of the events that were trimmed before the consumer was made. All later
@@ -190,8 +214,8 @@ func (r *Reader) Close() {
 }
 
 // delivered returns what the consumer sends, without repeats and with its gaps filled.
-func (r *Reader) delivered(ctx context.Context) ([]bus.Msg, error) {
-	deliveries, err := r.receive(ctx)
+func (r *Reader) delivered(ctx context.Context, giveUp <-chan time.Time) ([]bus.Msg, error) {
+	deliveries, err := r.receive(ctx, giveUp)
 	if err != nil {
 		return nil, err
 	}
@@ -232,7 +256,7 @@ func (r *Reader) missed(ctx context.Context, upTo uint64) ([]bus.Msg, error) {
 }
 
 // receive returns as soon as the server has no more, and leaves the pull open for the next call.
-func (r *Reader) receive(ctx context.Context) (got []pulled, err error) {
+func (r *Reader) receive(ctx context.Context, giveUp <-chan time.Time) (got []pulled, err error) {
 	if r.pull == nil {
 		limit := cmp.Or(r.consumer.CachedInfo().Config.MaxRequestBatch, maxReadBatch)
 		ctx, r.endPull = context.WithTimeout(ctx, pullExpiry)
@@ -242,7 +266,16 @@ func (r *Reader) receive(ctx context.Context) (got []pulled, err error) {
 			return nil, err
 		}
 	}
-	for msg := range r.pull.Messages() {
+	for {
+		var msg jetstream.Msg
+		select {
+		case msg = <-r.pull.Messages():
+		case <-giveUp:
+			return got, nil
+		}
+		if msg == nil { // The pull has ended.
+			break
+		}
 		meta, err := msg.Metadata()
 		if err != nil {
 			return nil, err

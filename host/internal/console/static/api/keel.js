@@ -32,7 +32,8 @@ import { start } from "./start.js";
  */
 /**
  * @typedef {{id: string, type: string, subject?: string, cron?: string, agent?: string, paused: boolean, running: boolean,
- *   problem?: string, lag: number, fired: number, filtered: number, errors: number, last_error?: string, next_tick?: string}} Trigger
+ *   problem?: string, lag: number, fired: number, filtered: number, errors: number, last_error?: string, next_tick?: string,
+ *   waiting?: number, batches?: number, next_batch?: string}} Trigger
  */
 
 const segment = encodeURIComponent;

@@ -30,12 +30,14 @@ export const triggersPage = component("div.page.stack", (/** @type {void} */ _, 
  * @param {Action} action
  */
 function row(trigger, action) {
-  const { id, paused, next_tick: next } = trigger;
+  const { id, paused, waiting = 0, batches = 0 } = trigger;
+  const next = trigger.next_tick ?? trigger.next_batch;
+  const batched = batches > 0 && ` · ${count(waiting)} waiting in ${count(batches)} ${batches === 1 ? "batch" : "batches"}`;
   const isSkill = trigger.type !== "wait_on";
   const trouble = trigger.problem ?? trigger.last_error;
   const about = [
     h("div.line", {}, isSkill ? h("a.row-link", { href: href(["skills", id]), "data-item": true }, id) : "wait_for_event"),
-    h("div.muted", {}, h("span.mono", {}, trigger.subject ?? trigger.cron), next && !paused && [" · next ", when(next)]),
+    h("div.muted", {}, h("span.mono", {}, trigger.subject ?? trigger.cron), batched, next && !paused && [" · next ", when(next)]),
     trouble && h("div.why", { title: trouble }, line(trouble)),
   ];
   const verb = paused ? "resume" : "pause";
