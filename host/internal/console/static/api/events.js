@@ -6,15 +6,17 @@
 /** @typedef {{source: string, message: string}} Failure */
 /** @typedef {{name?: string, media_type?: string, data: string}} Attachment */
 /** @typedef {{call_id: string, name: string, arguments: unknown, raw_arguments?: string}} ToolCall */
-/** @typedef {{call_id: string, name: string, arguments: unknown, reason?: string, warnings?: string[], expires?: string}} ApprovalRequest */
+/** @typedef {{call_id: string, name: string, arguments: unknown, reason?: string, warnings?: string[], expires?: string,
+ *   void_on?: {events: {event: string}[]}}} ApprovalRequest */
 /** @typedef {{index: number, name: string, arguments: string}} CallDraft A call, or a piece of one, as the model writes it. */
-/** @typedef {{call_id: string, approved: boolean, by: string, reason: string}} Verdict */
-/** @typedef {{call_id: string, status: string, output: string, attachments?: Attachment[], usage?: Usage}} ToolResult */
+/** @typedef {{call_id: string, approved: boolean, by: string, reason: string, correction?: {arguments: unknown, final?: unknown}}} Verdict */
+/** @typedef {{call_id: string, status: string, output: string, withdrawn?: boolean, attachments?: Attachment[], usage?: Usage}} ToolResult */
 /** @typedef {{status: string, output: string, result?: unknown, usage: Usage, error?: Failure, spent?: string, quota?: {per: string, period: string}}} Ending */
 
 /**
  * @typedef {{
- *   "run.started": {input: string, model: string, attachments?: Attachment[], origin?: Origin & {messages?: Message[]}},
+ *   "run.started": {input: string, joined?: string, model: string, attachments?: Attachment[], origin?: Origin & {messages?: Message[]}},
+ *   "run.steered": {run: string, input: string, attachments?: Attachment[]},
  *   "skill.matched": {id: string, by: string},
  *   "skill.loaded": {id: string, bytes: number},
  *   "step.start": {model: string, repair?: string},

@@ -18,9 +18,11 @@ export function alerts(run, transcript) {
       h("a.mono.spaced", { href: href(["runs", owner], { call: call.call_id }) }, call.name),
       owner !== run && " (in a sub-agent)",
     ]);
+  const joined = transcript.prompt?.joined;
   const unknown = calls.filter(({ call }) => call.result?.status === "unknown");
   const waiting = calls.filter(({ call }) => call.approval && !call.verdict && !call.result);
   return [
+    joined && notice("info", "This prompt joined a run under way, which has the steps:", h("a.mono.spaced", { href: href(["runs", joined]) }, joined)),
     failure(transcript),
     unknown.length > 0 &&
       notice("alarm", h("b", {}, `${plural(unknown.length, "call")} with an unknown outcome. `), "Check whether it took effect:", links(unknown)),

@@ -122,7 +122,10 @@ function callView(run, call, linked) {
   const summary = [icon(kind), h("b.mono", {}, call.name), h("span.brief.mono", {}, argumentLine(call)), h("span.figures", {}, lasted(call.spans)), badge(status)];
   const body = () => [
     status === "unknown" && notice("alarm", "This call began, and nobody saw it end. It may or may not have had its effect, and Keel did not make it again."),
-    h("h4", {}, call.rewritten ? "Arguments, as middleware rewrote them" : "Arguments"),
+    result?.withdrawn && notice("warn", "Its approval was withdrawn by void_on before it could start."),
+    verdict?.correction && approval && h("h4", {}, "Arguments that were asked for"),
+    verdict?.correction && approval && argumentList(approval),
+    h("h4", {}, verdict?.correction ? "Arguments, as a person corrected them" : call.rewritten ? "Arguments, as middleware rewrote them" : "Arguments"),
     argumentList(call),
     verdict && h("p.muted", {}, `${verdict.approved ? "Approved" : "Denied"}${verdict.by && ` by ${verdict.by}`}${verdict.reason && `: ${verdict.reason}`}`),
     child && h("h4", {}, "Sub-agent ", runLink(child)),

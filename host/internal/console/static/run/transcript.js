@@ -20,6 +20,9 @@
 /** How many of a draft's last characters are kept, so that a long call stays cheap to draw. */
 const draftTail = 2000;
 
+/** How many characters of a steering prompt its note shows without being opened. */
+const shortPrompt = 200;
+
 export class Transcript {
   /** @type {RunEvent[]} The logged events, which chunks are not. */
   log = [];
@@ -37,7 +40,7 @@ export class Transcript {
   /** @type {number | undefined} */
   end;
   cancelling = false;
-  /** What a hook answered in the model's place. Such a run has no step. */
+  /** The answer of a run that has no step: a hook's, or that of the run which its prompt joined. */
   hookAnswer = "";
 
   get calls() {
@@ -46,6 +49,7 @@ export class Transcript {
 
   get status() {
     if (this.ending || !this.prompt) return this.ending?.status ?? "queued";
+    if (this.prompt.joined) return "waiting";
     const step = this.steps.at(-1);
     const open = [step, ...(step?.calls ?? [])].flatMap((part) => part?.spans ?? []).filter((span) => !span.end);
     return open.length > 0 && open.every((span) => span.kind === "wait" || span.kind === "agent") ? "waiting" : "running";
@@ -54,6 +58,11 @@ export class Transcript {
   /** @param {RunEvent} event One of a type that is not known here is only logged. */
   add(event) {
     const at = Date.parse(event.time);
+    if (this.prompt?.joined) {
+      // The rest of its stream is the other run's, whose own page has the steps.
+      if (event.type === "run.ended") [this.ending, this.end, this.hookAnswer] = [event.data, at, event.data.output];
+      return;
+    }
     const last = this.steps.at(-1);
     const step = last?.ended ? undefined : last;
     if (event.type !== "llm.chunk") this.log.push(event);
@@ -168,6 +177,7 @@ function addToCall(call, { type, data }, at) {
       break;
     case "approval.resolved":
       call.verdict = data;
+      if (data.correction?.final) call.arguments = data.correction.final;
       close(call, at);
       break;
     case "tool.call":
@@ -198,6 +208,11 @@ function close({ spans }, at, failed = false) {
  */
 function noteOf({ type, data }) {
   switch (type) {
+    case "run.steered": {
+      const files = (data.attachments ?? []).map((file) => `\n[attached: ${file.name ?? file.media_type}]`).join("");
+      const isLong = data.input.length > shortPrompt || files !== "";
+      return { tone: "info", text: `Steered: ${data.input.slice(0, shortPrompt)}${isLong ? "…" : ""}`, detail: isLong ? data.input + files : undefined };
+    }
     case "skill.matched":
       return { tone: "info", text: `The skill ${data.id} leads this run (matched by ${data.by})` };
     case "context.compacted":

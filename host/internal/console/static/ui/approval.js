@@ -28,6 +28,7 @@ export const approvalCard = component("div.approval", (/** @type {Asked} */ { ru
       h("header", {}, icon("approvals"), h("h3", {}, h("span.mono", {}, spelled(request.name)), " needs approval"), h("span.context", {}, context)),
       argumentList(request),
       reason(request),
+      request.void_on && h("p.muted", {}, `A matching event on ${request.void_on.events.map(({ event }) => event).join(" or ")} withdraws it.`),
       request.expires && h("p.muted", { class: outcome && "unseen" }, "Unless someone answers, it is denied ", when(request.expires), "."),
       action.view(),
       outcome
