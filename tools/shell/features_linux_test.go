@@ -3,15 +3,13 @@ package shell_test
 import (
 	"os"
 	"os/exec"
-	"runtime"
 	"testing"
-	"unsafe"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
-	"golang.org/x/net/bpf"
 	"golang.org/x/sys/unix"
 
+	"github.com/keel-agents/keel/internal/keeltest"
 	"github.com/keel-agents/keel/tools"
 	"github.com/keel-agents/keel/tools/internal/process"
 	"github.com/keel-agents/keel/tools/shell"
@@ -27,25 +25,9 @@ var refusals = map[string]struct{ call, bits uint32 }{
 
 // refuse binds this process, and all that it starts.
 func refuse(what string) {
-	refusal, ok := refusals[what]
-	if !ok {
-		return
+	if refusal, ok := refusals[what]; ok {
+		must(0, keeltest.RefuseSyscall(refusal.call, refusal.bits, unix.SECCOMP_FILTER_FLAG_TSYNC))
 	}
-	var test bpf.Instruction = bpf.JumpIf{Cond: bpf.JumpBitsSet, Val: refusal.bits, SkipFalse: 1}
-	if refusal.bits == 0 {
-		test = bpf.Jump{}
-	}
-	raw := must(bpf.Assemble([]bpf.Instruction{
-		bpf.LoadAbsolute{Off: 0, Size: 4}, bpf.JumpIf{Cond: bpf.JumpEqual, Val: refusal.call, SkipFalse: 3},
-		bpf.LoadAbsolute{Off: 16, Size: 4}, test,
-		bpf.RetConstant{Val: unix.SECCOMP_RET_ERRNO | uint32(unix.EPERM)}, bpf.RetConstant{Val: unix.SECCOMP_RET_ALLOW},
-	}))
-	runtime.LockOSThread()
-	defer runtime.UnlockOSThread()
-	must(0, unix.Prctl(unix.PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0))
-	filter := unix.SockFprog{Len: uint16(len(raw)), Filter: (*unix.SockFilter)(unsafe.Pointer(&raw[0]))}
-	_, _, errno := unix.Syscall(unix.SYS_SECCOMP, unix.SECCOMP_SET_MODE_FILTER, unix.SECCOMP_FILTER_FLAG_TSYNC, uintptr(unsafe.Pointer(&filter)))
-	must(0, errnoOrNil(errno))
 }
 
 func TestMachinesThatRefuseAPart(t *testing.T) {

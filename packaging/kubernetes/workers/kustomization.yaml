@@ -1,0 +1,17 @@
+# Workers on your own NATS cluster. docs/deploy.md has the steps.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources:
+  - deployment.yaml
+  - disruption-budget.yaml
+  - service.yaml
+labels:
+  - pairs: {app.kubernetes.io/name: keel}
+    includeSelectors: true
+images:
+  - name: keel
+    newName: registry.example.com/keel
+    newTag: "0.1.0"
+configMapGenerator:
+  - name: keel-config
+    files: [keel.yaml]
