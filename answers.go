@@ -72,3 +72,13 @@ func (c *Client) Unanswered(ctx context.Context, f ApprovalFilter) iter.Seq2[Una
 		}
 	}
 }
+
+// PostJobResult gives a long job's call its result, as a post to its result URL does. token is the
+// last segment of that URL, and failure, if set, says that the job failed. A wrong token gets
+// [ErrUnknownRun], and a second result [ErrNotWaiting].
+func (c *Client) PostJobResult(ctx context.Context, run, token string, body []byte, failure string) error {
+	if token == "" { // The result would go to whichever call waits.
+		return fmt.Errorf("answer %s: %w", run, ErrUnknownRun)
+	}
+	return c.control(ctx, bus.JobResult(run, token, body, failure))
+}

@@ -163,6 +163,7 @@ const (
 type resolution struct {
 	catalogVersion
 	agent, model, promptModel string
+	attended                  bool
 }
 
 func newPinStore(store *kv.Store) pinStore {
@@ -172,7 +173,7 @@ func newPinStore(store *kv.Store) pinStore {
 // resolve pins an agent as the catalog has it now. If that can never succeed, unresolved says
 // why, and the run ends with it. err is a failure that is worth a retry.
 func (p pinStore) resolve(ctx context.Context, catalog *Catalog, name string, started events.RunStarted) (agent *loop.PinnedAgent, unresolved, err error) {
-	key := resolution{catalog.version(), name, chosenModel(started), started.PromptModel}
+	key := resolution{catalog.version(), name, chosenModel(started), started.PromptModel, started.Attended}
 	if hash, ok := p.resolved.Get(key); ok {
 		if agent, ok := p.cache.Get(hash); ok {
 			return agent, nil, nil

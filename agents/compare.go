@@ -36,7 +36,7 @@ type Candidate struct {
 // candidateKey is all that decides which agent a recorded run would pin now.
 type candidateKey struct {
 	pinned, model, promptModel string
-	isSubagent                 bool
+	isSubagent, attended       bool
 }
 
 // NewCandidate returns a catalog's agents as a candidate. noModel is the agents that name no model:
@@ -93,7 +93,7 @@ func (c *Candidate) Setup(r loop.Recording, was loop.Setup) (loop.Setup, error) 
 
 // pin returns a recorded run's agent as it would be pinned now.
 func (c *Candidate) pin(s *loop.State, was loop.Setup) (*loop.PinnedAgent, error) {
-	key := candidateKey{was.Hash(), chosenModel(s.Started), s.Started.PromptModel, s.Started.Parent != nil}
+	key := candidateKey{was.Hash(), chosenModel(s.Started), s.Started.PromptModel, s.Started.Parent != nil, s.Started.Attended}
 	if hash, ok := c.resolved.Get(key); ok {
 		if agent, ok := c.compiled.Get(hash); ok {
 			return agent, nil

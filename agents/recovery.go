@@ -276,8 +276,8 @@ func callsForWorkers(s *loop.State, agent *loop.PinnedAgent) []loop.RunningCall 
 		return nil
 	}
 	return slices.DeleteFunc(s.RunningCalls(), func(c loop.RunningCall) bool {
-		tool, _ := agent.Tool(c.Name)
-		return tool.InLoop
+		tool := loop.ToolOf(s, agent, c.Name)
+		return tool.InLoop || tool.Client || c.LeftTool
 	})
 }
 

@@ -42,7 +42,24 @@ func (c *Catalog) resolveFor(agent string, started events.RunStarted) (events.Ag
 			return events.AgentSpec{}, fmt.Errorf("the config does not name the model %q; %s", text.Line(model, 80), text.Hint(model, named))
 		}
 	}
-	return c.resolve(a, model)
+	spec, err := c.resolve(a, model)
+	if err == nil && started.Attended {
+		c.addAskUser(&spec, a)
+	}
+	return spec, err
+}
+
+// addAskUser gives ask_user to the agent of a run that a person follows, unless its permissions deny
+// that, another tool has the name, or its model takes no tools.
+func (c *Catalog) addAskUser(spec *events.AgentSpec, a Agent) {
+	at, taken := slices.BinarySearchFunc(spec.Tools, loop.AskUser, func(t events.ToolSpec, name string) int { return strings.Compare(t.Name, name) })
+	denied := slices.Contains(spec.Denied, loop.AskUser) || text.MatchesAny(a.Permissions.Tools.Deny, loop.AskUser)
+	takesNoTools := slices.ContainsFunc(spec.Models, func(m events.ModelSpec) bool { return c.models.CheckTools(m) != nil })
+	if !taken && !denied && !takesNoTools {
+		tool := loop.AskUserSpec()
+		tool.Approve = approvalsOf(a, tool)
+		spec.Tools = slices.Insert(spec.Tools, at, tool)
+	}
 }
 
 // chosenModel returns "" if the run is to have its agent's own.
@@ -174,6 +191,7 @@ func (c *Catalog) addTools(spec *events.AgentSpec, a Agent) {
 		tool := existing[name]
 		switch {
 		case !meetsNeed(spec, tool.Needs):
+		case loop.IsAskUser(tool) && !slices.Contains(a.Permissions.Tools.Allow, name): // A pattern must not park a run that nobody follows.
 		case !allows(a.Permissions, tool), c.presetForbids(a, tool):
 			spec.Denied = append(spec.Denied, name)
 		default:
@@ -219,7 +237,7 @@ func (c *Catalog) existingTools(host string) map[string]events.ToolSpec {
 }
 
 func (c *Catalog) loopTools() []events.ToolSpec {
-	specs := loop.ToolSpecs()
+	specs := append(loop.ToolSpecs(), loop.AskUserSpec())
 	for _, name := range slices.Sorted(maps.Keys(c.agents)) {
 		specs = append(specs, loop.SubagentSpec(name, c.agents[name].Description))
 	}

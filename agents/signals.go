@@ -1,20 +1,17 @@
 package agents
 
 import (
-	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
-	"fmt"
+	"math"
 	"slices"
-	"strings"
 	"sync"
 	"time"
 
 	"github.com/keel-agents/keel/agents/loop"
 	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/events"
-	"github.com/keel-agents/keel/internal/text"
 	"github.com/keel-agents/keel/kv"
 )
 
@@ -34,81 +31,6 @@ func (w *Worker) park(run string, p loop.Park) error {
 		errs = append(errs, w.ensureChild(first))
 	}
 	return errors.Join(errs...)
-}
-
-// onControl handles a request to cancel a run, or to approve or deny a call. Every worker hears
-// each request, so that a frozen one loses none, and the guarded append lets only one act on it.
-func (w *Worker) onControl(c bus.Control) error {
-	if err := c.Caller.Check(); err != nil {
-		return fmt.Errorf("%w: %w", bus.ErrBadControl, err)
-	}
-	by := cmp.Or(c.By, c.Caller.String())
-	cancel := events.CancelRequested{By: by, Reason: c.Reason, Caller: c.Caller}
-	answer := events.ApprovalResolved{CallID: c.CallID, Approved: c.Verb == bus.Approve, By: by, Reason: c.Reason, Caller: c.Caller, Request: c.ID}
-	if c.Verb != bus.Cancel && c.Verb != bus.Approve && c.Verb != bus.Deny {
-		return fmt.Errorf("%w: the subject must end in cancel, approve or deny", bus.ErrBadControl)
-	}
-	r := w.run(c.Run)
-	r.invalidate()
-	_, err := r.read(w.lifetime)
-	if errors.Is(err, bus.ErrUnknownRun) && c.Verb == bus.Cancel {
-		err = w.startCancelled(r, c.Agent, cancel)
-	}
-	if err == nil && c.Verb != bus.Cancel && c.CallID == "" {
-		answer.CallID, err = w.onlyCall(r, c.ID)
-	}
-	if err != nil {
-		return err
-	}
-	var foreign bool
-	next, _, err := r.advance(w.lifetime, func(s *loop.State, now time.Time) loop.Decision {
-		foreign = s.First.Agent != c.Agent
-		switch {
-		case foreign:
-			return loop.Ack{}
-		case c.Verb == bus.Cancel:
-			return loop.DecideCancel(s, cancel)
-		default:
-			return loop.DecideApproval(s, answer, now)
-		}
-	})
-	if foreign {
-		return bus.ErrUnknownRun // Permission to control one agent's runs reaches no other's.
-	}
-	if refused, ok := next.(loop.Refuse); ok {
-		return refusalError(refused, answer.CallID)
-	}
-	return err
-}
-
-// refusalError words a refusal as the error that the bus sends back.
-func refusalError(refused loop.Refuse, callID string) error {
-	switch refused.Reason {
-	case loop.RunEnded:
-		return bus.ErrEnded
-	case loop.SeveralWaiting:
-		return fmt.Errorf("%w: %s; name one of %s", bus.ErrBadControl, refused.Reason, strings.Join(refused.Pending, ", "))
-	case loop.NoneWaiting:
-		return fmt.Errorf("the run is %w", bus.ErrNotWaiting)
-	default:
-		return fmt.Errorf("the call %s is %w: %s", text.Line(callID, 80), bus.ErrNotWaiting, refused.Reason)
-	}
-}
-
-// onlyCall returns the call that was the only one waiting when a request was first heard, or "".
-// The first worker's answer is stored, or a slow one could apply the request to the run's next call.
-func (w *Worker) onlyCall(r *run, request string) (string, error) {
-	only := ""
-	_, _, err := r.advance(w.lifetime, func(s *loop.State, now time.Time) loop.Decision {
-		if open := loop.PendingApprovals(s, now); len(open) == 1 {
-			only = open[0]
-		}
-		return loop.Ack{}
-	})
-	if err != nil {
-		return "", err
-	}
-	return w.store.SetOnce(w.lifetime, request, only)
 }
 
 // onCancel stops a run's calls in this process, and has any that is about to begin read the log first.
@@ -154,7 +76,7 @@ func (c *callsInFlight) cancel(run string) {
 	}
 }
 
-// onTimer handles a timer that is due: a backoff, a sleep, or the deadline of a wait or an approval.
+// onTimer handles a timer that is due: a backoff, a sleep, or the deadline of a wait, an approval or an answer.
 func (w *Worker) onTimer(d bus.Delivery) error {
 	timer := bus.ReadTimer(d.Msg)
 	r := w.run(timer.Run)
@@ -176,7 +98,7 @@ func (w *Worker) checkWaitsBeforeTimeout(r *run, timer int) error {
 	for _, wait := range loop.WaitsEndingAt(&s, timer) {
 		err = errors.Join(err, w.ensureWait(wait))
 	}
-	return err
+	return errors.Join(err, w.awaitJobResults(&s, timer))
 }
 
 // ensureWait stores a wait, and ends it at once if its event has already come.
@@ -244,17 +166,24 @@ func (w *Worker) deliverResult(ctx context.Context, run string, result events.To
 	if err != nil {
 		return err
 	}
-	agent, err := w.pins.load(ctx, s.Spec)
-	if errors.Is(err, bus.ErrUnreadable) {
-		agent, err = &loop.PinnedAgent{AgentSpec: events.AgentSpec{MaxToolOutput: len(result.Output)}}, nil // The next hand-off aborts the run.
-	}
+	limit, err := w.maxToolOutput(ctx, s.Spec)
 	if err != nil {
 		return err
 	}
-	_, _, err = r.advance(ctx, func(s *loop.State, _ time.Time) loop.Decision {
-		return loop.DecideResult(s, result, agent.MaxToolOutput)
-	})
+	_, _, err = r.advance(ctx, func(s *loop.State, _ time.Time) loop.Decision { return loop.DecideResult(s, result, limit) })
 	return err
+}
+
+// maxToolOutput returns that limit of a pinned agent. There is none if the agent is lost, since the run's next hand-off aborts it.
+func (w *Worker) maxToolOutput(ctx context.Context, spec string) (int, error) {
+	agent, err := w.pins.load(ctx, spec)
+	switch {
+	case errors.Is(err, bus.ErrUnreadable):
+		return math.MaxInt, nil
+	case err != nil:
+		return 0, err
+	}
+	return agent.MaxToolOutput, nil
 }
 
 // heldSlot is a ticket that a worker holds for a run. The zero value is none.
@@ -274,17 +203,11 @@ func (w *Worker) needsSlot(q bus.Queued) bool {
 // onTicket gives a run its slot, and keeps the ticket until the run ends or waits.
 func (w *Worker) onTicket(d bus.Delivery) error {
 	ref := bus.ReadTicket(d.Msg)
-	moved := make(chan struct{}, 1)
-	sub, err := w.bus.Runs.OnEvent(ref.Run, func() {
-		select {
-		case moved <- struct{}{}:
-		default:
-		}
-	})
+	moved, unsubscribe, err := w.watchLog(ref.Run)
 	if err != nil {
 		return err
 	}
-	defer func() { _ = sub.Unsubscribe() }()
+	defer unsubscribe()
 
 	r, woken := w.run(ref.Run), false
 	for {
@@ -310,4 +233,16 @@ func (w *Worker) onTicket(d bus.Delivery) error {
 			return bus.ErrElsewhere
 		}
 	}
+}
+
+// watchLog returns a channel that is ready once a run's log has grown.
+func (w *Worker) watchLog(run string) (moved <-chan struct{}, unsubscribe func(), err error) {
+	signal := make(chan struct{}, 1)
+	sub, err := w.bus.Runs.OnEvent(run, func() {
+		select {
+		case signal <- struct{}{}:
+		default:
+		}
+	})
+	return signal, func() { _ = sub.Unsubscribe() }, err
 }

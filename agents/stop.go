@@ -72,7 +72,7 @@ func (w *Worker) withdraw() {
 }
 
 // callToolThroughStop is [Worker.callTool] for a call that a stop may have to wait for.
-func (w *Worker) callToolThroughStop(ctx context.Context, job *toolJob, c loop.CallTool) (*events.ToolResult, error) {
+func (w *Worker) callToolThroughStop(ctx context.Context, job *toolJob, c loop.CallTool) (events.Data, error) {
 	if job.spec.Idempotent {
 		return w.callTool(ctx, job, c)
 	}

@@ -46,7 +46,10 @@ func (w *Worker) onToolCall(d bus.Delivery) error {
 		defer context.AfterFunc(w.accepting, done)() // Another worker can simply run it again.
 	}
 
-	in := loop.CallInput{CallID: job.call.ID, Idempotent: job.spec.Idempotent, Claim: claimOf(d), Unserved: unserved}
+	in := loop.CallInput{CallID: job.call.ID, Event: rec.Event.Sequence.Number, Idempotent: job.spec.Idempotent, Claim: claimOf(d), Unserved: unserved}
+	if job.spec.Async {
+		in.Job = w.prepareJob(job)
+	}
 	for {
 		next, err := w.advanceCall(r, job, in)
 		if err != nil {
@@ -54,10 +57,11 @@ func (w *Worker) onToolCall(d bus.Delivery) error {
 		}
 		switch next := next.(type) {
 		case loop.CallTool:
-			in.Result, err = w.callToolThroughStop(ctx, job, next)
+			outcome, err := w.callToolThroughStop(ctx, job, next)
 			if err != nil {
 				return err
 			}
+			in.SetOutcome(outcome)
 		case loop.Yield:
 			return bus.ErrSuperseded
 		default:
@@ -72,13 +76,11 @@ func (w *Worker) advanceCall(r *run, job *toolJob, in loop.CallInput) (loop.Deci
 	decide := func(s *loop.State, _ time.Time) loop.Decision {
 		return loop.DecideCall(s, loop.LimitState(s, in, job.session))
 	}
-	if in.Result != nil {
-		if !in.Idempotent {
-			retryUntil = w.lifetime // The result cannot be had again, so it is stored even during a stop.
-		}
-		if w.getsNextHandoff() {
-			decide = r.withEarlyClaim(job.agent, w.config.Quotas, decide)
-		}
+	if (in.Result != nil || in.Request != nil) && !in.Idempotent {
+		retryUntil = w.lifetime // The outcome cannot be had again, so it is stored even during a stop.
+	}
+	if in.Result != nil && w.getsNextHandoff() {
+		decide = r.withEarlyClaim(job.agent, w.config.Quotas, decide)
 	}
 	next, _, err := w.advanceWithRetry(retryUntil, r, decide)
 	return next, err
@@ -99,6 +101,10 @@ type toolJob struct {
 	session *events.View
 	// approved is the warnings that a person has approved for the call.
 	approved []string
+	// token is what a long job posts its result with.
+	token string
+	// mayAsk says that the tool may ask a person a question.
+	mayAsk bool
 	// tool is nil if this process does not have it.
 	tool tools.Tool
 }
@@ -107,7 +113,7 @@ type toolJob struct {
 func (w *Worker) jobFor(r *run, e events.Event, delivery uint64) (*toolJob, error) {
 	dispatched, _ := e.Data.(events.ToolCall)
 	next, s, err := r.advance(w.lifetime, func(s *loop.State, _ time.Time) loop.Decision {
-		return loop.DecideCall(s, loop.CallInput{CallID: dispatched.CallID, Idempotent: true})
+		return loop.DecideCall(s, loop.CallInput{CallID: dispatched.CallID, Event: e.Sequence.Number, Idempotent: true})
 	})
 	open, isOpen := next.(loop.CallTool)
 	if !isOpen {
@@ -120,15 +126,17 @@ func (w *Worker) jobFor(r *run, e events.Event, delivery uint64) (*toolJob, erro
 	if err != nil {
 		return nil, err
 	}
-	spec, _ := agent.Tool(dispatched.Name)
-	if spec.InLoop {
-		return nil, nil // Another config has a tool of this name.
+	spec := loop.ToolOf(&s, agent, dispatched.Name)
+	if spec.InLoop || spec.Client {
+		return nil, nil // No worker runs it, though one may have a tool of this name.
 	}
 	history, err := w.sessionSummary(r, &s)
 	if err != nil {
 		return nil, err
 	}
 	job := &toolJob{first: s.First, agent: agent, spec: spec, session: history, call: newToolCall(&s, agent, history, dispatched), approved: open.ApprovedWarnings()}
+	job.call.Resume, job.call.Answer = open.Resumed()
+	job.mayAsk = loop.MayAsk(&s, agent)
 	if w.config.Tools {
 		job.tool, _ = w.config.Catalog.tools.Get(dispatched.Name)
 	}
@@ -178,15 +186,17 @@ const toolGrace = 250 * time.Millisecond
 
 var errTimedOut = errors.New("it timed out")
 
-// callTool runs a tool once. Its error is the worker's; the tool's is in the result.
-func (w *Worker) callTool(ctx context.Context, job *toolJob, c loop.CallTool) (*events.ToolResult, error) {
-	ctx = inChain(ctx, job.first)
-	if limit := job.spec.Timeout; limit > 0 {
-		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeoutCause(ctx, limit, fmt.Errorf("%w after %s", errTimedOut, limit))
-		defer cancel()
+// callTool runs a tool once, and returns the event that follows. Its error is the worker's; the tool's is in the result.
+func (w *Worker) callTool(ctx context.Context, job *toolJob, c loop.CallTool) (events.Data, error) {
+	clock, limit := &callClock{began: time.Now()}, job.spec.Timeout
+	if job.spec.Async {
+		limit = min(cmp.Or(limit, ackTimeout), ackTimeout)
 	}
-	began := time.Now()
+	if job.mayAsk && job.spec.Server != "" {
+		job.call.Ask = (&heldQuestions{w: w, job: job, call: c, clock: clock}).ask
+	}
+	ctx, cancel := clock.withTimeout(inChain(ctx, job.first), limit, job.call.Ask != nil)
+	defer cancel()
 	returned, err := w.invoke(ctx, job)
 
 	var result events.ToolResult
@@ -204,8 +214,11 @@ func (w *Worker) callTool(ctx context.Context, job *toolJob, c loop.CallTool) (*
 	default:
 		result = c.Result(events.ToolError, err.Error())
 	}
-	result.Output, result.Took = text.Cut(strings.ToValidUTF8(result.Output, "\uFFFD"), job.agent.MaxToolOutput), time.Since(began)
-	return &result, nil
+	if job.token != "" {
+		result.Output = strings.ReplaceAll(result.Output, job.token, hiddenToken)
+	}
+	result.Output, result.Took = text.Cut(strings.ToValidUTF8(result.Output, "\uFFFD"), job.agent.MaxToolOutput), clock.took()
+	return job.outcome(c, returned, result), nil
 }
 
 // invoke returns soon after ctx ends, even if the tool does not.

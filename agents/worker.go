@@ -35,6 +35,8 @@ type WorkerConfig struct {
 	ID string
 	// Host names the disk that this process has.
 	Host string
+	// PublicURL is the base of a long job's result URL. Without it a job gets only a subject.
+	PublicURL string
 	// Agents and Tools choose the consumers to run.
 	Agents, Tools bool
 	// Middleware is for every tool call, the first outermost.
@@ -155,6 +157,7 @@ func (w *Worker) start() error {
 		w.consume(w.accepting, bus.AllPrompts(), w.onAnyPrompt),
 		w.consume(w.accepting, bus.Handoffs(), w.abortOnPermanent(w.onHandoff)),
 		w.consume(w.accepting, bus.Timers(), w.onTimer),
+		w.consume(w.accepting, bus.JobResults(), w.onJobResult),
 	)
 }
 

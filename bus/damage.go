@@ -69,6 +69,7 @@ func (d *Damage) Report(ctx context.Context, stream string, msg Msg, why error) 
 	if d.log == nil {
 		return
 	}
+	msg.Subject = withoutToken(msg.Subject)
 	report := DamageReport{
 		Stream: stream, Seq: msg.Seq, Subject: msg.Subject, Reason: text.Line(why.Error(), 1000),
 		Body: msg.Data[:min(len(msg.Data), maxReportBody)], Found: time.Now().UTC(),

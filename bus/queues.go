@@ -20,7 +20,7 @@ import (
 // Queues gives workers their work. Each [Queue] is a durable consumer that all workers share,
 // so a message goes to one worker at a time, and to another if that one dies.
 //
-// There are five kinds: [Prompts], [Handoffs], [ToolCalls], [Timers] and [Tickets].
+// There are six kinds: [Prompts], [Handoffs], [ToolCalls], [Timers], [JobResults] and [Tickets].
 type Queues struct {
 	streams *Streams
 	runs    *Runs

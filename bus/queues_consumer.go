@@ -173,11 +173,11 @@ func (c *Consumer) deliver(ctx context.Context, msg jetstream.Msg) {
 		_ = msg.Ack()
 		c.acked.Store(true)
 	case errors.Is(err, ErrSuperseded):
-		c.log.Debug(err.Error(), "subject", msg.Subject())
+		c.log.Debug(err.Error(), "subject", withoutToken(msg.Subject()))
 	case errors.Is(err, ErrElsewhere), ctx.Err() != nil:
 		_ = msg.NakWithDelay(min(time.Duration(meta.NumDelivered)*20*time.Millisecond, time.Second))
 	default:
-		c.log.Warn("will try again", "subject", msg.Subject(), "error", err)
+		c.log.Warn("will try again", "subject", withoutToken(msg.Subject()), "error", err)
 	}
 }
 

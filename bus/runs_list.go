@@ -215,12 +215,13 @@ func (r *Runs) Recent(ctx context.Context) (runs []string, _ error) {
 	return runs, nil
 }
 
-// Erase removes a run's timers, its chunks, and its events before a sequence, or all of them
+// Erase removes a run's timers, its jobs' results, its chunks, and its events before a sequence, or all of them
 // if before is 0. The log goes last, so that an erasure which fails can be repeated.
 func (r *Runs) Erase(ctx context.Context, run string, before uint64) error {
 	run = safeToken(run)
 	err := errors.Join(
 		r.streams.Purge(ctx, timerStream, "keel.timer.*."+run+".*", 0),
+		r.streams.Purge(ctx, resultStream, JobResultSubject(run, "*"), 0),
 		r.streams.Purge(ctx, ChunkStream, "keel.chunk."+run+".>", 0),
 	)
 	if err == nil {

@@ -113,7 +113,7 @@ func streamConfigs(replicas int) []jetstream.StreamConfig {
 	} else {
 		chunks.PersistMode = jetstream.AsyncPersistMode
 	}
-	return []jetstream.StreamConfig{chunks, damageConfig(replicas), longRunConfig(replicas), {
+	return []jetstream.StreamConfig{chunks, damageConfig(replicas), longRunConfig(replicas), resultConfig(replicas), {
 		Name:        PromptStream,
 		Description: "Each session's inbox",
 		Subjects:    []string{promptPrefix + ">"},

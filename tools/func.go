@@ -40,6 +40,26 @@ func Bind(argument, expression string) Option {
 // OnHost runs the tool only in processes that share the disk of the agent's workspace.
 func OnHost() Option { return func(s *events.ToolSpec) { s.OnHost = true } }
 
+// Async makes the tool a long job. It starts the work and returns, and what is later posted to
+// [Call.ResultURL] or [Call.ResultSubject] is its result. Its timeout is for all of that, and is a day by default.
+func Async() Option { return func(s *events.ToolSpec) { s.Async = true } }
+
+// Client returns a tool that whoever sent the prompt runs. Each call waits for its answer until the
+// spec's timeout, which is a day by default.
+func Client(spec events.ToolSpec) Tool {
+	spec.Client = true
+	return clientTool(spec)
+}
+
+type clientTool events.ToolSpec
+
+func (t clientTool) Spec() events.ToolSpec { return events.ToolSpec(t) }
+
+// Call is reached only by a run that pinned another tool of this name.
+func (t clientTool) Call(context.Context, Call) (Result, error) {
+	return Result{}, fmt.Errorf("%w: only the sender of a prompt runs the tool %s", ErrNotBegun, t.Name)
+}
+
 // Func makes a tool of a function.
 //
 // The schema of the arguments is derived from the struct In: a field is required

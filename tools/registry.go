@@ -1,20 +1,15 @@
 package tools
 
 import (
-	"encoding/json"
-	"errors"
 	"fmt"
 	"maps"
-	"regexp"
 	"slices"
 	"sync"
 
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/expr"
+	"github.com/keel-agents/keel/internal/naming"
 )
-
-// portableName is what every provider accepts.
-var portableName = regexp.MustCompile(`^[a-zA-Z_][a-zA-Z0-9_-]{0,63}$`)
 
 // Registry holds the tools that a process can run. The zero value is empty, and
 // it is safe for concurrent use.
@@ -30,10 +25,13 @@ type Registry struct {
 // compile.
 func (r *Registry) Add(tool Tool) error {
 	spec := tool.Spec()
-	if !portableName.MatchString(spec.Name) {
-		return fmt.Errorf("the tool name %q must have 1 to 64 letters, digits, _ or -, and begin with a letter or _", spec.Name)
+	if err := naming.CheckTool(spec.Name); err != nil {
+		return err
 	}
-	if err := checkParameters(spec.Parameters); err != nil {
+	if spec.Client && (spec.Async || len(spec.Bind) > 0) {
+		return fmt.Errorf("the tool %s is run by its caller, so it cannot be async, or bind arguments that the caller must not see", spec.Name)
+	}
+	if err := expr.CheckParameters(spec.Parameters); err != nil {
 		return fmt.Errorf("the parameters of the tool %s: %w", spec.Name, err)
 	}
 	for argument, source := range spec.Bind {
@@ -48,18 +46,6 @@ func (r *Registry) Add(tool Tool) error {
 		r.tools = map[string]Tool{}
 	}
 	r.tools[spec.Name] = tool
-	return nil
-}
-
-func checkParameters(parameters json.RawMessage) error {
-	if _, err := expr.CompileSchema(parameters); err != nil {
-		return err
-	}
-	var root struct{ Type string }
-	err := json.Unmarshal(parameters, &root)
-	if err != nil || root.Type != "object" {
-		return errors.New("the schema must have type: object at its root, since arguments are named")
-	}
 	return nil
 }
 

@@ -29,6 +29,9 @@ var ErrNotBegun = errors.New("the call did not begin")
 // its status is then unknown.
 var ErrOutcomeUnknown = errors.New("the call was cut short")
 
+// ErrNobodyToAsk is why a tool cannot ask a question in a run that lacks ask_user.
+var ErrNobodyToAsk = errors.New("the tool asks the user a question, and this run has nobody to ask; to allow that, name ask_user in the agent's permissions")
+
 // Tool is something that a model can call. It must be safe for concurrent use.
 type Tool interface {
 	// Spec describes the tool to the model and to the runtime. It must always return the same.
@@ -55,6 +58,11 @@ type Result struct {
 	Attachments []events.Attachment
 	// State is a JSON merge patch on the session's state.
 	State json.RawMessage
+	// Question, in place of all those, asks a person. The call waits and holds nothing. The tool is
+	// then called again, perhaps in another process, with Resume and the answer. Resume must not be
+	// empty, and is logged. In a run that lacks ask_user, the call fails with [ErrNobodyToAsk].
+	Question *events.Question
+	Resume   string
 }
 
 // Call is one use of a tool.
@@ -79,6 +87,16 @@ type Call struct {
 	// Approved means that the tool, as a [Guarded] one, asked for approval of this call, and that a person
 	// gave it. An approval that the agent's permissions asked for does not set it.
 	Approved bool
+
+	// ResultURL and ResultSubject are where an async tool's job posts its result. Either is a credential for
+	// this one call, so do not log it. ResultURL is empty if the process has no public URL.
+	ResultURL, ResultSubject string `json:"-"`
+	// Resume and Answer are set when the tool is called again after a [Result] with a question.
+	Resume string
+	Answer events.AnswerGiven
+	// Ask asks a person and waits, with the tool's timeout paused. It is set only for the tools of MCP
+	// servers, some of which keep a call open while they ask, and only in a run that has ask_user.
+	Ask func(context.Context, events.Question) (events.AnswerGiven, error) `json:"-"`
 }
 
 // IdempotencyKey returns a key that is the same on every attempt of one call, and differs between calls. Pass

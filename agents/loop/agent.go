@@ -190,7 +190,7 @@ func (p *PinnedAgent) coerce(tool events.ToolSpec, arguments json.RawMessage) js
 	if len(tool.Bind) > 0 {
 		arguments = withoutKeys(arguments, tool.Bind)
 	}
-	return p.compiled[tool.Name].schema.Coerce(arguments)
+	return p.schemaOf(tool).Coerce(arguments)
 }
 
 // systemPrompt returns the agent's system prompt, or a fork's in its place, and its persona. Their
@@ -215,7 +215,7 @@ func (p *PinnedAgent) finalArguments(tool events.ToolSpec, arguments json.RawMes
 		arguments = withoutKeys(arguments, tool.Bind)
 	}
 	compiled := p.compiled[tool.Name]
-	if err := errors.Join(checkKeys(json.NewDecoder(bytes.NewReader(arguments)), 0), compiled.schema.Validate(arguments)); err != nil {
+	if err := errors.Join(checkKeys(json.NewDecoder(bytes.NewReader(arguments)), 0), p.schemaOf(tool).Validate(arguments)); err != nil {
 		return nil, fmt.Errorf("invalid arguments: %w", err)
 	}
 	for _, name := range slices.Sorted(maps.Keys(compiled.bind)) {

@@ -237,11 +237,13 @@ type Ack struct{}
 // has taken over. An acknowledgement would strand the run if that one's worker died.
 type Yield struct{}
 
-// Refuse turns down a request to cancel a run or to answer an approval.
+// Refuse turns down a request to cancel a run, or to approve, deny or answer a call.
 type Refuse struct {
 	Reason Refusal
-	// Pending is the calls that wait for approval.
+	// Pending is the calls that wait for such a request.
 	Pending []string
+	// Detail says what is wrong with an answer that is [Unfit].
+	Detail string
 }
 
 // Refusal is why a request is refused.
@@ -250,9 +252,10 @@ type Refusal string
 // The values of [Refuse.Reason].
 const (
 	RunEnded       Refusal = "the run has ended"
-	NoneWaiting    Refusal = "no call waits for approval"
+	NoneWaiting    Refusal = "no call waits for that"
 	SeveralWaiting Refusal = "several calls are waiting"
 	NoSuchCall     Refusal = "the run has no such call"
+	Unfit          Refusal = "the answer does not fit the question"
 	NotWaiting     Refusal = "it was answered already, has expired, or needed none"
 )
 

@@ -180,7 +180,7 @@ func (r Recording) describeResponse(s *State, agent *PinnedAgent) (parts []part)
 }
 
 func (r Recording) describeCall(s *State, agent *PinnedAgent, c call) part {
-	tool, _ := agent.Tool(c.Name)
+	tool := ToolOf(s, agent, c.Name)
 	// Warnings come from a host's disk or other runs' logs, and so are no part of the config.
 	in := Input{Now: s.Last.Time, Agent: agent, History: r.History, ApprovalWarnings: &ApprovalWarnings{CallID: c.CallID}}
 	admitted, _ := admitCall(s, in, tool, c).(Append)

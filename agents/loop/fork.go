@@ -207,7 +207,7 @@ func (h *EarlierCalls) addStep(s *State) {
 			status = c.result.Status
 		}
 		// A tool that was idempotent at the time has no tool.start.
-		if c.Name == h.Tool && c.dispatched != nil && (c.claim != nil || status == events.ToolOK) {
+		if c.Name == h.Tool && c.dispatched != nil && (c.claim != nil || c.request != nil || status == events.ToolOK) {
 			h.made = append(h.made, madeCall{run: s.First.Run, id: c.CallID, asked: c.Arguments, given: c.dispatched.Arguments, status: status})
 		}
 	}

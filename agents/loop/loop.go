@@ -15,6 +15,7 @@
 //	partial.go     the text that is kept of an answer that was cut off
 //	toolcalls.go   a step's tool calls: checks, approvals, and running each at most once
 //	looptools.go   the tools that the loop answers itself: sleep, todo, waits and sub-agents
+//	answers.go     calls that wait for an answer; jobs.go and clienttools.go have two kinds of them
 //	skills.go      the skills that a run may use, and the one that its prompt matches
 //	hooks.go       a hook answers the prompt, or checks the model's answer
 //	signals.go     what comes from outside: timers, approvals, cancels, results and tickets
@@ -193,6 +194,9 @@ func windDown(s *State) Decision {
 
 // cancelledResult is the result of a call that is still open when its run is wound down.
 func cancelledResult(s *State, c call) events.ToolResult {
+	if c.hasFinalAnswer() {
+		return c.answered()
+	}
 	if !s.Cancel.Damaged {
 		return c.interrupted(ErrCancelled.Error())
 	}
@@ -219,6 +223,9 @@ func checkPrompt(s *State, agent *PinnedAgent) error {
 		if _, err := expr.CompileSchema(source); err != nil {
 			return fmt.Errorf("the output_schema is %w", err)
 		}
+	}
+	if err := checkClientTools(s, agent); err != nil {
+		return err
 	}
 	if budgetOf(s, agent).Dollars > 0 {
 		if err := CheckPrice(agent.Models[0]); err != nil {

@@ -235,7 +235,7 @@ func childStart(s *State, c events.ToolCall) events.Event {
 	}
 	first.Data = events.RunStarted{
 		Input: args.Task, PromptID: events.ChildPromptID(s.First.Run, c), Cancelled: s.Cancel, Lineage: s.Started.Lineage,
-		PromptOptions: events.PromptOptions{Caller: s.Started.Caller, Labels: s.Started.Labels},
+		PromptOptions: events.PromptOptions{Caller: s.Started.Caller, Labels: s.Started.Labels, Attended: s.Started.Attended},
 		Parent:        &events.Parent{CallID: c.CallID, Root: s.root(), Depth: s.depth() + 1, Budget: c.Budget, Since: s.step.call(c.CallID).since},
 	}
 	return first

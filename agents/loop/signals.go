@@ -22,6 +22,8 @@ func DecideTimer(s *State, number int) Decision {
 		case c.event != number || c.deadline().IsZero() || s.Cancel != nil:
 		case c.awaitsApproval():
 			return Append{events.ApprovalResolved{CallID: c.CallID, By: "keel", Reason: "nobody answered before it expired"}}
+		case c.awaitsAnswer():
+			return Append{c.unanswered()}
 		case c.dispatched.Awaits != "":
 			return Append{c.newResult(events.ToolError, "The wait timed out: no matching event came.")}
 		default:
@@ -45,20 +47,27 @@ func WaitsEndingAt(s *State, number int) []Wait {
 // DecideApproval says what follows from a person's answer. One that names no call is
 // refused: the caller first fills in the only one of [PendingApprovals], if there is just one.
 func DecideApproval(s *State, answer events.ApprovalResolved, now time.Time) Decision {
-	pending := PendingApprovals(s, now)
+	if refused := checkAddressed(s, answer.CallID, answer.Request, PendingApprovals(s, now)); refused != nil {
+		return refused
+	}
+	return Append{answer}
+}
+
+// checkAddressed returns nil if a request to approve, deny or answer a call is new, and is for one of those that are pending.
+func checkAddressed(s *State, callID, request string, pending []string) Decision {
 	switch {
-	case slices.Contains(s.controlRequests, answer.Request):
+	case slices.Contains(s.controlRequests, request):
 		return Ack{} // Another worker heard the same request.
-	case answer.CallID == "" && len(pending) > 1:
-		return Refuse{SeveralWaiting, pending}
-	case answer.CallID == "":
-		return Refuse{NoneWaiting, pending}
-	case slices.Contains(pending, answer.CallID):
-		return Append{answer}
-	case slices.Contains(s.transcript.callIDs, answer.CallID):
-		return Refuse{NotWaiting, pending}
+	case callID == "" && len(pending) > 1:
+		return Refuse{Reason: SeveralWaiting, Pending: pending}
+	case callID == "":
+		return Refuse{Reason: NoneWaiting, Pending: pending}
+	case slices.Contains(pending, callID):
+		return nil
+	case slices.Contains(s.transcript.callIDs, callID):
+		return Refuse{Reason: NotWaiting, Pending: pending}
 	default:
-		return Refuse{NoSuchCall, pending}
+		return Refuse{Reason: NoSuchCall, Pending: pending}
 	}
 }
 

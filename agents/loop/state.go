@@ -45,8 +45,10 @@ type State struct {
 	notes string
 	// checked says that hooks check the run's answer.
 	checked bool
-	// controlRequests is the ids of the requests that have resolved an approval.
+	// controlRequests is the ids of the requests that have resolved an approval or given an answer.
 	controlRequests []string
+	// jobTokens outlasts each step, so that a job's second result can be told from a stranger's.
+	jobTokens []jobToken
 	// unfinishedChildren is the sub-agents' runs that did not complete.
 	unfinishedChildren []string
 	// unknownCalls counts the calls whose outcome is unknown.
@@ -142,11 +144,21 @@ func (s *State) Apply(e events.Event) {
 		s.controlRequests = append(s.controlRequests, d.Request)
 	case events.ToolCall:
 		s.step.update(d.CallID, func(c *call) {
+			c.dispatchAgain()
+			c.dispatchEvent = e.Sequence.Number
 			c.dispatched, c.event, c.since, c.times.Dispatched = &d, e.Sequence.Number, waitStart(s, d.Awaits), e.Time
 		})
 		s.waits.any = s.waits.any || d.Awaits != ""
 	case events.ToolStart:
-		s.step.update(d.CallID, func(c *call) { c.claim = &d.Claim })
+		s.step.update(d.CallID, func(c *call) { c.claim, c.isJob = &d.Claim, d.TokenHash != "" })
+		if d.TokenHash != "" {
+			s.jobTokens = append(s.jobTokens, jobToken{d.TokenHash, d.CallID})
+		}
+	case events.AnswerRequested:
+		s.step.update(d.CallID, func(c *call) { c.request, c.given, c.event = &d, nil, e.Sequence.Number })
+	case events.AnswerGiven:
+		s.step.update(d.CallID, func(c *call) { c.given = &d })
+		s.controlRequests = append(s.controlRequests, d.Request)
 	case events.ToolResult:
 		s.addResult(d)
 	}
@@ -309,6 +321,8 @@ type RunningCall struct {
 	events.ToolCall
 	// Event is its number in the log.
 	Event int
+	// LeftTool says that it waits for an answer or has got one, and so is with no tool's worker.
+	LeftTool bool
 }
 
 // RunningCalls returns the calls that have been dispatched and have not ended, waits and sub-agents included.
@@ -316,13 +330,13 @@ func (s *State) RunningCalls() []RunningCall {
 	var running []RunningCall
 	for _, c := range s.step.calls {
 		if c.isRunning() {
-			running = append(running, RunningCall{*c.dispatched, c.event})
+			running = append(running, RunningCall{*c.dispatched, c.dispatchEvent, c.hasLeftTool()})
 		}
 	}
 	return running
 }
 
-// isIdle reports whether the run only waits, and so needs no slot: for a person, a time, an
+// isIdle reports whether the run only waits, and so needs no slot: for a person, an answer, a time, an
 // event, a sub-agent or a provider's recovery. Waiting for a reservation under a rate limit
 // is not idle, since the reservation would lapse while the run queued for a slot again.
 func (s *State) isIdle() bool {

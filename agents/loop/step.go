@@ -107,11 +107,21 @@ type call struct {
 	// dispatched is its tool.call, which lets it run, and has its final arguments.
 	dispatched *events.ToolCall
 	// claim is from its tool.start, which only a tool that is not idempotent has.
-	claim  *events.Claim
-	result *events.ToolResult
+	claim *events.Claim
+	// request and given are the answer that it waits for, and that answer. Only a job may have one without a request.
+	request *events.AnswerRequested
+	given   *events.AnswerGiven
+	result  *events.ToolResult
 
-	// event is the number of its approval.requested or tool.call, whichever came last. It names the call's timer.
+	// isJob says that a long job has been given a token to post its result with.
+	isJob bool
+	// resume and resumeWith are what its tool left when it asked a question and returned, and the answer.
+	resume     string
+	resumeWith events.AnswerGiven
+	// event is the number of its approval.requested, tool.call or answer.requested, whichever came last. It names the call's timer.
 	event int
+	// dispatchEvent is the number of its latest tool.call.
+	dispatchEvent int
 	// since is the time of the oldest event that can end it, if it is a wait.
 	since time.Time
 	times CallTimes
@@ -123,7 +133,7 @@ func (c call) isRunning() bool { return c.dispatched != nil && c.result == nil }
 
 // isWorking reports whether an open call needs a worker now, and does not only wait.
 func (c call) isWorking() bool {
-	return c.isOpen() && !c.awaitsApproval() && (c.dispatched == nil || !c.dispatched.Waits())
+	return c.isOpen() && !c.awaitsApproval() && !c.awaitsAnswer() && (c.dispatched == nil || !c.dispatched.Waits())
 }
 
 func (c call) awaitsApproval() bool { return c.approval != nil && c.answer == nil && c.result == nil }
@@ -132,11 +142,13 @@ func (c call) expiredBy(now time.Time) bool {
 	return !c.approval.Expires.IsZero() && now.After(c.approval.Expires)
 }
 
-// deadline is when a sleep or a wait ends, or an approval expires. It is zero if the call has none.
+// deadline is when a sleep or a wait ends, or an approval or an answer expires. It is zero if the call has none.
 func (c call) deadline() time.Time {
 	switch {
 	case c.awaitsApproval():
 		return c.approval.Expires
+	case c.awaitsAnswer():
+		return c.request.Expires
 	case c.dispatched != nil && c.result == nil:
 		return c.dispatched.Until
 	default:
@@ -159,7 +171,8 @@ func (c call) newResult(status events.ToolStatus, output string) events.ToolResu
 // interrupted is the result of a call that nobody saw end. If the tool had begun, the model
 // is told that the outcome is unknown, so that it does not simply pay or send again.
 func (c call) interrupted(why string) events.ToolResult {
-	if c.claim == nil {
+	withClient := c.request != nil && c.request.Kind == events.KindClient
+	if c.claim == nil && !withClient {
 		return c.newResult(events.ToolError, "The call did not finish: "+why)
 	}
 	return c.newResult(events.ToolUnknown, "The outcome is unknown. The call began, and may or may not have taken effect; "+

@@ -31,7 +31,7 @@ func decideToolCalls(s *State, in Input) Decision {
 
 // advanceCall returns a call's next move, or nil if it has ended or waits for something else.
 func advanceCall(s *State, in Input, c call) Decision {
-	tool, _ := in.Agent.Tool(c.Name)
+	tool := ToolOf(s, in.Agent, c.Name)
 	isTodo := tool.InLoop && c.Name == todoTool
 	switch {
 	case c.result != nil, c.awaitsApproval():
@@ -39,7 +39,7 @@ func advanceCall(s *State, in Input, c call) Decision {
 	case c.dispatched != nil && IsSkillTool(tool):
 		return endSkillCall(s, in, c)
 	case c.dispatched != nil && !isTodo:
-		return nil // A tool's worker, a timer, an event or a sub-agent will end it.
+		return advanceAnswer(in.Agent, tool, c) // Or else a tool's worker, a timer, an event or a sub-agent will end it.
 	case in.History == nil:
 		return LoadHistory{}
 	case c.dispatched != nil:
@@ -122,10 +122,10 @@ func admitCall(s *State, in Input, tool events.ToolSpec, c call) Decision {
 // refusal says why the model may not make a call, in words that let it do better.
 func refusal(s *State, agent *PinnedAgent, c events.ToolCall) (events.ToolStatus, string) {
 	offered := toolNames(offeredTools(s, agent))
-	tool, exists := agent.Tool(c.Name)
+	tool := ToolOf(s, agent, c.Name)
 	_, isWrapped := agent.unwrap(c.RawArguments)
 	switch {
-	case !exists && !slices.Contains(agent.Denied, c.Name):
+	case tool.Name == "" && !slices.Contains(agent.Denied, c.Name):
 		for _, prefix := range slices.Sorted(maps.Keys(agent.DownServers)) {
 			if strings.HasPrefix(c.Name, prefix) {
 				return events.ToolError, fmt.Sprintf("There is no tool %q now: its MCP server, %s, is down.", text.Excerpt(c.Name, 80), agent.DownServers[prefix])
@@ -165,16 +165,17 @@ func toolsActedAs(s *State, agent *PinnedAgent, tool events.ToolSpec, arguments 
 	return others, ""
 }
 
-// offeredTools is the agent's tools, less those that the prompt, the matched skill or the depth rules out.
+// offeredTools is the agent's tools, less those that the prompt, the matched skill or the depth rules out, and then the prompt's own.
 func offeredTools(s *State, agent *PinnedAgent) []events.ToolSpec {
 	bySkill := cmp.Or(s.skills.matched, &events.SkillMatched{}).Tools
-	return slices.DeleteFunc(slices.Clone(agent.Tools), func(t events.ToolSpec) bool {
+	offered := slices.DeleteFunc(slices.Clone(agent.Tools), func(t events.ToolSpec) bool {
 		if IsSkillTool(t) {
 			return s.skills.indexed == nil || len(s.skills.indexed.Enabled) == 0
 		}
 		leftOutOf := func(patterns []string) bool { return patterns != nil && !text.MatchesAny(patterns, t.Name) }
 		return leftOutOf(s.Started.Tools) || leftOutOf(bySkill) || isSubagent(t) && s.depth() == maxDepth
 	})
+	return withClientTools(s, offered)
 }
 
 func toolNames(tools []events.ToolSpec) []string {
@@ -275,14 +276,29 @@ func parkCalls(s *State) Decision {
 
 // CallInput is what the worker that was delivered a tool.call knows that the log does not.
 type CallInput struct {
-	CallID     string
+	CallID string
+	// Event, unless it is 0, is the number of the tool.call. A call whose tool asks questions has several.
+	Event      int
 	Idempotent bool
+	// Job is set for a long job.
+	Job *Job
 	// Claim identifies this delivery.
 	Claim events.Claim
 	// Unserved, if set, says why no process can run the tool.
 	Unserved string
-	// Result answers [CallTool].
-	Result *events.ToolResult
+	// Result answers [CallTool]. Request does so instead if the call now waits for an answer.
+	Result  *events.ToolResult
+	Request *events.AnswerRequested
+}
+
+// SetOutcome sets Result or Request.
+func (in *CallInput) SetOutcome(outcome events.Data) {
+	switch d := outcome.(type) {
+	case events.ToolResult:
+		in.Result = &d
+	case events.AnswerRequested:
+		in.Request = &d
+	}
 }
 
 // DecideCall says what the worker that was delivered a tool.call does next: [Append],
@@ -294,14 +310,18 @@ type CallInput struct {
 func DecideCall(s *State, in CallInput) Decision {
 	c := s.step.call(in.CallID)
 	switch {
-	case c == nil || c.result != nil:
+	case c == nil || c.result != nil, c.hasLeftTool(), in.Event != 0 && in.Event != c.dispatchEvent:
 		return Ack{}
 	case in.Result != nil:
 		return Append{*in.Result}
 	case s.Cancel != nil:
 		return Ack{} // The loop closes the call.
+	case in.Request != nil:
+		return Append{*in.Request}
 	case c.claim == nil && in.Unserved != "":
 		return Append{c.interrupted(in.Unserved)}
+	case in.Job != nil:
+		return decideJob(*c, in)
 	case in.Idempotent:
 		return CallTool{*c}
 	case c.claim == nil:

@@ -264,8 +264,16 @@ func (r Recording) fromOutside(s *State, e events.Event) []Decision {
 	case events.ToolStart:
 		if c := s.step.call(d.CallID); c != nil && c.dispatched != nil {
 			tool, _ := r.agent.Tool(c.Name)
-			return []Decision{DecideCall(s, CallInput{CallID: d.CallID, Idempotent: tool.Idempotent, Claim: d.Claim})}
+			in := CallInput{CallID: d.CallID, Idempotent: tool.Idempotent, Claim: d.Claim}
+			if tool.Async {
+				in.Job = &Job{TokenHash: d.TokenHash}
+			}
+			return []Decision{DecideCall(s, in)}
 		}
+	case events.AnswerRequested:
+		return []Decision{r.requestFromTool(s, d)}
+	case events.AnswerGiven:
+		return []Decision{DecideAnswer(s, d, math.MaxInt)}
 	case events.ToolResult:
 		if c := s.step.call(d.CallID); c != nil && c.dispatched != nil {
 			return []Decision{r.resultOf(s, *c, d), DecideTimer(s, c.event)}
@@ -275,12 +283,12 @@ func (r Recording) fromOutside(s *State, e events.Event) []Decision {
 }
 
 func (r Recording) resultOf(s *State, c call, result events.ToolResult) Decision {
-	tool, _ := r.agent.Tool(c.Name)
+	tool := ToolOf(s, r.agent, c.Name)
 	begun := tool.Idempotent || c.claim != nil
 	switch {
 	case c.dispatched.ChildRun != "" || c.dispatched.Awaits != "":
 		return DecideResult(s, result, math.MaxInt)
-	case tool.InLoop, result.Name != c.Name, result.Status == events.ToolOK && !begun, result.Status == events.ToolUnknown && c.claim == nil:
+	case tool.InLoop, tool.Client, tool.Async && result.Status == events.ToolOK, result.Name != c.Name, result.Status == events.ToolOK && !begun, result.Status == events.ToolUnknown && c.claim == nil:
 		return Ack{}
 	default:
 		return DecideCall(s, CallInput{CallID: c.CallID, Result: &result})

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"encoding/json"
 	"errors"
+	"fmt"
 	"iter"
 	"maps"
 	"slices"
@@ -12,6 +13,7 @@ import (
 
 	"github.com/keel-agents/keel"
 	"github.com/keel-agents/keel/agents"
+	"github.com/keel-agents/keel/agents/loop"
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/kv"
 	"github.com/keel-agents/keel/providers"
@@ -88,28 +90,46 @@ func (c Config) tools(builtIn []tools.Tool) (*tools.Registry, error) {
 	for name, entry := range sorted(c.File.Tools) {
 		tool, key, err := c.newTool(name, entry)
 		if err == nil {
-			err = registry.Add(tool)
+			err = addTool(registry, tool)
 		}
 		errs = append(errs, c.File.At("tools."+name+key, err))
 	}
 	for _, tool := range c.Tools {
-		errs = append(errs, registry.Add(tool))
+		errs = append(errs, addTool(registry, tool))
 	}
 	return registry, errors.Join(errs...)
+}
+
+// addTool lets a tool replace another of its name, unless the prompt's sender would run it. The
+// model would give that sender what it meant for the other.
+func addTool(registry *tools.Registry, tool tools.Tool) error {
+	spec := tool.Spec()
+	held, taken := registry.Get(spec.Name)
+	if spec.Client && (taken && !held.Spec().Client || loop.IsReserved(spec.Name)) {
+		return fmt.Errorf("%s is the name of another tool, which a client tool cannot take; rename it", spec.Name)
+	}
+	return registry.Add(tool)
 }
 
 // newTool builds an entry under tools. Beside an error it returns the key at fault.
 func (c Config) newTool(name string, entry Tool) (tool tools.Tool, key string, err error) {
 	spec := events.ToolSpec{
 		Name: name, Description: entry.Description, Parameters: entry.Parameters, Bind: entry.Bind,
-		Idempotent: entry.Idempotent, Timeout: cmp.Or(entry.Timeout, defaultToolTimeout),
+		Idempotent: entry.Idempotent, Timeout: entry.Timeout, Async: entry.Async,
+	}
+	if !entry.Async && !entry.Client { // Theirs is the loop's, and far longer.
+		spec.Timeout = cmp.Or(spec.Timeout, defaultToolTimeout)
 	}
 	if spec.Parameters == nil {
 		spec.Parameters = json.RawMessage(noParameters)
 	}
 	switch {
+	case entry.Client && (entry.Subject != "" || entry.HTTP != nil):
+		return nil, ".client", errors.New("whoever sent the prompt runs such a tool, so it has no subject or http")
+	case entry.Client:
+		tool = tools.Client(spec)
 	case (entry.Subject == "") == (entry.HTTP == nil):
-		return nil, "", errors.New("a tool needs either a subject or http")
+		return nil, "", errors.New("a tool needs either a subject or http, or else client: true")
 	case entry.HTTP != nil:
 		key = ".http"
 		tool, err = httptool.New(spec, *entry.HTTP)

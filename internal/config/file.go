@@ -106,6 +106,10 @@ type Tool struct {
 	// Idempotent lets a call that was cut short be made again.
 	Idempotent bool          `yaml:"idempotent"`
 	Timeout    time.Duration `yaml:"timeout"`
+	// Async has the service or endpoint only acknowledge a call, and post its result later.
+	Async bool `yaml:"async"`
+	// Client, in place of Subject or HTTP, has whoever sent the prompt run the tool.
+	Client bool `yaml:"client"`
 }
 
 // MCPServer is an entry under mcp, in the words of any client's mcpServers.

@@ -43,6 +43,19 @@ func CompileSchema(source json.RawMessage) (*Schema, error) {
 	return schema, nil
 }
 
+// CheckParameters returns an error unless a schema is valid, and is that of an object.
+func CheckParameters(parameters json.RawMessage) error {
+	if _, err := CompileSchema(parameters); err != nil {
+		return err
+	}
+	var root struct{ Type string }
+	err := json.Unmarshal(parameters, &root)
+	if err != nil || root.Type != "object" {
+		return errors.New("the schema must have type: object at its root, since arguments are named")
+	}
+	return nil
+}
+
 func compileSchema(source json.RawMessage) (*Schema, error) {
 	const url = "keel:///schema.json"
 	if text.TooDeep(source) {

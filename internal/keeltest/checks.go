@@ -72,7 +72,7 @@ func (l Log) Check() error {
 	if len(l) == 0 || l[len(l)-1].Type() != events.TypeRunEnded {
 		return errors.New("the last event is not run.ended")
 	}
-	c := logChecker{calls: map[string][]events.Type{}, unapproved: map[string]bool{}}
+	c := logChecker{calls: map[string][]events.Type{}, unapproved: map[string]bool{}, resumes: map[string]bool{}}
 	for i, e := range l {
 		if i > 0 && e.Sequence.String() <= l[i-1].Sequence.String() {
 			return fmt.Errorf("event %s is out of order", e.Sequence)
@@ -93,6 +93,8 @@ type logChecker struct {
 	cancelled, ended        bool
 	calls                   map[string][]events.Type
 	unapproved              map[string]bool
+	// resumes has the calls that are dispatched again once they have their answer.
+	resumes map[string]bool
 }
 
 func (c *logChecker) next(e events.Event) string {
@@ -120,11 +122,24 @@ func (c *logChecker) next(e events.Event) string {
 		return c.call(d.CallID, d.Type(), !c.cancelled && slices.Contains(c.calls[d.CallID], events.TypeApprovalRequested))
 	case events.ToolCall:
 		return c.call(d.CallID, d.Type(), !c.cancelled && !c.unapproved[d.CallID])
+	case events.AnswerRequested:
+		c.forget(d.CallID, d.Type(), events.TypeAnswerGiven) // A tool may ask several questions.
+		c.resumes[d.CallID] = d.Resume != ""
+		return c.call(d.CallID, d.Type(), !c.cancelled && slices.Contains(c.calls[d.CallID], events.TypeToolCall))
+	case events.AnswerGiven:
+		fault := c.call(d.CallID, d.Type(), !c.cancelled && c.hasBegun(d.CallID))
+		if c.resumes[d.CallID] {
+			c.forget(d.CallID, events.TypeToolCall, events.TypeToolStart)
+		}
+		return fault
 	case events.ToolStart:
+		if d.TokenHash != "" {
+			c.forget(d.CallID, d.Type()) // An idempotent job has one for each try.
+		}
 		return c.call(d.CallID, d.Type(), !c.cancelled && slices.Contains(c.calls[d.CallID], events.TypeToolCall))
 	case events.ToolResult:
 		c.openCalls--
-		return c.call(d.CallID, d.Type(), d.Status != events.ToolUnknown || slices.Contains(c.calls[d.CallID], events.TypeToolStart))
+		return c.call(d.CallID, d.Type(), d.Status != events.ToolUnknown || c.hasBegun(d.CallID))
 	case events.CancelRequested:
 		defer func() { c.cancelled, c.givenUp = true, d.Damaged }()
 		return unless(!c.cancelled, "a second cancel")
@@ -155,6 +170,15 @@ func (c *logChecker) call(id string, kind events.Type, allowed bool) string {
 	c.calls[id] = append(seen, kind)
 	return unless(allowed && seen != nil && !slices.Contains(seen, kind) && !slices.Contains(seen, events.TypeToolResult),
 		fmt.Sprintf("not allowed for the call %s after %v", id, seen))
+}
+
+func (c *logChecker) hasBegun(id string) bool {
+	return slices.Contains(c.calls[id], events.TypeToolStart) || slices.Contains(c.calls[id], events.TypeAnswerRequested)
+}
+
+// forget lets a call have some types of event once more.
+func (c *logChecker) forget(id string, kinds ...events.Type) {
+	c.calls[id] = slices.DeleteFunc(c.calls[id], func(kind events.Type) bool { return slices.Contains(kinds, kind) })
 }
 
 func unless(ok bool, fault string) string {

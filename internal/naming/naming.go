@@ -6,6 +6,7 @@ import (
 	"crypto/sha256"
 	"encoding/base32"
 	"fmt"
+	"regexp"
 	"strings"
 	"unicode/utf8"
 )
@@ -43,6 +44,17 @@ func Check(what, s string) error {
 		return fmt.Errorf("the %s has %d bytes and the limit is %d; use a shorter one", what, len(s), MaxName)
 	case !utf8.ValidString(s):
 		return fmt.Errorf("the %s is not UTF-8 text", what)
+	}
+	return nil
+}
+
+// toolName is what every provider accepts.
+var toolName = regexp.MustCompile(`^[a-zA-Z_][a-zA-Z0-9_-]{0,63}$`)
+
+// CheckTool returns an error unless every provider accepts a name for a tool.
+func CheckTool(name string) error {
+	if !toolName.MatchString(name) {
+		return fmt.Errorf("the tool name %.200q must have 1 to 64 letters, digits, _ or -, and begin with a letter or _", name)
 	}
 	return nil
 }

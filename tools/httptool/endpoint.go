@@ -137,6 +137,7 @@ func (e *endpoint) request(ctx context.Context, call tools.Call) (*http.Request,
 		request.Header.Set("Traceparent", call.TraceParent)
 	}
 	bus.SetOwnerHeaders(request.Header, call.Owner)
+	bus.SetResultHeaders(request.Header, call.ResultURL, call.ResultSubject)
 	chain.Inject(ctx, request.Header)
 	if body != "" {
 		request.Header.Set("Content-Type", jsonType)

@@ -55,7 +55,7 @@ type Config struct {
 }
 
 // New returns a tool that calls an endpoint, and takes the body of a 2xx response as its result. Any other
-// status is an error. By default the tool has no parameters, and a timeout of 30 s.
+// status is an error. By default the tool has no parameters, and a timeout of 30 s, or of a day if it is async.
 //
 // A call retries while the server is unreachable, and at its timeout fails with [tools.ErrNotBegun]. If the
 // connection breaks later, it fails with [tools.ErrOutcomeUnknown]. An idempotent tool retries that too,
@@ -71,7 +71,9 @@ func New(spec events.ToolSpec, config Config) (tools.Tool, error) {
 	if spec.Parameters == nil {
 		spec.Parameters = json.RawMessage(noParameters)
 	}
-	spec.Timeout = cmp.Or(spec.Timeout, defaultTimeout)
+	if !spec.Async {
+		spec.Timeout = cmp.Or(spec.Timeout, defaultTimeout)
+	}
 	return &tool{spec: spec, endpoint: endpoint, client: newClient(spec.Idempotent)}, nil
 }
 
@@ -112,6 +114,9 @@ func (t *tool) CloseIdleConnections() { t.client.CloseIdleConnections() }
 func (t *tool) Spec() events.ToolSpec { return t.spec }
 
 func (t *tool) Call(ctx context.Context, call tools.Call) (tools.Result, error) {
+	if t.spec.Async && call.ResultURL == "" {
+		return tools.Result{}, fmt.Errorf("%w: its job would have no URL to post to; start the runtime with --public-url", tools.ErrNotBegun)
+	}
 	var answer reply
 	for try := 1; ; try++ {
 		previous := answer

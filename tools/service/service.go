@@ -52,6 +52,7 @@ func (t *tool) Call(ctx context.Context, call tools.Call) (tools.Result, error) 
 		request.Header.Set("traceparent", call.TraceParent)
 	}
 	bus.SetOwnerHeaders(request.Header, call.Owner)
+	bus.SetResultHeaders(request.Header, call.ResultURL, call.ResultSubject)
 	chain.Inject(ctx, request.Header)
 	for pause := 25 * time.Millisecond; ; pause = min(2*pause, 500*time.Millisecond) {
 		reply, err := t.send(ctx, request)

@@ -82,15 +82,37 @@ type approvalPage struct {
 	Next      string          `json:"next,omitempty"`
 }
 
-func listApprovals(w http.ResponseWriter, r *http.Request) error {
-	query := r.URL.Query()
+// readCallFilter reads the query of a list of calls that wait.
+func readCallFilter(query url.Values) (f keel.ApprovalFilter, limit int, err error) {
 	labels, labelErr := listing.ParseLabels(query["label"])
 	paging, err := readPaging(query)
-	if err := cmp.Or(badParameter("label", labelErr), checkOwner(query), err); err != nil {
+	f = keel.ApprovalFilter{Agent: query.Get("agent"), Tenant: query.Get("tenant"), User: query.Get("user"), Labels: labels, After: paging.after.ID}
+	return f, paging.limit, cmp.Or(badParameter("label", labelErr), checkOwner(query), err)
+}
+
+type unansweredPage struct {
+	Calls []keel.Unanswered `json:"calls"`
+	Next  string            `json:"next,omitempty"`
+}
+
+func listUnanswered(w http.ResponseWriter, r *http.Request) error {
+	filter, limit, err := readCallFilter(r.URL.Query())
+	if err != nil {
 		return err
 	}
-	filter := keel.ApprovalFilter{Agent: query.Get("agent"), Tenant: query.Get("tenant"), User: query.Get("user"), Labels: labels, After: paging.after.ID}
-	approvals, next, err := firstPage(clientOf(r).Approvals(r.Context(), filter), paging.limit, func(a keel.Approval) string { return a.Cursor })
+	calls, next, err := firstPage(clientOf(r).Unanswered(r.Context(), filter), limit, func(c keel.Unanswered) string { return c.Cursor })
+	if err != nil {
+		return err
+	}
+	return writeJSON(w, http.StatusOK, unansweredPage{Calls: calls, Next: next})
+}
+
+func listApprovals(w http.ResponseWriter, r *http.Request) error {
+	filter, limit, err := readCallFilter(r.URL.Query())
+	if err != nil {
+		return err
+	}
+	approvals, next, err := firstPage(clientOf(r).Approvals(r.Context(), filter), limit, func(a keel.Approval) string { return a.Cursor })
 	if err != nil {
 		return err
 	}

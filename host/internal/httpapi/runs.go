@@ -95,15 +95,16 @@ func writeAccepted(w http.ResponseWriter, ref events.Ref) error {
 	return writeJSON(w, http.StatusAccepted, ref)
 }
 
+type controlReply struct {
+	Run string `json:"run"`
+	OK  bool   `json:"ok"`
+}
+
 func control(send func(c *auth.Client, ctx context.Context, run string, v keel.Verdict) error) handler {
 	type request struct {
 		CallID string `json:"call_id"`
 		By     string `json:"by"`
 		Reason string `json:"reason"`
-	}
-	type reply struct {
-		Run string `json:"run"`
-		OK  bool   `json:"ok"`
 	}
 	return func(w http.ResponseWriter, r *http.Request) error {
 		body, err := readFields[request](w, r, `{"call_id": "…", "by": "…", "reason": "…"}, each of which may be left out`)
@@ -114,7 +115,7 @@ func control(send func(c *auth.Client, ctx context.Context, run string, v keel.V
 		if err := send(clientOf(r), r.Context(), run, keel.Verdict{CallID: body.CallID, By: body.By, Reason: body.Reason}); err != nil {
 			return err
 		}
-		return writeJSON(w, http.StatusOK, reply{Run: run, OK: true})
+		return writeJSON(w, http.StatusOK, controlReply{Run: run, OK: true})
 	}
 }
 

@@ -77,6 +77,10 @@ func (o *openCalls) note(rec bus.Record) {
 		o.byID[d.CallID] = openCall{ToolCall: d, released: true}
 	case events.ToolStart:
 		o.byID[d.CallID] = openCall{ToolCall: o.byID[d.CallID].ToolCall, released: true, started: true}
+	case events.AnswerRequested:
+		if !d.Held { // It is with no tool's worker.
+			delete(o.byID, d.CallID)
+		}
 	case events.ToolResult:
 		delete(o.byID, d.CallID)
 	case events.CancelRequested, events.LogDamaged:
@@ -99,7 +103,7 @@ func claimCallsOf(ctx context.Context, b *bus.Bus, run string) (open bool, err e
 	agent, _ := kv.New(b).Spec(ctx, calls.spec)
 	for _, id := range slices.Sorted(maps.Keys(calls.byID)) {
 		c := calls.byID[id]
-		harmless := slices.ContainsFunc(agent.Tools, func(t events.ToolSpec) bool { return t.Name == c.Name && (t.Idempotent || t.InLoop) })
+		harmless := slices.ContainsFunc(agent.Tools, func(t events.ToolSpec) bool { return t.Name == c.Name && (t.Idempotent || t.InLoop || t.Client) })
 		if harmless || !c.approved && !c.released {
 			continue
 		}
