@@ -33,7 +33,7 @@ agents:
   default: &agent
     model: main/m
     system: HIDDEN system prompt
-    permissions: {tools: {allow: [refund, close]}, skills: {allow: ["*"]}, subagents: {allow: [billing]}}
+    permissions: {tools: {allow: [refund, close, ask_user]}, skills: {allow: ["*"]}, subagents: {allow: [billing]}}
     approve: [{tool: refund, when: 'args.account != "HIDDEN rule"'}, {tool: close, self: true}]
   billing:
     model: main/m
@@ -62,6 +62,8 @@ func clerk(req keeltest.Request, reply *keeltest.Reply) {
 		reply.Say("Done.")
 	case prompt == "refund", prompt == "close":
 		reply.Call(prompt, `{"amount": 7}`)
+	case prompt == "ask":
+		reply.Call("ask_user", `{"question": "Now?"}`)
 	case prompt == "both":
 		reply.Call("close", `{"amount": 1}`, "refund", `{"amount": 2}`)
 	case prompt == "delegate":

@@ -266,6 +266,51 @@ paths:
         "409": {$ref: "#/components/responses/Problem"}
         default: {$ref: "#/components/responses/Problem"}
 
+  /v1/runs/{run}/answer:
+    parameters: [{$ref: "#/components/parameters/run"}]
+    post:
+      operationId: answer
+      summary: Answer a question, or give the result of a client tool or a long job
+      description: A user answers only its own questions and client tools, and an approver only questions.
+      requestBody:
+        required: true
+        content:
+          application/json:
+            schema:
+              type: object
+              additionalProperties: false
+              properties:
+                call_id: {type: string, description: It may be left out if only one call waits for an answer.}
+                output: {description: "The answer: a string, or any other JSON, which is taken as its text."}
+                error: {type: string, description: "In place of output: why the tool failed, or why the person declines."}
+                by: {type: string}
+      responses:
+        "200": {$ref: "#/components/responses/Stored"}
+        "400": {$ref: "#/components/responses/Problem"}
+        "404": {$ref: "#/components/responses/Problem"}
+        "409": {$ref: "#/components/responses/Problem"}
+        default: {$ref: "#/components/responses/Problem"}
+
+  /v1/results/{run}/{token}:
+    parameters:
+      - {$ref: "#/components/parameters/run"}
+      - {name: token, in: path, required: true, schema: {type: string}}
+    post:
+      operationId: postJobResult
+      summary: Give a long job's result
+      description: This is the URL that the job got in Keel-Result-Url. Its token stands in for any other credential.
+      security: []
+      parameters:
+        - {name: Keel-Error, in: header, schema: {type: string}, description: "Says that the job failed, and why."}
+      requestBody:
+        content:
+          "*/*": {}
+      responses:
+        "200": {$ref: "#/components/responses/Stored"}
+        "404": {$ref: "#/components/responses/Problem"}
+        "409": {$ref: "#/components/responses/Problem"}
+        default: {$ref: "#/components/responses/Problem"}
+
   /v1/runs/{run}/retry:
     parameters: [{$ref: "#/components/parameters/run"}]
     post:
@@ -333,6 +378,31 @@ paths:
                 required: [approvals]
                 properties:
                   approvals: {type: array, items: {$ref: "#/components/schemas/Approval"}}
+                  next: {$ref: "#/components/schemas/Cursor"}
+        "400": {$ref: "#/components/responses/Problem"}
+        default: {$ref: "#/components/responses/Problem"}
+
+  /v1/unanswered:
+    get:
+      operationId: listUnanswered
+      summary: The calls that wait for an answer
+      parameters:
+        - {name: agent, in: query, schema: {type: string}}
+        - {name: tenant, in: query, schema: {type: string, minLength: 1}, description: Only this tenant's.}
+        - {name: user, in: query, schema: {type: string, minLength: 1}, description: Only this user's.}
+        - {name: label, in: query, schema: {type: array, items: {type: string}}, description: "NAME=VALUE. Repeat it for more, of which a run must have all."}
+        - {$ref: "#/components/parameters/limit"}
+        - {$ref: "#/components/parameters/cursor"}
+      responses:
+        "200":
+          description: A page of calls, those of the oldest prompt first.
+          content:
+            application/json:
+              schema:
+                type: object
+                required: [calls]
+                properties:
+                  calls: {type: array, items: {$ref: "#/components/schemas/Unanswered"}}
                   next: {$ref: "#/components/schemas/Cursor"}
         "400": {$ref: "#/components/responses/Problem"}
         default: {$ref: "#/components/responses/Problem"}
@@ -839,6 +909,19 @@ components:
         session: {type: string}
         model: {type: string}
         tools: {$ref: "#/components/schemas/Strings"}
+        client_tools:
+          type: array
+          maxItems: 128
+          description: Tools that the sender runs. A call to one waits for its answer.
+          items:
+            type: object
+            required: [name]
+            additionalProperties: false
+            properties:
+              name: {type: string}
+              description: {type: string}
+              parameters: {type: object, additionalProperties: true}
+        attended: {type: boolean, description: "A person follows the run, so it has ask_user. Only an operator may set it."}
         skills: {$ref: "#/components/schemas/Strings"}
         skill: {type: string}
         attachments: {type: array, items: {$ref: "#/components/schemas/Attachment"}}
@@ -999,6 +1082,28 @@ components:
         self: {type: boolean, description: The run's own user may answer.}
         acts_as: {type: array, items: {type: string}, description: "The other tools whose work the call does, such as download_file for view_image with a url."}
         warnings: {type: array, items: {type: string}, description: Why the call waits whatever the agent's rules say. No standing answer may approve it.}
+        expires: {$ref: "#/components/schemas/Time"}
+
+    Unanswered:
+      type: object
+      required: [run, agent, session, since, call_id, name, kind]
+      properties:
+        run: {type: string}
+        agent: {type: string}
+        session: {type: string}
+        tenant: {type: string}
+        user: {type: string}
+        labels: {$ref: "#/components/schemas/Labels"}
+        parent_run: {type: string}
+        since: {$ref: "#/components/schemas/Time"}
+        call_id: {type: string}
+        name: {type: string}
+        kind: {enum: [question, client, job]}
+        arguments: {type: object, additionalProperties: true, description: What a client tool or a job is to run with.}
+        question: {type: string}
+        options: {$ref: "#/components/schemas/Strings"}
+        schema: {type: object, additionalProperties: true, description: A JSON Schema that the answer to the question must fit.}
+        held: {type: boolean, description: "The tool that asks is still running, so the question does not outlast its process."}
         expires: {$ref: "#/components/schemas/Time"}
 
     Agent:

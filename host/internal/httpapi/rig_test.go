@@ -220,6 +220,10 @@ func obey(req keeltest.Request, reply *keeltest.Reply) {
 		reply.Say(req.Results()...)
 	case prompt == "call":
 		reply.Call("cwd", "{}")
+	case prompt == "build":
+		reply.Call("build", "{}")
+	case prompt == "ask":
+		reply.Call("ask_user", `{"question": "Now?"}`)
 	case prompt == "wait":
 		reply.Call("wait_for_event", `{"subject": "shop.shipments.7"}`)
 	case prompt == "fail":

@@ -36,7 +36,7 @@ var walkers = []keel.Key{
 // walk is a request for a route, and what each of the [walkers] gets: "ok" is any 2xx.
 type walk struct {
 	want string
-	// query and body complete the request. prompt is that of the run: "refund" waits, and any other ends.
+	// query and body complete the request. prompt is that of the run: "refund" and "ask" wait, and any other ends.
 	query, body, prompt string
 }
 
@@ -66,6 +66,9 @@ var walks = map[string]walk{
 	"POST /v1/runs/{run}/cancel":                   {want: "ok  403 403 ok  ok    404 404 404 404 404", prompt: "refund"},
 	"POST /v1/runs/{run}/approve":                  {want: answers, prompt: "refund"},
 	"POST /v1/runs/{run}/deny":                     {want: answers, prompt: "refund"},
+	"POST /v1/runs/{run}/answer":                   {want: "ok  403 ok  ok  ok    404 404 404 404 404", prompt: "ask", body: `{"output": "yes"}`},
+	"GET /v1/unanswered":                           {want: anyCaller},
+	"POST /v1/results/{run}/{token}":               {want: needsNoKey},
 	"GET /v1/approvals":                            {want: anyCaller},
 	"POST /v1/runs/{run}/scores":                   {want: "ok  403 ok  ok  ok    404 404 404 404 404", body: `{"name": "helpful", "value": 1}`},
 	"GET /v1/runs/{run}/scores":                    {want: readsRun},
@@ -101,9 +104,13 @@ func TestEveryRouteWithEveryRole(t *testing.T) {
 	newRun := func(w walk) *strings.Replacer {
 		made++
 		session, run := fmt.Sprint("s", made), ""
-		if w.prompt == "refund" {
+		switch w.prompt {
+		case "refund":
 			run = r.waitingAs(callers[0], session, w.prompt)
-		} else {
+		case "ask":
+			run = r.promptAs(callers[0], session, w.prompt)
+			r.awaitRequests(run, 1)
+		default:
 			run = r.promptAs(callers[0], session, cmp.Or(w.prompt, "hi"))
 			r.finish(run)
 		}
