@@ -52,8 +52,12 @@ func (c Config) CheckServers(manager *mcp.Manager) error {
 
 // The schemes by which a webhook's deliveries are signed.
 const (
+	SchemeBearer   = "bearer"
 	SchemeGitHub   = "github"
+	SchemeHMAC     = "hmac"
+	SchemeSlack    = "slack"
 	SchemeStandard = "standard"
+	SchemeStripe   = "stripe"
 )
 
 // CheckWebhooks reports each entry under webhooks that cannot be served, with its position in the file.
@@ -78,14 +82,26 @@ func (w Webhook) check(name string) (key string, err error) {
 		return ".secret", errors.New(`the secret is empty, so anyone could sign; write secret: "${HOOK_SECRET}", and set that variable`)
 	}
 	switch w.Scheme {
-	case SchemeGitHub:
+	case SchemeBearer, SchemeHMAC:
+		if w.Header == "" && w.Scheme == SchemeHMAC {
+			return ".header", errors.New("name the header that has the signature, such as header: X-Signature")
+		}
+		if naming.Escape(w.Header) != w.Header {
+			return ".header", errors.New("expected only a header's name, such as X-Signature")
+		}
+		return "", nil
+	case SchemeGitHub, SchemeSlack, SchemeStripe:
 	case SchemeStandard:
 		_, err := standard.NewWebhook(w.Secret)
 		if err != nil || strings.TrimSpace(w.Secret) == "whsec_" {
 			return ".secret", errors.New("a standard secret is base64, usually after whsec_; copy it whole from the sender")
 		}
 	default:
-		return ".scheme", fmt.Errorf("there is no scheme %q; %s", w.Scheme, text.Hint(w.Scheme, []string{SchemeGitHub, SchemeStandard}))
+		schemes := []string{SchemeBearer, SchemeGitHub, SchemeHMAC, SchemeSlack, SchemeStandard, SchemeStripe}
+		return ".scheme", fmt.Errorf("there is no scheme %q; %s", w.Scheme, text.Hint(w.Scheme, schemes))
+	}
+	if w.Header != "" {
+		return ".header", fmt.Errorf("the scheme %s has its own headers; remove this one", w.Scheme)
 	}
 	return "", nil
 }

@@ -6,7 +6,7 @@
 //
 //   - file.go has the keys of keel.yaml, decode.go reads them, and env.go reads .env.
 //   - catalog.go and vendors.go build the providers, models, tools and agents.
-//   - auth.go has the identity provider.
+//   - auth.go has the identity provider, and notify.go the endpoints of deliveries.
 //   - check.go has the remaining checks, and the warnings.
 //   - edit.go changes agents in the file, by way of yamledit.go.
 package config
@@ -171,7 +171,8 @@ func (c Config) Resolve() (*agents.Catalog, *skills.Registry, error) {
 	manager := mcp.NewManager(mcp.Options{Env: c.Env})
 	defer manager.Close()
 	_, issuerErr := c.Issuer()
-	if err := errors.Join(c.CheckSkills(registry.Snapshot()), c.CheckServers(manager), c.CheckWebhooks(), issuerErr); err != nil {
+	_, notifyErr := c.Endpoints()
+	if err := errors.Join(c.CheckSkills(registry.Snapshot()), c.CheckServers(manager), c.CheckWebhooks(), notifyErr, issuerErr); err != nil {
 		return nil, nil, err
 	}
 	return catalog, registry, nil

@@ -40,7 +40,7 @@ func (e Env) expand(value string) (string, error) {
 
 var (
 	// connectionKey matches the values that only a connection needs.
-	connectionKey = regexp.MustCompile(`\.(api_key|api_key_file|base_url|secret)$|^providers\..*\.headers\.|^tools\..*\.http\.(url$|body$|headers\.)|^mcp\..*\.(command|args|cwd|\w*[uU]rl|(env|headers|oauth)\..*)$`)
+	connectionKey = regexp.MustCompile(`\.(api_key|api_key_file|base_url|secret)$|^providers\..*\.headers\.|^tools\..*\.http\.(url$|body$|headers\.)|^notify\..*\.url$|^mcp\..*\.(command|args|cwd|\w*[uU]rl|(env|headers|oauth)\..*)$`)
 	// bareVariable has no default. The second form is that of other MCP clients.
 	bareVariable = regexp.MustCompile(`\$\{(?:env:)?(\w+)\}`)
 )

@@ -12,6 +12,7 @@ import (
 
 	"github.com/keel-agents/keel/agents"
 	"github.com/keel-agents/keel/agents/quota"
+	"github.com/keel-agents/keel/internal/notify"
 	"github.com/keel-agents/keel/internal/text"
 	"github.com/keel-agents/keel/providers"
 	"github.com/keel-agents/keel/tools/httptool"
@@ -38,6 +39,7 @@ type File struct {
 	MCP       map[string]MCPServer       `yaml:"mcp"`
 	Skills    Skills                     `yaml:"skills"`
 	Webhooks  map[string]Webhook         `yaml:"webhooks"`
+	Notify    map[string]notify.Config   `yaml:"notify"`
 	Auth      Auth                       `yaml:"auth"`
 	// Quotas limit what each user, tenant or agent may use in a day or a month. All that apply to a run hold.
 	Quotas []quota.Quota `yaml:"quotas"`
@@ -93,6 +95,8 @@ type Webhook struct {
 	Subject string `yaml:"subject"`
 	Scheme  string `yaml:"scheme"`
 	Secret  string `yaml:"secret"`
+	// Header has the signature under the scheme hmac. Under bearer it has the secret, in place of Authorization.
+	Header string `yaml:"header"`
 }
 
 // Tool is an entry under tools. It has a subject or an HTTP endpoint.

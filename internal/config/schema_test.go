@@ -81,7 +81,7 @@ var choices = map[string][]any{
 	"Provider.Type":   {"openai", "openai-chat", "anthropic", "gemini", "deepseek", "qwen"},
 	"Quota.Per":       {"user", "tenant", "agent"},
 	"Quota.Period":    {"day", "month"},
-	"Webhook.Scheme":  {"github", "standard"},
+	"Webhook.Scheme":  {"bearer", "github", "hmac", "slack", "standard", "stripe"},
 	"Agent.WhenBusy":  {agents.Queue, agents.Reject, agents.Interrupt},
 	"Memory.Strategy": {events.Summarize, events.Trim, events.Handoff},
 }

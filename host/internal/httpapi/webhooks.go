@@ -1,23 +1,16 @@
 package httpapi
 
 import (
-	"bytes"
-	"cmp"
 	"context"
-	"crypto/hmac"
-	"crypto/sha256"
-	"encoding/hex"
-	"errors"
+	"io"
 	"net/http"
-	"net/url"
 	"regexp"
 	"strings"
 
-	standard "github.com/standard-webhooks/standard-webhooks/libraries/go"
+	"github.com/tidwall/gjson"
 
 	"github.com/keel-agents/keel"
 	"github.com/keel-agents/keel/internal/config"
-	"github.com/keel-agents/keel/internal/naming"
 	"github.com/keel-agents/keel/internal/text"
 	"github.com/keel-agents/keel/kv"
 )
@@ -34,19 +27,27 @@ func (a *API) deliver(w http.ResponseWriter, r *http.Request) error {
 	if err != nil {
 		return err
 	}
-	e, err := verify(hook, r.Header, body)
+	scheme := schemes[hook.Scheme]
+	e, err := scheme.verify(hook, r.Header, body)
 	if err != nil {
 		return refuse(http.StatusUnauthorized, "%s; check that both sides have the same scheme and secret", text.Line(err.Error(), 200))
+	}
+	if e.Type == slackChallenge {
+		return answerSlack(w, gjson.GetBytes(e.Data, "challenge").Str)
 	}
 	if err := checkName("delivery's id", e.ID); err != nil {
 		return err
 	}
+	r.Header.Del(hook.Header) // It is a credential, whatever its name.
 	e.Source, e.Header = "/keel/hooks/"+name, forwardedHeaders(r.Header)
 	var sent keel.Emitted
-	if hook.Scheme == config.SchemeGitHub { // It signs neither a delivery's id nor its time.
+	if scheme.replayable {
 		sent, err = a.emitOnce(r.Context(), hook.Subject, body, e)
 	} else {
 		sent, err = a.client.Emit(r.Context(), hook.Subject, e)
+	}
+	if hook.Scheme == config.SchemeSlack && err == nil && sent.Stream != "" {
+		return answerSlack(w, "")
 	}
 	err = writeEmitted(w, sent, err)
 	if err != nil {
@@ -55,36 +56,11 @@ func (a *API) deliver(w http.ResponseWriter, r *http.Request) error {
 	return err
 }
 
-// verify checks a delivery's signature, and returns its id, type and data.
-func verify(hook config.Webhook, header http.Header, body []byte) (keel.Emission, error) {
-	if hook.Scheme == config.SchemeGitHub {
-		return verifyGitHub(hook.Secret, header, body)
-	}
-	verifier, err := standard.NewWebhook(hook.Secret)
-	if err != nil {
-		return keel.Emission{}, err
-	}
-	return keel.Emission{ID: header.Get(standard.HeaderWebhookID), Data: body}, verifier.Verify(body, header)
-}
-
-func verifyGitHub(secret string, header http.Header, body []byte) (keel.Emission, error) {
-	mac := hmac.New(sha256.New, []byte(secret))
-	mac.Write(body)
-	want := "sha256=" + hex.EncodeToString(mac.Sum(nil))
-	if !hmac.Equal([]byte(header.Get("X-Hub-Signature-256")), []byte(want)) {
-		return keel.Emission{}, errors.New("X-Hub-Signature-256 is missing, or does not match the body")
-	}
-	e := keel.Emission{ID: cmp.Or(header.Get("X-GitHub-Delivery"), naming.Digest(string(body))), Data: body}
-	if kind := header.Get("X-GitHub-Event"); kind != "" {
-		e.Type = "com.github." + text.Line(kind, 100)
-	}
-	// Unless it is told otherwise, GitHub sends its JSON in a form.
-	if escaped, ok := bytes.CutPrefix(body, []byte("payload=")); ok {
-		if payload, err := url.QueryUnescape(string(escaped)); err == nil {
-			e.Data = []byte(payload)
-		}
-	}
-	return e, nil
+// answerSlack answers 200, which a slash command needs, and with no body but a challenge, since Slack would show one to the user.
+func answerSlack(w http.ResponseWriter, challenge string) error {
+	w.Header().Set("Content-Type", "text/plain; charset=utf-8")
+	_, _ = io.WriteString(w, challenge) // It fails only if the client has gone.
+	return nil
 }
 
 // emitOnce makes one event of a signed body, whatever headers it comes with. Whoever
