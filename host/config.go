@@ -87,6 +87,10 @@ func (h *Host) apply(ctx context.Context, next config.Config) error {
 	if err := next.CheckWebhooks(); err != nil {
 		return err
 	}
+	endpoints, err := next.Endpoints()
+	if err != nil {
+		return err
+	}
 	issuer, err := next.Issuer()
 	if err != nil {
 		return err
@@ -97,6 +101,7 @@ func (h *Host) apply(ctx context.Context, next config.Config) error {
 
 	h.current = next
 	h.http.webhooks.Store(&next.File.Webhooks)
+	h.notifier.Set(ctx, endpoints)
 	h.http.auth.SetIssuer(issuer)
 	h.quotas.Set(next.File.Quotas)
 	h.base.Store(new(h.basePolicy(ctx)))
@@ -153,7 +158,7 @@ func without(all, others []skills.Skill) []skills.Skill {
 // logWarnings logs the warnings that the previous config did not have.
 func (h *Host) logWarnings(a config.Config) {
 	specs := h.catalog.Specs()
-	warnings := a.AgentWarnings(specs)
+	warnings := append(a.AgentWarnings(specs), a.NotifyWarnings(h.skills.Snapshot())...)
 	if h.opts.has(RoleTools) {
 		warnings = append(warnings, config.SandboxWarnings(specs)...)
 	}
@@ -353,8 +358,14 @@ func (h *Host) startTriggers(ctx context.Context) (err error) {
 	return err
 }
 
-// canRun says why a trigger's agent cannot run its skill. Of another process's agent, only the name is known.
+// canRun says why a trigger's agent cannot run its skill, or the run's end could not be posted.
+// Of another process's agent, only the name is known.
 func (h *Host) canRun(ctx context.Context, agent, skill string) error {
+	if triggered, ok := h.skills.Snapshot().Get(skill); ok {
+		if err := h.currentConfig().CheckNotify(triggered.Trigger); err != nil {
+			return err
+		}
+	}
 	for _, declared := range h.currentConfig().DeclaredAgents() {
 		if declared.Name != agent {
 			continue

@@ -35,6 +35,7 @@ import (
 	"github.com/keel-agents/keel/host/internal/index"
 	"github.com/keel-agents/keel/host/internal/telemetry"
 	"github.com/keel-agents/keel/internal/config"
+	"github.com/keel-agents/keel/internal/notify"
 	"github.com/keel-agents/keel/providers"
 	"github.com/keel-agents/keel/skills"
 	"github.com/keel-agents/keel/skills/triggers"
@@ -69,6 +70,7 @@ type Host struct {
 	quotas    *quota.Gate
 	worker    *agents.Worker
 	triggers  *triggers.Runner
+	notifier  *notify.Notifier
 	telemetry *telemetry.Telemetry
 	subs      []*nats.Subscription
 	micro     *microService
@@ -135,6 +137,7 @@ func (h *Host) start(ctx context.Context) error {
 		h.shareFlushes,     // group commit for the embedded server
 		h.prepareQuotas,    // what limits each caller's spending
 		h.prepareAuth,      // what checks the HTTP API's token, keys and JWTs
+		h.prepareNotifier,  // what posts events to the endpoints under notify
 		h.startIndex,       // what answers lists and searches
 		h.assemble,         // the registries of models, tools, MCP servers, skills and agents
 		h.startTelemetry,   // metrics and spans
@@ -165,6 +168,12 @@ func newHost(opts Options) *Host {
 
 func (h *Host) startTelemetry(ctx context.Context) error {
 	h.telemetry = telemetry.New(ctx, telemetry.Options{Bus: h.bus, Client: h.client, TracerProvider: h.opts.TracerProvider, Logger: h.log})
+	return nil
+}
+
+// prepareNotifier comes before the config is applied, which gives it the endpoints.
+func (h *Host) prepareNotifier(context.Context) error {
+	h.notifier = notify.New(notify.Options{Bus: h.bus, Transport: h.httpClient.Transport, PublicURL: h.PublicURL(), Send: h.opts.has(RoleTriggers), Logger: h.log})
 	return nil
 }
 
@@ -241,6 +250,9 @@ func (h *Host) shutdown() error {
 	}
 	if h.worker != nil {
 		h.worker.Stop(grace)
+	}
+	if h.notifier != nil {
+		h.notifier.Stop()
 	}
 	h.stopMaintenance()   // Not before the worker: it keeps space free for the tools' results.
 	h.access.unregister() // Before its ports are free for another program to take.
