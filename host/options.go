@@ -129,7 +129,7 @@ const (
 	RoleAgents Role = "agents"
 	// RoleTools runs tool calls.
 	RoleTools Role = "tools"
-	// RoleTriggers turns outside events into prompts.
+	// RoleTriggers turns outside events into prompts, and posts events to the endpoints under notify.
 	RoleTriggers Role = "triggers"
 )
 

@@ -10,6 +10,7 @@
 //   - notes.go and erasures.go: what agents remember of a user, and requests to erase one.
 //   - scores.go: the feedback on each run.
 //   - logins.go: the tokens of logins to MCP servers.
+//   - outbox.go: the events that wait to be posted to an endpoint.
 //   - rates.go: the rate limits that all workers share.
 //   - usage*.go: the totals of runs, tokens and dollars. quotas.go has the counts of runs under quotas.
 //   - dedup.go: records that make a repeated request count once.
