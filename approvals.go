@@ -3,6 +3,7 @@ package keel
 import (
 	"cmp"
 	"context"
+	"encoding/json"
 	"fmt"
 	"iter"
 	"time"
@@ -41,20 +42,27 @@ type Verdict struct {
 	// By names who answered, for the run's log. Keel does not check it. By default it is
 	// the caller of [Client.For].
 	By string
-	// Reason is told to the model if the call is denied.
+	// Reason is told to the model if the call is denied or corrected.
 	Reason string
+	// Arguments, for [Client.Approve], replaces all of the call's arguments. It is a JSON object,
+	// which is validated and bound as the model's was. Nil approves the call as it is.
+	Arguments json.RawMessage
 }
 
 // Approve lets a waiting call run. A call takes only one answer: any later one gets
-// [ErrNotWaiting], as does a call that is not waiting. It may also return [ErrUnknownRun] or [ErrNoRuntime].
+// [ErrNotWaiting], as does a call that is not waiting. It returns [ErrBadControl] if v.Arguments are
+// refused, and the call then still waits. It may also return [ErrUnknownRun] or [ErrNoRuntime].
 func (c *Client) Approve(ctx context.Context, run string, v Verdict) error {
-	return c.control(ctx, bus.Control{Run: run, Verb: bus.Approve, CallID: v.CallID, By: v.By, Reason: v.Reason})
+	if v.Arguments != nil && !json.Valid(v.Arguments) {
+		return fmt.Errorf("%w: the arguments are not JSON", ErrBadControl)
+	}
+	return c.control(ctx, bus.Control{Run: run, Verb: bus.Approve, CallID: v.CallID, By: v.By, Reason: v.Reason, Arguments: v.Arguments})
 }
 
 // Deny refuses a waiting call. The model is told, and the run goes on.
 // Its errors are those of [Client.Approve].
 func (c *Client) Deny(ctx context.Context, run string, v Verdict) error {
-	return c.control(ctx, bus.Control{Run: run, Verb: bus.Deny, CallID: v.CallID, By: v.By, Reason: v.Reason})
+	return c.control(ctx, bus.Control{Run: run, Verb: bus.Deny, CallID: v.CallID, By: v.By, Reason: v.Reason, Arguments: v.Arguments})
 }
 
 func (c *Client) control(ctx context.Context, request bus.Control) error {

@@ -60,6 +60,8 @@ var (
 	ErrEnded = bus.ErrEnded
 	// ErrNotWaiting means that a call is not, or no longer, waiting for approval.
 	ErrNotWaiting = bus.ErrNotWaiting
+	// ErrBadControl means that an answer or a correction is refused. Its call still waits.
+	ErrBadControl = bus.ErrBadControl
 	// ErrNoRuntime means that a request needs a runtime, and none is connected.
 	ErrNoRuntime = bus.ErrNoRuntime
 	// ErrFull means that the store takes no new prompts until space is freed.
@@ -138,7 +140,7 @@ func (c *Client) Stream(ctx context.Context, agent string, p Prompt) iter.Seq2[e
 			return
 		}
 		for e, err := range c.Follow(ctx, ref.Run) {
-			e.Ref = ref
+			e.Ref = cmp.Or(e.Ref, ref)
 			if !yield(e, err) {
 				return
 			}
@@ -169,8 +171,11 @@ func (c *Client) Ask(ctx context.Context, agent string, p Prompt) (events.Answer
 // Follow yields a run's events from its start, waiting for those to come, and ends after
 // run.ended or an error. It misses and repeats none, through restarts of the server too.
 // It yields [ErrUnknownRun] if the run is neither stored nor queued.
+//
+// If the prompt joined another run, under when_busy: steer, its own run.started is followed by that
+// run's events, from the run.steered that has the prompt.
 func (c *Client) Follow(ctx context.Context, run string) iter.Seq2[events.Event, error] {
-	return c.bus.Runs.Follow(ctx, run)
+	return c.bus.Runs.FollowPrompt(ctx, run)
 }
 
 // Replay yields what is stored of a run so far, and does not wait for more. It yields

@@ -29,6 +29,8 @@ type Run struct {
 	Labels map[string]string `json:"labels,omitempty"`
 	// ParentRun is set in a sub-agent's run.
 	ParentRun string `json:"parent_run,omitempty"`
+	// Joined is the run that took its prompt in, under when_busy: steer. That one has the steps and the usage.
+	Joined string `json:"joined,omitempty"`
 	// Origin is set in a fork or a retry.
 	Origin *RunOrigin    `json:"origin,omitempty"`
 	Status events.Status `json:"status"`
@@ -54,7 +56,7 @@ type RunOrigin struct {
 
 func runOf(r listing.Run, cursor string) Run {
 	run := Run{
-		ID: r.ID, Agent: r.Agent, Session: r.Session, Caller: r.Caller, Labels: r.Labels, ParentRun: r.ParentRun, Status: r.Status,
+		ID: r.ID, Agent: r.Agent, Session: r.Session, Caller: r.Caller, Labels: r.Labels, ParentRun: r.ParentRun, Joined: r.Joined, Status: r.Status,
 		Input: r.Input, Time: r.Time, Ended: r.Ended, Steps: r.Steps, Usage: r.Usage, Error: r.Error, UnknownCalls: r.UnknownCalls, Cursor: cursor,
 	}
 	if r.Origin != nil {

@@ -14,6 +14,7 @@
 //	session.go     a session takes its next prompt; prompts.go makes that a run.started
 //	handoff.go     the loop is driven, and an ended run is answered
 //	run.go         a run's cached state, and the guarded append
+//	steering.go    later prompts join a run
 //	model.go       a model is called
 //	hooks.go       hooks answer a prompt, or check the answer
 //	toolcalls.go   a tool is called
@@ -99,6 +100,17 @@ func (a Agent) WaitSubjects() (subjects []string) {
 	return subjects
 }
 
+// WatchedSubjects returns all whose events can reach the agent's runs: those of WaitOn, and of each void_on.
+func (a Agent) WatchedSubjects() []string {
+	subjects := a.WaitSubjects()
+	for _, rule := range a.Approve {
+		if rule.VoidOn.Event != "" {
+			subjects = append(subjects, rule.VoidOn.Event)
+		}
+	}
+	return subjects
+}
+
 // WhenBusy is what becomes of a prompt whose session has a run under way.
 type WhenBusy string
 
@@ -110,6 +122,8 @@ const (
 	Reject WhenBusy = "reject"
 	// Interrupt cancels that run, and then runs it.
 	Interrupt WhenBusy = "interrupt"
+	// Steer puts it into that run, before the next model call. It gets that run's answer.
+	Steer WhenBusy = "steer"
 )
 
 // Permissions is what an agent may use, on four independent dimensions. The zero

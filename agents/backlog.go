@@ -28,8 +28,7 @@ func (w *Worker) withinBacklog(handle bus.Handler) bus.Handler {
 		if q.NeedsRouting() || !countsAsBacklog(q) || q.OpensSession() {
 			return nil
 		}
-		agent, _ := w.config.Catalog.agent(q.Ref.Agent)
-		limit := cmp.Or(max(agent.MaxBacklog, 0), defaultMaxBacklog)
+		limit := w.maxBacklog(q.Ref.Agent)
 		// One less, since the run under way counts even if its prompt has left the inbox.
 		if over, err := w.bus.Inbox.Overflows(w.lifetime, q, uint64(limit-1)); !over {
 			return err
@@ -41,6 +40,11 @@ func (w *Worker) withinBacklog(handle bus.Handler) bus.Handler {
 		defer trimming.Unlock()
 		return w.trimBacklog(q.Ref, limit)
 	}
+}
+
+func (w *Worker) maxBacklog(agent string) int {
+	a, _ := w.config.Catalog.agent(agent)
+	return cmp.Or(max(a.MaxBacklog, 0), defaultMaxBacklog)
 }
 
 // countsAsBacklog leaves out a trigger's prompts, whose events would be lost, and forks and retries.

@@ -41,7 +41,7 @@ func (c *Catalog) check(a Agent, all map[string]Agent) (errs []error) {
 	field("permissions.skills", checkRule(a.Permissions.Skills))
 	field("permissions.mcps", checkRule(a.Permissions.MCPs))
 	field("permissions.subagents", cmp.Or(checkRule(a.Permissions.Subagents), checkSubagents(a, all)))
-	field("when_busy", oneOf(a.WhenBusy, Queue, Reject, Interrupt))
+	field("when_busy", oneOf(a.WhenBusy, Queue, Reject, Interrupt, Steer))
 	field("memory.strategy", oneOf(a.Memory.Strategy, events.Summarize, events.Trim, events.Handoff))
 	if t := a.Memory.Threshold; !(t >= 0 && t <= 1) {
 		field("memory.threshold", fmt.Errorf("%v is not a share of the window, such as 0.8", t))
@@ -147,6 +147,11 @@ func (c *Catalog) checkPrices(a Agent, all map[string]Agent) error {
 func checkApproval(rule events.Approval) error {
 	if rule.Tool == "" {
 		return errors.New("each entry needs a tool")
+	}
+	if rule.VoidOn != (events.VoidOn{}) {
+		if err := cmp.Or(bus.CheckLookalike(rule.VoidOn.Event), skills.CheckVoidOn(rule.VoidOn)); err != nil {
+			return fmt.Errorf("void_on: %w", err)
+		}
 	}
 	return cmp.Or(checkPatterns(rule.Tool), loop.CheckCondition(rule))
 }

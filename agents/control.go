@@ -22,6 +22,10 @@ func (w *Worker) onControl(c bus.Control) error {
 	c.By = cmp.Or(c.By, c.Caller.String())
 	r := w.run(c.Run)
 	r.invalidate()
+	if s, err := r.read(w.lifetime); err == nil && s.Started.Joined != "" && s.Ended == nil {
+		c.Run = s.Started.Joined // That is where the prompt's work is done.
+		return w.onControl(c)
+	}
 	decide, err := w.decisionFor(r, &c)
 	if err != nil {
 		return err
@@ -48,6 +52,9 @@ func (w *Worker) decisionFor(r *run, c *bus.Control) (decideFunc, error) {
 	if c.Verb != bus.Answer && (c.Output != nil || c.Error != "" || c.Token != "") {
 		return nil, fmt.Errorf("%w: output, error and token are only for answer", bus.ErrBadControl)
 	}
+	if c.Verb != bus.Approve && c.Arguments != nil {
+		return nil, fmt.Errorf("%w: only approve takes arguments", bus.ErrBadControl)
+	}
 	switch c.Verb {
 	case bus.Cancel:
 		return w.decideCancel(r, c)
@@ -72,6 +79,10 @@ func (w *Worker) decideCancel(r *run, c *bus.Control) (decideFunc, error) {
 func (w *Worker) decideApproval(r *run, c *bus.Control) (decideFunc, error) {
 	err := w.fillInCall(r, c, loop.PendingApprovals)
 	answer := events.ApprovalResolved{CallID: c.CallID, Approved: c.Verb == bus.Approve, By: c.By, Reason: c.Reason, Caller: c.Caller, Request: c.ID}
+	if c.Arguments != nil && err == nil {
+		answer.Correction = &events.Correction{Arguments: c.Arguments}
+		return w.decideCorrection(r, c.Agent, answer)
+	}
 	return func(s *loop.State, now time.Time) loop.Decision { return loop.DecideApproval(s, answer, now) }, err
 }
 
@@ -106,8 +117,8 @@ func refusalError(refused loop.Refuse, c bus.Control) error {
 		return bus.ErrEnded
 	case loop.SeveralWaiting:
 		return fmt.Errorf("%w: %s; name one of %s", bus.ErrBadControl, refused.Reason, strings.Join(refused.Pending, ", "))
-	case loop.Unfit:
-		return fmt.Errorf("%w: %s: %s", bus.ErrBadControl, refused.Reason, refused.Detail)
+	case loop.Unfit, loop.BadCorrection:
+		return fmt.Errorf("%w: %s: %s", bus.ErrBadControl, refused.Reason, text.Line(refused.Detail, 2000))
 	case loop.NoneWaiting:
 		return fmt.Errorf("the run is %w", notWaiting)
 	default:

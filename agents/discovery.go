@@ -200,7 +200,7 @@ func (w *Worker) reservedHere() []string {
 	}
 	for _, name := range w.config.Catalog.Names() {
 		agent, _ := w.config.Catalog.agent(name)
-		patterns = append(patterns, agent.WaitSubjects()...)
+		patterns = append(patterns, agent.WatchedSubjects()...)
 	}
 	if w.config.Skills != nil {
 		for _, skill := range w.config.Skills.Snapshot().Find(skills.Query{}) {

@@ -111,12 +111,21 @@ func (w *Worker) perform(ctx context.Context, h *handoff, s *loop.State, next lo
 		in.Rewritten, err = w.rewriteArguments(ctx, s, *in, next.Call)
 	case loop.FindApprovalWarnings:
 		in.ApprovalWarnings, err = w.findApprovalWarnings(ctx, s, *in, next)
+	case loop.CheckWatches:
+		in.WatchCheck, err = w.checkWatches(next)
 	case loop.CheckQuota:
 		in.Quota = &loop.QuotaCheck{For: next}
 		in.Quota.Exceeded, err = w.config.Quotas.CheckStep(w.accepting, s.First.Ref, in.Agent.AgentSpec)
 	case loop.ReserveRate:
 		in.Reservation, err = w.reserveRate(next)
+	case loop.ReadSteering:
+		in.Steering, err = w.readSteering(ctx, h.run, s, in.Agent, next)
+	case loop.ReadJoinedEnd:
+		in.JoinedEnd, err = w.readJoinedEnd(next.Run)
 	case loop.CallModel:
+		if err := w.startJoined(s); err != nil {
+			return err
+		}
 		in.Outcome, err = w.callModel(ctx, s, *in, next)
 	case loop.AnswerPrompt:
 		in.HookOutcome, err = w.answerPrompt(ctx, s)

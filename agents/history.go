@@ -40,6 +40,9 @@ func (w *Worker) followRun(ref events.Ref, started *events.RunStarted, last stri
 	switch {
 	case s.Ended == nil || s.First.Agent != ref.Agent || s.First.SessionKey() != ref.SessionKey():
 		started.Refused = fmt.Sprintf("the session has no run %s to follow", text.Line(started.Follows, 80))
+	case s.Started.Joined != "":
+		started.Follows = s.Started.Joined // Its prompt is in that run's turn.
+		return w.followRun(ref, started, last)
 	case loop.TurnID(s) != "":
 		started.After = loop.TurnID(s)
 	case s.Started.After != "":
@@ -115,7 +118,7 @@ func heardIn(turn kv.Turn) heardInTurn {
 		heard.prompts = promptDigests(turn.Messages[:turn.Carried], turn.Input)
 	}
 	for i, m := range turn.Messages {
-		if i > turn.Carried && (m.IsPrompt() || m.Name == "ask_user") {
+		if i > turn.Carried && (m.IsPrompt() || m.Steering || m.Name == "ask_user") {
 			heard.later = append(heard.later, textDigest(m.Text))
 		}
 	}

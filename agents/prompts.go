@@ -51,9 +51,12 @@ func (w *Worker) startAs(q bus.Queued, edit func(*events.RunStarted) error) erro
 	if err != nil {
 		return err
 	}
+	return w.run(q.Ref.Run).start(w.lifetime, firstEvent(q, started))
+}
+
+func firstEvent(q bus.Queued, started events.RunStarted) events.Event {
 	link := linkOf(started.Trigger)
-	first := events.Event{Ref: q.Ref, TraceParent: q.Prompt.TraceParent, TriggerDepth: link.Depth, TriggerChain: link.ID, Data: started}
-	return w.run(q.Ref.Run).start(w.lifetime, first)
+	return events.Event{Ref: q.Ref, TraceParent: q.Prompt.TraceParent, TriggerDepth: link.Depth, TriggerChain: link.ID, Data: started}
 }
 
 // applyQuotas counts a run that is about to start, or marks it as refused. One that will take no step is not counted.

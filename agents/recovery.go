@@ -320,6 +320,13 @@ func (rc recovery) parkAgain(r *run, all loop.Park) error {
 			lost.Waits = append(lost.Waits, wait)
 		}
 	}
+	for _, watch := range all.Watches {
+		has, err := w.store.HasWait(w.accepting, watch.Run, waitFor(watch).CallID)
+		errs = append(errs, err)
+		if !has {
+			lost.Watches = append(lost.Watches, watch)
+		}
+	}
 	for _, first := range all.Children {
 		child, err := (&run{id: first.Run, bus: w.bus}).read(w.lifetime)
 		switch {
@@ -331,7 +338,7 @@ func (rc recovery) parkAgain(r *run, all loop.Park) error {
 			errs = append(errs, w.deliverResult(w.lifetime, r.id, loop.ResultForParent(&child)))
 		}
 	}
-	if err := errors.Join(errs...); err != nil || len(lost.Timers)+len(lost.Waits)+len(lost.Children) == 0 {
+	if err := errors.Join(errs...); err != nil || len(lost.Timers)+len(lost.Waits)+len(lost.Watches)+len(lost.Children) == 0 {
 		return err
 	}
 	// They are also removed once they have done their work, but then the log has grown.

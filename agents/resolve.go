@@ -117,6 +117,7 @@ func specOf(a Agent, models []events.ModelSpec) events.AgentSpec {
 		MaxSteps:      cmp.Or(max(a.MaxSteps, 0), defaultMaxSteps),
 		MaxToolOutput: cmp.Or(max(a.MaxToolOutput, 0), defaultMaxToolOutput),
 		MaxRunning:    max(a.MaxRunning, 0),
+		Steer:         a.WhenBusy == Steer,
 		WaitOn:        a.WaitSubjects(),
 		WaitFilters:   slices.DeleteFunc(slices.Clone(a.WaitOn), func(entry events.WaitOn) bool { return entry.Filter == "" }),
 		MaxLoadBytes:  cmp.Or(max(a.MaxLoadBytes, 0), defaultMaxLoadBytes),

@@ -144,11 +144,12 @@ func (w *Worker) claimNextPrompt(ref events.Ref, head *kv.Head, newPrompt uint64
 			return false, err
 		}
 		// It may have started by the shortcut, or be a duplicate, which must take no ticket. The next move finds out.
-		if opens || w.needsSlot(q) {
+		// So too for one that joined an earlier run, and has been through the hooks.
+		if opens || w.needsSlot(q) || w.whenBusy(ref.Agent) == Steer {
 			return false, nil
 		}
 	}
-	return w.whenBusy(ref.Agent) == Queue, w.startClaimed(q, head, 0)
+	return w.leavesQueued(ref.Agent), w.startClaimed(q, head, 0)
 }
 
 // checkClaimedPrompt makes the next move for the prompt that the session has claimed: it starts
@@ -166,9 +167,14 @@ func (w *Worker) checkClaimedPrompt(ref events.Ref, head *kv.Head, held heldSlot
 	switch {
 	case err != nil && !unstarted:
 		return false, err
+	case !unstarted && s.Ended == nil && s.Started.Joined != "":
+		return true, w.resumeJoined(r)
 	case !unstarted && s.Ended == nil:
 		return true, w.applyWhenBusy(r, &s, waiting)
 	case !unstarted && s.Started.PromptSeq == head.PromptSeq:
+		if err := w.startJoined(&s); err != nil {
+			return false, err
+		}
 		// If this is the first write of the head, any later prompt has its wake still to come.
 		settled = !head.Exists()
 		return settled, w.recordTurn(head, r, &s)
@@ -262,10 +268,15 @@ func (w *Worker) whenBusy(agent string) WhenBusy {
 	return cmp.Or(a.WhenBusy, Queue)
 }
 
+// leavesQueued reports whether a session does nothing about the prompts behind its run. Under steer, the run takes them itself.
+func (w *Worker) leavesQueued(agent string) bool {
+	return w.whenBusy(agent) == Queue || w.whenBusy(agent) == Steer
+}
+
 // promptsBehind returns the prompts behind a session's run that when_busy applies to. A
 // duplicate, a fork, a retry and one that will be refused anyway only wait their turn.
 func (w *Worker) promptsBehind(ref events.Ref, head *kv.Head) ([]bus.Queued, error) {
-	if w.whenBusy(ref.Agent) == Queue {
+	if w.leavesQueued(ref.Agent) {
 		return nil, nil
 	}
 	var waiting []bus.Queued

@@ -25,7 +25,10 @@ func (w *Worker) park(run string, p loop.Park) error {
 		errs = append(errs, w.bus.Queues.SetTimer(w.lifetime, bus.Timer{Run: run, Number: t.Number}, t.At))
 	}
 	for _, wait := range p.Waits {
-		errs = append(errs, w.ensureWait(wait))
+		errs = append(errs, w.ensureWait(waitOf(wait)))
+	}
+	for _, watch := range p.Watches {
+		errs = append(errs, w.ensureWait(waitFor(watch)))
 	}
 	for _, first := range p.Children {
 		errs = append(errs, w.ensureChild(first))
@@ -96,14 +99,18 @@ func (w *Worker) onTimer(d bus.Delivery) error {
 func (w *Worker) checkWaitsBeforeTimeout(r *run, timer int) error {
 	s, err := r.snapshot(w.lifetime)
 	for _, wait := range loop.WaitsEndingAt(&s, timer) {
-		err = errors.Join(err, w.ensureWait(wait))
+		err = errors.Join(err, w.ensureWait(waitOf(wait)))
 	}
 	return errors.Join(err, w.awaitJobResults(&s, timer))
 }
 
+// waitOf returns a call of wait_for_event as it is stored.
+func waitOf(open loop.Wait) kv.Wait {
+	return kv.Wait{Run: open.Run, CallID: open.CallID, Subject: open.Subject, Filter: open.Filter, Since: open.Since, Until: open.Until, Requires: open.Requires}
+}
+
 // ensureWait stores a wait, and ends it at once if its event has already come.
-func (w *Worker) ensureWait(open loop.Wait) error {
-	wait := kv.Wait(open)
+func (w *Worker) ensureWait(wait kv.Wait) error {
 	match, found, err := w.config.AddWait(w.lifetime, w.bus, wait)
 	if found && err == nil {
 		return w.Deliver(w.lifetime, wait, match)
@@ -111,8 +118,12 @@ func (w *Worker) ensureWait(open loop.Wait) error {
 	return err
 }
 
-// Deliver ends a call of wait_for_event with an event. It does nothing if the call has ended or the run is gone.
+// Deliver ends a call of wait_for_event with an event, or withdraws an approval for one. It does
+// nothing if the call has ended or the run is gone.
 func (w *Worker) Deliver(ctx context.Context, wait kv.Wait, match kv.Match) error {
+	if wait.Void != nil {
+		return w.abortIfPermanent(wait.Run, w.withdrawApproval(ctx, wait, match))
+	}
 	err := w.deliverResult(ctx, wait.Run, events.ToolResult{CallID: wait.CallID, Status: events.ToolOK, Output: match.Output, EventTime: match.Time})
 	return w.abortIfPermanent(wait.Run, err)
 }

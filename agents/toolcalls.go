@@ -62,6 +62,11 @@ func (w *Worker) onToolCall(d bus.Delivery) error {
 				return err
 			}
 			in.SetOutcome(outcome)
+		case loop.CheckWatches:
+			in.WatchCheck, err = w.checkWatches(next)
+			if err != nil {
+				return err
+			}
 		case loop.Yield:
 			return bus.ErrSuperseded
 		default:
@@ -73,7 +78,8 @@ func (w *Worker) onToolCall(d bus.Delivery) error {
 // advanceCall appends the events that the loop decides for a call, and returns its first other decision.
 func (w *Worker) advanceCall(r *run, job *toolJob, in loop.CallInput) (loop.Decision, error) {
 	retryUntil := w.accepting
-	decide := func(s *loop.State, _ time.Time) loop.Decision {
+	decide := func(s *loop.State, now time.Time) loop.Decision {
+		in.Now = now
 		return loop.DecideCall(s, loop.LimitState(s, in, job.session))
 	}
 	if (in.Result != nil || in.Request != nil) && !in.Idempotent {
@@ -113,7 +119,7 @@ type toolJob struct {
 func (w *Worker) jobFor(r *run, e events.Event, delivery uint64) (*toolJob, error) {
 	dispatched, _ := e.Data.(events.ToolCall)
 	next, s, err := r.advance(w.lifetime, func(s *loop.State, _ time.Time) loop.Decision {
-		return loop.DecideCall(s, loop.CallInput{CallID: dispatched.CallID, Event: e.Sequence.Number, Idempotent: true})
+		return loop.OpenCall(s, dispatched.CallID, e.Sequence.Number)
 	})
 	open, isOpen := next.(loop.CallTool)
 	if !isOpen {

@@ -96,7 +96,11 @@ func (w *Worker) readLog(ctx context.Context, run string) ([]events.Event, error
 
 // guardRequest asks a process on an agent's host for a tool's warning. That process reads
 // the arguments from the log, since they may not fit in a message.
-type guardRequest struct{ Run, CallID string }
+// A correction is not there yet, and so is in Corrected.
+type guardRequest struct {
+	Run, CallID string
+	Corrected   json.RawMessage `json:",omitempty"`
+}
 
 // askGuard returns a guarded tool's warning, or "". It asks the agent's host if that is another.
 // If the host does not answer, the call goes on with no warning, which is safe: see [toolJob.checkGuard].
@@ -108,7 +112,11 @@ func (w *Worker) askGuard(ctx context.Context, s *loop.State, in loop.Input, cal
 	}
 	asking, cancel := context.WithTimeout(ctx, guardTimeout)
 	defer cancel()
-	request, _ := json.Marshal(guardRequest{Run: s.First.Run, CallID: call.CallID}) // Strings always encode.
+	asked := guardRequest{Run: s.First.Run, CallID: call.CallID}
+	if call.Corrected {
+		asked.Corrected = call.Final
+	}
+	request, _ := text.JSON(asked) // Strings and valid JSON always encode.
 	reply, err := w.bus.Requests.Send(asking, bus.ApprovalCheckSubject(in.Agent.Host), request)
 	switch {
 	case err == nil:
@@ -152,6 +160,9 @@ func (w *Worker) onGuard(_ string, body []byte) ([]byte, error) {
 	final, err := loop.FinalCall(&s, agent, history, request.CallID)
 	if err != nil {
 		return nil, err
+	}
+	if request.Corrected != nil {
+		final.Arguments = request.Corrected
 	}
 	return []byte(w.localWarning(w.lifetime, agent, newToolCall(&s, agent, history, final))), nil
 }

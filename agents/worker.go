@@ -45,6 +45,9 @@ type WorkerConfig struct {
 	// AddWait stores a call of wait_for_event, and returns its event if that has come already.
 	// A worker that runs agents needs it.
 	AddWait func(context.Context, *bus.Bus, kv.Wait) (match kv.Match, found bool, err error)
+	// CheckWatch returns an event that withdraws an approval, if one has come and has not been delivered.
+	// Any worker needs it, if an agent has void_on.
+	CheckWatch func(context.Context, *bus.Bus, kv.Wait) (match kv.Match, found bool, err error)
 	// KeepPrompt, if set, returns how long a run keeps its prompt in the inbox. The default and the most is a minute.
 	KeepPrompt func() time.Duration
 	// Quotas and Observer are optional.

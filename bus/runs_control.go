@@ -48,6 +48,8 @@ type Control struct {
 	Error  string  `json:"error,omitempty"`
 	// Token, in place of CallID, is the one that a long job was given to post its result with.
 	Token string `json:"token,omitempty"`
+	// Arguments, in a request to [Approve], replaces the call's. It is a JSON object.
+	Arguments json.RawMessage `json:"arguments,omitempty"`
 	// By and Reason are optional, and are recorded in the log.
 	By     string `json:"by,omitempty"`
 	Reason string `json:"reason,omitempty"`

@@ -20,8 +20,8 @@ func (p Prompt) checkHistory() error {
 		return fmt.Errorf(`the prompt's "history" has %d messages and the limit is %d; leave out the oldest`, len(p.History), MaxHistory)
 	case p.History != nil && p.Follows != "":
 		return errors.New(`a prompt has "history" or "follows", and not both`)
-	case slices.ContainsFunc(p.History, func(m Message) bool { return m.Internal || m.Opaque != nil }):
-		return errors.New(`a message of the prompt's "history" cannot have "internal" or "opaque"`)
+	case slices.ContainsFunc(p.History, func(m Message) bool { return m.Internal || m.Steering || m.Opaque != nil }):
+		return errors.New(`a message of the prompt's "history" cannot have "internal", "steering" or "opaque"`)
 	}
 	if err := CheckMessages(p.History); err != nil {
 		return fmt.Errorf(`in the prompt's "history", %w`, err)

@@ -395,7 +395,7 @@ func (h *Host) syncTriggers() {
 	current, index := h.currentConfig(), h.skills.Snapshot()
 	var waitOn []string
 	for _, agent := range current.DeclaredAgents() {
-		waitOn = append(waitOn, agent.WaitSubjects()...)
+		waitOn = append(waitOn, agent.WatchedSubjects()...)
 	}
 	if index != h.triggerInputs.index || !slices.Equal(waitOn, h.triggerInputs.waitOn) {
 		h.triggerInputs.index, h.triggerInputs.waitOn = index, waitOn

@@ -185,7 +185,7 @@ func (h *Host) startWorker(ctx context.Context) (err error) {
 	h.worker, err = agents.StartWorker(ctx, agents.WorkerConfig{
 		Bus: h.bus, Catalog: h.catalog, Skills: h.skills, Logger: h.log, ID: id, Host: h.opts.HostName, PublicURL: h.PublicURL(),
 		Agents: h.opts.has(RoleAgents), Tools: h.opts.has(RoleTools), Middleware: h.opts.ToolMiddleware, Hooks: h.opts.Hooks,
-		AddWait: triggers.AddWait, Reload: h.reload, KeepPrompt: h.sealAfter,
+		AddWait: triggers.AddWait, CheckWatch: triggers.CheckWatch, Reload: h.reload, KeepPrompt: h.sealAfter,
 		Observer: h.telemetry, Quotas: h.quotas,
 		IsSecret: func(workspace, path string) bool { return h.policy().Checker(workspace, "").IsSecret(path) },
 	})

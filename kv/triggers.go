@@ -3,6 +3,7 @@ package kv
 import (
 	"cmp"
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"iter"
@@ -269,7 +270,7 @@ func (s *Store) provisionLeases(ctx context.Context, replicas int) error {
 	return s.bus.Store.EnsureStream(ctx, config)
 }
 
-// Wait is a call of wait_for_event that has no result yet.
+// Wait is a call of wait_for_event that has no result yet, or the void_on of an approval.
 type Wait struct {
 	Run     string `json:"run"`
 	CallID  string `json:"call_id"`
@@ -281,6 +282,18 @@ type Wait struct {
 	Until time.Time `json:"until"`
 	// Requires is nil unless wait_on has a filter for the subject.
 	Requires *events.WaitCondition `json:"requires,omitempty"`
+	// Void is set for a void_on. CallID then only tells the wait from the run's others.
+	Void *Void `json:"void,omitempty"`
+}
+
+// Void is the approval that a [Wait] withdraws.
+type Void struct {
+	CallID string `json:"call_id"`
+	// Tenant is the run's, and Variables what the filter may read besides the event.
+	Tenant    string                     `json:"tenant,omitempty"`
+	Variables map[string]json.RawMessage `json:"variables"`
+	// CaughtUp says that no event matched from before the wait was first stored.
+	CaughtUp bool `json:"caught_up,omitempty"`
 }
 
 // Match is the event that ends a wait.
@@ -289,6 +302,10 @@ type Match struct {
 	Output string
 	// Time is when it was stored.
 	Time time.Time
+	// Doubt, in place of an event, tells the model why a void_on cannot know whether one came.
+	// Cause is the same for the operator, and may quote an event.
+	Doubt string
+	Cause error
 }
 
 func waitKey(run, callID string) key {
@@ -312,10 +329,19 @@ func (s *Store) SaveWait(ctx context.Context, w Wait) error {
 	return put(ctx, s, k, w)
 }
 
+// Wait returns the wait of a run's call, or [bus.ErrNotFound].
+func (s *Store) Wait(ctx context.Context, run, callID string) (Wait, error) {
+	w, _, err := load[Wait](ctx, s, waitKey(run, callID))
+	if errors.Is(err, bus.ErrNoStreams) {
+		err = bus.ErrNotFound
+	}
+	return w, err
+}
+
 // HasWait reports whether the wait of a run's call is stored.
 func (s *Store) HasWait(ctx context.Context, run, callID string) (bool, error) {
-	_, _, err := load[Wait](ctx, s, waitKey(run, callID))
-	if errors.Is(err, bus.ErrNotFound) || errors.Is(err, bus.ErrNoStreams) {
+	_, err := s.Wait(ctx, run, callID)
+	if errors.Is(err, bus.ErrNotFound) {
 		return false, nil
 	}
 	return err == nil, err

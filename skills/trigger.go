@@ -69,6 +69,12 @@ func CheckWait(subject, filter string) error {
 	return err
 }
 
+// CheckVoidOn returns what is wrong with the event or the filter of an approval's void_on.
+func CheckVoidOn(on events.VoidOn) error {
+	_, err := trigger.CompileVoidOn(on)
+	return err
+}
+
 // CheckWaitOn returns what is wrong with the subject or the filter of an entry of an agent's wait_on.
 func CheckWaitOn(entry events.WaitOn) error {
 	_, err := trigger.CompileWaitOn(entry)

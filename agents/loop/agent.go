@@ -215,7 +215,7 @@ func (p *PinnedAgent) finalArguments(tool events.ToolSpec, arguments json.RawMes
 		arguments = withoutKeys(arguments, tool.Bind)
 	}
 	compiled := p.compiled[tool.Name]
-	if err := errors.Join(checkKeys(json.NewDecoder(bytes.NewReader(arguments)), 0), p.schemaOf(tool).Validate(arguments)); err != nil {
+	if err := p.checkArguments(tool, arguments); err != nil {
 		return nil, fmt.Errorf("invalid arguments: %w", err)
 	}
 	for _, name := range slices.Sorted(maps.Keys(compiled.bind)) {
@@ -230,6 +230,11 @@ func (p *PinnedAgent) finalArguments(tool events.ToolSpec, arguments json.RawMes
 		arguments = slices.Concat(arguments[:len(arguments)-1], separator, expr.String(name), []byte(":"), value, []byte("}"))
 	}
 	return arguments, nil
+}
+
+// checkArguments validates arguments that have none of the bound ones.
+func (p *PinnedAgent) checkArguments(tool events.ToolSpec, arguments json.RawMessage) error {
+	return errors.Join(checkKeys(json.NewDecoder(bytes.NewReader(arguments)), 0), p.schemaOf(tool).Validate(arguments))
 }
 
 // checkKeys refuses a key that comes twice, or twice but for letter case among

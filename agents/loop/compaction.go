@@ -217,7 +217,7 @@ func (b requestBuilder) largestPart() (what string, size int, fix string) {
 		what, fix = fmt.Sprintf("the result of %s (call %s)", text.Excerpt(largest.Name, 80), largest.CallID), "lower max_tool_output"
 	case largest.Internal:
 		what, fix = "the message with the tools' images", "have it view fewer at once"
-	case largest.IsPrompt():
+	case largest.IsPrompt(), largest.Steering:
 		what, fix = fmt.Sprintf("the user's prompt %q", text.Excerpt(largest.Text, 40)), "send less"
 	}
 	return what, size, fix

@@ -41,6 +41,11 @@ type Input struct {
 	Rewritten *events.ToolRewritten
 	// ApprovalWarnings answers [FindApprovalWarnings].
 	ApprovalWarnings *ApprovalWarnings
+	// WatchCheck answers [CheckWatches].
+	WatchCheck WatchCheck
+	// Steering answers [ReadSteering], and JoinedEnd answers [ReadJoinedEnd].
+	Steering  *Steering
+	JoinedEnd *events.RunEnded
 	// Reservation answers [ReserveRate].
 	Reservation *Reservation
 	// Outcome answers [CallModel].
@@ -139,6 +144,8 @@ type FindApprovalWarnings struct {
 	Unfinished []string
 	// Guarded says that the tool itself is to be asked.
 	Guarded bool
+	// Corrected says that the arguments are a person's, and not yet in the log.
+	Corrected bool
 	// Since is when the model made the call.
 	Since time.Time
 }
@@ -188,8 +195,9 @@ type CallTool struct{ call call }
 // Park ends a delivery whose run waits. The worker first makes sure of all that will bring
 // the run back. Any of it may be in place already.
 type Park struct {
-	Timers []Timer
-	Waits  []Wait
+	Timers  []Timer
+	Waits   []Wait
+	Watches []Watch
 	// Children is the first events of the sub-agents' runs to start, or to cancel. The worker
 	// gives each the session's state, which the loop may not have loaded.
 	Children []events.Event
@@ -256,6 +264,7 @@ const (
 	SeveralWaiting Refusal = "several calls are waiting"
 	NoSuchCall     Refusal = "the run has no such call"
 	Unfit          Refusal = "the answer does not fit the question"
+	BadCorrection  Refusal = "the arguments are refused, and the call still waits"
 	NotWaiting     Refusal = "it was answered already, has expired, or needed none"
 )
 

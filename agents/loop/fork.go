@@ -105,6 +105,9 @@ func continuation(s *State, kind events.OriginKind, step int) events.RunStarted 
 }
 
 func checkPromptKept(s *State) error {
+	if s.Started.Joined != "" {
+		return fmt.Errorf("%w: its prompt joined the run %s; retry or fork that", ErrCannotTakeUp, s.Started.Joined)
+	}
 	if s.Started.Refused != "" && !s.Started.Busy && s.Started.Quota == nil {
 		return fmt.Errorf("%w: its prompt was refused, and not kept (%s); send it again", ErrCannotTakeUp, s.Started.Refused)
 	}

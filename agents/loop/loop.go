@@ -14,11 +14,13 @@
 //	modelcall.go   a step's model call: retries and fallbacks; ratelimit.go spaces the attempts
 //	partial.go     the text that is kept of an answer that was cut off
 //	toolcalls.go   a step's tool calls: checks, approvals, and running each at most once
+//	correction.go  an approval with other arguments; voiding.go withdraws one that has gone stale
 //	looptools.go   the tools that the loop answers itself: sleep, todo, waits and sub-agents
 //	answers.go     calls that wait for an answer; jobs.go and clienttools.go have two kinds of them
 //	skills.go      the skills that a run may use, and the one that its prompt matches
 //	hooks.go       a hook answers the prompt, or checks the model's answer
 //	signals.go     what comes from outside: timers, approvals, cancels, results and tickets
+//	steering.go    the later prompts that join a run under way
 //	request.go     the request that a model is sent
 //	repair.go      changing a request that was refused; learned.go is what the session keeps of that
 //	compaction.go  keeping a request within the window; summary.go asks for the summary
@@ -65,6 +67,8 @@ func Decide(s *State, in Input) Decision {
 		return endOverQuota(s, s.Started.Quota)
 	case s.Started.Refused != "":
 		return rejectPrompt(s, s.Started.Refused)
+	case s.Started.Joined != "":
+		return decideJoined(s, in)
 	case s.timer.pending:
 		return Park{Timers: []Timer{{s.Last.Sequence.Number, s.timer.Until}}}
 	case s.Spec == "" && in.AgentErr != nil:
@@ -109,6 +113,9 @@ func beforeFirstStep(s *State, in Input) Decision {
 	if next := offerToHooks(s, in); next != nil {
 		return next
 	}
+	if next := takeSteering(s, in); next != nil {
+		return next
+	}
 	if in.Instructions == nil {
 		return ReadInstructions{}
 	}
@@ -118,6 +125,7 @@ func beforeFirstStep(s *State, in Input) Decision {
 // afterStep ends the run, or starts its next step.
 func afterStep(s *State, in Input) Decision {
 	var next events.StepStart
+	var answered *events.RunEnded
 	response, wasLast := s.step.response, s.step.number >= in.Agent.MaxSteps
 	switch {
 	case s.step.err != nil:
@@ -125,12 +133,22 @@ func afterStep(s *State, in Input) Decision {
 	case response == nil: // The budget ran out between attempts, which startStep reports.
 	case len(response.ToolCalls) == 0:
 		ended, fault := judgeAnswer(s, in.Agent)
-		if fault == nil || s.transcript.corrected || wasLast {
+		switch {
+		case fault != nil && !s.transcript.corrected && !wasLast:
+			next.Repair = fmt.Sprintf("Your answer was not accepted: %v. Answer again, with only JSON that is valid against the schema.", fault)
+		case ended.Status != events.StatusCompleted, wasLast, s.step.number == 0: // At 0 a hook answered, and no step has begun.
 			return endRun(s, ended)
+		default:
+			answered = &ended
 		}
-		next.Repair = fmt.Sprintf("Your answer was not accepted: %v. Answer again, with only JSON that is valid against the schema.", fault)
 	case wasLast:
 		return endRun(s, events.RunEnded{Status: events.StatusMaxSteps})
+	}
+	if steer := takeSteering(s, in); steer != nil {
+		return steer
+	}
+	if answered != nil && len(s.steering.unanswered) == 0 {
+		return endRun(s, *answered)
 	}
 	return startStep(s, in, next)
 }

@@ -234,11 +234,13 @@ func (c conversation) inView(from int) []events.Message {
 	return slices.Concat(c.promptBefore(from), c.messages[from:])
 }
 
-// promptBefore returns the prompt of the turn that an index is in, unless that is the message there.
+// promptBefore returns the prompt of the turn that an index is in, unless that is the message there,
+// and the latest steering prompts between the two.
 func (c conversation) promptBefore(from int) []events.Message {
 	for i := from; i >= 0 && from < len(c.messages); i-- {
 		if c.messages[i].IsPrompt() {
-			return c.messages[i:min(i+1, from)]
+			prompt := c.messages[i:min(i+1, from)]
+			return append(slices.Clip(prompt), latestSteering(c.messages[i:from])...)
 		}
 	}
 	return nil

@@ -40,10 +40,15 @@ func TurnID(s *State) string {
 func NewTurn(s *State, history *events.View) Turn {
 	ended := *s
 	// A prompt that no model would take, or whose answer was refused, must not spoil every later request.
-	if s.step.err != nil && len(s.transcript.messages) == 1 {
+	answered := withoutLastSteering(s.transcript.messages)
+	tooMuch := s.step.err != nil && (s.step.err.Source == events.SourceMemory || s.step.wasRefused())
+	if tooMuch && s.step.response == nil {
+		ended.transcript.messages = answered
+	}
+	if s.step.err != nil && len(answered) == 1 {
 		ended.transcript.messages, ended.transcript.counted = nil, 0
 		ended.Started.History, history = nil, withoutLast(history, len(s.Started.History))
-		if s.step.err.Source == events.SourceMemory || s.step.wasRefused() {
+		if tooMuch {
 			ended.Started.Sections = nil
 		}
 	}

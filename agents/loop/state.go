@@ -34,6 +34,7 @@ type State struct {
 	changes    sessionChanges // session.go
 	skills     runSkills      // skills.go
 	waits      waitHistory    // looptools.go
+	steering   steering       // steering.go
 	timer      runTimer
 	slot       slot
 
@@ -96,6 +97,9 @@ func (s *State) Apply(e events.Event) {
 		s.start(d)
 	case events.RunResumed:
 		s.slot.held, s.slot.ticket = true, d.Ticket
+	case events.RunSteered:
+		s.steering.add(d)
+		s.transcript.add(d.Message())
 	case events.CancelRequested:
 		s.Cancel, s.timer.pending, s.damage = &d, false, ""
 	case events.LogDamaged:
@@ -126,6 +130,7 @@ func (s *State) Apply(e events.Event) {
 	case events.LLMResponse:
 		s.step.respond(d, e.Time)
 		s.transcript.noteResponse(d)
+		s.steering.unanswered = nil
 		s.transcript.lessons = append(s.transcript.lessons, s.step.lessons(len(s.transcript.messages))...)
 		s.spend(d.Usage)
 		s.checked = s.checked || d.Withheld
@@ -139,6 +144,7 @@ func (s *State) Apply(e events.Event) {
 		s.step.update(d.CallID, func(c *call) { c.rewritten = &d })
 	case events.ApprovalRequested:
 		s.step.update(d.CallID, func(c *call) { c.approval, c.event, c.times.Asked = &d, e.Sequence.Number, e.Time })
+		s.waits.any = s.waits.any || d.VoidOn != nil
 	case events.ApprovalResolved:
 		s.step.update(d.CallID, func(c *call) { c.answer, c.times.Answered = &d, e.Time })
 		s.controlRequests = append(s.controlRequests, d.Request)
@@ -150,7 +156,7 @@ func (s *State) Apply(e events.Event) {
 		})
 		s.waits.any = s.waits.any || d.Awaits != ""
 	case events.ToolStart:
-		s.step.update(d.CallID, func(c *call) { c.claim, c.isJob = &d.Claim, d.TokenHash != "" })
+		s.step.update(d.CallID, func(c *call) { c.begin(d) })
 		if d.TokenHash != "" {
 			s.jobTokens = append(s.jobTokens, jobToken{d.TokenHash, d.CallID})
 		}
@@ -270,7 +276,7 @@ func (s *State) closeStep(end events.StepEnd) {
 	var longest time.Duration
 	for _, c := range s.step.calls {
 		if c.result != nil {
-			s.transcript.add(c.result.Message())
+			s.transcript.add(c.resultMessage())
 			s.changes.files = append(s.changes.files, c.fileUses()...)
 			images, longest = append(images, c.result.Attachments...), max(longest, c.result.Took)
 		}

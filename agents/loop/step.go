@@ -112,6 +112,8 @@ type call struct {
 	request *events.AnswerRequested
 	given   *events.AnswerGiven
 	result  *events.ToolResult
+	// begun says that it has a tool.start, even one that claims nothing.
+	begun bool
 
 	// isJob says that a long job has been given a token to post its result with.
 	isJob bool
@@ -125,6 +127,13 @@ type call struct {
 	// since is the time of the oldest event that can end it, if it is a wait.
 	since time.Time
 	times CallTimes
+}
+
+func (c *call) begin(start events.ToolStart) {
+	c.begun, c.isJob = true, start.TokenHash != ""
+	if !start.Idempotent {
+		c.claim = &start.Claim
+	}
 }
 
 func (c call) isOpen() bool { return c.result == nil }

@@ -8,6 +8,7 @@ import (
 	"maps"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/expr"
@@ -47,7 +48,10 @@ func advanceCall(s *State, in Input, c call) Decision {
 	case c.answer == nil:
 		return admitCall(s, in, tool, c)
 	case c.answer.Approved:
-		return dispatchCall(s, in, tool, c, c.approval.Arguments)
+		if startsAtDispatch(tool) && c.isVoidable() && !in.WatchCheck.covers(c, in.Now) {
+			return CheckWatches{c.CallID, watchesOf(s, c)}
+		}
+		return dispatchCall(s, in, tool, c, c.approvedArguments())
 	default:
 		return appendResult(in.Agent, c.denied())
 	}
@@ -114,6 +118,10 @@ func admitCall(s *State, in Input, tool events.ToolSpec, c call) Decision {
 	heldAnyway := len(warnings) > 0 || heldByFork(s, tool)
 	if byRule || heldAnyway {
 		request.Self = request.Self && !heldAnyway
+		request.VoidOn, err = voidCondition(in.Agent.addVoidOn(nil, append(others, tool), vars), vars)
+		if err != nil {
+			return appendResult(in.Agent, c.newResult(events.ToolError, "The call did not run: "+err.Error()))
+		}
 		return Append{withWarnings(request, warnings)}
 	}
 	return dispatchCall(s, in, tool, c, arguments)
@@ -264,6 +272,8 @@ func parkCalls(s *State) Decision {
 			p.Timers = append(p.Timers, Timer{Number: c.event, At: due})
 		}
 		switch {
+		case c.awaitsApproval():
+			p.Watches = append(p.Watches, watchesOf(s, c)...)
 		case !c.isRunning():
 		case c.dispatched.ChildRun != "":
 			p.Children = append(p.Children, childStart(s, *c.dispatched))
@@ -286,6 +296,9 @@ type CallInput struct {
 	Claim events.Claim
 	// Unserved, if set, says why no process can run the tool.
 	Unserved string
+	// Now and WatchCheck, which answers [CheckWatches], matter only for an approval with a void_on.
+	Now        time.Time
+	WatchCheck WatchCheck
 	// Result answers [CallTool]. Request does so instead if the call now waits for an answer.
 	Result  *events.ToolResult
 	Request *events.AnswerRequested
@@ -302,7 +315,7 @@ func (in *CallInput) SetOutcome(outcome events.Data) {
 }
 
 // DecideCall says what the worker that was delivered a tool.call does next: [Append],
-// [CallTool], [Ack] or [Yield].
+// [CheckWatches], [CallTool], [Ack] or [Yield].
 //
 // An idempotent tool is simply run again after a crash. Any other runs at most once: its
 // delivery first appends tool.start, and a later delivery that finds one with no result
@@ -310,7 +323,7 @@ func (in *CallInput) SetOutcome(outcome events.Data) {
 func DecideCall(s *State, in CallInput) Decision {
 	c := s.step.call(in.CallID)
 	switch {
-	case c == nil || c.result != nil, c.hasLeftTool(), in.Event != 0 && in.Event != c.dispatchEvent:
+	case c == nil || !c.isWithTool(in.Event):
 		return Ack{}
 	case in.Result != nil:
 		return Append{*in.Result}
@@ -320,8 +333,12 @@ func DecideCall(s *State, in CallInput) Decision {
 		return Append{*in.Request}
 	case c.claim == nil && in.Unserved != "":
 		return Append{c.interrupted(in.Unserved)}
+	case c.isVoidable() && !in.WatchCheck.covers(*c, in.Now):
+		return CheckWatches{c.CallID, watchesOf(s, *c)}
 	case in.Job != nil:
 		return decideJob(*c, in)
+	case in.Idempotent && c.isVoidable():
+		return markStart(*c, in.Claim)
 	case in.Idempotent:
 		return CallTool{*c}
 	case c.claim == nil:
@@ -333,6 +350,21 @@ func DecideCall(s *State, in CallInput) Decision {
 	default:
 		return Append{c.interrupted("the worker that ran it stopped")}
 	}
+}
+
+// OpenCall returns [CallTool] if the tool.call with a number still needs its tool's worker, and
+// otherwise [Ack]. It only lets a worker prepare: [DecideCall] says whether the tool may run.
+func OpenCall(s *State, callID string, event int) Decision {
+	c := s.step.call(callID)
+	if c == nil || !c.isWithTool(event) || s.Cancel != nil {
+		return Ack{}
+	}
+	return CallTool{*c}
+}
+
+// isWithTool reports whether a call is for the worker of the tool.call with a number, or of any if that is 0.
+func (c call) isWithTool(event int) bool {
+	return c.result == nil && !c.hasLeftTool() && (event == 0 || event == c.dispatchEvent)
 }
 
 // Result returns a result for the call.

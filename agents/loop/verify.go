@@ -138,7 +138,7 @@ func (r Recording) check(s *State, e events.Event) string {
 // decided again, and is taken as it is. A new one of that kind must be added here.
 func mayPrecedeFirstStep(data events.Data) bool {
 	switch d := data.(type) {
-	case events.SkillIndexed, events.SkillMatched, events.SkillLoaded, events.TimerSet:
+	case events.SkillIndexed, events.SkillMatched, events.SkillLoaded, events.TimerSet, events.RunSteered:
 		return true
 	case events.RunEnded:
 		return d.Quota != nil || d.Error != nil && d.Error.Source == events.SourcePrompt
@@ -150,6 +150,7 @@ func mayPrecedeFirstStep(data events.Data) bool {
 // rerun plays the holder of the latest hand-off, with the event as the source of all its I/O.
 func (r Recording) rerun(s *State, e events.Event, claim events.Claim) Decision {
 	in := Input{Now: e.Time, Handoff: s.Handoff, Claim: claim, Agent: r.agent, History: r.History, SkillPlan: &SkillPlan{}, Instructions: new("")}
+	in.Steering = &Steering{For: ReadSteering{step: s.step.number}}
 	switch d := e.Data.(type) {
 	case events.StepStart:
 		in.Claim, in.Instructions, in.Notes, in.HasCheckHook = d.Claim, &d.Instructions, d.Notes, d.Checked
@@ -159,7 +160,10 @@ func (r Recording) rerun(s *State, e events.Event, claim events.Claim) Decision 
 		in.HasAnswerHook, in.HookOutcome = true, hookOutcomeIn(d, CheckAnswer{Attempt: s.step.callStart.number})
 	case events.LLMRetry:
 		in.Claim = d.Claim
+	case events.RunSteered:
+		in.Steering.Prompts = []events.RunSteered{d}
 	case events.RunEnded:
+		in.JoinedEnd = &d
 		in.HasQuotas, in.Quota = true, &QuotaCheck{For: CheckQuota{follows: s.Last.Sequence.Number}, Exceeded: d.Quota}
 	case events.ToolRewritten:
 		in.HasRewriter, in.Rewritten = true, &d
@@ -185,6 +189,8 @@ func (r Recording) rerun(s *State, e events.Event, claim events.Claim) Decision 
 		case FindApprovalWarnings:
 			request, _ := e.Data.(events.ApprovalRequested)
 			in.ApprovalWarnings = &ApprovalWarnings{CallID: next.CallID, Texts: request.Warnings}
+		case CheckWatches:
+			in.WatchCheck = WatchCheck{CallID: next.CallID, At: e.Time}
 		case ReserveRate:
 			in.Reservation = &Reservation{For: next, At: e.Time}
 			timer, _ := e.Data.(events.TimerSet)
@@ -254,17 +260,23 @@ func (r Recording) fromOutside(s *State, e events.Event) []Decision {
 	case events.CancelRequested:
 		return []Decision{DecideCancel(s, d)}
 	case events.RunResumed:
+		if s.Started.Joined != "" {
+			return []Decision{DecideJoinedTurn(s)}
+		}
 		return []Decision{DecideTicket(s, d.Ticket)}
 	case events.TimerFired:
 		return []Decision{DecideTimer(s, s.Last.Sequence.Number)}
 	case events.ApprovalResolved:
+		if d.Correction != nil {
+			return []Decision{r.correctionIn(s, e, d)}
+		}
 		if c := s.step.call(d.CallID); c != nil {
 			return []Decision{DecideApproval(s, d, e.Time), DecideTimer(s, c.event)}
 		}
 	case events.ToolStart:
 		if c := s.step.call(d.CallID); c != nil && c.dispatched != nil {
 			tool, _ := r.agent.Tool(c.Name)
-			in := CallInput{CallID: d.CallID, Idempotent: tool.Idempotent, Claim: d.Claim}
+			in := CallInput{CallID: d.CallID, Idempotent: tool.Idempotent, Claim: d.Claim, Now: e.Time, WatchCheck: WatchCheck{d.CallID, e.Time}}
 			if tool.Async {
 				in.Job = &Job{TokenHash: d.TokenHash}
 			}
@@ -275,6 +287,9 @@ func (r Recording) fromOutside(s *State, e events.Event) []Decision {
 	case events.AnswerGiven:
 		return []Decision{DecideAnswer(s, d, math.MaxInt)}
 	case events.ToolResult:
+		if d.Withdrawn {
+			return []Decision{DecideWithdrawal(s, r.agent, d, math.MaxInt)}
+		}
 		if c := s.step.call(d.CallID); c != nil && c.dispatched != nil {
 			return []Decision{r.resultOf(s, *c, d), DecideTimer(s, c.event)}
 		}

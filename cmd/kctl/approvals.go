@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"encoding/json"
 	"fmt"
 	"os"
 	"slices"
@@ -108,11 +109,22 @@ func briefArguments(w keel.Approval) string { return text.Line(string(w.Argument
 func roughly(d time.Duration) string { return max(d, 0).Round(time.Second).String() }
 
 func (a *app) approve() *cobra.Command {
-	return a.verdict("approved", (*keel.Client).Approve, &cobra.Command{
-		Use:     "approve RUN [CALL]",
-		Short:   "Let a waiting call run",
-		Example: "  kctl approve r_c3tmqeuzrkmy5s6bbbhvwfxo\n  kctl approve --by ana r_c3tmqeuzrkmy5s6bbbhvwfxo call_2",
+	var arguments string
+	var cmd *cobra.Command
+	approve := func(client *keel.Client, ctx context.Context, run string, v keel.Verdict) error { //nolint:revive // It stands in for a method.
+		if cmd.Flags().Changed("arguments") { // An empty value must not approve the call as it is.
+			v.Arguments = append(json.RawMessage{}, arguments...)
+		}
+		return client.Approve(ctx, run, v)
+	}
+	cmd = a.verdict("approved", approve, &cobra.Command{
+		Use:   "approve RUN [CALL]",
+		Short: "Let a waiting call run",
+		Example: "  kctl approve r_c3tmqeuzrkmy5s6bbbhvwfxo\n  kctl approve --by ana r_c3tmqeuzrkmy5s6bbbhvwfxo call_2\n" +
+			`  kctl approve r_c3tmqeuzrkmy5s6bbbhvwfxo --arguments '{"order": 7, "amount": 40}'`,
 	})
+	cmd.Flags().StringVar(&arguments, "arguments", "", "a JSON object that replaces all of the call's arguments")
+	return cmd
 }
 
 // verdict completes a command that answers a waiting call.
@@ -138,7 +150,7 @@ func (a *app) verdict(did string, answer func(*keel.Client, context.Context, str
 		return nil
 	})
 	cmd.Flags().StringVar(&v.By, "by", cli.UserName(), "who answers")
-	cmd.Flags().StringVar(&v.Reason, "reason", "", "why; the model is told the reason for a denial")
+	cmd.Flags().StringVar(&v.Reason, "reason", "", "why; the model is told the reason for a denial or a correction")
 	return cmd
 }
 

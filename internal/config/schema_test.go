@@ -82,7 +82,7 @@ var choices = map[string][]any{
 	"Quota.Per":       {"user", "tenant", "agent"},
 	"Quota.Period":    {"day", "month"},
 	"Webhook.Scheme":  {"bearer", "github", "hmac", "slack", "standard", "stripe"},
-	"Agent.WhenBusy":  {agents.Queue, agents.Reject, agents.Interrupt},
+	"Agent.WhenBusy":  {agents.Queue, agents.Reject, agents.Interrupt, agents.Steer},
 	"Memory.Strategy": {events.Summarize, events.Trim, events.Handoff},
 }
 

@@ -148,7 +148,7 @@ func (c *logChecker) next(e events.Event) string {
 		return unless(c.inStep && c.openCalls == 0, "a step that is not open, or has a call with no result")
 	case events.RunEnded:
 		c.ended = true
-		return unless(!c.inStep && (c.cancelled && !c.givenUp) == (d.Status == events.StatusCancelled) && (!c.givenUp || d.Error != nil) &&
+		return unless(!c.inStep && ((c.cancelled && !c.givenUp) == (d.Status == events.StatusCancelled) || d.Joined != "") && (!c.givenUp || d.Error != nil) &&
 			(d.Error != nil) == (d.Status == events.StatusError),
 			"an open step, or the wrong status")
 	}

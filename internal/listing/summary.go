@@ -25,6 +25,7 @@ type Run struct {
 	Caller       events.Caller     `json:",omitzero"`
 	Labels       map[string]string `json:",omitempty"`
 	ParentRun    string            `json:",omitempty"`
+	Joined       string            `json:",omitempty"`
 	Origin       *Origin           `json:",omitempty"`
 	Status       events.Status
 	Input        string
@@ -108,6 +109,9 @@ func Started(start bus.Record, withTerms bool) *Summary {
 	s.Status, s.Time, s.ParentRun = events.StatusRunning, e.Time, e.ParentRun
 	s.Seq, s.Number = start.Seq, e.Sequence.Number
 	s.PromptSeq, s.HasTicket = started.PromptSeq, started.Ticket != 0
+	if started.Joined != "" {
+		s.Joined, s.Status = started.Joined, events.StatusWaiting
+	}
 	if started.Parent != nil {
 		s.Root = started.Parent.Root
 	}

@@ -160,7 +160,7 @@ func turnOf(req providers.Request) (turn Turn) {
 	}
 	for _, m := range sincePrompt(req) {
 		switch {
-		case m.IsPrompt():
+		case m.IsPrompt(), m.Steering:
 			turn.Prompt = m.Text
 		case m.Role == events.RoleTool:
 			turn.Results = append(turn.Results, m)

@@ -18,6 +18,9 @@ import (
 // falls between the two. If it finds one, it removes the wait and returns the match. Otherwise a
 // [Runner] delivers the match later. It is safe to repeat.
 func AddWait(ctx context.Context, b *bus.Bus, w kv.Wait) (match kv.Match, found bool, err error) {
+	if w.Void != nil {
+		return addWatch(ctx, b, w)
+	}
 	compiled, err := compileWait(w)
 	if err != nil {
 		return kv.Match{}, false, err
@@ -96,12 +99,18 @@ type waiters struct {
 	job      *job
 	pattern  string
 	byKey    map[string]waiter
+	watches  watchIndex
 	revision uint64
 }
 
 func (ws *waiters) start(ctx context.Context, _ kv.Trigger) (since *time.Time, err error) {
 	err = ws.refresh(ctx)
 	for _, w := range ws.byKey {
+		if since == nil || w.Since.Before(*since) {
+			since = &w.Since
+		}
+	}
+	for _, w := range ws.watches.byKey {
 		if since == nil || w.Since.Before(*since) {
 			since = &w.Since
 		}
@@ -115,7 +124,12 @@ func (ws *waiters) refresh(ctx context.Context) error {
 			return err
 		}
 		delete(ws.byKey, change.Key)
-		if !change.Removed && naming.Within(change.Value.Subject, ws.pattern) {
+		ws.watches.remove(change.Key)
+		switch {
+		case change.Removed, !naming.Within(change.Value.Subject, ws.pattern):
+		case change.Value.Void != nil:
+			ws.watches.add(change.Key, change.Value)
+		default:
 			if w, err := compileWait(change.Value); err == nil { // It compiled when it was added.
 				ws.byKey[change.Key] = w
 			}
@@ -126,8 +140,11 @@ func (ws *waiters) refresh(ctx context.Context) error {
 }
 
 func (ws *waiters) take(ctx context.Context, e *event, p *kv.Progress) (time.Duration, error) {
-	var unreadable error
 	fired := p.Fired
+	unreadable, err := ws.withdraw(ctx, e, p)
+	if err != nil {
+		return 0, err
+	}
 	for key, w := range ws.byKey {
 		ends, err := w.endedBy(e)
 		if err != nil {
@@ -136,10 +153,7 @@ func (ws *waiters) take(ctx context.Context, e *event, p *kv.Progress) (time.Dur
 		if !ends {
 			continue
 		}
-		if err := ws.job.Deliver(ctx, w.Wait, kv.Match{Output: e.JSON(), Time: e.Time}); err != nil {
-			return 0, fmt.Errorf("wake run %s: %w", w.Run, err)
-		}
-		if err := ws.job.store.RemoveWaits(ctx, w.Run, w.CallID); err != nil {
+		if err := ws.deliver(ctx, w.Wait, kv.Match{Output: e.JSON(), Time: e.Time}); err != nil {
 			return 0, err
 		}
 		delete(ws.byKey, key)
@@ -151,4 +165,12 @@ func (ws *waiters) take(ctx context.Context, e *event, p *kv.Progress) (time.Dur
 		p.Filtered++
 	}
 	return 0, nil
+}
+
+// deliver ends a wait, and then removes it.
+func (ws *waiters) deliver(ctx context.Context, w kv.Wait, match kv.Match) error {
+	if err := ws.job.Deliver(ctx, w, match); err != nil {
+		return fmt.Errorf("wake run %s: %w", w.Run, err)
+	}
+	return ws.job.store.RemoveWaits(ctx, w.Run, w.CallID)
 }

@@ -99,6 +99,11 @@ func (a *Answer) printOwn(e events.Event) {
 		if d.Origin != nil {
 			a.line(e, a.Palette.Dim, originLine(*d.Origin)+", in the session "+e.Session)
 		}
+		if d.Joined != "" {
+			a.line(e, a.Palette.Dim, "it joins the run under way, "+d.Joined)
+		}
+	case events.RunSteered:
+		a.line(e, a.Palette.Dim, "steered: "+d.Input)
 	case events.ContextCompacted:
 		a.line(e, a.Palette.Dim, compactionLine(d))
 	case events.LLMChunk:

@@ -216,7 +216,7 @@ func (v *runView) track(u update) {
 		v.pending = append(v.pending, approval)
 	}
 	v.dropPending(u.Run, resolvedCall(u.Event))
-	if ended, ok := u.Data.(events.RunEnded); ok && u.Run == v.run {
+	if ended, ok := u.Data.(events.RunEnded); ok && (u.Run == v.run || ended.Joined != "") {
 		v.ended = &ended
 	}
 }
@@ -283,7 +283,7 @@ func (f *treeFollower) follow(ctx context.Context, run string) error {
 		switch d := e.Data.(type) {
 		case events.ApprovalRequested:
 			if answered == nil {
-				answered, err = f.answered(ctx, run)
+				answered, err = f.answered(ctx, e.Run)
 				if err != nil {
 					return err
 				}

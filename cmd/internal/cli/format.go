@@ -119,6 +119,9 @@ func cancelLine(c events.CancelRequested) string {
 }
 
 func verdictLine(v events.ApprovalResolved) string {
+	if v.Correction != nil {
+		return byAndWhy("approved with other arguments", v.By, v.Reason)
+	}
 	if v.Approved {
 		return byAndWhy("approved", v.By, v.Reason)
 	}
@@ -149,6 +152,11 @@ func approvalTerms(r events.ApprovalRequested) string {
 	}
 	if !r.Expires.IsZero() {
 		terms += ", until " + r.Expires.Local().Format(time.DateTime)
+	}
+	if r.VoidOn != nil {
+		for _, on := range r.VoidOn.Events {
+			terms += ", void on " + text.Line(on.Event, 200)
+		}
 	}
 	return terms
 }
@@ -256,6 +264,8 @@ func detail(e events.Event) string {
 			return "for " + e.ParentRun + ": " + d.Input
 		}
 		return d.Input
+	case events.RunSteered:
+		return "by " + d.Run + ": " + d.Input
 	case events.SkillIndexed, events.SkillMatched, events.SkillLoaded:
 		return skillLine(d)
 	case events.StepStart:

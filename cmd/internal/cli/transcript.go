@@ -59,15 +59,18 @@ func (t *transcript) print(e events.Event) {
 		if e.ParentRun != "" {
 			fmt.Fprintf(t.w, "parent   %s\n", text.Line(e.ParentRun, 64))
 		}
+		if d.Joined != "" {
+			fmt.Fprintf(t.w, "joined   %s\n", text.Line(d.Joined, 64))
+		}
 		if d.Origin != nil {
 			fmt.Fprintf(t.w, "origin   %s\n", originLine(*d.Origin))
 		}
 		fmt.Fprintln(t.w)
 		t.line(e, "prompt")
-		t.quote(d.Input)
-		for _, a := range d.Attachments {
-			t.quote(fmt.Sprintf("[attached: %s %s, %s]", a.Name, a.MediaType, text.Count(len(a.Data), "byte")))
-		}
+		t.quotePrompt(d.Input, d.Attachments)
+	case events.RunSteered:
+		t.line(e, "steered by the prompt of "+text.Line(d.Run, 64))
+		t.quotePrompt(d.Input, d.Attachments)
 	case events.SkillIndexed, events.SkillMatched, events.SkillLoaded:
 		t.line(e, "  "+skillLine(d))
 	case events.StepStart:
@@ -97,6 +100,11 @@ func (t *transcript) print(e events.Event) {
 	case events.ApprovalResolved:
 		t.line(e, "  ! "+t.callName(d.CallID)+" "+verdictLine(d))
 		t.calls[d.CallID] = shownCall{t.calls[d.CallID].ToolCall, e.Time} // The wait was not the tool's time.
+		if d.Correction != nil {
+			corrected := events.ToolCall{CallID: d.CallID, Name: t.calls[d.CallID].Name, Arguments: d.Correction.Final}
+			t.line(e, "    corrected to: "+t.callLine(corrected))
+			t.calls[d.CallID] = shownCall{corrected, e.Time}
+		}
 	case events.ToolCall:
 		t.toolCall(e, d)
 	case events.ToolResult:
@@ -112,11 +120,21 @@ func (t *transcript) print(e events.Event) {
 	case events.CancelRequested:
 		t.line(e, cancelLine(d))
 	case events.RunEnded:
+		if d.Joined != "" && t.asked.IsZero() { // The steps that gave its answer were not shown.
+			t.answer.complete(d.Output)
+		}
 		t.line(e, endLine(e, d, e.Time.Sub(t.started)))
 	case events.ToolStart, events.ToolRewritten, events.TimerFired, events.RunResumed:
 		// These are silent: the lines before and after them say all that a reader needs.
 	default:
 		t.line(e, strings.TrimSpace(string(e.Type())+" "+text.Line(detail(e), excerptWidth)))
+	}
+}
+
+func (t *transcript) quotePrompt(input string, attachments []events.Attachment) {
+	t.quote(input)
+	for _, a := range attachments {
+		t.quote(fmt.Sprintf("[attached: %s %s, %s]", a.Name, a.MediaType, text.Count(len(a.Data), "byte")))
 	}
 }
 

@@ -178,6 +178,9 @@ func (c *Client) Cancel(ctx context.Context, run string, v keel.Verdict) error {
 	if err := c.RequireOnRun(ctx, Converse, run); err != nil {
 		return err
 	}
+	if v.Arguments != nil {
+		return refuse(ErrInvalid, "only approve takes arguments")
+	}
 	return c.keel.For(c.id.recorded()).Cancel(ctx, run, events.CancelRequested{By: c.by(v), Reason: v.Reason})
 }
 

@@ -107,12 +107,14 @@ func argumentsIn(calls []events.ToolCall, callID string) json.RawMessage {
 func userData(data events.Data) events.Data {
 	switch d := data.(type) {
 	case events.RunStarted:
-		started := events.RunStarted{Input: d.Input, PromptID: d.PromptID, Turns: d.Turns, Busy: d.Busy}
+		started := events.RunStarted{Input: d.Input, PromptID: d.PromptID, Turns: d.Turns, Busy: d.Busy, Joined: d.Joined}
 		started.Attachments, started.Caller, started.Labels = d.Attachments, d.Caller, d.Labels
 		if d.Origin != nil {
 			started.Origin = &events.Origin{Kind: d.Origin.Kind, Run: d.Origin.Run, Step: d.Origin.Step}
 		}
 		return started
+	case events.RunSteered:
+		return events.RunSteered{Run: d.Run, Input: d.Input, Attachments: d.Attachments, PromptID: d.PromptID, Labels: d.Labels}
 	case events.StepStart:
 		if d.Repair != "" {
 			return events.StepStart{Repair: "The answer was not accepted."} // The reason may quote the agent's schema.
@@ -129,7 +131,15 @@ func userData(data events.Data) events.Data {
 	case events.HookResult:
 		return events.HookResult{Verdict: d.Verdict, Text: d.Text}
 	case events.ApprovalResolved:
-		return events.ApprovalResolved{CallID: d.CallID, Approved: d.Approved, By: d.By, Caller: d.Caller, Reason: d.Reason}
+		answer := events.ApprovalResolved{CallID: d.CallID, Approved: d.Approved, By: d.By, Caller: d.Caller, Reason: d.Reason}
+		if d.Correction != nil {
+			// An approver starts from the request's arguments, which may have what middleware added.
+			answer.Correction = &events.Correction{Arguments: json.RawMessage("{}")}
+			if d.Caller.Role == events.CallerUser {
+				answer.Correction.Arguments = d.Correction.Arguments
+			}
+		}
+		return answer
 	case events.AnswerRequested:
 		return userRequest(d)
 	case events.AnswerGiven:
@@ -137,7 +147,7 @@ func userData(data events.Data) events.Data {
 	case events.ToolStart:
 		return events.ToolStart{CallID: d.CallID, Name: d.Name}
 	case events.ToolResult:
-		return events.ToolResult{CallID: d.CallID, Name: d.Name, Status: d.Status, Plan: d.Plan}
+		return events.ToolResult{CallID: d.CallID, Name: d.Name, Status: d.Status, Withdrawn: d.Withdrawn, Plan: d.Plan}
 	case events.TimerSet:
 		return events.TimerSet{Until: d.Until}
 	case events.TimerFired:
@@ -155,7 +165,7 @@ func userData(data events.Data) events.Data {
 		}
 		return events.RunEnded{
 			Status: d.Status, Output: d.Output, Cut: d.Cut, Result: d.Result, Usage: d.Usage, Error: userError(d.Error),
-			Spent: d.Spent, Quota: d.Quota, UnknownCalls: d.UnknownCalls,
+			Spent: d.Spent, Quota: d.Quota, UnknownCalls: d.UnknownCalls, Joined: d.Joined,
 		}
 	}
 	return nil
@@ -187,7 +197,7 @@ func (c *Client) showRun(r keel.Run) keel.Run {
 	return keel.Run{
 		ID: r.ID, Agent: r.Agent, Session: r.Session, ParentRun: r.ParentRun, Origin: r.Origin, Status: r.Status, Input: r.Input,
 		Time: r.Time, Ended: r.Ended, Steps: r.Steps, Usage: r.Usage, Error: userError(r.Error), UnknownCalls: r.UnknownCalls,
-		Caller: r.Caller, Labels: r.Labels, Cursor: r.Cursor,
+		Caller: r.Caller, Labels: r.Labels, Joined: r.Joined, Cursor: r.Cursor,
 	}
 }
 
@@ -211,7 +221,7 @@ func (c *Client) showSession(s keel.Session) keel.Session {
 	for _, m := range s.Messages {
 		switch m.Role {
 		case events.RoleUser:
-			shown.Messages = append(shown.Messages, events.Message{Role: m.Role, Text: m.Text, Attachments: m.Attachments})
+			shown.Messages = append(shown.Messages, events.Message{Role: m.Role, Text: m.Text, Attachments: m.Attachments, Steering: m.Steering})
 		case events.RoleAssistant:
 			shown.Messages = append(shown.Messages, events.Message{Role: m.Role, Text: m.Text, Reasoning: m.Reasoning, ToolCalls: userCalls(m.ToolCalls), Cut: m.Cut})
 		case events.RoleTool:

@@ -154,6 +154,7 @@ type rareFields struct {
 	Labels map[string]string `json:"l,omitempty"`
 	Origin *listing.Origin   `json:"o,omitempty"`
 	Error  *events.Error     `json:"e,omitempty"`
+	Joined string            `json:"j,omitempty"`
 }
 
 // runColumns is in the order of [row.fields].
@@ -174,7 +175,7 @@ func rowOf(run listing.Run) *row {
 	if !run.Ended.IsZero() {
 		r.ended = nanoseconds(run.Ended)
 	}
-	r.rare, _ = text.JSON(rareFields{r.Caller, r.Labels, r.Origin, r.Error}) // Strings and numbers always encode.
+	r.rare, _ = text.JSON(rareFields{r.Caller, r.Labels, r.Origin, r.Error, r.Joined}) // Strings and numbers always encode.
 	return r
 }
 
@@ -183,6 +184,7 @@ func (r *row) run() (listing.Run, error) {
 	err := decode(r.rare, &rare)
 	run := r.Run
 	run.Time, run.Caller, run.Labels, run.Origin, run.Error = time.Unix(0, r.time).UTC(), rare.Caller, rare.Labels, rare.Origin, rare.Error
+	run.Joined = rare.Joined
 	if r.ended != 0 {
 		run.Ended = time.Unix(0, r.ended).UTC()
 	}

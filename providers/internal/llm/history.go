@@ -164,7 +164,7 @@ func portablePrompt(m events.Message, media Media, isNew bool) (events.Message, 
 
 // Alternate returns a [History] whose roles alternate, as many chat templates demand. It puts an
 // assistant message before a user's that follows a tool's result or an unanswered prompt. It
-// joins two user messages instead if the second is Keel's own, or if join is set.
+// joins two user messages instead if the second is Keel's own or steers the turn, or if join is set.
 func Alternate(history []events.Message, join bool) []events.Message {
 	var alternating []events.Message
 	for i, m := range history {
@@ -172,7 +172,7 @@ func Alternate(history []events.Message, join bool) []events.Message {
 		case i == 0 || m.Role != events.RoleUser || history[i-1].Role == events.RoleAssistant:
 		case history[i-1].Role == events.RoleTool:
 			alternating = append(alternating, events.Message{Role: events.RoleAssistant, Text: resultsNoted})
-		case m.Internal || join:
+		case m.Internal || m.Steering || join:
 			last := &alternating[len(alternating)-1]
 			last.Text, last.Attachments = paragraphs(last.Text, m.Text), slices.Concat(last.Attachments, m.Attachments)
 			continue
