@@ -316,7 +316,22 @@ func (c *Client) eraseRun(ctx context.Context, ref events.Ref) error {
 	if err := c.keepUsage(ctx); err != nil {
 		return err
 	}
-	return c.eraseLog(ctx, ref.Run, 0)
+	return c.eraseLog(ctx, ref, 0)
+}
+
+// eraseLog removes a run's events before a sequence, or all of them for 0, with its scores and what backtests
+// keep of it. Those go first, since only the log leads a second try to them, and again last, in case any came meanwhile.
+func (c *Client) eraseLog(ctx context.Context, ref events.Ref, before uint64) error {
+	eraseAttached := func() error {
+		return errors.Join(c.store().EraseScores(ctx, ref.Run), c.store().EraseBacktestsOf(ctx, ref))
+	}
+	if err := eraseAttached(); err != nil {
+		return err
+	}
+	if err := c.bus.Runs.Erase(ctx, ref.Run, before); err != nil {
+		return err
+	}
+	return eraseAttached()
 }
 
 // children returns the sub-agents' runs that a run has called for.

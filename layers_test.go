@@ -21,7 +21,7 @@ var layers = [][]string{
 	{"agents", "internal/listing", "internal/notify"},
 	{"providers", "tools", "skills", "internal/keeltest"},
 	{"kv"},
-	{"bus"},
+	{"bus", "backtest"},
 	{"events", "state"},
 	{"internal/expr", "internal/yamljson", "internal/local", "internal/chain"},
 	{"internal/text", "internal/naming", "internal/cache", "tools/protect"},
@@ -70,12 +70,16 @@ func TestTheClientLinksNoServerAndNoProviderSDK(t *testing.T) {
 	}
 }
 
-func TestKctlLinksNoProviderSDK(t *testing.T) {
+// kctl backtest calls models with no runtime, so kctl has the vendors' SDKs. Nothing else of it may need them.
+func TestKctlLinksNoIndexAndOnlyItsMainPackageAProviderSDK(t *testing.T) {
 	for _, dep := range goList(t, "-deps", "./cmd/kctl") {
-		assert.NotRegexp(t, "openai-go|genai|sqlite", dep)
+		assert.NotContains(t, dep, "sqlite")
+	}
+	for _, dep := range goList(t, "-deps", "./cmd/kctl/internal/...", "./cmd/internal/...", "./internal/config", "./internal/regress") {
+		assert.NotRegexp(t, "openai-go|genai", dep)
 	}
 }
 
 func TestOpenAIsRootPackageIsNotLinked(t *testing.T) {
-	assert.NotContains(t, goList(t, "-deps", "./cmd/runtime"), "github.com/openai/openai-go/v3", "it alone takes a minute to compile")
+	assert.NotContains(t, goList(t, "-deps", "./cmd/runtime", "./cmd/kctl"), "github.com/openai/openai-go/v3", "it alone takes a minute to compile")
 }

@@ -152,7 +152,7 @@ func (c *Client) expire(ctx context.Context, run expired) error {
 	if err := expire(ctx, run.Ref, run.head); err != nil {
 		return err
 	}
-	if err := c.eraseLog(ctx, run.Run, run.end+1); err != nil {
+	if err := c.eraseLog(ctx, run.Ref, run.end+1); err != nil {
 		return err
 	}
 	if !run.withSession && !run.subagent {

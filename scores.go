@@ -40,15 +40,3 @@ func (c *Client) Scores(ctx context.Context, run string) ([]events.Score, error)
 	}
 	return c.store().Scores(ctx, run)
 }
-
-// eraseLog removes a run's scores and its events before a sequence, or all of them for 0. The scores
-// go first, since only the log leads a second try to them, and again last, in case one came meanwhile.
-func (c *Client) eraseLog(ctx context.Context, run string, before uint64) error {
-	if err := c.store().EraseScores(ctx, run); err != nil {
-		return err
-	}
-	if err := c.bus.Runs.Erase(ctx, run, before); err != nil {
-		return err
-	}
-	return c.store().EraseScores(ctx, run)
-}

@@ -34,6 +34,9 @@ type Holdings struct {
 	batched []uint64
 }
 
+// backtestStream has each run's results and answers under its agent, session and id. See package kv.
+const backtestStream = "KV_KEEL_BACKTESTS"
+
 type heldMsg struct {
 	stream, subject string
 	seq             uint64
@@ -55,7 +58,7 @@ func (b *Bus) Holdings(ctx context.Context, owns func(events.Owner) bool) (*Hold
 			return nil, err
 		}
 	}
-	for _, stream := range []string{LongRunStream, ticketStream, RunStream, sessionStream, ChunkStream, taskStream, damageStream} {
+	for _, stream := range []string{LongRunStream, ticketStream, RunStream, sessionStream, ChunkStream, taskStream, damageStream, backtestStream} {
 		if err := h.searchStream(ctx, stream); err != nil && !errors.Is(err, ErrNoStreams) {
 			return nil, err
 		}
@@ -118,6 +121,8 @@ func refOfStored(stream string, msg Msg) events.Ref {
 		return RefOfTokens(tokens[3], tokens[4], tokens[2])
 	case sessionStream, taskStream:
 		return RefOfTokens(tokens[2], tokens[3], "")
+	case backtestStream:
+		return RefOfTokens(tokens[2], tokens[3], tokens[4])
 	case ticketStream:
 		return ReadTicket(msg)
 	case LongRunStream:
@@ -208,7 +213,7 @@ func (h *Holdings) RemoveEvents(ctx context.Context) error {
 func (h *Holdings) RemoveRest(ctx context.Context) error {
 	for _, msg := range h.messages {
 		var err error
-		if msg.stream == sessionStream { // A bucket allows no delete.
+		if msg.stream == sessionStream || msg.stream == backtestStream { // A bucket allows no delete.
 			err = h.bus.Streams.Purge(ctx, msg.stream, msg.subject, msg.seq+1)
 		} else {
 			err = h.bus.Streams.delete(ctx, msg.stream, msg.seq)

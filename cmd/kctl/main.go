@@ -50,7 +50,7 @@ It exits with 0 on success, 1 if a run or a request failed, and 2 on a wrong cal
 	flags.AddFlagSet(a.envFlags)
 	addGroup(root, "Prompt", a.ask(), a.chat(), a.emit(), a.llm())
 	addGroup(root, "Run", a.runs(), a.usage(), a.watch(), a.cancel(), a.approvals(), a.approve(), a.deny())
-	addGroup(root, "History", a.replay(), a.fork(), a.retry(), a.test(), a.score(), a.session(), a.notes())
+	addGroup(root, "History", a.replay(), a.fork(), a.retry(), a.test(), a.backtest(), a.score(), a.session(), a.notes())
 	addGroup(root, "Setup", a.initProject(), a.env(), a.consoleLink(), a.keys(), a.agents(), a.tools(), a.skills(), a.triggers(), a.deliveries(), a.mcp(), a.schema())
 	addGroup(root, "Upkeep", a.doctor(), a.backup(), a.restore(), a.erase())
 	a.complete(root)

@@ -1,5 +1,3 @@
-// Package regress checks saved runs against today's config, for kctl test and for Go tests.
-// Begin with [Check].
 package regress
 
 import (
@@ -100,7 +98,7 @@ func (r Result) String() string {
 		fmt.Fprintf(&report, "  %s\n", r.Error)
 	}
 	for _, c := range r.Changes {
-		fmt.Fprintf(&report, "  %s, in %s:\n", c.What, steps(c.Steps))
+		fmt.Fprintf(&report, "  %s, in %s:\n", c.What, Steps(c.Steps))
 		for line := range strings.Lines(c.Diff) {
 			report.WriteString("    " + line)
 		}
@@ -108,7 +106,8 @@ func (r Result) String() string {
 	return text.Printable(report.String())
 }
 
-func steps(numbers []int) string {
+// Steps names some steps, which are in order, as in "steps 1 to 3".
+func Steps(numbers []int) string {
 	first, last := numbers[0], numbers[len(numbers)-1]
 	switch {
 	case first == last:
