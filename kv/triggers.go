@@ -189,8 +189,18 @@ type Change[T any] struct {
 
 // changes yields the writes after a revision.
 func changes[T any](ctx context.Context, s *Store, b bucket, after uint64) iter.Seq2[Change[T], error] {
+	return decodeChanges[T](ctx, s, s.bus.Streams.Walk(ctx, b.stream(), b.subject(">"), after))
+}
+
+// scanChanges is [changes] for the keys that match a pattern. It reads until there is no more,
+// so it does not miss a key that is written meanwhile, and may yield that one twice.
+func scanChanges[T any](ctx context.Context, s *Store, pattern key, after uint64) iter.Seq2[Change[T], error] {
+	return decodeChanges[T](ctx, s, s.bus.Streams.Scan(ctx, pattern.bucket.stream(), pattern.subject(), after))
+}
+
+func decodeChanges[T any](ctx context.Context, s *Store, writes iter.Seq2[bus.Msg, error]) iter.Seq2[Change[T], error] {
 	return func(yield func(Change[T], error) bool) {
-		for msg, err := range s.bus.Streams.Walk(ctx, b.stream(), b.subject(">"), after) {
+		for msg, err := range writes {
 			c := Change[T]{Key: msg.Subject, Revision: msg.Seq}
 			if err == nil {
 				c.Value, err = decode[T](ctx, s, msg)
