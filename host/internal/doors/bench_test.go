@@ -23,7 +23,9 @@ type row struct {
 	header              []string
 }
 
-var rows = []row{}
+var rows = []row{
+	{name: "aisdk", request: "POST /v1/agents/default/ui", body: `{"id": "chat-$N", "messages": [{"id": "m", "role": "user", "parts": [{"type": "text", "text": "hi"}]}]}`},
+}
 
 // firstToken is what the model says first, and is in no prompt.
 const firstToken = "FIRST"

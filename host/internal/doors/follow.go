@@ -129,7 +129,7 @@ func watchChild(ctx context.Context, c *auth.Client, call *trackedCall, send fun
 	if err == nil && now.End == nil {
 		paused := false
 		err = track(ctx, c, call.child, func(t *tracker, _ []Update, changed bool) bool {
-			waits := t.waits()
+			waits := t.allWaits()
 			if changed && t.number >= now.From.Settled && (paused || waits != nil) {
 				paused = waits != nil
 				send(report{child: call, waits: waits})
@@ -147,7 +147,8 @@ type Snapshot struct {
 	events.Ref
 	Input  string
 	Status events.Status
-	// Time is that of its latest event.
+	// At and Time are those of its latest event.
+	At   int
 	Time time.Time
 	// Text is what the model has said so far, with a blank line between steps, and without what was made void.
 	Text string
@@ -156,6 +157,8 @@ type Snapshot struct {
 	End   *events.RunEnded
 	// From has [Follow] replay the run from its start, but for the pauses that are over.
 	From From
+
+	allWaits []Wait
 }
 
 // Look returns a run as it is now, and does not wait. It may return [keel.ErrUnknownRun].
@@ -186,9 +189,10 @@ func Look(ctx context.Context, c *auth.Client, run string) (Snapshot, error) {
 		if err != nil && !errors.Is(err, keel.ErrUnknownRun) {
 			return Snapshot{}, err
 		}
-		call.childWaits = child.Waits
+		call.childWaits = child.allWaits
 	}
 	s.Time, s.Text, s.Waits, s.From = t.time, said.String(), t.waits(), From{Settled: t.changed}
+	s.At, s.allWaits = t.number, t.allWaits()
 	if s.Waits != nil {
 		s.Status = events.StatusWaiting
 	}

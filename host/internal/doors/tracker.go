@@ -1,6 +1,7 @@
 package doors
 
 import (
+	"cmp"
 	"encoding/json"
 	"fmt"
 	"slices"
@@ -40,8 +41,6 @@ type attempt struct {
 // trackedCall is a call, and how far it has come.
 type trackedCall struct {
 	Call
-	// logID is its id in the log.
-	logID     string
 	announced bool
 	state     callState
 	// wait is set while it is waiting.
@@ -144,8 +143,8 @@ func (t *tracker) respond(run string, response events.LLMResponse) {
 	}
 	t.complete(response.Text)
 	for _, call := range response.ToolCalls {
-		shown := Call{ID: callID(run, call.CallID), Run: run, Name: call.Name, Arguments: call.Arguments}
-		t.calls = append(t.calls, &trackedCall{Call: shown, logID: call.CallID})
+		shown := Call{ID: callID(run, call.CallID), Run: run, Name: call.Name, Arguments: call.Arguments, logID: call.CallID}
+		t.calls = append(t.calls, &trackedCall{Call: shown})
 	}
 }
 
@@ -188,11 +187,15 @@ func (t *tracker) applyToCall(data events.Data) {
 	case events.AnswerRequested:
 		t.call(d.CallID).awaitAnswer(d)
 	case events.AnswerGiven:
-		t.call(d.CallID).state = working
+		c := t.call(d.CallID)
+		c.state = working
+		if c.Client || c.Name == "ask_user" {
+			c.Output = d.Output // A user sees this, and not the result that repeats it.
+		}
 	case events.ToolResult:
 		c := t.call(d.CallID)
 		t.announce(c)
-		c.state, c.Status, c.Output = returned, d.Status, d.Output
+		c.state, c.Status, c.Output = returned, d.Status, cmp.Or(d.Output, c.Output)
 		t.add(Update{Kind: Returned, Call: c.Call})
 	}
 }
@@ -233,13 +236,24 @@ func (c *trackedCall) awaitAnswer(d events.AnswerRequested) {
 }
 
 // waits returns what the run is paused for, or nil if it is not paused.
-func (t *tracker) waits() (waits []Wait) {
+func (t *tracker) waits() []Wait {
+	waits := slices.DeleteFunc(t.allWaits(), func(w Wait) bool { return w.Kind == outside })
+	if len(waits) == 0 {
+		return nil
+	}
+	return waits
+}
+
+// allWaits also has those for something [outside]. It is nil while any call is at work.
+func (t *tracker) allWaits() (waits []Wait) {
 	for _, c := range t.calls {
 		switch {
 		case t.stopping, c.state == working:
 			return nil
 		case c.state == waiting:
 			waits = append(waits, c.wait)
+		case c.state == parked && c.child == "":
+			waits = append(waits, Wait{Call: c.Call, Kind: outside})
 		case c.state == parked:
 			waits = append(waits, c.childWaits...)
 		}

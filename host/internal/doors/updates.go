@@ -75,9 +75,11 @@ type Call struct {
 	Arguments json.RawMessage
 	// Client says that the caller runs it. In [Called], that is not yet known of one that first needs approval.
 	Client bool
-	// Status and Output are set once it has returned. A user is shown no output.
+	// Status and Output are set once it has returned. A user is shown no output but what people and clients answered.
 	Status events.ToolStatus
 	Output string
+	// logID is its id in the log.
+	logID string
 }
 
 // Wait is a call that waits for a person or for the caller. It may be a sub-agent's.
@@ -103,6 +105,8 @@ const (
 	Approval WaitKind = iota + 1
 	Question
 	ClientTool
+	// outside is a time, an event or a long job. No client can answer those, so only [Await] reports them.
+	outside
 )
 
 // Asking returns a question as text, with its options in a list.
