@@ -14,6 +14,7 @@ import (
 
 	"github.com/keel-agents/keel/host/internal/auth"
 	"github.com/keel-agents/keel/host/internal/console"
+	"github.com/keel-agents/keel/host/internal/doors"
 	"github.com/keel-agents/keel/host/internal/httpapi"
 	"github.com/keel-agents/keel/internal/config"
 	"github.com/keel-agents/keel/kv"
@@ -110,6 +111,7 @@ func (h *Host) serveHTTP(context.Context) error {
 		Client: h.client, Store: kv.New(h.bus), Auth: h.http.auth, Logger: h.log, Healthy: h.healthy, Ready: h.ready, Metrics: h.telemetry.Handler(),
 		Origins:  h.http.origins,
 		Doors:    h.doors(),
+		Await:    doors.Await,
 		Console:  console.Handler(),
 		Webhooks: func() map[string]config.Webhook { return *h.http.webhooks.Load() },
 	})

@@ -28,6 +28,7 @@ import (
 	"time"
 
 	"github.com/keel-agents/keel"
+	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/host/internal/auth"
 	"github.com/keel-agents/keel/internal/chain"
 	"github.com/keel-agents/keel/internal/config"
@@ -56,6 +57,8 @@ type Options struct {
 	Console http.Handler
 	// Doors is the other protocols that are served.
 	Doors []Door
+	// Await answers for a prompt that was stored with ?wait=true. It has no deadline, as a door's handler has none.
+	Await func(http.ResponseWriter, *http.Request, events.Ref) error
 	// Metrics is served at /metrics.
 	Metrics http.Handler
 	// KeepAlive is how often a stream of events shows that it is alive. It is 15 s by default.
@@ -91,7 +94,7 @@ func (a *API) EndStreams() { a.endStreams() }
 func (a *API) routes() []route {
 	return []route{
 		{pattern: "GET /v1/agents", handle: listAgents, needs: auth.Read},
-		{pattern: "POST /v1/agents/{agent}/runs", handle: prompt, needs: auth.Converse},
+		{pattern: "POST /v1/agents/{agent}/runs", handle: a.prompt, needs: auth.Converse, query: []string{"wait"}},
 		{pattern: "GET /v1/agents/{agent}/sessions", handle: listSessions, needs: auth.Read, query: []string{"tenant", "user", "limit", "cursor"}},
 		{pattern: "GET /v1/agents/{agent}/sessions/{session...}", handle: getSession, needs: auth.Read, query: []string{"name", "tenant", "user"}},
 		{pattern: "DELETE /v1/agents/{agent}/sessions/{session...}", handle: deleteSession, needs: auth.Converse, query: []string{"name", "tenant", "user"}},
@@ -208,7 +211,7 @@ func (a *API) Serve(listener net.Listener, onFailure func(error)) (stop func()) 
 	}
 }
 
-// requestTimeout bounds every answer but a stream.
+// requestTimeout bounds every answer but a stream, and one that waits for its run.
 const requestTimeout = 30 * time.Second
 
 var uncleanPath = regexp.MustCompile(`//|/\.\.?(/|$)`)
@@ -287,7 +290,7 @@ func (a *API) dispatch(w http.ResponseWriter, r *http.Request, methods map[strin
 			return err
 		}
 	}
-	if !rt.streams {
+	if !rt.streams && !rt.waits(r) {
 		ctx, cancel := context.WithTimeout(r.Context(), requestTimeout)
 		defer cancel()
 		r = r.WithContext(ctx)
@@ -296,6 +299,11 @@ func (a *API) dispatch(w http.ResponseWriter, r *http.Request, methods map[strin
 		return a.serveCaller(w, r, rt)
 	}
 	return rt.serve(w, r.WithContext(chain.With(r.Context(), chain.Parse(r.Header.Get(chain.Header)))))
+}
+
+// waits reports whether a request asks to be answered only when its run ends or waits.
+func (rt route) waits(r *http.Request) bool {
+	return slices.Contains(rt.query, "wait") && r.URL.Query().Get("wait") == "true"
 }
 
 func (rt route) serve(w http.ResponseWriter, r *http.Request) error {

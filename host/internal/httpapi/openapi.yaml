@@ -36,6 +36,7 @@ paths:
       parameters:
         - {name: Idempotency-Key, in: header, schema: {type: string}, description: The prompt's id. A session runs each id once.}
         - {name: traceparent, in: header, schema: {type: string}, description: The W3C trace that the run joins.}
+        - {name: wait, in: query, schema: {type: boolean}, description: "Answer when the run ends or waits, or after 10 minutes."}
       requestBody:
         required: true
         content:
@@ -43,7 +44,16 @@ paths:
           application/cloudevents+json: {schema: {type: object}}
           text/plain: {schema: {type: string}}
       responses:
-        "202": {$ref: "#/components/responses/Accepted"}
+        "200":
+          description: With wait, the run has ended. This is the data of its run.ended, whatever its status.
+          content:
+            application/json: {schema: {$ref: "#/components/schemas/Ended"}}
+        "202":
+          description: It is stored, and the run will end whatever is killed.
+          headers:
+            Location: {schema: {type: string}, description: The run.}
+          content:
+            application/json: {schema: {$ref: "#/components/schemas/Started"}}
         "429": {$ref: "#/components/responses/Problem"}
         "400": {$ref: "#/components/responses/Problem"}
         "413": {$ref: "#/components/responses/Problem"}
@@ -991,6 +1001,51 @@ components:
           properties:
             source: {type: string}
             message: {type: string}
+
+    Started:
+      type: object
+      required: [run, agent, session]
+      properties:
+        run: {type: string}
+        agent: {type: string}
+        session: {type: string}
+        tenant: {type: string}
+        user: {type: string}
+        status: {enum: [queued, running, waiting], description: Only with wait.}
+        waiting_for:
+          type: array
+          description: Only with wait. It is empty if Keel stopped waiting for a run that was queued or at work.
+          items:
+            type: object
+            required: [kind, run]
+            properties:
+              kind: {enum: [approval, question, client, job, time, event, run]}
+              run: {type: string, description: "The run of the call, which may be a sub-agent's. For the kind run, the one that this is queued behind."}
+              call_id: {type: string}
+              name: {type: string}
+              arguments: {type: object}
+              question: {type: string}
+              options: {$ref: "#/components/schemas/Strings"}
+              schema: {type: object}
+              self: {type: boolean}
+              expires: {$ref: "#/components/schemas/Time"}
+
+    Ended:
+      type: object
+      required: [run, session, status, output, usage]
+      properties:
+        run: {type: string}
+        session: {type: string}
+        status: {$ref: "#/components/schemas/Status"}
+        output: {type: string}
+        cut: {type: boolean}
+        result: {description: "The answer as JSON, if there is an output schema."}
+        usage: {$ref: "#/components/schemas/Usage"}
+        error: {$ref: "#/components/schemas/Run/properties/error"}
+        spent: {type: string}
+        quota: {type: object}
+        unknown_calls: {type: integer}
+        joined: {type: string, description: The run under way that took the prompt in.}
 
     Event:
       type: object

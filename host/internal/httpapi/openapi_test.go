@@ -90,6 +90,10 @@ func (r *rig) tourMetrics() {
 
 func (r *rig) tourControl() {
 	r.do(400, "POST /v1/agents/default/runs", " ")
+	assert.Equal(r.t, "error", r.do(200, "POST /v1/agents/default/runs?wait=true", "fail").Get("status").String())
+	waiting := r.do(202, "POST /v1/agents/default/runs?wait=true", "wait")
+	assert.Equal(r.t, "event", waiting.Get("waiting_for.0.kind").String())
+	r.do(200, "POST /v1/runs/"+waiting.Get("run").String()+"/cancel", "")
 	r.do(413, "POST /v1/agents/default/runs", strings.Repeat("x", events.MaxPromptText+1))
 	for verb, want := range map[string]events.Status{"approve": events.StatusCompleted, "deny": events.StatusCompleted, "cancel": events.StatusCancelled} {
 		run := r.prompt(`{"text": "call", "session": "ann", "state": {"a": 1}, "sections": {"tone": "Short."}}`)

@@ -15,7 +15,11 @@ import (
 	"github.com/keel-agents/keel/internal/text"
 )
 
-func prompt(w http.ResponseWriter, r *http.Request) error {
+func (a *API) prompt(w http.ResponseWriter, r *http.Request) error {
+	wait := cmp.Or(r.URL.Query().Get("wait"), "false")
+	if wait != "true" && wait != "false" {
+		return invalid("wait takes true or false, and not %q", text.Line(wait, 20))
+	}
 	agent, err := agentOf(r)
 	if err != nil {
 		return err
@@ -24,11 +28,18 @@ func prompt(w http.ResponseWriter, r *http.Request) error {
 	if err != nil {
 		return err
 	}
-	ref, err := clientOf(r).Prompt(r.Context(), agent, p)
+	ctx, cancel := context.WithTimeout(r.Context(), requestTimeout) // A request that waits has no deadline of its own.
+	defer cancel()
+	ref, err := clientOf(r).Prompt(ctx, agent, p)
 	if err != nil {
 		return err
 	}
-	return writeAccepted(w, ref)
+	if wait == "false" {
+		return writeAccepted(w, ref)
+	}
+	w.Header().Set("Location", "/v1/runs/"+ref.Run)
+	await := a.untilStopped(func(w http.ResponseWriter, r *http.Request) error { return a.opts.Await(w, r, ref) })
+	return await(w, r)
 }
 
 func agentOf(r *http.Request) (string, error) {
