@@ -243,7 +243,7 @@ func FinalCall(s *State, agent *PinnedAgent, history *events.View, callID string
 
 // dispatchCall appends the tool.call that lets a call run, with all that a wait or a sub-agent needs.
 func dispatchCall(s *State, in Input, tool events.ToolSpec, c call, arguments json.RawMessage) Decision {
-	dispatched := events.ToolCall{CallID: c.CallID, Name: c.Name, Arguments: arguments}
+	dispatched := events.ToolCall{CallID: c.CallID, Name: c.Name, Arguments: arguments, Client: tool.Client}
 	switch {
 	case tool.InLoop && c.Name == sleepTool:
 		dispatched.Until = sleepUntil(arguments, in.Now)

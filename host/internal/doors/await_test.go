@@ -75,7 +75,7 @@ func TestAWaitReportsASubagentsSleep(t *testing.T) {
 		Config: "  boss: {model: main/m, permissions: {subagents: {allow: [sleeper]}}}\n  sleeper: {model: main/m, permissions: {tools: {allow: [sleep]}}}\n",
 		Model: func(req keeltest.Request, reply *keeltest.Reply) {
 			if req.Prompt() == "rest" {
-				reply.Call("sleep", `{"duration": "1h"}`)
+				reply.Call("sleep", `{"ms": 3600000}`)
 			} else {
 				reply.Call("agent__sleeper", `{"task": "rest"}`)
 			}

@@ -78,7 +78,7 @@ func (t *tracker) apply(e events.Event) []Update {
 		if d.Repair != "" {
 			t.void()
 		}
-		t.attempt, t.calls = attempt{at: t.number, open: true}, nil
+		t.attempt, t.calls, t.finish = attempt{at: t.number, open: true}, nil, ""
 		t.add(Update{Kind: Step})
 	case events.TimerSet:
 		t.failAttempt()

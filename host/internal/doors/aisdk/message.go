@@ -220,14 +220,14 @@ func (m *message) end(end events.RunEnded, finish events.Finish) {
 	switch {
 	case end.Status == events.StatusCancelled:
 		m.send(chunk{Type: "abort", Reason: "the run was cancelled"})
-	case end.Error != nil:
-		m.send(chunk{Type: "error", ErrorText: end.Error.Message})
-	case end.Status != events.StatusCompleted:
-		m.send(chunk{Type: "error", ErrorText: fmt.Sprintf("the run ended as %s before it had an answer", end.Status)})
 	case finish == events.FinishLength:
 		m.send(chunk{Type: "finish", FinishReason: "length"})
 	case finish == events.FinishFiltered:
 		m.send(chunk{Type: "finish", FinishReason: "content-filter"})
+	case end.Error != nil:
+		m.send(chunk{Type: "error", ErrorText: end.Error.Message})
+	case end.Status != events.StatusCompleted:
+		m.send(chunk{Type: "error", ErrorText: fmt.Sprintf("the run ended as %s before it had an answer", end.Status)})
 	default:
 		m.send(chunk{Type: "finish", FinishReason: "stop"})
 	}
