@@ -272,7 +272,7 @@ func (w *crashProxy) name(subject string, body []byte) string {
 	if !w.armed.Load() {
 		return ""
 	}
-	if step := sealingBatch.FindString(subject); step != "" {
+	if step := cmp.Or(sealingBatch.FindString(subject), batchSubject.FindString(subject)); step != "" {
 		if bytes.Contains(body, []byte("Nats-Batch-Id")) && !bytes.Contains(body, []byte("Nats-Batch-Commit")) {
 			return "" // Nothing of a batch is stored before its last message.
 		}

@@ -100,6 +100,9 @@ func (u *users) judgeSession(s session, runs map[string]*storedRun) {
 	before, turns := &storedRun{}, 0
 	for _, j := range s.jobs {
 		run := runs[j.name]
+		if run != nil && s.burst > 0 {
+			u.judgeBurst(s, j, run)
+		}
 		switch {
 		case run == nil && u.acknowledged[j.name]:
 			u.find(notOnce, "%s in %s was acknowledged, and has no run", j.name, s.name)

@@ -122,6 +122,8 @@ type session struct {
 	// name may be empty if there is one job.
 	name, agent string
 	entrance    entrance
+	// burst is for one that comes by a trigger.
+	burst burst
 	// caller is whose it is. One that comes by a trigger has none.
 	caller events.Caller
 	// repeats says that the first prompt is sent again and again, from the last run's end until it has been trimmed.
@@ -164,6 +166,9 @@ func randomPlan(rng *rand.Rand, prompts int) plan {
 		}
 		if s.entrance != byTrigger && len(p)%3 == 0 {
 			s.caller = events.Caller{Tenant: "acme", User: fmt.Sprint("user-", len(p)%2)}
+		}
+		if s.entrance == byTrigger {
+			s.burst = []burst{0, full, lone, full}[len(p)%4]
 		}
 		p = append(p, s)
 	}

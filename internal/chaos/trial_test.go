@@ -92,6 +92,7 @@ func newTrialIn(t *testing.T, root, runtime string, plan plan, latency time.Dura
 	tr.world = newWorld(tr, plan, latency)
 	tr.writeConfig()
 	tr.write("skills/orders/SKILL.md", skill)
+	tr.writeBatchSkills(plan)
 	return tr
 }
 

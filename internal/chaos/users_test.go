@@ -182,6 +182,9 @@ func (u *users) send(ctx context.Context, s session, j *job) (err error) {
 	case byPublish:
 		_, err = u.js.Publish(ctx, "keel.prompt."+s.agent, body)
 	case byTrigger:
+		if s.burst > 0 {
+			return u.sendBurst(ctx, s, j)
+		}
 		_, err = u.js.Publish(ctx, "shop.ordered", fmt.Appendf(nil, `{"specversion":"1.0","type":"order","source":"shop","id":%q,"data":%s}`, j.name, body))
 	}
 	return err

@@ -8,7 +8,8 @@
 // or in two processes at once, changes neither the runs nor their order.
 //
 // Begin with [Runner.Set], which starts a job for each trigger. job.go reads a trigger's events,
-// and sinks.go says what becomes of each. batches.go is for a trigger that gathers them first.
+// and sinks.go says what becomes of each. batches.go is for a trigger that gathers them first,
+// and [Backtest] says what a trigger would have done with past events.
 package triggers
 
 import (

@@ -1,9 +1,13 @@
 package trigger
 
 import (
+	"fmt"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/keel-agents/keel/events"
 )
 
 func TestALookalikeOfASubjectIsRefusedWithTheFix(t *testing.T) {
@@ -36,4 +40,19 @@ func TestPerCauseHasBounds(t *testing.T) {
 		assert.ErrorContains(t, err, "from 1 to 10000")
 		assert.Equal(t, "per_cause", key)
 	}
+}
+
+func TestABatchsDefaults(t *testing.T) {
+	for written, want := range map[events.Batching]string{
+		{}:                              "30s 5m0s 500",
+		{Quiet: "1h"}:                   "1h0m0s 10h0m0s 500",
+		{MaxWait: "1h", Max: 2}:         "1h0m0s 1h0m0s 2",
+		{Quiet: "1s", MaxWait: "500ms"}: "1s 500ms 500",
+	} {
+		c, _, err := Compile(Spec[string]{Type: "event", Event: "a", Batch: &written})
+		require.NoError(t, err)
+		assert.Equal(t, want, fmt.Sprint(c.Batch.Quiet, c.Batch.MaxWait, c.Batch.Max))
+	}
+	_, key, _ := Compile(Spec[string]{Type: "schedule", Cron: "@daily", Batch: &events.Batching{}})
+	assert.Equal(t, "batch", key)
 }

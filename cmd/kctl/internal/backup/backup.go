@@ -60,7 +60,7 @@ const (
 // order has each stream before those that hold what follows from it, or what it refers to.
 func order() []string {
 	return []string{
-		"KV_KEEL_DELIVERIES", triggerStream, bus.EventStream, "KEEL_RESULTS", "KEEL_TIMERS", "KEEL_TICKETS", "KV_KEEL_WAITS", bus.PromptStream,
+		"KV_KEEL_DELIVERIES", triggerStream, bus.BatchStream, bus.EventStream, "KEEL_RESULTS", "KEEL_TIMERS", "KEEL_TICKETS", "KV_KEEL_WAITS", bus.PromptStream,
 		sessionStream, anyOther, bus.RunStream, bus.ChunkStream, "KV_KEEL_SPECS", "OBJ_KEEL_BLOBS",
 	}
 }

@@ -29,11 +29,13 @@ type Source struct {
 	bus *bus.Bus
 	// filter is the pattern as the stream stores it.
 	filter string
+	// direct says that the stream allows batched reads.
+	direct bool
 }
 
 func newSource(b *bus.Bus, info *jetstream.StreamInfo, pattern string) Source {
 	end := kv.Position{Pattern: pattern, Stream: info.Config.Name, Created: info.Created, Seq: info.State.LastSeq, Time: info.TimeStamp}
-	return Source{End: end, bus: b, filter: bus.StoredPattern(pattern)}
+	return Source{End: end, bus: b, filter: bus.StoredPattern(pattern), direct: info.Config.AllowDirect}
 }
 
 // UnreadableError says why a pattern cannot be read from the stream that has it.
@@ -93,6 +95,33 @@ func (s Source) Seek(ctx context.Context, since time.Time) (kv.Position, error) 
 		return s.before(sealed, err)
 	}
 	return s.before(first, err)
+}
+
+// Since yields the source's messages from a time on, in order and as a subscriber saw them. It may
+// go on past End. It changes nothing in the stream, whatever its retention.
+func (s Source) Since(ctx context.Context, since time.Time) iter.Seq2[bus.Msg, error] {
+	return published(ctx, s.bus, s.End.Stream, func(yield func(bus.Msg, error) bool) {
+		from, err := s.Seek(ctx, since)
+		if err != nil {
+			yield(bus.Msg{}, err)
+			return
+		}
+		after := bus.Msg{Seq: from.Seq, Time: since}
+		for more := s.End.Stream == bus.RunStream; more; { // More may be trimmed while the archive is read.
+			more = false
+			for msg, err := range s.bus.Runs.Trimmed(ctx, s.filter, after, time.Time{}) {
+				if !yield(msg, err) || err != nil {
+					return
+				}
+				after, more = bus.Msg{Seq: msg.Seq, Time: msg.Time.Add(-time.Second)}, true // Leaders' clocks differ.
+			}
+		}
+		read := s.bus.Streams.Walk
+		if s.direct {
+			read = s.bus.Streams.Scan
+		}
+		read(ctx, s.End.Stream, s.filter, after.Seq)(yield)
+	})
 }
 
 // trimmedSince yields the source's messages from a time on that have moved to the archive.
