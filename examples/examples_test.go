@@ -110,6 +110,25 @@ func TestPayments(t *testing.T) {
 	})
 }
 
+func TestOnCall(t *testing.T) {
+	t.Parallel()
+	oncall := build(t, ".", "./oncall")
+
+	t.Run("approved", func(t *testing.T) {
+		inOrder(t, run(t, nil, oncall), "A diagnosis of checkout begins", "kill -9", "Keel is process", "posts its result",
+			"incident-checkout: may I roll_back", "v41", "/#/runs/r_", "answers: approve",
+			"incident-checkout completed: 200 alerts, because release v42 leaks database connections. It is rolled back to v41.",
+			"diagnoses 1, rollbacks 1")
+	})
+	t.Run("denied", func(t *testing.T) {
+		inOrder(t, run(t, nil, oncall, "-deny"), "answers: deny", "a person must take over", "diagnoses 1, rollbacks 0")
+	})
+	t.Run("a model server", func(t *testing.T) {
+		env := modelServer(t, "These alerts are one incident", "diagnose", "{}", "I read %s")
+		inOrder(t, run(t, env, oncall), "kill -9", "completed: I read", "leaks database connections", "diagnoses 1, rollbacks 0")
+	})
+}
+
 func TestReview(t *testing.T) {
 	t.Parallel()
 	if _, err := exec.LookPath("git"); err != nil {
