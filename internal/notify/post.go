@@ -25,6 +25,8 @@ import (
 const (
 	// postTimeout is how long an endpoint has to answer.
 	postTimeout = 30 * time.Second
+	// stopGrace is how long a stop waits for an answer, so that a restart seldom repeats a message in a chat.
+	stopGrace = time.Second
 	// maxAnswer is how much of an answer is read, so that its connection can be used again.
 	maxAnswer = 64 << 10
 )
@@ -41,7 +43,7 @@ type failure struct {
 
 // post sends an event to the endpoint once. It returns nil if the endpoint has taken it.
 func (w *worker) post(ctx context.Context, id string, event events.Event) *failure {
-	ctx, cancel := context.WithTimeout(ctx, postTimeout)
+	ctx, cancel := attemptContext(ctx)
 	defer cancel()
 	link := ""
 	if w.opts.PublicURL != "" {
@@ -65,6 +67,13 @@ func (w *worker) post(ctx context.Context, id string, event events.Event) *failu
 		reason += "; redirects are not followed, so put the final URL in the config"
 	}
 	return &failure{reason: reason, retryAfter: text.RetryAfter(resp.Header, time.Now())}
+}
+
+// attemptContext ends after [postTimeout], or [stopGrace] after the context of the worker.
+func attemptContext(worker context.Context) (context.Context, context.CancelFunc) {
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(worker), postTimeout)
+	unwatch := context.AfterFunc(worker, func() { time.AfterFunc(stopGrace, cancel) })
+	return ctx, func() { unwatch(); cancel() }
 }
 
 // request returns an event's request, signed with the present time.
