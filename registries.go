@@ -16,6 +16,8 @@ import (
 // Agent is an agent that some live process runs.
 type Agent struct {
 	Name string `json:"name"`
+	// Description is what its config tells other agents about it.
+	Description string `json:"description,omitempty"`
 	// Tools names the tools that it may use.
 	Tools []string `json:"tools"`
 	// Hosts names the hosts of the processes that run it.
@@ -31,7 +33,7 @@ func (c *Client) Agents(ctx context.Context) ([]Agent, error) {
 		for _, a := range ad.Agents {
 			known := byName[a.Name]
 			byName[a.Name] = Agent{
-				Name: a.Name, MaxRunning: a.MaxRunning,
+				Name: a.Name, Description: a.Description, MaxRunning: a.MaxRunning,
 				Tools: sortedSet(append(known.Tools, a.Tools...)), Hosts: sortedSet(append(known.Hosts, ad.Host)),
 			}
 		}

@@ -36,7 +36,8 @@ func (w *Worker) advertise(ctx context.Context, stopping bool) error {
 	if w.config.Agents {
 		ad.AnswerHook, ad.CheckHook = w.hasAnswerHook(), w.hasCheckHook()
 		for _, spec := range catalog.Specs() {
-			agent := kv.AdvertisedAgent{Name: spec.Name, Tools: make([]string, len(spec.Tools)), MaxRunning: spec.MaxRunning}
+			declared, _ := catalog.agent(spec.Name)
+			agent := kv.AdvertisedAgent{Name: spec.Name, Description: declared.Description, Tools: make([]string, len(spec.Tools)), MaxRunning: spec.MaxRunning}
 			for i, tool := range spec.Tools {
 				agent.Tools[i] = tool.Name
 			}

@@ -41,6 +41,8 @@ type Control struct {
 	// ID is set by [Runs.ServeControl], and is the same in every worker that receives the request.
 	ID string `json:"-"`
 
+	// Key, if the sender gives one, makes a later request to the run with the same key a copy of this one.
+	Key string `json:"id,omitempty"`
 	// CallID names the call to approve, deny or answer. It may be empty if only one is waiting.
 	CallID string `json:"call_id,omitempty"`
 	// Output is an answer, and Error says why there is none. A request to [Answer] has one of them.
@@ -56,6 +58,9 @@ type Control struct {
 	// Caller is who asks, and is recorded too. It is also the default for By.
 	Caller events.Caller `json:"caller,omitzero"`
 }
+
+// ControlID returns the ID of a run's request that has a Key, as the request's event records it.
+func ControlID(run, key string) string { return naming.Digest("control", run, key) }
 
 type controlReply struct {
 	Run   string `json:"run"`
@@ -87,6 +92,9 @@ func (r *Runs) ServeControl(handle func(Control) error) ([]*nats.Subscription, e
 			c, err := ReadFields[Control](msg.Data, `{"call_id": "…", "by": "…", "reason": "…"}, each of which may be left out`)
 			if err == nil {
 				c.Agent, c.Run, c.Verb, c.ID = agent, run, verb, id
+				if c.Key != "" {
+					c.ID = ControlID(run, c.Key)
+				}
 				err = handle(c)
 			}
 			reply := controlReply{Run: run, OK: err == nil}

@@ -44,9 +44,10 @@ func (ad Advertisement) Runs(agent string) bool {
 
 // AdvertisedAgent is an agent, and the names of the tools that it may use.
 type AdvertisedAgent struct {
-	Name       string   `json:"name"`
-	Tools      []string `json:"tools"`
-	MaxRunning int      `json:"max_running"`
+	Name        string   `json:"name"`
+	Description string   `json:"description,omitempty"`
+	Tools       []string `json:"tools"`
+	MaxRunning  int      `json:"max_running"`
 }
 
 // Advertise stores a worker's advertisement in place of its last, for 15 seconds.

@@ -88,7 +88,7 @@ func userRequest(d events.AnswerRequested) events.AnswerRequested {
 
 // userAnswer leaves out what a job posted, which is a tool's output.
 func userAnswer(d events.AnswerGiven) events.AnswerGiven {
-	shown := events.AnswerGiven{CallID: d.CallID, Kind: d.Kind, By: d.By, Caller: d.Caller}
+	shown := events.AnswerGiven{CallID: d.CallID, Kind: d.Kind, By: d.By, Caller: d.Caller, Request: d.Request}
 	if d.Kind == events.KindQuestion || d.Kind == events.KindClient {
 		shown.Output, shown.Error = d.Output, d.Error
 	}

@@ -131,3 +131,11 @@ func (t pacedTransport) RoundTrip(r *http.Request) (*http.Response, error) {
 	}
 	return t.next.RoundTrip(r)
 }
+
+// IssuerURL returns the address of the identity provider whose JWTs are taken, or "" if there is none.
+func (a *Authenticator) IssuerURL() string {
+	if p := a.provider.Load(); p != nil {
+		return p.issuer.Issuer
+	}
+	return ""
+}
