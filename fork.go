@@ -37,6 +37,9 @@ type Fork struct {
 	Session string `json:"session,omitempty"`
 	// Live lets calls that are not idempotent run as in any other run, though the original may have made them.
 	Live bool `json:"live,omitempty"`
+	// Recorded answers each call that the original made, with the same arguments, from its log. The
+	// tool does not run, and the call needs no approval. Any other call goes as in every fork.
+	Recorded bool `json:"recorded,omitempty"`
 	// ID makes the fork safe to ask for again: the same run, session and id give the same fork.
 	ID string `json:"id,omitempty"`
 }
@@ -63,7 +66,7 @@ func (c *Client) Fork(ctx context.Context, run string, f Fork) (events.Ref, erro
 		return events.Ref{}, err
 	}
 	order.Origin.Model, order.Origin.System = cmp.Or(f.Model, order.Origin.Model), cmp.Or(f.System, order.Origin.System)
-	order.Origin.Key, order.Lineage = f.ID, &events.Lineage{ForkOf: run, Live: f.Live}
+	order.Origin.Key, order.Lineage = f.ID, &events.Lineage{ForkOf: run, Live: f.Live, Recorded: f.Recorded}
 	id := f.promptID(run)
 	ref := log[0].RefOf(log[0].Agent, f.Session, id)
 	turns, err := c.store().Turns(ctx, log[0].Ref, order.After)

@@ -111,6 +111,8 @@ func (w *Worker) perform(ctx context.Context, h *handoff, s *loop.State, next lo
 		in.Rewritten, err = w.rewriteArguments(ctx, s, *in, next.Call)
 	case loop.FindApprovalWarnings:
 		in.ApprovalWarnings, err = w.findApprovalWarnings(ctx, s, *in, next)
+	case loop.FindRecorded:
+		in.Recorded, err = w.findRecorded(ctx, next)
 	case loop.CheckWatches:
 		in.WatchCheck, err = w.checkWatches(next)
 	case loop.CheckQuota:

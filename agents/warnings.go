@@ -55,6 +55,15 @@ func (w *Worker) findApprovalWarnings(ctx context.Context, s *loop.State, in loo
 	return &loop.ApprovalWarnings{CallID: call.CallID, Texts: slices.DeleteFunc(warnings, func(warning string) bool { return warning == "" })}, nil
 }
 
+// findRecorded returns the result that a call had in the original of a recorded fork, if it was made there.
+func (w *Worker) findRecorded(ctx context.Context, call loop.FindRecorded) (*loop.RecordedResult, error) {
+	earlier, err := w.readEarlierCalls(ctx, call.Name, call.ForkOf)
+	if err != nil {
+		return nil, err
+	}
+	return earlier.Recorded(call), nil
+}
+
 // readEarlierCalls gathers the calls to a tool from some runs, their sub-agents, their retries, and their own originals.
 func (w *Worker) readEarlierCalls(ctx context.Context, tool string, runs ...string) (*loop.EarlierCalls, error) {
 	earlier := &loop.EarlierCalls{Tool: tool}

@@ -129,6 +129,8 @@ type Lineage struct {
 	ForkOf string `json:"fork_of,omitempty"`
 	// Live lets a fork's calls run without that approval.
 	Live bool `json:"live,omitempty"`
+	// Recorded gives each call that the original made the result that it had there.
+	Recorded bool `json:"recorded,omitempty"`
 	// Unfinished is the sub-agents' runs that did not complete before a retry. The model
 	// was not told of their calls, so one that repeats any waits for approval.
 	Unfinished []string `json:"unfinished,omitempty"`

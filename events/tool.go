@@ -173,6 +173,8 @@ type ToolResult struct {
 	EventTime time.Time `json:"event_time,omitzero"`
 	// Usage, for a call to a sub-agent, is what its run consumed.
 	Usage Usage `json:"usage,omitzero"`
+	// Recorded, in a recorded fork, says that the tool did not run. It is the run and the call that the result is from, with a space between.
+	Recorded string `json:"recorded,omitempty"`
 	// Took is how long the call worked, not counting waits.
 	Took time.Duration `json:"took,omitempty"`
 }

@@ -154,7 +154,7 @@ func addChange(changes []Change, was, now part) []Change {
 	}
 	for i, c := range changes {
 		if c.What == was.what && slices.Equal(edits(c.Diff), edits(diff)) {
-			changes[i].Steps = append(changes[i].Steps, was.step)
+			changes[i].Steps = slices.Compact(append(changes[i].Steps, was.step))
 			return changes
 		}
 	}

@@ -46,6 +46,8 @@ type Input struct {
 	// Steering answers [ReadSteering], and JoinedEnd answers [ReadJoinedEnd].
 	Steering  *Steering
 	JoinedEnd *events.RunEnded
+	// Recorded answers [FindRecorded].
+	Recorded *RecordedResult
 	// Reservation answers [ReserveRate].
 	Reservation *Reservation
 	// Outcome answers [CallModel].

@@ -1,6 +1,7 @@
 package loop
 
 import (
+	"cmp"
 	"encoding/json"
 	"fmt"
 	"slices"
@@ -46,6 +47,8 @@ func (r Recording) describe(u Setup) []part {
 			if s.step.err == nil && !s.step.awaitsCheck() {
 				add(e.Step, afterResponse, r.describeResponse(u.applyTo(*s), agent)...)
 			}
+		case events.RunSteered:
+			add(e.Step+1, i, describeSteering(agent))
 		case events.ToolResult:
 			add(e.Step, afterResponse, r.describeResult(agent, d)...)
 		}
@@ -127,6 +130,14 @@ func describeLimit(s *State, agent *PinnedAgent) part {
 	return p
 }
 
+func describeSteering(agent *PinnedAgent) part {
+	p := part{what: "a later prompt", text: "it joins the run", cause: "would now be steered"}
+	if !agent.Steer {
+		p.text, p.cause = "it does not join the run", "would no longer be steered"
+	}
+	return p
+}
+
 func (r Recording) describeRequest(s *State, agent *PinnedAgent) []part {
 	model := r.modelUnder(s, agent)
 	b := newRequestBuilder(s, agent, model, r.History)
@@ -183,6 +194,7 @@ func (r Recording) describeCall(s *State, agent *PinnedAgent, c call) part {
 	tool := ToolOf(s, agent, c.Name)
 	// Warnings come from a host's disk or other runs' logs, and so are no part of the config.
 	in := Input{Now: s.Last.Time, Agent: agent, History: r.History, ApprovalWarnings: &ApprovalWarnings{CallID: c.CallID}}
+	in.Recorded = &RecordedResult{CallID: c.CallID}
 	admitted, _ := admitCall(s, in, tool, c).(Append)
 
 	name := r.knownName(agent, c.Name)
@@ -192,6 +204,10 @@ func (r Recording) describeCall(s *State, agent *PinnedAgent, c call) part {
 		p.text, p.cause = "it runs, with "+string(d.Arguments), name+" would now run unasked"
 	case events.ApprovalRequested:
 		p.text, p.cause = "it needs approval, with "+string(d.Arguments), name+" would now need approval"
+		p.otherwise = "the request to approve " + name + " would change"
+		for _, on := range cmp.Or(d.VoidOn, &events.VoidCondition{}).Events {
+			p.text += strings.TrimSuffix("\nit is void on "+on.Event+", if "+on.Filter, ", if ")
+		}
 	case events.ToolResult:
 		p.text, p.cause, p.otherwise = fmt.Sprintf("it ends as %s: %s", d.Status, d.Output), name+" would now fail", name+" would be refused in other words"
 		if d.Status == events.ToolDenied {

@@ -165,7 +165,8 @@ type EarlierCalls struct {
 	// Missing says that a log was deleted or damaged, so that calls may have gone unseen.
 	Missing bool
 
-	made []madeCall
+	made     []madeCall
+	answered []answeredCall
 	// ongoing says that one of the runs has not ended.
 	ongoing bool
 }
@@ -205,6 +206,7 @@ func (h *EarlierCalls) Add(log []events.Event) (related []string) {
 
 func (h *EarlierCalls) addStep(s *State) {
 	for _, c := range s.step.calls {
+		h.addAnswered(s, c)
 		status := events.ToolUnknown
 		if c.result != nil {
 			status = c.result.Status

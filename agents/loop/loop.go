@@ -27,7 +27,10 @@
 //	usage.go       budgets, and what a run has spent; quota.go stops it at a quota
 //	session.go     the turn that a run adds to its session
 //	progress.go    what metrics and spans are made from
-//	verify.go      replaying a recorded run; compare.go and fork.go build on it
+//	verify.go      replaying a recorded run, which the rest build on
+//	compare.go     how a recorded run would differ under another config; describe.go has what is compared
+//	rerun.go       going on from that difference, with no tools; logged.go reads a log's calls
+//	fork.go        forks and retries; recorded.go answers a fork's calls from the original's log
 package loop
 
 import (

@@ -52,6 +52,8 @@ type State struct {
 	jobTokens []jobToken
 	// unfinishedChildren is the sub-agents' runs that did not complete.
 	unfinishedChildren []string
+	// recorded names the original's calls whose results a recorded fork has had.
+	recorded []string
 	// unknownCalls counts the calls whose outcome is unknown.
 	unknownCalls int
 	// damage describes the log's gaps, until a cancel has been appended for them.
@@ -245,6 +247,9 @@ func (s *State) addResult(result events.ToolResult) {
 	s.step.update(result.CallID, func(c *call) { c.result, c.times.Ended = &result, s.Last.Time })
 	s.spend(result.Usage)
 	s.changes.addResult(result)
+	if result.Recorded != "" {
+		s.recorded = append(s.recorded, result.Recorded)
+	}
 	if result.Status == events.ToolUnknown {
 		s.unknownCalls++
 	}

@@ -189,6 +189,8 @@ func (r Recording) rerun(s *State, e events.Event, claim events.Claim) Decision 
 		case FindApprovalWarnings:
 			request, _ := e.Data.(events.ApprovalRequested)
 			in.ApprovalWarnings = &ApprovalWarnings{CallID: next.CallID, Texts: request.Warnings}
+		case FindRecorded:
+			in.Recorded = recordedIn(e.Data, next.CallID)
 		case CheckWatches:
 			in.WatchCheck = WatchCheck{CallID: next.CallID, At: e.Time}
 		case ReserveRate:

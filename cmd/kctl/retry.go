@@ -120,11 +120,15 @@ func (a *app) fork() *cobra.Command {
 		Short: "Take a run another way from one of its steps",
 		Long: `Starts a run in a new session that keeps the steps before STEP, and prints as ask does. None of those steps runs again,
 later turns are left out, and the original is untouched. From STEP on, tools run for real, under today's config.
-A call that is not idempotent waits for approval, which says whether the original made it, unless --live is given.`,
+A call that is not idempotent waits for approval, which says whether the original made it, unless --live is given.
+With --recorded, a call that the original made gets its result from the log, and does not run.`,
 		Example: `  kctl fork r_c3tmqeuzrkmy5s6bbbhvwfxo --at 3 --model main/other-id
   kctl fork r_c3tmqeuzrkmy5s6bbbhvwfxo --at 2 --result 'lookup_order={"status":"lost"}'`,
 		Args: cobra.ExactArgs(1),
 		PreRunE: func(cmd *cobra.Command, _ []string) error {
+			if f.Recorded && !cmd.Flags().Changed("at") {
+				f.At = 1
+			}
 			if f.At < 1 {
 				return cli.Usage(errors.New("--at must name the first step to take again, from 1; kctl replay RUN shows the steps"))
 			}
@@ -156,6 +160,7 @@ A call that is not idempotent waits for approval, which says whether the origina
 	flags.StringArrayVar(&results, "result", nil, "`CALL=TEXT`: another result for a kept call, named by its id or its tool")
 	flags.StringVar(&f.Session, "session", "", "the new session's name (default: one of its own)")
 	flags.BoolVar(&f.Live, "live", false, "run calls that are not idempotent without asking, even those that the original made")
+	flags.BoolVar(&f.Recorded, "recorded", false, "answer each call that the original made from its log; --at is then 1 by default")
 	flags.StringVar(&f.ID, "id", "", "makes the command safe to repeat: the same `id` gives the same fork")
 	flags.BoolVar(&detach, "detach", false, "print the run's id, and do not wait")
 	return cmd

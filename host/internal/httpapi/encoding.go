@@ -163,7 +163,7 @@ func statusOf(err error) int {
 		return http.StatusForbidden
 	case is(bus.ErrBadControl, keel.ErrBadCursor, keel.ErrBadFilter, keel.ErrBadScore, auth.ErrInvalid):
 		return http.StatusBadRequest
-	case is(keel.ErrUnknownRun, keel.ErrUnknownSession, keel.ErrUnknownTrigger, keel.ErrUnknownDelivery, keel.ErrNoStep):
+	case is(keel.ErrUnknownRun, keel.ErrUnknownSession, keel.ErrUnknownTrigger, keel.ErrUnknownDelivery, keel.ErrUnknownBacktest, keel.ErrNoStep):
 		return http.StatusNotFound
 	case is(keel.ErrEnded, keel.ErrNotWaiting, keel.ErrCannotTakeUp, keel.ErrSessionExists, keel.ErrBusy):
 		return http.StatusConflict
