@@ -25,6 +25,7 @@ type backtestFlags struct {
 	filter        runFilter
 	config, model string
 	sample        int
+	trigger       string
 
 	ask               bool
 	maxDollars        float64
@@ -49,9 +50,13 @@ gives each call its recorded result. It never runs a tool, sends a reply, or cha
 It exits with 1 if a check fails or, with no checks, if anything differs.`,
 		Example: `  kctl backtest --agent support --since 7d --config new.yaml
   kctl backtest --since 7d --sample 50 --ask --model main/other-id --max-dollars 2 --html report.html
-  kctl backtest tests/*.jsonl --ask --expect '!calls.exists(c, c.name == "refund")' --junit report.xml`,
+  kctl backtest tests/*.jsonl --ask --expect '!calls.exists(c, c.name == "refund")' --junit report.xml
+  kctl backtest --trigger refund-triage --since 7d`,
 		PreRunE: func(cmd *cobra.Command, files []string) error { return f.parse(cmd.Flags(), files) },
 		RunE: func(cmd *cobra.Command, files []string) error {
+			if cmd.Flags().Changed("trigger") {
+				return a.backtestTrigger(cmd, &f, files)
+			}
 			return a.backtestRuns(cmd, &f, files)
 		},
 	}
@@ -76,6 +81,8 @@ It exits with 1 if a check fails or, with no checks, if anything differs.`,
 	flags.StringVar(&f.judgeModel, "judge-model", "", "the model that judges (default: the candidate's)")
 	flags.StringVar(&f.html, "html", "", "write the report, with each difference, as one page in this `file`")
 	flags.StringVar(&f.junit, "junit", "", "write the report as JUnit XML in this `file`")
+	flags.StringVar(&f.trigger, "trigger", "", "count the runs that this `skill`'s trigger would have started from past events")
+	_ = cmd.RegisterFlagCompletionFunc("trigger", a.fromServer(skillCandidates)) // It fails only for a flag that is missing.
 	return cmd
 }
 

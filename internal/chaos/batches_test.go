@@ -78,5 +78,5 @@ func TestACrashAtEveryWriteOfABatch(t *testing.T) {
 	})
 	t.Logf("crashed at %d points; not reached: %q", points-len(missed), missed)
 	assert.GreaterOrEqual(t, points, 2*5, "the copy, the close, the prompt, what was seen and the purge")
-	assert.NotContains(t, strings.Join(missed, " "), ".events #1")
+	assert.NotRegexp(t, `keel\.batch`, strings.Join(missed, " "))
 }

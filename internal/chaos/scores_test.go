@@ -13,7 +13,7 @@ import (
 
 // score gives a session's first run a thumbs down.
 func (u *users) score(ctx context.Context, s session) {
-	run := s.ref(s.jobs[0]).Run
+	run := u.runOf(s.jobs[0])
 	stored := u.retry(ctx, func(ctx context.Context) error {
 		_, err := u.client.Score(ctx, run, events.Score{Name: "helpful"})
 		return err
@@ -23,6 +23,18 @@ func (u *users) score(ctx context.Context, s session) {
 		defer u.mu.Unlock()
 		u.scored = append(u.scored, run)
 	}
+}
+
+// runOf returns the id of a job's run, which a trigger does not take from the job's name.
+func (u *users) runOf(j *job) string {
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	for run, log := range u.seen {
+		if u.world.jobOf(log) == j {
+			return run
+		}
+	}
+	return ""
 }
 
 // judgeScores checks that each score that was acknowledged finds its run.

@@ -43,11 +43,6 @@ type batcher struct {
 
 // openBatches returns nil for a trigger that has never had a batch.
 func (j *job) openBatches(ctx context.Context, f *firer) (*batcher, error) {
-	if f.trigger.Batch != nil {
-		if err := batch.Provision(ctx, j.Bus, j.Replicas); err != nil {
-			return nil, err
-		}
-	}
 	rule := f.batchRule()
 	log, err := batch.Open(ctx, j.Bus, j.id, rule)
 	if err != nil || f.trigger.Batch == nil && !log.Used() {

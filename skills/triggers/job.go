@@ -13,6 +13,7 @@ import (
 	"github.com/keel-agents/keel/kv"
 	"github.com/keel-agents/keel/skills"
 	"github.com/keel-agents/keel/skills/internal/trigger"
+	"github.com/keel-agents/keel/skills/triggers/internal/batch"
 	"github.com/keel-agents/keel/skills/triggers/internal/source"
 )
 
@@ -133,7 +134,11 @@ func (j *job) prepare(ctx context.Context) (run func(context.Context) error, err
 	if compiled.Schedule != nil {
 		return j.schedule(ctx, t.Definition, f)
 	}
-	return j.attach(ctx, t.Definition, f)
+	run, err = j.attach(ctx, t.Definition, f)
+	if err == nil && compiled.Batch != nil { // Second, since a subject is not stored until it is attached.
+		err = batch.Provision(ctx, j.Bus, j.Replicas)
+	}
+	return run, err
 }
 
 func parse(d kv.Definition) (t skills.Trigger, err error) {
