@@ -74,6 +74,9 @@ func (a *app) summarize(did string, sum backup.Summary) {
 	for _, id := range sum.Paused {
 		fmt.Printf("paused the trigger %s; kctl triggers resume has it take the events since the backup\n", text.Line(id, 200))
 	}
+	for _, name := range sum.Stopped {
+		fmt.Printf("what had yet to reach the endpoint %s is marked as failed; kctl deliveries retry sends it\n", text.Line(name, 200))
+	}
 	for _, run := range sum.Unknown {
 		fmt.Printf("%s had a call open that is not idempotent; it ends as unknown, and does not run again\n", text.Line(run, 200))
 	}
@@ -124,7 +127,8 @@ func (a *app) restore() *cobra.Command {
 		Short: "Make an empty store what a backup says",
 		Long: `Makes an empty store what a backup says. No runtime may be running on it.
 
-Triggers come back paused. A call that was open and is not idempotent ends as unknown.`,
+Triggers come back paused, and deliveries that waited come back failed.
+A call that was open and is not idempotent ends as unknown.`,
 		Example: "  kctl restore --data .keel keel.backup    for the embedded server\n  kctl restore --server nats://n1:4222 keel.backup",
 		Args:    cobra.ExactArgs(1),
 		RunE: func(cmd *cobra.Command, args []string) error {

@@ -45,6 +45,7 @@ const (
 
 const (
 	triggerStream = "KV_KEEL_TRIGGERS"
+	outboxStream  = "KV_KEEL_OUTBOX"
 	sessionStream = "KV_KEEL_SESSIONS"
 	anyOther      = ""
 )
@@ -113,6 +114,8 @@ type Summary struct {
 	Bytes    int64     `json:"bytes"`
 	// Paused is the triggers that a restore paused.
 	Paused []string `json:"paused,omitempty"`
+	// Stopped is the endpoints under notify whose earlier deliveries a restore keeps from being sent again.
+	Stopped []string `json:"stopped,omitempty"`
 	// Unknown is the runs with a call that was open, and that a restore keeps from running again.
 	Unknown []string `json:"unknown,omitempty"`
 }

@@ -32,6 +32,44 @@ func pauseTriggers(ctx context.Context, b *bus.Bus) (paused []string, err error)
 	return paused, err
 }
 
+// stopDeliveries fails each delivery that waited, and has those of the events that an endpoint had yet
+// to read stored as failed too. They may all have been sent since. It returns the endpoints.
+func stopDeliveries(ctx context.Context, b *bus.Bus) (stopped []string, _ error) {
+	store := kv.New(b)
+	waiting, err := store.AllOutgoing(ctx, "", "", "")
+	if err != nil {
+		return nil, err
+	}
+	for _, delivery := range waiting {
+		if delivery.Failed() {
+			continue
+		}
+		delivery.Fail(kv.RestoredError)
+		if err := store.SaveOutgoing(ctx, delivery); err != nil {
+			return nil, fmt.Errorf("stop a delivery: %w", err)
+		}
+	}
+	log, err := b.Streams.Info(ctx, bus.RunStream)
+	if err != nil {
+		return nil, err
+	}
+	endpoints, err := store.Endpoints(ctx)
+	if err != nil {
+		return nil, err
+	}
+	for _, endpoint := range endpoints {
+		endpoint.Restored = log.State.LastTime
+		if err := store.SaveEndpoint(ctx, endpoint); err != nil {
+			return nil, fmt.Errorf("stop the deliveries to %s: %w", endpoint.Name, err)
+		}
+		if endpoint.Removed.IsZero() {
+			stopped = append(stopped, endpoint.Name)
+		}
+	}
+	slices.Sort(stopped)
+	return stopped, nil
+}
+
 // claimOpenCalls writes a tool.start for each call that was free to run, and is not
 // idempotent. It will have run since the backup, so its worker finds it unknown.
 func claimOpenCalls(ctx context.Context, b *bus.Bus) (unknown []string, err error) {

@@ -136,7 +136,7 @@ func checkTarget(ctx context.Context, b *bus.Bus, replicas int) error {
 	}
 	for _, name := range names {
 		// A runtime that did no work has written these, and a broken restore any.
-		if ephemeral(name) || name == kv.LoginStream || name == triggerStream || name == bus.KeyStream || name == bus.DirectoryStream || slices.Contains(names, bus.RestoreStream) {
+		if ephemeral(name) || name == kv.LoginStream || name == triggerStream || name == outboxStream || name == bus.KeyStream || name == bus.DirectoryStream || slices.Contains(names, bus.RestoreStream) {
 			continue
 		}
 		found, err := b.JetStream().Stream(ctx, name)
@@ -194,6 +194,10 @@ func (a *Archive) fill(ctx context.Context, b *bus.Bus, replicas int) (sum Summa
 		return sum, err
 	}
 	sum.Unknown, err = claimOpenCalls(ctx, b)
+	if err != nil {
+		return sum, err
+	}
+	sum.Stopped, err = stopDeliveries(ctx, b)
 	return sum, err
 }
 
