@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/nats-io/nats.go"
 	"github.com/stretchr/testify/assert"
@@ -42,6 +43,7 @@ func TestEveryStatusInTheOpenAPIFileIsAnswered(t *testing.T) {
 	r.tourControl()
 	r.tourForks()
 	r.tourRegistries()
+	r.tourDeliveries()
 	r.tourSignIn()
 	r.do(200, "DELETE /v1/users/ann?dry_run=true", "")
 	r.tourScores()
@@ -68,6 +70,22 @@ func (r *rig) tourQuotas() {
 	})
 	r.do(429, "POST /v1/runs/"+run+"/retry", "")
 	r.do(429, "POST /v1/runs/"+run+"/fork", `{"at": 1}`)
+}
+
+func (r *rig) tourDeliveries() {
+	r.do(200, "GET /v1/deliveries", "")
+	r.do(400, "GET /v1/deliveries?status=late", "")
+	r.do(404, "GET /v1/deliveries?endpoint=none", "")
+	r.do(200, "POST /v1/deliveries/retry", "")
+	r.do(400, "POST /v1/deliveries/retry", `{"status": "late"}`)
+	r.do(404, "POST /v1/deliveries/retry", `{"id": "msg_none"}`)
+
+	r.write("keel.yaml", schemesConfig)
+	const challenge = `{"type": "url_verification", "challenge": "c"}`
+	keeltest.Eventually(r.t, "Slack's webhook to be loaded", func() bool {
+		status, _ := r.try("POST /v1/hooks/slack", challenge, signedBySlack(time.Now().Unix(), challenge)...)
+		return status == 200
+	})
 }
 
 func (r *rig) tourSignIn() {
