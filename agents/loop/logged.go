@@ -59,7 +59,7 @@ func (c LoggedCall) FinalArguments() json.RawMessage {
 
 // hasOwnResult reports whether the log has what the tool itself gave, or that nobody knows.
 func (c LoggedCall) hasOwnResult() bool {
-	return c.Dispatched != nil && c.Result != nil && !c.Cancelled
+	return c.Dispatched != nil && c.Result != nil && !c.Cancelled && !c.Result.Withdrawn
 }
 
 // SpentIn returns what a log's own model calls consumed, without its sub-agents', and the time that

@@ -29,7 +29,7 @@
 //	progress.go    what metrics and spans are made from
 //	verify.go      replaying a recorded run, which the rest build on
 //	compare.go     how a recorded run would differ under another config; describe.go has what is compared
-//	rerun.go       going on from that difference, with no tools; logged.go reads a log's calls
+//	rerun.go       going on from that difference, with no tools; rerun_calls.go finds their results in logged.go's calls
 //	fork.go        forks and retries; recorded.go answers a fork's calls from the original's log
 package loop
 

@@ -7,7 +7,6 @@ import (
 	"time"
 
 	"github.com/keel-agents/keel/events"
-	"github.com/keel-agents/keel/internal/text"
 )
 
 // A rerun plays a worker in memory. It keeps a recorded run's log up to the first thing that a setup
@@ -88,6 +87,9 @@ type rerunner struct {
 	used  []bool
 	// attempts is the recorded model calls, by the hash of their request.
 	attempts map[string][]recordedAttempt
+	// steered is the recording's run.steered events, and steeredUpTo the last step whose ones are due.
+	steered     []events.Event
+	steeredUpTo int
 	// latest is the last attempt, and asked says that it was not a recorded one.
 	latest recordedAttempt
 	asked  bool
@@ -117,6 +119,7 @@ func (r Recording) newRerunner(setup Setup, kept int, outside Outside) *rerunner
 		w.used = append(w.used, c.Step < s.step.number || c.Step == s.step.number && !s.step.open)
 		w.fixed.HasRewriter = w.fixed.HasRewriter || c.Rewritten != nil
 	}
+	w.steered = slices.DeleteFunc(slices.Clone(r.Log), func(e events.Event) bool { return e.Type() != events.TypeRunSteered })
 	w.in = w.fixed
 	return w
 }
@@ -173,6 +176,12 @@ func (w *rerunner) perform(next Decision) error {
 		if i := w.findApproval(next.Name, next.Final); i >= 0 {
 			w.in.ApprovalWarnings.Texts = w.calls[i].Approval.Warnings
 		}
+	case FindRecorded:
+		w.in.Recorded = w.recordedResult(next)
+	case CheckWatches: // A withdrawal is given in place of the answer to the request.
+		w.in.WatchCheck = WatchCheck{CallID: next.CallID, At: w.in.Now}
+	case ReadSteering:
+		w.in.Steering = &Steering{For: next, Prompts: w.duePrompts()}
 	case CheckAnswer:
 		w.in.HookOutcome = w.checkAnswer(next)
 	default:
@@ -208,6 +217,24 @@ func (w *rerunner) callModel(call CallModel) error {
 	return nil
 }
 
+// duePrompts returns the steering prompts that the run had by this step. If the new run is about to
+// end sooner, it gets the next ones now, since their senders would otherwise have no answer.
+func (w *rerunner) duePrompts() (due []events.RunSteered) {
+	w.steeredUpTo = max(w.steeredUpTo, w.s.step.number)
+	next := slices.IndexFunc(w.steered, func(e events.Event) bool { return !HasTaken(w.s, e.Data.(events.RunSteered).Run) })
+	if r := w.s.step.response; next >= 0 && r != nil && len(r.ToolCalls) == 0 && len(w.s.steering.unanswered) == 0 {
+		if _, fault := judgeAnswer(w.s, w.fixed.Agent); fault == nil {
+			w.steeredUpTo = max(w.steeredUpTo, w.steered[next].Step)
+		}
+	}
+	for _, e := range w.steered {
+		if e.Step <= w.steeredUpTo {
+			due = append(due, e.Data.(events.RunSteered))
+		}
+	}
+	return due
+}
+
 // checkAnswer returns the hooks' verdict on a recorded answer. A new one passes, since a rerun has no hooks.
 func (w *rerunner) checkAnswer(check CheckAnswer) *HookOutcome {
 	if w.latest.hooked != nil {
@@ -240,85 +267,4 @@ func (w *rerunner) endWait() error {
 		w.giveResult(c)
 	}
 	return nil
-}
-
-// answerApproval gives the answer that the same request had. Any other is approved, which runs nothing.
-func (w *rerunner) answerApproval(c call) {
-	verdict := events.ApprovalResolved{Approved: true}
-	if i := w.findApproval(c.Name, c.approval.Arguments); i >= 0 && w.calls[i].Verdict != nil {
-		verdict = *w.calls[i].Verdict
-		w.used[i] = w.used[i] || !verdict.Approved
-	}
-	verdict.CallID = c.CallID
-	w.append(verdict)
-}
-
-// giveResult ends a dispatched call as the same call ended. Each result is given once, unless the
-// tool is idempotent: a second payment is a new call, whatever its arguments.
-func (w *rerunner) giveResult(c call) {
-	i := w.find(func(old LoggedCall) bool {
-		return old.Name == c.Name && old.hasOwnResult() && text.SameJSON(old.Dispatched.Arguments, c.dispatched.Arguments)
-	})
-	tool, _ := w.fixed.Agent.Tool(c.Name)
-	if i < 0 || w.used[i] && (!tool.Idempotent || tool.InLoop) {
-		w.stopAt(c)
-		return
-	}
-	result := *w.calls[i].Result
-	result.CallID, result.Output = c.CallID, text.Cut(result.Output, w.fixed.Agent.MaxToolOutput)
-	w.used[i] = true
-	w.append(result)
-}
-
-// stopAt pairs a new call with the first unused one to the same tool, or else with the unused ones of the next recorded step.
-func (w *rerunner) stopAt(c call) {
-	w.Unrecorded = &LoggedCall{ToolCall: c.ToolCall, Step: w.s.step.number, Dispatched: c.dispatched, Approval: c.approval}
-	for i, old := range w.calls {
-		isPending := slices.ContainsFunc(w.s.step.calls, func(other call) bool {
-			return other.CallID != c.CallID && other.Name == old.Name && text.SameJSON(other.Arguments, old.Arguments)
-		})
-		switch {
-		case w.used[i], isPending:
-		case old.Name == c.Name:
-			w.Instead = []LoggedCall{old}
-			return
-		case old.Step >= w.s.step.number && (w.Instead == nil || w.Instead[0].Step == old.Step):
-			w.Instead = append(w.Instead, old)
-		}
-	}
-}
-
-// rewritten returns what middleware made of the same call. It leaves any other as it is.
-func (w *rerunner) rewritten(c events.ToolCall) *events.ToolRewritten {
-	tool, _ := w.fixed.Agent.Tool(c.Name)
-	rewritten := events.ToolRewritten{Name: c.Name, Arguments: c.Arguments}
-	i := w.find(func(old LoggedCall) bool {
-		return old.Name == c.Name && old.Rewritten != nil && text.SameJSON(w.fixed.Agent.coerce(tool, old.Arguments), c.Arguments)
-	})
-	if i >= 0 {
-		rewritten = *w.calls[i].Rewritten
-	}
-	rewritten.CallID = c.CallID
-	return &rewritten
-}
-
-func (w *rerunner) findApproval(name string, arguments []byte) int {
-	return w.find(func(old LoggedCall) bool {
-		return old.Name == name && old.Approval != nil && text.SameJSON(old.Approval.Arguments, arguments)
-	})
-}
-
-// find returns the index of the first unused recorded call that matches, or else of the last that does, or -1.
-func (w *rerunner) find(matches func(LoggedCall) bool) int {
-	last := -1
-	for i, c := range w.calls {
-		if !matches(c) {
-			continue
-		}
-		if !w.used[i] {
-			return i
-		}
-		last = i
-	}
-	return last
 }

@@ -96,6 +96,10 @@ func (t *trial) compare(all []events.Event) {
 // compareStepless is for a run that called no model. The config had a part in that only if it refused the prompt.
 func (t *trial) compareStepless(s *loop.State) {
 	t.result.Note = "it took no step of its own"
+	if s.Started.Joined != "" {
+		t.result.Note = "its prompt joined the run " + s.Started.Joined + ", and is tested with that"
+		return
+	}
 	ended := s.Ended
 	if ended == nil || ended.Error == nil || ended.Error.Source != events.SourcePrompt || ended.Quota != nil || s.Started.Refused != "" {
 		return

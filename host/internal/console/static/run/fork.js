@@ -16,7 +16,8 @@ export const forkDialog = component("div.contents", (/** @type {{run: string, st
   const edited = new Map();
   const onsubmit = action.submit(async (field) => {
     const changes = { model: field("model").trim() || undefined, system: field("system") || undefined, results: Object.fromEntries(edited) };
-    go(["runs", (await keel.fork(run, { at: step, ...changes, live: field("live") !== "" || undefined })).run, "compare"]);
+    const ticked = { live: field("live") !== "" || undefined, recorded: field("recorded") !== "" || undefined };
+    go(["runs", (await keel.fork(run, { at: step, ...changes, ...ticked })).run, "compare"]);
   });
   const result = (/** @type {Call} */ { call_id: id, name, result }) => {
     const oninput = (/** @type {Event} */ event) => edited.set(id, /** @type {HTMLTextAreaElement} */ (event.target).value);
@@ -35,6 +36,12 @@ export const forkDialog = component("div.contents", (/** @type {{run: string, st
         field("System prompt", h("textarea", { name: "system", rows: 3, placeholder: "As in the original" })),
         transcript.steps[step - 2]?.calls.map(result),
         notice("info", "The fork calls real tools from this step on. A call that is not idempotent waits for approval, which says whether the original made it."),
+        h(
+          "label.check",
+          { "data-acts": "recorded" },
+          h("input", { type: "checkbox", name: "recorded" }),
+          h("span", {}, h("b", {}, "Recorded. "), "Answer each call that the original made from its log, and do not run it."),
+        ),
         h(
           "label.check",
           { "data-acts": "live" },
