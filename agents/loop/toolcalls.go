@@ -89,6 +89,9 @@ func admitCall(s *State, in Input, tool events.ToolSpec, c call) Decision {
 	if forbidden != "" {
 		return appendResult(in.Agent, c.newResult(events.ToolDenied, forbidden))
 	}
+	if next := answerFromOriginal(s, in, tool, c, arguments); next != nil {
+		return next
+	}
 	for _, other := range others {
 		tool.Idempotent = tool.Idempotent && other.Idempotent // So that a fork holds this call as it would the other's.
 	}
