@@ -6,6 +6,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 	"strings"
 	"time"
@@ -163,23 +164,37 @@ func fitAnswer(question events.Question, answer string) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	var form struct{ Properties map[string]json.RawMessage }
-	_ = json.Unmarshal(question.Schema, &form) // A schema of another shape has no properties.
-	object := json.RawMessage(bytes.TrimSpace([]byte(answer)))
-	isJSON := json.Valid(object)
-	switch {
-	case isJSON && object[0] == '{':
-	case len(form.Properties) == 0:
-		object = json.RawMessage("{}") // The question only asks for consent, which any answer gives.
-	case len(form.Properties) == 1:
-		for name := range form.Properties {
-			object = slices.Concat([]byte("{"), expr.String(name), []byte(":"), expr.String(answer), []byte("}"))
-		}
-	default:
+	object := json.RawMessage(strings.TrimSpace(answer))
+	if !json.Valid(object) || object[0] != '{' {
+		object = asOnlyProperty(question.Schema, strings.TrimSpace(answer))
+	}
+	if object == nil {
 		return "", fmt.Errorf("it must be a JSON object that is valid against %s", text.Line(string(question.Schema), 1000))
 	}
 	object = schema.Coerce(object)
 	return string(object), schema.Validate(object)
+}
+
+// asOnlyProperty returns an object in which a plain answer is the value of a schema's one property, or nil if that has more.
+func asOnlyProperty(schema json.RawMessage, answer string) json.RawMessage {
+	var form struct {
+		Properties map[string]struct{ Type string }
+	}
+	_ = json.Unmarshal(schema, &form) // A property of another shape only has no type.
+	if len(form.Properties) != 1 {
+		return nil
+	}
+	name := slices.Collect(maps.Keys(form.Properties))[0]
+	value := expr.String(answer)
+	if form.Properties[name].Type == "boolean" {
+		switch strings.ToLower(answer) {
+		case "y", "yes":
+			value = json.RawMessage("true")
+		case "n", "no":
+			value = json.RawMessage("false")
+		}
+	}
+	return slices.Concat([]byte("{"), expr.String(name), []byte(":"), value, []byte("}"))
 }
 
 // Question returns the request by which a tool asks a question. With resume, the tool has returned, and

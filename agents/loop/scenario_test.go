@@ -38,6 +38,8 @@ import (
 //	                           ends a tool, a sub-agent or a wait; the input is the output
 //	hook [refuse]              ends the call of the hooks; the input is their text, or why they refuse
 //	approve [ID], deny [ID]    answers a request for approval; the input is the reason
+//	answer [ID] [status=error] answers a call; the input is the output, or the error
+//	pause ID                   has a running tool acknowledge its job, or ask the input as a question
 //	cancel                     cancels the run
 //	after DURATION             moves the clock, and fires the timers that fall due
 //	kill                       kills the workers, so that their messages are delivered again
@@ -129,6 +131,14 @@ func (sim *simulator) command(d *datadriven.TestData) {
 	case "approve", "deny":
 		answer := events.ApprovalResolved{CallID: first, Approved: d.Cmd == "approve", By: "ada", Reason: input, Request: d.Pos}
 		sim.signal(func(s *loop.State) loop.Decision { return loop.DecideApproval(s, answer, sim.now) })
+	case "answer":
+		given := events.AnswerGiven{CallID: first, Output: input, Request: d.Pos}
+		if status == string(events.ToolError) {
+			given.Output, given.Error = "", input
+		}
+		sim.signal(func(s *loop.State) loop.Decision { return loop.DecideAnswer(s, given, sim.agent.MaxToolOutput) })
+	case "pause":
+		sim.pauseCall(first, input)
 	case "cancel":
 		sim.signal(func(s *loop.State) loop.Decision { return loop.DecideCancel(s, events.CancelRequested{By: "ada"}) })
 	case "after":
@@ -196,10 +206,10 @@ type agentConfig struct {
 		// PerMinute is the provider's rate limit.
 		PerMinute int `yaml:"per_minute"`
 	}
-	// Tools are added to sleep, todo and wait_for_event. One named agent__NAME is a sub-agent.
+	// Tools are added to sleep, todo and wait_for_event. One named agent__NAME is a sub-agent, and ask_user is the loop's.
 	Tools []struct {
-		Name       string
-		Idempotent bool
+		Name                      string
+		Idempotent, Async, Client bool
 		// Parameters is a JSON Schema, as JSON in a string. By default any object will do.
 		Parameters string
 		Approve    []struct {
@@ -276,13 +286,17 @@ func newSimulator(t *testing.T, input string) *simulator {
 			spec.Tools = append(spec.Tools, loop.SubagentSpec(name, ""))
 			continue
 		}
+		if tool.Name == loop.AskUser {
+			spec.Tools = append(spec.Tools, loop.AskUserSpec())
+			continue
+		}
 		var rules []events.Approval
 		for _, rule := range tool.Approve {
 			rules = append(rules, events.Approval{Tool: tool.Name, When: rule.When, Timeout: rule.Timeout, Self: rule.Self, Fallback: rule.Fallback})
 		}
 		sim.warnings[tool.Name] = tool.Warning
 		spec.Tools = append(spec.Tools, events.ToolSpec{
-			Name: tool.Name, Idempotent: tool.Idempotent, Approve: rules, Bind: tool.Bind, Guarded: tool.Warning != "",
+			Name: tool.Name, Idempotent: tool.Idempotent, Async: tool.Async, Client: tool.Client, Approve: rules, Bind: tool.Bind, Guarded: tool.Warning != "",
 			Parameters: json.RawMessage(cmp.Or(tool.Parameters, `{"type":"object"}`)),
 		})
 	}

@@ -87,8 +87,8 @@ func (sim *simulator) append(data events.Data) {
 	sim.log = append(sim.log, e)
 	sim.printEvent(e)
 
-	tool, _ := sim.agent.Tool(e.Tool())
-	if sim.state.Handoff == e.Sequence.Number || e.Type() == events.TypeToolCall && !tool.InLoop {
+	tool := loop.ToolOf(&sim.state, sim.agent, e.Tool())
+	if sim.state.Handoff == e.Sequence.Number || e.Type() == events.TypeToolCall && !tool.InLoop && !tool.Client {
 		sim.deliver(e, 1)
 	}
 }
@@ -99,7 +99,10 @@ func (sim *simulator) deliver(e events.Event, count uint64) {
 	d.in.HasAnswerHook, d.in.HasCheckHook = slices.Contains(sim.hooks, "answer"), slices.Contains(sim.hooks, "check")
 	if call, ok := e.Data.(events.ToolCall); ok {
 		tool, _ := sim.agent.Tool(call.Name)
-		d.call = loop.CallInput{CallID: call.CallID, Idempotent: tool.Idempotent, Claim: claim}
+		d.call = loop.CallInput{CallID: call.CallID, Event: e.Sequence.Number, Idempotent: tool.Idempotent, Claim: claim}
+		if tool.Async {
+			d.call.Job = &loop.Job{TokenHash: loop.HashToken(claim.Holder), Timeout: tool.Timeout}
+		}
 	}
 	sim.deliveries = append(sim.deliveries, d)
 }
@@ -249,6 +252,16 @@ func (sim *simulator) endCall(count int, result events.ToolResult) {
 	sim.signal(func(s *loop.State) loop.Decision { return loop.DecideResult(s, result, sim.agent.MaxToolOutput) })
 }
 
+// pauseCall has a running tool acknowledge its job, or ask a question.
+func (sim *simulator) pauseCall(callID, question string) {
+	d := sim.find(callID, 0)
+	running := d.pending.(loop.CallTool)
+	d.call.Request, d.pending = new(running.Question(events.Question{Text: question}, "state")), nil
+	if d.call.Job != nil {
+		d.call.Request = new(running.JobBegun(d.call.Job.Timeout))
+	}
+}
+
 // pass moves the clock, and stops it at each timer on the way.
 func (sim *simulator) pass(d time.Duration) {
 	until := sim.now.Add(d)
@@ -331,6 +344,10 @@ func (sim *simulator) printEvent(e events.Event) {
 		if d.Budget.Tokens > 0 {
 			words = append(words, fmt.Sprint("tokens=", d.Budget.Tokens))
 		}
+	case events.AnswerRequested:
+		words = []string{d.CallID, string(d.Kind), quoted("", d.Text), at("expires=", d.Expires)}
+	case events.AnswerGiven:
+		words = []string{d.CallID, quoted("", d.Output), quoted("error=", d.Error)}
 	case events.ToolStart:
 		words = []string{d.CallID, fmt.Sprint("delivery=", d.Delivery)}
 	case events.ToolResult:

@@ -14,7 +14,6 @@ import (
 	sdk "github.com/modelcontextprotocol/go-sdk/mcp"
 
 	"github.com/keel-agents/keel/bus"
-	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/text"
 	"github.com/keel-agents/keel/tools"
 )
@@ -31,12 +30,16 @@ const (
 // server cannot have got the call, and [tools.ErrOutcomeUnknown] if it may have and did not finish it.
 //
 // A server may answer that it is not done, with a state to send back. The call then goes on from that state.
+// If the server also has questions for the user, the result is the next of those.
 func (t *tool) Call(ctx context.Context, call tools.Call) (tools.Result, error) {
-	state := ""
-	for round := 1; ; round++ {
-		reply, err := t.send(ctx, call, state)
+	p, err := progressOf(call)
+	if err != nil {
+		return tools.Result{}, err
+	}
+	for round := 1; len(p.Open) == 0; round++ {
+		reply, err := t.send(ctx, call, p)
 		switch {
-		case round > 1 && errors.Is(err, tools.ErrNotBegun):
+		case (round > 1 || call.Resume != "") && errors.Is(err, tools.ErrNotBegun):
 			return tools.Result{}, t.unfinished("could not be asked to go on (" + err.Error() + ")")
 		case err != nil:
 			return tools.Result{}, err
@@ -45,17 +48,22 @@ func (t *tool) Call(ctx context.Context, call tools.Call) (tools.Result, error) 
 		case reply.kind != "" && reply.kind != "input_required":
 			return tools.Result{}, t.unfinished(fmt.Sprintf("answered with a result of the type %q, which Keel does not know", text.Line(reply.kind, 40)))
 		case len(reply.InputRequests) > 0:
-			return tools.Result{}, fmt.Errorf("the MCP server %s did not finish the call: it asks for elicitation, sampling or roots, which Keel does not have", t.spec.Server)
+			p, err = progressAfter(reply)
+			if err != nil {
+				return tools.Result{}, fmt.Errorf("the MCP server %s did not finish the call: %w", t.spec.Server, err)
+			}
+			continue
 		case reply.RequestState == "": // To ask again would be to repeat the call.
 			return tools.Result{}, t.unfinished("answered input_required, with no request and no state to go on from")
 		case round == maxRounds:
 			return tools.Result{}, t.unfinished(fmt.Sprintf("still answered input_required after %d rounds", maxRounds))
 		}
-		state = reply.RequestState
+		p = progress{State: reply.RequestState}
 		if err := bus.Pause(ctx, roundPause); err != nil {
 			return tools.Result{}, fmt.Errorf("%w: %w", tools.ErrOutcomeUnknown, context.Cause(ctx))
 		}
 	}
+	return p.ask()
 }
 
 func (t *tool) unfinished(why string) error {
@@ -74,17 +82,17 @@ func (r callReply) isComplete() bool {
 }
 
 // send makes one request of a call. It sends it again only if the server cannot have acted on it.
-func (t *tool) send(ctx context.Context, call tools.Call, state string) (callReply, error) {
+func (t *tool) send(ctx context.Context, call tools.Call, p progress) (callReply, error) {
 	for sends := 1; ; sends++ {
 		s, conn, err := t.origin.manager.connectionTo(ctx, t.spec.Server)
 		if err != nil {
 			return callReply{}, fmt.Errorf("%w: %w", tools.ErrNotBegun, err)
 		}
-		params := &sdk.CallToolParams{Name: t.original, RequestState: state, Meta: metaOf(call)}
+		params := &sdk.CallToolParams{Name: t.original, RequestState: p.State, InputResponses: p.responses(), Meta: metaOf(call)}
 		if len(call.Arguments) > 0 {
 			params.Arguments = call.Arguments
 		}
-		reply, delivered, err := conn.call(ctx, call.Owner, params)
+		reply, delivered, err := conn.call(ctx, call, params)
 		answered := rpcError(err)
 		switch {
 		case err == nil:
@@ -144,7 +152,7 @@ func (m *Manager) connectionTo(ctx context.Context, name string) (s *server, con
 }
 
 // call also reports whether the server may have acted on a request that failed.
-func (conn *connection) call(ctx context.Context, owner events.Owner, params *sdk.CallToolParams) (reply callReply, delivered bool, err error) {
+func (conn *connection) call(ctx context.Context, call tools.Call, params *sdk.CallToolParams) (reply callReply, delivered bool, err error) {
 	if err := ctx.Err(); err != nil {
 		return reply, false, err
 	}
@@ -159,7 +167,14 @@ func (conn *connection) call(ctx context.Context, owner events.Owner, params *sd
 	defer context.AfterFunc(conn.calls, cancel)()
 
 	watched, ex := withExchange(ctx)
-	ex.owner = owner
+	announce, remove := conn.openCalls.add(ctx, call)
+	defer remove()
+	ex.owner, ex.onQuestion = call.Owner, announce
+	if call.Ask == nil && conn.session.InitializeResult().ProtocolVersion > legacyVersion {
+		// A newer server is told with each call what it may ask for, and may have a way to do without.
+		params.Meta = maps.Collect(maps.All(params.Meta))
+		params.Meta[sdk.MetaKeyClientCapabilities] = struct{}{}
+	}
 	reply.CallToolResult, err = conn.session.CallTool(watched, params)
 	conn.failing.Store(err != nil)
 	if err == nil {

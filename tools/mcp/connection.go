@@ -83,6 +83,7 @@ type connection struct {
 	inUse sync.RWMutex
 	// worked says that some call got a result, and failing that the latest did not.
 	worked, failing atomic.Bool
+	openCalls       openCalls
 }
 
 // backend is the process or the HTTP client under a connection.
@@ -176,7 +177,8 @@ func (s *server) dial(how strategy) (*connection, error) {
 func (conn *connection) newClient(discoverWait time.Duration) *sdk.Client {
 	client := sdk.NewClient(&sdk.Implementation{Name: "keel", Version: "1"}, &sdk.ClientOptions{
 		// By default it offers roots, which some servers take in place of their arguments.
-		Capabilities: &sdk.ClientCapabilities{},
+		Capabilities:       &sdk.ClientCapabilities{},
+		ElicitationHandler: conn.openCalls.elicit,
 		// Listing from here would hold up the server's other notifications.
 		ToolListChangedHandler: func(context.Context, *sdk.ToolListChangedRequest) { conn.relist() },
 		// Its own rounds take input_required with only a state for a finished call.

@@ -19,6 +19,8 @@ import (
 type exchange struct {
 	// owner is whose call it is, for the request's headers.
 	owner events.Owner
+	// onQuestion, if set, is told of each elicitation in the HTTP response, before the SDK is.
+	onQuestion func(message string)
 	// delivered is set once an HTTP server may have acted on the request.
 	delivered atomic.Bool
 	// status is the HTTP status of the response, or 0.

@@ -267,6 +267,11 @@ func (b *watchedBody) endLine() error {
 
 func (b *watchedBody) endMessage() error {
 	response := responseIn(b.message) // The SDK reports one that is malformed.
+	if response == nil && b.ex.onQuestion != nil {
+		if question, ok := elicitationIn(b.message); ok {
+			b.ex.onQuestion(question)
+		}
+	}
 	b.message = nil
 	if response == nil {
 		return nil
