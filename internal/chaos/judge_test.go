@@ -42,6 +42,7 @@ func (u *users) judge(p plan) map[string]*storedRun {
 			u.find(misread, "Watch gave %v of %s", seen.Types(), run)
 		}
 		u.judgeCalls(j, run, tries)
+		u.judgeAnswers(j, run, tries)
 		if len(keeltest.All[events.RunEnded](run.Log)) == 0 {
 			u.find(stuck, "%s", run)
 		} else if err := run.Check(); err != nil {
@@ -138,6 +139,9 @@ func (u *users) judgeEnding(j *job, run *storedRun) {
 			allowed = []events.ToolStatus{events.ToolDenied}
 		} else if notIdempotent(result.Name) {
 			allowed = append(allowed, events.ToolUnknown)
+		}
+		if result.Name == string(build) && result.Output == neverBegun {
+			allowed = []events.ToolStatus{events.ToolError}
 		}
 		namesJob := result.Name == "wait_for_event" || result.Name == "agent__helper"
 		if !slices.Contains(allowed, result.Status) || namesJob && !strings.HasPrefix(jobName.FindString(result.Output), j.name) {

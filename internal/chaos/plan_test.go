@@ -22,7 +22,7 @@ agents:
   default:
     model: main/m
     permissions:
-      tools: {allow: [look, pay, refund, sleep, wait_for_event]}
+      tools: {allow: [look, pay, refund, sleep, wait_for_event, ask_user, locate, build]}
       skills: {allow: ["*"]}
       subagents: {allow: [helper]}
     approve: [refund]
@@ -32,7 +32,7 @@ agents:
     model: main/m
     max_running: 8
     permissions:
-      tools: {allow: [look, pay, refund, sleep, wait_for_event]}
+      tools: {allow: [look, pay, refund, sleep, wait_for_event, ask_user, locate, build]}
       subagents: {allow: [helper]}
     approve: [refund]
     wait_on: [shop.shipped.>]
@@ -42,6 +42,8 @@ agents:
 tools:
   look: {http: {method: POST, url: "$SHOP/look", headers: {Authorization: "Bearer ${WORKER}"}}, timeout: 1h, idempotent: true}
   pay: {http: {method: POST, url: "$SHOP/pay", headers: {Authorization: "Bearer ${WORKER}"}}, timeout: 1h}
+  locate: {client: true}
+  build: {async: true, http: {method: POST, url: "$SHOP/build", headers: {Authorization: "Bearer ${WORKER}"}}}
   refund: {http: {method: POST, url: "$SHOP/refund", headers: {Authorization: "Bearer ${WORKER}"}}, timeout: 1h}
 `
 
@@ -93,6 +95,8 @@ func (j *job) sub() *job { return &job{name: j.name + "-sub", steps: [][]action{
 // call returns the tool and the arguments of an action.
 func (j *job) call(a action) (tool, arguments string) {
 	switch a {
+	case inquire:
+		return "ask_user", `{"question":"Which job is this?"}`
 	case nap:
 		return "sleep", `{"ms":200}`
 	case doze:
@@ -181,7 +185,7 @@ func randomJob(rng *rand.Rand, name string, by entrance) *job {
 	j.late = rng.IntN(4) == 0
 	j.steps = pick(rng, [][][]action{
 		{}, {{look}}, {{pay}}, {{look, pay, pay}}, {{look}, {pay}}, {{refund}}, {{refund, pay}},
-		{{nap}}, {{nap, pay}}, {{doze}}, {{delegate}}, {{await}}, {{await, look}},
+		{{nap}}, {{nap, pay}}, {{doze}}, {{delegate}}, {{await}}, {{await, look}}, {{inquire, locate}}, {{build, look}},
 	}...)
 	if rng.IntN(12) == 0 {
 		j.steps = [][]action{{pick(rng, pay, delegate), hang}}

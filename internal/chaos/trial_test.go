@@ -110,8 +110,9 @@ func (tr *trial) write(name, content string) {
 	require.NoError(tr.t, os.WriteFile(path, []byte(content), 0o600))
 }
 
+// worker opens no HTTP port. Its public URL only lets it start long jobs, which publish their results.
 func (tr *trial) worker(name string, flags ...string) *process {
-	return tr.process(name, "Keel is ready", append([]string{tr.runtime, "--http", "off"}, flags...)...)
+	return tr.process(name, "Keel is ready", append([]string{tr.runtime, "--http", "off", "--public-url", tr.world.shopURL}, flags...)...)
 }
 
 // note adds a line to the record of faults.

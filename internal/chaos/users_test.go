@@ -215,6 +215,7 @@ func (u *users) react(ctx context.Context, e events.Event) {
 		u.heard = time.Now()
 	}
 	j := u.world.jobOf(u.seen[e.Run])
+	u.reactToWait(ctx, e, j)
 	if j == nil || slices.ContainsFunc(earlier, func(before events.Event) bool { return before.Type() == e.Type() }) {
 		return // People act on the first event of each type.
 	}

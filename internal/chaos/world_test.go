@@ -91,6 +91,7 @@ func (l *ledger) String() string {
 type world struct {
 	modelURL, shopURL string
 	ledger            ledger
+	builds            builds
 	jobs              map[string]*job
 	// latency is the longest that a call takes.
 	latency time.Duration
@@ -120,6 +121,7 @@ func newWorld(tr *trial, p plan, latency time.Duration) *world {
 // serveTool has its effect at once, and then takes a while to say so.
 func (w *world) serveTool(reply http.ResponseWriter, r *http.Request) {
 	receipt := w.ledger.add(entry{key: r.Header.Get("Idempotency-Key"), tool: r.URL.Path[1:]}, r.Header)
+	w.builds.note(r.Header, receipt)
 	_ = bus.Pause(r.Context(), rand.N(w.latency+1))
 	_, _ = io.WriteString(reply, receipt)
 }
