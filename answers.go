@@ -61,7 +61,7 @@ func (c *Client) Answer(ctx context.Context, run string, r Reply) error {
 // Unanswered yields the calls that wait for an answer, as [Client.Approvals] yields those that wait for approval.
 func (c *Client) Unanswered(ctx context.Context, f ApprovalFilter) iter.Seq2[Unanswered, error] {
 	return func(yield func(Unanswered, error) bool) {
-		for w, err := range listing.Approvals(ctx, c.bus, listing.KindAnswers, f.runs(), f.Run, f.After) {
+		for w, err := range listing.Approvals(ctx, c.bus, listing.AnswersOf(f.Kind), f.runs(), f.Run, f.After) {
 			call := Unanswered{
 				Run: w.Run, Agent: w.Agent, Session: w.Session, Owner: w.Owner, Labels: w.Labels, ParentRun: w.ParentRun,
 				Since: w.Since, AnswerRequested: w.Wanted, Cursor: w.Cursor,

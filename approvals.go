@@ -87,6 +87,8 @@ type ApprovalFilter struct {
 	Labels       map[string]string
 	// Run keeps the calls of one run and of its sub-agents.
 	Run string
+	// Kind keeps one kind of call in [Client.Unanswered]. [Client.Approvals] ignores it.
+	Kind events.AnswerKind
 	// After is the Cursor of the last call that was seen, which need not wait any more.
 	After string
 }

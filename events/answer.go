@@ -3,6 +3,7 @@ package events
 import (
 	"encoding/json"
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/keel-agents/keel/internal/text"
@@ -44,6 +45,14 @@ const (
 	// KindJob waits for a long job to post its result.
 	KindJob AnswerKind = "job"
 )
+
+// Check returns an error unless the kind is one that this version has, or empty.
+func (k AnswerKind) Check() error {
+	if !slices.Contains([]AnswerKind{"", KindQuestion, KindClient, KindJob}, k) {
+		return fmt.Errorf("is question, client or job, and not %q", text.Line(string(k), 40))
+	}
+	return nil
+}
 
 // Question is what a person is asked.
 type Question struct {

@@ -4,6 +4,7 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
+	"iter"
 	"os"
 	"slices"
 	"strings"
@@ -20,28 +21,15 @@ import (
 const argumentsWidth = 100
 
 func (a *app) approvals() *cobra.Command {
-	var (
-		filter keel.ApprovalFilter
-		caller events.Caller
-		labels []string
-		limit  int
-		full   bool
-	)
+	var flags callFlags
+	var full bool
 	cmd := &cobra.Command{
 		Use:     "approvals",
 		Short:   "List the calls that wait for approval, oldest prompt first",
 		Example: "  kctl approvals\n  kctl approvals --agent support --full",
 		Args:    cobra.NoArgs,
-		PreRunE: func(cmd *cobra.Command, _ []string) (err error) {
-			if !a.json && !cmd.Flags().Changed("limit") {
-				limit = tableRows
-			}
-			filter.Tenant, filter.User = caller.Tenant, caller.User
-			filter.Labels, err = parseLabels(labels)
-			return err
-		},
 		RunE: a.connected(func(ctx context.Context, client *keel.Client, _ []string) error {
-			waiting, more, err := waitingCalls(ctx, client, filter, limit)
+			waiting, more, err := firstCalls(client.Approvals(ctx, flags.filter), flags.limit)
 			if err != nil {
 				return err
 			}
@@ -68,21 +56,41 @@ func (a *app) approvals() *cobra.Command {
 			return err
 		}),
 	}
-	cmd.Flags().StringVar(&filter.Agent, "agent", "", "only this agent's calls")
-	callerFlags(cmd.Flags(), &caller, "only the calls of")
-	cmd.Flags().StringArrayVar(&labels, "label", nil, "only the calls of runs with this label, as `name=value`; repeat it for more")
+	flags.register(a, cmd)
 	cmd.Flags().BoolVar(&full, "full", false, "show each call whole, and edits as diffs")
-	cmd.Flags().IntVar(&limit, "limit", 0, "the most calls to list; 0 is all (default 50, and all with --json)")
 	return cmd
 }
 
-// waitingCalls returns the first calls that match, or all if limit is 0.
-func waitingCalls(ctx context.Context, client *keel.Client, filter keel.ApprovalFilter, limit int) (waiting []keel.Approval, more bool, err error) {
-	for approval, err := range client.Approvals(ctx, filter) {
+// callFlags choose from a list of the calls that wait.
+type callFlags struct {
+	filter keel.ApprovalFilter
+	limit  int
+}
+
+func (f *callFlags) register(a *app, cmd *cobra.Command) {
+	var caller events.Caller
+	var labels []string
+	cmd.Flags().StringVar(&f.filter.Agent, "agent", "", "only this agent's calls")
+	callerFlags(cmd.Flags(), &caller, "only the calls of")
+	cmd.Flags().StringArrayVar(&labels, "label", nil, "only the calls of runs with this label, as `name=value`; repeat it for more")
+	cmd.Flags().IntVar(&f.limit, "limit", 0, "the most calls to list; 0 is all (default 50, and all with --json)")
+	cmd.PreRunE = func(cmd *cobra.Command, _ []string) (err error) {
+		if !a.json && !cmd.Flags().Changed("limit") {
+			f.limit = tableRows
+		}
+		f.filter.Tenant, f.filter.User = caller.Tenant, caller.User
+		f.filter.Labels, err = parseLabels(labels)
+		return err
+	}
+}
+
+// firstCalls returns the first calls of a list, or all if limit is 0.
+func firstCalls[T any](all iter.Seq2[T, error], limit int) (waiting []T, more bool, err error) {
+	for call, err := range all {
 		if err != nil || limit > 0 && len(waiting) == limit {
 			return waiting, err == nil, err
 		}
-		waiting = append(waiting, approval)
+		waiting = append(waiting, call)
 	}
 	return waiting, false, nil
 }
@@ -97,11 +105,14 @@ func printWarnings(waiting []keel.Approval) {
 }
 
 func approvalRow(w keel.Approval) []string {
-	expires := "never"
-	if !w.Expires.IsZero() {
-		expires = "in " + roughly(time.Until(w.Expires))
+	return []string{w.Run, w.CallID, text.Line(w.Agent, 64), text.Line(w.Name, 64), roughly(time.Since(w.Since)), expiry(w.Expires), briefArguments(w)}
+}
+
+func expiry(at time.Time) string {
+	if at.IsZero() {
+		return "never"
 	}
-	return []string{w.Run, w.CallID, text.Line(w.Agent, 64), text.Line(w.Name, 64), roughly(time.Since(w.Since)), expires, briefArguments(w)}
+	return "in " + roughly(time.Until(at))
 }
 
 func briefArguments(w keel.Approval) string { return text.Line(string(w.Arguments), argumentsWidth) }
@@ -156,7 +167,7 @@ func (a *app) verdict(did string, answer func(*keel.Client, context.Context, str
 
 // onlyWaitingCall names the call, so that the answer cannot reach one that comes after it.
 func onlyWaitingCall(ctx context.Context, client *keel.Client, run string) (string, error) {
-	waiting, _, err := waitingCalls(ctx, client, keel.ApprovalFilter{Run: run}, 0)
+	waiting, _, err := firstCalls(client.Approvals(ctx, keel.ApprovalFilter{Run: run}), 0)
 	if err != nil {
 		return "", err
 	}

@@ -61,6 +61,8 @@ func (a *app) completeArgs(cmd *cobra.Command) cobra.CompletionFunc {
 		return cobra.FixedCompletions(nil, cobra.ShellCompDirectiveFilterDirs)
 	case path == "kctl approve", path == "kctl deny":
 		complete = a.fromServer(approvalCandidates)
+	case path == "kctl answer":
+		complete = a.fromServer(unansweredCandidates)
 	case kind == "RUN":
 		complete = a.fromServer(runCandidates)
 	case kind == "SESSION":
@@ -138,6 +140,11 @@ func approvalCandidates(ctx context.Context, client *keel.Client, _ *cobra.Comma
 		candidates = append(candidates, candidate{a.Run, a.Agent + " asks to run " + a.Name})
 	}
 	return candidates, nil
+}
+
+func unansweredCandidates(ctx context.Context, client *keel.Client, _ *cobra.Command) ([]candidate, error) {
+	waiting, _, err := firstCalls(client.Unanswered(ctx, keel.ApprovalFilter{}), maxCompletions)
+	return candidatesOf(waiting, func(w keel.Unanswered) candidate { return candidate{w.Run, w.Name + " " + briefRequest(w)} }), err
 }
 
 func triggerCandidates(ctx context.Context, client *keel.Client, _ *cobra.Command) ([]candidate, error) {

@@ -49,7 +49,7 @@ It exits with 0 on success, 1 if a run or a request failed, and 2 on a wrong cal
 	flags.BoolVar(&a.json, "json", false, "print one JSON object a line")
 	flags.AddFlagSet(a.envFlags)
 	addGroup(root, "Prompt", a.ask(), a.chat(), a.emit(), a.llm())
-	addGroup(root, "Run", a.runs(), a.usage(), a.watch(), a.cancel(), a.approvals(), a.approve(), a.deny())
+	addGroup(root, "Run", a.runs(), a.usage(), a.watch(), a.cancel(), a.approvals(), a.approve(), a.deny(), a.unanswered(), a.answer())
 	addGroup(root, "History", a.replay(), a.fork(), a.retry(), a.test(), a.backtest(), a.score(), a.session(), a.notes())
 	addGroup(root, "Setup", a.initProject(), a.env(), a.consoleLink(), a.keys(), a.agents(), a.tools(), a.skills(), a.triggers(), a.deliveries(), a.mcp(), a.schema())
 	addGroup(root, "Upkeep", a.doctor(), a.backup(), a.restore(), a.erase())

@@ -32,10 +32,13 @@ type Approval struct {
 	Omitted bool `json:",omitempty"`
 }
 
-// List returns the list that the call is in: [KindApprovals] or [KindAnswers].
+// AnswersOf returns the part of the list [KindAnswers] that has one kind of answer, or for "" all of it.
+func AnswersOf(kind events.AnswerKind) Kind { return KindAnswers + Kind(kind) }
+
+// List returns the narrowest list that the call is in: [KindApprovals], or one of [AnswersOf].
 func (a Approval) List() Kind {
 	if a.Wanted.CallID != "" {
-		return KindAnswers
+		return AnswersOf(a.Wanted.Kind)
 	}
 	return KindApprovals
 }
@@ -128,7 +131,7 @@ func approvalsOf(ctx context.Context, b *bus.Bus, list Kind, runs []string, f Fi
 		if err != nil {
 			return err
 		}
-		all = append(all, slices.DeleteFunc(waiting, func(a Approval) bool { return a.Cursor <= after || a.List() != list })...)
+		all = append(all, slices.DeleteFunc(waiting, func(a Approval) bool { return a.Cursor <= after || !strings.HasPrefix(string(a.List()), string(list)) })...)
 	}
 	slices.SortFunc(all, func(a, b Approval) int { return strings.Compare(a.Cursor, b.Cursor) })
 	for _, a := range all {
@@ -162,7 +165,7 @@ func (s *Summary) Approvals(ctx context.Context, b *bus.Bus) (waiting []Approval
 	for i, a := range waiting {
 		a.Cursor = fmt.Sprintf("%016x.%016x", prompt, a.Seq)
 		if cache.SizeOf(&a.Wanted)+len(a.Request.Arguments) > maxListedRequest {
-			a.Request, a.Wanted = events.ApprovalRequested{CallID: a.Request.CallID}, events.AnswerRequested{CallID: a.Wanted.CallID}
+			a.Request, a.Wanted = events.ApprovalRequested{CallID: a.Request.CallID}, events.AnswerRequested{CallID: a.Wanted.CallID, Kind: a.Wanted.Kind}
 			a.Omitted = true
 		}
 		waiting[i] = a

@@ -46,7 +46,7 @@ const (
 	KindRuns      Kind = "runs"
 	KindTotal     Kind = "total"
 	KindApprovals Kind = "approvals"
-	KindAnswers   Kind = "answers"
+	KindAnswers   Kind = "answers."
 )
 
 // Request is a question to an index, which first catches up with the log.

@@ -58,6 +58,11 @@ func (a *Answer) Print(e events.Event) {
 		a.text.end()
 	case events.ApprovalResolved:
 		a.line(e, a.Palette.Dim, a.asked[callRef{e.Run, d.CallID}]+" "+verdictLine(d))
+	case events.AnswerRequested:
+		a.text.end()
+		if d.Kind == events.KindJob {
+			a.line(e, a.Palette.Dim, d.Name+" "+requestLine(d))
+		}
 	case events.ToolCall:
 		a.call(e, d)
 	case events.ToolResult:
@@ -141,6 +146,7 @@ func (a *Answer) call(e events.Event, c events.ToolCall) {
 	}
 	switch {
 	case c.Name == "todo": // Its result is the plan.
+	case c.Name == askUserTool: // Its question follows.
 	case !c.Until.IsZero() || c.Awaits != "":
 		a.line(e, a.Palette.Bold, "→ "+pauseLine(e, c))
 	default:

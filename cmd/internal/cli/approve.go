@@ -20,7 +20,7 @@ const (
 )
 
 // errUnanswered is input that ends where an answer should be.
-var errUnanswered = errors.New("a call still waits for approval")
+var errUnanswered = errors.New("a call still waits for approval or an answer")
 
 // agentTool is the scope of an "always" answer. It is per agent, since each has its own
 // rules. It never covers a call that has a warning, which would then go unread.
@@ -55,14 +55,15 @@ func parseChoice(line string) (c choice, ok bool) {
 }
 
 // ask has the user at the console answer an approval.
-func (v *runView) ask(ctx context.Context, a keel.Approval) error {
+func (v *runView) ask(ctx context.Context, w waitingCall) error {
+	a := *w.approval
 	if v.allowed[scopeOf(a)] && len(a.Warnings) == 0 {
 		return v.send(ctx, a, choice{approve: true, reason: "always allowed"})
 	}
 	lines := v.preview(a)
 	prompt := v.question(a, strings.Count(lines, "\n")-1)
 	for {
-		line, answered, err := v.read(ctx, a, lines, prompt)
+		line, answered, err := v.read(ctx, w, lines, prompt)
 		if !answered {
 			return err
 		}
@@ -73,7 +74,7 @@ func (v *runView) ask(ctx context.Context, a keel.Approval) error {
 		}
 		if err == nil {
 			// Its outcome is shown before the next question.
-			return v.showUntil(ctx, func() bool { return !v.isPending(a) })
+			return v.showUntil(ctx, func() bool { return !v.isPending(w) })
 		}
 		if !v.Console.Interactive() { // A script's next line is meant for something else.
 			return err
@@ -96,7 +97,7 @@ func (v *runView) question(a keel.Approval, length int) string {
 
 // read asks until there is a line, or the call needs no answer. It holds events
 // back meanwhile, so that none pushes the question off the screen.
-func (v *runView) read(ctx context.Context, a keel.Approval, lines, prompt string) (line string, answered bool, err error) {
+func (v *runView) read(ctx context.Context, w waitingCall, lines, prompt string) (line string, answered bool, err error) {
 	var held []events.Event
 	err = v.readConsole(ctx,
 		func(ctx context.Context) (err error) {
@@ -105,7 +106,7 @@ func (v *runView) read(ctx context.Context, a keel.Approval, lines, prompt strin
 			return err
 		},
 		func(e events.Event) { held = append(held, e) },
-		func() bool { return !v.isPending(a) })
+		func() bool { return !v.isPending(w) })
 	for _, e := range held {
 		v.show(e)
 	}
@@ -116,7 +117,8 @@ func (v *runView) read(ctx context.Context, a keel.Approval, lines, prompt strin
 }
 
 // deny refuses a call that nobody could ever approve, so that the run does not hang.
-func (v *runView) deny(ctx context.Context, a keel.Approval) error {
+func (v *runView) deny(ctx context.Context, w waitingCall) error {
+	a := *w.approval
 	reason := nobodyToAsk + "list the tool under the agent's auto_approve and not under approve, or use runtime --chat"
 	if len(a.Warnings) > 0 {
 		reason = nobodyToAsk + "use runtime --chat, where a person can be told that " + text.Line(strings.Join(a.Warnings, "; "), 1000)
@@ -126,7 +128,8 @@ func (v *runView) deny(ctx context.Context, a keel.Approval) error {
 }
 
 // printCommands prints the kctl commands that answer an approval, and leaves it waiting.
-func (v *runView) printCommands(_ context.Context, a keel.Approval) error {
+func (v *runView) printCommands(_ context.Context, w waitingCall) error {
+	a := *w.approval
 	call := a.Run + " " + shellWord(a.CallID)
 	fmt.Fprintf(v.Console.Err, "%s%s\n  %s\n  %s\n",
 		v.preview(a), v.palette().Yellow("└ It waits for one of:"), v.kctl("approve "+call), v.kctl("deny "+call))

@@ -60,7 +60,7 @@ func (d *Dialog) Chat(ctx context.Context, agent, session string) error {
 	left := errors.Is(err, io.EOF) || errors.Is(err, ErrTerminated) || errors.Is(err, ErrInterrupted)
 	switch scripted := !d.Console.Interactive(); {
 	case errors.Is(err, errUnanswered) && !scripted:
-		c.notice("A call still waits for approval there.")
+		c.notice("A call still waits for approval or an answer there.")
 	case !left:
 		return err
 	case c.failed && scripted:
@@ -114,7 +114,7 @@ func (c *chat) loop(ctx context.Context, unended []keel.Run) error {
 		if err != nil {
 			return err
 		}
-		ref, err := c.Client.Prompt(ctx, c.agent, keel.Prompt{Text: prompt, Session: c.session})
+		ref, err := c.Client.Prompt(ctx, c.agent, keel.Prompt{Text: prompt, Session: c.session, PromptOptions: events.PromptOptions{Attended: true}})
 		if err == nil {
 			err = c.follow(ctx, ref.Run)
 		}
@@ -132,7 +132,7 @@ func (c *chat) follow(ctx context.Context, run string) error {
 			c.status("thinking…")
 		}
 	})
-	v.onApproval = v.ask
+	v.onApproval, v.onRequest = v.ask, v.askAnswer
 	c.status("waiting…")
 	return v.followOwn(ctx)
 }

@@ -13,7 +13,7 @@ import (
 	"github.com/keel-agents/keel/events"
 )
 
-// Dialog shows runs on a console, and passes the user's prompts, approvals and
+// Dialog shows runs on a console, and passes the user's prompts, approvals, answers and
 // cancellations to Keel. Client and Console are required.
 type Dialog struct {
 	Client  *keel.Client
@@ -48,11 +48,11 @@ func (d *Dialog) Follow(ctx context.Context, run string) error {
 	v := d.view(run, answer.Print)
 	switch {
 	case d.Console.Interactive():
-		v.onApproval = v.ask
+		v.onApproval, v.onRequest = v.ask, v.askAnswer
 	case d.Private:
-		v.onApproval = v.deny
+		v.onApproval, v.onRequest = v.deny, v.decline
 	default:
-		v.onApproval = v.printCommands
+		v.onApproval, v.onRequest = v.printCommands, v.printAnswerCommand
 	}
 	return v.followOwn(ctx)
 }
@@ -60,7 +60,7 @@ func (d *Dialog) Follow(ctx context.Context, run string) error {
 // Watch shows a run from its start, and fails unless it completes. It changes nothing.
 func (d *Dialog) Watch(ctx context.Context, run string, full bool) error {
 	v := d.view(run, only(run, Transcript(d.Console.Out, full)))
-	v.onApproval = v.printCommands
+	v.onApproval, v.onRequest = v.printCommands, v.printAnswerCommand
 	return v.follow(ctx)
 }
 
@@ -100,18 +100,38 @@ func isTooLate(err error) bool {
 	return errors.Is(err, keel.ErrEnded) || errors.Is(err, keel.ErrNotWaiting)
 }
 
-// runView shows one run and its sub-agents until it ends, and handles their approvals.
+// runView shows one run and its sub-agents until it ends, and handles their calls that wait for a person.
 type runView struct {
 	*Dialog
 	run  string
 	show Printer
 	// onApproval handles a call that waits for approval: it is ask, deny or printCommands.
-	onApproval func(context.Context, keel.Approval) error
+	// onRequest handles one that waits for an answer: it is askAnswer, decline or printAnswerCommand.
+	onApproval, onRequest func(context.Context, waitingCall) error
 
 	updates    <-chan update
-	pending    []keel.Approval // Those that onApproval has yet to handle, oldest first.
+	pending    []waitingCall // Those that have yet to be handled, oldest first.
 	cancelling bool
 	ended      *events.RunEnded
+}
+
+// waitingCall is a call that waits for a person. It has either an approval or an unanswered call.
+type waitingCall struct {
+	run, callID string
+	approval    *keel.Approval
+	unanswered  *keel.Unanswered
+}
+
+// waitingIn returns the call that an event leaves to a person, if any. A long job answers by itself.
+func waitingIn(e events.Event) (w waitingCall, ok bool) {
+	w = waitingCall{run: e.Run}
+	if approval, ok := keel.ApprovalOf(e); ok {
+		w.callID, w.approval = approval.CallID, &approval
+	}
+	if call, ok := keel.UnansweredOf(e); ok && call.Kind != events.KindJob {
+		w.callID, w.unanswered = call.CallID, &call
+	}
+	return w, w.callID != ""
 }
 
 // followOwn is follow for a run that this user started, so SIGINT cancels the run too.
@@ -165,14 +185,17 @@ func (v *runView) follow(ctx context.Context) error {
 	return nil
 }
 
-// step handles the oldest pending approval, or else shows events until there is one.
+// step handles the oldest pending call, or else shows events until there is one.
 func (v *runView) step(ctx context.Context) error {
 	if len(v.pending) == 0 {
 		return v.showUntil(ctx, func() bool { return len(v.pending) > 0 })
 	}
-	approval := v.pending[0]
-	err := v.onApproval(ctx, approval)
-	v.dropPending(approval.Run, approval.CallID)
+	call, handle := v.pending[0], v.onApproval
+	if call.approval == nil {
+		handle = v.onRequest
+	}
+	err := handle(ctx, call)
+	v.pending = slices.DeleteFunc(v.pending, func(w waitingCall) bool { return w == call })
 	return err
 }
 
@@ -212,22 +235,17 @@ func (v *runView) readConsole(ctx context.Context, read func(context.Context) er
 }
 
 func (v *runView) track(u update) {
-	if approval, _ := keel.ApprovalOf(u.Event); u.waits && !v.cancelling {
-		v.pending = append(v.pending, approval)
+	resolved := resolvedCall(u.Event)
+	v.pending = slices.DeleteFunc(v.pending, func(w waitingCall) bool { return w.run == u.Run && w.callID == resolved })
+	if call, ok := waitingIn(u.Event); ok && u.waits && !v.cancelling {
+		v.pending = append(v.pending, call)
 	}
-	v.dropPending(u.Run, resolvedCall(u.Event))
 	if ended, ok := u.Data.(events.RunEnded); ok && (u.Run == v.run || ended.Joined != "") {
 		v.ended = &ended
 	}
 }
 
-func (v *runView) isPending(a keel.Approval) bool {
-	return slices.ContainsFunc(v.pending, func(open keel.Approval) bool { return open.Run == a.Run && open.CallID == a.CallID })
-}
-
-func (v *runView) dropPending(run, callID string) {
-	v.pending = slices.DeleteFunc(v.pending, func(a keel.Approval) bool { return a.Run == run && a.CallID == callID })
-}
+func (v *runView) isPending(w waitingCall) bool { return slices.Contains(v.pending, w) }
 
 func (v *runView) cancel(ctx context.Context) error {
 	err := v.Client.Cancel(ctx, v.run, events.CancelRequested{By: UserName(), Reason: ErrInterrupted.Error()})
@@ -243,7 +261,7 @@ const childDrainTimeout = 2 * time.Second
 // update is an event of a run or of a sub-agent under it, or why there are no more.
 type update struct {
 	events.Event
-	// waits marks a request for approval that is not known to have its answer.
+	// waits marks a request that is not known to have its answer.
 	waits bool
 	err   error
 }
@@ -274,25 +292,23 @@ func (f *treeFollower) start(ctx context.Context, run string, isChild bool) (fol
 
 func (f *treeFollower) follow(ctx context.Context, run string) error {
 	awaitChild := map[string]func(){}
-	var answered map[string]bool
+	var answered map[string]int
 	for e, err := range f.client.Follow(ctx, run) {
 		if err != nil {
 			return err
 		}
 		u := update{Event: e}
-		switch d := e.Data.(type) {
-		case events.ApprovalRequested:
+		if call, ok := waitingIn(e); ok {
 			if answered == nil {
 				answered, err = f.answered(ctx, e.Run)
 				if err != nil {
 					return err
 				}
 			}
-			u.waits = !answered[d.CallID]
-		case events.ToolResult:
-			if await := awaitChild[d.CallID]; await != nil {
-				await()
-			}
+			u.waits = answered[call.callID] <= e.Sequence.Number
+		}
+		if result, ok := e.Data.(events.ToolResult); ok && awaitChild[result.CallID] != nil {
+			awaitChild[result.CallID]()
 		}
 		f.send(ctx, u)
 		if call, _ := e.Data.(events.ToolCall); call.ChildRun != "" {
@@ -307,24 +323,28 @@ func (f *treeFollower) follow(ctx context.Context, run string) error {
 }
 
 // answered reads ahead in a run, since one that is followed from its start may
-// hold requests that were answered long ago. It returns their calls.
-func (f *treeFollower) answered(ctx context.Context, run string) (map[string]bool, error) {
-	calls := map[string]bool{}
+// hold requests that were answered long ago. It returns, by call, the number of the last event that ended a wait.
+func (f *treeFollower) answered(ctx context.Context, run string) (map[string]int, error) {
+	calls := map[string]int{}
 	for e, err := range f.client.Replay(ctx, run) {
 		if err != nil {
 			return nil, err
 		}
 		if call := resolvedCall(e); call != "" {
-			calls[call] = true
+			calls[call] = e.Sequence.Number
 		}
 	}
 	return calls, nil
 }
 
-// resolvedCall returns the call that needs no approval after an event, if there is one.
+// resolvedCall returns the call whose earlier requests need no reply after an event, if there is one.
 func resolvedCall(e events.Event) string {
 	switch d := e.Data.(type) {
 	case events.ApprovalResolved:
+		return d.CallID
+	case events.AnswerRequested:
+		return d.CallID
+	case events.AnswerGiven:
 		return d.CallID
 	case events.ToolResult:
 		return d.CallID

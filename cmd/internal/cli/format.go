@@ -284,6 +284,10 @@ func detail(e events.Event) string {
 		return fmt.Sprintf("%s %s %s", d.CallID, d.Name, d.Arguments)
 	case events.ApprovalResolved:
 		return d.CallID + " " + verdictLine(d)
+	case events.AnswerRequested:
+		return d.CallID + " " + d.Name + " " + requestLine(d)
+	case events.AnswerGiven:
+		return d.CallID + " " + answerLine(d)
 	case events.ToolCall:
 		switch {
 		case !d.Until.IsZero() || d.Awaits != "":

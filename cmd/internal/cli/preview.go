@@ -196,12 +196,12 @@ func (p *preview) rest(args arguments, shown ...string) {
 	}
 }
 
-func (p *preview) json(raw json.RawMessage) {
+func (l *listing) json(raw json.RawMessage) {
 	var indented bytes.Buffer
 	if err := json.Indent(&indented, raw, "", "  "); err == nil {
 		raw = indented.Bytes()
 	}
-	p.text("", string(raw))
+	l.text("", string(raw))
 }
 
 // arguments holds a call's arguments by name.

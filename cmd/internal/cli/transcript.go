@@ -105,6 +105,10 @@ func (t *transcript) print(e events.Event) {
 			t.line(e, "    corrected to: "+t.callLine(corrected))
 			t.calls[d.CallID] = shownCall{corrected, e.Time}
 		}
+	case events.AnswerRequested:
+		t.line(e, "  ? "+t.callName(d.CallID)+" "+requestLine(d))
+	case events.AnswerGiven:
+		t.line(e, "  ! "+t.callName(d.CallID)+" "+answerLine(d))
 	case events.ToolCall:
 		t.toolCall(e, d)
 	case events.ToolResult:

@@ -23,7 +23,7 @@ agents:
     model: large
     system: You answer order questions for an outdoor shop. Look things up before you promise anything.
     permissions:
-      tools: {allow: [lookup_order, track_parcel, refund, send_email]}
+      tools: {allow: [lookup_order, track_parcel, refund, send_email, ask_user]}
       skills: {allow: ["*"]}
       subagents: {allow: [policy]}
     approve: [{tool: refund, when: args.amount > 50, timeout: 24h}]
@@ -62,6 +62,8 @@ const (
 	askTwoRefunds = "Refund the socks, then the rest."
 	// askBothRefunds makes those two at once.
 	askBothRefunds = "Refund the socks along with the rest."
+	// askUnclear leads to two questions.
+	askUnclear = "It is broken."
 	// askUnmetered is answered with no usage.
 	askUnmetered = "Is advice free?"
 
@@ -87,6 +89,11 @@ var scripts = map[string][]events.LLMResponse{
 		answer("It was delivered three days ago, well within 30 days, so the whole price is due.", "",
 			"refund", `{"id":"4821","amount":189,"note":"Tent torn on arrival.\nNo return needed."}`),
 		answer("", "I've refunded $189.00 to your card, and it should arrive within five days. You don't need to send the tent back."),
+	},
+	askUnclear: {
+		answer("", "", "ask_user", `{"question":"Which one? `+markup+`","options":["The tent","The boots"]}`),
+		answer("", "", "ask_user", `{"question":"What is wrong with it?"}`),
+		answer("", "Noted: {{result}}"),
 	},
 	askPolicy:      {answer("", "", "search_docs", `{"id":"damaged on arrival"}`), answer("", "Yes. Goods damaged on arrival are refunded in full within 30 days, with no return.")},
 	askParcel:      {answer("", "", "track_parcel", `{"id":"4977"}`), answer("", "The carrier says: {{result}}")},

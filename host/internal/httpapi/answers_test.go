@@ -60,6 +60,8 @@ func TestWhoMayAnswerWhat(t *testing.T) {
 	r.awaitRequests(run, 3)
 	url := <-urls
 	assert.Empty(t, r.listed(bob, "/v1/unanswered", "calls.#.run"))
+	assert.Equal(t, []string{"paste"}, r.listed(ann, "/v1/unanswered?kind=client", "calls.#.name"))
+	r.refused(400, "question, client or job", "GET /v1/unanswered?kind=x", "", ann...)
 	own := r.do(200, "GET /v1/unanswered", "", ann...)
 	assert.Equal(t, "Now?", own.Get(`calls.#(kind=="question").question`).String())
 	assert.JSONEq(t, `{"n": 1}`, own.Get(`calls.#(kind=="client").arguments`).Raw)

@@ -110,7 +110,7 @@ func (a *API) routes() []route {
 		{pattern: "POST /v1/runs/{run}/deny", handle: control((*auth.Client).Deny), needs: auth.Answer},
 		{pattern: "POST /v1/runs/{run}/answer", handle: answerCall, needs: auth.Answer},
 		{pattern: "POST /v1/results/{run}/{token}", handle: a.takeJobResult, exposure: signed},
-		{pattern: "GET /v1/unanswered", handle: listUnanswered, needs: auth.Read, query: approvalParameters},
+		{pattern: "GET /v1/unanswered", handle: listUnanswered, needs: auth.Read, query: append([]string{"kind"}, approvalParameters...)},
 		{pattern: "GET /v1/approvals", handle: listApprovals, needs: auth.Read, query: approvalParameters},
 		{pattern: "POST /v1/runs/{run}/scores", handle: addScore, needs: auth.Answer},
 		{pattern: "GET /v1/runs/{run}/scores", handle: listScores, needs: auth.Read},

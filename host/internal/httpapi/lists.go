@@ -8,6 +8,7 @@ import (
 	"strconv"
 
 	"github.com/keel-agents/keel"
+	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/listing"
 	"github.com/keel-agents/keel/internal/text"
 )
@@ -97,7 +98,8 @@ type unansweredPage struct {
 
 func listUnanswered(w http.ResponseWriter, r *http.Request) error {
 	filter, limit, err := readCallFilter(r.URL.Query())
-	if err != nil {
+	filter.Kind = events.AnswerKind(r.URL.Query().Get("kind"))
+	if err := cmp.Or(err, badParameter("kind", filter.Kind.Check())); err != nil {
 		return err
 	}
 	calls, next, err := firstPage(clientOf(r).Unanswered(r.Context(), filter), limit, func(c keel.Unanswered) string { return c.Cursor })

@@ -397,6 +397,7 @@ paths:
       operationId: listUnanswered
       summary: The calls that wait for an answer
       parameters:
+        - {name: kind, in: query, schema: {enum: [question, client, job]}}
         - {name: agent, in: query, schema: {type: string}}
         - {name: tenant, in: query, schema: {type: string, minLength: 1}, description: Only this tenant's.}
         - {name: user, in: query, schema: {type: string, minLength: 1}, description: Only this user's.}

@@ -21,7 +21,7 @@ func (db *database) query(ctx context.Context, r listing.Request, maxPayload int
 		return answer{err: err}
 	}
 	room := room{items: min(max(r.Limit, 1), listing.MaxPage), bytes: min(maxPayload, 4<<20) / 2}
-	if r.Kind == listing.KindApprovals || r.Kind == listing.KindAnswers {
+	if r.Kind == listing.KindApprovals || strings.HasPrefix(string(r.Kind), string(listing.KindAnswers)) {
 		return answerOf(db.approvals(ctx, r.Kind, conditions, r.AfterApproval, room))
 	}
 	s, err := db.newSearch(ctx, r.Query, conditions)
@@ -77,6 +77,9 @@ func (db *database) each(ctx context.Context, query string, args []any, next fun
 
 func (db *database) approvals(ctx context.Context, list listing.Kind, conditions listing.Conditions, after string, room room) (page listing.Page, err error) {
 	where, args := []string{"list = ?", "cursor > ?"}, []any{string(list), after}
+	if list == listing.KindAnswers {
+		where[0], args[0] = "list != ?", string(listing.KindApprovals)
+	}
 	for _, oneOf := range conditions {
 		where = append(where, "(0"+strings.Repeat(" OR instr(facets, ?)", len(oneOf))+")")
 		for _, term := range oneOf {

@@ -32,9 +32,9 @@ CREATE TABLE agents (name TEXT PRIMARY KEY) WITHOUT ROWID;
 -- The summary of each run that has not ended, for its next event to be folded into.
 CREATE TABLE unended (id INTEGER PRIMARY KEY, summary BLOB);
 
--- The calls that wait, in the list of approvals or that of answers. id is their run's, and facets has its terms between spaces.
-CREATE TABLE approvals (list TEXT, cursor TEXT, id INTEGER, facets TEXT, approval BLOB);
-CREATE UNIQUE INDEX by_cursor ON approvals (list, cursor);
+-- The calls that wait, in the list of approvals or that of one kind of answer. id is their run's, and facets has its terms between spaces.
+CREATE TABLE approvals (list TEXT, cursor TEXT UNIQUE, id INTEGER, facets TEXT, approval BLOB);
+CREATE INDEX by_list ON approvals (list, cursor);
 CREATE INDEX by_run ON approvals (id);
 
 -- One row: how far the store has been read, as JSON.

@@ -8,6 +8,9 @@
 /** @typedef {{call_id: string, name: string, arguments: unknown, raw_arguments?: string}} ToolCall */
 /** @typedef {{call_id: string, name: string, arguments: unknown, reason?: string, warnings?: string[], expires?: string,
  *   void_on?: {events: {event: string}[]}}} ApprovalRequest */
+/** @typedef {{call_id: string, name: string, kind: string, arguments?: unknown, question?: string, options?: string[],
+ *   schema?: {properties?: object}, expires?: string}} AnswerRequest */
+/** @typedef {{call_id: string, kind: string, output: string, error?: string, by?: string}} Answer */
 /** @typedef {{index: number, name: string, arguments: string}} CallDraft A call, or a piece of one, as the model writes it. */
 /** @typedef {{call_id: string, approved: boolean, by: string, reason: string, correction?: {arguments: unknown, final?: unknown}}} Verdict */
 /** @typedef {{call_id: string, status: string, output: string, withdrawn?: boolean, attachments?: Attachment[], usage?: Usage}} ToolResult */
@@ -29,6 +32,8 @@
  *   "timer.fired": {},
  *   "approval.requested": ApprovalRequest,
  *   "approval.resolved": Verdict,
+ *   "answer.requested": AnswerRequest,
+ *   "answer.given": Answer,
  *   "tool.rewritten": {call_id: string, arguments?: unknown},
  *   "tool.call": ToolCall & {until?: string, awaits?: string, child_run?: string},
  *   "tool.result": ToolResult,

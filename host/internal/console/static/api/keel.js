@@ -5,7 +5,7 @@ import { call } from "./http.js";
 import { start } from "./start.js";
 
 /** @import {Query} from "../lib/router.js" */
-/** @import {ApprovalRequest, Attachment, Failure, ToolCall, Usage} from "./events.js" */
+/** @import {AnswerRequest, ApprovalRequest, Attachment, Failure, ToolCall, Usage} from "./events.js" */
 
 /** @typedef {{kind: string, run: string, step: number}} Origin The new run's first step takes the place of `step`. */
 /** @typedef {{tenant?: string, user?: string}} Owner With neither, it is the operator. */
@@ -16,6 +16,8 @@ import { start } from "./start.js";
  */
 /** @typedef {Ref & ApprovalRequest & {since: string, parent_run?: string}} Approval */
 /** @typedef {{approvals: Approval[], next?: string}} ApprovalPage */
+/** @typedef {Ref & AnswerRequest & {since: string, parent_run?: string}} Unanswered */
+/** @typedef {{calls: Unanswered[], next?: string}} UnansweredPage */
 /** @typedef {{name: string}} Agent */
 /**
  * @typedef {{role: string, text?: string, reasoning?: string, internal?: boolean, attachments?: Attachment[],
@@ -61,6 +63,10 @@ export const keel = {
   fork: (run, fork) => start(`runs/${segment(run)}/fork`, fork),
   /** @type {(page: Query) => Promise<ApprovalPage>} */
   approvals: (page) => call("GET", `approvals${queryString(page)}`),
+  /** @type {() => Promise<UnansweredPage>} */
+  questions: () => call("GET", "unanswered?kind=question"),
+  /** @type {(run: string, answer: {call_id: string, output?: string, error?: string}) => Promise<void>} */
+  answer: (run, answer) => call("POST", `runs/${segment(run)}/answer`, { by: "console", ...answer }),
 
   /** @type {(agent: string, page: Query) => Promise<{sessions: SessionInfo[], next?: string}>} */
   sessions: (agent, page) => call("GET", `agents/${segment(agent)}/sessions${queryString(page)}`),

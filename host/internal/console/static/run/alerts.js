@@ -7,7 +7,7 @@ import { prose } from "../ui/text.js";
 /** @import {Call, Transcript} from "./transcript.js" */
 
 /**
- * Tells what needs a person: a failure, calls whose outcome is unknown, and calls that wait for approval.
+ * Tells what needs a person: a failure, calls whose outcome is unknown, and calls that wait for approval or for an answer.
  * @param {string} run
  * @param {Transcript} transcript
  */
@@ -21,12 +21,14 @@ export function alerts(run, transcript) {
   const joined = transcript.prompt?.joined;
   const unknown = calls.filter(({ call }) => call.result?.status === "unknown");
   const waiting = calls.filter(({ call }) => call.approval && !call.verdict && !call.result);
+  const asking = calls.filter(({ call }) => call.request?.kind === "question" && !call.answer && !call.result);
   return [
     joined && notice("info", "This prompt joined a run under way, which has the steps:", h("a.mono.spaced", { href: href(["runs", joined]) }, joined)),
     failure(transcript),
     unknown.length > 0 &&
       notice("alarm", h("b", {}, `${plural(unknown.length, "call")} with an unknown outcome. `), "Check whether it took effect:", links(unknown)),
     waiting.length > 0 && notice("warn", h("b", {}, "Waiting for approval:"), links(waiting)),
+    asking.length > 0 && notice("warn", h("b", {}, "Waiting for an answer:"), links(asking)),
   ];
 }
 

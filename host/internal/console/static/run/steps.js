@@ -5,6 +5,7 @@ import { h } from "../lib/dom.js";
 import { cost, tokens } from "../lib/format.js";
 import { indented, pretty } from "../lib/json.js";
 import { href } from "../lib/router.js";
+import { answerCard } from "../ui/answer.js";
 import { approvalCard } from "../ui/approval.js";
 import { icon } from "../ui/icons.js";
 import { reasoning } from "../ui/messages.js";
@@ -116,6 +117,9 @@ function callView(run, call, linked) {
   const { result, approval, verdict, child, childTranscript } = call;
   const anchor = { key: call.call_id, tabindex: -1, "data-anchor": `${run} call ${call.call_id}` };
   if (approval && !verdict && !result) return h("div", anchor, approvalCard("", { run, request: approval }));
+  // A tool may ask again, and each question gets a card of its own.
+  const asking = call.request && !call.answer && !result && answerCard(String(call.spans.length), { run, request: call.request });
+  if (asking && call.request?.kind !== "job") return h("div", anchor, asking);
 
   const kind = call.spans.at(-1)?.kind ?? "tool";
   const status = result?.status ?? (kind === "wait" ? "waiting" : "running");
@@ -128,6 +132,8 @@ function callView(run, call, linked) {
     h("h4", {}, verdict?.correction ? "Arguments, as a person corrected them" : call.rewritten ? "Arguments, as middleware rewrote them" : "Arguments"),
     argumentList(call),
     verdict && h("p.muted", {}, `${verdict.approved ? "Approved" : "Denied"}${verdict.by && ` by ${verdict.by}`}${verdict.reason && `: ${verdict.reason}`}`),
+    asking,
+    call.answer?.by && h("p.muted", {}, `Answered by ${call.answer.by}`),
     child && h("h4", {}, "Sub-agent ", runLink(child)),
     child && childTranscript && childRun(child, childTranscript),
     result && h("h4", {}, "Result"),

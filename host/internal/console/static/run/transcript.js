@@ -1,6 +1,6 @@
 // A run is its log: this folds the events into what the console shows of it.
 
-/** @import {ApprovalRequest, CallDraft, Data, Ending, RunEvent, ToolCall, ToolResult, Usage, Verdict} from "../api/events.js" */
+/** @import {Answer, AnswerRequest, ApprovalRequest, CallDraft, Data, Ending, RunEvent, ToolCall, ToolResult, Usage, Verdict} from "../api/events.js" */
 
 /**
  * A stretch of time on the timeline. It has no end while it lasts.
@@ -8,7 +8,7 @@
  */
 /**
  * @typedef {ToolCall & {spans: Span[], approval?: ApprovalRequest, verdict?: Verdict, result?: ToolResult,
- *   child?: string, childTranscript?: Transcript, rewritten?: boolean}} Call
+ *   request?: AnswerRequest, answer?: Answer, child?: string, childTranscript?: Transcript, rewritten?: boolean}} Call
  */
 /** @typedef {{tone: "info" | "warn", text: string, detail?: string}} Note */
 /**
@@ -178,6 +178,14 @@ function addToCall(call, { type, data }, at) {
     case "approval.resolved":
       call.verdict = data;
       if (data.correction?.final) call.arguments = data.correction.final;
+      close(call, at);
+      break;
+    case "answer.requested":
+      [call.request, call.answer] = [data, undefined];
+      close(call, at).push({ kind: "wait", label: data.kind === "question" ? "answer" : "result", start: at });
+      break;
+    case "answer.given":
+      call.answer = data;
       close(call, at);
       break;
     case "tool.call":

@@ -12,7 +12,7 @@ import { icon } from "./icons.js";
 
 /** @type {Record<string, string>} */
 const tones = {
-  completed: "good", ok: "good", approved: "good", active: "good",
+  completed: "good", ok: "good", approved: "good", answered: "good", active: "good",
   running: "busy",
   waiting: "warn", paused: "warn", max_steps: "bad", over_budget: "bad",
   error: "bad", stopped: "bad",

@@ -22,7 +22,7 @@ import { promptDialog } from "./prompt.js";
 import { switchTheme } from "./theme.js";
 import { unlock } from "./unlock.js";
 
-/** @import {ApprovalPage} from "../api/keel.js" */
+/** @import {ApprovalPage, UnansweredPage} from "../api/keel.js" */
 /** @import {Polled} from "../api/poll.js" */
 /** @import {Route} from "../lib/router.js" */
 
@@ -34,6 +34,7 @@ const capital = (word) => word.charAt(0).toUpperCase() + word.slice(1);
 export const shell = component("div.contents", (/** @type {void} */ _, signal) => {
   // Every page shows how many wait, so this poll is also what notices a server that is gone.
   const approvals = poll(() => keel.approvals({}), signal);
+  const questions = poll(keel.questions, signal);
   const action = new Action();
 
   return () => {
@@ -43,7 +44,8 @@ export const shell = component("div.contents", (/** @type {void} */ _, signal) =
     }
     const currentRoute = route();
     const [section = "runs", ...rest] = currentRoute.path;
-    const waiting = `${approvals.value?.approvals.length || ""}${approvals.value?.next ? "+" : ""}`;
+    const count = (approvals.value?.approvals.length ?? 0) + (questions.value?.calls.length ?? 0);
+    const waiting = `${count || ""}${approvals.value?.next || questions.value?.next ? "+" : ""}`;
     document.title = `${waiting ? `(${waiting}) ` : ""}${[...rest.reverse(), capital(section), "Keel"].join(" · ")}`;
     const open = currentRoute.query.get("dialog");
     return h(
@@ -55,7 +57,7 @@ export const shell = component("div.contents", (/** @type {void} */ _, signal) =
         {},
         h("div.gone", { role: "alert" }, server.gone && [icon("warn"), "Keel does not answer. What you see may be out of date, and catches up when it is back."]),
         // A new page gets a new element, and so starts at the top, with the focus.
-        h("main", { key: href(currentRoute.path), tabindex: -1, mounted: (main) => main.contains(document.activeElement) || main.focus() }, page(currentRoute, approvals)),
+        h("main", { key: href(currentRoute.path), tabindex: -1, mounted: (main) => main.contains(document.activeElement) || main.focus() }, page(currentRoute, approvals, questions)),
       ),
       open === "prompt" && promptDialog("", undefined),
       open === "keys" && keysDialog(),
@@ -96,14 +98,15 @@ function navigation(current, waiting, action) {
 /**
  * @param {Route} route
  * @param {Polled<ApprovalPage>} approvals
+ * @param {Polled<UnansweredPage>} questions
  */
-function page({ path: [section = "runs", id, part], query }, approvals) {
+function page({ path: [section = "runs", id, part], query }, approvals, questions) {
   switch (section) {
     case "runs":
       if (!id) return runsPage("", query);
       return part === "compare" ? comparePage("", id) : runPage("", { id, query });
     case "approvals":
-      return approvalsPage(query.get("cursor") ?? "", { first: approvals, cursor: query.get("cursor") ?? "" });
+      return approvalsPage(query.get("cursor") ?? "", { first: approvals, questions, cursor: query.get("cursor") ?? "" });
     case "sessions":
       return id && part ? chatPage(JSON.stringify([query.get("tenant"), query.get("user")]), { agent: id, session: part, query }) : sessionsPage("", { agent: id, query });
     case "skills":
