@@ -20,6 +20,13 @@ import (
 
 // followRun makes a run follow the turn of the one that its prompt names, or refuses it.
 func (w *Worker) followRun(ref events.Ref, started *events.RunStarted, last string) error {
+	if err := w.checkCarried(ref, started); err != nil {
+		return err
+	}
+	return w.findFollowed(ref, started, last)
+}
+
+func (w *Worker) findFollowed(ref events.Ref, started *events.RunStarted, last string) error {
 	turns, err := w.store.Turns(w.lifetime, ref, last)
 	if err != nil {
 		return err
@@ -42,10 +49,10 @@ func (w *Worker) followRun(ref events.Ref, started *events.RunStarted, last stri
 		started.Refused = fmt.Sprintf("the session has no run %s to follow", text.Line(started.Follows, 80))
 	case s.Started.Joined != "":
 		started.Follows = s.Started.Joined // Its prompt is in that run's turn.
-		return w.followRun(ref, started, last)
+		return w.findFollowed(ref, started, last)
 	case loop.TurnID(s) != "":
 		started.After = loop.TurnID(s)
-	case s.Started.After != "":
+	default:
 		started.After = s.Started.After
 	}
 	return nil

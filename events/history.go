@@ -18,8 +18,6 @@ func (p Prompt) checkHistory() error {
 		return fmt.Errorf(`the prompt's "instructions" have %d bytes and the limit is 512 KiB; shorten them`, len(p.Instructions))
 	case len(p.History) > MaxHistory:
 		return fmt.Errorf(`the prompt's "history" has %d messages and the limit is %d; leave out the oldest`, len(p.History), MaxHistory)
-	case p.History != nil && p.Follows != "":
-		return errors.New(`a prompt has "history" or "follows", and not both`)
 	case slices.ContainsFunc(p.History, func(m Message) bool { return m.Internal || m.Steering || m.Opaque != nil }):
 		return errors.New(`a message of the prompt's "history" cannot have "internal", "steering" or "opaque"`)
 	}

@@ -2,6 +2,8 @@ package host
 
 import (
 	"github.com/keel-agents/keel/host/internal/doors/aisdk"
+	"github.com/keel-agents/keel/host/internal/doors/chat"
+	"github.com/keel-agents/keel/host/internal/doors/responses"
 	"github.com/keel-agents/keel/host/internal/httpapi"
 )
 
@@ -9,5 +11,7 @@ import (
 func (h *Host) doors() []httpapi.Door {
 	return []httpapi.Door{
 		aisdk.Door(),
+		chat.Door(h.PublicURL()),
+		responses.Door(),
 	}
 }

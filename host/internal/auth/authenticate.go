@@ -108,7 +108,7 @@ func (a *Authenticator) Admit(ctx context.Context, header http.Header) (_ contex
 	if id.recheck != nil {
 		go enforce(ctx, id.recheck, cancel)
 	}
-	return ctx, &Client{id: id, keel: a.opts.Client, quotas: a.opts.Quotas}, func() { cancel(nil) }, nil
+	return ctx, &Client{id: id, keel: a.opts.Client, store: a.opts.Store, quotas: a.opts.Quotas}, func() { cancel(nil) }, nil
 }
 
 // HasToken reports whether there is an operator's token. Without one, only this machine may be served.

@@ -11,6 +11,7 @@ import (
 	"github.com/keel-agents/keel/agents/quota"
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/text"
+	"github.com/keel-agents/keel/kv"
 )
 
 // Client is [keel.Client] as one request's caller has it. Another's run or session is
@@ -19,6 +20,7 @@ import (
 type Client struct {
 	id     identity
 	keel   *keel.Client
+	store  *kv.Store
 	quotas *quota.Gate
 	// reached is the last run that was found to be within reach, which saves looking it up again.
 	reached atomic.Pointer[string]

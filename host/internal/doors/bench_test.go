@@ -25,7 +25,13 @@ type row struct {
 
 var rows = []row{
 	{name: "aisdk", request: "POST /v1/agents/default/ui", body: `{"id": "chat-$N", "messages": [{"id": "m", "role": "user", "parts": [{"type": "text", "text": "hi"}]}]}`},
+	{name: "chat", request: "POST /v1/chat/completions", body: `{"model": "default", "stream": true, "messages": [{"role": "user", "content": "hi"}]}`, header: fromSDK},
+	{name: "chat-session", request: "POST /v1/chat/completions", body: `{"model": "default", "stream": true, "messages": [{"role": "user", "content": "hi"}]}`, header: []string{"Keel-Session", "s$N"}},
+	{name: "responses", request: "POST /v1/responses", body: `{"model": "default", "stream": true, "input": "hi"}`, header: fromSDK},
 }
+
+// fromSDK marks a request of an OpenAI SDK, which costs a write so that its repeat can be recognized.
+var fromSDK = []string{"X-Stainless-Retry-Count", "0"}
 
 // firstToken is what the model says first, and is in no prompt.
 const firstToken = "FIRST"

@@ -1,7 +1,6 @@
 package doors
 
 import (
-	"bytes"
 	"context"
 	"errors"
 	"io"
@@ -20,31 +19,55 @@ import (
 // pieces, and without the text that was made void. A sub-agent's pause is yielded only while it lasts.
 func Follow(ctx context.Context, c *auth.Client, run string, from From) iter.Seq2[Update, error] {
 	return func(yield func(Update, error) bool) {
-		var before events.Usage
-		err := track(ctx, c, run, func(t *tracker, updates []Update, changed bool) bool {
-			if t.number <= from.After {
-				before = t.usage
-			}
-			// Only [Settle] makes the two equal, for a run that is to pause again if its sub-agent does.
-			isNew := t.number > from.After || from.After == from.Settled
-			if waits := t.waits(); changed && waits != nil && isNew && t.number >= from.Settled {
-				updates = append(updates, Update{Kind: Paused, At: t.number, Time: t.time, Waits: waits})
-			}
-			for _, u := range updates {
-				if u.Kind == Paused || u.Kind == Ended {
-					u.Usage = minus(t.usage, before)
-				} else if t.number <= from.After {
-					continue
-				}
-				if !yield(u, nil) || u.Kind == Ended {
-					return false
-				}
-			}
-			return true
-		})
-		if err != nil {
+		if err := track(ctx, c, run, passOn(from, yield)); err != nil {
 			yield(Update{}, err)
 		}
+	}
+}
+
+// Replay yields what [Follow] would of a run so far, and does not wait for more.
+func Replay(ctx context.Context, c *auth.Client, run string, from From) iter.Seq2[Update, error] {
+	return func(yield func(Update, error) bool) {
+		if _, err := replay(ctx, c, run, passOn(from, yield)); err != nil {
+			yield(Update{}, err)
+		}
+	}
+}
+
+// visitor is called after each event of a run, and after each change to what its sub-agents wait for,
+// until it returns false. changed says that a pause may have begun or ended.
+type visitor func(t *tracker, updates []Update, changed bool) bool
+
+func (visit visitor) after(t *tracker, e events.Event) bool {
+	was := t.changed
+	updates := t.apply(e)
+	return visit(t, updates, t.changed != was)
+}
+
+// passOn yields the updates after a position, and adds the pauses.
+func passOn(from From, yield func(Update, error) bool) visitor {
+	var before events.Usage
+	return func(t *tracker, updates []Update, changed bool) bool {
+		if t.number <= from.After {
+			before = t.usage
+		}
+		// Only [Settle] makes the two equal, for a run that is to pause again if its sub-agent does.
+		isNew := t.number > from.After || from.After == from.Settled
+		if waits := t.waits(); changed && waits != nil && isNew && t.number >= from.Settled {
+			updates = append(updates, Update{Kind: Paused, At: t.number, Time: t.time, Waits: waits})
+		}
+		for _, u := range updates {
+			if u.Kind == Paused || u.Kind == Ended {
+				u.Usage = minus(t.usage, before)
+			} else if t.number <= from.After {
+				continue
+			}
+			more := yield(u, nil)
+			if !more || u.Kind == Ended {
+				return false
+			}
+		}
+		return true
 	}
 }
 
@@ -62,9 +85,8 @@ type report struct {
 	err   error
 }
 
-// track follows a run and its sub-agents, and calls visit after each event and each change to what those
-// wait for, until it returns false. changed says that a pause may have begun or ended.
-func track(ctx context.Context, c *auth.Client, run string, visit func(t *tracker, updates []Update, changed bool) bool) error {
+// track follows a run and its sub-agents for a visitor.
+func track(ctx context.Context, c *auth.Client, run string, visit visitor) error {
 	var readers sync.WaitGroup
 	defer readers.Wait()
 	ctx, cancel := context.WithCancel(ctx)
@@ -102,9 +124,7 @@ func track(ctx context.Context, c *auth.Client, run string, visit func(t *tracke
 			r.child.childWaits = r.waits
 			more = visit(t, nil, r.child.state == parked)
 		default:
-			was := t.changed
-			updates := t.apply(r.event)
-			more = visit(t, updates, t.changed != was)
+			more = visit.after(t, r.event)
 		}
 		for _, call := range t.children() {
 			if !watched[call] {
@@ -142,81 +162,57 @@ func watchChild(ctx context.Context, c *auth.Client, call *trackedCall, send fun
 	}
 }
 
-// Snapshot is a run at one moment.
-type Snapshot struct {
-	events.Ref
-	Input  string
-	Status events.Status
-	// At and Time are those of its latest event.
-	At   int
-	Time time.Time
-	// Text is what the model has said so far, with a blank line between steps, and without what was made void.
-	Text string
-	// Waits is set while it is paused, and End once it has ended.
-	Waits []Wait
-	End   *events.RunEnded
-	// From has [Follow] replay the run from its start, but for the pauses that are over.
-	From From
-
-	allWaits []Wait
-}
-
-// Look returns a run as it is now, and does not wait. It may return [keel.ErrUnknownRun].
-func Look(ctx context.Context, c *auth.Client, run string) (Snapshot, error) {
-	s, t := Snapshot{Status: events.StatusRunning}, &tracker{}
-	var said Transcript
-	for e, err := range c.Replay(ctx, run) {
+// replay is [track] for what is stored of a run so far.
+func replay(ctx context.Context, c *auth.Client, run string, visit visitor) (*tracker, error) {
+	t := &tracker{}
+	for e, err := range stored(ctx, c, run) {
 		if err != nil {
-			return Snapshot{}, err
+			return nil, err
 		}
-		for _, u := range t.apply(e) {
-			said.Add(u)
-			switch u.Kind {
-			case Started:
-				s.Ref, s.Input = u.Ref, u.Input
-			case Ended:
-				s.Status, s.End = u.End.Status, &u.End
-			}
+		more := visit.after(t, e)
+		if !more {
+			return t, nil
 		}
 	}
-	if t.number == 0 {
-		queued, err := c.Run(ctx, run)
-		ref := events.Ref{Agent: queued.Agent, Session: queued.Session, Run: run, Owner: queued.Caller.Owner()}
-		return Snapshot{Ref: ref, Input: queued.Input, Status: events.StatusQueued, Time: queued.Time}, err
-	}
+	changed := false
 	for _, call := range t.children() {
 		child, err := Look(ctx, c, call.child)
 		if err != nil && !errors.Is(err, keel.ErrUnknownRun) {
-			return Snapshot{}, err
+			return nil, err
 		}
-		call.childWaits = child.allWaits
+		call.childWaits, changed = child.allWaits, changed || child.Waits != nil
 	}
-	s.Time, s.Text, s.Waits, s.From = t.time, said.String(), t.waits(), From{Settled: t.changed}
-	s.At, s.allWaits = t.number, t.allWaits()
-	if s.Waits != nil {
-		s.Status = events.StatusWaiting
-	}
-	return s, nil
+	visit(t, nil, changed)
+	return t, nil
 }
 
-// Transcript gathers the text of updates, without what they make void. The zero value is empty.
-type Transcript struct {
-	attempts [][]byte
-	// at is that of the last of them.
-	at int
-}
-
-// Add takes in an update. It ignores all but [Text] and [Void].
-func (t *Transcript) Add(u Update) {
-	switch {
-	case u.Kind == Text && u.At != t.at:
-		t.attempts, t.at = append(t.attempts, []byte(u.Text)), u.At
-	case u.Kind == Text:
-		t.attempts[len(t.attempts)-1] = append(t.attempts[len(t.attempts)-1], u.Text...)
-	case u.Kind == Void && u.Of == t.at && t.at != 0:
-		t.attempts, t.at = t.attempts[:len(t.attempts)-1], 0
+// stored yields what [auth.Client.Follow] would of a run so far. For a prompt that has
+// joined another run, that is its own start and then the other's events from there on.
+func stored(ctx context.Context, c *auth.Client, run string) iter.Seq2[events.Event, error] {
+	return func(yield func(events.Event, error) bool) {
+		joined := ""
+		for e, err := range c.Replay(ctx, run) {
+			if !yield(e, err) {
+				return
+			}
+			if started, _ := e.Data.(events.RunStarted); started.Joined != "" {
+				joined = started.Joined
+				break
+			}
+		}
+		if joined == "" {
+			return
+		}
+		reached := false
+		for e, err := range c.Replay(ctx, joined) {
+			steered, _ := e.Data.(events.RunSteered)
+			reached = reached || steered.Run == run
+			if !reached && err == nil {
+				continue
+			}
+			if !yield(e, err) {
+				return
+			}
+		}
 	}
 }
-
-// String returns the text, with a blank line between that of two steps.
-func (t *Transcript) String() string { return string(bytes.Join(t.attempts, []byte("\n\n"))) }

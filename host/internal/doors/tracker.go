@@ -73,7 +73,7 @@ func (t *tracker) apply(e events.Event) []Update {
 	t.number, t.time = e.Sequence.Number, e.Time
 	switch d := e.Data.(type) {
 	case events.RunStarted:
-		t.add(Update{Kind: Started, Ref: e.Ref, Input: d.Input})
+		t.add(Update{Kind: Started, Ref: e.Ref, Input: d.Input, Labels: d.Labels})
 	case events.StepStart:
 		if d.Repair != "" {
 			t.void()

@@ -16,9 +16,10 @@ type Update struct {
 	At   int
 	Time time.Time
 
-	// Ref and Input are the run and its prompt, in [Started].
-	Ref   events.Ref
-	Input string
+	// Ref, Input and Labels are the run and its prompt, in [Started].
+	Ref    events.Ref
+	Input  string
+	Labels map[string]string
 
 	// Text is the piece of [Text] or [Reasoning], or the text that a [Void] takes back.
 	Text string
