@@ -241,6 +241,7 @@ func TestAnEndpointGetsWhatIsLoggedWhileItIsInTheConfig(t *testing.T) {
 	r.options(with(""), host.Options{})
 	want := []string{r.say("", "new").Run}
 	assert.Equal(t, want, runsOfPosts(ops.await(1)))
+	r.awaitDeliveries("ops", 0)
 
 	// A body that cannot be made fails at once, and is sent once the config is corrected.
 	r.options(with(`, body: {run: "{{ data.missing }}"}`), host.Options{})
