@@ -165,7 +165,7 @@ var (
 	// writes matches whatever changes what the server holds, less what goes by the
 	// clock and not by the run: advertisements, leases, checkpoints, and chunks, which merge.
 	writes  = regexp.MustCompile(`^(keel\.|\$KV\.|\$O\.|\$JS\.API\.STREAM\.(MSG\.DELETE|PURGE|CREATE|UPDATE)\.)`)
-	byClock = regexp.MustCompile(`^(keel\.chunk|keel\.progress\.checkpoint|\$KV\.KEEL_REGISTRY|\$KV\.KEEL_LEASES)\.`)
+	byClock = regexp.MustCompile(`^(keel\.chunk|keel\.progress\.checkpoint|\$KV\.KEEL_OUTBOX\.endpoint|\$KV\.KEEL_REGISTRY|\$KV\.KEEL_LEASES)\.`)
 	// An ack's subject ends in numbers that differ from run to run.
 	acks = regexp.MustCompile(`^(\$JS\.ACK\..+?)(\.\d+){5}`)
 	// So does a hash, if what it is of names the trial's folder.
@@ -282,6 +282,7 @@ func (w *crashProxy) name(subject string, body []byte) string {
 	if session, _, isTurn := strings.Cut(subject, ".turn."); isTurn {
 		subject = session + ".turn" // Its id differs from play to play.
 	}
+	subject, _, _ = strings.Cut(subject, ".msg_") // A delivery's id has the time in it.
 	if strings.HasPrefix(subject, "keel.progress.receipt.") {
 		subject = "keel.progress.receipt" // Its name has the time in it.
 	}

@@ -61,6 +61,7 @@ func (u *users) judge(p plan) map[string]*storedRun {
 	}
 	u.verify(stored)
 	u.judgeScores()
+	u.judgeDeliveries(stored)
 	return runs
 }
 

@@ -17,6 +17,7 @@ const config = `
 seal_after: $SEAL_AFTER
 providers:
   main: {type: openai-chat, base_url: "$MODEL", api_key: "${WORKER}", retry_for: 1h}
+notify: {ops: {url: "$SHOP/notify", secret: ` + endpointSecret + `, on: [run.ended, approval.requested]}}
 quotas: [{per: user, period: month, runs: 1000000}]
 agents:
   default:

@@ -43,6 +43,7 @@ const (
 	unsealed      violation = "not everything was sealed and trimmed"
 	miscounted    violation = "the totals of usage are not those of the log"
 	mislisted     violation = "a list is not that of the log"
+	undelivered   violation = "an event did not reach its endpoint under one id"
 	died          violation = "a process failed"
 	harnessFailed violation = "the harness failed"
 )

@@ -91,6 +91,7 @@ func (l *ledger) String() string {
 type world struct {
 	modelURL, shopURL string
 	ledger            ledger
+	endpoint          *endpoint
 	builds            builds
 	jobs              map[string]*job
 	// latency is the longest that a call takes.
@@ -112,7 +113,11 @@ func newWorld(tr *trial, p plan, latency time.Duration) *world {
 	for _, j := range p.jobs() {
 		w.jobs[j.sub().name] = j.sub()
 	}
-	shop := httptest.NewServer(http.HandlerFunc(w.serveTool))
+	w.endpoint = &endpoint{trial: tr, ids: map[string]string{}, taken: map[string]bool{}}
+	routes := http.NewServeMux()
+	routes.Handle("/notify", w.endpoint)
+	routes.HandleFunc("/", w.serveTool)
+	shop := httptest.NewServer(routes)
 	tr.t.Cleanup(shop.Close)
 	w.modelURL, w.shopURL = keeltest.NewModel(findingsTB{tr.t, tr}, w.serveModel).URL, shop.URL
 	return w
