@@ -44,6 +44,8 @@ type Reply struct {
 	Error string
 	// By is as in a [Verdict].
 	By string
+	// ID makes the answer safe to send again: a run takes each id once, so a repeat cannot answer its next question.
+	ID string
 }
 
 // Answer gives a waiting call its answer, which may have [events.MaxAnswer] bytes. A call takes only
@@ -51,7 +53,7 @@ type Reply struct {
 // for an answer that does not fit its question, which then still waits. It may also return
 // [ErrUnknownRun] or [ErrNoRuntime].
 func (c *Client) Answer(ctx context.Context, run string, r Reply) error {
-	request := bus.Control{Run: run, Verb: bus.Answer, CallID: r.CallID, Output: new(bus.Output(r.Output)), Error: r.Error, By: r.By}
+	request := bus.Control{Run: run, Verb: bus.Answer, Key: r.ID, CallID: r.CallID, Output: new(bus.Output(r.Output)), Error: r.Error, By: r.By}
 	if err := request.CheckAnswer(); err != nil {
 		return fmt.Errorf("answer %s: %w", run, err)
 	}

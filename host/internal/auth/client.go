@@ -73,7 +73,7 @@ func (c *Client) Agents(ctx context.Context) ([]keel.Agent, error) {
 		if !c.id.reachesAgent(agent.Name) {
 			continue
 		}
-		shown := keel.Agent{Name: agent.Name, Tools: []string{}, Hosts: []string{}}
+		shown := keel.Agent{Name: agent.Name, Description: agent.Description, Tools: []string{}, Hosts: []string{}}
 		if c.id.may(Inspect) {
 			shown.Tools = agent.Tools
 		}

@@ -27,6 +27,18 @@ var rows = []row{
 	{name: "aisdk", request: "POST /v1/agents/default/ui", body: `{"id": "chat-$N", "messages": [{"id": "m", "role": "user", "parts": [{"type": "text", "text": "hi"}]}]}`},
 	{name: "chat", request: "POST /v1/chat/completions", body: `{"model": "default", "stream": true, "messages": [{"role": "user", "content": "hi"}]}`, header: fromSDK},
 	{name: "chat-session", request: "POST /v1/chat/completions", body: `{"model": "default", "stream": true, "messages": [{"role": "user", "content": "hi"}]}`, header: []string{"Keel-Session", "s$N"}},
+	{name: "a2a", request: "POST /a2a/default", header: []string{"A2A-Version", "1.0"}, body: `{"jsonrpc": "2.0", "id": 1, "method": "SendStreamingMessage",
+		"params": {"message": {"messageId": "m$N", "role": "ROLE_USER", "parts": [{"text": "hi"}]}}}`},
+	{
+		name: "mcp", request: "POST /mcp",
+		header: []string{"Accept", "application/json, text/event-stream", "Mcp-Protocol-Version", "2026-07-28", "Mcp-Method", "tools/call", "Mcp-Name", "default"},
+		body: `{"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": {"name": "default", "arguments": {"task": "hi"},
+			"_meta": {"progressToken": 1, "io.modelcontextprotocol/protocolVersion": "2026-07-28", "io.modelcontextprotocol/clientCapabilities": {}}}}`,
+	},
+	{
+		name: "mcp-2025", request: "POST /mcp", header: []string{"Mcp-Protocol-Version", "2025-11-25", "Mcp-Session-Id", "s"},
+		body: `{"jsonrpc": "2.0", "id": $N, "method": "tools/call", "params": {"name": "default", "arguments": {"task": "hi"}, "_meta": {"progressToken": 1}}}`,
+	},
 	{name: "responses", request: "POST /v1/responses", body: `{"model": "default", "stream": true, "input": "hi"}`, header: fromSDK},
 }
 
