@@ -133,6 +133,20 @@ func TestAToolsOwnEventDoesNotWithdrawItsApproval(t *testing.T) {
 	assert.Equal(t, "changed", r.resultOf(run).Output)
 }
 
+func TestAVoidOnThatCannotWorkFailsTheStart(t *testing.T) {
+	r := newRig(t, ok)
+	for written, why := range map[string]string{
+		`{filter: "true"}`:                    "needs an event",
+		`{event: "shop..x"}`:                  "shop..x",
+		`{event: shop.x, filter: order == 7}`: "order",
+		`{event: shop.x, filter: 1 + 1}`:      "true or false",
+	} {
+		_, err := host.Start(r.ctx, r.options(oneAgent+"    approve: [{tool: refund, void_on: "+written+"}]\n", host.Options{}))
+		assert.ErrorContains(t, err, "void_on")
+		assert.ErrorContains(t, err, why)
+	}
+}
+
 func TestAnApprovalIsWithdrawnIfItsEventsCannotBeRead(t *testing.T) {
 	r := newRig(t, callsFromPrompt)
 	r.shopStream()

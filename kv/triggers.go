@@ -302,8 +302,6 @@ type Void struct {
 	// Tenant is the run's, and Variables what the filter may read besides the event.
 	Tenant    string                     `json:"tenant,omitempty"`
 	Variables map[string]json.RawMessage `json:"variables"`
-	// CaughtUp says that no event matched from before the wait was first stored.
-	CaughtUp bool `json:"caught_up,omitempty"`
 }
 
 // Match is the event that ends a wait.
@@ -339,19 +337,19 @@ func (s *Store) SaveWait(ctx context.Context, w Wait) error {
 	return put(ctx, s, k, w)
 }
 
-// Wait returns the wait of a run's call, or [bus.ErrNotFound].
-func (s *Store) Wait(ctx context.Context, run, callID string) (Wait, error) {
-	w, _, err := load[Wait](ctx, s, waitKey(run, callID))
-	if errors.Is(err, bus.ErrNoStreams) {
-		err = bus.ErrNotFound
+// WaitSaved returns when the wait of a run's call was stored, by the server's clock, or [bus.ErrNotFound].
+func (s *Store) WaitSaved(ctx context.Context, run, callID string) (time.Time, error) {
+	msg, err := s.bus.Streams.Last(ctx, waits.stream(), waits.subject(waitKey(run, callID).name))
+	if errors.Is(err, bus.ErrNoStreams) || err == nil && len(msg.Data) == 0 {
+		return time.Time{}, bus.ErrNotFound
 	}
-	return w, err
+	return msg.Time, err
 }
 
 // HasWait reports whether the wait of a run's call is stored.
 func (s *Store) HasWait(ctx context.Context, run, callID string) (bool, error) {
-	_, err := s.Wait(ctx, run, callID)
-	if errors.Is(err, bus.ErrNotFound) {
+	_, _, err := load[Wait](ctx, s, waitKey(run, callID))
+	if errors.Is(err, bus.ErrNotFound) || errors.Is(err, bus.ErrNoStreams) {
 		return false, nil
 	}
 	return err == nil, err

@@ -23,30 +23,22 @@ import (
 // with the triggers role may be about to load the same config.
 const captureGrace = 10 * time.Second
 
-// addWatch is [AddWait] for a watch.
+// addWatch is [AddWait] for a watch. It is stored only once, so that its time says since when runners have had it.
 func addWatch(ctx context.Context, b *bus.Bus, w kv.Wait) (match kv.Match, found bool, err error) {
 	store := kv.New(b)
-	stored, err := store.Wait(ctx, w.Run, w.CallID)
-	if errors.Is(err, bus.ErrNotFound) {
+	stored, err := store.HasWait(ctx, w.Run, w.CallID)
+	if err == nil && !stored {
 		err = store.SaveWait(ctx, w)
 	}
-	if err != nil || isCaughtUp(stored) {
+	if err != nil {
 		return kv.Match{}, false, err
 	}
 	match, found, err = CheckWatch(ctx, b, w)
-	switch {
-	case err != nil:
-		return kv.Match{}, false, err
-	case found:
-		return match, true, store.RemoveWaits(ctx, w.Run, w.CallID)
+	if found && err == nil {
+		err = store.RemoveWaits(ctx, w.Run, w.CallID)
 	}
-	caughtUp := *w.Void
-	caughtUp.CaughtUp = true
-	w.Void = &caughtUp
-	return kv.Match{}, false, store.SaveWait(ctx, w)
+	return match, found, err
 }
-
-func isCaughtUp(stored kv.Wait) bool { return stored.Void != nil && stored.Void.CaughtUp }
 
 // CheckWatch looks for a stored event that matches a watch and that no [Runner] has delivered. It
 // needs no runner. If it finds none, each matching event so far has been put to [Options.Deliver].
@@ -69,40 +61,58 @@ func CheckWatch(ctx context.Context, b *bus.Bus, w kv.Wait) (match kv.Match, fou
 	case src.End.Created.After(w.Since.Add(captureGrace)):
 		return doubt("the stream that holds "+w.Subject+" was replaced", fmt.Errorf("the stream %s is newer than the request", src.End.Stream)), true, nil
 	}
-	since, err := undeliveredSince(ctx, kv.New(b), w, src)
+	spans, err := undelivered(ctx, kv.New(b), w, src)
 	if err != nil {
 		return kv.Match{}, false, err
 	}
-	msg, err := src.First(ctx, since, func(msg bus.Msg) bool {
-		_, matches := matchWatch(w, filter, readEvent(src.End.Stream, msg))
-		return matches
-	})
-	if errors.Is(err, bus.ErrNotFound) {
-		return kv.Match{}, false, nil
-	}
-	if err != nil {
-		return kv.Match{}, false, err
-	}
-	match, _ = matchWatch(w, filter, readEvent(src.End.Stream, msg))
-	return match, true, nil
+	return firstMatch(ctx, src, spans, w, filter)
 }
 
-// undeliveredSince returns the time of the oldest event that a watch may have yet to be tested against.
-// So the check of an approval that waited a week reads only what its runner is behind by.
-func undeliveredSince(ctx context.Context, store *kv.Store, w kv.Wait, src source.Source) (time.Time, error) {
-	// In this order, since a runner may have passed events before the watch was stored.
-	stored, err := store.Wait(ctx, w.Run, w.CallID)
+// span is the events from one time to another, or to the stream's end if until is zero.
+type span struct{ since, until time.Time }
+
+// clockSkew is how far the clocks of two streams' leaders may differ.
+const clockSkew = 10 * time.Second
+
+// undelivered returns the events that no runner is known to have tested against a watch: those from before
+// it was stored, and those that its runner is behind by. So an approval that waited a week is quick to check.
+func undelivered(ctx context.Context, store *kv.Store, w kv.Wait, src source.Source) ([]span, error) {
+	saved, err := store.WaitSaved(ctx, w.Run, w.CallID)
 	var reader kv.Trigger
-	if isCaughtUp(stored) {
+	if err == nil {
 		reader, err = store.Trigger(ctx, waitOnType+":"+w.Subject)
 	}
 	if err != nil && !errors.Is(err, bus.ErrNotFound) {
-		return time.Time{}, err
+		return nil, err
 	}
-	if at := reader.Position; at.SameStream(src.End) && at.Time.After(w.Since) {
-		return at.Time, nil
+	known := saved.Add(clockSkew)
+	if at := reader.Position; at.SameStream(src.End) && at.Time.After(known) {
+		return []span{{w.Since, known}, {since: at.Time}}, nil
 	}
-	return w.Since, nil
+	return []span{{since: w.Since}}, nil
+}
+
+// firstMatch returns the first event in some spans that matches a watch.
+func firstMatch(ctx context.Context, src source.Source, spans []span, w kv.Wait, filter *expr.Expr) (match kv.Match, found bool, err error) {
+	// A read ends where the stream did when it began, and more may come during a long one.
+	for _, s := range append(spans, span{since: src.End.Time}) {
+		_, err := src.First(ctx, s.since, func(msg bus.Msg) bool {
+			if !s.until.IsZero() && msg.Time.After(s.until) {
+				return true
+			}
+			if m, matches := matchWatch(w, filter, readEvent(src.End.Stream, msg)); matches {
+				match, found = m, true
+			}
+			return found
+		})
+		if found {
+			return match, true, nil
+		}
+		if err != nil && !errors.Is(err, bus.ErrNotFound) {
+			return kv.Match{}, false, err
+		}
+	}
+	return kv.Match{}, false, nil
 }
 
 func voidOnOf(w kv.Wait) events.VoidOn { return events.VoidOn{Event: w.Subject, Filter: w.Filter} }

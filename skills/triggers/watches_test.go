@@ -5,11 +5,16 @@ import (
 	"fmt"
 	"slices"
 	"testing"
+	"time"
 
+	"github.com/nats-io/nats.go/jetstream"
 	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
 
 	"github.com/keel-agents/keel/bus"
+	"github.com/keel-agents/keel/internal/keeltest"
 	"github.com/keel-agents/keel/kv"
+	"github.com/keel-agents/keel/skills/triggers/internal/source"
 )
 
 func indexOf(filter string, arguments ...string) *watchIndex {
@@ -68,6 +73,44 @@ func TestAnEventIsTestedOnlyAgainstTheWatchesForItsID(t *testing.T) {
 	index.remove(keys[0])
 	tested, _ = index.matching(`{"kind":"order","id":7}`)
 	assert.Zero(t, tested)
+}
+
+func TestTheLastCheckSkipsOnlyWhatARunnerHasTested(t *testing.T) {
+	ctx := keeltest.Context(t)
+	b, err := bus.New(keeltest.Server(t).Connect(t))
+	require.NoError(t, err)
+	_, err = b.JetStream().CreateStream(ctx, jetstream.StreamConfig{Name: "SHOP", Subjects: []string{"shop.>"}})
+	require.NoError(t, err)
+	store := kv.New(b)
+	require.NoError(t, store.ProvisionTriggers(ctx, 1))
+	w := kv.Wait{Run: "r", CallID: "c", Subject: "shop.changed", Since: time.Now(), Void: &kv.Void{}}
+	_, err = b.JetStream().Publish(ctx, w.Subject, []byte("{}"))
+	require.NoError(t, err)
+	src, err := source.Find(ctx, b, w.Subject)
+	require.NoError(t, err)
+	ahead := src.End
+	ahead.Time = w.Since.Add(24 * time.Hour)
+	_, err = store.UpdateTrigger(ctx, "wait_on:"+w.Subject, func(t *kv.Trigger) error {
+		t.ID, t.Position = "wait_on:"+w.Subject, ahead
+		return nil
+	})
+	require.NoError(t, err)
+
+	spans, err := undelivered(ctx, store, w, src)
+	require.NoError(t, err)
+	assert.Equal(t, []span{{since: w.Since}}, spans, "no runner has had a watch that is not stored")
+
+	require.NoError(t, store.SaveWait(ctx, w))
+	spans, err = undelivered(ctx, store, w, src)
+	require.NoError(t, err)
+	require.Len(t, spans, 2)
+	assert.WithinDuration(t, ahead.Time, spans[1].since, 0)
+	_, found, err := CheckWatch(ctx, b, w)
+	require.NoError(t, err)
+	assert.True(t, found, "the runner passed that event before the watch was stored")
+	_, found, err = firstMatch(ctx, src, []span{{w.Since, w.Since}, spans[1]}, w, nil)
+	require.NoError(t, err)
+	assert.False(t, found)
 }
 
 func BenchmarkAnEventAmong100000Watches(b *testing.B) {

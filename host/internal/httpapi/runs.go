@@ -3,6 +3,7 @@ package httpapi
 import (
 	"cmp"
 	"context"
+	"encoding/json"
 	"errors"
 	"net/http"
 	"strconv"
@@ -113,9 +114,10 @@ type controlReply struct {
 
 func control(send func(c *auth.Client, ctx context.Context, run string, v keel.Verdict) error) handler {
 	type request struct {
-		CallID string `json:"call_id"`
-		By     string `json:"by"`
-		Reason string `json:"reason"`
+		CallID    string          `json:"call_id"`
+		By        string          `json:"by"`
+		Reason    string          `json:"reason"`
+		Arguments json.RawMessage `json:"arguments"`
 	}
 	return func(w http.ResponseWriter, r *http.Request) error {
 		body, err := readFields[request](w, r, `{"call_id": "…", "by": "…", "reason": "…"}, each of which may be left out`)
@@ -123,7 +125,7 @@ func control(send func(c *auth.Client, ctx context.Context, run string, v keel.V
 			return err
 		}
 		run := r.PathValue("run")
-		if err := send(clientOf(r), r.Context(), run, keel.Verdict{CallID: body.CallID, By: body.By, Reason: body.Reason}); err != nil {
+		if err := send(clientOf(r), r.Context(), run, keel.Verdict{CallID: body.CallID, By: body.By, Reason: body.Reason, Arguments: body.Arguments}); err != nil {
 			return err
 		}
 		return writeJSON(w, http.StatusOK, controlReply{Run: run, OK: true})
