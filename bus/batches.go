@@ -21,22 +21,20 @@ const (
 	MaxAtomicBytes = inproc.MaxBatchBytes
 )
 
-// SwapAtomic stores head and then rest with one flush, or stores nothing. It returns the sequence of
-// head, or [ErrConflict] unless the last message on head's subject is at the sequence after. Unlike
-// [Streams.Swap], it also returns that if another write is in flight. The stream must allow atomic batches.
-func (s *Streams) SwapAtomic(ctx context.Context, stream string, head *nats.Msg, after uint64, rest []*nats.Msg) (uint64, error) {
+// SwapAtomic is [Streams.Swap] with one flush, which stores none of the messages before head after a conflict.
+// It also returns [ErrConflict] if another write is in flight. The stream must allow atomic batches.
+//
+// head goes last, so that a write which a power cut tears cannot keep it and lose the others.
+func (s *Streams) SwapAtomic(ctx context.Context, stream string, head *nats.Msg, after uint64, before []*nats.Msg) (uint64, error) {
 	if err := ctx.Err(); err != nil {
 		return 0, err
 	}
 	guard(head, head.Subject, after)
-	last, err := s.embedded.PublishBatch(s.connFor(stream), stream, append([]*nats.Msg{head}, rest...))
+	last, err := s.embedded.PublishBatch(s.connFor(stream), stream, append(before, head))
 	if code := errorCode(err); code == jetstream.JSErrCodeStreamWrongLastSequence || code == jetstream.JSErrCodeStreamWrongLastSequenceConstant {
 		return 0, ErrConflict
 	}
-	if err != nil {
-		return 0, err
-	}
-	return last - uint64(len(rest)), nil
+	return last, err
 }
 
 // BatchedEvent says whose an event in [BatchStream] is, and where it came from.

@@ -90,18 +90,18 @@ func candidateSkill(configPath, id string) (skills.Skill, error) {
 }
 
 func printTriggerReport(r triggers.Report) error {
-	skill, read := text.Line(r.Skill, 64), counted(r.Events, "tick")
+	skill, read := text.Line(r.Skill, 64), text.Count(r.Events, "tick")
 	if r.Stream != "" {
-		read = fmt.Sprintf("%s on %s in %s", counted(r.Events, "event"), text.Line(r.Subject, 200), r.Stream)
+		read = fmt.Sprintf("%s on %s in %s", text.Count(r.Events, "event"), text.Line(r.Subject, 200), r.Stream)
 	}
 	if r.Events == 0 {
 		fmt.Printf("%s would have started no runs: there are %s in that time.\n", skill, read)
 		return nil
 	}
-	fmt.Printf("%s would have started %s from %s, the first at %s.\n", skill, counted(r.Runs, "run"), read, r.First.Local().Format(time.DateTime))
+	fmt.Printf("%s would have started %s from %s, the first at %s.\n", skill, text.Count(r.Runs, "run"), read, r.First.Local().Format(time.DateTime))
 	fmt.Printf("%d filtered out, %d repeated, %d failed.\n", r.Filtered, r.Repeats, r.Errors)
 	if r.Pending > 0 {
-		fmt.Printf("%s would still be waiting for a batch to close, or for the rate.\n", counted(r.Pending, "run"))
+		fmt.Printf("%s would still be waiting for a batch to close, or for the rate.\n", text.Count(r.Pending, "run"))
 	}
 	fmt.Println()
 	row := func(h triggers.Hour) []string {
@@ -113,7 +113,7 @@ func printTriggerReport(r triggers.Report) error {
 	unlisted := r.Errors
 	for _, failure := range r.Failures {
 		unlisted -= failure.Count
-		fmt.Printf("\n%s failed with %s\n", counted(failure.Count, "event"), failure.Error)
+		fmt.Printf("\n%s failed with %s\n", text.Count(failure.Count, "event"), failure.Error)
 		for _, e := range failure.Events[:min(len(failure.Events), failedEventsShown)] {
 			fmt.Println(" ", strings.Join([]string{e.Time.Local().Format(time.DateTime), text.Line(e.ID, 80), text.Line(e.Subject, 200)}, "  "))
 		}
@@ -122,15 +122,7 @@ func printTriggerReport(r triggers.Report) error {
 		}
 	}
 	if unlisted > 0 {
-		fmt.Printf("\n%s failed with other errors.\n", counted(unlisted, "event"))
+		fmt.Printf("\n%s failed with other errors.\n", text.Count(unlisted, "event"))
 	}
 	return nil
-}
-
-// counted gives "1 run" or "2 runs".
-func counted(n int, noun string) string {
-	if n == 1 {
-		return "1 " + noun
-	}
-	return fmt.Sprintf("%d %ss", n, noun)
 }
