@@ -99,6 +99,8 @@ type rerunner struct {
 type recordedAttempt struct {
 	outcome ModelOutcome
 	took    time.Duration
+	// partial is what it had streamed, if its failure ended the step.
+	partial string
 	// hooked is what hooks made of its answer, if they checked it.
 	hooked *events.HookResult
 }
@@ -130,6 +132,9 @@ func attemptsIn(log []events.Event, since time.Time) map[string][]recordedAttemp
 	for i, e := range log {
 		if hash := requestIn(e.Data); hash != "" {
 			attempt := recordedAttempt{outcome: *outcomeIn(e.Data), took: max(e.Time.Sub(since), 0)}
+			if end, ok := e.Data.(events.StepEnd); ok {
+				attempt.partial = end.Partial
+			}
 			if i+1 < len(log) {
 				if hooked, ok := log[i+1].Data.(events.HookResult); ok {
 					attempt.hooked = &hooked
@@ -166,7 +171,7 @@ func (w *rerunner) perform(next Decision) error {
 	case ReserveRate: // [Outside.Ask] keeps to the limit, and a recorded answer needs no turn.
 		w.in.Reservation = &Reservation{For: next, At: w.in.Now}
 	case LoadPartial:
-		w.in.Partial = &Partial{For: next}
+		w.in.Partial = &Partial{For: next, Text: w.latest.partial}
 	case UseSkillTool:
 		w.in.SkillResult = w.outside.UseSkillTool(next)
 	case RewriteArguments:

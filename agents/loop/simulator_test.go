@@ -284,6 +284,7 @@ func (sim *simulator) checkLog() {
 	}
 	require.NoError(sim.t, sim.log.Check(), "the log is well formed")
 	require.NoError(sim.t, loop.Verify(sim.recording()), "the log can be verified")
+	checkRerunRepeats(sim.t, "the run", sim.recording())
 }
 
 // recording returns the run so far with its session and its agent, as the client records one.

@@ -156,6 +156,9 @@ func (a *Answer) call(e events.Event, c events.ToolCall) {
 
 func (a *Answer) result(e events.Event, r events.ToolResult) {
 	head, lines := fmt.Sprintf("← %s %s", r.Name, r.Status), strings.Split(strings.TrimSpace(r.Output), "\n")
+	if r.Recorded != "" {
+		head += " (recorded)"
+	}
 	switch {
 	case r.Plan != nil:
 		a.showPlan(e, r.Plan)

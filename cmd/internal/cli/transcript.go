@@ -112,7 +112,11 @@ func (t *transcript) print(e events.Event) {
 	case events.ToolCall:
 		t.toolCall(e, d)
 	case events.ToolResult:
-		t.line(e, fmt.Sprintf("  ← %s: %s in %s", text.Line(d.Name, 80), d.Status, Duration(e.Time.Sub(t.calls[d.CallID].since))))
+		how := "in " + Duration(e.Time.Sub(t.calls[d.CallID].since))
+		if d.Recorded != "" {
+			how = "as recorded in " + text.Line(d.Recorded, 200)
+		}
+		t.line(e, fmt.Sprintf("  ← %s: %s %s", text.Line(d.Name, 80), d.Status, how))
 		t.quote(d.Output)
 	case events.TimerSet:
 		t.line(e, "  "+waitLine(e, d))

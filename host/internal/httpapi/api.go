@@ -114,6 +114,8 @@ func (a *API) routes() []route {
 		{pattern: "GET /v1/approvals", handle: listApprovals, needs: auth.Read, query: approvalParameters},
 		{pattern: "POST /v1/runs/{run}/scores", handle: addScore, needs: auth.Answer},
 		{pattern: "GET /v1/runs/{run}/scores", handle: listScores, needs: auth.Read},
+		{pattern: "GET /v1/backtests", handle: listBacktests, needs: auth.Inspect, query: []string{"limit", "cursor"}},
+		{pattern: "GET /v1/backtests/{backtest}", handle: getBacktest, needs: auth.Inspect, query: []string{"limit", "cursor"}},
 		{pattern: "GET /v1/usage", handle: getUsage, needs: auth.Read, query: []string{"by", "since", "tenant", "user", "agent"}},
 		{pattern: "GET /v1/events", handle: a.watch, needs: auth.Read, query: []string{"types"}, streams: true},
 		{pattern: "POST /v1/events/{subject}", handle: a.emit},

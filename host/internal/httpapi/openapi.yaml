@@ -358,6 +358,7 @@ paths:
                 results: {type: object, additionalProperties: {type: string}, description: "New outputs of kept calls, by call_id or tool."}
                 session: {type: string, description: Names the new session.}
                 live: {type: boolean, description: "Lets calls that are not idempotent run without approval, though the original may have made them."}
+                recorded: {type: boolean, description: "Answers each call that the original made from its log, and does not run it."}
                 id: {type: string, description: The same as Idempotency-Key.}
       responses:
         "202": {$ref: "#/components/responses/Accepted"}
@@ -458,6 +459,46 @@ paths:
                 required: [scores]
                 properties:
                   scores: {type: array, items: {$ref: "#/components/schemas/Score"}}
+        "404": {$ref: "#/components/responses/Problem"}
+        default: {$ref: "#/components/responses/Problem"}
+
+  /v1/backtests:
+    get:
+      operationId: listBacktests
+      summary: The reports of the backtests that asked a model, newest first
+      description: Each is summed up from the runs that the caller may read and the store still has. One with no such run is not listed.
+      parameters:
+        - {$ref: "#/components/parameters/limit"}
+        - {$ref: "#/components/parameters/cursor"}
+      responses:
+        "200":
+          description: A page of reports.
+          content:
+            application/json:
+              schema:
+                type: object
+                required: [backtests]
+                properties:
+                  backtests: {type: array, items: {$ref: "#/components/schemas/Backtest"}}
+                  next: {$ref: "#/components/schemas/Cursor"}
+        "400": {$ref: "#/components/responses/Problem"}
+        default: {$ref: "#/components/responses/Problem"}
+
+  /v1/backtests/{backtest}:
+    parameters: [{name: backtest, in: path, required: true, schema: {type: string}}]
+    get:
+      operationId: getBacktest
+      summary: A backtest's report, with a page of its runs' results
+      parameters:
+        - {$ref: "#/components/parameters/limit"}
+        - {$ref: "#/components/parameters/cursor"}
+      responses:
+        "200":
+          description: The report.
+          content:
+            application/json:
+              schema: {$ref: "#/components/schemas/Backtest"}
+        "400": {$ref: "#/components/responses/Problem"}
         "404": {$ref: "#/components/responses/Problem"}
         default: {$ref: "#/components/responses/Problem"}
 
@@ -889,6 +930,132 @@ components:
         text/plain: {schema: {type: string}}
 
   schemas:
+    Backtest:
+      type: object
+      required: [id, started, summary]
+      properties:
+        id: {type: string}
+        started: {type: string, format: date-time}
+        finished: {type: string, format: date-time, description: "It is missing while the backtest is under way, or if it was killed."}
+        config: {type: string, description: The name of the candidate's file.}
+        model: {type: string}
+        judge: {type: string, description: The question that a model judged the answers by.}
+        stopped: {type: string, description: Why some runs were left untested.}
+        summary: {$ref: "#/components/schemas/BacktestSummary"}
+        results: {type: array, items: {$ref: "#/components/schemas/BacktestResult"}, description: A list of reports leaves them out.}
+        next: {$ref: "#/components/schemas/Cursor"}
+    BacktestSummary:
+      type: object
+      required: [runs, same, changed, diverged, failed, differs, failing]
+      properties:
+        runs: {type: integer}
+        same: {type: integer}
+        changed: {type: integer}
+        diverged: {type: integer}
+        failed: {type: integer}
+        differs: {$ref: "#/components/schemas/Rate"}
+        failing: {type: integer, description: "The runs that fail a check or, with no checks, that are not the same."}
+        causes:
+          type: array
+          items:
+            type: object
+            properties: {cause: {type: string}, runs: {type: integer}, examples: {type: array, items: {type: string}}, detail: {type: string}}
+        checks:
+          type: array
+          items:
+            type: object
+            properties:
+              expect: {type: string}
+              before: {$ref: "#/components/schemas/Rate"}
+              after: {$ref: "#/components/schemas/Rate"}
+              repeated: {$ref: "#/components/schemas/Rate"}
+        judged:
+          type: object
+          properties:
+            label: {type: string, enum: [model-labelled]}
+            better: {type: integer}
+            worse: {type: integer}
+            tie: {type: integer}
+            not_judged: {type: integer}
+            wins: {$ref: "#/components/schemas/Rate"}
+        noise: {$ref: "#/components/schemas/Rate"}
+        before: {$ref: "#/components/schemas/BacktestTotals"}
+        after: {$ref: "#/components/schemas/BacktestTotals"}
+        paid: {$ref: "#/components/schemas/Usage"}
+    BacktestTotals:
+      type: object
+      description: Of the runs whose new run reached its end.
+      properties:
+        runs: {type: integer}
+        completed: {$ref: "#/components/schemas/Rate"}
+        steps: {type: integer}
+        usage: {$ref: "#/components/schemas/Usage"}
+        seconds: {type: number}
+    Rate:
+      type: object
+      description: A share of trials, with its 95% Wilson interval.
+      required: [count, of, low, high]
+      properties: {count: {type: integer}, of: {type: integer}, low: {type: number}, high: {type: number}}
+    BacktestResult:
+      type: object
+      required: [run, agent, session, outcome]
+      properties:
+        run: {type: string}
+        agent: {type: string}
+        session: {type: string}
+        tenant: {type: string}
+        user: {type: string}
+        file: {type: string}
+        outcome: {type: string, enum: [same, changed, diverged, failed]}
+        causes: {type: array, items: {type: string}}
+        error: {type: string}
+        note: {type: string}
+        input: {type: string}
+        changes:
+          type: array
+          items:
+            type: object
+            properties: {what: {type: string}, cause: {type: string}, steps: {type: array, items: {type: integer}}, diff: {type: string}}
+        before: {$ref: "#/components/schemas/BacktestRun"}
+        after: {$ref: "#/components/schemas/BacktestRun"}
+        divergence:
+          type: object
+          properties:
+            new: {$ref: "#/components/schemas/BacktestCall"}
+            old: {type: array, items: {$ref: "#/components/schemas/BacktestCall"}}
+        checks:
+          type: array
+          items:
+            type: object
+            properties: {expect: {type: string}, passed: {type: boolean}, passed_before: {type: boolean}, error: {type: string}}
+        judgement:
+          type: object
+          properties:
+            verdict: {type: string, enum: [better, worse, tie, not_judged]}
+            label: {type: string, enum: [model-labelled]}
+            model: {type: string}
+            reasons: {type: array, items: {type: string}}
+        repeats:
+          type: array
+          items:
+            type: object
+            properties: {outcome: {type: string}, passed: {type: array, items: {type: boolean}}}
+        paid: {$ref: "#/components/schemas/Usage"}
+    BacktestRun:
+      type: object
+      properties:
+        status: {type: string, description: A new run that diverged is stopped.}
+        output: {type: string}
+        result: {description: "The answer as JSON, or null if there is no output schema."}
+        error: {type: object, properties: {source: {type: string}, message: {type: string}}}
+        model: {type: string}
+        calls: {type: array, items: {$ref: "#/components/schemas/BacktestCall"}}
+        steps: {type: integer}
+        usage: {$ref: "#/components/schemas/Usage"}
+        seconds: {type: number}
+    BacktestCall:
+      type: object
+      properties: {step: {type: integer}, name: {type: string}, arguments: {}, approval: {type: boolean}, status: {type: string}}
     Score:
       type: object
       required: [name, value, time]

@@ -47,6 +47,7 @@ func TestEveryStatusInTheOpenAPIFileIsAnswered(t *testing.T) {
 	r.tourSignIn()
 	r.do(200, "DELETE /v1/users/ann?dry_run=true", "")
 	r.tourScores()
+	r.tourBacktests()
 	r.tourAnswers()
 	r.tourQuotas()
 

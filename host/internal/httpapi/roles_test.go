@@ -72,6 +72,8 @@ var walks = map[string]walk{
 	"GET /v1/approvals":                            {want: anyCaller},
 	"POST /v1/runs/{run}/scores":                   {want: "ok  403 ok  ok  ok    404 404 404 404 404", body: `{"name": "helpful", "value": 1}`},
 	"GET /v1/runs/{run}/scores":                    {want: readsRun},
+	"GET /v1/backtests":                            {want: "403 ok  ok  ok  ok    403 ok  ok  ok  ok"},
+	"GET /v1/backtests/{backtest}":                 {want: "403 ok  ok  ok  ok    403 404 404 404 404"},
 	"GET /v1/usage":                                {want: anyCaller},
 	"GET /v1/events":                               {want: anyCaller},
 	"POST /v1/events/{subject}":                    {want: rootOnly, body: "{}"},
@@ -114,7 +116,8 @@ func TestEveryRouteWithEveryRole(t *testing.T) {
 			run = r.promptAs(callers[0], session, cmp.Or(w.prompt, "hi"))
 			r.finish(run)
 		}
-		return strings.NewReplacer("{agent}", "default", "{user}", "ann", "{session}", session, "{run}", run, "{step}", "1", "{subject}", "hooks.x", "{id}", "hooks")
+		r.keepBacktest("bt_"+session, run)
+		return strings.NewReplacer("{backtest}", "bt_"+session, "{agent}", "default", "{user}", "ann", "{session}", session, "{run}", run, "{step}", "1", "{subject}", "hooks.x", "{id}", "hooks")
 	}
 
 	for name, w := range walks {

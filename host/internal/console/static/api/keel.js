@@ -25,7 +25,7 @@ import { start } from "./start.js";
  */
 /** @typedef {{name: string, description?: string, parameters: unknown}} Tool */
 /** @typedef {{model: string, system: string[], messages: Message[], tools: Tool[]}} ModelRequest */
-/** @typedef {{at: number, model?: string, system?: string, results?: Record<string, string>, live?: boolean}} Fork */
+/** @typedef {{at: number, model?: string, system?: string, results?: Record<string, string>, live?: boolean, recorded?: boolean}} Fork */
 /** @typedef {Owner & {agent: string, session: string, turn_count: number, active_run?: string, updated?: string}} SessionInfo */
 /** @typedef {Owner & {turns: {run: string}[], messages: Message[], active_run?: string, state?: unknown}} Session */
 /**
