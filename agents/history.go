@@ -187,6 +187,16 @@ func (w *Worker) checkCarried(ref events.Ref, started *events.RunStarted) error 
 	return nil
 }
 
+// checkInstructions is [Worker.checkCarried] for a prompt's instructions. A fork's or a retry's have been checked.
+func (w *Worker) checkInstructions(ref events.Ref, started *events.RunStarted) error {
+	if len(w.config.Hooks) == 0 || started.Instructions == "" || started.Origin != nil {
+		return nil
+	}
+	p, err := w.checkAsPrompt(ref, *started, events.Message{Text: started.Instructions})
+	started.Instructions = p.Text
+	return err
+}
+
 // checkAsPrompt returns a message as the Before hooks leave it, given the rest of the run's prompt.
 func (w *Worker) checkAsPrompt(ref events.Ref, started events.RunStarted, m events.Message) (events.Prompt, error) {
 	p := events.Prompt{Text: m.Text, ID: started.PromptID, Session: ref.Session}

@@ -138,7 +138,8 @@ func (w *Worker) newRunStarted(q bus.Queued) (events.RunStarted, error) {
 		started.Sent = promptDigests(nil, sent)
 	}
 	started.Model = w.firstModel(q.Ref.Agent, chosenModel(started))
-	return started, nil
+	err = w.checkInstructions(q.Ref, &started)
+	return started, err
 }
 
 // runBeforeHooks passes a prompt through the hooks, and checks what they make of it as it would

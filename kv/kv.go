@@ -80,7 +80,7 @@ func (s *Store) Provision(ctx context.Context, replicas int) error {
 		{Bucket: string(specs), Description: "Agents as runs pinned them, by hash"},
 		{Bucket: string(registry), Description: "What the live workers can run", TTL: 3 * AdvertiseEvery,
 			RePublish: &jetstream.RePublish{Source: registry.subject(">"), Destination: advertised, HeadersOnly: true}},
-		{Bucket: string(agreed), Description: "Which call each unnamed answer was for, and the runs of each chain of triggers", TTL: 24 * time.Hour},
+		{Bucket: string(agreed), Description: "Which call each unnamed answer was for, the runs of each chain of triggers, and the requests that an SDK may repeat", TTL: 24 * time.Hour},
 		{Bucket: string(rates), Description: "Each provider's next free turn"},
 		{Bucket: string(usage), Description: "The totals of runs, tokens and dollars, and the runs under each quota"},
 	} {

@@ -118,6 +118,33 @@ func TestAHistoryDoesNotGetPastHooks(t *testing.T) {
 	const start = "**** ~ [A check refused this message.] ~ x****"
 	assert.Equal(t, start, c.resend("4111", "bad", "x4111"))
 	assert.Equal(t, start+" x**** b", c.resend("4111", "bad", "x4111", "b"), "the changed messages are still recognized")
+
+	p := keel.Prompt{Text: "c"}
+	p.Instructions = "Use 4111."
+	c.send(p)
+	assert.Contains(t, c.shown(), "Use ****.")
+}
+
+func TestAForkAndARetryKeepTheHistoryThatTheirPromptCarried(t *testing.T) {
+	t.Parallel()
+	c := chat{doortest.New(t), t, keeltest.Context(t), "s"}
+	p := keel.Prompt{Text: "hang", Session: c.session}
+	p.History = []events.Message{{Role: events.RoleUser, Text: "a"}, {Role: events.RoleAssistant, Text: "~"}}
+	ref, err := c.Client.Prompt(c.ctx, "default", p)
+	require.NoError(t, err)
+	keeltest.Await[events.LLMChunk](t, c.Client.Follow(c.ctx, ref.Run))
+	require.NoError(t, c.Client.Cancel(c.ctx, ref.Run, events.CancelRequested{}))
+	c.Finish(ref.Run)
+	c.Release()
+
+	fork, err := c.Client.Fork(c.ctx, ref.Run, keel.Fork{At: 1})
+	require.NoError(t, err)
+	c.Finish(fork.Run)
+	assert.Equal(t, "a ~ hang", c.shown())
+	retry, err := c.Client.Retry(c.ctx, ref.Run)
+	require.NoError(t, err)
+	c.Finish(retry.Run)
+	assert.Equal(t, "a ~ hang Wait no more. b", c.resend("a", "hang", "b"))
 }
 
 func TestHistoryPairsCallsWithResults(t *testing.T) {

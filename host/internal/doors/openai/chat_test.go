@@ -132,6 +132,8 @@ func TestChatAnswers(t *testing.T) {
 		p.ResponseFormat.OfJSONSchema = &sdk.ResponseFormatJSONSchemaParam{JSONSchema: sdk.ResponseFormatJSONSchemaJSONSchemaParam{Name: "n", Schema: map[string]string{"type": "object"}}}
 		assert.JSONEq(t, `{"a": 1}`, said(chat(p)), way)
 	})
+	const trace = "00-4bf92f3577b34da6a3ce929d0e0e4736-00f067aa0ba902b7-01"
+	assert.Equal(t, trace, r.Finish(r.openChat(r.ctx, talk("hi"), option.WithHeader("Traceparent", trace)).until("").run)[0].TraceParent)
 	assert.Equal(t, "Hmm.", gjson.Get(r.chat(talk("think")).RawJSON(), "choices.0.message.reasoning_content").Str)
 	assert.Equal(t, "Hmm.", r.openChat(r.ctx, talk("think")).until("").reasoning)
 	assert.Contains(t, r.openChat(r.ctx, talk("call lookup")).until("").reasoning, "Calling lookup.")

@@ -1,7 +1,7 @@
 // Package openai has what the two OpenAI doors, Chat Completions and Responses, share: how a request
 // becomes a prompt or an answer, how a repeat of one is recognized, and the shape of errors.
 //
-// Begin with [Read], and then [Request.Begin].
+// Begin with [Read], and then [Request.Begin] and [Request.Follow].
 package openai
 
 import (
@@ -50,6 +50,8 @@ type Request struct {
 	// whole and task are from their headers.
 	whole bool
 	task  string
+	// trace is the Traceparent.
+	trace string
 
 	// key is the Idempotency-Key, and digest that of the path, the headers above and the body.
 	key, digest string
@@ -81,7 +83,7 @@ func Read[T any](w http.ResponseWriter, r *http.Request, body *T) (*Request, err
 	if history != "" && history != "whole" {
 		return nil, Invalid("the header %s can only be: whole", historyHeader)
 	}
-	req := &Request{Session: r.Header.Get(sessionHeader), whole: history != "", task: r.Header.Get(taskHeader), key: key}
+	req := &Request{Session: r.Header.Get(sessionHeader), whole: history != "", task: r.Header.Get(taskHeader), trace: r.Header.Get("Traceparent"), key: key}
 	req.digest = naming.Digest(r.URL.Path, req.Session, req.task, hex.EncodeToString(hash.Sum(nil)))
 	if retries, err := strconv.Atoi(r.Header.Get("X-Stainless-Retry-Count")); err == nil {
 		req.tries = max(retries, 0) + 1
