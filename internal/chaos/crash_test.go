@@ -38,7 +38,7 @@ func mixedPlan() plan {
 	return plan{
 		{name: "busy", agent: events.DefaultAgent, entrance: byPublish, caller: keptUser, jobs: []*job{
 			{name: "job-1", steps: [][]action{{look, pay, nap}, {refund, delegate, await}}, shipAt: events.TypeApprovalRequested},
-			{name: "job-2", refused: true},
+			{name: "job-2", resends: []string{"job-1"}, refused: true},
 		}},
 		{name: "ordered", agent: events.DefaultAgent, entrance: byTrigger, jobs: []*job{{name: "job-3"}}},
 		{name: "cancelled", agent: "limited", entrance: byClient, jobs: []*job{

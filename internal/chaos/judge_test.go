@@ -116,6 +116,8 @@ func (u *users) judgeSession(s session, runs map[string]*storedRun) {
 			continue // It was cancelled in the queue, and ends out of turn.
 		case run.first < before.last || run.started().Turns != turns:
 			u.find(outOfOrder, "after %d turns, which end at %d, comes %s", turns, before.last, run)
+		case len(run.started().History) > 0:
+			u.find(outOfOrder, "the session did not know its own turns in the history of %s", run)
 		}
 		before = run
 		if len(keeltest.All[events.StepStart](run.Log)) > 0 {

@@ -78,6 +78,8 @@ type job struct {
 	deny  bool
 	// refused makes the model refuse the first step for as long as that has any history.
 	refused bool
+	// resends names the earlier jobs that its prompt repeats as a history, as a chat client would.
+	resends []string
 	// late says that people wait for the trimming of its log before they approve. If it is its
 	// session's second job, they also wait for the trimming of the session before they send it.
 	late bool

@@ -175,6 +175,9 @@ func (u *users) repeat(ctx context.Context, s session, j *job) {
 func (u *users) send(ctx context.Context, s session, j *job) (err error) {
 	prompt := keel.Prompt{Text: j.name, ID: j.name, Session: s.name}
 	prompt.Caller = s.caller
+	for _, earlier := range j.resends {
+		prompt.History = append(prompt.History, events.Message{Role: events.RoleUser, Text: earlier})
+	}
 	body, _ := json.Marshal(prompt) // Strings always encode.
 	switch s.entrance {
 	case byClient:
