@@ -168,7 +168,7 @@ func retry(w http.ResponseWriter, r *http.Request) error {
 }
 
 func fork(w http.ResponseWriter, r *http.Request) error {
-	const example = `{"at": 2}, and may add "model", "system", "results", "session", "live" and "id"`
+	const example = `{"at": 2}, and may add "model", "system", "results", "session", "live", "recorded" and "id"`
 	fork, err := readFields[keel.Fork](w, r, example)
 	if err != nil {
 		return err
