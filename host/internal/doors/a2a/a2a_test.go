@@ -308,6 +308,8 @@ func TestApprovalsQuestionsAndClientTools(t *testing.T) {
 	assert.Equal(t, done, outcome(t, ann.send(yes)))
 	assert.Equal(t, "quite", keeltest.All[events.AnswerGiven](r.Finish(string(asked.ID)))[1].Output)
 
+	assert.Equal(t, done, outcome(t, ann.send(to(ann.send(says("delegate call ask_user")), says("blue")))))
+
 	own := says("call weigh")
 	own.Metadata = data{"keel/client_tools": []data{{"name": "weigh", "parameters": data{"type": "object"}}}}
 	weighing := ann.send(own)

@@ -151,15 +151,7 @@ func (h *handler) answerQuestion(run doors.Snapshot, m *a2a.Message) error {
 			return nil
 		}
 	}
-	var questions []keel.Unanswered
-	for call, err := range h.client.Unanswered(h.ctx, keel.ApprovalFilter{Run: run.Run}) {
-		if err != nil {
-			return err
-		}
-		if call.Kind == events.KindQuestion {
-			questions = append(questions, call)
-		}
-	}
+	questions := slices.DeleteFunc(slices.Clone(run.Waits), func(w doors.Wait) bool { return w.Kind != doors.Question })
 	switch {
 	case run.End != nil:
 		return a2a.NewError(a2a.ErrUnsupportedOperation, "the task has ended; send the message with only its contextId")
@@ -168,11 +160,16 @@ func (h *handler) answerQuestion(run doors.Snapshot, m *a2a.Message) error {
 	case len(questions) != 1:
 		return invalid(`text answers only a lone question; send a data part for each wait, such as {"id": %q, "approved": true} or with "output"`, run.Waits[0].ID)
 	}
-	err := h.client.Answer(h.ctx, questions[0].Run, keel.Reply{ID: m.ID, CallID: questions[0].CallID, Output: textOf(m)})
-	if errors.Is(err, keel.ErrNotWaiting) {
-		return nil // A copy of the message, or another person, was sooner.
+	asker := questions[0].Run // It may be a sub-agent's, or the run that the task's prompt joined.
+	for call, err := range h.client.Unanswered(h.ctx, keel.ApprovalFilter{Run: asker}) {
+		if err == nil && call.Run == asker && call.Kind == events.KindQuestion {
+			err = h.client.Answer(h.ctx, asker, keel.Reply{ID: m.ID, CallID: call.CallID, Output: textOf(m)})
+		}
+		if err != nil && !errors.Is(err, keel.ErrNotWaiting) { // A copy of the message, or another person, may be sooner.
+			return err
+		}
 	}
-	return err
+	return nil
 }
 
 // decode reads a value that the SDK has decoded already, as a T.

@@ -31,11 +31,12 @@ import (
 const (
 	// statelessVersion is the first with no handshake and no session.
 	statelessVersion = "2026-07-28"
-	// callWait is how long a call waits for its run. The TypeScript SDK gives up after a minute.
-	callWait = 45 * time.Second
 	// writeTimeout frees the handler of a client that has stopped reading.
-	writeTimeout = callWait + time.Minute
+	writeTimeout = 2 * time.Minute
 )
+
+// callWait is how long a call waits for its run. The TypeScript SDK gives up after a minute. Tests shorten it.
+var callWait = 45 * time.Second
 
 // Options configures the door.
 type Options struct {

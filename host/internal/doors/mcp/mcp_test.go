@@ -9,6 +9,7 @@ import (
 	"strings"
 	"sync"
 	"testing"
+	"time"
 
 	sdk "github.com/modelcontextprotocol/go-sdk/mcp"
 	"github.com/stretchr/testify/assert"
@@ -18,6 +19,7 @@ import (
 	"github.com/keel-agents/keel"
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/host/internal/doors/doortest"
+	"github.com/keel-agents/keel/host/internal/doors/mcp"
 	"github.com/keel-agents/keel/internal/keeltest"
 )
 
@@ -197,7 +199,7 @@ func TestApprovalsAndQuestions(t *testing.T) {
 		refund := approving.ask("call refund")
 		run := refund.Get("run").Str
 		assert.Equal(t, "waiting", refund.Get("status").Str)
-		assert.Contains(t, refund.text, "kctl approve "+run)
+		assert.Contains(t, refund.text, "waits for a person's approval")
 		for _, key := range []string{ann, r.Token} {
 			assert.Contains(t, connect(t, r, version, key, nil).call("keel_answer", args{"id": refund.Get("waits.0.id").Str, "answer": "yes"}).text, "only a person")
 		}
@@ -261,6 +263,19 @@ func TestCancelsAndRestarts(t *testing.T) {
 		assert.Contains(t, got.text, run)
 		assert.Equal(t, "Right.", connect(t, r, version, ann, nil).call("keel_result", args{"run": run}).text)
 	})
+}
+
+func TestASlowRunOutlastsItsCall(t *testing.T) {
+	mcp.SetCallWait(t, 50*time.Millisecond)
+	r := doortest.New(t)
+	h := connect(t, r, modern, r.Token, nil)
+	slow := h.ask("hang")
+	run := slow.Get("run").Str
+	assert.Contains(t, slow.text, `no answer yet. To wait for the answer, call keel_result with the run "`+run)
+	assert.NotContains(t, slow.Raw, "Wait", "unfinished text is no answer")
+	r.Release()
+	assert.Equal(t, events.StatusCompleted, r.Finish(run).Ended().Status)
+	assert.Equal(t, "Wait no more.", h.call("keel_result", args{"run": run}).text)
 }
 
 func TestAFormThatIsDismissedLeavesItsCallWaiting(t *testing.T) {

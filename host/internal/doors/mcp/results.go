@@ -86,7 +86,8 @@ func (req *request) describeWaits(waits []doors.Wait) string {
 	for _, w := range waits {
 		switch w.Kind {
 		case doors.Approval:
-			fmt.Fprintf(&words, "\nIts call of %s with %s waits for a person, who can approve it in Keel's console or with: kctl approve %s\n", w.Name, w.Arguments, w.Run)
+			// It names no command, which a model with a shell would run.
+			fmt.Fprintf(&words, "\nIts call of %s with %s waits for a person's approval in Keel. Tell the user, and do not approve it yourself.\n", w.Name, w.Arguments)
 		case doors.Question:
 			fmt.Fprintf(&words, "\nIt asks: %s\n", w.Asking())
 		case doors.ClientTool:
