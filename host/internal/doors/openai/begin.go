@@ -28,7 +28,8 @@ func (r *Request) Begin(ctx context.Context, c *auth.Client) (run string, from d
 	case answersRun && !hasPrompt:
 		return doors.Settle(ctx, c, r.answers)
 	case answersRun && r.Session != "":
-		if _, _, err := doors.Settle(ctx, c, r.answers); err != nil {
+		// The message does not depend on those results, whose run may have expired long ago.
+		if _, _, err := doors.Settle(ctx, c, r.answers); ignore(err, keel.ErrUnknownRun) != nil {
 			return "", from, err
 		}
 		if r.Follows != "" || !r.resends() {
