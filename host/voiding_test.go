@@ -106,6 +106,7 @@ func TestAnEventWhileKeelIsDownWithdrawsTheApproval(t *testing.T) {
 	opts := host.Options{Tools: []tools.Tool{echoTool("refund")}}
 	first := r.startWith(voidedAgent, opts)
 	run := r.awaitAsked(keel.Prompt{Text: `refund {"id":7}`})
+	keeltest.Eventually(t, "the watch", func() bool { return r.stream("KV_KEEL_WAITS").CachedInfo().State.Msgs > 0 })
 	require.NoError(t, first.Close())
 	publish("shop.changed", `{"id":7}`)
 	r.startWith(oneAgent, opts) // The run keeps the rule that it pinned.

@@ -40,6 +40,9 @@ import (
 //	approve [ID], deny [ID]    answers a request for approval; the input is the reason
 //	answer [ID] [status=error] answers a call; the input is the output, or the error
 //	pause ID                   has a running tool acknowledge its job, or ask the input as a question
+//	correct ID                 approves a call with other arguments, which are the input
+//	void ID [late]             publishes the input as an event that matches a call's void_on; a late one is not delivered
+//	steer                      queues the input as a later prompt of the session
 //	cancel                     cancels the run
 //	after DURATION             moves the clock, and fires the timers that fall due
 //	kill                       kills the workers, so that their messages are delivered again
@@ -139,6 +142,17 @@ func (sim *simulator) command(d *datadriven.TestData) {
 		sim.signal(func(s *loop.State) loop.Decision { return loop.DecideAnswer(s, given, sim.agent.MaxToolOutput) })
 	case "pause":
 		sim.pauseCall(first, input)
+	case "correct":
+		answer := events.ApprovalResolved{CallID: first, Approved: true, By: "ada", Request: d.Pos, Correction: &events.Correction{Arguments: json.RawMessage(input)}}
+		in := loop.Input{Now: sim.now, Agent: sim.agent, History: sim.history}
+		sim.signal(func(s *loop.State) loop.Decision { return loop.DecideCorrection(s, in, answer) })
+	case "void":
+		sim.stale[first] = input
+		if !d.HasArg("late") {
+			sim.withdraw(first)
+		}
+	case "steer":
+		sim.inbox = append(sim.inbox, events.RunSteered{Run: fmt.Sprint("r_", len(sim.inbox)), Input: input, PromptSeq: uint64(len(sim.inbox) + 1)})
 	case "cancel":
 		sim.signal(func(s *loop.State) loop.Decision { return loop.DecideCancel(s, events.CancelRequested{By: "ada"}) })
 	case "after":
@@ -216,6 +230,7 @@ type agentConfig struct {
 			When           string
 			Timeout        time.Duration
 			Self, Fallback bool
+			VoidOn         events.VoidOn `yaml:"void_on"`
 		}
 		Bind map[string]string
 		// Warning makes the tool guarded, and is what it says of every call.
@@ -239,6 +254,8 @@ type agentConfig struct {
 	WaitFilters   []struct{ Subject, Filter string } `yaml:"wait_filters"`
 	Budget        events.Budget
 	Memory        events.Memory
+	// Steer is when_busy: steer.
+	Steer bool
 	// Hooks may have answer and check.
 	Hooks []string
 	// Instructions is the workspace's AGENTS.md.
@@ -254,13 +271,13 @@ func newSimulator(t *testing.T, input string) *simulator {
 	}
 	sim := &simulator{
 		now: epoch, history: &events.View{}, instructions: config.Instructions, hooks: config.Hooks,
-		warnings: map[string]string{}, nextFree: map[string]time.Time{},
+		warnings: map[string]string{}, stale: map[string]string{}, nextFree: map[string]time.Time{},
 	}
 	spec := events.AgentSpec{
 		Name: "main", System: config.System, Tools: loop.ToolSpecs(), Denied: config.Denied, WaitOn: config.WaitOn,
 		MaxSteps: config.MaxSteps, MaxRunning: config.MaxRunning, MaxToolOutput: config.MaxToolOutput, MaxLoadBytes: 1000,
 		Budget: config.Budget, Memory: config.Memory, CoerceArguments: !config.Old, PromptTemplates: !config.Old,
-		CallerInPrompt: !config.Old && !config.BeforeCallers,
+		CallerInPrompt: !config.Old && !config.BeforeCallers, Steer: config.Steer,
 	}
 	for _, entry := range config.WaitFilters {
 		spec.WaitFilters = append(spec.WaitFilters, events.WaitOn(entry))
@@ -292,7 +309,7 @@ func newSimulator(t *testing.T, input string) *simulator {
 		}
 		var rules []events.Approval
 		for _, rule := range tool.Approve {
-			rules = append(rules, events.Approval{Tool: tool.Name, When: rule.When, Timeout: rule.Timeout, Self: rule.Self, Fallback: rule.Fallback})
+			rules = append(rules, events.Approval{Tool: tool.Name, When: rule.When, Timeout: rule.Timeout, Self: rule.Self, Fallback: rule.Fallback, VoidOn: rule.VoidOn})
 		}
 		sim.warnings[tool.Name] = tool.Warning
 		spec.Tools = append(spec.Tools, events.ToolSpec{

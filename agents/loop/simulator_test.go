@@ -39,6 +39,10 @@ type simulator struct {
 	warnings map[string]string
 	nextFree map[string]time.Time
 
+	// inbox is the prompts that may steer, and stale the event that matches each call's void_on.
+	inbox []events.RunSteered
+	stale map[string]string
+
 	// history is the session before the run, and runs how many it has had.
 	history    *events.View
 	runs       int
@@ -136,7 +140,7 @@ func (sim *simulator) runUntilBlocked() {
 // move makes and carries out one decision, and reports whether that ends the delivery.
 func (sim *simulator) move(d *delivery) (ended bool) {
 	s, in := &sim.state, &d.in
-	in.Now = sim.now
+	in.Now, d.call.Now = sim.now, sim.now
 	var next loop.Decision
 	if d.call.CallID != "" {
 		next = loop.DecideCall(s, loop.LimitState(s, d.call, sim.history))
@@ -173,6 +177,14 @@ func (sim *simulator) move(d *delivery) (ended bool) {
 		in.SkillResult = result
 	case loop.FindApprovalWarnings:
 		in.ApprovalWarnings = &loop.ApprovalWarnings{CallID: next.CallID, Texts: []string{sim.warnings[next.Name]}}
+	case loop.ReadSteering:
+		in.Steering = &loop.Steering{For: next, Prompts: sim.inbox[next.After:]}
+	case loop.CheckWatches:
+		if sim.stale[next.CallID] != "" {
+			sim.withdraw(next.CallID)
+		}
+		in.WatchCheck = loop.WatchCheck{CallID: next.CallID, At: sim.now}
+		d.call.WatchCheck = in.WatchCheck
 	case loop.ReserveRate:
 		at := slices.MaxFunc([]time.Time{sim.now, sim.nextFree[next.Model.Provider]}, time.Time.Compare)
 		sim.nextFree[next.Model.Provider] = at.Add(loop.RateInterval(next.Model.RequestsPerMinute))
@@ -205,6 +217,13 @@ func (sim *simulator) signal(decide func(*loop.State) loop.Decision) {
 	if next, ok := next.(loop.Append); ok {
 		sim.append(next.Data)
 	}
+}
+
+func (sim *simulator) withdraw(callID string) {
+	result := loop.Withdrawal(callID, sim.stale[callID])
+	sim.signal(func(s *loop.State) loop.Decision {
+		return loop.DecideWithdrawal(s, sim.agent, result, sim.agent.MaxToolOutput)
+	})
 }
 
 // find returns the latest delivery that waits for a tool call, or for the model if callID is "".
@@ -312,6 +331,8 @@ func (sim *simulator) printEvent(e events.Event) {
 	switch d := e.Data.(type) {
 	case events.RunStarted:
 		words = []string{quoted("", d.Input)}
+	case events.RunSteered:
+		words = []string{quoted("", d.Input)}
 	case events.SkillIndexed:
 		words = d.Enabled
 	case events.SkillMatched:
@@ -405,6 +426,9 @@ func (sim *simulator) printDecision(d loop.Decision) {
 				words = append(words, "requires="+string(requires))
 			}
 		}
+		for _, watch := range d.Watches {
+			words = append(words, "watch="+watch.Event)
+		}
 		for _, child := range d.Children {
 			verb := "start="
 			if child.Data.(events.RunStarted).Cancelled != nil {
@@ -413,6 +437,8 @@ func (sim *simulator) printDecision(d loop.Decision) {
 			words = append(words, verb+child.Agent, quoted("for=", child.Data.(events.RunStarted).Caller.String()))
 		}
 		sim.println(words...)
+	case loop.CheckWatches:
+		sim.println("-> check void_on", d.CallID)
 	case loop.AnswerPrompt:
 		sim.println("-> ask hooks for an answer")
 	case loop.CheckAnswer:

@@ -26,6 +26,19 @@ func TestTranscriptsAndEventLinesShowSkillsAndWaits(t *testing.T) {
 	}
 }
 
+func TestEveryPrinterShowsSteeringAndCorrections(t *testing.T) {
+	var transcript, lines, progress strings.Builder
+	for _, show := range []Printer{Transcript(&transcript, false), EventLines(&lines), (&Answer{Out: &progress, Progress: &progress, Width: 100}).Print} {
+		show(events.Event{Data: events.RunSteered{Run: "r_2", Input: "Make it 40.\x1b[2J"}})
+		show(events.Event{Data: events.ApprovalResolved{Approved: true, By: "ana", Correction: &events.Correction{Final: []byte(`{"amount":40}`)}}})
+	}
+	for _, shown := range []string{transcript.String(), lines.String(), progress.String()} {
+		assert.Regexp(t, `(?s)steered.*Make it 40\..*approved with other arguments by ana`, shown)
+		assert.NotContains(t, shown, "\x1b")
+	}
+	assert.Regexp(t, `corrected to: .*40`, transcript.String())
+}
+
 // stepWarning is a type of event for which no printer has a case.
 type stepWarning struct{ Text string }
 

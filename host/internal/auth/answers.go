@@ -1,6 +1,7 @@
 package auth
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"iter"
@@ -27,6 +28,10 @@ func (c *Client) Answer(ctx context.Context, run string, r keel.Reply) error {
 // answerableCall returns the id of the waiting call that the caller means, if it may answer that.
 // The answer must name it, or it could land on a long job that began since.
 func (c *Client) answerableCall(ctx context.Context, run, callID string) (string, error) {
+	run, err := c.runWithCalls(ctx, run)
+	if err != nil {
+		return "", err
+	}
 	var allowed []string
 	forbidden := false
 	for call, err := range c.keel.Unanswered(ctx, keel.ApprovalFilter{Run: run}) {
@@ -50,6 +55,15 @@ func (c *Client) answerableCall(ctx context.Context, run, callID string) (string
 	default:
 		return "", fmt.Errorf("the call is %w", bus.ErrNoAnswerWanted)
 	}
+}
+
+// runWithCalls returns the run whose calls an answer to a run reaches: itself, or the one that its prompt joined.
+func (c *Client) runWithCalls(ctx context.Context, run string) (string, error) {
+	for first, err := range c.keel.Events(ctx, run) {
+		started, _ := first.Data.(events.RunStarted)
+		return cmp.Or(started.Joined, run), err
+	}
+	return run, nil
 }
 
 // Unanswered yields the calls that wait for an answer, of the runs within the caller's reach.

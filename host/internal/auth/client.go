@@ -211,6 +211,10 @@ func (c *Client) answer(ctx context.Context, run string, v keel.Verdict, send fu
 // ownCall returns the id of the waiting call that a user means, if a rule leaves that call to the user.
 // The answer must name it, or it could land on a later call that is an approver's.
 func (c *Client) ownCall(ctx context.Context, run, callID string) (string, error) {
+	run, err := c.runWithCalls(ctx, run)
+	if err != nil {
+		return "", err
+	}
 	var meant []keel.Approval
 	for approval, err := range c.keel.Approvals(ctx, keel.ApprovalFilter{Run: run}) {
 		if err != nil {

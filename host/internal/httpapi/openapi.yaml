@@ -876,6 +876,10 @@ components:
               call_id: {type: string, description: May be left out if only one call waits.}
               by: {type: string, description: "Counts only with the runtime's token. With a key or a JWT, it is the caller."}
               reason: {type: string}
+              arguments:
+                type: object
+                additionalProperties: true
+                description: Only for approve. It replaces all of the call's arguments, and is validated and bound again. After a 400 the call still waits.
 
   responses:
     Problem:
@@ -1148,6 +1152,7 @@ components:
         caller: {$ref: "#/components/schemas/Caller"}
         labels: {$ref: "#/components/schemas/Labels"}
         parent_run: {type: string}
+        joined: {type: string, description: "The run that took its prompt in, under when_busy: steer."}
         origin:
           type: object
           description: The run and step that it was forked or retried from.
@@ -1258,6 +1263,7 @@ components:
         text: {type: string}
         attachments: {type: array, items: {$ref: "#/components/schemas/Attachment"}}
         internal: {type: boolean, description: Keel wrote this user message.}
+        steering: {type: boolean, description: This user message is a later prompt that joined the turn.}
         reasoning: {type: string}
         tool_calls: {type: array, items: {$ref: "#/components/schemas/ToolCall"}}
         call_id: {type: string}
@@ -1303,6 +1309,7 @@ components:
         arguments: {type: object, additionalProperties: true}
         reason: {type: string, description: "What to show the person: the warnings, then the rule's condition."}
         self: {type: boolean, description: The run's own user may answer.}
+        void_on: {type: object, additionalProperties: true, description: "The events that withdraw the approval, and the variables that their filters read."}
         acts_as: {type: array, items: {type: string}, description: "The other tools whose work the call does, such as download_file for view_image with a url."}
         warnings: {type: array, items: {type: string}, description: Why the call waits whatever the agent's rules say. No standing answer may approve it.}
         expires: {$ref: "#/components/schemas/Time"}
