@@ -267,7 +267,7 @@ const (
 	NoSuchCall     Refusal = "the run has no such call"
 	Unfit          Refusal = "the answer does not fit the question"
 	BadCorrection  Refusal = "the arguments are refused, and the call still waits"
-	NotWaiting     Refusal = "it was answered already, has expired, or needed none"
+	NotWaiting     Refusal = "it was answered already, has expired or been withdrawn, or needed none"
 )
 
 func (Append) isDecision()               {}
