@@ -12,6 +12,7 @@ import (
 	"github.com/nats-io/nats.go/jetstream"
 	"github.com/stretchr/testify/require"
 
+	"github.com/keel-agents/keel"
 	"github.com/keel-agents/keel/bus/embedded"
 	"github.com/keel-agents/keel/internal/keeltest"
 	"github.com/keel-agents/keel/skills"
@@ -82,15 +83,22 @@ func BenchmarkBatch(b *testing.B) {
 	require.NoError(b, s.Close())
 
 	w, s = open(0)
+	w.ctx = b.Context() // On a busy machine it outlasts a test's patience, so each wait below is for one step.
 	skill := []skills.Skill{batched("shop.a", "{{ data.service }}", perKey, skills.Trigger{Start: "all"})}
 	p := w.start()
 	b.ResetTimer()
 	p.Set(skill, nil)
+	for step := keys; step < early; step += 10 * keys {
+		w.await("s", func(t keel.Trigger) bool { return t.Waiting >= step })
+	}
 	w.settled(0, early)
 	b.StopTimer()
 	held := heapOutsideServer()
 	b.StartTimer()
 	publish(w, early, keys*perKey)
+	for step := uint64(0); step < keys; step += keys / 10 {
+		w.await("s", func(t keel.Trigger) bool { return t.Fired > step })
+	}
 	w.settled(keys, 0)
 	b.StopTimer()
 
