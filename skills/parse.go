@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strconv"
 	"strings"
 	"unicode"
 
@@ -294,10 +295,11 @@ func batchOf(node *yaml.Node) (*events.Batching, error) {
 		case given[f.key]:
 			return nil, fmt.Errorf("%s is given twice", f.key)
 		case f.key == "max":
-			err := f.value.Decode(&b.Max)
-			if err != nil || f.value.ShortTag() != "!!int" || b.Max < 1 {
+			most, err := strconv.Atoi(textOf(f.value))
+			if err != nil || most < 1 {
 				return nil, errors.New("max must be a whole number, 1 or more")
 			}
+			b.Max = most
 		case texts[f.key] == nil:
 			return nil, fmt.Errorf("unknown key %q; %s", text.Line(f.key, 40), text.Hint(f.key, []string{"key", "quiet", "max_wait", "max"}))
 		case f.key == "key" && !strings.Contains(textOf(f.value), "{{"):
