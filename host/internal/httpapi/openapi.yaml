@@ -617,7 +617,7 @@ paths:
         "200":
           description: Under the scheme slack, the event is stored and the body is empty, or the body is Slack's challenge.
           content:
-            text/plain: {}
+            text/plain: {schema: {type: string}}
         "202": {$ref: "#/components/responses/Emitted"}
         "401": {$ref: "#/components/responses/Problem"}
         "404": {$ref: "#/components/responses/Problem"}
