@@ -41,9 +41,6 @@ type Rate struct {
 	High  float64 `json:"high"`
 }
 
-// Overlaps reports whether the intervals of two rates do.
-func (r Rate) Overlaps(other Rate) bool { return r.Low <= other.High && other.Low <= r.High }
-
 // add counts a trial. runs is how many independent ones there are, which is fewer than Of if some repeat a run.
 func (r *Rate) add(counts bool, runs int) {
 	const z = 1.96

@@ -68,7 +68,7 @@ agents:
 `
 	var calls atomic.Int32
 	counted := func(name string) tools.Tool {
-		return tool(name, func(_ context.Context, call tools.Call) (string, error) {
+		return tools.Func(name, "", func(_ context.Context, call tools.Call, _ map[string]any) (string, error) {
 			calls.Add(1)
 			return string(call.Arguments), nil
 		})

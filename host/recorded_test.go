@@ -39,7 +39,9 @@ agents:
   default: {model: main/m, permissions: {tools: {allow: [pay]}, subagents: {allow: [helper]}}}
   helper: {model: main/m, permissions: {tools: {allow: [pay]}}}
 `
-	r.start(2, config, tool("pay", func(context.Context, tools.Call) (string, error) { return fmt.Sprint("paid ", paid.Add(1)), nil }))
+	r.start(2, config, tools.Func("pay", "", func(context.Context, tools.Call, map[string]int) (string, error) {
+		return fmt.Sprint("paid ", paid.Add(1)), nil
+	}))
 	original := r.run(keel.Prompt{Text: "pay"})[0].Run
 
 	fork := r.fork(original, keel.Fork{At: 1, Recorded: true})

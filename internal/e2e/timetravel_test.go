@@ -98,6 +98,7 @@ func TestTimeTravelFromTheCommandLine(t *testing.T) {
 	assert.Contains(t, kctl(0, "retry", "--since", "1h"), "No runs to retry")
 	assert.Contains(t, kctl(1, "retry", run), "it completed")
 	assert.Contains(t, kctl(0, "fork", run, "--at", "1", "--model", "main/other", "--result", "pay=declined"), "other: declined")
+	assert.Contains(t, kctl(0, "fork", failed, "--recorded"), "pay ok (recorded): paid 1")
 	assert.Contains(t, kctl(1, "fork", run, "--at", "9"), "choose one from 1 to 1")
 	assert.EqualValues(t, 1, paid.Load())
 

@@ -77,9 +77,9 @@ func findings(r backtest.Report) []string {
 		lines = append(lines, fmt.Sprintf("Steps, tokens, dollars and time are of the %s whose new run reached its end.", text.Count(n, "run")))
 	}
 	if s.Noise.Of > 0 {
-		reading := "The candidate's rate is outside that range, so it is not noise."
-		if s.Noise.Overlaps(s.Differs) {
-			reading = "The ranges overlap, so the candidate's rate may be noise."
+		reading := "So what differs under the candidate may be noise."
+		if s.Differs.Low > s.Noise.High {
+			reading = "The candidate differs more often than noise explains."
 		}
 		lines = append(lines, "The unchanged config differs from itself: "+rate(s.Noise)+". "+reading)
 	}
