@@ -112,12 +112,7 @@ func activeRun(ctx context.Context, agent, chat string) (doors.Snapshot, error) 
 
 // mayAnswer reports whether there are waits, and the caller may answer them all.
 func mayAnswer(c *auth.Client, waits []doors.Wait) bool {
-	return len(waits) > 0 && !slices.ContainsFunc(waits, func(w doors.Wait) bool {
-		if w.Kind == doors.ClientTool {
-			return !c.May(auth.Converse)
-		}
-		return !c.May(auth.Answer) || w.Kind == doors.Approval && c.Caller().Role == events.CallerUser && !w.Self
-	})
+	return len(waits) > 0 && !slices.ContainsFunc(waits, func(w doors.Wait) bool { return !w.MayAnswer(c) })
 }
 
 // answer settles the calls that a page has answered, and streams the rest of the same message.

@@ -83,13 +83,16 @@ func (m *model) control(t *testing.T) string {
 	return server.URL
 }
 
+// careful is an agent whose client tool needs approval.
+const careful = "  careful: {model: main/m, permissions: {tools: {allow: [locate]}}, approve: [{tool: locate, self: true}]}\n"
+
 func TestUseChat(t *testing.T) {
 	keeltest.NeedsNode(t)
 	for _, version := range []string{"6", "7"} {
 		t.Run("ai "+version, func(t *testing.T) {
 			t.Parallel()
 			m := &model{}
-			m.rig = doortest.New(t, doortest.Options{Model: m.answer})
+			m.rig = doortest.New(t, doortest.Options{Model: m.answer, Config: careful})
 			settings, err := json.Marshal(map[string]string{
 				"version": version, "url": m.rig.URL, "control": m.control(t), "operator": m.rig.Token,
 				"ann": m.rig.Key(events.CallerUser, "ann"), "approver": m.rig.Key(events.CallerApprover, "pat"),

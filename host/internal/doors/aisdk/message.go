@@ -3,7 +3,6 @@ package aisdk
 import (
 	"context"
 	"encoding/json"
-	"fmt"
 	"net/http"
 	"strconv"
 
@@ -224,10 +223,8 @@ func (m *message) end(end events.RunEnded, finish events.Finish) {
 		m.send(chunk{Type: "finish", FinishReason: "length"})
 	case finish == events.FinishFiltered:
 		m.send(chunk{Type: "finish", FinishReason: "content-filter"})
-	case end.Error != nil:
-		m.send(chunk{Type: "error", ErrorText: end.Error.Message})
 	case end.Status != events.StatusCompleted:
-		m.send(chunk{Type: "error", ErrorText: fmt.Sprintf("the run ended as %s before it had an answer", end.Status)})
+		m.send(chunk{Type: "error", ErrorText: doors.Failure(end)})
 	default:
 		m.send(chunk{Type: "finish", FinishReason: "stop"})
 	}

@@ -15,12 +15,12 @@ class State {
 
 export class Page extends ai.AbstractChat {
   // run makes resumeStream() name a run, and transport adds to the transport's options.
-  constructor({ key = settings.ann, messages = [], run, transport, ...options } = {}) {
+  constructor({ agent = "default", key = settings.ann, messages = [], run, transport, ...options } = {}) {
     const posts = [], finishes = [];
     super({
       state: new State(messages),
       transport: new ai.DefaultChatTransport({
-        api: settings.url + "/v1/agents/default/ui",
+        api: `${settings.url}/v1/agents/${agent}/ui`,
         headers: { Authorization: "Bearer " + key, Connection: "close" },
         fetch: (url, init) => (init.body && posts.push(init.body), fetch(url, init)),
         prepareReconnectToStreamRequest: run && (({ api, id }) => ({ api: `${api}/${id}/stream?run=${run}` })),

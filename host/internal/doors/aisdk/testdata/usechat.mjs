@@ -169,6 +169,21 @@ test("the page runs its own tools, once", async () => {
   assert.deepEqual([calls, reloaded.posts], [["locate", "photograph"], []]);
 });
 
+test("a tool of the page's that needs approval runs only after it", async () => {
+  const calls = [];
+  const onToolCall = ({ toolCall }) => {
+    calls.push([toolCall.toolName, Boolean(toolCall.dynamic)]);
+    page.addToolOutput({ tool: toolCall.toolName, toolCallId: toolCall.toolCallId, output: "Oslo" });
+  };
+  const page = new Page({ agent: "careful", onToolCall });
+  await page.say("call locate");
+  assert.deepEqual(calls, []);
+  await page.approve("locate");
+  await page.settled(3);
+  assert.deepEqual([calls, page.text, page.posts.length, (await heard()).at(-1)], [[["locate", false]], "Done.", 3, "Oslo"]);
+  await page.validate();
+});
+
 test("a question is a tool of the page's, and outlasts a reload", async () => {
   const first = new Page();
   await first.say("call ask_user");
