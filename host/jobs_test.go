@@ -15,6 +15,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/keel-agents/keel"
+	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/host"
 	"github.com/keel-agents/keel/internal/keeltest"
@@ -144,4 +145,30 @@ func TestAJobIsAnsweredByHandOrCancelled(t *testing.T) {
 	assert.Contains(t, r.say("", "build {}").Output, "--public-url")
 	_, err = host.Start(r.ctx, r.inNewFolder().options(oneAgent, host.Options{PublicURL: "keel.example"}))
 	require.ErrorContains(t, err, "the public URL must be like")
+}
+
+func TestErasingARunTakesItsJobsResults(t *testing.T) {
+	r := newRig(t, callsAsTold)
+	require.NoError(t, r.startWith(oneAgent, host.Options{}).Close())
+	_, err := r.nc.Request(bus.JobResultSubject("r_gone", "token"), []byte("about ann"), keeltest.Patience)
+	require.NoError(t, err)
+	require.Equal(t, []string{"KEEL_RESULTS"}, r.streamsWith("about ann"))
+	require.NoError(t, r.bus().Runs.Erase(r.ctx, "r_gone", 0))
+	assert.Empty(t, r.streamsWith("about ann"))
+}
+
+func TestATriggeredRunHasNoClientToolsAndSeesNoResultURL(t *testing.T) {
+	r := newRig(t, callsAsTold)
+	r.writeSkill("audit", `trigger: {type: event, event: jobs.scan, session: '{{ "Keel-Result-Subject" in headers ? "leaked" : "clean" }}'}`, "Note it.")
+	r.start(1, strings.Replace(oneAgent, "permissions: {", `permissions: {skills: {allow: ["*"]}, `, 1)+"tools:\n  locate: {client: true}\n")
+	ended := r.subscribe("keel.run.default.*.*.run.ended")
+	keeltest.Eventually(t, "the trigger to watch", func() bool {
+		watched, _ := r.bus().Streams.Captures(r.ctx, "jobs.scan")
+		return watched
+	})
+	require.NoError(t, r.nc.PublishMsg(&nats.Msg{Subject: "jobs.scan", Data: []byte("scan"), Header: nats.Header{"Keel-Result-Subject": {"secret"}}}))
+	assert.Equal(t, "clean", ended().Session)
+	assert.NotContains(t, r.lastRequest().Tools, "locate")
+	r.say("", "hello")
+	assert.Contains(t, r.lastRequest().Tools, "locate")
 }

@@ -144,6 +144,9 @@ func (e *event) variable(name string) json.RawMessage {
 	case name == "headers":
 		first := map[string]string{}
 		for key := range e.Header {
+			if strings.HasPrefix(strings.ToLower(key), "keel-result-") {
+				continue // The event is a long job's call, and a template would put its credential in the log.
+			}
 			first[key], first[strings.ToLower(key)] = e.Header.Get(key), e.Header.Get(key)
 		}
 		return encode(first)
