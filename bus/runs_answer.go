@@ -62,7 +62,7 @@ const (
 	resultPrefix = "keel.result." // run, token
 )
 
-// ErrorHeader, on a job's result, says that the job failed, and why.
+// ErrorHeader says that the job whose result has it failed, and why.
 const ErrorHeader = "Keel-Error"
 
 func resultConfig(replicas int) jetstream.StreamConfig {

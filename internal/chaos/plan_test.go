@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"regexp"
+	"slices"
 	"strings"
 	"time"
 
@@ -190,6 +191,9 @@ func randomJob(rng *rand.Rand, name string, by entrance) *job {
 		{}, {{look}}, {{pay}}, {{look, pay, pay}}, {{look}, {pay}}, {{refund}}, {{refund, pay}},
 		{{nap}}, {{nap, pay}}, {{doze}}, {{delegate}}, {{await}}, {{await, look}}, {{inquire, locate}}, {{build, look}},
 	}...)
+	if by == byTrigger && slices.Contains(slices.Concat(j.steps...), locate) {
+		j.steps = [][]action{{inquire}} // Such a run has no sender to run a client tool.
+	}
 	if rng.IntN(12) == 0 {
 		j.steps = [][]action{{pick(rng, pay, delegate), hang}}
 		j.cancelAt = pick(rng, promptStored, events.TypeStepStart, events.TypeToolCall)
