@@ -186,7 +186,7 @@ func TestChatRefusals(t *testing.T) {
 	clash := talk("hi")
 	clash.Tools = []sdk.ChatCompletionToolUnionParam{sdk.ChatCompletionFunctionTool(sdk.FunctionDefinitionParam{Name: "refund"})}
 	_, err = r.sdk.Chat.Completions.New(r.ctx, clash)
-	r.refused(err, 400, "")
+	r.refused(err, 400, "the name of another tool")
 	_, err = r.sdk.Chat.Completions.New(r.ctx, talk("hi"))
 	r.refused(err, 429, "quota")
 }
@@ -216,6 +216,8 @@ func TestChatRunsTheCallersTools(t *testing.T) {
 		assert.Len(t, r.Model.Requests(), calls)
 		assert.Equal(t, effects+1, r.Effects.Load())
 	})
+
+	r.do(200, completions, `{"model": "default", "messages": [{"role": "user", "content": "hi"}], "tools": [{"type": "function", "function": {"name": "f", "parameters": {}}}]}`)
 
 	// The calls are another model's, so they are only history.
 	r.do(200, completions, `{"model": "default", "messages": [{"role": "user", "content": "hi"},

@@ -13,6 +13,8 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/tidwall/gjson"
+
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/host/internal/doors"
 	"github.com/keel-agents/keel/host/internal/httpapi"
@@ -172,6 +174,9 @@ type Function struct {
 func (r *Request) AddTool(kind string, f Function, choice json.RawMessage) error {
 	if kind != "function" {
 		return Invalid("a tool has the type %q, and only function is supported; give the agent its other tools in keel.yaml", text.Line(kind, 40))
+	}
+	if schema := gjson.ParseBytes(f.Parameters); schema.IsObject() && len(schema.Map()) == 0 {
+		f.Parameters = nil // OpenAI takes {} for no parameters.
 	}
 	if string(choice) != `"none"` {
 		r.Tools = append(r.Tools, events.ClientTool{Name: f.Name, Description: f.Description, Parameters: unlessNull(f.Parameters)})
