@@ -24,7 +24,7 @@ func TestTheLoopIsPure(t *testing.T) {
 	}
 	// These packages have impure parts too, so each name that the loop uses of them is listed.
 	allowedNames := map[string]string{
-		"time":      "Time Duration Nanosecond Millisecond Second Minute RFC3339",
+		"time":      "Time Duration Nanosecond Millisecond Second Minute Hour RFC3339",
 		"fmt":       "Append Errorf Sprintf",
 		"providers": "Backoff Delta Error Fault Incomplete Overflow Request Unavailable",
 		"skills":    "Access CheckWait Index ListToolName LoadToolName Skill ToolSpecs",
