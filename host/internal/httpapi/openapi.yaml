@@ -1341,6 +1341,7 @@ components:
       required: [name, tools, hosts]
       properties:
         name: {type: string}
+        description: {type: string}
         tools: {$ref: "#/components/schemas/Strings"}
         hosts: {$ref: "#/components/schemas/Strings"}
         max_running: {type: integer}
