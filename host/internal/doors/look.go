@@ -26,8 +26,6 @@ type Snapshot struct {
 	// Waits is set while it is paused, and End once it has ended.
 	Waits []Wait
 	End   *events.RunEnded
-	// Finish is that of the model's last response, once the run has ended.
-	Finish events.Finish
 	// From has [Follow] replay the run from its start, but for the pauses that are over.
 	From From
 
@@ -47,7 +45,7 @@ func Look(ctx context.Context, c *auth.Client, run string) (Snapshot, error) {
 			case Void:
 				s.Void = append(s.Void, u.Of)
 			case Ended:
-				s.Status, s.End, s.Finish = u.End.Status, &u.End, u.Finish
+				s.Status, s.End = u.End.Status, &u.End
 			}
 		}
 		return true

@@ -236,7 +236,7 @@ func TestStreams(t *testing.T) {
 	assert.True(t, thinking.lastChunk)
 
 	long := stream("long")
-	assert.Equal(t, "TASK_STATE_COMPLETED Too", long.outcome())
+	assert.Equal(t, "TASK_STATE_FAILED Too", long.outcome())
 	assert.Contains(t, long.notes, "cut off")
 
 	doomed := stream("hang").untilText("Wait")

@@ -119,7 +119,7 @@ func (s *streamer) end(u doors.Update) (out []a2a.Event) {
 		last.LastChunk = true
 		out = append(out, last)
 	}
-	status := s.setStatus(doors.Snapshot{Ref: s.began.Ref, Status: end.Status, Time: u.Time, End: &end, Finish: u.Finish})
+	status := s.setStatus(doors.Snapshot{Ref: s.began.Ref, Status: end.Status, Time: u.Time, End: &end})
 	status.Metadata = usageOf(end)
 	return append(out, status)
 }

@@ -81,9 +81,6 @@ func statusOf(task a2a.TaskInfoProvider, run doors.Snapshot) a2a.TaskStatus {
 	if run.End != nil && run.Status != events.StatusCompleted {
 		parts = append(parts, a2a.NewTextPart(doors.Failure(*run.End)))
 	}
-	if run.Status == events.StatusCompleted && run.Finish == events.FinishLength {
-		parts = append(parts, a2a.NewTextPart("The answer was cut off at the model's output limit."))
-	}
 	if parts != nil {
 		status.Message = a2a.NewMessageForTask(a2a.MessageRoleAgent, task, parts...)
 		status.Message.ID = fmt.Sprint(run.Run, "-", run.Time.UnixNano())

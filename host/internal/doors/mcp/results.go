@@ -40,7 +40,7 @@ type runState struct {
 	Run     string        `json:"run"`
 	Session string        `json:"session,omitempty"`
 	Status  events.Status `json:"status"`
-	// Output and Result are the answer of a run that has completed, and Message is what else there is to say.
+	// Output and Result are the answer of a run that has completed, and Message is about any other.
 	Output  string          `json:"output,omitempty"`
 	Result  json.RawMessage `json:"result,omitempty"`
 	Message string          `json:"message,omitempty"`
@@ -67,16 +67,10 @@ func (req *request) resultOf(run doors.Snapshot) *result {
 		}
 	case run.Status == events.StatusCompleted:
 		state.Output, state.Result, state.Usage = run.End.Output, run.End.Result, &run.End.Usage
-		if run.Finish == events.FinishLength {
-			state.Message = "The answer was cut off at the model's output limit."
-		}
 	default:
 		state.Message, state.Usage, res.IsError = doors.Failure(*run.End), &run.End.Usage, true
 	}
 	res.Content = textContent(cmp.Or(state.Output, state.Message))
-	if state.Output != "" && state.Message != "" {
-		res.Content = append(res.Content, textContent(state.Message)...)
-	}
 	return res
 }
 
