@@ -1107,6 +1107,9 @@ components:
         skills: {$ref: "#/components/schemas/Strings"}
         skill: {type: string}
         attachments: {type: array, items: {$ref: "#/components/schemas/Attachment"}}
+        history: {type: array, maxItems: 10000, items: {$ref: "#/components/schemas/Message"}, description: "The conversation as the sender has it. The session branches where the user's messages differ."}
+        follows: {type: string, description: An ended run of the session to go on from.}
+        instructions: {type: string, description: "Text for this run only, which the model gets as a user's message."}
         output_schema: {type: object}
         sections: {type: object, additionalProperties: {type: [string, "null"]}, description: "Like state and model, it needs an operator or a key for users."}
         state: {type: object}
