@@ -106,9 +106,13 @@ agents:
 	r.collect(rewritten)
 	forked := r.fork(rewritten, keel.Fork{At: 1, Recorded: true})[0].Run
 	asked := []string{question, client, corrected, withdrawn, steered, rewritten, forked}
-	for _, run := range append(asked, joined, hooked) {
+	for _, run := range append(asked, hooked) {
 		r.collect(run)
 	}
+	keeltest.Eventually(t, "the prompt that joined to end", func() bool {
+		ended, err := r.client.Ended(r.ctx, joined)
+		return err == nil && ended
+	})
 	callsBefore, requests := calls.Load(), len(r.model.Requests())
 
 	results := r.backtest(base, all...)
