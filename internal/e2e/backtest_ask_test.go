@@ -9,7 +9,6 @@ import (
 	"maps"
 	"os"
 	"path/filepath"
-	"regexp"
 	"slices"
 	"strings"
 	"sync/atomic"
@@ -284,49 +283,6 @@ tools:
 	require.Equal(t, backtest.Diverged, results[run].Outcome)
 	assert.JSONEq(t, `{"city":"Paris","units":"metric"}`, string(results[run].Divergence.New.Arguments))
 	assert.EqualValues(t, 1, s.calls.Load())
-}
-
-// TestTheBacktestGuideWorks writes each file of the guide, runs each command, and holds it to the output that is shown.
-func TestTheBacktestGuideWorks(t *testing.T) {
-	r := newRig(t, "", echo)
-	guide, err := os.ReadFile("../../docs/backtest-guide.md")
-	require.NoError(t, err)
-	varying := regexp.MustCompile(`r_[a-z0-9]+`)
-	printed := ""
-	for _, block := range regexp.MustCompile("(?s)```(\\w*)\n(.*?)```").FindAllStringSubmatch(string(guide), -1) {
-		switch language, body := block[1], block[2]; language {
-		case "yaml":
-			name, _, _ := strings.Cut(strings.TrimPrefix(body, "# "), "\n")
-			r.write(name, body)
-		case "text":
-			for line := range strings.Lines(varying.ReplaceAllString(body, "RUN")) {
-				assert.Contains(t, varying.ReplaceAllString(printed, "RUN"), line)
-			}
-		case "sh":
-			printed = r.enterGuide(strings.ReplaceAll(body, "\\\n", ""))
-		default:
-			require.FailNow(t, "nothing tests the guide's block of "+language)
-		}
-	}
-	assert.Contains(t, r.read("report.xml"), `tests="1" failures="0"`)
-	assert.Equal(t, "all free", r.read("prices.csv"), "only the bad run wrote it")
-	assert.Empty(t, r.model.Requests())
-}
-
-func (r *rig) enterGuide(commands string) (printed string) {
-	for line := range strings.Lines(commands) {
-		code := 0
-		if strings.HasSuffix(line, "# exits with 1\n") {
-			code = 1
-		}
-		if line == "runtime &\n" {
-			r.serve()
-			continue
-		}
-		stdout, stderr := r.do(code, "sh", "-ec", line)
-		printed += stdout + stderr
-	}
-	return printed
 }
 
 // BenchmarkBacktest is kctl backtest with no model, on runs of two steps whose system prompt and

@@ -159,7 +159,11 @@ func (r *rig) await(out *output, text string) {
 
 // serve starts a runtime, and returns when it is ready and the test is connected to it.
 func (r *rig) serve(args ...string) *process {
-	p := r.spawn("runtime", args...)
+	return r.connect(r.spawn("runtime", args...))
+}
+
+// connect waits until a runtime is ready, and connects the test to it.
+func (r *rig) connect(p *process) *process {
 	r.await(&p.stdout, "Keel is ready")
 	if r.nc == nil {
 		var err error
