@@ -1,4 +1,4 @@
-# The image of runtime and kctl. docs/deploy.md says how to run it.
+# The image of runtime and kctl. docs/guide-production.md says how to run it.
 FROM --platform=$BUILDPLATFORM golang:1.26-alpine AS build
 ARG TARGETOS TARGETARCH
 WORKDIR /src

@@ -44,7 +44,7 @@ func anchorsOf(t *testing.T, page string) (anchors []string) {
 }
 
 func TestTheManualsLinksLeadSomewhere(t *testing.T) {
-	for _, page := range pagesOf(t, "README.md", "docs/*.md", "examples/README.md", "examples/*/README.md") {
+	for _, page := range pagesOf(t, "*.md", "docs/*.md", "examples/README.md", "examples/*/README.md") {
 		for _, link := range linkTarget.FindAllStringSubmatch(codeSpan.ReplaceAllString(proseOf(t, page), ""), -1) {
 			if strings.Contains(link[1], "://") {
 				continue

@@ -1,9 +1,3 @@
-// Bench measures Keel beside other durable runtimes, and as it grows. It prints
-// Markdown, and needs Linux. The method is in docs/performance.md. Begin with the list of rows
-// in options.go; systems.go lists the workers that they measure.
-//
-//	go -C bench run .               # the comparison
-//	go -C bench run . -rows scale   # Keel as it grows
 package main
 
 import (

@@ -1,24 +1,3 @@
-// Package bus is how Keel uses NATS and JetStream. Applications use the client in the root
-// package; this one is for those who extend the runtime, or read its streams directly.
-//
-// [New] returns a [Bus], whose fields are the parts of the package. Each part is in the
-// files that are named for it. A prompt passes through them in this order:
-//
-//  1. [Inbox] stores the prompt until its session is free.
-//  2. [Queues] delivers it, and every later piece of work, to one worker at a time.
-//  3. [Runs] holds the log that the run writes, and lets clients read and follow it.
-//  4. [Archive] takes the log, and the run's turn in [Sessions], once they are old.
-//
-// Begin with append.go. Every write to a log is a compare-and-set on the run's last
-// sequence, which is why a run survives a killed or frozen worker. Then read
-// queues_consumer.go, for how the work of such a worker reaches another.
-//
-// The parts are built on [Streams], which reads from a stream's leader and guards writes.
-// subjects.go has the subjects, and store.go the streams. All handling of a damaged store
-// is in damage.go, and can be left for last.
-//
-// Each round trip to the server times out after 5 seconds, or sooner if its context ends.
-// An iterator ends after the first error that it yields.
 package bus
 
 import (

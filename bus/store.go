@@ -13,7 +13,7 @@ import (
 	"github.com/nats-io/nats.go/jetstream"
 )
 
-// The streams that other packages name. docs/storage.md lists them all.
+// The streams that other packages name. The package comment lists them all.
 const (
 	// PromptStream holds the [Inbox].
 	PromptStream = "KEEL_PROMPTS"

@@ -126,7 +126,7 @@ func parseSequence(written string) (s Sequence, err error) {
 // Type is an event's CloudEvents type. It always has two tokens, since it is part of NATS subjects.
 type Type string
 
-// To add a type of event (docs/extending.md has each step in full):
+// To add a type of event (CONTRIBUTING.md has each step in full):
 //
 //  1. Give it a constant below, an entry in decoders, and a data type with a Type method.
 //     If it sets a waiting run going, add it to HandoffTypes.

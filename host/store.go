@@ -124,7 +124,7 @@ func (h *Host) connect(context.Context) (err error) {
 // explainDenied names the permission whose lack made a start fail. NATS only lets such a request time out.
 func (h *Host) explainDenied(err error) error {
 	if h.nc != nil && errors.Is(h.nc.LastError(), nats.ErrPermissionViolation) {
-		return fmt.Errorf("%w; give this NATS user a worker's permissions, which docs/cluster.md lists", h.nc.LastError())
+		return fmt.Errorf("%w; give this NATS user a worker's permissions, which docs/operations.md lists", h.nc.LastError())
 	}
 	return err
 }

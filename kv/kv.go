@@ -1,23 +1,3 @@
-// Package kv holds what Keel keeps in JetStream key-value buckets. Applications use the client
-// in the root package; this one is for those who extend the runtime.
-//
-// [New] returns a [Store], whose methods are in one file for each kind of value:
-//
-//   - sessions.go and turns.go: each session's head, and the turns that it points to. Begin here.
-//   - answers.go: a model's answer, while it waits for hooks to check it.
-//   - registry.go: what workers can run, and the agents that runs have pinned.
-//   - triggers.go: each trigger's record and lease, and the events that runs wait for.
-//   - notes.go and erasures.go: what agents remember of a user, and requests to erase one.
-//   - scores.go: the feedback on each run.
-//   - logins.go: the tokens of logins to MCP servers.
-//   - outbox.go: the events that wait to be posted to an endpoint.
-//   - rates.go: the rate limits that all workers share.
-//   - usage*.go: the totals of runs, tokens and dollars. quotas.go has the counts of runs under quotas.
-//   - dedup.go: records that make a repeated request count once.
-//
-// A value is msgpack in an envelope with a format version. One over [bus.MaxInline] is stored
-// in [bus.Blobs]. Any read may return [bus.ErrNewerFormat], or [bus.ErrNoStreams] if its bucket
-// is missing. A corrupt value is reported, and then reads as missing: see damage.go.
 package kv
 
 import (

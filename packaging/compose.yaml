@@ -1,4 +1,4 @@
-# One runtime with its own store. docs/deploy.md has the steps.
+# One runtime with its own store. docs/guide-production.md has the steps.
 name: keel
 
 services:

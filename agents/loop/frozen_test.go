@@ -34,7 +34,7 @@ func TestFrozenRunsVerify(t *testing.T) {
 	for _, path := range frozenSets(t) {
 		for _, run := range readFrozenRuns(t, path) {
 			assert.NoError(t, loop.Verify(run.Events),
-				`%s in %s: the loop decides an old run differently; see "A change to what the loop decides" in docs/extending.md`, run.Name, path)
+				`%s in %s: the loop decides an old run differently; see "A change to what the loop decides" in CONTRIBUTING.md`, run.Name, path)
 		}
 	}
 }

@@ -1,19 +1,3 @@
-// Package embedded runs a NATS server with JetStream inside the process, and makes its store
-// safe against a second server, a kill, a power cut and a full disk. Begin with [Start].
-//
-// The server has no hooks around its writes to disk. So it opens no port of its own: every client
-// comes through a connection of this package's (conn.go), which acts before a write goes in and
-// before an acknowledgement comes out. The other files each make up for one thing:
-//
-//   - store.go locks the store, since two servers on one lose writes.
-//   - flush.go and folders.go flush the folders, which the server does not.
-//   - disk.go keeps the server's writes from finding the disk full.
-//   - repair.go finishes the writes that a kill has cut short.
-//   - scrub.go and record.go overwrite the corrupt records that the server cannot remove.
-//   - wipe.go overwrites the removed messages that the server leaves in its files.
-//   - health.go notices a server that has stopped storing.
-//
-// process.go has the settings of the Go runtime that suit the server, for a main package to apply.
 package embedded
 
 import (

@@ -48,7 +48,7 @@ var (
 // wordsInUserDocs returns the words of the code in the manual and the examples. It goes
 // by spelling alone, so a name may be promised that they show only for another type.
 func wordsInUserDocs(t *testing.T) map[string]bool {
-	forDevelopers := []string{"architecture.md", "compatibility.md", "performance.md", "storage.md", "testing.md"}
+	forDevelopers := []string{"architecture.md", "performance.md"}
 	words := map[string]bool{}
 	for _, pattern := range []string{"README.md", "docs/*.md", "example_test.go", "*/example_test.go", "examples/*/*.go", "examples/internal/*/*.go"} {
 		paths, err := filepath.Glob(filepath.Join("..", "..", pattern))

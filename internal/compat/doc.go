@@ -1,2 +1,2 @@
-// Package compat has only tests, which hold Keel to docs/compatibility.md.
+// Package compat has only tests, which hold Keel to "Later releases" in docs/promises.md.
 package compat

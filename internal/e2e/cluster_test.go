@@ -36,7 +36,7 @@ func (r *rig) startNATS(config string) keeltest.NATS {
 }
 
 func TestTheDocumentedPermissionsAreEnough(t *testing.T) {
-	doc, err := os.ReadFile("../../docs/cluster.md")
+	doc, err := os.ReadFile("../../docs/operations.md")
 	require.NoError(t, err)
 	_, block, _ := strings.Cut(string(doc), "```text\n")
 	block, _, _ = strings.Cut(block, "```")

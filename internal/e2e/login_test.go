@@ -22,7 +22,7 @@ import (
 )
 
 func TestAnMCPLoginOutlastsKillsAndStaysSecret(t *testing.T) {
-	doc, err := os.ReadFile("../../docs/cluster.md")
+	doc, err := os.ReadFile("../../docs/operations.md")
 	require.NoError(t, err)
 	_, permissions, _ := strings.Cut(string(doc), "```text\n")
 	permissions, _, _ = strings.Cut(permissions, "```")

@@ -1,6 +1,6 @@
 // Package console serves the browser console. It is only files: the page reads and
 // changes everything through the HTTP API, with the user's token. [Handler] serves the folder
-// static, which docs/extending.md maps.
+// static, which CONTRIBUTING.md maps.
 package console
 
 import (

@@ -1,11 +1,3 @@
-// Package index keeps a SQLite file from which a runtime answers lists, counts and searches.
-//
-// It is only a cache. Whenever the file cannot be trusted, it is removed and built again from the
-// store, and until that is done clients read the store themselves. Package listing has that
-// choice, and defines what a list holds.
-//
-// Begin with [Index.serve]. follow.go reads the log, write.go folds it into the tables of
-// schema.sql, and query.go and scan.go read them.
 package index
 
 import (

@@ -1,8 +1,3 @@
-// Package telemetry turns the events that a worker stores into Prometheus metrics
-// and OpenTelemetry spans. Only one worker stores each, so nothing is counted twice,
-// and nothing is held between events, so a run may move or its worker die.
-//
-// Begin at [Telemetry.Stored], which the worker calls for each event.
 package telemetry
 
 import (

@@ -1,4 +1,4 @@
-# One runtime with its own store. docs/deploy.md has the steps.
+# One runtime with its own store. docs/guide-production.md has the steps.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:

@@ -1,4 +1,4 @@
-# Workers on your own NATS cluster. docs/deploy.md has the steps.
+# Workers on your own NATS cluster. docs/guide-production.md has the steps.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:
