@@ -26,10 +26,17 @@ import (
 //
 // A sub-agent's run is a tool call, and passes through tool middleware instead. Only Check is
 // called for it, since its answer is in its caller's log.
+//
+// Give every process the same hooks. One that has no Check or no Answer leaves an agent's runs to
+// those that have, while any is up and for 15 seconds after. A run that began with a Check ends with
+// an error if no process has one any more. Verifying a run needs no hook, since the verdict is logged.
 type Hook struct {
 	// Before may change the prompt, but for its id and session, before anything of
 	// it is in the run's log. An error refuses it: the run ends with that error.
 	// A fork or a retry keeps the prompt that its run had, so there only an error counts.
+	//
+	// It is also called for the prompt's instructions, and for each user message that its history adds
+	// to the session, as the Text of a prompt of its own. One that is refused is replaced by a note.
 	Before func(ctx context.Context, run events.Ref, prompt *events.Prompt) error
 	// Answer may answer the prompt in place of the model, or return "" to pass. Its answer goes
 	// through every Check, must fit the output schema, and joins the session as any other does.
@@ -40,6 +47,9 @@ type Hook struct {
 	//
 	// If any hook has a Check, runs publish no chunks, and the model's text reaches their logs only
 	// through it. The output schema is applied afterwards, so Text may not fit it yet.
+	// Text beside tool calls, an answer that was cut off and the final reasoning are dropped. The
+	// original answer is stored only until the run ends (if over 256 KiB, until the run is deleted),
+	// so save it here to audit it. Text that is empty or breaks the schema after a change ends the run.
 	Check func(ctx context.Context, run events.Ref, answer *Draft) error
 	// After is called once the run has ended, however it did.
 	After func(ctx context.Context, run events.Ref, ended events.RunEnded)

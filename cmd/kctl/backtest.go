@@ -47,7 +47,26 @@ func (a *app) backtest() *cobra.Command {
 match, or files that replay --json saved. With --ask it asks the model again from the first request that differs, and
 gives each call its recorded result. It never runs a tool, sends a reply, or changes a session.
 
-It exits with 1 if a check fails or, with no checks, if anything differs.`,
+It exits with 1 if a check fails or, with no checks, if anything differs. Finding no run is an error too.
+
+A recorded result answers one call, unless its tool is idempotent, so a second payment diverges. The tools todo,
+list_skills and load_skill are answered anew. A run in which no request differs costs nothing.
+
+kctl calls the providers itself, with the candidate's keys, and shares requests_per_minute with the runtime. It needs
+no secret of any tool. Of a model's options.extra it accepts only fields that shape an answer, such as top_p and seed,
+since others could make the provider run a tool. The options web_search and search only read, and stay on.
+--max-dollars needs a price for every model. Runs that it leaves untested make the command exit with 1. Answers are kept
+until the backtest finishes: in the store, or in a hidden file beside a saved run.
+
+In --expect:
+  output, result   the answer as text, and as JSON if there is an output schema (otherwise null)
+  calls            each with name, arguments, step, status, and approval if it waits for a person
+  usage            input, output, cached and dollars, without those of sub-agents
+  status           how it ended, which is "stopped" if it diverged
+  steps, seconds   its steps, and its time in model and tool calls
+  before           all of these for the recorded run
+A run that diverged is checked as far as it went, and is not judged. One that failed fails every check, and so does
+one whose requests differ if --ask is not given.`,
 		Example: `  kctl backtest --agent support --since 7d --config new.yaml
   kctl backtest --since 7d --sample 50 --ask --model main/other-id --max-dollars 2 --html report.html
   kctl backtest tests/*.jsonl --ask --expect '!calls.exists(c, c.name == "refund")' --junit report.xml

@@ -133,7 +133,13 @@ func (a *app) env() *cobra.Command {
 		Use:   "env",
 		Short: "Print the shell lines that let nats and curl reach your runtime",
 		Long: `Prints shell lines that set NATS_URL (with the token), KEEL_URL and KEEL_HTTP_TOKEN, for a runtime that you
-have started on this machine. It waits for one that is starting. If you have several, name one with --server.`,
+have started on this machine. It waits for one that is starting. If you have several, name one with --server.
+
+NATS.js and other clients that take no token from a URL need that part of NATS_URL as their token option.
+
+Each runtime lists its addresses and tokens in the folder keel of your config folder: ~/.config or $XDG_CONFIG_HOME on
+Linux, ~/Library/Application Support on macOS, and %AppData% on Windows. kctl, runtime --nats and Go hosts look there
+when they are given no token, and send one only to the address of the live runtime that it belongs to.`,
 		Example: `  eval "$(kctl env)"
   curl -H "Authorization: Bearer $KEEL_HTTP_TOKEN" $KEEL_URL/v1/runs`,
 		Args: cobra.NoArgs,

@@ -21,7 +21,12 @@ func (a *app) erase() *cobra.Command {
 		Use: "erase", Short: "Remove all that came from a user or a tenant",
 		Long: `Removes a user's or a whole tenant's sessions, runs, notes and files, and cancels their runs. It cannot be undone.
 
-The runtime does the work, and finishes it even if it or kctl is killed. An embedded server restarts for a moment.`,
+The runtime does the work, and finishes it even if it or kctl is killed. An embedded server restarts for a moment,
+after waiting up to a minute for calls of NATS tools. The whole archive is read at least twice.
+
+--user alone means the user of that name who has no tenant. What has no caller cannot be erased this way.
+The folders that go are the caller's default one, and those that a workspace names by session, or by caller.tenant and
+caller.user as whole folder names. The answer lists what is out of reach.`,
 		Example: "  kctl erase --tenant acme --user ann --dry-run\n  kctl erase --tenant acme",
 		Args:    cobra.NoArgs,
 		PreRunE: func(*cobra.Command, []string) error {

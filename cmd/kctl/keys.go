@@ -37,7 +37,12 @@ func (a *app) addKey() *cobra.Command {
 		Use: "add NAME", Short: "Make a key, and print it once",
 		Long: `Makes a key to the HTTP API, and prints it alone on standard output. Only its hash is stored.
 
-The key's user is NAME. To replace a key, revoke it and add it again: the new one has the old one's sessions.`,
+The key's user is NAME, which is unique over all tenants. To replace a key, revoke it and add it again: the new one has
+the old one's sessions, so give another person another name.
+
+With --for-users, a request with no Keel-User header is NAME's own. Any other key gets 403 for that header.
+With --agents, the key can also read, cancel and approve the runs of those agents' sub-agents, as far as its role allows.
+It cannot prompt such a sub-agent, fork its runs or read its sessions, and GET /v1/runs leaves those runs out.`,
 		Example: `  KEY=$(kctl keys add ann --role user --tenant acme --agents 'support-*' --expires 90d)
   curl -H "Authorization: Bearer $KEY" $KEEL_URL/v1/runs`,
 		Args: cobra.ExactArgs(1),

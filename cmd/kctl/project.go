@@ -201,7 +201,11 @@ func (a *app) test() *cobra.Command {
 		Use:   "test FILE...",
 		Short: "Check saved runs against today's config and skills",
 		Long: `Checks runs that were saved with replay --json against today's config, skills and AGENTS.md. It needs no server,
-key or model. It shows how each request would change, and which calls would now be denied or need approval.`,
+key or model. It shows how each request would change, and which calls would now be denied or need approval.
+
+It also compares whether a limit, a compaction or the output schema would step in. MCP tools are taken to be as they
+were, under today's permissions. An agent that names no model keeps the run's. A tool that only another process serves
+shows as removed, so check such a run with hosttest.Check in Go.`,
 		Example: "  kctl replay --json r_c3tmqeuzrkmy5s6bbbhvwfxo > tests/refund.jsonl\n  kctl test tests/*.jsonl\n  kctl test --update tests/refund.jsonl",
 		Args:    cobra.MinimumNArgs(1),
 		RunE: func(_ *cobra.Command, files []string) error {

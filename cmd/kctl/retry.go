@@ -32,7 +32,11 @@ func (a *app) retry() *cobra.Command {
 		Short: "Take failed runs up again from their last stored step",
 		Long: `Takes each run up again in its session, as a new run that keeps its stored results, under today's config.
 It prints the new runs, and does not wait for them. Filters choose among the runs that ended with an error, unless
---status says otherwise, and pass over those that have been retried.`,
+--status says otherwise, and pass over those that have been retried.
+
+The model is not told what an unfinished sub-agent did, so a call that is not idempotent waits for approval if that
+sub-agent made the same one. If the session has gone on, the retry follows its later turns. A prompt that was refused
+as invalid was not kept, and must be sent again.`,
 		Example: "  kctl retry r_c3tmqeuzrkmy5s6bbbhvwfxo\n  kctl retry --agent support --since 2h --dry-run",
 		PreRunE: func(_ *cobra.Command, args []string) error {
 			if (len(args) > 0) == filter.isSet() {
@@ -121,7 +125,11 @@ func (a *app) fork() *cobra.Command {
 		Long: `Starts a run in a new session that keeps the steps before STEP, and prints as ask does. None of those steps runs again,
 later turns are left out, and the original is untouched. From STEP on, tools run for real, under today's config.
 A call that is not idempotent waits for approval, which says whether the original made it, unless --live is given.
-With --recorded, a call that the original made gets its result from the log, and does not run.`,
+With --recorded, a call that the original made gets its result from the log, and does not run. Repeated calls get
+their results in order, and then the last one again.
+
+"The original" includes its sub-agents, its retries and the runs that it was forked from, but not other forks or later
+prompts. --model, --system and the wait for approval do not apply to later prompts in the new session.`,
 		Example: `  kctl fork r_c3tmqeuzrkmy5s6bbbhvwfxo --at 3 --model main/other-id
   kctl fork r_c3tmqeuzrkmy5s6bbbhvwfxo --at 2 --result 'lookup_order={"status":"lost"}'`,
 		Args: cobra.ExactArgs(1),

@@ -30,6 +30,15 @@ func (a *app) runs() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "runs",
 		Short: "List, search or count runs, or print their events",
+		Long: `Lists the runs that meet every filter. A run is listed as soon as its prompt is stored. A status is queued, running,
+waiting, completed, max_steps, over_budget, cancelled or error. A sub-agent's words and tools count only for its own run.
+
+--since and --until apply to a run's start. --tool includes calls that were denied, and --model includes fallbacks.
+--user alone matches that name in every tenant. --score takes a name with <, <=, =, !=, >= or > and a number, or a name
+alone for any value. --sort cost puts runs with no price last, and --sort time includes waits.
+
+--events leaves out chunks. With no filter it prints all history, roughly oldest first, with overlapping runs
+interleaved. With a filter it prints one run after another.`,
 		Example: `  kctl runs
   kctl runs --agent support --status error,cancelled --since 2h
   kctl runs --search "refund 1042" --tool pay --sort cost

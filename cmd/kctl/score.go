@@ -23,7 +23,9 @@ func (a *app) score() *cobra.Command {
 	var run string
 	cmd := &cobra.Command{
 		Use: "score RUN [NAME VALUE]", Short: "Give a run a score, or list its scores",
-		Long: "Attaches feedback to a run, in place of your earlier score of that name. With only RUN, it lists the run's scores.",
+		Long: `Attaches feedback to a run, in place of your earlier score of that name. With only RUN, it lists the run's scores.
+
+Scores are erased with their run. They are not indexed, so --score and kctl usage slow down as more runs have them.`,
 		Example: `  kctl score r_c3tmqeuzrkmy5s6bbbhvwfxo helpful 0 --note "quoted the old price"
   kctl runs --score 'helpful<1'`,
 		Args: func(cmd *cobra.Command, args []string) (err error) {

@@ -30,7 +30,15 @@ func (a *app) usage() *cobra.Command {
 	var asCSV bool
 	cmd := &cobra.Command{
 		Use: "usage", Short: "Total the runs, tokens and dollars, with mean scores",
-		Long:    "Totals the runs, tokens and dollars, including those of runs that have been erased. Days are in UTC.\nWith --by spec, each row is one version of an agent.",
+		Long: `Totals the runs, tokens and dollars, including those of runs that have been erased. Days are in UTC.
+With --by spec, each row is one version of an agent. A prompt that changes its model or tools makes a version of its own.
+
+Each model call counts once, under the agent and the model that made it. That includes failed attempts, summaries and
+fallbacks, but not a call that a kill cut off, kctl llm or generated images. A model with no price adds no dollars.
+A run counts under the model that it began with.
+
+The table and the CSV have the eight most common scores, and --json has them all. In CSV, a name that a spreadsheet
+would run as a formula gets a ' before it.`,
 		Example: "  kctl usage --by tenant --since 30d\n  kctl usage --by user --tenant acme --csv > acme.csv",
 		Args:    cobra.NoArgs,
 		PreRunE: func(*cobra.Command, []string) (err error) {
