@@ -19,6 +19,8 @@ import (
 var (
 	// ErrKeyExists means that a key of that name exists, and is not revoked.
 	ErrKeyExists = errors.New("the key exists already")
+	// ErrBadKey means that a field of a key is invalid.
+	ErrBadKey = errors.New("cannot add the key")
 	// ErrUnknownKey means that no key has that name.
 	ErrUnknownKey = errors.New("no such key")
 )
@@ -37,10 +39,10 @@ var keyName = regexp.MustCompile(`^[\p{L}\p{N}._@+-]{1,128}$`)
 // The key's user is its name. So a key that is added with the name and tenant of a revoked one
 // has that one's runs and sessions, which is how to replace a key.
 //
-// It returns [ErrKeyExists], or an error that says which field is invalid.
+// It returns [ErrKeyExists], or [ErrBadKey] with the field that is invalid.
 func (c *Client) AddKey(ctx context.Context, key Key) (string, error) {
 	if err := checkKey(key); err != nil {
-		return "", err
+		return "", fmt.Errorf("%w: %w", ErrBadKey, err)
 	}
 	exists := fmt.Errorf("%w: %s; to replace it, revoke it and add it again", ErrKeyExists, key.Name)
 	record, err := c.store().APIKey(ctx, kv.APIKeyID(key.Name))

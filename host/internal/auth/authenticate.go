@@ -8,6 +8,7 @@
 //   - keys.go and oidc.go check the two kinds of credential beside the runtime's token.
 //   - identity.go has the roles, and what each reaches.
 //   - client.go has the operations, and prompt.go what a prompt may set.
+//   - delegate.go lets an operator make keys that reach no more than it does.
 //   - subagents.go extends a key for some agents to the runs that those call.
 //   - view.go is what the role user sees, and failures.go what it is told of an error.
 package auth
@@ -177,7 +178,7 @@ func (a *Authenticator) identifyJWT(ctx context.Context, p *provider, jwt string
 		}
 		return a.keys.checkNotReserved(ctx, caller)
 	}
-	return identity{Caller: caller, recheck: recheck}, recheck(ctx)
+	return identity{Caller: caller, expires: expires, recheck: recheck}, recheck(ctx)
 }
 
 // These three add up to less than the 2 s within which a revoked key must stop.

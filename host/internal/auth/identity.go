@@ -4,6 +4,7 @@ import (
 	"context"
 	"net/http"
 	"slices"
+	"time"
 
 	"github.com/keel-agents/keel"
 	"github.com/keel-agents/keel/bus"
@@ -18,7 +19,7 @@ type Permission int
 const (
 	// Administer is for what all tenants and agents share, such as events, triggers, skills and metrics.
 	Administer Permission = iota
-	// Operate is forking and retrying runs, and stating a prompt's caller.
+	// Operate is forking and retrying runs, stating a prompt's caller, and managing keys.
 	Operate
 	// Converse is prompting, cancelling, and deleting sessions.
 	Converse
@@ -44,6 +45,8 @@ type identity struct {
 	// agents is glob patterns for the only agents that it reaches, if there are any.
 	agents   []string
 	forUsers bool
+	// expires is when the credentials stop working, or zero for never.
+	expires time.Time
 	// recheck says why the credentials no longer pass. It is nil if they always will.
 	recheck func(context.Context) error
 }

@@ -51,7 +51,7 @@ func (k *keyring) identify(ctx context.Context, secret string) (identity, error)
 		return identity{}, err
 	}
 	return identity{
-		Caller: events.Caller{Tenant: key.Tenant, User: key.Name, Role: key.Role}, agents: key.Agents, forUsers: key.ForUsers,
+		Caller: events.Caller{Tenant: key.Tenant, User: key.Name, Role: key.Role}, agents: key.Agents, forUsers: key.ForUsers, expires: key.Expires,
 		recheck: func(ctx context.Context) error {
 			_, err := k.check(ctx, secret)
 			return err

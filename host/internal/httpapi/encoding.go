@@ -161,11 +161,11 @@ func statusOf(err error) int {
 		return http.StatusUnauthorized
 	case is(auth.ErrForbidden):
 		return http.StatusForbidden
-	case is(bus.ErrBadControl, keel.ErrBadCursor, keel.ErrBadFilter, keel.ErrBadScore, auth.ErrInvalid):
+	case is(bus.ErrBadControl, keel.ErrBadCursor, keel.ErrBadFilter, keel.ErrBadScore, keel.ErrBadKey, auth.ErrInvalid):
 		return http.StatusBadRequest
-	case is(keel.ErrUnknownRun, keel.ErrUnknownSession, keel.ErrUnknownTrigger, keel.ErrUnknownDelivery, keel.ErrUnknownBacktest, keel.ErrNoStep):
+	case is(keel.ErrUnknownRun, keel.ErrUnknownSession, keel.ErrUnknownTrigger, keel.ErrUnknownDelivery, keel.ErrUnknownBacktest, keel.ErrUnknownKey, keel.ErrNoStep):
 		return http.StatusNotFound
-	case is(keel.ErrEnded, keel.ErrNotWaiting, keel.ErrCannotTakeUp, keel.ErrSessionExists, keel.ErrBusy):
+	case is(keel.ErrEnded, keel.ErrNotWaiting, keel.ErrCannotTakeUp, keel.ErrSessionExists, keel.ErrKeyExists, keel.ErrBusy):
 		return http.StatusConflict
 	case is(nats.ErrMaxPayload):
 		return http.StatusRequestEntityTooLarge

@@ -168,3 +168,53 @@ func TestAddingListingAndRevokingKeys(t *testing.T) {
 	assert.NotZero(t, keys[0].Revoked)
 	assert.Zero(t, keys[1].Revoked)
 }
+
+func TestAKeyMakesNoKeyThatReachesMore(t *testing.T) {
+	const add = "POST /v1/keys"
+	r := newDesk(t, "")
+	expires := time.Now().Add(48 * time.Hour).UTC()
+	maker := r.addKey(keel.Key{Name: "op", Tenant: "acme", Role: events.CallerOperator, Agents: []string{"def*", "?"}, Expires: expires})
+	for limit, why := range map[string]string{
+		`"tenant": "globex"`: "acme", `"agents": ["*"]`: "def*", `"agents": ["default", "billing"]`: "def*", `"expires_in": "3d"`: "outlast",
+	} {
+		r.refused(403, why, add, `{"name": "wide", "role": "user", `+limit+`}`, maker...)
+	}
+	for _, limit := range []string{`"tenant": ""`, `"agents": []`, `"expires_in": ""`} {
+		r.do(400, add, `{"name": "wide", "role": "user", `+limit+`}`, root...)
+	}
+
+	heir := bearer(r.do(201, add, `{"name": "heir", "role": "operator"}`, maker...).Get("key").Str)
+	profile := r.do(200, "GET /v1/me", "", heir...)
+	assert.Equal(t, `["acme","heir",["def*","?"],["operate","converse","answer","inspect","read"]]`, profile.Get("[tenant,user,agents,may]").Raw)
+	assert.True(t, expires.Equal(profile.Get("expires").Time()))
+	r.do(201, add, `{"name": "narrow", "role": "viewer", "agents": ["default"], "expires_in": "1d"}`, maker...)
+
+	r.key("acme/all-agents", events.CallerViewer)
+	r.key("globex/gus", events.CallerUser, "default")
+	r.do(204, "DELETE /v1/keys/gus", "", root...)
+	assert.Equal(t, []string{"heir", "narrow", "op"}, r.listed(maker, "/v1/keys", "keys.#.name"))
+	assert.NotContains(t, r.raw(root, "/v1/keys"), "hash")
+	for _, name := range []string{"all-agents", "gus"} {
+		r.do(404, "DELETE /v1/keys/"+name, "", maker...)
+		r.do(409, add, `{"name": "`+name+`", "role": "user"}`, maker...)
+	}
+
+	r.do(204, "DELETE /v1/keys/heir", "", maker...)
+	keeltest.Eventually(t, "the revoked key to stop", func() bool {
+		status, _ := r.try("GET /v1/me", "", heir...)
+		return status == 401
+	})
+}
+
+// tourKeys closes a port that has no token, so it returns a key with which to go on.
+func (r *rig) tourKeys() as {
+	assert.Equal(r.t, "administer", r.do(200, "GET /v1/me", "").Get("may.0").Str)
+	r.refused(400, "role", "POST /v1/keys", `{"name": "root"}`)
+	r.do(404, "DELETE /v1/keys/none", "")
+	who := bearer(r.do(201, "POST /v1/keys", `{"name": "root", "role": "operator"}`).Get("key").Str)
+	r.do(409, "POST /v1/keys", `{"name": "root", "role": "user"}`, who...)
+	r.do(403, "POST /v1/keys", `{"name": "ann", "role": "user"}`, r.key("vera", events.CallerViewer)...)
+	r.do(204, "DELETE /v1/keys/vera", "", who...)
+	r.do(200, "GET /v1/keys", "", who...)
+	return who
+}

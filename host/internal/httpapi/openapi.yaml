@@ -550,6 +550,145 @@ paths:
         "400": {$ref: "#/components/responses/Problem"}
         default: {$ref: "#/components/responses/Problem"}
 
+  /v1/activity:
+    get:
+      operationId: getActivity
+      summary: Runs, failures, cost and time, by the day or the hour in UTC
+      description: It covers the stored runs that the caller may read, sub-agents' too, by when they started. For billing, use /v1/usage, which outlives them.
+      parameters:
+        - {name: by, in: query, schema: {enum: [day, hour], default: day}}
+        - {name: since, in: query, schema: {type: string}, description: "A duration such as 7d, a date, or RFC 3339. All of its period counts. By default it is 7 periods ago, and there may be 100."}
+        - {name: tenant, in: query, schema: {type: string, minLength: 1}, description: Only this tenant's.}
+        - {name: user, in: query, schema: {type: string, minLength: 1}, description: Only this user's.}
+        - {name: agent, in: query, schema: {type: string}}
+      responses:
+        "200":
+          description: Every period up to now, oldest first.
+          content:
+            application/json:
+              schema:
+                type: object
+                required: [periods]
+                properties:
+                  periods:
+                    type: array
+                    items:
+                      type: object
+                      required: [start, runs, failed, usage]
+                      properties:
+                        start: {$ref: "#/components/schemas/Time"}
+                        runs: {type: integer}
+                        failed: {type: integer, description: "The runs that ended as error, max_steps or over_budget."}
+                        usage: {$ref: "#/components/schemas/Usage"}
+                        seconds:
+                          type: object
+                          description: How long the period's latest 200 completed runs took, waits included. It is missing if none completed.
+                          required: [median, p95, of]
+                          properties: {median: {type: number}, p95: {type: number}, of: {type: integer}}
+        "400": {$ref: "#/components/responses/Problem"}
+        default: {$ref: "#/components/responses/Problem"}
+
+  /v1/me:
+    get:
+      operationId: getProfile
+      summary: Who the caller is, and what it may do
+      responses:
+        "200":
+          description: The caller. The runtime's token has no user.
+          content:
+            application/json:
+              schema:
+                type: object
+                required: [role, may]
+                properties:
+                  role: {$ref: "#/components/schemas/Caller/properties/role"}
+                  tenant: {type: string}
+                  user: {type: string}
+                  agents: {$ref: "#/components/schemas/Strings"}
+                  expires: {$ref: "#/components/schemas/Time"}
+                  may:
+                    type: array
+                    items: {enum: [administer, operate, converse, answer, inspect, read]}
+                    description: >-
+                      administer is for what all tenants share, operate for forks, retries and keys, converse for prompts and cancels,
+                      answer for approvals, questions and scores, inspect for all of a run, and read for its conversation.
+        default: {$ref: "#/components/responses/Problem"}
+
+  /v1/keys:
+    get:
+      operationId: listKeys
+      summary: The keys whose tenant and agents are within an operator's reach
+      responses:
+        "200":
+          description: The keys by name, expired and revoked ones too. No secret is among them.
+          content:
+            application/json:
+              schema:
+                type: object
+                required: [keys]
+                properties:
+                  keys:
+                    type: array
+                    items:
+                      type: object
+                      required: [name, role, created]
+                      properties:
+                        name: {type: string}
+                        role: {$ref: "#/components/schemas/Caller/properties/role"}
+                        tenant: {type: string}
+                        agents: {$ref: "#/components/schemas/Strings"}
+                        for_users: {type: boolean}
+                        expires: {$ref: "#/components/schemas/Time"}
+                        created: {$ref: "#/components/schemas/Time"}
+                        revoked: {$ref: "#/components/schemas/Time"}
+        default: {$ref: "#/components/responses/Problem"}
+    post:
+      operationId: addKey
+      summary: Make a key
+      description: >-
+        It needs an operator. The key's tenant, agents and expiry are the caller's own by default, and any that go beyond those get 403.
+        Revoking a key does not revoke those that it made.
+      requestBody:
+        required: true
+        content:
+          application/json:
+            schema:
+              type: object
+              required: [name, role]
+              additionalProperties: false
+              properties:
+                name: {type: string, maxLength: 128, description: The key's user. It is unique over all tenants.}
+                role: {$ref: "#/components/schemas/Caller/properties/role"}
+                tenant: {type: string, minLength: 1}
+                agents: {type: array, minItems: 1, maxItems: 100, items: {type: string}, description: Glob patterns for the only agents that it reaches.}
+                for_users: {type: boolean, description: It names each request's user in the header Keel-User.}
+                expires_in: {type: string, description: A duration such as 12h or 90d.}
+      responses:
+        "201":
+          description: The key, which cannot be had again.
+          content:
+            application/json:
+              schema:
+                type: object
+                required: [name, key]
+                properties:
+                  name: {type: string}
+                  key: {type: string}
+        "400": {$ref: "#/components/responses/Problem"}
+        "403": {$ref: "#/components/responses/Problem"}
+        "409": {$ref: "#/components/responses/Problem"}
+        default: {$ref: "#/components/responses/Problem"}
+
+  /v1/keys/{key}:
+    parameters: [{name: key, in: path, required: true, schema: {type: string}, description: The key's name.}]
+    delete:
+      operationId: revokeKey
+      summary: Stop a key within 2 seconds, open streams included
+      responses:
+        "204": {description: It is revoked.}
+        "404": {$ref: "#/components/responses/Problem"}
+        default: {$ref: "#/components/responses/Problem"}
+
   /v1/events:
     get:
       operationId: watch

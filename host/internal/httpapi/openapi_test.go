@@ -49,13 +49,15 @@ func TestEveryStatusInTheOpenAPIFileIsAnswered(t *testing.T) {
 	r.tourScores()
 	r.tourBacktests()
 	r.tourAnswers()
+	r.tourActivity()
 	r.tourQuotas()
+	operator := r.tourKeys()
 
 	stopNATS()
 	require.Error(t, keeltest.Receive(t, "the host to fail", r.host.Failed()))
 	r.refused(503, "closed the connection", "GET /healthz", "")
 	r.do(503, "GET /readyz", "")
-	r.do(503, "GET /v1/runs", "")
+	r.do(503, "GET /v1/runs", "", operator...)
 	assert.Empty(t, r.spec.unseen())
 }
 

@@ -43,6 +43,7 @@ type walk struct {
 const (
 	anyCaller  = "ok  ok  ok  ok  ok    ok  ok  ok  ok  ok"
 	rootOnly   = "403 403 403 403 ok    403 403 403 403 403"
+	operators  = "403 403 403 ok  ok    403 403 403 ok  ok"
 	annsQuery  = "?tenant=acme&user=ann"
 	readsRun   = "ok  ok  ok  ok  ok    404 404 404 404 404"
 	operates   = "403 403 403 ok  ok    404 404 404 404 404"
@@ -75,6 +76,11 @@ var walks = map[string]walk{
 	"GET /v1/backtests":                            {want: "403 ok  ok  ok  ok    403 ok  ok  ok  ok"},
 	"GET /v1/backtests/{backtest}":                 {want: "403 ok  ok  ok  ok    403 404 404 404 404"},
 	"GET /v1/usage":                                {want: anyCaller},
+	"GET /v1/activity":                             {want: anyCaller},
+	"GET /v1/me":                                   {want: anyCaller},
+	"GET /v1/keys":                                 {want: operators},
+	"POST /v1/keys":                                {want: operators, body: `{"name": "new-{session}", "role": "viewer"}`},
+	"DELETE /v1/keys/{key}":                        {want: "403 403 403 ok  ok    403 403 403 404 404"},
 	"GET /v1/events":                               {want: anyCaller},
 	"POST /v1/events/{subject}":                    {want: rootOnly, body: "{}"},
 	"GET /v1/skills":                               {want: rootOnly},
@@ -102,6 +108,7 @@ func TestEveryRouteWithEveryRole(t *testing.T) {
 	for _, key := range walkers {
 		callers = append(callers, r.addKey(key))
 	}
+	r.key("acme/spare", events.CallerViewer)
 	made := 0
 	newRun := func(w walk) *strings.Replacer {
 		made++
@@ -117,7 +124,7 @@ func TestEveryRouteWithEveryRole(t *testing.T) {
 			r.finish(run)
 		}
 		r.keepBacktest("bt_"+session, run)
-		return strings.NewReplacer("{backtest}", "bt_"+session, "{agent}", "default", "{user}", "ann", "{session}", session, "{run}", run, "{step}", "1", "{subject}", "hooks.x", "{id}", "hooks")
+		return strings.NewReplacer("{key}", "spare", "{backtest}", "bt_"+session, "{agent}", "default", "{user}", "ann", "{session}", session, "{run}", run, "{step}", "1", "{subject}", "hooks.x", "{id}", "hooks")
 	}
 
 	for name, w := range walks {
@@ -130,7 +137,7 @@ func TestEveryRouteWithEveryRole(t *testing.T) {
 		want := strings.Fields(w.want)
 		require.Len(t, want, len(walkers), name)
 		for i, who := range callers {
-			resp := r.send(names.Replace(name)+w.query, w.body, who...)
+			resp := r.send(names.Replace(name)+w.query, names.Replace(w.body), who...)
 			require.NoError(t, resp.Body.Close())
 			got := fmt.Sprint(resp.StatusCode)
 			if resp.StatusCode/100 == 2 {
