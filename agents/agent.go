@@ -1,25 +1,3 @@
-// Package agents defines agents, and runs them.
-//
-// A program describes an agent with [Agent], and may watch and steer its runs with a [Hook]. It gives both
-// to package host, which uses the rest of this package: a [Catalog] of the agents, and a [Worker].
-//
-// What a run does next is decided in package loop, from the run's log alone. The worker does the
-// I/O that those decisions ask for. Every append is a compare-and-set, and a message is
-// acknowledged only once what follows from it is stored. So a worker holds nothing that a crash
-// could lose, and any other can go on from the log.
-//
-// Begin with onHandoff in handoff.go. In the order of a prompt's way:
-//
-//	worker.go      the worker, and the queues that it consumes
-//	session.go     a session takes its next prompt; prompts.go makes that a run.started
-//	handoff.go     the loop is driven, and an ended run is answered
-//	run.go         a run's cached state, and the guarded append
-//	steering.go    later prompts join a run
-//	model.go       a model is called
-//	hooks.go       hooks answer a prompt, or check the answer
-//	toolcalls.go   a tool is called
-//	signals.go     approvals, cancels, timers, awaited events, sub-agents and tickets
-//	stop.go        a worker drains; recovery.go recovers from a store that lost writes
 package agents
 
 import (

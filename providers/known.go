@@ -6,7 +6,7 @@ import (
 )
 
 // Known returns the ID, ContextWindow, MaxOutputTokens, Vision and Price of a well-known
-// model that has not retired. docs/providers.md gives the sources, and what a price omits.
+// model that has not retired. The package comment says what a price omits.
 func Known(id string) (events.ModelSpec, bool) {
 	m, ok := catalog.Lookup(id)
 	if !ok {

@@ -1,9 +1,3 @@
-// Package providers is the interface to language models. It needs no NATS server.
-//
-// Begin with [Provider], which makes one attempt at one [Request] and fails with an
-// [Error]. The subpackages anthropic, openai, openaichat, gemini and scripted
-// implement it. [Chain] wraps a provider in [Middleware], and [Stream] reads its
-// answer with a range loop. The runtime keeps its providers and models in a [Registry].
 package providers
 
 import (

@@ -1,15 +1,3 @@
-// Package tools defines what an agent can call.
-//
-// Begin with [Func], which makes a [Tool] of a Go function. A [Registry] holds the tools of a process, and
-// [Middleware] watches or changes their calls. The other kinds of tool are in subpackages:
-//
-//   - httptool calls an HTTP endpoint.
-//   - service calls a NATS request/reply service.
-//   - mcp takes the tools of a Model Context Protocol server.
-//   - files and shell are the built-in tools for files and commands.
-//
-// If a crash interrupts a call, the runtime repeats it only if the tool is [Idempotent]. A tool can say how
-// far a failed call got by wrapping [ErrNotBegun] or [ErrOutcomeUnknown].
 package tools
 
 import (

@@ -1,11 +1,3 @@
-// Package files provides the built-in tools that read, search and change files. They cannot leave the agent's
-// workspace, by a path or by a link, and cannot touch the runtime's config, secrets or store. A host sets
-// them up, and an agent gets them by naming them in its config.
-//
-// Begin with [Tools], which lists them. Each is a method of workspace, and workspace.go turns a model's path
-// into a checked name. Every write goes through the journal in journal.go, so a crash leaves all of a change
-// or none of it. draft.go keeps a file's owner, links and attributes, and encoding.go its encoding and line
-// endings.
 package files
 
 import (

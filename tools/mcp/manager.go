@@ -1,11 +1,3 @@
-// Package mcp connects to Model Context Protocol servers, and keeps their tools in a registry as the servers
-// start, change their tools, crash and come back.
-//
-// To give a host a server, describe it with a [Config]. The rest is what the host uses: begin with
-// [Manager.Add], which starts the reconnect loop in server.go. connection.go makes the handshake, over the
-// process in stdio.go or the client in http.go. list.go keeps the list of tools fresh, call.go makes a call,
-// and tool.go translates names, schemas and results. exchange.go sees what the SDK hides about a request.
-// oauth.go gets a remote server's access tokens, and login.go makes and refreshes a browser login.
 package mcp
 
 import (

@@ -1,13 +1,3 @@
-// Package shell provides the built-in tools that run commands: exec, and exec_async with task_output and
-// task_stop for background tasks. A host sets them up, and an agent gets them by naming them in its config.
-//
-// Begin with [New] and [Shell.Tools]. shell.go runs a command, command.go reads its arguments and hands it to
-// an interpreter, sandbox.go decides its environment and what it may reach, and task.go keeps background
-// tasks on the bus.
-//
-// Commands run under a supervisor, which is the program's own executable started again. It takes over during
-// package initialisation, so main needs no call, but the init functions of packages that do not import this
-// one may run in it.
 package shell
 
 import (

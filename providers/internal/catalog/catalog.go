@@ -2,6 +2,29 @@
 // settings that they refuse. The data is models.json, which the command in update refreshes.
 //
 // Begin with [Lookup].
+//
+// # Refreshing the table
+//
+// Save https://models.dev/api.json, and run these from the repository's root. The second fails if the table
+// is two months old, or lists a retired model as current.
+//
+//	go run ./providers/internal/catalog/update api.json
+//	KEEL_TEST_TODAY=$(date +%F) go test ./providers/internal/catalog
+//
+// # Sources
+//
+//   - Claude 5 models and Haiku 4.5: the model and pricing pages at platform.claude.com.
+//   - GPT-6 models: the model pages at developers.openai.com, and LiteLLM's release notes for gpt-6-sol.
+//   - DeepSeek: the pricing page at api-docs.deepseek.com.
+//   - Shutdown dates: the vendors' Go SDKs, but second-hand for Sonnet 4.5 and Gemini 2.5.
+//   - Gemini 3.8: second-hand, from LiteLLM's announcement of the model.
+//   - Fable 5, Opus and Sonnet 4.5 to 4.8, GPT-4 and GPT-5 models, Gemini 3.5 to 3.7, Qwen, and most levels
+//     of effort: second-hand, from the models.dev catalogue (anomalyco/models.dev on GitHub).
+//   - The cache rates of Fable 5.2, Sonnet 5.5, Haiku 5.5, Haiku 4.5, and all GPT-6 models but gpt-6.2-sol:
+//     second-hand, from the release notes of the cost trackers claude-usage, PromptFuel, turnflare and
+//     codexometer, and the price lists of the resellers APIYI and LaoZhang.
+//   - The cache rates of Opus and Sonnet 5.6 are not confirmed. They are taken from the 5.5 models, whose
+//     other prices are the same.
 package catalog
 
 import (

@@ -24,7 +24,7 @@ type Media struct {
 	Others []string
 }
 
-// The vendors' limits, which docs/providers.md lists. Bytes are counted before base64 adds a
+// The vendors' limits, which package providers lists. Bytes are counted before base64 adds a
 // third, and a request's leave room for its text.
 var (
 	ClaudeMedia = Media{
