@@ -155,6 +155,22 @@ func (c *Client) Skills(ctx context.Context, query skills.Query) ([]skills.Skill
 	}
 }
 
+// SkillProblems returns the first 100 mistakes in a runtime's skills, sorted by path. A skill that an edit broke is
+// still among [Client.Skills], in its last good version. It returns [ErrNoRuntime] if no process with the agents role is up.
+func (c *Client) SkillProblems(ctx context.Context) ([]skills.ListedProblem, error) {
+	request, err := json.Marshal(skills.ListRequest{Problems: true})
+	if err != nil {
+		return nil, err
+	}
+	reply, err := c.bus.Requests.Send(ctx, bus.ListSkillsSubject, request)
+	if err != nil {
+		return nil, err
+	}
+	var page skills.ListResponse
+	err = json.Unmarshal(reply, &page)
+	return page.Problems, err
+}
+
 // Skill returns one of a runtime's skills, with the first 128 KiB of its body. It fails if the
 // skill is unknown or broken, and with [ErrNoRuntime] if no process with the agents role is up.
 func (c *Client) Skill(ctx context.Context, id string) (skill skills.Skill, err error) {

@@ -32,9 +32,11 @@ type Run struct {
 	// Joined is the run that took its prompt in, under when_busy: steer. That one has the steps and the usage.
 	Joined string `json:"joined,omitempty"`
 	// Origin is set in a fork or a retry.
-	Origin *RunOrigin    `json:"origin,omitempty"`
-	Status events.Status `json:"status"`
-	Input  string        `json:"input"`
+	Origin *RunOrigin `json:"origin,omitempty"`
+	// Trigger is the id of the skill whose trigger started it, or the run that it retries.
+	Trigger string        `json:"trigger,omitempty"`
+	Status  events.Status `json:"status"`
+	Input   string        `json:"input"`
 	// Time is when the run started, or its prompt was stored if it is queued.
 	Time  time.Time     `json:"time"`
 	Ended time.Time     `json:"ended,omitzero"`
@@ -58,6 +60,7 @@ func runOf(r listing.Run, cursor string) Run {
 	run := Run{
 		ID: r.ID, Agent: r.Agent, Session: r.Session, Caller: r.Caller, Labels: r.Labels, ParentRun: r.ParentRun, Joined: r.Joined, Status: r.Status,
 		Input: r.Input, Time: r.Time, Ended: r.Ended, Steps: r.Steps, Usage: r.Usage, Error: r.Error, UnknownCalls: r.UnknownCalls, Cursor: cursor,
+		Trigger: r.Trigger,
 	}
 	if r.Origin != nil {
 		run.Origin = new(RunOrigin(*r.Origin))
@@ -91,6 +94,12 @@ type Filter struct {
 	Agents []string
 	// Session is a session's name, whoever's it is.
 	Session string
+	// Sessions, unless it is empty, keeps the runs whose session has any of these names. There may be 100.
+	Sessions []string
+	// Origin keeps the forks and retries of a run, once they have started.
+	Origin string
+	// Trigger keeps the runs that the trigger of a skill started, and their retries.
+	Trigger string
 	// Tenant and User are those of a run's caller. User alone matches that name in every
 	// tenant. NoTenant keeps the runs whose caller has no tenant, or that have no caller.
 	Tenant, User string
@@ -151,6 +160,7 @@ func (f Filter) forListing() listing.Filter {
 		Agent: f.Agent, Agents: f.Agents, Session: f.Session, Tenant: f.Tenant, User: f.User, NoTenant: f.NoTenant, Labels: f.Labels,
 		Statuses: statuses, Since: f.Since, Until: f.Until, Unknown: f.Unknown, Search: f.Search, SkipErrors: f.SkipErrors,
 		Skill: f.Skill, Tool: f.Tool, Model: f.Model, Scores: f.Scores, OwnScores: f.OwnScores,
+		Sessions: f.Sessions, Origin: f.Origin, Trigger: f.Trigger,
 	}
 }
 

@@ -72,6 +72,8 @@ type Turn struct {
 	Ended   time.Time     `json:"ended"`
 	// Cut says that Output is an answer that did not reach its end.
 	Cut bool `json:"cut,omitempty"`
+	// MessageCount is how many of the session's Messages are this turn's. It is 0 if the run failed before any answer.
+	MessageCount int `json:"message_count"`
 }
 
 // Snapshot is a named point in a session.
@@ -125,7 +127,10 @@ func (c *Client) Session(ctx context.Context, agent, name string) (Session, erro
 	s := Session{SessionInfo: infoOf(ref, head, time.Time{}), Turns: []Turn{}, Messages: visible(turns)}
 	for _, t := range turns {
 		cut := len(t.Messages) > 0 && t.Messages[len(t.Messages)-1].Cut
-		s.Turns = append(s.Turns, Turn{Run: t.Run, Status: t.Status, Input: t.Input, Output: t.Output, Usage: t.Usage, Started: t.Started, Ended: t.Ended, Cut: cut})
+		s.Turns = append(s.Turns, Turn{
+			Run: t.Run, Status: t.Status, Input: t.Input, Output: t.Output, Usage: t.Usage, Started: t.Started, Ended: t.Ended, Cut: cut,
+			MessageCount: len(visible([]kv.Turn{t})),
+		})
 		s.Updated, s.State, s.Sections, s.Plan, s.Summary = t.Ended, t.Standing.State, t.Standing.Sections, t.Standing.Plan, t.Standing.Recap.Summary
 	}
 	for _, snapshot := range snapshots {

@@ -179,7 +179,7 @@ func (p pinStore) resolve(ctx context.Context, catalog *Catalog, name string, st
 			return agent, nil, nil
 		}
 	}
-	spec, unresolved := catalog.resolveFor(name, started)
+	spec, unresolved := catalog.Resolve(name, started)
 	if unresolved != nil {
 		return nil, unresolved, nil
 	}

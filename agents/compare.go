@@ -141,10 +141,10 @@ func (c *Candidate) resolve(s *loop.State, was events.AgentSpec) (spec events.Ag
 		}
 	case c.Model != "":
 		started.PromptModel, started.Origin = "", &events.Origin{Model: c.Model}
-		spec, err = catalog.resolveFor(name, started)
+		spec, err = catalog.Resolve(name, started)
 		spec.Models = spec.Models[:min(len(spec.Models), 1)] // A fallback's answer would pass for the model's.
 	default:
-		spec, err = catalog.resolveFor(name, started)
+		spec, err = catalog.Resolve(name, started)
 	}
 	// The run was told which tools of MCP servers were down or denied, and only a running server can say that now.
 	spec.DownServers = was.DownServers

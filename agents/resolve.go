@@ -23,9 +23,9 @@ const (
 	defaultKeepMessages  = 5
 )
 
-// resolveFor returns an agent as a run would pin it now. A prompt may choose
-// among the models that the config names, and a fork among all.
-func (c *Catalog) resolveFor(agent string, started events.RunStarted) (events.AgentSpec, error) {
+// Resolve returns an agent as a run would pin it now. A prompt may choose
+// among the models that the config names, and a fork among all. Its error would end the run at once.
+func (c *Catalog) Resolve(agent string, started events.RunStarted) (events.AgentSpec, error) {
 	c.replacing.RLock()
 	defer c.replacing.RUnlock()
 	a, ok := c.agent(agent)
@@ -38,7 +38,7 @@ func (c *Catalog) resolveFor(agent string, started events.RunStarted) (events.Ag
 	}
 	model := chosenModel(started)
 	if model != "" && model == started.PromptModel {
-		if named := c.namedModels(); !slices.Contains(named, model) {
+		if named := c.NamedModels(); !slices.Contains(named, model) {
 			return events.AgentSpec{}, fmt.Errorf("the config does not name the model %q; %s", text.Line(model, 80), text.Hint(model, named))
 		}
 	}
@@ -67,7 +67,8 @@ func chosenModel(started events.RunStarted) string {
 	return cmp.Or(cmp.Or(started.Origin, &events.Origin{}).Model, started.PromptModel)
 }
 
-func (c *Catalog) namedModels() []string {
+// NamedModels returns the models that the config names, sorted. A prompt may choose only among these.
+func (c *Catalog) NamedModels() []string {
 	var names []string
 	for _, m := range c.models.Models() {
 		names = append(names, m.Name, m.Provider+"/"+m.ID)

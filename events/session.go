@@ -62,6 +62,9 @@ type Message struct {
 	CallID string `json:"call_id,omitempty"`
 	Name   string `json:"name,omitempty"`
 	Failed bool   `json:"failed,omitempty"`
+	// Status tells people how a Failed call ended, since one whose outcome is unknown may have had its
+	// effect. It is empty in a prompt's history, and in what earlier versions stored.
+	Status ToolStatus `json:"status,omitempty"`
 }
 
 // IsPrompt reports whether the message begins a turn.

@@ -184,7 +184,11 @@ func (ToolResult) Type() Type { return TypeToolResult }
 
 // Message returns the result as it enters the conversation.
 func (r ToolResult) Message() Message {
-	return Message{Role: RoleTool, Text: r.Output, CallID: r.CallID, Name: r.Name, Failed: r.Status != ToolOK}
+	m := Message{Role: RoleTool, Text: r.Output, CallID: r.CallID, Name: r.Name}
+	if r.Status != ToolOK {
+		m.Failed, m.Status = true, r.Status
+	}
+	return m
 }
 
 // ToolStatus is how a tool call ended.

@@ -9,6 +9,7 @@ import (
 	"net/netip"
 	"net/url"
 	"os"
+	"slices"
 	"strings"
 	"sync/atomic"
 
@@ -113,6 +114,7 @@ func (h *Host) serveHTTP(context.Context) error {
 		Doors:    h.doors(),
 		Await:    doors.Await,
 		Console:  console.Handler(),
+		Catalog:  h.catalogFor,
 		Webhooks: func() map[string]config.Webhook { return *h.http.webhooks.Load() },
 	})
 	h.http.stop = h.http.api.EndStreams
@@ -120,6 +122,15 @@ func (h *Host) serveHTTP(context.Context) error {
 		h.http.stop = h.http.api.Serve(h.http.listener, h.fail)
 	}
 	return nil
+}
+
+// catalogFor returns nil unless this host runs an agent. Another process may have other models and keys.
+func (h *Host) catalogFor(agent string) httpapi.Catalog {
+	h.reload() // A run would see a config that was saved a moment ago.
+	if !h.opts.has(RoleAgents) || !slices.Contains(h.catalog.Names(), agent) {
+		return nil
+	}
+	return h.catalog
 }
 
 func (s *httpServer) close() {

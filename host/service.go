@@ -186,10 +186,12 @@ func (h *Host) metadata() map[string]string {
 	return about
 }
 
-// Both keep a reply within the 1 MiB that NATS takes by default, even once it is escaped.
+// These keep a reply within the 1 MiB that NATS takes by default, even once it is escaped.
 const (
-	skillsPageBytes = 512 << 10
-	skillBodyBytes  = 128 << 10
+	skillsPageBytes    = 512 << 10
+	skillBodyBytes     = 128 << 10
+	maxSkillProblems   = 100
+	skillProblemLength = 1000
 )
 
 // serveSkills takes the requests of kctl skills.
@@ -219,6 +221,9 @@ func listSkills(registry *skills.Registry, body []byte) ([]byte, error) {
 	if request.Offset == 0 {
 		registry.Refresh()
 	}
+	if request.Problems {
+		return listSkillProblems(registry.Snapshot())
+	}
 	found := registry.Snapshot().Find(request.Query)
 	page, size := skills.ListResponse{Skills: []skills.Skill{}}, 0
 	for _, skill := range found[min(request.Offset, len(found)):] {
@@ -233,6 +238,14 @@ func listSkills(registry *skills.Registry, body []byte) ([]byte, error) {
 			break
 		}
 		page.Skills = append(page.Skills, skill)
+	}
+	return json.Marshal(page)
+}
+
+func listSkillProblems(index *skills.Index) ([]byte, error) {
+	problems, page := index.Check(), skills.ListResponse{Skills: []skills.Skill{}}
+	for _, p := range problems[:min(len(problems), maxSkillProblems)] {
+		page.Problems = append(page.Problems, skills.ListedProblem{ID: text.Line(p.ID, 256), Message: text.Line(p.Error(), skillProblemLength)})
 	}
 	return json.Marshal(page)
 }

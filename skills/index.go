@@ -57,6 +57,18 @@ func (ix *Index) IDs() []string { return ix.ids }
 // still in the index if it had a good version before.
 func (ix *Index) Problems() []Problem { return ix.problems }
 
+// Check returns [Index.Problems], and those that would fail a run: a missing dependency, and a cycle.
+func (ix *Index) Check() []Problem {
+	problems := slices.Clone(ix.problems)
+	for _, e := range ix.entries {
+		if _, err := ix.withDependencies(e.ID); err != nil {
+			problems = append(problems, Problem{Path: e.Path, Line: e.dependenciesLine, ID: e.ID, Err: err})
+		}
+	}
+	sortProblems(problems)
+	return problems
+}
+
 // Get returns the skill with an id, and whether there is one. A skill from disk comes without its Body.
 func (ix *Index) Get(id string) (Skill, bool) {
 	if e := ix.entry(id); e != nil {

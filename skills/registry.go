@@ -216,12 +216,5 @@ func CheckPath(dir string) (found []Skill, problems []Problem) {
 	r := NewRegistry(RegistryOptions{})
 	r.SetPaths([]string{dir})
 	ix := r.Snapshot()
-	problems = slices.Clone(ix.Problems())
-	for _, e := range ix.entries {
-		if _, err := ix.withDependencies(e.ID); err != nil {
-			problems = append(problems, Problem{Path: e.Path, Line: e.dependenciesLine, ID: e.ID, Err: err})
-		}
-	}
-	sortProblems(problems)
-	return ix.Find(Query{}), problems
+	return ix.Find(Query{}), ix.Check()
 }

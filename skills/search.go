@@ -42,6 +42,8 @@ func (q Query) Check() error {
 type ListRequest struct {
 	Query
 	Offset int `json:"offset,omitempty"`
+	// Problems asks for what is wrong with the skills, in place of the skills.
+	Problems bool `json:"problems,omitempty"`
 }
 
 // ListResponse answers a [ListRequest] with as many skills as fit in one NATS message. If More is set, ask
@@ -49,6 +51,16 @@ type ListRequest struct {
 type ListResponse struct {
 	Skills []Skill `json:"skills"`
 	More   bool    `json:"more,omitempty"`
+	// Problems is set if the request asked for them.
+	Problems []ListedProblem `json:"problems,omitempty"`
+}
+
+// ListedProblem is a [Problem] as a runtime reports it.
+type ListedProblem struct {
+	// ID is the skill's id, or the best guess at it.
+	ID string `json:"id"`
+	// Message begins with the file and the line, if there are any.
+	Message string `json:"message"`
 }
 
 // Find returns the skills that meet a query, in the order of their ids or, with

@@ -129,7 +129,7 @@ func replaceResult(messages []events.Message, call, output string) error {
 	if len(named) != 1 {
 		return fmt.Errorf("%q does not name one of the calls before it, which are: %s", text.Line(call, 80), cmp.Or(strings.Join(kept, ", "), "none"))
 	}
-	named[0].Text, named[0].Failed = output, false
+	named[0].Text, named[0].Failed, named[0].Status = output, false, ""
 	return nil
 }
 

@@ -25,10 +25,14 @@ var (
 // maxSearch bounds the bytes of a search.
 const maxSearch = 256
 
+// maxSessions bounds the names of a filter's Sessions.
+const maxSessions = 100
+
 // Filter says which runs a list has. The client's Filter documents its fields.
 type Filter struct {
 	Agent, Session     string
-	Agents             []string
+	Agents, Sessions   []string
+	Origin, Trigger    string
 	Tenant, User       string
 	NoTenant           bool
 	Labels             map[string]string
@@ -52,6 +56,9 @@ func (f Filter) Check() error {
 	}
 	if err := events.CheckLabels(f.Labels); err != nil {
 		return fmt.Errorf("%w: %w", ErrBadFilter, err)
+	}
+	if len(f.Sessions) > maxSessions {
+		return fmt.Errorf("%w: it names %d sessions and the limit is %d", ErrBadFilter, len(f.Sessions), maxSessions)
 	}
 	for _, pattern := range f.Agents {
 		if _, err := path.Match(pattern, ""); err != nil {
@@ -99,7 +106,7 @@ func (f Filter) fixedConditions() (c Conditions) {
 	}
 	for kind, value := range map[string]string{
 		facetAgent: f.Agent, facetSession: f.Session, facetTenant: f.Tenant, facetUser: f.User,
-		facetSkill: f.Skill, facetTool: f.Tool, facetModel: f.Model,
+		facetSkill: f.Skill, facetTool: f.Tool, facetModel: f.Model, facetOrigin: f.Origin, facetTrigger: f.Trigger,
 	} {
 		required.addFacet(kind, value)
 	}
@@ -115,12 +122,17 @@ func (f Filter) fixedConditions() (c Conditions) {
 	for _, term := range slices.Sorted(maps.Keys(required)) {
 		c = append(c, []string{term})
 	}
-	statuses := Terms{}
+	statuses, sessions := Terms{}, Terms{}
 	for _, status := range f.Statuses {
 		statuses.add(facet(facetStatus, string(status)))
 	}
-	if len(statuses) > 0 {
-		c = append(c, slices.Sorted(maps.Keys(statuses)))
+	for _, session := range f.Sessions {
+		sessions.add(facet(facetSession, session))
+	}
+	for _, oneOf := range []Terms{statuses, sessions} {
+		if len(oneOf) > 0 {
+			c = append(c, slices.Sorted(maps.Keys(oneOf)))
+		}
 	}
 	return c
 }

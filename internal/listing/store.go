@@ -72,7 +72,7 @@ func scan(ctx context.Context, b *bus.Bus, q Query, emit func(Run) error) error 
 	// A start alone rules out most runs, which saves reading the rest of their logs.
 	mayMatch := Filter{
 		Agent: f.Agent, Agents: f.Agents, Session: f.Session, Tenant: f.Tenant, User: f.User, NoTenant: f.NoTenant,
-		Labels: f.Labels, Since: f.Since, Until: f.Until,
+		Sessions: f.Sessions, Origin: f.Origin, Trigger: f.Trigger, Labels: f.Labels, Since: f.Since, Until: f.Until,
 	}.matcher()
 	for start, err := range starts(ctx, b, q) {
 		if err != nil || start.Event.Time.Add(storeLag).Before(f.Since) {

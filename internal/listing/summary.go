@@ -27,6 +27,7 @@ type Run struct {
 	ParentRun    string            `json:",omitempty"`
 	Joined       string            `json:",omitempty"`
 	Origin       *Origin           `json:",omitempty"`
+	Trigger      string            `json:",omitempty"`
 	Status       events.Status
 	Input        string
 	Time         time.Time
@@ -129,6 +130,9 @@ func newSummary(ref events.Ref, input string, options events.PromptOptions) *Sum
 	s := &Summary{Run: Run{ID: ref.Run, Agent: ref.Agent, Session: ref.Session, Caller: caller, Input: input}}
 	if len(options.Labels) > 0 {
 		s.Labels = options.Labels
+	}
+	if options.Trigger != nil {
+		s.Trigger = options.Skill
 	}
 	return s
 }
@@ -296,6 +300,10 @@ func (s *Summary) Terms() Terms {
 	}
 	terms.addFacet(facetSession, s.Session)
 	terms.addFacet(facetStatus, string(s.Status))
+	terms.addFacet(facetTrigger, s.Trigger)
+	if s.Origin != nil {
+		terms.addFacet(facetOrigin, s.Origin.Run)
+	}
 	if s.UnknownCalls > 0 {
 		terms.add(unknownCallTerm)
 	}

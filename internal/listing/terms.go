@@ -36,6 +36,8 @@ func (t Terms) has(term string) bool {
 const (
 	facetAgent   = "a"
 	facetSession = "c"
+	facetOrigin  = "f"
+	facetTrigger = "g"
 	facetLabel   = "l"
 	facetModel   = "m"
 	facetTenant  = "o"

@@ -41,6 +41,9 @@ type job struct {
 
 	declared bool
 	reported string
+	// agentProblem is why its agent could not run its skill, as of agentChecked.
+	agentProblem string
+	agentChecked time.Time
 }
 
 // startJob returns once the first try to attach is over.
@@ -160,17 +163,29 @@ func (j *job) update(ctx context.Context, d kv.Definition, change func(*kv.Trigg
 // advance stores progress that was made from a record, and returns the record as
 // it now is. With none made it only reads.
 func (j *job) advance(ctx context.Context, from kv.Trigger, to kv.Progress) (kv.Trigger, error) {
+	j.checkAgent(ctx, from.Definition)
 	return j.update(ctx, from.Definition, func(t *kv.Trigger) error {
 		moved := t.Position.Seq != from.Position.Seq || !t.Position.SameStream(from.Position)
 		if moved || !t.NextTick.Equal(from.NextTick) || t.LastBatch != from.LastBatch {
 			return errChanged
 		}
-		t.Problem = ""
+		t.Problem = j.agentProblem
 		if to != from.Progress {
 			t.Progress, j.reported = to, ""
 		}
 		return nil
 	})
+}
+
+// checkAgent updates agentProblem, so that a trigger which can start no run says so before its first event.
+func (j *job) checkAgent(ctx context.Context, d kv.Definition) {
+	if j.CanRun == nil || d.Type == waitOnType || time.Since(j.agentChecked) < retry {
+		return
+	}
+	j.agentProblem, j.agentChecked = "", time.Now()
+	if err := j.CanRun(ctx, d.Agent, j.id); err != nil {
+		j.agentProblem = err.Error()
+	}
 }
 
 // report shows why the trigger is not running, and logs each new reason once.

@@ -216,6 +216,7 @@ func (c *Client) showSession(s keel.Session) keel.Session {
 	for _, t := range s.Turns {
 		shown.Turns = append(shown.Turns, keel.Turn{
 			Run: t.Run, Status: t.Status, Input: t.Input, Output: t.Output, Usage: t.Usage, Started: t.Started, Ended: t.Ended, Cut: t.Cut,
+			MessageCount: t.MessageCount,
 		})
 	}
 	for _, m := range s.Messages {
@@ -225,7 +226,7 @@ func (c *Client) showSession(s keel.Session) keel.Session {
 		case events.RoleAssistant:
 			shown.Messages = append(shown.Messages, events.Message{Role: m.Role, Text: m.Text, Reasoning: m.Reasoning, ToolCalls: userCalls(m.ToolCalls), Cut: m.Cut})
 		case events.RoleTool:
-			shown.Messages = append(shown.Messages, events.Message{Role: m.Role, CallID: m.CallID, Name: m.Name, Failed: m.Failed})
+			shown.Messages = append(shown.Messages, events.Message{Role: m.Role, CallID: m.CallID, Name: m.Name, Failed: m.Failed, Status: m.Status})
 		}
 	}
 	return shown

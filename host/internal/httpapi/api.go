@@ -51,6 +51,8 @@ type Options struct {
 	Origins Origins
 	// Webhooks returns the current webhooks by name. They must have passed [config.Config.CheckWebhooks].
 	Webhooks func() map[string]config.Webhook
+	// Catalog returns the current config of an agent, or nil if this process does not run it.
+	Catalog func(agent string) Catalog
 	// Healthy says why the process needs a restart, and Ready why it should be sent no requests.
 	Healthy, Ready func(context.Context) error
 	// Console gets each GET that no route takes, outside /v1/. It is not behind the token.
@@ -95,7 +97,7 @@ func (a *API) routes() []route {
 	return []route{
 		{pattern: "GET /v1/agents", handle: listAgents, needs: auth.Read},
 		{pattern: "POST /v1/agents/{agent}/runs", handle: a.prompt, needs: auth.Converse, query: []string{"wait"}},
-		{pattern: "GET /v1/agents/{agent}/sessions", handle: listSessions, needs: auth.Read, query: []string{"tenant", "user", "limit", "cursor"}},
+		{pattern: "GET /v1/agents/{agent}/sessions", handle: listSessions, needs: auth.Read, query: []string{"search", "tenant", "user", "limit", "cursor"}},
 		{pattern: "GET /v1/agents/{agent}/sessions/{session...}", handle: getSession, needs: auth.Read, query: []string{"name", "tenant", "user"}},
 		{pattern: "DELETE /v1/agents/{agent}/sessions/{session...}", handle: deleteSession, needs: auth.Converse, query: []string{"name", "tenant", "user"}},
 		{pattern: "DELETE /v1/users/{user}", handle: eraseUser, needs: auth.Operate, query: []string{"tenant", "dry_run"}},
@@ -104,7 +106,8 @@ func (a *API) routes() []route {
 		{pattern: "GET /v1/runs/{run}/events", handle: a.followRun, needs: auth.Read, query: []string{"types", "after"}, streams: true},
 		{pattern: "GET /v1/runs/{run}/steps/{step}/request", handle: getRequest, needs: auth.Inspect},
 		{pattern: "POST /v1/runs/{run}/retry", handle: retry, needs: auth.Operate},
-		{pattern: "POST /v1/runs/{run}/fork", handle: fork, needs: auth.Operate},
+		{pattern: "GET /v1/runs/{run}/fork", handle: a.previewFork, needs: auth.Operate},
+		{pattern: "POST /v1/runs/{run}/fork", handle: a.fork, needs: auth.Operate},
 		{pattern: "POST /v1/runs/{run}/cancel", handle: control((*auth.Client).Cancel), needs: auth.Converse},
 		{pattern: "POST /v1/runs/{run}/approve", handle: control((*auth.Client).Approve), needs: auth.Answer},
 		{pattern: "POST /v1/runs/{run}/deny", handle: control((*auth.Client).Deny), needs: auth.Answer},

@@ -16,7 +16,9 @@ import (
 // The query parameters of the two lists.
 var (
 	approvalParameters = []string{"agent", "tenant", "user", "label", "limit", "cursor"}
-	runParameters      = append([]string{"session", "status", "since", "until", "unknown", "search", "skill", "tool", "model", "score", "sort"}, approvalParameters...)
+	runParameters      = append([]string{
+		"session", "status", "since", "until", "unknown", "search", "skill", "tool", "model", "score", "origin", "trigger", "sort",
+	}, approvalParameters...)
 )
 
 type runPage struct {
@@ -42,7 +44,10 @@ func readFilter(query url.Values) (keel.Filter, error) {
 	f := keel.Filter{
 		Agent: query.Get("agent"), Session: query.Get("session"), Tenant: query.Get("tenant"), User: query.Get("user"),
 		Search: query.Get("search"), Skill: query.Get("skill"), Tool: query.Get("tool"), Model: query.Get("model"), Sort: keel.Sort(query.Get("sort")),
-		Scores: query["score"],
+		Scores: query["score"], Origin: query.Get("origin"), Trigger: query.Get("trigger"),
+	}
+	if names := query["session"]; len(names) > 1 {
+		f.Session, f.Sessions = "", names
 	}
 	var statusErr, labelErr, sinceErr, untilErr, unknownErr error
 	f.Statuses, statusErr = listing.ParseStatuses(query["status"])

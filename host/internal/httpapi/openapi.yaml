@@ -65,6 +65,7 @@ paths:
       operationId: listSessions
       summary: An agent's sessions, the last to change first
       parameters:
+        - {name: search, in: query, schema: {type: string}, description: "Only those whose name contains this, in any case."}
         - {name: tenant, in: query, schema: {type: string}}
         - {name: user, in: query, schema: {type: string}}
         - {$ref: "#/components/parameters/limit"}
@@ -148,7 +149,9 @@ paths:
       summary: Runs, newest first unless sorted
       parameters:
         - {name: agent, in: query, schema: {type: string}}
-        - {name: session, in: query, schema: {type: string}}
+        - {name: session, in: query, schema: {type: array, items: {type: string}, maxItems: 100}, description: A session's exact name. Repeat it for any of several.}
+        - {name: origin, in: query, schema: {type: string}, description: Only the forks and retries of this run.}
+        - {name: trigger, in: query, schema: {type: string}, description: "Only the runs that this skill's trigger started, and their retries."}
         - {name: tenant, in: query, schema: {type: string, minLength: 1}, description: Only this tenant's.}
         - {name: user, in: query, schema: {type: string, minLength: 1}, description: Only this user's.}
         - {name: label, in: query, schema: {type: array, items: {type: string}}, description: "NAME=VALUE. Repeat it for more, of which a run must have all."}
@@ -338,6 +341,23 @@ paths:
 
   /v1/runs/{run}/fork:
     parameters: [{$ref: "#/components/parameters/run"}]
+    get:
+      operationId: previewFork
+      summary: The model and system prompt that a fork would use now
+      responses:
+        "200":
+          description: What comes from the config is left out if the process that answers does not run the agent.
+          content:
+            application/json:
+              schema:
+                type: object
+                properties:
+                  model: {type: string}
+                  system: {type: string}
+                  models: {$ref: "#/components/schemas/Strings"}
+                  problem: {type: string, description: Why a fork that names no model would fail at once.}
+        "404": {$ref: "#/components/responses/Problem"}
+        default: {$ref: "#/components/responses/Problem"}
     post:
       operationId: fork
       summary: Start a run in a new session that keeps the steps before one
@@ -781,6 +801,15 @@ paths:
                 required: [skills]
                 properties:
                   skills: {type: array, items: {$ref: "#/components/schemas/Skill"}}
+                  problems:
+                    type: array
+                    description: The first 100 mistakes in any skill, whatever the query. A skill that an edit broke stays in its last good version.
+                    items:
+                      type: object
+                      required: [id, message]
+                      properties:
+                        id: {type: string}
+                        message: {type: string}
         "400": {$ref: "#/components/responses/Problem"}
         default: {$ref: "#/components/responses/Problem"}
 
@@ -1295,6 +1324,7 @@ components:
         labels: {$ref: "#/components/schemas/Labels"}
         parent_run: {type: string}
         joined: {type: string, description: "The run that took its prompt in, under when_busy: steer."}
+        trigger: {type: string, description: The skill whose trigger started it.}
         origin:
           type: object
           description: The run and step that it was forked or retried from.
@@ -1411,6 +1441,7 @@ components:
         call_id: {type: string}
         name: {type: string}
         failed: {type: boolean}
+        status: {type: string, description: "How a failed call ended, as in tool.result. After unknown, it may have had its effect."}
         cut: {type: boolean, description: This answer did not reach its end.}
 
     Request:
@@ -1522,6 +1553,7 @@ components:
               input: {type: string}
               output: {type: string}
               cut: {type: boolean, description: The output is an answer that did not reach its end.}
+              message_count: {type: integer, description: How many of the session's messages are this turn's.}
               usage: {$ref: "#/components/schemas/Usage"}
               started: {$ref: "#/components/schemas/Time"}
               ended: {$ref: "#/components/schemas/Time"}

@@ -173,6 +173,13 @@ func (r *rig) tourForks() {
 	}
 	r.do(409, "POST "+path+"/fork", `{"at": 1, "session": "bob"}`)
 	r.do(404, "POST /v1/runs/r_none/fork", `{"at": 1}`)
+	r.refused(400, `unknown model "absent"`, "POST "+path+"/fork", `{"at": 1, "model": "absent"}`)
+	r.refused(400, "does not name the model", "POST /v1/agents/default/runs", `{"text": "hi", "model": "absent"}`)
+	preview := r.do(200, "GET /v1/runs/"+fork+"/fork", "")
+	assert.Equal(r.t, "main/other", preview.Get("model").Str)
+	assert.Equal(r.t, "Be brief.", preview.Get("system").Str)
+	r.do(404, "GET /v1/runs/r_none/fork", "")
+	assert.Equal(r.t, fork, r.do(200, "GET /v1/runs?origin="+run, "").Get("runs.0.run").Str)
 
 	failed := r.prompt("fail")
 	r.finish(failed)

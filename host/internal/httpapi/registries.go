@@ -16,6 +16,11 @@ func listAgents(w http.ResponseWriter, r *http.Request) error {
 	return writeList(w, "agents", all)
 }
 
+type skillList struct {
+	Skills   []skills.Skill         `json:"skills"`
+	Problems []skills.ListedProblem `json:"problems,omitempty"`
+}
+
 func (a *API) listSkills(w http.ResponseWriter, r *http.Request) error {
 	q := r.URL.Query()
 	query := skills.Query{Text: q.Get("q"), Tag: q.Get("tag"), Category: q.Get("category"), Trigger: skills.TriggerType(q.Get("trigger"))}
@@ -23,7 +28,11 @@ func (a *API) listSkills(w http.ResponseWriter, r *http.Request) error {
 	if err != nil {
 		return err
 	}
-	return writeList(w, "skills", all)
+	problems, err := a.client.SkillProblems(r.Context())
+	if err != nil {
+		return err
+	}
+	return writeJSON(w, http.StatusOK, skillList{Skills: orEmpty(all), Problems: problems})
 }
 
 func (a *API) getSkill(w http.ResponseWriter, r *http.Request) error {

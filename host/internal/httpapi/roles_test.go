@@ -63,6 +63,7 @@ var walks = map[string]walk{
 	"GET /v1/runs/{run}/events":                    {want: readsRun},
 	"GET /v1/runs/{run}/steps/{step}/request":      {want: "403 ok  ok  ok  ok    404 404 404 404 404"},
 	"POST /v1/runs/{run}/retry":                    {want: operates, prompt: "fail"},
+	"GET /v1/runs/{run}/fork":                      {want: operates},
 	"POST /v1/runs/{run}/fork":                     {want: operates, body: `{"at": 1}`},
 	"POST /v1/runs/{run}/cancel":                   {want: "ok  403 403 ok  ok    404 404 404 404 404", prompt: "refund"},
 	"POST /v1/runs/{run}/approve":                  {want: answers, prompt: "refund"},

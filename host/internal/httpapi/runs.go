@@ -29,6 +29,9 @@ func (a *API) prompt(w http.ResponseWriter, r *http.Request) error {
 	if err != nil {
 		return err
 	}
+	if err := a.checkPromptModel(r, agent, p.Model); err != nil {
+		return err
+	}
 	ctx, cancel := context.WithTimeout(r.Context(), requestTimeout) // A request that waits has no deadline of its own.
 	defer cancel()
 	ref, err := clientOf(r).Prompt(ctx, agent, p)
@@ -167,7 +170,7 @@ func retry(w http.ResponseWriter, r *http.Request) error {
 	return writeAccepted(w, ref)
 }
 
-func fork(w http.ResponseWriter, r *http.Request) error {
+func (a *API) fork(w http.ResponseWriter, r *http.Request) error {
 	const example = `{"at": 2}, and may add "model", "system", "results", "session", "live", "recorded" and "id"`
 	fork, err := readFields[keel.Fork](w, r, example)
 	if err != nil {
@@ -184,6 +187,9 @@ func fork(w http.ResponseWriter, r *http.Request) error {
 		return invalid("the Idempotency-Key is %q and the body's id is %q; give only one", text.Line(key, 80), text.Line(fork.ID, 80))
 	}
 	fork.ID = cmp.Or(fork.ID, key)
+	if err := a.checkForkModel(r, fork.Model); err != nil {
+		return err
+	}
 	ref, err := clientOf(r).Fork(r.Context(), r.PathValue("run"), fork)
 	if errors.Is(err, keel.ErrCannotTakeUp) {
 		return invalid("%v", err) // The run has no such step or call.

@@ -3,7 +3,9 @@ package httpapi
 import (
 	"cmp"
 	"errors"
+	"iter"
 	"net/http"
+	"strings"
 
 	"github.com/keel-agents/keel"
 	"github.com/keel-agents/keel/events"
@@ -23,13 +25,29 @@ func listSessions(w http.ResponseWriter, r *http.Request) error {
 		return err
 	}
 	of := events.Owner{Tenant: r.URL.Query().Get("tenant"), User: r.URL.Query().Get("user")}
-	sessions, next, err := pageOf(clientOf(r).Sessions(r.Context(), agent, of), paging, func(s keel.SessionInfo) cursor {
+	found := withNamePart(clientOf(r).Sessions(r.Context(), agent, of), r.URL.Query().Get("search"))
+	sessions, next, err := pageOf(found, paging, func(s keel.SessionInfo) cursor {
 		return cursor{naming.Digest(s.Tenant, s.User, s.Name), s.Updated}
 	})
 	if err != nil {
 		return err
 	}
 	return writeJSON(w, http.StatusOK, sessionPage{Sessions: sessions, Next: next})
+}
+
+// withNamePart keeps the sessions whose name contains some text, in any case.
+func withNamePart(all iter.Seq2[keel.SessionInfo, error], part string) iter.Seq2[keel.SessionInfo, error] {
+	part = strings.ToLower(part)
+	return func(yield func(keel.SessionInfo, error) bool) {
+		for s, err := range all {
+			if err == nil && !strings.Contains(strings.ToLower(s.Name), part) {
+				continue
+			}
+			if !yield(s, err) {
+				return
+			}
+		}
+	}
 }
 
 func getSession(w http.ResponseWriter, r *http.Request) error {

@@ -150,11 +150,12 @@ type row struct {
 
 // rareFields is the column "rare".
 type rareFields struct {
-	Caller events.Caller     `json:"c,omitzero"`
-	Labels map[string]string `json:"l,omitempty"`
-	Origin *listing.Origin   `json:"o,omitempty"`
-	Error  *events.Error     `json:"e,omitempty"`
-	Joined string            `json:"j,omitempty"`
+	Caller  events.Caller     `json:"c,omitzero"`
+	Labels  map[string]string `json:"l,omitempty"`
+	Origin  *listing.Origin   `json:"o,omitempty"`
+	Error   *events.Error     `json:"e,omitempty"`
+	Joined  string            `json:"j,omitempty"`
+	Trigger string            `json:"t,omitempty"`
 }
 
 // runColumns is in the order of [row.fields].
@@ -175,7 +176,7 @@ func rowOf(run listing.Run) *row {
 	if !run.Ended.IsZero() {
 		r.ended = nanoseconds(run.Ended)
 	}
-	r.rare, _ = text.JSON(rareFields{r.Caller, r.Labels, r.Origin, r.Error, r.Joined}) // Strings and numbers always encode.
+	r.rare, _ = text.JSON(rareFields{r.Caller, r.Labels, r.Origin, r.Error, r.Joined, r.Trigger}) // Strings and numbers always encode.
 	return r
 }
 
@@ -184,7 +185,7 @@ func (r *row) run() (listing.Run, error) {
 	err := decode(r.rare, &rare)
 	run := r.Run
 	run.Time, run.Caller, run.Labels, run.Origin, run.Error = time.Unix(0, r.time).UTC(), rare.Caller, rare.Labels, rare.Origin, rare.Error
-	run.Joined = rare.Joined
+	run.Joined, run.Trigger = rare.Joined, rare.Trigger
 	if r.ended != 0 {
 		run.Ended = time.Unix(0, r.ended).UTC()
 	}

@@ -1,5 +1,5 @@
 -- Any change to this file makes every index rebuild itself. So does one to this number, which is
--- to be raised when a summary or its terms change: 1.
+-- to be raised when a summary or its terms change: 2.
 
 -- One row for each run that has started. Its id is the sequence of its run.started.
 CREATE TABLE runs (
