@@ -64,6 +64,12 @@ const (
 	askBothRefunds = "Refund the socks along with the rest."
 	// askUnclear leads to two questions.
 	askUnclear = "It is broken."
+	// askRisky has a call whose outcome is unknown, then one that needs approval, and then fails as askFlaky does.
+	askRisky = "Mail me, and refund the tent."
+	// askDoomed fails in its first step.
+	askDoomed = "Is anybody there?"
+	// askMarkdown is answered in two halves, as askSlowly is.
+	askMarkdown = "Compare the boots."
 	// askUnmetered is answered with no usage.
 	askUnmetered = "Is advice free?"
 
@@ -71,6 +77,10 @@ const (
 	summary = "The customer's tent arrived torn, which is refunded in full with no return."
 	markup  = `<img id=injected src=x onerror=alert(1)>`
 )
+
+const markdown = "## Boots\n\n- **Light**, from R&amp;D\n- See [the shop](https://shop.invalid/)\n\n| Model | Price |\n|---|--:|\n| Ridgeline | 189 |\n\n" +
+	"```\nif a < b && *c*\n```\n\n" + markup + "\n\n![a boot](https://shop.invalid/boot.png) [script](javascript:void(0)) [inside](#/runs)\n\n" +
+	"They are light, and they last."
 
 func answer(reasoning, text string, namesAndArguments ...string) events.LLMResponse {
 	r := events.LLMResponse{Reasoning: reasoning, Text: text, Finish: events.FinishStop}
@@ -107,6 +117,8 @@ var scripts = map[string][]events.LLMResponse{
 	askHidden:      {answer("", "", "refund", `{"id":"12\u202e43\u200b\u001b","amount":99,"account":9007199254740993}`), answer("", "{{result}}")},
 	askTwoRefunds:  {answer("", "", "refund", `{"id":"1","amount":60}`), answer("", "", "refund", `{"id":"2","amount":9000}`), answer("", "Both are paid.")},
 	askBothRefunds: {answer("", "", "refund", `{"id":"1","amount":60}`, "refund", `{"id":"2","amount":9000}`), answer("", "Both are paid.")},
+	askRisky:       {answer("", "", "send_email", `{"id":"1"}`), answer("", "", "refund", `{"id":"1","amount":189}`), answer("", "Sorry.")},
+	askMarkdown:    {answer("", markdown)},
 	markup:         {answer(markup, markup, "track_parcel", `{"id":"`+markup+`"}`), answer("", "{{result}}")},
 }
 
@@ -125,7 +137,8 @@ func (r *rig) generate(ctx context.Context, req providers.Request) (events.LLMRe
 	if steps := scripts[prompt]; taken < len(steps) {
 		response = steps[taken]
 	}
-	if prompt == askFlaky && taken == 1 && !r.fixed.Load() {
+	flaky := prompt == askFlaky && taken == 1 || prompt == askRisky && taken == 2
+	if flaky && !r.fixed.Load() || prompt == askDoomed {
 		return events.LLMResponse{}, errors.New("the account is out of credit")
 	}
 	response.Text = strings.ReplaceAll(response.Text, "{{result}}", req.Messages[len(req.Messages)-1].Text)
@@ -144,7 +157,7 @@ func (r *rig) generate(ctx context.Context, req providers.Request) (events.LLMRe
 		case <-ctx.Done():
 		}
 	}
-	if first, second, ok := strings.Cut(response.Text, " and "); ok && prompt == askSlowly && req.OnDelta != nil {
+	if first, second, ok := strings.Cut(response.Text, " and "); ok && (prompt == askSlowly || prompt == askMarkdown) && req.OnDelta != nil {
 		req.OnDelta(providers.Delta{Text: first})
 		select {
 		case <-r.goOn:

@@ -6,7 +6,7 @@
 /** @typedef {{source: string, message: string}} Failure */
 /** @typedef {{name?: string, media_type?: string, data: string}} Attachment */
 /** @typedef {{call_id: string, name: string, arguments: unknown, raw_arguments?: string}} ToolCall */
-/** @typedef {{call_id: string, name: string, arguments: unknown, reason?: string, warnings?: string[], expires?: string,
+/** @typedef {{call_id: string, name: string, arguments: unknown, reason?: string, warnings?: string[], self?: boolean, expires?: string,
  *   void_on?: {events: {event: string}[]}}} ApprovalRequest */
 /** @typedef {{call_id: string, name: string, kind: string, arguments?: unknown, question?: string, options?: string[],
  *   schema?: {properties?: object}, expires?: string}} AnswerRequest */
@@ -18,7 +18,8 @@
 
 /**
  * @typedef {{
- *   "run.started": {input: string, joined?: string, model: string, attachments?: Attachment[], origin?: Origin & {messages?: Message[]}},
+ *   "run.started": {input: string, joined?: string, model: string, attachments?: Attachment[], origin?: Origin & {messages?: Message[]},
+ *     cancelled?: {reason: string}},
  *   "run.steered": {run: string, input: string, attachments?: Attachment[]},
  *   "skill.matched": {id: string, by: string},
  *   "skill.loaded": {id: string, bytes: number},

@@ -3,8 +3,8 @@
 import { redraw } from "../lib/frame.js";
 import { parse } from "../lib/json.js";
 
-/** How the last request went: the server is `gone` if it did not answer, and `locked` if it wants a token. */
-export const server = { gone: false, locked: false };
+/** How the last request went: the server is `gone` if it did not answer, and `locked` if it wants a token. `lastGone` is a time. */
+export const server = { gone: false, lastGone: 0, locked: false };
 
 /** The server's refusal of a request. Its status is 0 if there was no answer. */
 export class Problem extends Error {
@@ -17,6 +17,8 @@ export class Problem extends Error {
     this.status = status;
   }
 }
+
+export const noAnswer = "Keel did not answer, so that may not have been done.";
 
 // Storage belongs to a host and port, under which a proxy may serve several runtimes.
 const tokenKey = `keel-token ${new URL(".", location.href).pathname}`;
@@ -55,8 +57,9 @@ export async function reach(path, init) {
   // A proxy answers 502 or 504 for a server that is gone.
   const gone = !response || response.status === 502 || response.status === 504;
   server.gone = gone;
+  if (gone) server.lastGone = Date.now();
   redraw();
-  if (gone) throw new Problem(0, "Keel does not answer.");
+  if (gone) throw new Problem(0, noAnswer);
   return response;
 }
 

@@ -1,3 +1,4 @@
+import { hash } from "../lib/hash.js";
 import { randomName } from "../lib/random.js";
 import { asProblem, call, Problem } from "./http.js";
 
@@ -26,14 +27,4 @@ export async function start(path, body) {
     if (asProblem(error).status !== 0) throw error;
     throw new Problem(0, "Keel did not answer, and may have started the run. Try again as it is: that starts no second one.");
   }
-}
-
-/**
- * FNV-1a, as a page served over plain HTTP has no crypto.subtle.
- * @param {string} text
- */
-function hash(text) {
-  let sum = 0x811c9dc5;
-  for (let i = 0; i < text.length; i++) sum = Math.imul(sum ^ text.charCodeAt(i), 0x01000193);
-  return `${text.length}:${sum >>> 0}`;
 }

@@ -1,7 +1,7 @@
 // Every view of the console is in the URL's fragment, so it can be linked to, and works under any path.
 
 /** @typedef {{path: string[], query: URLSearchParams}} Route */
-/** @typedef {Record<string, string | number | undefined>} Query */
+/** @typedef {Record<string, string | string[] | number | undefined>} Query */
 
 /** @returns {Route} */
 export function route() {
@@ -18,9 +18,10 @@ function decode(segment) {
   }
 }
 
-/** @param {Query} query Empty values are left out. */
+/** @param {Query} query Empty values are left out, and a list repeats its name. */
 export function queryString(query) {
-  const text = String(new URLSearchParams(Object.entries(query).flatMap(([name, value]) => (value ? [[name, String(value)]] : []))));
+  const pairs = Object.entries(query).flatMap(([name, value]) => [value].flat().flatMap((one) => (one ? [[name, String(one)]] : [])));
+  const text = String(new URLSearchParams(pairs));
   return text && `?${text}`;
 }
 
@@ -37,6 +38,9 @@ export function href(path, query = {}) {
  * @param {Query} [query]
  */
 export function go(path, query) {
+  const here = route();
+  // A dialog that led elsewhere has done its work, and Back must not open it again.
+  if (here.query.has("dialog")) history.replaceState(null, "", href(here.path, { ...Object.fromEntries(here.query), dialog: "" }));
   location.hash = href(path, query);
 }
 

@@ -3,19 +3,22 @@ import { poll } from "../api/poll.js";
 import { component, h } from "../lib/dom.js";
 import { cost, duration, line, totalTokens } from "../lib/format.js";
 import { href, queryString, refine } from "../lib/router.js";
+import { runTitle } from "../run/title.js";
 import { choice, pager, search } from "../ui/filters.js";
 import { icon } from "../ui/icons.js";
-import { badge, empty, heading, loaded, sessionLink, table, when } from "../ui/parts.js";
+import { badge, empty, heading, loaded, notice, sessionLink, table, when } from "../ui/parts.js";
 import { code } from "../ui/text.js";
 
 /** @import {Run} from "../api/keel.js" */
-/** @import {Query} from "../lib/router.js" */
 
 const statuses = ["queued", "running", "waiting", "completed", "error", "cancelled", "max_steps", "over_budget"];
-const filters = ["status", "agent", "since", "session", "tenant", "user", "search", "sort", "unknown", "cursor"];
+const incomplete = "error,cancelled,max_steps,over_budget";
+/** The filters that links set. Each has a box only while it is in use. */
+const linked = { trigger: "Trigger", origin: "Fork or retry of", skill: "Skill", tool: "Tool", model: "Model", label: "Label", until: "Until" };
+const filters = ["status", "agent", "since", "session", "tenant", "user", "search", "score", "sort", "unknown", "cursor", ...Object.keys(linked)];
 
 export const runsPage = component("div.page.stack", (/** @type {URLSearchParams} */ _, signal) => {
-  const agents = poll(keel.agents, signal, ({ agents }) => agents.length > 0);
+  const agents = poll(keel.agents, signal, undefined, 5000);
   return (query) => {
     const filter = Object.fromEntries([...query].filter(([name]) => filters.includes(name)));
     const toggleUnknown = () => refine({ unknown: filter.unknown ? "" : "true", cursor: "" });
@@ -23,14 +26,21 @@ export const runsPage = component("div.page.stack", (/** @type {URLSearchParams}
       heading("Runs", newRun()),
       h(
         "div.filters",
-        {},
-        search("session", "Session name", query),
+        { role: "search" },
         search("search", "Words in a run", query),
-        (query.has("tenant") || query.has("user")) && [search("tenant", "Tenant", query), search("user", "User", query)],
-        choice("status", "Any status", statuses.map((status) => [status, status.replace("_", " ")]), query),
-        choice("agent", "Any agent", agents.value?.agents.map(({ name }) => [name, name]) ?? [], query),
-        choice("since", "Any time", [["1h", "Last hour"], ["24h", "Last day"], ["7d", "Last week"], ["30d", "Last 30 days"]], query),
-        choice("sort", "Newest first", [["cost", "Dearest first"], ["time", "Longest first"]], query),
+        search("session", "Session name", query),
+        search("tenant", "Tenant", query),
+        search("user", "User", query),
+        search("score", "Score, such as helpful<1", query),
+        Object.entries(linked).map(([name, label]) => query.has(name) && h("label.named", { key: name }, label, search(name, label, query))),
+      ),
+      h(
+        "div.filters",
+        {},
+        choice("status", "Status", "Any status", [[incomplete, "Did not complete"], ...statuses.map((status) => [status, status.replace("_", " ")])], query),
+        choice("agent", "Agent", "Any agent", agents.value?.agents.map(({ name }) => [name, name]) ?? [], query),
+        choice("since", "Started", "Any time", [["1h", "Last hour"], ["24h", "Last day"], ["7d", "Last week"], ["30d", "Last 30 days"]], query),
+        choice("sort", "Order", "Newest first", [["cost", "Dearest first"], ["time", "Longest first"]], query),
         h("button", { "aria-pressed": String(Boolean(filter.unknown)), onclick: toggleUnknown }, icon("warn"), "Unknown calls"),
       ),
       list(queryString(filter), filter),
@@ -42,15 +52,35 @@ function newRun() {
   return h("button.primary", { onclick: () => refine({ dialog: "prompt" }) }, icon("plus"), "New run");
 }
 
-const list = component("div", (/** @type {Query} */ filter, signal) => {
-  const page = poll(() => keel.runs(filter), signal, undefined, 400);
+const list = component("div", (/** @type {Record<string, string>} */ filter, signal) => {
+  const page = poll(() => findRuns(filter), signal, undefined, filter.session ? 1500 : 400);
   const columns = ["Status.status", "Prompt.main", "Agent.name", "Session.name.extra", "Steps.number.extra", "Tokens.number.extra", "Cost.number", "Duration.number.extra", "Started.number"];
   return () =>
-    loaded(page, ({ runs, next }) => [
+    loaded(page, ({ runs, next, tooMany }) => [
+      tooMany && notice("info", `More sessions have that in their names. These are the runs of the latest ${mostSessions}.`),
       runs.length > 0 ? table(columns, runs.map(row)) : nothing(Object.keys(filter).length > 0),
       pager(filter.cursor, next),
     ]);
 });
+
+const mostSessions = 20;
+
+/**
+ * Reads a page of runs. If no session has just the name in the filter, it takes those that contain it.
+ * @param {Record<string, string>} filter
+ * @returns {Promise<{runs: Run[], next?: string, tooMany?: boolean}>}
+ */
+async function findRuns(filter) {
+  const { session, agent, tenant, user } = filter;
+  const exists = !session || (await keel.runs({ session, agent, tenant, user, limit: 1 })).runs.length > 0;
+  if (exists) return keel.runs(filter);
+  const agents = agent ? [agent] : (await keel.agents()).agents.map(({ name }) => name);
+  const pages = await Promise.all(agents.map((name) => keel.sessions(name, { search: session, tenant, user, limit: mostSessions + 1 })));
+  const latestFirst = pages.flatMap(({ sessions }) => sessions).sort((a, b) => Date.parse(b.updated ?? "") - Date.parse(a.updated ?? ""));
+  const names = [...new Set(latestFirst.map((found) => found.session))];
+  if (names.length === 0) return { runs: [] };
+  return { ...(await keel.runs({ ...filter, session: names.slice(0, mostSessions) })), tooMany: names.length > mostSessions };
+}
 
 /** @param {Run} run */
 function row(run) {
@@ -61,10 +91,10 @@ function row(run) {
       "div.line",
       {},
       kind && h("span.muted", { title: run.parent_run ? "A sub-agent's run" : `A ${run.origin?.kind} of ${run.origin?.run}` }, icon(kind)),
-      h("a.row-link", { href: href(["runs", run.run]), "data-item": true }, h("bdi", {}, line(run.input) || run.run)),
+      h("a.row-link", { href: href(["runs", run.run]), "data-item": true }, h("bdi", {}, runTitle(run, 200) || run.run)),
       Boolean(unknown) && badge("unknown", `${unknown} unknown`),
     ),
-    error && h("div.why", {}, line(error.message)),
+    error && h("div.why", {}, line(error.message, 400)),
   ];
   const took = run.status !== "queued" && duration((run.ended ? Date.parse(run.ended) : Date.now()) - Date.parse(run.time));
   const figure = (/** @type {string} */ text) => h("span", { title: usage.estimated && "Estimated: the provider reported no usage" }, text);

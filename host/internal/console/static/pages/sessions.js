@@ -4,7 +4,7 @@ import { component, h } from "../lib/dom.js";
 import { count } from "../lib/format.js";
 import { randomName } from "../lib/random.js";
 import { go, href } from "../lib/router.js";
-import { pager } from "../ui/filters.js";
+import { pager, search } from "../ui/filters.js";
 import { icon } from "../ui/icons.js";
 import { empty, heading, loaded, ownerName, runLink, table, when } from "../ui/parts.js";
 
@@ -16,11 +16,13 @@ export const sessionsPage = component("div.page.stack", (/** @type {{agent?: str
     const all = agents.value?.agents ?? [];
     const agent = named ?? (all.find(({ name }) => name === "default") ?? all[0])?.name;
     const cursor = query.get("cursor") ?? "";
+    const part = query.get("search") ?? "";
     const tabs = all.map(({ name }) => h("a", { key: name, href: href(["sessions", name]), "aria-current": name === agent && "true" }, name));
     return [
       heading("Sessions", agent && newChat(agent)),
       h("div.tabs", {}, tabs),
-      agent ? list(`${agent} ${cursor}`, { agent, cursor }) : loaded(agents, () => empty("sessions", "No agent is running", h("p", {}, "Start a runtime with the agents role."))),
+      agent && h("div.filters", {}, search("search", "Session name", query)),
+      agent ? list(`${agent} ${cursor} ${part}`, { agent, cursor, part }) : loaded(agents, () => empty("sessions", "No agent is running", h("p", {}, "Start a runtime with the agents role."))),
     ];
   };
 });
@@ -30,13 +32,15 @@ function newChat(agent) {
   return h("button.primary", { onclick: () => go(["sessions", agent, `chat-${randomName().slice(0, 8)}`]) }, icon("plus"), "New chat");
 }
 
-const list = component("div", (/** @type {{agent: string, cursor: string}} */ { agent, cursor }, signal) => {
-  const page = poll(() => keel.sessions(agent, { cursor }), signal);
+const list = component("div", (/** @type {{agent: string, cursor: string, part: string}} */ { agent, cursor, part }, signal) => {
+  const page = poll(() => keel.sessions(agent, { cursor, search: part }), signal);
   return () =>
     loaded(page, ({ sessions, next }) => [
       sessions.length > 0
         ? table(["Session.main", "Active run.extra", "Turns.number.labelled", "Updated.number"], sessions.map(row))
-        : empty("sessions", `${agent} has no sessions yet`, h("p", {}, "A session is a conversation: its prompts run in order, and each sees those before it."), newChat(agent)),
+        : part
+          ? empty("sessions", "No session matches", h("a", { href: href(["sessions", agent]) }, "Clear the search"))
+          : empty("sessions", `${agent} has no sessions yet`, h("p", {}, "A session is a conversation: its prompts run in order, and each sees those before it."), newChat(agent)),
       pager(cursor, next),
     ]);
 });

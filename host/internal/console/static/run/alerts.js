@@ -20,6 +20,7 @@ export function alerts(run, transcript) {
     ]);
   const joined = transcript.prompt?.joined;
   const unknown = calls.filter(({ call }) => call.result?.status === "unknown");
+  const keptUnknown = transcript.kept.filter(({ status }) => status === "unknown").map(({ name }) => name);
   const waiting = calls.filter(({ call }) => call.approval && !call.verdict && !call.result);
   const asking = calls.filter(({ call }) => call.request?.kind === "question" && !call.answer && !call.result);
   return [
@@ -27,6 +28,8 @@ export function alerts(run, transcript) {
     failure(transcript),
     unknown.length > 0 &&
       notice("alarm", h("b", {}, `${plural(unknown.length, "call")} with an unknown outcome. `), "Check whether it took effect:", links(unknown)),
+    keptUnknown.length > 0 &&
+      notice("alarm", h("b", {}, `${plural(keptUnknown.length, "kept call")} with an unknown outcome. `), `Check whether it took effect: ${keptUnknown.join(", ")}`),
     waiting.length > 0 && notice("warn", h("b", {}, "Waiting for approval:"), links(waiting)),
     asking.length > 0 && notice("warn", h("b", {}, "Waiting for an answer:"), links(asking)),
   ];

@@ -7,8 +7,10 @@ import { indented, pretty } from "../lib/json.js";
 import { href } from "../lib/router.js";
 import { answerCard } from "../ui/answer.js";
 import { approvalCard } from "../ui/approval.js";
+import { dialogLink } from "../ui/dialog.js";
 import { icon } from "../ui/icons.js";
-import { reasoning } from "../ui/messages.js";
+import { answerText } from "../ui/markdown.js";
+import { reasoning, unknownOutcome } from "../ui/messages.js";
 import { badge, fold, notice, panel, runLink } from "../ui/parts.js";
 import { argumentLine, argumentList, attachments, code, prose, spelled } from "../ui/text.js";
 import { failure } from "./alerts.js";
@@ -44,7 +46,7 @@ export function liveTranscript(run, signal) {
  * @param {number} kept Beside its original, a fork's steps are numbered on from those that it kept.
  */
 export function stepCard(run, step, openCall, kept = 0) {
-  const link = (/** @type {string} */ dialog) => href(["runs", run], { dialog: `${dialog}-${step.number}` });
+  const link = (/** @type {string} */ dialog) => dialogLink(["runs", run], `${dialog}-${step.number}`);
   const figures = [kept > 0 && `its own step ${step.number}`, step.model, lasted(step.spans), step.usage && tokens(step.usage), step.usage?.dollars && cost(step.usage)];
   return h(
     "section.card.step",
@@ -54,8 +56,8 @@ export function stepCard(run, step, openCall, kept = 0) {
       {},
       h("h3", {}, h("a", { href: href(["runs", run], { step: step.number }) }, `Step ${kept + step.number}`)),
       h("span.figures", {}, figures.filter(Boolean).join(" · ")),
-      h("a.button.quiet", { href: link("request"), title: "What the model was sent" }, icon("request"), "Request"),
-      h("a.button.quiet", { href: link("fork"), title: "Make this step anew, in a new run" }, icon("fork"), "Fork"),
+      h("a.button.quiet", { ...link("request"), title: "What the model was sent" }, icon("request"), "Request"),
+      h("a.button.quiet", { ...link("fork"), title: "Make this step anew, in a new run" }, icon("fork"), "Fork"),
     ),
     stepBody(run, step, openCall),
   );
@@ -75,7 +77,7 @@ export function stepBody(run, step, openCall) {
     { key: step.number },
     notes(step.before),
     reasoning(step.reasoning, thinking),
-    prose(step.text, streaming && !thinking && drafts.length === 0),
+    answerText(step.text, streaming && !thinking && drafts.length === 0),
     prose(step.remark),
     drafts.length > 0 && h("div.calls", {}, drafts.map(draftView)),
     step.ended && !step.text && step.calls.length === 0 && h("p.muted", {}, "No answer"),
@@ -104,7 +106,7 @@ function notes(all) {
  * @param {Transcript} transcript
  */
 export function outcome({ ending, notes: last, hookAnswer }) {
-  return [...notes(last), hookAnswer !== "" && panel("Answer", prose(hookAnswer)), ending?.result !== undefined && panel("Result", code(pretty(ending.result)))];
+  return [...notes(last), hookAnswer !== "" && panel("Answer", answerText(hookAnswer)), ending?.result !== undefined && panel("Result", code(pretty(ending.result)))];
 }
 
 /**
@@ -125,7 +127,7 @@ function callView(run, call, linked) {
   const status = result?.status ?? (kind === "wait" ? "waiting" : "running");
   const summary = [icon(kind), h("b.mono", {}, call.name), h("span.brief.mono", {}, argumentLine(call)), h("span.figures", {}, lasted(call.spans)), badge(status)];
   const body = () => [
-    status === "unknown" && notice("alarm", "This call began, and nobody saw it end. It may or may not have had its effect, and Keel did not make it again."),
+    status === "unknown" && unknownOutcome(),
     result?.withdrawn && notice("warn", "Its approval was withdrawn by void_on before it could start."),
     verdict?.correction && approval && h("h4", {}, "Arguments that were asked for"),
     verdict?.correction && approval && argumentList(approval),

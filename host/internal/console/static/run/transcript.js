@@ -47,12 +47,13 @@ export class Transcript {
     return this.steps.flatMap((step) => step.calls);
   }
 
-  get status() {
-    if (this.ending || !this.prompt) return this.ending?.status ?? "queued";
-    if (this.prompt.joined) return "waiting";
-    const step = this.steps.at(-1);
-    const open = [step, ...(step?.calls ?? [])].flatMap((part) => part?.spans ?? []).filter((span) => !span.end);
-    return open.length > 0 && open.every((span) => span.kind === "wait" || span.kind === "agent") ? "waiting" : "running";
+  /** The messages that a fork or a retry took over, with those that its original had taken over. */
+  get kept() {
+    return this.prompt?.origin?.messages ?? [];
+  }
+
+  get keptSteps() {
+    return this.kept.filter(({ role }) => role === "assistant").length;
   }
 
   /** @param {RunEvent} event One of a type that is not known here is only logged. */
@@ -239,6 +240,8 @@ function noteOf({ type, data }) {
     case "hook.result":
       if (data.verdict === "refused") return { tone: "warn", text: `A hook ended the run: ${data.reason}` };
       return { tone: "info", text: data.verdict === "answered" ? "A hook answered, with no model" : `A hook ${data.verdict} the model's answer` };
+    case "run.started":
+      return data.cancelled && { tone: "warn", text: `Cancelled before it started${data.cancelled.reason && `: ${data.cancelled.reason}`}` };
     case "cancel.requested":
       return { tone: "warn", text: `Cancelled${data.by && ` by ${data.by}`}${data.reason && `: ${data.reason}`}` };
   }

@@ -1,4 +1,4 @@
-import { asProblem } from "../api/http.js";
+import { asProblem, noAnswer, server } from "../api/http.js";
 import { refresh } from "../api/poll.js";
 import { h } from "../lib/dom.js";
 import { redraw } from "../lib/frame.js";
@@ -56,6 +56,8 @@ export class Action {
   }
 
   view() {
+    // That Keel gave no answer is stale once it has been back for long enough to read that.
+    if (this.failure === noAnswer && !server.gone && Date.now() - server.lastGone > 4000) this.failure = "";
     return this.failure !== "" && notice("bad", this.failure);
   }
 }

@@ -19,15 +19,16 @@ export function search(name, label, query) {
 
 /**
  * @param {string} name
+ * @param {string} title
  * @param {string} any The label of no choice.
  * @param {string[][]} options Each a value and its label.
  * @param {URLSearchParams} query
  */
-export function choice(name, any, options, query) {
+export function choice(name, title, any, options, query) {
   const chosen = query.get(name) ?? "";
   const all = [["", any], ...options];
   if (!all.some(([value]) => value === chosen)) all.push([chosen, chosen]);
-  return h("select", { name, "aria-label": name, onchange: setter(name) }, all.map(([value, label]) => h("option", { key: value, value, selected: value === chosen }, label)));
+  return h("select", { name, "aria-label": title, onchange: setter(name) }, all.map(([value, label]) => h("option", { key: value, value, selected: value === chosen }, label)));
 }
 
 /**

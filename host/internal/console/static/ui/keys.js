@@ -31,7 +31,9 @@ export function onKey(event) {
   used = "";
   if (event.ctrlKey || event.metaKey || event.altKey || document.querySelector("dialog[open]")) return;
   if (event.target instanceof HTMLElement && event.target.matches("input, textarea, select")) {
-    if (event.key === "Escape") event.target.blur();
+    if (event.key !== "Escape" || event.isComposing) return;
+    event.preventDefault(); // The browser would empty a search box.
+    event.target.blur();
     return;
   }
   if (event.repeat && previous === "g") return;

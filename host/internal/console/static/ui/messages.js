@@ -2,7 +2,8 @@ import { h } from "../lib/dom.js";
 import { line } from "../lib/format.js";
 import { indented } from "../lib/json.js";
 import { icon } from "./icons.js";
-import { badge, fold } from "./parts.js";
+import { answerText } from "./markdown.js";
+import { badge, fold, notice } from "./parts.js";
 import { argumentLine, argumentList, attachments, code, prose } from "./text.js";
 
 /** @import {ToolCall} from "../api/events.js" */
@@ -11,15 +12,13 @@ import { argumentLine, argumentList, attachments, code, prose } from "./text.js"
 /**
  * A conversation, with each result under its call.
  * @param {Message[]} messages
- * @param {number} from The first to show.
  */
-export function conversation(messages, from) {
-  return messages.slice(from).map((message, i) => {
-    const key = from + i;
+export function conversation(messages) {
+  return messages.map((message, key) => {
     if (message.role === "user") return userMessage(key, message);
     if (message.role === "tool") return false;
     const calls = message.tool_calls?.map((call, n) => pastCall(call, messages[key + 1 + n]));
-    return h("div.reply", { key }, reasoning(message.reasoning), prose(message.text), calls && h("div.calls", {}, calls));
+    return h("div.reply", { key }, reasoning(message.reasoning), answerText(message.text), calls && h("div.calls", {}, calls));
   });
 }
 
@@ -46,9 +45,17 @@ export function reasoning(text, streaming = false) {
  * @param {Message | undefined} result
  */
 function pastCall(call, result) {
+  // An older message says only that its call was not ok. It may have had its effect all the same.
+  const status = result?.failed && (result.status ?? "not ok");
+  const isUnknown = status === "unknown";
   return fold(call.call_id, {
-    class: "call",
-    summary: [icon("tool"), h("b.mono", {}, call.name), h("span.brief.mono", {}, argumentLine(call)), result?.failed && badge("error", "failed")],
-    body: () => [h("h4", {}, "Arguments"), argumentList(call), h("h4", {}, "Result"), code(indented(result?.text ?? ""))],
+    class: isUnknown ? "call unknown" : "call",
+    open: isUnknown || status === "not ok",
+    summary: [icon("tool"), h("b.mono", {}, call.name), h("span.brief.mono", {}, argumentLine(call)), status && badge(status)],
+    body: () => [isUnknown && unknownOutcome(), h("h4", {}, "Arguments"), argumentList(call), h("h4", {}, "Result"), code(indented(result?.text ?? ""))],
   });
+}
+
+export function unknownOutcome() {
+  return notice("alarm", "This call began, and nobody saw it end. It may or may not have had its effect, and Keel did not make it again.");
 }

@@ -15,7 +15,7 @@ const tones = {
   completed: "good", ok: "good", approved: "good", answered: "good", active: "good",
   running: "busy",
   waiting: "warn", paused: "warn", max_steps: "bad", over_budget: "bad",
-  error: "bad", stopped: "bad",
+  error: "bad", stopped: "bad", broken: "bad",
   unknown: "alarm",
 };
 
@@ -97,11 +97,13 @@ export function facts(pairs) {
 export function table(columns, rows) {
   const split = columns.map((column) => column.split("."));
   const classOf = (/** @type {number} */ i) => split[i]?.slice(1).join(" ");
+  // On a phone, a heading follows its cell's number as a unit.
+  const unit = (/** @type {number} */ i, /** @type {Child} */ cell) => (cell === "1" ? split[i]?.[0]?.replace(/s$/, "") : split[i]?.[0]);
   return h(
     "table.card",
     {},
-    h("thead", {}, h("tr", {}, split.map(([title], i) => h("th", { class: classOf(i) }, title)))),
-    h("tbody", {}, rows.map(({ key, cells }) => h("tr", { key }, cells.map((cell, i) => h("td", { class: classOf(i), "data-title": split[i]?.[0] }, cell))))),
+    h("thead", {}, h("tr", {}, split.map(([title], i) => h(title ? "th" : "td", { class: classOf(i) }, title)))),
+    h("tbody", {}, rows.map(({ key, cells }) => h("tr", { key }, cells.map((cell, i) => h("td", { class: classOf(i), "data-title": unit(i, cell) }, cell))))),
   );
 }
 

@@ -28,7 +28,10 @@ export function promptBox(props) {
 export const promptDialog = component("div.contents", (/** @type {void} */ _, signal) => {
   const agents = poll(keel.agents, signal);
   const action = new Action();
-  const onsubmit = action.submit(async (field) => go(["runs", (await keel.prompt(field("agent"), field("session"), field("text"))).run]));
+  const onsubmit = action.submit(async (field) => {
+    const { run } = await keel.prompt(field("agent"), field("session"), field("text"), { model: field("model").trim() || undefined });
+    go(["runs", run]);
+  });
 
   return () =>
     dialog("New run", "medium", loaded(agents, ({ agents }) =>
@@ -40,6 +43,7 @@ export const promptDialog = component("div.contents", (/** @type {void} */ _, si
           {},
           field("Agent", h("select", { name: "agent", required: true }, agents.map(({ name }) => h("option", { key: name, value: name, selected: name === "default" }, name)))),
           field("Session", h("input", { name: "session", placeholder: "A new one", autocomplete: "off" })),
+          field("Model", h("input", { name: "model", placeholder: "The agent's", autocomplete: "off" })),
         ),
         field("Prompt", promptBox({ rows: 5 })),
         action.view(),

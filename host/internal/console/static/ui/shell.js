@@ -34,7 +34,7 @@ const capital = (word) => word.charAt(0).toUpperCase() + word.slice(1);
 export const shell = component("div.contents", (/** @type {void} */ _, signal) => {
   // Every page shows how many wait, so this poll is also what notices a server that is gone.
   const approvals = poll(() => keel.approvals({}), signal);
-  const questions = poll(keel.questions, signal);
+  const questions = poll(() => keel.questions(), signal);
   const action = new Action();
 
   return () => {
