@@ -20,6 +20,24 @@ import (
 
 // guideTests has the guides that need more than to be followed: something set up first, or checked afterwards.
 var guideTests = map[string]func(r *reader, follow func()){
+	"guide-go.md": func(r *reader, follow func()) {
+		clone, err := filepath.Abs("../..")
+		require.NoError(r.t, err)
+		r.enter = func(command, comment string) {
+			if !strings.HasPrefix(command, "go ") {
+				r.runCommand(command, comment)
+				return
+			}
+			// A build may take longer than a reader waits for other commands.
+			cmd := r.command("sh", "-c", command)
+			cmd.Env = append(cmd.Env, "KEEL="+clone, "GOWORK=")
+			out, err := cmd.CombinedOutput()
+			require.NoError(r.t, err, "%s: %s", command, out)
+		}
+		follow()
+		first := runID.FindString(r.commands["./shop"].stdout.String())
+		r.printed("./shop approve", first+" completed")
+	},
 	"guide-testing.md": func(r *reader, follow func()) {
 		follow()
 		assert.Contains(r.t, r.read("report.xml"), `tests="1" failures="0"`)
