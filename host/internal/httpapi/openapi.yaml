@@ -8,7 +8,93 @@ info:
     A key or a JWT has a role and may have a tenant, which docs/callers.md describes: what the role does not allow gets 403,
     and another's run or session gets 404 and is in no list or stream. A key for users names its user in the header Keel-User.
     Readers must tolerate fields, event types and statuses that they do not know.
+
+    A query parameter that an operation does not take, or that is repeated, gets 400. A body may have 8 MiB. A client has 10 s to send
+    its headers and a minute for the whole request, and Keel gives up on an answer after 30 s unless it streams or waits for a run.
+    A stopping runtime serves until its tools have finished. It then closes the streams, and gives other requests 2 s.
+
+    Only an operator may send a Keel- header with a prompt, other than Keel-User and Keel-Prompt-Id, and a user's prompt id cannot begin with
+    fork: or retry:. The role user sees some events only in part, and others not at all, so its sequences have gaps. It cannot filter runs
+    by skill or model, and its searches skip errors. A stream ends within 2 s of its key's or JWT's end, and a JWT's also when auth.oidc changes.
+
+    With --open and no credential, the Host must be localhost or a loopback address, and another origin's page gets 403.
+    An entry of --http-origins must match in scheme, name and port. Its only pattern is *, which --open refuses.
 security: [{}, {token: []}]
+
+# The standard protocols have specifications of their own, so their routes are not under paths. docs/http.md introduces them.
+tags:
+  - name: Standard protocols
+    description: |
+      - Errors have the protocol's own shape. A stream always ends with the protocol's last event, or with an error.
+      - An answer to a call that already has one is ignored.
+      - A new prompt cancels its session's run if that waits only for the client's own tools.
+  - name: Chat Completions
+    description: |
+      POST /v1/chat/completions and GET /v1/models.
+
+      - metadata becomes the run's labels. Any tool_choice but none is ignored. A request with Keel-Task has the label task.
+      - Without Keel-History, a lone message in a session is taken as new, unless it repeats the session's only message.
+      - In a stream, reasoning_content also names the agent's own calls, and has a link to the console for an approval.
+      - Without a session, a question is also a call of the function ask_user, whose result answers it.
+      - A stream sends a structured answer in one piece, once it is valid.
+      - A run that fails, is cancelled or reaches a limit gives an error, whose code says which. The model's output limit gives the finish_reason length.
+      - If the model is called again in mid-answer, a stream ends with the error answer_restarted. GET /v1/responses/RUN then has the answer.
+      - The SDKs' own retries send no id. So a request with x-stainless-retry-count above 0 gets the run of the caller's latest request with the
+        same body and headers, for at most a day, and until 15 minutes after that run has ended. For the same reason, hanging up does not cancel
+        the run of such an SDK before the answer has begun. Send an Idempotency-Key if identical requests may be under way at once.
+  - name: Responses
+    description: |
+      POST /v1/responses, GET /v1/responses/{id}, POST /v1/responses/{id}/cancel and POST /v1/conversations.
+
+      - Every response is stored. Ignored settings and repeats are as in Chat Completions.
+      - A previous_response_id that names an older response branches the session.
+      - An mcp_call item appears once its call has returned.
+      - If only an approver may decide an mcp_approval_request, a user gets 403 until one has, and then the rest of the run.
+      - GET with stream=true and starting_after resumes a stream for as long as the run is kept. Sequence numbers have gaps.
+        After the error answer_restarted, get or stream the response again from its start.
+      - Any run's id also serves as a response's id, and shows the whole run up to its present pause.
+      - GET does not repeat the request's instructions, tools, text or previous_response_id.
+      - Deleting a response, listing its input, and reading or changing a conversation are not served. Use the routes for sessions.
+  - name: MCP
+    description: |
+      /mcp.
+
+      - A result's text is the answer. Its structured content has run, session, status, output, result and usage. A run that failed has isError.
+      - files is a list of {name, url}. keel_result takes run and optionally wait, and never cancels. keel_answer takes id, and answer or error.
+        keel_cancel takes run.
+      - Progress notifications carry the run as it streams. Their _meta has keel/run, and keel/kind: run, text, reasoning, tool or void.
+      - A client with the extension io.modelcontextprotocol/tasks gets a task at once, whose id is the run's.
+      - Before 2026-07-28, a run has the label mcp_request, by which any process finds it for a cancel.
+      - In a host with no elicitation, approve in the console or with kctl.
+      - With auth.oidc, /.well-known/oauth-protected-resource/mcp sends hosts to that provider. They ask it for tokens for the URL of /mcp,
+        so have it give those Keel's audience.
+  - name: AI SDK
+    description: |
+      POST /v1/agents/{agent}/ui and GET /v1/agents/{agent}/ui/{chat}/stream.
+
+      - The request's body may have client_tools and output_schema. A client tool is a tool-NAME part, and the input of ask_user has
+        question, options and schema.
+      - For the role user, the output of a dynamic-tool part is null. If its call is still under way when the page is asked something,
+        its output is {"status": "running"} until the result comes.
+      - If only someone else may approve a call, the stream stays open until they have.
+      - An edit or a regenerate cancels the run under way, and a new message cancels a run that waits for the page.
+        A page that sends a chat's id without its earlier messages starts that chat again.
+      - GET replays the run under way, or answers 204. With run and a message's id in the query, it replays that run even if it has ended.
+        A page should ask for this if its last message has the status running or waiting.
+      - If the model is called again in mid-answer, version 7 drops the earlier text. Version 6 shows an error, and resumeStream() then gets the answer.
+      - A user's message with the same id and content gets the same run. regenerate() with no messageId or Idempotency-Key rejoins the run
+        for that message while it is under way, and otherwise starts another.
+  - name: A2A
+    description: |
+      POST /a2a/{agent} and GET /a2a/{agent}/.well-known/agent-card.json.
+
+      - The card needs no key, and says nothing about the agent. The extended card has its description.
+      - messageId is the prompt's id. The request's metadata may have keel/output_schema and keel/client_tools.
+      - A structured answer has a data part. An update of the artifact without append replaces it, as when text is withdrawn.
+      - Reasoning and tool calls are status messages with the metadata keel/kind. An ended task has the metadata keel/usage.
+      - The data part of a waiting call has id, kind, tool and arguments. Answer with id, and approved, output or error.
+        Plain text answers a lone question, and never approves.
+      - A disconnect cancels nothing. SubscribeToTask follows a task through its pauses. ListTasks gives up to 100 a page, newest first.
 
 paths:
   /v1/agents:
@@ -96,7 +182,7 @@ paths:
       - name: user
         in: query
         schema: {type: string}
-        description: The session's user, or empty for none. With neither this nor tenant, the session is the caller's own.
+        description: The session's user, or empty for none. With neither this nor tenant, the session is the caller's own. An operator's key with no tenant falls back to the session that has no caller.
     get:
       operationId: getSession
       summary: A session's visible history and its active run
@@ -213,7 +299,8 @@ paths:
       summary: A run's events from its start, as they happen
       description: >-
         Server-sent events. A message's data is one CloudEvent, and its id is that event's sequence. It has no event field.
-        The stream closes after run.ended. If it closes sooner, ask again with Last-Event-ID.
+        The stream closes after run.ended. If it closes sooner, ask again with Last-Event-ID. Chunks that have expired, or that an llm.retry
+        has withdrawn, are left out. A comment is sent every 15 s, and a reader that spends a minute on one message is dropped.
       parameters:
         - {$ref: "#/components/parameters/types"}
         - {name: Last-Event-ID, in: header, schema: {type: string}, description: Go on after this message.}
@@ -730,6 +817,9 @@ paths:
       description: >-
         It takes CloudEvents in any mode of their HTTP binding: structured, batched, or binary, where the attributes are
         ce- headers and the body, which may be empty, is the data. Other JSON becomes the data of a new CloudEvent.
+        JSON with specversion counts as structured, and an array whose first element has it counts as a batch. In binary mode, a body of a
+        text/ type is a string even if it looks like JSON. A subject that no trigger or wait_on names, or one of Keel's or NATS's own, gets 403.
+        A stream of yours with no_ack, and with interest or work-queue retention, cannot confirm an event: it is published, and the answer is 503.
       parameters:
         - {name: Idempotency-Key, in: header, schema: {type: string}, description: The id of an event that is not a CloudEvent.}
         - {name: ce-specversion, in: header, schema: {type: string}, description: "Chooses binary mode, which also needs ce-id, ce-source and ce-type."}
@@ -965,6 +1055,7 @@ paths:
     get:
       operationId: health
       summary: Whether the process can go on without a restart
+      description: It cannot if its embedded store has failed, or NATS has closed its connection for good.
       security: []
       responses:
         "200": {$ref: "#/components/responses/OK"}
@@ -975,6 +1066,7 @@ paths:
     get:
       operationId: ready
       summary: Whether the process can reach the store, and is not stopping
+      description: The leaders of the streams of prompts and runs must answer within 2 s. A full store stays ready, so that approvals and deletions still reach it.
       security: []
       responses:
         "200": {$ref: "#/components/responses/OK"}
@@ -1245,7 +1337,7 @@ components:
         id: {type: string}
         subject: {type: string}
         stream: {type: string}
-    Cursor: {type: string, description: "A page's next, which is absent on the last page. Send the same filters with it."}
+    Cursor: {type: string, description: "A page's next, which is absent on the last page. Send the same filters and order with it. Later pages leave out runs that were sent after the first page, and under the orders cost and time a run that is under way can move between pages."}
     Time: {type: string, format: date-time}
     Strings: {type: array, items: {type: string}}
     Status: {enum: [queued, running, waiting, completed, max_steps, over_budget, cancelled, error]}
