@@ -21,6 +21,9 @@ import (
 // guideTests has the guides that need more than to be followed: something set up first, or checked afterwards.
 var guideTests = map[string]func(r *reader, follow func()){
 	"guide-go.md": func(r *reader, follow func()) {
+		if testing.Short() {
+			r.t.Skip("builds a program")
+		}
 		clone, err := filepath.Abs("../..")
 		require.NoError(r.t, err)
 		r.enter = func(command, comment string) {
