@@ -98,4 +98,6 @@ func TestAnOpenRuntimeNeedsNoSignIn(t *testing.T) {
 	b.open("")
 	b.see(".empty", "No runs yet")
 	b.seeNo(`[title="Sign out"]`, "")
+	b.goTo("keys?dialog=add")
+	b.see("dialog", "kctl keys add") // A key made here would sign the page out before it was copied.
 }

@@ -3,6 +3,7 @@
 import { asProblem } from "../api/http.js";
 import { keel } from "../api/keel.js";
 import { poll } from "../api/poll.js";
+import { caller as signedIn, may } from "../api/signin.js";
 import { component, h } from "../lib/dom.js";
 import { redraw } from "../lib/frame.js";
 import { fields, pretty } from "../lib/json.js";
@@ -46,7 +47,9 @@ async function read(agent, session, owner) {
 
 export const chatPage = component("div.chat", (/** @type {{agent: string, session: string, query: URLSearchParams}} */ { agent, session, query: opened }, signal) => {
   const owner = { tenant: opened.get("tenant") || undefined, user: opened.get("user") || undefined };
-  const caller = ownerName(owner);
+  // Only an operator may state a caller, and nobody need state themselves.
+  const isOwn = owner.tenant === signedIn().tenant && owner.user === signedIn().user;
+  const caller = isOwn ? "" : ownerName(owner);
   const chat = poll(() => read(agent, session, owner), signal);
   const unsent = draft(JSON.stringify([agent, session, owner]));
   const action = new Action();
@@ -92,7 +95,7 @@ export const chatPage = component("div.chat", (/** @type {{agent: string, sessio
       ),
       h("div.thread", { tabindex: 0, role: "region", "aria-label": "Messages" }, loaded(chat, thread)),
       action.view(),
-      h(
+      may("converse") && h(
         "form.composer",
         { onsubmit },
         promptBox({ rows: 1, placeholder: caller ? `Message ${agent} as ${caller}` : `Message ${agent}`, "aria-label": "Prompt", "data-search": true, ...keepsDraft }),

@@ -1,5 +1,6 @@
 import { keel } from "../api/keel.js";
 import { poll } from "../api/poll.js";
+import { may } from "../api/signin.js";
 import { component, h } from "../lib/dom.js";
 import { go, href } from "../lib/router.js";
 import { alerts } from "../run/alerts.js";
@@ -16,6 +17,7 @@ import { waterfall } from "../run/waterfall.js";
 import { Action } from "../ui/action.js";
 import { icon } from "../ui/icons.js";
 import { badge, empty, facts, heading, loaded, notice, ownerName, panel, runLink, sessionLink, when } from "../ui/parts.js";
+import { scoresPanel } from "../ui/scores.js";
 import { attachments, prose } from "../ui/text.js";
 
 /** @import {Run} from "../api/keel.js" */
@@ -65,8 +67,9 @@ export const runPage = component("div.page", (/** @type {{id: string, query: URL
         h("a", { href: href(["runs", id], { view: "events" }), "aria-current": showLog && "true" }, "Events"),
       ),
       showLog ? eventLog(transcript) : transcriptView(run, transcript, call),
-      dialog === "request" && requestDialog(`request ${step}`, { run: id, step: Number(step) }),
-      dialog === "fork" && forkDialog(`fork ${step}`, { run: id, step: Number(step), transcript }),
+      !showLog && transcript.ending && scoresPanel("", id),
+      dialog === "request" && may("inspect") && requestDialog(`request ${step}`, { run: id, step: Number(step) }),
+      dialog === "fork" && may("operate") && forkDialog(`fork ${step}`, { run: id, step: Number(step), transcript }),
     ]);
   };
 });
@@ -113,7 +116,7 @@ function controls({ run, origin, parent_run: parent, ended }, transcript, action
   const retry = async () => go(["runs", (await keel.retry(run)).run]);
   return [
     origin && h("a.button", { href: href(["runs", run, "compare"]) }, icon("compare"), "Compare"),
-    !transcript.ending && !ended && action.button("button.danger", { acts: ["cancel", run], request: cancel, disabled: transcript.cancelling }, icon("stop"), "Cancel"),
-    transcript.ending && transcript.ending.status !== "completed" && !parent && action.button("button", { acts: ["retry", run], request: retry }, icon("retry"), "Retry"),
+    may("converse") && !transcript.ending && !ended && action.button("button.danger", { acts: ["cancel", run], request: cancel, disabled: transcript.cancelling }, icon("stop"), "Cancel"),
+    may("operate") && transcript.ending && transcript.ending.status !== "completed" && !parent && action.button("button", { acts: ["retry", run], request: retry }, icon("retry"), "Retry"),
   ];
 }

@@ -1,5 +1,6 @@
 import { keel } from "../api/keel.js";
 import { poll } from "../api/poll.js";
+import { may } from "../api/signin.js";
 import { component, h } from "../lib/dom.js";
 import { cost, duration, line, totalTokens } from "../lib/format.js";
 import { href, queryString, refine } from "../lib/router.js";
@@ -48,17 +49,16 @@ export const runsPage = component("div.page.stack", (/** @type {URLSearchParams}
   };
 });
 
-function newRun() {
-  return h("button.primary", { onclick: () => refine({ dialog: "prompt" }) }, icon("plus"), "New run");
+export function newRun() {
+  return may("converse") && h("button.primary", { onclick: () => refine({ dialog: "prompt" }) }, icon("plus"), "New run");
 }
 
 const list = component("div", (/** @type {Record<string, string>} */ filter, signal) => {
   const page = poll(() => findRuns(filter), signal, undefined, filter.session ? 1500 : 400);
-  const columns = ["Status.status", "Prompt.main", "Agent.name", "Session.name.extra", "Steps.number.extra", "Tokens.number.extra", "Cost.number", "Duration.number.extra", "Started.number"];
   return () =>
     loaded(page, ({ runs, next, tooMany }) => [
       tooMany && notice("info", `More sessions have that in their names. These are the runs of the latest ${mostSessions}.`),
-      runs.length > 0 ? table(columns, runs.map(row)) : nothing(Object.keys(filter).length > 0),
+      runs.length > 0 ? runsTable(runs) : nothing(Object.keys(filter).length > 0),
       pager(filter.cursor, next),
     ]);
 });
@@ -80,6 +80,12 @@ async function findRuns(filter) {
   const names = [...new Set(latestFirst.map((found) => found.session))];
   if (names.length === 0) return { runs: [] };
   return { ...(await keel.runs({ ...filter, session: names.slice(0, mostSessions) })), tooMany: names.length > mostSessions };
+}
+
+/** @param {Run[]} runs */
+export function runsTable(runs) {
+  const columns = ["Status.status", "Prompt.main", "Agent.name", "Session.name.extra", "Steps.number.extra", "Tokens.number.extra", "Cost.number", "Duration.number.extra", "Started.number"];
+  return table(columns, runs.map(row));
 }
 
 /** @param {Run} run */
@@ -107,5 +113,10 @@ function row(run) {
 /** @param {boolean} filtered */
 function nothing(filtered) {
   if (filtered) return empty("runs", "No run matches", h("a", { href: href(["runs"]) }, "Clear the filters"));
-  return empty("runs", "No runs yet", h("p", {}, "Send a prompt from here or from a terminal, and its run appears at once."), code('kctl ask "What files are here?"'), newRun());
+  return noRuns();
+}
+
+export function noRuns() {
+  const help = may("administer") && [h("p", {}, "Send a prompt from here or from a terminal, and its run appears at once."), code('kctl ask "What files are here?"')];
+  return empty("runs", "No runs yet", help, newRun());
 }

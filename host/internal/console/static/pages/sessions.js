@@ -1,5 +1,6 @@
 import { keel } from "../api/keel.js";
 import { poll } from "../api/poll.js";
+import { may } from "../api/signin.js";
 import { component, h } from "../lib/dom.js";
 import { count } from "../lib/format.js";
 import { randomName } from "../lib/random.js";
@@ -29,7 +30,7 @@ export const sessionsPage = component("div.page.stack", (/** @type {{agent?: str
 
 /** @param {string} agent */
 function newChat(agent) {
-  return h("button.primary", { onclick: () => go(["sessions", agent, `chat-${randomName().slice(0, 8)}`]) }, icon("plus"), "New chat");
+  return may("converse") && h("button.primary", { onclick: () => go(["sessions", agent, `chat-${randomName().slice(0, 8)}`]) }, icon("plus"), "New chat");
 }
 
 const list = component("div", (/** @type {{agent: string, cursor: string, part: string}} */ { agent, cursor, part }, signal) => {

@@ -1,6 +1,7 @@
 // A run shown step by step: what the model said, and what its calls did.
 
 import { follow } from "../api/follow.js";
+import { may } from "../api/signin.js";
 import { h } from "../lib/dom.js";
 import { cost, tokens } from "../lib/format.js";
 import { indented, pretty } from "../lib/json.js";
@@ -56,8 +57,8 @@ export function stepCard(run, step, openCall, kept = 0) {
       {},
       h("h3", {}, h("a", { href: href(["runs", run], { step: step.number }) }, `Step ${kept + step.number}`)),
       h("span.figures", {}, figures.filter(Boolean).join(" · ")),
-      h("a.button.quiet", { ...link("request"), title: "What the model was sent" }, icon("request"), "Request"),
-      h("a.button.quiet", { ...link("fork"), title: "Make this step anew, in a new run" }, icon("fork"), "Fork"),
+      may("inspect") && h("a.button.quiet", { ...link("request"), title: "What the model was sent" }, icon("request"), "Request"),
+      may("operate") && h("a.button.quiet", { ...link("fork"), title: "Make this step anew, in a new run" }, icon("fork"), "Fork"),
     ),
     stepBody(run, step, openCall),
   );

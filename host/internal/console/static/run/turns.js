@@ -3,6 +3,7 @@
 import { component, h } from "../lib/dom.js";
 import { conversation, userMessage } from "../ui/messages.js";
 import { runLink } from "../ui/parts.js";
+import { thumbs } from "../ui/scores.js";
 import { failure } from "./alerts.js";
 import { liveTranscript, outcome, stepBody } from "./steps.js";
 
@@ -50,7 +51,10 @@ export const turnView = component("div.turn", (/** @type {Turn} */ first, signal
     if (status === "queued" && time === Infinity) return h("div.queued", { title: "Queued" }, conversation(messages));
     if (first.status !== "completed") live ??= liveTranscript(run, signal);
     const transcript = live?.transcript;
-    if (!transcript?.prompt) return h("div.stack", {}, conversation(messages), live?.stream.problem?.status === 404 && status !== "completed" && ending(run, status));
+    if (!transcript?.prompt) {
+      const erased = live?.stream.problem?.status === 404;
+      return h("div.stack", {}, conversation(messages), status === "completed" ? thumbs(run, run) : erased && ending(run, status));
+    }
     return h(
       "div.stack",
       { key: "live" },
@@ -59,7 +63,7 @@ export const turnView = component("div.turn", (/** @type {Turn} */ first, signal
       transcript.steps.map((step) => stepBody(run, step)),
       outcome(transcript),
       failure(transcript),
-      transcript.ending && transcript.ending.status !== "completed" && ending(run, transcript.ending.status),
+      transcript.ending && (transcript.ending.status === "completed" ? thumbs(run, run) : ending(run, transcript.ending.status)),
     );
   };
 });

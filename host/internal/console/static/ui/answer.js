@@ -1,4 +1,5 @@
 import { keel } from "../api/keel.js";
+import { may } from "../api/signin.js";
 import { component, h } from "../lib/dom.js";
 import { pretty } from "../lib/json.js";
 import { Action } from "./action.js";
@@ -27,6 +28,7 @@ export const answerCard = component("div.approval.answer", (/** @type {Asked} */
   return ({ context, gone }) => {
     const outcome = sent || (gone ? "no longer waiting" : "");
     const title = [h("span.mono", {}, spelled(request.name)), isQuestion ? " asks" : request.kind === "job" ? " waits for its job's result" : " waits for the client to run it"];
+    const mayAnswer = may(isQuestion ? "answer" : request.kind === "client" ? "converse" : "operate");
     const isForm = Object.keys(request.schema?.properties ?? {}).length > 1;
     return h(
       "form",
@@ -36,11 +38,11 @@ export const answerCard = component("div.approval.answer", (/** @type {Asked} */
       isForm && h("p.muted", {}, "Answer with a JSON object, by this schema:"),
       isForm && code(pretty(request.schema)),
       request.expires && h("p.muted", { class: outcome && "unseen" }, "Unless a result comes, the outcome is unknown ", when(request.expires), "."),
-      !outcome && request.options && h("div.options", {}, request.options.map(choice)),
+      !outcome && mayAnswer && request.options && h("div.options", {}, request.options.map(choice)),
       action.view(),
       outcome
         ? h("footer", { role: "status" }, badge(outcome))
-        : h(
+        : mayAnswer && h(
             "footer",
             {},
             // Enter in a field presses the form's first button, and no answer should be given by accident.

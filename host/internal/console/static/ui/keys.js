@@ -7,6 +7,7 @@ import { switchTheme } from "./theme.js";
 
 /** @type {[keys: string, does: string, act: () => void][]} */
 const shortcuts = [
+  ["g o", "Go to the overview", () => go(["overview"])],
   ["g r", "Go to runs", () => go(["runs"])],
   ["g a", "Go to approvals", () => go(["approvals"])],
   ["g s", "Go to sessions", () => go(["sessions"])],

@@ -2,6 +2,7 @@
 
 import { keel } from "../api/keel.js";
 import { poll } from "../api/poll.js";
+import { may } from "../api/signin.js";
 import { component, h } from "../lib/dom.js";
 import { go } from "../lib/router.js";
 import { Action } from "./action.js";
@@ -43,7 +44,7 @@ export const promptDialog = component("div.contents", (/** @type {void} */ _, si
           {},
           field("Agent", h("select", { name: "agent", required: true }, agents.map(({ name }) => h("option", { key: name, value: name, selected: name === "default" }, name)))),
           field("Session", h("input", { name: "session", placeholder: "A new one", autocomplete: "off" })),
-          field("Model", h("input", { name: "model", placeholder: "The agent's", autocomplete: "off" })),
+          may("operate") && field("Model", h("input", { name: "model", placeholder: "The agent's", autocomplete: "off" })),
         ),
         field("Prompt", promptBox({ rows: 5 })),
         action.view(),
