@@ -96,7 +96,7 @@ func triggeredRuns(t *testing.T, r *rig, b *tab) {
 }
 
 func brokenSkills(_ *testing.T, r *rig, b *tab) {
-	r.save("skills/never-good/SKILL.md", "---\ndescription: [\n---\n")
+	r.save("skills/never-good/SKILL.md", "It has no front matter.\n")
 	r.save("skills/house-style/SKILL.md", "---\ntags: [writing]\n---\n")
 	r.save("skills/orphan/SKILL.md", "---\n{description: Has no agent., trigger: {type: event, event: shop.lost, agent: suport}}\n---\nLook.\n")
 	b.visit("skills")

@@ -337,7 +337,7 @@ func (rt route) checkQuery(raw string) error {
 			return invalid("there is no parameter %q, and this route takes none; what it needs goes in the path or the body", text.Line(name, 40))
 		case !slices.Contains(rt.query, name):
 			return invalid("there is no parameter %q; %s", text.Line(name, 40), text.Hint(name, rt.query))
-		case len(values) > 1 && !slices.Contains([]string{"types", "status", "label"}, name):
+		case len(values) > 1 && !slices.Contains([]string{"types", "status", "label", "score", "session"}, name):
 			return invalid("the parameter %q is given %d times; give it once", name, len(values))
 		}
 	}
