@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"log/slog"
+	"regexp"
 	"strings"
 	"time"
 )
@@ -100,11 +101,16 @@ func (l logger) Warnf(format string, v ...any)   { l.print(slog.LevelWarn, forma
 func (l logger) Errorf(format string, v ...any)  { l.print(slog.LevelError, format, v) }
 func (l logger) Fatalf(format string, v ...any)  { l.fatal(fmt.Errorf(format, v...)) }
 
+// routineAtStart matches the warnings that a sound store gives when it opens. The server rebuilds
+// indexes that are behind their messages. None of a partial batch was acknowledged, and every
+// prefix of a batch is valid.
+var routineAtStart = regexp.MustCompile(`state (is )?outdated|detected prior state|errored: prior state file|restoring partial batch`)
+
 func (l logger) print(level slog.Level, format string, v []any) {
-	if strings.Contains(format, "restoring partial batch") {
-		level = slog.LevelDebug // None of it was acknowledged, and every prefix of a batch is valid.
-	}
 	line := fmt.Sprintf(format, v...)
+	if routineAtStart.MatchString(line) {
+		level = slog.LevelDebug
+	}
 	if strings.Contains(format, "Critical write error") && isDiskFull(line) {
 		l.diskFull(&line)
 	}

@@ -17,6 +17,7 @@ import (
 	"time"
 
 	"example.com/examples/internal/demo"
+
 	"github.com/keel-agents/keel/host"
 	"github.com/keel-agents/keel/providers/scripted"
 )
@@ -24,7 +25,7 @@ import (
 // serveKeel is `runtime --config FILE --data DIR --http ADDRESS`, with the offline model added.
 // It serves until its standard input closes, and so never outlives the example.
 func serveKeel(dir, address string) error {
-	errorsOnly := slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: slog.LevelError})) // NATS warns of each kill.
+	errorsOnly := slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: slog.LevelError}))
 	h, err := host.Start(context.Background(), host.Options{
 		Config: filepath.Join(dir, "project", "keel.yaml"), Data: filepath.Join(dir, "store"), HTTP: address, HTTPToken: os.Getenv("KEEL_HTTP_TOKEN"),
 		Logger: errorsOnly, Providers: demo.Providers(scripted.React(offline)),
