@@ -81,6 +81,9 @@ func (w Webhook) check(name string) (key string, err error) {
 	if strings.TrimSpace(w.Secret) == "" {
 		return ".secret", errors.New(`the secret is empty, so anyone could sign; write secret: "${HOOK_SECRET}", and set that variable`)
 	}
+	if w.Once && w.Scheme != SchemeHMAC {
+		return ".once", errors.New("only the scheme hmac takes once; remove it")
+	}
 	switch w.Scheme {
 	case SchemeBearer, SchemeHMAC:
 		if w.Header == "" && w.Scheme == SchemeHMAC {

@@ -97,6 +97,8 @@ type Webhook struct {
 	Secret  string `yaml:"secret"`
 	// Header has the signature under the scheme hmac. Under bearer it has the secret, in place of Authorization.
 	Header string `yaml:"header"`
+	// Once, under the scheme hmac, takes each body only once in a year. That stops a replay, and suits a sender whose bodies have their own id or time.
+	Once bool `yaml:"once"`
 }
 
 // Tool is an entry under tools. It has a subject or an HTTP endpoint.

@@ -27,25 +27,23 @@ import (
 	"github.com/keel-agents/keel/internal/text"
 )
 
-// scheme is how one kind of sender proves a webhook's deliveries.
-type scheme struct {
-	// verify checks a delivery, and returns its id, type and data.
-	verify func(hook config.Webhook, header http.Header, body []byte) (keel.Emission, error)
-	// replayable says that it signs neither an id nor a time, so a body that has been seen is valid for ever.
-	replayable bool
+// schemes has, for each kind of sender, what checks a delivery and returns its id, type and data.
+var schemes = map[string]func(hook config.Webhook, header http.Header, body []byte) (keel.Emission, error){
+	config.SchemeBearer:   verifyBearer,
+	config.SchemeGitHub:   verifyGitHub,
+	config.SchemeHMAC:     verifyHMAC,
+	config.SchemeSlack:    verifySlack,
+	config.SchemeStandard: verifyStandard,
+	config.SchemeStripe:   verifyStripe,
 }
 
-var schemes = map[string]scheme{
-	config.SchemeBearer:   {verify: verifyBearer},
-	config.SchemeGitHub:   {verify: verifyGitHub, replayable: true},
-	config.SchemeHMAC:     {verify: verifyHMAC, replayable: true},
-	config.SchemeSlack:    {verify: verifySlack},
-	config.SchemeStandard: {verify: verifyStandard},
-	config.SchemeStripe:   {verify: verifyStripe},
+// requestID is the id of a delivery whose scheme defines none. Without an Idempotency-Key each request
+// is an event, since senders repeat a body on purpose, as Alertmanager does while its alerts keep firing.
+func requestID(header http.Header) string {
+	return cmp.Or(strings.Trim(header.Get("Idempotency-Key"), `"`), rand.Text())
 }
 
-// verifyBearer takes the secret itself, as Alertmanager and GitLab send it. Without an Idempotency-Key each
-// request is an event, since Alertmanager repeats a body on purpose while its alerts keep firing.
+// verifyBearer takes the secret itself, as Alertmanager and GitLab send it.
 func verifyBearer(hook config.Webhook, header http.Header, body []byte) (keel.Emission, error) {
 	name := cmp.Or(hook.Header, "Authorization")
 	given := header.Get(name)
@@ -56,7 +54,7 @@ func verifyBearer(hook config.Webhook, header http.Header, body []byte) (keel.Em
 	if !hmac.Equal(sign(strings.TrimSpace(given), nil), sign(strings.TrimSpace(hook.Secret), nil)) {
 		return keel.Emission{}, fmt.Errorf("%s is missing, or does not have this webhook's secret", name)
 	}
-	return keel.Emission{ID: cmp.Or(strings.Trim(header.Get("Idempotency-Key"), `"`), rand.Text()), Data: body}, nil
+	return keel.Emission{ID: requestID(header), Data: body}, nil
 }
 
 func verifyGitHub(hook config.Webhook, header http.Header, body []byte) (keel.Emission, error) {
@@ -79,7 +77,7 @@ func verifyHMAC(hook config.Webhook, header http.Header, body []byte) (keel.Emis
 		_, labelled, _ := strings.Cut(item, "=")
 		for _, signature := range []string{item, labelled} {
 			if isHexOf(signature, "", sum) || hmac.Equal([]byte(signature), inBase64) {
-				return keel.Emission{ID: rand.Text(), Data: body}, nil
+				return keel.Emission{ID: requestID(header), Data: body}, nil
 			}
 		}
 	}

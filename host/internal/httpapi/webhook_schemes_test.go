@@ -30,7 +30,8 @@ const slackSecret = "8f742231b10e8888abcd99yyyzzz85a5"
 const schemesConfig = config + `
   alerts: {subject: hooks.alerts, scheme: bearer, secret: for-alerts}
   lab: {subject: hooks.lab, scheme: bearer, secret: for-lab, header: X-Pass}
-  shop: {subject: hooks.shop, scheme: hmac, secret: for-shop, header: X-Shop-Mac}
+  shop: {subject: hooks.shop, scheme: hmac, secret: for-shop, header: X-Shop-Mac, once: true}
+  probe: {subject: hooks.probe, scheme: hmac, secret: for-probe, header: X-Mac}
   stripe: {subject: hooks.stripe, scheme: stripe, secret: whsec_for-stripe}
   slack: {subject: hooks.slack, scheme: slack, secret: ` + slackSecret + `}
 `
@@ -77,6 +78,17 @@ func TestAnHMACIsTakenInEachCommonFormAndOnce(t *testing.T) {
 		assert.Equal(t, first, r.do(202, "POST /v1/hooks/shop", body, "X-Shop-Mac", form).Get("id").Str)
 	}
 	assert.Zero(t, r.stored().CachedInfo().State.Msgs)
+}
+
+func TestAnHMACSenderMayRepeatABody(t *testing.T) {
+	r := newRigWith(t, schemesConfig, host.Options{}, obey)
+	const body = `{"status": "down"}`
+	signed := []string{"X-Mac", hex.EncodeToString(macOf("for-probe", body))}
+	for range 2 {
+		r.do(202, "POST /v1/hooks/probe", body, signed...)
+		assert.Equal(t, "k1", r.do(202, "POST /v1/hooks/probe", body, append(signed, "Idempotency-Key", "k1")...).Get("id").Str)
+	}
+	assert.Len(t, r.awaitRuns(3), 3)
 }
 
 func TestStripesSignatureAndEventID(t *testing.T) {

@@ -27,8 +27,7 @@ func (a *API) deliver(w http.ResponseWriter, r *http.Request) error {
 	if err != nil {
 		return err
 	}
-	scheme := schemes[hook.Scheme]
-	e, err := scheme.verify(hook, r.Header, body)
+	e, err := schemes[hook.Scheme](hook, r.Header, body)
 	if err != nil {
 		return refuse(http.StatusUnauthorized, "%s; check that both sides have the same scheme and secret", text.Line(err.Error(), 200))
 	}
@@ -41,7 +40,7 @@ func (a *API) deliver(w http.ResponseWriter, r *http.Request) error {
 	r.Header.Del(hook.Header) // It is a credential, whatever its name.
 	e.Source, e.Header = "/keel/hooks/"+name, forwardedHeaders(r.Header)
 	var sent keel.Emitted
-	if scheme.replayable {
+	if hook.Once || hook.Scheme == config.SchemeGitHub { // GitHub signs only the body, and repeats none.
 		sent, err = a.emitOnce(r.Context(), hook.Subject, body, e)
 	} else {
 		sent, err = a.client.Emit(r.Context(), hook.Subject, e)
