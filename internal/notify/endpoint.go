@@ -24,7 +24,7 @@ type Config struct {
 	// URL is where the events are posted.
 	URL string `yaml:"url"`
 	// Secret signs them as Standard Webhooks does. It is base64, usually after whsec_. Without it, they are not signed.
-	Secret string `yaml:"secret"`
+	Secret *string `yaml:"secret"`
 	// On is the types of event to post, such as run.ended or tool.*. Without it, only the triggers that name the endpoint send to it.
 	On []string `yaml:"on"`
 	// Filter is a CEL condition over event and data, which those events must also pass.
@@ -56,10 +56,10 @@ func (c Config) Compile(name string) (_ *Endpoint, key string, err error) {
 	if strings.Contains(c.URL, "{{") {
 		return nil, "url", errors.New("a URL is not a template, so that no run can choose where it is posted; add an endpoint for each URL")
 	}
-	if secret := strings.TrimSpace(c.Secret); secret != "" {
-		e.signer, err = standard.NewWebhook(secret)
-		if err != nil || secret == "whsec_" {
-			return nil, "secret", errors.New("the secret must be base64, usually after whsec_; openssl rand -base64 32 makes one")
+	if c.Secret != nil {
+		e.signer, err = newSigner(strings.TrimSpace(*c.Secret))
+		if err != nil {
+			return nil, "secret", err
 		}
 	}
 	if err := checkTypes(c.On); err != nil {
@@ -81,6 +81,17 @@ func (c Config) Compile(name string) (_ *Endpoint, key string, err error) {
 		}
 	}
 	return e, "", nil
+}
+
+func newSigner(secret string) (*standard.Webhook, error) {
+	if secret == "" { // A variable that is set to nothing must not turn signing off.
+		return nil, errors.New("the secret is empty; set its variable, or remove the key to post unsigned requests")
+	}
+	signer, err := standard.NewWebhook(secret)
+	if err != nil || secret == "whsec_" {
+		return nil, errors.New("the secret must be base64, usually after whsec_; openssl rand -base64 32 makes one")
+	}
+	return signer, nil
 }
 
 func checkTypes(patterns []string) error {
