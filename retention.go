@@ -3,6 +3,8 @@ package keel
 import (
 	"context"
 	"errors"
+	"slices"
+	"sync"
 	"time"
 
 	"github.com/keel-agents/keel/bus"
@@ -16,17 +18,29 @@ const pruneBatch = 256
 
 // Prune erases the runs that ended before a time, each whole and with its sub-agents'
 // runs, and returns how many. It is what retention in keel.yaml does. A session keeps
-// its turns, unless its only prompt gave it no name. Any number of processes may
+// its turns, unless its only prompt gave it no name. A run stays while an endpoint under
+// notify may still be sent one of its events, which is for three days at most. Any number of processes may
 // prune at once, and one that is cut short leaves the rest to the next.
 func (c *Client) Prune(ctx context.Context, before time.Time) (erased int, err error) {
 	var batch []expired
+	readUndelivered := sync.OnceValues(func() (*kv.Undelivered, error) { return c.store().Undelivered(ctx) })
 	for end, err := range c.bus.Runs.EndsBefore(ctx, before) {
 		if err != nil {
 			return erased, err
 		}
+		undelivered, err := readUndelivered()
+		if err != nil {
+			return erased, err
+		}
+		if undelivered.Needs(end) {
+			continue
+		}
 		tree, err := c.expired(ctx, end)
 		if err != nil {
 			return erased, err
+		}
+		if slices.ContainsFunc(tree, func(run expired) bool { return undelivered.Needs(run.end) }) { // A sub-agent's run may be needed.
+			continue
 		}
 		batch = append(batch, tree...)
 		if len(batch) < pruneBatch {
@@ -45,7 +59,7 @@ func (c *Client) Prune(ctx context.Context, before time.Time) (erased int, err e
 // prompt that comes meanwhile, even with the same id, is not lost.
 type expired struct {
 	events.Ref
-	end  uint64
+	end  bus.Record
 	head kv.Head
 	// withSession says that its session goes with it.
 	withSession bool
@@ -84,7 +98,7 @@ func (c *Client) expired(ctx context.Context, end bus.Record) ([]expired, error)
 	if err != nil {
 		return nil, err
 	}
-	return append(tree, expired{Ref: ref, end: end.Seq, head: head, withSession: withSession, subagent: end.Event.ParentRun != ""}), nil
+	return append(tree, expired{Ref: ref, end: end, head: head, withSession: withSession, subagent: end.Event.ParentRun != ""}), nil
 }
 
 func (c *Client) descendants(ctx context.Context, run string) (all []expired, err error) {
@@ -104,7 +118,7 @@ func (c *Client) descendants(ctx context.Context, run string) (all []expired, er
 		if err != nil {
 			return nil, err
 		}
-		all = append(append(all, below...), expired{Ref: child, end: last.Seq, subagent: true})
+		all = append(append(all, below...), expired{Ref: child, end: last, subagent: true})
 	}
 	return all, nil
 }
@@ -152,7 +166,7 @@ func (c *Client) expire(ctx context.Context, run expired) error {
 	if err := expire(ctx, run.Ref, run.head); err != nil {
 		return err
 	}
-	if err := c.eraseLog(ctx, run.Ref, run.end+1); err != nil {
+	if err := c.eraseLog(ctx, run.Ref, run.end.Seq+1); err != nil {
 		return err
 	}
 	if !run.withSession && !run.subagent {

@@ -256,6 +256,8 @@ func TestAnEndpointGetsWhatIsLoggedWhileItIsInTheConfig(t *testing.T) {
 	h = r.startWith(with(""), host.Options{Roles: []host.Role{host.RoleAgents}})
 	want = append(want, r.say("", "sealed").Run)
 	keeltest.AwaitSealed(t, r.nc)
+	_, err = r.client.Prune(r.ctx, time.Now()) // It must spare the run that failed, and the one that is yet to be read.
+	require.NoError(t, err)
 	require.NoError(t, h.Close())
 	h = r.startWith(with(""), host.Options{})
 	assert.Equal(t, 1, r.retryDeliveries(keel.DeliveryFilter{Status: keel.DeliveryFailed}))
@@ -313,7 +315,7 @@ func TestADeliveryGoesWithItsRun(t *testing.T) {
 	ops := newReceiver(t, comeBackInADay)
 	r := newRig(t, sayThePrompt)
 	r.start(1, oneAgent+fmt.Sprintf("notify: {ops: {url: %q, on: [run.ended]}}", ops.URL))
-	r.say("expired", "x")
+	expired := r.say("expired", "x").Run
 	cutoff := time.Now()
 	r.say("deleted", "x")
 	r.run(keel.Prompt{Text: "x", PromptOptions: events.PromptOptions{Caller: events.Caller{User: "ann"}}})
@@ -325,6 +327,17 @@ func TestADeliveryGoesWithItsRun(t *testing.T) {
 		return len(all)
 	}
 
+	erased, err := r.client.Prune(r.ctx, cutoff)
+	require.NoError(t, err)
+	assert.Zero(t, erased, "retention waits for a delivery")
+	store := kv.New(r.bus())
+	keeltest.Eventually(t, "the first to have had its three days", func() bool {
+		stored, err := store.AllOutgoing(r.ctx, "ops", expired, "")
+		require.NoError(t, err)
+		stored[0].Deadline = cutoff
+		stored[0].Fail("no")
+		return store.SaveOutgoing(r.ctx, stored[0]) == nil
+	})
 	keeltest.Eventually(t, "retention to take the first", func() bool {
 		erased, err := r.client.Prune(r.ctx, cutoff)
 		return err == nil && erased > 0
@@ -332,7 +345,7 @@ func TestADeliveryGoesWithItsRun(t *testing.T) {
 	assert.Equal(t, 3, remaining())
 	require.NoError(t, r.client.DeleteSession(r.ctx, "default", "deleted"))
 	assert.Equal(t, 2, remaining())
-	_, err := r.client.EraseUser(r.ctx, "", "ann", keel.EraseOptions{})
+	_, err = r.client.EraseUser(r.ctx, "", "ann", keel.EraseOptions{})
 	require.NoError(t, err)
 	keeltest.Eventually(t, "the connection to come back", func() bool { return r.nc.FlushTimeout(time.Second) == nil })
 	left, err := r.client.Deliveries(r.ctx, keel.DeliveryFilter{})

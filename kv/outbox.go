@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"iter"
 	"maps"
+	"math"
 	"slices"
 	"time"
 
@@ -188,6 +189,43 @@ func (s *Store) RemoveOutgoing(ctx context.Context, o Outgoing) error {
 	k := outgoingKey(o.Endpoint, o.Run, o.ID)
 	_, err := s.bus.Streams.PublishGuarded(ctx, removal(k), k.subject(), o.Revision)
 	return err
+}
+
+// Undelivered is the runs whose events an endpoint may still need, since a delivery reads its
+// event from the log. Retention waits for those.
+type Undelivered struct {
+	runs map[string]bool
+	// readUpTo is the sequence up to which every endpoint has searched the log.
+	readUpTo uint64
+}
+
+// Undelivered reads the endpoints and their deliveries. It costs one read if there has never been an endpoint.
+func (s *Store) Undelivered(ctx context.Context) (*Undelivered, error) {
+	u := &Undelivered{runs: map[string]bool{}, readUpTo: math.MaxUint64}
+	endpoints, err := s.Endpoints(ctx) // First, since a delivery is stored before its endpoint's position passes it.
+	if len(endpoints) == 0 {
+		return u, err
+	}
+	inConfig := map[string]bool{}
+	for _, e := range endpoints {
+		if e.Removed.IsZero() {
+			inConfig[e.Name], u.readUpTo = true, min(u.readUpTo, e.Seq)
+		}
+	}
+	all, err := s.AllOutgoing(ctx, "", "", "")
+	for _, o := range all {
+		// One that failed early is left for a person to retry. One that is overdue still gets its last attempt.
+		if time.Now().Before(o.Deadline) || !o.Failed() && inConfig[o.Endpoint] {
+			u.runs[o.Run] = true
+		}
+	}
+	return u, err
+}
+
+// Needs reports whether a delivery may yet read a run, given the run's last event. An endpoint that
+// no process serves holds a run for [RetryFor] at most.
+func (u *Undelivered) Needs(end bus.Record) bool {
+	return u.runs[end.Event.Run] || end.Seq > u.readUpTo && time.Since(end.Event.Time) < RetryFor
 }
 
 // EraseOutgoing removes every trace of the deliveries of some runs.
