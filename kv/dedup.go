@@ -39,12 +39,29 @@ func (s *Store) IsSet(ctx context.Context, name string) (bool, error) {
 // ErrChainFull means that one cause has led to as many triggered runs as it may.
 var ErrChainFull = errors.New("one cause has led to too many runs")
 
-// chainRuns is what one cause has led to.
-type chainRuns struct {
+// Chain is what one cause has led to.
+type Chain struct {
 	// Limit is the highest per_cause of the triggers in the chain, or 0 if none has one.
 	Limit int `json:"limit"`
 	// Runs are short digests, so that the longest list is stored inline.
 	Runs []string `json:"runs"`
+}
+
+// Join is the rule of [Store.JoinChain], with nothing stored. It reports whether the chain has changed.
+func (c *Chain) Join(depth int, run string, perCause int) (changed bool, _ error) {
+	counts, member := depth > 1, naming.Digest(run)[:12]
+	if slices.Contains(c.Runs, member) || !counts && perCause <= c.Limit {
+		return false, nil
+	}
+	if limit := cmp.Or(max(c.Limit, perCause), chain.DefaultRuns); counts && len(c.Runs) >= limit {
+		return false, fmt.Errorf("%w: the runs that it triggered have led to %d more, which is the limit; "+
+			"narrow a trigger's subject or filter, or raise its per_cause", ErrChainFull, limit)
+	}
+	c.Limit = max(c.Limit, perCause)
+	if counts {
+		c.Runs = append(c.Runs, member)
+	}
+	return true, nil
 }
 
 // JoinChain counts a run, at a depth in a chain of triggers, against the cause of that chain.
@@ -55,27 +72,18 @@ type chainRuns struct {
 // Runs at the first depth are not counted. The cause alone bounds them, and an
 // outside event then costs no write.
 func (s *Store) JoinChain(ctx context.Context, chainID string, depth int, run string, perCause int) error {
-	counts := depth > 1
-	if !counts && perCause == 0 {
+	if depth <= 1 && perCause == 0 {
 		return nil
 	}
 	k := key{bucket: agreed, name: "chain." + naming.Digest(chainID)}
-	member := naming.Digest(run)[:12]
 	for {
-		c, revision, err := load[chainRuns](ctx, s, k)
+		c, revision, err := load[Chain](ctx, s, k)
 		if err != nil && !errors.Is(err, bus.ErrNotFound) {
 			return err
 		}
-		if slices.Contains(c.Runs, member) || !counts && perCause <= c.Limit {
-			return nil
-		}
-		c.Limit = max(c.Limit, perCause)
-		if counts {
-			if limit := cmp.Or(c.Limit, chain.DefaultRuns); len(c.Runs) >= limit {
-				return fmt.Errorf("%w: the runs that it triggered have led to %d more, which is the limit; "+
-					"narrow a trigger's subject or filter, or raise its per_cause", ErrChainFull, limit)
-			}
-			c.Runs = append(c.Runs, member)
+		changed, err := c.Join(depth, run, perCause)
+		if !changed {
+			return err
 		}
 		_, err = swap(ctx, s, k, c, revision)
 		if !errors.Is(err, bus.ErrConflict) {

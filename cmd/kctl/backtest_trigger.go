@@ -49,9 +49,13 @@ func (a *app) backtestTrigger(cmd *cobra.Command, f *backtestFlags, files []stri
 	}
 	if a.json {
 		cli.PrintJSON(os.Stdout, report)
-		return nil
+	} else {
+		err = printTriggerReport(report)
 	}
-	return printTriggerReport(report)
+	if err == nil && report.Errors > 0 {
+		return cli.ErrReported
+	}
+	return err
 }
 
 // checkTriggerFlags refuses what only a backtest of runs would use.

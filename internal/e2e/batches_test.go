@@ -40,8 +40,9 @@ func TestABatchIsShownBacktestedAndRestored(t *testing.T) {
 	assert.Contains(t, said, "3 in 2 batches")
 	r.do(0, "kctl", "backup", "keel.backup")
 
-	said, _ = r.do(0, "kctl", "backtest", "--trigger", "storm", "--since", "7d")
+	said, _ = r.do(1, "kctl", "backtest", "--trigger", "storm", "--since", "7d")
 	assert.Regexp(t, `(?s)storm would have started 2 runs from 4 events on alerts.*HOUR.*1 event failed with .*no such key: service.* odd `, said)
+	r.do(0, "kctl", "backtest", "--trigger", "storm", "--until", "1d") // No event fails in that time.
 	_, complaint := r.do(2, "kctl", "backtest", "--trigger", "storm", "--ask")
 	assert.Contains(t, complaint, "--ask is for a backtest of runs")
 	_, complaint = r.do(1, "kctl", "backtest", "--trigger", "strom")
@@ -64,7 +65,7 @@ func TestABatchIsShownBacktestedAndRestored(t *testing.T) {
 	require.NoError(t, os.MkdirAll(filepath.Join(r.dir, "next/skills/storm"), 0o700))
 	r.write("next/keel.yaml", r.read("keel.yaml"))
 	r.write("next/skills/storm/SKILL.md", fmt.Sprintf(skill, 1))
-	said, _ = r.do(0, "kctl", "backtest", "--trigger", "storm", "--config", "next/keel.yaml", "--json")
+	said, _ = r.do(1, "kctl", "backtest", "--trigger", "storm", "--config", "next/keel.yaml", "--json")
 	var report triggers.Report
 	require.NoError(t, json.Unmarshal([]byte(said), &report))
 	assert.Equal(t, []int{5, 4, 1}, []int{report.Events, report.Runs, report.Errors})

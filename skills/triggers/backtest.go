@@ -10,8 +10,10 @@ import (
 	"time"
 
 	"github.com/keel-agents/keel/bus"
-	"github.com/keel-agents/keel/internal/naming"
+	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/chain"
 	"github.com/keel-agents/keel/internal/text"
+	"github.com/keel-agents/keel/kv"
 	"github.com/keel-agents/keel/skills"
 	"github.com/keel-agents/keel/skills/internal/trigger"
 	"github.com/keel-agents/keel/skills/triggers/internal/batch"
@@ -70,7 +72,7 @@ type FailedEvent struct {
 
 // Backtest puts the events that were stored from since to until through a skill's trigger, with the
 // code that a [Runner] uses. A zero since is the oldest event, and a zero until is the present. The
-// trigger's start and per_cause are not applied.
+// trigger's start is not applied, and only its own runs count against per_cause.
 //
 // It only reads, and from another process than the server's it creates no consumer. It fails if the
 // skill has no trigger on events or on a schedule, or if no stream holds its subject.
@@ -86,7 +88,7 @@ func Backtest(ctx context.Context, b *bus.Bus, skill skills.Skill, since, until 
 	f := &firer{bus: b, skill: skill.ID, trigger: compiled, rate: rateOf(compiled.PerMinute)}
 	s := &simulation{
 		firer: f, report: Report{Skill: skill.ID, Subject: skill.Trigger.Event, Failures: []Failure{}}, until: until,
-		hours: map[time.Time]Hour{}, ran: map[string]bool{},
+		hours: map[time.Time]Hour{}, ran: map[string]bool{}, chains: map[string]kv.Chain{},
 		groups: batch.NewGrouper(f.batchRule()), waiting: map[*batch.Batch][]string{}, seen: map[string]seenUntil{},
 	}
 	if compiled.Schedule != nil {
@@ -111,6 +113,8 @@ type simulation struct {
 	lastRun, spent time.Time
 	// ran has the CloudEvents that had a run of their own.
 	ran map[string]bool
+	// chains has the runs that follow from each cause, by the chain's id.
+	chains map[string]kv.Chain
 
 	groups *batch.Grouper
 	// waiting has the identities of each batch's events.
@@ -180,7 +184,10 @@ func (s *simulation) addAlone(e *event) (wanted bool, err error) {
 	if !wanted {
 		return false, err
 	}
-	key := naming.Digest(prompt.ID, prompt.Caller.Tenant, prompt.Caller.User)
+	key := prompt.Ref(s.trigger.Agent).Run
+	if err := s.countInChain(*prompt.Trigger, key); err != nil {
+		return false, err
+	}
 	if s.ran[key] {
 		s.report.Repeats++
 		return true, nil
@@ -197,15 +204,30 @@ func (s *simulation) addToBatch(e *event) (wanted bool, err error) {
 	if !wanted {
 		return false, err
 	}
-	s.groups.MakeRoom(entry.Event)
+	id := s.groups.MakeRoom(entry.Event)
 	s.runClosed()
 	if entry.Size > s.batchRule().MaxBytes {
 		return s.addAlone(e)
+	}
+	if err := s.countInChain(entry.Cause, id); err != nil {
+		return false, err
 	}
 	b := s.groups.Add(entry.Event)
 	s.waiting[b] = append(s.waiting[b], entry.Identity)
 	s.runClosed()
 	return true, nil
+}
+
+// countInChain is [firer.joinChain] in memory.
+func (s *simulation) countInChain(cause events.Cause, run string) error {
+	link := chain.NewLink(cause.Chain, cause.Depth)
+	if link.Depth <= 1 { // Such a run is not counted, and most events have a chain of their own.
+		return nil
+	}
+	c := s.chains[link.ID]
+	_, err := c.Join(link.Depth, run, s.trigger.PerCause)
+	s.chains[link.ID] = c
+	return err
 }
 
 func (s *simulation) runClosed() {

@@ -81,3 +81,21 @@ func TestABacktestCountsRunsInTheHourThatTheRateAllows(t *testing.T) {
 	assert.Equal(t, []Hour{{nine, 119, 60}, {nine.Add(time.Hour), 0, 59}}, report.Hours)
 	assert.Equal(t, 59, report.Pending)
 }
+
+func TestABacktestStopsAChainAsTheLiveTriggerDoes(t *testing.T) {
+	w := setUp(t)
+	w.shop()
+	for i, rule := range []*events.Batching{nil, {Quiet: "1d", Max: 2}} {
+		subject := fmt.Sprint("shop.", i)
+		for id := range 6 {
+			w.publish(subject, fmt.Sprintf(`{"specversion":"1.0","id":"%d","triggerdepth":1,"triggerchain":"loop%d"}`, id, i))
+		}
+		skill := on(fmt.Sprint("s", i), subject, skills.Trigger{Start: "all", PerCause: 2, Batch: rule})
+		report := w.backtest(skill, time.Time{}, time.Time{})
+		require.Equal(t, []int{2, 4 - 2*i}, []int{report.Runs, report.Errors})
+		assert.Contains(t, report.Failures[0].Error, "per_cause")
+
+		w.start(skill)
+		w.await(skill.ID, func(t keel.Trigger) bool { return t.Fired == 2 && int(t.Errors) == report.Errors })
+	}
+}
