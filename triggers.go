@@ -67,6 +67,9 @@ func (c *Client) Triggers(ctx context.Context) ([]Trigger, error) {
 			LastError: r.LastError, LastErrorAt: r.LastErrorAt.UTC(), NextTick: r.NextTick.UTC(),
 			Waiting: r.Waiting, Batches: r.Batches, NextBatch: r.NextBatch.UTC(),
 		}
+		if !r.RetireAt.IsZero() {
+			t.Problem, t.NextBatch = "no process has its skill; put that back within a week of its removal, or its batches are deleted", time.Time{}
+		}
 		t.Running, err = c.store().Leased(ctx, kv.TriggerName(r.ID))
 		if err != nil {
 			return nil, err
@@ -95,16 +98,18 @@ func (c *Client) Watches(ctx context.Context, subject string) (bool, error) {
 
 func (c *Client) watches(ctx context.Context, subject string) (bool, error) {
 	records, err := c.triggerRecords(ctx)
-	return slices.ContainsFunc(records, func(r kv.Trigger) bool { return r.Subject != "" && naming.Within(subject, r.Subject) }), err
+	return slices.ContainsFunc(records, func(r kv.Trigger) bool {
+		return r.RetireAt.IsZero() && r.Subject != "" && naming.Within(subject, r.Subject)
+	}), err
 }
 
-// triggerRecords leaves out the triggers that no process has any more.
+// triggerRecords leaves out the triggers that no process has any more, unless events wait in their batches.
 func (c *Client) triggerRecords(ctx context.Context) ([]kv.Trigger, error) {
 	records, err := c.store().Triggers(ctx)
 	if errors.Is(err, ErrNoStreams) {
 		_, err = c.store().Advertisements(ctx) // If these are there, a runtime has started, but never with the triggers role.
 	}
-	return slices.DeleteFunc(records, func(r kv.Trigger) bool { return !r.RetireAt.IsZero() }), err
+	return slices.DeleteFunc(records, func(r kv.Trigger) bool { return !r.RetireAt.IsZero() && r.Waiting == 0 }), err
 }
 
 // PauseTrigger stops a trigger from starting runs, after restarts too. Its events wait in their

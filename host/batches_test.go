@@ -2,6 +2,9 @@ package host_test
 
 import (
 	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -40,4 +43,25 @@ func TestErasingAUserTakesTheirEventsOutOfBatches(t *testing.T) {
 	send("zqxbob", 2, 3)
 	assert.Equal(t, "zqxbob3", nextReply().CausationID)
 	assert.Regexp(t, `(?s)3 in all.*zqxbob1.*zqxbob2.*zqxbob3`, r.lastRequest().Prompt())
+}
+
+func TestTheEventsOfABrokenSkillWaitForIt(t *testing.T) {
+	r := newRig(t, sayThePrompt)
+	const trigger = `trigger: {type: event, event: mail.in, reply: mail.read, batch: {quiet: %s, max: 2}}`
+	r.writeSkill("mail", fmt.Sprintf(trigger, "1d"), "Read it.")
+	r.start(1, strings.Replace(oneAgent, "{tools:", `{skills: {allow: ["*"]}, tools:`, 1))
+	nextReply := r.subscribe("mail.read")
+	// In another folder it has no last good version, just as after a restart.
+	r.writeSkill("moved", "name: mail\n"+fmt.Sprintf(trigger, "soon"), "Read it.")
+	require.NoError(t, os.RemoveAll(filepath.Join(r.dir, "skills/mail")))
+	keeltest.Eventually(t, "the trigger to say why it waits", func() bool {
+		all, err := r.client.Triggers(r.ctx)
+		return err == nil && len(all) == 1 && strings.Contains(all[0].Problem, "soon")
+	})
+	for _, id := range []string{"m1", "m2"} {
+		_, err := r.client.Emit(r.ctx, "mail.in", keel.Emission{ID: id})
+		require.NoError(t, err)
+	}
+	r.writeSkill("moved", "name: mail\n"+fmt.Sprintf(trigger, "1d"), "Read it.")
+	assert.Equal(t, "m2", nextReply().CausationID)
 }

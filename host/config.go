@@ -350,12 +350,26 @@ func (h *Host) startTriggers(ctx context.Context) (err error) {
 	}
 	h.triggerInputs.Lock() // The runner may ask for a refresh before it is assigned.
 	h.triggers, err = triggers.Start(context.WithoutCancel(ctx), triggers.Options{
-		Bus: h.bus, Replicas: h.opts.Replicas, Logger: h.log, Deliver: h.worker.Deliver, CanRun: h.canRun,
+		Bus: h.bus, Replicas: h.opts.Replicas, Logger: h.log, Deliver: h.worker.Deliver, CanRun: h.canRun, Broken: h.brokenSkill,
 		Folders: h.skills.WatchFolders, Refresh: func() { h.reload(); h.syncTriggers() },
 	})
 	h.triggerInputs.Unlock()
 	h.syncTriggers()
 	return err
+}
+
+// brokenSkill returns the problem that keeps a skill from being loaded, or nil.
+func (h *Host) brokenSkill(id string) error {
+	index := h.skills.Snapshot()
+	if _, loaded := index.Get(id); loaded {
+		return nil
+	}
+	for _, problem := range index.Problems() {
+		if problem.ID == id {
+			return problem
+		}
+	}
+	return nil
 }
 
 // canRun says why a trigger's agent cannot run its skill, or the run's end could not be posted.

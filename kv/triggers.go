@@ -74,6 +74,8 @@ type Progress struct {
 	NextBatch time.Time `json:"next_batch,omitempty"`
 	// LastBatch is the prompt's id of the latest batch that has been counted.
 	LastBatch string `json:"last_batch,omitempty"`
+	// BatchAdded is when an edit gave the trigger its batch, until it has dealt with its first event since.
+	BatchAdded time.Time `json:"batch_added,omitzero"`
 }
 
 // Position is how far a pattern has been read in a stream.

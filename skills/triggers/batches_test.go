@@ -20,6 +20,7 @@ import (
 	"github.com/keel-agents/keel/internal/keeltest"
 	"github.com/keel-agents/keel/kv"
 	"github.com/keel-agents/keel/skills"
+	"github.com/keel-agents/keel/skills/internal/trigger"
 )
 
 // batched has a batch that only its max closes while a test lasts.
@@ -247,6 +248,65 @@ func TestEventsThatAreReadAgainAreInOneRun(t *testing.T) {
 	}
 }
 
+// frozen returns the sink of a process that has just checked a skill's definition, and goes no further by itself.
+func (w *world) frozen(skill skills.Skill) (*job, *firer) {
+	p := w.start()
+	j := &job{Options: p.options, store: p.store, id: "s", definition: definitions([]skills.Skill{skill}, nil)["s"], log: p.options.Logger}
+	_, err := j.prepare(w.ctx)
+	require.NoError(w, err)
+	compiled, _, err := trigger.Compile(trigger.Spec[skills.TriggerType](skill.Trigger))
+	require.NoError(w, err)
+	return j, &firer{bus: j.Bus, store: j.store, skill: "s", trigger: compiled, rate: rateOf(0)}
+}
+
+// thaw has a frozen process go on with the events that it had read.
+func (w *world) thaw(to sink, from kv.Trigger) {
+	var held []bus.Msg
+	for msg, err := range w.bus.Streams.Walk(w.ctx, "SHOP", "shop.a", from.Position.Seq) {
+		require.NoError(w, err)
+		held = append(held, msg)
+	}
+	_, _, err := pass(w.ctx, held, to, &from.Progress, time.Now().Add(-time.Minute))
+	require.NoError(w, err)
+}
+
+func TestAFrozenProcessRunsNoEventTwiceAsABatchIsAdded(t *testing.T) {
+	w := setUp(t)
+	w.shop()
+	j, old := w.frozen(on("s", "shop.a", skills.Trigger{}))
+	checked, err := j.store.Trigger(w.ctx, "s")
+	require.NoError(t, err)
+	w.publish("shop.a", "1", "2", "3")
+	time.Sleep(time.Millisecond) // A coarse clock would give the edit the time of the events.
+	w.start(batched("shop.a", "", 2, skills.Trigger{}))
+	w.settled(2, 0)
+	w.thaw(old, checked)
+	assert.Equal(t, []string{"1", "2 3"}, w.batches())
+}
+
+func TestAFrozenProcessBatchesNoEventOnceTheBatchIsGone(t *testing.T) {
+	w := setUp(t)
+	w.shop()
+	skill := batched("shop.a", "", 2, skills.Trigger{})
+	p := w.start(skill)
+	w.publish("shop.a", "1", "2")
+	w.settled(1, 0)
+	keeltest.Eventually(t, "the batch to be removed", func() bool { return w.copies() == 0 })
+	p.Stop()
+	j, f := w.frozen(skill)
+	old, err := j.openBatches(w.ctx, f)
+	require.NoError(t, err)
+	old.mayHaveRun = false // It has been at work for a while.
+	checked, err := j.store.Trigger(w.ctx, "s")
+	require.NoError(t, err)
+
+	w.publish("shop.a", "3")
+	w.start(on("s", "shop.a", skills.Trigger{}))
+	w.settled(2, 0)
+	w.thaw(old, checked)
+	assert.ErrorIs(t, old.log.Commit(w.ctx), bus.ErrConflict)
+}
+
 func TestWhatACrashLeavesOfABatchDoesNotRunAgain(t *testing.T) {
 	w := setUp(t)
 	w.shop()
@@ -319,10 +379,52 @@ func TestBatchesWaitForAPauseAnAgentAndTheirSkill(t *testing.T) {
 	assert.Equal(t, []string{"1 3", "2 4"}, w.batches())
 
 	p.Set(nil, nil)
+	later := time.Now()
 	keeltest.Eventually(t, "the trigger to be retired", func() bool {
-		require.NoError(t, p.cleanUp(w.ctx, time.Now().Add(time.Hour)))
+		later = later.Add(keepUnclaimed + time.Hour)
+		require.NoError(t, p.cleanUp(w.ctx, later))
 		return w.info(bus.BatchStream).State.Msgs == 0
 	})
+}
+
+func TestBatchesOutlastTheRemovalOfTheirSkill(t *testing.T) {
+	w := setUp(t)
+	w.shop()
+	skill := batched("shop.a", "", 3, skills.Trigger{})
+	p := w.start(skill)
+	w.publish("shop.a", "1", "2")
+	w.settled(0, 2)
+	p.Set(nil, nil)
+	keeltest.Eventually(t, "the consumer to be deleted", func() bool {
+		require.NoError(t, p.cleanUp(w.ctx, time.Now().Add(time.Hour)))
+		return w.info("SHOP").State.Consumers == 0
+	})
+	require.NoError(t, p.cleanUp(w.ctx, time.Now().Add(24*time.Hour)))
+	assert.Contains(t, w.settled(0, 2).Problem, "no process has its skill")
+
+	p.Set([]skills.Skill{skill}, nil)
+	w.publish("shop.a", "3")
+	assert.Empty(t, w.settled(1, 0).Problem)
+	assert.Equal(t, []string{"1 2 3"}, w.batches())
+}
+
+func TestABrokenSkillKeepsItsBatchesAndItsBacklog(t *testing.T) {
+	w := setUp(t)
+	skill := batched("a", "", 3, skills.Trigger{})
+	p := w.start(skill)
+	w.publish("a", "1")
+	w.settled(0, 1)
+	p.options.Broken = func(string) error { return errors.New("a typo") }
+	p.Set(nil, nil)
+	w.await("s", func(t keel.Trigger) bool { return !t.Running && strings.Contains(t.Problem, "a typo") })
+	w.publish("a", "2")
+	for weeks := range time.Duration(3) {
+		require.NoError(t, p.cleanUp(w.ctx, time.Now().Add(2*weeks*keepUnclaimed)))
+	}
+	w.publish("a", "3")
+	p.Set([]skills.Skill{skill}, nil)
+	assert.Empty(t, w.settled(1, 0).Problem)
+	assert.Equal(t, []string{"1 2 3"}, w.batches())
 }
 
 func TestTheCapCountsBatches(t *testing.T) {

@@ -21,7 +21,7 @@ const (
 	// Another process that still has it takes it up in that time, as does an undo.
 	keepRemoved = 5 * time.Minute
 	// keepUnclaimed is how long it outlasts being found with no process. The one
-	// that has it may only be down.
+	// that has it may only be down. It is also how long a removed trigger's batches wait for it.
 	keepUnclaimed = 7 * 24 * time.Hour
 	// keepEvents is how long Keel's own stream keeps an event that all have read.
 	keepEvents = time.Hour
@@ -31,8 +31,13 @@ const (
 
 // remove schedules the retirement of a trigger that this process no longer has.
 func (r *Runner) remove(ctx context.Context, id string) {
+	broken := r.broken(id)
 	t, err := r.store.UpdateTrigger(ctx, id, func(t *kv.Trigger) error {
-		if t.ID != "" {
+		switch {
+		case t.ID == "":
+		case broken != nil:
+			awaitRepair(t, broken)
+		default:
 			t.RetireAt = time.Now().Add(keepRemoved)
 		}
 		return nil
@@ -40,9 +45,21 @@ func (r *Runner) remove(ctx context.Context, id string) {
 	if err != nil {
 		r.options.Logger.Debug("the trigger is left to be found unclaimed", "trigger", id, "error", err)
 	}
-	if err == nil && t.Type != waitOnType && t.Position.Stream != "" && (t.Waiting > 0 || hasBacklog(ctx, r.options.Bus, t.Position)) {
+	if err == nil && broken == nil && t.Type != waitOnType && t.Position.Stream != "" && (t.Waiting > 0 || hasBacklog(ctx, r.options.Bus, t.Position)) {
 		r.options.Logger.Warn("a trigger was removed or renamed with events waiting; to keep them, put its skill back within 5 minutes", "trigger", id)
 	}
+}
+
+func (r *Runner) broken(id string) error {
+	if r.options.Broken == nil {
+		return nil
+	}
+	return r.options.Broken(id)
+}
+
+// awaitRepair keeps the trigger of a broken skill, so that a slip in an edit loses no event.
+func awaitRepair(t *kv.Trigger, broken error) {
+	t.RetireAt, t.Problem = time.Time{}, "its events wait until its skill is corrected: "+broken.Error()
 }
 
 func (r *Runner) keepCleaningUp(ctx context.Context) {
@@ -78,20 +95,45 @@ func (r *Runner) cleanUp(ctx context.Context, now time.Time) error {
 
 // retire removes a trigger that has had no process until its RetireAt, and sets that time if it has none.
 func (r *Runner) retire(ctx context.Context, id string, now time.Time) error {
-	name := kv.TriggerName(id)
+	broken := r.broken(id)
 	_, err := r.store.UpdateTrigger(ctx, id, func(t *kv.Trigger) error {
-		leased, err := r.store.Leased(ctx, name)
+		leased, err := r.store.Leased(ctx, kv.TriggerName(id))
 		switch {
 		case err != nil, leased, t.ID == "":
+		case broken != nil:
+			awaitRepair(t, broken)
 		case t.RetireAt.IsZero():
 			t.RetireAt = now.Add(keepUnclaimed)
 		case now.After(t.RetireAt):
-			err = errors.Join(source.Detach(ctx, r.options.Bus, name, t.Position), batch.Delete(ctx, r.options.Bus, id))
-			*t = kv.Trigger{}
+			err = r.dismantle(ctx, t, now)
 		}
 		return err
 	})
 	return err
+}
+
+// dismantle deletes a trigger's consumer, and then the rest. If events wait in its batches, the rest
+// stays for [keepUnclaimed] more, since their own stream may no longer have them.
+func (r *Runner) dismantle(ctx context.Context, t *kv.Trigger, now time.Time) error {
+	b := r.options.Bus
+	if err := source.Detach(ctx, b, kv.TriggerName(t.ID), t.Position); err != nil {
+		return err
+	}
+	waiting, err := batch.Open(ctx, b, t.ID, batch.Rule{})
+	if err != nil {
+		return err
+	}
+	t.Batches, t.Waiting = waiting.Waiting()
+	if t.Waiting > 0 && t.Position.Stream != "" {
+		t.Position, t.SavedAt, t.NextBatch, t.RetireAt = kv.Position{}, time.Time{}, time.Time{}, now.Add(keepUnclaimed)
+		return nil
+	}
+	if t.Waiting > 0 {
+		r.options.Logger.Warn("deleting the batches of a trigger whose skill has been gone for a week", "trigger", t.ID, "events", t.Waiting)
+	}
+	id := t.ID
+	*t = kv.Trigger{}
+	return batch.Delete(ctx, b, id)
 }
 
 // awaitable returns the events that a wait may still look back for: those on the wait_on

@@ -96,6 +96,9 @@ func (j *job) declare(ctx context.Context) error {
 			if !sameSchedule(t.Definition, j.definition) {
 				t.NextTick = time.Time{}
 			}
+			if addsBatch(t.Definition, j.definition) && !t.Paused {
+				t.BatchAdded = time.Now()
+			}
 		}
 		t.ID, t.Definition, t.RetireAt = j.id, j.definition, time.Time{}
 		return nil
@@ -267,6 +270,13 @@ func sameSchedule(a, b kv.Definition) bool {
 	return before.Cron == after.Cron && before.Timezone == after.Timezone
 }
 
+// addsBatch reports whether an edit gives a batch to a trigger that started a run for each event.
+func addsBatch(a, b kv.Definition) bool {
+	before, _ := parse(a) // What cannot be read has no type.
+	after, _ := parse(b)
+	return before.Type == skills.TriggerEvent && before.Batch == nil && after.Batch != nil
+}
+
 // streamGrace is how long a user's stream may be gone before Keel stores its
 // subjects itself, which would keep the user from creating it again.
 const streamGrace = time.Minute
@@ -322,6 +332,7 @@ func (j *job) feed(ctx context.Context, t kv.Trigger, reader *source.Reader, to 
 				return err
 			}
 		}
+		checked := time.Now()
 		// Read after the events, so that an edit or a pause applies to all that were published after it.
 		t, err = j.advance(ctx, t, t.Progress)
 		if err != nil {
@@ -333,7 +344,7 @@ func (j *job) feed(ctx context.Context, t kv.Trigger, reader *source.Reader, to 
 		progress, delay := t.Progress, poll
 		var failed error
 		if !t.Paused {
-			backlog, delay, failed = pass(ctx, backlog, to, &progress)
+			backlog, delay, failed = pass(ctx, backlog, to, &progress, checked)
 		}
 		if progress != t.Progress {
 			t, err = j.advance(ctx, t, progress)
@@ -349,9 +360,10 @@ func (j *job) feed(ctx context.Context, t kv.Trigger, reader *source.Reader, to 
 	}
 }
 
-// pass gives a sink as many events as it takes in a short while, and returns the rest.
-func pass(ctx context.Context, msgs []bus.Msg, to sink, p *kv.Progress) (rest []bus.Msg, delay time.Duration, err error) {
-	for began := time.Now(); len(msgs) > 0 && time.Since(began) < poll; msgs = msgs[1:] {
+// pass gives a sink at least one event, and more until shortly after the trigger's record was checked.
+// So a process that was frozen takes only one by a definition that is out of date. It returns the rest.
+func pass(ctx context.Context, msgs []bus.Msg, to sink, p *kv.Progress, checked time.Time) (rest []bus.Msg, delay time.Duration, err error) {
+	for first := true; len(msgs) > 0 && (first || time.Since(checked) < poll); first, msgs = false, msgs[1:] {
 		msg := msgs[0]
 		delay, err = to.take(ctx, readEvent(p.Position.Stream, msg), p)
 		if delay > 0 || err != nil {

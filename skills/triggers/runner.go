@@ -50,6 +50,9 @@ type Options struct {
 	Deliver func(ctx context.Context, w kv.Wait, match kv.Match) error
 	// CanRun says why no agent of a name can run a skill. Its events then wait. If it is nil, any can.
 	CanRun func(ctx context.Context, agent, skill string) error
+	// Broken says why a skill's file is there and cannot be loaded, or returns nil. The trigger of such a skill
+	// does not run, and keeps its events for as long as that lasts. It may be nil.
+	Broken func(skill string) error
 	// Refresh reads the skills and the config, and calls [Runner.Set] if they have changed.
 	// It is called concurrently.
 	Refresh func()

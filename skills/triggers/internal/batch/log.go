@@ -188,6 +188,19 @@ func (l *Log) message(subject string, value any) *nats.Msg {
 	return &nats.Msg{Subject: l.prefix + subject, Data: body, Header: nats.Header{}}
 }
 
+func (l *Log) headAt(at kv.Position) *nats.Msg {
+	head := l.message(headSubject, at)
+	head.Header.Set(jetstream.MsgRollup, jetstream.MsgRollupSubject)
+	return head
+}
+
+// Fence makes the next [Log.Commit] fail in each process that opened the log earlier. Call it before any append.
+func (l *Log) Fence(ctx context.Context) (err error) {
+	head := l.headAt(l.head)
+	l.headSeq, err = l.bus.Streams.PublishGuarded(ctx, head, head.Subject, l.headSeq)
+	return err
+}
+
 // Commit stores the events that were appended, and which batches have closed. From then on no
 // process can add to those batches, so each makes the same prompt of them.
 func (l *Log) Commit(ctx context.Context) error {
@@ -200,8 +213,7 @@ func (l *Log) Commit(ctx context.Context) error {
 			msg := l.unstored[len(msgs)].msg
 			msgs, bytes = append(msgs, msg), bytes+len(msg.Data)
 		}
-		head := l.message(headSubject, l.unstored[len(msgs)-1].after)
-		head.Header.Set(jetstream.MsgRollup, jetstream.MsgRollupSubject)
+		head := l.headAt(l.unstored[len(msgs)-1].after)
 		seq, err := l.bus.Streams.SwapAtomic(ctx, bus.BatchStream, head, l.headSeq, msgs)
 		if err != nil {
 			return fmt.Errorf("store the batches: %w", err)
