@@ -133,7 +133,7 @@ func afterStep(s *State, in Input) Decision {
 	switch {
 	case s.step.err != nil:
 		return endRun(s, events.RunEnded{Status: events.StatusError, Error: s.step.err})
-	case response == nil: // The budget ran out between attempts, which startStep reports.
+	case response == nil: // Between attempts, a prompt came to steer the run, or the budget ran out, which startStep reports.
 	case len(response.ToolCalls) == 0:
 		ended, fault := judgeAnswer(s, in.Agent)
 		switch {

@@ -24,6 +24,9 @@ func decideModelCall(s *State, in Input) Decision {
 	case !s.step.calling && exhaustedLimit(s, in.Agent) != "":
 		return endStep(s)
 	case !s.step.calling: // The timer for the next attempt has fired.
+		if next := endStepForSteering(s, in); next != nil {
+			return next
+		}
 		return retryOrFallBack(s, in, nil, s.timer.Reason)
 	case s.claim != in.Claim:
 		return retryOrFallBack(s, in, nil, "the worker that was calling the model stopped")

@@ -90,6 +90,8 @@ type rerunner struct {
 	// steered is the recording's run.steered events, and steeredUpTo the last step whose ones are due.
 	steered     []events.Event
 	steeredUpTo int
+	// responded is the recording's steps that got a response.
+	responded []int
 	// latest is the last attempt, and asked says that it was not a recorded one.
 	latest recordedAttempt
 	asked  bool
@@ -121,7 +123,14 @@ func (r Recording) newRerunner(setup Setup, kept int, outside Outside) *rerunner
 		w.used = append(w.used, c.Step < s.step.number || c.Step == s.step.number && !s.step.open)
 		w.fixed.HasRewriter = w.fixed.HasRewriter || c.Rewritten != nil
 	}
-	w.steered = slices.DeleteFunc(slices.Clone(r.Log), func(e events.Event) bool { return e.Type() != events.TypeRunSteered })
+	for _, e := range r.Log {
+		switch e.Data.(type) {
+		case events.RunSteered:
+			w.steered = append(w.steered, e)
+		case events.LLMResponse:
+			w.responded = append(w.responded, e.Step)
+		}
+	}
 	w.in = w.fixed
 	return w
 }
@@ -225,6 +234,9 @@ func (w *rerunner) callModel(call CallModel) error {
 // duePrompts returns the steering prompts that the run had by this step. If the new run is about to
 // end sooner, it gets the next ones now, since their senders would otherwise have no answer.
 func (w *rerunner) duePrompts() (due []events.RunSteered) {
+	if w.s.step.open && slices.Contains(w.responded, w.s.step.number) {
+		return nil // None came during this step's backoff.
+	}
 	w.steeredUpTo = max(w.steeredUpTo, w.s.step.number)
 	next := slices.IndexFunc(w.steered, func(e events.Event) bool { return !HasTaken(w.s, e.Data.(events.RunSteered).Run) })
 	if r := w.s.step.response; next >= 0 && r != nil && len(r.ToolCalls) == 0 && len(w.s.steering.unanswered) == 0 {

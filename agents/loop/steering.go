@@ -10,9 +10,9 @@ import (
 	"github.com/keel-agents/keel/internal/text"
 )
 
-// Under when_busy: steer, a run looks in its session's inbox before each step, and before it would
-// end with an answer. It logs each prompt that it takes as run.steered, so its own guarded log says
-// which prompts it has. One that comes after the last look is still in the inbox, and runs next.
+// Under when_busy: steer, a run looks in its session's inbox before each step, after each backoff, and
+// before it would end with an answer. It logs each prompt that it takes as run.steered, so its own guarded
+// log says which prompts it has. One that comes after the last look is still in the inbox, and runs next.
 //
 // A prompt that was taken has joined the run. It still has a run of its own, so that its id, its
 // reply and its waiters work as they do for any prompt. That run waits, and then repeats the other's end.
@@ -22,8 +22,8 @@ type ReadSteering struct {
 	// After is the sequence of the latest prompt that the run has, and Taken how many it has besides its own.
 	After uint64
 	Taken int
-	// step is the number of the run's latest step. An answer is void once another has begun.
-	step int
+	// call is the number of the event that began the run's latest model call. An answer is stale once another has begun.
+	call int
 }
 
 // Steering answers [ReadSteering].
@@ -57,8 +57,8 @@ func takeSteering(s *State, in Input) Decision {
 	if !in.Agent.Steer || s.Started.Parent != nil || exhaustedLimit(s, in.Agent) != "" {
 		return nil
 	}
-	if in.Steering == nil || in.Steering.For.step != s.step.number {
-		return ReadSteering{After: cmp.Or(s.steering.lastSeq, s.Started.PromptSeq), Taken: len(s.steering.runs), step: s.step.number}
+	if call := s.step.callStart.number; in.Steering == nil || in.Steering.For.call != call {
+		return ReadSteering{After: cmp.Or(s.steering.lastSeq, s.Started.PromptSeq), Taken: len(s.steering.runs), call: call}
 	}
 	for _, prompt := range in.Steering.Prompts {
 		if !HasTaken(s, prompt.Run) {
@@ -66,6 +66,19 @@ func takeSteering(s *State, in Input) Decision {
 		}
 	}
 	return nil
+}
+
+// endStepForSteering ends a step whose backoff is over if a prompt waits to join, and otherwise returns nil.
+// Prompts join only between steps. A retry would have the model act on what its user has since taken back.
+func endStepForSteering(s *State, in Input) Decision {
+	if s.step.number >= in.Agent.MaxSteps {
+		return nil
+	}
+	next := takeSteering(s, in)
+	if _, joins := next.(Append); joins {
+		return endStep(s)
+	}
+	return next
 }
 
 // HasTaken reports whether the prompt of a run is this run's own, or has joined it.

@@ -150,7 +150,7 @@ func mayPrecedeFirstStep(data events.Data) bool {
 // rerun plays the holder of the latest hand-off, with the event as the source of all its I/O.
 func (r Recording) rerun(s *State, e events.Event, claim events.Claim) Decision {
 	in := Input{Now: e.Time, Handoff: s.Handoff, Claim: claim, Agent: r.agent, History: r.History, SkillPlan: &SkillPlan{}, Instructions: new("")}
-	in.Steering = &Steering{For: ReadSteering{step: s.step.number}}
+	in.Steering = &Steering{For: ReadSteering{call: s.step.callStart.number}}
 	switch d := e.Data.(type) {
 	case events.StepStart:
 		in.Claim, in.Instructions, in.Notes, in.HasCheckHook = d.Claim, &d.Instructions, d.Notes, d.Checked
@@ -162,6 +162,10 @@ func (r Recording) rerun(s *State, e events.Event, claim events.Claim) Decision 
 		in.Claim = d.Claim
 	case events.RunSteered:
 		in.Steering.Prompts = []events.RunSteered{d}
+	case events.StepEnd:
+		if d.Error == nil && d.Failure == nil { // It may have ended for a prompt, which only the next event has.
+			in.Steering.Prompts = []events.RunSteered{{}}
+		}
 	case events.RunEnded:
 		in.JoinedEnd = &d
 		in.HasQuotas, in.Quota = true, &QuotaCheck{For: CheckQuota{follows: s.Last.Sequence.Number}, Exceeded: d.Quota}
