@@ -111,10 +111,10 @@ func readCorrection(agent *PinnedAgent, tool events.ToolSpec, arguments json.Raw
 
 // correction returns nil unless a person approved the call with other arguments.
 func (c call) correction() *events.Correction {
-	if c.answer == nil || !c.answer.Approved {
+	if c.verdict == nil || !c.verdict.Approved {
 		return nil
 	}
-	return c.answer.Correction
+	return c.verdict.Correction
 }
 
 // approvedArguments is what the tool of an approved call gets.
@@ -134,8 +134,8 @@ func (c call) resultMessage() events.Message {
 	m := c.result.Message()
 	if corrected := c.correction(); corrected != nil {
 		note := "A person corrected this call when approving it. In place of yours, its arguments were: " + text.Cut(string(corrected.Arguments), maxToldCorrection)
-		if c.answer.Reason != "" {
-			note += " The reason: " + text.Cut(c.answer.Reason, maxToldCorrection)
+		if c.verdict.Reason != "" {
+			note += " The reason: " + text.Cut(c.verdict.Reason, maxToldCorrection)
 		}
 		m.Text = "[" + note + "]\n" + m.Text
 	}

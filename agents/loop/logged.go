@@ -37,7 +37,7 @@ func CallsIn(log []events.Event) []LoggedCall {
 		}
 		for _, c := range s.step.calls {
 			all = append(all, LoggedCall{
-				ToolCall: c.ToolCall, Step: s.step.number, Rewritten: c.rewritten, Approval: c.approval, Verdict: c.answer,
+				ToolCall: c.ToolCall, Step: s.step.number, Rewritten: c.rewritten, Approval: c.approval, Verdict: c.verdict,
 				Dispatched: c.dispatched, Result: c.result, Cancelled: cancelled[c.CallID],
 			})
 		}

@@ -117,7 +117,7 @@ func settledCalls(s *State, agent *PinnedAgent) []SettledCall {
 		if !known && agent != nil {
 			_, known = agent.Tool(c.Name)
 		}
-		settled = append(settled, SettledCall{ToolCall: c.ToolCall, CallTimes: c.times, Known: known, Approval: c.answer, Result: *c.result})
+		settled = append(settled, SettledCall{ToolCall: c.ToolCall, CallTimes: c.times, Known: known, Approval: c.verdict, Result: *c.result})
 	}
 	return settled
 }

@@ -148,7 +148,7 @@ func (s *State) Apply(e events.Event) {
 		s.step.update(d.CallID, func(c *call) { c.approval, c.event, c.times.Asked = &d, e.Sequence.Number, e.Time })
 		s.waits.any = s.waits.any || d.VoidOn != nil
 	case events.ApprovalResolved:
-		s.step.update(d.CallID, func(c *call) { c.answer, c.times.Answered = &d, e.Time })
+		s.step.update(d.CallID, func(c *call) { c.verdict, c.times.Answered = &d, e.Time })
 		s.controlRequests = append(s.controlRequests, d.Request)
 	case events.ToolCall:
 		s.step.update(d.CallID, func(c *call) {

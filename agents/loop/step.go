@@ -103,7 +103,7 @@ type call struct {
 	events.ToolCall
 	rewritten *events.ToolRewritten
 	approval  *events.ApprovalRequested
-	answer    *events.ApprovalResolved
+	verdict   *events.ApprovalResolved
 	// dispatched is its tool.call, which lets it run, and has its final arguments.
 	dispatched *events.ToolCall
 	// claim is from its tool.start, which only a tool that is not idempotent has.
@@ -145,7 +145,7 @@ func (c call) isWorking() bool {
 	return c.isOpen() && !c.awaitsApproval() && !c.awaitsAnswer() && (c.dispatched == nil || !c.dispatched.Waits())
 }
 
-func (c call) awaitsApproval() bool { return c.approval != nil && c.answer == nil && c.result == nil }
+func (c call) awaitsApproval() bool { return c.approval != nil && c.verdict == nil && c.result == nil }
 
 func (c call) expiredBy(now time.Time) bool {
 	return !c.approval.Expires.IsZero() && now.After(c.approval.Expires)
@@ -191,8 +191,8 @@ func (c call) interrupted(why string) events.ToolResult {
 // denied is the result of a call whose approval was refused or has expired.
 func (c call) denied() events.ToolResult {
 	output := "The call was not approved, and did not run."
-	if c.answer.Reason != "" {
-		output += " The reason: " + c.answer.Reason
+	if c.verdict.Reason != "" {
+		output += " The reason: " + c.verdict.Reason
 	}
 	return c.newResult(events.ToolDenied, output)
 }

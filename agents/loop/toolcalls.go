@@ -45,9 +45,9 @@ func advanceCall(s *State, in Input, c call) Decision {
 		return LoadHistory{}
 	case c.dispatched != nil:
 		return appendResult(in.Agent, c.todo(s.changes.currentPlan(in.History)))
-	case c.answer == nil:
+	case c.verdict == nil:
 		return admitCall(s, in, tool, c)
-	case c.answer.Approved:
+	case c.verdict.Approved:
 		if startsAtDispatch(tool) && c.isVoidable() && !in.WatchCheck.covers(c, in.Now) {
 			return CheckWatches{c.CallID, watchesOf(s, c)}
 		}
@@ -386,7 +386,7 @@ func (d CallTool) ClaimedAfter(delivery uint64) bool {
 
 // ApprovedWarnings returns the warnings that a person read before approving the call.
 func (d CallTool) ApprovedWarnings() []string {
-	if c := d.call; c.approval != nil && c.answer != nil && c.answer.Approved {
+	if c := d.call; c.approval != nil && c.verdict != nil && c.verdict.Approved {
 		return c.approval.Warnings
 	}
 	return nil

@@ -71,7 +71,7 @@ func (c call) voidConditions() (conditions []*events.VoidCondition) {
 
 // isVoidable reports whether an event can still withdraw the call's approval.
 func (c call) isVoidable() bool {
-	denied := c.answer != nil && !c.answer.Approved
+	denied := c.verdict != nil && !c.verdict.Approved
 	return c.result == nil && !c.begun && !denied && len(c.voidConditions()) > 0
 }
 

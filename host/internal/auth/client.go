@@ -188,15 +188,15 @@ func (c *Client) Cancel(ctx context.Context, run string, v keel.Verdict) error {
 
 // Approve lets a waiting call run. A key's or a JWT's caller replaces v.By.
 func (c *Client) Approve(ctx context.Context, run string, v keel.Verdict) error {
-	return c.answer(ctx, run, v, (*keel.Client).Approve)
+	return c.sendVerdict(ctx, run, v, (*keel.Client).Approve)
 }
 
 // Deny refuses a waiting call. A key's or a JWT's caller replaces v.By.
 func (c *Client) Deny(ctx context.Context, run string, v keel.Verdict) error {
-	return c.answer(ctx, run, v, (*keel.Client).Deny)
+	return c.sendVerdict(ctx, run, v, (*keel.Client).Deny)
 }
 
-func (c *Client) answer(ctx context.Context, run string, v keel.Verdict, send func(*keel.Client, context.Context, string, keel.Verdict) error) error {
+func (c *Client) sendVerdict(ctx context.Context, run string, v keel.Verdict, send func(*keel.Client, context.Context, string, keel.Verdict) error) error {
 	err := c.RequireOnRun(ctx, Answer, run)
 	if err == nil && c.id.Role == events.CallerUser {
 		v.CallID, err = c.ownCall(ctx, run, v.CallID)
