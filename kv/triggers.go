@@ -185,8 +185,10 @@ func removal(k key) *nats.Msg {
 type Change[T any] struct {
 	Key      string
 	Revision uint64
-	Value    T
-	Removed  bool
+	// Time is when it was stored, by the server's clock.
+	Time    time.Time
+	Value   T
+	Removed bool
 }
 
 // changes yields the writes after a revision.
@@ -203,7 +205,7 @@ func scanChanges[T any](ctx context.Context, s *Store, pattern key, after uint64
 func decodeChanges[T any](ctx context.Context, s *Store, writes iter.Seq2[bus.Msg, error]) iter.Seq2[Change[T], error] {
 	return func(yield func(Change[T], error) bool) {
 		for msg, err := range writes {
-			c := Change[T]{Key: msg.Subject, Revision: msg.Seq}
+			c := Change[T]{Key: msg.Subject, Revision: msg.Seq, Time: msg.Time}
 			if err == nil {
 				c.Value, err = decode[T](ctx, s, msg)
 			}
@@ -305,6 +307,9 @@ type Void struct {
 	Tenant    string                     `json:"tenant,omitempty"`
 	Variables map[string]json.RawMessage `json:"variables"`
 }
+
+// WatchID returns the CallID of the [Wait] for one of a call's void_on. They are numbered from 0.
+func WatchID(callID string, index int) string { return fmt.Sprintf("%s void_on %d", callID, index) }
 
 // Match is the event that ends a wait.
 type Match struct {

@@ -128,7 +128,7 @@ func (ws *waiters) refresh(ctx context.Context) error {
 		switch {
 		case change.Removed, !naming.Within(change.Value.Subject, ws.pattern):
 		case change.Value.Void != nil:
-			ws.watches.add(change.Key, change.Value)
+			ws.watches.add(change.Key, startingBy(change.Value, change.Time))
 		default:
 			if w, err := compileWait(change.Value); err == nil { // It compiled when it was added.
 				ws.byKey[change.Key] = w

@@ -47,6 +47,15 @@ func CheckWatch(ctx context.Context, b *bus.Bus, w kv.Wait) (match kv.Match, fou
 	if err != nil {
 		return doubt("its void_on is not valid", err), true, nil
 	}
+	store := kv.New(b)
+	// A correction's watches are never stored, and start with the call's first.
+	saved, err := store.WaitSaved(ctx, w.Run, kv.WatchID(w.Void.CallID, 0))
+	switch {
+	case err == nil:
+		w = startingBy(w, saved)
+	case !errors.Is(err, bus.ErrNotFound):
+		return kv.Match{}, false, err
+	}
 	src, err := source.Find(ctx, b, w.Subject)
 	_, refused := errors.AsType[source.UnreadableError](err)
 	switch missing := errors.Is(err, bus.ErrNotFound); {
@@ -61,11 +70,20 @@ func CheckWatch(ctx context.Context, b *bus.Bus, w kv.Wait) (match kv.Match, fou
 	case src.End.Created.After(w.Since.Add(captureGrace)):
 		return doubt("the stream that holds "+w.Subject+" was replaced", fmt.Errorf("the stream %s is newer than the request", src.End.Stream)), true, nil
 	}
-	spans, err := undelivered(ctx, kv.New(b), w, src)
+	spans, err := undelivered(ctx, store, w, src)
 	if err != nil {
 		return kv.Match{}, false, err
 	}
 	return firstMatch(ctx, src, spans, w, filter)
+}
+
+// startingBy returns a watch that starts no later than it was stored. Its own start is by a worker's clock,
+// and the events' times by the server's, so a worker that is ahead would miss the first of them.
+func startingBy(w kv.Wait, stored time.Time) kv.Wait {
+	if stored.Before(w.Since) {
+		w.Since = stored
+	}
+	return w
 }
 
 // span is the events from one time to another, or to the stream's end if until is zero.

@@ -113,6 +113,32 @@ func TestTheLastCheckSkipsOnlyWhatARunnerHasTested(t *testing.T) {
 	assert.False(t, found)
 }
 
+func TestAWorkersClockThatIsAheadHidesNoEvent(t *testing.T) {
+	ctx := keeltest.Context(t)
+	b, err := bus.New(keeltest.Server(t).Connect(t))
+	require.NoError(t, err)
+	_, err = b.JetStream().CreateStream(ctx, jetstream.StreamConfig{Name: "SHOP", Subjects: []string{"shop.>"}})
+	require.NoError(t, err)
+	require.NoError(t, kv.New(b).ProvisionTriggers(ctx, 1))
+	w := kv.Wait{Run: "r", CallID: kv.WatchID("c", 0), Subject: "shop.changed", Since: time.Now().Add(time.Hour), Void: &kv.Void{CallID: "c"}}
+	_, found, err := AddWait(ctx, b, w)
+	require.NoError(t, err)
+	require.False(t, found)
+	_, err = b.JetStream().Publish(ctx, w.Subject, []byte("{}"))
+	require.NoError(t, err)
+
+	for index := range 2 { // The second is a correction's.
+		w.CallID = kv.WatchID("c", index)
+		_, found, err = CheckWatch(ctx, b, w)
+		require.NoError(t, err)
+		assert.True(t, found, index)
+	}
+	runner := &waiters{job: &job{store: kv.New(b)}, pattern: w.Subject}
+	since, err := runner.start(ctx, kv.Trigger{})
+	require.NoError(t, err)
+	assert.True(t, since.Before(w.Since))
+}
+
 func BenchmarkAnEventAmong100000Watches(b *testing.B) {
 	index := indexOf("data.id == args.id", manyOrders(100_000)...)
 	for b.Loop() {
