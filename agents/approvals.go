@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/keel-agents/keel/agents/loop"
@@ -23,6 +24,9 @@ func (w *Worker) decideCorrection(r *run, agent string, answer events.ApprovalRe
 	if s.First.Agent != agent {
 		return nil, bus.ErrUnknownRun // Before any middleware is called for it.
 	}
+	if err := w.checkMayCorrect(agent); err != nil {
+		return nil, err
+	}
 	in := loop.Input{Now: time.Now(), HasRewriter: w.hasRewriter()}
 	for err == nil {
 		switch next := loop.DecideCorrection(&s, in, answer).(type) {
@@ -34,6 +38,9 @@ func (w *Worker) decideCorrection(r *run, agent string, answer events.ApprovalRe
 			in.Rewritten, err = w.rewriteArguments(w.accepting, &s, in, next.Call)
 		case loop.FindApprovalWarnings:
 			in.ApprovalWarnings, err = w.findApprovalWarnings(w.accepting, &s, in, next)
+			if errors.Is(err, bus.ErrElsewhere) {
+				err = fmt.Errorf("the agent's host, %s, must check the correction and does not answer; try again", in.Agent.Host)
+			}
 		case loop.Append:
 			return func(s *loop.State, now time.Time) loop.Decision {
 				in.Now = now
@@ -46,10 +53,27 @@ func (w *Worker) decideCorrection(r *run, agent string, answer events.ApprovalRe
 	return nil, err
 }
 
+// checkMayCorrect returns [bus.ErrElsewhere] unless this worker is one that checks the calls of an agent's
+// model. Every worker hears a correction, and another may lack the middleware that would refuse it.
+func (w *Worker) checkMayCorrect(agent string) error {
+	if w.config.Agents {
+		return w.checkAgentIsHere(agent)
+	}
+	ads, err := w.otherWorkers(true)
+	switch {
+	case err != nil:
+		return err
+	case slices.ContainsFunc(ads, func(ad kv.Advertisement) bool { return len(ad.Agents) > 0 }):
+		return bus.ErrElsewhere
+	default:
+		return errors.New("a correction is checked by a process with the agents role, and none is up; start one, and try again")
+	}
+}
+
 // waitFor returns a watch as it is stored.
 func waitFor(watch loop.Watch) kv.Wait {
 	return kv.Wait{
-		Run: watch.Run, CallID: fmt.Sprintf("%s void_on %d", watch.CallID, watch.Index), Subject: watch.Event, Filter: watch.Filter, Since: watch.Since,
+		Run: watch.Run, CallID: kv.WatchID(watch.CallID, watch.Index), Subject: watch.Event, Filter: watch.Filter, Since: watch.Since,
 		Void: &kv.Void{CallID: watch.CallID, Tenant: watch.Tenant, Variables: watch.Variables},
 	}
 }

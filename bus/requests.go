@@ -156,6 +156,9 @@ func drainSubscriptions(ctx context.Context, subs []*nats.Subscription) {
 	}
 }
 
+// errLeftUnanswered is how a handler leaves a request to the other workers that hear it.
+var errLeftUnanswered = errors.New("another worker answers")
+
 // handleRequest answers with what handle returns. A request that cannot be answered
 // is not carried out, since its sender would only send it again.
 func (rq *Requests) handleRequest(request *nats.Msg, handle func() ([]byte, error)) {
@@ -165,6 +168,9 @@ func (rq *Requests) handleRequest(request *nats.Msg, handle func() ([]byte, erro
 		return
 	}
 	body, err := handle()
+	if errors.Is(err, errLeftUnanswered) {
+		return
+	}
 	err = rq.respond(ctx, answerTo(request, body, err))
 	if errors.Is(err, nats.ErrMaxPayload) {
 		err = rq.respond(ctx, answerTo(request, nil, fmt.Errorf("the answer has %d bytes: %w", len(body), err)))

@@ -82,8 +82,8 @@ func (r *Runs) Control(ctx context.Context, c Control) error {
 }
 
 // ServeControl answers control requests with what handle returns, each run's in order. Every
-// worker receives each request, so handle must be idempotent. End the subscriptions with
-// [Requests.Drain].
+// worker receives each request, so handle must be idempotent. It returns [ErrElsewhere] to leave
+// one to the others. End the subscriptions with [Requests.Drain].
 func (r *Runs) ServeControl(handle func(Control) error) ([]*nats.Subscription, error) {
 	return r.requests.serveOnAll(controlPrefix+"*.*.*", func(msg *nats.Msg, id string) (string, func()) {
 		tokens := strings.Split(strings.TrimPrefix(msg.Subject, controlPrefix), ".")
@@ -97,6 +97,9 @@ func (r *Runs) ServeControl(handle func(Control) error) ([]*nats.Subscription, e
 				}
 				err = handle(c)
 			}
+			if errors.Is(err, ErrElsewhere) {
+				return nil, r.leaveToOthers(msg)
+			}
 			reply := controlReply{Run: run, OK: err == nil}
 			if err != nil {
 				reply.Error = err.Error()
@@ -106,4 +109,12 @@ func (r *Runs) ServeControl(handle func(Control) error) ([]*nats.Subscription, e
 		}
 		return run, func() { r.requests.handleRequest(msg, answer) }
 	})
+}
+
+// leaveToOthers makes sure that the other workers hear a request. One with no reply subject came only to this one.
+func (r *Runs) leaveToOthers(request *nats.Msg) error {
+	if request.Reply != "" {
+		return errLeftUnanswered
+	}
+	return r.requests.nc.PublishRequest(request.Subject, nats.NewInbox(), request.Data)
 }

@@ -98,3 +98,22 @@ func TestACorrectionCannotBringAWarningThatNobodyRead(t *testing.T) {
 	assert.FileExists(t, r.dir+"/other.txt")
 	assert.NoFileExists(t, r.dir+"/notes.txt")
 }
+
+func TestOnlyAProcessThatRunsTheAgentChecksACorrection(t *testing.T) {
+	r := newRig(t, calling("refund", `{"amount":90}`))
+	config, refund := oneAgent+"    approve: [refund]\n", []tools.Tool{echoTool("refund")}
+	r.startWith(config, host.Options{Tools: refund, Roles: []host.Role{host.RoleTools}})
+	capped := tools.Middleware{Rewrite: func(context.Context, tools.Call) (json.RawMessage, error) {
+		return json.RawMessage(`{"amount":50}`), nil
+	}}
+	r.startWith(config, host.Options{Tools: refund, Roles: []host.Role{host.RoleAgents}, ToolMiddleware: []tools.Middleware{capped}})
+	for i := range 8 { // Either process may be first, and only one gets a request that has no reply subject.
+		run := r.awaitAsked(keel.Prompt{Text: "go"})
+		if i%2 == 0 {
+			require.NoError(t, r.client.Approve(r.ctx, run, keel.Verdict{Arguments: json.RawMessage(`{"amount":666}`)}))
+		} else {
+			require.NoError(t, r.nc.Publish("keel.control.default."+run+".approve", []byte(`{"arguments":{"amount":666}}`)))
+		}
+		assert.JSONEq(t, `{"amount":50}`, string(keeltest.All[events.ToolCall](r.collect(run))[0].Arguments))
+	}
+}
