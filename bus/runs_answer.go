@@ -73,6 +73,10 @@ func resultConfig(replicas int) jetstream.StreamConfig {
 		Retention:   jetstream.WorkQueuePolicy,
 		Duplicates:  noDuplicateWindow,
 		Replicas:    replicas,
+		// Results are handled in parallel, so a second that was stored could overtake the first.
+		MaxMsgsPerSubject:    1,
+		Discard:              jetstream.DiscardNew,
+		DiscardNewPerSubject: true,
 	}
 }
 
@@ -128,8 +132,8 @@ func JobResult(run, token string, body []byte, failure string) Control {
 	}
 	const longest = events.MaxAnswer / 4 // So that it fits a message of 1 MiB however JSON escapes it.
 	c := Control{Run: run, Verb: Answer, Token: token}
-	if failure != "" {
-		c.Error = text.Cut(strings.TrimSpace(strings.ToValidUTF8(failure, "\uFFFD")+"\n"+output), longest)
+	if failure := strings.TrimSpace(strings.ToValidUTF8(failure, "\uFFFD")); failure != "" {
+		c.Error = text.Cut(strings.TrimSpace(failure+"\n"+output), longest)
 		return c
 	}
 	c.Output = new(Output(text.Cut(output, longest)))

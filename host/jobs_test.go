@@ -69,7 +69,7 @@ func TestAnHTTPJobPostsItsResult(t *testing.T) {
 	r.awaitUnanswered(2)
 	assert.Equal(t, http.StatusNotFound, r.postResult(url+"x", "guessed"))
 	assert.Equal(t, http.StatusNotFound, r.postResult(strings.Replace(url, run, other, 1), "another call's"))
-	assert.Equal(t, http.StatusOK, r.postResult(url, "built"+strings.Repeat("\x01", 2<<20)))
+	assert.Equal(t, http.StatusOK, r.postResult(url, "built"+strings.Repeat("\x01", 9<<20)))
 	assert.Equal(t, http.StatusConflict, r.postResult(url, "again"))
 	assert.True(t, strings.HasPrefix(r.collect(run).Ended().Output, "got built"))
 	assert.Equal(t, http.StatusConflict, r.postResult(url, "after the end"))
@@ -104,8 +104,11 @@ func TestAPublishedResultOutlastsEveryRuntime(t *testing.T) {
 		_, err = r.nc.Request(to, []byte("from "+fmt.Sprint(to == subject)), keeltest.Patience)
 		require.NoError(t, err)
 	}
+	_, err = r.jetStream().Publish(r.ctx, subject, []byte("a second"))
+	require.ErrorContains(t, err, "maximum messages per subject", "it could otherwise overtake the first")
 	r.start(2, config)
 	assert.Equal(t, "got from true", r.collect(run).Ended().Output)
+	keeltest.Eventually(t, "the results to be taken", func() bool { return r.stream("KEEL_RESULTS").CachedInfo().State.Msgs == 0 })
 	require.NoError(t, r.nc.Publish(subject, []byte("again")))
 	keeltest.Eventually(t, "the results to be gone", func() bool {
 		state := r.stream("KEEL_RESULTS").CachedInfo().State

@@ -2,10 +2,12 @@ package httpapi
 
 import (
 	"errors"
+	"io"
 	"net/http"
 
 	"github.com/keel-agents/keel"
 	"github.com/keel-agents/keel/bus"
+	"github.com/keel-agents/keel/events"
 )
 
 func answerCall(w http.ResponseWriter, r *http.Request) error {
@@ -31,7 +33,7 @@ func answerCall(w http.ResponseWriter, r *http.Request) error {
 
 // takeJobResult serves a long job's result URL, whose token is all the credential that it needs.
 func (a *API) takeJobResult(w http.ResponseWriter, r *http.Request) error {
-	body, err := readBody(w, r)
+	body, err := readJobResult(r)
 	if err != nil {
 		return err
 	}
@@ -48,4 +50,20 @@ func (a *API) takeJobResult(w http.ResponseWriter, r *http.Request) error {
 		return err
 	}
 	return writeJSON(w, http.StatusOK, controlReply{Run: run, OK: true})
+}
+
+// readJobResult returns the start of a body of any length and type, which is all that a result keeps.
+// A job that was refused may never post again, and its run would wait until the timeout.
+func readJobResult(r *http.Request) ([]byte, error) {
+	if err := checkUncompressed(r); err != nil {
+		return nil, err
+	}
+	body, err := io.ReadAll(io.LimitReader(r.Body, events.MaxAnswer))
+	if err == nil {
+		_, err = io.Copy(io.Discard, r.Body) // Some clients fail if they cannot send it all.
+	}
+	if err != nil {
+		return nil, invalid("the body did not arrive whole: %v", err)
+	}
+	return body, nil
 }

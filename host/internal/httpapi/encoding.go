@@ -34,8 +34,8 @@ func readBody(w http.ResponseWriter, r *http.Request) ([]byte, error) {
 	if r.ContentLength > maxBody {
 		return nil, tooLarge
 	}
-	if encoding := r.Header.Get("Content-Encoding"); encoding != "" && encoding != "identity" {
-		return nil, refuse(http.StatusUnsupportedMediaType, "the body is encoded as %s; send it uncompressed", text.Line(encoding, 20))
+	if err := checkUncompressed(r); err != nil {
+		return nil, err
 	}
 	// Not mediaType, for which a malformed boundary would hide the type.
 	if strings.HasPrefix(strings.ToLower(r.Header.Get("Content-Type")), "multipart/") {
@@ -50,6 +50,13 @@ func readBody(w http.ResponseWriter, r *http.Request) ([]byte, error) {
 		return nil, invalid("the body did not arrive whole: %v", err)
 	}
 	return body, context.Cause(r.Context()) // A slow body must not outlast its key.
+}
+
+func checkUncompressed(r *http.Request) error {
+	if encoding := r.Header.Get("Content-Encoding"); encoding != "" && encoding != "identity" {
+		return refuse(http.StatusUnsupportedMediaType, "the body is encoded as %s; send it uncompressed", text.Line(encoding, 20))
+	}
+	return nil
 }
 
 // asJSON returns a body without its byte order mark, or says why it is not JSON.
