@@ -92,7 +92,8 @@ func claimOpenCalls(ctx context.Context, b *bus.Bus) (unknown []string, err erro
 // openCall is a call that nothing holds back any more.
 type openCall struct {
 	events.ToolCall
-	approved, released, started bool
+	// cleared says that it has the approval or the answer that it waited for.
+	cleared, released, started bool
 }
 
 type openCalls struct {
@@ -110,14 +111,26 @@ func (o *openCalls) note(rec bus.Record) {
 	case events.ApprovalRequested:
 		o.byID[d.CallID] = openCall{ToolCall: events.ToolCall{CallID: d.CallID, Name: d.Name, Arguments: d.Arguments}}
 	case events.ApprovalResolved:
-		o.byID[d.CallID] = openCall{ToolCall: o.byID[d.CallID].ToolCall, approved: d.Approved}
+		call := o.byID[d.CallID].ToolCall
+		if d.Correction != nil {
+			call.Arguments = d.Correction.Final
+		}
+		o.byID[d.CallID] = openCall{ToolCall: call, cleared: d.Approved}
 	case events.ToolCall:
 		o.byID[d.CallID] = openCall{ToolCall: d, released: true}
 	case events.ToolStart:
 		o.byID[d.CallID] = openCall{ToolCall: o.byID[d.CallID].ToolCall, released: true, started: true}
 	case events.AnswerRequested:
-		if !d.Held { // It is with no tool's worker.
+		switch {
+		case d.Resume != "": // Its tool is called again with the answer.
+			o.byID[d.CallID] = openCall{ToolCall: o.byID[d.CallID].ToolCall}
+		case !d.Held: // No tool's worker has it any more.
 			delete(o.byID, d.CallID)
+		}
+	case events.AnswerGiven:
+		if call, open := o.byID[d.CallID]; open {
+			call.cleared = true
+			o.byID[d.CallID] = call
 		}
 	case events.ToolResult:
 		delete(o.byID, d.CallID)
@@ -142,7 +155,7 @@ func claimCallsOf(ctx context.Context, b *bus.Bus, run string) (open bool, err e
 	for _, id := range slices.Sorted(maps.Keys(calls.byID)) {
 		c := calls.byID[id]
 		harmless := slices.ContainsFunc(agent.Tools, func(t events.ToolSpec) bool { return t.Name == c.Name && (t.Idempotent || t.InLoop || t.Client) })
-		if harmless || !c.approved && !c.released {
+		if harmless || !c.cleared && !c.released {
 			continue
 		}
 		open = true
