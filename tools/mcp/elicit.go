@@ -8,6 +8,7 @@ import (
 	"maps"
 	"slices"
 	"sync"
+	"time"
 
 	"github.com/modelcontextprotocol/go-sdk/jsonrpc"
 	sdk "github.com/modelcontextprotocol/go-sdk/mcp"
@@ -149,7 +150,13 @@ func (p progress) responses() sdk.InputResponseMap {
 type openCalls struct {
 	mu    sync.Mutex
 	calls []*openCall
+	// abandoned has the owners of the calls that were lately cancelled or timed out, and when. The
+	// server may still be at work on those.
+	abandoned map[events.Owner]time.Time
 }
+
+// abandonedFor is how long a server is taken to go on with a call that was given up.
+const abandonedFor = time.Minute
 
 type openCall struct {
 	tools.Call
@@ -165,10 +172,31 @@ func (o *openCalls) add(ctx context.Context, call tools.Call) (announce func(mes
 	c := &openCall{Call: call, ended: ctx.Done()}
 	o.locked(func() { o.calls = append(o.calls, c) })
 	announce = func(message string) { o.locked(func() { c.announced = append(c.announced, message) }) }
-	remove = func() {
-		o.locked(func() { o.calls = slices.DeleteFunc(o.calls, func(other *openCall) bool { return other == c }) })
+	return announce, func() { o.remove(c, ctx.Err() != nil) }
+}
+
+func (o *openCalls) remove(c *openCall, abandoned bool) {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	o.calls = slices.DeleteFunc(o.calls, func(other *openCall) bool { return other == c })
+	if !abandoned {
+		return
 	}
-	return announce, remove
+	if o.abandoned == nil {
+		o.abandoned = map[events.Owner]time.Time{}
+	}
+	maps.DeleteFunc(o.abandoned, func(_ events.Owner, at time.Time) bool { return time.Since(at) > abandonedFor })
+	o.abandoned[c.Owner] = time.Now()
+}
+
+// abandonedByOther reports whether the server may still be at work on a call of any owner but one.
+func (o *openCalls) abandonedByOther(owner events.Owner) bool {
+	for other, at := range o.abandoned {
+		if other != owner && time.Since(at) <= abandonedFor {
+			return true
+		}
+	}
+	return false
 }
 
 func (o *openCalls) locked(do func()) {
@@ -212,7 +240,8 @@ func (o *openCalls) claim(message string) (*openCall, error) {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	possible := o.where(func(c *openCall) bool { return slices.Contains(c.announced, message) })
-	if len(possible) == 0 {
+	unannounced := len(possible) == 0
+	if unannounced {
 		possible = o.calls
 	}
 	if len(possible) == 0 {
@@ -220,10 +249,11 @@ func (o *openCalls) claim(message string) (*openCall, error) {
 	}
 	// A call that already waits for an answer is the least likely to be asking.
 	chosen := slices.MinFunc(possible, func(a, b *openCall) int { return a.asking - b.asking })
-	for _, c := range possible {
-		if c.Owner != chosen.Owner || c.Run != chosen.Run && c.asking == chosen.asking {
-			return nil, errors.New("several runs are calling this server, and its question does not say which it is for; try again")
-		}
+	asLikely := func(c *openCall) bool {
+		return c.Owner != chosen.Owner || c.Run != chosen.Run && c.asking == chosen.asking
+	}
+	if slices.ContainsFunc(possible, asLikely) || unannounced && o.abandonedByOther(chosen.Owner) {
+		return nil, errors.New("several runs are calling this server, and its question does not say which it is for; try again")
 	}
 	if i := slices.Index(chosen.announced, message); i >= 0 {
 		chosen.announced = slices.Delete(chosen.announced, i, i+1)

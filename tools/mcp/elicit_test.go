@@ -1,6 +1,7 @@
 package mcp
 
 import (
+	"context"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -37,4 +38,17 @@ func TestAQuestionIsNeverGuessedToBeAnotherUsers(t *testing.T) {
 	asking, err = open.claim("?")
 	require.NoError(t, err)
 	assert.Equal(t, "r2", asking.Run, "r1 still waits for its answer")
+}
+
+func TestAQuestionOfACancelledCallDoesNotGoToTheNextUser(t *testing.T) {
+	for next, mayAsk := range map[string]bool{"ann": true, "bob": false} {
+		var open openCalls
+		ctx, cancel := context.WithCancel(t.Context())
+		_, remove := open.add(ctx, tools.Call{Ref: events.Ref{Run: "r1", Owner: events.Owner{User: "ann"}}})
+		cancel()
+		remove()
+		open.add(t.Context(), tools.Call{Ref: events.Ref{Run: "r2", Owner: events.Owner{User: next}}})
+		_, err := open.claim("Delete ann's files?")
+		assert.Equal(t, mayAsk, err == nil, next)
+	}
 }
