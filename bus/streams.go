@@ -334,13 +334,16 @@ func (s *Streams) get(ctx context.Context, stream string, req getRequest) (Msg, 
 	if err != nil {
 		return Msg{}, err
 	}
-	if s.embedded != nil {
+	request := s.nc.RequestWithContext
+	if isPrivate(stream) {
+		request = s.requestPrivately
+	} else if s.embedded != nil {
 		msg, answered, err := s.getDirect(ctx, stream, body)
 		if answered {
 			return msg, err
 		}
 	}
-	resp, err := s.call(ctx, "STREAM.MSG.GET."+stream, body)
+	resp, err := callAPI(ctx, request, "STREAM.MSG.GET."+stream, body)
 	switch code := errorCode(err); {
 	case code == jetstream.JSErrCodeMessageNotFound:
 		return Msg{}, ErrNotFound
@@ -392,10 +395,14 @@ type apiResponse struct {
 }
 
 // call makes one request to the JetStream API. A refusal is a [*jetstream.APIError].
-func (s *Streams) call(ctx context.Context, endpoint string, body []byte) (resp apiResponse, err error) {
+func (s *Streams) call(ctx context.Context, endpoint string, body []byte) (apiResponse, error) {
+	return callAPI(ctx, s.nc.RequestWithContext, endpoint, body)
+}
+
+func callAPI(ctx context.Context, request func(context.Context, string, []byte) (*nats.Msg, error), endpoint string, body []byte) (resp apiResponse, err error) {
 	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
 	defer cancel()
-	reply, err := s.nc.RequestWithContext(ctx, jetstream.DefaultAPIPrefix+endpoint, body)
+	reply, err := request(ctx, jetstream.DefaultAPIPrefix+endpoint, body)
 	if err != nil {
 		return resp, err
 	}

@@ -28,10 +28,10 @@
 //   - KEEL_RATES: the next free slot under each rate limit.
 //   - KEEL_USAGE: the totals of usage, and the count of runs under each quota.
 //   - KEEL_AGREED: which call each unnamed approval or answer was for, the runs of each chain of triggers, and a
-//     digest of each request that an OpenAI SDK may repeat, for a day.
+//     digest of each request that an OpenAI SDK may repeat, and of each session that is a chat UI's, for a day.
 //   - KEEL_MCP: what kctl mcp add has added.
 //   - KEEL_LOGINS: the tokens of each login to an MCP server. The first login creates it, and backups leave it
-//     out. Reads are answered under keel.private., since a viewer may overhear an inbox.
+//     out. Reads of it and of KEEL_MCP are answered under keel.private., since a viewer may overhear an inbox.
 //   - KEEL_API_KEYS: the SHA-256, role and tenant of each key, and the names of revoked ones. The first key
 //     creates it. A process that is sent keys reads its last message up to every 0.4 s, and drops its cache when
 //     that is new.

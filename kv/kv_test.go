@@ -131,3 +131,39 @@ func TestTurnsUnderARateLimitAreApartAcrossProcesses(t *testing.T) {
 		assert.Equal(t, time.Hour, turns[i+1].Sub(turns[i]))
 	}
 }
+
+func TestNoCredentialIsReadThroughAnInbox(t *testing.T) {
+	t.Parallel()
+	keeltest.OnBoth(t, func(t *testing.T, server keeltest.NATS) {
+		ctx := keeltest.Context(t)
+		store, b := open(t, server)
+		require.NoError(t, store.ProvisionMCP(ctx, server.Replicas))
+		require.NoError(t, store.SaveMCPChange(ctx, kv.MCPChange{Name: "secret"}))
+		require.NoError(t, store.SaveLogin(ctx, "secret", kv.Login{ID: "1"}, 0))
+		nc := b.JetStream().Conn()
+		inboxes, err := nc.SubscribeSync("_INBOX.>")
+		require.NoError(t, err)
+
+		changes, err := store.MCPChanges(ctx)
+		require.NoError(t, err)
+		assert.Contains(t, changes, "secret")
+		assert.ErrorIs(t, store.SaveLogin(ctx, "secret", kv.Login{ID: "2"}, 0), bus.ErrConflict)
+		login, _, err := store.Login(ctx, "secret")
+		require.NoError(t, err)
+		assert.Equal(t, "1", login.ID)
+		key, err := b.Streams.Last(ctx, bus.KeyStream, ">")
+		require.NoError(t, err)
+
+		require.NoError(t, nc.Publish("_INBOX.end", nil))
+		for {
+			msg, err := inboxes.NextMsgWithContext(ctx)
+			require.NoError(t, err)
+			if msg.Subject == "_INBOX.end" {
+				return
+			}
+			heard := string(msg.Data) + msg.Header.Get("Nats-Subject")
+			assert.NotContains(t, heard, ".secret")
+			assert.NotContains(t, heard, key.Subject)
+		}
+	})
+}

@@ -42,7 +42,7 @@ type Login struct {
 // Login returns the login to an MCP server, and the revision for [Store.SaveLogin]. One that is
 // missing or corrupt is the zero value, and no error.
 func (s *Store) Login(ctx context.Context, server string) (Login, uint64, error) {
-	msg, err := s.bus.Streams.LastPrivate(ctx, LoginStream, loginSubject(server))
+	msg, err := s.bus.Streams.Last(ctx, LoginStream, loginSubject(server))
 	if errors.Is(err, bus.ErrNotFound) || errors.Is(err, bus.ErrNoStreams) {
 		return Login{}, 0, nil
 	}
