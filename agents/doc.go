@@ -151,9 +151,10 @@
 //
 // # Histories and cut answers
 //
-// A prompt's history is compared with the session only by the text of the user's messages. So the session's
-// own answers and calls are kept, and the oldest messages may be left out. With follows, all of the history
-// is added after that run, which may be on any branch.
+// A prompt's history is compared by the text of the user's messages, with the session's current branch and up
+// to 50 that it has left. The answers only choose between equal matches. So the session's own answers and calls
+// are kept, and the oldest messages may be left out. With follows, all of the history is added after that run,
+// which may be on any branch. A prompt whose history lacks the prompt of the run under way does not steer it.
 //
 // An answer that is cut off is partial in step.end, and output in run.ended. Its text is read from the
 // attempt's chunks, which are stored for an hour. Reasoning and unfinished tool calls are not kept, nor is

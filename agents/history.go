@@ -1,6 +1,7 @@
 package agents
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"maps"
@@ -58,57 +59,118 @@ func (w *Worker) findFollowed(ref events.Ref, started *events.RunStarted, last s
 	return nil
 }
 
+// maxBranches bounds the branches of a session, beside its current one, that a history is compared with.
+const maxBranches = 50
+
 // followHistory makes a run follow the last turn that agrees with its prompt's history, and
-// leaves in that history only what the session lacks.
+// leaves in that history only what the session lacks. That turn may be on a branch which
+// the session has left, since a chat's user can go back to an earlier edit or answer.
 func (w *Worker) followHistory(ref events.Ref, started *events.RunStarted, last string) error {
-	turns, err := w.store.Turns(w.lifetime, ref, last)
-	if err != nil {
-		return err
+	sent := exchangesIn(started.History)
+	var best overlap
+	branches := []string{last}
+	for i := 0; i < len(branches) && i <= maxBranches; i++ {
+		turns, err := w.store.Turns(w.lifetime, ref, branches[i])
+		if err != nil {
+			return err
+		}
+		if found := overlapOf(turns, sent); found.compare(best) > 0 {
+			best = found
+		}
+		if best.exchanges == len(sent) && best.differing == 0 {
+			break
+		}
+		for _, turn := range slices.Backward(turns) {
+			if turn.Displaces != "" && !slices.Contains(branches, turn.Displaces) {
+				branches = append(branches, turn.Displaces)
+			}
+		}
 	}
-	started.After, started.History = reconcile(turns, started.History)
+	started.After = best.last
+	switch best.exchanges {
+	case 0:
+	case len(sent):
+		started.History = nil
+	default:
+		started.History = started.History[sent[best.exchanges].at:]
+	}
 	return w.checkCarried(ref, started)
 }
 
-// reconcile finds the turns that the start of a history repeats. It returns the id of the last of them,
-// or "", and the rest of the history. Only the user's messages are compared, since clients reformat
-// answers. The match may begin at any turn, since they also drop their oldest messages.
-func reconcile(turns []kv.Turn, history []events.Message) (after string, rest []events.Message) {
-	var positions []int
-	var sent []string
+// comesAfter reports whether a prompt's history has the prompt of a run that is under way.
+// If it has not, it edits or regenerates that one, and so cannot steer its run.
+func (w *Worker) comesAfter(s *loop.State, history []events.Message) (bool, error) {
+	turns, err := w.store.Turns(w.lifetime, s.First.Ref, s.Started.After)
+	own := kv.Turn{ID: s.First.Run, Input: s.Started.Input, Sent: s.Started.Sent, Messages: s.Started.History, Carried: len(s.Started.History)}
+	return overlapOf(append(turns, own), exchangesIn(history)).last == own.ID, err
+}
+
+// exchange is a user's message in a client's history, and what the assistant last said in reply.
+type exchange struct {
+	// at is the message's index in the history, and prompt its digest.
+	at             int
+	prompt, answer string
+}
+
+func exchangesIn(history []events.Message) (exchanges []exchange) {
 	for i, m := range history {
-		if m.IsPrompt() {
-			positions, sent = append(positions, i), append(sent, textDigest(m.Text))
+		switch said := strings.TrimSpace(m.Text); {
+		case m.IsPrompt():
+			exchanges = append(exchanges, exchange{at: i, prompt: textDigest(said)})
+		case m.Role == events.RoleAssistant && said != "" && len(exchanges) > 0:
+			exchanges[len(exchanges)-1].answer = said
 		}
 	}
+	return exchanges
+}
+
+// hasAnswerOf reports whether the client has a turn's answer. It may have put the text of earlier steps before that.
+func (e exchange) hasAnswerOf(turn kv.Turn) bool {
+	output := strings.TrimSpace(turn.Output)
+	return e.answer == output || output != "" && strings.HasSuffix(e.answer, output)
+}
+
+// overlap is the turns that the start of a history repeats. The zero value is none.
+type overlap struct {
+	// last is the id of the last of them.
+	last string
+	// exchanges is how many of the history's they are, and differing how many have another answer there.
+	exchanges, differing int
+}
+
+// compare is positive if o is the better match. Answers only break a tie, since clients reformat them.
+func (o overlap) compare(other overlap) int {
+	return cmp.Or(cmp.Compare(o.exchanges, other.exchanges), cmp.Compare(other.differing, o.differing))
+}
+
+// overlapOf finds the best match on one branch. It may begin at any turn, since clients drop their oldest messages.
+func overlapOf(turns []kv.Turn, sent []exchange) (best overlap) {
 	heard := make([]heardInTurn, len(turns))
 	for i, turn := range turns {
 		heard[i] = heardIn(turn)
 	}
-	longest := 0
 	for first := range turns {
-		matched, end := 0, first
+		var found overlap
+		end := first
 		for ; end < len(turns); end++ {
-			n := heard[end].match(sent[matched:])
+			n := heard[end].match(sent[found.exchanges:])
 			if n == 0 {
 				break
 			}
-			matched += n
+			found.last, found.exchanges = turns[end].ID, found.exchanges+n
+			if !sent[found.exchanges-1].hasAnswerOf(turns[end]) {
+				found.differing++
+			}
 		}
 		// Of equal matches, one that reaches the session's end wins, since it branches nothing.
-		if matched > longest || matched > 0 && matched == longest && end == len(turns) {
-			longest, after = matched, turns[end-1].ID
+		if order := found.compare(best); order > 0 || order == 0 && end == len(turns) {
+			best = found
 		}
 		if end == len(turns) {
 			break // A later start can only match less.
 		}
 	}
-	switch longest {
-	case 0:
-		return "", history
-	case len(sent):
-		return after, nil
-	}
-	return after, history[positions[longest]:]
+	return best
 }
 
 // heardInTurn is the digests of what the user said in a turn.
@@ -133,13 +195,13 @@ func heardIn(turn kv.Turn) heardInTurn {
 }
 
 // match returns how many of the first of a client's messages are the turn's, or 0 if they are not.
-func (h heardInTurn) match(sent []string) int {
+func (h heardInTurn) match(sent []exchange) int {
 	n := len(h.prompts)
-	if len(sent) < n || !slices.Equal(sent[:n], h.prompts) {
+	if len(sent) < n || !slices.EqualFunc(sent[:n], h.prompts, func(e exchange, prompt string) bool { return e.prompt == prompt }) {
 		return 0
 	}
 	for _, later := range h.later {
-		if n < len(sent) && sent[n] == later {
+		if n < len(sent) && sent[n].prompt == later {
 			n++
 		}
 	}

@@ -244,7 +244,7 @@ func (w *Worker) recordTurn(head *kv.Head, r *run, s *loop.State) error {
 	}
 	history, err := w.history(r, s)
 	if err == nil {
-		err = w.freeSession(ref, head, turnOf(s, history))
+		err = w.freeSession(ref, head, turnOf(s, history, head.Last))
 	}
 	if !bus.Permanent(err) {
 		return err
@@ -253,10 +253,14 @@ func (w *Worker) recordTurn(head *kv.Head, r *run, s *loop.State) error {
 	return asTransient(w.freeSession(ref, head))
 }
 
-func turnOf(s *loop.State, history *events.View) kv.Turn {
-	turn := loop.NewTurn(s, history)
+// turnOf returns the turn of an ended run, whose session's last turn is last.
+func turnOf(s *loop.State, history *events.View, last string) kv.Turn {
+	turn, displaces := loop.NewTurn(s, history), ""
+	if s.Started.After != last {
+		displaces = last
+	}
 	return kv.Turn{
-		ID: loop.TurnID(s), After: s.Started.After, Replaces: s.Started.Replaces,
+		ID: loop.TurnID(s), After: s.Started.After, Replaces: s.Started.Replaces, Displaces: displaces,
 		Run: s.First.Run, Status: s.Ended.Status, Input: s.Started.Input, Output: s.Ended.Output,
 		Usage: turn.Usage, Started: s.First.Time, Ended: s.Last.Time, Spec: s.Spec,
 		Messages: turn.Messages, Carried: turn.Carried, Sent: s.Started.Sent, InView: turn.InView, Standing: turn.Standing,

@@ -1,6 +1,7 @@
 package agents
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -99,8 +100,8 @@ func (w *Worker) admitSteering(ctx context.Context, r *run, s *loop.State, agent
 	}, nil
 }
 
-// checkCanJoin returns errRunsAlone if a prompt's settings are not the run's, or a hook would answer
-// it. Such a hook may be what keeps that prompt from the model.
+// checkCanJoin returns errRunsAlone if a prompt's settings are not the run's, it branches the session, or a hook
+// would answer it. Such a hook may be what keeps that prompt from the model.
 func (w *Worker) checkCanJoin(ctx context.Context, r *run, s *loop.State, agent *loop.PinnedAgent, first events.Event) error {
 	history, err := w.sessionSummary(r, s)
 	if err != nil {
@@ -109,6 +110,12 @@ func (w *Worker) checkCanJoin(ctx context.Context, r *run, s *loop.State, agent 
 	own := loop.Fold([]events.Event{first})
 	if !loop.CanSteer(s, agent, history, own.Started) {
 		return errRunsAlone
+	}
+	if own.Started.History != nil {
+		continues, err := w.comesAfter(s, own.Started.History)
+		if err != nil || !continues {
+			return cmp.Or(err, errRunsAlone)
+		}
 	}
 	hooked, err := w.answerPrompt(ctx, own)
 	if err == nil && (hooked.Text != "" || hooked.Refused != "") {

@@ -95,6 +95,7 @@ func (s *Store) CreateSession(ctx context.Context, ref events.Ref, turns []Turn)
 		return bus.ErrConflict
 	}
 	for _, turn := range turns {
+		turn.Displaces = "" // The other branches stay in the session that it came from.
 		if err := s.SaveTurn(ctx, ref, turn); err != nil {
 			return err
 		}

@@ -21,6 +21,8 @@ type Turn struct {
 	After string `json:"after,omitempty"`
 	// Replaces is an earlier turn that is left out from this one on.
 	Replaces string `json:"replaces,omitempty"`
+	// Displaces is the turn that was its session's last, if this one began a branch.
+	Displaces string `json:"displaces,omitempty"`
 
 	Run     string        `json:"run"`
 	Status  events.Status `json:"status"`
