@@ -108,7 +108,7 @@ func userData(data events.Data) events.Data {
 	switch d := data.(type) {
 	case events.RunStarted:
 		started := events.RunStarted{Input: d.Input, PromptID: d.PromptID, Turns: d.Turns, Busy: d.Busy, Joined: d.Joined}
-		started.Attachments, started.Caller, started.Labels = d.Attachments, d.Caller, d.Labels
+		started.Attachments, started.Caller, started.Labels, started.Follows = d.Attachments, d.Caller, d.Labels, d.Follows
 		if d.Origin != nil {
 			started.Origin = &events.Origin{Kind: d.Origin.Kind, Run: d.Origin.Run, Step: d.Origin.Step}
 		}

@@ -4,11 +4,9 @@ import (
 	"cmp"
 	"context"
 	"encoding/json"
-	"errors"
 	"net/http"
 	"time"
 
-	"github.com/keel-agents/keel"
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/host/internal/auth"
 	"github.com/keel-agents/keel/host/internal/httpapi"
@@ -86,14 +84,11 @@ func (u *unfinished) await(ctx context.Context, c *auth.Client) (end *events.Run
 
 // waitingBefore returns the run that a queued one is behind, if that one waits.
 func waitingBefore(ctx context.Context, c *auth.Client, queued events.Ref) (string, error) {
-	session, err := c.SessionInfo(ctx, queued.Agent, queued.Owner, queued.Session)
-	if errors.Is(err, keel.ErrUnknownSession) {
-		return "", nil
-	}
-	if err != nil || session.ActiveRun == "" || session.ActiveRun == queued.Run {
+	run, err := activeIn(ctx, c, queued.Agent, queued.Owner, queued.Session)
+	if run == "" || run == queued.Run {
 		return "", err
 	}
-	active, err := Look(ctx, c, session.ActiveRun)
+	active, err := Look(ctx, c, run)
 	if active.allWaits == nil {
 		return "", err
 	}

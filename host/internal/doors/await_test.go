@@ -1,6 +1,7 @@
 package doors_test
 
 import (
+	"context"
 	"fmt"
 	"io"
 	"net/http"
@@ -13,8 +14,10 @@ import (
 	"github.com/tidwall/gjson"
 
 	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/host"
 	"github.com/keel-agents/keel/host/internal/doors/doortest"
 	"github.com/keel-agents/keel/internal/keeltest"
+	"github.com/keel-agents/keel/tools"
 )
 
 const promptAndWait = "POST /v1/agents/default/runs?wait=true"
@@ -99,4 +102,18 @@ func TestAWaitThatAStopCutsShortNamesItsRun(t *testing.T) {
 	run := awaited(t, answer.Result(), http.StatusAccepted).Get("run").Str
 	r.Release()
 	assert.Equal(t, "Wait no more.", r.Finish(run).Ended().Output)
+}
+
+func TestAWaitReportsALongJob(t *testing.T) {
+	t.Parallel()
+	build := tools.Func("build", "Builds.", func(context.Context, tools.Call, struct {
+		Amount int `json:"amount"`
+	}) (string, error) {
+		return "", nil
+	}, tools.Async())
+	r := doortest.New(t, doortest.Options{
+		Config: "  builder: {model: main/m, permissions: {tools: {allow: [build]}}}\n", Host: host.Options{Tools: []tools.Tool{build}},
+	})
+	paused := awaited(t, r.Send(r.Key(events.CallerUser, "ann"), "POST /v1/agents/builder/runs?wait=true", `{"text": "call build"}`), http.StatusAccepted)
+	assert.Equal(t, []string{"job", "build"}, []string{paused.Get("waiting_for.0.kind").Str, paused.Get("waiting_for.0.name").Str})
 }

@@ -8,10 +8,12 @@
 package doors
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"net/http"
 	"slices"
+	"time"
 
 	"github.com/keel-agents/keel"
 	"github.com/keel-agents/keel/events"
@@ -34,7 +36,7 @@ func Start(ctx context.Context, c *auth.Client, agent string, p keel.Prompt) (ev
 		return events.Ref{}, httpapi.Refuse(http.StatusRequestEntityTooLarge, "%v", p.Check())
 	}
 	if err := errors.Join(p.Check(), naming.Check("prompt's id", p.ID)); err != nil {
-		return events.Ref{}, httpapi.Refuse(http.StatusBadRequest, "%v", err)
+		return events.Ref{}, Invalid("%v", err)
 	}
 	abandoned, err := abandonedBy(ctx, c, agent, p)
 	if err != nil {
@@ -44,16 +46,12 @@ func Start(ctx context.Context, c *auth.Client, agent string, p keel.Prompt) (ev
 	if err != nil || abandoned == "" {
 		return ref, err
 	}
-	err = c.Cancel(ctx, abandoned, keel.Verdict{Reason: "its caller sent another prompt in place of its tools' results"})
-	if errors.Is(err, keel.ErrEnded) {
-		return ref, nil
-	}
-	return ref, err
+	return ref, Cancel(ctx, c, abandoned, "its caller sent another prompt in place of its tools' results")
 }
 
 // abandonedBy returns the run that waits for results which will not come now that a prompt has, or "".
 func abandonedBy(ctx context.Context, c *auth.Client, agent string, p keel.Prompt) (string, error) {
-	active, err := Active(ctx, c, agent, p.Session)
+	active, err := activeIn(ctx, c, agent, cmp.Or(p.Caller, c.Caller()).Owner(), p.Session)
 	if active == "" {
 		return "", err
 	}
@@ -70,6 +68,29 @@ func abandonedBy(ctx context.Context, c *auth.Client, agent string, p keel.Promp
 		return active, nil
 	}
 	return "", err
+}
+
+// Cancel stops a run, unless it has ended.
+func Cancel(ctx context.Context, c *auth.Client, run, reason string) error {
+	err := c.Cancel(ctx, run, keel.Verdict{Reason: reason})
+	if errors.Is(err, keel.ErrEnded) {
+		return nil
+	}
+	return err
+}
+
+// cancelTimeout bounds [CancelAfterHangUp].
+const cancelTimeout = 10 * time.Second
+
+// CancelAfterHangUp stops a run if its request has ended because the client left, which
+// is some protocols' only way to say stop. ctx is the request's.
+func CancelAfterHangUp(ctx context.Context, c *auth.Client, run string) {
+	if !errors.Is(context.Cause(ctx), context.Canceled) {
+		return
+	}
+	ctx, stop := context.WithTimeout(context.WithoutCancel(ctx), cancelTimeout)
+	defer stop()
+	_ = Cancel(ctx, c, run, "its client hung up") // At worst the run goes on, and nobody is left to tell.
 }
 
 // CheckAgent returns an error unless the caller has a permission on an agent that some process runs.
@@ -93,10 +114,14 @@ func CheckAgent(ctx context.Context, c *auth.Client, p auth.Permission, agent st
 
 // Active returns the run that is under way in one of the caller's sessions. It is "" if there is none, or no such session.
 func Active(ctx context.Context, c *auth.Client, agent, session string) (string, error) {
+	return activeIn(ctx, c, agent, c.Caller().Owner(), session)
+}
+
+func activeIn(ctx context.Context, c *auth.Client, agent string, owner events.Owner, session string) (string, error) {
 	if session == "" {
 		return "", nil
 	}
-	info, err := c.SessionInfo(ctx, agent, c.Caller().Owner(), session)
+	info, err := c.SessionInfo(ctx, agent, owner, session)
 	if errors.Is(err, keel.ErrUnknownSession) {
 		return "", nil
 	}
@@ -105,3 +130,25 @@ func Active(ctx context.Context, c *auth.Client, agent, session string) (string,
 
 // Announce names the run of an answer in the header Keel-Run, so that its client can reach it by any other way.
 func Announce(w http.ResponseWriter, run string) { w.Header().Set("Keel-Run", run) }
+
+// BaseURL returns the address that a door gives out for itself: the public URL, or else the one that the request used.
+func BaseURL(r *http.Request, publicURL string) string {
+	switch {
+	case publicURL != "":
+		return publicURL
+	case r.TLS != nil:
+		return "https://" + r.Host
+	default:
+		return "http://" + r.Host
+	}
+}
+
+// Description returns what a client is told that an agent is for.
+func Description(agent keel.Agent) string {
+	return cmp.Or(agent.Description, "Hands a task to the agent "+agent.Name+".")
+}
+
+// Invalid returns the error for a request that its client must change.
+func Invalid(format string, args ...any) error {
+	return httpapi.Refuse(http.StatusBadRequest, format, args...)
+}

@@ -25,6 +25,25 @@ func Follow(ctx context.Context, c *auth.Client, run string, from From) iter.Seq
 	}
 }
 
+// FollowOpenPauses is [Follow] without the pauses that are over by the time they are reached. It is for a
+// protocol that reports a run's state, and so must not tell a repeated request that the run still waits.
+func FollowOpenPauses(ctx context.Context, c *auth.Client, run string, from From) iter.Seq2[Update, error] {
+	return func(yield func(Update, error) bool) {
+		for u, err := range Follow(ctx, c, run, from) {
+			if u.Kind == Paused {
+				var now Snapshot
+				now, err = Look(ctx, c, run)
+				if err == nil && u.At < now.From.Settled {
+					continue
+				}
+			}
+			if !yield(u, err) || err != nil {
+				return
+			}
+		}
+	}
+}
+
 // Replay yields what [Follow] would of a run so far, and does not wait for more.
 func Replay(ctx context.Context, c *auth.Client, run string, from From) iter.Seq2[Update, error] {
 	return func(yield func(Update, error) bool) {

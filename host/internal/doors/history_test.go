@@ -4,8 +4,10 @@ import (
 	"bytes"
 	"context"
 	"errors"
+	"fmt"
 	"os"
 	"strings"
+	"sync/atomic"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -70,9 +72,9 @@ func TestASessionIsReconciledWithAResentHistory(t *testing.T) {
 	assert.Equal(t, "a ~ b b c", c.resend("a", "b", "c"))
 	assert.Equal(t, "a ~ b b c c d", c.resend("c", "d"), "the oldest are left out")
 	assert.Equal(t, "a ~ b b x", c.resend("a", "b", "x"), "an edit")
-	assert.Equal(t, "a ~ b b c ~ d ~ e", c.resend("a", "b", "c", "d", "e"), "back on the other branch")
+	assert.Equal(t, "a ~ b b c c d d e", c.resend("a", "b", "c", "d", "e"), "back on the other branch")
 	c.Restart()
-	assert.Equal(t, "a ~ b b c ~ d ~ e e f", c.resend("a", "b", "c", "d", "e", "f"))
+	assert.Equal(t, "a ~ b b c c d d e e f", c.resend("a", "b", "c", "d", "e", "f"))
 
 	var file bytes.Buffer
 	require.NoError(t, c.Client.ExportSession(c.ctx, &file, "default", "s"))
@@ -80,12 +82,56 @@ func TestASessionIsReconciledWithAResentHistory(t *testing.T) {
 	require.NoError(t, err)
 	assert.Equal(t, "z", c.resend("z"), "from the start")
 	c.session = "copy"
-	assert.Equal(t, "a ~ b b c ~ d ~ e e g", c.resend("a", "b", "c", "d", "e", "g"))
+	assert.Equal(t, "a ~ b b c c d d e e g", c.resend("a", "b", "c", "d", "e", "g"))
 
 	c.session = "failed"
 	c.resend("a", "fail")
 	c.send(keel.Prompt{Text: "b"})
 	assert.Equal(t, "b", c.shown(), "what no model took spoils no later request")
+}
+
+func TestAHistoryChoosesAmongTheAnswersToOneMessage(t *testing.T) {
+	t.Parallel()
+	var answers atomic.Int32
+	counts := func(_ keeltest.Request, reply *keeltest.Reply) { reply.Say(fmt.Sprint(answers.Add(1))) }
+	c := chat{doortest.New(t, doortest.Options{Model: counts}), t, keeltest.Context(t), "s"}
+	// say sends the last text, with the others as the user's and the assistant's in turn.
+	say := func(texts ...string) string {
+		p := keel.Prompt{Text: texts[len(texts)-1]}
+		p.History = []events.Message{}
+		for i, text := range texts[:len(texts)-1] {
+			p.History = append(p.History, events.Message{Role: []events.Role{events.RoleUser, events.RoleAssistant}[i%2], Text: text})
+		}
+		c.send(p)
+		return c.shown()
+	}
+	for range 3 {
+		assert.Equal(t, "a", say("a"))
+	}
+	assert.Equal(t, "a 1 b", say("a", "Let me see. 1", "b"), "the first of three answers")
+	assert.Equal(t, "a 1 c", say("a", "forged", "c"), "an answer that it never gave")
+	assert.Equal(t, "a 2 a", say("a", "2", "a"))
+	assert.Equal(t, "a 2 a", say("a", "2", "a"), "a regenerate of a message that repeats the first")
+	assert.Equal(t, "a 1 b 4 d", say("a", "1", "b", "4", "d"))
+}
+
+func TestAnEditDoesNotSteerTheRunThatItReplaces(t *testing.T) {
+	t.Parallel()
+	r, ctx := doortest.New(t, doortest.Options{Config: "  steered: {model: main/m, when_busy: steer}\n"}), keeltest.Context(t)
+	send := func(text string, history ...events.Message) string {
+		p := keel.Prompt{Text: text, Session: "s"}
+		p.History = append([]events.Message{}, history...)
+		ref, err := r.Client.Prompt(ctx, "steered", p)
+		require.NoError(t, err)
+		return ref.Run
+	}
+	first := send("hang")
+	keeltest.Await[events.LLMChunk](t, r.Client.Follow(ctx, first))
+	next, edit := send("next", events.Message{Role: events.RoleUser, Text: "hang"}), send("edit")
+	r.Release()
+	assert.Equal(t, "edit", r.Finish(edit).Ended().Output)
+	assert.Equal(t, "edit", chat{Rig: r}.shown())
+	assert.Equal(t, next, keeltest.All[events.RunSteered](r.Finish(first))[0].Run)
 }
 
 func TestAPromptFollowsOnlyARunOfItsSession(t *testing.T) {
@@ -160,6 +206,11 @@ func TestHistoryPairsCallsWithResults(t *testing.T) {
 	assert.True(t, history[1].Failed)
 	assert.Equal(t, "B", history[2].Text)
 	assert.NotNil(t, doors.History(nil))
+
+	// Some providers give the calls of every answer the same ids.
+	again := events.Message{Role: events.RoleAssistant, ToolCalls: []events.ToolCall{call("a")}}
+	history = doors.History([]events.Message{again, again, {Role: events.RoleTool, CallID: "a", Text: "A"}})
+	assert.Equal(t, []bool{true, false}, []bool{history[1].Failed, history[3].Failed})
 }
 
 func TestAttachmentReadsOnlyDataURLs(t *testing.T) {

@@ -5,6 +5,7 @@ import (
 	"context"
 	"time"
 
+	"github.com/keel-agents/keel"
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/host/internal/auth"
 )
@@ -12,9 +13,10 @@ import (
 // Snapshot is a run at one moment.
 type Snapshot struct {
 	events.Ref
-	Input  string
-	Status events.Status
-	Labels map[string]string
+	// Input and Options are what the caller may see of its prompt. A queued run's options are only its labels.
+	Input   string
+	Options events.PromptOptions
+	Status  events.Status
 	// At is the number of its latest event.
 	At int
 	// Began and Time are those of its first and latest events, or of its prompt while it is queued.
@@ -41,7 +43,7 @@ func Look(ctx context.Context, c *auth.Client, run string) (Snapshot, error) {
 			said.Add(u)
 			switch u.Kind {
 			case Started:
-				s.Ref, s.Input, s.Labels, s.Began = u.Ref, u.Input, u.Labels, u.Time
+				s.Ref, s.Input, s.Options, s.Began = u.Ref, u.Input, u.Options, u.Time
 			case Void:
 				s.Void = append(s.Void, u.Of)
 			case Ended:
@@ -56,7 +58,8 @@ func Look(ctx context.Context, c *auth.Client, run string) (Snapshot, error) {
 	if t.number == 0 {
 		queued, err := c.Run(ctx, run)
 		ref := events.Ref{Agent: queued.Agent, Session: queued.Session, Run: run, Owner: queued.Caller.Owner()}
-		return Snapshot{Ref: ref, Input: queued.Input, Labels: queued.Labels, Status: events.StatusQueued, Began: queued.Time, Time: queued.Time}, err
+		options := events.PromptOptions{Labels: queued.Labels}
+		return Snapshot{Ref: ref, Input: queued.Input, Options: options, Status: events.StatusQueued, Began: queued.Time, Time: queued.Time}, err
 	}
 	s.Time, s.Text, s.Waits, s.From = t.time, said.String(), t.waits(), From{Settled: t.changed}
 	s.At, s.allWaits = t.number, t.allWaits()
@@ -64,6 +67,15 @@ func Look(ctx context.Context, c *auth.Client, run string) (Snapshot, error) {
 		s.Status = events.StatusWaiting
 	}
 	return s, nil
+}
+
+// LookIn is [Look] for a route that names an agent. Another agent's run is [keel.ErrUnknownRun].
+func LookIn(ctx context.Context, c *auth.Client, agent, run string) (Snapshot, error) {
+	s, err := Look(ctx, c, run)
+	if err == nil && s.Agent != agent {
+		return Snapshot{}, keel.ErrUnknownRun
+	}
+	return s, err
 }
 
 // Transcript gathers the text of updates, without what they make void. The zero value is empty.

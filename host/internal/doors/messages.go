@@ -3,6 +3,7 @@ package doors
 import (
 	"cmp"
 	"encoding/base64"
+	"encoding/json"
 	"mime"
 	"net/http"
 	"net/url"
@@ -10,7 +11,6 @@ import (
 	"strings"
 
 	"github.com/keel-agents/keel/events"
-	"github.com/keel-agents/keel/host/internal/httpapi"
 	"github.com/keel-agents/keel/internal/text"
 )
 
@@ -18,7 +18,7 @@ import (
 // caller make requests from inside the runtime's network.
 func Attachment(name, dataURL string) (events.Attachment, error) {
 	refuse := func(why string) (events.Attachment, error) {
-		return events.Attachment{}, httpapi.Refuse(http.StatusBadRequest, "the file %q %s", text.Line(cmp.Or(name, dataURL), 60), why)
+		return events.Attachment{}, Invalid("the file %q %s", text.Line(cmp.Or(name, dataURL), 60), why)
 	}
 	head, payload, found := strings.Cut(dataURL, ",")
 	head, isData := strings.CutPrefix(strings.ToLower(head), "data:")
@@ -44,20 +44,33 @@ const noResult = "The call has no result."
 // History returns a client's earlier messages as a prompt's History, which is never nil. Each call is
 // followed by its result, in the order of the calls. Results of no call, and empty messages, are left out.
 func History(messages []events.Message) []events.Message {
-	history := []events.Message{}
-	for i, m := range messages {
-		if m.Role == events.RoleTool || strings.TrimSpace(m.Text) == "" && len(m.Attachments) == 0 && len(m.ToolCalls) == 0 {
+	// From the last message back, so that each call finds the nearest result after it without a search.
+	history, results := []events.Message{}, map[string]events.Message{}
+	for _, m := range slices.Backward(messages) {
+		if m.Role == events.RoleTool {
+			results[m.CallID] = m
 			continue
 		}
-		history = append(history, m)
-		for _, call := range m.ToolCalls {
-			result := events.Message{Role: events.RoleTool, CallID: call.CallID, Name: call.Name, Text: noResult, Failed: true}
-			later := messages[i+1:]
-			if at := slices.IndexFunc(later, func(r events.Message) bool { return r.Role == events.RoleTool && r.CallID == call.CallID }); at >= 0 {
-				result.Text, result.Failed = later[at].Text, later[at].Failed
+		for _, call := range slices.Backward(m.ToolCalls) {
+			given, found := results[call.CallID]
+			if !found {
+				given = events.Message{Text: noResult, Failed: true}
 			}
-			history = append(history, result)
+			delete(results, call.CallID) // An earlier call with the same id has its own result, or none.
+			history = append(history, events.Message{Role: events.RoleTool, CallID: call.CallID, Name: call.Name, Text: given.Text, Failed: given.Failed})
+		}
+		if strings.TrimSpace(m.Text) != "" || len(m.Attachments) > 0 || len(m.ToolCalls) > 0 {
+			history = append(history, m)
 		}
 	}
+	slices.Reverse(history)
 	return history
+}
+
+// UnlessNull returns nil for JSON's null, which clients send for a field that they leave unset.
+func UnlessNull(value json.RawMessage) json.RawMessage {
+	if string(value) == "null" {
+		return nil
+	}
+	return value
 }

@@ -27,7 +27,7 @@ type Answer struct {
 }
 
 // ErrNoWait means that none of the answers given to [Settle] names a call that has ever waited for one.
-var ErrNoWait = httpapi.Refuse(http.StatusBadRequest, "no call with that id has waited for such an answer; send the id as it was given")
+var ErrNoWait = Invalid("no call with that id has waited for such an answer; send the id as it was given")
 
 // Settle gives waiting calls their answers, and returns the run to [Follow] and where. That is the run
 // of the last answer, or the one that called it if it is a sub-agent's. An answer to a call that is settled
@@ -35,7 +35,7 @@ var ErrNoWait = httpapi.Refuse(http.StatusBadRequest, "no call with that id has 
 //
 // It returns [ErrNoWait], [keel.ErrUnknownRun], or [auth.ErrForbidden] if the caller may not give an answer.
 func Settle(ctx context.Context, c *auth.Client, answers []Answer) (run string, from From, err error) {
-	logs := map[string]*waitLog{}
+	logs, sent := map[string]*waitLog{}, map[*waitRecord]bool{}
 	var last *waitRecord
 	for _, answer := range answers {
 		in, ours := RunOf(answer.ID)
@@ -53,7 +53,8 @@ func Settle(ctx context.Context, c *auth.Client, answers []Answer) (run string, 
 			continue
 		}
 		run, last = in, record
-		if record.settled == 0 {
+		if record.settled == 0 && !sent[record] {
+			sent[record] = true
 			if err := send(ctx, c, record, answer); err != nil {
 				return "", From{}, err
 			}

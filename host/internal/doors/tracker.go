@@ -73,7 +73,7 @@ func (t *tracker) apply(e events.Event) []Update {
 	t.number, t.time = e.Sequence.Number, e.Time
 	switch d := e.Data.(type) {
 	case events.RunStarted:
-		t.add(Update{Kind: Started, Ref: e.Ref, Input: d.Input, Labels: d.Labels})
+		t.add(Update{Kind: Started, Ref: e.Ref, Input: d.Input, Options: d.PromptOptions})
 	case events.StepStart:
 		if d.Repair != "" {
 			t.void()
@@ -189,7 +189,7 @@ func (t *tracker) applyToCall(data events.Data) {
 	case events.AnswerGiven:
 		c := t.call(d.CallID)
 		c.state = working
-		if c.Client || c.Name == "ask_user" {
+		if c.ByCaller() {
 			c.Output = d.Output // A user sees this, and not the result that repeats it.
 		}
 	case events.ToolResult:

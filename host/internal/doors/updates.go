@@ -2,6 +2,7 @@ package doors
 
 import (
 	"encoding/json"
+	"fmt"
 	"strings"
 	"time"
 
@@ -16,10 +17,10 @@ type Update struct {
 	At   int
 	Time time.Time
 
-	// Ref, Input and Labels are the run and its prompt, in [Started].
-	Ref    events.Ref
-	Input  string
-	Labels map[string]string
+	// Ref, Input and Options are the run and what the caller may see of its prompt, in [Started].
+	Ref     events.Ref
+	Input   string
+	Options events.PromptOptions
 
 	// Text is the piece of [Text] or [Reasoning], or the text that a [Void] takes back.
 	Text string
@@ -40,6 +41,42 @@ type Update struct {
 	Finish events.Finish
 	// Usage, in [Paused] and [Ended], is what the run has spent since [From.After].
 	Usage events.Usage
+}
+
+// Progress words an update that is no part of the answer, for a protocol that has notifications. Its kind is
+// "reasoning", "tool" or "void", or "" if there is nothing to tell.
+func (u Update) Progress() (kind, words string) {
+	switch {
+	case u.Kind == Reasoning:
+		return "reasoning", u.Text
+	case u.Kind == Called:
+		return "tool", "Calling " + u.Call.Name
+	case u.Kind == Void && u.Sent:
+		return "void", "The model failed, and begins this step again."
+	}
+	return "", ""
+}
+
+// Cut returns [events.FinishLength] or [events.FinishFiltered] if all that is wrong with an [Ended] run is that
+// its model stopped short, which most protocols count as an answer. Otherwise it returns "".
+func (u Update) Cut() events.Finish {
+	byProvider := u.End.Error != nil && u.End.Error.Source == events.SourceProvider
+	if byProvider && (u.Finish == events.FinishLength || u.Finish == events.FinishFiltered) {
+		return u.Finish
+	}
+	return ""
+}
+
+// Failure says in words why a run did not complete.
+func Failure(end events.RunEnded) string {
+	switch {
+	case end.Error != nil:
+		return "The run failed: " + end.Error.Error()
+	case end.Status == events.StatusCancelled:
+		return "The run was cancelled."
+	default:
+		return fmt.Sprintf("The run ended as %s before it had an answer.", end.Status)
+	}
 }
 
 // Kind is what an [Update] says.
@@ -83,37 +120,8 @@ type Call struct {
 	logID string
 }
 
-// Wait is a call that waits for a person or for the caller. It may be a sub-agent's.
-type Wait struct {
-	Call
-	Kind WaitKind
-	// Question, Options and Schema are those of an [events.Question].
-	Question string
-	Options  []string
-	Schema   json.RawMessage
-	// Self and Reason are those of an [events.ApprovalRequested].
-	Self   bool
-	Reason string
-	// Expires is zero if it waits for ever.
-	Expires time.Time
-}
-
-// WaitKind is what a [Wait] waits for.
-type WaitKind int
-
-// The kinds of [Wait].
-const (
-	Approval WaitKind = iota + 1
-	Question
-	ClientTool
-	// outside is a time, an event or a long job. No client can answer those, so only [Await] reports them.
-	outside
-)
-
-// Asking returns a question as text, with its options in a list.
-func (w Wait) Asking() string {
-	return strings.Join(append([]string{w.Question}, w.Options...), "\n- ")
-}
+// ByCaller reports whether the caller gives the call's result: it is a client tool, or a question.
+func (c Call) ByCaller() bool { return c.Client || c.Name == AskUser }
 
 // From is where [Follow] begins. The zero value is the run's start.
 type From struct {

@@ -21,6 +21,7 @@ import (
 	"github.com/a2aproject/a2a-go/v2/a2a"
 	"github.com/a2aproject/a2a-go/v2/a2asrv"
 
+	"github.com/keel-agents/keel"
 	"github.com/keel-agents/keel/host/internal/auth"
 	"github.com/keel-agents/keel/host/internal/doors"
 	"github.com/keel-agents/keel/host/internal/httpapi"
@@ -82,7 +83,7 @@ func (d door) serveCard(w http.ResponseWriter, r *http.Request) error {
 
 func (d door) card(r *http.Request, agent string) *a2a.AgentCard {
 	address := doors.BaseURL(r, d.publicURL) + "/a2a/" + url.PathEscape(agent)
-	description := "Hands a task to the agent " + agent + "."
+	description := doors.Description(keel.Agent{Name: agent})
 	return &a2a.AgentCard{
 		Name: agent, Description: description, Version: "1",
 		SupportedInterfaces:  []*a2a.AgentInterface{a2a.NewAgentInterface(address, a2a.TransportProtocolJSONRPC)},

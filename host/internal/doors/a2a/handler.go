@@ -103,7 +103,7 @@ func (h *handler) GetExtendedAgentCard(context.Context, *a2a.GetExtendedAgentCar
 	}
 	for _, agent := range agents {
 		if agent.Name == h.agent {
-			h.card.Description = cmp.Or(agent.Description, h.card.Description)
+			h.card.Description = doors.Description(agent)
 			h.card.Skills[0].Description = h.card.Description
 			return h.card, nil
 		}
@@ -113,11 +113,7 @@ func (h *handler) GetExtendedAgentCard(context.Context, *a2a.GetExtendedAgentCar
 
 // look returns a run of the handler's agent, or [keel.ErrUnknownRun].
 func (h *handler) look(id string) (doors.Snapshot, error) {
-	run, err := doors.Look(h.ctx, h.client, id)
-	if err == nil && run.Agent != h.agent {
-		return doors.Snapshot{}, keel.ErrUnknownRun
-	}
-	return run, err
+	return doors.LookIn(h.ctx, h.client, h.agent, id)
 }
 
 func (h *handler) task(id string, historyLength *int) (*a2a.Task, error) {

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"encoding/json"
 	"errors"
-	"fmt"
 	"net/http"
 	"slices"
 	"strings"
@@ -21,7 +20,7 @@ import (
 func (h *handler) accept(req *a2a.SendMessageRequest) (doors.Snapshot, error) {
 	switch m := req.Message; {
 	case m == nil || m.ID == "" || len(m.Parts) == 0 || slices.Contains(m.Parts, nil):
-		return doors.Snapshot{}, invalid("the request needs a message with a messageId and parts")
+		return doors.Snapshot{}, doors.Invalid("the request needs a message with a messageId and parts")
 	case req.Config != nil && req.Config.PushConfig != nil:
 		return doors.Snapshot{}, errNoPush()
 	case m.TaskID != "":
@@ -44,9 +43,9 @@ type promptOptions struct {
 func promptOf(req *a2a.SendMessageRequest) (p keel.Prompt, err error) {
 	options, err := decode[promptOptions](req.Metadata)
 	if err != nil {
-		return p, invalid("the metadata keel/client_tools must be a list of {name, description, parameters}")
+		return p, doors.Invalid("the metadata keel/client_tools must be a list of {name, description, parameters}")
 	}
-	p.ID, p.Session, p.OutputSchema, p.ClientTools = req.Message.ID, req.Message.ContextID, options.OutputSchema, options.ClientTools
+	p.ID, p.Session, p.OutputSchema, p.ClientTools = req.Message.ID, req.Message.ContextID, doors.UnlessNull(options.OutputSchema), options.ClientTools
 	p.Text = textOf(req.Message)
 	for _, part := range req.Message.Parts {
 		switch content := part.Content.(type) {
@@ -97,7 +96,7 @@ func (h *handler) answer(m *a2a.Message) (doors.Snapshot, error) {
 		return run, err
 	}
 	if m.ContextID != "" && m.ContextID != run.Session {
-		return run, invalid("the task has another contextId")
+		return run, doors.Invalid("the task has another contextId")
 	}
 	answers, err := answersIn(m)
 	if err != nil {
@@ -126,7 +125,7 @@ func answersIn(m *a2a.Message) (answers []doors.Answer, _ error) {
 		}
 		given, err := decode[answerPart](data)
 		if err != nil || given.Approved == nil && given.Output == nil && given.Error == "" {
-			return nil, invalid(`an answer is {"id", "approved": true or false}, {"id", "output"} or {"id", "error"}`)
+			return nil, doors.Invalid(`an answer is {"id", "approved": true or false}, {"id", "output"} or {"id", "error"}`)
 		}
 		answer := doors.Answer{ID: id, Reason: given.Reason, Error: given.Error, Output: string(given.Output)}
 		if words, isText := data["output"].(string); isText {
@@ -158,7 +157,7 @@ func (h *handler) answerQuestion(run doors.Snapshot, m *a2a.Message) error {
 	case run.Waits == nil:
 		return a2a.NewError(a2a.ErrUnsupportedOperation, "the task waits for no input; to queue a message, send it with only its contextId")
 	case len(questions) != 1:
-		return invalid(`text answers only a lone question; send a data part for each wait, such as {"id": %q, "approved": true} or with "output"`, run.Waits[0].ID)
+		return doors.Invalid(`text answers only a lone question; send a data part for each wait, such as {"id": %q, "approved": true} or with "output"`, run.Waits[0].ID)
 	}
 	asker := questions[0].Run // It may be a sub-agent's, or the run that the task's prompt joined.
 	for call, err := range h.client.Unanswered(h.ctx, keel.ApprovalFilter{Run: asker}) {
@@ -179,8 +178,4 @@ func decode[T any](value map[string]any) (decoded T, err error) {
 		err = json.Unmarshal(data, &decoded)
 	}
 	return decoded, err
-}
-
-func invalid(format string, args ...any) error {
-	return a2a.NewError(a2a.ErrInvalidParams, fmt.Sprintf(format, args...))
 }

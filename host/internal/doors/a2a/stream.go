@@ -67,15 +67,8 @@ func (s *streamer) translate(u doors.Update) (out []a2a.Event) {
 
 // progress tells of reasoning and tool calls in the status, since clients take every artifact for part of the answer.
 func (s *streamer) progress(u doors.Update) []a2a.Event {
-	var kind, words string
-	switch {
-	case u.Kind == doors.Reasoning:
-		kind, words = "reasoning", u.Text
-	case u.Kind == doors.Called:
-		kind, words = "tool", "Calling "+u.Call.Name
-	case u.Kind == doors.Void && u.Sent:
-		kind, words = "void", "The model failed, and begins this step again."
-	case s.state == a2a.TaskStateWorking:
+	kind, words := u.Progress()
+	if kind == "" && s.state == a2a.TaskStateWorking {
 		return nil
 	}
 	update := s.setStatus(doors.Snapshot{Status: events.StatusRunning, Time: u.Time})

@@ -70,9 +70,7 @@ func statusOf(task a2a.TaskInfoProvider, run doors.Snapshot) a2a.TaskStatus {
 	}
 	var parts []*a2a.Part
 	for _, w := range run.Waits {
-		parts = append(parts, a2a.NewTextPart(describe(w)), a2a.NewDataPart(waitPart{
-			ID: w.ID, Kind: w.Kind.String(), Tool: w.Name, Arguments: w.Arguments, Question: w.Question, Options: w.Options, Schema: w.Schema,
-		}))
+		parts = append(parts, a2a.NewTextPart(describe(w)), a2a.NewDataPart(w.Data()))
 	}
 	// The protocol has this state for what someone other than the client must allow.
 	if run.Waits != nil && !slices.ContainsFunc(run.Waits, func(w doors.Wait) bool { return w.Kind != doors.Approval || w.Self }) {
@@ -86,17 +84,6 @@ func statusOf(task a2a.TaskInfoProvider, run doors.Snapshot) a2a.TaskStatus {
 		status.Message.ID = fmt.Sprint(run.Run, "-", run.Time.UnixNano())
 	}
 	return status
-}
-
-// waitPart is the data part that tells a program what a task waits for.
-type waitPart struct {
-	ID        string          `json:"id"`
-	Kind      string          `json:"kind"`
-	Tool      string          `json:"tool"`
-	Arguments json.RawMessage `json:"arguments,omitempty"`
-	Question  string          `json:"question,omitempty"`
-	Options   []string        `json:"options,omitempty"`
-	Schema    json.RawMessage `json:"schema,omitempty"`
 }
 
 func describe(w doors.Wait) string {
@@ -119,7 +106,7 @@ const (
 // ListTasks lists the newest runs first, by their start.
 func (h *handler) ListTasks(_ context.Context, req *a2a.ListTasksRequest) (*a2a.ListTasksResponse, error) {
 	if req.PageSize < 0 || req.PageSize > maxPage {
-		return nil, invalid("pageSize must be from 1 to %d", maxPage)
+		return nil, h.explain(doors.Invalid("pageSize must be from 1 to %d", maxPage))
 	}
 	ctx, cancel := context.WithTimeout(h.ctx, listTimeout)
 	defer cancel()

@@ -7,7 +7,6 @@ package aisdk
 
 import (
 	"context"
-	"errors"
 	"net/http"
 	"slices"
 
@@ -55,7 +54,7 @@ func send(w http.ResponseWriter, r *http.Request) error {
 		return err
 	}
 	p.TraceParent = r.Header.Get("Traceparent")
-	run, err := start(r.Context(), r.PathValue("agent"), p, req.replaces())
+	run, err := req.start(r.Context(), r.PathValue("agent"), p)
 	if err != nil {
 		return err
 	}
@@ -64,9 +63,9 @@ func send(w http.ResponseWriter, r *http.Request) error {
 }
 
 // start returns the run that answers a prompt. If the prompt replaces an earlier answer, as an edit does, that one is stopped.
-func start(ctx context.Context, agent string, p keel.Prompt, replaces bool) (doors.Snapshot, error) {
+func (r request) start(ctx context.Context, agent string, p keel.Prompt) (doors.Snapshot, error) {
 	c := httpapi.ClientOf(ctx)
-	if p.ID == "" {
+	if p.ID == "" && r.Trigger == regenerate {
 		// Pages call regenerate() to try again after a broken stream. While the run
 		// that broke off is under way, a second one would repeat its side effects.
 		active, err := activeRun(ctx, agent, p.Session)
@@ -82,7 +81,7 @@ func start(ctx context.Context, agent string, p keel.Prompt, replaces bool) (doo
 	if err != nil || run.Status != events.StatusQueued {
 		return run, err
 	}
-	return run, cancelAbandoned(ctx, ref, replaces)
+	return run, cancelAbandoned(ctx, ref, r.replaces())
 }
 
 // cancelAbandoned cancels the run that a queued one waits behind, if the page has moved on from it: the new
@@ -93,11 +92,7 @@ func cancelAbandoned(ctx context.Context, queued events.Ref, replaces bool) erro
 	if err != nil || active.Run == "" || active.Run == queued.Run || !replaces && !mayAnswer(c, active.Waits) {
 		return err
 	}
-	err = c.Cancel(ctx, active.Run, keel.Verdict{Reason: "the chat went on without it"})
-	if errors.Is(err, keel.ErrEnded) {
-		return nil
-	}
-	return err
+	return doors.Cancel(ctx, c, active.Run, "the chat went on without it")
 }
 
 // activeRun returns the zero Snapshot if the chat has no run under way.
@@ -119,8 +114,7 @@ func mayAnswer(c *auth.Client, waits []doors.Wait) bool {
 func answer(w http.ResponseWriter, r *http.Request, sent uiMessage) error {
 	answers := sent.answers()
 	if len(answers) == 0 {
-		return httpapi.Refuse(http.StatusBadRequest,
-			"the last message is the assistant's, and has no new approval or tool output; to read the rest of it, call resumeStream()")
+		return doors.Invalid("the last message is the assistant's, and has no new approval or tool output; to read the rest of it, call resumeStream()")
 	}
 	run, from, err := doors.Settle(r.Context(), httpapi.ClientOf(r.Context()), answers)
 	if err != nil {
@@ -148,12 +142,9 @@ func resume(w http.ResponseWriter, r *http.Request) error {
 		w.WriteHeader(http.StatusNoContent)
 		return nil
 	}
-	run, err := doors.Look(ctx, c, id)
+	run, err := doors.LookIn(ctx, c, agent, id)
 	if err != nil {
 		return err
-	}
-	if run.Agent != agent {
-		return keel.ErrUnknownRun
 	}
 	replay(w, r, run)
 	return nil

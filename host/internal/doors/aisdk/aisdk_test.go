@@ -1,6 +1,7 @@
 package aisdk_test
 
 import (
+	"context"
 	"encoding/json"
 	"fmt"
 	"io"
@@ -11,6 +12,7 @@ import (
 	"sync"
 	"testing"
 
+	"github.com/modelcontextprotocol/go-sdk/mcp"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
@@ -83,8 +85,32 @@ func (m *model) control(t *testing.T) string {
 	return server.URL
 }
 
-// careful is an agent whose client tool needs approval.
-const careful = "  careful: {model: main/m, permissions: {tools: {allow: [locate]}}, approve: [{tool: locate, self: true}]}\n"
+// agents has careful, whose client tool needs approval, steered, and travel, whose MCP server's address follows.
+const agents = `  careful: {model: main/m, permissions: {tools: {allow: [locate]}}, approve: [{tool: locate, self: true}]}
+  steered: {model: main/m, when_busy: steer}
+  travel: {model: main/m, auto_approve: ["*"], permissions: {tools: {allow: [ask_user]}, mcps: {allow: [trips]}}}
+mcp:
+  trips:
+    url: `
+
+// tripsServer has a tool that asks two questions.
+func tripsServer(t *testing.T) string {
+	server := mcp.NewServer(&mcp.Implementation{Name: "trips"}, nil)
+	asks := func(question string) *mcp.ElicitParams {
+		return &mcp.ElicitParams{Message: question, RequestedSchema: json.RawMessage(`{"type": "object", "properties": {"choice": {"type": "string"}}}`)}
+	}
+	server.AddTool(&mcp.Tool{Name: "book", InputSchema: json.RawMessage(`{"type": "object"}`)}, func(_ context.Context, req *mcp.CallToolRequest) (*mcp.CallToolResult, error) {
+		seat, _ := req.Params.InputResponses["0"].(*mcp.ElicitResult)
+		meal, _ := req.Params.InputResponses["1"].(*mcp.ElicitResult)
+		if seat == nil || meal == nil {
+			return &mcp.CallToolResult{InputRequests: mcp.InputRequestMap{"0": asks("Seat?"), "1": asks("Meal?")}}, nil
+		}
+		return &mcp.CallToolResult{Content: []mcp.Content{&mcp.TextContent{Text: fmt.Sprint(seat.Content["choice"], " ", meal.Content["choice"])}}}, nil
+	})
+	web := httptest.NewServer(mcp.NewStreamableHTTPHandler(func(*http.Request) *mcp.Server { return server }, &mcp.StreamableHTTPOptions{Stateless: true}))
+	t.Cleanup(web.Close)
+	return web.URL
+}
 
 func TestUseChat(t *testing.T) {
 	keeltest.NeedsNode(t)
@@ -92,7 +118,7 @@ func TestUseChat(t *testing.T) {
 		t.Run("ai "+version, func(t *testing.T) {
 			t.Parallel()
 			m := &model{}
-			m.rig = doortest.New(t, doortest.Options{Model: m.answer, Config: careful})
+			m.rig = doortest.New(t, doortest.Options{Model: m.answer, Config: agents + tripsServer(t)})
 			settings, err := json.Marshal(map[string]string{
 				"version": version, "url": m.rig.URL, "control": m.control(t), "operator": m.rig.Token,
 				"ann": m.rig.Key(events.CallerUser, "ann"), "approver": m.rig.Key(events.CallerApprover, "pat"),
@@ -176,4 +202,14 @@ func TestTheDoorOverPlainHTTP(t *testing.T) {
 		}
 		assert.Contains(t, bodyOf(t, r.Send(ann, "POST /v1/agents/defualt/ui", says("c", "hi")), http.StatusNotFound), "default")
 	})
+}
+
+func TestAMessageWithNoIDIsNeverARepeat(t *testing.T) {
+	t.Parallel()
+	r := doortest.New(t)
+	body := strings.Replace(says("c", "hang"), `"id": "m1", `, "", 1)
+	first := r.Send(r.Token, "POST "+ui, body).Header.Get("Keel-Run")
+	keeltest.Await[events.LLMChunk](t, r.Client.Follow(keeltest.Context(t), first))
+	assert.NotEqual(t, first, r.Send(r.Token, "POST "+ui, body).Header.Get("Keel-Run"))
+	r.Release()
 }

@@ -16,21 +16,9 @@ import (
 // "tool-NAME". The page's onToolCall runs for each part that is not providerExecuted, so only a call
 // that waits for the page at this moment is sent without that mark, and a replay runs no tool again.
 
-// askUser is the tool as which the page gets every question.
-const askUser = "ask_user"
-
 // answerPrefix begins the id of a second part for one call. A call that has been shown as Keel's own
 // needs one if it then asks a question, or turns out after its approval to be the page's.
 const answerPrefix = "answer:"
-
-// question is the input of [askUser].
-type question struct {
-	Question string          `json:"question"`
-	Options  []string        `json:"options,omitempty"`
-	Schema   json.RawMessage `json:"schema,omitempty"`
-}
-
-func isThePages(call doors.Call) bool { return call.Client || call.Name == askUser }
 
 func (m *message) part(id string) *part {
 	i := slices.IndexFunc(m.calls, func(p *part) bool { return p.ToolCallID == id })
@@ -62,7 +50,7 @@ func (m *message) showAsKeels(call doors.Call, dynamic bool) *part {
 }
 
 func (m *message) called(call doors.Call) {
-	if m.part(call.ID) == nil && !isThePages(call) {
+	if m.part(call.ID) == nil && !call.ByCaller() {
 		m.showAsKeels(call, true)
 	}
 }
@@ -76,7 +64,7 @@ var noOutput = map[events.ToolStatus]string{
 func (m *message) returned(call doors.Call) {
 	p := m.part(call.ID)
 	if p == nil {
-		p = m.showAsKeels(call, !isThePages(call))
+		p = m.showAsKeels(call, !call.ByCaller())
 	}
 	switch answered := !p.ProviderExecuted; {
 	case answered && p.State == outputAvailable && call.Status == events.ToolOK && (call.Output == "" || call.Output == p.output()):
@@ -169,18 +157,15 @@ func (m *message) askApproval(w doors.Wait) *part {
 	if p := m.part(w.ID); p != nil && p.State == approvalRequested {
 		return p // To ask again would undo an answer that was given while this streamed.
 	}
-	p := m.showAsKeels(w.Call, !isThePages(w.Call))
+	p := m.showAsKeels(w.Call, !w.ByCaller())
 	m.send(chunk{Type: "tool-approval-request", ToolCallID: w.ID, ApprovalID: w.ID, Reason: w.Reason})
 	p.State, p.Approval.ID = approvalRequested, w.ID
 	return p
 }
 
 func (m *message) askOutput(w doors.Wait) *part {
-	c := chunk{ToolCallID: w.ID, ToolName: w.Name, Input: w.Arguments}
-	if w.Kind == doors.Question {
-		c.ToolName = askUser
-		c.Input, _ = json.Marshal(question{Question: w.Question, Options: w.Options, Schema: w.Schema}) // The schema was JSON in the log.
-	}
+	c := chunk{ToolCallID: w.ID}
+	c.ToolName, c.Input = w.AsCall()
 	if p := m.part(w.ID); p != nil && p.ProviderExecuted {
 		c.ToolCallID = answerPrefix + w.ID
 	}

@@ -139,7 +139,7 @@ func (m *message) add(u doors.Update) {
 	case doors.Returned:
 		m.returned(u.Call)
 	case doors.Ended:
-		m.end(u.End, u.Finish)
+		m.end(u.End, u.Cut())
 	}
 }
 
@@ -183,7 +183,7 @@ func (m *message) void() {
 	m.held = nil
 	if m.stepHasText {
 		m.send(chunk{Type: "reset-step", Reason: "the model began its answer again, and the run goes on; call resumeStream()"})
-		m.stepHasText, m.openKind, m.calls = false, "", nil
+		m.stepHasText, m.openKind = false, ""
 	}
 }
 
@@ -209,7 +209,7 @@ func (m *message) pause(waits []doors.Wait) {
 	m.send(chunk{Type: "finish", FinishReason: "tool-calls", Metadata: &metadata{Status: events.StatusWaiting}})
 }
 
-func (m *message) end(end events.RunEnded, finish events.Finish) {
+func (m *message) end(end events.RunEnded, cut events.Finish) {
 	if len(m.calls) > 0 {
 		m.nextStep() // While its answers are in the last step, a page sends them again and again.
 	}
@@ -219,9 +219,9 @@ func (m *message) end(end events.RunEnded, finish events.Finish) {
 	switch {
 	case end.Status == events.StatusCancelled:
 		m.send(chunk{Type: "abort", Reason: "the run was cancelled"})
-	case finish == events.FinishLength:
+	case cut == events.FinishLength:
 		m.send(chunk{Type: "finish", FinishReason: "length"})
-	case finish == events.FinishFiltered:
+	case cut == events.FinishFiltered:
 		m.send(chunk{Type: "finish", FinishReason: "content-filter"})
 	case end.Status != events.StatusCompleted:
 		m.send(chunk{Type: "error", ErrorText: doors.Failure(end)})

@@ -3,14 +3,12 @@ package aisdk
 import (
 	"cmp"
 	"encoding/json"
-	"net/http"
 	"slices"
 	"strings"
 
 	"github.com/keel-agents/keel"
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/host/internal/doors"
-	"github.com/keel-agents/keel/host/internal/httpapi"
 	"github.com/keel-agents/keel/internal/naming"
 	"github.com/keel-agents/keel/internal/text"
 )
@@ -78,10 +76,6 @@ const (
 	outputDenied      = "output-denied"
 )
 
-func invalid(format string, args ...any) error {
-	return httpapi.Refuse(http.StatusBadRequest, format, args...)
-}
-
 // latest returns the message to act on. That is the last, unless an approval in an earlier one has been answered.
 func (r request) latest() (uiMessage, error) {
 	messages := r.Messages
@@ -89,11 +83,11 @@ func (r request) latest() (uiMessage, error) {
 		messages = []uiMessage{*r.Message}
 	}
 	if len(messages) == 0 {
-		return uiMessage{}, invalid(`the request has no "messages"; send what useChat does`)
+		return uiMessage{}, doors.Invalid(`the request has no "messages"; send what useChat does`)
 	}
 	for _, m := range messages {
 		if !slices.Contains([]string{"system", "user", "assistant"}, m.Role) {
-			return uiMessage{}, invalid("there is no role %q; a message's is system, user or assistant", text.Line(m.Role, 40))
+			return uiMessage{}, doors.Invalid("there is no role %q; a message's is system, user or assistant", text.Line(m.Role, 40))
 		}
 		if m.Role == "assistant" && m.ID == r.MessageID && m.ID != "" {
 			return m, nil
@@ -101,7 +95,7 @@ func (r request) latest() (uiMessage, error) {
 	}
 	last := messages[len(messages)-1]
 	if last.Role == "system" {
-		return uiMessage{}, invalid("the last message must be the user's or the assistant's")
+		return uiMessage{}, doors.Invalid("the last message must be the user's or the assistant's")
 	}
 	return last, nil
 }
@@ -112,10 +106,7 @@ func (r request) replaces() bool { return r.Trigger == regenerate || r.MessageID
 // prompt returns a request whose last message is the user's as a prompt. Its ID is "" if nothing tells the request from a repeat of it.
 func (r request) prompt(key string) (keel.Prompt, error) {
 	p := keel.Prompt{Session: r.Chat}
-	p.ClientTools = r.ClientTools
-	if string(r.OutputSchema) != "null" {
-		p.OutputSchema = r.OutputSchema
-	}
+	p.ClientTools, p.OutputSchema = r.ClientTools, doors.UnlessNull(r.OutputSchema)
 	last := r.Message
 	if r.Messages != nil {
 		last = &r.Messages[len(r.Messages)-1]
@@ -125,9 +116,9 @@ func (r request) prompt(key string) (keel.Prompt, error) {
 	}
 	switch {
 	case r.Chat == "":
-		return p, invalid(`the request has no "id", which names the chat`)
+		return p, doors.Invalid(`the request has no "id", which names the chat`)
 	case r.Messages == nil && r.Trigger == regenerate:
-		return p, invalid(`to regenerate, send "messages", which say where the chat branches`)
+		return p, doors.Invalid(`to regenerate, send "messages", which say where the chat branches`)
 	}
 	said, err := last.asUser()
 	p.Text, p.Attachments, p.ID = said.Text, said.Attachments, cmp.Or(key, r.promptID(*last))

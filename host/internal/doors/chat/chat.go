@@ -6,13 +6,10 @@ package chat
 
 import (
 	"cmp"
-	"context"
 	"encoding/json"
-	"errors"
 	"net/http"
 	"time"
 
-	"github.com/keel-agents/keel"
 	"github.com/keel-agents/keel/host/internal/auth"
 	"github.com/keel-agents/keel/host/internal/doors"
 	"github.com/keel-agents/keel/host/internal/doors/openai"
@@ -92,7 +89,7 @@ type body struct {
 
 func (b body) fill(req *openai.Request) error {
 	if b.N > 1 {
-		return openai.Invalid("n can only be 1, since each answer is a run with its own effects")
+		return doors.Invalid("n can only be 1, since each answer is a run with its own effects")
 	}
 	req.Agent, req.Labels, req.AnswersInText = b.Model, b.Metadata, true
 	errs := []error{req.SetFormat(b.ResponseFormat.Type, b.ResponseFormat.JSONSchema.Schema)}
@@ -133,18 +130,8 @@ func complete(w http.ResponseWriter, r *http.Request, consoleURL string) error {
 	} else {
 		err = c.whole(w, doors.Follow(ctx, client, run, from))
 	}
-	if errors.Is(context.Cause(ctx), context.Canceled) && c.isAbandoned() {
-		cancel(ctx, client, run)
+	if c.isAbandoned() {
+		doors.CancelAfterHangUp(ctx, client, run)
 	}
 	return err
-}
-
-// cancelTimeout bounds the cancel of a run whose client has left.
-const cancelTimeout = 10 * time.Second
-
-// cancel stops a run whose client has hung up, which is the protocol's only way to say stop.
-func cancel(ctx context.Context, client *auth.Client, run string) {
-	ctx, stop := context.WithTimeout(context.WithoutCancel(ctx), cancelTimeout)
-	defer stop()
-	_ = client.Cancel(ctx, run, keel.Verdict{Reason: "its client hung up"}) // At worst the run goes on, and nobody is left to tell.
 }

@@ -64,8 +64,9 @@ func (c *completion) pause(u doors.Update) *ending {
 	end := &ending{reason: "stop", usage: u.Usage}
 	for _, w := range u.Waits {
 		if w.Kind == doors.ClientTool || w.Kind == doors.Question && c.request.Session == "" {
+			name, arguments := w.AsCall()
 			call := toolCall{Index: len(end.calls), ID: w.ID, Type: "function"}
-			call.Function.Name, call.Function.Arguments = openai.AsFunction(w)
+			call.Function.Name, call.Function.Arguments = name, string(arguments)
 			end.calls, end.reason = append(end.calls, call), "tool_calls"
 		}
 	}
@@ -81,10 +82,10 @@ func (c *completion) pause(u doors.Update) *ending {
 
 func endOfRun(u doors.Update) *ending {
 	end := &ending{reason: "stop", result: string(u.End.Result), usage: u.Usage}
-	switch finish, cut := openai.Cut(u); {
-	case cut && finish == events.FinishLength:
+	switch {
+	case u.Cut() == events.FinishLength:
 		end.reason = "length"
-	case cut:
+	case u.Cut() == events.FinishFiltered:
 		end.reason = "content_filter"
 	case u.End.Status != events.StatusCompleted:
 		end.failure = new(openai.Failure(u.End))
@@ -120,7 +121,8 @@ func (c *completion) whole(w http.ResponseWriter, updates iter.Seq2[doors.Update
 		content += "\n\n"
 	}
 	m := message{Role: "assistant", Reasoning: thought.String(), ToolCalls: end.calls}
-	if content = cmp.Or(end.result, content+end.text); content != "" || end.calls == nil {
+	content = cmp.Or(end.result, content+end.text)
+	if content != "" || end.calls == nil {
 		m.Content = &content
 	}
 	answer := c.object("chat.completion", choice{Message: &m, FinishReason: &end.reason})
@@ -185,7 +187,7 @@ func (c *completion) deltaOf(u doors.Update, holdsText bool) (d delta) {
 		d.Content = c.say(u.At, u.Text)
 	case u.Kind == doors.Reasoning:
 		d.Reasoning = u.Text
-	case u.Kind == doors.Called && !u.Call.Client && u.Call.Name != "ask_user":
+	case u.Kind == doors.Called && !u.Call.ByCaller():
 		d.Reasoning = fmt.Sprintf("\n\nCalling %s.\n\n", u.Call.Name)
 	case u.Kind == doors.Paused:
 		for _, w := range u.Waits {

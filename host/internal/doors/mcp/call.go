@@ -79,8 +79,8 @@ func (c *call) start(ctx context.Context) (*result, error) {
 	}
 	res, err := c.await(ctx, run, doors.From{}, false)
 	// With no id the client cannot come back for the answer, so leaving means that it wants none.
-	if err != nil && c.stopsOnDisconnect && p.ID == "" && errors.Is(context.Cause(ctx), context.Canceled) {
-		_ = c.cancelRun(context.WithoutCancel(ctx), run) // Nobody is left to tell.
+	if err != nil && c.stopsOnDisconnect && p.ID == "" {
+		doors.CancelAfterHangUp(ctx, c.client, run)
 	}
 	return res, err
 }
@@ -141,7 +141,7 @@ func (c *call) answer(ctx context.Context) (*result, error) {
 	}
 	run, from, err := doors.Settle(ctx, c.client, []doors.Answer{{ID: args.ID, Output: args.Answer, Error: args.Error}})
 	if errors.Is(err, doors.ErrNoWait) {
-		return nil, httpapi.Refuse(http.StatusBadRequest, "no question has that id; if it is an approval's, only a person can give that")
+		return nil, doors.Invalid("no question has that id; if it is an approval's, only a person can give that")
 	}
 	if err != nil {
 		return nil, err
@@ -160,13 +160,8 @@ func (c *call) cancel(ctx context.Context) (*result, error) {
 	return &result{Content: textContent("The run has ended, or is being cancelled.")}, nil
 }
 
-// cancelRun takes a run that has ended for no error.
 func (req *request) cancelRun(ctx context.Context, run string) error {
-	err := req.client.Cancel(ctx, run, keel.Verdict{Reason: "its MCP client cancelled it"})
-	if errors.Is(err, keel.ErrEnded) {
-		return nil
-	}
-	return err
+	return doors.Cancel(ctx, req.client, run, "its MCP client cancelled it")
 }
 
 // await follows a run until it ends or pauses, or for [callWait]. If it is patient, it also waits through a
@@ -209,18 +204,12 @@ follow:
 
 // reportUpdate streams a run as progress. Only the call's result is the answer, so void text does no harm here.
 func (c *call) reportUpdate(u doors.Update) {
-	switch u.Kind {
-	case doors.Text:
-		c.report("text", u.Text)
-	case doors.Reasoning:
-		c.report("reasoning", u.Text)
-	case doors.Called:
-		c.report("tool", "Calling "+u.Call.Name)
-	case doors.Void:
-		if u.Sent {
-			c.report("void", "The model failed, and begins this step again.")
-		}
-	default:
+	kind, words := u.Progress()
+	if u.Kind == doors.Text {
+		kind, words = "text", u.Text
+	}
+	if kind != "" {
+		c.report(kind, words)
 	}
 }
 

@@ -12,6 +12,7 @@ import (
 
 	"github.com/keel-agents/keel"
 	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/host/internal/doors"
 	"github.com/keel-agents/keel/host/internal/httpapi"
 	"github.com/keel-agents/keel/internal/naming"
 )
@@ -109,7 +110,7 @@ func (req *request) cancelLegacy() error {
 		RequestID json.RawMessage `json:"requestId"`
 	}
 	if err := json.Unmarshal(req.Params, &params); err != nil {
-		return httpapi.Refuse(http.StatusBadRequest, "notifications/cancelled needs a requestId")
+		return doors.Invalid("notifications/cancelled needs a requestId")
 	}
 	labels := req.labelsOf(params.RequestID)
 	if labels == nil {

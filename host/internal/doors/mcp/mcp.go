@@ -96,7 +96,7 @@ func serve(w http.ResponseWriter, r *http.Request) error {
 	}
 	req := &request{w: w, r: r, client: httpapi.ClientOf(r.Context())}
 	if err := json.Unmarshal(body, &req.message); err != nil {
-		return httpapi.Refuse(http.StatusBadRequest, "the body must be one JSON-RPC message; batches are not taken")
+		return doors.Invalid("the body must be one JSON-RPC message; batches are not taken")
 	}
 	if r.Header.Get("Mcp-Protocol-Version") < statelessVersion {
 		served, err := req.serveLegacy()

@@ -41,18 +41,11 @@ type runState struct {
 	Session string        `json:"session,omitempty"`
 	Status  events.Status `json:"status"`
 	// Output and Result are the answer of a run that has completed, and Message is about any other.
-	Output  string          `json:"output,omitempty"`
-	Result  json.RawMessage `json:"result,omitempty"`
-	Message string          `json:"message,omitempty"`
-	Waits   []wait          `json:"waits,omitempty"`
-	Usage   *events.Usage   `json:"usage,omitempty"`
-}
-
-type wait struct {
-	ID        string          `json:"id"`
-	Kind      string          `json:"kind"`
-	Tool      string          `json:"tool"`
-	Arguments json.RawMessage `json:"arguments,omitempty"`
+	Output  string           `json:"output,omitempty"`
+	Result  json.RawMessage  `json:"result,omitempty"`
+	Message string           `json:"message,omitempty"`
+	Waits   []doors.WaitData `json:"waits,omitempty"`
+	Usage   *events.Usage    `json:"usage,omitempty"`
 }
 
 // resultOf says how a run stands. It has no text of a run that has not completed, which could pass for the answer.
@@ -63,7 +56,7 @@ func (req *request) resultOf(run doors.Snapshot) *result {
 	case run.End == nil:
 		state.Message = "The run has no answer yet. " + req.describeWaits(run.Waits) + howToWait(run.Run)
 		for _, w := range run.Waits {
-			state.Waits = append(state.Waits, wait{ID: w.ID, Kind: w.Kind.String(), Tool: w.Name, Arguments: w.Arguments})
+			state.Waits = append(state.Waits, w.Data())
 		}
 	case run.Status == events.StatusCompleted:
 		state.Output, state.Result, state.Usage = run.End.Output, run.End.Result, &run.End.Usage

@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"cmp"
 	"encoding/json"
-	"net/http"
 
 	sdk "github.com/modelcontextprotocol/go-sdk/mcp"
 
@@ -93,8 +92,7 @@ func (req *request) listTools() (*sdk.ListToolsResult, error) {
 	for _, agent := range agents {
 		hidden := agent.Name == resultTool || agent.Name == answerTool || agent.Name == cancelTool
 		if req.client.May(auth.Converse) && !hidden {
-			description := cmp.Or(agent.Description, "Hands a task to the agent "+agent.Name+".")
-			list.Tools = append(list.Tools, &sdk.Tool{Name: agent.Name, Description: description, InputSchema: json.RawMessage(agentSchema)})
+			list.Tools = append(list.Tools, &sdk.Tool{Name: agent.Name, Description: doors.Description(agent), InputSchema: json.RawMessage(agentSchema)})
 		}
 	}
 	for _, t := range runTools {
@@ -112,16 +110,14 @@ func (c *call) prompt() (p keel.Prompt, err error) {
 		return p, err
 	}
 	if args.Task == "" {
-		return p, httpapi.Refuse(http.StatusBadRequest, `the argument "task" is missing`)
+		return p, doors.Invalid(`the argument "task" is missing`)
 	}
 	key, err := httpapi.IdempotencyKey(c.r)
 	if err != nil {
 		return p, err
 	}
 	p.Text, p.Session, p.ID, p.Labels = args.Task, args.Session, cmp.Or(args.ID, key), c.labels
-	if string(args.OutputSchema) != "null" {
-		p.OutputSchema = args.OutputSchema
-	}
+	p.OutputSchema = doors.UnlessNull(args.OutputSchema)
 	p.TraceParent, _ = c.params.Meta["traceparent"].(string)
 	for _, file := range args.Files {
 		attachment, err := doors.Attachment(file.Name, file.URL)
@@ -141,7 +137,7 @@ func arguments[T any](c *call) (args T, err error) {
 	decoder := json.NewDecoder(bytes.NewReader(c.params.Arguments))
 	decoder.DisallowUnknownFields()
 	if err := decoder.Decode(&args); err != nil {
-		return args, httpapi.Refuse(http.StatusBadRequest, "the arguments do not fit the tool's schema: %s", text.Line(err.Error(), 200))
+		return args, doors.Invalid("the arguments do not fit the tool's schema: %s", text.Line(err.Error(), 200))
 	}
 	return args, nil
 }

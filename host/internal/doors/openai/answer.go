@@ -2,12 +2,10 @@ package openai
 
 import (
 	"context"
-	"encoding/json"
 	"fmt"
 	"iter"
 	"slices"
 
-	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/host/internal/auth"
 	"github.com/keel-agents/keel/host/internal/doors"
 )
@@ -55,13 +53,4 @@ func FirstQuestion(waits []doors.Wait) (doors.Wait, bool) {
 		}
 	}
 	return doors.Wait{}, false
-}
-
-// AsFunction returns the call that a client makes to answer a wait, which is not an approval.
-func AsFunction(w doors.Wait) (name, arguments string) {
-	if w.Kind == doors.ClientTool {
-		return w.Name, string(w.Arguments)
-	}
-	question, _ := json.Marshal(events.Question{Text: w.Question, Options: w.Options, Schema: w.Schema}) // It came from JSON.
-	return "ask_user", string(question)
 }

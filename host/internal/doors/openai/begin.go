@@ -16,6 +16,9 @@ import (
 // Begin does what a request asks: it answers waiting calls, or starts a run. It returns the run
 // to follow, and from where. A repeat of the request returns the same.
 func (r *Request) Begin(ctx context.Context, c *auth.Client) (run string, from doors.From, err error) {
+	if err := r.recognizeUI(ctx, c); err != nil {
+		return "", from, err
+	}
 	if r.task != "" {
 		r.Session, r.Follows, r.Tools, r.answers = "", "", nil, nil
 	}
@@ -41,7 +44,7 @@ func (r *Request) Begin(ctx context.Context, c *auth.Client) (run string, from d
 	case !hasPrompt && len(r.answers) > 0:
 		return "", from, doors.ErrNoWait
 	case !hasPrompt:
-		return "", from, Invalid("the conversation must end with a user's message, or with the results of calls")
+		return "", from, doors.Invalid("the conversation must end with a user's message, or with the results of calls")
 	}
 	return r.send(ctx, c)
 }
@@ -73,7 +76,7 @@ func (r *Request) firstOfPrompt() int {
 // send passes on the user's last message: as a prompt, or as the answer to a question.
 func (r *Request) send(ctx context.Context, c *auth.Client) (string, doors.From, error) {
 	if r.Agent == "" {
-		return "", doors.From{}, Invalid("model is missing; it is an agent's name, and /v1/models lists those")
+		return "", doors.From{}, doors.Invalid("model is missing; it is an agent's name, and /v1/models lists those")
 	}
 	if err := c.RequireOnAgent(auth.Converse, r.Agent); err != nil {
 		return "", doors.From{}, err

@@ -258,6 +258,11 @@ func TestChatAsksQuestions(t *testing.T) {
 	}
 	assert.Equal(t, []string{"call ask_user"}, r.turns("keyed"))
 
+	r.chat(talk("call ask_user"), inSession("photo"))
+	r.do(200, completions, `{"model": "default", "messages": [{"role": "user", "content": [{"type": "text", "text": "this one"},
+		{"type": "image_url", "image_url": {"url": "data:image/png;base64,`+png+`"}}]}]}`, "Keel-Session", "photo")
+	assert.Contains(t, r.lastRequest().Prompt(), png, "an answer could not have the file")
+
 	r.chat(talk("call ask_user"), inSession("edited"))
 	assert.Equal(t, "other", said(r.chat(talk("other"), inSession("edited"), option.WithHeader("Keel-History", "whole"))))
 }
@@ -289,6 +294,36 @@ func TestAChatSessionIsTheHistory(t *testing.T) {
 
 	r.chat(talk("anew"), s, option.WithHeader("Keel-History", "whole"), option.WithHeader("Keel-Task", ""))
 	assert.Equal(t, []string{"anew"}, r.shown(), "an edit of the first message")
+}
+
+func TestAKnownChatUINeedsOnlyTheSessionsHeader(t *testing.T) {
+	r := newRig(t)
+	s := inSession("chat")
+	r.chat(talk("one"), s)
+	for _, task := range []string{
+		"### Task:\nGenerate a title.\n### Chat History:\n<chat_history>\nUSER: one\n</chat_history>",
+		"Provide a concise, 5-word-or-less title for the conversation.\n\nConversation:\nUser: one",
+		"Analyze this conversation and provide:\n1. The detected language of the conversation",
+	} {
+		r.chat(talk(task), s)
+		assert.Empty(t, r.lastRequest().Tools, task)
+		assert.Equal(t, []string{task}, r.shown())
+	}
+	assert.Equal(t, []string{"one"}, r.turns("chat"))
+
+	r.chat(talk("edited"), s)
+	assert.Equal(t, []string{"edited"}, r.turns("chat"), "such a UI sends the whole conversation")
+	r.chat(talk("two"), s, option.WithHeader("User-Agent", "other"))
+	assert.Equal(t, []string{"edited", "two"}, r.turns("chat"), "another client need not")
+
+	r.chat(talk("### Task:\nRespond to the user query using the provided context."), inSession("documents"))
+	assert.NotEmpty(t, r.lastRequest().Tools, "that is a user's message")
+
+	key, err := r.Client.AddKey(r.ctx, keel.Key{Name: "ui", Role: events.CallerUser, ForUsers: true})
+	require.NoError(t, err)
+	ui := r.as(key)
+	_, err = ui.Chat.Completions.New(r.ctx, talk("hi"), option.WithHeader("Keel-User", "{{USER_ID}}"))
+	r.refused(err, 400, "Keel-User")
 }
 
 func TestARepeatStartsNoSecondRun(t *testing.T) {

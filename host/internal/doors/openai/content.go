@@ -64,7 +64,7 @@ func (c Content) read() (said string, files []events.Attachment, err error) {
 			}
 			files = append(files, attachment)
 		default:
-			return "", nil, Invalid("a message has a part of the type %q; send text, images and files", text.Line(p.Type, 40))
+			return "", nil, doors.Invalid("a message has a part of the type %q; send text, images and files", text.Line(p.Type, 40))
 		}
 	}
 	return strings.Join(texts, "\n"), files, nil
@@ -77,7 +77,7 @@ func (p part) attachment() (events.Attachment, error) {
 	f := cmp.Or(p.File, p.file)
 	switch {
 	case f.FileData == "":
-		return events.Attachment{}, Invalid("Keel keeps no uploads and fetches no URL; send a file's bytes in file_data, or an image's as a data: URL in image_url")
+		return events.Attachment{}, doors.Invalid("Keel keeps no uploads and fetches no URL; send a file's bytes in file_data, or an image's as a data: URL in image_url")
 	case !strings.HasPrefix(f.FileData, "data:"):
 		return doors.Attachment(f.Filename, "data:;base64,"+f.FileData)
 	}

@@ -7,7 +7,6 @@ import (
 	"net/http"
 
 	"github.com/keel-agents/keel/events"
-	"github.com/keel-agents/keel/host/internal/doors"
 	"github.com/keel-agents/keel/host/internal/httpapi"
 )
 
@@ -43,11 +42,6 @@ func newError(status int, code, message string) Error {
 	return e
 }
 
-// Invalid returns the error for a request that its client must change.
-func Invalid(format string, args ...any) error {
-	return httpapi.Refuse(http.StatusBadRequest, format, args...)
-}
-
 // WriteError is both doors' [httpapi.Door.WriteError].
 func WriteError(w http.ResponseWriter, _ *http.Request, status int, message string) {
 	if status < http.StatusInternalServerError {
@@ -72,12 +66,6 @@ func Broken(ctx context.Context, err error) Error {
 func Voided(run, fix string) Error {
 	message := fmt.Sprintf("the model is answering anew, so discard what it has said; the run %s goes on, and %s", run, fix)
 	return newError(http.StatusBadGateway, "answer_restarted", message)
-}
-
-// Cut returns why the model stopped short, if that is all that is wrong with a run. Both APIs count that as an answer.
-func Cut(ended doors.Update) (events.Finish, bool) {
-	byProvider := ended.End.Error != nil && ended.End.Error.Source == events.SourceProvider
-	return ended.Finish, byProvider && (ended.Finish == events.FinishLength || ended.Finish == events.FinishFiltered)
 }
 
 // Failure returns the error of a run that did not complete.

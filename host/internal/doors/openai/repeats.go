@@ -67,8 +67,8 @@ func (r *Request) recall(ctx context.Context, c *auth.Client, name string, p kee
 	return id, ignore(err, keel.ErrUnknownRun)
 }
 
-// question returns the id of the question that a message answers, or "". If the user has
-// gone back to before the question, it cancels the run that asked, which would block the session.
+// question returns the id of the question that a message answers, or "". If the user has gone back to before
+// the question, or sends files, which only a prompt can have, it cancels the run that asked. That would block the session.
 func (r *Request) question(ctx context.Context, c *auth.Client, p keel.Prompt) (string, error) {
 	if !r.AnswersInText {
 		return "", nil
@@ -92,8 +92,8 @@ func (r *Request) question(ctx context.Context, c *auth.Client, p keel.Prompt) (
 	if r.resends() {
 		answers = len(p.History) > 0 && strings.Contains(p.History[len(p.History)-1].Text, strings.TrimSpace(asked.Question))
 	}
-	if answers {
+	if answers && len(p.Attachments) == 0 {
 		return asked.ID, nil
 	}
-	return "", ignore(c.Cancel(ctx, active, keel.Verdict{Reason: "its user went back to before its question"}), keel.ErrEnded)
+	return "", doors.Cancel(ctx, c, active, "its user sent another prompt in place of an answer")
 }

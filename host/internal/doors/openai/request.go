@@ -1,7 +1,7 @@
 // Package openai has what the two OpenAI doors, Chat Completions and Responses, share: how a request
 // becomes a prompt or an answer, how a repeat of one is recognized, and the shape of errors.
 //
-// Begin with [Read], and then [Request.Begin] and [Request.Follow].
+// Begin with [Read], and then [Request.Begin] and [Request.Follow]. uis.go has what is known of chat UIs.
 package openai
 
 import (
@@ -15,6 +15,7 @@ import (
 
 	"github.com/tidwall/gjson"
 
+	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/host/internal/doors"
 	"github.com/keel-agents/keel/host/internal/httpapi"
@@ -49,11 +50,11 @@ type Request struct {
 	instructions []string
 	// answers is the results and verdicts since the assistant last spoke.
 	answers []doors.Answer
-	// whole and task are from their headers.
+	// whole and task are from their headers, or from what is known of chat UIs.
 	whole bool
 	task  string
-	// trace is the Traceparent.
-	trace string
+	// trace is the Traceparent, and userAgent the User-Agent.
+	trace, userAgent string
 
 	// key is the Idempotency-Key, and digest that of the path, the headers above and the body.
 	key, digest string
@@ -75,18 +76,21 @@ func Read[T any](w http.ResponseWriter, r *http.Request, body *T) (*Request, err
 	if err != nil {
 		return nil, err
 	}
-	for _, name := range []string{sessionHeader, taskHeader} {
-		// Otherwise all chats would share one session, or none would have tools.
+	for _, name := range []string{bus.UserHeader, sessionHeader, taskHeader} {
+		// Otherwise all users would be one, all chats would share one session, or none would have tools.
 		if value := r.Header.Get(name); strings.HasPrefix(value, "{{") {
-			return nil, Invalid("the header %s is %s, which the client should have replaced; check its name, and the client's version", name, text.Line(value, 60))
+			return nil, doors.Invalid("the header %s is %s, which the client should have replaced; check its name, and the client's version", name, text.Line(value, 60))
 		}
 	}
 	history := r.Header.Get(historyHeader)
 	if history != "" && history != "whole" {
-		return nil, Invalid("the header %s can only be: whole", historyHeader)
+		return nil, doors.Invalid("the header %s can only be: whole", historyHeader)
 	}
-	req := &Request{Session: r.Header.Get(sessionHeader), whole: history != "", task: r.Header.Get(taskHeader), trace: r.Header.Get("Traceparent"), key: key}
-	req.digest = naming.Digest(r.URL.Path, req.Session, req.task, hex.EncodeToString(hash.Sum(nil)))
+	req := &Request{
+		Session: r.Header.Get(sessionHeader), whole: history != "", task: r.Header.Get(taskHeader),
+		trace: r.Header.Get("Traceparent"), userAgent: r.UserAgent(), key: key,
+	}
+	req.digest = naming.Digest(r.URL.Path, req.Session, history, req.task, hex.EncodeToString(hash.Sum(nil)))
 	if retries, err := strconv.Atoi(r.Header.Get("X-Stainless-Retry-Count")); err == nil {
 		req.tries = max(retries, 0) + 1
 	}
@@ -126,7 +130,7 @@ func (r *Request) AddMessage(role string, content Content) error {
 	case "assistant":
 		r.messages, r.answers = append(r.messages, events.Message{Role: events.RoleAssistant, Text: said}), nil
 	default:
-		return Invalid("a message has the role %q; use system, developer, user or assistant", text.Line(role, 40))
+		return doors.Invalid("a message has the role %q; use system, developer, user or assistant", text.Line(role, 40))
 	}
 	return nil
 }
@@ -134,7 +138,7 @@ func (r *Request) AddMessage(role string, content Content) error {
 // AddCall adds a call that the assistant made.
 func (r *Request) AddCall(id, name, arguments string) error {
 	if id == "" || name == "" {
-		return Invalid("a function call in the conversation has no id or no name")
+		return doors.Invalid("a function call in the conversation has no id or no name")
 	}
 	if len(r.messages) == 0 || r.messages[len(r.messages)-1].Role != events.RoleAssistant {
 		r.messages = append(r.messages, events.Message{Role: events.RoleAssistant})
@@ -151,7 +155,7 @@ func (r *Request) AddResult(id string, content Content) error {
 		return err
 	}
 	if len(files) > 0 {
-		return Invalid("the result of a function can only be text; send a file in a user's message")
+		return doors.Invalid("the result of a function can only be text; send a file in a user's message")
 	}
 	r.messages = append(r.messages, events.Message{Role: events.RoleTool, CallID: id, Text: output})
 	r.answers = append(r.answers, doors.Answer{ID: id, Output: output})
@@ -173,13 +177,13 @@ type Function struct {
 // AddTool adds one of the caller's tools, unless its tool_choice is "none".
 func (r *Request) AddTool(kind string, f Function, choice json.RawMessage) error {
 	if kind != "function" {
-		return Invalid("a tool has the type %q, and only function is supported; give the agent its other tools in keel.yaml", text.Line(kind, 40))
+		return doors.Invalid("a tool has the type %q, and only function is supported; give the agent its other tools in keel.yaml", text.Line(kind, 40))
 	}
 	if schema := gjson.ParseBytes(f.Parameters); schema.IsObject() && len(schema.Map()) == 0 {
 		f.Parameters = nil // OpenAI takes {} for no parameters.
 	}
 	if string(choice) != `"none"` {
-		r.Tools = append(r.Tools, events.ClientTool{Name: f.Name, Description: f.Description, Parameters: unlessNull(f.Parameters)})
+		r.Tools = append(r.Tools, events.ClientTool{Name: f.Name, Description: f.Description, Parameters: doors.UnlessNull(f.Parameters)})
 	}
 	return nil
 }
@@ -190,17 +194,10 @@ func (r *Request) SetFormat(kind string, schema json.RawMessage) error {
 	case kind == "", kind == "text":
 	case kind == "json_object":
 		r.Schema = json.RawMessage(`{"type":"object"}`)
-	case kind == "json_schema" && unlessNull(schema) != nil:
+	case kind == "json_schema" && doors.UnlessNull(schema) != nil:
 		r.Schema = schema
 	default:
-		return Invalid("the answer's format must be text, json_object, or json_schema with a schema")
+		return doors.Invalid("the answer's format must be text, json_object, or json_schema with a schema")
 	}
 	return nil
-}
-
-func unlessNull(value json.RawMessage) json.RawMessage {
-	if string(value) == "null" {
-		return nil
-	}
-	return value
 }

@@ -169,6 +169,36 @@ func TestResponsesAnswer(t *testing.T) {
 	assert.Equal(t, []string{"again", "again"}, r.turns(id))
 }
 
+func TestAStoredResponseHasItsRequestsSettings(t *testing.T) {
+	r := newRig(t)
+	first, p := r.respond(ask("hi")), ask("{}")
+	p.Instructions, p.Text.Format = sdk.String("Be brief."), responses.ResponseFormatTextConfigParamOfJSONSchema("n", map[string]any{"type": "object"})
+	p.Tools = []responses.ToolUnionParam{responses.ToolParamOfFunction("weather", map[string]any{"type": "object"}, false)}
+	id := r.respond(after(first.ID, p)).ID
+	operator := r.as(r.Token)
+	stored, err := operator.Responses.Get(r.ctx, id, fromStart)
+	require.NoError(t, err)
+	assert.Equal(t, []string{first.ID, "Be brief.", "weather", "json_schema"},
+		[]string{stored.PreviousResponseID, stored.Instructions.OfString, stored.Tools[0].Name, stored.Text.Format.Type})
+	assert.Equal(t, first.ID, r.get(id).PreviousResponseID)
+	assert.NotContains(t, r.get(id).RawJSON(), "Be brief.", "a backend may have sent them for its user")
+}
+
+func TestGoingOnWithAnothersResponseCancelsOnlyTheirAbandonedRun(t *testing.T) {
+	r := newRig(t)
+	p := ask("call locate")
+	p.Conversation.OfString = sdk.String("c")
+	operator := r.as(r.Key(events.CallerOperator, "olga"))
+	own, err := operator.Responses.New(r.ctx, p)
+	require.NoError(t, err)
+	answer, err := operator.Responses.New(r.ctx, after(r.respond(p).ID, ask("never mind")))
+	require.NoError(t, err)
+	assert.Equal(t, "never mind", answer.OutputText())
+	answer, err = operator.Responses.New(r.ctx, answering(result(own.Output[0].CallID, "here")))
+	require.NoError(t, err)
+	assert.Equal(t, "Done.", answer.OutputText())
+}
+
 func TestResponsesRefusals(t *testing.T) {
 	r := newRig(t)
 	id := r.respond(ask("hi")).ID

@@ -53,12 +53,29 @@ func newResponse(id string, run doors.Snapshot) *response {
 		Output: []*item{}, Tools: []tool{}, Metadata: map[string]string{}, Background: true,
 		ToolChoice: "auto", Truncation: "disabled", ServiceTier: "default", ParallelToolCalls: true, Store: true, Temperature: 1, TopP: 1,
 	}
-	r.Text.Format.Type = "text"
-	maps.Copy(r.Metadata, run.Labels)
+	r.showOptions(run.Options)
 	if run.Session != "" && !naming.IsUnnamed(run.Session) {
 		r.Conversation = &conversation{ID: run.Session}
 	}
 	return r
+}
+
+// showOptions fills in the settings of the request that began the run.
+func (r *response) showOptions(o events.PromptOptions) {
+	maps.Copy(r.Metadata, o.Labels)
+	if o.Instructions != "" {
+		r.Instructions = &o.Instructions
+	}
+	if o.Follows != "" {
+		r.PreviousResponseID = new(idPrefix + o.Follows)
+	}
+	for _, t := range o.ClientTools {
+		r.Tools = append(r.Tools, tool{Type: "function", Function: openai.Function{Name: t.Name, Description: t.Description, Parameters: t.Parameters}})
+	}
+	r.Text.Format.Type = "text"
+	if o.OutputSchema != nil {
+		r.Text.Format.Type, r.Text.Format.Name, r.Text.Format.Schema = "json_schema", "answer", o.OutputSchema
+	}
 }
 
 // The statuses that responses and items share.

@@ -206,8 +206,8 @@ const serverLabel = "keel"
 // come before that, and a response must finish each of its items.
 func (o *output) addReturned(u doors.Update) {
 	call := u.Call
-	if call.Client || call.Name == "ask_user" {
-		return // The client gave the result.
+	if call.ByCaller() {
+		return
 	}
 	it := &item{Type: "mcp_call", ID: "mcp_" + call.ID, Status: completed, Name: call.Name, Arguments: new(string(call.Arguments)), ServerLabel: serverLabel, Output: call.Output}
 	if call.Status != events.ToolOK {
@@ -221,7 +221,8 @@ func (o *output) addWait(at int, w doors.Wait) {
 		o.addCall(at, &item{Type: "mcp_approval_request", ID: approvalPrefix + w.ID, Name: w.Name, Arguments: new(string(w.Arguments)), ServerLabel: serverLabel})
 		return
 	}
-	name, arguments := openai.AsFunction(w)
+	name, input := w.AsCall()
+	arguments := string(input)
 	it := &item{Type: "function_call", ID: "fc_" + w.ID, Status: inProgress, CallID: w.ID, Name: name, Arguments: new("")}
 	index := len(o.response.Output)
 	o.response.Output = append(o.response.Output, it)
@@ -254,13 +255,13 @@ func (o *output) endRun(u doors.Update) {
 		return
 	}
 	o.closeText("incomplete")
-	switch finish, cut := openai.Cut(u); {
+	switch {
 	case u.End.Status == events.StatusCancelled:
 		o.end(u, "cancelled")
-	case cut && finish == events.FinishLength:
+	case u.Cut() == events.FinishLength:
 		o.response.IncompleteDetails = &incomplete{"max_output_tokens"}
 		o.end(u, "incomplete")
-	case cut:
+	case u.Cut() == events.FinishFiltered:
 		o.response.IncompleteDetails = &incomplete{"content_filter"}
 		o.end(u, "incomplete")
 	default:

@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"strings"
 
+	"github.com/keel-agents/keel/host/internal/doors"
 	"github.com/keel-agents/keel/host/internal/doors/openai"
 	"github.com/keel-agents/keel/internal/text"
 )
@@ -80,7 +81,7 @@ type inputItem struct {
 
 func (b body) fill(req *openai.Request) error {
 	if b.Conversation.ID != "" && b.PreviousResponseID != "" {
-		return openai.Invalid("give conversation or previous_response_id, and not both")
+		return doors.Invalid("give conversation or previous_response_id, and not both")
 	}
 	req.Agent, req.Session, req.Labels = b.Model, cmp.Or(b.Conversation.ID, req.Session), b.Metadata
 	if b.Instructions != nil {
@@ -92,7 +93,7 @@ func (b body) fill(req *openai.Request) error {
 	}
 	for _, item := range b.Input {
 		if item.Role == "assistant" && b.Conversation.ID != "" {
-			return openai.Invalid("a conversation keeps its own answers, so send only what is new; to send them all, name the session in the header Keel-Session")
+			return doors.Invalid("a conversation keeps its own answers, so send only what is new; to send them all, name the session in the header Keel-Session")
 		}
 		errs = append(errs, item.addTo(req))
 	}
@@ -109,19 +110,19 @@ func (item inputItem) addTo(req *openai.Request) error {
 		return req.AddResult(item.CallID, item.Output)
 	case "mcp_approval_response":
 		if item.Approve == nil {
-			return openai.Invalid("an mcp_approval_response needs approve, which is true or false")
+			return doors.Invalid("an mcp_approval_response needs approve, which is true or false")
 		}
 		req.AddVerdict(strings.TrimPrefix(item.ApprovalRequestID, approvalPrefix), *item.Approve, item.Reason)
 		return nil
 	case "reasoning", "mcp_call", "mcp_approval_request":
 		return nil // They are from an earlier response, and only a session keeps the agent's own work.
 	}
-	return openai.Invalid("the input has an item of the type %q; send messages, function calls and their outputs, and approvals, each in full", text.Line(item.Type, 40))
+	return doors.Invalid("the input has an item of the type %q; send messages, function calls and their outputs, and approvals, each in full", text.Line(item.Type, 40))
 }
 
 // echoIn repeats a request's settings in its response.
 func (b body) echoIn(r *response) {
-	r.Background, r.Instructions, r.Tools = b.Background, b.Instructions, append(r.Tools, b.Tools...)
+	r.Background, r.Instructions, r.Tools = b.Background, b.Instructions, append([]tool{}, b.Tools...)
 	if b.PreviousResponseID != "" {
 		r.PreviousResponseID = &b.PreviousResponseID
 	}

@@ -57,14 +57,14 @@ func create(w http.ResponseWriter, r *http.Request) error {
 		return err
 	}
 	doors.Announce(w, run)
-	resp := newResponse("resp_"+openai.AnswerID(run, from), doors.Snapshot{Ref: events.Ref{Agent: req.Agent, Session: req.Session}, Labels: req.Labels, Began: time.Now()})
+	known := doors.Snapshot{Ref: events.Ref{Agent: req.Agent, Session: req.Session}, Options: events.PromptOptions{Labels: req.Labels}, Began: time.Now()}
 	if req.Agent == "" { // It only answers calls.
-		now, err := doors.Look(ctx, client, run)
+		known, err = doors.Look(ctx, client, run)
 		if err != nil {
 			return err
 		}
-		resp = newResponse(resp.ID, now)
 	}
+	resp := newResponse(idPrefix+openai.AnswerID(run, from), known)
 	b.echoIn(resp)
 	switch {
 	case b.Stream:
@@ -91,19 +91,21 @@ func continueFrom(ctx context.Context, client *auth.Client, id string, req *open
 		return err
 	}
 	if req.Agent != "" && req.Agent != previous.Agent {
-		return openai.Invalid("the previous response is from the model %s, and a conversation stays with one agent", previous.Agent)
+		return doors.Invalid("the previous response is from the model %s, and a conversation stays with one agent", previous.Agent)
 	}
 	req.Agent, req.Session, req.Owner, req.Follows = previous.Agent, previous.Session, previous.Owner, previous.Run
 	for _, wait := range previous.Waits {
 		// The prompt would wait behind it. A run that waits only for the client's tools is cancelled instead.
 		if wait.Kind != doors.ClientTool && !req.HasAnswers() {
-			return openai.Invalid("the previous response waits for an answer about %s (%s); give that, or cancel the response", wait.Name, wait.ID)
+			return doors.Invalid("the previous response waits for an answer about %s (%s); give that, or cancel the response", wait.Name, wait.ID)
 		}
 	}
 	return nil
 }
 
-var idFormat = regexp.MustCompile(`^(resp_)?(r_[a-z0-9]+)(?:_(\d{1,7})_(\d{1,7}))?$`)
+const idPrefix = "resp_"
+
+var idFormat = regexp.MustCompile(`^(` + idPrefix + `)?(r_[a-z0-9]+)(?:_(\d{1,7})_(\d{1,7}))?$`)
 
 // find returns the run of a response, and where in it the response begins. A run's own id
 // stands for all of that run, up to the pause that it is in now.
@@ -127,7 +129,7 @@ func get(w http.ResponseWriter, r *http.Request) error {
 	ctx, client, id, query := r.Context(), httpapi.ClientOf(r.Context()), r.PathValue("id"), r.URL.Query()
 	after, err := strconv.ParseInt(cmp.Or(query.Get("starting_after"), "-1"), 10, 64)
 	if err != nil {
-		return openai.Invalid("starting_after must be the sequence_number of an event")
+		return doors.Invalid("starting_after must be the sequence_number of an event")
 	}
 	var b body
 	if r.ContentLength != 0 { // The Go SDK asks for a stream in the body of its GET.
@@ -162,7 +164,7 @@ func cancel(w http.ResponseWriter, r *http.Request) error {
 	if err != nil {
 		return err
 	}
-	if err := client.Cancel(ctx, run.Run, keel.Verdict{}); err != nil && !errors.Is(err, keel.ErrEnded) {
+	if err := doors.Cancel(ctx, client, run.Run, ""); err != nil {
 		return err
 	}
 	doors.Announce(w, run.Run)
@@ -209,7 +211,7 @@ func createConversation(w http.ResponseWriter, r *http.Request) error {
 		}
 	}
 	if len(given.Items) > 0 || len(given.Metadata) > 0 {
-		return openai.Invalid("a conversation begins empty, with no items or metadata; send those with its first response")
+		return doors.Invalid("a conversation begins empty, with no items or metadata; send those with its first response")
 	}
 	return httpapi.WriteJSON(w, http.StatusOK, struct {
 		ID        string   `json:"id"`

@@ -196,6 +196,34 @@ test("a question is a tool of the page's, and outlasts a reload", async () => {
   assert.deepEqual([page.text, page.tool("ask_user").output, (await heard()).at(-1)], ["Done.", "blue", "blue"]);
 });
 
+test("an MCP server's questions reach the page in turn", async () => {
+  const page = new Page({ agent: "travel" });
+  await page.say("call trips__book");
+  for (const [i, question, output] of [[2, "Seat?", { choice: "aisle" }], [3, "Meal?", "fish"]]) {
+    const { input, toolCallId } = page.tools.at(-1);
+    assert.equal(input.question, question);
+    await page.addToolOutput({ tool: "ask_user", toolCallId, output });
+    await page.settled(i);
+  }
+  assert.deepEqual([page.text, page.posts.length, (await heard()).at(-1)], ["Done.", 3, "aisle fish"]);
+  assert.deepEqual(page.tools.map((p) => p.state), Array(3).fill("output-available"));
+  await page.validate();
+});
+
+test("a message steers the run under way, and gets the rest of its answer", async () => {
+  const page = new Page({ agent: "steered" }), done = page.say("hang steered");
+  await until(() => page.text === "Wait");
+  await Promise.all([page.stop(), done]);
+  const rest = page.say("and this");
+  await until(() => page.messages.length === 4);
+  await release("hang steered");
+  await rest;
+  assert.deepEqual([page.text, page.metadata.status], ["and this", "completed"]);
+  assert.equal((await (await keel(settings.ann, "GET", "/v1/runs/" + page.lastMessage.id)).json()).joined, page.messages[1].id);
+  await page.say("more");
+  assert.deepEqual(await heard(), ["hang steered", "Wait no more.", "and this", "and this", "more"]);
+});
+
 test("a new message cancels a run that waits for the page", async () => {
   for (const tool of ["close", "ask_user", "locate"]) {
     const ran = await effects(), page = new Page();
