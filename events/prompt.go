@@ -56,6 +56,8 @@ type PromptOptions struct {
 	ClientTools []ClientTool `json:"client_tools,omitempty"`
 	// Attended says that a person follows the run. It and its sub-agents then have ask_user, unless their permissions deny it.
 	Attended bool `json:"attended,omitempty"`
+	// Compact has the run compact the session now, and end without an answer. Its text only names the run: no model sees it.
+	Compact bool `json:"compact,omitempty"`
 	// Skills narrows the agent's skills in the same way, and Skill names one to lead the run.
 	Skills []string `json:"skills,omitzero"`
 	Skill  string   `json:"skill,omitempty"`
@@ -259,6 +261,7 @@ func (p *Prompt) parseFields(fields map[string]json.RawMessage) error {
 	field(r, "tools", &p.Tools, "a list of tool names")
 	field(r, "client_tools", (*strictList[ClientTool])(&p.ClientTools), `a list of {"name", "description", "parameters"} with no other keys`)
 	field(r, "attended", &p.Attended, "true or false")
+	field(r, "compact", &p.Compact, "true or false")
 	field(r, "skills", &p.Skills, "a list of skill ids")
 	field(r, "skill", &p.Skill, "a skill's id")
 	field(r, "attachments", (*strictList[Attachment])(&p.Attachments), `a list of {"name", "media_type", "data"} with no other keys, and data in base64`)

@@ -37,10 +37,14 @@ func (b requestBuilder) compaction(overflowed bool) Decision {
 	minimum := fixed + tokensOf(b.promptBefore(len(b.messages)-1)...)
 	limit := b.threshold(int(undercount * float64(minimum)))
 	learned := b.sizeLimit(b.model, b.repairs, minimum)
-	if !overflowed && size <= limit && (learned == 0 || estimate <= learned) && !b.hasTooManyMessages(now) {
-		return nil
+	fits := !overflowed && size <= limit && (learned == 0 || estimate <= learned) && !b.hasTooManyMessages(now)
+	var cuts []cut
+	switch {
+	case b.compactOnly:
+		cuts = b.requestedCuts()
+	case !fits:
+		cuts = b.cuts()
 	}
-	cuts := b.cuts()
 	if len(cuts) == 0 {
 		return nil
 	}
@@ -137,9 +141,25 @@ func (c conversation) cuts() []cut {
 	return cuts
 }
 
+// requestedCuts returns the cuts that are left to a run which only compacts. The last hides the whole
+// conversation, or with trim, which leaves no summary in its place, all but the latest turn.
+func (b requestBuilder) requestedCuts() []cut {
+	end := b.prompt
+	if b.memory.Strategy == events.Trim {
+		end--
+		for end > 0 && !b.messages[end].IsPrompt() {
+			end--
+		}
+	}
+	return slices.DeleteFunc(b.cuts(), func(c cut) bool { return c.from > end })
+}
+
 // chooseCut returns the index of the strategy's cut, or of the first after it that fits.
 func (b requestBuilder) chooseCut(cuts []cut, fits func(cut) bool) int {
 	first, last := 0, len(cuts)-1
+	if b.compactOnly {
+		return last
+	}
 	switch b.memory.Strategy {
 	case events.Handoff:
 		return last

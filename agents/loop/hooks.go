@@ -22,7 +22,7 @@ const maxHookAnswer = 1 << 20
 func offerToHooks(s *State, in Input) Decision {
 	origin, out := s.Started.Origin, in.HookOutcome
 	switch {
-	case !in.HasAnswerHook, s.Started.Parent != nil, len(s.steering.runs) > 0:
+	case !in.HasAnswerHook, s.Started.Parent != nil, s.Started.Compact, len(s.steering.runs) > 0:
 		return nil
 	case origin != nil && (origin.Kind == events.OriginFork || len(origin.Messages) > 0):
 		return nil

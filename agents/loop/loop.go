@@ -133,6 +133,8 @@ func afterStep(s *State, in Input) Decision {
 	switch {
 	case s.step.err != nil:
 		return endRun(s, events.RunEnded{Status: events.StatusError, Error: s.step.err})
+	case s.Started.Compact && exhaustedLimit(s, in.Agent) == "":
+		return endRun(s, events.RunEnded{Status: events.StatusCompleted})
 	case response == nil: // Between attempts, a prompt came to steer the run, or the budget ran out, which startStep reports.
 	case len(response.ToolCalls) == 0:
 		ended, fault := judgeAnswer(s, in.Agent)

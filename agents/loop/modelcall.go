@@ -52,6 +52,10 @@ func decideModelCall(s *State, in Input) Decision {
 func buildModelCall(s *State, in Input) Decision {
 	models := modelsInOrder(s, in.Agent)
 	model := models[0]
+	builder := newRequestBuilder(s, in.Agent, model, in.History)
+	if builder.compactOnly && len(builder.requestedCuts()) == 0 {
+		return endStep(s)
+	}
 	if compacted, ok := s.Last.Data.(events.ContextCompacted); ok && compacted.Request != "" {
 		switch {
 		case exhaustedLimit(s, in.Agent) != "":
@@ -60,7 +64,6 @@ func buildModelCall(s *State, in Input) Decision {
 			return retryOrFallBack(s, in, nil, "the conversation was compacted")
 		}
 	}
-	builder := newRequestBuilder(s, in.Agent, model, in.History)
 	tooLarge := builder.checkSize()
 	switch {
 	case tooLarge != nil && len(models) > 1: // A fallback may have a larger window.

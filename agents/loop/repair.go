@@ -63,6 +63,9 @@ func planRepair(s *State, in Input, out ModelOutcome, willRetry bool) *events.Re
 	default:
 		repair.Action, repair.Limit = b.repairRequest(tried, refused, tooLarge)
 	}
+	if b.compactOnly && (repair.Action == events.RepairTrim || repair.Action == events.RepairDrop) {
+		repair.Action, repair.Limit = "", 0 // No prompt waits for an answer, so nothing is worth losing the history for.
+	}
 	if !serverError || tried.serverErrors && tried.last != events.RepairProbe {
 		return &repair
 	}

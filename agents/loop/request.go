@@ -27,6 +27,8 @@ type requestBuilder struct {
 	// prompt is the index of the run's own among the messages.
 	prompt  int
 	session events.Standing
+	// compactOnly says that the prompt asks for a compaction, and for no answer.
+	compactOnly bool
 	// repairs is those that the step has tried on the model.
 	repairs repairs
 	// summarizer writes a summary, and summarizerRepairs is those tried on it.
@@ -59,6 +61,7 @@ func newRequestBuilder(s *State, agent *PinnedAgent, model events.ModelSpec, his
 	}
 
 	b.prompt, b.summarizer = len(history.Messages), summarizerOf(s, agent, model)
+	b.compactOnly = s.Started.Compact
 	b.repairs, b.summarizerRepairs = s.step.repairsOf(model.Name()), s.step.repairsOf(b.summarizer.Name())
 	b.applyRepairs()
 	for i, m := range b.messages {

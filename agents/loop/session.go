@@ -52,6 +52,9 @@ func NewTurn(s *State, history *events.View) Turn {
 			ended.Started.Sections = nil
 		}
 	}
+	if s.Started.Compact { // Its prompt is no part of the conversation.
+		ended.transcript.messages = nil
+	}
 	last := len(s.transcript.messages) - 1
 	if r := s.step.response; r != nil && r.Finish == events.FinishLength && s.transcript.messages[last].Role == events.RoleAssistant {
 		ended.transcript.messages = slices.Clone(s.transcript.messages)

@@ -93,6 +93,9 @@ func CanSteer(s *State, agent *PinnedAgent, history *events.View, prompt events.
 	if prompt.Follows != "" {
 		return false // It may branch the session.
 	}
+	if prompt.Compact {
+		return false // It asks for a compaction of its own, and has nothing to tell the model.
+	}
 	if lacksVision(agent.Models[0]) && slices.ContainsFunc(prompt.Attachments, isImage) {
 		return false // Its own run tells its sender.
 	}

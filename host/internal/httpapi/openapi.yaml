@@ -1368,6 +1368,7 @@ components:
         skill: {type: string}
         attachments: {type: array, items: {$ref: "#/components/schemas/Attachment"}}
         history: {type: array, maxItems: 10000, items: {$ref: "#/components/schemas/Message"}, description: "The conversation as the sender has it. The session branches where the user's messages differ."}
+        compact: {type: boolean, description: "The run compacts the session and gives no answer. Only an operator may set it."}
         follows: {type: string, description: An ended run of the session to go on from.}
         instructions: {type: string, description: "Text for this run only, which the model gets as a user's message."}
         output_schema: {type: object}
