@@ -35,9 +35,11 @@ func (w *Worker) advertise(ctx context.Context, stopping bool) error {
 	}
 	if w.config.Agents {
 		ad.AnswerHook, ad.CheckHook = w.hasAnswerHook(), w.hasCheckHook()
+		ad.Models = catalog.NamedModels()
 		for _, spec := range catalog.Specs() {
 			declared, _ := catalog.agent(spec.Name)
 			agent := kv.AdvertisedAgent{Name: spec.Name, Description: declared.Description, Tools: make([]string, len(spec.Tools)), MaxRunning: spec.MaxRunning}
+			agent.Model = declared.Model
 			for i, tool := range spec.Tools {
 				agent.Tools[i] = tool.Name
 			}

@@ -30,6 +30,8 @@ type Advertisement struct {
 	Providers []string              `json:"providers"`
 	Tools     []events.ToolSpec     `json:"tools"`
 	Servers   []events.ServerStatus `json:"servers"`
+	// Models is the names that a prompt may choose from.
+	Models []string `json:"models,omitempty"`
 	// Reserved is the subjects and patterns of its tools and triggers, which no answer may go to.
 	Reserved []string `json:"reserved,omitempty"`
 	// AnswerHook and CheckHook say that it has a hook which answers prompts, or checks answers.
@@ -46,6 +48,7 @@ func (ad Advertisement) Runs(agent string) bool {
 type AdvertisedAgent struct {
 	Name        string   `json:"name"`
 	Description string   `json:"description,omitempty"`
+	Model       string   `json:"model,omitempty"`
 	Tools       []string `json:"tools"`
 	MaxRunning  int      `json:"max_running"`
 }
