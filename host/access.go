@@ -85,6 +85,9 @@ func (h *Host) register(context.Context) error {
 		NATS: strings.TrimPrefix(h.URL(), "nats://"), Embedded: h.server != nil, Token: h.access.nats,
 		HTTP: strings.TrimPrefix(h.HTTPURL(), "http://"), HTTPToken: h.access.http, Ready: true,
 	}
+	if runtime.Embedded {
+		runtime.Store = config.Absolute(h.opts.Data)
+	}
 	if runtime.HTTP != "" || runtime.Embedded && runtime.NATS != "" {
 		h.announce(runtime)
 	}
@@ -117,7 +120,7 @@ func (a *access) unregister() {
 func (h *Host) basePolicy(ctx context.Context) protect.Policy {
 	policy := protect.Policy{
 		Config:  config.Absolute(h.opts.configPath()),
-		Store:   config.Absolute(h.opts.Data),
+		Store:   local.OuterStore(config.Absolute(h.opts.Data)),
 		Secrets: []string{config.Absolute(config.EnvFile(h.opts.Config))},
 	}
 	if tokens, err := local.Dir(); err == nil {

@@ -107,12 +107,12 @@ func promptText(args []string) (string, error) {
 }
 
 func (a *app) chat() *cobra.Command {
-	var agent, session string
+	var with cli.Conversation
 	cmd := &cobra.Command{
 		Use:   "chat",
 		Short: "Hold a conversation in the terminal, approvals included",
 		Long: `Holds a conversation in one session, and asks about each call that needs approval.
-Ctrl-C cancels the run, and Ctrl-D or /exit leaves. Coming back to a session takes up a run that still waits.
+Ctrl-C cancels the run, Ctrl-D leaves, and /help lists the commands. Coming back to a session takes up a run that still waits.
 
 If standard input is not a terminal, each line is a prompt, or the answer that an approval waits for.`,
 		Example: `  kctl chat
@@ -120,11 +120,18 @@ If standard input is not a terminal, each line is a prompt, or the answer that a
   printf 'Add a README.\ny\n' | kctl chat`,
 		Args: cobra.NoArgs,
 		RunE: a.connected(func(ctx context.Context, client *keel.Client, _ []string) error {
-			return a.dialog(client).Chat(ctx, agent, session)
+			d := a.dialog(client)
+			if with.Model != "" {
+				if err := d.CheckModel(ctx, with.Agent, with.Model); err != nil {
+					return cli.Usage(fmt.Errorf("--model: %w", err))
+				}
+			}
+			return d.Chat(ctx, with)
 		}),
 	}
-	cmd.Flags().StringVar(&agent, "agent", keel.DefaultAgent, "the agent to talk to")
-	cmd.Flags().StringVar(&session, "session", "", "the conversation to go on with (default: a new one)")
+	cmd.Flags().StringVar(&with.Agent, "agent", keel.DefaultAgent, "the agent to talk to")
+	cmd.Flags().StringVar(&with.Model, "model", "", "another model that the config names")
+	cmd.Flags().StringVar(&with.Session, "session", "", "the conversation to go on with (default: a new one)")
 	return cmd
 }
 

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -34,7 +35,8 @@ type flags struct {
 	// once says that --prompt was given, if only with no text.
 	once, chat             bool
 	prompt, agent, session string
-	json                   bool
+	model, workspace       string
+	resume, json           bool
 }
 
 // serves reports whether the runtime works for others, and not for its own terminal.
@@ -51,6 +53,9 @@ func (f *flags) register(set *pflag.FlagSet) {
 	set.BoolVar(&f.chat, "chat", false, "hold a conversation in the terminal, open no port, and exit")
 	set.StringVar(&f.agent, "agent", keel.DefaultAgent, "the agent for --prompt or --chat")
 	set.StringVar(&f.session, "session", "", "the session for --prompt or --chat")
+	set.BoolVar(&f.resume, "continue", false, "with --chat, go on with the agent's latest conversation in this folder")
+	set.StringVar(&f.model, "model", "", "the model for --prompt or --chat: a `name` from the config, or provider/id (default: the agent's)")
+	set.StringVar(&f.workspace, "workspace", "", "the `folder` that the agent works in, for --prompt or --chat (default: the agent's, or this one)")
 	set.BoolVar(&f.json, "json", false, "with --prompt or --chat, print each run's events")
 	set.StringVar(&f.host.Data, "data", ".keel", "the embedded server's store `folder`")
 	set.StringVar(&f.host.Listen, "listen", "127.0.0.1:4222", "the embedded server's `host:port`")
@@ -73,6 +78,8 @@ func (f *flags) register(set *pflag.FlagSet) {
 
 // options fills in the flags from the environment, and checks them.
 func (f *flags) options(set *pflag.FlagSet) (host.Options, error) {
+	typed := map[string]bool{}
+	set.Visit(func(flag *pflag.Flag) { typed[flag.Name] = true })
 	// The process's own variables come first, since KEEL_CONFIG says where .env is.
 	if err := cli.FromEnv(set, os.Getenv); err != nil {
 		return host.Options{}, err
@@ -93,13 +100,17 @@ func (f *flags) options(set *pflag.FlagSet) (host.Options, error) {
 	if f.once && f.chat {
 		return host.Options{}, cli.Usage(errors.New("give --prompt or --chat, and not both"))
 	}
+	if err := f.checkConversation(typed); err != nil {
+		return host.Options{}, cli.Usage(err)
+	}
 
 	opts := f.host
+	opts.Workspace = f.workspace
 	if _, err := os.Stat(config.DefaultPath); opts.Config == "" && err == nil {
 		opts.Config = config.DefaultPath
 	}
 	if opts.Config == "" {
-		opts.Workspace = "." // To run it in a folder is to choose that folder.
+		opts.Workspace = cmp.Or(f.workspace, ".") // To run it in a folder is to choose that folder.
 	}
 	if !f.serves() {
 		opts.Listen = ""
@@ -123,6 +134,32 @@ func (f *flags) options(set *pflag.FlagSet) (host.Options, error) {
 		opts.Logger.Warn("--sync has no effect with --nats; that server's sync_interval decides what a power cut may lose")
 	}
 	return opts, nil
+}
+
+// checkConversation checks the flags of --prompt and --chat. typed names those on the command line. One that
+// comes from the environment is ignored where it does not apply, since every start in the folder reads the same .env.
+func (f *flags) checkConversation(typed map[string]bool) error {
+	switch {
+	case f.serves() && (typed["model"] || typed["workspace"]):
+		return errors.New("--model and --workspace need --chat or --prompt; to serve, set the agent's model and workspace in keel.yaml")
+	case f.resume && typed["continue"] && !f.chat:
+		return errors.New("--continue needs --chat")
+	case f.resume && typed["continue"] && typed["session"]:
+		return errors.New("give --continue or --session, and not both")
+	case f.host.NATS != "" && typed["workspace"]:
+		return errors.New("--workspace does not go with --nats, where any runtime may run the agent; set its workspace in keel.yaml")
+	}
+	f.resume = f.resume && (typed["continue"] || f.session == "")
+	if f.serves() || f.host.NATS != "" {
+		f.workspace = ""
+	}
+	if f.workspace == "" {
+		return nil
+	}
+	if info, err := os.Stat(f.workspace); err != nil || !info.IsDir() {
+		return fmt.Errorf("--workspace takes a folder that exists, and not %q", f.workspace)
+	}
+	return nil
 }
 
 func (f *flags) setStorage(opts *host.Options) (err error) {

@@ -9,6 +9,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"slices"
 	"strings"
 
 	"github.com/nats-io/nats.go"
@@ -19,7 +20,9 @@ import (
 	"github.com/keel-agents/keel/cmd/internal/cli"
 	"github.com/keel-agents/keel/cmd/internal/terminal"
 	"github.com/keel-agents/keel/host"
+	"github.com/keel-agents/keel/internal/config"
 	"github.com/keel-agents/keel/internal/text"
+	"github.com/keel-agents/keel/providers"
 )
 
 func main() {
@@ -31,6 +34,7 @@ func main() {
 
 Each flag has a twin in the environment or .env: --data is KEEL_DATA. Flags win.`,
 		Example: `  runtime --chat                             talk to an agent about this folder
+  runtime --chat --continue                  go on with the latest conversation here
   runtime --prompt "What files are here?"    run one prompt and exit
   runtime                                    serve, with keel.yaml if there is one
   runtime --nats nats://127.0.0.1:4222       join a server that is already running`,
@@ -50,11 +54,28 @@ Each flag has a twin in the environment or .env: --data is KEEL_DATA. Flags win.
 	os.Exit(cli.Main(root))
 }
 
-func run(ctx context.Context, f *flags, opts host.Options) (err error) {
+func run(ctx context.Context, f *flags, opts host.Options) error {
 	embedded.PaceCollector()
 	if opts.NATS == "" && opts.Sync == 0 {
 		embedded.SpareProcs()
 	}
+	if f.chat {
+		return runChat(ctx, f, opts)
+	}
+	return withHost(ctx, f, opts, func(ctx context.Context, h *host.Host) error {
+		if f.serves() {
+			return serve(ctx, h, f, opts)
+		}
+		d, err := newDialog(ctx, h, f, opts)
+		if err != nil {
+			return err
+		}
+		return d.Ask(ctx, f.agent, keel.Prompt{Text: f.prompt, Session: f.session, Model: f.model})
+	})
+}
+
+// withHost starts a host, calls work with a context that ends if the host fails, and closes the host.
+func withHost(ctx context.Context, f *flags, opts host.Options, work func(context.Context, *host.Host) error) (err error) {
 	stop := f.console.Progress(func() string { return "starting" })
 	h, err := host.Start(ctx, opts)
 	stop()
@@ -71,11 +92,7 @@ func run(ctx context.Context, f *flags, opts host.Options) (err error) {
 		case <-ctx.Done():
 		}
 	}()
-
-	if f.serves() {
-		return serve(ctx, h, f, opts)
-	}
-	return runInTerminal(ctx, h, f, opts)
+	return work(ctx, h)
 }
 
 // failure ends the context of a runtime that was not told to stop.
@@ -84,7 +101,7 @@ type failure struct{ error }
 // withFix adds to an error the flag that fixes it.
 func withFix(err error) error {
 	for cause, fix := range map[error]string{
-		embedded.ErrLocked:     "choose another store with --data, or use that process: kctl ask, or --nats with its URL",
+		embedded.ErrLocked:     "choose another store with --data; or if that process is a chat, leave it; or if it serves, use it with kctl ask or --nats",
 		embedded.ErrListen:     "choose another address with --listen, or use the server there with --nats",
 		embedded.ErrNeedsToken: "leave out --open, or keep --listen on 127.0.0.1",
 		host.ErrHTTPListen:     "choose another address with --http, or set it to off",
@@ -113,41 +130,44 @@ func serve(ctx context.Context, h *host.Host, f *flags, opts host.Options) error
 	return nil
 }
 
-// runInTerminal is --prompt and --chat, which work as kctl ask and kctl chat do.
-func runInTerminal(ctx context.Context, h *host.Host, f *flags, opts host.Options) error {
+// newDialog prepares --prompt and --chat, which work as kctl ask and kctl chat do.
+func newDialog(ctx context.Context, h *host.Host, f *flags, opts host.Options) (*cli.Dialog, error) {
 	d := &cli.Dialog{
 		Client: h.Client(), Console: f.console, JSON: f.json,
 		Server: h.URL(), Private: opts.NATS == "", Workspaces: map[string]string{},
 	}
+	if d.Private { // On a shared server, another runtime may get the prompt, and know no such model.
+		d.AddModel = func(provider, id string) error {
+			return h.Models().Add(providers.Model{Name: provider + "/" + id, Provider: provider, ID: id})
+		}
+	}
+	// Options.Workspace is only for agents that name none.
+	if agent, _ := h.Agents().Get(f.agent); f.workspace != "" && agent.Workspace != "" {
+		agent.Workspace = config.Absolute(f.workspace)
+		if err := h.Agents().Add(agent); err != nil {
+			return nil, fmt.Errorf("--workspace: %w", err)
+		}
+	}
+	var names []string
 	for _, agent := range h.Specs() {
+		names = append(names, agent.Name)
 		// A template's folder depends on the session's state, which only the loop has.
 		if agent.Host == opts.HostName && !strings.Contains(agent.Workspace, "{{") {
 			d.Workspaces[agent.Name] = agent.Workspace
 		}
 	}
-	if !f.chat {
-		return d.Ask(ctx, f.agent, keel.Prompt{Text: f.prompt, Session: f.session})
+	if f.chat && d.Private && !slices.Contains(names, f.agent) {
+		return nil, cli.Usage(fmt.Errorf("--agent has no %q; %s", f.agent, text.Hint(f.agent, names)))
 	}
-	if err := printChatHeader(h, f, opts); err != nil {
-		return err
-	}
-	return d.Chat(ctx, f.agent, f.session)
+	return d, checkModelFlag(ctx, d, f)
 }
 
-// printChatHeader says what the chat's agent works with. On a shared server, that agent
-// may be another runtime's.
-func printChatHeader(h *host.Host, f *flags, opts host.Options) error {
-	var others []string
-	for _, agent := range h.Specs() {
-		if agent.Name == f.agent {
-			line := fmt.Sprintf("Keel %s. Model: %s. Folder: %s.", keel.Version, models(agent), folder(agent, opts.HostName))
-			fmt.Fprintln(f.console.Err, cli.Palette(f.console.Colour()).Dim(text.Printable(line)))
-			return nil
-		}
-		others = append(others, agent.Name)
-	}
-	if opts.NATS != "" {
+func checkModelFlag(ctx context.Context, d *cli.Dialog, f *flags) error {
+	if f.model == "" {
 		return nil
 	}
-	return cli.Usage(fmt.Errorf("--agent has no %q; %s", f.agent, text.Hint(f.agent, others)))
+	if err := d.CheckModel(ctx, f.agent, f.model); err != nil {
+		return cli.Usage(fmt.Errorf("--model: %w", err))
+	}
+	return nil
 }

@@ -77,13 +77,17 @@ type terminal struct {
 }
 
 func (r *rig) onTerminal(name string, args ...string) *terminal {
+	return r.onTerminalWith([]string{"NO_COLOR=1"}, name, args...)
+}
+
+func (r *rig) onTerminalWith(env []string, name string, args ...string) *terminal {
 	keyboard, tty, err := pty.Open()
 	require.NoError(r.t, err)
 	r.t.Cleanup(func() { tty.Close(); keyboard.Close() })
 	mode, err := term.GetState(int(keyboard.Fd()))
 	require.NoError(r.t, err)
 	cmd := r.command(name, args...)
-	cmd.Env = append(cmd.Env, "NO_COLOR=1")
+	cmd.Env = append(cmd.Env, env...)
 	cmd.Stdin, cmd.Stdout, cmd.Stderr = tty, tty, tty
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true, Setctty: true}
 	p := r.startCommand(cmd)
@@ -280,4 +284,46 @@ func TestChatTakesAScript(t *testing.T) {
 	assert.Contains(t, progress, "is no answer")
 	answers, _ = chat(0, "n too late")
 	assert.Contains(t, answers, "too late")
+}
+
+func TestChatEditsByWhatIsSeen(t *testing.T) {
+	const left, backspace, up = "\x1b[D", "\x7f", "\x1b[A"
+	r := newRig(t, chatConfig, callsFromPrompt)
+	chat := r.onTerminal("runtime", "--chat")
+	chat.expect("\n> ")
+	chat.press("你好界" + left)
+	chat.expect("你好界\r\x1b[6C") // The cursor is after the prompt and two characters of two columns.
+	chat.press("世\x05👨‍👩‍👧" + backspace + "\r")
+	chat.expect(`Heard "你好世界".`)
+
+	chat.say("\x1b[200~one\rtwo\x1b[201~" + up + "!\x1b\rmore")
+	chat.expect(`Heard "one!\nmore\ntwo".`)
+
+	long := strings.Repeat("长", 5000)
+	chat.say(long)
+	chat.expect(`Heard "` + long + `".`)
+
+	chat.expect("\n> ")
+	chat.press(strings.Repeat("字", 30))
+	chat.expect(strings.Repeat("字", 30))
+	require.NoError(t, pty.Setsize(chat.keyboard, &pty.Winsize{Rows: 24, Cols: 43}))
+	chat.expect(strings.Repeat("字", 20) + "\r\n  " + strings.Repeat("字", 10))
+}
+
+func TestChatRendersMarkdownAsItStreams(t *testing.T) {
+	seen := make(chan struct{})
+	r := newRig(t, chatConfig, func(_ keeltest.Request, reply *keeltest.Reply) {
+		reply.Text("# Title\n\n- **first**")
+		select {
+		case <-seen:
+			reply.Say("\n- second \x1b[8m &#27;[8m")
+		case <-reply.Done():
+		}
+	})
+	chat := r.onTerminalWith([]string{"NO_COLOR=", "TERM=xterm"}, "runtime", "--chat")
+	chat.expect("> ")
+	chat.press("go\r")
+	assert.NotContains(t, chat.expect("\x1b[1mfirst"), "# Title")
+	close(seen)
+	assert.NotContains(t, chat.expect("completed in"), "\x1b[8m")
 }

@@ -41,6 +41,8 @@ type Runtime struct {
 	// Embedded says that the server is its own. Only then is Token set.
 	Embedded bool   `json:"embedded"`
 	Token    string `json:"token"`
+	// Store is the absolute path of the embedded server's store.
+	Store string `json:"store,omitempty"`
 	// HTTP is the HOST:PORT of its API, or "".
 	HTTP      string `json:"http"`
 	HTTPToken string `json:"http_token"`
@@ -134,6 +136,17 @@ func (r *Registration) read() (runtime Runtime, alive bool) {
 
 // IndexDir is the name of the folder of a runtime's index, in its store or in [Dir].
 const IndexDir = "keel-index"
+
+// ChatsDir is the name of the folder, in a store, where chats that find the store in use keep stores of their own.
+const ChatsDir = "keel-chats"
+
+// OuterStore returns the store that has dir in its [ChatsDir], or else dir.
+func OuterStore(dir string) string {
+	if parent := filepath.Dir(dir); filepath.Base(parent) == ChatsDir {
+		return filepath.Dir(parent)
+	}
+	return dir
+}
 
 // TokenFile is the name of the file that keeps a runtime's token across restarts.
 const TokenFile = "token"

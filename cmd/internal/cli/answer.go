@@ -9,6 +9,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/keel-agents/keel/cmd/internal/terminal"
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/text"
 )
@@ -85,12 +86,13 @@ func (a *Answer) showDrafts(e events.Event) {
 	switch {
 	case call == nil:
 	case bool(a.Palette):
-		a.text.end()
+		a.text.endLine()
 		// The line must not wrap, and no character is wider than its bytes.
 		fmt.Fprint(a.Progress, a.Palette.Dim(text.Prefix(a.margin(e)+call.line(a.available(e)-1), max(a.Width, minWidth)-1)))
 		a.status = true
 	case call.grown:
-		a.write(e, call.line(a.available(e)))
+		a.text.endLine()
+		fmt.Fprintln(a.Progress, a.margin(e)+call.line(a.available(e)))
 	}
 }
 
@@ -236,12 +238,18 @@ func keyArguments(arguments json.RawMessage) string {
 type answerText struct {
 	w     io.Writer
 	shown strings.Builder
+	// midLine says that the last of it has no line break after it.
+	midLine bool
 	// interrupted is what had been shown when another line ended it, until the text is complete.
 	interrupted string
 }
 
 func (a *answerText) add(chunk string) {
+	if chunk == "" {
+		return
+	}
 	a.shown.WriteString(chunk)
+	a.midLine = !strings.HasSuffix(chunk, "\n")
 	fmt.Fprint(a.w, text.Printable(chunk))
 }
 
@@ -264,10 +272,20 @@ func (a *answerText) completeCut(partial string) {
 	a.complete(partial)
 }
 
-func (a *answerText) end() {
-	if shown := a.shown.String(); shown != "" && !strings.HasSuffix(shown, "\n") {
+// endLine makes room for another line, and remembers what was shown so that complete does not repeat it.
+func (a *answerText) endLine() {
+	if a.midLine {
 		fmt.Fprintln(a.w)
+		a.midLine = false
 	}
+	if markdown, ok := a.w.(*terminal.Markdown); ok {
+		markdown.Flush()
+	}
+}
+
+// end ends the line, and the text with it.
+func (a *answerText) end() {
+	a.endLine()
 	a.interrupted = cmp.Or(a.shown.String(), a.interrupted)
 	a.shown.Reset()
 }

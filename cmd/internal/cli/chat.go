@@ -1,14 +1,18 @@
 package cli
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"errors"
 	"fmt"
 	"io"
+	"iter"
 	"regexp"
 	"slices"
 	"strings"
+
+	"github.com/charmbracelet/x/ansi"
 
 	"github.com/keel-agents/keel"
 	"github.com/keel-agents/keel/cmd/internal/terminal"
@@ -16,36 +20,38 @@ import (
 	"github.com/keel-agents/keel/internal/text"
 )
 
-const (
-	// historyRuns is how many of a session's runs a chat looks back over.
-	historyRuns = 100
+// historyRuns is how many of a session's runs a chat looks back over.
+const historyRuns = 100
 
-	chatHelp = `Enter sends the prompt. A \ at the end of a line, or a paste, makes one of several lines.
-Up and Down bring back earlier prompts.
-Ctrl-C cancels the run, or clears the line.
-Ctrl-D or /exit leaves. The session is kept.`
-)
-
-// chat is a conversation in one session.
-type chat struct {
-	*Dialog
-	agent, session string
-	failed         bool // Some run did not complete.
+// Conversation says whom a chat is with.
+type Conversation struct {
+	Agent string
+	// Session is the one to go on with, or "" for a new one.
+	Session string
+	// Model replaces the agent's, unless it is "".
+	Model string
+	// OnPrompt, if set, is told the session before each prompt is sent to it.
+	OnPrompt func(session string)
 }
 
-// Chat holds a conversation until its input or its context ends. With no session,
-// it begins one. When a script drives it, it fails if any run did.
-func (d *Dialog) Chat(ctx context.Context, agent, session string) error {
+// chat is a conversation under way. Its commands, in commands.go, may change the session and the model.
+type chat struct {
+	*Dialog
+	Conversation
+	hasRuns bool // The session has had a prompt.
+	failed  bool // Some run did not complete.
+}
+
+// Chat holds a conversation until its input or its context ends. When a script drives it, it fails if any run did.
+func (d *Dialog) Chat(ctx context.Context, with Conversation) error {
 	release, err := d.Console.Capture()
 	if err != nil {
 		return err
 	}
 	defer release()
 
-	c := &chat{Dialog: d, agent: agent, session: session}
-	if session == "" {
-		c.session = "chat-" + strings.ToLower(rand.Text()[:8])
-	}
+	c := &chat{Dialog: d, Conversation: with}
+	c.Session = cmp.Or(c.Session, newSessionName())
 	unended, err := c.start(ctx)
 	if err != nil {
 		return err
@@ -55,7 +61,7 @@ func (d *Dialog) Chat(ctx context.Context, agent, session string) error {
 		err = context.Cause(ctx)
 	}
 	d.Console.EndLine()
-	c.notice("To come back to this conversation, add: " + c.flags())
+	c.sayHowToReturn("To come back to this conversation, add: ")
 
 	left := errors.Is(err, io.EOF) || errors.Is(err, ErrTerminated) || errors.Is(err, ErrInterrupted)
 	switch scripted := !d.Console.Interactive(); {
@@ -69,24 +75,36 @@ func (d *Dialog) Chat(ctx context.Context, agent, session string) error {
 	return nil
 }
 
+func newSessionName() string { return "chat-" + strings.ToLower(rand.Text()[:8]) }
+
+// runs yields the session's, newest first.
+func (c *chat) runs(ctx context.Context) iter.Seq2[keel.Run, error] {
+	return func(yield func(keel.Run, error) bool) {
+		for run, err := range c.Client.Runs(ctx, keel.Filter{Agent: c.Agent, Session: c.Session, NoTenant: true}) {
+			// A user's run is in that user's own session of the same name.
+			if run.Caller.User == "" && !yield(run, err) {
+				return
+			}
+		}
+	}
+}
+
 // start prints the session's name, loads its prompts into the line editor's history,
 // and returns its runs that have not ended.
 func (c *chat) start(ctx context.Context) (unended []keel.Run, err error) {
 	var runs []keel.Run
-	for run, err := range c.Client.Runs(ctx, keel.Filter{Agent: c.agent, Session: c.session, NoTenant: true}) {
+	for run, err := range c.runs(ctx) {
 		if err != nil {
 			return nil, err
-		}
-		if run.Caller.User != "" {
-			continue // It is in a user's own session of the same name.
 		}
 		runs = append(runs, run)
 		if len(runs) == historyRuns {
 			break
 		}
 	}
-	c.notice(fmt.Sprintf("Session %s, with the agent %s.", c.session, c.agent))
-	if len(runs) > 0 {
+	c.hasRuns = len(runs) > 0
+	c.notice(fmt.Sprintf("Session %s, with the agent %s.", c.Session, c.Agent))
+	if c.hasRuns {
 		c.notice("Its last prompt was: " + text.Line(runs[0].Input, 60))
 	}
 	if c.Console.Interactive() {
@@ -105,18 +123,21 @@ func (c *chat) start(ctx context.Context) (unended []keel.Run, err error) {
 func (c *chat) loop(ctx context.Context, unended []keel.Run) error {
 	for _, run := range unended {
 		c.notice("\nTaking up a run that has not ended: " + text.Line(run.Input, 60))
-		if err := c.reportError(ctx, c.follow(ctx, run.ID)); err != nil {
+		if err := c.reportError(ctx, c.follow(ctx, run.ID, showAll)); err != nil {
 			return err
 		}
 	}
 	for {
-		prompt, err := c.readPrompt(ctx)
+		line, err := c.readPrompt(ctx)
 		if err != nil {
 			return err
 		}
-		ref, err := c.Client.Prompt(ctx, c.agent, keel.Prompt{Text: prompt, Session: c.session, PromptOptions: events.PromptOptions{Attended: true}})
-		if err == nil {
-			err = c.follow(ctx, ref.Run)
+		isCommand, err := c.runCommand(ctx, line)
+		if !isCommand {
+			err = c.send(ctx, keel.Prompt{Text: line}, showAll)
+		}
+		if isCommand && errors.Is(err, io.EOF) {
+			return err
 		}
 		if err := c.reportError(ctx, err); err != nil {
 			return err
@@ -124,10 +145,31 @@ func (c *chat) loop(ctx context.Context, unended []keel.Run) error {
 	}
 }
 
-func (c *chat) follow(ctx context.Context, run string) error {
+func showAll(events.Event) bool { return true }
+
+// send sends a prompt to the session, and follows its run.
+func (c *chat) send(ctx context.Context, p keel.Prompt, shows func(events.Event) bool) error {
+	if c.OnPrompt != nil {
+		c.OnPrompt(c.Session)
+	}
+	p.Session, p.Model, p.Attended = c.Session, c.Model, true
+	ref, err := c.Client.Prompt(ctx, c.Agent, p)
+	if err != nil {
+		return err
+	}
+	c.hasRuns = true
+	return c.follow(ctx, ref.Run, shows)
+}
+
+// follow shows a run to its end, without the events for which shows returns false.
+func (c *chat) follow(ctx context.Context, run string, shows func(events.Event) bool) error {
 	answer := c.answer()
+	answer.Out = c.Console.Markdown()
+	defer answer.text.end() // The chat may stop following in the middle of an answer.
 	v := c.view(run, func(e events.Event) {
-		answer.Print(e)
+		if shows(e) {
+			answer.Print(e)
+		}
 		if e.Type() == events.TypeStepStart {
 			c.status("thinking…")
 		}
@@ -159,32 +201,16 @@ func (c *chat) readPrompt(ctx context.Context) (string, error) {
 		fmt.Fprintln(c.Console.Err)
 	}
 	for {
-		prompt, err := c.readLines(ctx)
-		switch command := strings.TrimSpace(prompt); {
-		case errors.Is(err, terminal.ErrInterrupt):
-		case err != nil:
-			return "", err
-		case command == "/exit", command == "/quit":
-			return "", io.EOF
-		case command == "/help":
-			c.notice(chatHelp)
-		case command != "":
-			return prompt, nil
+		line, err := c.Console.ReadLine(ctx, c.palette().Bold("> "))
+		if !errors.Is(err, terminal.ErrInterrupt) && (err != nil || strings.TrimSpace(line) != "") {
+			return line, err
 		}
 	}
 }
 
-// readLines reads on while a line that is typed ends in a backslash.
-func (c *chat) readLines(ctx context.Context) (string, error) {
-	var lines []string
-	for mark := "> "; ; mark = "… " {
-		line, err := c.Console.ReadLine(ctx, c.palette().Bold(mark))
-		start, continues := strings.CutSuffix(line, `\`)
-		if err != nil || !continues || !c.Console.Interactive() {
-			return strings.Join(append(lines, line), "\n"), err
-		}
-		lines = append(lines, start)
-	}
+// say prints what a command has to tell. Standard output is kept for the model's answers.
+func (c *chat) say(lines string) {
+	fmt.Fprintln(c.Console.Err, ansi.Wrap(text.Printable(lines), c.Console.Width(), ""))
 }
 
 func (c *chat) notice(lines string) {
@@ -197,13 +223,15 @@ func (c *chat) status(words string) {
 	}
 }
 
-// flags returns those that name this conversation.
-func (c *chat) flags() string {
-	flags := "--session " + shellWord(c.session)
-	if c.agent != keel.DefaultAgent {
-		flags = "--agent " + shellWord(c.agent) + " " + flags
+// sayHowToReturn prints the flags that name this conversation, unless it is empty.
+func (c *chat) sayHowToReturn(lead string) {
+	flags := "--session " + shellWord(c.Session)
+	if c.Agent != keel.DefaultAgent {
+		flags = "--agent " + shellWord(c.Agent) + " " + flags
 	}
-	return flags
+	if c.hasRuns {
+		c.notice(lead + flags)
+	}
 }
 
 var plainWord = regexp.MustCompile(`^[\w@%+=:,./-]+$`)

@@ -26,6 +26,8 @@ type Dialog struct {
 	Private bool
 	// Workspaces holds, by agent, the folders that this process can read.
 	Workspaces map[string]string
+	// AddModel, if set, lets prompts choose "provider/id", a model that the config does not name.
+	AddModel func(provider, id string) error
 
 	// allowed holds the tools for which the user has answered "always".
 	allowed map[agentTool]bool

@@ -45,3 +45,17 @@ func TestALogShowsALongCallEachTimeItDoubles(t *testing.T) {
 		assert.NotContains(t, shown, "\x1b")
 	}
 }
+
+func TestTextBeforeACallIsShownOnce(t *testing.T) {
+	var terminal, log, steps strings.Builder
+	for out, show := range map[*strings.Builder]Printer{
+		&terminal: (&Answer{Out: &terminal, Progress: &terminal, Palette: true}).Print,
+		&log:      (&Answer{Out: &log, Progress: &log}).Print,
+		&steps:    Transcript(&steps, false),
+	} {
+		show(events.Event{Data: events.LLMChunk{Text: "I will write."}})
+		show(events.Event{Data: events.LLMChunk{ToolCall: &events.ToolCallChunk{Name: "write_file", Arguments: strings.Repeat("x", longDraft)}}})
+		show(events.Event{Data: events.LLMResponse{Text: "I will write."}})
+		assert.Equal(t, 1, strings.Count(out.String(), "I will write."), out.String())
+	}
+}

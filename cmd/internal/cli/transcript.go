@@ -43,7 +43,8 @@ type shownCall struct {
 
 func (t *transcript) print(e events.Event) {
 	if call := t.drafts.add(e); call != nil && call.grown {
-		t.line(e, "  "+call.line(excerptWidth/2))
+		t.answer.endLine()
+		t.printLine(e, "  "+call.line(excerptWidth/2))
 	}
 	switch d := e.Data.(type) {
 	case events.RunStarted:
@@ -195,6 +196,10 @@ func (t *transcript) callLine(c events.ToolCall) string {
 // line prints a line after its time since the start of the run.
 func (t *transcript) line(e events.Event, line string) {
 	t.answer.end()
+	t.printLine(e, line)
+}
+
+func (t *transcript) printLine(e events.Event, line string) {
 	fmt.Fprintf(t.w, "%8.3fs  %s\n", e.Time.Sub(t.started).Seconds(), strings.ReplaceAll(text.Printable(line), "\n", "\n"+margin))
 }
 

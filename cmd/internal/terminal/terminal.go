@@ -2,9 +2,9 @@
 // if there is one. It keeps streamed text, log lines and the line that is being
 // edited out of each other's way.
 //
-// Begin with [New]. This file has the output. input.go has [Console.ReadLine], whose editor is
-// [term.Terminal]. Around that it adds what a chat needs: reads that can be cancelled, pastes
-// of several lines, and questions that keys typed beforehand cannot answer.
+// Begin with [New]. This file has the output. input.go has [Console.ReadLine]: reads that can be
+// cancelled, and questions that keys typed beforehand cannot answer. editor.go edits the line,
+// markdown.go renders an answer as it streams, and overlay.go redraws both in place.
 package terminal
 
 import (
@@ -21,10 +21,7 @@ import (
 	"github.com/keel-agents/keel/internal/text"
 )
 
-const (
-	defaultWidth = 100
-	eraseLine    = "\r\x1b[J"
-)
+const defaultWidth, defaultHeight = 100, 24
 
 // Console may be written to from any goroutine, and read by one at a time.
 type Console struct {
@@ -40,11 +37,11 @@ type Console struct {
 	outColour, errColour bool
 	input
 
-	mu          sync.Mutex
-	editor      *term.Terminal // Set while a line is being edited.
-	midLine     bool           // Streamed text has begun a line, and not ended it.
-	showsStatus bool           // The cursor's line holds only a status.
-	pendingLog  bytes.Buffer   // Log lines that wait for that line to end.
+	mu         sync.Mutex
+	overlay    *overlay     // What is on show below the output, if anything.
+	editing    bool         // That is a line being edited.
+	midLine    bool         // Streamed text has begun a line, and not ended it.
+	pendingLog bytes.Buffer // Log lines that wait for that line to end.
 }
 
 // New returns the console of this process. It does not take the keyboard: see [Console.Capture].
@@ -81,11 +78,15 @@ func (c *Console) OutColour() bool { return c.outColour }
 
 // Width returns how many characters fit on a line, or 100 if that is not known.
 func (c *Console) Width() int {
-	if c.screen == nil {
-		return defaultWidth
+	width, _ := c.size()
+	return width
+}
+
+func (c *Console) size() (width, height int) {
+	if c.screen != nil {
+		width, height, _ = term.GetSize(int(c.screen.Fd())) // They are 0 if they are not known.
 	}
-	width, _, _ := term.GetSize(int(c.screen.Fd())) // It is 0 if it is not known.
-	return cmp.Or(width, defaultWidth)
+	return cmp.Or(width, defaultWidth), cmp.Or(height, defaultHeight)
 }
 
 // Status shows a few words until anything else is written. It does nothing without a
@@ -93,10 +94,8 @@ func (c *Console) Width() int {
 func (c *Console) Status(words string) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.screen != nil && c.editor == nil && !c.midLine {
-		c.clearStatus()
-		_, _ = c.screen.WriteString(words)
-		c.showsStatus = true
+	if c.screen != nil && !c.editing && !c.midLine {
+		c.show(overlayOf("", []string{words}))
 	}
 }
 
@@ -104,7 +103,9 @@ func (c *Console) Status(words string) {
 func (c *Console) EndLine() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.clearStatus()
+	if !c.editing {
+		c.show(nil)
+	}
 	if c.midLine {
 		_, _ = c.put([]byte("\n"))
 	}
@@ -129,37 +130,29 @@ func logToStderr(p []byte) (int, error) {
 	return len(p), err
 }
 
-// put writes to the screen. The caller holds mu.
+// put writes to the screen, in place of a status and above a line being edited. The caller holds mu.
 func (c *Console) put(p []byte) (int, error) {
 	if len(p) == 0 {
 		return 0, nil
 	}
-	n, err := c.clearedScreen().Write(p)
+	if c.editing {
+		defer c.show(c.overlay)
+	}
+	c.show(nil)
+	n, err := c.screen.Write(p)
 	c.midLine = p[len(p)-1] != '\n'
 	return n, cmp.Or(err, c.flushLog())
 }
 
-func (c *Console) flushLog() (err error) {
-	if !c.midLine && c.pendingLog.Len() > 0 {
-		_, err = c.pendingLog.WriteTo(c.clearedScreen())
+// flushLog writes above the overlay.
+func (c *Console) flushLog() error {
+	if c.midLine || c.pendingLog.Len() == 0 {
+		return nil
 	}
+	defer c.show(c.overlay)
+	c.show(nil)
+	_, err := c.pendingLog.WriteTo(c.screen)
 	return err
-}
-
-// clearedScreen returns a writer that writes over no status and no edited line.
-func (c *Console) clearedScreen() io.Writer {
-	c.clearStatus()
-	if c.editor != nil {
-		return c.editor
-	}
-	return c.screen
-}
-
-func (c *Console) clearStatus() {
-	if c.showsStatus {
-		_, _ = c.screen.WriteString(eraseLine)
-		c.showsStatus = false
-	}
 }
 
 type writerFunc func([]byte) (int, error)
