@@ -4,6 +4,9 @@ package e2e
 
 import (
 	"fmt"
+	"io"
+	"net/http"
+	"net/http/httptest"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -40,6 +43,17 @@ var guideTests = map[string]func(r *reader, follow func()){
 		follow()
 		first := runID.FindString(r.commands["./shop"].stdout.String())
 		r.printed("./shop approve", first+" completed")
+	},
+	"guide-events.md": func(r *reader, follow func()) {
+		var posted output
+		chat := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, req *http.Request) {
+			_, _ = io.Copy(&posted, req.Body)
+			w.WriteHeader(http.StatusServiceUnavailable) // The guide shows a delivery that waits.
+		}))
+		r.t.Cleanup(chat.Close)
+		r.write(".env", "CHAT_URL="+chat.URL)
+		follow()
+		r.await(&posted, `{"text":"checkout completed: I called ls`)
 	},
 	"guide-testing.md": func(r *reader, follow func()) {
 		follow()
