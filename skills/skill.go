@@ -1,13 +1,3 @@
-// Package skills finds, parses and serves skills: instructions that an agent loads on demand, or when a
-// trigger fires. A skill is a folder with a SKILL.md, or a [Skill] value that Go code registers.
-//
-// To define a skill in Go, begin with [Skill] and [Trigger]. To follow how skills reach a model, begin with
-// [Registry]: it scans folders (scan.go), parses each SKILL.md (frontmatter.go, metadata.go, parse.go), and
-// publishes an immutable [Index]. The index answers searches (search.go), writes the skills' part of a
-// system prompt (prompt.go), and carries out list_skills and load_skill (tools.go, resources.go, scripts.go,
-// permissions.go).
-//
-// Package triggers, beneath this one, turns events and schedules into prompts.
 package skills
 
 import (
