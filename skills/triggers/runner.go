@@ -1,15 +1,3 @@
-// Package triggers turns events and the ticks of schedules into prompts, and ends the waits of
-// wait_for_event.
-//
-// Each trigger has one record, which all processes share: its definition, its position in its
-// stream, and its counts. The process that holds its lease reads on from that position, stores
-// each prompt before it looks at the next event, and then moves the position. A prompt's id comes
-// from its event, and a session runs each id once. So reading the same events again, after a crash
-// or in two processes at once, changes neither the runs nor their order.
-//
-// Begin with [Runner.Set], which starts a job for each trigger. job.go reads a trigger's events,
-// and sinks.go says what becomes of each. batches.go is for a trigger that gathers them first,
-// and [Backtest] says what a trigger would have done with past events.
 package triggers
 
 import (
