@@ -1,6 +1,7 @@
 package host_test
 
 import (
+	"errors"
 	"os"
 	"path/filepath"
 	"testing"
@@ -28,7 +29,11 @@ func TestTheIndexGivesWayOnANearlyFullDisk(t *testing.T) {
 			_, err := os.Stat(filepath.Join(d.dir, "store", "keel-index", "runs-0.db"))
 			return os.IsNotExist(err)
 		})
-		_, err := d.host.Client().Ask(d.ctx, "", keel.Prompt{Text: "Where is my parcel?"})
+		var err error
+		keeltest.Eventually(t, "the inbox to open, if it saw the moment at which fill had all of the disk", func() bool {
+			_, err = d.host.Client().Ask(d.ctx, "", keel.Prompt{Text: "Where is my parcel?"})
+			return !errors.Is(err, keel.ErrFull)
+		})
 		require.NoError(t, err)
 		assert.Equal(t, 1, found())
 

@@ -32,6 +32,7 @@ func (h *Host) startMaintenance(ctx context.Context) error {
 	if h.opts.has(RoleAgents) {
 		maintenance.Go(func() { h.pruneLoop(ctx) })
 		maintenance.Go(func() { h.usageLoop(ctx) })
+		maintenance.Go(func() { h.orphanLoop(ctx) })
 	}
 	return nil
 }
@@ -53,6 +54,20 @@ func (h *Host) pruneLoop(ctx context.Context) {
 			h.log.Warn("cannot erase old runs, and will try again", "error", err)
 		} else if erased > 0 {
 			h.log.Debug("erased the runs that are past their retention", "runs", erased)
+		}
+	}
+}
+
+// orphanLoop removes the pieces of payloads that have no name, until ctx ends. A kill leaves them, and so
+// do two workers that store the same payload at once. No delete can find them, and they hold users' text.
+func (h *Host) orphanLoop(ctx context.Context) {
+	const every = 10 * time.Minute
+	for {
+		if err := bus.Pause(ctx, every); err != nil {
+			return
+		}
+		if err := h.bus.Blobs.RemoveUnfinished(ctx); err != nil && ctx.Err() == nil {
+			h.log.Warn("cannot remove unfinished payloads, and will try again", "error", err)
 		}
 	}
 }

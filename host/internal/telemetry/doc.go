@@ -4,51 +4,6 @@
 //
 // Begin at [Telemetry.Stored], which the worker calls for each event.
 //
-// # Metrics
-//
-// Tokens and dollars include estimates, and attempts that failed in mid-answer.
-//
-// These are counters:
-//
-//   - keel_runs_started_total (agent): runs that started, sub-agents' included.
-//   - keel_runs_total (agent, status): runs that ended.
-//   - keel_model_calls_total (agent, model, outcome): attempts: ok, the provider's fault, probe for a repair's
-//     test that was accepted, failed, cancelled, or interrupted by a stop or kill.
-//   - keel_model_retries_total (agent, model): attempts after a step's first.
-//   - keel_tokens_total (agent, model, kind): input, output, and the part of the input that was cached.
-//   - keel_dollars_total (agent, model): cost, where the price is known. A sub-agent's is under its own name only.
-//   - keel_compactions_total (agent, strategy): conversations compacted.
-//   - keel_tool_calls_total (agent, tool, status): calls, once their step has ended.
-//
-// Each histogram is the time from the first thing named to the second:
-//
-//   - keel_prompt_wait_seconds (agent): storing a prompt, starting its run.
-//   - keel_run_duration_seconds, keel_step_duration_seconds (agent): start, end. Waits are included.
-//   - keel_model_call_duration_seconds (model): an attempt's start, its answer.
-//   - keel_tool_call_duration_seconds (tool): tool.call, tool.result.
-//   - keel_approval_wait_seconds (agent): the question, the answer.
-//
-// These are read from NATS at each scrape. Every process gives the same, so take their max:
-//
-//   - keel_backlog_prompts (agent): prompts whose runs are queued or under way.
-//   - keel_backlog_handoffs: events that wait for the agent loop, or are in it.
-//   - keel_backlog_tool_calls (tool): calls that wait for a process, or are running.
-//   - keel_trigger_lag (trigger): events that it has yet to look at.
-//   - keel_trigger_running (trigger): 0 if it is paused, stuck, or run by no process.
-//   - keel_log_events: events in KEEL_RUNS, sealed or not. The server's memory follows this.
-//   - keel_log_unsealed_events: those that are not in the archive yet.
-//   - keel_log_unsealed_age_seconds: the age of the oldest of those. Sealing is behind by as much as this is over
-//     seal_after.
-//   - keel_log_holders: consumers that keep sealed events from being trimmed.
-//   - keel_archive_bytes: the size of the archive, for one replica.
-//
-// keel_store_up is 0 if a scrape could not read those, which are then left out. keel_build_info has the version,
-// and the usual go_ and process_ metrics are there too.
-//
-// No label holds a run, a session or any text. An agent that no config has, or a tool that a model made up, is
-// (unknown). Models after a process's hundredth, or with a name of over 256 bytes, are (other). Direct model
-// calls, as by kctl llm, are not counted.
-//
 // # Spans
 //
 // Names and attributes follow OpenTelemetry's conventions for generative AI, which are not stable yet. Every span

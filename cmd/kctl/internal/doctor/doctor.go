@@ -1,20 +1,5 @@
 // Package doctor is kctl doctor: it checks a project and its runtime, and says what is wrong
 // and how to fix it. It changes nothing. Begin at [Examine], which lists the checks in order.
-//
-// # Checks
-//
-//   - config fails if keel.yaml has a mistake.
-//   - server, runtimes fails if NATS does not answer, or will not do; no runtime has the agents role.
-//   - streams fails if a setting of a stream or consumer can lose a run.
-//   - flush never fails. It warns unless it knows that each write is flushed.
-//   - space fails if new prompts are refused. It warns from three quarters.
-//   - archive never fails. It shows the archive's size, and warns of a consumer that holds the log back, or if
-//     sealing is far behind.
-//   - providers fails if a key is not set, or a base_url takes no connection. Only --call-models calls them, once
-//     each, and that is paid for.
-//   - mcp, triggers fails if a server is down; a trigger cannot run.
-//   - runs fails if a run that is not waiting has had no event for --stuck-after, 15 minutes by default.
-//   - set aside fails if something was found damaged in the last week. --clear forgets it.
 package doctor
 
 import (
