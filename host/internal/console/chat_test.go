@@ -15,10 +15,10 @@ import (
 func TestAChatShowsWhatHappened(t *testing.T) {
 	r := newRig(t)
 	play(t, r, r.newTab("404"),
-		scene{"turns that did not complete", incompleteTurns},
 		scene{"a restore", restoredSession},
 		scene{"a draft, and scrolling", draftAndScroll},
 		scene{"Markdown", markdownAnswer},
+		scene{"turns that did not complete", incompleteTurns}, // Last, as it makes the agent reject prompts.
 	)
 }
 

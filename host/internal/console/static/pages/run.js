@@ -99,7 +99,7 @@ function transcriptView(run, transcript, call) {
     {},
     (input !== title(run) || prompt?.attachments) && panel("Prompt", prose(input), attachments(prompt?.attachments)),
     !prompt && run.status === "queued" && notice("info", "The prompt is stored. It starts when its session and its agent are free."),
-    prompt && !transcript.ending && run.status === "queued" && notice("info", "It waits for one of its agent's max_running slots."),
+    run.steps > 0 && !transcript.ending && run.status === "queued" && notice("info", "It waits for one of its agent's max_running slots."),
     keptView(transcript),
     transcript.steps.map((step) => stepCard(run.run, step, call)),
     outcome(transcript),

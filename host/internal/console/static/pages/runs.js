@@ -32,7 +32,7 @@ export const runsPage = component("div.page.stack", (/** @type {URLSearchParams}
         search("session", "Session name", query),
         search("tenant", "Tenant", query),
         search("user", "User", query),
-        search("score", "Score, such as helpful<1", query),
+        search("score", "Score: helpful<1", query),
         Object.entries(linked).map(([name, label]) => query.has(name) && h("label.named", { key: name }, label, search(name, label, query))),
       ),
       h(
