@@ -44,6 +44,9 @@ func (r *rig) runFor(user, prompt string, until events.Type) string {
 
 // The pages share a runtime and a tab, since starting those takes longer than the checks.
 func TestThePagesThatReport(t *testing.T) {
+	if testing.Short() {
+		t.Skip("it drives a browser through many pages, and runs without -short")
+	}
 	endpoint := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
 		w.WriteHeader(http.StatusInternalServerError)
 	}))

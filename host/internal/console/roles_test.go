@@ -33,6 +33,9 @@ func (r *rig) key(name string, role events.CallerRole) string {
 
 // The tab expects no 403, so a page that asks for what its role may not have fails the test.
 func TestEachRoleIsShownWhatItMayDo(t *testing.T) {
+	if testing.Short() {
+		t.Skip("it drives a browser through many pages, and runs without -short")
+	}
 	r := newRig(t)
 	r.run("other", askParcel, events.TypeRunEnded)
 	failed := r.runFor("cy", askFlaky, events.TypeRunEnded)

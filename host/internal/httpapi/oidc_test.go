@@ -98,6 +98,7 @@ func TestAJWTNamesTheCaller(t *testing.T) {
 	log := r.finish(run)
 	assert.Equal(t, events.Caller{Tenant: "acme", User: "ann", Role: events.CallerUser}, keeltest.All[events.RunStarted](log)[0].Caller)
 	assert.Equal(t, "acme/pat", keeltest.All[events.ApprovalResolved](log)[0].By)
+	r.refused(403, "outlast", "POST /v1/keys", `{"name": "mine", "role": "operator", "expires_in": "2h"}`, idp.sign(jwt.MapClaims{"role": "operator"})...)
 
 	for _, bad := range []struct {
 		says   string

@@ -101,7 +101,7 @@ const addDialog = component("div.contents", (/** @type {(secret: Secret) => void
         "div.row",
         {},
         field("Tenant", h("input", { ...text, name: "tenant", value: own.tenant, readonly: Boolean(own.tenant), placeholder: "None" })),
-        field("Expires in", h("input", { ...text, name: "expires_in", placeholder: own.expires ? "When yours does" : "Never, or 12h, 90d" })),
+        field("Expires in", h("input", { ...text, name: "expires_in", placeholder: own.expires ? "When yours does" : "Never, or 90d" })),
       ),
       field("Agents", h("input", { ...text, name: "agents", placeholder: own.agents?.join(", ") ?? "All, or support-*, billing" })),
       h("label.check", {}, h("input", { type: "checkbox", name: "for_users" }), h("span", {}, h("b", {}, "For a backend. "), "It can speak for any user of its tenant, so keep it on a server.")),

@@ -55,7 +55,7 @@ const attention = component("div.attention", (/** @type {Waiting} */ _, signal) 
   return ({ approvals, questions }) => [
     tile("approvals", ["call to approve", "calls to approve"], href(["approvals"]), approvals.value?.approvals, approvals.value?.next),
     tile("sessions", ["question to answer", "questions to answer"], href(["approvals"], { only: "questions" }), questions.value?.calls, questions.value?.next),
-    tile("warn", ["run with unknown calls", "runs with unknown calls"], href(["runs"], unknownCalls), unknown.value?.runs, unknown.value?.next),
+    tile("warn", ["run with unknown calls in 7 days", "runs with unknown calls in 7 days"], href(["runs"], unknownCalls), unknown.value?.runs, unknown.value?.next),
     deliveries && tile("deliveries", ["failed delivery", "failed deliveries"], href(["deliveries"], { status: "failed" }), deliveries.value?.deliveries, deliveries.value?.next),
   ];
 });

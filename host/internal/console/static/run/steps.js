@@ -139,8 +139,8 @@ function callView(run, call, linked) {
     call.answer?.by && h("p.muted", {}, `Answered by ${call.answer.by}`),
     child && h("h4", {}, "Sub-agent ", runLink(child)),
     child && childTranscript && childRun(child, childTranscript),
-    result && h("h4", {}, "Result"),
-    result && code(indented(result.output)),
+    result && may("inspect") && h("h4", {}, "Result"),
+    result && may("inspect") && code(indented(result.output)),
     attachments(result?.attachments),
   ];
   const open = linked || status === "unknown" || status === "error" || Boolean(child && !result);

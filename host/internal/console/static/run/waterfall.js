@@ -31,7 +31,7 @@ export function lasted(spans) {
  */
 export function waterfall(run, transcript, kept = 0) {
   const rows = transcript.steps.flatMap(/** @returns {Row[]} */ ({ number, model, spans, calls }) => [
-    { key: `step ${number}`, step: kept + number, label: model, spans, link: { step: number } },
+    { key: `step ${number}`, step: kept + number, label: model || names.model, spans, link: { step: number } },
     ...calls.map((call) => ({
       key: call.call_id, label: call.name, spans: call.spans, link: { call: call.call_id }, unknown: call.result?.status === "unknown",
     })),

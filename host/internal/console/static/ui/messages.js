@@ -1,3 +1,4 @@
+import { may } from "../api/signin.js";
 import { h } from "../lib/dom.js";
 import { line } from "../lib/format.js";
 import { indented } from "../lib/json.js";
@@ -52,7 +53,7 @@ function pastCall(call, result) {
     class: isUnknown ? "call unknown" : "call",
     open: isUnknown || status === "not ok",
     summary: [icon("tool"), h("b.mono", {}, call.name), h("span.brief.mono", {}, argumentLine(call)), status && badge(status)],
-    body: () => [isUnknown && unknownOutcome(), h("h4", {}, "Arguments"), argumentList(call), h("h4", {}, "Result"), code(indented(result?.text ?? ""))],
+    body: () => [isUnknown && unknownOutcome(), h("h4", {}, "Arguments"), argumentList(call), ...(may("inspect") ? [h("h4", {}, "Result"), code(indented(result?.text ?? ""))] : [])],
   });
 }
 
