@@ -31,6 +31,8 @@ mcp:
   remote: {url: "${NO_SUCH_URL}"}
 webhooks:
   shop: {subject: shop.events, scheme: standard, secret: "whsec_${NO_SUCH_KEY}"}
+notify:
+  ops: {url: "${NO_SUCH_URL}", secret: "${NO_SUCH_KEY}", on: [run.ended]}
 agents:
   support:
     model: main/small
@@ -59,6 +61,8 @@ func TestOfflineRefusesWhatAHostWould(t *testing.T) {
 		"agents: {a: {permissions: {skills: {allow: [tone]}}}}":  `there is no skill "tone"`,
 		"webhooks: {a: {subject: b, scheme: gihtub, secret: c}}": `webhooks.a.scheme: there is no scheme`,
 		"mcp: {files: {}}": "either a command or a url",
+		"webhooks: {a: {subject: b, scheme: bearer, secret: c, once: true}}": "webhooks.a.once: only the scheme hmac",
+		"notify: {a: {url: 'http://a.invalid', secret: '${NO_SUCH_KEY:-}'}}": "notify.a.secret: the secret is empty",
 	} {
 		_, _, err := config.Check(config.Sources{Path: save(t, source)})
 		assert.ErrorContains(t, err, want)
