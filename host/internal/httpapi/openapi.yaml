@@ -33,7 +33,7 @@ tags:
       POST /v1/chat/completions and GET /v1/models.
 
       - metadata becomes the run's labels. Any tool_choice but none is ignored. A request with Keel-Task has the label task.
-      - Without Keel-History, a lone message in a session is taken as new, unless it repeats the session's only message.
+      - Without Keel-History, a lone message in a session is taken as new, unless it repeats the session's only message, or comes from an Open WebUI or LibreChat that has asked for a title or the like in that session within a day.
       - In a stream, reasoning_content also names the agent's own calls, and has a link to the console for an approval.
       - Without a session, a question is also a call of the function ask_user, whose result answers it.
       - A stream sends a structured answer in one piece, once it is valid.
@@ -53,7 +53,7 @@ tags:
       - GET with stream=true and starting_after resumes a stream for as long as the run is kept. Sequence numbers have gaps.
         After the error answer_restarted, get or stream the response again from its start.
       - Any run's id also serves as a response's id, and shows the whole run up to its present pause.
-      - GET does not repeat the request's instructions, tools, text or previous_response_id.
+      - GET repeats the instructions, tools, text and previous_response_id of the request that began the run. A user is shown only the last of those.
       - Deleting a response, listing its input, and reading or changing a conversation are not served. Use the routes for sessions.
   - name: MCP
     description: |
