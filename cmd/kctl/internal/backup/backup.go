@@ -295,7 +295,8 @@ func copyTurns(ctx context.Context, b *bus.Bus, archive *zip.Writer, after uint6
 // replacesValues reports whether a write removes an older one. A key that is written
 // during such a stream's snapshot is in it with neither value, so the later writes are copied too.
 func replacesValues(config jetstream.StreamConfig) bool {
-	return config.MaxMsgsPerSubject > 0 && !bus.IsVolume(config.Name) // A volume never reaches its limit.
+	// A stream that discards per subject refuses the newer write, and a volume never reaches its limit.
+	return config.MaxMsgsPerSubject > 0 && !config.DiscardNewPerSubject && !bus.IsVolume(config.Name)
 }
 
 // writeSnapshot writes a stream, without its consumers, in the server's own format. nats.go has
