@@ -24,7 +24,7 @@ var layers = [][]string{
 	{"bus", "backtest"},
 	{"events", "state"},
 	{"internal/expr", "internal/yamljson", "internal/local", "internal/chain"},
-	{"internal/text", "internal/naming", "internal/cache", "tools/protect"},
+	{"internal/text", "internal/naming", "internal/cache", "internal/iterate", "tools/protect"},
 }
 
 func layerOf(t *testing.T, pkg string) (layer int, family string) {

@@ -13,6 +13,7 @@ import (
 	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/keel-agents/keel/internal/cache"
+	"github.com/keel-agents/keel/internal/iterate"
 	"github.com/keel-agents/keel/internal/naming"
 )
 
@@ -175,7 +176,7 @@ func (a *Archive) recordsOf(ctx context.Context, owner string) iter.Seq2[*record
 
 // chain yields a record and its owner's earlier ones, up to the first that is gone.
 func (a *Archive) chain(ctx context.Context, key recordKey) iter.Seq2[*record, error] {
-	return iterate(func(emit func(*record) error) error {
+	return iterate.Over(func(emit func(*record) error) error {
 		for key.at != 0 {
 			rec, err := a.read(ctx, key)
 			if err != nil {
@@ -192,7 +193,7 @@ func (a *Archive) chain(ctx context.Context, key recordKey) iter.Seq2[*record, e
 
 // backward yields the sealed messages of a selection, newest first.
 func (a *Archive) backward(ctx context.Context, sel selection) iter.Seq2[Msg, error] {
-	return iterate(func(emit func(Msg) error) error {
+	return iterate.Over(func(emit func(Msg) error) error {
 		for rec, err := range a.recordsOf(ctx, sel.owner) {
 			if err != nil {
 				return err
@@ -212,7 +213,7 @@ func (a *Archive) backward(ctx context.Context, sel selection) iter.Seq2[Msg, er
 
 // forward yields an owner's sealed messages after a sequence, oldest first.
 func (a *Archive) forward(ctx context.Context, owner string, after uint64) iter.Seq2[Msg, error] {
-	return iterate(func(emit func(Msg) error) error {
+	return iterate.Over(func(emit func(Msg) error) error {
 		newest, err := a.lookUp(ctx, owner)
 		if err != nil {
 			return err
@@ -264,7 +265,7 @@ func (a *Archive) last(ctx context.Context, sel selection) (Msg, error) {
 
 // scan yields the records of a kind in (after, upTo], oldest first. kind may have wildcards.
 func (a *Archive) scan(ctx context.Context, kind string, after, upTo Position) iter.Seq2[*record, error] {
-	return iterate(func(emit func(*record) error) error {
+	return iterate.Over(func(emit func(*record) error) error {
 		for volume, seq := after.volume(), after.seq(); positionOf(volume, seq) < upTo; volume, seq = volume+1, 0 {
 			for msg, err := range a.streams.Scan(ctx, volumeName(volume), volumeSubject(volume, kind), seq) {
 				if errors.Is(err, ErrNoStreams) {
@@ -300,7 +301,7 @@ func (a *Archive) oldestFirst(ctx context.Context, kind string, after Position) 
 
 // newestFirst yields the records of a kind. It covers all that had been trimmed when it began.
 func (a *Archive) newestFirst(ctx context.Context, kind string) iter.Seq2[*record, error] {
-	return iterate(func(emit func(*record) error) error {
+	return iterate.Over(func(emit func(*record) error) error {
 		done, err := a.checkpoint(ctx)
 		if err != nil || done.End == 0 {
 			return err

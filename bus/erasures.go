@@ -9,6 +9,8 @@ import (
 
 	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
+
+	"github.com/keel-agents/keel/internal/iterate"
 )
 
 // ErasureStream holds an [Erasure] for each of the latest 100,000 runs that were erased. An
@@ -42,7 +44,7 @@ func (st *Store) ProvisionErasures(ctx context.Context, replicas int) error {
 
 // ErasuresAfter yields the erasures after a sequence of [ErasureStream], oldest first.
 func (r *Runs) ErasuresAfter(ctx context.Context, after uint64) iter.Seq2[Erasure, error] {
-	return iterate(func(emit func(Erasure) error) error {
+	return iterate.Over(func(emit func(Erasure) error) error {
 		for msg, err := range r.streams.Scan(ctx, ErasureStream, erasureSubject, after) {
 			if err != nil {
 				return err

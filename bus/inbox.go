@@ -15,6 +15,7 @@ import (
 	"github.com/keel-agents/keel/bus/internal/inproc"
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/chain"
+	"github.com/keel-agents/keel/internal/iterate"
 	"github.com/keel-agents/keel/internal/naming"
 )
 
@@ -225,7 +226,7 @@ func (in *Inbox) OfSession(ctx context.Context, ref events.Ref, after uint64) it
 // List yields the prompts of an agent, or of all agents if that is "", from the sequence
 // first on. They come oldest first, and include some whose run is under way or has just ended.
 func (in *Inbox) List(ctx context.Context, agent string, first uint64) iter.Seq2[Queued, error] {
-	return iterate(func(emit func(Queued) error) error {
+	return iterate.Over(func(emit func(Queued) error) error {
 		// Not Walk, which fixes its end first: a prompt that is routed meanwhile moves past that.
 		for from := max(first, 1); ; {
 			msg, err := in.streams.Next(ctx, PromptStream, promptPrefix+">", from)

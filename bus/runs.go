@@ -14,6 +14,7 @@ import (
 	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/iterate"
 )
 
 // Runs holds the log of each run: its events, numbered from 1, in [RunStream] or the [Archive]. It appends
@@ -46,7 +47,7 @@ type Record struct {
 // Where events are corrupt or missing, it yields an [events.LogDamaged]. It returns
 // [ErrLogRestarted] if the run was erased and started again since after was read.
 func (r *Runs) Log(ctx context.Context, run string, after Record) iter.Seq2[Record, error] {
-	return iterate(func(emit func(Record) error) error {
+	return iterate.Over(func(emit func(Record) error) error {
 		last := after
 		for msg, err := range r.messages(ctx, run, after.Seq) {
 			if err != nil {
@@ -143,7 +144,7 @@ func (r *Runs) AsPublished(ctx context.Context, msg Msg) (Msg, error) {
 
 // records decodes messages, and reports and skips those that are corrupt.
 func (r *Runs) records(ctx context.Context, stream string, msgs iter.Seq2[Msg, error]) iter.Seq2[Record, error] {
-	return iterate(func(emit func(Record) error) error {
+	return iterate.Over(func(emit func(Record) error) error {
 		for msg, err := range msgs {
 			if err != nil {
 				return err
@@ -166,7 +167,7 @@ func (r *Runs) records(ctx context.Context, stream string, msgs iter.Seq2[Msg, e
 
 // messages yields a run's messages after a sequence, up to the last that was stored when it began.
 func (r *Runs) messages(ctx context.Context, run string, after uint64) iter.Seq2[Msg, error] {
-	return iterate(func(emit func(Msg) error) error {
+	return iterate.Over(func(emit func(Msg) error) error {
 		reader := &logReader{runs: r, log: logOf(run), at: after, yield: emit}
 		for {
 			if err := reader.read(ctx); !errors.Is(err, errRemoved) {

@@ -11,6 +11,7 @@ import (
 	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/iterate"
 )
 
 // Followers create no consumer. They subscribe to the subjects on which the server
@@ -28,7 +29,7 @@ const (
 // Replay yields what is stored of a run so far: its log, with the chunks that have not
 // expired. It yields nothing for a run that is still queued, and may return [ErrUnknownRun].
 func (r *Runs) Replay(ctx context.Context, run string) iter.Seq2[events.Event, error] {
-	return iterate(func(emit func(events.Event) error) error {
+	return iterate.Over(func(emit func(events.Event) error) error {
 		reader := &runReader{runs: r, run: run, emit: emit}
 		err := reader.catchUp(ctx)
 		if err != nil || reader.started() {
@@ -43,7 +44,7 @@ func (r *Runs) Replay(ctx context.Context, run string) iter.Seq2[events.Event, e
 // repeats no logged event, through restarts of the server too. It waits for a run that is
 // queued, and returns [ErrUnknownRun] after about a second for one that is not.
 func (r *Runs) Follow(ctx context.Context, run string) iter.Seq2[events.Event, error] {
-	return iterate(func(emit func(events.Event) error) error {
+	return iterate.Over(func(emit func(events.Event) error) error {
 		reader := &runReader{runs: r, run: run, emit: emit}
 		return r.tail(ctx, liveFilter(safeToken(run), ">"), reader.live, r.whileKnown(run, func(ctx context.Context) (bool, error) {
 			err := reader.catchUp(ctx)
@@ -66,7 +67,7 @@ func (r *Runs) AwaitEnd(ctx context.Context, ref events.Ref) (ended events.RunEn
 		}
 		return true, take(ctx, last)
 	}))
-	if errors.Is(err, errStopped) {
+	if errors.Is(err, iterate.ErrStopped) {
 		return ended, nil
 	}
 	return ended, err
@@ -77,7 +78,7 @@ func takeEnd(ended *events.RunEnded) func(context.Context, Record) error {
 	return func(_ context.Context, rec Record) error {
 		if data, ok := rec.Event.Data.(events.RunEnded); ok {
 			*ended = data
-			return errStopped
+			return iterate.ErrStopped
 		}
 		return nil
 	}
@@ -111,7 +112,7 @@ func (r *Runs) Ask(ctx context.Context, ref events.Ref, submit func() error) (en
 	}
 	if msg, _ := queue.take(); msg != nil {
 		err := r.passOn(ctx, msg, takeEnd(&ended), func(context.Context) error { return nil })
-		if errors.Is(err, errStopped) {
+		if errors.Is(err, iterate.ErrStopped) {
 			return ended, nil
 		}
 	}
@@ -122,7 +123,7 @@ func (r *Runs) Ask(ctx context.Context, ref events.Ref, submit func() error) (en
 // event. Chunks are passed on as they come, and a lost one is not recovered.
 func (r *Runs) Watch(ctx context.Context) iter.Seq2[events.Event, error] {
 	last, err := r.streams.end(ctx, RunStream, ">") // Read now, since the caller may begin its loop later.
-	return iterate(func(emit func(events.Event) error) error {
+	return iterate.Over(func(emit func(events.Event) error) error {
 		if err != nil {
 			return err
 		}
@@ -305,7 +306,7 @@ func (r *runReader) catchUpChunks(ctx context.Context) error {
 	return nil
 }
 
-// advance emits an event and moves the cursor past it. It returns [errStopped] after run.ended.
+// advance emits an event and moves the cursor past it. It returns [iterate.ErrStopped] after run.ended.
 func (r *runReader) advance(rec Record) error {
 	if rec.Event.Sequence.Chunk > 0 {
 		r.chunk = rec
@@ -317,7 +318,7 @@ func (r *runReader) advance(rec Record) error {
 		return err
 	}
 	if rec.Event.Type() == events.TypeRunEnded {
-		return errStopped
+		return iterate.ErrStopped
 	}
 	return nil
 }

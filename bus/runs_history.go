@@ -4,6 +4,8 @@ import (
 	"context"
 	"iter"
 	"time"
+
+	"github.com/keel-agents/keel/internal/iterate"
 )
 
 // clockSkew is how far apart the clocks of two streams' leaders are taken to be at most.
@@ -16,7 +18,7 @@ const clockSkew = time.Minute
 // only in the archive come run by run, with [Msg.Sealed] set. So a caller that stops early may go
 // on after the last message that was not sealed, and otherwise after the highest sequence.
 func (r *Runs) History(ctx context.Context, after Msg) iter.Seq2[Msg, error] {
-	return iterate(func(emit func(Msg) error) error {
+	return iterate.Over(func(emit func(Msg) error) error {
 		end, err := r.streams.end(ctx, RunStream, ">")
 		if err != nil {
 			return err
@@ -31,7 +33,7 @@ func (r *Runs) History(ctx context.Context, after Msg) iter.Seq2[Msg, error] {
 
 // AllEvents is all of [Runs.History], decoded. It skips what is corrupt or no part of a log.
 func (r *Runs) AllEvents(ctx context.Context) iter.Seq2[Record, error] {
-	return r.records(ctx, RunStream, iterate(func(emit func(Msg) error) error {
+	return r.records(ctx, RunStream, iterate.Over(func(emit func(Msg) error) error {
 		for msg, err := range r.History(ctx, Msg{}) {
 			void := false
 			if err == nil && !msg.Sealed {

@@ -6,13 +6,14 @@ import (
 	"iter"
 
 	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/iterate"
 )
 
 // FollowPrompt is [Runs.Follow], except for a prompt that joined another run. After its own
 // run.started it yields that run's events, from the run.steered that has the prompt. Their
 // sequences still ascend, and both runs have ended by the time that it yields run.ended.
 func (r *Runs) FollowPrompt(ctx context.Context, run string) iter.Seq2[events.Event, error] {
-	return iterate(func(emit func(events.Event) error) error {
+	return iterate.Over(func(emit func(events.Event) error) error {
 		for e, err := range r.Follow(ctx, run) {
 			if err != nil {
 				return err

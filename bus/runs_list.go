@@ -15,6 +15,7 @@ import (
 	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/iterate"
 	"github.com/keel-agents/keel/internal/naming"
 )
 
@@ -22,7 +23,7 @@ import (
 // matches all. It begins at about the time from, or with the newest if that is zero.
 func (r *Runs) Starts(ctx context.Context, agent, session string, from time.Time) iter.Seq2[Record, error] {
 	filter := logPrefix + "*." + naming.Token(agent) + "." + naming.Token(session) + "." + string(events.TypeRunStarted)
-	return r.records(ctx, RunStream, iterate(func(emit func(Msg) error) error {
+	return r.records(ctx, RunStream, iterate.Over(func(emit func(Msg) error) error {
 		sealed := r.sealedStarts(ctx)
 		if agent != "" && session != "" {
 			sealed = r.sealedStartsOf(ctx, RefOfTokens(naming.Escape(agent), naming.Escape(session), ""))
@@ -51,7 +52,7 @@ func (r *Runs) Starts(ctx context.Context, agent, session string, from time.Time
 
 // sealedStarts yields each run.started in the archive, newest first.
 func (r *Runs) sealedStarts(ctx context.Context) iter.Seq2[Msg, error] {
-	return iterate(func(emit func(Msg) error) error {
+	return iterate.Over(func(emit func(Msg) error) error {
 		for rec, err := range r.archive.newestFirst(ctx, runStarts) {
 			if err != nil {
 				return err
@@ -66,7 +67,7 @@ func (r *Runs) sealedStarts(ctx context.Context) iter.Seq2[Msg, error] {
 
 // sealedStartsOf is [Runs.sealedStarts] for one session.
 func (r *Runs) sealedStartsOf(ctx context.Context, session events.Ref) iter.Seq2[Msg, error] {
-	return iterate(func(emit func(Msg) error) error {
+	return iterate.Over(func(emit func(Msg) error) error {
 		for run, err := range r.SealedIn(ctx, session) {
 			if err != nil {
 				return err
@@ -88,7 +89,7 @@ func (r *Runs) sealedStartsOf(ctx context.Context, session events.Ref) iter.Seq2
 // SealedIn yields the ids of a session's runs whose start has been sealed, newest first. One may
 // come twice, and may have been erased since.
 func (r *Runs) SealedIn(ctx context.Context, session events.Ref) iter.Seq2[string, error] {
-	return iterate(func(emit func(string) error) error {
+	return iterate.Over(func(emit func(string) error) error {
 		for rec, err := range r.archive.recordsOf(ctx, sessionOfRun(session).owner) {
 			if err != nil {
 				return err
@@ -106,7 +107,7 @@ func (r *Runs) SealedIn(ctx context.Context, session events.Ref) iter.Seq2[strin
 // EndsBefore yields each run.ended that was stored before a time, about oldest first. It loads
 // nothing from [Blobs], so an event's data may be missing. It may miss one that is trimmed meanwhile.
 func (r *Runs) EndsBefore(ctx context.Context, before time.Time) iter.Seq2[Record, error] {
-	return iterate(func(emit func(Record) error) error {
+	return iterate.Over(func(emit func(Record) error) error {
 		emitEnd := func(msg Msg) error {
 			rec := Record{Seq: msg.Seq}
 			err := rec.Event.UnmarshalJSON(msg.Data)

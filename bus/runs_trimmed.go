@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/iterate"
 	"github.com/keel-agents/keel/internal/naming"
 )
 
@@ -18,7 +19,7 @@ import (
 //
 // It reads every run that was sealed in that span, whatever the filter.
 func (r *Runs) Trimmed(ctx context.Context, filter string, after Msg, until time.Time) iter.Seq2[Msg, error] {
-	return iterate(func(emit func(Msg) error) error {
+	return iterate.Over(func(emit func(Msg) error) error {
 		info, err := r.streams.Info(ctx, RunStream)
 		if err != nil {
 			return fmt.Errorf("look at the stream %s: %w", RunStream, err)

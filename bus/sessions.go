@@ -15,6 +15,7 @@ import (
 	"github.com/nats-io/nats.go"
 
 	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/iterate"
 	"github.com/keel-agents/keel/internal/naming"
 )
 
@@ -60,7 +61,7 @@ func (a *Archive) sealedUpTo(ctx context.Context) (uint64, error) {
 
 // unsealed leaves out of a read of the bucket the values that have been sealed.
 func (ss *Sessions) unsealed(ctx context.Context, values iter.Seq2[Msg, error]) iter.Seq2[Msg, error] {
-	return iterate(func(emit func(Msg) error) error {
+	return iterate.Over(func(emit func(Msg) error) error {
 		sealed := sync.OnceValues(func() (uint64, error) { return ss.archive.sealedUpTo(ctx) })
 		for msg, err := range values {
 			if err != nil {
@@ -85,7 +86,7 @@ func (ss *Sessions) Get(ctx context.Context, subject string) (Msg, error) {
 
 // List yields the values that match a filter, in the order of their last writes.
 func (ss *Sessions) List(ctx context.Context, filter string) iter.Seq2[Msg, error] {
-	return iterate(func(emit func(Msg) error) error {
+	return iterate.Over(func(emit func(Msg) error) error {
 		var values []Msg
 		seen := map[string]bool{}
 		for _, from := range []iter.Seq2[Msg, error]{ss.unsealed(ctx, ss.streams.Walk(ctx, sessionStream, filter, 0)), ss.archive.backward(ctx, valuesAt(filter))} {
@@ -111,7 +112,7 @@ func (ss *Sessions) List(ctx context.Context, filter string) iter.Seq2[Msg, erro
 // Heads yields the head of each session of an agent, or of all if that is "", the last to change first.
 func (ss *Sessions) Heads(ctx context.Context, agent string) iter.Seq2[Msg, error] {
 	filter := sessionPrefix + naming.Token(agent) + ".*.head"
-	return iterate(func(emit func(Msg) error) error {
+	return iterate.Over(func(emit func(Msg) error) error {
 		listed := map[string]bool{}
 		for head, err := range ss.unsealed(ctx, ss.streams.WalkBack(ctx, sessionStream, filter, time.Time{})) {
 			if err != nil {

@@ -16,6 +16,7 @@ import (
 	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/keel-agents/keel/bus/internal/inproc"
+	"github.com/keel-agents/keel/internal/iterate"
 	"github.com/keel-agents/keel/internal/naming"
 )
 
@@ -68,7 +69,7 @@ func (s *Streams) NextSince(ctx context.Context, stream, filter string, since ti
 // Walk yields the messages that match filter, from after a sequence up to the last that was
 // stored when it began.
 func (s *Streams) Walk(ctx context.Context, stream, filter string, after uint64) iter.Seq2[Msg, error] {
-	return iterate(func(emit func(Msg) error) error {
+	return iterate.Over(func(emit func(Msg) error) error {
 		// The end comes first, because a read past the last match of a wildcard scans the rest of the stream.
 		last, err := s.end(ctx, stream, filter)
 		if err != nil {
@@ -94,7 +95,7 @@ func (s *Streams) Walk(ctx context.Context, stream, filter string, after uint64)
 // WalkBack yields the messages that match filter, newest first. It begins at about the time
 // from, or at the stream's end if that is zero.
 func (s *Streams) WalkBack(ctx context.Context, stream, filter string, from time.Time) iter.Seq2[Msg, error] {
-	return iterate(func(emit func(Msg) error) error {
+	return iterate.Over(func(emit func(Msg) error) error {
 		last, err := Msg{}, ErrNotFound
 		if !from.IsZero() {
 			last, err = s.get(ctx, stream, getRequest{Since: from})
@@ -420,25 +421,6 @@ func (s *Streams) publish(ctx context.Context, msg *nats.Msg, opts ...jetstream.
 	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
 	defer cancel()
 	return s.js.PublishMsg(ctx, msg, opts...)
-}
-
-// errStopped ends a read that has all it wants, or whose caller has left the loop.
-var errStopped = errors.New("the reader stopped")
-
-// iterate makes an iterator of a function that emits values. The function must return any
-// error that emit gives it.
-func iterate[T any](read func(emit func(T) error) error) iter.Seq2[T, error] {
-	return func(yield func(T, error) bool) {
-		err := read(func(value T) error {
-			if !yield(value, nil) {
-				return errStopped
-			}
-			return nil
-		})
-		if err != nil && !errors.Is(err, errStopped) {
-			yield(*new(T), err)
-		}
-	}
 }
 
 func ignoreNotFound(err error) error {

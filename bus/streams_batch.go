@@ -14,6 +14,7 @@ import (
 	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/keel-agents/keel/bus/internal/inproc"
+	"github.com/keel-agents/keel/internal/iterate"
 )
 
 // A stream takes no write while it answers a batched read, so those are small.
@@ -26,7 +27,7 @@ const (
 // many at a time, so it is much cheaper than [Streams.Walk]. On a cluster it may yield a
 // message that was removed a moment ago, since any replica answers.
 func (s *Streams) Scan(ctx context.Context, stream, filter string, after uint64) iter.Seq2[Msg, error] {
-	return iterate(func(emit func(Msg) error) error {
+	return iterate.Over(func(emit func(Msg) error) error {
 		emitAll := func(msgs []Msg) error {
 			for _, msg := range msgs {
 				if err := emit(msg); err != nil {

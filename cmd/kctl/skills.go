@@ -60,7 +60,8 @@ func (a *app) skillsList() *cobra.Command {
 				return err
 			}
 			if query == (skills.Query{}) {
-				return a.printSkills(found, "The runtime has no skills. A skill is a folder with a SKILL.md, by default under ./skills.")
+				err := a.printSkills(found, "The runtime has no skills. A skill is a folder with a SKILL.md, by default under ./skills.")
+				return errors.Join(err, a.printSkillProblems(ctx, client))
 			}
 			return a.printSkills(found, "No skill matches.")
 		}),
@@ -136,6 +137,15 @@ func (a *app) printSkills(found []skills.Skill, none string) error {
 		}
 	}
 	return list[skills.Skill]{columns: []string{"SKILL", "TRIGGER", "TAGS", "DESCRIPTION"}, row: row, none: none}.print(found, a.json)
+}
+
+// printSkillProblems says which skills are broken, since the list lacks them or has an older version.
+func (a *app) printSkillProblems(ctx context.Context, client *keel.Client) error {
+	problems, err := client.SkillProblems(ctx)
+	for _, problem := range problems {
+		fmt.Fprintln(a.console.Log, "broken:", text.Line(problem.Message, 500))
+	}
+	return err
 }
 
 func (a *app) skillsShow() *cobra.Command {

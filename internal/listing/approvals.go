@@ -13,6 +13,7 @@ import (
 	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/events"
 	"github.com/keel-agents/keel/internal/cache"
+	"github.com/keel-agents/keel/internal/iterate"
 )
 
 // Approval is a call that waits for a person's approval, or for an answer.
@@ -49,7 +50,7 @@ var approvalCursor = regexp.MustCompile(`^([0-9a-f]{16}\.[0-9a-f]{16})?$`)
 // oldest prompt first, and then as they were requested. The filter may only say whose the runs are.
 // If run is set, the list has only that run's calls and its sub-agents'.
 func Approvals(ctx context.Context, b *bus.Bus, list Kind, f Filter, run, after string) iter.Seq2[Approval, error] {
-	return iterate(func(emit func(Approval) error) error {
+	return iterate.Over(func(emit func(Approval) error) error {
 		if !approvalCursor.MatchString(after) {
 			return ErrBadCursor
 		}

@@ -15,6 +15,7 @@ import (
 
 	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/iterate"
 )
 
 // Query asks for the runs that have started, from a position on.
@@ -42,7 +43,7 @@ type Listed struct {
 // Runs yields the runs that match a filter, in an order, after a cursor or from the beginning
 // if that is "". If brief, their text is cut as by [Run.Brief].
 func Runs(ctx context.Context, b *bus.Bus, f Filter, sort Sort, cursor string, brief bool) iter.Seq2[Listed, error] {
-	return iterate(func(emit func(Listed) error) error {
+	return iterate.Over(func(emit func(Listed) error) error {
 		l, err := openList(ctx, b, f, cmp.Or(sort, SortNewest), cursor)
 		if err != nil {
 			return err
@@ -278,7 +279,7 @@ func (l *list) ifQueued(ctx context.Context, q bus.Queued) (*Summary, error) {
 
 // started yields what a query asks for from an index, and from the store once no index answers.
 func started(ctx context.Context, b *bus.Bus, q Query) iter.Seq2[Run, error] {
-	return iterate(func(emit func(Run) error) error {
+	return iterate.Over(func(emit func(Run) error) error {
 		index := indexFor(ctx, b, q.Filter)
 		for limit := firstPage; ; limit = min(4*limit, MaxPage) {
 			erasures := b.Runs.Erasures()
@@ -309,21 +310,4 @@ func ignoreErased(err error) error {
 		return nil
 	}
 	return err
-}
-
-var errStopped = errors.New("the reader stopped")
-
-// iterate makes an iterator of a function that emits values, and returns any error that emit gives it.
-func iterate[T any](read func(emit func(T) error) error) iter.Seq2[T, error] {
-	return func(yield func(T, error) bool) {
-		err := read(func(value T) error {
-			if !yield(value, nil) {
-				return errStopped
-			}
-			return nil
-		})
-		if err != nil && !errors.Is(err, errStopped) {
-			yield(*new(T), err)
-		}
-	}
 }

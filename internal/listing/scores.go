@@ -13,6 +13,7 @@ import (
 
 	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/iterate"
 	"github.com/keel-agents/keel/internal/text"
 	"github.com/keel-agents/keel/kv"
 )
@@ -85,7 +86,7 @@ func (t scoreTest) passes(s events.Score) bool {
 
 // scoredStarts yields the run.started of each run whose scores meet a query's conditions, newest first.
 func scoredStarts(ctx context.Context, b *bus.Bus, q Query) iter.Seq2[bus.Record, error] {
-	return iterate(func(emit func(bus.Record) error) error {
+	return iterate.Over(func(emit func(bus.Record) error) error {
 		tests, err := parseScoreTests(q.Filter.Scores)
 		if err != nil {
 			return err

@@ -9,6 +9,7 @@ import (
 
 	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/events"
+	"github.com/keel-agents/keel/internal/iterate"
 )
 
 // storeLag is how long after its own time an event may be stored, with two machines' clocks.
@@ -117,7 +118,7 @@ func seekTime(t time.Time, margin time.Duration) time.Time {
 }
 
 func unendedStarts(ctx context.Context, b *bus.Bus) iter.Seq2[bus.Record, error] {
-	return iterate(func(emit func(bus.Record) error) error {
+	return iterate.Over(func(emit func(bus.Record) error) error {
 		runs, err := b.Runs.Unended(ctx)
 		if err != nil {
 			return err
