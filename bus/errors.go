@@ -86,7 +86,7 @@ func Unready(err error) (unready, fewPeers bool) {
 // WithFix adds the remedy to an error that a limit of the server or the account caused.
 // It returns any other error, and nil, unchanged.
 func WithFix(err error) error {
-	const needs = "Keel needs about 25 streams, and a consumer for each tool and two for each agent"
+	const needs = "Keel needs about 35 streams, and a consumer for each tool and two for each agent"
 	fix := map[jetstream.ErrorCode]string{
 		errNoPeers:     "lower --replicas to the number of servers, start the others, or give them more storage",
 		errServerFull:  "free some space, or raise the server's max_file_store",

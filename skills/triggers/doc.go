@@ -29,10 +29,10 @@
 // # Edits
 //
 // A new subject that does not overlap the old one begins at the edit. Changing it back within 5 minutes
-// brings back the old backlog. A trigger's consumer and batches are deleted 5 minutes after its skill is
-// removed from a running process, or after 7 days in which no process has had the skill. A run that finds its
-// skill missing waits up to 5 minutes for it. A trigger whose record is damaged comes back paused, with its
-// counts at 0.
+// brings back the old backlog. A trigger's consumer is deleted 5 minutes after its skill is removed from a
+// running process, or after 7 days in which no process has had the skill. Its waiting batches stay for a week.
+// A run that finds its skill missing waits up to 5 minutes for it. A trigger whose record is damaged comes
+// back paused, with its counts at 0.
 //
 // A trigger that is saved while the runtime is up gets every later event that a stream stores, or that is
 // sent through Keel. Where no stream holds the subject, Keel's senders first make a request on
