@@ -17,6 +17,15 @@ func isPrivate(stream string) bool {
 	return slices.Contains([]string{KeyStream, "KV_KEEL_MCP", "KV_KEEL_LOGINS"}, stream)
 }
 
+// InboxFor returns a new subject on which to receive a stream's contents, which only workers can
+// overhear if the stream holds credentials.
+func InboxFor(nc *nats.Conn, stream string) string {
+	if isPrivate(stream) {
+		return privatePrefix + rand.Text()
+	}
+	return nc.NewInbox()
+}
+
 // requestPrivately is [nats.Conn.RequestWithContext], with the answer under [privatePrefix].
 func (s *Streams) requestPrivately(ctx context.Context, subject string, body []byte) (*nats.Msg, error) {
 	sub, err := s.nc.SubscribeSync(privatePrefix + rand.Text())

@@ -303,7 +303,7 @@ func replacesValues(config jetstream.StreamConfig) bool {
 // no call for it.
 func writeSnapshot(ctx context.Context, b *bus.Bus, stream string, w io.Writer) (snapshot, error) {
 	nc := b.JetStream().Conn()
-	chunks, err := nc.SubscribeSync(nc.NewInbox())
+	chunks, err := nc.SubscribeSync(bus.InboxFor(nc, stream))
 	if err != nil {
 		return snapshot{}, err
 	}
