@@ -14,9 +14,9 @@ import (
 	"github.com/keel-agents/keel/internal/keeltest"
 )
 
-// compactNow runs a prompt that only compacts, and checks that the run verifies.
-func (r *rig) compactNow(session string) keeltest.Log {
-	log := r.run(keel.Prompt{Session: session, Text: "tidy up", PromptOptions: events.PromptOptions{Compact: true}})
+// compactNow runs a prompt that only compacts the session "s", and checks that the run verifies.
+func (r *rig) compactNow() keeltest.Log {
+	log := r.run(keel.Prompt{Session: "s", Text: "tidy up", PromptOptions: events.PromptOptions{Compact: true}})
 	require.NoError(r.t, loop.Verify(r.record(log[0].Run)))
 	return log
 }
@@ -33,15 +33,15 @@ func TestAPromptCompactsItsSessionAtOnce(t *testing.T) {
 				}
 			})
 			r.start(1, smallWindow("memory: {strategy: "+strategy+"}"), counter(1))
-			assert.Equal(t, events.StatusCompleted, r.compactNow("s").Ended().Status, "an empty session has nothing to compact")
+			assert.Equal(t, events.StatusCompleted, r.compactNow().Ended().Status, "an empty session has nothing to compact")
 			assert.Empty(t, r.model.Requests())
 
 			r.say("s", "one")
 			r.say("s", "two")
-			log := r.compactNow("s")
+			log := r.compactNow()
 			assert.Equal(t, events.StatusCompleted, log.Ended().Status)
 			assert.Len(t, keeltest.All[events.ContextCompacted](log), 1)
-			assert.Empty(t, keeltest.All[events.ContextCompacted](r.compactNow("s")), "nothing is left")
+			assert.Empty(t, keeltest.All[events.ContextCompacted](r.compactNow()), "nothing is left")
 
 			r.say("s", "three")
 			assert.Equal(t, sent, texts(r.lastRequest().Messages))
@@ -64,7 +64,7 @@ func TestARequestedCompactionThatIsRefusedHidesNothing(t *testing.T) {
 	r.start(1, smallWindow(""), counter(1))
 	r.say("s", "one")
 	r.say("s", "two")
-	assert.Equal(t, events.StatusError, r.compactNow("s").Ended().Status)
+	assert.Equal(t, events.StatusError, r.compactNow().Ended().Status)
 	r.say("s", "three")
 	assert.Equal(t, []string{"one", "ok", "two", "ok", "three"}, texts(r.lastRequest().Messages))
 }

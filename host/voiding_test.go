@@ -69,8 +69,8 @@ func TestTheLastCheckNeedsNoProcessWithTriggers(t *testing.T) {
 	r := newRig(t, callsFromPrompt)
 	publish := r.shopStream()
 	all := []tools.Tool{echoTool("refund"), echoTool("look", tools.Idempotent())}
-	start := func(role host.Role) *host.Host {
-		return r.startWith(strings.Replace(voidedAgent, "data.id == args.id", `"data.id == args.?id.orValue(4)"`, 1), host.Options{Tools: all, Roles: []host.Role{role}})
+	start := func(role host.Role) {
+		r.startWith(strings.Replace(voidedAgent, "data.id == args.id", `"data.id == args.?id.orValue(4)"`, 1), host.Options{Tools: all, Roles: []host.Role{role}})
 	}
 	start(host.RoleAgents)
 	var runs []string

@@ -71,7 +71,7 @@ type Progress struct {
 	// Waiting counts the events in its Batches, and NextBatch is when the first open one is due.
 	Waiting   int       `json:"waiting,omitempty"`
 	Batches   int       `json:"batches,omitempty"`
-	NextBatch time.Time `json:"next_batch,omitempty"`
+	NextBatch time.Time `json:"next_batch"`
 	// LastBatch is the prompt's id of the latest batch that has been counted.
 	LastBatch string `json:"last_batch,omitempty"`
 	// BatchAdded is when an edit gave the trigger its batch, until it has dealt with its first event since.

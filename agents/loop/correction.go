@@ -80,7 +80,7 @@ func DecideCorrection(s *State, in Input, answer events.ApprovalResolved) Decisi
 	}
 
 	vars["args"] = final
-	tools := append(others, tool)
+	tools := slices.Concat(others, []events.ToolSpec{tool})
 	for _, t := range tools {
 		request, demanded := in.Agent.approvalFor(t, c.ToolCall, vars, in.Now)
 		if byUser && demanded && !request.Self {

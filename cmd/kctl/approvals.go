@@ -122,7 +122,7 @@ func roughly(d time.Duration) string { return max(d, 0).Round(time.Second).Strin
 func (a *app) approve() *cobra.Command {
 	var arguments string
 	var cmd *cobra.Command
-	approve := func(client *keel.Client, ctx context.Context, run string, v keel.Verdict) error { //nolint:revive // It stands in for a method.
+	approve := func(client *keel.Client, ctx context.Context, run string, v keel.Verdict) error {
 		if cmd.Flags().Changed("arguments") { // An empty value must not approve the call as it is.
 			v.Arguments = append(json.RawMessage{}, arguments...)
 		}

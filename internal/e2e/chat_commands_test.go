@@ -60,7 +60,7 @@ func TestChatCommands(t *testing.T) {
 	chat.ask("one", "big got 1.")
 	chat.ask("/model smal", `did you mean "small"?`)
 	chat.ask("/model nobody/m", `"nobody"`)
-	chat.ask("/modle small", `did you mean "/model"?`)
+	chat.ask("/modl small", `did you mean "/model"?`)
 	chat.ask("/model small", "now small")
 	chat.ask("/etc is full", "small got 3.")
 	chat.ask("/model main/unnamed", "now main/unnamed")

@@ -98,7 +98,7 @@ func (t *trial) judge(ctx context.Context) error {
 	}
 	model := t.judgeModel()
 	j.Model = model.Name()
-	picks := ""
+	var picks [2]string
 	for i, pair := range [][2]*backtest.Run{{before, after}, {after, before}} {
 		reply, err := t.askJudge(ctx, model, i, t.judgeRequest(pair[0], pair[1]))
 		if failure, ok := errors.AsType[judgeFailure](err); ok {
@@ -113,12 +113,12 @@ func (t *trial) judge(ctx context.Context) error {
 		if pick == nil {
 			return nil
 		}
-		picks += strings.ToUpper(pick[1])
+		picks[i] = strings.ToUpper(pick[1])
 	}
 	switch picks {
-	case "BA":
+	case [2]string{"B", "A"}:
 		j.Verdict = backtest.Better
-	case "AB":
+	case [2]string{"A", "B"}:
 		j.Verdict = backtest.Worse
 	default:
 		j.Verdict = backtest.Tie

@@ -153,12 +153,13 @@ func approvalTerms(r events.ApprovalRequested) string {
 	if !r.Expires.IsZero() {
 		terms += ", until " + r.Expires.Local().Format(time.DateTime)
 	}
+	parts := []string{terms}
 	if r.VoidOn != nil {
 		for _, on := range r.VoidOn.Events {
-			terms += ", void on " + text.Line(on.Event, 200)
+			parts = append(parts, "void on "+text.Line(on.Event, 200))
 		}
 	}
-	return terms
+	return strings.Join(parts, ", ")
 }
 
 func pauseLine(e events.Event, c events.ToolCall) string {

@@ -98,7 +98,7 @@ func triggeredRuns(t *testing.T, r *rig, b *tab) {
 func brokenSkills(_ *testing.T, r *rig, b *tab) {
 	r.save("skills/never-good/SKILL.md", "It has no front matter.\n")
 	r.save("skills/house-style/SKILL.md", "---\ntags: [writing]\n---\n")
-	r.save("skills/orphan/SKILL.md", "---\n{description: Has no agent., trigger: {type: event, event: shop.lost, agent: suport}}\n---\nLook.\n")
+	r.save("skills/orphan/SKILL.md", "---\n{description: Has no agent., trigger: {type: event, event: shop.lost, agent: nobody}}\n---\nLook.\n")
 	b.visit("skills")
 	b.see(".notice.bad", "never-good has a fault")
 	b.see(".cards h2", "house-style has a fault")
@@ -108,7 +108,7 @@ func brokenSkills(_ *testing.T, r *rig, b *tab) {
 	b.see(".notice.bad", "SKILL.md")
 
 	b.visit("triggers")
-	b.see("tr:has(.badge.bad)", `no process has the agent "suport"`)
+	b.see("tr:has(.badge.bad)", `no process has the agent "nobody"`)
 	b.see(".notice.bad", "never-good has a fault")
 	b.look("broken-triggers")
 	r.save("skills/orphan/SKILL.md", "---\n{description: Has an agent., trigger: {type: event, event: shop.lost, agent: support}}\n---\nLook.\n")

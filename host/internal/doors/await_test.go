@@ -22,7 +22,7 @@ import (
 
 const promptAndWait = "POST /v1/agents/default/runs?wait=true"
 
-func awaited(t *testing.T, resp *http.Response, status int) gjson.Result {
+func awaited(t *testing.T, resp doortest.Response, status int) gjson.Result {
 	t.Helper()
 	body, err := io.ReadAll(resp.Body)
 	require.NoError(t, err)
@@ -99,7 +99,7 @@ func TestAWaitThatAStopCutsShortNamesItsRun(t *testing.T) {
 	keeltest.Eventually(t, "the model's call", func() bool { return len(r.Model.Requests()) > 0 })
 	r.Restart()
 	keeltest.Receive(t, "the answer", answered)
-	run := awaited(t, answer.Result(), http.StatusAccepted).Get("run").Str
+	run := awaited(t, doortest.Response{StatusCode: answer.Code, Header: answer.Header(), Body: io.NopCloser(answer.Body)}, http.StatusAccepted).Get("run").Str
 	r.Release()
 	assert.Equal(t, "Wait no more.", r.Finish(run).Ended().Output)
 }

@@ -21,8 +21,10 @@ import (
 )
 
 const (
-	// ClientID and ClientSecret are those of the one client that is registered beforehand.
-	ClientID, ClientSecret = "known-client", "known-client-secret"
+	// ClientID is that of the one client that is registered beforehand.
+	ClientID = "known-client"
+	// ClientSecret is that client's.
+	ClientSecret = "known-client-secret"
 	// TokenPrefix begins every access token and refresh token.
 	TokenPrefix = "issued-token-"
 )

@@ -92,7 +92,7 @@ func waitID(t *testing.T, task *a2a.Task) string {
 // view is a stream, and what a client has made of it so far.
 type view struct {
 	t    *testing.T
-	next func() (a2a.Event, error, bool) //nolint:revive // It is what iter.Pull2 returns.
+	next func() (a2a.Event, error, bool)
 	task *a2a.Task
 	// text is the artifact, and notes the text of each status message.
 	text, notes string

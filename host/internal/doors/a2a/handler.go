@@ -90,8 +90,10 @@ func (h *handler) CancelTask(_ context.Context, req *a2a.CancelTaskRequest) (*a2
 	}
 	ending, cancel := context.WithTimeout(h.ctx, cancelWait)
 	defer cancel()
-	for range doors.Follow(ending, h.client, run.Run, run.From) {
-		continue // However this ends, the task says how the run stands.
+	for _, err := range doors.Follow(ending, h.client, run.Run, run.From) {
+		if err != nil {
+			break // The task says how the run stands.
+		}
 	}
 	return h.task(run.Run, nil)
 }

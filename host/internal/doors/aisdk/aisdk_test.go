@@ -135,7 +135,7 @@ func says(chat, text string) string {
 	return fmt.Sprintf(`{"id": %q, "messages": [{"id": "m1", "role": "user", "parts": [{"type": "text", "text": %q}]}]}`, chat, text)
 }
 
-func bodyOf(t *testing.T, resp *http.Response, status int) string {
+func bodyOf(t *testing.T, resp doortest.Response, status int) string {
 	t.Helper()
 	body, err := io.ReadAll(resp.Body)
 	require.NoError(t, err)

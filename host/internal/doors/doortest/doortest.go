@@ -131,9 +131,15 @@ func (r *Rig) Finish(run string) keeltest.Log {
 	return keeltest.Collect(r.t, r.Client.Follow(r.context(), run))
 }
 
+// Response is the answer to [Rig.Send]. Its body is closed when the test ends.
+type Response struct {
+	StatusCode int
+	Header     http.Header
+	Body       io.ReadCloser
+}
+
 // Send makes a request such as "GET /v1/models" with a key, and with headers as names and values.
-// The answer's body is closed when the test ends.
-func (r *Rig) Send(key, request, body string, header ...string) *http.Response {
+func (r *Rig) Send(key, request, body string, header ...string) Response {
 	r.t.Helper()
 	method, path, _ := strings.Cut(request, " ")
 	req, err := http.NewRequestWithContext(r.context(), method, r.URL+path, strings.NewReader(body))
@@ -147,7 +153,7 @@ func (r *Rig) Send(key, request, body string, header ...string) *http.Response {
 	resp, err := http.DefaultClient.Do(req)
 	require.NoError(r.t, err)
 	r.t.Cleanup(func() { _ = resp.Body.Close() })
-	return resp
+	return Response{StatusCode: resp.StatusCode, Header: resp.Header, Body: resp.Body}
 }
 
 // Release lets the model finish its answers to "hang" and "flake". Call it at most once.

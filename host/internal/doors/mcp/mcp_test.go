@@ -291,7 +291,7 @@ func TestAFormThatIsDismissedLeavesItsCallWaiting(t *testing.T) {
 	forms.Wait()
 }
 
-func read(t *testing.T, resp *http.Response) string {
+func read(t *testing.T, resp doortest.Response) string {
 	body, err := io.ReadAll(resp.Body)
 	require.NoError(t, err)
 	return string(body)
@@ -303,7 +303,9 @@ func rpc(t *testing.T, r *doortest.Rig, key, method, name, params string) gjson.
 		"io.modelcontextprotocol/protocolVersion": "2026-07-28",
 		"io.modelcontextprotocol/clientCapabilities": {"extensions": {"io.modelcontextprotocol/tasks": {}}}}}}`,
 		"Accept", "application/json, text/event-stream", "Mcp-Protocol-Version", modern, "Mcp-Method", method, "Mcp-Name", name))
-	return gjson.Parse(body[strings.Index(body, "{"):])
+	_, reply, found := strings.Cut(body, "{")
+	require.True(t, found, body)
+	return gjson.Parse("{" + reply)
 }
 
 func TestTasks(t *testing.T) {
