@@ -36,14 +36,21 @@ func (b *tab) aim(selector, text string) point {
 	return *at
 }
 
-// click clicks again if the page moved the element at the last moment, and so refused.
+// click clicks again if the page moved the element at the last moment, so that the click was refused or missed it.
 func (b *tab) click(selector, text string) {
 	b.t.Helper()
 	keeltest.Eventually(b.t, "a click on "+selector+" to be taken", func() bool {
 		at := b.aim(selector, text)
-		eval[any](b, `window.taken = false; document.addEventListener("click", () => { window.taken = true }, {once: true})`)
+		eval[any](b, `window.taken = false;
+			window.aiming = new AbortController();
+			document.addEventListener("click", (event) => {
+				window.taken = Boolean(`+element(selector, text)+`?.contains(event.target));
+				if (window.taken) return;
+				event.preventDefault();
+				event.stopPropagation();
+			}, {once: true, capture: true, signal: window.aiming.signal})`)
 		b.clickAt(at, time.Now(), 1)
-		return eval[bool](b, "window.taken")
+		return eval[bool](b, "window.aiming?.abort(), window.taken")
 	})
 }
 
