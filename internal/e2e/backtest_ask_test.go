@@ -10,9 +10,9 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strconv"
 	"strings"
 	"sync/atomic"
-	"syscall"
 	"testing"
 	"time"
 
@@ -285,6 +285,23 @@ tools:
 	assert.EqualValues(t, 1, s.calls.Load())
 }
 
+// peakMemory waits for a process to exit, and returns its peak resident set in megabytes, or 0 where there is
+// no /proc. The peak in its rusage would be this process's, which it had before its exec.
+func peakMemory(p *process) (megabytes float64) {
+	for {
+		select {
+		case <-p.exited:
+			return megabytes
+		case <-time.After(20 * time.Millisecond):
+		}
+		status, _ := os.ReadFile(fmt.Sprintf("/proc/%d/status", p.cmd.Process.Pid))
+		if _, line, found := strings.Cut(string(status), "VmHWM:"); found {
+			kilobytes, _ := strconv.ParseFloat(strings.Fields(line)[0], 64)
+			megabytes = kilobytes / 1024
+		}
+	}
+}
+
 // BenchmarkBacktest is kctl backtest with no model, on runs of two steps whose system prompt and
 // approval both change. It reports the runs a second and kctl's peak memory, for a tenth of the runs and for all.
 func BenchmarkBacktest(b *testing.B) {
@@ -307,9 +324,9 @@ func BenchmarkBacktest(b *testing.B) {
 	measure := func(count int, args ...string) (perSecond, megabytes float64) {
 		began := time.Now()
 		p := s.spawn("kctl", append([]string{"backtest", "--config", "new.yaml"}, args...)...)
-		<-p.exited
+		megabytes = peakMemory(p)
 		require.Contains(b, p.stdout.String(), fmt.Sprintf("%d runs: 0 same, %[1]d changed", count))
-		return float64(count) / time.Since(began).Seconds(), float64(p.cmd.ProcessState.SysUsage().(*syscall.Rusage).Maxrss) / 1024
+		return float64(count) / time.Since(began).Seconds(), megabytes
 	}
 	for b.Loop() {
 		_, few := measure(runs/10, "--label", "tenth=0")
