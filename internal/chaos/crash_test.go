@@ -67,21 +67,8 @@ func crash(t *testing.T, runtime string, s scenario, at crashPoint) (u *users, w
 	wire := tr.crashProxy(strings.TrimPrefix(server.URL, "nats://"), at)
 	victim, successor := tr.worker("victim", "--nats", wire.address), tr.worker("successor", "--nats", server.URL)
 	victim.start()
-	wire.armed.Store(true)
-
-	over := make(chan struct{})
-	var replacing sync.WaitGroup
-	replacing.Go(func() {
-		select {
-		case <-wire.tripped:
-			crashed = true
-			victim.stop(syscall.SIGKILL)
-			successor.start()
-		case <-over:
-		}
-	})
-	defer replacing.Wait()
-	defer close(over)
+	disarm := wire.arm(victim, successor)
+	defer func() { crashed = disarm() }()
 	u.play(p, 0, func() {})
 	runs := u.judge(p)
 	u.judgeLists(runs)
@@ -186,6 +173,28 @@ type crashProxy struct {
 	mu     sync.Mutex
 	counts map[string]int
 	seen   []string
+}
+
+// arm has the victim killed at the proxy's point, and its successor started. disarm waits until
+// any such replacement is over, and reports whether there was one.
+func (w *crashProxy) arm(victim, successor *process) (disarm func() (crashed bool)) {
+	w.armed.Store(true)
+	over, crashed := make(chan struct{}), false
+	var replacing sync.WaitGroup
+	replacing.Go(func() {
+		select {
+		case <-w.tripped:
+			crashed = true
+			victim.stop(syscall.SIGKILL)
+			successor.start()
+		case <-over:
+		}
+	})
+	return func() bool {
+		close(over)
+		replacing.Wait()
+		return crashed
+	}
 }
 
 func (tr *trial) crashProxy(server string, at crashPoint) *crashProxy {

@@ -10,7 +10,6 @@ import (
 	"os"
 	"strings"
 	"sync"
-	"syscall"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -59,20 +58,7 @@ func crashWithHooks(t *testing.T, at crashPoint) []string {
 	require.NoError(t, err)
 	victim, successor := tr.process("victim", "Keel is ready", self, hookedWorker, wire.address), tr.process("successor", "Keel is ready", self, hookedWorker, server.URL)
 	victim.start()
-	wire.armed.Store(true)
-
-	over := make(chan struct{})
-	var replacing sync.WaitGroup
-	replacing.Go(func() {
-		select {
-		case <-wire.tripped:
-			victim.stop(syscall.SIGKILL)
-			successor.start()
-		case <-over:
-		}
-	})
-	defer replacing.Wait()
-	defer close(over)
+	defer wire.arm(victim, successor)()
 
 	var outputs []string
 	ctx := keeltest.Context(t)

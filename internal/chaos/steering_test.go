@@ -15,7 +15,6 @@ import (
 	"strings"
 	"sync"
 	"sync/atomic"
-	"syscall"
 	"testing"
 	"time"
 
@@ -149,20 +148,7 @@ func crashAtDesk(t *testing.T, at crashPoint) []string {
 	wire := tr.crashProxy(strings.TrimPrefix(server.URL, "nats://"), at)
 	victim, successor := tr.worker("victim", "--nats", wire.address), tr.worker("successor", "--nats", server.URL)
 	victim.start()
-	wire.armed.Store(true)
-
-	over := make(chan struct{})
-	var replacing sync.WaitGroup
-	replacing.Go(func() {
-		select {
-		case <-wire.tripped:
-			victim.stop(syscall.SIGKILL)
-			successor.start()
-		case <-over:
-		}
-	})
-	defer replacing.Wait()
-	defer close(over)
+	defer wire.arm(victim, successor)()
 	d.play(keeltest.Context(t), "a")
 	d.judge()
 	return wire.list()
