@@ -53,7 +53,7 @@ func (a *Archive) renumberStreams(ctx context.Context) error {
 	for stream, sealed := range done.Streams {
 		info, err := a.streams.Info(ctx, stream)
 		if err == nil && info.State.LastSeq < sealed.UpTo {
-			err = a.streams.Purge(ctx, stream, "", sealed.Highest+1)
+			err = a.streams.renumber(ctx, stream, sealed.Highest+1)
 		}
 		if err != nil {
 			return fmt.Errorf("number the stream %s past the archive: %w", stream, err)

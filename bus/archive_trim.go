@@ -18,8 +18,8 @@ var sealedStreams = []string{RunStream, sessionStream}
 
 // trim removes from the streams what a checkpoint from before a time has sealed.
 //
-// It only ever purges up to a sequence. A purge by subject has each consumer count its
-// backlog again while writes wait, and leaves tombstones behind.
+// It only ever purges up to a sequence. A purge for each run would have each consumer count its
+// backlog again while writes wait, and leave tombstones behind.
 func (s *Sealer) trim(ctx context.Context, done checkpoint, settled time.Time, policy SealPolicy) error {
 	newest := s.settled
 	if n := len(s.settling); n > 0 {
@@ -79,7 +79,7 @@ func (s *Sealer) trimStream(ctx context.Context, stream string, policy SealPolic
 	if info.State.FirstSeq > upTo {
 		return nil
 	}
-	if err := a.streams.Purge(ctx, stream, "", upTo+1); err != nil {
+	if err := a.streams.trim(ctx, stream, upTo+1); err != nil {
 		return err
 	}
 	a.streams.embedded.Sealed().SetTrimmed(stream, upTo)

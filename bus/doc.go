@@ -125,7 +125,7 @@
 //
 // A reader looks in the stream and then in the archive, so it misses nothing. Messages keep their sequences and
 // times. Each write is a compare-and-set, so a pass may be killed anywhere, and two sealers only waste work. The
-// purge is always up to a sequence: one by subject has each consumer count its backlog again while writes wait.
+// purge is always up to a sequence: one for each run has each consumer count its backlog again while writes wait.
 //
 //   - No message is sealed, and no checkpoint trimmed up to, until it has had time to be flushed. Streams are
 //     flushed apart, so a power cut could keep the purge and lose the record.

@@ -317,12 +317,7 @@ func (in *Inbox) PurgeUpTo(ctx context.Context, seq uint64) error {
 	if seq == 0 {
 		return nil
 	}
-	// The last goes by itself. To purge all of a stream, the server replaces its folder, and a
-	// crash in the middle would start its sequences again.
-	if err := in.streams.Purge(ctx, PromptStream, "", seq); err != nil {
-		return err
-	}
-	return in.Remove(ctx, seq)
+	return in.streams.trim(ctx, PromptStream, seq+1)
 }
 
 // EraseUpTo removes the prompts of ref's session up to and including a sequence, oldest first.

@@ -1,7 +1,6 @@
 package bus
 
 import (
-	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -162,27 +161,6 @@ func (s *Streams) AwaitLeader(ctx context.Context, name string, seq uint64) erro
 			return ErrBehind
 		}
 	}
-}
-
-// Purge removes the messages that match filter and come before a sequence, or all that match
-// if before is 0. A missing stream is no error.
-func (s *Streams) Purge(ctx context.Context, stream, filter string, before uint64) error {
-	_, err := s.call(ctx, "STREAM.PURGE."+stream, fmt.Appendf(nil, `{"filter":%q,"seq":%d}`, filter, before))
-	if err != nil && errorCode(err) != jetstream.JSErrCodeStreamNotFound {
-		return fmt.Errorf("purge %s: %w", stream, err)
-	}
-	return nil
-}
-
-// delete removes the message at a sequence, if it is still there.
-func (s *Streams) delete(ctx context.Context, stream string, seq uint64) error {
-	_, err := s.call(ctx, "STREAM.MSG.DELETE."+stream, fmt.Appendf(nil, `{"seq":%d,"no_erase":true}`, seq))
-	if hasType[*jetstream.APIError](err) {
-		// The server has several ways to say that another worker came first, so look.
-		_, readErr := s.get(ctx, stream, getRequest{Seq: seq})
-		err = cmp.Or(readErr, err)
-	}
-	return ignoreNotFound(err)
 }
 
 // Info returns a stream's settings and state, or [jetstream.ErrStreamNotFound].

@@ -110,7 +110,7 @@ func Trim(ctx context.Context, b *bus.Bus, before time.Time, keep Keep) error {
 		if done < max(info.State.FirstSeq, 1) {
 			continue
 		}
-		if err := stream.Purge(ctx, jetstream.WithPurgeSubject(subject), jetstream.WithPurgeSequence(done+1)); err != nil {
+		if err := b.Streams.Purge(ctx, bus.EventStream, subject, done+1); err != nil {
 			return fmt.Errorf("trim %s: %w", bus.EventStream, err)
 		}
 	}

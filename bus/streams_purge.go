@@ -1,0 +1,81 @@
+package bus
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/nats-io/nats.go/jetstream"
+)
+
+// Purge removes the messages that match filter and come before a sequence, or all that match
+// if before is 0. The filter ">" trims the whole stream. A missing stream is no error.
+func (s *Streams) Purge(ctx context.Context, stream, filter string, before uint64) error {
+	if filter == ">" {
+		return s.trim(ctx, stream, before)
+	}
+	return s.purge(ctx, stream, filter, before)
+}
+
+// trim works round a fault of nats-server before 2.15.4. If a purge with no filter ends in the
+// stream's last block, and all that followed there was deleted, the server goes on counting the
+// purged messages. A later such purge then drops live ones. A purge by subject is sound, but reads
+// every block, so it is used only where few messages would be left.
+//
+// That also keeps the server from purging all of a stream, for which it replaces the stream's
+// folder. A crash in the middle would start the sequences again.
+func (s *Streams) trim(ctx context.Context, stream string, before uint64) error {
+	info, err := s.Info(ctx, stream)
+	if errors.Is(err, jetstream.ErrStreamNotFound) {
+		return nil
+	}
+	if err != nil {
+		return fmt.Errorf("look at the stream %s: %w", stream, err)
+	}
+	before = cmp.Or(before, info.State.LastSeq+1)
+	if before <= max(info.State.FirstSeq, 1) {
+		return nil
+	}
+	if s.leavesPlenty(info.State, before) {
+		return s.purge(ctx, stream, "", before)
+	}
+	if stream == EventStream { // No other has a subject of one token.
+		if err := s.purge(ctx, stream, "*", before); err != nil {
+			return err
+		}
+	}
+	return s.purge(ctx, stream, "*.>", before)
+}
+
+// leavesPlenty reports whether a stream has more from a sequence on than fits a block, or than
+// others could delete while one request is on its way.
+func (s *Streams) leavesPlenty(state jetstream.StreamState, from uint64) bool {
+	const messages, bytes = 1000, 16 << 20
+	atMostRemoved := from - state.FirstSeq
+	return state.Msgs > atMostRemoved+messages || state.Bytes > atMostRemoved*uint64(s.nc.MaxPayload())+bytes
+}
+
+// renumber empties a stream, and has its next message get a sequence that is past its last.
+func (s *Streams) renumber(ctx context.Context, stream string, next uint64) error {
+	return s.purge(ctx, stream, "", next)
+}
+
+func (s *Streams) purge(ctx context.Context, stream, filter string, before uint64) error {
+	_, err := s.call(ctx, "STREAM.PURGE."+stream, fmt.Appendf(nil, `{"filter":%q,"seq":%d}`, filter, before))
+	if err != nil && errorCode(err) != jetstream.JSErrCodeStreamNotFound {
+		return fmt.Errorf("purge %s: %w", stream, err)
+	}
+	return nil
+}
+
+// delete removes the message at a sequence, if it is still there.
+func (s *Streams) delete(ctx context.Context, stream string, seq uint64) error {
+	_, err := s.call(ctx, "STREAM.MSG.DELETE."+stream, fmt.Appendf(nil, `{"seq":%d,"no_erase":true}`, seq))
+	if hasType[*jetstream.APIError](err) {
+		// The server has several ways to say that another worker came first, so look.
+		_, readErr := s.get(ctx, stream, getRequest{Seq: seq})
+		err = cmp.Or(readErr, err)
+	}
+	return ignoreNotFound(err)
+}
