@@ -178,7 +178,8 @@ func (s *Streams) Swap(ctx context.Context, stream string, msg *nats.Msg, after 
 // the sequence of its last message, and otherwise 0.
 func (s *Streams) commit(stream string, w inproc.Write) (last uint64, err error) {
 	if stream == PromptStream && s.embedded != nil {
-		s.embedded.Admit(w.Size())
+		sent := s.embedded.Admit(w.Size())
+		defer sent()
 	}
 	if c := s.embedded.Committer(stream); c != nil {
 		return c.Commit(w)

@@ -169,11 +169,12 @@ type capacityWatcher struct {
 
 // admit checks at once if some more bytes would overrun the embedded server's disk. Senders
 // can fill a small disk between two regular checks.
-func (w *capacityWatcher) admit(bytes int64) {
-	need, open := w.forecast.add(bytes, time.Now())
+func (w *capacityWatcher) admit(bytes int64) (sent func()) {
+	need, open := w.forecast.begin(bytes)
 	if open && need > w.embedded.Disk.Spare() {
 		w.check(false)
 	}
+	return func() { w.forecast.end(bytes) }
 }
 
 // check opens or closes the inbox, and returns how soon to check again.
@@ -195,10 +196,13 @@ func (w *capacityWatcher) check(first bool) time.Duration {
 		w.stopRefusing()
 	}
 	w.forecast.setOpen(!usage.Refusing)
-	if !usage.Refusing && (usage.Limit == 0 || usage.Limit-usage.Used > ample) {
-		return 5 * time.Second
+	switch {
+	case usage.Refusing, usage.Limit > 0 && usage.Limit-usage.Used <= ample:
+		return 200 * time.Millisecond
+	case w.embedded != nil:
+		return time.Second // Between checks the forecast only grows.
 	}
-	return 200 * time.Millisecond
+	return 5 * time.Second
 }
 
 // openOrClose reports whether the inbox is closed afterwards. A process that knows of no limit,
@@ -266,66 +270,5 @@ func (w *capacityWatcher) stopRefusing() {
 	if w.refusal != nil {
 		_ = w.refusal.Unsubscribe() // It fails only if the connection is gone.
 		w.refusal = nil
-	}
-}
-
-// What a prompt's run is expected to store.
-const (
-	// promptCopies covers the inbox, the log, the session's turn, and an answer as long.
-	promptCopies = 5
-	runOverhead  = 8 << 10
-	// leastSpare is for the runs whose answers are longer than that.
-	leastSpare = 1 << 20
-)
-
-// arrivalWindow is how long bytes that were sent may take to show in the inbox.
-const arrivalWindow = 250 * time.Millisecond
-
-// forecast estimates the bytes that the runs of accepted prompts have yet to store.
-type forecast struct {
-	mu   sync.Mutex
-	open bool
-	// stored is for the prompts in the inbox, and the runs that have outlasted theirs.
-	stored int64
-	// arriving is the bytes sent in the window that began at since, and in the one before it.
-	arriving [2]int64
-	since    time.Time
-}
-
-// add counts bytes on their way, unless the inbox is closed to them.
-func (f *forecast) add(bytes int64, now time.Time) (need int64, open bool) {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	f.advance(now)
-	if f.open {
-		f.arriving[0] += bytes
-	}
-	return f.need(), f.open
-}
-
-func (f *forecast) setStored(inbox jetstream.StreamState, longRuns uint64, now time.Time) (need int64) {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	f.advance(now)
-	f.stored = int64(inbox.Bytes)*promptCopies + int64(inbox.Msgs+longRuns)*runOverhead
-	return f.need()
-}
-
-func (f *forecast) setOpen(open bool) {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	f.open = open
-}
-
-func (f *forecast) need() int64 {
-	return leastSpare + f.stored + (f.arriving[0]+f.arriving[1])*promptCopies
-}
-
-func (f *forecast) advance(now time.Time) {
-	switch age := now.Sub(f.since); {
-	case age >= 2*arrivalWindow:
-		f.arriving, f.since = [2]int64{}, now
-	case age >= arrivalWindow:
-		f.arriving, f.since = [2]int64{0, f.arriving[0]}, now
 	}
 }

@@ -110,21 +110,27 @@ func (l *listener) relay(ctx context.Context, client net.Conn) {
 	l.relays.Go(func() {
 		// The client's side stays open, so that it gets the error for which the server has hung up.
 		defer server.Close()
-		pump(server, client, l.server.link.Admit)
+		pump(client, func(p []byte) (int, error) {
+			sent := l.server.link.Admit(len(p))
+			defer sent()
+			return server.Write(p)
+		})
 	})
-	pump(client, server, func(int) { _ = client.SetWriteDeadline(time.Now().Add(writeTimeout)) })
+	pump(server, func(p []byte) (int, error) {
+		_ = client.SetWriteDeadline(time.Now().Add(writeTimeout))
+		return client.Write(p)
+	})
 }
 
-// pump copies until either side fails, and tells before of the size of each write.
-func pump(to, from net.Conn, before func(bytes int)) {
+// pump passes what it reads to write, until either fails.
+func pump(from net.Conn, write func([]byte) (int, error)) {
 	buf := make([]byte, relayBuffer)
 	for {
 		n, err := from.Read(buf)
 		if err != nil {
 			return
 		}
-		before(n)
-		if _, err := to.Write(buf[:n]); err != nil {
+		if _, err := write(buf[:n]); err != nil {
 			return
 		}
 	}

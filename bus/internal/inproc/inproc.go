@@ -31,7 +31,7 @@ type Link struct {
 
 	// committers is by stream, and nil until group commit is enabled.
 	committers atomic.Pointer[map[string]*Committer]
-	admit      atomic.Pointer[func(bytes int64)]
+	admit      atomic.Pointer[func(bytes int64) (sent func())]
 	sealed     Sealed
 }
 
@@ -48,14 +48,15 @@ type Disk interface {
 }
 
 // OnAdmit sets the function that [Link.Admit] calls.
-func (l *Link) OnAdmit(admit func(bytes int64)) { l.admit.Store(&admit) }
+func (l *Link) OnAdmit(admit func(bytes int64) (sent func())) { l.admit.Store(&admit) }
 
 // Admit is called before bytes that may be prompts are sent to the server. If the disk has
-// no room for their runs, it returns once the inbox is closed.
-func (l *Link) Admit(bytes int) {
+// no room for their runs, it returns once the inbox is closed. Call sent when their write returns.
+func (l *Link) Admit(bytes int) (sent func()) {
 	if admit := l.admit.Load(); admit != nil {
-		(*admit)(int64(bytes))
+		return (*admit)(int64(bytes))
 	}
+	return func() {}
 }
 
 // EnableGroupCommit gives each stream in conns a [Committer] on its connection, which
