@@ -254,7 +254,7 @@ func TestDeletesGoThroughAfterAWriteUnderWayFindsTheDiskFull(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			onSmallDisk(t, "size=128m", func(d *smallDisk) {
 				d.start()
-				sessions := d.store(12 * megabyte)
+				sessions := d.store(16 * megabyte) // Enough to fill a block. A stream's newest gives nothing back.
 				d.stop()
 				d.start() // A start may draw on the reserve, and so may a purge. Neither must hand it to the filler.
 				bucket, err := d.js.Stream(d.ctx, "KV_KEEL_SESSIONS")
