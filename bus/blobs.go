@@ -3,8 +3,6 @@ package bus
 import (
 	"context"
 	"crypto/sha256"
-	"encoding/base64"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"slices"
@@ -41,15 +39,9 @@ type Blobs struct {
 func (bs *Blobs) Put(ctx context.Context, owner events.Ref, data []byte) (string, error) {
 	ctx, cancel := context.WithTimeout(ctx, blobTimeout)
 	defer cancel()
-	store, err := bs.open(ctx)
-	if err != nil {
-		return "", err
-	}
 	name := fmt.Sprintf("%s%x", blobFolder(owner), sha256.Sum256(data))
-	if _, err := store.GetInfo(ctx, name); err != nil {
-		if _, err := store.PutBytes(ctx, name, data); err != nil {
-			return "", fmt.Errorf("store a payload of %d bytes: %w", len(data), err)
-		}
+	if err := bs.create(ctx, name, data); err != nil {
+		return "", fmt.Errorf("store a payload of %d bytes: %w", len(data), err)
 	}
 	return blobRefPrefix + name, nil
 }
@@ -64,8 +56,7 @@ func (bs *Blobs) Get(ctx context.Context, ref string) ([]byte, error) {
 		return nil, err
 	}
 	name := strings.TrimPrefix(ref, blobRefPrefix)
-	// A read can fail for a while: the object store reads from any replica, which may be behind,
-	// and a worker that stores the same payload again purges the chunks that a read is waiting for.
+	// A read can fail for a while, since the object store reads from any replica, which may be behind.
 	for pause, timeout := 10*time.Millisecond, time.Second; ; pause, timeout = 2*pause, 2*timeout {
 		attempt, endAttempt := context.WithTimeout(ctx, timeout)
 		data, err := store.GetBytes(attempt, name)
@@ -90,32 +81,24 @@ func (bs *Blobs) lost(ctx context.Context, name string, failure error) bool {
 	if !errors.Is(failure, jetstream.ErrObjectNotFound) {
 		return errors.Is(failure, jetstream.ErrDigestMismatch) || errors.Is(failure, jetstream.ErrBadObjectMeta) || name == ""
 	}
-	msg, err := bs.streams.Last(ctx, "OBJ_"+blobBucket, "$O."+blobBucket+".M."+base64.URLEncoding.EncodeToString([]byte(name)))
-	if err != nil {
-		return errors.Is(err, ErrNotFound)
-	}
-	var info jetstream.ObjectInfo
-	err = json.Unmarshal(msg.Data, &info)
-	return err != nil || info.Deleted
+	_, exists, err := bs.lookUp(ctx, name)
+	return err == nil && !exists
 }
 
 // List returns the names of the payloads of runs, or of whole sessions where Run is empty.
 func (bs *Blobs) List(ctx context.Context, owners ...events.Ref) (names []string, err error) {
 	ctx, cancel := context.WithTimeout(ctx, blobTimeout)
 	defer cancel()
-	store, err := bs.open(ctx)
+	objects, err := bs.objects(ctx)
 	if err != nil {
 		return nil, err
 	}
-	objects, err := store.List(ctx)
-	if err != nil && !errors.Is(err, jetstream.ErrNoObjectsFound) {
-		return nil, fmt.Errorf("list payloads: %w", err)
-	}
-	for _, object := range objects {
-		if slices.ContainsFunc(owners, func(owner events.Ref) bool { return strings.HasPrefix(object.Name, blobFolder(owner)) }) {
-			names = append(names, object.Name)
+	for name := range objects {
+		if slices.ContainsFunc(owners, func(owner events.Ref) bool { return strings.HasPrefix(name, blobFolder(owner)) }) {
+			names = append(names, name)
 		}
 	}
+	slices.Sort(names)
 	return names, nil
 }
 

@@ -40,3 +40,8 @@ func (b *Bus) KnownPages() (known int) {
 	}
 	return known
 }
+
+// RemoveUnfinishedAfter is [Blobs.RemoveUnfinished] with another age.
+func (bs *Blobs) RemoveUnfinishedAfter(ctx context.Context, age time.Duration) error {
+	return bs.removeUnfinished(ctx, age)
+}

@@ -6,9 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"strings"
-	"time"
-
-	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/keel-agents/keel/bus/internal/inproc"
 	"github.com/keel-agents/keel/events"
@@ -220,46 +217,6 @@ func (h *Holdings) RemoveRest(ctx context.Context) error {
 		}
 		if err != nil && !errors.Is(err, ErrNoStreams) {
 			return fmt.Errorf("erase a message of %s: %w", msg.stream, err)
-		}
-	}
-	return nil
-}
-
-// RemoveUnfinished removes the pieces of payloads whose [Blobs.Put] was killed, and which so have
-// no name. It leaves those that may still be being written.
-func (bs *Blobs) RemoveUnfinished(ctx context.Context) error {
-	const stream, piecePrefix = "OBJ_" + blobBucket, "$O." + blobBucket + ".C."
-	began := time.Now()
-	store, err := bs.open(ctx)
-	if err != nil {
-		return err
-	}
-	handle, err := bs.streams.js.Stream(ctx, stream)
-	if err != nil {
-		return err
-	}
-	info, err := handle.Info(ctx, jetstream.WithSubjectFilter(piecePrefix+">"))
-	if err != nil {
-		return err
-	}
-	named := map[string]bool{}
-	objects, err := store.List(ctx)
-	if err != nil && !errors.Is(err, jetstream.ErrNoObjectsFound) {
-		return fmt.Errorf("list payloads: %w", err)
-	}
-	for _, object := range objects {
-		named[piecePrefix+object.NUID] = true
-	}
-	for subject := range info.State.Subjects {
-		if named[subject] {
-			continue
-		}
-		last, err := bs.streams.Last(ctx, stream, subject)
-		if err == nil && began.Sub(last.Time) > blobTimeout {
-			err = bs.streams.Purge(ctx, stream, subject, 0)
-		}
-		if err != nil && !errors.Is(err, ErrNotFound) {
-			return err
 		}
 	}
 	return nil

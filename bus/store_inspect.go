@@ -65,7 +65,7 @@ func (st *Store) Inspect(ctx context.Context, replicas int) ([]Misconfiguration,
 		volume, _ := VolumeNumber(name)
 		wanted = append(wanted, volumeConfig(volume, replicas))
 	}
-	for _, name := range []string{"OBJ_" + blobBucket, sessionStream, "KV_KEEL_SPECS", "KV_KEEL_TRIGGERS", "KV_KEEL_WAITS", BatchStream} {
+	for _, name := range []string{blobStream, sessionStream, "KV_KEEL_SPECS", "KV_KEEL_TRIGGERS", "KV_KEEL_WAITS", BatchStream} {
 		wanted = append(wanted, jetstream.StreamConfig{Name: name, Replicas: replicas})
 	}
 	var found []Misconfiguration

@@ -58,8 +58,8 @@ func (h *Host) pruneLoop(ctx context.Context) {
 	}
 }
 
-// orphanLoop removes the pieces of payloads that have no name, until ctx ends. A kill leaves them, and so
-// do two workers that store the same payload at once. No delete can find them, and they hold users' text.
+// orphanLoop removes the chunks of payloads that have no name, until ctx ends. A kill leaves them.
+// No delete can find them, and they hold users' text.
 func (h *Host) orphanLoop(ctx context.Context) {
 	const every = 10 * time.Minute
 	for {
