@@ -21,7 +21,7 @@ func (s *Streams) Purge(ctx context.Context, stream, filter string, before uint6
 // trim works round a fault of nats-server before 2.15.4. If a purge with no filter ends in the
 // stream's last block, and all that followed there was deleted, the server goes on counting the
 // purged messages. A later such purge then drops live ones. A purge by subject is sound, but reads
-// every block, so it is used only where few messages would be left.
+// every block, so it is used only for what comes close to the stream's end.
 //
 // That also keeps the server from purging all of a stream, for which it replaces the stream's
 // folder. A crash in the middle would start the sequences again.
@@ -37,8 +37,10 @@ func (s *Streams) trim(ctx context.Context, stream string, before uint64) error 
 	if before <= max(info.State.FirstSeq, 1) {
 		return nil
 	}
-	if s.leavesPlenty(info.State, before) {
-		return s.purge(ctx, stream, "", before)
+	if bulk := s.leavingPlenty(info.State, before); bulk > info.State.FirstSeq {
+		if err := s.purge(ctx, stream, "", bulk); err != nil || bulk == before {
+			return err
+		}
 	}
 	if stream == EventStream { // No other has a subject of one token.
 		if err := s.purge(ctx, stream, "*", before); err != nil {
@@ -48,12 +50,13 @@ func (s *Streams) trim(ctx context.Context, stream string, before uint64) error 
 	return s.purge(ctx, stream, "*.>", before)
 }
 
-// leavesPlenty reports whether a stream has more from a sequence on than fits a block, or than
-// others could delete while one request is on its way.
-func (s *Streams) leavesPlenty(state jetstream.StreamState, from uint64) bool {
+// leavingPlenty returns the highest sequence up to before from which on a stream is sure to have more
+// than fits a block, or than others could delete while one request is on its way. That may be its first.
+func (s *Streams) leavingPlenty(state jetstream.StreamState, before uint64) uint64 {
 	const messages, bytes = 1000, 16 << 20
-	atMostRemoved := from - state.FirstSeq
-	return state.Msgs > atMostRemoved+messages || state.Bytes > atMostRemoved*uint64(s.nc.MaxPayload())+bytes
+	byCount := max(state.Msgs, messages) - messages
+	bySize := (max(state.Bytes, bytes) - bytes) / uint64(max(s.nc.MaxPayload(), 1))
+	return min(before, state.FirstSeq+max(byCount, bySize))
 }
 
 // renumber empties a stream, and has its next message get a sequence that is past its last.
