@@ -121,7 +121,7 @@ func TestARemovedSafeguardOfSealingIsCaught(t *testing.T) {
 		replacement: `$0; if after == 0 && sel.stream == RunStream { msg.Header.Set(followsHeader, "999999"); return write(0) }`,
 	}, undisturbed}, {mutant{
 		name: "the trimming", file: "bus/archive_trim.go", violates: unsealed,
-		safeguard: literal(`a.streams.Purge(ctx, stream, "", upTo+1)`), replacement: `errors.New("no")`,
+		safeguard: literal(`a.streams.trim(ctx, stream, upTo+1)`), replacement: `errors.New("no")`,
 	}, func(t *testing.T, runtime string) *users { return crashInMigration(t, runtime, somePagesWritten) }}, {mutant{
 		name: "the wait for consumers", file: "bus/archive_trim.go", violates: missed,
 		safeguard: literal(`upTo = min(upTo, Watermark(c))`), replacement: `if c.Name != "auditor" { $0 }`,
