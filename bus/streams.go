@@ -306,9 +306,21 @@ type getRequest struct {
 	MaxBytes int `json:"max_bytes,omitempty"`
 }
 
-// get asks the stream's leader. nats.go asks any replica where the stream allows
-// it, and a replica can be behind a write that was already acknowledged.
+// get is [Streams.askLeader], and asks again if a restart of the embedded server has lost the answer.
 func (s *Streams) get(ctx context.Context, stream string, req getRequest) (Msg, error) {
+	for {
+		attempt, done := s.embedded.WhileConnected(ctx)
+		msg, err := s.askLeader(attempt, stream, req)
+		done()
+		if err == nil || !errors.Is(context.Cause(attempt), inproc.ErrDisconnected) {
+			return msg, err
+		}
+	}
+}
+
+// askLeader reads one message. nats.go asks any replica where the stream allows
+// it, and a replica can be behind a write that was already acknowledged.
+func (s *Streams) askLeader(ctx context.Context, stream string, req getRequest) (Msg, error) {
 	body, err := json.Marshal(req)
 	if err != nil {
 		return Msg{}, err

@@ -7,6 +7,8 @@ import (
 	"net"
 	"sync"
 	"time"
+
+	"github.com/nats-io/nats-server/v2/server"
 )
 
 // conn is the client's end of a connection to the server. The server has no hooks around
@@ -14,17 +16,20 @@ import (
 type conn struct {
 	net.Conn
 	server *Server
+	// peer is the NATS server at the other end, which a restart replaces.
+	peer *server.Server
 }
 
 // connector makes a [conn] for each client.
 type connector struct{ server *Server }
 
 func (c connector) InProcessConn() (net.Conn, error) {
-	pipe, err := c.server.nats.Load().InProcessConn()
+	peer := c.server.nats.Load()
+	pipe, err := peer.InProcessConn()
 	if err != nil {
 		return nil, err
 	}
-	return conn{pipe, c.server}, nil
+	return conn{pipe, c.server, peer}, nil
 }
 
 // Read holds back what the server sends until the files that it has created can survive a power cut.
@@ -44,6 +49,14 @@ func (c conn) Read(p []byte) (int, error) {
 func (c conn) Write(p []byte) (int, error) {
 	c.server.disk.prepareWrite(p)
 	return c.Conn.Write(p)
+}
+
+// Close also tells this process's readers if a restart has lost their replies.
+func (c conn) Close() error {
+	if c.peer == c.server.stopped.Load() {
+		c.server.link.Disconnected()
+	}
+	return c.Conn.Close()
 }
 
 const (
@@ -102,21 +115,21 @@ func (l *listener) accept(ctx context.Context) {
 func (l *listener) relay(ctx context.Context, client net.Conn) {
 	defer client.Close()
 	defer context.AfterFunc(ctx, func() { _ = client.Close() })()
-	server, err := l.server.link.InProcessConn()
+	pipe, err := l.server.link.InProcessConn()
 	if err != nil {
 		return // The server is restarting, and the client tries again.
 	}
-	defer server.Close()
+	defer pipe.Close()
 	l.relays.Go(func() {
 		// The client's side stays open, so that it gets the error for which the server has hung up.
-		defer server.Close()
+		defer pipe.Close()
 		pump(client, func(p []byte) (int, error) {
 			sent := l.server.link.Admit(len(p))
 			defer sent()
-			return server.Write(p)
+			return pipe.Write(p)
 		})
 	})
-	pump(server, func(p []byte) (int, error) {
+	pump(pipe, func(p []byte) (int, error) {
 		_ = client.SetWriteDeadline(time.Now().Add(writeTimeout))
 		return client.Write(p)
 	})

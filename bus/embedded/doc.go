@@ -44,8 +44,8 @@
 //  3. It waits for the calls of NATS tools that are under way, and holds back new ones. Then it stops the server,
 //     which writes its indexes anew. It copies again the blocks that were written meanwhile, and renames the
 //     copies into place.
-//  4. It starts the server. With over 256 MiB of copies, or a quarter of the free space, steps 2 to 4 are
-//     repeated.
+//  4. It starts the server, and this process sends again the reads that were under way. With over 256 MiB of
+//     copies, or a quarter of the free space, steps 2 to 4 are repeated.
 //
 // A record keeps its length and sequence, so a kill leaves each block either old or new, and both fit the index.
 //

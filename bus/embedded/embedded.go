@@ -66,7 +66,9 @@ type Options struct {
 type Server struct {
 	opts Options
 	// nats is replaced by a restart.
-	nats     atomic.Pointer[server.Server]
+	nats atomic.Pointer[server.Server]
+	// stopped is the last that was told to shut down.
+	stopped  atomic.Pointer[server.Server]
 	link     *inproc.Link
 	disk     *disk
 	folders  *folders
@@ -197,6 +199,7 @@ func (s *Server) syncInterval() time.Duration {
 
 func (s *Server) stopNATS() {
 	if ns := s.nats.Load(); ns != nil {
+		s.stopped.Store(ns)
 		ns.Shutdown()
 		ns.WaitForShutdown()
 	}

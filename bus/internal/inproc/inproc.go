@@ -32,6 +32,7 @@ type Link struct {
 	// committers is by stream, and nil until group commit is enabled.
 	committers atomic.Pointer[map[string]*Committer]
 	admit      atomic.Pointer[func(bytes int64) (sent func())]
+	outages    outages
 	sealed     Sealed
 }
 
