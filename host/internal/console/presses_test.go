@@ -224,6 +224,7 @@ func TestThePressThatOpensADialogDoesNothingInIt(t *testing.T) {
 	b := r.newTab()
 	b.openWatched("runs/" + r.run("a", askParcel, events.TypeRunEnded))
 	b.see("h1 .badge", "completed")
+	b.see(".step a", "Fork")
 	eval[any](b, element(".step a", "Fork")+".focus()")
 	first := time.Now()
 	b.stroke('\r', first)
