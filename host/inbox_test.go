@@ -259,6 +259,7 @@ func TestAnEditOfSealAfterLetsAWaitingRunsPromptGo(t *testing.T) {
 }
 
 func TestALostTimerIsPutBackForARunWhosePromptHasGone(t *testing.T) {
+	keeltest.Heavy(t)
 	t.Parallel()
 	keeltest.OnBoth(t, func(t *testing.T, server keeltest.NATS) {
 		r := newRigOn(t, server, callsOrListsPrompts)

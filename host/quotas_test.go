@@ -155,6 +155,7 @@ func TestAQuotaInDollarsNeedsAPrice(t *testing.T) {
 }
 
 func TestAnotherTenantHasTheNextFreeSlot(t *testing.T) {
+	keeltest.Heavy(t)
 	r := newRig(t, calling("work", "{}"))
 	working, release := make(chan string), make(chan struct{})
 	var over atomic.Bool
@@ -193,6 +194,7 @@ func TestAnotherTenantHasTheNextFreeSlot(t *testing.T) {
 }
 
 func TestAnotherTenantOvertakesABurstThatNamesItsSessions(t *testing.T) {
+	keeltest.Heavy(t)
 	r := newRig(t, echo)
 	r.start(1, oneAgent+"    max_running: 1\n")
 	const burst = 3000
