@@ -33,7 +33,9 @@ func (s *Streams) trim(ctx context.Context, stream string, before uint64) error 
 	if err != nil {
 		return fmt.Errorf("look at the stream %s: %w", stream, err)
 	}
-	before = cmp.Or(before, info.State.LastSeq+1)
+	if next := info.State.LastSeq + 1; before == 0 || before > next {
+		before = next
+	}
 	if before <= max(info.State.FirstSeq, 1) {
 		return nil
 	}
@@ -42,12 +44,26 @@ func (s *Streams) trim(ctx context.Context, stream string, before uint64) error 
 			return err
 		}
 	}
+	return s.trimBySubject(ctx, stream, before)
+}
+
+func (s *Streams) trimBySubject(ctx context.Context, stream string, before uint64) error {
 	if stream == EventStream { // No other has a subject of one token.
 		if err := s.purge(ctx, stream, "*", before); err != nil {
 			return err
 		}
 	}
-	return s.purge(ctx, stream, "*.>", before)
+	if err := s.purge(ctx, stream, "*.>", before); err != nil {
+		return err
+	}
+	info, err := s.Info(ctx, stream)
+	if err != nil {
+		return fmt.Errorf("look at the stream %s: %w", stream, err)
+	}
+	if info.State.Msgs > 0 && info.State.FirstSeq < before { // That is a corrupt record, which no filter matches.
+		return s.purge(ctx, stream, "", before)
+	}
+	return nil
 }
 
 // leavingPlenty returns the highest sequence up to before from which on a stream is sure to have more

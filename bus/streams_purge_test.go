@@ -1,15 +1,21 @@
 package bus_test
 
 import (
+	"bytes"
 	"fmt"
 	"math/rand/v2"
+	"os"
+	"path/filepath"
 	"slices"
+	"strings"
 	"testing"
+	"time"
 
 	"github.com/nats-io/nats.go/jetstream"
 	"github.com/stretchr/testify/require"
 
 	"github.com/keel-agents/keel/bus"
+	"github.com/keel-agents/keel/bus/embedded"
 	"github.com/keel-agents/keel/internal/keeltest"
 )
 
@@ -64,4 +70,41 @@ func TestATrimRemovesOnlyWhatComesBefore(t *testing.T) {
 			})
 		}
 	})
+}
+
+// A purge by subject passes over a record that it cannot read.
+func TestATrimTakesACorruptRecordToo(t *testing.T) {
+	ctx, dir := t.Context(), keeltest.StoreDir(t)
+	open := func() (*bus.Bus, func()) {
+		s, err := embedded.Start(embedded.Options{Dir: dir, Sync: time.Hour})
+		require.NoError(t, err)
+		nc, err := s.Connect()
+		require.NoError(t, err)
+		b, err := bus.New(nc)
+		require.NoError(t, err)
+		return b, func() { nc.Close(); require.NoError(t, s.Close()) }
+	}
+	b, stop := open()
+	_, err := b.JetStream().CreateStream(ctx, jetstream.StreamConfig{Name: "log", Subjects: []string{"log.*"}})
+	require.NoError(t, err)
+	for _, text := range []string{"first", "SPOILT", "third", "kept", "last"} {
+		_, err := b.JetStream().Publish(ctx, "log."+strings.ToLower(text), []byte(text))
+		require.NoError(t, err)
+	}
+	stop()
+	path := filepath.Join(dir, "jetstream", "$G", "streams", "log", "msgs", "1.blk")
+	block, err := os.ReadFile(path)
+	require.NoError(t, err)
+	require.NoError(t, os.WriteFile(path, bytes.Replace(block, []byte("SPOILT"), []byte("spoilt"), 1), 0o600))
+
+	b, stop = open()
+	defer stop()
+	require.NoError(t, b.Streams.Purge(ctx, "log", ">", 4))
+
+	info, err := b.Streams.Info(ctx, "log")
+	require.NoError(t, err)
+	require.EqualValues(t, 4, info.State.FirstSeq, "readers turn to the archive only for what lies before it")
+	kept, err := b.Streams.At(ctx, "log", 4)
+	require.NoError(t, err)
+	require.Equal(t, "kept", string(kept.Data))
 }
