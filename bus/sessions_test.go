@@ -83,3 +83,20 @@ func TestAKillBringsBackNoReplacedValue(t *testing.T) {
 		})
 	}
 }
+
+func TestRetentionTakesATurnThatALosingWorkerStoredAfterTheHead(t *testing.T) {
+	for _, sealed := range []bool{false, true} {
+		ctx, a := t.Context(), embeddedArchive(t)
+		store := kv.New(a.Bus)
+		var winner, loser kv.Head
+		require.NoError(t, store.SaveHead(ctx, theSession, &winner, kv.Turn{ID: "t"}))
+		require.NoError(t, store.SaveTurn(ctx, theSession, kv.Turn{ID: "t"}))
+		require.ErrorIs(t, store.SaveHead(ctx, theSession, &loser), bus.ErrConflict)
+		if sealed {
+			a.sealAll()
+		}
+
+		require.NoError(t, store.ExpireSession(ctx, theSession, winner))
+		require.Zero(t, a.held(sessionStream)+a.held(bus.ArchiveStream), "sealed: %v", sealed)
+	}
+}

@@ -144,6 +144,17 @@ func (s *Store) ExpireSession(ctx context.Context, ref events.Ref, head Head) er
 	if err := s.RemovePassed(ctx, ref, head); err != nil {
 		return err
 	}
+	// A worker that lost the race for the head has stored its copy of the turn after it, where no
+	// erasure up to the head would reach. So the head is written once more.
+	if head.Exists() && head.Last != "" {
+		turn, err := s.bus.Sessions.Get(ctx, turnKey(ref, head.Last).subject())
+		if err != nil && !errors.Is(err, bus.ErrNotFound) {
+			return err
+		}
+		if turn.Seq > head.revision {
+			_ = s.SaveHead(ctx, ref, &head) // The session may have gone on, and a full store must not stop retention.
+		}
+	}
 	return s.eraseUpTo(ctx, ref, head)
 }
 
