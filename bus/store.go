@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"log/slog"
 	"strconv"
+	"sync"
 	"time"
 
 	"github.com/nats-io/nats.go"
@@ -214,8 +215,14 @@ func (st *Store) createStream(ctx context.Context, config jetstream.StreamConfig
 	return err
 }
 
+// updating lets one update of a stream be under way in the process. A lone server that gets two
+// which add the same subject subscribes to it twice, and then stores each of its messages twice.
+var updating sync.Mutex
+
 // UpdateStream changes a stream's settings, even on an embedded server whose disk is nearly full.
 func (st *Store) UpdateStream(ctx context.Context, config jetstream.StreamConfig) error {
+	updating.Lock()
+	defer updating.Unlock()
 	defer st.LiftLimit()()
 	_, err := st.streams.js.UpdateStream(ctx, config)
 	return err
