@@ -12,6 +12,7 @@ import (
 
 	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/internal/naming"
+	"github.com/keel-agents/keel/kv"
 )
 
 // NATS drops an event on a subject that no stream holds. So Keel captures such subjects in
@@ -66,7 +67,28 @@ func CaptureAhead(ctx context.Context, b *bus.Bus, pattern string, replicas int)
 	}
 	config := stream.CachedInfo().Config
 	config.Subjects = disjoint(append(config.Subjects, pattern))
-	return b.Store.UpdateStream(ctx, config)
+	return updateInTurn(ctx, b, config)
+}
+
+// updateInTurn updates [bus.EventStream] while no other process does. A lone server that gets two
+// updates which add the same subject would store each of its events twice.
+func updateInTurn(ctx context.Context, b *bus.Bus, config jetstream.StreamConfig) (err error) {
+	const lease = "keel-event-subjects"
+	for {
+		updated := false
+		leaseErr := kv.New(b).WithLease(ctx, lease, func(context.Context) {
+			updated, err = true, b.Store.UpdateStream(ctx, config)
+		})
+		if updated {
+			return err
+		}
+		if !errors.Is(leaseErr, bus.ErrConflict) {
+			return leaseErr
+		}
+		if err := bus.Pause(ctx, 5*time.Millisecond); err != nil {
+			return err
+		}
+	}
 }
 
 // Keep is the events on some patterns since a time.
@@ -169,7 +191,7 @@ func capture(ctx context.Context, b *bus.Bus, only bool) (jetstream.Stream, []*j
 			return stream, consumers, nil
 		}
 		config.Subjects = wanted
-		if err := b.Store.UpdateStream(ctx, config); err != nil {
+		if err := updateInTurn(ctx, b, config); err != nil {
 			return nil, nil, fmt.Errorf("set the subjects of %s: %w", bus.EventStream, err)
 		}
 	}
