@@ -70,7 +70,7 @@ func (c *Client) Triggers(ctx context.Context) ([]Trigger, error) {
 		if !r.RetireAt.IsZero() {
 			t.Problem, t.NextBatch = "no process has its skill; put that back within a week of its removal, or its batches are deleted", time.Time{}
 		}
-		t.Running, err = c.store().Leased(ctx, kv.TriggerName(r.ID))
+		t.Running, err = c.bus.Leases.Held(ctx, kv.TriggerName(r.ID))
 		if err != nil {
 			return nil, err
 		}

@@ -383,7 +383,8 @@ func TestHistoryMissesNothingThatAReplicaTrimmedFirst(t *testing.T) {
 	log, err := a.Streams.Info(t.Context(), bus.RunStream)
 	require.NoError(t, err)
 	log.Config.AllowDirect = false
-	require.NoError(t, a.Store.UpdateStream(t.Context(), log.Config))
+	_, err = a.JetStream().UpdateStream(t.Context(), log.Config)
+	require.NoError(t, err)
 	answers := 0
 	_, err = a.JetStream().Conn().Subscribe("$JS.API.DIRECT.GET."+bus.RunStream, func(request *nats.Msg) {
 		answers++

@@ -31,6 +31,8 @@ type Bus struct {
 	Blobs *Blobs
 	// Tasks holds the output of background commands.
 	Tasks *Tasks
+	// Leases lets processes take turns.
+	Leases *Leases
 	// Requests sends and serves the requests that a runtime answers.
 	Requests *Requests
 	// Streams reads and writes any stream by name.
@@ -69,7 +71,8 @@ func New(nc *nats.Conn, opts ...Option) (*Bus, error) {
 	requests := &Requests{nc: nc, log: slog.New(slog.DiscardHandler)}
 	damage := &Damage{streams: streams}
 	blobs := &Blobs{streams: streams}
-	store := &Store{streams: streams, blobs: blobs, requests: requests, log: requests.log}
+	leases := &Leases{streams: streams}
+	store := &Store{streams: streams, blobs: blobs, leases: leases, requests: requests, log: requests.log}
 	inbox := &Inbox{streams: streams, blobs: blobs, requests: requests}
 	archive := newArchive(streams, store, damage)
 	runs := &Runs{streams: streams, archive: archive, blobs: blobs, inbox: inbox, requests: requests, damage: damage}
@@ -82,6 +85,7 @@ func New(nc *nats.Conn, opts ...Option) (*Bus, error) {
 		Archive:  archive,
 		Blobs:    blobs,
 		Tasks:    &Tasks{streams: streams, store: store, requests: requests, damage: damage},
+		Leases:   leases,
 		Requests: requests,
 		Streams:  streams,
 		Store:    store,

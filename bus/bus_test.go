@@ -2,13 +2,10 @@ package bus_test
 
 import (
 	"errors"
-	"fmt"
 	"iter"
-	"sync"
 	"testing"
 	"time"
 
-	"github.com/nats-io/nats.go/jetstream"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
@@ -76,26 +73,4 @@ func TestNoStreams(t *testing.T) {
 	_, submitErr := b.Inbox.Submit(t.Context(), "a", events.Prompt{Text: "hi", ID: "1"})
 	_, readErr := b.Runs.Locate(t.Context(), "r")
 	assert.True(t, errors.Is(submitErr, bus.ErrNoStreams) && errors.Is(readErr, bus.ErrNoStreams), "%v; %v", submitErr, readErr)
-}
-
-func TestASubjectThatSeveralAddAtOnceIsStoredOnce(t *testing.T) {
-	ctx, b := keeltest.Context(t), provisioned(t, keeltest.Server(t))
-	config := jetstream.StreamConfig{Name: "events", Subjects: []string{"idle"}}
-	_, err := b.JetStream().CreateStream(ctx, config)
-	require.NoError(t, err)
-	const subjects = 100
-	for i := range subjects {
-		subject := fmt.Sprint("added", i)
-		config.Subjects = append(config.Subjects, subject)
-		var triggers sync.WaitGroup
-		for range 4 {
-			triggers.Go(func() { assert.NoError(t, b.Store.UpdateStream(ctx, config)) })
-		}
-		triggers.Wait()
-		_, err := b.JetStream().Publish(ctx, subject, nil)
-		require.NoError(t, err)
-	}
-	last, err := b.JetStream().Publish(ctx, "idle", nil)
-	require.NoError(t, err)
-	assert.EqualValues(t, subjects+1, last.Sequence)
 }

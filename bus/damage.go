@@ -94,7 +94,7 @@ func (d *Damage) ReportLostMessages(ctx context.Context) error {
 	names, err := d.streams.Names(ctx)
 	for _, name := range names {
 		info, failed := d.streams.call(ctx, "STREAM.INFO."+name, nil)
-		if lost := info.State.Lost.Msgs; len(lost) > 0 && name != ChunkStream && name != "KV_KEEL_LEASES" {
+		if lost := info.State.Lost.Msgs; len(lost) > 0 && name != ChunkStream && name != LeaseStream {
 			d.Report(ctx, name, Msg{Seq: slices.Min(lost)}, fmt.Errorf("the server found its files damaged, and has lost %d of its messages", len(lost)))
 		}
 		err = errors.Join(err, failed)

@@ -44,6 +44,8 @@
 //   - KEEL_PROGRESS: a checkpoint for each consumer of KEEL_RUNS, and a receipt for each run whose reply and hooks
 //     are done. A consumer that expired or was deleted resumes from them. It costs no flush, and keeps the latest
 //     20,000.
+//   - KV_KEEL_LEASES: which process runs each trigger, seals, or updates a stream. It costs no flush, and backups
+//     leave it out.
 //   - KEEL_KEYS: the key with which a trigger signs its reply, so that no publisher can name one.
 //   - KEEL_RESTORE: nothing. It exists while a restore is unfinished.
 //   - KEEL_BLOBS: payloads over 256 KiB, by session and hash.

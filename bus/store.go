@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"log/slog"
 	"strconv"
-	"sync"
 	"time"
 
 	"github.com/nats-io/nats.go"
@@ -27,6 +26,8 @@ const (
 	EventStream = "KEEL_EVENTS"
 	// ProgressStream holds the checkpoints of the log's consumers, and the receipts of runs.
 	ProgressStream = "KEEL_PROGRESS"
+	// LeaseStream holds the [Leases].
+	LeaseStream = "KV_KEEL_LEASES"
 	// KeyStream holds the key that signs a trigger's reply subject.
 	KeyStream = "KEEL_KEYS"
 	// RestoreStream is empty, and exists only while a restore is unfinished.
@@ -44,11 +45,12 @@ const (
 // ErrRestoring means that a store is only partly restored.
 var ErrRestoring = errors.New("a restore of this store has not finished; wait for it, or run kctl restore again")
 
-// Store is Keel's streams as a whole. It creates them (this file), checks their settings
-// (store_inspect.go) and format (store_format.go), and keeps them from filling up (store_capacity.go).
+// Store is Keel's streams as a whole. It creates them (this file), updates them (store_update.go), checks
+// their settings (store_inspect.go) and format (store_format.go), and keeps them from filling up (store_capacity.go).
 type Store struct {
 	streams  *Streams
 	blobs    *Blobs
+	leases   *Leases
 	requests *Requests
 	log      *slog.Logger
 	// maxStore is 0 unless a limit is known that the account does not show.
@@ -76,7 +78,7 @@ func (st *Store) Provision(ctx context.Context, replicas int) error {
 	if err := st.provisionKey(ctx, replicas); err != nil {
 		return err
 	}
-	for _, config := range append(streamConfigs(replicas), progressConfig(replicas), volumeConfig(0, replicas), directoryConfig(replicas)) {
+	for _, config := range append(streamConfigs(replicas), leaseConfig(replicas), progressConfig(replicas), volumeConfig(0, replicas), directoryConfig(replicas)) {
 		if err := st.EnsureStream(ctx, config); err != nil {
 			return err
 		}
@@ -215,19 +217,6 @@ func (st *Store) createStream(ctx context.Context, config jetstream.StreamConfig
 	return err
 }
 
-// updating lets one update of a stream be under way in the process. A lone server that gets two
-// which add the same subject subscribes to it twice, and then stores each of its messages twice.
-var updating sync.Mutex
-
-// UpdateStream changes a stream's settings, even on an embedded server whose disk is nearly full.
-func (st *Store) UpdateStream(ctx context.Context, config jetstream.StreamConfig) error {
-	updating.Lock()
-	defer updating.Unlock()
-	defer st.LiftLimit()()
-	_, err := st.streams.js.UpdateStream(ctx, config)
-	return err
-}
-
 // LiftLimit takes away the embedded server's account limit until restore is called. The server
 // refuses to create or update a stream while the streams' own limits add up to more than the
 // account's, as they do on a nearly full disk. On any other server it does nothing.
@@ -260,15 +249,13 @@ func (st *Store) EnableGroupCommit(ctx context.Context) error {
 
 // allowBatches turns on a stream's atomic batches, and returns a connection for that stream alone.
 func (st *Store) allowBatches(ctx context.Context, name string) (*nats.Conn, error) {
-	info, err := st.streams.Info(ctx, name)
+	err := st.UpdateStream(ctx, name, func(config *jetstream.StreamConfig) (bool, error) {
+		allowed := config.AllowAtomicPublish
+		config.AllowAtomicPublish = true
+		return !allowed, nil
+	})
 	if err != nil {
 		return nil, err
-	}
-	if config := info.Config; !config.AllowAtomicPublish {
-		config.AllowAtomicPublish = true
-		if err := st.UpdateStream(ctx, config); err != nil {
-			return nil, err
-		}
 	}
 	return nats.Connect("", nats.InProcessServer(st.streams.embedded), nats.Token(st.streams.nc.Opts.Token), StayConnected, nats.PingInterval(0))
 }

@@ -226,13 +226,19 @@ func (w *capacityWatcher) openOrClose(usage Usage, inbox *jetstream.StreamInfo, 
 	if closed == usage.Refusing || !first && !informed {
 		return usage.Refusing, nil
 	}
-	config := setClosed(inbox.Config, closed)
-	config.Metadata = maps.Collect(maps.All(config.Metadata))
-	delete(config.Metadata, closedForDisk)
-	if closed && w.embedded != nil {
-		config.Metadata[closedForDisk] = "true"
-	}
-	if err := w.store.UpdateStream(w.ctx, config); err != nil {
+	err = w.store.UpdateStream(w.ctx, PromptStream, func(config *jetstream.StreamConfig) (bool, error) {
+		if isClosed(*config) == closed {
+			return false, nil // Another process has just done it.
+		}
+		*config = setClosed(*config, closed)
+		config.Metadata = maps.Collect(maps.All(config.Metadata))
+		delete(config.Metadata, closedForDisk)
+		if closed && w.embedded != nil {
+			config.Metadata[closedForDisk] = "true"
+		}
+		return true, nil
+	})
+	if err != nil {
 		return usage.Refusing, err
 	}
 	if closed {

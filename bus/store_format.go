@@ -68,13 +68,16 @@ func (st *Store) raiseFormat(ctx context.Context) error {
 	if err != nil {
 		return fmt.Errorf("read the store's format: %w", err)
 	}
-	config, from, to := log.Config, cmp.Or(log.Config.Metadata[FormatKey], "1"), strconv.Itoa(Format)
-	if from == to || config.Sealed { // A sealed stream takes no update, which [Store.Inspect] explains.
+	from, to := cmp.Or(log.Config.Metadata[FormatKey], "1"), strconv.Itoa(Format)
+	if from == to || log.Config.Sealed { // A sealed stream takes no update, which [Store.Inspect] explains.
 		return nil
 	}
-	config.Metadata = maps.Collect(maps.All(config.Metadata))
-	config.Metadata[FormatKey] = to
-	if err := st.UpdateStream(ctx, config); err != nil {
+	err = st.UpdateStream(ctx, RunStream, func(config *jetstream.StreamConfig) (bool, error) {
+		config.Metadata = maps.Collect(maps.All(config.Metadata))
+		config.Metadata[FormatKey] = to
+		return true, nil
+	})
+	if err != nil {
 		return fmt.Errorf("raise the store's format: %w", err)
 	}
 	if log.State.Msgs > 0 {

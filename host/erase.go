@@ -105,7 +105,7 @@ func (h *Host) eraseAlone(ctx context.Context, id string, tell bool) (err error)
 		work(ctx)
 		return err
 	}
-	leaseErr := store.WithLease(ctx, eraseLease, work)
+	leaseErr := h.bus.Leases.With(ctx, eraseLease, work)
 	return errors.Join(err, leaseErr)
 }
 

@@ -10,7 +10,6 @@ import (
 
 	"github.com/keel-agents/keel/agents/loop"
 	"github.com/keel-agents/keel/bus"
-	"github.com/keel-agents/keel/kv"
 )
 
 // startMaintenance begins the work that keeps the store in order.
@@ -90,7 +89,7 @@ func (h *Host) sealLoop(ctx context.Context) {
 		if h.server != nil {
 			err = h.seal(ctx, report)
 		} else {
-			leaseErr = kv.New(h.bus).WithLease(ctx, sealLease, func(ctx context.Context) { err = h.seal(ctx, report) })
+			leaseErr = h.bus.Leases.With(ctx, sealLease, func(ctx context.Context) { err = h.seal(ctx, report) })
 		}
 		if errors.Is(err, bus.ErrCannotSeal) {
 			h.log.Debug("leaves sealing to the runtime that it has joined")

@@ -45,8 +45,8 @@
 //     delivery creates it.
 //   - KEEL_OUTBOX: each endpoint's position in the log, and a reference to each event that it has yet to take. It
 //     has no URL, secret or text of a run. The first endpoint creates it.
-//   - KEEL_TRIGGERS, KEEL_LEASES, KEEL_WAITS: each trigger's position and counts, the leases of the processes that
-//     run triggers and seal, the calls of wait_for_event, and the void_on of each waiting approval.
+//   - KEEL_TRIGGERS, KEEL_WAITS: each trigger's position and counts, the calls of wait_for_event, and the void_on
+//     of each waiting approval.
 //
 // # Sessions
 //

@@ -28,7 +28,6 @@ const (
 	rates      bucket = "KEEL_RATES"
 	triggers   bucket = "KEEL_TRIGGERS"
 	waits      bucket = "KEEL_WAITS"
-	leases     bucket = "KEEL_LEASES"
 	deliveries bucket = "KEEL_DELIVERIES"
 	// mcpChanges is a bucket of its own because its values may hold secrets, which clients must not read.
 	mcpChanges bucket = "KEEL_MCP"
@@ -68,9 +67,6 @@ func (s *Store) Provision(ctx context.Context, replicas int) error {
 		if err := s.ensureBucket(ctx, config); err != nil {
 			return err
 		}
-	}
-	if err := s.provisionLeases(ctx, replicas); err != nil {
-		return err
 	}
 	return s.bus.Archive.Realign(ctx)
 }

@@ -85,3 +85,8 @@ func (s *Store) SaveLogin(ctx context.Context, server string, login Login, revis
 }
 
 func loginSubject(server string) string { return logins.subject(naming.Escape(server)) }
+
+// WithLoginLease calls work with the lease of a server's login, as [bus.Leases.With] does.
+func (s *Store) WithLoginLease(ctx context.Context, server string, work func(context.Context)) error {
+	return s.bus.Leases.With(ctx, "login-"+naming.Digest(server), work)
+}

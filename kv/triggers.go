@@ -10,7 +10,6 @@ import (
 	"maps"
 	"slices"
 	"strings"
-	"sync"
 	"time"
 
 	"github.com/nats-io/nats.go"
@@ -102,7 +101,7 @@ func TriggerName(id string) string {
 
 func triggerKey(id string) key { return key{bucket: triggers, name: TriggerName(id)} }
 
-// ProvisionTriggers creates the buckets of triggers, leases and waits, if they are missing.
+// ProvisionTriggers creates the buckets of triggers and waits, if they are missing.
 func (s *Store) ProvisionTriggers(ctx context.Context, replicas int) error {
 	for _, config := range []jetstream.KeyValueConfig{
 		{Bucket: string(triggers), Description: "Each trigger's position and counts"},
@@ -113,7 +112,7 @@ func (s *Store) ProvisionTriggers(ctx context.Context, replicas int) error {
 			return err
 		}
 	}
-	return s.provisionLeases(ctx, replicas)
+	return nil
 }
 
 // Trigger returns a trigger, or [bus.ErrNotFound].
@@ -217,71 +216,6 @@ func decodeChanges[T any](ctx context.Context, s *Store, writes iter.Seq2[bus.Ms
 			}
 		}
 	}
-}
-
-// leaseTTL is how long a silent process keeps a lease, by the server's clock.
-const leaseTTL = bus.AckWait
-
-// WithLease takes a lease, calls work, and gives the lease back. It returns [bus.ErrConflict]
-// at once if another process has the lease. The context of work ends if the lease is lost.
-//
-// A frozen process learns of a loss late, so a lease only saves effort: work must be safe to
-// do in two processes at once. The lease of a dead process expires after 2 seconds.
-func (s *Store) WithLease(ctx context.Context, name string, work func(context.Context)) error {
-	k := key{bucket: leases, name: name}
-	taken, revision, err := load[bool](ctx, s, k)
-	if taken || err != nil && !errors.Is(err, bus.ErrNotFound) {
-		return cmp.Or(err, bus.ErrConflict)
-	}
-	revision, err = s.writeLease(ctx, k, true, revision)
-	if err != nil {
-		return err
-	}
-	held, end := context.WithCancel(ctx)
-	var working sync.WaitGroup
-	working.Go(func() { defer end(); work(held) })
-	for err == nil {
-		if ended := bus.Pause(held, leaseTTL/4); ended != nil {
-			break
-		}
-		revision, err = s.writeLease(ctx, k, true, revision)
-	}
-	end()
-	working.Wait()
-	if err == nil {
-		_, err = s.writeLease(ctx, k, false, revision)
-	}
-	return err
-}
-
-// Leased reports whether some process holds a lease.
-func (s *Store) Leased(ctx context.Context, name string) (bool, error) {
-	held, _, err := load[bool](ctx, s, key{bucket: leases, name: name})
-	if errors.Is(err, bus.ErrNotFound) {
-		return false, nil
-	}
-	return held, err
-}
-
-// writeLease outlasts ctx, so that a process that stops knows its revision and can give the lease back.
-func (s *Store) writeLease(ctx context.Context, k key, held bool, revision uint64) (uint64, error) {
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), leaseTTL/2)
-	defer cancel()
-	return swap(ctx, s, k, held, revision)
-}
-
-// provisionLeases makes the bucket as a stream, which alone can opt out of a flush for each renewal.
-func (s *Store) provisionLeases(ctx context.Context, replicas int) error {
-	config := jetstream.StreamConfig{
-		Name: leases.stream(), Description: "Which process runs each trigger", Subjects: []string{leases.subject(">")},
-		MaxMsgsPerSubject: 1, MaxAge: leaseTTL, Replicas: replicas,
-	}
-	if replicas > 1 {
-		config.Storage = jetstream.MemoryStorage
-	} else {
-		config.PersistMode = jetstream.AsyncPersistMode
-	}
-	return s.bus.Store.EnsureStream(ctx, config)
 }
 
 // Wait is a call of wait_for_event that has no result yet, or the void_on of an approval.

@@ -93,7 +93,8 @@ func (u *users) storeOfFormat1() {
 	log, err := u.bus.Streams.Info(ctx, bus.RunStream)
 	require.NoError(u.t, err)
 	log.Config.Metadata[bus.FormatKey] = "1"
-	require.NoError(u.t, u.bus.Store.UpdateStream(ctx, log.Config))
+	_, err = u.js.UpdateStream(ctx, log.Config)
+	require.NoError(u.t, err)
 	require.NoError(u.t, u.js.DeleteStream(ctx, bus.ArchiveStream))
 	require.NoError(u.t, u.js.DeleteStream(ctx, bus.DirectoryStream))
 }

@@ -34,7 +34,8 @@ func (r *rig) markFormat1() {
 	log, err := b.Streams.Info(r.ctx, bus.RunStream)
 	require.NoError(r.t, err)
 	log.Config.Metadata[bus.FormatKey] = "1"
-	require.NoError(r.t, b.Store.UpdateStream(r.ctx, log.Config))
+	_, err = b.JetStream().UpdateStream(r.ctx, log.Config)
+	require.NoError(r.t, err)
 }
 
 func TestABackupWhileRunsAreSealedMissesNone(t *testing.T) {

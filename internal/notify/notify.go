@@ -191,7 +191,7 @@ func (n *Notifier) markRemoved(ctx context.Context) error {
 func (w *worker) run(ctx context.Context) {
 	for failures := 0; ctx.Err() == nil; {
 		var err error
-		leaseErr := w.store.WithLease(ctx, "keel-notify-"+w.name, func(ctx context.Context) { err = w.serve(ctx) })
+		leaseErr := w.opts.Bus.Leases.With(ctx, "keel-notify-"+w.name, func(ctx context.Context) { err = w.serve(ctx) })
 		err = errors.Join(err, ignoreConflict(leaseErr))
 		if err == nil || ctx.Err() != nil {
 			failures = 0

@@ -97,7 +97,7 @@ func (r *Runner) cleanUp(ctx context.Context, now time.Time) error {
 func (r *Runner) retire(ctx context.Context, id string, now time.Time) error {
 	broken := r.broken(id)
 	_, err := r.store.UpdateTrigger(ctx, id, func(t *kv.Trigger) error {
-		leased, err := r.store.Leased(ctx, kv.TriggerName(id))
+		leased, err := r.options.Bus.Leases.Held(ctx, kv.TriggerName(id))
 		switch {
 		case err != nil, leased, t.ID == "":
 		case broken != nil:

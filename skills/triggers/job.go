@@ -62,7 +62,7 @@ func (r *Runner) startJob(id string, definition kv.Definition, saved time.Time) 
 			if !j.declared {
 				j.report(ctx, j.declare(ctx))
 			}
-			err := j.store.WithLease(ctx, kv.TriggerName(id), j.lead)
+			err := j.Bus.Leases.With(ctx, kv.TriggerName(id), j.lead)
 			if err != nil && !errors.Is(err, bus.ErrConflict) {
 				j.log.Debug("no lease", "error", err)
 			}

@@ -281,7 +281,7 @@ func (a *authorizer) renewLogin(ctx context.Context, stale *oauth2.Token) (*oaut
 		var refreshErr error
 		// Once the issuer has been asked, only its answer keeps the login alive, so no cancel may cut that short.
 		detached := context.WithoutCancel(ctx)
-		leaseErr := s.manager.opts.Store.WithLease(detached, "login-"+naming.Digest(s.name), func(context.Context) {
+		leaseErr := s.manager.opts.Store.WithLoginLease(detached, s.name, func(context.Context) {
 			token, refreshErr = a.refresh(detached, login)
 		})
 		switch {

@@ -76,7 +76,7 @@ func rank(stream string) int {
 // ephemeral reports whether a stream is left out of archives. It says only which processes are
 // alive, or how far the consumers have got, which the manifest has.
 func ephemeral(stream string) bool {
-	return stream == "KV_KEEL_REGISTRY" || stream == "KV_KEEL_LEASES" || stream == bus.ProgressStream || stream == bus.ErasureStream
+	return stream == "KV_KEEL_REGISTRY" || stream == bus.LeaseStream || stream == bus.ProgressStream || stream == bus.ErasureStream
 }
 
 type manifest struct {

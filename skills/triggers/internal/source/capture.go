@@ -12,7 +12,6 @@ import (
 
 	"github.com/keel-agents/keel/bus"
 	"github.com/keel-agents/keel/internal/naming"
-	"github.com/keel-agents/keel/kv"
 )
 
 // NATS drops an event on a subject that no stream holds. So Keel captures such subjects in
@@ -61,34 +60,12 @@ func CaptureAhead(ctx context.Context, b *bus.Bus, pattern string, replicas int)
 	if err != nil || len(holders) > 0 {
 		return err
 	}
-	stream, err := eventStream(ctx, b, replicas)
-	if err != nil {
+	if _, err := eventStream(ctx, b, replicas); err != nil {
 		return err
 	}
-	config := stream.CachedInfo().Config
-	config.Subjects = disjoint(append(config.Subjects, pattern))
-	return updateInTurn(ctx, b, config)
-}
-
-// updateInTurn updates [bus.EventStream] while no other process does. A lone server that gets two
-// updates which add the same subject would store each of its events twice.
-func updateInTurn(ctx context.Context, b *bus.Bus, config jetstream.StreamConfig) (err error) {
-	const lease = "keel-event-subjects"
-	for {
-		updated := false
-		leaseErr := kv.New(b).WithLease(ctx, lease, func(context.Context) {
-			updated, err = true, b.Store.UpdateStream(ctx, config)
-		})
-		if updated {
-			return err
-		}
-		if !errors.Is(leaseErr, bus.ErrConflict) {
-			return leaseErr
-		}
-		if err := bus.Pause(ctx, 5*time.Millisecond); err != nil {
-			return err
-		}
-	}
+	return b.Store.UpdateStream(ctx, bus.EventStream, func(config *jetstream.StreamConfig) (bool, error) {
+		return setSubjects(config, append(config.Subjects, pattern)), nil
+	})
 }
 
 // Keep is the events on some patterns since a time.
@@ -100,14 +77,21 @@ type Keep struct {
 // Trim gives up the subjects of [bus.EventStream] that nobody watches. It then removes the events
 // from before a time that every consumer has acknowledged, except those in keep.
 func Trim(ctx context.Context, b *bus.Bus, before time.Time, keep Keep) error {
-	stream, consumers, err := capture(ctx, b, true)
+	err := capture(ctx, b, true)
 	if errors.Is(err, jetstream.ErrStreamNotFound) {
 		return nil
 	}
 	if err != nil {
 		return err
 	}
-	info := stream.CachedInfo()
+	info, err := b.Streams.Info(ctx, bus.EventStream)
+	if err != nil {
+		return err
+	}
+	consumers, err := b.Streams.Consumers(ctx, bus.EventStream)
+	if err != nil {
+		return err
+	}
 	all := newSource(b, info, ">")
 	old, err := all.Seek(ctx, before)
 	if err != nil {
@@ -165,16 +149,11 @@ func eventStream(ctx context.Context, b *bus.Bus, replicas int) (jetstream.Strea
 }
 
 // capture has [bus.EventStream] hold the subjects that its consumers read, and with only, no others.
-// An update of a stream has no guard, so it checks again after each, and concurrent callers converge.
-func capture(ctx context.Context, b *bus.Bus, only bool) (jetstream.Stream, []*jetstream.ConsumerInfo, error) {
-	for {
-		stream, err := b.JetStream().Stream(ctx, bus.EventStream)
-		if err != nil {
-			return nil, nil, err
-		}
+func capture(ctx context.Context, b *bus.Bus, only bool) error {
+	err := b.Store.UpdateStream(ctx, bus.EventStream, func(config *jetstream.StreamConfig) (bool, error) {
 		consumers, err := b.Streams.Consumers(ctx, bus.EventStream)
 		if err != nil {
-			return nil, nil, err
+			return false, err
 		}
 		wanted := []string{idleSubject}
 		for _, c := range consumers {
@@ -182,19 +161,22 @@ func capture(ctx context.Context, b *bus.Bus, only bool) (jetstream.Stream, []*j
 				wanted = append(wanted, c.Config.FilterSubject)
 			}
 		}
-		config := stream.CachedInfo().Config
 		if !only {
 			wanted = append(wanted, config.Subjects...) // Some may be captured ahead of their readers.
 		}
-		wanted = disjoint(wanted)
-		if slices.Equal(config.Subjects, wanted) {
-			return stream, consumers, nil
-		}
-		config.Subjects = wanted
-		if err := updateInTurn(ctx, b, config); err != nil {
-			return nil, nil, fmt.Errorf("set the subjects of %s: %w", bus.EventStream, err)
-		}
+		return setSubjects(config, wanted), nil
+	})
+	if err != nil {
+		return fmt.Errorf("set the subjects of %s: %w", bus.EventStream, err)
 	}
+	return nil
+}
+
+// setSubjects has a stream hold some patterns, and reports whether its subjects were others before.
+func setSubjects(config *jetstream.StreamConfig, patterns []string) (changed bool) {
+	before := config.Subjects
+	config.Subjects = disjoint(patterns)
+	return !slices.Equal(before, config.Subjects)
 }
 
 // disjoint returns patterns that match all that the given ones do, and that do not

@@ -97,7 +97,7 @@ func Attach(ctx context.Context, b *bus.Bus, name string, at kv.Position) (*Read
 		}
 	}
 	if err == nil && at.Stream == bus.EventStream {
-		_, _, err = capture(ctx, b, false)
+		err = capture(ctx, b, false)
 	}
 	if err != nil {
 		return nil, fmt.Errorf("attach to the stream %s: %w", at.Stream, err)
