@@ -9,6 +9,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/keel-agents/keel"
 	"github.com/keel-agents/keel/events"
 )
 
@@ -108,6 +109,26 @@ func TestApproveAndDeny(t *testing.T) {
 	verdict := r.await(odd, events.TypeApprovalResolved).Data.(events.ApprovalResolved)
 	assert.False(t, verdict.Approved)
 	assert.Equal(t, "Not our order", verdict.Reason)
+}
+
+func TestTheApprovalsPageOffersNoCallThatWasAnsweredBeforeItOpened(t *testing.T) {
+	r := newRig(t)
+	b := r.newTab()
+	run := r.run("a", askRefund, events.TypeApprovalRequested)
+	b.see("nav .count", "1")
+	eval[bool](b, `{
+		const fetch = window.fetch, released = new Promise((resolve) => (window.release = resolve));
+		window.fetch = (url, init) => released.then(() => fetch(url, init));
+		true;
+	}`)
+	require.NoError(t, r.host.Client().Approve(r.ctx(), run, keel.Verdict{}))
+	r.await(run, events.TypeApprovalResolved)
+
+	b.press("ga")
+	b.see("h1", "Approvals")
+	assert.Zero(t, eval[int](b, `document.querySelectorAll(".approval").length`))
+	eval[bool](b, "release(), true")
+	b.see(".empty", "Nothing waits for you")
 }
 
 func TestWhatASubAgentNeedsIsAtTheTopOfItsParent(t *testing.T) {

@@ -13,10 +13,29 @@ export function refresh() {
 }
 
 /**
- * The last answer to a request. It stays while later ones fail.
+ * The last answer to a request, and when it was asked for. It stays while later ones fail.
  * @template T
- * @typedef {{value?: T, problem?: Problem}} Polled
+ * @typedef {{value?: T, asked?: number, problem?: Problem}} Polled
  */
+
+/**
+ * Has a running poll read again, and returns a view of it that lacks what it had read before.
+ * @template T
+ * @param {Polled<T>} polled
+ * @returns {Polled<T>}
+ */
+export function fromNow(polled) {
+  const now = performance.now();
+  refresh();
+  return {
+    get value() {
+      return (polled.asked ?? 0) >= now ? polled.value : undefined;
+    },
+    get problem() {
+      return polled.problem;
+    },
+  };
+}
 
 /**
  * Reads again and again while the tab is shown. Unlike a stream, this holds no connection.
@@ -37,7 +56,7 @@ export function poll(read, signal, settled = () => false, pace = 1500) {
       sleepers.add(wake);
       const began = performance.now();
       try {
-        [polled.value, polled.problem] = [await read(polled.value), undefined];
+        [polled.value, polled.asked, polled.problem] = [await read(polled.value), began, undefined];
       } catch (error) {
         polled.problem = asProblem(error);
       }

@@ -1,5 +1,5 @@
 import { keel } from "../api/keel.js";
-import { poll } from "../api/poll.js";
+import { fromNow, poll } from "../api/poll.js";
 import { may } from "../api/signin.js";
 import { component, h } from "../lib/dom.js";
 import { href } from "../lib/router.js";
@@ -21,8 +21,9 @@ const keyOf = ({ run, call_id: call, since }) => `${run} ${call} ${since}`;
 export const approvalsPage = component("div.page.narrow.stack", (/** @type {{waiting: Waiting, query: URLSearchParams}} */ { waiting: first, query }, signal) => {
   const cursor = query.get("cursor") ?? "";
   const onlyQuestions = query.get("only") === "questions";
-  const approvals = cursor && !onlyQuestions ? poll(() => keel.approvals({ cursor }), signal) : first.approvals;
-  const questions = cursor && onlyQuestions ? poll(() => keel.questions({ cursor }), signal) : first.questions;
+  // An earlier answer may list a call that no longer waits, which would then keep its place.
+  const approvals = cursor && !onlyQuestions ? poll(() => keel.approvals({ cursor }), signal) : fromNow(first.approvals);
+  const questions = cursor && onlyQuestions ? poll(() => keel.questions({ cursor }), signal) : fromNow(first.questions);
   /** @type {Polled<{next?: string}>} */
   const paged = onlyQuestions ? questions : approvals;
   /** @type {Map<string, Approval | Unanswered>} An answered call keeps its place, or the next one's button would slide under the pointer. */
