@@ -149,27 +149,40 @@ func eventStream(ctx context.Context, b *bus.Bus, replicas int) (jetstream.Strea
 }
 
 // capture has [bus.EventStream] hold the subjects that its consumers read, and with only, no others.
+// It checks again after each update, since one that outlasted its lease may have undone another.
 func capture(ctx context.Context, b *bus.Bus, only bool) error {
-	err := b.Store.UpdateStream(ctx, bus.EventStream, func(config *jetstream.StreamConfig) (bool, error) {
-		consumers, err := b.Streams.Consumers(ctx, bus.EventStream)
-		if err != nil {
-			return false, err
-		}
-		wanted := []string{idleSubject}
-		for _, c := range consumers {
-			if c.Config.Metadata[readerMark] != "" {
-				wanted = append(wanted, c.Config.FilterSubject)
+	for changed := true; changed; {
+		err := b.Store.UpdateStream(ctx, bus.EventStream, func(config *jetstream.StreamConfig) (bool, error) {
+			wanted, err := watchedSubjects(ctx, b)
+			if err != nil {
+				return false, err
 			}
+			if !only {
+				wanted = append(wanted, config.Subjects...) // Some may be captured ahead of their readers.
+			}
+			changed = setSubjects(config, wanted)
+			return changed, nil
+		})
+		if err != nil {
+			return fmt.Errorf("set the subjects of %s: %w", bus.EventStream, err)
 		}
-		if !only {
-			wanted = append(wanted, config.Subjects...) // Some may be captured ahead of their readers.
-		}
-		return setSubjects(config, wanted), nil
-	})
-	if err != nil {
-		return fmt.Errorf("set the subjects of %s: %w", bus.EventStream, err)
 	}
 	return nil
+}
+
+// watchedSubjects returns the filters of the readers of [bus.EventStream], and [idleSubject].
+func watchedSubjects(ctx context.Context, b *bus.Bus) ([]string, error) {
+	consumers, err := b.Streams.Consumers(ctx, bus.EventStream)
+	if err != nil {
+		return nil, err
+	}
+	subjects := []string{idleSubject}
+	for _, c := range consumers {
+		if c.Config.Metadata[readerMark] != "" {
+			subjects = append(subjects, c.Config.FilterSubject)
+		}
+	}
+	return subjects, nil
 }
 
 // setSubjects has a stream hold some patterns, and reports whether its subjects were others before.
