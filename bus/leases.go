@@ -22,20 +22,14 @@ type Leases struct {
 
 // leaseConfig is a bucket in the form of a stream, which alone can opt out of a flush for each renewal.
 func leaseConfig(replicas int) jetstream.StreamConfig {
-	config := jetstream.StreamConfig{
+	return unflushed(jetstream.StreamConfig{
 		Name:              LeaseStream,
 		Description:       "Which process does each job that needs only one",
 		Subjects:          []string{leasePrefix + ">"},
 		MaxMsgsPerSubject: 1,
 		MaxAge:            leaseTTL,
 		Replicas:          replicas,
-	}
-	if replicas > 1 {
-		config.Storage = jetstream.MemoryStorage
-	} else {
-		config.PersistMode = jetstream.AsyncPersistMode
-	}
-	return config
+	})
 }
 
 // With takes a lease, calls work, and gives the lease back. It returns [ErrConflict]

@@ -96,7 +96,7 @@ func (st *Store) Provision(ctx context.Context, replicas int) error {
 }
 
 func streamConfigs(replicas int) []jetstream.StreamConfig {
-	chunks := jetstream.StreamConfig{
+	chunks := unflushed(jetstream.StreamConfig{
 		Name:        ChunkStream,
 		Description: "Streamed pieces of model answers, for an hour",
 		Subjects:    []string{"keel.chunk.>"},
@@ -109,13 +109,7 @@ func streamConfigs(replicas int) []jetstream.StreamConfig {
 			Source:      "keel.chunk.*.*.*.*",
 			Destination: "keel.run.{{wildcard(2)}}.{{wildcard(3)}}.{{wildcard(1)}}.llm.chunk",
 		},
-	}
-	// Chunks are not worth a flush each. Only a lone stream can opt out of it.
-	if replicas > 1 {
-		chunks.Storage = jetstream.MemoryStorage
-	} else {
-		chunks.PersistMode = jetstream.AsyncPersistMode
-	}
+	})
 	return []jetstream.StreamConfig{chunks, damageConfig(replicas), longRunConfig(replicas), resultConfig(replicas), {
 		Name:        PromptStream,
 		Description: "Each session's inbox",
@@ -152,6 +146,17 @@ func streamConfigs(replicas int) []jetstream.StreamConfig {
 		AllowRollup:       true,
 		Replicas:          replicas,
 	}}
+}
+
+// unflushed returns the settings of a stream whose messages are not worth a flush each.
+// Only a lone stream can opt out of flushes, so a replicated one is kept in memory.
+func unflushed(config jetstream.StreamConfig) jetstream.StreamConfig {
+	if config.Replicas > 1 {
+		config.Storage = jetstream.MemoryStorage
+	} else {
+		config.PersistMode = jetstream.AsyncPersistMode
+	}
+	return config
 }
 
 func progressConfig(replicas int) jetstream.StreamConfig {
